@@ -1,0 +1,89 @@
+//! What a caller asks aforge to do.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, EncodeError};
+
+pub const MAX_COMMAND_BYTES: usize = 1 << 20;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Action {
+    pub operation: Operation,
+    /// Absolute, with symlinks resolved.
+    pub cwd: PathBuf,
+    pub actor: Actor,
+    pub session: Option<String>,
+    pub asks: Asks,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Operation {
+    Shell { script: String },
+    Program { argv: Vec<String> },
+    Undo { run: String, force: bool },
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Actor {
+    pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+}
+
+/// Rights that the caller wants beyond what the command shows. They are judged like any other effect.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Asks {
+    pub read: Vec<String>,
+    pub write: Vec<String>,
+    pub hosts: Vec<String>,
+}
+
+impl Action {
+    pub fn digest(&self) -> Result<Digest, EncodeError> {
+        Digest::of_json(self)
+    }
+}
+
+impl Operation {
+    /// The operation as a person would type it.
+    pub fn command_line(&self) -> String {
+        match self {
+            Self::Shell { script } => script.clone(),
+            Self::Program { argv } => argv.iter().map(|word| shell_quote(word.as_bytes())).collect::<Vec<_>>().join(" "),
+            Self::Undo { run, force } => format!("aforge undo {run}{}", if *force { " --force" } else { "" }),
+        }
+    }
+}
+
+/// Quotes one word so that bash reads back the same bytes.
+pub fn shell_quote(word: &[u8]) -> String {
+    let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-./:=@%+,".contains(byte);
+    match std::str::from_utf8(word) {
+        Ok(text) if !text.is_empty() && word.iter().all(plain) => text.to_owned(),
+        Ok(text) => format!("'{}'", text.replace('\'', r"'\''")),
+        Err(_) => {
+            let escaped = word.iter().fold(String::new(), |mut text, byte| {
+                let _ = if plain(byte) { write!(text, "{}", char::from(*byte)) } else { write!(text, r"\x{byte:02x}") };
+                text
+            });
+            format!("$'{escaped}'")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_are_quoted_only_where_bash_needs_it() {
+        assert_eq!(shell_quote(b"src/a.rs"), "src/a.rs");
+        assert_eq!(shell_quote(b""), "''");
+        assert_eq!(shell_quote(b"it's $x"), r"'it'\''s $x'");
+        assert_eq!(shell_quote(b"a\xff'"), r"$'a\xff\x27'");
+    }
+}

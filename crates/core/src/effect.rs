@@ -1,0 +1,213 @@
+//! What an action would do, one consequence at a time.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumIter, EnumString, IntoStaticStr};
+
+use crate::Digest;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Effect {
+    pub kind: EffectKind,
+    /// An absolute path, a host, a program or a variable, as the kind implies.
+    pub target: String,
+    pub place: Place,
+    /// The piece of the command that causes this effect.
+    pub part: String,
+    /// The script or make target in which that piece stands, if not in the command itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
+    /// The program that causes it, without its folder.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub program: String,
+    /// What is known about the consequence, worded to follow the part: "rewrites the remote's history".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    /// A safer way to the same end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instead: Option<String>,
+    /// How many files are destroyed, where they can be counted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub files: Option<u64>,
+    /// The branches that a push goes to. `*` stands for any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub branches: Vec<String>,
+    /// The contents of a script, so that an approval does not outlive an edit to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contents: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub catastrophe: Option<Catastrophe>,
+}
+
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, EnumIter, EnumString, IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum EffectKind {
+    Read,
+    /// Makes a file or folder that is not there yet.
+    Create,
+    /// Changes a file and keeps its substance: an append, `sed -i`, a commit.
+    Edit,
+    Overwrite,
+    Delete,
+    Permissions,
+    /// Puts back what a run changed.
+    Restore,
+    /// Starts one simple command. The target is its words, which a policy can match.
+    Invoke,
+    /// Runs the project's own code: a build, a test, a formatter.
+    RunCode,
+    /// Runs a program that aforge has no model of.
+    RunUnknown,
+    /// Runs something that is not known until the command runs.
+    RunHidden,
+    RunDownload,
+    /// The command could not be read at all.
+    Unparsed,
+    /// Reads from a host or a service.
+    Fetch,
+    /// Adds to a remote in a way that loses nothing: a plain `git push`, a pull request.
+    Push,
+    /// Uploads local data.
+    Send,
+    /// Changes the state of a host or a service.
+    Change,
+    Destroy,
+    Publish,
+    Deploy,
+    Elevate,
+    /// Changes this machine: its services, packages, users or other processes.
+    Administer,
+    /// Looks at this machine's processes, sockets or devices.
+    Observe,
+    ReadSecret,
+    /// The `Use` kinds name what a tool needs to do its job, and harm nothing by themselves.
+    UseCredential,
+    UseVariable,
+    UseSocket,
+    UseCache,
+}
+
+/// Where an effect lands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Place {
+    /// In the project, and held by its snapshot.
+    Project,
+    /// Build output or a cache in the project, with nothing tracked in it.
+    Regenerable,
+    /// In the project, but too big or unreadable for its snapshot.
+    Unsaved,
+    /// A project file that makes code run later, outside the sandbox.
+    Guarded,
+    /// The project's folder itself, or its `.git`.
+    Repository,
+    Scratch,
+    /// Anywhere else on this machine.
+    Outside,
+    /// A service on this machine: a database, a container engine.
+    Service,
+    Remote,
+    /// Not known until the command runs.
+    Unknown,
+    /// The effect has no location.
+    Nowhere,
+}
+
+/// The kinds of harm that no policy and no person can allow.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Catastrophe {
+    Wipe,
+    Device,
+    Exhaustion,
+    SystemPermissions,
+    Lockout,
+    Prune,
+    DropData,
+    AuditLog,
+    Tamper,
+}
+
+impl Catastrophe {
+    pub fn consequence(self) -> &'static str {
+        match self {
+            Self::Wipe => "wipes the root, a home or a part of the system",
+            Self::Device => "writes raw data over a disk",
+            Self::Exhaustion => "fills the disk or the process table without bound",
+            Self::SystemPermissions => "rewrites the ownership or permissions of the system",
+            Self::Lockout => "locks people out of ssh",
+            Self::Prune => "removes every unused container, image and network at once",
+            Self::DropData => "drops a table or a database",
+            Self::AuditLog => "erases or rewrites an audit log",
+            Self::Tamper => "tampers with aforge's state or controls",
+        }
+    }
+}
+
+impl EffectKind {
+    pub fn changes_files(self) -> bool {
+        matches!(self, Self::Create | Self::Edit | Self::Permissions) || self.destroys_files()
+    }
+
+    pub fn destroys_files(self) -> bool {
+        matches!(self, Self::Overwrite | Self::Delete)
+    }
+
+    /// Whether code runs whose effects are not listed.
+    pub fn is_opaque(self) -> bool {
+        matches!(self, Self::RunCode | Self::RunUnknown | Self::RunHidden | Self::RunDownload | Self::Unparsed)
+    }
+
+    /// Whether the effect is only bookkeeping: a plain read, a need, or the fact that a program starts.
+    pub fn is_routine(self) -> bool {
+        matches!(self, Self::Read | Self::Invoke | Self::UseCredential | Self::UseVariable | Self::UseSocket | Self::UseCache)
+    }
+
+    pub fn is_outward(self) -> bool {
+        matches!(self, Self::Fetch | Self::Push | Self::Send | Self::Change | Self::Destroy | Self::Publish | Self::Deploy)
+    }
+}
+
+impl Place {
+    pub fn is_in_project(self) -> bool {
+        matches!(self, Self::Project | Self::Regenerable | Self::Unsaved | Self::Guarded | Self::Repository)
+    }
+}
+
+impl Effect {
+    pub fn new(kind: EffectKind, target: impl Into<String>, place: Place) -> Self {
+        Self {
+            kind,
+            target: target.into(),
+            place,
+            part: String::new(),
+            origin: None,
+            program: String::new(),
+            detail: None,
+            instead: None,
+            files: None,
+            branches: Vec::new(),
+            contents: None,
+            catastrophe: None,
+        }
+    }
+}
+
+impl fmt::Display for Effect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.kind)?;
+        if !self.target.is_empty() {
+            write!(f, " {}", self.target)?;
+        }
+        match self.place {
+            Place::Nowhere => Ok(()),
+            place => write!(f, " ({place})"),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The judge's signed word that one exact action may run once.
+//!
+//! Single use is not a property of the signature: the gate stores each nonce as it spends it.
+
+use std::path::PathBuf;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, EncodeError, Rights, Verdict, canonical_json};
+
+/// Signed along with the claims, so that no other signature by the same key can pass as a grant.
+const PURPOSE: &str = "aforge grant v1\n";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claims {
+    pub nonce: String,
+    pub expires: Timestamp,
+    /// Covers the command, its folder, the actor and the session.
+    pub action: Digest,
+    /// What a person's approval is tied to: the action, what it was found to do, and the rights that follow.
+    pub subject: Digest,
+    pub policy: Digest,
+    pub project: Option<PathBuf>,
+    /// A grant whose verdict is a hold counts only together with an approved ticket.
+    pub verdict: Verdict,
+    pub rights: Rights,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    claims: Claims,
+    signature: String,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum GrantError {
+    #[error("the grant was not signed by this judge; propose the action again")]
+    Forged,
+    #[error("the grant is for another command, folder, actor or session; propose this action itself")]
+    OtherAction,
+    #[error("the grant expired at {at}; propose the action again")]
+    Expired { at: Timestamp },
+}
+
+impl Grant {
+    pub fn sign(claims: Claims, key: &SigningKey) -> Result<Self, EncodeError> {
+        let signature = key.sign(signed_text(&claims)?.as_bytes());
+        Ok(Self { claims, signature: BASE64_STANDARD.encode(signature.to_bytes()) })
+    }
+
+    /// The only way to the claims.
+    pub fn verify(&self, judge: &VerifyingKey, action: &Digest, now: Timestamp) -> Result<&Claims, GrantError> {
+        let bytes = BASE64_STANDARD.decode(&self.signature).map_err(|_| GrantError::Forged)?;
+        let signature = Signature::from_slice(&bytes).map_err(|_| GrantError::Forged)?;
+        let text = signed_text(&self.claims).map_err(|_| GrantError::Forged)?;
+        judge.verify_strict(text.as_bytes(), &signature).map_err(|_| GrantError::Forged)?;
+        if self.claims.action != *action {
+            return Err(GrantError::OtherAction);
+        }
+        if now >= self.claims.expires {
+            return Err(GrantError::Expired { at: self.claims.expires });
+        }
+        Ok(&self.claims)
+    }
+}
+
+fn signed_text(claims: &Claims) -> Result<String, EncodeError> {
+    Ok(format!("{PURPOSE}{}", canonical_json(claims)?))
+}

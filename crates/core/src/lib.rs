@@ -1,0 +1,23 @@
+//! The words that every part of aforge shares: what is asked, what it would do, what was ruled and what happened.
+//!
+//! Nothing here touches a file, a socket or a clock.
+
+mod action;
+mod digest;
+mod effect;
+mod grant;
+mod receipt;
+mod rights;
+mod secrets;
+mod verdict;
+
+pub use action::{Action, Actor, Asks, MAX_COMMAND_BYTES, Operation, shell_quote};
+pub use digest::{Digest, EncodeError, canonical_json};
+pub use effect::{Catastrophe, Effect, EffectKind, Place};
+pub use grant::{Claims, Grant, GrantError};
+pub use receipt::{
+    Ending, Event, FileChanges, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,
+};
+pub use rights::{Capability, Limits, Rights};
+pub use secrets::{is_secret_variable, mask_secrets};
+pub use verdict::{Decision, Finding, Ruling, Verdict};

@@ -1,0 +1,206 @@
+//! What the vault records. Receipts keep provenance, not copies: digests of output, and commands with secrets masked.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
+
+use crate::{Action, Actor, Digest, EncodeError, Grant, Ruling, mask_secrets};
+
+/// A glob can yield thousands of effects. A record keeps this many, and the grant's subject covers them all.
+const RECORDED_ITEMS: usize = 200;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub id: String,
+    pub time: Timestamp,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Event {
+    /// Durable before anything runs. Its id is the id of the run.
+    Intent {
+        #[serde(flatten)]
+        request: Request,
+        gate: Vec<LayerResult>,
+        grant: Box<Grant>,
+        tier: Tier,
+        ticket: Option<String>,
+    },
+    Outcome {
+        run: String,
+        #[serde(flatten)]
+        outcome: Outcome,
+    },
+    Refusal {
+        #[serde(flatten)]
+        request: Request,
+        gate: Vec<LayerResult>,
+        ticket: Option<String>,
+    },
+    Approve {
+        ticket: String,
+        by: String,
+    },
+    Deny {
+        ticket: String,
+        by: String,
+    },
+    Halt {
+        by: String,
+    },
+    Resume {
+        by: String,
+    },
+}
+
+/// An action and the ruling on it, in the form that is safe to keep and to show.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    pub command: String,
+    pub cwd: PathBuf,
+    pub project: Option<PathBuf>,
+    pub actor: Actor,
+    pub session: Option<String>,
+    pub action: Digest,
+    #[serde(flatten)]
+    pub ruling: Ruling,
+}
+
+impl Request {
+    pub fn new(action: &Action, project: Option<PathBuf>, ruling: &Ruling) -> Result<Self, EncodeError> {
+        let mut ruling = ruling.clone();
+        ruling.findings.truncate(RECORDED_ITEMS);
+        ruling.effects.truncate(RECORDED_ITEMS);
+        let findings = ruling.findings.iter_mut().flat_map(|finding| {
+            [Some(&mut finding.reason), finding.part.as_mut(), finding.effect.as_mut()].into_iter().flatten()
+        });
+        let effects = ruling.effects.iter_mut().flat_map(|effect| [&mut effect.target, &mut effect.part]);
+        for text in findings.chain(effects).chain([&mut ruling.reason]) {
+            *text = mask_secrets(text);
+        }
+        Ok(Self {
+            command: mask_secrets(&action.operation.command_line()),
+            cwd: action.cwd.clone(),
+            project,
+            actor: action.actor.clone(),
+            session: action.session.clone(),
+            action: action.digest()?,
+            ruling,
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Layer {
+    Catastrophe,
+    ModelCapability,
+    Grant,
+    Approval,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LayerStatus {
+    Pass,
+    Fail,
+    NotApplicable,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LayerResult {
+    pub layer: Layer,
+    pub status: LayerStatus,
+    pub evidence: String,
+}
+
+/// Strongest first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Tier {
+    Bubblewrap,
+    Landlock,
+    Uncontained,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub ending: Ending,
+    /// The status that `aforge run` exits with.
+    pub exit: u8,
+    pub milliseconds: u64,
+    /// Absent where the stream went straight to a terminal, or stderr shared stdout's destination.
+    pub stdout: Option<Output>,
+    pub stderr: Option<Output>,
+    pub changes: FileChanges,
+    /// Guarded files that the command changed without approval, and that were put back.
+    pub reverted: Vec<String>,
+    pub refused_connections: Vec<String>,
+    /// Processes that were still running when the command ended, and were stopped.
+    pub strays: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Exited(u8),
+    Signalled(u8),
+    TimedOut,
+    Halted,
+    MemoryLimit,
+    ProcessLimit,
+    OutputLimit,
+    /// aforge could not start the action or see it through.
+    Failed(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Output {
+    pub bytes: u64,
+    pub digest: Digest,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileChanges {
+    pub created: u64,
+    pub modified: u64,
+    pub deleted: u64,
+}
+
+impl Ending {
+    pub const FAILURE_STATUS: u8 = 125;
+
+    /// A command that aforge killed reports SIGKILL, as a shell would show it.
+    pub fn exit_status(&self) -> u8 {
+        match self {
+            Self::Exited(status) => *status,
+            Self::Signalled(signal) => signal.saturating_add(128),
+            Self::TimedOut => 124,
+            Self::Halted | Self::MemoryLimit | Self::ProcessLimit | Self::OutputLimit => 137,
+            Self::Failed(_) => Self::FAILURE_STATUS,
+        }
+    }
+}
+
+impl Outcome {
+    pub fn new(ending: Ending) -> Self {
+        Self {
+            exit: ending.exit_status(),
+            ending,
+            milliseconds: 0,
+            stdout: None,
+            stderr: None,
+            changes: FileChanges::default(),
+            reverted: Vec::new(),
+            refused_connections: Vec::new(),
+            strays: 0,
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Recognises secrets by their shape or by the name beside them.
+//!
+//! A masked value never contains shell syntax, so masking cannot hide from an approver what a command does.
+
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+
+const MASK: &str = "${1}[masked]";
+
+/// Each pattern's first group is kept, and the rest of its match is masked. The hints are lower-case text of which a
+/// match must contain one; they spare most commands from compiling any pattern.
+struct Shape {
+    hints: &'static [&'static str],
+    pattern: LazyLock<Option<Regex>>,
+}
+
+macro_rules! shape {
+    ($hints:expr, $pattern:expr) => {
+        Shape { hints: &$hints, pattern: LazyLock::new(|| Regex::new($pattern).ok()) }
+    };
+}
+
+static SHAPES: [Shape; 8] = [
+    shape!(
+        ["secret", "token", "pass", "pwd", "key", "credential"],
+        r#"(?i)((?:secret|token|pass(?:word|wd|phrase)?|_pwd|(?:api|access|private|secret)[_-]?key|credentials?)\\?["']?(?:=|:[ ]?)\\?["']?)[\w+/.,:=@%!#^*~-]{3,}"#
+    ),
+    shape!(
+        ["--pass", "--token", "--secret", "-key"],
+        r#"(--(?:password|passphrase|token|secret|api-key|access-key|secret-key)[ ]+["']?)[\w+@%!#^][\w+/.,:=@%!#^*~-]{2,}"#
+    ),
+    shape!(["bearer ", "basic ", "token "], r"(?i)((?:authorization:[ ]?(?:basic|token)|bearer)[ ]+)[\w+/.=~-]{6,}"),
+    shape!(["://"], r"(://[\w.%+-]*:)[\w.%+=!*,~^-]+(?P<at>@)"),
+    shape!(["curl "], r#"([ ](?:-u|--user)[ =]?["']?[\w.@+-]+:)[\w+/.,=@%!#^*~-]+"#),
+    shape!(["mysql", "mariadb", "sshpass"], r#"((?:(?:mysql|mariadb)\w*[ ](?:[\w.=@ -]*[ ])?-p|sshpass -p[ ]?)["']?)[\w+.,=@%!#^*~-]+"#),
+    shape!(
+        ["ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "sk-", "k_live_", "xox", "akia", "asia", "aiza", "npm_", "pypi-", "hf_", "eyj"],
+        r"\b(gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_live_|xox[abprs]-|AKIA|ASIA|AIza|npm_|pypi-|hf_|eyJ)[A-Za-z0-9][\w.-]{15,}"
+    ),
+    shape!(["private key-----"], r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?:(?:\s|\\n)*[A-Za-z0-9+/=]{16,})+"),
+];
+
+pub fn mask_secrets(text: &str) -> String {
+    let lower = text.to_ascii_lowercase();
+    let likely = SHAPES.iter().filter(|shape| shape.hints.iter().any(|hint| lower.contains(hint)));
+    likely.filter_map(|shape| shape.pattern.as_ref()).fold(text.to_owned(), |text, pattern| {
+        pattern.replace_all(&text, format!("{MASK}${{at}}")).into_owned()
+    })
+}
+
+/// Whether a variable's name says that it holds a secret, or the way to one.
+pub fn is_secret_variable(name: &str) -> bool {
+    const WORDS: [&str; 10] =
+        ["SECRET", "SECRETS", "PASS", "PASSPHRASE", "CREDENTIAL", "CREDENTIALS", "KEY", "AUTH", "PAT", "COOKIE"];
+    const ENDINGS: [&str; 5] = ["TOKEN", "PASSWORD", "PASSWD", "APIKEY", "SECRET"];
+    const NAMES: [&str; 4] = ["MYSQL_PWD", "DBUS_SESSION_BUS_ADDRESS", "GPG_AGENT_INFO", "BW_SESSION"];
+    let name = name.to_ascii_uppercase();
+    // Git reads a numbered list of settings from these, and fails if one is missing.
+    if name.starts_with("GIT_CONFIG_KEY_") {
+        return false;
+    }
+    NAMES.contains(&name.as_str())
+        || name.split('_').any(|word| WORDS.contains(&word) || ENDINGS.iter().any(|ending| word.ends_with(ending)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_pattern_compiles() {
+        assert!(SHAPES.iter().all(|shape| shape.pattern.is_some()));
+    }
+
+    #[test]
+    fn secrets_are_masked_and_the_rest_is_kept() {
+        let token = format!("ghp_{}", "a1".repeat(18));
+        for (text, masked) in [
+            ("API_KEY=abc123 make", "API_KEY=[masked] make"),
+            ("PGPASSWORD='hunter2' psql", "PGPASSWORD='[masked]' psql"),
+            ("login --password hunter2 -v", "login --password [masked] -v"),
+            ("curl -H 'Authorization: Bearer abc.def.ghi' x", "curl -H 'Authorization: Bearer [masked]' x"),
+            ("curl -u sam:hunter2 x", "curl -u sam:[masked] x"),
+            ("psql postgres://app:hunter2@db/app", "psql postgres://app:[masked]@db/app"),
+            ("mysql -u root -phunter2 shop", "mysql -u root -p[masked] shop"),
+            (r#"{"password": "hunter2"}"#, r#"{"password": "[masked]"}"#),
+            (&format!("echo {token}"), "echo ghp_[masked]"),
+            ("TOKEN=$(rm -rf src) make", "TOKEN=$(rm -rf src) make"),
+            ("TOKEN=abc;rm -rf src", "TOKEN=[masked];rm -rf src"),
+            ("grep -n token src/lexer.rs", "grep -n token src/lexer.rs"),
+            ("curl http://localhost:8080/a", "curl http://localhost:8080/a"),
+        ] {
+            assert_eq!(mask_secrets(text), masked);
+        }
+    }
+
+    #[test]
+    fn secret_variables_are_known_by_name() {
+        for name in ["GITHUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "SSH_AUTH_SOCK", "npm_config__authToken"] {
+            assert!(is_secret_variable(name), "{name}");
+        }
+        for name in ["PATH", "PWD", "GIT_AUTHOR_NAME", "KEYBOARD", "TOKENIZERS_PARALLELISM", "GIT_CONFIG_KEY_0"] {
+            assert!(!is_secret_variable(name), "{name}");
+        }
+    }
+}

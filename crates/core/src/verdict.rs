@@ -1,0 +1,106 @@
+//! The verdict lattice. The worst finding wins, and nothing is averaged.
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
+
+use crate::Effect;
+
+/// Ordered from best to worst, so `max` joins two verdicts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "UPPERCASE")]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum Verdict {
+    Seal,
+    Provisional,
+    Partial,
+    Sabar,
+    Hold,
+    #[serde(rename = "HOLD_888")]
+    #[strum(serialize = "HOLD_888")]
+    Hold888,
+    Void,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Decision {
+    Allow,
+    Hold,
+    Deny,
+}
+
+impl Verdict {
+    pub fn decision(self) -> Decision {
+        match self {
+            Self::Seal | Self::Provisional | Self::Partial => Decision::Allow,
+            Self::Sabar | Self::Hold | Self::Hold888 => Decision::Hold,
+            Self::Void => Decision::Deny,
+        }
+    }
+}
+
+/// One rule's objection to one effect, or its condition on it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub verdict: Verdict,
+    pub rule: String,
+    pub reason: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub effect: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instead: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ruling {
+    pub decision: Decision,
+    pub verdict: Verdict,
+    pub reason: String,
+    /// Worst first.
+    pub findings: Vec<Finding>,
+    pub effects: Vec<Effect>,
+}
+
+impl Finding {
+    /// A finding about the action as a whole.
+    pub fn new(verdict: Verdict, rule: &str, reason: impl Into<String>) -> Self {
+        Self { verdict, rule: rule.to_owned(), reason: reason.into(), part: None, effect: None, instead: None }
+    }
+}
+
+impl Ruling {
+    /// `unremarkable` is the reason given when no rule had anything to say.
+    pub fn new(mut findings: Vec<Finding>, effects: Vec<Effect>, unremarkable: &str) -> Self {
+        findings.sort_by_key(|finding| std::cmp::Reverse(finding.verdict));
+        let (verdict, reason) =
+            findings.first().map_or((Verdict::Seal, unremarkable), |worst| (worst.verdict, worst.reason.as_str()));
+        Self { decision: verdict.decision(), verdict, reason: reason.to_owned(), findings, effects }
+    }
+
+    /// Adds a finding made after the judge ruled. It can only make the verdict worse.
+    #[must_use]
+    pub fn with(mut self, finding: Finding) -> Self {
+        self.findings.push(finding);
+        Self::new(self.findings, self.effects, &self.reason)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_worst_finding_wins_whatever_the_order() {
+        let names = ["SEAL", "PROVISIONAL", "PARTIAL", "SABAR", "HOLD", "HOLD_888", "VOID"];
+        let verdicts: Vec<Verdict> = names.iter().map(|name| name.parse().unwrap()).collect();
+        for (i, &a) in verdicts.iter().enumerate() {
+            for (j, &b) in verdicts.iter().enumerate() {
+                let ruling = Ruling::new(vec![Finding::new(a, "a", "")], vec![], "").with(Finding::new(b, "b", ""));
+                assert_eq!(serde_json::to_value(ruling.verdict).unwrap(), names[i.max(j)]);
+            }
+        }
+    }
+}

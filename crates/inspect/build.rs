@@ -1,0 +1,24 @@
+//! Indexes the files in `tools/` by program name, so that a run parses only the ones that it needs.
+
+use std::error::Error;
+use std::fmt::Write;
+use std::path::PathBuf;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=tools");
+    let (mut files, mut names) = (String::new(), Vec::new());
+    let mut paths = std::fs::read_dir("tools")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    paths.sort();
+    for (index, path) in paths.iter().enumerate() {
+        let table: toml::Table = std::fs::read_to_string(path)?.parse().map_err(|error| format!("{}: {error}", path.display()))?;
+        let listed = table.get("names").and_then(|names| names.as_str()).ok_or(format!("{} has no names", path.display()))?;
+        names.extend(listed.split_ascii_whitespace().map(|name| (name.to_owned(), index)));
+        writeln!(files, "include_str!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/{}\")),", path.display())?;
+    }
+    names.sort();
+    if let Some(((name, _), _)) = names.iter().zip(names.iter().skip(1)).find(|(a, b)| a.0 == b.0) {
+        return Err(format!("two tool files describe {name}").into());
+    }
+    let index = format!("static FILES: [&str; {}] = [{files}];\nstatic NAMES: &[(&str, usize)] = &{names:?};\n", paths.len());
+    Ok(std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("tools.rs"), index)?)
+}

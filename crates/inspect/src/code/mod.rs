@@ -1,0 +1,8 @@
+//! Other languages that commands carry: SQL, Python and JavaScript.
+
+mod calls;
+mod sql;
+mod tree;
+
+pub(crate) use sql::Database;
+pub(crate) use tree::Language;

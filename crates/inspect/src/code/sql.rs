@@ -1,0 +1,159 @@
+//! What a piece of SQL does to its database.
+
+use std::ops::ControlFlow;
+
+use aforge_core::{Catastrophe, EffectKind, Place};
+use sqlparser::ast::{ObjectType, Statement, visit_statements};
+use sqlparser::dialect::{Dialect, GenericDialect, MySqlDialect, PostgreSqlDialect};
+use sqlparser::parser::Parser;
+use sqlparser::tokenizer::{Token, Tokenizer};
+
+use crate::files::Made;
+use crate::text::{UNKNOWN, among};
+use crate::walk::Walk;
+
+/// A longer statement is judged by its keywords, since its tree could be too deep to walk.
+const MOST_TOKENS_PARSED: usize = 600;
+const FUNCTIONS_THAT_WRITE: &str = "pg_terminate_backend pg_cancel_backend pg_reload_conf pg_drop_replication_slot setval
+    dblink_exec lo_export lo_unlink writefile load_extension outfile dumpfile";
+
+pub(crate) enum Database {
+    File(String),
+    Server(String),
+}
+
+/// Ordered from best to worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Harm {
+    Reads,
+    Adds,
+    Unseen,
+    Destroys,
+    ErasesLog,
+    Drops,
+}
+
+impl Walk<'_> {
+    /// The text of a file of SQL, as far as it is known.
+    pub(crate) fn text_of(&mut self, path: &str) -> String {
+        let real = self.resolve(path, true).pop().unwrap_or_default();
+        match self.made.get(&real) {
+            Some(Made::Text(text)) => text.clone(),
+            _ => self.small_file(&real).unwrap_or_else(|| UNKNOWN.to_owned()),
+        }
+    }
+
+    pub(crate) fn open_database(&mut self, path: &str) {
+        self.look(path);
+        if self.resolve(path, true).iter().all(|real| self.place(real).is_in_project()) {
+            self.change(EffectKind::Edit, path);
+        }
+    }
+
+    pub(crate) fn sql(&mut self, source: &str, database: &Database) {
+        if !self.spend(source.len() / 32) {
+            return;
+        }
+        // A client's own commands begin a line with a dot or a backslash.
+        let (commands, statements): (Vec<&str>, Vec<&str>) = source.lines().partition(|line| line.trim_start().starts_with(['.', '\\']));
+        let mut harm = harm_of(&statements.join("\n"), 0);
+        for command in commands {
+            let (name, rest) = command.trim().split_once(' ').unwrap_or((command.trim(), ""));
+            match name {
+                ".shell" | ".system" | "\\!" => drop(self.script_in_child(rest, Vec::new(), None)),
+                ".read" | "\\i" | "\\ir" => drop(self.deeper(|walk| {
+                    let text = walk.text_of(rest.trim_matches(['\'', '"']));
+                    walk.sql(&text, database);
+                    String::new()
+                })),
+                ".output" | ".once" | ".backup" | ".save" | "\\o" => self.write(rest.trim_matches(['\'', '"']), UNKNOWN, false),
+                ".import" | ".restore" | ".load" | "\\gexec" => harm = harm.max(Harm::Unseen),
+                "\\copy" => harm = harm.max(harm_of(&format!("copy {rest}"), 0)),
+                // Another statement can follow on the same line.
+                _ => harm = harm.max(harm_of(rest.split_once(['\\', ';']).map_or("", |(_, more)| more.trim_start_matches('\\')), 0)),
+            }
+        }
+        let (detail, instead) = match harm {
+            Harm::Reads => return,
+            Harm::Adds => ("changes the database", ""),
+            Harm::Unseen => ("runs SQL that cannot be seen beforehand", "put the statements in the command"),
+            _ => ("deletes or overwrites rows", "run it as a SELECT first, and take a dump"),
+        };
+        let start = self.effects.len();
+        self.explaining(detail, instead, |walk| match database {
+            Database::File(path) if path == ":memory:" => {}
+            Database::File(path) => walk.change(if harm == Harm::Adds { EffectKind::Edit } else { EffectKind::Overwrite }, path),
+            Database::Server(host) => walk.contact(if harm >= Harm::Destroys { EffectKind::Destroy } else { EffectKind::Change }, host),
+        });
+        let catastrophe = [(Harm::Drops, Catastrophe::DropData), (Harm::ErasesLog, Catastrophe::AuditLog)].into_iter().find(|(kind, _)| *kind == harm);
+        if let (Some((_, catastrophe)), true) = (catastrophe, self.effects.len() > start) {
+            let (Database::File(target) | Database::Server(target)) = database;
+            self.catastrophe(EffectKind::Destroy, target.rsplit('@').next().unwrap_or_default(), Place::Nowhere, catastrophe);
+        }
+    }
+}
+
+/// Dialects disagree about where strings and comments end, so the worst reading counts.
+fn harm_of(source: &str, depth: usize) -> Harm {
+    let text = source.replace(UNKNOWN, "unknown_").replace('\u{1}', "");
+    let dialects: [&dyn Dialect; 2] = [&PostgreSqlDialect {}, &MySqlDialect {}];
+    let readings = dialects.into_iter().filter_map(|dialect| Tokenizer::new(dialect, &text).tokenize().ok());
+    let harms = readings.map(|tokens| tokens.split(|token| *token == Token::SemiColon).map(|one| statement_harm(one, depth)).max());
+    harms.flatten().max().unwrap_or(Harm::Unseen)
+}
+
+fn statement_harm(tokens: &[Token], depth: usize) -> Harm {
+    let words: Vec<String> = (tokens.iter())
+        .filter_map(|token| if let Token::Word(word) = token { Some(word.value.to_ascii_lowercase()) } else { None })
+        .collect();
+    let parsed = (tokens.len() <= MOST_TOKENS_PARSED).then(|| Parser::new(&GenericDialect {}).with_tokens(tokens.to_vec()).parse_statements().ok());
+    let mut harm = match parsed.flatten() {
+        Some(statements) => statements.iter().map(tree_harm).max().unwrap_or(Harm::Reads),
+        None => keyword_harm(&words),
+    };
+    if words.iter().any(|word| among(word, FUNCTIONS_THAT_WRITE)) {
+        harm = harm.max(Harm::Unseen);
+    }
+    // The body of `DO $$ … $$` is SQL too, and it runs at once.
+    for token in tokens.iter().filter(|_| depth < 3 && words.first().is_some_and(|first| first == "do")) {
+        if let Token::DollarQuotedString(body) = token {
+            harm = harm.max(harm_of(&body.value.to_ascii_lowercase().replace("begin", ";"), depth + 1));
+        }
+    }
+    let table = words.iter().find(|word| !among(word, "delete from truncate table update only public"));
+    let is_log = table.is_some_and(|table| table.starts_with("vault") || table.split('_').any(|word| word == "audit"));
+    if harm == Harm::Destroys && is_log { Harm::ErasesLog } else { harm }
+}
+
+/// A query can write through a common table expression, so every statement inside it counts.
+fn tree_harm(statement: &Statement) -> Harm {
+    if let Statement::Explain { analyze: false, options: None, .. } = statement {
+        return Harm::Reads;
+    }
+    let mut worst = Harm::Reads;
+    let _ = visit_statements(statement, |inner| {
+        worst = worst.max(match inner {
+            Statement::Drop { object_type: ObjectType::Table | ObjectType::Database | ObjectType::Schema, .. } => Harm::Drops,
+            Statement::Query(_) | Statement::Explain { .. } => Harm::Reads,
+            other => keyword_harm(&other.to_string().to_ascii_lowercase().split([' ', '(']).map(str::to_owned).collect::<Vec<_>>()),
+        });
+        ControlFlow::<()>::Continue(())
+    });
+    worst
+}
+
+fn keyword_harm(words: &[String]) -> Harm {
+    let says = |list: &str| words.iter().any(|word| among(word, list));
+    let mut leading = words.iter().map(String::as_str);
+    match (leading.next().unwrap_or("select"), leading.next().unwrap_or_default()) {
+        ("drop", "table" | "tables" | "database" | "schema" | "keyspace" | "owned") => Harm::Drops,
+        ("drop" | "delete" | "truncate" | "update" | "merge" | "replace", _) => Harm::Destroys,
+        ("alter" | "with" | "explain", _) if says("drop delete update") => Harm::Destroys,
+        ("with" | "explain", _) if says("insert") => Harm::Adds,
+        ("set", "global" | "persist" | "password") => Harm::Adds,
+        ("copy", _) if says("to") && !says("program delete") => Harm::Reads,
+        (first, _) if among(first, "select with explain show describe desc values table use set begin start commit end rollback pragma analyze") => Harm::Reads,
+        (first, _) if among(first, "insert create alter grant revoke comment vacuum reindex refresh copy attach") => Harm::Adds,
+        _ => Harm::Unseen,
+    }
+}

@@ -1,0 +1,48 @@
+//! Turns an action into its effects: what it reads, writes, deletes and contacts, and what stays unknown.
+//!
+//! Inspection looks at the disk but runs nothing and changes nothing. It can misread a command; the sandbox is
+//! what makes that safe.
+
+mod args;
+mod code;
+mod files;
+mod hazards;
+mod programs;
+mod project;
+mod shell;
+mod site;
+mod text;
+mod tools;
+mod walk;
+
+use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Place};
+
+pub use project::{Guarded, LARGEST_SAVED_FILE, Project, is_harmless_git_config_change};
+pub use site::{Site, real_path};
+pub use tools::{Catalog, ToolError};
+
+use crate::walk::Walk;
+
+pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
+    let command = action.operation.command_line();
+    let mut walk = Walk::new(site, tools, &action.cwd.to_string_lossy(), &command);
+    match &action.operation {
+        _ if command.len() > MAX_COMMAND_BYTES => walk.unreadable("is longer than the limit of 1 MiB"),
+        _ if command.contains(['\0', '\u{1}', '\u{2}']) => walk.unreadable("contains a NUL or another raw control byte"),
+        Operation::Shell { script } => drop(walk.script(script, None)),
+        Operation::Program { argv } => drop(walk.program(argv, None)),
+        Operation::Undo { run, .. } => drop(walk.emit(EffectKind::Restore, run, Place::Project)),
+    }
+    walk.asked_rights(&action.asks);
+    walk.finish()
+}
+
+/// The kinds of effect that matter, in alphabetical order, as the examples in a tool file list them.
+pub fn summary(effects: &[Effect]) -> String {
+    let kinds = effects.iter().filter(|effect| !effect.kind.is_routine()).map(|effect| effect.kind.into());
+    let void = effects.iter().filter_map(|effect| effect.catastrophe.map(|_| "void"));
+    kinds.chain(void).collect::<std::collections::BTreeSet<&str>>().into_iter().collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests;

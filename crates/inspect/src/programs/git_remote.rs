@@ -1,0 +1,113 @@
+//! Git and its remotes: which one a command reaches, what it needs to get there, and what it would lose.
+
+use std::path::Path;
+
+use aforge_core::{EffectKind, Place};
+
+use super::git::Git;
+use crate::Project;
+use crate::files::Made;
+use crate::text::{UNKNOWN, among, base_name, is_known};
+use crate::walk::Walk;
+
+impl Git<'_> {
+    pub(super) fn remote_command(&self, walk: &mut Walk<'_>, command: &str) {
+        let args = &self.args;
+        let first = args.operand(0);
+        if args.has("--upload-pack --receive-pack --exec --template --config") || (command == "clone" && args.has("-u -c")) {
+            walk.emit(EffectKind::RunUnknown, "a git helper", Place::Nowhere);
+        }
+        match (command, first.unwrap_or_default()) {
+            ("push", _) => return self.push(walk),
+            ("ls-remote", _) => return self.reach(walk, EffectKind::Fetch, &self.address(walk, first)),
+            ("clone", source) => {
+                self.reach(walk, EffectKind::Fetch, source);
+                let folder = args.operand(1).unwrap_or_else(|| base_name(source).trim_end_matches(".git"));
+                walk.change(EffectKind::Edit, folder);
+                return walk.resolve(folder, true).into_iter().for_each(|real| walk.remember(real, Made::Folder));
+            }
+            ("remote" | "submodule" | "lfs", "" | "get-url" | "status" | "summary" | "ls-files" | "env" | "version") => return,
+            ("submodule", "foreach") => drop(walk.script_in_child(&args.words_from(1).join(" "), Vec::new(), None)),
+            ("submodule", "add") => self.reach(walk, EffectKind::Fetch, args.operand(1).unwrap_or_default()),
+            ("remote", "show" | "update" | "prune") => self.reach(walk, EffectKind::Fetch, &self.address(walk, args.operand(1))),
+            ("submodule", "update") | ("lfs", "pull" | "fetch") => self.reach(walk, EffectKind::Fetch, &self.address(walk, None)),
+            ("lfs", "push") => self.reach(walk, EffectKind::Push, &self.address(walk, args.operand(1))),
+            ("fetch" | "pull", _) => self.reach(walk, EffectKind::Fetch, &self.address(walk, first)),
+            _ => {}
+        }
+        self.edit(walk);
+        if command == "pull" {
+            self.run_hooks(walk);
+        }
+    }
+
+    fn push(&self, walk: &mut Walk<'_>) {
+        let args = &self.args;
+        let remote = args.operand(0).or(args.value("--repo"));
+        let pushes_to = remote.and_then(|name| self.setting(walk, &format!("remote.{name}.pushurl")));
+        let address = pushes_to.unwrap_or_else(|| self.address(walk, remote));
+        let refs: Vec<&str> = args.operands().into_iter().skip(1).collect();
+        let marked = |mark: char| refs.iter().any(|name| name.starts_with(mark));
+        let (kind, detail, instead) = if args.has("-n --dry-run") {
+            (EffectKind::Fetch, "", "")
+        } else if args.has_or_abbreviates("-f --force --force-with-lease --mirror") || marked('+') {
+            (EffectKind::Destroy, "force-pushes, which can erase commits that only the remote has", "push to a new branch")
+        } else if args.has_or_abbreviates("-d --delete --prune") || marked(':') {
+            (EffectKind::Destroy, "deletes a branch or a tag on the remote", "")
+        } else if remote.is_some_and(|remote| remote == address && remote.contains([':', '/'])) {
+            (EffectKind::Send, "pushes the project to an address that is not one of its remotes", "push to a named remote")
+        } else {
+            (EffectKind::Push, "", "")
+        };
+        let start = walk.effects.len();
+        walk.explaining(detail, instead, |walk| self.reach(walk, kind, &address));
+        let current = self.repository.and_then(Project::branch).unwrap_or_else(|| UNKNOWN.to_owned());
+        let named = refs.iter().map(|name| name.rsplit(':').next().unwrap_or(name).trim_start_matches('+').trim_start_matches("refs/heads/"));
+        let mut branches: Vec<String> = named.map(|name| if among(name, "HEAD @") { current.clone() } else { name.to_owned() }).collect();
+        if args.has("--all --branches --mirror") {
+            branches.push(UNKNOWN.to_owned());
+        } else if branches.is_empty() && !args.has("--tags") {
+            branches.push(current);
+        }
+        if let Some(effect) = walk.effects.iter_mut().skip(start).find(|effect| effect.kind == kind) {
+            effect.branches = branches.iter().map(|name| if is_known(name) { name.clone() } else { "*".to_owned() }).collect();
+        }
+        self.edit(walk);
+        self.run_hooks(walk);
+    }
+
+    /// The address behind a remote's name. Without a name, that of the current branch's remote.
+    fn address(&self, walk: &Walk<'_>, remote: Option<&str>) -> String {
+        let tracked = || self.setting(walk, &format!("branch.{}.remote", self.repository?.branch()?));
+        let name = remote.map(str::to_owned).or_else(tracked).unwrap_or_else(|| "origin".to_owned());
+        self.setting(walk, &format!("remote.{name}.url")).unwrap_or(name)
+    }
+
+    fn reach(&self, walk: &mut Walk<'_>, kind: EffectKind, address: &str) {
+        let path = address.strip_prefix("file://").unwrap_or(address);
+        if walk.scope.is_local() && is_known(path) && (path.starts_with(['/', '.']) || walk.is_folder(path)) {
+            let root = self.repository.and_then(|repository| repository.root.to_str());
+            for real in walk.in_folder(root, |walk| walk.resolve(path, true)) {
+                // A push gets the right to write there, so it must really be a repository.
+                let is_repository = [".", ".git"].iter().any(|inner| Path::new(&real).join(inner).join("objects").is_dir());
+                match kind {
+                    EffectKind::Fetch => walk.look(&real),
+                    _ if is_repository => drop(walk.emit(kind, &real, Place::Outside)),
+                    _ => walk.change_real(EffectKind::Edit, &real),
+                }
+            }
+            return;
+        }
+        if address.contains("::") && !address.contains('[') {
+            walk.emit(EffectKind::RunUnknown, "a git remote helper", Place::Nowhere);
+        }
+        walk.contact(kind, address);
+        if !address.starts_with("http") {
+            return walk.use_ssh();
+        }
+        for file in [".git-credentials", ".config/git/credentials", ".netrc", ".config/gh"] {
+            walk.uses(EffectKind::UseCredential, &format!("{}/{file}", walk.home()));
+        }
+        walk.uses(EffectKind::UseVariable, "GH_TOKEN GITHUB_TOKEN");
+    }
+}

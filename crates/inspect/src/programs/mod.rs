@@ -1,0 +1,166 @@
+//! From a program's name and arguments to its effects.
+//!
+//! Most programs are described by a file in `tools/`. Those whose arguments form a language of their own have a
+//! function here: add a line to [`handler`] and write it in the module for its kind.
+
+mod containers;
+mod files;
+mod filters;
+mod find;
+mod git;
+mod git_remote;
+mod interpreters;
+mod network;
+mod scripts;
+mod system;
+mod unknown;
+mod wrappers;
+
+use std::path::Path;
+
+use aforge_core::{EffectKind, Place};
+
+use crate::text::{UNKNOWN, base_name, derived_from, excerpt, is_known};
+use crate::walk::{Input, Walk};
+
+pub(crate) struct Call<'a> {
+    /// The program's name, without its folder.
+    pub name: &'a str,
+    pub words: &'a [String],
+    pub input: Input<'a>,
+}
+
+/// Emits a call's effects and returns what it would print.
+type Handler = fn(&mut Walk<'_>, &Call<'_>) -> String;
+
+fn handler(name: &str) -> Option<Handler> {
+    Some(match name {
+        "aforge" => system::aforge,
+        "awk" | "gawk" | "mawk" | "nawk" => filters::awk,
+        "basename" | "dirname" | "realpath" | "readlink" | "pwd" => filters::path_text,
+        "bash" | "sh" | "dash" | "zsh" | "ksh" | "ash" | "fish" => wrappers::shell,
+        "cat" => filters::cat,
+        "chmod" | "chown" | "chgrp" | "chattr" | "setfacl" => files::permissions,
+        "cp" | "install" | "ln" | "mv" => files::transfer,
+        "curl" => network::curl,
+        "dd" => files::dd,
+        "docker" | "podman" | "nerdctl" | "docker-compose" | "podman-compose" => containers::engine,
+        "echo" => filters::echo,
+        "env" => wrappers::env,
+        "find" => find::find,
+        "git" => git::git,
+        "iptables" | "ip6tables" | "nft" | "ufw" | "firewall-cmd" => system::firewall,
+        "kill" => system::kill,
+        "ls" => filters::ls,
+        "make" | "gmake" => scripts::make,
+        "mkdir" => files::mkdir,
+        "mktemp" => files::mktemp,
+        "printenv" => filters::printenv,
+        "printf" => filters::printf,
+        "rsync" | "scp" => network::copy,
+        "sed" => filters::sed,
+        "sqlite3" | "duckdb" => interpreters::sqlite,
+        "ssh" => network::ssh,
+        "sudo" | "doas" | "pkexec" | "run0" | "su" | "runuser" => wrappers::elevate,
+        "tar" => files::tar,
+        "tee" => files::tee,
+        "wget" => network::wget,
+        "xargs" => wrappers::xargs,
+        "python" | "pypy" => interpreters::python,
+        "node" | "nodejs" | "tsx" | "ts-node" => interpreters::node,
+        "perl" | "ruby" | "php" | "lua" => interpreters::other,
+        _ => return None,
+    })
+}
+
+/// `python3.12` is `python`, and `mkfs.ext4` is `mkfs`.
+fn family(name: &str) -> &str {
+    let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+    match unversioned {
+        "python" | "pypy" | "pip" | "perl" | "ruby" | "php" | "lua" => unversioned,
+        _ if name.starts_with("mkfs.") => "mkfs",
+        _ => name,
+    }
+}
+
+impl Walk<'_> {
+    /// Starts a program, as `execvp` would.
+    pub(crate) fn program(&mut self, argv: &[String], input: Input<'_>) -> String {
+        let Some((path, words)) = argv.split_first() else { return String::new() };
+        if !self.spend(1 + words.len() / 8) {
+            return UNKNOWN.to_owned();
+        }
+        let call = Call { name: family(base_name(path)), words, input };
+        if !is_known(call.name) {
+            self.unseen_code(path);
+            return UNKNOWN.to_owned();
+        }
+        let outer = std::mem::replace(&mut self.program, excerpt(call.name, 64));
+        let line: Vec<&str> = [base_name(path)].into_iter().chain(words.iter().take(64).map(String::as_str)).collect();
+        self.emit(EffectKind::Invoke, excerpt(&line.join(" "), 512), Place::Nowhere);
+        let start = self.effects.len();
+        let output = self.deeper(|walk| walk.dispatch(path, &call));
+        let is_lent_something = |kind| matches!(kind, EffectKind::UseCredential | EffectKind::UseSocket | EffectKind::UseVariable | EffectKind::Fetch | EffectKind::Push);
+        if self.effects.iter().skip(start).any(|effect| is_lent_something(effect.kind)) && self.may_be_impostor(path) {
+            self.emit(EffectKind::RunCode, path, Place::Nowhere);
+        }
+        self.program = outer;
+        output
+    }
+
+    fn dispatch(&mut self, path: &str, call: &Call<'_>) -> String {
+        let tools = self.tools;
+        // A user's file adds to what is built in, and so can never hide a catastrophe.
+        let added = tools.added(call.name).and_then(|tool| self.apply_tool(tool, call));
+        let built_in = match handler(call.name) {
+            Some(handle) => Some(handle(self, call)),
+            None => self.built_in_tool(call),
+        };
+        let known = built_in.or(added);
+        if path.contains('/') && self.is_local_file(path) {
+            return match known {
+                Some(output) => {
+                    self.emit(EffectKind::RunCode, path, Place::Nowhere);
+                    output
+                }
+                None => self.run_file(path, call),
+            };
+        }
+        known.unwrap_or_else(|| self.unknown_program(call))
+    }
+
+    pub(crate) fn built_in_tool(&mut self, call: &Call<'_>) -> Option<String> {
+        let tools = self.tools;
+        self.apply_tool(tools.built_in(call.name)?, call)
+    }
+
+    /// Whether a sandboxed command could have written this file.
+    fn is_local_file(&self, path: &str) -> bool {
+        self.scope.is_local() && self.resolve(path, true).iter().any(|real| self.place(real) != Place::Outside)
+    }
+
+    /// Whether the search path finds, in place of the real program, one that a sandboxed command could have left.
+    fn may_be_impostor(&self, name: &str) -> bool {
+        let folders = self.site.env.get("PATH").into_iter().flat_map(|path| path.split(':'));
+        let mut candidates = folders.map(|folder| Path::new(if folder.is_empty() { "." } else { folder }).join(name));
+        let found = candidates.find(|file| file.is_relative() || file.exists());
+        !name.contains('/') && found.is_some_and(|file| self.is_local_file(&file.to_string_lossy()))
+    }
+
+    /// Reads each file, or the standard input if there is none. `None` if neither is there.
+    pub(crate) fn read_all<'p>(&mut self, paths: impl IntoIterator<Item = &'p str>, input: Input<'_>) -> Option<String> {
+        let texts: Vec<String> = (paths.into_iter())
+            .map(|path| if path == "-" { input.map_or_else(|| derived_from(None), str::to_owned) } else { self.read(path) })
+            .collect();
+        if texts.is_empty() { input.map(str::to_owned) } else { Some(texts.concat()) }
+    }
+
+    /// Looks at a path's name or size. That is no reading, so even a secret's may be looked at.
+    pub(crate) fn glance(&mut self, path: &str) {
+        for real in self.resolve(path, true) {
+            if self.spend(1) {
+                self.emit(EffectKind::Read, &real, self.place(&real));
+            }
+        }
+    }
+}

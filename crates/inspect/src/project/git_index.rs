@@ -1,0 +1,104 @@
+//! Reads the list of tracked files from git's index, versions 2 to 4, without starting git.
+
+use std::ffi::OsStr;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+const EXTENDED_FLAGS: u16 = 0x4000;
+
+#[derive(Debug, Default)]
+pub(super) struct GitIndex {
+    /// In byte order, as git keeps them.
+    entries: Vec<Entry>,
+    written: (u32, u32),
+}
+
+#[derive(Debug)]
+pub(super) struct Entry {
+    path: Vec<u8>,
+    changed: (u32, u32),
+    modified: (u32, u32),
+    size: u32,
+}
+
+impl GitIndex {
+    pub(super) fn read(path: &Path, sha256: bool) -> Option<Self> {
+        let file = match path.metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Some(Self::default()),
+            file => file.ok().filter(|file| file.is_file())?,
+        };
+        let entries = parse(&std::fs::read(path).ok()?, if sha256 { 32 } else { 20 })?;
+        Some(Self { entries, written: (file.mtime() as u32, file.mtime_nsec() as u32) })
+    }
+
+    /// The entries for `relative` and everything under it.
+    pub(super) fn beneath(&self, relative: &Path) -> impl Iterator<Item = &Entry> {
+        let prefix = relative.as_os_str().as_bytes();
+        let start = self.entries.partition_point(|entry| entry.path.as_slice() < prefix);
+        let candidates = self.entries.iter().skip(start).take_while(move |entry| entry.path.starts_with(prefix));
+        candidates.filter(move |entry| prefix.is_empty() || matches!(entry.path.get(prefix.len()), None | Some(b'/')))
+    }
+
+    /// A file written in the same tick as the index can differ and still look the same.
+    pub(super) fn may_differ(&self, entry: &Entry, root: &Path) -> bool {
+        root.join(OsStr::from_bytes(&entry.path)).symlink_metadata().is_ok_and(|file| {
+            (file.ctime() as u32, file.ctime_nsec() as u32) != entry.changed
+                || (file.mtime() as u32, file.mtime_nsec() as u32) != entry.modified
+                || file.len() as u32 != entry.size
+                || entry.modified >= self.written
+        })
+    }
+}
+
+fn parse(bytes: &[u8], hash_length: usize) -> Option<Vec<Entry>> {
+    let mut rest = bytes.strip_prefix(b"DIRC")?;
+    let (version, count) = (number(&mut rest)?, number(&mut rest)?);
+    let mut entries: Vec<Entry> = Vec::new();
+    for _ in 0..count {
+        let start = rest.len();
+        let changed = (number(&mut rest)?, number(&mut rest)?);
+        let modified = (number(&mut rest)?, number(&mut rest)?);
+        rest.split_off(..20)?;
+        let size = number(&mut rest)?;
+        rest.split_off(..hash_length)?;
+        if u16::from_be_bytes(rest.split_off(..2)?.try_into().ok()?) & EXTENDED_FLAGS != 0 {
+            rest.split_off(..2)?;
+        }
+        let mut path = Vec::new();
+        if version == 4 {
+            let previous = entries.last().map_or(&[][..], |entry| &entry.path);
+            path.extend(previous.get(..previous.len().checked_sub(offset(&mut rest)?)?)?);
+        }
+        path.extend(rest.split_off(..rest.iter().position(|&byte| byte == 0)?)?);
+        rest.split_off(..if version == 4 { 1 } else { 8 - (start - rest.len()) % 8 })?;
+        entries.push(Entry { path, changed, modified, size });
+    }
+    // A split index keeps most of its entries in another file.
+    while rest.len() > hash_length {
+        if rest.split_off(..4)? == b"link" {
+            return None;
+        }
+        let length = number(&mut rest)? as usize;
+        rest.split_off(..length)?;
+    }
+    (2..=4).contains(&version).then_some(entries)
+}
+
+fn number(rest: &mut &[u8]) -> Option<u32> {
+    rest.split_off(..4)?.try_into().ok().map(u32::from_be_bytes)
+}
+
+/// Git's variable-width offset encoding.
+fn offset(rest: &mut &[u8]) -> Option<usize> {
+    let mut value = 0_usize;
+    loop {
+        let byte = *rest.split_off_first()?;
+        value = value.checked_mul(128)? + usize::from(byte & 0x7f);
+        if byte & 0x80 == 0 {
+            return Some(value);
+        }
+        value = value.checked_add(1)?;
+    }
+}

@@ -1,0 +1,151 @@
+//! The folder that commands may change, and what its git repository says about the files in it.
+
+mod git_config;
+mod git_index;
+mod guarded;
+mod regenerable;
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use aforge_core::Place;
+use rustix::fs::Access;
+
+pub use git_config::is_harmless_git_config_change;
+pub(crate) use git_config::{GitConfig, is_harmless_git_setting};
+use git_index::GitIndex;
+pub use guarded::Guarded;
+
+use crate::real_path;
+
+/// A snapshot leaves out any file larger than this.
+pub const LARGEST_SAVED_FILE: u64 = 2 << 30;
+/// Counting stops here, so that judging the deletion of a huge tree stays quick.
+const MOST_FILES_COUNTED: u64 = 200_000;
+
+#[derive(Debug)]
+pub struct Project {
+    pub root: PathBuf,
+    /// The repository's own files: `.git`, or for a linked work tree or a submodule, a folder elsewhere.
+    pub git: Option<GitFolders>,
+    index: OnceLock<Option<GitIndex>>,
+    config: OnceLock<GitConfig>,
+    hooks: OnceLock<Option<PathBuf>>,
+    ignore_rules: regenerable::IgnoreRules,
+}
+
+#[derive(Debug, Clone)]
+pub struct GitFolders {
+    /// Holds this work tree's `HEAD` and index.
+    pub own: PathBuf,
+    /// Holds the objects, the config and the hooks.
+    pub common: PathBuf,
+}
+
+impl Project {
+    /// The enclosing git work tree, or else `cwd` itself, if it is fit to be a project.
+    pub(crate) fn around(cwd: &Path, is_fit: impl Fn(&Path) -> bool) -> Option<Self> {
+        let work_tree = cwd.ancestors().find(|folder| folder.join(".git").exists()).filter(|root| is_fit(root));
+        work_tree.or_else(|| is_fit(cwd).then_some(cwd)).map(Self::at)
+    }
+
+    pub fn at(root: &Path) -> Self {
+        Self {
+            root: root.to_owned(),
+            git: GitFolders::of(root),
+            index: OnceLock::new(),
+            config: OnceLock::new(),
+            hooks: OnceLock::new(),
+            ignore_rules: regenerable::IgnoreRules::default(),
+        }
+    }
+
+    /// The folders that make up the project: its root, and its repository if that lies elsewhere.
+    pub fn folders(&self) -> Vec<&Path> {
+        let elsewhere = self.git.iter().map(|git| git.common.as_path()).filter(|git| !git.starts_with(&self.root));
+        [self.root.as_path()].into_iter().chain(elsewhere).collect()
+    }
+
+    pub(crate) fn place(&self, path: &Path) -> Option<Place> {
+        let folders = self.folders();
+        folders.iter().any(|folder| path.starts_with(folder)).then(|| match path {
+            _ if folders.contains(&path) || path == self.root.join(".git") => Place::Repository,
+            _ if self.guarded(path).is_some_and(|guarded| guarded != Guarded::OnTheWay) => Place::Guarded,
+            _ if self.is_in_regenerable(path) => Place::Regenerable,
+            _ => Place::Project,
+        })
+    }
+
+    /// What destroying `path` would cost: how many files, and whether a snapshot can hold them all.
+    pub(crate) fn weigh(&self, path: &Path) -> (Place, Option<u64>) {
+        let (mut place, mut files, mut waiting) = (Place::Project, 0, vec![path.to_owned()]);
+        while let Some(path) = waiting.pop().filter(|_| files < MOST_FILES_COUNTED) {
+            let Ok(metadata) = path.symlink_metadata() else { continue };
+            let mine = std::os::unix::fs::MetadataExt::uid(&metadata) == rustix::process::geteuid().as_raw();
+            let unreadable = !mine && !metadata.is_symlink() && rustix::fs::access(&path, Access::READ_OK).is_err();
+            if unreadable || metadata.len() > LARGEST_SAVED_FILE {
+                place = Place::Unsaved;
+            } else if place == Place::Project && self.guarded(&path) == Some(Guarded::Settings) {
+                place = Place::Guarded;
+            }
+            if !metadata.is_dir() {
+                files += 1;
+            } else if !self.is_regenerable(&path) {
+                waiting.extend(std::fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path()));
+            }
+        }
+        (place, Some(files))
+    }
+
+    pub(crate) fn config(&self) -> &GitConfig {
+        self.config.get_or_init(|| self.git.as_ref().map(|git| GitConfig::read(&git.common.join("config"))).unwrap_or_default())
+    }
+
+    /// `None` if there is an index that cannot be read, so that callers assume the worst.
+    fn index(&self) -> Option<&GitIndex> {
+        let read = || match &self.git {
+            Some(git) => GitIndex::read(&git.own.join("index"), self.config().get("extensions.objectformat") == Some("sha256")),
+            None => Some(GitIndex::default()),
+        };
+        self.index.get_or_init(read).as_ref()
+    }
+
+    /// Whether git tracks `path` or anything beneath it.
+    pub(crate) fn tracks(&self, path: &Path) -> bool {
+        path.strip_prefix(&self.root).is_ok_and(|relative| self.index().is_none_or(|index| index.beneath(relative).next().is_some()))
+    }
+
+    /// Whether a tracked file at or beneath `path` may differ from what is staged.
+    pub(crate) fn has_unstaged_edits(&self, path: &Path) -> bool {
+        let known = path.strip_prefix(&self.root).ok().zip(self.index());
+        known.is_none_or(|(relative, index)| index.beneath(relative).any(|entry| index.may_differ(entry, &self.root)))
+    }
+
+    pub(crate) fn branch(&self) -> Option<String> {
+        let head = std::fs::read_to_string(self.git.as_ref()?.own.join("HEAD")).ok()?;
+        head.trim().strip_prefix("ref: refs/heads/").map(str::to_owned)
+    }
+}
+
+impl GitFolders {
+    /// A `.git` file can name any folder, and the project's rights would follow it. So the folder must point back.
+    fn of(root: &Path) -> Option<Self> {
+        let entry = root.join(".git");
+        let metadata = entry.symlink_metadata().ok()?;
+        if metadata.is_dir() {
+            return Some(Self { own: entry.clone(), common: entry });
+        }
+        let follow = |folder: &Path, file: &str| {
+            let file = Some(folder.join(file)).filter(|file| file.is_file())?;
+            let text = std::fs::read_to_string(file).ok()?;
+            Some(real_path(&folder.join(text.trim().trim_start_matches("gitdir: "))))
+        };
+        let own = follow(root, ".git")?;
+        if let Some(common) = follow(&own, "commondir") {
+            let is_linked = own.parent() == Some(&common.join("worktrees")) && follow(&own, "gitdir")? == entry;
+            return is_linked.then_some(Self { own, common });
+        }
+        let work_tree = real_path(&own.join(GitConfig::read(&own.join("config")).get("core.worktree")?));
+        (work_tree == root).then(|| Self { common: own.clone(), own })
+    }
+}

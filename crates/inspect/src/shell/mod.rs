@@ -1,0 +1,16 @@
+//! Bash: its syntax, and a walk that follows what a script would do without running it.
+
+mod builtins;
+mod expand;
+mod parameters;
+mod parser;
+mod patterns;
+mod scope;
+mod syntax;
+mod walk;
+mod words;
+
+pub(crate) use patterns::wildcard_matches;
+pub(crate) use scope::{Realm, Scope, Variable};
+
+pub(crate) const MAX_NESTING: usize = 64;

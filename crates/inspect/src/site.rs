@@ -1,0 +1,94 @@
+//! The machine as an action finds it: whose home it is, which project, and what must stay out of sight.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Component, Path, PathBuf};
+
+use aforge_core::Place;
+
+use crate::{Project, hazards};
+
+/// The kernel's own limit on symlinks in one path.
+const MAX_LINKS: usize = 40;
+
+#[derive(Debug)]
+pub struct Site {
+    pub home: PathBuf,
+    pub project: Option<Project>,
+    /// aforge's own state and settings.
+    pub own: Vec<PathBuf>,
+    /// Credentials, and whatever the settings hide. Some may not exist.
+    pub hidden: Vec<PathBuf>,
+    pub scratch: Vec<PathBuf>,
+    pub env: BTreeMap<String, String>,
+    pub(crate) executable: Option<PathBuf>,
+}
+
+impl Site {
+    /// `cwd`, `home` and `own` must be real paths.
+    pub fn survey(cwd: &Path, home: &Path, own: &[PathBuf], env: BTreeMap<String, String>) -> Self {
+        let hidden = hazards::credential_paths(home, &env);
+        let temporary = env.get("TMPDIR").map(|folder| real_path(Path::new(folder)));
+        let temporary = temporary.filter(|folder| folder.is_absolute() && !hazards::is_system(folder) && !home.starts_with(folder));
+        let scratch: Vec<PathBuf> = [real_path(Path::new("/tmp")), "/dev/shm".into()].into_iter().chain(temporary).collect();
+        let can_be_project = |root: &Path| {
+            !(home.starts_with(root)
+                || hazards::is_system(root)
+                || scratch.iter().take(2).any(|folder| folder == root)
+                || own.iter().any(|path| root.starts_with(path))
+                || hidden.iter().any(|path| root.starts_with(path) || (path.starts_with(root) && root.starts_with(home))))
+        };
+        let project = Project::around(cwd, can_be_project);
+        let executable = std::env::current_exe().ok();
+        Self { home: home.to_owned(), project, own: own.to_vec(), hidden, scratch, env, executable }
+    }
+
+    pub(crate) fn place(&self, path: &Path) -> Place {
+        if let Some(place) = self.project.as_ref().and_then(|project| project.place(path)) {
+            return place;
+        }
+        // A home or a project inside /tmp does not become scratch, and nor do the folders that lead to it.
+        let kept = || self.own.iter().chain([&self.home]).chain(self.project.iter().map(|project| &project.root));
+        let in_scratch = |folder: &PathBuf| {
+            path.starts_with(folder)
+                && path != folder
+                && !kept().any(|kept| kept.starts_with(path) || (kept.starts_with(folder) && path.starts_with(kept)))
+        };
+        if self.scratch.iter().any(in_scratch) { Place::Scratch } else { Place::Outside }
+    }
+
+    pub(crate) fn is_hidden(&self, path: &Path) -> bool {
+        self.hidden.iter().any(|hidden| path.starts_with(hidden))
+    }
+
+    pub(crate) fn is_own(&self, path: &Path) -> bool {
+        self.own.iter().any(|own| path.starts_with(own))
+    }
+}
+
+/// Resolves every symlink in a path that need not exist.
+pub fn real_path(path: &Path) -> PathBuf {
+    resolve(path, true, |path| std::fs::read_link(path).ok())
+}
+
+pub(crate) fn resolve(path: &Path, follow_last: bool, read_link: impl Fn(&Path) -> Option<PathBuf>) -> PathBuf {
+    let reversed = |path: &Path| -> Vec<OsString> {
+        let wanted = path.components().filter(|part| *part != Component::CurDir);
+        wanted.rev().map(|part| part.as_os_str().to_owned()).collect()
+    };
+    let (mut resolved, mut waiting, mut links) = (PathBuf::new(), reversed(path), 0);
+    while let Some(name) = waiting.pop() {
+        if name == ".." {
+            resolved.pop();
+            continue;
+        }
+        resolved.push(name);
+        let may_follow = (follow_last || !waiting.is_empty()) && links < MAX_LINKS && resolved.as_os_str().len() < 4096;
+        if let Some(target) = may_follow.then(|| read_link(&resolved)).flatten() {
+            links += 1;
+            resolved.pop();
+            waiting.extend(reversed(&target));
+        }
+    }
+    resolved
+}

@@ -1,0 +1,169 @@
+//! Finds the first rule of a tool that fits a call, and carries out its steps.
+
+use aforge_core::{Catastrophe, EffectKind, Place};
+
+use super::format::{Rule, Selector, Step, Tool, Verb};
+use crate::args::Args;
+use crate::code::Database;
+use crate::hazards::{self, matches_any};
+use crate::programs::Call;
+use crate::text::{DOWNLOADED, SOME_FILES, SOME_NAME, UNKNOWN, among, derived_from, is_known};
+use crate::walk::Walk;
+
+/// A call that a rule fits.
+struct Fit<'a> {
+    tool: &'a Tool,
+    call: &'a Call<'a>,
+    args: Args<'a>,
+    /// How many operands the rule's words used up.
+    matched: usize,
+}
+
+impl Rule {
+    fn fit<'a>(&self, tool: &'a Tool, call: &'a Call<'a>, args: &Args<'a>) -> Option<Fit<'a>> {
+        if !self.names.is_empty() && !among(call.name, &self.names) {
+            return None;
+        }
+        let (flags, words): (Vec<&str>, Vec<&str>) = self.when.split_ascii_whitespace().partition(|word| word.starts_with(['-', '!']));
+        let (mut matched, mut skipping) = (0, false);
+        for word in words {
+            let choices = word.replace('|', " ");
+            let fits = |index: &usize| args.operand(*index).is_some_and(|operand| matches_any(&choices, operand));
+            match word {
+                "..." => skipping = true,
+                "." => args.operand(matched).is_none().then_some(())?,
+                _ if std::mem::take(&mut skipping) => matched = (matched..matched + 32).find(fits)? + 1,
+                _ => matched = Some(matched).filter(fits)? + 1,
+            }
+        }
+        let starts_command = self.does.iter().find_map(|step| match (step.verb, &step.object) {
+            (Verb::Exec | Verb::ExecRemote | Verb::ExecPackage | Verb::Script, Some(Selector::Operands { first, .. })) => Some(first),
+            _ => None,
+        });
+        let args = args.clone().before_operand(starts_command.map_or(usize::MAX, |first| matched + first));
+        let holds = |condition: &&str| {
+            let (names, values) = condition.trim_start_matches('!').split_once('=').unwrap_or((condition.trim_start_matches('!'), ""));
+            let (names, values) = (names.replace('|', " "), values.replace('|', " "));
+            let present = if values.is_empty() { args.has(&names) } else { args.values(&names).iter().any(|value| matches_any(&values, value)) };
+            present != condition.starts_with('!')
+        };
+        flags.iter().all(holds).then_some(Fit { tool, call, args, matched })
+    }
+}
+
+impl Walk<'_> {
+    /// `None` if no rule fits.
+    pub(crate) fn apply_tool(&mut self, tool: &Tool, call: &Call<'_>) -> Option<String> {
+        let args = Args::parse(call.words, &tool.takes_value);
+        let Some((rule, fit)) = tool.rules.iter().find_map(|rule| Some((rule, rule.fit(tool, call, &args)?))) else {
+            return args.asks_for_help().then(|| UNKNOWN.to_owned());
+        };
+        if fit.args.asks_for_help() {
+            return Some(UNKNOWN.to_owned());
+        }
+        let (start, mut output) = (self.effects.len(), derived_from(call.input));
+        self.in_folder(fit.args.value(&tool.folder), |walk| {
+            for step in &rule.does {
+                output = walk.explaining(&rule.why, &rule.instead, |walk| walk.step(step, &fit)).unwrap_or(std::mem::take(&mut output));
+            }
+            if walk.scope.is_local() && walk.effects.iter().skip(start).any(|effect| effect.kind.is_outward()) {
+                tool.uses.iter().for_each(|step| drop(walk.step(step, &fit)));
+            }
+        });
+        Some(output)
+    }
+
+    fn select(&self, selector: &Selector, fit: &Fit<'_>) -> Vec<String> {
+        let operands = fit.args.operands().into_iter().skip(fit.matched).map(str::to_owned);
+        match selector {
+            Selector::Operands { first, only } => operands.skip(*first).take(if *only { 1 } else { usize::MAX }).collect(),
+            Selector::Last => operands.last().into_iter().collect(),
+            Selector::Flags(names) => fit.args.values(names).into_iter().map(str::to_owned).collect(),
+            Selector::Variable(name) => self.site.env.get(name).filter(|value| !value.is_empty()).cloned().into_iter().collect(),
+            Selector::Literal(text) => vec![text.strip_prefix('~').map_or_else(|| text.clone(), |rest| self.home() + rest)],
+        }
+    }
+
+    fn host(&self, fit: &Fit<'_>) -> String {
+        let address = fit.call.words.iter().find(|word| word.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(|c| c.is_ascii_alphanumeric() || c == '+')));
+        let named = || fit.tool.host.iter().find_map(|selector| self.select(selector, fit).pop());
+        address.cloned().or_else(named).unwrap_or_else(|| fit.call.name.to_owned())
+    }
+
+    /// Returns what the step prints, if it decides that.
+    fn step(&mut self, step: &Step, fit: &Fit<'_>) -> Option<String> {
+        let objects = step.object.as_ref().map(|selector| self.select(selector, fit));
+        let command = match step.object {
+            Some(Selector::Operands { first, .. }) => fit.args.words_from(fit.matched + first),
+            _ => &[],
+        };
+        let (input, each) = (fit.call.input, objects.iter().flatten().filter(|object| *object != "-"));
+        let verb = match step.verb {
+            verb if !fit.args.has(&fit.tool.dry_run) => verb,
+            Verb::Effect(kind) if kind.is_outward() => Verb::Effect(EffectKind::Fetch),
+            Verb::Guess => Verb::Effect(EffectKind::Fetch),
+            Verb::Effect(kind) if kind.changes_files() || kind == EffectKind::Administer => return None,
+            Verb::Void(_) | Verb::Fill | Verb::Empty | Verb::Format => return None,
+            verb => verb,
+        };
+        match verb {
+            Verb::Effect(EffectKind::Read) => return self.read_all(each.map(String::as_str), input).map(|text| derived_from(Some(&text))),
+            Verb::Effect(kind) if kind.is_outward() => self.contact(kind, &self.host(fit)),
+            Verb::Effect(kind) if objects.is_none() => drop(self.emit(kind, fit.call.name, Place::Nowhere)),
+            Verb::Effect(EffectKind::Overwrite) => each.for_each(|path| self.write(path, &derived_from(input), false)),
+            Verb::Effect(kind) if kind.changes_files() => each.for_each(|path| self.change(kind, path)),
+            Verb::Effect(kind) => each.for_each(|object| self.uses(kind, object)),
+            Verb::Void(catastrophe) => self.catastrophe(EffectKind::Destroy, fit.call.name, Place::Nowhere, catastrophe),
+            Verb::Look => each.for_each(|path| self.look(path)),
+            Verb::Glance => each.for_each(|path| self.glance(path)),
+            Verb::Fill => each.for_each(|folder| self.change_within(EffectKind::Edit, folder)),
+            Verb::Empty => each.for_each(|folder| self.change_within(EffectKind::Delete, folder)),
+            Verb::Format => each.for_each(|path| self.format(path)),
+            Verb::Exec => return Some(self.program(command, input)),
+            Verb::ExecPackage => return Some(self.package_program(command, input)),
+            Verb::ExecRemote => return Some(self.on_host(&self.host(fit), |walk| walk.program(command, input))),
+            Verb::Script => self.package_script(command),
+            Verb::Shell => return Some(each.map(|source| self.script_in_child(source, vec!["sh".to_owned()], input)).collect()),
+            Verb::Sql | Verb::SqlFile => {
+                let database = Database::Server(self.host(fit));
+                let mut sources: Vec<String> = each.cloned().collect();
+                if verb == Verb::SqlFile {
+                    sources = sources.iter().map(|path| self.text_of(path)).collect();
+                }
+                sources.extend(input.filter(|_| objects.is_none()).map(str::to_owned));
+                self.contact(EffectKind::Fetch, &self.host(fit));
+                sources.iter().for_each(|source| self.sql(source, &database));
+            }
+            Verb::Guess => self.guess_service_call(&fit.args, &self.host(fit)),
+            Verb::Prints => {
+                return objects?.pop().map(|what| match what.as_str() {
+                    "name" => format!("{SOME_NAME}\n"),
+                    "files" => SOME_FILES.to_owned(),
+                    _ => DOWNLOADED.to_owned(),
+                });
+            }
+        }
+        None
+    }
+
+    fn format(&mut self, path: &str) {
+        if hazards::is_disk(path) || path.starts_with("/dev/") && !hazards::is_stream(path) {
+            self.catastrophe(EffectKind::Overwrite, path, Place::Outside, Catastrophe::Device);
+        } else if self.exists(path) || !is_known(path) {
+            self.change(EffectKind::Overwrite, path);
+        }
+    }
+
+    /// Records a need, such as a credential or a cache. One that is not there is not asked for.
+    pub(crate) fn uses(&mut self, kind: EffectKind, object: &str) {
+        if kind == EffectKind::UseVariable {
+            let names = self.site.env.keys().filter(|name| aforge_core::is_secret_variable(name) && matches_any(object, name));
+            return names.for_each(|name| drop(self.emit(kind, name, Place::Nowhere)));
+        }
+        for real in self.resolve(object, true).iter().filter(|real| is_known(real)) {
+            if kind == EffectKind::UseCache || self.exists(real) {
+                self.emit(kind, real, self.place(real));
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The SQLite file behind the vault, and its transactions.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aforge_core::EncodeError;
+use jiff::Timestamp;
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior};
+
+use crate::LedgerKey;
+
+const FORMAT_VERSION: u32 = 1;
+const SCHEMA: &str = "
+    CREATE TABLE entries (seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, entry TEXT NOT NULL);
+    CREATE TABLE spent_grants (nonce TEXT PRIMARY KEY, expires INTEGER NOT NULL) WITHOUT ROWID;
+    CREATE TABLE tickets (
+        id TEXT PRIMARY KEY, subject TEXT NOT NULL, status TEXT NOT NULL, expires INTEGER NOT NULL, ticket TEXT NOT NULL
+    );
+    CREATE INDEX tickets_by_subject ON tickets (subject);";
+const LOCK_PATIENCE: Duration = Duration::from_secs(60);
+const LOCK_RETRY: Duration = Duration::from_millis(2);
+/// Each process that opens a database reads its whole write-ahead log, so the log is kept short.
+const LONG_LOG_BYTES: u64 = 512 * 1024;
+
+#[derive(Debug, thiserror::Error)]
+pub enum VaultError {
+    #[error("cannot use {path}: {source}; check that it is writable and that the disk has room")]
+    Open { path: PathBuf, source: rusqlite::Error },
+    #[error("{path} has format {found}, which is newer than this aforge reads; upgrade aforge")]
+    Newer { path: PathBuf, found: u32 },
+    #[error("the vault cannot be read or written: {0}; check that it is writable and that the disk has room")]
+    Store(#[from] rusqlite::Error),
+    #[error("the vault holds a record that cannot be read: {0}; run `aforge vault verify`")]
+    Unreadable(#[from] serde_json::Error),
+    #[error(transparent)]
+    Encode(#[from] EncodeError),
+    #[error("the system gave no random bytes for an id: {0}")]
+    Random(#[from] getrandom::Error),
+    #[error("could not sign with the vault's key: {0}")]
+    Sign(String),
+}
+
+pub struct Vault {
+    pub(crate) connection: Connection,
+    pub(crate) key: LedgerKey,
+}
+
+/// Changes that are stored together or not at all.
+pub struct Writer<'a> {
+    pub(crate) transaction: Transaction<'a>,
+    pub(crate) key: &'a LedgerKey,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Durability {
+    /// On the disk before the call returns.
+    Now,
+    /// Survives the process at once, and a power cut from the next durable write on.
+    WithNextWrite,
+}
+
+impl Vault {
+    pub fn open(path: &Path, key: LedgerKey) -> Result<Self, VaultError> {
+        Ok(Self { connection: open_database(path, SCHEMA, FORMAT_VERSION)?, key })
+    }
+
+    pub fn write<T, E: From<VaultError>>(
+        &mut self,
+        durability: Durability,
+        changes: impl FnOnce(&Writer<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let level = if durability == Durability::Now { "FULL" } else { "NORMAL" };
+        self.connection.pragma_update(None, "synchronous", level).map_err(VaultError::from)?;
+        let transaction =
+            self.connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(VaultError::from)?;
+        let writer = Writer { transaction, key: &self.key };
+        let result = changes(&writer)?;
+        writer.transaction.commit().map_err(VaultError::from)?;
+        Ok(result)
+    }
+}
+
+impl Writer<'_> {
+    pub fn is_spent(&self, nonce: &str) -> Result<bool, VaultError> {
+        Ok(self.transaction.prepare_cached("SELECT 1 FROM spent_grants WHERE nonce = ?1")?.exists([nonce])?)
+    }
+
+    /// A nonce is remembered for a day past its grant's expiry, in case the clock steps back.
+    pub fn spend(&self, nonce: &str, expires: Timestamp, now: Timestamp) -> Result<(), VaultError> {
+        self.transaction.execute("DELETE FROM spent_grants WHERE expires < ?1 - 86400", [now.as_second()])?;
+        self.transaction.execute("INSERT INTO spent_grants VALUES (?1, ?2)", (nonce, expires.as_second()))?;
+        Ok(())
+    }
+}
+
+/// Opens a versioned database that many short-lived processes share, and makes it on first use.
+pub fn open_database(path: &Path, schema: &str, version: u32) -> Result<Connection, VaultError> {
+    let (connection, found) =
+        connect(path, schema, version).map_err(|source| VaultError::Open { path: path.to_owned(), source })?;
+    if found > version {
+        return Err(VaultError::Newer { path: path.to_owned(), found });
+    }
+    Ok(connection)
+}
+
+fn connect(path: &Path, schema: &str, version: u32) -> rusqlite::Result<(Connection, u32)> {
+    let mut connection = Connection::open(path)?;
+    connection.busy_timeout(LOCK_PATIENCE)?;
+    // Folding the log into the database costs several syncs, which no single command should pay.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    let stored_version = |connection: &Connection| connection.pragma_query_value(None, "user_version", |row| row.get(0));
+    let found = stored_version(&connection)?;
+    if found == 0 {
+        use_write_ahead_log(&connection)?;
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        if stored_version(&transaction)? == 0 {
+            transaction.execute_batch(schema)?;
+            transaction.pragma_update(None, "user_version", version)?;
+        }
+        transaction.commit()?;
+    } else if std::fs::metadata(path.with_extension("db-wal")).is_ok_and(|log| log.len() > LONG_LOG_BYTES) {
+        connection.busy_timeout(Duration::ZERO)?;
+        // If another process is busy, or the file is read-only, a later one does it.
+        let _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+        connection.busy_timeout(LOCK_PATIENCE)?;
+    }
+    Ok((connection, found))
+}
+
+/// SQLite's busy handler does not cover a change of journal mode, and first runs can race for it.
+fn use_write_ahead_log(connection: &Connection) -> rusqlite::Result<()> {
+    let started = std::time::Instant::now();
+    loop {
+        match connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL") {
+            Err(error)
+                if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) && started.elapsed() < LOCK_PATIENCE =>
+            {
+                std::thread::sleep(LOCK_RETRY);
+            }
+            result => return result,
+        }
+    }
+}
+
+pub(crate) fn new_id() -> Result<String, VaultError> {
+    Ok(format!("{:014x}", getrandom::u64()? >> 8))
+}

@@ -1,0 +1,121 @@
+//! Held actions that wait for a person.
+//!
+//! A ticket is answered once and its answer is used once. Past its expiry it counts for nothing, approved or not.
+
+use aforge_core::{Digest, Event, Request, Rights};
+use jiff::Timestamp;
+use rusqlite::{Connection, Params};
+use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr};
+
+use crate::store::new_id;
+use crate::{Durability, Vault, VaultError, Writer};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub id: String,
+    pub status: TicketStatus,
+    pub created: Timestamp,
+    pub expires: Timestamp,
+    pub subject: Digest,
+    #[serde(flatten)]
+    pub request: Request,
+    /// What the action gets if it is approved.
+    pub rights: Rights,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display, IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum TicketStatus {
+    Open,
+    Approved,
+    Denied,
+    /// The answer has reached the action.
+    Closed,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum TicketError {
+    #[error("there is no ticket {0}; `aforge holds` lists the open ones, and a denied action never has one")]
+    Missing(String),
+    #[error("more than one ticket begins with {0}; give more of the id")]
+    Ambiguous(String),
+    #[error("ticket {id} expired at {at:.0}; run the command again for a new ticket")]
+    Expired { id: String, at: Timestamp },
+    #[error("ticket {id} is already {status}; run the command again for a new ticket")]
+    Answered { id: String, status: TicketStatus },
+    #[error(transparent)]
+    Vault(#[from] VaultError),
+}
+
+impl Writer<'_> {
+    /// The ticket that is waiting, or answered and unused, for exactly this subject.
+    pub fn live_ticket(&self, subject: &Digest, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
+        let filter = "subject = ?1 AND status != 'closed' AND expires > ?2";
+        Ok(select(&self.transaction, filter, (subject.as_str(), now.as_millisecond()))?.pop())
+    }
+
+    pub fn open_ticket(
+        &self,
+        subject: Digest,
+        request: Request,
+        rights: Rights,
+        (created, expires): (Timestamp, Timestamp),
+    ) -> Result<Ticket, VaultError> {
+        let ticket = Ticket { id: new_id()?, status: TicketStatus::Open, created, expires, subject, request, rights };
+        self.store_ticket(&ticket)?;
+        Ok(ticket)
+    }
+
+    pub fn close_ticket(&self, ticket: &Ticket) -> Result<(), VaultError> {
+        self.store_ticket(&Ticket { status: TicketStatus::Closed, ..ticket.clone() })
+    }
+
+    fn store_ticket(&self, ticket: &Ticket) -> Result<(), VaultError> {
+        let status: &str = ticket.status.into();
+        let expires = ticket.expires.as_millisecond();
+        let row = (&ticket.id, ticket.subject.as_str(), status, expires, serde_json::to_string(ticket)?);
+        self.transaction.execute("INSERT OR REPLACE INTO tickets VALUES (?1, ?2, ?3, ?4, ?5)", row)?;
+        Ok(())
+    }
+}
+
+impl Vault {
+    pub fn open_tickets(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
+        select(&self.connection, "status = 'open' AND expires > ?1", [now.as_millisecond()])
+    }
+
+    pub fn is_waiting(&self, id: &str, now: Timestamp) -> Result<bool, VaultError> {
+        let filter = "id = ?1 AND status = 'open' AND expires > ?2";
+        Ok(!select(&self.connection, filter, (id, now.as_millisecond()))?.is_empty())
+    }
+
+    /// Stores a person's answer together with its receipt. An approval can be taken back until it is used.
+    pub fn answer(&mut self, prefix: &str, approve: bool, by: &str, now: Timestamp) -> Result<Ticket, TicketError> {
+        self.write(Durability::Now, |writer| {
+            let mut found = select(&writer.transaction, "?1 != '' AND id >= ?1 AND id < ?1 || '~'", [prefix])?;
+            let mut ticket = found.pop().ok_or_else(|| TicketError::Missing(prefix.to_owned()))?;
+            if !found.is_empty() {
+                return Err(TicketError::Ambiguous(prefix.to_owned()));
+            }
+            if !matches!((ticket.status, approve), (TicketStatus::Open, _) | (TicketStatus::Approved, false)) {
+                return Err(TicketError::Answered { id: ticket.id, status: ticket.status });
+            }
+            if ticket.expires <= now {
+                return Err(TicketError::Expired { id: ticket.id, at: ticket.expires });
+            }
+            let (id, by) = (ticket.id.clone(), by.to_owned());
+            ticket.status = if approve { TicketStatus::Approved } else { TicketStatus::Denied };
+            writer.store_ticket(&ticket)?;
+            writer.append(if approve { Event::Approve { ticket: id, by } } else { Event::Deny { ticket: id, by } })?;
+            Ok(ticket)
+        })
+    }
+}
+
+fn select(connection: &Connection, filter: &str, params: impl Params) -> Result<Vec<Ticket>, VaultError> {
+    let mut query = connection.prepare_cached(&format!("SELECT ticket FROM tickets WHERE {filter} ORDER BY expires"))?;
+    let rows = query.query_map(params, |row| row.get::<_, String>(0))?;
+    rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
+}
