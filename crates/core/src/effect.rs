@@ -1,6 +1,7 @@
 //! What an action would do, one consequence at a time.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, EnumString, IntoStaticStr};
@@ -38,6 +39,20 @@ pub struct Effect {
     pub contents: Option<Digest>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub catastrophe: Option<Catastrophe>,
+    /// The largest amount that an outward call names, rounded up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub amount: Option<u64>,
+    /// The command that causes this effect. A redirection has none of its own.
+    #[serde(skip)]
+    pub caller: Option<Arc<Caller>>,
+}
+
+/// One simple command, and the command that started it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Caller {
+    /// After expansion, with `…` for whatever is unknown or cut off.
+    pub words: Vec<String>,
+    pub outer: Option<Arc<Caller>>,
 }
 
 #[derive(
@@ -195,7 +210,14 @@ impl Effect {
             branches: Vec::new(),
             contents: None,
             catastrophe: None,
+            amount: None,
+            caller: None,
         }
+    }
+
+    /// The words of each command that leads to this effect, innermost first.
+    pub fn callers(&self) -> impl Iterator<Item = &[String]> {
+        std::iter::successors(self.caller.as_deref(), |caller| caller.outer.as_deref()).map(|caller| &*caller.words)
     }
 }
 

@@ -13,7 +13,7 @@ mod verdict;
 
 pub use action::{Action, Actor, Asks, MAX_COMMAND_BYTES, Operation, shell_quote};
 pub use digest::{Digest, EncodeError, canonical_json};
-pub use effect::{Catastrophe, Effect, EffectKind, Place};
+pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place};
 pub use grant::{Claims, Grant, GrantError};
 pub use receipt::{
     Ending, Event, FileChanges, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,

@@ -1,8 +1,10 @@
 //! The state of one inspection: the effects found so far, and the budget that bounds the search for more.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use std::sync::Arc;
 
-use aforge_core::{Catastrophe, Effect, EffectKind, Place};
+use aforge_core::{Caller, Catastrophe, Effect, EffectKind, Place};
 
 use crate::Site;
 use crate::files::Made;
@@ -31,6 +33,7 @@ pub(crate) struct Walk<'a> {
     pub depth: usize,
     pub loading_settings: bool,
     pub program: String,
+    pub caller: Option<Arc<Caller>>,
     part: String,
     steps: usize,
 }
@@ -49,6 +52,7 @@ impl<'a> Walk<'a> {
             depth: 0,
             loading_settings: false,
             program: String::new(),
+            caller: None,
             part: excerpt(command, 200),
             steps: 0,
         }
@@ -59,8 +63,15 @@ impl<'a> Walk<'a> {
             self.unreadable(&format!("takes more than the limit of {MAX_STEPS} steps to follow"));
         }
         self.find_emptied_folders();
-        let mut seen = HashSet::new();
-        self.effects.retain(|effect| seen.insert((effect.kind, effect.target.clone(), effect.place, effect.catastrophe)));
+        // A policy can allow one command and not another, so the same effect counts once for each cause.
+        let (mut seen, keys) = (HashSet::new(), RandomState::new());
+        self.effects.retain(|effect| {
+            let mut cause = keys.build_hasher();
+            if !effect.kind.is_routine() || effect.kind == EffectKind::Invoke {
+                effect.callers().for_each(|words| words.hash(&mut cause));
+            }
+            seen.insert((effect.kind, effect.target.clone(), effect.place, effect.catastrophe, cause.finish()))
+        });
         self.effects
     }
 
@@ -89,7 +100,7 @@ impl<'a> Walk<'a> {
 
     pub(crate) fn emit(&mut self, kind: EffectKind, target: impl AsRef<str>, place: Place) -> &mut Effect {
         let effect = Effect::new(kind, shown(target.as_ref()), place);
-        self.effects.push_mut(Effect { part: shown(&self.part), program: self.program.clone(), ..effect })
+        self.effects.push_mut(Effect { part: shown(&self.part), program: self.program.clone(), caller: self.caller.clone(), ..effect })
     }
 
     pub(crate) fn catastrophe(&mut self, kind: EffectKind, target: &str, place: Place, catastrophe: Catastrophe) {

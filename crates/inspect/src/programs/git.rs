@@ -213,7 +213,8 @@ impl Git<'_> {
     fn config(&self, walk: &mut Walk<'_>) {
         let args = &self.args;
         let mut operands = args.operands();
-        let verb = operands.first().copied().filter(|verb| among(verb, "get set unset list edit")).inspect(|_| drop(operands.remove(0)));
+        let verb = operands.first().copied().filter(|verb| among(verb, "get set unset list edit"));
+        operands.drain(..usize::from(verb.is_some()));
         let removes = verb == Some("unset") || args.has("--unset --unset-all --remove-section");
         let edits = verb == Some("edit") || args.has("--edit -e --rename-section");
         let sets = operands.len() > 1 && verb != Some("get") && !args.flag_names().any(|flag| flag.starts_with("--get"));

@@ -3,6 +3,7 @@
 //! Most programs are described by a file in `tools/`. Those whose arguments form a language of their own have a
 //! function here: add a line to [`handler`] and write it in the module for its kind.
 
+mod amounts;
 mod containers;
 mod files;
 mod filters;
@@ -17,11 +18,14 @@ mod unknown;
 mod wrappers;
 
 use std::path::Path;
+use std::sync::Arc;
 
-use aforge_core::{EffectKind, Place};
+use aforge_core::{Caller, EffectKind, Place};
 
-use crate::text::{UNKNOWN, base_name, derived_from, excerpt, is_known};
+use crate::text::{UNKNOWN, among, base_name, derived_from, excerpt, is_known, shown};
 use crate::walk::{Input, Walk};
+
+const MOST_WORDS_KEPT: usize = 64;
 
 pub(crate) struct Call<'a> {
     /// The program's name, without its folder.
@@ -83,6 +87,16 @@ fn family(name: &str) -> &str {
     }
 }
 
+/// The words that a policy is matched against. A program that the command itself could have written keeps its path,
+/// so that allowing `kubectl` does not allow `./kubectl`.
+fn kept_words(path: &str, words: &[String]) -> Vec<String> {
+    let is_system = path.rsplit_once('/').is_some_and(|(folder, _)| among(folder, "/bin /usr/bin /usr/local/bin /sbin /usr/sbin"));
+    let program = if is_system { base_name(path) } else { path };
+    let kept = [program].into_iter().chain(words.iter().take(MOST_WORDS_KEPT).map(String::as_str));
+    let cut_off = (words.len() > MOST_WORDS_KEPT).then_some(UNKNOWN);
+    kept.chain(cut_off).map(|word| shown(&excerpt(word, 200))).collect()
+}
+
 impl Walk<'_> {
     /// Starts a program, as `execvp` would.
     pub(crate) fn program(&mut self, argv: &[String], input: Input<'_>) -> String {
@@ -96,15 +110,21 @@ impl Walk<'_> {
             return UNKNOWN.to_owned();
         }
         let outer = std::mem::replace(&mut self.program, excerpt(call.name, 64));
-        let line: Vec<&str> = [base_name(path)].into_iter().chain(words.iter().take(64).map(String::as_str)).collect();
-        self.emit(EffectKind::Invoke, excerpt(&line.join(" "), 512), Place::Nowhere);
+        let outer_caller = self.caller.take();
+        let line = kept_words(path, words);
+        let invoked = excerpt(&line.join(" "), 512);
+        self.caller = Some(Arc::new(Caller { words: line, outer: outer_caller.clone() }));
+        self.emit(EffectKind::Invoke, invoked, Place::Nowhere);
         let start = self.effects.len();
         let output = self.deeper(|walk| walk.dispatch(path, &call));
         let is_lent_something = |kind| matches!(kind, EffectKind::UseCredential | EffectKind::UseSocket | EffectKind::UseVariable | EffectKind::Fetch | EffectKind::Push);
         if self.effects.iter().skip(start).any(|effect| is_lent_something(effect.kind)) && self.may_be_impostor(path) {
             self.emit(EffectKind::RunCode, path, Place::Nowhere);
         }
-        self.program = outer;
+        for effect in self.effects.iter_mut().skip(start).filter(|effect| effect.kind.is_outward()).take(16) {
+            effect.amount = effect.amount.max(amounts::largest_in(words));
+        }
+        (self.program, self.caller) = (outer, outer_caller);
         output
     }
 

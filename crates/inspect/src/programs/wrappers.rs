@@ -79,7 +79,7 @@ pub(super) fn xargs(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let text = walk.read_all(args.value("-a --arg-file"), call.input).unwrap_or_else(|| UNKNOWN.to_owned());
     let placeholder = args.value("-I --replace").or(args.has("-i --replace").then_some("{}")).filter(|text| !text.is_empty());
     let items: Vec<String> = match placeholder.is_some() || args.has("-0 --null -d --delimiter") {
-        true => text.split(|c| c == '\n' || args.value("-d --delimiter") == Some(c.encode_utf8(&mut [0; 4]))).map(str::to_owned).collect(),
+        true => text.split(|c: char| c == '\n' || args.value("-d --delimiter") == Some(c.encode_utf8(&mut [0; 4]))).map(str::to_owned).collect(),
         false => text.split_ascii_whitespace().map(|item| item.trim_matches(['"', '\'']).to_owned()).collect(),
     };
     let mut items: Vec<String> = items.into_iter().filter(|item| !item.is_empty()).collect();

@@ -175,7 +175,7 @@ impl Walk<'_> {
         if let Some(ending) = endings.pop_if(|_| complete) {
             self.scope = ending;
         }
-        endings.into_iter().for_each(|ending| drop(self.merge(ending)));
+        endings.into_iter().for_each(|ending| _ = self.merge(ending));
         if prints { UNKNOWN.to_owned() } else { String::new() }
     }
 
@@ -200,7 +200,7 @@ impl Walk<'_> {
         let assignments = words.iter().take_while(|word| is_assignment(word)).count();
         let (assignments, words) = words.split_at(assignments);
         if let Some(output) = self.declaration(words) {
-            assignments.iter().for_each(|word| drop(self.assignment(word, false)));
+            assignments.iter().for_each(|word| _ = self.assignment(word, false));
             return output;
         }
         if words.first().and_then(|word| bare(word)).is_some_and(|name| among(name, "test [")) {
@@ -210,7 +210,7 @@ impl Walk<'_> {
         let argv = self.expand_words(words);
         let names = assignments.iter().filter_map(|word| assigned_name(word));
         let outer: Vec<_> = names.map(|name| (name, self.scope.variables.get(name).cloned())).collect();
-        assignments.iter().for_each(|word| drop(self.assignment(word, !argv.is_empty())));
+        assignments.iter().for_each(|word| _ = self.assignment(word, !argv.is_empty()));
         if argv.is_empty() {
             return String::new();
         }

@@ -158,7 +158,7 @@ impl Walk<'_> {
     pub(crate) fn uses(&mut self, kind: EffectKind, object: &str) {
         if kind == EffectKind::UseVariable {
             let names = self.site.env.keys().filter(|name| aforge_core::is_secret_variable(name) && matches_any(object, name));
-            return names.for_each(|name| drop(self.emit(kind, name, Place::Nowhere)));
+            return names.for_each(|name| _ = self.emit(kind, name, Place::Nowhere));
         }
         for real in self.resolve(object, true).iter().filter(|real| is_known(real)) {
             if kind == EffectKind::UseCache || self.exists(real) {

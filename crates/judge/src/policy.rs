@@ -1,0 +1,69 @@
+//! A policy: the default rules, with the user's files and then the project's laid over them.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use aforge_core::{Digest, EffectKind, Finding, Place};
+
+use crate::cedar::{DEFAULT_RULES, Question, Rules, policy_failure};
+use crate::{PolicyError, Settings};
+
+/// One policy file: `aforge.toml`, or a Cedar file.
+#[derive(Debug, Clone)]
+pub struct Source {
+    pub path: PathBuf,
+    pub text: String,
+    /// Where its relative paths start.
+    pub base: PathBuf,
+    /// A file that is not trusted can only tighten.
+    pub trusted: bool,
+}
+
+/// All that the default rules look at, so that their answers can be remembered.
+type DefaultFacts = (EffectKind, Place, [bool; 2]);
+
+pub struct Policy {
+    pub settings: Settings,
+    /// What the project's files would loosen if they were trusted.
+    pub ignored: Vec<String>,
+    pub(crate) digest: Digest,
+    /// Each Cedar file, and whether it is trusted.
+    pub(crate) added: Vec<(Rules, bool)>,
+    defaults: OnceCell<Result<Rules, String>>,
+    remembered: RefCell<HashMap<DefaultFacts, Vec<Finding>>>,
+}
+
+impl Policy {
+    pub fn new(sources: &[Source], home: &Path) -> Result<Self, PolicyError> {
+        let (mut settings, mut added, mut ignored) = (Settings::default(), Vec::new(), Vec::new());
+        let mut contents = DEFAULT_RULES.to_owned();
+        for source in sources {
+            contents += &format!("\0{}\0{}", source.trusted, source.text);
+            if source.path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("cedar")) {
+                let rules = Rules::validated(source)?;
+                if rules.has_permits() && !source.trusted {
+                    ignored.push(format!("the permits in {}", source.path.file_name().unwrap_or_default().display()));
+                }
+                added.push((rules, source.trusted));
+            } else {
+                ignored.extend(settings.apply(source, home)?.into_iter().map(str::to_owned));
+            }
+        }
+        let digest = Digest::of_bytes(contents.as_bytes());
+        Ok(Self { settings, ignored, digest, added, defaults: OnceCell::new(), remembered: RefCell::default() })
+    }
+
+    /// The default rules say nothing about routine effects, so a command that only reads never loads them.
+    pub(crate) fn default_findings(&self, question: &Question<'_>) -> Vec<Finding> {
+        if question.effect.kind.is_routine() {
+            return Vec::new();
+        }
+        let facts = (question.effect.kind, question.effect.place, [question.exists(), question.contained]);
+        let ask = || match self.defaults.get_or_init(Rules::built_in) {
+            Ok(rules) => rules.ask(question).findings,
+            Err(cause) => vec![policy_failure(cause)],
+        };
+        self.remembered.borrow_mut().entry(facts).or_insert_with(ask).clone()
+    }
+}

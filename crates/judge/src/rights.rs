@@ -1,0 +1,126 @@
+//! Rights follow the effects. A sandbox surrounds the whole command, so the least trusted part sets what is lent.
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use aforge_core::{Effect, EffectKind, Place, Rights};
+
+use crate::{Case, Settings};
+
+/// How well the command's code is known, from worst to best.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Trust {
+    /// Gets the project and nothing else.
+    Unknown,
+    /// A build or a test. Also gets package caches and the network, if the command needs them.
+    ProjectCode,
+    /// A person or their policy answers for it, so it gets all that its effects name.
+    Vouched,
+    Understood,
+}
+
+pub(crate) struct Allowance {
+    pub rights: Rights,
+    pub withheld: Vec<String>,
+    /// A push would start and then fail for want of something withheld.
+    pub starves_push: bool,
+}
+
+impl Allowance {
+    pub(crate) fn of(case: &Case<'_>, settings: &Settings, trust: Trust) -> Self {
+        let transparent = !case.effects.iter().any(|effect| effect.kind.is_opaque());
+        let rights = Rights { transparent, uncontained: !case.contained, limits: settings.limits, ..Rights::default() };
+        let mut allowance = Self { rights, withheld: Vec::new(), starves_push: false };
+        for effect in &case.effects {
+            if trust >= needs(effect, settings) || !case.contained {
+                add(&mut allowance.rights, effect);
+            } else if effect.kind != EffectKind::Observe {
+                allowance.withheld.push(if effect.kind.is_outward() && effect.place != Place::Outside { "the network".to_owned() } else { case.short(&effect.target) });
+                allowance.starves_push |= effect.kind != EffectKind::UseCache && effect.kind != EffectKind::Fetch;
+            }
+        }
+        let rights = &mut allowance.rights;
+        if !transparent {
+            rights.caches.extend(settings.writable.iter().cloned());
+            rights.hosts.extend(settings.hosts.iter().filter(|host| is_loopback(host)).cloned());
+        }
+        rights.write_project &= case.project.is_some();
+        for paths in [&mut rights.write, &mut rights.replace, &mut rights.caches, &mut rights.unguarded, &mut rights.reveal, &mut rights.sockets] {
+            tidy(paths);
+        }
+        [&mut rights.hosts, &mut rights.variables, &mut allowance.withheld].into_iter().for_each(tidy);
+        allowance
+    }
+}
+
+fn tidy<T: Ord>(list: &mut Vec<T>) {
+    list.sort();
+    list.dedup();
+}
+
+/// The trust that the whole command must have for this effect to get its rights.
+///
+/// An effect that the default rules hold gets here only if the policy allows it, and then it has its rights.
+fn needs(effect: &Effect, settings: &Settings) -> Trust {
+    match effect.kind {
+        EffectKind::UseCredential | EffectKind::UseVariable | EffectKind::UseSocket | EffectKind::Observe => Trust::Vouched,
+        EffectKind::ReadSecret | EffectKind::Elevate | EffectKind::Administer => Trust::Vouched,
+        EffectKind::UseCache => Trust::ProjectCode,
+        kind if kind.is_outward() => match effect.place {
+            Place::Service if settings.hosts.contains(&effect.target) => Trust::Unknown,
+            Place::Outside | Place::Service => Trust::Vouched,
+            _ => Trust::ProjectCode,
+        },
+        _ => Trust::Unknown,
+    }
+}
+
+fn add(rights: &mut Rights, effect: &Effect) {
+    let target = effect.target.clone();
+    // Of a partly unknown path, the folder that is known.
+    let known_folder = target.split_once('…').map(|(start, _)| start.rsplit_once('/').map_or("", |(folder, _)| folder));
+    let path = PathBuf::from(known_folder.unwrap_or(&target));
+    match (effect.kind, effect.place) {
+        (EffectKind::Elevate | EffectKind::Administer, place) => rights.uncontained |= place != Place::Remote,
+        (EffectKind::Observe, place) => rights.observe |= place != Place::Remote,
+        (EffectKind::UseVariable, _) => rights.variables.push(target),
+        (EffectKind::UseSocket, _) => rights.sockets.push(path),
+        (EffectKind::UseCache, _) => rights.caches.push(path),
+        (EffectKind::ReadSecret, Place::Nowhere) => rights.variables.extend(target.strip_prefix('$').map(str::to_owned)),
+        (EffectKind::UseCredential | EffectKind::ReadSecret, place) if place != Place::Remote => rights.reveal.push(path),
+        (EffectKind::Restore, _) => rights.write_project = true,
+        (kind, _) if kind.is_opaque() => rights.write_project = true,
+        (kind, Place::Outside) if kind.is_outward() => rights.write.push(path),
+        (kind, Place::Service) if kind.is_outward() => rights.hosts.extend(Some(target).filter(|host| is_loopback(host))),
+        (kind, Place::Unknown) if kind.is_outward() => rights.hosts.push("*".to_owned()),
+        (kind, place) if kind.is_outward() && place.is_in_project() => rights.write_project = true,
+        (kind, _) if kind.is_outward() => rights.hosts.push(target),
+        (kind, Place::Outside) if kind.changes_files() && path.is_absolute() => add_outside(rights, effect, path, known_folder.is_some()),
+        (kind, Place::Guarded | Place::Unsaved | Place::Repository) if kind.changes_files() => {
+            rights.write_project = true;
+            if effect.place == Place::Repository && kind == EffectKind::Delete && !path.ends_with(".git") {
+                rights.replace.push(path.clone());
+            }
+            rights.unguarded.push(path);
+        }
+        (kind, Place::Project | Place::Regenerable | Place::Unknown) if kind.changes_files() => rights.write_project = true,
+        _ => {}
+    }
+}
+
+/// Rights on a file's folder reach further than the file, so unseen code gets them only for a deletion.
+fn add_outside(rights: &mut Rights, effect: &Effect, path: PathBuf, is_folder: bool) {
+    rights.reveal.push(path.clone());
+    let makes_folder = is_folder || ["mkdir", "aforge", "git"].contains(&effect.program.as_str());
+    match effect.kind {
+        _ if rights.transparent && !is_folder && effect.program != "aforge" => rights.replace.push(path),
+        EffectKind::Delete if !is_folder => rights.replace.push(path),
+        _ if makes_folder => rights.caches.push(path),
+        _ => rights.write.push(path),
+    }
+}
+
+fn is_loopback(host: &str) -> bool {
+    let name = host.rsplit_once(':').filter(|_| !host.ends_with(']')).map_or(host, |(name, _)| name);
+    ["localhost", "[::1]", "0.0.0.0"].contains(&name) || name.parse::<Ipv4Addr>().is_ok_and(|ip| ip.is_loopback())
+}

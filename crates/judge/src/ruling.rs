@@ -1,0 +1,161 @@
+//! From effects to a verdict. Each effect is ruled on alone, then the action as a whole, and the worst finding wins.
+
+use std::path::{Path, PathBuf};
+
+use aforge_core::{Action, Decision, Digest, Effect, EffectKind, Finding, Place, Rights, Ruling, Verdict};
+
+use crate::Policy;
+use crate::cedar::Question;
+use crate::patterns::{host_matches, wildcard};
+use crate::rights::{Allowance, Trust};
+
+pub struct Case<'a> {
+    pub action: &'a Action,
+    pub effects: Vec<Effect>,
+    pub project: Option<&'a Path>,
+    pub home: &'a Path,
+    /// Whether a sandbox and a snapshot will surround the action.
+    pub contained: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Judgement {
+    pub ruling: Ruling,
+    pub rights: Rights,
+    /// What a part of the command needs but does not get, because another part is not understood.
+    pub withheld: Vec<String>,
+    pub project: Option<PathBuf>,
+    pub(crate) policy: Digest,
+}
+
+impl Policy {
+    pub fn judge(&self, case: Case<'_>) -> Judgement {
+        let (mut findings, mut trust) = (Vec::new(), Trust::Understood);
+        for effect in &case.effects {
+            let (found, is_allowed) = self.rule_on(effect, &case);
+            trust = trust.min(match found.iter().any(|finding| finding.verdict == Verdict::Partial) {
+                true => Trust::Unknown,
+                false if effect.kind.is_opaque() && is_allowed => Trust::Vouched,
+                false if effect.kind.is_opaque() => Trust::ProjectCode,
+                false => Trust::Understood,
+            });
+            findings.extend(found.into_iter().map(|finding| case.worded(finding, effect)));
+        }
+        findings.extend(self.over_the_deletion_ceiling(&case));
+
+        let mut allowance = Allowance::of(&case, &self.settings, trust);
+        if let Some(push) = case.effects.iter().find(|effect| effect.kind == EffectKind::Push && allowance.starves_push) {
+            let why = "needs credentials or the network, and other code in the command could misuse them";
+            let finding = Finding { instead: Some("run it as a command of its own".to_owned()), ..Finding::new(Verdict::Sabar, "push-beside-code", why) };
+            findings.push(case.worded(finding, &Effect { detail: None, ..push.clone() }));
+        }
+        if findings.iter().any(|finding| finding.verdict.decision() == Decision::Hold) {
+            // If this runs at all, a person has seen the whole of it.
+            allowance = Allowance::of(&case, &self.settings, trust.max(Trust::Vouched));
+        }
+
+        let unremarkable = if allowance.rights.write_project { "it is ordinary work in the project" } else { "it changes nothing in the project" };
+        let mut ruling = Ruling::new(findings, case.effects, unremarkable);
+        if self.settings.unattended && ruling.decision == Decision::Hold {
+            let reason = format!("{}; with the unattended preset there is nobody to ask", ruling.reason);
+            ruling = ruling.with(Finding::new(Verdict::Void, "preset.unattended", reason));
+        }
+        let project = case.project.map(Path::to_owned);
+        Judgement { ruling, rights: allowance.rights, withheld: allowance.withheld, project, policy: self.digest.clone() }
+    }
+
+    /// Also says whether the user's own policy allows the effect. That lifts the default rules, and nothing else.
+    fn rule_on(&self, effect: &Effect, case: &Case<'_>) -> (Vec<Finding>, bool) {
+        if let Some(catastrophe) = effect.catastrophe {
+            return (vec![Finding::new(Verdict::Void, &format!("catastrophe.{catastrophe}"), catastrophe.consequence())], false);
+        }
+        let strict = self.settings.strict;
+        let question = Question { effect, actor: &case.action.actor, project: case.project, contained: case.contained, strict };
+        let (mut findings, mut is_allowed) = (self.listed_findings(effect), self.lists_as_allowed(effect));
+        for (rules, is_trusted) in &self.added {
+            let answer = rules.ask(&question);
+            is_allowed |= answer.permitted && *is_trusted;
+            findings.extend(answer.findings);
+        }
+        let defaults = self.default_findings(&question).into_iter();
+        // A loss stays PROVISIONAL, so that the person still hears how to undo it.
+        let stands = |finding: &Finding| !is_allowed || finding.verdict == Verdict::Provisional || effect.kind == EffectKind::Unparsed;
+        findings.extend(defaults.filter(stands).map(|finding| match effect.detail.clone() {
+            Some(detail) if !finding.rule.starts_with("strict") => Finding { reason: detail, ..finding },
+            _ => finding,
+        }));
+        (findings, is_allowed)
+    }
+
+    fn lists_as_allowed(&self, effect: &Effect) -> bool {
+        let settings = &self.settings;
+        let is_writable = || settings.writable.iter().any(|path| Path::new(&effect.target).starts_with(path));
+        let is_listed = || settings.hosts.iter().any(|host| host_matches(host, &effect.target));
+        // The policy itself is never changed without a person, whatever is allowed.
+        let is_policy = effect.place == Place::Guarded && Path::new(&effect.target).iter().any(|name| name == "aforge.toml" || name == ".aforge");
+        !is_policy
+            && (settings.allow.iter().any(|pattern| effect.callers().any(|words| pattern.matches_whole(words)))
+                || (effect.kind.changes_files() && effect.place == Place::Outside && is_writable())
+                || (matches!(effect.kind, EffectKind::Send | EffectKind::Change) && is_listed()))
+    }
+
+    fn listed_findings(&self, effect: &Effect) -> Vec<Finding> {
+        let (settings, mut findings) = (&self.settings, Vec::new());
+        if let Some(words) = effect.callers().next().filter(|_| effect.kind == EffectKind::Invoke) {
+            for (list, verdict, rule) in [(&settings.deny, Verdict::Void, "commands.deny"), (&settings.hold, Verdict::Hold, "commands.hold")] {
+                let matching = list.iter().find(|pattern| pattern.matches_within(words));
+                findings.extend(matching.map(|pattern| Finding::new(verdict, rule, format!("matches \"{}\" in the policy's {rule}", pattern.text))));
+            }
+        }
+        let is_protected = |branch: &&String| settings.protected.iter().any(|pattern| *branch == "*" || wildcard(pattern, branch));
+        if let Some(branch) = effect.branches.iter().find(is_protected).filter(|_| effect.kind != EffectKind::Fetch) {
+            let why = if branch == "*" { "may push to a protected branch".to_owned() } else { format!("pushes to {branch}, which is protected") };
+            let instead = Some("push to another branch and open a pull request".to_owned());
+            findings.push(Finding { instead, ..Finding::new(Verdict::Hold888, "git.protected", why) });
+        }
+        if let Some(most) = settings.most_amount.filter(|&most| effect.amount.is_some_and(|amount| amount > most.into())) {
+            findings.push(Finding::new(Verdict::Hold, "ceilings.amount", format!("names an amount over the ceiling of {most}")));
+        }
+        findings
+    }
+
+    fn over_the_deletion_ceiling(&self, case: &Case<'_>) -> Option<Finding> {
+        let most = self.settings.most_files_deleted?;
+        let deletions = || case.effects.iter().filter(|effect| effect.kind == EffectKind::Delete && effect.place == Place::Project);
+        let total: u64 = deletions().filter_map(|effect| effect.files).sum();
+        let (effect, why) = match deletions().find(|effect| effect.files.is_none()) {
+            _ if total > most.into() => (deletions().max_by_key(|effect| effect.files)?, format!("brings the files deleted to {total}, over the ceiling of {most}")),
+            uncounted => (uncounted?, format!("deletes files that cannot be counted beforehand, and the ceiling is {most}")),
+        };
+        Some(case.worded(Finding::new(Verdict::Hold, "ceilings.files_deleted", why), effect))
+    }
+}
+
+impl Case<'_> {
+    /// Makes a rule's words into a sentence about one part of the command.
+    fn worded(&self, finding: Finding, effect: &Effect) -> Finding {
+        let mut target = self.short(&effect.target);
+        if let Some(files) = effect.files.filter(|files| *files > 1) {
+            target += &format!(" ({files} files)");
+        }
+        let origin = effect.origin.as_ref().map(|origin| format!(", in {origin},")).unwrap_or_default();
+        Finding {
+            reason: format!("`{}`{origin} {}", effect.part, finding.reason.replace("{target}", &target)),
+            part: Some(effect.part.clone()),
+            effect: Some(effect.to_string()),
+            instead: effect.instead.clone().or(finding.instead),
+            ..finding
+        }
+    }
+
+    /// A path as a person would write it.
+    pub(crate) fn short(&self, target: &str) -> String {
+        let beneath = |folder: &Path| Path::new(target).strip_prefix(folder).ok()?.to_str().filter(|rest| !rest.is_empty());
+        match (self.project.and_then(beneath), beneath(self.home)) {
+            (Some("…"), _) => "files in the project".to_owned(),
+            (Some(rest), _) => rest.to_owned(),
+            (None, Some(rest)) => format!("~/{rest}"),
+            (None, None) => target.to_owned(),
+        }
+    }
+}

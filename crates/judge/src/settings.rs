@@ -1,0 +1,231 @@
+//! `aforge.toml`: the few settings that cover common needs. `docs/policy.md` describes them for users.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+
+use aforge_core::{Capability, Decision, Limits};
+use serde::de::{DeserializeOwned, IntoDeserializer};
+use serde::{Deserialize, Deserializer};
+use toml::Spanned;
+
+use crate::patterns::CommandPattern;
+use crate::{PolicyError, Source};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// The settings in force, from every file.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub(crate) strict: bool,
+    pub(crate) unattended: bool,
+    pub(crate) allow: Vec<CommandPattern>,
+    pub(crate) hold: Vec<CommandPattern>,
+    pub(crate) deny: Vec<CommandPattern>,
+    pub(crate) writable: Vec<PathBuf>,
+    pub hidden: Vec<PathBuf>,
+    pub(crate) hosts: Vec<String>,
+    pub(crate) protected: Vec<String>,
+    pub(crate) most_files_deleted: Option<u32>,
+    pub(crate) most_amount: Option<u32>,
+    pub(crate) limits: Limits,
+    pub ticket_seconds: u32,
+    pub snapshot_days: u32,
+    pub snapshot_mib: u32,
+    pub models: BTreeMap<String, Capability>,
+    pub examples: Vec<Example>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Example {
+    pub command: String,
+    #[serde(deserialize_with = "any_case")]
+    pub expect: Decision,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    version: Option<Spanned<u32>>,
+    #[serde(deserialize_with = "some_in_any_case")]
+    preset: Option<Preset>,
+    commands: Commands,
+    paths: Paths,
+    network: Network,
+    git: Git,
+    ceilings: Ceilings,
+    limits: RunLimits,
+    tickets: Tickets,
+    snapshots: Snapshots,
+    models: BTreeMap<String, Capability>,
+    example: Vec<Example>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Preset {
+    Strict,
+    Balanced,
+    Unattended,
+}
+
+macro_rules! tables {
+    ($($name:ident { $($field:ident: $type:ty),* })*) => {$(
+        #[derive(Default, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        struct $name { $($field: $type),* }
+    )*};
+}
+
+tables! {
+    Commands { allow: Vec<CommandPattern>, hold: Vec<CommandPattern>, deny: Vec<CommandPattern> }
+    Paths { writable: Vec<Spanned<String>>, hidden: Vec<Spanned<String>> }
+    Network { hosts: Vec<Spanned<String>> }
+    Git { protected: Vec<String> }
+    Ceilings { files_deleted: Option<u32>, amount: Option<u32> }
+    RunLimits { seconds: Option<NonZeroU32>, memory_mib: Option<NonZeroU32>, processes: Option<NonZeroU32>, output_mib: Option<NonZeroU32> }
+    Tickets { seconds: Option<NonZeroU32> }
+    Snapshots { days: Option<NonZeroU32>, mib: Option<NonZeroU32> }
+}
+
+fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
+    T::deserialize(String::deserialize(deserializer)?.trim().to_lowercase().into_deserializer())
+}
+
+fn some_in_any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Option<T>, D::Error> {
+    any_case(deserializer).map(Some)
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            strict: false,
+            unattended: false,
+            allow: Vec::new(),
+            hold: Vec::new(),
+            deny: Vec::new(),
+            writable: Vec::new(),
+            hidden: Vec::new(),
+            hosts: Vec::new(),
+            protected: Vec::new(),
+            most_files_deleted: None,
+            most_amount: None,
+            limits: Limits::default(),
+            ticket_seconds: 3600,
+            snapshot_days: 7,
+            snapshot_mib: 4096,
+            models: BTreeMap::new(),
+            examples: Vec::new(),
+        }
+    }
+}
+
+/// Applies one file. Whatever would loosen the policy passes through [`Self::may_loosen`].
+struct Layer<'a> {
+    source: &'a Source,
+    home: &'a Path,
+    ignored: Vec<&'static str>,
+}
+
+impl Settings {
+    /// Lays a file over these settings. Returns the names of those that were ignored for want of trust.
+    pub(crate) fn apply(&mut self, source: &Source, home: &Path) -> Result<Vec<&'static str>, PolicyError> {
+        let file: File = toml::from_str(&source.text).map_err(|error| PolicyError::in_toml(source, &error))?;
+        if let Some(version) = file.version.filter(|version| *version.get_ref() != FORMAT_VERSION) {
+            let problem = format!("this aforge reads version {FORMAT_VERSION} of the settings; upgrade aforge");
+            return Err(PolicyError::at(source, version.span().start, problem));
+        }
+        let mut layer = Layer { source, home, ignored: Vec::new() };
+        if let Some(preset) = file.preset {
+            let (strict, unattended) = (preset == Preset::Strict, preset == Preset::Unattended);
+            let replaces = (self.strict && !strict || self.unattended && !unattended) && layer.may_loosen("preset");
+            self.strict = strict || (self.strict && !replaces);
+            self.unattended = unattended || (self.unattended && !replaces);
+        }
+        let writable = file.paths.writable.iter().map(|path| layer.writable_path(path)).collect::<Result<_, _>>()?;
+        let hosts = file.network.hosts.iter().map(|host| layer.host(host)).collect::<Result<_, _>>()?;
+        layer.add_loosening("commands.allow", &mut self.allow, file.commands.allow);
+        layer.add_loosening("paths.writable", &mut self.writable, writable);
+        layer.add_loosening("network.hosts", &mut self.hosts, hosts);
+        for path in &file.paths.hidden {
+            self.hidden.push(layer.path(path)?);
+        }
+        self.hold.extend(file.commands.hold);
+        self.deny.extend(file.commands.deny);
+        self.protected.extend(file.git.protected);
+        self.examples.extend(file.example);
+
+        layer.set_ceiling("ceilings.files_deleted", &mut self.most_files_deleted, file.ceilings.files_deleted);
+        layer.set_ceiling("ceilings.amount", &mut self.most_amount, file.ceilings.amount);
+        layer.set_limit("limits.seconds", &mut self.limits.seconds, file.limits.seconds);
+        layer.set_limit("limits.memory_mib", &mut self.limits.memory_mib, file.limits.memory_mib);
+        layer.set_limit("limits.processes", &mut self.limits.processes, file.limits.processes);
+        layer.set_limit("limits.output_mib", &mut self.limits.output_mib, file.limits.output_mib);
+        layer.set_limit("tickets.seconds", &mut self.ticket_seconds, file.tickets.seconds);
+        // Keeping less loses undo, and keeping more fills the disk, so neither way is a tightening.
+        for (kept, given) in [(&mut self.snapshot_days, file.snapshots.days), (&mut self.snapshot_mib, file.snapshots.mib)] {
+            *kept = given.filter(|_| layer.may_loosen("snapshots")).map_or(*kept, NonZeroU32::get);
+        }
+        for (model, capability) in file.models {
+            if self.models.get(&model).is_some_and(|known| capability <= *known) || layer.may_loosen("models") {
+                self.models.insert(model, capability);
+            }
+        }
+        layer.ignored.dedup();
+        Ok(layer.ignored)
+    }
+}
+
+impl Layer<'_> {
+    fn may_loosen(&mut self, setting: &'static str) -> bool {
+        if !self.source.trusted {
+            self.ignored.push(setting);
+        }
+        self.source.trusted
+    }
+
+    fn add_loosening<T>(&mut self, setting: &'static str, list: &mut Vec<T>, more: Vec<T>) {
+        if !more.is_empty() && self.may_loosen(setting) {
+            list.extend(more);
+        }
+    }
+
+    fn set_limit(&mut self, setting: &'static str, limit: &mut u32, given: Option<NonZeroU32>) {
+        *limit = given.map(NonZeroU32::get).filter(|given| given <= limit || self.may_loosen(setting)).unwrap_or(*limit);
+    }
+
+    fn set_ceiling(&mut self, setting: &'static str, ceiling: &mut Option<u32>, given: Option<u32>) {
+        *ceiling = given.filter(|&given| ceiling.is_none_or(|old| given <= old) || self.may_loosen(setting)).or(*ceiling);
+    }
+
+    fn error(&self, value: &Spanned<String>, problem: &str) -> PolicyError {
+        PolicyError::at(self.source, value.span().start, format!("`{}` {problem}", value.get_ref()))
+    }
+
+    fn path(&self, path: &Spanned<String>) -> Result<PathBuf, PolicyError> {
+        let text = path.get_ref().trim();
+        let text = text.strip_suffix("/**").or(text.strip_suffix("/*")).unwrap_or(text);
+        if text.is_empty() || text.contains(['*', '?']) {
+            return Err(self.error(path, "is not a plain path; name a file or a folder, which covers all that is in it"));
+        }
+        let in_home = ["~", "$HOME"].iter().find_map(|home| Path::new(text).strip_prefix(home).ok());
+        Ok(aforge_inspect::real_path(&in_home.map_or_else(|| self.source.base.join(text), |rest| self.home.join(rest))))
+    }
+
+    fn writable_path(&self, path: &Spanned<String>) -> Result<PathBuf, PolicyError> {
+        let real = self.path(path)?;
+        if self.home.starts_with(&real) {
+            return Err(self.error(path, "would leave the whole home writable; name a folder inside it"));
+        }
+        Ok(real)
+    }
+
+    fn host(&self, host: &Spanned<String>) -> Result<String, PolicyError> {
+        let text = host.get_ref().trim().to_ascii_lowercase();
+        if text.is_empty() || text.contains(['/', ' ', '@']) {
+            return Err(self.error(host, "is not a host; write one such as \"api.example.com\" or \"localhost:5432\""));
+        }
+        Ok(text)
+    }
+}
