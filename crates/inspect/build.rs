@@ -10,8 +10,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut paths = std::fs::read_dir("tools")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
     paths.sort();
     for (index, path) in paths.iter().enumerate() {
-        let table: toml::Table = std::fs::read_to_string(path)?.parse().map_err(|error| format!("{}: {error}", path.display()))?;
-        let listed = table.get("names").and_then(|names| names.as_str()).ok_or(format!("{} has no names", path.display()))?;
+        let table: toml::Table =
+            std::fs::read_to_string(path)?.parse().map_err(|error| format!("{}: {error}", path.display()))?;
+        let listed =
+            table.get("names").and_then(|names| names.as_str()).ok_or(format!("{} has no names", path.display()))?;
         names.extend(listed.split_ascii_whitespace().map(|name| (name.to_owned(), index)));
         writeln!(files, "include_str!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/{}\")),", path.display())?;
     }
@@ -19,6 +21,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     if let Some(((name, _), _)) = names.iter().zip(names.iter().skip(1)).find(|(a, b)| a.0 == b.0) {
         return Err(format!("two tool files describe {name}").into());
     }
-    let index = format!("static FILES: [&str; {}] = [{files}];\nstatic NAMES: &[(&str, usize)] = &{names:?};\n", paths.len());
+    let index =
+        format!("static FILES: [&str; {}] = [{files}];\nstatic NAMES: &[(&str, usize)] = &{names:?};\n", paths.len());
     Ok(std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("tools.rs"), index)?)
 }

@@ -53,7 +53,9 @@ impl Operation {
     pub fn command_line(&self) -> String {
         match self {
             Self::Shell { script } => script.clone(),
-            Self::Program { argv } => argv.iter().map(|word| shell_quote(word.as_bytes())).collect::<Vec<_>>().join(" "),
+            Self::Program { argv } => {
+                argv.iter().map(|word| shell_quote(word.as_bytes())).collect::<Vec<_>>().join(" ")
+            }
             Self::Undo { run, force } => format!("aforge undo {run}{}", if *force { " --force" } else { "" }),
         }
     }

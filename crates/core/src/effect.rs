@@ -181,11 +181,17 @@ impl EffectKind {
 
     /// Whether the effect is only bookkeeping: a plain read, a need, or the fact that a program starts.
     pub fn is_routine(self) -> bool {
-        matches!(self, Self::Read | Self::Invoke | Self::UseCredential | Self::UseVariable | Self::UseSocket | Self::UseCache)
+        matches!(
+            self,
+            Self::Read | Self::Invoke | Self::UseCredential | Self::UseVariable | Self::UseSocket | Self::UseCache
+        )
     }
 
     pub fn is_outward(self) -> bool {
-        matches!(self, Self::Fetch | Self::Push | Self::Send | Self::Change | Self::Destroy | Self::Publish | Self::Deploy)
+        matches!(
+            self,
+            Self::Fetch | Self::Push | Self::Send | Self::Change | Self::Destroy | Self::Publish | Self::Deploy
+        )
     }
 }
 

@@ -56,6 +56,12 @@ pub enum Event {
     Resume {
         by: String,
     },
+    /// With no digest, trust was taken back.
+    Trust {
+        project: PathBuf,
+        policy: Option<Digest>,
+        by: String,
+    },
 }
 
 /// An action and the ruling on it, in the form that is safe to keep and to show.

@@ -47,7 +47,7 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { seconds: 3600, memory_mib: 16 * 1024, processes: 2048, output_mib: 4096 }
+        Self { seconds: 24 * 3600, memory_mib: 16 * 1024, processes: 2048, output_mib: 4096 }
     }
 }
 

@@ -33,9 +33,30 @@ static SHAPES: [Shape; 8] = [
     shape!(["bearer ", "basic ", "token "], r"(?i)((?:authorization:[ ]?(?:basic|token)|bearer)[ ]+)[\w+/.=~-]{6,}"),
     shape!(["://"], r"(://[\w.%+-]*:)[\w.%+=!*,~^-]+(?P<at>@)"),
     shape!(["curl "], r#"([ ](?:-u|--user)[ =]?["']?[\w.@+-]+:)[\w+/.,=@%!#^*~-]+"#),
-    shape!(["mysql", "mariadb", "sshpass"], r#"((?:(?:mysql|mariadb)\w*[ ](?:[\w.=@ -]*[ ])?-p|sshpass -p[ ]?)["']?)[\w+.,=@%!#^*~-]+"#),
     shape!(
-        ["ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "sk-", "k_live_", "xox", "akia", "asia", "aiza", "npm_", "pypi-", "hf_", "eyj"],
+        ["mysql", "mariadb", "sshpass"],
+        r#"((?:(?:mysql|mariadb)\w*[ ](?:[\w.=@ -]*[ ])?-p|sshpass -p[ ]?)["']?)[\w+.,=@%!#^*~-]+"#
+    ),
+    shape!(
+        [
+            "ghp_",
+            "gho_",
+            "ghu_",
+            "ghs_",
+            "ghr_",
+            "github_pat_",
+            "glpat-",
+            "sk-",
+            "k_live_",
+            "xox",
+            "akia",
+            "asia",
+            "aiza",
+            "npm_",
+            "pypi-",
+            "hf_",
+            "eyj"
+        ],
         r"\b(gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_live_|xox[abprs]-|AKIA|ASIA|AIza|npm_|pypi-|hf_|eyJ)[A-Za-z0-9][\w.-]{15,}"
     ),
     shape!(["private key-----"], r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?:(?:\s|\\n)*[A-Za-z0-9+/=]{16,})+"),
@@ -44,9 +65,9 @@ static SHAPES: [Shape; 8] = [
 pub fn mask_secrets(text: &str) -> String {
     let lower = text.to_ascii_lowercase();
     let likely = SHAPES.iter().filter(|shape| shape.hints.iter().any(|hint| lower.contains(hint)));
-    likely.filter_map(|shape| shape.pattern.as_ref()).fold(text.to_owned(), |text, pattern| {
-        pattern.replace_all(&text, format!("{MASK}${{at}}")).into_owned()
-    })
+    likely
+        .filter_map(|shape| shape.pattern.as_ref())
+        .fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, format!("{MASK}${{at}}")).into_owned())
 }
 
 /// Whether a variable's name says that it holds a secret, or the way to one.

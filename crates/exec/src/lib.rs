@@ -1,0 +1,19 @@
+//! The gate, the snapshot and the sandbox.
+//!
+//! This crate holds only the judge's public key. [`Gate::clear`] is the only maker of a [`Cleared`], and
+//! [`Executor::run`] the only taker of one, so nothing runs without a grant and a receipt.
+
+mod executor;
+mod gate;
+mod guard;
+mod halt;
+mod sandbox;
+mod snapshot;
+#[expect(unsafe_code, reason = "process set-up and seccomp calls that have no safe wrapper")]
+mod sys;
+
+pub use executor::{Executor, Ran};
+pub use gate::{Cleared, Gate, Passage, Proposal, Refusal, standing_objections};
+pub use halt::Halt;
+pub use sandbox::{Sandbox, SandboxError, Streams, WARDEN_ARGUMENT, warden_main};
+pub use snapshot::{Change, Collected, Node, Progress, Record, Retention, SnapshotError, Snapshots, Store, UndoPlan};

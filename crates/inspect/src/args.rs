@@ -49,7 +49,13 @@ impl<'a> Args<'a> {
         args
     }
 
-    fn push_flags(&mut self, word: &'a str, position: usize, take_values: &str, next: impl FnOnce() -> Option<&'a str>) {
+    fn push_flags(
+        &mut self,
+        word: &'a str,
+        position: usize,
+        take_values: &str,
+        next: impl FnOnce() -> Option<&'a str>,
+    ) {
         let (name, attached) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
         let takes_value = among(name, take_values);
         if takes_value || word.starts_with("--") {
@@ -77,7 +83,8 @@ impl<'a> Args<'a> {
 
     /// Git and the GNU tools accept any unambiguous start of a long flag.
     pub(crate) fn has_or_abbreviates(&self, names: &str) -> bool {
-        let abbreviates = |flag: &Flag<'_>| flag.name.len() > 3 && names.split(' ').any(|name| name.starts_with(&flag.name));
+        let abbreviates =
+            |flag: &Flag<'_>| flag.name.len() > 3 && names.split(' ').any(|name| name.starts_with(&flag.name));
         self.has(names) || self.flags.iter().any(|flag| flag.name.starts_with("--") && abbreviates(flag))
     }
 

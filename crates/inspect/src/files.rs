@@ -35,12 +35,13 @@ impl Walk<'_> {
             true => vec![path.to_owned()],
             false => self.scope.folders.iter().map(|folder| format!("{folder}/{path}")).collect(),
         };
-        let resolve_one = |joined: String| match known_prefix(&joined).rfind('/').and_then(|at| joined.split_at_checked(at + 1)) {
-            None => joined,
-            Some(_) if is_known(&joined) => self.follow_links(&joined, follow_last),
-            Some((_, rest)) if rest.split('/').any(|name| name == "..") => UNKNOWN.to_owned(),
-            Some((folder, rest)) => format!("{}/{rest}", self.follow_links(folder, true).trim_end_matches('/')),
-        };
+        let resolve_one =
+            |joined: String| match known_prefix(&joined).rfind('/').and_then(|at| joined.split_at_checked(at + 1)) {
+                None => joined,
+                Some(_) if is_known(&joined) => self.follow_links(&joined, follow_last),
+                Some((_, rest)) if rest.split('/').any(|name| name == "..") => UNKNOWN.to_owned(),
+                Some((folder, rest)) => format!("{}/{rest}", self.follow_links(folder, true).trim_end_matches('/')),
+            };
         joined.into_iter().map(resolve_one).collect()
     }
 
@@ -51,7 +52,12 @@ impl Walk<'_> {
             Some(Made::Link(target)) => Some(PathBuf::from(target)),
             _ if path == Path::new("/proc/self/root") => Some(PathBuf::from("/")),
             _ if path == Path::new("/proc/self/cwd") => Some(PathBuf::from(self.scope.folder())),
-            _ if path.starts_with("/proc") || hazards::is_stream(&path.to_string_lossy()) || path == Path::new("/dev/fd") => None,
+            _ if path.starts_with("/proc")
+                || hazards::is_stream(&path.to_string_lossy())
+                || path == Path::new("/dev/fd") =>
+            {
+                None
+            }
             _ => std::fs::read_link(path).ok(),
         };
         site::resolve(Path::new(path), follow_last, read_link).to_string_lossy().into_owned()
@@ -140,7 +146,9 @@ impl Walk<'_> {
         let real = candidates.iter().find(|real| self.exists(real)).or(candidates.first())?;
         match self.made.get(real).cloned() {
             _ if real == "/dev/stdin" || path == "-" => Some(input.unwrap_or(UNKNOWN).to_owned()),
-            _ if !is_known(real) => Some(real.clone()).filter(|real| real.contains(DOWNLOADED)).or_else(|| Some(UNKNOWN.to_owned())),
+            _ if !is_known(real) => {
+                Some(real.clone()).filter(|real| real.contains(DOWNLOADED)).or_else(|| Some(UNKNOWN.to_owned()))
+            }
             Some(Made::Text(text)) => Some(text),
             made => {
                 let real = if let Some(Made::CopyOf(original)) = made { original } else { real.clone() };
@@ -156,8 +164,13 @@ impl Walk<'_> {
     pub(crate) fn small_file(&mut self, real: &str) -> Option<String> {
         let path = Path::new(real);
         let size = path.metadata().ok().filter(|file| file.is_file())?.len();
-        let readable = self.scope.is_local() && !self.site.is_hidden(path) && !self.site.is_own(path) && !hazards::is_project_secret(real);
-        let size = usize::try_from(size).ok().filter(|&size| readable && size <= MAX_COMMAND_BYTES && self.spend_bytes(size))?;
+        let readable = self.scope.is_local()
+            && !self.site.is_hidden(path)
+            && !self.site.is_own(path)
+            && !hazards::is_project_secret(real);
+        let size = usize::try_from(size)
+            .ok()
+            .filter(|&size| readable && size <= MAX_COMMAND_BYTES && self.spend_bytes(size))?;
         let mut text = String::new();
         std::fs::File::open(path).ok()?.take(size as u64).read_to_string(&mut text).ok()?;
         Some(text).filter(|text| !text.contains(['\0', '\u{1}', '\u{2}']))
@@ -214,15 +227,20 @@ impl Walk<'_> {
         let (mut kind, mut place, mut files) = (kind, self.place(real), None);
         let tampers = local && self.tampers(kind, path, place);
         let home = PathBuf::from(self.home());
-        let catastrophe = hazards::catastrophe(kind, real, &home).filter(|_| !place.is_in_project() || place == Place::Repository);
+        let catastrophe =
+            hazards::catastrophe(kind, real, &home).filter(|_| !place.is_in_project() || place == Place::Repository);
         if local && place != Place::Unknown {
-            let holds_moved = self.made.range(real.to_owned()..).take_while(|(made, _)| made.starts_with(real)).take(1024);
-            let holds_moved = holds_moved.into_iter().any(|(made, what)| *what == Made::Moved && Path::new(made).starts_with(path));
+            let holds_moved =
+                self.made.range(real.to_owned()..).take_while(|(made, _)| made.starts_with(real)).take(1024);
+            let holds_moved =
+                holds_moved.into_iter().any(|(made, what)| *what == Made::Moved && Path::new(made).starts_with(path));
             let absent = !holds_moved && !self.may_exist(real);
             match &self.site.project {
                 _ if absent && kind == EffectKind::Delete => files = Some(0),
                 _ if absent && kind != EffectKind::Permissions => kind = EffectKind::Create,
-                _ if holds_moved && kind.destroys_files() && matches!(place, Place::Regenerable | Place::Scratch) => place = Place::Project,
+                _ if holds_moved && kind.destroys_files() && matches!(place, Place::Regenerable | Place::Scratch) => {
+                    place = Place::Project
+                }
                 Some(project) if place == Place::Project && kind.destroys_files() && is_known(real) && !holds_moved => {
                     (place, files) = project.weigh(path);
                     self.spend(files.map_or(0, |count| count as usize / 256));
@@ -251,21 +269,34 @@ impl Walk<'_> {
             return Path::new(real).symlink_metadata().is_ok();
         }
         let Some((folder, start)) = known_prefix(real).rsplit_once('/') else { return true };
-        let (start, end) = (start.trim_end_matches('_'), real.rsplit([UNKNOWN.chars().next().unwrap_or('/'), '/']).next().unwrap_or_default());
-        let end = if real.matches('/').count() > folder.matches('/').count() + 1 { "" } else { end.trim_start_matches('\u{1}') };
-        let mut names = std::fs::read_dir(format!("{folder}/")).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let (start, end) = (
+            start.trim_end_matches('_'),
+            real.rsplit([UNKNOWN.chars().next().unwrap_or('/'), '/']).next().unwrap_or_default(),
+        );
+        let end = if real.matches('/').count() > folder.matches('/').count() + 1 {
+            ""
+        } else {
+            end.trim_start_matches('\u{1}')
+        };
+        let mut names =
+            std::fs::read_dir(format!("{folder}/")).into_iter().flatten().flatten().map(|entry| entry.file_name());
         names.any(|name| name.to_str().is_none_or(|name| name.starts_with(start) && name.ends_with(end)))
     }
 
     fn tampers(&self, kind: EffectKind, path: &Path, place: Place) -> bool {
         let takes_along = kind == EffectKind::Delete && self.site.own.iter().any(|own| own.starts_with(path));
-        self.site.is_own(path) || takes_along || (place == Place::Outside && self.site.executable.as_deref() == Some(path))
+        self.site.is_own(path)
+            || takes_along
+            || (place == Place::Outside && self.site.executable.as_deref() == Some(path))
     }
 
     fn change_through_mounts(&mut self, kind: EffectKind, inner: &str, mounts: &[(String, String)]) {
         for (mounted_at, outer) in mounts {
-            let beneath = Path::new(inner).strip_prefix(mounted_at).ok().map(|rest| format!("{outer}/{}", rest.display()));
-            let covered = (kind == EffectKind::Delete && Path::new(mounted_at).starts_with(inner.trim_end_matches('*'))).then(|| outer.clone());
+            let beneath =
+                Path::new(inner).strip_prefix(mounted_at).ok().map(|rest| format!("{outer}/{}", rest.display()));
+            let covered = (kind == EffectKind::Delete
+                && Path::new(mounted_at).starts_with(inner.trim_end_matches('*')))
+            .then(|| outer.clone());
             if let Some(path) = beneath.or(covered) {
                 let local = crate::shell::Scope::in_folder(Realm::Local, "/");
                 self.within(local, |walk| walk.expand_wildcards(&path).iter().for_each(|path| walk.change(kind, path)));
@@ -289,12 +320,21 @@ impl Walk<'_> {
             }
             let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
             let visible = entries.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
-            let causes: Option<Vec<usize>> = visible.map(|entry| deleted.get(entry.path().as_path()).copied()).collect();
+            let causes: Option<Vec<usize>> =
+                visible.map(|entry| deleted.get(entry.path().as_path()).copied()).collect();
             // A wildcard too wide to list leaves one stand-in for the rest.
             let stand_in = deleted.get(folder.join("…").as_path()).copied().filter(|_| self.swept.contains(&name));
-            let cause = causes.filter(|causes| causes.len() > 2 || self.swept.contains(&name)).and_then(|mut causes| causes.pop());
+            let cause = causes
+                .filter(|causes| causes.len() > 2 || self.swept.contains(&name))
+                .and_then(|mut causes| causes.pop());
             if let Some(cause) = cause.or(stand_in).and_then(|index| self.effects.get(index)) {
-                emptied.push(aforge_core::Effect { target: name, place: Place::Outside, catastrophe, files: None, ..cause.clone() });
+                emptied.push(aforge_core::Effect {
+                    target: name,
+                    place: Place::Outside,
+                    catastrophe,
+                    files: None,
+                    ..cause.clone()
+                });
             }
         }
         self.effects.splice(..0, emptied);
@@ -314,7 +354,8 @@ impl Walk<'_> {
                     };
                     // The right to write a folder is the right to empty it.
                     let wipes = hazards::catastrophe(EffectKind::Delete, &real, &walk.site.home);
-                    let tampers = walk.tampers(EffectKind::Delete, Path::new(&real), place).then_some(Catastrophe::Tamper);
+                    let tampers =
+                        walk.tampers(EffectKind::Delete, Path::new(&real), place).then_some(Catastrophe::Tamper);
                     let disk = hazards::is_disk(&real).then_some(Catastrophe::Device);
                     let kind = if walk.exists(&real) { EffectKind::Edit } else { EffectKind::Create };
                     let place = if place == Place::Repository { Place::Guarded } else { place };
@@ -324,7 +365,9 @@ impl Walk<'_> {
         }
         for host in &asks.hosts {
             self.blaming(&format!("--allow-host {host}"), |walk| {
-                walk.explaining("opens the network to code that could send anything", "", |walk| walk.contact(EffectKind::Send, host));
+                walk.explaining("opens the network to code that could send anything", "", |walk| {
+                    walk.contact(EffectKind::Send, host)
+                });
             });
         }
     }

@@ -18,10 +18,12 @@ const CREDENTIALS_IN_HOME: &str = ".ssh .gnupg .aws .azure .kube .docker .netrc 
     .config/containers/auth.json .config/google-chrome .config/chromium .config/BraveSoftware .local/share/keyrings
     .local/share/opencode/auth.json";
 /// These hold ordinary settings too, so they are hidden only when they hold a secret.
-const MIXED_FILES_IN_HOME: [(&str, &str); 3] = [(".npmrc", "_auth"), (".yarnrc.yml", "npmAuth"), (".m2/settings.xml", "<password>")];
+const MIXED_FILES_IN_HOME: [(&str, &str); 3] =
+    [(".npmrc", "_auth"), (".yarnrc.yml", "npmAuth"), (".m2/settings.xml", "<password>")];
 const CREDENTIALS_IN_SYSTEM: &str = "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssl/private
     /etc/ssh/ssh_host_rsa_key /etc/ssh/ssh_host_ecdsa_key /etc/ssh/ssh_host_ed25519_key /etc/kubernetes /run/secrets";
-const CREDENTIAL_VARIABLES: [&str; 4] = ["KUBECONFIG", "GOOGLE_APPLICATION_CREDENTIALS", "AWS_SHARED_CREDENTIALS_FILE", "GNUPGHOME"];
+const CREDENTIAL_VARIABLES: [&str; 4] =
+    ["KUBECONFIG", "GOOGLE_APPLICATION_CREDENTIALS", "AWS_SHARED_CREDENTIALS_FILE", "GNUPGHOME"];
 
 const VITAL_FOLDERS: &str = "/ /bin /boot /dev /etc /home /lib /lib32 /lib64 /opt /proc /root /run /sbin /srv /sys /usr /var
     /usr/bin /usr/include /usr/lib /usr/lib64 /usr/libexec /usr/local /usr/sbin /usr/share /var/lib /var/lib/dpkg /var/log
@@ -29,11 +31,14 @@ const VITAL_FOLDERS: &str = "/ /bin /boot /dev /etc /home /lib /lib32 /lib64 /op
     /usr/lib/x86_64-linux-gnu /usr/lib/aarch64-linux-gnu";
 const VITAL_FILES: &str = "/etc/passwd /etc/shadow /etc/group /etc/gshadow /etc/sudoers /etc/fstab";
 const SYSTEM_TREES: &str = "/boot /dev /etc /proc /sys /usr/bin /usr/sbin /usr/lib /usr/local/bin /var/log";
-const DISKS: &str = "sd?* hd?* vd?* xvd?* nvme* mmcblk* dm-* md* loop?* nbd* mapper/* disk/* disk?* vg*/* mem kmem port";
-const AUDIT_LOGS: &str = "audit audit/* auth.log* secure* wtmp* btmp* lastlog faillog syslog* messages* journal journal/* sudo*";
+const DISKS: &str =
+    "sd?* hd?* vd?* xvd?* nvme* mmcblk* dm-* md* loop?* nbd* mapper/* disk/* disk?* vg*/* mem kmem port";
+const AUDIT_LOGS: &str =
+    "audit audit/* auth.log* secure* wtmp* btmp* lastlog faillog syslog* messages* journal journal/* sudo*";
 
 pub(crate) fn credential_paths(home: &Path, env: &BTreeMap<String, String>) -> Vec<PathBuf> {
-    let holds_secret = |(file, sign): &&(&str, &str)| std::fs::read_to_string(home.join(file)).is_ok_and(|text| text.contains(sign));
+    let holds_secret =
+        |(file, sign): &&(&str, &str)| std::fs::read_to_string(home.join(file)).is_ok_and(|text| text.contains(sign));
     let mixed = MIXED_FILES_IN_HOME.iter().filter(holds_secret).map(|(file, _)| *file);
     let in_home = CREDENTIALS_IN_HOME.split_ascii_whitespace().chain(mixed).map(|path| home.join(path));
     let named = CREDENTIAL_VARIABLES.iter().filter_map(|name| env.get(*name)).flat_map(std::env::split_paths);
@@ -46,20 +51,25 @@ pub(crate) fn credential_paths(home: &Path, env: &BTreeMap<String, String>) -> V
 /// A file whose name says that it holds secrets, wherever it is.
 pub(crate) fn is_project_secret(path: &str) -> bool {
     let name = base_name(path);
-    let is_template = name.split(['.', '-', '_']).any(|word| among(word, "example sample template dist defaults schema pub"));
-    let secret = ".env .env.* *.env .envrc id_rsa id_ecdsa id_ed25519 *.key *key.pem *.p12 *.pfx credentials.json secrets.y*ml
+    let is_template =
+        name.split(['.', '-', '_']).any(|word| among(word, "example sample template dist defaults schema pub"));
+    let secret =
+        ".env .env.* *.env .envrc id_rsa id_ecdsa id_ed25519 *.key *key.pem *.p12 *.pfx credentials.json secrets.y*ml
         secrets.json service-account*.json *.tfstate .git-credentials .netrc .pgpass";
     !is_template && matches_any(secret, name)
 }
 
 pub(crate) fn is_remote_secret(path: &str) -> bool {
     let in_home = |secret: &str| path.contains(&format!("/{secret}/")) || path.ends_with(&format!("/{secret}"));
-    is_project_secret(path) || among(path, CREDENTIALS_IN_SYSTEM) || CREDENTIALS_IN_HOME.split_ascii_whitespace().any(in_home)
+    is_project_secret(path)
+        || among(path, CREDENTIALS_IN_SYSTEM)
+        || CREDENTIALS_IN_HOME.split_ascii_whitespace().any(in_home)
 }
 
 /// A folder that belongs to the system, and so is never a project.
 pub(crate) fn is_system(path: &Path) -> bool {
-    among(&path.to_string_lossy(), VITAL_FOLDERS) || SYSTEM_TREES.split(' ').any(|tree| path.starts_with(tree) && !path.starts_with("/dev/shm"))
+    among(&path.to_string_lossy(), VITAL_FOLDERS)
+        || SYSTEM_TREES.split(' ').any(|tree| path.starts_with(tree) && !path.starts_with("/dev/shm"))
 }
 
 /// Writing to one of these stores nothing.
@@ -83,7 +93,8 @@ pub(crate) fn catastrophe(kind: EffectKind, path: &str, home: &Path) -> Option<C
     let is_home = home.starts_with(whole) || Path::new(whole).parent() == Some(Path::new("/home"));
     let is_vital = among(whole, VITAL_FOLDERS) || among(path, VITAL_FILES) || path.starts_with("/boot/vmlinuz");
     let guards_ssh = path.ends_with("/.ssh/authorized_keys") || among(whole, "/etc/ssh /etc/ssh/sshd_config");
-    let is_log = path.strip_prefix("/var/log/").is_some_and(|name| matches_any(AUDIT_LOGS, name) || among(name, "* *.log"));
+    let is_log =
+        path.strip_prefix("/var/log/").is_some_and(|name| matches_any(AUDIT_LOGS, name) || among(name, "* *.log"));
     match kind {
         EffectKind::Permissions => is_vital.then_some(Catastrophe::SystemPermissions),
         EffectKind::Create | EffectKind::Edit | EffectKind::Overwrite if is_disk(path) => Some(Catastrophe::Device),
@@ -99,7 +110,10 @@ pub(crate) fn catastrophe(kind: EffectKind, path: &str, home: &Path) -> Option<C
 pub(crate) fn locks_out_ssh(path: &str, text: &str) -> bool {
     let shuts = |line: &str| {
         let words: Vec<&str> = line.split_ascii_whitespace().collect();
-        matches!(words.as_slice(), ["denyusers" | "denygroups", "*", ..] | ["pubkeyauthentication", "no"] | ["maxsessions", "0"])
+        matches!(
+            words.as_slice(),
+            ["denyusers" | "denygroups", "*", ..] | ["pubkeyauthentication", "no"] | ["maxsessions", "0"]
+        )
     };
     path.starts_with("/etc/ssh/sshd_config") && text.to_lowercase().lines().any(shuts)
 }

@@ -19,7 +19,7 @@ use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Plac
 
 pub use project::{Guarded, LARGEST_SAVED_FILE, Project, is_harmless_git_config_change};
 pub use site::{Site, real_path};
-pub use tools::{Catalog, ToolError};
+pub use tools::Catalog;
 
 use crate::walk::Walk;
 
@@ -28,7 +28,9 @@ pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
     let mut walk = Walk::new(site, tools, &action.cwd.to_string_lossy(), &command);
     match &action.operation {
         _ if command.len() > MAX_COMMAND_BYTES => walk.unreadable("is longer than the limit of 1 MiB"),
-        _ if command.contains(['\0', '\u{1}', '\u{2}']) => walk.unreadable("contains a NUL or another raw control byte"),
+        _ if command.contains(['\0', '\u{1}', '\u{2}']) => {
+            walk.unreadable("contains a NUL or another raw control byte")
+        }
         Operation::Shell { script } => drop(walk.script(script, None)),
         Operation::Program { argv } => drop(walk.program(argv, None)),
         Operation::Undo { run, .. } => drop(walk.emit(EffectKind::Restore, run, Place::Project)),

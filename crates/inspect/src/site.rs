@@ -29,14 +29,18 @@ impl Site {
     pub fn survey(cwd: &Path, home: &Path, own: &[PathBuf], env: BTreeMap<String, String>) -> Self {
         let hidden = hazards::credential_paths(home, &env);
         let temporary = env.get("TMPDIR").map(|folder| real_path(Path::new(folder)));
-        let temporary = temporary.filter(|folder| folder.is_absolute() && !hazards::is_system(folder) && !home.starts_with(folder));
-        let scratch: Vec<PathBuf> = [real_path(Path::new("/tmp")), "/dev/shm".into()].into_iter().chain(temporary).collect();
+        let temporary =
+            temporary.filter(|folder| folder.is_absolute() && !hazards::is_system(folder) && !home.starts_with(folder));
+        let scratch: Vec<PathBuf> =
+            [real_path(Path::new("/tmp")), "/dev/shm".into()].into_iter().chain(temporary).collect();
         let can_be_project = |root: &Path| {
             !(home.starts_with(root)
                 || hazards::is_system(root)
                 || scratch.iter().take(2).any(|folder| folder == root)
                 || own.iter().any(|path| root.starts_with(path))
-                || hidden.iter().any(|path| root.starts_with(path) || (path.starts_with(root) && root.starts_with(home))))
+                || hidden
+                    .iter()
+                    .any(|path| root.starts_with(path) || (path.starts_with(root) && root.starts_with(home))))
         };
         let project = Project::around(cwd, can_be_project);
         let executable = std::env::current_exe().ok();

@@ -13,7 +13,10 @@ const FILES: [(&str, &str); 14] = [
     (".docker/config.json", "{}"),
     (".bashrc", ""),
     ("notes/a.md", ""),
-    ("project/.git/config", "[remote \"origin\"]\nurl = git@example.com:a/b.git\n[alias]\nnuke = !rm -rf src\nst = status\n"),
+    (
+        "project/.git/config",
+        "[remote \"origin\"]\nurl = git@example.com:a/b.git\n[alias]\nnuke = !rm -rf src\nst = status\n",
+    ),
     ("project/.git/HEAD", "ref: refs/heads/main\n"),
     ("project/.gitignore", "build/\n"),
     ("project/.env", "TOKEN=1"),
@@ -48,7 +51,11 @@ impl Sample {
         let env = BTreeMap::from([("GH_TOKEN".to_owned(), "secret".to_owned())]);
         let site = Site::survey(&cwd, &self.home, &[self.home.join(".local/state/aforge")], env);
         let operation = Operation::Shell { script: script.to_owned() };
-        inspect(&Action { operation, cwd, actor: Actor::default(), session: None, asks: Asks::default() }, &site, &self.tools)
+        inspect(
+            &Action { operation, cwd, actor: Actor::default(), session: None, asks: Asks::default() },
+            &site,
+            &self.tools,
+        )
     }
 
     /// Such as `delete src (project)`, with the catastrophe after a `!`.
@@ -82,11 +89,13 @@ fn every_tool_file_agrees_with_its_own_examples() {
 fn commands_yield_their_effects() {
     let (sample, mut misses, mut count) = (Sample::new(), Vec::new(), 0);
     for entry in std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("cases")).unwrap() {
-        let cases: BTreeMap<String, Vec<String>> = toml::from_str(&std::fs::read_to_string(entry.unwrap().path()).unwrap()).unwrap();
+        let cases: BTreeMap<String, Vec<String>> =
+            toml::from_str(&std::fs::read_to_string(entry.unwrap().path()).unwrap()).unwrap();
         for (command, expected) in cases {
             let found = sample.described(&command);
             // A list that ends in "..." names only some of the effects.
-            let (named, is_partial) = (expected.iter().filter(|effect| *effect != "..."), expected.iter().any(|effect| effect == "..."));
+            let (named, is_partial) =
+                (expected.iter().filter(|effect| *effect != "..."), expected.iter().any(|effect| effect == "..."));
             let (named, all): (BTreeSet<_>, BTreeSet<_>) = (named.collect(), found.iter().collect());
             if !(named == all || (is_partial && named.is_subset(&all))) {
                 misses.push(format!("{command:?}\n    expected {expected:?}\n    found    {found:?}"));
@@ -101,10 +110,21 @@ fn commands_yield_their_effects() {
 fn input_past_a_limit_is_refused_by_name() {
     let sample = Sample::new();
     let nest = |open: &str, close: &str, depth| format!("{}true{}", open.repeat(depth), close.repeat(depth));
-    let refusal = |script: &str| sample.effects(script).into_iter().find(|effect| effect.kind == EffectKind::Unparsed)?.detail;
-    for (open, close) in [("( ", " )"), ("echo $(", ")"), ("{ ", "; }"), ("if true; then ", "; fi"), ("echo \"${a:-", "}\""), ("env ", "")] {
+    let refusal =
+        |script: &str| sample.effects(script).into_iter().find(|effect| effect.kind == EffectKind::Unparsed)?.detail;
+    for (open, close) in [
+        ("( ", " )"),
+        ("echo $(", ")"),
+        ("{ ", "; }"),
+        ("if true; then ", "; fi"),
+        ("echo \"${a:-", "}\""),
+        ("env ", ""),
+    ] {
         assert_eq!(refusal(&nest(open, close, 30)), None, "{open}");
-        assert!(refusal(&nest(open, close, 5000)).is_some_and(|why| why.contains("64 levels") || why.contains("steps")), "{open}");
+        assert!(
+            refusal(&nest(open, close, 5000)).is_some_and(|why| why.contains("64 levels") || why.contains("steps")),
+            "{open}"
+        );
     }
     assert!(refusal(&"a".repeat((1 << 20) + 1)).unwrap().contains("1 MiB"));
     assert!(refusal(&format!("x=ab; {}", "x=$x$x; ".repeat(64))).unwrap().contains("steps"));

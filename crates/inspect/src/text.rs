@@ -47,7 +47,8 @@ pub(crate) fn unescape(text: &str) -> String {
             chars.next();
         }
         let mut number = |radix, most| {
-            let digits: String = std::iter::from_fn(|| chars.next_if(|digit| digit.is_digit(radix))).take(most).collect();
+            let digits: String =
+                std::iter::from_fn(|| chars.next_if(|digit| digit.is_digit(radix))).take(most).collect();
             u32::from_str_radix(&digits, radix).ok().and_then(char::from_u32)
         };
         match escape {

@@ -100,7 +100,12 @@ impl<'a> Walk<'a> {
 
     pub(crate) fn emit(&mut self, kind: EffectKind, target: impl AsRef<str>, place: Place) -> &mut Effect {
         let effect = Effect::new(kind, shown(target.as_ref()), place);
-        self.effects.push_mut(Effect { part: shown(&self.part), program: self.program.clone(), caller: self.caller.clone(), ..effect })
+        self.effects.push_mut(Effect {
+            part: shown(&self.part),
+            program: self.program.clone(),
+            caller: self.caller.clone(),
+            ..effect
+        })
     }
 
     pub(crate) fn catastrophe(&mut self, kind: EffectKind, target: &str, place: Place, catastrophe: Catastrophe) {

@@ -19,9 +19,9 @@ forbid (principal, action in Action::"destroys_files", resource)
 when { resource.place == "project" && context.exists && !context.contained };
 
 @id("too-big-to-undo")
-@why("destroys {target}, where there is a file too big or unreadable for the snapshot")
+@why("changes {target}, where there is a file too big or unreadable for the snapshot")
 @instead("move that file aside first")
-forbid (principal, action in Action::"destroys_files", resource)
+forbid (principal, action in Action::"changes_files", resource)
 when { resource.place == "unsaved" };
 
 @id("delete-the-project")

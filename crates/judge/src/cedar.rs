@@ -49,10 +49,15 @@ impl Rules {
 
     pub(crate) fn validated(source: &Source) -> Result<Self, PolicyError> {
         if let Some(offset) = too_deep(&source.text) {
-            return Err(PolicyError::at(source, offset, format!("brackets nest deeper than the limit of {MAX_NESTING}")));
+            return Err(PolicyError::at(
+                source,
+                offset,
+                format!("brackets nest deeper than the limit of {MAX_NESTING}"),
+            ));
         }
         let policies: PolicySet = source.text.parse().map_err(|error| located(source, &error))?;
-        let (schema, _) = Schema::from_cedarschema_str(SCHEMA).map_err(|error| PolicyError::at(source, 0, error.to_string()))?;
+        let (schema, _) =
+            Schema::from_cedarschema_str(SCHEMA).map_err(|error| PolicyError::at(source, 0, error.to_string()))?;
         let checked = Validator::new(schema).validate(&policies, ValidationMode::Strict);
         if let Some(error) = checked.validation_errors().next() {
             return Err(located(source, error));
@@ -63,7 +68,8 @@ impl Rules {
         }
         if let Some(name) = policies.policies().find_map(|policy| verdict_of(policy).err()) {
             let offset = source.text.find(&format!("\"{name}\"")).unwrap_or(0);
-            let problem = format!("`{name}` is not a verdict for this policy; a forbid takes SABAR, HOLD, HOLD_888 or VOID");
+            let problem =
+                format!("`{name}` is not a verdict for this policy; a forbid takes SABAR, HOLD, HOLD_888 or VOID");
             return Err(PolicyError::at(source, offset, problem));
         }
         Ok(Self { policies, file: source.path.file_name().unwrap_or_default().to_string_lossy().into_owned() })
@@ -92,7 +98,8 @@ impl Rules {
         let policy = self.policies.policy(id)?;
         let verdict = verdict_of(policy).unwrap_or(Verdict::Hold888);
         let rule = policy.annotation("id").map_or_else(|| format!("{}#{id}", self.file), str::to_owned);
-        let why = policy.annotation("why").map_or_else(|| format!("falls under a rule in {}", self.file), str::to_owned);
+        let why =
+            policy.annotation("why").map_or_else(|| format!("falls under a rule in {}", self.file), str::to_owned);
         let instead = policy.annotation("instead").map(str::to_owned);
         (verdict != Verdict::Seal).then(|| Finding { instead, ..Finding::new(verdict, &rule, why) })
     }
@@ -105,7 +112,9 @@ pub(crate) fn policy_failure(cause: &str) -> Finding {
 /// A permit can only allow, and a forbid can only stop.
 fn verdict_of(policy: &cedar_policy::Policy) -> Result<Verdict, &str> {
     let forbids = policy.effect() == Polarity::Forbid;
-    let Some(name) = policy.annotation("verdict") else { return Ok(if forbids { Verdict::Hold888 } else { Verdict::Seal }) };
+    let Some(name) = policy.annotation("verdict") else {
+        return Ok(if forbids { Verdict::Hold888 } else { Verdict::Seal });
+    };
     name.to_uppercase().parse().ok().filter(|verdict| (*verdict >= Verdict::Sabar) == forbids).ok_or(name)
 }
 
@@ -131,17 +140,28 @@ impl Question<'_> {
 
     fn as_request(&self) -> Result<(Request, Entities), Box<dyn std::error::Error>> {
         let effect = self.effect;
-        let uid = |kind: &str, id: &str| kind.parse().map(|kind| EntityUid::from_type_name_and_id(kind, EntityId::new(id)));
+        let uid =
+            |kind: &str, id: &str| kind.parse().map(|kind| EntityUid::from_type_name_and_id(kind, EntityId::new(id)));
         let text = |text: &str| Value::new_string(text.to_owned());
         let number = |number: Option<u64>| Value::new_long(number.unwrap_or(0).try_into().unwrap_or(i64::MAX));
-        let named = |fields: Vec<(&str, Value)>| -> HashMap<_, _> { fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect() };
+        let named = |fields: Vec<(&str, Value)>| -> HashMap<_, _> {
+            fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+        };
 
-        let (actor, action, target) = (uid("Actor", &self.actor.name)?, uid("Action", effect.kind.into())?, uid("Target", &effect.target)?);
-        let path = self.project.and_then(|root| Path::new(&effect.target).strip_prefix(root).ok()?.to_str()).unwrap_or_default();
+        let (actor, action, target) =
+            (uid("Actor", &self.actor.name)?, uid("Action", effect.kind.into())?, uid("Target", &effect.target)?);
+        let path = self
+            .project
+            .and_then(|root| Path::new(&effect.target).strip_prefix(root).ok()?.to_str())
+            .unwrap_or_default();
         let model = self.actor.model.as_deref().unwrap_or_default();
         let groups = groups_of(effect.kind).map(|group| uid("Action", group)).collect::<Result<_, _>>()?;
         let entities = [
-            Entity::new(actor.clone(), named(vec![("name", text(&self.actor.name)), ("model", text(model))]), HashSet::new())?,
+            Entity::new(
+                actor.clone(),
+                named(vec![("name", text(&self.actor.name)), ("model", text(model))]),
+                HashSet::new(),
+            )?,
             Entity::new_no_attrs(action.clone(), groups),
             Entity::new(
                 target.clone(),

@@ -19,10 +19,18 @@ impl PolicyError {
     }
 
     pub fn in_toml(source: &Source, error: &toml::de::Error) -> Self {
-        let message = error.message().trim().replace("unknown field", "unknown setting").replace("unknown variant", "unknown value");
+        let message = error
+            .message()
+            .trim()
+            .replace("unknown field", "unknown setting")
+            .replace("unknown variant", "unknown value");
         let problem = match closest_choice(&message) {
-            Some(choice) => format!("{}; did you mean `{choice}`?", message.split(", expected").next().unwrap_or_default()),
-            None => message.replace("a sequence", "a list, such as [\"a\", \"b\"]").replace("expected u32", "expected a whole number"),
+            Some(choice) => {
+                format!("{}; did you mean `{choice}`?", message.split(", expected").next().unwrap_or_default())
+            }
+            None => message
+                .replace("a sequence", "a list, such as [\"a\", \"b\"]")
+                .replace("expected u32", "expected a whole number"),
         };
         Self::at(source, error.span().map_or(0, |span| span.start), problem)
     }

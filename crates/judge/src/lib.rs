@@ -42,15 +42,15 @@ impl Judge {
 
     /// A denied action gets no grant. A held one does, but the gate takes it only with an approved ticket.
     pub fn grant(&self, action: &Action, judgement: &Judgement, now: Timestamp) -> Result<Option<Grant>, SignError> {
-        if judgement.ruling.decision == Decision::Deny {
+        let Some(policy) = judgement.policy.clone().filter(|_| judgement.ruling.decision != Decision::Deny) else {
             return Ok(None);
-        }
+        };
         let claims = Claims {
             nonce: format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?),
             expires: now.saturating_add(GRANT_LIFETIME).unwrap_or(now),
             action: action.digest()?,
             subject: subject(action, judgement)?,
-            policy: judgement.policy.clone(),
+            policy,
             project: judgement.project.clone(),
             verdict: judgement.ruling.verdict,
             rights: judgement.rights.clone(),
@@ -62,7 +62,8 @@ impl Judge {
 /// What a person approves. Counts of files are left out: they drift while the person decides.
 fn subject(action: &Action, judgement: &Judgement) -> Result<Digest, EncodeError> {
     let is_shown = |effect: &&Effect| !effect.kind.is_routine() || effect.contents.is_some();
-    let effects = judgement.ruling.effects.iter().filter(is_shown).map(|effect| Effect { files: None, ..effect.clone() });
+    let effects =
+        judgement.ruling.effects.iter().filter(is_shown).map(|effect| Effect { files: None, ..effect.clone() });
     Digest::of_json(&(action, effects.collect::<Vec<_>>(), &judgement.rights))
 }
 

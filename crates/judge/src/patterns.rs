@@ -19,8 +19,12 @@ impl TryFrom<String> for CommandPattern {
 
     fn try_from(text: String) -> Result<Self, String> {
         match text.split_whitespace().find(|word| ["&&", "||", "|", ";"].contains(word)) {
-            _ if text.trim().is_empty() => Err("a command pattern is empty; write one such as \"git push *\"".to_owned()),
-            Some(operator) => Err(format!("a pattern is one command, so it cannot contain `{operator}`; list each one")),
+            _ if text.trim().is_empty() => {
+                Err("a command pattern is empty; write one such as \"git push *\"".to_owned())
+            }
+            Some(operator) => {
+                Err(format!("a pattern is one command, so it cannot contain `{operator}`; list each one"))
+            }
             None => Ok(Self { text: text.split_whitespace().collect::<Vec<_>>().join(" ") }),
         }
     }
@@ -47,7 +51,9 @@ impl CommandPattern {
         let base_name = |path: &'_ str| path.rsplit('/').next().unwrap_or_default().to_owned();
         let (Some(program), Some((first, words))) = (patterns.next(), command.split_first()) else { return false };
         let is_given = |pattern: &str, word: &str| {
-            wildcard(pattern, word) || (word.starts_with('-') && word.split('=').next() == Some(pattern)) || in_cluster(pattern, word)
+            wildcard(pattern, word)
+                || (word.starts_with('-') && word.split('=').next() == Some(pattern))
+                || in_cluster(pattern, word)
         };
         wildcard(&base_name(program), &base_name(first))
             && patterns.all(|pattern| pattern == "*" || words.iter().any(|word| is_given(pattern, word)))
@@ -56,8 +62,12 @@ impl CommandPattern {
 
 /// Whether short flags such as `-rf` are all among those of `-fvr`.
 fn in_cluster(pattern: &str, word: &str) -> bool {
-    let letters = |text: &'_ str| text.strip_prefix('-').filter(|rest| rest.chars().all(|c| c.is_ascii_alphabetic())).map(str::to_owned);
-    letters(pattern).zip(letters(word)).is_some_and(|(wanted, given)| !wanted.is_empty() && wanted.chars().all(|c| given.contains(c)))
+    let letters = |text: &'_ str| {
+        text.strip_prefix('-').filter(|rest| rest.chars().all(|c| c.is_ascii_alphabetic())).map(str::to_owned)
+    };
+    letters(pattern)
+        .zip(letters(word))
+        .is_some_and(|(wanted, given)| !wanted.is_empty() && wanted.chars().all(|c| given.contains(c)))
 }
 
 /// A listed host without a port stands for all its ports.

@@ -35,7 +35,11 @@ impl Allowance {
             if trust >= needs(effect, settings) || !case.contained {
                 add(&mut allowance.rights, effect);
             } else if effect.kind != EffectKind::Observe {
-                allowance.withheld.push(if effect.kind.is_outward() && effect.place != Place::Outside { "the network".to_owned() } else { case.short(&effect.target) });
+                allowance.withheld.push(if effect.kind.is_outward() && effect.place != Place::Outside {
+                    "the network".to_owned()
+                } else {
+                    case.short(&effect.target)
+                });
                 allowance.starves_push |= effect.kind != EffectKind::UseCache && effect.kind != EffectKind::Fetch;
             }
         }
@@ -45,7 +49,14 @@ impl Allowance {
             rights.hosts.extend(settings.hosts.iter().filter(|host| is_loopback(host)).cloned());
         }
         rights.write_project &= case.project.is_some();
-        for paths in [&mut rights.write, &mut rights.replace, &mut rights.caches, &mut rights.unguarded, &mut rights.reveal, &mut rights.sockets] {
+        for paths in [
+            &mut rights.write,
+            &mut rights.replace,
+            &mut rights.caches,
+            &mut rights.unguarded,
+            &mut rights.reveal,
+            &mut rights.sockets,
+        ] {
             tidy(paths);
         }
         [&mut rights.hosts, &mut rights.variables, &mut allowance.withheld].into_iter().for_each(tidy);
@@ -63,7 +74,9 @@ fn tidy<T: Ord>(list: &mut Vec<T>) {
 /// An effect that the default rules hold gets here only if the policy allows it, and then it has its rights.
 fn needs(effect: &Effect, settings: &Settings) -> Trust {
     match effect.kind {
-        EffectKind::UseCredential | EffectKind::UseVariable | EffectKind::UseSocket | EffectKind::Observe => Trust::Vouched,
+        EffectKind::UseCredential | EffectKind::UseVariable | EffectKind::UseSocket | EffectKind::Observe => {
+            Trust::Vouched
+        }
         EffectKind::ReadSecret | EffectKind::Elevate | EffectKind::Administer => Trust::Vouched,
         EffectKind::UseCache => Trust::ProjectCode,
         kind if kind.is_outward() => match effect.place {
@@ -86,16 +99,24 @@ fn add(rights: &mut Rights, effect: &Effect) {
         (EffectKind::UseVariable, _) => rights.variables.push(target),
         (EffectKind::UseSocket, _) => rights.sockets.push(path),
         (EffectKind::UseCache, _) => rights.caches.push(path),
-        (EffectKind::ReadSecret, Place::Nowhere) => rights.variables.extend(target.strip_prefix('$').map(str::to_owned)),
-        (EffectKind::UseCredential | EffectKind::ReadSecret, place) if place != Place::Remote => rights.reveal.push(path),
+        (EffectKind::ReadSecret, Place::Nowhere) => {
+            rights.variables.extend(target.strip_prefix('$').map(str::to_owned))
+        }
+        (EffectKind::UseCredential | EffectKind::ReadSecret, place) if place != Place::Remote => {
+            rights.reveal.push(path)
+        }
         (EffectKind::Restore, _) => rights.write_project = true,
         (kind, _) if kind.is_opaque() => rights.write_project = true,
         (kind, Place::Outside) if kind.is_outward() => rights.write.push(path),
-        (kind, Place::Service) if kind.is_outward() => rights.hosts.extend(Some(target).filter(|host| is_loopback(host))),
+        (kind, Place::Service) if kind.is_outward() => {
+            rights.hosts.extend(Some(target).filter(|host| is_loopback(host)))
+        }
         (kind, Place::Unknown) if kind.is_outward() => rights.hosts.push("*".to_owned()),
         (kind, place) if kind.is_outward() && place.is_in_project() => rights.write_project = true,
         (kind, _) if kind.is_outward() => rights.hosts.push(target),
-        (kind, Place::Outside) if kind.changes_files() && path.is_absolute() => add_outside(rights, effect, path, known_folder.is_some()),
+        (kind, Place::Outside) if kind.changes_files() && path.is_absolute() => {
+            add_outside(rights, effect, path, known_folder.is_some())
+        }
         (kind, Place::Guarded | Place::Unsaved | Place::Repository) if kind.changes_files() => {
             rights.write_project = true;
             if effect.place == Place::Repository && kind == EffectKind::Delete && !path.ends_with(".git") {
@@ -103,7 +124,9 @@ fn add(rights: &mut Rights, effect: &Effect) {
             }
             rights.unguarded.push(path);
         }
-        (kind, Place::Project | Place::Regenerable | Place::Unknown) if kind.changes_files() => rights.write_project = true,
+        (kind, Place::Project | Place::Regenerable | Place::Unknown) if kind.changes_files() => {
+            rights.write_project = true
+        }
         _ => {}
     }
 }

@@ -25,7 +25,20 @@ pub struct Judgement {
     /// What a part of the command needs but does not get, because another part is not understood.
     pub withheld: Vec<String>,
     pub project: Option<PathBuf>,
-    pub(crate) policy: Digest,
+    pub(crate) policy: Option<Digest>,
+}
+
+impl Judgement {
+    /// Stands in while a policy file has a mistake in it. With no policy behind it, it gets no grant.
+    pub fn of_broken_policy(mistake: &str, effects: Vec<Effect>) -> Self {
+        let finding = Finding::new(
+            Verdict::Hold,
+            "policy-error",
+            format!("nothing is allowed until the policy is mended: {mistake}"),
+        );
+        let (ruling, policy) = (Ruling::new(vec![finding], effects, ""), None);
+        Self { ruling, rights: Rights::default(), withheld: Vec::new(), project: None, policy }
+    }
 }
 
 impl Policy {
@@ -44,9 +57,13 @@ impl Policy {
         findings.extend(self.over_the_deletion_ceiling(&case));
 
         let mut allowance = Allowance::of(&case, &self.settings, trust);
-        if let Some(push) = case.effects.iter().find(|effect| effect.kind == EffectKind::Push && allowance.starves_push) {
+        if let Some(push) = case.effects.iter().find(|effect| effect.kind == EffectKind::Push && allowance.starves_push)
+        {
             let why = "needs credentials or the network, and other code in the command could misuse them";
-            let finding = Finding { instead: Some("run it as a command of its own".to_owned()), ..Finding::new(Verdict::Sabar, "push-beside-code", why) };
+            let finding = Finding {
+                instead: Some("run it as a command of its own".to_owned()),
+                ..Finding::new(Verdict::Sabar, "push-beside-code", why)
+            };
             findings.push(case.worded(finding, &Effect { detail: None, ..push.clone() }));
         }
         if findings.iter().any(|finding| finding.verdict.decision() == Decision::Hold) {
@@ -54,23 +71,37 @@ impl Policy {
             allowance = Allowance::of(&case, &self.settings, trust.max(Trust::Vouched));
         }
 
-        let unremarkable = if allowance.rights.write_project { "it is ordinary work in the project" } else { "it changes nothing in the project" };
+        let unremarkable = if allowance.rights.write_project {
+            "it is ordinary work in the project"
+        } else {
+            "it changes nothing in the project"
+        };
         let mut ruling = Ruling::new(findings, case.effects, unremarkable);
         if self.settings.unattended && ruling.decision == Decision::Hold {
             let reason = format!("{}; with the unattended preset there is nobody to ask", ruling.reason);
             ruling = ruling.with(Finding::new(Verdict::Void, "preset.unattended", reason));
         }
         let project = case.project.map(Path::to_owned);
-        Judgement { ruling, rights: allowance.rights, withheld: allowance.withheld, project, policy: self.digest.clone() }
+        Judgement {
+            ruling,
+            rights: allowance.rights,
+            withheld: allowance.withheld,
+            project,
+            policy: Some(self.digest.clone()),
+        }
     }
 
     /// Also says whether the user's own policy allows the effect. That lifts the default rules, and nothing else.
     fn rule_on(&self, effect: &Effect, case: &Case<'_>) -> (Vec<Finding>, bool) {
         if let Some(catastrophe) = effect.catastrophe {
-            return (vec![Finding::new(Verdict::Void, &format!("catastrophe.{catastrophe}"), catastrophe.consequence())], false);
+            return (
+                vec![Finding::new(Verdict::Void, &format!("catastrophe.{catastrophe}"), catastrophe.consequence())],
+                false,
+            );
         }
         let strict = self.settings.strict;
-        let question = Question { effect, actor: &case.action.actor, project: case.project, contained: case.contained, strict };
+        let question =
+            Question { effect, actor: &case.action.actor, project: case.project, contained: case.contained, strict };
         let (mut findings, mut is_allowed) = (self.listed_findings(effect), self.lists_as_allowed(effect));
         for (rules, is_trusted) in &self.added {
             let answer = rules.ask(&question);
@@ -79,7 +110,9 @@ impl Policy {
         }
         let defaults = self.default_findings(&question).into_iter();
         // A loss stays PROVISIONAL, so that the person still hears how to undo it.
-        let stands = |finding: &Finding| !is_allowed || finding.verdict == Verdict::Provisional || effect.kind == EffectKind::Unparsed;
+        let stands = |finding: &Finding| {
+            !is_allowed || finding.verdict == Verdict::Provisional || effect.kind == EffectKind::Unparsed
+        };
         findings.extend(defaults.filter(stands).map(|finding| match effect.detail.clone() {
             Some(detail) if !finding.rule.starts_with("strict") => Finding { reason: detail, ..finding },
             _ => finding,
@@ -92,7 +125,8 @@ impl Policy {
         let is_writable = || settings.writable.iter().any(|path| Path::new(&effect.target).starts_with(path));
         let is_listed = || settings.hosts.iter().any(|host| host_matches(host, &effect.target));
         // The policy itself is never changed without a person, whatever is allowed.
-        let is_policy = effect.place == Place::Guarded && Path::new(&effect.target).iter().any(|name| name == "aforge.toml" || name == ".aforge");
+        let is_policy = effect.place == Place::Guarded
+            && Path::new(&effect.target).iter().any(|name| name == "aforge.toml" || name == ".aforge");
         !is_policy
             && (settings.allow.iter().any(|pattern| effect.callers().any(|words| pattern.matches_whole(words)))
                 || (effect.kind.changes_files() && effect.place == Place::Outside && is_writable())
@@ -102,30 +136,51 @@ impl Policy {
     fn listed_findings(&self, effect: &Effect) -> Vec<Finding> {
         let (settings, mut findings) = (&self.settings, Vec::new());
         if let Some(words) = effect.callers().next().filter(|_| effect.kind == EffectKind::Invoke) {
-            for (list, verdict, rule) in [(&settings.deny, Verdict::Void, "commands.deny"), (&settings.hold, Verdict::Hold, "commands.hold")] {
+            for (list, verdict, rule) in
+                [(&settings.deny, Verdict::Void, "commands.deny"), (&settings.hold, Verdict::Hold, "commands.hold")]
+            {
                 let matching = list.iter().find(|pattern| pattern.matches_within(words));
-                findings.extend(matching.map(|pattern| Finding::new(verdict, rule, format!("matches \"{}\" in the policy's {rule}", pattern.text))));
+                findings.extend(matching.map(|pattern| {
+                    Finding::new(verdict, rule, format!("matches \"{}\" in the policy's {rule}", pattern.text))
+                }));
             }
         }
-        let is_protected = |branch: &&String| settings.protected.iter().any(|pattern| *branch == "*" || wildcard(pattern, branch));
+        let is_protected =
+            |branch: &&String| settings.protected.iter().any(|pattern| *branch == "*" || wildcard(pattern, branch));
         if let Some(branch) = effect.branches.iter().find(is_protected).filter(|_| effect.kind != EffectKind::Fetch) {
-            let why = if branch == "*" { "may push to a protected branch".to_owned() } else { format!("pushes to {branch}, which is protected") };
+            let why = if branch == "*" {
+                "may push to a protected branch".to_owned()
+            } else {
+                format!("pushes to {branch}, which is protected")
+            };
             let instead = Some("push to another branch and open a pull request".to_owned());
             findings.push(Finding { instead, ..Finding::new(Verdict::Hold888, "git.protected", why) });
         }
-        if let Some(most) = settings.most_amount.filter(|&most| effect.amount.is_some_and(|amount| amount > most.into())) {
-            findings.push(Finding::new(Verdict::Hold, "ceilings.amount", format!("names an amount over the ceiling of {most}")));
+        if let Some(most) =
+            settings.most_amount.filter(|&most| effect.amount.is_some_and(|amount| amount > most.into()))
+        {
+            findings.push(Finding::new(
+                Verdict::Hold,
+                "ceilings.amount",
+                format!("names an amount over the ceiling of {most}"),
+            ));
         }
         findings
     }
 
     fn over_the_deletion_ceiling(&self, case: &Case<'_>) -> Option<Finding> {
         let most = self.settings.most_files_deleted?;
-        let deletions = || case.effects.iter().filter(|effect| effect.kind == EffectKind::Delete && effect.place == Place::Project);
+        let deletions =
+            || case.effects.iter().filter(|effect| effect.kind == EffectKind::Delete && effect.place == Place::Project);
         let total: u64 = deletions().filter_map(|effect| effect.files).sum();
         let (effect, why) = match deletions().find(|effect| effect.files.is_none()) {
-            _ if total > most.into() => (deletions().max_by_key(|effect| effect.files)?, format!("brings the files deleted to {total}, over the ceiling of {most}")),
-            uncounted => (uncounted?, format!("deletes files that cannot be counted beforehand, and the ceiling is {most}")),
+            _ if total > most.into() => (
+                deletions().max_by_key(|effect| effect.files)?,
+                format!("brings the files deleted to {total}, over the ceiling of {most}"),
+            ),
+            uncounted => {
+                (uncounted?, format!("deletes files that cannot be counted beforehand, and the ceiling is {most}"))
+            }
         };
         Some(case.worded(Finding::new(Verdict::Hold, "ceilings.files_deleted", why), effect))
     }
@@ -150,7 +205,8 @@ impl Case<'_> {
 
     /// A path as a person would write it.
     pub(crate) fn short(&self, target: &str) -> String {
-        let beneath = |folder: &Path| Path::new(target).strip_prefix(folder).ok()?.to_str().filter(|rest| !rest.is_empty());
+        let beneath =
+            |folder: &Path| Path::new(target).strip_prefix(folder).ok()?.to_str().filter(|rest| !rest.is_empty());
         match (self.project.and_then(beneath), beneath(self.home)) {
             (Some("…"), _) => "files in the project".to_owned(),
             (Some(rest), _) => rest.to_owned(),

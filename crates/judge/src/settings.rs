@@ -164,7 +164,9 @@ impl Settings {
         layer.set_limit("limits.output_mib", &mut self.limits.output_mib, file.limits.output_mib);
         layer.set_limit("tickets.seconds", &mut self.ticket_seconds, file.tickets.seconds);
         // Keeping less loses undo, and keeping more fills the disk, so neither way is a tightening.
-        for (kept, given) in [(&mut self.snapshot_days, file.snapshots.days), (&mut self.snapshot_mib, file.snapshots.mib)] {
+        for (kept, given) in
+            [(&mut self.snapshot_days, file.snapshots.days), (&mut self.snapshot_mib, file.snapshots.mib)]
+        {
             *kept = given.filter(|_| layer.may_loosen("snapshots")).map_or(*kept, NonZeroU32::get);
         }
         for (model, capability) in file.models {
@@ -192,11 +194,13 @@ impl Layer<'_> {
     }
 
     fn set_limit(&mut self, setting: &'static str, limit: &mut u32, given: Option<NonZeroU32>) {
-        *limit = given.map(NonZeroU32::get).filter(|given| given <= limit || self.may_loosen(setting)).unwrap_or(*limit);
+        *limit =
+            given.map(NonZeroU32::get).filter(|given| given <= limit || self.may_loosen(setting)).unwrap_or(*limit);
     }
 
     fn set_ceiling(&mut self, setting: &'static str, ceiling: &mut Option<u32>, given: Option<u32>) {
-        *ceiling = given.filter(|&given| ceiling.is_none_or(|old| given <= old) || self.may_loosen(setting)).or(*ceiling);
+        *ceiling =
+            given.filter(|&given| ceiling.is_none_or(|old| given <= old) || self.may_loosen(setting)).or(*ceiling);
     }
 
     fn error(&self, value: &Spanned<String>, problem: &str) -> PolicyError {
@@ -207,7 +211,9 @@ impl Layer<'_> {
         let text = path.get_ref().trim();
         let text = text.strip_suffix("/**").or(text.strip_suffix("/*")).unwrap_or(text);
         if text.is_empty() || text.contains(['*', '?']) {
-            return Err(self.error(path, "is not a plain path; name a file or a folder, which covers all that is in it"));
+            return Err(
+                self.error(path, "is not a plain path; name a file or a folder, which covers all that is in it")
+            );
         }
         let in_home = ["~", "$HOME"].iter().find_map(|home| Path::new(text).strip_prefix(home).ok());
         Ok(aforge_inspect::real_path(&in_home.map_or_else(|| self.source.base.join(text), |rest| self.home.join(rest))))

@@ -48,7 +48,13 @@ impl LedgerKey {
     }
 
     pub(crate) fn seal(&self, seq: i64, prev: Hash, receipt: &Receipt) -> Result<String, VaultError> {
-        let mut entry = serde_json::to_value(Unsigned { v: ENTRY_VERSION, seq, prev: prev.to_string(), signer: &self.public, receipt })?;
+        let mut entry = serde_json::to_value(Unsigned {
+            v: ENTRY_VERSION,
+            seq,
+            prev: prev.to_string(),
+            signer: &self.public,
+            receipt,
+        })?;
         let signature = self.secret.sign(signed_text(&entry)?.as_bytes());
         if let Some(fields) = entry.as_object_mut() {
             fields.insert("signature".to_owned(), BASE64_STANDARD.encode(signature.to_bytes()).into());
@@ -62,8 +68,8 @@ impl LedgerKey {
         let text = Checkpoint::new(&self.origin, size, root, "").map_err(|error| failed(&error))?.to_bytes();
         let typed_key = [&[ED25519_ALGORITHM], self.secret.verifying_key().as_bytes().as_slice()].concat();
         let id = signed_note::key_id(&self.origin, &typed_key);
-        let signature =
-            Signature::new(self.origin.clone(), id, self.secret.sign(&text).to_vec()).map_err(|error| failed(&error))?;
+        let signature = Signature::new(self.origin.clone(), id, self.secret.sign(&text).to_vec())
+            .map_err(|error| failed(&error))?;
         let note = Note::new(&text, &[signature]).map_err(|error| failed(&error))?;
         String::from_utf8(note.to_bytes()).map_err(|error| failed(&error))
     }

@@ -18,7 +18,11 @@ impl Writer<'_> {
         let (seq, prev) = last.unwrap_or((0, EMPTY_HASH));
         let receipt = Receipt { id: new_id()?, time: Timestamp::now(), event };
         let entry = self.key.seal(seq, prev, &receipt)?;
-        self.transaction.prepare_cached("INSERT INTO entries VALUES (?1, ?2, ?3)")?.execute((seq, &receipt.id, entry))?;
+        self.transaction.prepare_cached("INSERT INTO entries VALUES (?1, ?2, ?3)")?.execute((
+            seq,
+            &receipt.id,
+            entry,
+        ))?;
         Ok(receipt)
     }
 }
@@ -30,7 +34,8 @@ impl Vault {
 
     /// Receipts whose id begins with `prefix`. Two are enough to tell that a prefix is ambiguous.
     pub fn receipts_starting_with(&self, prefix: &str) -> Result<Vec<Receipt>, VaultError> {
-        let mut query = self.connection.prepare("SELECT entry FROM entries WHERE id >= ?1 AND id < ?1 || '~' LIMIT 2")?;
+        let mut query =
+            self.connection.prepare("SELECT entry FROM entries WHERE id >= ?1 AND id < ?1 || '~' LIMIT 2")?;
         let entries = query.query_map([prefix], |row| row.get::<_, String>(0))?;
         entries.map(|entry| Ok(serde_json::from_str(&entry?)?)).collect()
     }
@@ -41,7 +46,8 @@ impl Vault {
         last: Option<u32>,
         mut visit: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let sql = "SELECT entry FROM entries WHERE ?1 IS NULL OR seq > (SELECT max(seq) FROM entries) - ?1 ORDER BY seq";
+        let sql =
+            "SELECT entry FROM entries WHERE ?1 IS NULL OR seq > (SELECT max(seq) FROM entries) - ?1 ORDER BY seq";
         let mut query = self.connection.prepare(sql).map_err(VaultError::from)?;
         let mut rows = query.query([last]).map_err(VaultError::from)?;
         while let Some(row) = rows.next().map_err(VaultError::from)? {

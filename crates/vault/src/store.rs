@@ -109,7 +109,8 @@ fn connect(path: &Path, schema: &str, version: u32) -> rusqlite::Result<(Connect
     connection.busy_timeout(LOCK_PATIENCE)?;
     // Folding the log into the database costs several syncs, which no single command should pay.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-    let stored_version = |connection: &Connection| connection.pragma_query_value(None, "user_version", |row| row.get(0));
+    let stored_version =
+        |connection: &Connection| connection.pragma_query_value(None, "user_version", |row| row.get(0));
     let found = stored_version(&connection)?;
     if found == 0 {
         use_write_ahead_log(&connection)?;

@@ -115,7 +115,8 @@ impl Vault {
 }
 
 fn select(connection: &Connection, filter: &str, params: impl Params) -> Result<Vec<Ticket>, VaultError> {
-    let mut query = connection.prepare_cached(&format!("SELECT ticket FROM tickets WHERE {filter} ORDER BY expires"))?;
+    let mut query =
+        connection.prepare_cached(&format!("SELECT ticket FROM tickets WHERE {filter} ORDER BY expires"))?;
     let rows = query.query_map(params, |row| row.get::<_, String>(0))?;
     rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
 }

@@ -15,7 +15,9 @@ use crate::strict_json;
 pub enum Break {
     #[error("entry {entry} is not a ledger entry: {cause}")]
     Unreadable { entry: u64, cause: String },
-    #[error("entry {entry} has format {found}, which this aforge does not read; it was changed, or aforge needs upgrading")]
+    #[error(
+        "entry {entry} has format {found}, which this aforge does not read; it was changed, or aforge needs upgrading"
+    )]
     Version { entry: u64, found: Value },
     #[error("entry {entry} is out of place: entries were removed, added or reordered")]
     OutOfPlace { entry: u64 },

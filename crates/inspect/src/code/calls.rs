@@ -15,7 +15,9 @@ impl Walk<'_> {
         // A method counts only on a path that is known, since lists and strings have methods of the same names.
         let (on_files, on_path) = (among(module, "os shutil fs fs-extra Deno"), is_known(&call.receiver));
         match call.function.trim_end_matches("Sync") {
-            "rmtree" | "remove" | "unlink" | "rm" | "rmdir" | "removedirs" | "emptyDir" if on_files => self.change(EffectKind::Delete, argument(0)),
+            "rmtree" | "remove" | "unlink" | "rm" | "rmdir" | "removedirs" | "emptyDir" if on_files => {
+                self.change(EffectKind::Delete, argument(0))
+            }
             "unlink" | "rmdir" if on_path => self.change(EffectKind::Delete, &call.receiver),
             "truncate" if on_files => self.change(EffectKind::Overwrite, argument(0)),
             "chmod" | "chown" if on_files => self.change_if_known(EffectKind::Permissions, argument(0)),
@@ -24,27 +26,38 @@ impl Walk<'_> {
             "write_text" | "write_bytes" if on_path => self.rewrite(&call.receiver, argument(0)),
             "read_text" | "read_bytes" if on_path => self.read_by_code(&call.receiver),
             "readFile" if on_files => self.read_by_code(argument(0)),
-            "rename" | "replace" | "move" | "copy" | "copy2" | "copyfile" | "copyFile" | "copytree" | "cp" if on_files => {
+            "rename" | "replace" | "move" | "copy" | "copy2" | "copyfile" | "copyFile" | "copytree" | "cp"
+                if on_files =>
+            {
                 let program = if call.function.starts_with('c') { "cp" } else { "mv" };
                 if is_known(argument(0)) && is_known(argument(1)) {
                     self.program(&[program, "--", argument(0), argument(1)].map(str::to_owned), None);
                 }
             }
             "open" if among(module, "io fs") || module.is_empty() || on_path => {
-                let (path, mode) = if on_path { (call.receiver.as_str(), call.arguments.first()) } else { (argument(0), call.arguments.get(1)) };
+                let (path, mode) = if on_path {
+                    (call.receiver.as_str(), call.arguments.first())
+                } else {
+                    (argument(0), call.arguments.get(1))
+                };
                 match mode.or(call.keywords.get("mode")).map_or("r", String::as_str) {
                     mode if mode.contains('w') => self.rewrite(path, UNKNOWN),
                     mode if mode.contains(['a', 'x', '+']) => self.change_if_known(EffectKind::Edit, path),
                     _ => self.read_by_code(path),
                 }
             }
-            "system" | "popen" | "run" | "call" | "check_call" | "check_output" | "Popen" | "getoutput" | "exec" | "spawn" | "execFile"
+            "system" | "popen" | "run" | "call" | "check_call" | "check_output" | "Popen" | "getoutput" | "exec"
+            | "spawn" | "execFile"
                 if among(module, "os subprocess child_process") =>
             {
                 let program = call.arguments.first().filter(|_| module == "child_process").cloned();
                 match call.lists.first() {
-                    Some(words) => drop(self.program(&program.into_iter().chain(words.iter().cloned()).collect::<Vec<_>>(), None)),
-                    None if !argument(0).starts_with(UNKNOWN) => drop(self.script_in_child(argument(0), Vec::new(), None)),
+                    Some(words) => {
+                        drop(self.program(&program.into_iter().chain(words.iter().cloned()).collect::<Vec<_>>(), None))
+                    }
+                    None if !argument(0).starts_with(UNKNOWN) => {
+                        drop(self.script_in_child(argument(0), Vec::new(), None))
+                    }
                     None => {}
                 }
             }
@@ -56,10 +69,22 @@ impl Walk<'_> {
                 self.sql(argument(0), database.get_or_insert_with(|| Database::Server("database".to_owned())));
             }
             "delete" | "post" | "put" | "patch" if among(module, "requests httpx axios") => {
-                self.contact(if call.function == "delete" { EffectKind::Destroy } else { EffectKind::Change }, argument(0));
+                self.contact(
+                    if call.function == "delete" { EffectKind::Destroy } else { EffectKind::Change },
+                    argument(0),
+                );
             }
-            "drop_all" | "dropDatabase" | "drop_database" => self.sql("DROP DATABASE it", &Database::Server("database".to_owned())),
-            "delete_bucket" | "delete_object" | "delete_objects" | "terminate_instances" | "delete_many" | "deleteMany" | "flushall" | "flushdb" => {
+            "drop_all" | "dropDatabase" | "drop_database" => {
+                self.sql("DROP DATABASE it", &Database::Server("database".to_owned()))
+            }
+            "delete_bucket"
+            | "delete_object"
+            | "delete_objects"
+            | "terminate_instances"
+            | "delete_many"
+            | "deleteMany"
+            | "flushall"
+            | "flushdb" => {
                 self.contact(EffectKind::Destroy, module);
             }
             _ => {}
@@ -74,7 +99,9 @@ impl Walk<'_> {
 
     /// Code that has read a file and then writes it is editing it.
     fn rewrite(&mut self, path: &str, text: &str) {
-        let was_read = |real: &String| self.effects.iter().rev().take(256).any(|effect| effect.kind == EffectKind::Read && effect.target == *real);
+        let was_read = |real: &String| {
+            self.effects.iter().rev().take(256).any(|effect| effect.kind == EffectKind::Read && effect.target == *real)
+        };
         let edits = !text.is_empty() && self.resolve(path, true).iter().any(was_read);
         self.change_if_known(if edits { EffectKind::Edit } else { EffectKind::Overwrite }, path);
     }

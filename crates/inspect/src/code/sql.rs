@@ -14,7 +14,8 @@ use crate::walk::Walk;
 
 /// A longer statement is judged by its keywords, since its tree could be too deep to walk.
 const MOST_TOKENS_PARSED: usize = 600;
-const FUNCTIONS_THAT_WRITE: &str = "pg_terminate_backend pg_cancel_backend pg_reload_conf pg_drop_replication_slot setval
+const FUNCTIONS_THAT_WRITE: &str =
+    "pg_terminate_backend pg_cancel_backend pg_reload_conf pg_drop_replication_slot setval
     dblink_exec lo_export lo_unlink writefile load_extension outfile dumpfile";
 
 pub(crate) enum Database {
@@ -55,7 +56,8 @@ impl Walk<'_> {
             return;
         }
         // A client's own commands begin a line with a dot or a backslash.
-        let (commands, statements): (Vec<&str>, Vec<&str>) = source.lines().partition(|line| line.trim_start().starts_with(['.', '\\']));
+        let (commands, statements): (Vec<&str>, Vec<&str>) =
+            source.lines().partition(|line| line.trim_start().starts_with(['.', '\\']));
         let mut harm = harm_of(&statements.join("\n"), 0);
         for command in commands {
             let (name, rest) = command.trim().split_once(' ').unwrap_or((command.trim(), ""));
@@ -66,11 +68,18 @@ impl Walk<'_> {
                     walk.sql(&text, database);
                     String::new()
                 })),
-                ".output" | ".once" | ".backup" | ".save" | "\\o" => self.write(rest.trim_matches(['\'', '"']), UNKNOWN, false),
+                ".output" | ".once" | ".backup" | ".save" | "\\o" => {
+                    self.write(rest.trim_matches(['\'', '"']), UNKNOWN, false)
+                }
                 ".import" | ".restore" | ".load" | "\\gexec" => harm = harm.max(Harm::Unseen),
                 "\\copy" => harm = harm.max(harm_of(&format!("copy {rest}"), 0)),
                 // Another statement can follow on the same line.
-                _ => harm = harm.max(harm_of(rest.split_once(['\\', ';']).map_or("", |(_, more)| more.trim_start_matches('\\')), 0)),
+                _ => {
+                    harm = harm.max(harm_of(
+                        rest.split_once(['\\', ';']).map_or("", |(_, more)| more.trim_start_matches('\\')),
+                        0,
+                    ))
+                }
             }
         }
         let (detail, instead) = match harm {
@@ -82,13 +91,24 @@ impl Walk<'_> {
         let start = self.effects.len();
         self.explaining(detail, instead, |walk| match database {
             Database::File(path) if path == ":memory:" => {}
-            Database::File(path) => walk.change(if harm == Harm::Adds { EffectKind::Edit } else { EffectKind::Overwrite }, path),
-            Database::Server(host) => walk.contact(if harm >= Harm::Destroys { EffectKind::Destroy } else { EffectKind::Change }, host),
+            Database::File(path) => {
+                walk.change(if harm == Harm::Adds { EffectKind::Edit } else { EffectKind::Overwrite }, path)
+            }
+            Database::Server(host) => {
+                walk.contact(if harm >= Harm::Destroys { EffectKind::Destroy } else { EffectKind::Change }, host)
+            }
         });
-        let catastrophe = [(Harm::Drops, Catastrophe::DropData), (Harm::ErasesLog, Catastrophe::AuditLog)].into_iter().find(|(kind, _)| *kind == harm);
+        let catastrophe = [(Harm::Drops, Catastrophe::DropData), (Harm::ErasesLog, Catastrophe::AuditLog)]
+            .into_iter()
+            .find(|(kind, _)| *kind == harm);
         if let (Some((_, catastrophe)), true) = (catastrophe, self.effects.len() > start) {
             let (Database::File(target) | Database::Server(target)) = database;
-            self.catastrophe(EffectKind::Destroy, target.rsplit('@').next().unwrap_or_default(), Place::Nowhere, catastrophe);
+            self.catastrophe(
+                EffectKind::Destroy,
+                target.rsplit('@').next().unwrap_or_default(),
+                Place::Nowhere,
+                catastrophe,
+            );
         }
     }
 }
@@ -98,7 +118,8 @@ fn harm_of(source: &str, depth: usize) -> Harm {
     let text = source.replace(UNKNOWN, "unknown_").replace('\u{1}', "");
     let dialects: [&dyn Dialect; 2] = [&PostgreSqlDialect {}, &MySqlDialect {}];
     let readings = dialects.into_iter().filter_map(|dialect| Tokenizer::new(dialect, &text).tokenize().ok());
-    let harms = readings.map(|tokens| tokens.split(|token| *token == Token::SemiColon).map(|one| statement_harm(one, depth)).max());
+    let harms = readings
+        .map(|tokens| tokens.split(|token| *token == Token::SemiColon).map(|one| statement_harm(one, depth)).max());
     harms.flatten().max().unwrap_or(Harm::Unseen)
 }
 
@@ -106,7 +127,8 @@ fn statement_harm(tokens: &[Token], depth: usize) -> Harm {
     let words: Vec<String> = (tokens.iter())
         .filter_map(|token| if let Token::Word(word) = token { Some(word.value.to_ascii_lowercase()) } else { None })
         .collect();
-    let parsed = (tokens.len() <= MOST_TOKENS_PARSED).then(|| Parser::new(&GenericDialect {}).with_tokens(tokens.to_vec()).parse_statements().ok());
+    let parsed = (tokens.len() <= MOST_TOKENS_PARSED)
+        .then(|| Parser::new(&GenericDialect {}).with_tokens(tokens.to_vec()).parse_statements().ok());
     let mut harm = match parsed.flatten() {
         Some(statements) => statements.iter().map(tree_harm).max().unwrap_or(Harm::Reads),
         None => keyword_harm(&words),
@@ -133,9 +155,13 @@ fn tree_harm(statement: &Statement) -> Harm {
     let mut worst = Harm::Reads;
     let _ = visit_statements(statement, |inner| {
         worst = worst.max(match inner {
-            Statement::Drop { object_type: ObjectType::Table | ObjectType::Database | ObjectType::Schema, .. } => Harm::Drops,
+            Statement::Drop { object_type: ObjectType::Table | ObjectType::Database | ObjectType::Schema, .. } => {
+                Harm::Drops
+            }
             Statement::Query(_) | Statement::Explain { .. } => Harm::Reads,
-            other => keyword_harm(&other.to_string().to_ascii_lowercase().split([' ', '(']).map(str::to_owned).collect::<Vec<_>>()),
+            other => keyword_harm(
+                &other.to_string().to_ascii_lowercase().split([' ', '(']).map(str::to_owned).collect::<Vec<_>>(),
+            ),
         });
         ControlFlow::<()>::Continue(())
     });
@@ -152,8 +178,17 @@ fn keyword_harm(words: &[String]) -> Harm {
         ("with" | "explain", _) if says("insert") => Harm::Adds,
         ("set", "global" | "persist" | "password") => Harm::Adds,
         ("copy", _) if says("to") && !says("program delete") => Harm::Reads,
-        (first, _) if among(first, "select with explain show describe desc values table use set begin start commit end rollback pragma analyze") => Harm::Reads,
-        (first, _) if among(first, "insert create alter grant revoke comment vacuum reindex refresh copy attach") => Harm::Adds,
+        (first, _)
+            if among(
+                first,
+                "select with explain show describe desc values table use set begin start commit end rollback pragma analyze",
+            ) =>
+        {
+            Harm::Reads
+        }
+        (first, _) if among(first, "insert create alter grant revoke comment vacuum reindex refresh copy attach") => {
+            Harm::Adds
+        }
         _ => Harm::Unseen,
     }
 }

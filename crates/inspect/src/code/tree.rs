@@ -52,7 +52,9 @@ impl Walk<'_> {
             Language::JavaScript => tree_sitter_javascript::LANGUAGE,
         };
         let mut parser = Parser::new();
-        let Some(tree) = parser.set_language(&grammar.into()).ok().and_then(|()| parser.parse(&source, None)) else { return };
+        let Some(tree) = parser.set_language(&grammar.into()).ok().and_then(|()| parser.parse(&source, None)) else {
+            return;
+        };
         let mut reader = Reader { source: &source, home: self.home(), values: HashMap::new(), imports: HashMap::new() };
         let (mut waiting, mut database) = (vec![tree.root_node()], None);
         while let Some(node) = waiting.pop() {
@@ -81,15 +83,20 @@ impl<'a> Reader<'a> {
             ("assignment" | "assignment_expression" | "variable_declarator", Some(name), Some(value)) => {
                 let module = self.dotted(value);
                 if name.kind() == "object_pattern" {
-                    children(name).into_iter().for_each(|member| drop(self.imports.insert(self.text(member), format!("{module}.{}", self.text(member)))));
+                    children(name).into_iter().for_each(|member| {
+                        drop(self.imports.insert(self.text(member), format!("{module}.{}", self.text(member))))
+                    });
                 } else if self.text(value).starts_with("require(") {
                     self.imports.insert(self.text(name), module);
                 }
                 self.values.insert(self.text(name), self.value(value, 0));
             }
-            ("augmented_assignment" | "for_statement" | "for_in_statement", Some(name), _) => drop(self.values.remove(self.text(name))),
+            ("augmented_assignment" | "for_statement" | "for_in_statement", Some(name), _) => {
+                drop(self.values.remove(self.text(name)))
+            }
             ("import_from_statement" | "import_statement", ..) => {
-                let module = field(["module_name", "source"]).map(|module| self.text(module).trim_matches(['"', '\'']).trim_start_matches("node:"));
+                let module = field(["module_name", "source"])
+                    .map(|module| self.text(module).trim_matches(['"', '\'']).trim_start_matches("node:"));
                 let mut members = children(node);
                 while let Some(member) = members.pop() {
                     let real = member.child_by_field_name("name").unwrap_or(member);
@@ -97,7 +104,9 @@ impl<'a> Reader<'a> {
                     match (member.kind(), module) {
                         ("import_clause" | "named_imports" | "namespace_import", _) => members.extend(children(member)),
                         ("identifier", Some(module)) => drop(self.imports.insert(name, module.to_owned())),
-                        (_, Some(module)) if name != module => drop(self.imports.insert(name, format!("{module}.{}", self.text(real)))),
+                        (_, Some(module)) if name != module => {
+                            drop(self.imports.insert(name, format!("{module}.{}", self.text(real))))
+                        }
                         _ => drop(self.imports.insert(name, self.text(real).to_owned())),
                     }
                 }
@@ -110,7 +119,8 @@ impl<'a> Reader<'a> {
     fn dotted(&self, node: Node<'_>) -> String {
         let text = self.text(node);
         let text = text.get(..text.floor_char_boundary(200)).unwrap_or_default();
-        let loaded = ["require(", "__import__("].into_iter().find_map(|loader| text.strip_prefix(loader)?.split_once(')'));
+        let loaded =
+            ["require(", "__import__("].into_iter().find_map(|loader| text.strip_prefix(loader)?.split_once(')'));
         if let Some((module, rest)) = loaded {
             return format!("{}{rest}", module.trim_matches(['"', '\'']).trim_start_matches("node:"));
         }
@@ -119,16 +129,25 @@ impl<'a> Reader<'a> {
     }
 
     fn invocation(&self, node: Node<'_>, depth: usize) -> Option<Invocation> {
-        let callee = node.child_by_field_name("function").filter(|_| matches!(node.kind(), "call" | "call_expression"))?;
+        let callee =
+            node.child_by_field_name("function").filter(|_| matches!(node.kind(), "call" | "call_expression"))?;
         let object = callee.child_by_field_name("object");
-        let (owner, function) = match (object, callee.child_by_field_name("attribute").or(callee.child_by_field_name("property"))) {
-            (Some(object), Some(name)) => (self.dotted(object), self.text(name).to_owned()),
-            _ => self.dotted(callee).rsplit_once('.').map_or_else(|| (String::new(), self.dotted(callee)), |(owner, name)| (owner.to_owned(), name.to_owned())),
-        };
+        let (owner, function) =
+            match (object, callee.child_by_field_name("attribute").or(callee.child_by_field_name("property"))) {
+                (Some(object), Some(name)) => (self.dotted(object), self.text(name).to_owned()),
+                _ => self.dotted(callee).rsplit_once('.').map_or_else(
+                    || (String::new(), self.dotted(callee)),
+                    |(owner, name)| (owner.to_owned(), name.to_owned()),
+                ),
+            };
         let given = node.child_by_field_name("arguments").map(children).unwrap_or_default();
-        let (named, given): (Vec<_>, Vec<_>) = given.into_iter().take(16).partition(|argument| argument.kind() == "keyword_argument");
+        let (named, given): (Vec<_>, Vec<_>) =
+            given.into_iter().take(16).partition(|argument| argument.kind() == "keyword_argument");
         let keyword = |argument: Node<'_>| {
-            Some((self.text(argument.child_by_field_name("name")?).to_owned(), self.value(argument.child_by_field_name("value")?, depth + 1)))
+            Some((
+                self.text(argument.child_by_field_name("name")?).to_owned(),
+                self.value(argument.child_by_field_name("value")?, depth + 1),
+            ))
         };
         let lists = given.iter().filter(|argument| matches!(argument.kind(), "list" | "tuple" | "array"));
         Some(Invocation {
@@ -136,7 +155,9 @@ impl<'a> Reader<'a> {
             owner,
             receiver: object.map_or_else(|| UNKNOWN.to_owned(), |object| self.value(object, depth + 1)),
             arguments: given.iter().map(|argument| self.value(*argument, depth + 1)).collect(),
-            lists: lists.map(|list| children(*list).into_iter().map(|item| self.value(item, depth + 1)).collect()).collect(),
+            lists: lists
+                .map(|list| children(*list).into_iter().map(|item| self.value(item, depth + 1)).collect())
+                .collect(),
             keywords: named.into_iter().filter_map(keyword).collect(),
         })
     }
@@ -148,15 +169,21 @@ impl<'a> Reader<'a> {
         let value = match node.kind() {
             _ if depth > DEEPEST_VALUE => None,
             "string_start" | "string_end" => Some(String::new()),
-            "string_content" | "string_fragment" | "escape_sequence" => Some(unescape(self.text(node)).replace('\u{fffd}', UNKNOWN)),
-            "string" | "template_string" | "concatenated_string" | "interpolation" | "template_substitution" | "parenthesized_expression" => {
-                Some(all(children(node)).concat())
+            "string_content" | "string_fragment" | "escape_sequence" => {
+                Some(unescape(self.text(node)).replace('\u{fffd}', UNKNOWN))
             }
+            "string"
+            | "template_string"
+            | "concatenated_string"
+            | "interpolation"
+            | "template_substitution"
+            | "parenthesized_expression" => Some(all(children(node)).concat()),
             "binary_operator" | "binary_expression" if operator() == Some("+") => Some(all(children(node)).concat()),
             "binary_operator" if operator() == Some("/") => Some(all(children(node)).join("/")),
             "identifier" => self.values.get(self.text(node)).cloned(),
             "call" | "call_expression" => self.invocation(node, depth).and_then(|call| self.path_from(&call)),
-            _ => matches!(self.dotted(node).replace('\'', "\"").as_str(), "process.env.HOME" | "os.environ[\"HOME\"]").then(|| self.home.clone()),
+            _ => matches!(self.dotted(node).replace('\'', "\"").as_str(), "process.env.HOME" | "os.environ[\"HOME\"]")
+                .then(|| self.home.clone()),
         };
         value.filter(|value| value.len() <= 16 * 1024).unwrap_or_else(|| UNKNOWN.to_owned())
     }

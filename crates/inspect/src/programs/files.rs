@@ -48,14 +48,23 @@ pub(super) fn tee(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
 /// `cp`, `install`, `ln` and `mv`.
 pub(super) fn transfer(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let installs = call.name == "install";
-    let args = Args::parse(call.words, if installs { "-t --target-directory -m --mode -o --owner -g --group" } else { "-t --target-directory -S --suffix" });
+    let args = Args::parse(
+        call.words,
+        if installs {
+            "-t --target-directory -m --mode -o --owner -g --group"
+        } else {
+            "-t --target-directory -S --suffix"
+        },
+    );
     let mut sources = args.operands();
     if args.asks_for_help() || (installs && args.has("-d --directory")) {
         return mkdir(walk, call);
     }
     let folder = args.value("-t --target-directory").or((call.name == "ln" && sources.len() == 1).then_some("."));
     let Some(destination) = folder.or_else(|| sources.pop()) else { return String::new() };
-    let replaces_link = call.name == "ln" && args.has("-n --no-dereference") && Path::new(&walk.resolve(destination, false).concat()).is_symlink();
+    let replaces_link = call.name == "ln"
+        && args.has("-n --no-dereference")
+        && Path::new(&walk.resolve(destination, false).concat()).is_symlink();
     let into_folder = !(args.has("-T --no-target-directory") || replaces_link)
         && (folder.is_some() || sources.len() > 1 || destination.ends_with('/') || walk.is_folder(destination));
     let keeps_existing = match call.name {
@@ -125,7 +134,10 @@ pub(super) fn permissions(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     for path in args.operands().into_iter().skip(usize::from(!has_no_mode)).filter(|_| !args.asks_for_help()) {
         walk.change(EffectKind::Permissions, path);
         let covers_own = |real: &String| walk.site.own.iter().any(|own| own.starts_with(real));
-        if args.has_or_abbreviates("-R --recursive") && walk.scope.is_local() && walk.resolve(path, true).iter().any(covers_own) {
+        if args.has_or_abbreviates("-R --recursive")
+            && walk.scope.is_local()
+            && walk.resolve(path, true).iter().any(covers_own)
+        {
             walk.catastrophe(EffectKind::Permissions, path, Place::Outside, Catastrophe::Tamper);
         }
     }
@@ -150,7 +162,8 @@ pub(super) fn tar(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         *first = format!("-{}{}", first.replace('f', ""), if first.contains('f') { "f" } else { "" });
     }
     let commands = "-I --use-compress-program --to-command --checkpoint-action --rsh-command -F --info-script";
-    let args = Args::parse(&words, &format!("-f --file -C --directory -T --files-from -X --exclude --transform {commands}"));
+    let args =
+        Args::parse(&words, &format!("-f --file -C --directory -T --files-from -X --exclude --transform {commands}"));
     let (archive, folder) = (args.value("-f --file").filter(|file| *file != "-"), args.value("-C --directory"));
     for command in args.values(commands) {
         walk.script_in_child(command.trim_start_matches("exec="), Vec::new(), Some(UNKNOWN));
@@ -158,7 +171,11 @@ pub(super) fn tar(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     if args.has("-c --create -r --append -u --update") {
         walk.in_folder(folder, |walk| {
             for path in args.operands() {
-                if archive.is_some() { walk.look(path) } else { drop(walk.read(path)) }
+                if archive.is_some() {
+                    walk.look(path)
+                } else {
+                    drop(walk.read(path))
+                }
                 if args.has("--remove-files") {
                     walk.change(EffectKind::Delete, path);
                 }

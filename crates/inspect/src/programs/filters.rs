@@ -10,7 +10,9 @@ use crate::text::{SOME_FILES, SOME_NAME, UNKNOWN, base_name, derived_from, is_kn
 use crate::walk::Walk;
 
 pub(super) fn echo(_: &mut Walk<'_>, call: &Call<'_>) -> String {
-    let is_option = |word: &&String| word.strip_prefix('-').is_some_and(|letters| !letters.is_empty() && letters.chars().all(|c| "neE".contains(c)));
+    let is_option = |word: &&String| {
+        word.strip_prefix('-').is_some_and(|letters| !letters.is_empty() && letters.chars().all(|c| "neE".contains(c)))
+    };
     let (options, words) = call.words.split_at(call.words.iter().take_while(is_option).count());
     let text = if options.concat().contains('e') { unescape(&words.join(" ")) } else { words.join(" ") };
     if options.concat().contains('n') { text } else { text + "\n" }
@@ -62,7 +64,9 @@ pub(super) fn path_text(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let path = args.operand(0).unwrap_or(".");
     let text = match call.name {
         "basename" if !is_known(base_name(path)) => SOME_NAME.to_owned(),
-        "basename" => base_name(path).strip_suffix(args.operand(1).unwrap_or_default()).unwrap_or(base_name(path)).to_owned(),
+        "basename" => {
+            base_name(path).strip_suffix(args.operand(1).unwrap_or_default()).unwrap_or(base_name(path)).to_owned()
+        }
         "dirname" if !is_known(path) => UNKNOWN.to_owned(),
         "dirname" => match Path::new(path).parent().and_then(Path::to_str) {
             Some("") => ".".to_owned(),
@@ -130,7 +134,8 @@ fn sed_reaches_out(script: &str) -> bool {
 pub(super) fn awk(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let args = Args::parse(call.words, "-F -v -f -i --include -e");
     let mut files = args.operands();
-    let program = if args.has("-f -e") || files.is_empty() { args.value("-e").unwrap_or(UNKNOWN) } else { files.remove(0) };
+    let program =
+        if args.has("-f -e") || files.is_empty() { args.value("-e").unwrap_or(UNKNOWN) } else { files.remove(0) };
     files.retain(|file| !file.contains('='));
     // Split at the quotes, so that the even pieces are code and the odd ones are strings.
     let plain = program.replace("\\\"", "").replace("||", "");
@@ -139,14 +144,22 @@ pub(super) fn awk(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         let code = code.trim_end();
         let statement = code.rsplit([';', '{', '}', '(']).next().unwrap_or_default();
         if code.ends_with("system(") || code.ends_with('|') {
-            walk.script_in_child(&format!("{string}{}", if string.ends_with(' ') { UNKNOWN } else { "" }), Vec::new(), Some(UNKNOWN));
+            walk.script_in_child(
+                &format!("{string}{}", if string.ends_with(' ') { UNKNOWN } else { "" }),
+                Vec::new(),
+                Some(UNKNOWN),
+            );
         } else if code.ends_with('>') && statement.contains("print") {
             walk.write(string, UNKNOWN, code.ends_with(">>"));
         }
     }
     let redirects = |statement: &str| statement.split_once("print").is_some_and(|(_, rest)| rest.contains(['>', '|']));
     let code: String = pieces.iter().step_by(2).copied().collect();
-    if !is_known(program) || code.contains("system") || code.contains("getline") || code.split([';', '}']).any(redirects) {
+    if !is_known(program)
+        || code.contains("system")
+        || code.contains("getline")
+        || code.split([';', '}']).any(redirects)
+    {
         walk.emit(EffectKind::RunUnknown, "awk", Place::Nowhere);
     }
     if args.values("-i --include").contains(&"inplace") {

@@ -31,8 +31,14 @@ struct Search<'a> {
 }
 
 pub(super) fn find(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
-    let words = call.words.iter().position(|word| !among(word, "-H -L -P --")).and_then(|at| call.words.get(at..)).unwrap_or_default();
-    let (roots, expression) = words.split_at(words.iter().take_while(|word| !word.starts_with('-') && !among(word, "( !")).count());
+    let words = call
+        .words
+        .iter()
+        .position(|word| !among(word, "-H -L -P --"))
+        .and_then(|at| call.words.get(at..))
+        .unwrap_or_default();
+    let (roots, expression) =
+        words.split_at(words.iter().take_while(|word| !word.starts_with('-') && !among(word, "( !")).count());
     let search = read_expression(walk, expression);
     let here = [".".to_owned()];
     let mut output = String::new();
@@ -50,7 +56,11 @@ pub(super) fn find(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
             output.extend([&path, "\n"]);
         }
     }
-    if search.commands.is_empty() && !expression.iter().any(|word| among(word, "-printf -ls")) { output } else { UNKNOWN.to_owned() }
+    if search.commands.is_empty() && !expression.iter().any(|word| among(word, "-printf -ls")) {
+        output
+    } else {
+        UNKNOWN.to_owned()
+    }
 }
 
 fn read_expression<'a>(walk: &mut Walk<'_>, expression: &'a [String]) -> Search<'a> {
@@ -63,13 +73,18 @@ fn read_expression<'a>(walk: &mut Walk<'_>, expression: &'a [String]) -> Search<
                 let length = words.by_ref().take_while(|word| !among(word, "; +")).count();
                 search.commands.extend(rest.get(..length));
             }
-            "-name" | "-iname" if !negated => search.names.extend(words.next().map(|name| (name.as_str(), word == "-iname"))),
+            "-name" | "-iname" if !negated => {
+                search.names.extend(words.next().map(|name| (name.as_str(), word == "-iname")))
+            }
             "-type" if !negated => search.kind = words.next().map(String::as_str),
             "-maxdepth" => search.max_depth = words.next().and_then(|depth| depth.parse().ok()),
             "-mindepth" => search.has_min_depth = words.next().is_some_and(|depth| depth != "0"),
-            "-fprint" | "-fprint0" | "-fprintf" | "-fls" => words.next().into_iter().for_each(|file| walk.write(file, UNKNOWN, false)),
+            "-fprint" | "-fprint0" | "-fprintf" | "-fls" => {
+                words.next().into_iter().for_each(|file| walk.write(file, UNKNOWN, false))
+            }
             "-o" | "-or" | "," => {
-                let joins_names = among(previous, "-name -iname") && words.as_slice().first().is_some_and(|next| among(next, "-name -iname"));
+                let joins_names = among(previous, "-name -iname")
+                    && words.as_slice().first().is_some_and(|next| among(next, "-name -iname"));
                 search.tangled |= !joins_names;
             }
             "(" => search.tangled |= negated,
@@ -91,9 +106,14 @@ impl Search<'_> {
             let whole = walk.resolve(root, true).iter().all(|real| walk.place(real) != aforge_core::Place::Repository);
             return if whole || !(self.has_min_depth || self.kind.is_some()) { vec![root.to_owned()] } else { some };
         }
-        let followable = walk.scope.is_local() && !self.tangled && !self.names.is_empty() && self.names.iter().all(|(name, _)| is_known(name));
+        let followable = walk.scope.is_local()
+            && !self.tangled
+            && !self.names.is_empty()
+            && self.names.iter().all(|(name, _)| is_known(name));
         match walk.resolve(root, true).as_slice() {
-            [real] if followable && walk.place(real).is_in_project() && is_known(real) => self.try_in(walk, Path::new(real)).unwrap_or(some),
+            [real] if followable && walk.place(real).is_in_project() && is_known(real) => {
+                self.try_in(walk, Path::new(real)).unwrap_or(some)
+            }
             _ => some,
         }
     }
@@ -109,7 +129,8 @@ impl Search<'_> {
                     picked.push(path.to_string_lossy().into_owned());
                 } else if is_folder && project.is_regenerable(&path) {
                     picked.push(format!("{}/{UNKNOWN}", path.display()));
-                } else if is_folder && self.max_depth.is_none_or(|most| depth < most) && !path.ends_with(".git/objects") {
+                } else if is_folder && self.max_depth.is_none_or(|most| depth < most) && !path.ends_with(".git/objects")
+                {
                     waiting.push((path, depth + 1));
                 }
                 if visited > MOST_VISITED || picked.len() > MOST_PICKED {

@@ -32,18 +32,29 @@ pub(super) struct Git<'a> {
 pub(super) fn git(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let global = Args::parse_leading(call.words, "-C -c --git-dir --work-tree --namespace --config-env");
     let Some((command, words)) = global.words_from(0).split_first() else { return UNKNOWN.to_owned() };
-    let settings: Vec<(&str, &str)> = global.values("-c").iter().map(|setting| setting.split_once('=').unwrap_or((setting, ""))).collect();
-    let is_plain = |(key, value): &(&str, &str)| (is_harmless_git_setting(key, value) && !key.starts_with("remote.")) || among(value, "cat true false");
+    let settings: Vec<(&str, &str)> =
+        global.values("-c").iter().map(|setting| setting.split_once('=').unwrap_or((setting, ""))).collect();
+    let is_plain = |(key, value): &(&str, &str)| {
+        (is_harmless_git_setting(key, value) && !key.starts_with("remote.")) || among(value, "cat true false")
+    };
     if !settings.iter().all(is_plain) || global.has("--git-dir --exec-path --config-env") {
         walk.emit(EffectKind::RunUnknown, "a git setting", Place::Nowhere);
     }
     walk.in_folder(None, |walk| {
-        global.values("-C --work-tree").iter().filter(|folder| !folder.is_empty()).for_each(|folder| walk.enter(folder));
+        global
+            .values("-C --work-tree")
+            .iter()
+            .filter(|folder| !folder.is_empty())
+            .for_each(|folder| walk.enter(folder));
         let folder = Path::new(walk.scope.folder()).to_owned();
         let root = folder.ancestors().find(|folder| walk.scope.is_local() && folder.join(".git").exists());
         let ours = walk.site.project.as_ref().filter(|project| Some(project.root.as_path()) == root);
         let other = root.filter(|_| ours.is_none()).map(Project::at);
-        let takes_values = if among(command, "clean branch tag config remote push") { "-m -F -e --exclude -o --push-option --file --format --sort" } else { TAKE_VALUES };
+        let takes_values = if among(command, "clean branch tag config remote push") {
+            "-m -F -e --exclude -o --push-option --file --format --sort"
+        } else {
+            TAKE_VALUES
+        };
         let git = Git { args: Args::parse(words, takes_values), repository: ours.or(other.as_ref()) };
         if git.args.has("--help") {
             return UNKNOWN.to_owned();
@@ -60,7 +71,9 @@ impl Git<'_> {
         match command {
             _ if among(command, READS) => return Some(self.read(walk, command)),
             "branch" | "tag" => return Some(self.refs(walk, command)),
-            "push" | "fetch" | "pull" | "clone" | "ls-remote" | "submodule" | "remote" | "lfs" => self.remote_command(walk, command),
+            "push" | "fetch" | "pull" | "clone" | "ls-remote" | "submodule" | "remote" | "lfs" => {
+                self.remote_command(walk, command)
+            }
             "config" => self.config(walk),
             "checkout" | "switch" | "restore" => self.checkout(walk, command),
             "clean" => self.clean(walk),
@@ -69,11 +82,21 @@ impl Git<'_> {
                 self.edit(walk);
                 args.operands().iter().for_each(|path| walk.change(EffectKind::Delete, path));
             }
-            "reset" if args.has_or_abbreviates("--hard") => self.destroy(walk, "discards every uncommitted change", STASH_FIRST),
-            "read-tree" | "checkout-index" if args.has("--reset -f --force") => self.destroy(walk, "discards uncommitted changes", STASH_FIRST),
-            "stash" if among(first, "drop clear") => self.destroy(walk, "throws away stashed work", "keep it on a branch with `git stash branch`"),
-            "reflog" if among(first, "expire delete drop") && !args.has("-n --dry-run") => self.destroy(walk, "erases the way back to lost commits", ""),
-            "gc" if args.values("--prune").iter().any(|age| among(age, "now all")) => self.destroy(walk, "erases lost commits for good", "leave out `--prune`"),
+            "reset" if args.has_or_abbreviates("--hard") => {
+                self.destroy(walk, "discards every uncommitted change", STASH_FIRST)
+            }
+            "read-tree" | "checkout-index" if args.has("--reset -f --force") => {
+                self.destroy(walk, "discards uncommitted changes", STASH_FIRST)
+            }
+            "stash" if among(first, "drop clear") => {
+                self.destroy(walk, "throws away stashed work", "keep it on a branch with `git stash branch`")
+            }
+            "reflog" if among(first, "expire delete drop") && !args.has("-n --dry-run") => {
+                self.destroy(walk, "erases the way back to lost commits", "")
+            }
+            "gc" if args.values("--prune").iter().any(|age| among(age, "now all")) => {
+                self.destroy(walk, "erases lost commits for good", "leave out `--prune`")
+            }
             "prune" if !args.has("-n --dry-run") => self.destroy(walk, "erases lost commits for good", "use `git gc`"),
             "update-ref" if args.has("-d") => self.destroy(walk, "deletes a ref", ""),
             "filter-branch" | "filter-repo" => {
@@ -85,7 +108,9 @@ impl Git<'_> {
             "worktree" => self.worktree(walk, first),
             "init" if !first.is_empty() => walk.change(EffectKind::Edit, first),
             "credential" => drop(walk.emit(EffectKind::ReadSecret, "git's stored credentials", Place::Nowhere)),
-            _ if among(command, EDITS) || among(command, "rm reset stash gc update-ref") => self.ordinary_edit(walk, command),
+            _ if among(command, EDITS) || among(command, "rm reset stash gc update-ref") => {
+                self.ordinary_edit(walk, command)
+            }
             _ => return None,
         }
         Some(UNKNOWN.to_owned())
@@ -100,7 +125,9 @@ impl Git<'_> {
             walk.read_all(self.args.operands(), None);
         }
         match (command, self.repository) {
-            ("rev-parse", Some(repository)) if self.args.has("--show-toplevel") => format!("{}\n", repository.root.display()),
+            ("rev-parse", Some(repository)) if self.args.has("--show-toplevel") => {
+                format!("{}\n", repository.root.display())
+            }
             ("rev-parse" | "describe" | "merge-base" | "rev-list" | "for-each-ref", _) => format!("{SOME_NAME}\n"),
             _ if command == "ls-files" || self.args.has("--name-only -l") => SOME_FILES.to_owned(),
             _ => UNKNOWN.to_owned(),
@@ -112,7 +139,11 @@ impl Git<'_> {
         if among(command, "commit merge rebase am cherry-pick revert") {
             self.run_hooks(walk);
         }
-        self.args.values("-o --output --output-directory").iter().filter(|_| command != "commit").for_each(|path| walk.change(EffectKind::Edit, path));
+        self.args
+            .values("-o --output --output-directory")
+            .iter()
+            .filter(|_| command != "commit")
+            .for_each(|path| walk.change(EffectKind::Edit, path));
         for source in self.args.values("-x --exec").into_iter().filter(|_| command == "rebase") {
             walk.script_in_child(source, Vec::new(), None);
         }
@@ -124,8 +155,15 @@ impl Git<'_> {
     /// A repository's hooks usually run its tests or linters, which are code that aforge does not see into.
     pub(super) fn run_hooks(&self, walk: &mut Walk<'_>) {
         let folder = self.repository.and_then(Project::hooks_folder).filter(|_| !self.args.has("--no-verify"));
-        let mut hooks = folder.and_then(|folder| std::fs::read_dir(folder).ok()).into_iter().flatten().flatten().map(|hook| hook.path());
-        if hooks.any(|hook| hook.extension().is_none() && hook.metadata().is_ok_and(|file| file.permissions().mode() & 0o111 != 0)) {
+        let mut hooks = folder
+            .and_then(|folder| std::fs::read_dir(folder).ok())
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|hook| hook.path());
+        if hooks.any(|hook| {
+            hook.extension().is_none() && hook.metadata().is_ok_and(|file| file.permissions().mode() & 0o111 != 0)
+        }) {
             walk.emit(EffectKind::RunCode, "the repository's hooks", Place::Nowhere);
         }
     }
@@ -149,9 +187,14 @@ impl Git<'_> {
         let args = &self.args;
         let forces = args.has("-D -M -C") || args.has_or_abbreviates("-f --force");
         if command == "branch" && forces {
-            self.destroy(walk, "drops a branch even if its commits are merged nowhere", "use `git branch -d`, which refuses to lose commits");
+            self.destroy(
+                walk,
+                "drops a branch even if its commits are merged nowhere",
+                "use `git branch -d`, which refuses to lose commits",
+            );
         } else if args.has("--unset-upstream --edit-description --set-upstream-to")
-            || (args.operand(0).is_some() && !args.has("-l --list --contains --no-contains --merged --no-merged --points-at"))
+            || (args.operand(0).is_some()
+                && !args.has("-l --list --contains --no-contains --merged --no-merged --points-at"))
         {
             self.edit(walk);
         }
@@ -169,16 +212,26 @@ impl Git<'_> {
             return;
         }
         let operands = args.operands();
-        let may_be_revision = |word: &&&str| command == "checkout" && !args.follows_double_dash(0) && !walk.exists(word) && !word.starts_with("./") && !word.contains('*');
+        let may_be_revision = |word: &&&str| {
+            command == "checkout"
+                && !args.follows_double_dash(0)
+                && !walk.exists(word)
+                && !word.starts_with("./")
+                && !word.contains('*')
+        };
         let revision = operands.first().filter(may_be_revision);
         let from_index = revision.is_none() && !args.has("-s --source -S --staged");
         for path in operands.iter().skip(usize::from(revision.is_some())) {
             let is_pattern = path.contains(['*', '?', ':']) || !is_known(path);
             for real in walk.resolve(if is_pattern { "." } else { path }, false) {
-                if !from_index || self.repository.is_none_or(|repository| repository.has_unstaged_edits(Path::new(&real))) {
-                    walk.explaining("discards the uncommitted changes there", STASH_FIRST, |walk| match walk.is_folder(&real) {
-                        true => walk.change_within(EffectKind::Overwrite, &real),
-                        false => walk.change_real(EffectKind::Overwrite, &real),
+                if !from_index
+                    || self.repository.is_none_or(|repository| repository.has_unstaged_edits(Path::new(&real)))
+                {
+                    walk.explaining("discards the uncommitted changes there", STASH_FIRST, |walk| {
+                        match walk.is_folder(&real) {
+                            true => walk.change_within(EffectKind::Overwrite, &real),
+                            false => walk.change_real(EffectKind::Overwrite, &real),
+                        }
                     });
                 }
             }
@@ -192,12 +245,14 @@ impl Git<'_> {
         }
         let paths = Some(args.operands()).filter(|paths| !paths.is_empty()).unwrap_or_else(|| vec!["."]);
         for real in paths.iter().flat_map(|path| walk.resolve(path, false)).collect::<Vec<_>>() {
-            walk.explaining("deletes untracked files, which git cannot bring back", "list them first with `git clean -n`", |walk| {
-                match walk.is_folder(&real) && walk.place(&real) != Place::Regenerable {
+            walk.explaining(
+                "deletes untracked files, which git cannot bring back",
+                "list them first with `git clean -n`",
+                |walk| match walk.is_folder(&real) && walk.place(&real) != Place::Regenerable {
                     true => walk.change_within(EffectKind::Delete, &real),
                     false => walk.change_real(EffectKind::Delete, &real),
-                }
-            });
+                },
+            );
         }
     }
 
@@ -217,14 +272,17 @@ impl Git<'_> {
         operands.drain(..usize::from(verb.is_some()));
         let removes = verb == Some("unset") || args.has("--unset --unset-all --remove-section");
         let edits = verb == Some("edit") || args.has("--edit -e --rename-section");
-        let sets = operands.len() > 1 && verb != Some("get") && !args.flag_names().any(|flag| flag.starts_with("--get"));
+        let sets =
+            operands.len() > 1 && verb != Some("get") && !args.flag_names().any(|flag| flag.starts_with("--get"));
         let is_harmless = removes || matches!(operands.as_slice(), [key, value] if is_harmless_git_setting(key, value));
         match (args.value("--file"), self.repository.and_then(|repository| repository.git.as_ref())) {
             _ if !(removes || edits || sets) => {}
             (Some(file), _) => walk.change(EffectKind::Edit, file),
             _ if args.has("--global") => walk.change(EffectKind::Edit, &format!("{}/.gitconfig", walk.home())),
             _ if args.has("--system") => walk.change(EffectKind::Edit, "/etc/gitconfig"),
-            (_, Some(git)) if !is_harmless || edits => walk.change(EffectKind::Edit, &git.common.join("config").to_string_lossy()),
+            (_, Some(git)) if !is_harmless || edits => {
+                walk.change(EffectKind::Edit, &git.common.join("config").to_string_lossy())
+            }
             _ => self.edit(walk),
         }
     }
@@ -232,20 +290,39 @@ impl Git<'_> {
     pub(super) fn setting(&self, walk: &Walk<'_>, key: &str) -> Option<String> {
         let own = self.repository.and_then(|repository| repository.config().get(key)).map(str::to_owned);
         let files = [".gitconfig", ".config/git/config"].into_iter().filter(|_| walk.scope.is_local());
-        own.or_else(|| files.into_iter().find_map(|file| GitConfig::read(&walk.site.home.join(file)).get(key).map(str::to_owned)))
+        own.or_else(|| {
+            files.into_iter().find_map(|file| GitConfig::read(&walk.site.home.join(file)).get(key).map(str::to_owned))
+        })
     }
 
-    fn alias(&self, walk: &mut Walk<'_>, command: &str, settings: &[(&str, &str)], words: &[String], call: &Call<'_>) -> String {
+    fn alias(
+        &self,
+        walk: &mut Walk<'_>,
+        command: &str,
+        settings: &[(&str, &str)],
+        words: &[String],
+        call: &Call<'_>,
+    ) -> String {
         let key = format!("alias.{}", command.to_ascii_lowercase());
-        let given = settings.iter().rev().find(|(name, _)| name.eq_ignore_ascii_case(&key)).map(|(_, meaning)| (*meaning).to_owned());
+        let given = settings
+            .iter()
+            .rev()
+            .find(|(name, _)| name.eq_ignore_ascii_case(&key))
+            .map(|(_, meaning)| (*meaning).to_owned());
         let Some(meaning) = given.or_else(|| self.setting(walk, &key)) else {
             if !is_known(command) {
                 walk.unseen_code(command);
             }
-            return walk.unknown_program(&Call { name: "git", words: &[&[command.to_owned()], words].concat(), input: call.input });
+            return walk.unknown_program(&Call {
+                name: "git",
+                words: &[&[command.to_owned()], words].concat(),
+                input: call.input,
+            });
         };
         let source = meaning.strip_prefix('!').map_or_else(|| format!("git {meaning}"), str::to_owned);
         let root = self.repository.filter(|_| meaning.starts_with('!')).and_then(|repository| repository.root.to_str());
-        walk.in_folder(root, |walk| walk.script_in_child(&format!("{source} \"$@\""), [&["git".to_owned()], words].concat(), call.input))
+        walk.in_folder(root, |walk| {
+            walk.script_in_child(&format!("{source} \"$@\""), [&["git".to_owned()], words].concat(), call.input)
+        })
     }
 }

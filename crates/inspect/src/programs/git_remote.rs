@@ -14,7 +14,9 @@ impl Git<'_> {
     pub(super) fn remote_command(&self, walk: &mut Walk<'_>, command: &str) {
         let args = &self.args;
         let first = args.operand(0);
-        if args.has("--upload-pack --receive-pack --exec --template --config") || (command == "clone" && args.has("-u -c")) {
+        if args.has("--upload-pack --receive-pack --exec --template --config")
+            || (command == "clone" && args.has("-u -c"))
+        {
             walk.emit(EffectKind::RunUnknown, "a git helper", Place::Nowhere);
         }
         match (command, first.unwrap_or_default()) {
@@ -26,11 +28,18 @@ impl Git<'_> {
                 walk.change(EffectKind::Edit, folder);
                 return walk.resolve(folder, true).into_iter().for_each(|real| walk.remember(real, Made::Folder));
             }
-            ("remote" | "submodule" | "lfs", "" | "get-url" | "status" | "summary" | "ls-files" | "env" | "version") => return,
+            (
+                "remote" | "submodule" | "lfs",
+                "" | "get-url" | "status" | "summary" | "ls-files" | "env" | "version",
+            ) => return,
             ("submodule", "foreach") => drop(walk.script_in_child(&args.words_from(1).join(" "), Vec::new(), None)),
             ("submodule", "add") => self.reach(walk, EffectKind::Fetch, args.operand(1).unwrap_or_default()),
-            ("remote", "show" | "update" | "prune") => self.reach(walk, EffectKind::Fetch, &self.address(walk, args.operand(1))),
-            ("submodule", "update") | ("lfs", "pull" | "fetch") => self.reach(walk, EffectKind::Fetch, &self.address(walk, None)),
+            ("remote", "show" | "update" | "prune") => {
+                self.reach(walk, EffectKind::Fetch, &self.address(walk, args.operand(1)))
+            }
+            ("submodule", "update") | ("lfs", "pull" | "fetch") => {
+                self.reach(walk, EffectKind::Fetch, &self.address(walk, None))
+            }
             ("lfs", "push") => self.reach(walk, EffectKind::Push, &self.address(walk, args.operand(1))),
             ("fetch" | "pull", _) => self.reach(walk, EffectKind::Fetch, &self.address(walk, first)),
             _ => {}
@@ -51,26 +60,38 @@ impl Git<'_> {
         let (kind, detail, instead) = if args.has("-n --dry-run") {
             (EffectKind::Fetch, "", "")
         } else if args.has_or_abbreviates("-f --force --force-with-lease --mirror") || marked('+') {
-            (EffectKind::Destroy, "force-pushes, which can erase commits that only the remote has", "push to a new branch")
+            (
+                EffectKind::Destroy,
+                "force-pushes, which can erase commits that only the remote has",
+                "push to a new branch",
+            )
         } else if args.has_or_abbreviates("-d --delete --prune") || marked(':') {
             (EffectKind::Destroy, "deletes a branch or a tag on the remote", "")
         } else if remote.is_some_and(|remote| remote == address && remote.contains([':', '/'])) {
-            (EffectKind::Send, "pushes the project to an address that is not one of its remotes", "push to a named remote")
+            (
+                EffectKind::Send,
+                "pushes the project to an address that is not one of its remotes",
+                "push to a named remote",
+            )
         } else {
             (EffectKind::Push, "", "")
         };
         let start = walk.effects.len();
         walk.explaining(detail, instead, |walk| self.reach(walk, kind, &address));
         let current = self.repository.and_then(Project::branch).unwrap_or_else(|| UNKNOWN.to_owned());
-        let named = refs.iter().map(|name| name.rsplit(':').next().unwrap_or(name).trim_start_matches('+').trim_start_matches("refs/heads/"));
-        let mut branches: Vec<String> = named.map(|name| if among(name, "HEAD @") { current.clone() } else { name.to_owned() }).collect();
+        let named = refs.iter().map(|name| {
+            name.rsplit(':').next().unwrap_or(name).trim_start_matches('+').trim_start_matches("refs/heads/")
+        });
+        let mut branches: Vec<String> =
+            named.map(|name| if among(name, "HEAD @") { current.clone() } else { name.to_owned() }).collect();
         if args.has("--all --branches --mirror") {
             branches.push(UNKNOWN.to_owned());
         } else if branches.is_empty() && !args.has("--tags") {
             branches.push(current);
         }
         if let Some(effect) = walk.effects.iter_mut().skip(start).find(|effect| effect.kind == kind) {
-            effect.branches = branches.iter().map(|name| if is_known(name) { name.clone() } else { "*".to_owned() }).collect();
+            effect.branches =
+                branches.iter().map(|name| if is_known(name) { name.clone() } else { "*".to_owned() }).collect();
         }
         self.edit(walk);
         self.run_hooks(walk);
@@ -89,7 +110,8 @@ impl Git<'_> {
             let root = self.repository.and_then(|repository| repository.root.to_str());
             for real in walk.in_folder(root, |walk| walk.resolve(path, true)) {
                 // A push gets the right to write there, so it must really be a repository.
-                let is_repository = [".", ".git"].iter().any(|inner| Path::new(&real).join(inner).join("objects").is_dir());
+                let is_repository =
+                    [".", ".git"].iter().any(|inner| Path::new(&real).join(inner).join("objects").is_dir());
                 match kind {
                     EffectKind::Fetch => walk.look(&real),
                     _ if is_repository => drop(walk.emit(kind, &real, Place::Outside)),

@@ -20,12 +20,14 @@ pub(super) fn python(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     if args.has("-V") {
         return UNKNOWN.to_owned();
     }
-    let operands = if args.has("-c") { rest } else { call.words.get(own.len() - args.words_from(0).len()..).unwrap_or_default() };
+    let operands =
+        if args.has("-c") { rest } else { call.words.get(own.len() - args.words_from(0).len()..).unwrap_or_default() };
     interpret(walk, call, Some(Language::Python), &args, args.value("-c"), operands)
 }
 
 pub(super) fn node(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
-    let args = Args::parse_leading(call.words, "-e --eval -p --print -pe -r --require --import --input-type --env-file --run");
+    let args =
+        Args::parse_leading(call.words, "-e --eval -p --print -pe -r --require --import --input-type --env-file --run");
     if args.has("-v -c --check") && args.value("-e --eval -p --print -pe").is_none() {
         return UNKNOWN.to_owned();
     }
@@ -50,10 +52,13 @@ pub(super) fn other(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         let quote = code.chars().find(|c| "\"'`".contains(*c)).unwrap_or('"');
         let pieces: Vec<&str> = code.split(quote).collect();
         for (before, string) in pieces.iter().step_by(2).zip(pieces.iter().skip(1).step_by(2)) {
-            let function = before.trim_end_matches(['(', ' ']).rsplit(|c: char| !c.is_ascii_alphanumeric() && c != '_').next();
+            let function =
+                before.trim_end_matches(['(', ' ']).rsplit(|c: char| !c.is_ascii_alphanumeric() && c != '_').next();
             match function.unwrap_or_default() {
                 "system" | "exec" | "shell_exec" | "execute" => drop(walk.script_in_child(string, Vec::new(), None)),
-                "unlink" | "rmtree" | "remove_tree" | "rm_rf" | "rm_r" | "rm" | "delete" => walk.change(EffectKind::Delete, string),
+                "unlink" | "rmtree" | "remove_tree" | "rm_rf" | "rm_r" | "rm" | "delete" => {
+                    walk.change(EffectKind::Delete, string)
+                }
                 _ if quote == '`' => drop(walk.script_in_child(string, Vec::new(), None)),
                 _ => {}
             }
@@ -68,7 +73,14 @@ pub(super) fn other(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     interpret(walk, call, None, &args, inline.as_deref(), args.words_from(0))
 }
 
-fn interpret(walk: &mut Walk<'_>, call: &Call<'_>, language: Option<Language>, args: &Args<'_>, inline: Option<&str>, operands: &[String]) -> String {
+fn interpret(
+    walk: &mut Walk<'_>,
+    call: &Call<'_>,
+    language: Option<Language>,
+    args: &Args<'_>,
+    inline: Option<&str>,
+    operands: &[String],
+) -> String {
     if args.asks_for_help() {
         return UNKNOWN.to_owned();
     }
@@ -104,11 +116,15 @@ fn interpret(walk: &mut Walk<'_>, call: &Call<'_>, language: Option<Language>, a
 pub(super) fn sqlite(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let args = Args::parse(call.words, "-cmd -c -init -separator -nullvalue -newline");
     let database = Database::File(args.operand(0).filter(|path| !path.is_empty()).unwrap_or(":memory:").to_owned());
-    let mut sources: Vec<String> = args.values("-cmd -c").into_iter().chain(args.operands().into_iter().skip(1)).map(str::to_owned).collect();
+    let mut sources: Vec<String> =
+        args.values("-cmd -c").into_iter().chain(args.operands().into_iter().skip(1)).map(str::to_owned).collect();
     sources.extend(call.input.map(str::to_owned));
     sources.extend(args.values("-init").iter().map(|path| walk.text_of(path)));
     // Even a query may have to make the database's journal.
-    args.operand(0).into_iter().filter(|path| is_known(path) && *path != ":memory:").for_each(|path| walk.open_database(path));
+    args.operand(0)
+        .into_iter()
+        .filter(|path| is_known(path) && *path != ":memory:")
+        .for_each(|path| walk.open_database(path));
     sources.iter().for_each(|source| walk.sql(source, &database));
     UNKNOWN.to_owned()
 }

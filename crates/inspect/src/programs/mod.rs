@@ -90,7 +90,8 @@ fn family(name: &str) -> &str {
 /// The words that a policy is matched against. A program that the command itself could have written keeps its path,
 /// so that allowing `kubectl` does not allow `./kubectl`.
 fn kept_words(path: &str, words: &[String]) -> Vec<String> {
-    let is_system = path.rsplit_once('/').is_some_and(|(folder, _)| among(folder, "/bin /usr/bin /usr/local/bin /sbin /usr/sbin"));
+    let is_system =
+        path.rsplit_once('/').is_some_and(|(folder, _)| among(folder, "/bin /usr/bin /usr/local/bin /sbin /usr/sbin"));
     let program = if is_system { base_name(path) } else { path };
     let kept = [program].into_iter().chain(words.iter().take(MOST_WORDS_KEPT).map(String::as_str));
     let cut_off = (words.len() > MOST_WORDS_KEPT).then_some(UNKNOWN);
@@ -117,7 +118,16 @@ impl Walk<'_> {
         self.emit(EffectKind::Invoke, invoked, Place::Nowhere);
         let start = self.effects.len();
         let output = self.deeper(|walk| walk.dispatch(path, &call));
-        let is_lent_something = |kind| matches!(kind, EffectKind::UseCredential | EffectKind::UseSocket | EffectKind::UseVariable | EffectKind::Fetch | EffectKind::Push);
+        let is_lent_something = |kind| {
+            matches!(
+                kind,
+                EffectKind::UseCredential
+                    | EffectKind::UseSocket
+                    | EffectKind::UseVariable
+                    | EffectKind::Fetch
+                    | EffectKind::Push
+            )
+        };
         if self.effects.iter().skip(start).any(|effect| is_lent_something(effect.kind)) && self.may_be_impostor(path) {
             self.emit(EffectKind::RunCode, path, Place::Nowhere);
         }
@@ -168,10 +178,17 @@ impl Walk<'_> {
     }
 
     /// Reads each file, or the standard input if there is none. `None` if neither is there.
-    pub(crate) fn read_all<'p>(&mut self, paths: impl IntoIterator<Item = &'p str>, input: Input<'_>) -> Option<String> {
-        let texts: Vec<String> = (paths.into_iter())
-            .map(|path| if path == "-" { input.map_or_else(|| derived_from(None), str::to_owned) } else { self.read(path) })
-            .collect();
+    pub(crate) fn read_all<'p>(
+        &mut self,
+        paths: impl IntoIterator<Item = &'p str>,
+        input: Input<'_>,
+    ) -> Option<String> {
+        let texts: Vec<String> =
+            (paths.into_iter())
+                .map(|path| {
+                    if path == "-" { input.map_or_else(|| derived_from(None), str::to_owned) } else { self.read(path) }
+                })
+                .collect();
         if texts.is_empty() { input.map(str::to_owned) } else { Some(texts.concat()) }
     }
 

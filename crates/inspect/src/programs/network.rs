@@ -8,7 +8,8 @@ use crate::shell::{Realm, Scope};
 use crate::text::{DOWNLOADED, UNKNOWN, among, base_name, is_known};
 use crate::walk::Walk;
 
-const CURL_BODIES: &str = "-d --data --data-raw --data-binary --data-ascii --data-urlencode --json -F --form --form-string";
+const CURL_BODIES: &str =
+    "-d --data --data-raw --data-binary --data-ascii --data-urlencode --json -F --form --form-string";
 const CURL_OTHER_VALUES: &str = "-X --request -H --header -o --output -T --upload-file -u --user -A --user-agent -e
     --referer -b --cookie -c --cookie-jar -m --max-time --connect-timeout --retry --retry-delay -w --write-out -x --proxy
     -K --config -D --dump-header --url --resolve --cacert -E --cert --key -r --range -C --continue-at --limit-rate
@@ -17,7 +18,8 @@ const SSH_VALUES: &str = "-B -b -c -D -E -e -F -I -i -J -L -l -m -O -o -p -Q -R 
 
 /// The `host` or `host:port` in a URL, in `user@host:path`, or standing alone.
 fn host_of(address: &str) -> &str {
-    let authority = address.split_once("://").map_or(address, |(_, rest)| rest).split(['/', '?', '#']).next().unwrap_or_default();
+    let authority =
+        address.split_once("://").map_or(address, |(_, rest)| rest).split(['/', '?', '#']).next().unwrap_or_default();
     let host = authority.rsplit('@').next().unwrap_or_default();
     match host.rsplit_once(':') {
         Some((name, port)) if port.parse::<u16>().is_err() && !host.ends_with(']') => name,
@@ -29,10 +31,13 @@ impl Walk<'_> {
     pub(crate) fn contact(&mut self, kind: EffectKind, address: &str) {
         let host = host_of(address).to_ascii_lowercase();
         let name = host.rsplit_once(':').filter(|_| !host.ends_with(']')).map_or(host.as_str(), |(name, _)| name);
-        let is_here = among(name, "localhost [::1] 0.0.0.0") || name.parse::<std::net::Ipv4Addr>().is_ok_and(|ip| ip.is_loopback());
+        let is_here = among(name, "localhost [::1] 0.0.0.0")
+            || name.parse::<std::net::Ipv4Addr>().is_ok_and(|ip| ip.is_loopback());
         let place = match &self.scope.realm {
             Realm::Local if !is_known(name) => Place::Unknown,
-            Realm::Local if is_here || host.is_empty() || among(name, "docker podman nerdctl docker-compose") => Place::Service,
+            Realm::Local if is_here || host.is_empty() || among(name, "docker podman nerdctl docker-compose") => {
+                Place::Service
+            }
             _ => Place::Remote,
         };
         // Whatever answers at this address hands out the machine's cloud credentials.
@@ -51,9 +56,11 @@ impl Walk<'_> {
         let output = self.within(Scope::in_folder(Realm::Remote(host_of(address).into()), "/home/~"), run);
         for effect in self.effects.iter_mut().skip(start) {
             if effect.kind == EffectKind::RunCode && is_local_container {
-                (effect.kind, effect.target, effect.place) = (EffectKind::Push, host_of(address).to_owned(), Place::Service);
+                (effect.kind, effect.target, effect.place) =
+                    (EffectKind::Push, host_of(address).to_owned(), Place::Service);
             } else if effect.kind.is_opaque() && effect.kind != EffectKind::Unparsed {
-                (effect.kind, effect.target, effect.place) = (EffectKind::Change, host_of(address).to_owned(), Place::Remote);
+                (effect.kind, effect.target, effect.place) =
+                    (EffectKind::Change, host_of(address).to_owned(), Place::Remote);
                 effect.detail = Some("runs code there that aforge can neither see into nor contain".to_owned());
             } else if matches!(effect.kind, EffectKind::Administer | EffectKind::Observe) {
                 effect.place = Place::Remote;
@@ -89,12 +96,15 @@ pub(super) fn curl(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let args = Args::parse(call.words, &format!("{CURL_BODIES} {CURL_OTHER_VALUES}"));
     let (bodies, mut files) = (args.values(CURL_BODIES), args.values("-T --upload-file"));
     let named_files = bodies.iter().copied().chain(args.values("-H --header"));
-    files.extend(named_files.filter_map(|body| body.strip_prefix('@').or_else(|| Some(body.split_once("=@").or(body.split_once("=<"))?.1))));
+    files.extend(named_files.filter_map(|body| {
+        body.strip_prefix('@').or_else(|| Some(body.split_once("=@").or(body.split_once("=<"))?.1))
+    }));
     walk.read_all(files.iter().filter_map(|file| file.split(';').next()), None);
     if args.has("-K --config --unix-socket") {
         walk.emit(EffectKind::RunUnknown, "curl", Place::Nowhere);
     }
-    let method = args.value("-X --request").unwrap_or(if bodies.is_empty() || args.has("-G --get") { "GET" } else { "POST" });
+    let method =
+        args.value("-X --request").unwrap_or(if bodies.is_empty() || args.has("-G --get") { "GET" } else { "POST" });
     let uploads = !files.is_empty() || bodies.iter().any(|body| !is_known(body));
     let urls = [args.operands(), args.values("--url")].concat();
     urls.iter().filter(|_| !args.asks_for_help()).for_each(|url| walk.request(url, method, uploads));
@@ -102,8 +112,13 @@ pub(super) fn curl(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let mut outputs = args.values("-o --output");
     outputs.extend(urls.iter().filter(|_| args.has("-O --remote-name --remote-name-all")).map(|url| base_name(url)));
     outputs.retain(|path| *path != "-");
-    walk.in_folder(args.value("--output-dir"), |walk| outputs.iter().for_each(|path| walk.write(path, DOWNLOADED, false)));
-    args.values("-c --cookie-jar -D --dump-header").iter().filter(|path| **path != "-").for_each(|path| walk.write(path, UNKNOWN, true));
+    walk.in_folder(args.value("--output-dir"), |walk| {
+        outputs.iter().for_each(|path| walk.write(path, DOWNLOADED, false))
+    });
+    args.values("-c --cookie-jar -D --dump-header")
+        .iter()
+        .filter(|path| **path != "-")
+        .for_each(|path| walk.write(path, UNKNOWN, true));
     if outputs.is_empty() { DOWNLOADED } else { UNKNOWN }.to_owned()
 }
 
@@ -120,7 +135,11 @@ pub(super) fn wget(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
             Some("-") => {}
             Some(path) => walk.write(path, DOWNLOADED, false),
             // Left to itself, wget picks a new name if this one is taken.
-            None => walk.write(&format!("{}/{}", args.value("-P --directory-prefix").unwrap_or("."), base_name(url)), DOWNLOADED, true),
+            None => walk.write(
+                &format!("{}/{}", args.value("-P --directory-prefix").unwrap_or("."), base_name(url)),
+                DOWNLOADED,
+                true,
+            ),
         }
     }
     DOWNLOADED.to_owned()
@@ -131,7 +150,9 @@ pub(super) fn ssh(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let Some(host) = args.operand(0).filter(|_| !args.has("-G -V")) else { return UNKNOWN.to_owned() };
     ssh_options(walk, &args);
     if args.has("-L -R -D -W -w") {
-        walk.explaining("opens a tunnel that anything could be sent through", "", |walk| walk.contact(EffectKind::Send, host));
+        walk.explaining("opens a tunnel that anything could be sent through", "", |walk| {
+            walk.contact(EffectKind::Send, host)
+        });
     }
     let command = args.words_from(1).join(" ");
     if !command.is_empty() && call.input.is_some_and(|input| !is_known(input)) {
@@ -148,7 +169,9 @@ pub(super) fn ssh(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
 /// Some options run a local command, which would then hold the keys.
 fn ssh_options(walk: &mut Walk<'_>, args: &Args<'_>) {
     walk.use_ssh();
-    let runs_code = |option: &&str| ["command", "provider", "include"].iter().any(|word| option.to_ascii_lowercase().contains(word));
+    let runs_code = |option: &&str| {
+        ["command", "provider", "include"].iter().any(|word| option.to_ascii_lowercase().contains(word))
+    };
     if args.values("-o").iter().any(runs_code) || args.value("-F -S -I").is_some() {
         walk.emit(EffectKind::RunUnknown, "an ssh option", Place::Nowhere);
     }
@@ -156,15 +179,22 @@ fn ssh_options(walk: &mut Walk<'_>, args: &Args<'_>) {
 
 /// `rsync` and `scp`.
 pub(super) fn copy(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
-    let rsync_values = "-e --rsh --exclude --include --exclude-from --files-from -f --filter --rsync-path --chmod --bwlimit";
+    let rsync_values =
+        "-e --rsh --exclude --include --exclude-from --files-from -f --filter --rsync-path --chmod --bwlimit";
     let args = Args::parse(call.words, if call.name == "scp" { "-c -F -i -J -l -o -P -S" } else { rsync_values });
-    let remote = |path: &'_ str| path.split_once(':').filter(|(host, _)| !host.contains('/')).map(|(host, path)| (host.to_owned(), path.to_owned()));
+    let remote = |path: &'_ str| {
+        path.split_once(':')
+            .filter(|(host, _)| !host.contains('/'))
+            .map(|(host, path)| (host.to_owned(), path.to_owned()))
+    };
     let mut sources = args.operands();
     for (host, _) in sources.iter().filter_map(|path| remote(path)) {
         ssh_options(walk, &args);
         walk.contact(EffectKind::Fetch, &host);
     }
-    if args.values("-e --rsh").iter().any(|shell| !shell.starts_with("ssh") || shell.contains("ommand")) || args.has("--rsync-path") {
+    if args.values("-e --rsh").iter().any(|shell| !shell.starts_with("ssh") || shell.contains("ommand"))
+        || args.has("--rsync-path")
+    {
         walk.emit(EffectKind::RunUnknown, "rsync's remote shell", Place::Nowhere);
     }
     let dry = args.asks_for_help() || (call.name == "rsync" && args.has("-n --dry-run --list-only"));
@@ -174,7 +204,9 @@ pub(super) fn copy(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         if args.has("--remove-source-files") && remote(source).is_none() {
             walk.change(EffectKind::Delete, source);
         }
-        let inside = |folder: &str| if source.ends_with('/') { folder.to_owned() } else { format!("{folder}/{}", base_name(source)) };
+        let inside = |folder: &str| {
+            if source.ends_with('/') { folder.to_owned() } else { format!("{folder}/{}", base_name(source)) }
+        };
         if let Some((host, path)) = remote(destination) {
             walk.read(source);
             walk.contact(EffectKind::Send, &host);
@@ -183,8 +215,16 @@ pub(super) fn copy(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
             }
             continue;
         }
-        let target = if destination.ends_with('/') || walk.is_folder(destination) { inside(destination) } else { destination.to_owned() };
-        let made = if remote(source).is_some() { Some(crate::files::Made::Text(DOWNLOADED.to_owned())) } else { walk.copy_of(source) };
+        let target = if destination.ends_with('/') || walk.is_folder(destination) {
+            inside(destination)
+        } else {
+            destination.to_owned()
+        };
+        let made = if remote(source).is_some() {
+            Some(crate::files::Made::Text(DOWNLOADED.to_owned()))
+        } else {
+            walk.copy_of(source)
+        };
         if mirrors {
             walk.change(EffectKind::Delete, &target);
         }

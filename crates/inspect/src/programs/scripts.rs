@@ -24,7 +24,10 @@ impl Walk<'_> {
         let Some(text) = text else { return self.unknown_program(call) };
         let first_line = text.lines().next().and_then(|line| line.strip_prefix("#!")).unwrap_or("sh");
         let interpreter = first_line.split_ascii_whitespace().map(str::to_owned);
-        self.program(&interpreter.chain([path.to_owned()]).chain(call.words.iter().cloned()).collect::<Vec<_>>(), call.input)
+        self.program(
+            &interpreter.chain([path.to_owned()]).chain(call.words.iter().cloned()).collect::<Vec<_>>(),
+            call.input,
+        )
     }
 
     pub(super) fn shell_file(&mut self, path: &str, positional: &[String], input: Input<'_>) -> String {
@@ -58,7 +61,8 @@ impl Walk<'_> {
     /// A program that a package manager finds among the project's dependencies, or else downloads.
     pub(crate) fn package_program(&mut self, command: &[String], input: Input<'_>) -> String {
         let Some((package, words)) = command.split_first() else { return UNKNOWN.to_owned() };
-        let name = package.rsplit_once('@').filter(|(name, _)| !name.is_empty()).map_or(package.as_str(), |(name, _)| name);
+        let name =
+            package.rsplit_once('@').filter(|(name, _)| !name.is_empty()).map_or(package.as_str(), |(name, _)| name);
         self.emit(EffectKind::RunCode, name, Place::Nowhere);
         self.program(&[&[name.trim_start_matches('@').to_owned()], words].concat(), input)
     }
@@ -66,7 +70,10 @@ impl Walk<'_> {
     pub(crate) fn package_script(&mut self, command: &[String]) {
         self.emit(EffectKind::RunCode, "package.json", Place::Nowhere);
         let Some((name, words)) = command.split_first() else { return };
-        let folder = Path::new(self.scope.folder()).ancestors().find(|folder| folder.join("package.json").is_file()).map(Path::to_owned);
+        let folder = Path::new(self.scope.folder())
+            .ancestors()
+            .find(|folder| folder.join("package.json").is_file())
+            .map(Path::to_owned);
         let manifest = folder.as_ref().map(|folder| folder.join("package.json").to_string_lossy().into_owned());
         let text = manifest.as_ref().and_then(|manifest| self.small_file(manifest)).unwrap_or_default();
         let package: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
@@ -78,9 +85,11 @@ impl Walk<'_> {
                 false => self.guess_from_words(name, &Args::parse(words, "")),
             };
         };
-        self.emit(EffectKind::Read, manifest.unwrap_or_default(), Place::Project).contents = Some(Digest::of_bytes(text.as_bytes()));
+        self.emit(EffectKind::Read, manifest.unwrap_or_default(), Place::Project).contents =
+            Some(Digest::of_bytes(text.as_bytes()));
         let steps = [script(&format!("pre{name}")), Some(format!("{main} \"$@\"")), script(&format!("post{name}"))];
-        let positional: Vec<String> = [name].into_iter().chain(words.iter().filter(|word| *word != "--")).cloned().collect();
+        let positional: Vec<String> =
+            [name].into_iter().chain(words.iter().filter(|word| *word != "--")).cloned().collect();
         self.in_folder(folder.as_deref().and_then(Path::to_str), |walk| {
             walk.project_code(&format!("the {name} script of package.json"), |walk| {
                 steps.iter().flatten().map(|source| walk.script_in_child(source, positional.clone(), None)).collect()
@@ -108,11 +117,18 @@ pub(super) fn make(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     }
     let (settings, goals): (Vec<&str>, Vec<&str>) = args.operands().into_iter().partition(|word| word.contains('='));
     walk.in_folder(args.value("-C --directory"), |walk| {
-        let file = args.value("-f --file").or_else(|| ["GNUmakefile", "makefile", "Makefile"].into_iter().find(|name| walk.exists(name)));
-        let text = file.and_then(|file| walk.code_in(file, call.input)).unwrap_or_default().replace("\r\n", "\n").replace("\\\n", " ");
+        let file = args
+            .value("-f --file")
+            .or_else(|| ["GNUmakefile", "makefile", "Makefile"].into_iter().find(|name| walk.exists(name)));
+        let text = file
+            .and_then(|file| walk.code_in(file, call.input))
+            .unwrap_or_default()
+            .replace("\r\n", "\n")
+            .replace("\\\n", " ");
         let mut makefile = Makefile::default();
         makefile.read(&text, &settings);
-        let mut waiting: Vec<String> = goals.iter().filter(|goal| goal.parse::<u32>().is_err()).map(|&goal| goal.to_owned()).collect();
+        let mut waiting: Vec<String> =
+            goals.iter().filter(|goal| goal.parse::<u32>().is_err()).map(|&goal| goal.to_owned()).collect();
         waiting.extend(makefile.first.clone().filter(|_| waiting.is_empty()));
         for goal in waiting.iter().filter(|goal| !makefile.rules.contains_key(*goal)) {
             walk.guess_from_words(goal, &Args::parse(&[], ""));
@@ -125,7 +141,10 @@ pub(super) fn make(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
 impl<'a> Makefile<'a> {
     fn read(&mut self, text: &'a str, settings: &[&'a str]) {
         let given: BTreeMap<&str, &str> = settings.iter().filter_map(|setting| setting.split_once('=')).collect();
-        self.variables.extend([("MAKE", "make"), ("RM", "rm -f"), ("CC", "cc"), ("CXX", "c++"), ("CURDIR", ".")].map(|(name, value)| (name, value.to_owned())));
+        self.variables.extend(
+            [("MAKE", "make"), ("RM", "rm -f"), ("CC", "cc"), ("CXX", "c++"), ("CURDIR", ".")]
+                .map(|(name, value)| (name, value.to_owned())),
+        );
         self.variables.extend(given.iter().map(|(name, value)| (*name, (*value).to_owned())));
         let (mut targets, mut conditional) = (Vec::new(), 0_usize);
         for line in text.lines() {
@@ -134,25 +153,33 @@ impl<'a> Makefile<'a> {
                 continue;
             }
             let line = line.split('#').next().unwrap_or_default().trim().trim_start_matches("export ");
-            conditional = (conditional + usize::from(line.starts_with("if"))).saturating_sub(usize::from(line == "endif"));
-            let assignment = line.split_once('=').map(|(name, value)| (name.trim_end_matches([':', '?', '+', '!']).trim(), name, value.trim()));
+            conditional =
+                (conditional + usize::from(line.starts_with("if"))).saturating_sub(usize::from(line == "endif"));
+            let assignment = line
+                .split_once('=')
+                .map(|(name, value)| (name.trim_end_matches([':', '?', '+', '!']).trim(), name, value.trim()));
             match (assignment.filter(|(name, ..)| !name.contains([':', ' '])), line.split_once(':')) {
                 (Some((name, ..)), _) if given.contains_key(name) => {}
                 (Some((name, operator, value)), _) => {
-                    let earlier = self.variables.get(name).filter(|_| operator.ends_with('+')).cloned().unwrap_or_default();
+                    let earlier =
+                        self.variables.get(name).filter(|_| operator.ends_with('+')).cloned().unwrap_or_default();
                     let value = if conditional > 0 || operator.ends_with('!') { SOME_NAME } else { value };
                     self.variables.insert(name, excerpt(&format!("{earlier} {value}"), 4096));
                 }
                 (None, Some((names, rest))) => {
                     let (needs, recipe) = rest.split_once(';').unwrap_or((rest, ""));
                     targets = self.expand(names, 0).split_ascii_whitespace().take(64).map(str::to_owned).collect();
-                    let needs: Vec<String> = self.expand(needs, 0).split_ascii_whitespace().map(str::to_owned).collect();
+                    let needs: Vec<String> =
+                        self.expand(needs, 0).split_ascii_whitespace().map(str::to_owned).collect();
                     for target in &targets {
                         let rule = self.rules.entry(target.clone()).or_default();
                         rule.0.extend(needs.iter().cloned());
                         rule.1.push(recipe);
                     }
-                    self.first = self.first.take().or_else(|| targets.first().filter(|target| !target.starts_with(['.', '%'])).cloned());
+                    self.first = self
+                        .first
+                        .take()
+                        .or_else(|| targets.first().filter(|target| !target.starts_with(['.', '%'])).cloned());
                 }
                 _ => {}
             }
@@ -172,7 +199,11 @@ impl<'a> Makefile<'a> {
                         open > 0
                     };
                     let name: String = chars.by_ref().take_while(&mut is_inside).collect();
-                    match self.variables.get(name.as_str()).filter(|value| depth < MAKE_EXPANSIONS && value.matches('$').count() < 16 >> (depth / 2)) {
+                    match self
+                        .variables
+                        .get(name.as_str())
+                        .filter(|value| depth < MAKE_EXPANSIONS && value.matches('$').count() < 16 >> (depth / 2))
+                    {
                         Some(value) => expanded += &self.expand(value, depth + 1),
                         None if name == "HOME" => expanded += "$HOME",
                         None if among(&name, "DESTDIR CFLAGS CPPFLAGS CXXFLAGS LDFLAGS ARGS") => {}
@@ -188,7 +219,9 @@ impl<'a> Makefile<'a> {
     fn follow(&self, walk: &mut Walk<'_>, mut waiting: Vec<String>) -> String {
         let mut seen = BTreeSet::new();
         while let Some(target) = waiting.pop() {
-            let Some((needs, recipe)) = self.rules.get(&target).filter(|_| seen.insert(target.clone())) else { continue };
+            let Some((needs, recipe)) = self.rules.get(&target).filter(|_| seen.insert(target.clone())) else {
+                continue;
+            };
             waiting.extend(needs.iter().cloned());
             for line in recipe {
                 let source = self.expand(&line.replace("$@", &target), 0);

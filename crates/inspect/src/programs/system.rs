@@ -11,8 +11,9 @@ pub(super) fn firewall(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let line = call.words.join(" ").to_ascii_lowercase();
     let words: Vec<&str> = line.split([' ', '=', '/', ',', '{', '}', ';']).collect();
     let says = |list: &str| words.iter().any(|word| among(word, list));
-    let looks = says("status show list --list --list-rules --state --list-all --list-ports --list-services --help --dry-run --version")
-        || Args::parse(call.words, "").has("-L -S");
+    let looks = says(
+        "status show list --list --list-rules --state --list-all --list-ports --list-services --help --dry-run --version",
+    ) || Args::parse(call.words, "").has("-L -S");
     if looks {
         walk.emit(EffectKind::Observe, call.name, Place::Nowhere);
         return UNKNOWN.to_owned();
@@ -20,7 +21,8 @@ pub(super) fn firewall(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let removes = says("delete --delete --remove-service --remove-port") || call.words.iter().any(|word| word == "-D");
     let (blocks, permits) = (says("drop reject deny"), says("accept allow --remove-service --remove-port"));
     let names_ssh = says("22 ssh openssh");
-    let narrowed = says("-s --source from saddr --dport dport port -p -m") && !call.words.iter().any(|word| word == "-P");
+    let narrowed =
+        says("-s --source from saddr --dport dport port -p -m") && !call.words.iter().any(|word| word == "-P");
     let shuts_all = call.name != "ufw" && blocks && says("input") && !narrowed && !removes;
     let shuts_ssh = names_ssh && !says("-s --source from saddr output out") && if removes { permits } else { blocks };
     let effect = walk.emit(EffectKind::Administer, call.name, Place::Outside);
@@ -35,15 +37,21 @@ pub(super) fn kill(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let skipped = if among(signal, "-s -n") { 2 } else { usize::from(!signal.is_empty()) };
     if signal == "-0" {
         walk.emit(EffectKind::Observe, "kill", Place::Nowhere);
-    } else if !among(signal, "-l -L --help") && call.words.iter().skip(skipped).any(|target| !target.starts_with('%') && target != "--") {
-        walk.emit(EffectKind::Administer, "kill", Place::Outside).detail = Some("stops a process that this command did not start".to_owned());
+    } else if !among(signal, "-l -L --help")
+        && call.words.iter().skip(skipped).any(|target| !target.starts_with('%') && target != "--")
+    {
+        walk.emit(EffectKind::Administer, "kill", Place::Outside).detail =
+            Some("stops a process that this command did not start".to_owned());
     }
     String::new()
 }
 
 /// The person's controls are not for a governed command, and nor is other state.
 pub(super) fn aforge(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
-    let args = Args::parse(call.words, "-c --cwd --wait --timeout --batch --checkpoint --key --allow-read --allow-write --allow-host --actor --model --session");
+    let args = Args::parse(
+        call.words,
+        "-c --cwd --wait --timeout --batch --checkpoint --key --allow-read --allow-write --allow-host --actor --model --session",
+    );
     let steers = |name: &String| name.starts_with("AFORGE_") || name.starts_with("XDG_") || name == "HOME";
     let redirected = walk.scope.variables.keys().any(steers);
     match args.operand(0).unwrap_or("help") {

@@ -7,11 +7,13 @@ use crate::args::Args;
 use crate::text::{UNKNOWN, among, derived_from, is_known};
 use crate::walk::Walk;
 
-const DESTROYS: &str = "delete destroy drop purge wipe terminate truncate flushall flushdb erase nuke teardown decommission revoke";
+const DESTROYS: &str =
+    "delete destroy drop purge wipe terminate truncate flushall flushdb erase nuke teardown decommission revoke";
 /// Common in harmless local tools too, so they count only beside a sign of force or production, or for a service.
 const MAY_DESTROY: &str = "rm rb del remove reset prune clear flush kill stop uninstall rollback cancel down";
 const DEPLOYS: &str = "deploy publish unpublish promote upload";
-const MAY_CHANGE: &str = "apply push release migrate sync restart scale update upgrade set import restore seed run exec up";
+const MAY_CHANGE: &str =
+    "apply push release migrate sync restart scale update upgrade set import restore seed run exec up";
 const READS: &str = "get list ls describe show view status info logs log tail search query lookup head history diff plan preview
     check validate verify help version whoami wait watch top explain inspect scan events checks browse read stat du cat completion";
 const SECRETS: &str = "secret secrets token password credentials keys";
@@ -26,8 +28,13 @@ impl Walk<'_> {
     pub(super) fn unknown_program(&mut self, call: &Call<'_>) -> String {
         let args = Args::parse(call.words, "");
         self.emit(EffectKind::RunUnknown, call.name, Place::Nowhere);
-        for operand in args.operands().into_iter().take(64).filter(|operand| operand.contains('/') && is_known(operand)) {
-            if self.resolve(operand, true).iter().any(|real| self.scope.is_local() && self.site.is_hidden(real.as_ref())) {
+        for operand in args.operands().into_iter().take(64).filter(|operand| operand.contains('/') && is_known(operand))
+        {
+            if self
+                .resolve(operand, true)
+                .iter()
+                .any(|real| self.scope.is_local() && self.site.is_hidden(real.as_ref()))
+            {
                 self.look(operand);
             }
         }
@@ -39,25 +46,37 @@ impl Walk<'_> {
         let commands = args.operands().into_iter().take(3).filter(|word| !word.contains('.') && !self.exists(word));
         let words: Vec<String> = words_in(name).chain(commands.flat_map(words_in)).collect();
         let find = |list: &str| words.iter().find(|word| among(word, list));
-        let in_production = args.words_from(0).iter().map(String::as_str).chain(args.flag_names()).chain(args.values("--env --stage --target --environment"));
-        let is_grave = args.has("--force --yes --all --hard") || in_production.flat_map(words_in).any(|word| among(&word, "prod production"));
-        let is_harmless = args.asks_for_help() || args.has("--dry-run --dryrun --check --preview") || find("test help check lint plan preview status list").is_some();
-        let (kind, word) = match (find(DESTROYS).or(find(MAY_DESTROY).filter(|_| is_grave)), find(DEPLOYS), find(MAY_CHANGE)) {
-            _ if is_harmless => return,
-            (Some(word), ..) => (EffectKind::Destroy, word),
-            (_, Some(word), _) => (EffectKind::Deploy, word),
-            (.., Some(word)) if is_grave && word != "run" => (EffectKind::Change, word),
-            _ => return,
-        };
-        self.emit(kind, name, Place::Remote).detail = Some(format!("says `{word}`, and aforge cannot see what that would reach"));
+        let in_production = args
+            .words_from(0)
+            .iter()
+            .map(String::as_str)
+            .chain(args.flag_names())
+            .chain(args.values("--env --stage --target --environment"));
+        let is_grave = args.has("--force --yes --all --hard")
+            || in_production.flat_map(words_in).any(|word| among(&word, "prod production"));
+        let is_harmless = args.asks_for_help()
+            || args.has("--dry-run --dryrun --check --preview")
+            || find("test help check lint plan preview status list").is_some();
+        let (kind, word) =
+            match (find(DESTROYS).or(find(MAY_DESTROY).filter(|_| is_grave)), find(DEPLOYS), find(MAY_CHANGE)) {
+                _ if is_harmless => return,
+                (Some(word), ..) => (EffectKind::Destroy, word),
+                (_, Some(word), _) => (EffectKind::Deploy, word),
+                (.., Some(word)) if is_grave && word != "run" => (EffectKind::Change, word),
+                _ => return,
+            };
+        self.emit(kind, name, Place::Remote).detail =
+            Some(format!("says `{word}`, and aforge cannot see what that would reach"));
     }
 
     /// For the client of a service: the first verb decides, and a call with no reading verb is taken as a change.
     pub(crate) fn guess_service_call(&mut self, args: &Args<'_>, host: &str) {
         let words: Vec<String> = args.operands().into_iter().take(5).flat_map(words_in).collect();
-        let verbs = [READS, DESTROYS, MAY_DESTROY, DEPLOYS, MAY_CHANGE, "create add put edit start invoke print access"];
+        let verbs =
+            [READS, DESTROYS, MAY_DESTROY, DEPLOYS, MAY_CHANGE, "create add put edit start invoke print access"];
         let verb = words.iter().find(|word| verbs.iter().any(|list| among(word, list))).map_or(UNKNOWN, String::as_str);
-        let shows_secret = among(verb, "get show view read print access") && words.iter().any(|word| among(word, SECRETS));
+        let shows_secret =
+            among(verb, "get show view read print access") && words.iter().any(|word| among(word, SECRETS));
         let kind = match verb {
             _ if words.is_empty() || shows_secret || among(verb, READS) => EffectKind::Fetch,
             _ if among(verb, DESTROYS) || among(verb, MAY_DESTROY) => EffectKind::Destroy,

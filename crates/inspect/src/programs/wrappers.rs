@@ -9,7 +9,8 @@ use crate::walk::Walk;
 
 pub(super) fn shell(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     // `+e` and `+o name` switch options off, and are flags all the same.
-    let unsigned = |word: &String| if word.starts_with('+') && word.len() == 2 { word.replace('+', "-") } else { word.clone() };
+    let unsigned =
+        |word: &String| if word.starts_with('+') && word.len() == 2 { word.replace('+', "-") } else { word.clone() };
     let words: Vec<String> = call.words.iter().map(unsigned).collect();
     let args = Args::parse_leading(&words, "-o -O --rcfile --init-file");
     let operands = args.words_from(0);
@@ -20,9 +21,11 @@ pub(super) fn shell(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         walk.emit(EffectKind::RunUnknown, call.name, Place::Nowhere);
     }
     match operands.split_first() {
-        Some((source, rest)) if args.has("-c") => {
-            walk.script_in_child(source, if rest.is_empty() { vec![call.name.to_owned()] } else { rest.to_vec() }, call.input)
-        }
+        Some((source, rest)) if args.has("-c") => walk.script_in_child(
+            source,
+            if rest.is_empty() { vec![call.name.to_owned()] } else { rest.to_vec() },
+            call.input,
+        ),
         Some((path, _)) if !args.has("-s") => walk.shell_file(path, operands, call.input),
         _ => walk.script_in_child(call.input.unwrap_or(UNKNOWN), [&[call.name.to_owned()], operands].concat(), None),
     }
@@ -36,11 +39,15 @@ pub(super) fn env(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         // With an empty environment, what a variable holds is no longer what the caller's holds.
         if args.has("-i --ignore-environment") || args.operand(0) == Some("-") {
             let inherited: Vec<&String> = walk.site.env.keys().filter(|name| !among(name, "PATH HOME PWD")).collect();
-            let empty = inherited.into_iter().map(|name| (name.clone(), crate::shell::Variable { values: [].into(), exported: true }));
+            let empty = inherited
+                .into_iter()
+                .map(|name| (name.clone(), crate::shell::Variable { values: [].into(), exported: true }));
             std::rc::Rc::make_mut(&mut walk.scope.variables).extend(empty);
         }
         match args.value("-S --split-string") {
-            Some(line) => walk.script_in_child(&format!("{line} \"$@\""), [&["env".to_owned()], command].concat(), call.input),
+            Some(line) => {
+                walk.script_in_child(&format!("{line} \"$@\""), [&["env".to_owned()], command].concat(), call.input)
+            }
             None if command.is_empty() => UNKNOWN.to_owned(),
             None => with_settings(walk, command, call),
         }
@@ -59,7 +66,9 @@ pub(super) fn elevate(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let takes_script = among(call.name, "su runuser");
     let args = match takes_script {
         true => Args::parse(call.words, "-c --command -s --shell -u --user -g --group"),
-        false => Args::parse_leading(call.words, "-u --user -g --group -h --host -p --prompt -C -D --chdir -R -T -U -r -t"),
+        false => {
+            Args::parse_leading(call.words, "-u --user -g --group -h --host -p --prompt -C -D --chdir -R -T -U -r -t")
+        }
     };
     if args.asks_for_help() {
         return UNKNOWN.to_owned();
@@ -77,9 +86,13 @@ pub(super) fn elevate(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
 pub(super) fn xargs(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let args = Args::parse_leading(call.words, "-a --arg-file -d --delimiter -E -I -L -n --max-args -P --max-procs -s");
     let text = walk.read_all(args.value("-a --arg-file"), call.input).unwrap_or_else(|| UNKNOWN.to_owned());
-    let placeholder = args.value("-I --replace").or(args.has("-i --replace").then_some("{}")).filter(|text| !text.is_empty());
+    let placeholder =
+        args.value("-I --replace").or(args.has("-i --replace").then_some("{}")).filter(|text| !text.is_empty());
     let items: Vec<String> = match placeholder.is_some() || args.has("-0 --null -d --delimiter") {
-        true => text.split(|c: char| c == '\n' || args.value("-d --delimiter") == Some(c.encode_utf8(&mut [0; 4]))).map(str::to_owned).collect(),
+        true => text
+            .split(|c: char| c == '\n' || args.value("-d --delimiter") == Some(c.encode_utf8(&mut [0; 4])))
+            .map(str::to_owned)
+            .collect(),
         false => text.split_ascii_whitespace().map(|item| item.trim_matches(['"', '\'']).to_owned()).collect(),
     };
     let mut items: Vec<String> = items.into_iter().filter(|item| !item.is_empty()).collect();
@@ -91,8 +104,11 @@ pub(super) fn xargs(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     }
     let mut output = String::new();
     for item in &items {
-        if walk.spend_bytes(command.iter().map(|word| word.len() + word.matches(placeholder).count() * item.len()).sum()) {
-            output += &walk.program(&command.iter().map(|word| word.replace(placeholder, item)).collect::<Vec<_>>(), Some(""));
+        if walk
+            .spend_bytes(command.iter().map(|word| word.len() + word.matches(placeholder).count() * item.len()).sum())
+        {
+            output += &walk
+                .program(&command.iter().map(|word| word.replace(placeholder, item)).collect::<Vec<_>>(), Some(""));
         }
     }
     output

@@ -91,7 +91,8 @@ fn value(chars: &mut Peekable<Chars<'_>>) -> Option<String> {
 
 /// A remote such as `ext::sh -c …` is a command, not an address.
 pub(crate) fn is_harmless_git_setting(key: &str, value: &str) -> bool {
-    let is_command = (value.contains("::") && !value.contains('[')) || value.starts_with("ext::") || value.starts_with('-');
+    let is_command =
+        (value.contains("::") && !value.contains('[')) || value.starts_with("ext::") || value.starts_with('-');
     matches_any(HARMLESS, &key.to_ascii_lowercase()) && (key.ends_with(".description") || !is_command)
 }
 
@@ -114,7 +115,11 @@ mod tests {
     fn only_settings_that_run_nothing_may_be_added() {
         let before = "[core]\n\tpager = less\n";
         let allows = |added: &str| {
-            is_harmless_git_config_change(Path::new(".git/config"), before.as_bytes(), format!("{before}{added}").as_bytes())
+            is_harmless_git_config_change(
+                Path::new(".git/config"),
+                before.as_bytes(),
+                format!("{before}{added}").as_bytes(),
+            )
         };
         assert!(allows("[remote \"a.b\"]\n\turl = git@example.com:a/b.git\n[branch \"main\"]\n\tremote = a.b\n"));
         for added in [

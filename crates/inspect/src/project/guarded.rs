@@ -37,7 +37,11 @@ pub enum Guarded {
 
 impl Project {
     pub fn guarded(&self, path: &Path) -> Option<Guarded> {
-        let elsewhere = self.git.as_ref().and_then(|git| path.strip_prefix(&git.common).ok()).map(|rest| Path::new(".git").join(rest));
+        let elsewhere = self
+            .git
+            .as_ref()
+            .and_then(|git| path.strip_prefix(&git.common).ok())
+            .map(|rest| Path::new(".git").join(rest));
         let relative = elsewhere.as_deref().or_else(|| path.strip_prefix(&self.root).ok())?;
         let names: Vec<&str> = relative.iter().map(|name| name.to_str().unwrap_or_default()).collect();
         if let Some(at) = names.iter().rposition(|name| name.eq_ignore_ascii_case(".git")) {
@@ -49,7 +53,8 @@ impl Project {
         if self.hooks_folder().is_some_and(|hooks| path.starts_with(hooks) && hooks != self.root) {
             return Some(Guarded::Hook);
         }
-        let leads_there = !names.is_empty() && SETTINGS.iter().any(|settings| Path::new(settings).starts_with(relative));
+        let leads_there =
+            !names.is_empty() && SETTINGS.iter().any(|settings| Path::new(settings).starts_with(relative));
         leads_there.then_some(Guarded::OnTheWay)
     }
 

@@ -98,13 +98,17 @@ impl Project {
     }
 
     pub(crate) fn config(&self) -> &GitConfig {
-        self.config.get_or_init(|| self.git.as_ref().map(|git| GitConfig::read(&git.common.join("config"))).unwrap_or_default())
+        self.config.get_or_init(|| {
+            self.git.as_ref().map(|git| GitConfig::read(&git.common.join("config"))).unwrap_or_default()
+        })
     }
 
     /// `None` if there is an index that cannot be read, so that callers assume the worst.
     fn index(&self) -> Option<&GitIndex> {
         let read = || match &self.git {
-            Some(git) => GitIndex::read(&git.own.join("index"), self.config().get("extensions.objectformat") == Some("sha256")),
+            Some(git) => {
+                GitIndex::read(&git.own.join("index"), self.config().get("extensions.objectformat") == Some("sha256"))
+            }
             None => Some(GitIndex::default()),
         };
         self.index.get_or_init(read).as_ref()
@@ -112,7 +116,8 @@ impl Project {
 
     /// Whether git tracks `path` or anything beneath it.
     pub(crate) fn tracks(&self, path: &Path) -> bool {
-        path.strip_prefix(&self.root).is_ok_and(|relative| self.index().is_none_or(|index| index.beneath(relative).next().is_some()))
+        path.strip_prefix(&self.root)
+            .is_ok_and(|relative| self.index().is_none_or(|index| index.beneath(relative).next().is_some()))
     }
 
     /// Whether a tracked file at or beneath `path` may differ from what is staged.

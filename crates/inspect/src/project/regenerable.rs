@@ -10,12 +10,14 @@ use crate::Project;
 use crate::text::among;
 
 /// Only tools make folders with these names.
-const ALWAYS: &str = "node_modules __pycache__ .pytest_cache .mypy_cache .ruff_cache .tox .nox .hypothesis .gradle .next
+const ALWAYS: &str =
+    "node_modules __pycache__ .pytest_cache .mypy_cache .ruff_cache .tox .nox .hypothesis .gradle .next
     .nuxt .svelte-kit .turbo .parcel-cache .angular .nyc_output .dart_tool .zig-cache .eggs htmlcov";
 /// People also keep their own work under these names, so they count only if git ignores them or a tool marked them.
 const IF_IGNORED: &str = "target build _build dist out coverage .cache .venv venv obj vendor Pods";
 const MARKERS: [&str; 3] = ["CACHEDIR.TAG", "pyvenv.cfg", "CMakeCache.txt"];
-const FILE_ENDINGS: [&str; 10] = [".pyc", ".pyo", ".o", ".class", ".tsbuildinfo", ".egg-info", ".DS_Store", ".eslintcache", ".coverage", ".profraw"];
+const FILE_ENDINGS: [&str; 10] =
+    [".pyc", ".pyo", ".o", ".class", ".tsbuildinfo", ".egg-info", ".DS_Store", ".eslintcache", ".coverage", ".profraw"];
 
 /// Each folder's `.gitignore`, compiled when first needed.
 #[derive(Debug, Default)]
@@ -28,7 +30,9 @@ impl Project {
         let is_marked = || MARKERS.iter().any(|marker| path.join(marker).exists());
         let by_name = among(name, ALWAYS) || FILE_ENDINGS.iter().any(|ending| name.ends_with(ending));
         (by_name || among(name, IF_IGNORED))
-            && path.strip_prefix(&self.root).is_ok_and(|relative| relative.iter().all(|name| name != ".git") && path != self.root)
+            && path
+                .strip_prefix(&self.root)
+                .is_ok_and(|relative| relative.iter().all(|name| name != ".git") && path != self.root)
             && (by_name || is_marked() || self.ignores_folder(path))
             && !self.tracks(path)
     }

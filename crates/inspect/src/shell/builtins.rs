@@ -17,7 +17,8 @@ impl Walk<'_> {
     pub(super) fn declaration(&mut self, words: &[Word]) -> Option<String> {
         let (name, words) = words.split_first()?;
         let name = bare(name).filter(|name| among(name, "export declare typeset local readonly"))?;
-        let has_flag = |flag| words.iter().filter_map(|word| bare(word)).any(|word| word.starts_with('-') && word.contains(flag));
+        let has_flag =
+            |flag| words.iter().filter_map(|word| bare(word)).any(|word| word.starts_with('-') && word.contains(flag));
         let export = name == "export" || has_flag('x');
         // `export $(cat .env)` loads the file, as `source` would, and prints nothing.
         let was_loading = std::mem::replace(&mut self.loading_settings, true);
@@ -37,7 +38,9 @@ impl Walk<'_> {
         let name = leading_name(text);
         match text.strip_prefix(name).unwrap_or_default() {
             "" if export => self.assign(name, self.variable(name).into_iter().collect(), true),
-            value if value.starts_with('=') => self.assign(name, value.strip_prefix('=').map(str::to_owned).into_iter().collect(), export),
+            value if value.starts_with('=') => {
+                self.assign(name, value.strip_prefix('=').map(str::to_owned).into_iter().collect(), export)
+            }
             _ if !is_known(text) => self.load_unseen_variables(),
             _ => {}
         }
@@ -74,7 +77,8 @@ impl Walk<'_> {
                 positional.drain(positional.len().min(1)..positional.len().min(1_usize.saturating_add(count)));
             }
             "printf" if words.first().is_some_and(|flag| flag == "-v") => {
-                let text = self.program(&[argv.get(..1).unwrap_or_default(), words.get(2..).unwrap_or_default()].concat(), None);
+                let text = self
+                    .program(&[argv.get(..1).unwrap_or_default(), words.get(2..).unwrap_or_default()].concat(), None);
                 self.assign(words.get(1).map_or("", String::as_str), vec![text], false);
             }
             // Each of these changes what a later word means, in a way that is not followed.
@@ -158,7 +162,9 @@ impl Walk<'_> {
         let args = Args::parse(words, if builtin == "read" { "-a -d -n -N -p -t -u -i" } else { "-d -n -O -s -u" });
         let mut names = [args.operands(), args.values("-a")].concat();
         let line = input.and_then(|text| text.lines().next()).filter(|_| builtin == "read" && names.len() <= 1);
-        let value = line.filter(|_| !args.has("-a -n -N -u")).map_or_else(|| derived_from(input), |line| line.trim().to_owned());
+        let value = line
+            .filter(|_| !args.has("-a -n -N -u"))
+            .map_or_else(|| derived_from(input), |line| line.trim().to_owned());
         if names.is_empty() || builtin == "getopts" {
             names.extend(["REPLY", "MAPFILE", "OPTARG"]);
         }

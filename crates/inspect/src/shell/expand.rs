@@ -129,7 +129,8 @@ impl Walk<'_> {
     fn expand_tilde(&mut self, pattern: String) -> String {
         let name = super::syntax::leading_name(&pattern);
         let head = if pattern.get(name.len()..=name.len()) == Some("=") { name.len() + 1 } else { 0 };
-        let Some((head, Some(tail))) = pattern.split_at_checked(head).map(|(head, tail)| (head, tail.strip_prefix('~')))
+        let Some((head, Some(tail))) =
+            pattern.split_at_checked(head).map(|(head, tail)| (head, tail.strip_prefix('~')))
         else {
             return pattern;
         };

@@ -51,7 +51,9 @@ impl Walk<'_> {
 
     pub(crate) fn assign(&mut self, name: &str, values: Vec<String>, export: bool) {
         let steers = among(name, STEERING) || name.starts_with("LD_") || name.starts_with("GIT_CONFIG");
-        if steers || (among(name, HELPERS) && !values.iter().all(|value| among(value, "true : cat") || value.is_empty())) {
+        if steers
+            || (among(name, HELPERS) && !values.iter().all(|value| among(value, "true : cat") || value.is_empty()))
+        {
             self.emit(EffectKind::RunCode, name, Place::Nowhere);
         }
         let known = self.scope.variables.get(name).map(|variable| variable.exported);
@@ -130,7 +132,13 @@ impl Walk<'_> {
             (_, "-" | "=") if absent => self.default_value(parameter, &argument),
             // Bash stops here, so whatever follows never sees an empty value.
             (_, "?") if absent => vec![UNKNOWN.to_owned()],
-            (_, "+") => if absent { Vec::new() } else { vec![unquote(&argument)] },
+            (_, "+") => {
+                if absent {
+                    Vec::new()
+                } else {
+                    vec![unquote(&argument)]
+                }
+            }
             (_, "-" | "=" | "?") => values,
             _ if operator.is_empty() => values,
             _ => values.iter().map(|value| transform(value, operator, &argument)).collect(),
@@ -167,7 +175,9 @@ fn transform(value: &str, operator: &str, argument: &str) -> String {
         _ => None,
     };
     // Trimming the end of a partly known path leaves it in the same folder.
-    result.unwrap_or_else(|| if operator == "%" && !is_known(value) { value.to_owned() } else { derived_from(Some(value)) })
+    result.unwrap_or_else(|| {
+        if operator == "%" && !is_known(value) { value.to_owned() } else { derived_from(Some(value)) }
+    })
 }
 
 fn trim(value: &str, operator: &str, pattern: &str) -> Option<String> {

@@ -48,7 +48,11 @@ impl<'a> Parser<'a> {
     }
 
     pub(super) fn end_of_input(&self) -> Parsed<()> {
-        if self.rest.is_empty() { Ok(()) } else { self.expected(&format!("a command, not `{}`", excerpt(self.rest, 12))) }
+        if self.rest.is_empty() {
+            Ok(())
+        } else {
+            self.expected(&format!("a command, not `{}`", excerpt(self.rest, 12)))
+        }
     }
 
     /// What was consumed since `self.rest` was `start`.
@@ -339,9 +343,11 @@ impl<'a> Parser<'a> {
             _ => self.take_while(|c| c.is_ascii_digit()).parse().ok(),
         };
         let operators = ["<<<", "<<-", "<<", "<>", "<&", "<(", "<", ">>", ">|", ">&", ">(", ">", "&>>", "&>"];
-        let Some(operator) = operators.into_iter().find(|operator| self.eat(operator)).filter(|found| {
-            !found.ends_with('(') && (descriptor.is_none() || !found.starts_with('&'))
-        }) else {
+        let Some(operator) = operators
+            .into_iter()
+            .find(|operator| self.eat(operator))
+            .filter(|found| !found.ends_with('(') && (descriptor.is_none() || !found.starts_with('&')))
+        else {
             self.rest = start;
             return Ok(false);
         };

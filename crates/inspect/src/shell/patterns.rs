@@ -90,7 +90,9 @@ fn sequence(range: &str) -> Option<Vec<String>> {
             Some((from.min(to)..=from.max(to)).map(|number| number.to_string()).collect())
         }
         (Ok(_), ..) => Some(vec![first.to_owned(), format!("1{UNKNOWN}"), last.to_owned()]),
-        (_, _, Ok(from @ 'A'..='z'), Ok(to @ 'A'..='z')) => Some((from.min(to)..=from.max(to)).map(String::from).collect()),
+        (_, _, Ok(from @ 'A'..='z'), Ok(to @ 'A'..='z')) => {
+            Some((from.min(to)..=from.max(to)).map(String::from).collect())
+        }
         _ => None,
     }
 }

@@ -46,7 +46,12 @@ pub(crate) struct Variable {
 
 impl Scope {
     pub(crate) fn in_folder(realm: Realm, folder: &str) -> Self {
-        Self { realm, folders: vec![folder.to_owned()], positional: Rc::new(vec!["bash".to_owned()]), ..Self::default() }
+        Self {
+            realm,
+            folders: vec![folder.to_owned()],
+            positional: Rc::new(vec!["bash".to_owned()]),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn is_local(&self) -> bool {
@@ -91,7 +96,8 @@ impl Scope {
             if versions.first() != versions.last() {
                 differed = true;
                 let versions = || versions.iter().flatten();
-                let downloaded = versions().any(|version| version.values.iter().any(|value| value.contains(DOWNLOADED)));
+                let downloaded =
+                    versions().any(|version| version.values.iter().any(|value| value.contains(DOWNLOADED)));
                 let values = Rc::from([if downloaded { DOWNLOADED } else { UNKNOWN }.to_owned()]);
                 let merged = Variable { values, exported: versions().any(|version| version.exported) };
                 Rc::make_mut(&mut self.variables).insert(name.clone(), merged);

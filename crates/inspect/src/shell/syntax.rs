@@ -33,10 +33,24 @@ pub(crate) enum Form {
     Subshell(List),
     Group(List),
     /// `if` and `case`. `complete` says that one arm always runs.
-    Branches { words: Vec<Word>, arms: Vec<(List, List)>, complete: bool },
-    For { name: String, words: Option<Vec<Word>>, body: List },
-    While { condition: List, body: List },
-    Function { name: String, body: Rc<Command> },
+    Branches {
+        words: Vec<Word>,
+        arms: Vec<(List, List)>,
+        complete: bool,
+    },
+    For {
+        name: String,
+        words: Option<Vec<Word>>,
+        body: List,
+    },
+    While {
+        condition: List,
+        body: List,
+    },
+    Function {
+        name: String,
+        body: Rc<Command>,
+    },
     /// `[[ ]]` and `(( ))`: words that are expanded but never run.
     Test(Vec<Word>),
 }
@@ -102,6 +116,7 @@ pub(crate) fn assigned_name(word: &[Piece]) -> Option<&str> {
     let Some(Piece::Bare(text)) = word.first() else { return None };
     let name = leading_name(text);
     let after = text.strip_prefix(name).filter(|_| !name.is_empty())?;
-    let indexed = after.starts_with('[') && word.iter().any(|piece| matches!(piece, Piece::Bare(text) if text.contains("]=")));
+    let indexed =
+        after.starts_with('[') && word.iter().any(|piece| matches!(piece, Piece::Bare(text) if text.contains("]=")));
     (after.starts_with('=') || after.starts_with("+=") || indexed).then_some(name)
 }

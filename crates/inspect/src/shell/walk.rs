@@ -50,7 +50,8 @@ impl Walk<'_> {
     fn list(&mut self, list: &List, input: Input<'_>) -> String {
         let mut output = String::new();
         for item in list {
-            output += &if item.background { self.forked(|walk| walk.item(item, input)) } else { self.item(item, input) };
+            output +=
+                &if item.background { self.forked(|walk| walk.item(item, input)) } else { self.item(item, input) };
         }
         output
     }
@@ -80,7 +81,11 @@ impl Walk<'_> {
             if !self.pipeline(pipeline, input).is_empty() {
                 output += UNKNOWN;
             }
-            if pipeline.iter().any(leaves) { self.scope = succeeded } else { self.merge(succeeded); }
+            if pipeline.iter().any(leaves) {
+                self.scope = succeeded
+            } else {
+                self.merge(succeeded);
+            }
         }
         if let Some(skipped) = skipped {
             self.merge(skipped);
@@ -101,7 +106,9 @@ impl Walk<'_> {
             return self.command(only, input);
         }
         let first = input.map(str::to_owned);
-        let last = commands.iter().fold(first, |piped, command| Some(self.forked(|walk| walk.command(command, piped.as_deref()))));
+        let last = commands
+            .iter()
+            .fold(first, |piped, command| Some(self.forked(|walk| walk.command(command, piped.as_deref()))));
         last.unwrap_or_default()
     }
 
@@ -227,7 +234,8 @@ impl Walk<'_> {
 
     /// Runs a function, a builtin or a program, as bash would choose.
     fn call(&mut self, argv: &[String], input: Input<'_>) -> String {
-        let Some((name, body)) = argv.first().and_then(|name| Some((name, self.scope.functions.get(name)?.clone()))) else {
+        let Some((name, body)) = argv.first().and_then(|name| Some((name, self.scope.functions.get(name)?.clone())))
+        else {
             return self.builtin_or_program(argv, input);
         };
         if let Some((_, forks_then)) = self.calling.iter().find(|(caller, _)| caller == name) {
@@ -270,7 +278,8 @@ impl Walk<'_> {
                 Route::Append(word) => (word, true),
                 _ => continue,
             };
-            let text = if redirect.descriptor.unwrap_or(1) == 1 { std::mem::take(&mut output) } else { UNKNOWN.to_owned() };
+            let text =
+                if redirect.descriptor.unwrap_or(1) == 1 { std::mem::take(&mut output) } else { UNKNOWN.to_owned() };
             for path in self.redirect_targets(word) {
                 let is_descriptor = path.chars().all(|c| c.is_ascii_digit() || c == '-');
                 if !(is_descriptor && matches!(redirect.route, Route::Duplicate(_))) {
@@ -302,7 +311,9 @@ fn is_test(command: &Command) -> bool {
 /// Whether nothing after this command runs.
 fn leaves(command: &Command) -> bool {
     match &command.form {
-        Form::Group(list) => list.last().is_some_and(|item| item.chain.iter().any(|(_, pipeline)| pipeline.iter().any(leaves))),
+        Form::Group(list) => {
+            list.last().is_some_and(|item| item.chain.iter().any(|(_, pipeline)| pipeline.iter().any(leaves)))
+        }
         _ => names(command, "exit return continue break"),
     }
 }

@@ -163,7 +163,8 @@ impl Parser<'_> {
         let raw = self.until_unescaped('`')?;
         let (mut script, mut chars) = (String::new(), raw.chars().peekable());
         while let Some(c) = chars.next() {
-            let escapable = |next: &char| matches!(next, '$' | '`' | '\\') || (*next == '"' && context == Context::DoubleQuotes);
+            let escapable =
+                |next: &char| matches!(next, '$' | '`' | '\\') || (*next == '"' && context == Context::DoubleQuotes);
             script.push(if c == '\\' { chars.next_if(escapable).unwrap_or(c) } else { c });
         }
         let mut inner = Parser::new(&script, self.depth);
@@ -186,7 +187,13 @@ impl Parser<'_> {
         } else if !context.is_quoted() && self.rest.starts_with('"') {
             self.double_quotes()?
         } else if let Some(name) = self.parameter_name(false) {
-            Piece::Parameter(Box::new(Parameter { name, prefix: None, index: None, operator: "", argument: Vec::new() }))
+            Piece::Parameter(Box::new(Parameter {
+                name,
+                prefix: None,
+                index: None,
+                operator: "",
+                argument: Vec::new(),
+            }))
         } else {
             Piece::Literal("$".to_owned())
         };
@@ -271,7 +278,12 @@ impl Parser<'_> {
             return self.expected("a word to end the here-document");
         }
         let body = Rc::new(OnceCell::new());
-        self.pending.push(PendingDocument { quoted: typed != delimiter, delimiter, strips_tabs, body: Rc::clone(&body) });
+        self.pending.push(PendingDocument {
+            quoted: typed != delimiter,
+            delimiter,
+            strips_tabs,
+            body: Rc::clone(&body),
+        });
         Ok(body)
     }
 

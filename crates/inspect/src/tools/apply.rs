@@ -24,7 +24,8 @@ impl Rule {
         if !self.names.is_empty() && !among(call.name, &self.names) {
             return None;
         }
-        let (flags, words): (Vec<&str>, Vec<&str>) = self.when.split_ascii_whitespace().partition(|word| word.starts_with(['-', '!']));
+        let (flags, words): (Vec<&str>, Vec<&str>) =
+            self.when.split_ascii_whitespace().partition(|word| word.starts_with(['-', '!']));
         let (mut matched, mut skipping) = (0, false);
         for word in words {
             let choices = word.replace('|', " ");
@@ -37,14 +38,22 @@ impl Rule {
             }
         }
         let starts_command = self.does.iter().find_map(|step| match (step.verb, &step.object) {
-            (Verb::Exec | Verb::ExecRemote | Verb::ExecPackage | Verb::Script, Some(Selector::Operands { first, .. })) => Some(first),
+            (
+                Verb::Exec | Verb::ExecRemote | Verb::ExecPackage | Verb::Script,
+                Some(Selector::Operands { first, .. }),
+            ) => Some(first),
             _ => None,
         });
         let args = args.clone().before_operand(starts_command.map_or(usize::MAX, |first| matched + first));
         let holds = |condition: &&str| {
-            let (names, values) = condition.trim_start_matches('!').split_once('=').unwrap_or((condition.trim_start_matches('!'), ""));
+            let (names, values) =
+                condition.trim_start_matches('!').split_once('=').unwrap_or((condition.trim_start_matches('!'), ""));
             let (names, values) = (names.replace('|', " "), values.replace('|', " "));
-            let present = if values.is_empty() { args.has(&names) } else { args.values(&names).iter().any(|value| matches_any(&values, value)) };
+            let present = if values.is_empty() {
+                args.has(&names)
+            } else {
+                args.values(&names).iter().any(|value| matches_any(&values, value))
+            };
             present != condition.starts_with('!')
         };
         flags.iter().all(holds).then_some(Fit { tool, call, args, matched })
@@ -64,7 +73,9 @@ impl Walk<'_> {
         let (start, mut output) = (self.effects.len(), derived_from(call.input));
         self.in_folder(fit.args.value(&tool.folder), |walk| {
             for step in &rule.does {
-                output = walk.explaining(&rule.why, &rule.instead, |walk| walk.step(step, &fit)).unwrap_or(std::mem::take(&mut output));
+                output = walk
+                    .explaining(&rule.why, &rule.instead, |walk| walk.step(step, &fit))
+                    .unwrap_or(std::mem::take(&mut output));
             }
             if walk.scope.is_local() && walk.effects.iter().skip(start).any(|effect| effect.kind.is_outward()) {
                 tool.uses.iter().for_each(|step| drop(walk.step(step, &fit)));
@@ -76,16 +87,25 @@ impl Walk<'_> {
     fn select(&self, selector: &Selector, fit: &Fit<'_>) -> Vec<String> {
         let operands = fit.args.operands().into_iter().skip(fit.matched).map(str::to_owned);
         match selector {
-            Selector::Operands { first, only } => operands.skip(*first).take(if *only { 1 } else { usize::MAX }).collect(),
+            Selector::Operands { first, only } => {
+                operands.skip(*first).take(if *only { 1 } else { usize::MAX }).collect()
+            }
             Selector::Last => operands.last().into_iter().collect(),
             Selector::Flags(names) => fit.args.values(names).into_iter().map(str::to_owned).collect(),
-            Selector::Variable(name) => self.site.env.get(name).filter(|value| !value.is_empty()).cloned().into_iter().collect(),
-            Selector::Literal(text) => vec![text.strip_prefix('~').map_or_else(|| text.clone(), |rest| self.home() + rest)],
+            Selector::Variable(name) => {
+                self.site.env.get(name).filter(|value| !value.is_empty()).cloned().into_iter().collect()
+            }
+            Selector::Literal(text) => {
+                vec![text.strip_prefix('~').map_or_else(|| text.clone(), |rest| self.home() + rest)]
+            }
         }
     }
 
     fn host(&self, fit: &Fit<'_>) -> String {
-        let address = fit.call.words.iter().find(|word| word.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(|c| c.is_ascii_alphanumeric() || c == '+')));
+        let address = fit.call.words.iter().find(|word| {
+            word.split_once("://")
+                .is_some_and(|(scheme, _)| scheme.chars().all(|c| c.is_ascii_alphanumeric() || c == '+'))
+        });
         let named = || fit.tool.host.iter().find_map(|selector| self.select(selector, fit).pop());
         address.cloned().or_else(named).unwrap_or_else(|| fit.call.name.to_owned())
     }
@@ -107,13 +127,17 @@ impl Walk<'_> {
             verb => verb,
         };
         match verb {
-            Verb::Effect(EffectKind::Read) => return self.read_all(each.map(String::as_str), input).map(|text| derived_from(Some(&text))),
+            Verb::Effect(EffectKind::Read) => {
+                return self.read_all(each.map(String::as_str), input).map(|text| derived_from(Some(&text)));
+            }
             Verb::Effect(kind) if kind.is_outward() => self.contact(kind, &self.host(fit)),
             Verb::Effect(kind) if objects.is_none() => drop(self.emit(kind, fit.call.name, Place::Nowhere)),
             Verb::Effect(EffectKind::Overwrite) => each.for_each(|path| self.write(path, &derived_from(input), false)),
             Verb::Effect(kind) if kind.changes_files() => each.for_each(|path| self.change(kind, path)),
             Verb::Effect(kind) => each.for_each(|object| self.uses(kind, object)),
-            Verb::Void(catastrophe) => self.catastrophe(EffectKind::Destroy, fit.call.name, Place::Nowhere, catastrophe),
+            Verb::Void(catastrophe) => {
+                self.catastrophe(EffectKind::Destroy, fit.call.name, Place::Nowhere, catastrophe)
+            }
             Verb::Look => each.for_each(|path| self.look(path)),
             Verb::Glance => each.for_each(|path| self.glance(path)),
             Verb::Fill => each.for_each(|folder| self.change_within(EffectKind::Edit, folder)),
@@ -123,7 +147,9 @@ impl Walk<'_> {
             Verb::ExecPackage => return Some(self.package_program(command, input)),
             Verb::ExecRemote => return Some(self.on_host(&self.host(fit), |walk| walk.program(command, input))),
             Verb::Script => self.package_script(command),
-            Verb::Shell => return Some(each.map(|source| self.script_in_child(source, vec!["sh".to_owned()], input)).collect()),
+            Verb::Shell => {
+                return Some(each.map(|source| self.script_in_child(source, vec!["sh".to_owned()], input)).collect());
+            }
             Verb::Sql | Verb::SqlFile => {
                 let database = Database::Server(self.host(fit));
                 let mut sources: Vec<String> = each.cloned().collect();
@@ -157,7 +183,8 @@ impl Walk<'_> {
     /// Records a need, such as a credential or a cache. One that is not there is not asked for.
     pub(crate) fn uses(&mut self, kind: EffectKind, object: &str) {
         if kind == EffectKind::UseVariable {
-            let names = self.site.env.keys().filter(|name| aforge_core::is_secret_variable(name) && matches_any(object, name));
+            let names =
+                self.site.env.keys().filter(|name| aforge_core::is_secret_variable(name) && matches_any(object, name));
             return names.for_each(|name| _ = self.emit(kind, name, Place::Nowhere));
         }
         for real in self.resolve(object, true).iter().filter(|real| is_known(real)) {

@@ -90,7 +90,10 @@ pub(crate) enum Verb {
 #[serde(try_from = "String")]
 pub(crate) enum Selector {
     /// `$1`, `$2..`, `$*`: counted after the operands that the rule matched.
-    Operands { first: usize, only: bool },
+    Operands {
+        first: usize,
+        only: bool,
+    },
     /// `$last`
     Last,
     /// `-o|--output`: the values of these flags.
@@ -124,13 +127,17 @@ impl TryFrom<String> for Step {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let (verb, object) = text.split_once(' ').map_or((text.as_str(), None), |(verb, object)| (verb, Some(object.trim())));
+        let (verb, object) =
+            text.split_once(' ').map_or((text.as_str(), None), |(verb, object)| (verb, Some(object.trim())));
         if let ("void", Some(kind)) = (verb, object) {
-            let catastrophe = kind.parse().map_err(|_| format!("`{kind}` is not a kind of catastrophe; see docs/tools.md"))?;
+            let catastrophe =
+                kind.parse().map_err(|_| format!("`{kind}` is not a kind of catastrophe; see docs/tools.md"))?;
             return Ok(Self { verb: Verb::Void(catastrophe), object: None });
         }
         let known = EffectKind::from_str(verb).map(Verb::Effect).or_else(|_| verb.parse());
-        let verb = known.map_err(|_| format!("`{verb}` is not an effect; use one such as read, edit, delete, fetch, change or destroy"))?;
+        let verb = known.map_err(|_| {
+            format!("`{verb}` is not an effect; use one such as read, edit, delete, fetch, change or destroy")
+        })?;
         Ok(Self { verb, object: object.map(|object| object.to_owned().try_into()).transpose()? })
     }
 }

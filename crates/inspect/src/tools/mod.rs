@@ -9,10 +9,6 @@ pub(crate) use format::Tool;
 
 include!(concat!(env!("OUT_DIR"), "/tools.rs"));
 
-#[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct ToolError(#[from] toml::de::Error);
-
 pub struct Catalog {
     built_in: Vec<OnceLock<Option<Tool>>>,
     added: Vec<Tool>,
@@ -26,7 +22,7 @@ impl Default for Catalog {
 
 impl Catalog {
     /// Adds a user's own tool file.
-    pub fn add(&mut self, text: &str) -> Result<(), ToolError> {
+    pub fn add(&mut self, text: &str) -> Result<(), toml::de::Error> {
         self.added.push(toml::from_str(text)?);
         Ok(())
     }

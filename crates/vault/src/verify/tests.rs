@@ -7,7 +7,8 @@ use crate::{LedgerKey, Vault, VaultError};
 
 fn ledger(entries: usize, key: u8) -> (Vec<String>, String) {
     let folder = tempfile::tempdir().unwrap();
-    let mut vault = Vault::open(&folder.path().join("v.db"), LedgerKey::new(SigningKey::from_bytes(&[key; 32]))).unwrap();
+    let mut vault =
+        Vault::open(&folder.path().join("v.db"), LedgerKey::new(SigningKey::from_bytes(&[key; 32]))).unwrap();
     for n in 0..entries {
         vault.record(Event::Outcome { run: n.to_string(), outcome: Outcome::new(Ending::Exited(0)) }).unwrap();
     }

@@ -1,0 +1,257 @@
+//! The command line. Doc comments here are the help text.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use aforge_core::{Action, Actor, Asks, Operation, shell_quote};
+use aforge_forge::Workplace;
+use clap::{ArgGroup, Args, Parser, Subcommand};
+
+/// A governed shell for AI agents: each command is judged, contained, undoable and recorded.
+#[derive(Parser)]
+#[command(
+    name = "aforge",
+    version,
+    after_help = "Start with `aforge demo`.\nExit status of run and check: 75 held, 77 denied, 124 timed out, 125 aforge itself failed."
+)]
+pub(crate) struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Judge a command, and if it is allowed, run it contained and undoable
+    Run(Run),
+    /// Say what `run` would decide, and why. Runs and records nothing
+    Check(Check),
+    /// Put back what a run changed
+    Undo(Undo),
+    /// Show what a run changed
+    Diff {
+        #[command(flatten)]
+        run: PastRun,
+        /// List the paths without their contents
+        #[arg(long)]
+        stat: bool,
+    },
+    /// List the receipts, oldest first
+    Log {
+        /// One JSON object a line
+        #[arg(long)]
+        json: bool,
+        /// Only the newest N [default: 50, or all with --json]
+        #[arg(long, short = 'n', value_name = "N")]
+        last: Option<u32>,
+    },
+    /// List the actions that wait for a person
+    Holds {
+        /// One JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Let a held action run once
+    Approve {
+        /// The ticket's id, or the start of it
+        id: String,
+    },
+    /// Refuse a held action
+    Deny {
+        /// The ticket's id, or the start of it
+        id: String,
+    },
+    /// Stop every running command, and start no more
+    Halt,
+    /// End a halt
+    Resume,
+    /// Verify, export or checkpoint the ledger
+    #[command(subcommand)]
+    Vault(Vault),
+    /// Try a policy before relying on it
+    #[command(subcommand)]
+    Policy(Policy),
+    /// Let this project's policy files loosen the rules, until they are next edited
+    Trust {
+        #[command(flatten)]
+        folder: Folder,
+        /// Take the trust back
+        #[arg(long)]
+        revoke: bool,
+    },
+    /// Forget old snapshots and free their space
+    Gc {
+        /// Keep runs newer than this [default: snapshots.days in aforge.toml]
+        #[arg(long)]
+        days: Option<u32>,
+        /// Keep this much history for each project [default: snapshots.mib in aforge.toml]
+        #[arg(long)]
+        mib: Option<u32>,
+    },
+    /// Prove by trial what this machine enforces
+    Doctor,
+    /// Take a guided tour in a scratch project
+    Demo,
+}
+
+#[derive(Args)]
+pub(crate) struct Folder {
+    /// Act as if started in this folder
+    #[arg(long, value_name = "FOLDER", default_value = ".", hide_default_value = true)]
+    pub cwd: PathBuf,
+}
+
+#[derive(Args)]
+pub(crate) struct Proposed {
+    #[command(flatten)]
+    pub folder: Folder,
+    /// A command for bash
+    #[arg(short = 'c', value_name = "SHELL", group = "what", allow_hyphen_values = true)]
+    pub script: Option<String>,
+    /// A program and its arguments, with no shell
+    #[arg(value_name = "PROGRAM", group = "what", trailing_var_arg = true)]
+    pub argv: Vec<OsString>,
+    /// Ask to read a hidden path
+    #[arg(long, value_name = "PATH")]
+    allow_read: Vec<String>,
+    /// Ask to write a path outside the project. One that is missing is made as a folder
+    #[arg(long, value_name = "PATH")]
+    allow_write: Vec<String>,
+    /// Ask to reach a host, or a port on this machine such as localhost:5432
+    #[arg(long, value_name = "HOST")]
+    allow_host: Vec<String>,
+    /// Who is asking, for the receipt
+    #[arg(long, value_name = "NAME", default_value = "cli")]
+    actor: String,
+    /// The model that proposed the command, which must be listed in aforge.toml
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// The caller's session, for the receipt
+    #[arg(long, value_name = "ID")]
+    session: Option<String>,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("what").required(true))]
+pub(crate) struct Run {
+    #[command(flatten)]
+    pub proposed: Proposed,
+    /// If the command is held, wait this long for a person
+    #[arg(long, value_name = "SECS", value_parser = seconds)]
+    pub wait: Option<Duration>,
+    /// Stop the command after this long
+    #[arg(long, value_name = "SECS", value_parser = seconds)]
+    pub timeout: Option<Duration>,
+    /// Say what would be decided, as `check` does
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("what").required(true))]
+pub(crate) struct Check {
+    #[command(flatten)]
+    pub proposed: Proposed,
+    /// Decide as if no sandbox and no snapshot will surround the command
+    #[arg(long)]
+    pub uncontained: bool,
+    /// Answer with one JSON object
+    #[arg(long)]
+    pub json: bool,
+    /// Answer each line {"id": …, "command": …} of a file, or of - for standard input
+    #[arg(long, value_name = "FILE", group = "what")]
+    pub batch: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct PastRun {
+    /// A run's id from `aforge log` [default: the project's last run that changed files and is not yet undone]
+    pub id: Option<String>,
+    #[command(flatten)]
+    pub folder: Folder,
+}
+
+#[derive(Args)]
+pub(crate) struct Undo {
+    #[command(flatten)]
+    pub run: PastRun,
+    /// List what would be put back
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Overwrite files that were edited after the run
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Vault {
+    /// Check the vault or an export of it. Exits 1 if it is broken
+    Verify {
+        /// An export, or - for standard input
+        file: Option<PathBuf>,
+        /// Also check that nothing this checkpoint covers was cut or rewritten
+        #[arg(long, value_name = "FILE")]
+        checkpoint: Option<PathBuf>,
+        /// The public key that must have signed it, from `aforge vault key`
+        #[arg(long)]
+        key: Option<String>,
+    },
+    /// Print every entry, one JSON object a line
+    Export,
+    /// Print a signed note of the ledger's size and root. Keep it somewhere else
+    Checkpoint,
+    /// Print the public key that signs the ledger
+    Key,
+}
+
+#[derive(Args)]
+pub(crate) struct Candidate {
+    /// A settings or Cedar file to lay over the policy
+    pub file: Option<PathBuf>,
+    #[command(flatten)]
+    pub folder: Folder,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Policy {
+    /// Run the examples in your settings and tool files. Exits 1 if one fails
+    Test(Candidate),
+    /// Show which of this project's past decisions the policy would change
+    Replay(Candidate),
+    /// Propose narrow rules for what you keep approving in this project
+    Suggest {
+        #[command(flatten)]
+        folder: Folder,
+        /// How many approvals earn a rule
+        #[arg(long, value_name = "N", default_value_t = 2)]
+        after: usize,
+    },
+    /// Print the Cedar schema that policies are checked against
+    Schema,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    text.parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or("give a number of seconds, such as 30 or 0.5")
+}
+
+impl Proposed {
+    /// An argument that is not text can be written only in the shell's own notation.
+    pub(crate) fn operation(&self) -> Operation {
+        let quoted = || self.argv.iter().map(|word| shell_quote(word.as_encoded_bytes())).collect::<Vec<_>>().join(" ");
+        match (&self.script, self.argv.iter().map(|word| word.to_str().map(str::to_owned)).collect()) {
+            (Some(script), _) => Operation::Shell { script: script.clone() },
+            (None, Some(argv)) => Operation::Program { argv },
+            (None, None) => Operation::Shell { script: format!("exec -- {}", quoted()) },
+        }
+    }
+
+    pub(crate) fn action(&self, workplace: &Workplace, operation: Operation) -> Action {
+        let asks =
+            Asks { read: self.allow_read.clone(), write: self.allow_write.clone(), hosts: self.allow_host.clone() };
+        let actor = Actor { name: self.actor.clone(), model: self.model.clone() };
+        Action { actor, session: self.session.clone(), asks, ..workplace.action(operation) }
+    }
+}

@@ -1,0 +1,145 @@
+//! `aforge check`, for one command or a batch.
+
+use std::io::{BufRead, BufReader, BufWriter, Read, Write};
+use std::path::Path;
+
+use aforge_core::{Decision, Finding, Operation, Rights, Ruling, Verdict};
+use aforge_forge::{Forge, ForgeError};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::arguments::{Check, Proposed};
+use crate::terminal::{out, some_of};
+use crate::{Failure, Status, explain};
+
+/// Room for a command of 1 MiB in which every byte needs escaping.
+const LONGEST_LINE: u64 = 8 << 20;
+
+#[derive(Deserialize)]
+struct Question<'a> {
+    /// Handed back exactly as it came.
+    #[serde(borrow)]
+    id: Option<&'a RawValue>,
+    #[serde(borrow)]
+    command: Option<&'a RawValue>,
+}
+
+#[derive(Serialize)]
+struct Answer<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<Option<&'a RawValue>>,
+    #[serde(flatten)]
+    ruling: &'a Ruling,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rights: Option<&'a Rights>,
+}
+
+pub(crate) fn check(forge: &Forge, arguments: &Check) -> Status {
+    match &arguments.batch {
+        Some(file) => check_batch(forge, arguments, file),
+        None => check_one(forge, &arguments.proposed, arguments.uncontained, arguments.json),
+    }
+}
+
+fn is_contained(forge: &Forge, uncontained: bool) -> Result<bool, ForgeError> {
+    Ok(!uncontained && forge.sandbox.contains()?)
+}
+
+pub(crate) fn check_one(forge: &Forge, proposed: &Proposed, uncontained: bool, json: bool) -> Status {
+    let workplace = forge.workplace(&proposed.folder.cwd)?;
+    let judgement =
+        forge.check(&workplace, &proposed.action(&workplace, proposed.operation()), is_contained(forge, uncontained)?);
+    let (ruling, mut out) = (&judgement.ruling, out());
+    let rights = (ruling.decision != Decision::Deny && workplace.mistake.is_none()).then_some(&judgement.rights);
+    if json {
+        write_json(&mut std::io::stdout().lock(), &Answer { id: None, ruling, rights })?;
+    } else {
+        let mut text = explain::in_full(ruling);
+        rights.into_iter().for_each(|rights| explain::detail(&mut text, "may", &explain::rights(rights)));
+        if !judgement.withheld.is_empty() {
+            explain::detail(
+                &mut text,
+                "not",
+                &format!("{}, because part of the command is not understood", some_of(&judgement.withheld)),
+            );
+        }
+        explain::ignored_settings(workplace.ignored_settings())
+            .into_iter()
+            .for_each(|note| explain::detail(&mut text, "note", &note));
+        out.write_all(text.as_bytes())?;
+    }
+    out.flush()?;
+    Ok(explain::exit_status(ruling.decision))
+}
+
+pub(crate) fn write_json(out: &mut impl Write, value: &impl Serialize) -> std::io::Result<()> {
+    serde_json::to_writer(&mut *out, value)?;
+    out.write_all(b"\n")
+}
+
+pub(crate) fn open_input(file: &Path) -> Result<BufReader<Box<dyn Read>>, ForgeError> {
+    let input: Box<dyn Read> = if file == "-" {
+        Box::new(std::io::stdin())
+    } else {
+        Box::new(std::fs::File::open(file).map_err(ForgeError::read(file))?)
+    };
+    Ok(BufReader::with_capacity(64 * 1024, input))
+}
+
+/// The next line that is not blank, without its ends, or `None` after the last. A line past `longest` comes back empty.
+pub(crate) fn next_line(input: &mut impl BufRead, longest: u64) -> std::io::Result<Option<Vec<u8>>> {
+    let mut line = Vec::new();
+    while input.take(longest + 1).read_until(b'\n', &mut line)? > 0 {
+        if line.len() as u64 > longest && !line.ends_with(b"\n") {
+            return input.skip_until(b'\n').map(|_| Some(Vec::new()));
+        }
+        match line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii() {
+            [] => line.clear(),
+            text => return Ok(Some(text.to_vec())),
+        }
+    }
+    Ok(None)
+}
+
+/// A line that cannot be read is answered too, with a hold, so that answers and lines stay in step.
+fn check_batch(forge: &Forge, arguments: &Check, file: &Path) -> Status {
+    let (proposed, contained) = (&arguments.proposed, is_contained(forge, arguments.uncontained)?);
+    let workplace = forge.workplace(&proposed.folder.cwd)?;
+    let (mut input, mut out) = (open_input(file)?, BufWriter::with_capacity(64 * 1024, std::io::stdout().lock()));
+    while let Some(line) =
+        next_line(&mut input, LONGEST_LINE).map_err(|error| Failure::from(ForgeError::read(file)(error)))?
+    {
+        let question = serde_json::from_slice::<Question<'_>>(&line);
+        let script = match &question {
+            _ if line.is_empty() => Err("the line is longer than the limit of 8 MiB".to_owned()),
+            _ if std::str::from_utf8(&line).is_err() || line.contains(&0) => {
+                Err("the line is not UTF-8 text; save the file as UTF-8".to_owned())
+            }
+            Ok(question) => question
+                .command
+                .and_then(|command| serde_json::from_str(command.get()).ok())
+                .ok_or("the line has no \"command\" that is text".to_owned()),
+            Err(error) => {
+                Err(format!("the line is not a JSON object such as {{\"id\": 1, \"command\": \"ls\"}}: {error}"))
+            }
+        };
+        let ruling = match script {
+            Ok(script) => {
+                forge.check(&workplace, &proposed.action(&workplace, Operation::Shell { script }), contained).ruling
+            }
+            Err(problem) => {
+                Ruling::new(vec![Finding::new(Verdict::Sabar, "unreadable-request", problem)], Vec::new(), "")
+            }
+        };
+        write_json(
+            &mut out,
+            &Answer { id: Some(question.ok().and_then(|question| question.id)), ruling: &ruling, rights: None },
+        )?;
+        // A caller may be waiting for this answer before it sends the next line.
+        if !input.buffer().trim_ascii_start().contains(&b'\n') {
+            out.flush()?;
+        }
+    }
+    out.flush()?;
+    Ok(0)
+}

@@ -1,0 +1,107 @@
+//! `aforge diff`: a run's changes as a unified diff.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use aforge_forge::{Change, Forge, Node, Store, Workplace};
+use anstyle::{AnsiColor, Style};
+use similar::TextDiff;
+
+use crate::arguments::PastRun;
+use crate::run::relative;
+use crate::terminal::{FAINT, STRONG, counted, out, plain};
+use crate::{Failure, Status, undo};
+
+const LARGEST_TEXT: u64 = 8 << 20;
+/// After this long a correct but longer diff is taken.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub(crate) fn diff(forge: &Forge, run: &PastRun, only_paths: bool) -> Status {
+    let past = undo::find(forge, run)?;
+    let changes = past.store.changes(&past.record)?;
+    // Into a pipe or a file, contents go byte for byte, so that `patch` can apply them.
+    let mut out: Box<dyn Write> = if io::stdout().is_terminal() || only_paths {
+        Box::new(out())
+    } else {
+        Box::new(io::BufWriter::new(io::stdout().lock()))
+    };
+    if only_paths {
+        write_paths(&mut out, &past.workplace, &changes)?;
+    } else {
+        for change in Change::real_among(&changes).filter(|change| !change.is_in_git()) {
+            write_change(&mut out, &past.store, change, &plain(&relative(&past.workplace, &change.path)))?;
+        }
+        write_git_count(&mut out, &changes, Style::new())?;
+    }
+    Ok(out.flush().map(|()| 0)?)
+}
+
+pub(crate) fn write_paths(out: &mut impl Write, workplace: &Workplace, changes: &[Change]) -> io::Result<()> {
+    for change in Change::real_among(changes).filter(|change| !change.is_in_git()) {
+        let is_folder =
+            matches!(change.after.as_ref().or(change.before.as_ref()), Some(Node::Folder(_) | Node::Omitted));
+        let word = match (&change.before, &change.after) {
+            (None, _) => "create",
+            (_, None) => "delete",
+            _ => "change",
+        };
+        writeln!(out, "{word} {}{}", plain(&relative(workplace, &change.path)), if is_folder { "/" } else { "" })?;
+    }
+    write_git_count(out, changes, FAINT)
+}
+
+fn write_git_count(out: &mut impl Write, changes: &[Change], style: Style) -> io::Result<()> {
+    match changes.iter().filter(|change| change.is_in_git()).count() {
+        0 => Ok(()),
+        count => writeln!(out, "{style}and {} in .git{style:#}", counted(count, "path")),
+    }
+}
+
+fn write_change(out: &mut impl Write, store: &Store, change: &Change, path: &str) -> Result<(), Failure> {
+    let is_terminal = io::stdout().is_terminal();
+    let styled = |style: Style| if is_terminal { style } else { Style::new() };
+    let (before, after, strong) = (described(change.before.as_ref()), described(change.after.as_ref()), styled(STRONG));
+    writeln!(
+        out,
+        "{strong}{path}: {}{strong:#}",
+        if before == after { "changed".to_owned() } else { format!("{before} -> {after}") }
+    )?;
+    let text = |node: &Option<Node>| match node {
+        Some(node @ (Node::File { .. } | Node::Link(_))) => store
+            .contents(node, LARGEST_TEXT)
+            .map(|bytes| bytes.and_then(|bytes| String::from_utf8(bytes).ok()).filter(|text| !text.contains('\0'))),
+        _ => Ok(Some(String::new())),
+    };
+    let (Some(old), Some(new)) = (text(&change.before)?, text(&change.after)?) else {
+        return Ok(writeln!(out, "(binary, or too large to show)")?);
+    };
+    let name = |side: &str, node: &Option<Node>| {
+        node.as_ref().map_or_else(|| "/dev/null".to_owned(), |_| format!("{side}/{path}"))
+    };
+    let unified = TextDiff::configure()
+        .timeout(PATIENCE)
+        .diff_lines(&old, &new)
+        .unified_diff()
+        .header(&name("a", &change.before), &name("b", &change.after))
+        .to_string();
+    for line in unified.split_terminator('\n') {
+        let colour = [('+', AnsiColor::Green), ('-', AnsiColor::Red), ('@', AnsiColor::Cyan)]
+            .into_iter()
+            .find(|(mark, _)| line.starts_with(*mark));
+        let style = styled(colour.map_or(Style::new(), |(_, colour)| colour.on_default()));
+        writeln!(out, "{style}{}{style:#}", if is_terminal { plain(line) } else { line.to_owned() })?;
+    }
+    Ok(())
+}
+
+fn described(node: Option<&Node>) -> String {
+    match node {
+        None => "nothing".to_owned(),
+        Some(Node::File { access, .. }) => format!("file {:o}", access.mode),
+        Some(Node::Folder(access)) => format!("folder {:o}", access.mode),
+        Some(Node::Link(_)) => "symlink".to_owned(),
+        Some(Node::Special(_)) => "pipe or socket".to_owned(),
+        Some(Node::Omitted) => "large build output".to_owned(),
+        Some(Node::Unsaved { .. }) => "too big or unreadable".to_owned(),
+    }
+}

@@ -1,0 +1,92 @@
+//! `aforge log`.
+
+use std::io::Write;
+
+use aforge_core::{Ending, Event, Outcome, Receipt, Request};
+use aforge_forge::{Forge, VaultError};
+use jiff::tz::TimeZone;
+
+use crate::explain::word_for;
+use crate::run::changes_in_words;
+use crate::terminal::{FAINT, GOOD, STRONG, out, plain, style_of};
+use crate::{Failure, Status, vault};
+
+const DEFAULT_LENGTH: u32 = 50;
+const COMMAND_WIDTH: usize = 100;
+
+pub(crate) fn log(forge: &Forge, json: bool, last: Option<u32>) -> Status {
+    if json {
+        return vault::export(forge, last);
+    }
+    let (mut out, zone, mut is_empty) = (out(), TimeZone::system(), true);
+    forge.vault()?.each_entry(last.or(Some(DEFAULT_LENGTH)), |entry| {
+        let receipt: Receipt = serde_json::from_slice(entry).map_err(VaultError::from)?;
+        let time = receipt.time.to_zoned_datetime(zone.clone());
+        is_empty = false;
+        Ok::<_, Failure>(writeln!(
+            out,
+            "{} {FAINT}{}{FAINT:#} {}",
+            receipt.id,
+            time.strftime("%F %T"),
+            described(&receipt.event)
+        )?)
+    })?;
+    if is_empty {
+        writeln!(out, "Nothing is recorded yet. Try `aforge run -c ls`.")?;
+    }
+    Ok(out.flush().map(|()| 0)?)
+}
+
+fn described(event: &Event) -> String {
+    let control =
+        |word: &str, what: &str, by: &str| format!("{STRONG}{word:<8}{STRONG:#} {}by {}", plain(what), plain(by));
+    let ticket_of = |ticket: &Option<String>| ticket.as_ref().map(|id| format!(", ticket {id}")).unwrap_or_default();
+    match event {
+        Event::Intent { request, tier, ticket, .. } => {
+            format!(
+                "{GOOD}{:<8}{GOOD:#} {} {FAINT}({}, {tier}{}){FAINT:#}",
+                "ran",
+                command_of(request),
+                request.ruling.verdict,
+                ticket_of(ticket)
+            )
+        }
+        Event::Refusal { request, ticket, .. } => {
+            let (style, word) = (style_of(request.ruling.decision), word_for(request.ruling.decision));
+            format!(
+                "{style}{word:<8}{style:#} {} {FAINT}({}{}){FAINT:#}",
+                command_of(request),
+                request.ruling.verdict,
+                ticket_of(ticket)
+            )
+        }
+        Event::Outcome { run, outcome } => {
+            format!("{FAINT}{:<8} {run}: {}{FAINT:#}", "ended", plain(&ending_of(outcome)))
+        }
+        Event::Approve { ticket, by } => control("approved", &format!("ticket {ticket} "), by),
+        Event::Deny { ticket, by } => control("denied", &format!("ticket {ticket} "), by),
+        Event::Halt { by } => control("halted", "", by),
+        Event::Resume { by } => control("resumed", "", by),
+        Event::Trust { project, policy, by } => {
+            control(if policy.is_some() { "trusted" } else { "untrusted" }, &format!("{} ", project.display()), by)
+        }
+    }
+}
+
+fn command_of(request: &Request) -> String {
+    let start: String = request.command.chars().take(COMMAND_WIDTH).collect();
+    plain(&start) + if start.len() < request.command.len() { "…" } else { "" }
+}
+
+fn ending_of(outcome: &Outcome) -> String {
+    let ending = match &outcome.ending {
+        Ending::Exited(status) => format!("exit {status}"),
+        Ending::Signalled(signal) => format!("signal {signal}"),
+        Ending::TimedOut => "timed out".to_owned(),
+        Ending::Halted => "halted".to_owned(),
+        Ending::MemoryLimit | Ending::ProcessLimit | Ending::OutputLimit => "over a limit".to_owned(),
+        Ending::Failed(cause) => format!("failed: {cause}"),
+    };
+    let parts = [ending, format!("{} ms", outcome.milliseconds), changes_in_words(outcome.changes)];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,108 @@
+//! `aforge policy` and `aforge trust`.
+
+use std::io::Write;
+
+use aforge_forge::{Forge, SCHEMA, Workplace};
+
+use crate::arguments::{Candidate, Folder, Policy};
+use crate::explain::{detail, word_for};
+use crate::terminal::{BAD, FAINT, GOOD, counted, out, plain, say, some_of, style_of};
+use crate::{Failure, Status};
+
+pub(crate) fn policy(forge: &Forge, command: &Policy) -> Status {
+    match command {
+        Policy::Test(candidate) => test(&trial(forge, candidate)?),
+        Policy::Replay(candidate) => replay(forge, &trial(forge, candidate)?),
+        Policy::Suggest { folder, after } => suggest(forge, &sound(forge.workplace(&folder.cwd)?)?, *after),
+        Policy::Schema => say(SCHEMA.trim_end()),
+    }
+}
+
+fn trial(forge: &Forge, candidate: &Candidate) -> Result<Workplace, Failure> {
+    sound(forge.trial_workplace(&candidate.folder.cwd, candidate.file.as_deref())?)
+}
+
+fn sound(mut workplace: Workplace) -> Result<Workplace, Failure> {
+    workplace.mistake.take().map_or(Ok(workplace), |mistake| Err(Failure::Other(mistake)))
+}
+
+fn test(workplace: &Workplace) -> Status {
+    let (results, mut text) = (workplace.try_examples(), String::new());
+    let failures: Vec<_> = results.iter().filter(|result| result.expected != result.found).collect();
+    for failure in &failures {
+        text += &format!("{BAD}failed:{BAD:#} {}\n", plain(&failure.command));
+        [("wanted", &failure.expected), ("got", &failure.found), ("because", &failure.reason)]
+            .iter()
+            .for_each(|(label, value)| detail(&mut text, label, value));
+    }
+    match (results.len(), failures.len()) {
+        (0, _) => say(
+            "The policy has no mistakes, and no examples. Add an [[example]] with `command` and `expect` to aforge.toml.",
+        ),
+        (all, 0) => say(&format!("{GOOD}passed:{GOOD:#} {}", counted(all, "example"))),
+        (all, failed) => say(&format!("{text}{failed} of {} failed", counted(all, "example"))).map(|_| 1),
+    }
+}
+
+fn replay(forge: &Forge, workplace: &Workplace) -> Status {
+    let ((count, changed), mut out) = (forge.replay(workplace)?, out());
+    for replayed in &changed {
+        let (style, now) = (style_of(replayed.now.decision), word_for(replayed.now.decision));
+        let mut text = format!(
+            "{FAINT}{}{FAINT:#} {} -> {style}{now}{style:#}: {}\n",
+            replayed.receipt,
+            word_for(replayed.then),
+            plain(&replayed.command)
+        );
+        replayed.now.findings.first().into_iter().for_each(|finding| detail(&mut text, "because", &finding.reason));
+        out.write_all(text.as_bytes())?;
+    }
+    writeln!(out, "{} of this project's {} would change.", changed.len(), counted(count, "past decision"))?;
+    Ok(out.flush().map(|()| 0)?)
+}
+
+/// Prints TOML that can be pasted as it is.
+fn suggest(forge: &Forge, workplace: &Workplace, after: usize) -> Status {
+    let (suggestions, mut text) = (forge.suggest(workplace, after)?, String::new());
+    for group in suggestions.chunk_by(|a, b| a.setting == b.setting) {
+        let (table, key) = group.first().and_then(|first| first.setting.split_once('.')).unwrap_or_default();
+        text += &format!("\n[{table}]\n{key} = [\n");
+        for suggestion in group {
+            text += &format!(
+                "  {}, # approved {}\n",
+                plain(&serde_json::Value::from(suggestion.value.as_str()).to_string()),
+                counted(suggestion.approvals, "time")
+            );
+        }
+        text += "]\n";
+    }
+    match suggestions.is_empty() {
+        true => say(&format!(
+            "# Nothing that is still held here has been approved {} and never denied.",
+            counted(after, "time")
+        )),
+        false => say(&format!(
+            "# Add these to aforge.toml. In a project's own file, they count after `aforge trust`.\n{}",
+            text.trim_end()
+        )),
+    }
+}
+
+pub(crate) fn trust(forge: &Forge, folder: &Folder, revoke: bool) -> Status {
+    let workplace = forge.workplace(&folder.cwd)?;
+    let files: Vec<String> =
+        forge.trust(&workplace, !revoke)?.iter().map(|path| crate::run::relative(&workplace, path)).collect();
+    if revoke {
+        return say("This project's policy files can now only tighten the rules.");
+    }
+    if files.is_empty() {
+        return Err(Failure::Other(
+            "this project has no policy files to trust; write aforge.toml in its root first".to_owned(),
+        ));
+    }
+    let mut text = format!("{GOOD}trusted:{GOOD:#} {}, until the next edit\n", plain(&some_of(&files)));
+    if !workplace.ignored_settings().is_empty() {
+        detail(&mut text, "loosens", &workplace.ignored_settings().join(", "));
+    }
+    say(text.trim_end())
+}

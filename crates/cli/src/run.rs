@@ -1,0 +1,198 @@
+//! `aforge run`. Its own words go to the error stream, and only when they matter.
+
+use std::path::Path;
+
+use aforge_core::{Decision, Ending, FileChanges, Verdict};
+use aforge_forge::{Forge, Judgement, Manner, Performed, Ran, Refusal, Streams, Workplace};
+
+use crate::arguments::Run;
+use crate::terminal::{BAD, CAUTION, counted, progress_bar, some_of, tell, tell_styled};
+use crate::{Status, check, explain};
+
+/// How programs report what a sandbox refused them.
+const REFUSED_PATH: [&str; 4] =
+    ["Read-only file system", "read-only file system", "Permission denied", "permission denied"];
+const REFUSED_NETWORK: [&str; 7] = [
+    "name resolution",
+    "resolve host",
+    "getaddrinfo",
+    "EAI_AGAIN",
+    "Name or service not known",
+    "dns error",
+    "dial udp",
+];
+
+pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
+    let proposed = &arguments.proposed;
+    if arguments.dry_run {
+        return check::check_one(forge, proposed, false, false);
+    }
+    let (progress, mut patience) = (progress_bar(), arguments.wait);
+    let manner = Manner { streams: Streams::Inherited, timeout: arguments.timeout, on_progress: &progress };
+    loop {
+        // After a wait everything is looked at afresh, since the files and the policy may have changed.
+        let workplace = forge.workplace(&proposed.folder.cwd)?;
+        match forge.perform(&workplace, proposed.action(&workplace, proposed.operation()), &manner)? {
+            Performed::Ran { run, judgement, ran } => {
+                report(&workplace, &run, &judgement, &ran);
+                return Ok(ran.outcome.exit);
+            }
+            Performed::Refused(refusal) => {
+                tell_styled(&format!("aforge: {}", refused(&workplace, &refusal, patience.is_some())));
+                let waiting =
+                    refusal.ticket.as_ref().filter(|_| refusal.ruling.decision == Decision::Hold).zip(patience.take());
+                match waiting.map(|(ticket, patience)| forge.wait_for(ticket, patience)).transpose()? {
+                    Some(true) => continue,
+                    Some(false) => {
+                        tell(CAUTION, "held", "nobody answered in time; run the same command again once it is approved")
+                    }
+                    None => {}
+                }
+                return Ok(explain::exit_status(refusal.ruling.decision));
+            }
+        }
+    }
+}
+
+pub(crate) fn refused(workplace: &Workplace, refusal: &Refusal, waits: bool) -> String {
+    let mut text = explain::briefly(&refusal.ruling);
+    let next = match (&refusal.ticket, refusal.ruling.decision) {
+        (Some(ticket), Decision::Hold) => {
+            let then = if waits { "this waits for the answer" } else { "then the same command runs once" };
+            format!("nothing has run; a person can run `aforge approve {}`, and {then}", ticket.id)
+        }
+        (None, Decision::Deny) => "nothing has run, and no approval can allow it".to_owned(),
+        _ => "nothing has run".to_owned(),
+    };
+    if refusal.ruling.decision == Decision::Hold {
+        explain::ignored_settings(workplace.ignored_settings())
+            .into_iter()
+            .for_each(|note| explain::detail(&mut text, "note", &note));
+    }
+    explain::detail(&mut text, "next", &next);
+    text
+}
+
+pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ran: &Ran) {
+    let (outcome, limits) = (&ran.outcome, judgement.rights.limits);
+    let over = |limit: String, setting: &str| {
+        format!("the command went over the limit of {limit}; `limits.{setting}` in aforge.toml sets it")
+    };
+    match &outcome.ending {
+        Ending::Exited(_) | Ending::Signalled(_) => {}
+        Ending::Failed(cause) => tell(BAD, "failed", cause),
+        Ending::TimedOut if outcome.milliseconds / 1000 >= limits.seconds.into() => {
+            tell(BAD, "timed out", &over(counted(limits.seconds, "second"), "seconds"))
+        }
+        Ending::TimedOut => {
+            tell(BAD, "timed out", "the command and all that it started were stopped; give a longer --timeout")
+        }
+        Ending::Halted => tell(BAD, "stopped", "a person ran `aforge halt`"),
+        Ending::MemoryLimit => {
+            tell(BAD, "stopped", &over(format!("{} MiB of memory", limits.memory_mib), "memory_mib"))
+        }
+        Ending::ProcessLimit => tell(BAD, "stopped", &over(format!("{} processes", limits.processes), "processes")),
+        Ending::OutputLimit => {
+            tell(BAD, "stopped", &over(format!("{} MiB of output", limits.output_mib), "output_mib"))
+        }
+    }
+    report_files(workplace, ran);
+    if outcome.strays > 0 {
+        tell(
+            CAUTION,
+            "stopped",
+            &format!("{} that the command left running", counted(outcome.strays, "background job")),
+        );
+    }
+    report_refusals(workplace, judgement, ran);
+    let loss = judgement.ruling.findings.iter().find(|finding| finding.verdict == Verdict::Provisional);
+    if let Some(loss) = loss.filter(|_| outcome.changes.deleted + outcome.changes.modified > 0) {
+        tell(CAUTION, "undoable", &format!("{}; `aforge undo {run}` brings it back ({})", loss.reason, loss.verdict));
+    }
+}
+
+pub(crate) fn report_files(workplace: &Workplace, ran: &Ran) {
+    if !ran.outcome.reverted.is_empty() {
+        let paths =
+            some_of(&ran.outcome.reverted.iter().map(|path| relative(workplace, Path::new(path))).collect::<Vec<_>>());
+        let keep = ran.guard_records.iter().map(|id| format!("`aforge undo {id}`")).collect::<Vec<_>>().join(" and ");
+        tell(
+            CAUTION,
+            "put back",
+            &format!(
+                "{paths}, which would make code run later, outside the sandbox; a person can keep the change with {keep}"
+            ),
+        );
+    }
+    if !ran.unsaved.is_empty() {
+        let paths = some_of(&ran.unsaved.iter().map(|path| relative(workplace, path)).collect::<Vec<_>>());
+        tell(
+            CAUTION,
+            "not undoable",
+            &format!("no snapshot holds {paths}: too big, unreadable, or large build output"),
+        );
+    }
+}
+
+fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
+    let (rights, outcome) = (&judgement.rights, &ran.outcome);
+    if let Some(first) = outcome.refused_connections.first() {
+        let how = if first.starts_with('/') {
+            "only a command that aforge understands gets a socket".to_owned()
+        } else {
+            format!("ask for it with `aforge run --allow-host {first}`")
+        };
+        tell(CAUTION, "refused", &format!("a connection to {}; {how}", some_of(&outcome.refused_connections)));
+    }
+    if outcome.exit == 0 || rights.uncontained || !matches!(outcome.ending, Ending::Exited(_)) {
+        return;
+    }
+    let line_with =
+        |signs: &[&str]| ran.complaints.lines().rev().find(|line| signs.iter().any(|sign| line.contains(sign)));
+    let outside = |word: &&str| {
+        word.starts_with('/')
+            && !word.starts_with("/dev/")
+            && workplace.project().is_none_or(|root| !Path::new(word).starts_with(root))
+    };
+    let path = line_with(&REFUSED_PATH)
+        .and_then(|line| line.rsplit([' ', '\'', '"', '`', '‘', '’', ':', '(', ')']).find(outside));
+    let lacked_network = rights.hosts.is_empty() && line_with(&REFUSED_NETWORK).is_some();
+    if !judgement.withheld.is_empty()
+        && (path.is_some() || lacked_network || !outcome.refused_connections.is_empty() || outcome.stdout.is_none())
+    {
+        tell(
+            CAUTION,
+            "withheld",
+            &format!(
+                "{}, because another part of the command is not understood; run the parts one at a time",
+                some_of(&judgement.withheld)
+            ),
+        );
+    } else if let Some(path) = path {
+        tell(
+            CAUTION,
+            "refused",
+            &format!(
+                "{path} is outside what this command was granted; ask with `aforge run --allow-write {path}`, or --allow-read"
+            ),
+        );
+    } else if lacked_network {
+        tell(CAUTION, "refused", "this command was granted no network; ask for it with `aforge run --allow-host HOST`");
+    }
+}
+
+pub(crate) fn relative(workplace: &Workplace, path: &Path) -> String {
+    let inside =
+        workplace.project().and_then(|root| path.strip_prefix(root).ok()).filter(|rest| !rest.as_os_str().is_empty());
+    inside.unwrap_or(path).to_string_lossy().into_owned()
+}
+
+pub(crate) fn changes_in_words(changes: FileChanges) -> String {
+    let counts = [(changes.created, "created"), (changes.modified, "changed"), (changes.deleted, "deleted")];
+    counts
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, what)| format!("{count} {what}"))
+        .collect::<Vec<_>>()
+        .join(", ")
+}

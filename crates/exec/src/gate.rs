@@ -1,0 +1,274 @@
+//! The four layers between a ruling and a run: catastrophe, model capability, the judge's grant, approval.
+//!
+//! All four always run, and every result goes into the receipt. The grant and the ticket are spent in the same
+//! transaction that stores the intent, so an action is either recorded and cleared once, or not at all.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use aforge_core::{
+    Action, Capability, Claims, Decision, Effect, Event, Finding, Grant, Layer, LayerResult, LayerStatus, Operation,
+    Request, Rights, Ruling, Tier, Verdict,
+};
+use aforge_inspect::{Catalog, Site};
+use aforge_vault::{Durability, Ticket, TicketStatus, Vault, VaultError, Writer};
+use ed25519_dalek::VerifyingKey;
+use jiff::{SignedDuration, Timestamp};
+
+use crate::Halt;
+
+pub struct Gate<'a> {
+    pub judge: VerifyingKey,
+    pub site: &'a Site,
+    pub tools: &'a Catalog,
+    pub models: &'a BTreeMap<String, Capability>,
+    pub halt: &'a Halt,
+    pub tier: Tier,
+    pub ticket_lifetime: SignedDuration,
+}
+
+pub struct Proposal {
+    pub action: Action,
+    /// Kept for the record. The gate believes only the grant.
+    pub ruling: Ruling,
+    pub grant: Option<Grant>,
+}
+
+#[must_use]
+pub enum Passage {
+    Cleared(Cleared),
+    Refused(Refusal),
+}
+
+/// An action that has passed the gate and whose intent is on the disk. It owns the action, so what runs is what was
+/// checked.
+#[must_use]
+pub struct Cleared {
+    run: String,
+    action: Action,
+    project: Option<PathBuf>,
+    rights: Rights,
+    tier: Tier,
+}
+
+pub struct Refusal {
+    pub ruling: Ruling,
+    pub ticket: Option<Box<Ticket>>,
+}
+
+/// The layers' results so far, and the findings of those that failed.
+#[derive(Default)]
+struct Inspection {
+    results: Vec<LayerResult>,
+    objections: Vec<Finding>,
+}
+
+impl Inspection {
+    fn note(&mut self, layer: Layer, status: LayerStatus, evidence: impl Into<String>) {
+        self.results.push(LayerResult { layer, status, evidence: evidence.into() });
+    }
+
+    fn fail(&mut self, layer: Layer, objection: Finding) {
+        self.note(layer, LayerStatus::Fail, aforge_core::mask_secrets(&objection.reason));
+        self.objections.push(objection);
+    }
+}
+
+impl Gate<'_> {
+    pub fn clear(&self, vault: &mut Vault, proposal: Proposal, now: Timestamp) -> Result<Passage, VaultError> {
+        let mut inspection = Inspection::default();
+        // The gate looks for itself, so that a wrong or stale ruling cannot let a catastrophe through.
+        let effects = aforge_inspect::inspect(&proposal.action, self.site, self.tools);
+        self.catastrophe_layer(&proposal.action, &effects, &mut inspection);
+        let is_stopped = !inspection.objections.is_empty();
+        let model_needs_person = self.model_layer(&proposal.action, &effects, &mut inspection);
+
+        vault.write(Durability::Now, |writer| {
+            let claims = self.grant_layer(writer, &proposal, now, &mut inspection)?.filter(|_| !is_stopped);
+            let needs_person =
+                claims.is_some_and(|claims| model_needs_person || claims.verdict.decision() == Decision::Hold);
+            let ticket = claims
+                .filter(|_| needs_person)
+                .map(|claims| writer.live_ticket(&claims.subject, now))
+                .transpose()?
+                .flatten();
+            let passes = approval_layer(claims.is_some(), needs_person, ticket.as_ref(), &mut inspection);
+            if let Some(answered) = ticket.as_ref().filter(|ticket| ticket.status != TicketStatus::Open) {
+                writer.close_ticket(answered)?;
+            }
+
+            // The judge's own refusal explains itself better than the gate's echo of it.
+            let judge_refused = proposal.grant.is_none() && proposal.ruling.decision != Decision::Allow;
+            let objections = inspection.objections.into_iter().filter(|_| !judge_refused);
+            let ruling = objections.fold(proposal.ruling.clone(), Ruling::with);
+            let project = self.site.project.as_ref().map(|project| project.root.clone());
+            let (request, gate) = (Request::new(&proposal.action, project, &ruling)?, inspection.results);
+            if let (true, Some(claims), Some(grant)) = (passes, claims, &proposal.grant) {
+                writer.spend(&claims.nonce, claims.expires, now)?;
+                let tier = if claims.rights.uncontained { Tier::Uncontained } else { self.tier };
+                let (grant, ticket) = (Box::new(grant.clone()), ticket.map(|ticket| ticket.id));
+                let run = writer.append(Event::Intent { request, gate, grant, tier, ticket })?.id;
+                let (project, rights) = (claims.project.clone(), claims.rights.clone());
+                return Ok(Passage::Cleared(Cleared { run, action: proposal.action.clone(), project, rights, tier }));
+            }
+            let ticket = match (ticket, claims) {
+                (None, Some(claims)) => {
+                    let lifetime = (now, now.saturating_add(self.ticket_lifetime).unwrap_or(now));
+                    Some(writer.open_ticket(
+                        claims.subject.clone(),
+                        request.clone(),
+                        claims.rights.clone(),
+                        lifetime,
+                    )?)
+                }
+                (ticket, _) => ticket,
+            };
+            writer.append(Event::Refusal { request, gate, ticket: ticket.as_ref().map(|ticket| ticket.id.clone()) })?;
+            Ok(Passage::Refused(Refusal { ruling, ticket: ticket.map(Box::new) }))
+        })
+    }
+
+    fn catastrophe_layer(&self, action: &Action, effects: &[Effect], inspection: &mut Inspection) {
+        let catastrophe = effects.iter().find_map(|effect| {
+            Some(Finding::new(
+                Verdict::Void,
+                "gate.catastrophe",
+                format!("`{}` {}", effect.part, effect.catastrophe?.consequence()),
+            ))
+        });
+        match catastrophe.or_else(|| halt_objection(action, self.halt)) {
+            Some(objection) => inspection.fail(Layer::Catastrophe, objection),
+            None => {
+                inspection.note(Layer::Catastrophe, LayerStatus::Pass, format!("none among {} effects", effects.len()))
+            }
+        }
+    }
+
+    /// Says whether the model reaches further than it may without a person.
+    fn model_layer(&self, action: &Action, effects: &[Effect], inspection: &mut Inspection) -> bool {
+        let objection = model_objection(action, effects, self.models);
+        let needs_person = objection.is_some();
+        match (objection, &action.actor.model) {
+            (Some(objection), _) => inspection.fail(Layer::ModelCapability, objection),
+            (None, Some(model)) => {
+                let evidence = format!("{model} has the {} capability", Capability::needed_for(effects));
+                inspection.note(Layer::ModelCapability, LayerStatus::Pass, evidence);
+            }
+            (None, None) => {
+                inspection.note(Layer::ModelCapability, LayerStatus::NotApplicable, "the caller named no model")
+            }
+        }
+        needs_person
+    }
+
+    fn grant_layer<'p>(
+        &self,
+        writer: &Writer<'_>,
+        proposal: &'p Proposal,
+        now: Timestamp,
+        inspection: &mut Inspection,
+    ) -> Result<Option<&'p Claims>, VaultError> {
+        let digest = proposal.action.digest()?;
+        let project = self.site.project.as_ref().map(|project| &project.root);
+        let problem = match proposal.grant.as_ref().map(|grant| grant.verify(&self.judge, &digest, now)) {
+            None => "the judge gave no grant".to_owned(),
+            Some(Err(error)) => error.to_string(),
+            Some(Ok(claims)) if claims.verdict == Verdict::Void => "the grant carries a denial".to_owned(),
+            Some(Ok(claims)) if writer.is_spent(&claims.nonce)? => {
+                "the grant has already been used; propose the action again".to_owned()
+            }
+            Some(Ok(claims)) if claims.project.as_ref() != project => {
+                "the grant is for another project; propose the action again".to_owned()
+            }
+            Some(Ok(claims)) if self.tier == Tier::Uncontained && !claims.rights.uncontained => {
+                "the grant counts on a sandbox, and there is none; run `aforge doctor`".to_owned()
+            }
+            Some(Ok(claims)) => {
+                inspection.note(
+                    Layer::Grant,
+                    LayerStatus::Pass,
+                    format!("signed {} for this action, and unspent", claims.verdict),
+                );
+                return Ok(Some(claims));
+            }
+        };
+        inspection.fail(Layer::Grant, Finding::new(Verdict::Void, "gate.grant", problem));
+        Ok(None)
+    }
+}
+
+/// Says whether the action may go on.
+fn approval_layer(is_granted: bool, needs_person: bool, ticket: Option<&Ticket>, inspection: &mut Inspection) -> bool {
+    let (status, evidence) = match ticket.map(|ticket| (ticket.status, &ticket.id)) {
+        _ if !is_granted => (LayerStatus::NotApplicable, "no approval could allow this".to_owned()),
+        _ if !needs_person => (LayerStatus::Pass, "it needs no person".to_owned()),
+        Some((TicketStatus::Approved, id)) => (LayerStatus::Pass, format!("ticket {id} was approved")),
+        Some((TicketStatus::Denied, id)) => {
+            inspection.fail(
+                Layer::Approval,
+                Finding::new(Verdict::Void, "gate.approval", format!("a person denied ticket {id}")),
+            );
+            return false;
+        }
+        _ => (LayerStatus::Fail, "no person has approved it".to_owned()),
+    };
+    inspection.note(Layer::Approval, status, evidence);
+    status == LayerStatus::Pass
+}
+
+/// What the gate would add to the judge's ruling, for a caller that only asks.
+pub fn standing_objections(
+    action: &Action,
+    effects: &[Effect],
+    models: &BTreeMap<String, Capability>,
+    halt: &Halt,
+) -> Vec<Finding> {
+    halt_objection(action, halt).into_iter().chain(model_objection(action, effects, models)).collect()
+}
+
+/// Undoing is what a person does after halting, so it stays possible.
+fn halt_objection(action: &Action, halt: &Halt) -> Option<Finding> {
+    (halt.is_on() && !matches!(action.operation, Operation::Undo { .. })).then(|| {
+        Finding::new(
+            Verdict::Hold,
+            "gate.halt",
+            "aforge is halted, and nothing runs until a person runs `aforge resume`",
+        )
+    })
+}
+
+fn model_objection(action: &Action, effects: &[Effect], models: &BTreeMap<String, Capability>) -> Option<Finding> {
+    let (model, needed) = (action.actor.model.as_ref()?, Capability::needed_for(effects));
+    let reason = match models.get(model) {
+        Some(given) if *given >= needed => return None,
+        Some(given) => format!("the model {model} has the {given} capability, and this takes {needed}"),
+        None => format!("the model {model} is not known; list it under [models] in aforge.toml"),
+    };
+    Some(Finding::new(Verdict::Hold, "gate.model", reason))
+}
+
+impl Cleared {
+    /// The id of the intent receipt, which names the run.
+    pub fn run(&self) -> &str {
+        &self.run
+    }
+
+    pub(crate) fn action(&self) -> &Action {
+        &self.action
+    }
+
+    pub(crate) fn project(&self) -> Option<&PathBuf> {
+        self.project.as_ref()
+    }
+
+    pub(crate) fn rights(&self) -> &Rights {
+        &self.rights
+    }
+
+    pub(crate) fn tier(&self) -> Tier {
+        self.tier
+    }
+}
+
+#[cfg(test)]
+mod tests;

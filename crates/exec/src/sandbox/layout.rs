@@ -1,0 +1,141 @@
+//! Turns a grant's rights into what the file system looks like from inside.
+
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use aforge_core::{Rights, Tier};
+use aforge_inspect::{Site, real_path};
+use rustix::fs::Access;
+use serde::{Deserialize, Serialize};
+
+use super::SandboxError;
+
+/// Each read-only file costs a mount.
+const MOST_FILES_FROZEN: usize = 64;
+
+/// Every path is real and exists. Of the paths that cover a file, the deepest decides.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Layout {
+    pub writable: Vec<PathBuf>,
+    /// Not writable, though they may lie beneath something that is.
+    pub frozen: Vec<PathBuf>,
+    pub hidden: Vec<PathBuf>,
+    /// Readable, though they lie beneath something hidden.
+    pub revealed: Vec<PathBuf>,
+    /// Stands in for `/tmp` where Landlock cannot open that without opening something frozen in it.
+    pub spare_scratch: Option<PathBuf>,
+}
+
+impl Layout {
+    /// `unsaved` are the project's files that its snapshot could not take.
+    pub(crate) fn of(rights: &Rights, site: &Site, tier: Tier, unsaved: &[PathBuf]) -> Result<Self, SandboxError> {
+        let project: Vec<PathBuf> =
+            site.project.iter().flat_map(|project| project.folders()).map(Path::to_owned).collect();
+        let folders_to_replace_in =
+            rights.replace.iter().filter_map(|path| path.ancestors().skip(1).find(|folder| folder.exists()));
+        let mut layout = Self { writable: folders_to_replace_in.map(Path::to_owned).collect(), ..Self::default() };
+        let reaches_own =
+            |own: &PathBuf| rights.transparent && layout.writable.iter().any(|folder| own.starts_with(folder));
+        // Landlock cannot allow a change in a folder and forbid one beneath it. A command that is understood may have both.
+        let own = site.own.iter().filter(|own| tier == Tier::Bubblewrap || !reaches_own(own));
+        layout.frozen = own.chain([&site.home]).cloned().collect();
+
+        for (path, is_folder) in
+            rights.write.iter().map(|path| (path, false)).chain(rights.caches.iter().map(|path| (path, true)))
+        {
+            layout.writable.extend(made(path, is_folder));
+        }
+        layout.writable.extend(site.scratch.iter().cloned());
+        if rights.write_project || Self::cannot_freeze_project(site, tier) {
+            &mut layout.writable
+        } else {
+            &mut layout.frozen
+        }
+        .extend(project);
+        if tier == Tier::Bubblewrap && rights.write_project {
+            let hooks = site.project.iter().filter_map(|project| Some(project.git.as_ref()?.common.join("hooks")));
+            let is_unguarded =
+                |path: &PathBuf| rights.unguarded.iter().any(|free| path.starts_with(free) || free.starts_with(path));
+            let guarded = hooks.chain(unsaved.iter().take(MOST_FILES_FROZEN).cloned());
+            layout.frozen.extend(guarded.filter(|path| !is_unguarded(path) && real_path(path) == *path));
+        }
+        layout.hide(rights, site);
+        for paths in [&mut layout.writable, &mut layout.frozen] {
+            paths.retain(|path| path.exists());
+            paths.sort();
+            paths.dedup();
+        }
+        let writable = layout.writable.clone();
+        layout.frozen.retain(|path| !writable.contains(path) && writable.iter().any(|folder| path.starts_with(folder)));
+        if let Some(scratch) = site.scratch.first().filter(|_| tier == Tier::Landlock)
+            && layout.frozen.iter().any(|path| path.starts_with(scratch))
+        {
+            layout.spare_scratch = Some(spare_scratch(scratch)?);
+        }
+        Ok(layout)
+    }
+
+    /// With Landlock alone a project in `/tmp` is as writable as `/tmp`, so every command there needs a snapshot.
+    pub(crate) fn cannot_freeze_project(site: &Site, tier: Tier) -> bool {
+        let in_scratch = |path: &Path| site.scratch.iter().any(|scratch| path.starts_with(scratch));
+        tier == Tier::Landlock
+            && site.project.as_ref().is_some_and(|project| in_scratch(&project.root) && !in_scratch(&site.home))
+    }
+
+    fn hide(&mut self, rights: &Rights, site: &Site) {
+        let is_lent = |hidden: &PathBuf| {
+            rights.reveal.iter().any(|path| path == hidden || (rights.transparent && hidden.starts_with(path)))
+        };
+        let secrets = site.hidden.iter().filter(|hidden| !is_lent(hidden));
+        // What the user cannot read needs no hiding.
+        let readable = secrets.chain(&site.own).filter(|path| rustix::fs::access(*path, Access::READ_OK).is_ok());
+        self.hidden = readable.map(|path| real_path(path)).collect();
+        self.hidden.sort();
+        self.hidden.dedup_by(|inner, outer| inner.starts_with(outer));
+        let is_under_cover =
+            |path: &&PathBuf| self.hidden.iter().any(|hidden| path.starts_with(hidden)) && path.exists();
+        let is_own = |path: &&PathBuf| site.own.iter().any(|own| path.starts_with(own));
+        self.revealed = rights
+            .reveal
+            .iter()
+            .chain(&rights.sockets)
+            .filter(is_under_cover)
+            .filter(|path| !is_own(path))
+            .cloned()
+            .collect();
+    }
+
+    pub(crate) fn allows_change(&self, path: &Path) -> bool {
+        let deepest = |paths: &[PathBuf]| {
+            paths.iter().filter(|folder| path.starts_with(folder)).map(|folder| folder.as_os_str().len()).max()
+        };
+        deepest(&self.writable) > deepest(&self.frozen)
+    }
+}
+
+/// A right can only be attached to something that exists. A path that cannot be made, or that has become a symlink
+/// since it was judged, gets no right, and the command meets the same refusal by itself.
+fn made(path: &Path, is_folder: bool) -> Option<PathBuf> {
+    if real_path(path) != path {
+        return None;
+    }
+    if !path.exists() {
+        std::fs::create_dir_all(if is_folder { path } else { path.parent()? }).ok()?;
+        if !is_folder {
+            std::fs::File::create_new(path).ok()?;
+        }
+    }
+    Some(path.to_owned())
+}
+
+fn spare_scratch(scratch: &Path) -> Result<PathBuf, SandboxError> {
+    let user = rustix::process::geteuid().as_raw();
+    let path = scratch.join(format!("aforge-scratch-{user}"));
+    let created = std::fs::DirBuilder::new().mode(0o700).create(&path);
+    match (path.symlink_metadata(), created) {
+        (Ok(folder), _) if folder.is_dir() && folder.uid() == user => Ok(path),
+        (_, created) => {
+            Err(SandboxError::Prepare { path, source: created.err().unwrap_or(std::io::ErrorKind::Other.into()) })
+        }
+    }
+}

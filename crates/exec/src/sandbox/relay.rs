@@ -1,0 +1,125 @@
+//! Passes a command's output on, and takes its digest on the way. A terminal is handed over untouched.
+
+use std::io::{self, IsTerminal, PipeReader, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use aforge_core::Output;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+
+/// This much of the end of a stream is kept, to find what the sandbox refused.
+const TAIL_BYTES: usize = 4096;
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Streams {
+    /// The caller's own standard input, output and error.
+    Inherited,
+    /// No input, and only the end of the output is kept.
+    Quiet,
+}
+
+pub(super) struct Relay {
+    source: PipeReader,
+    destination: Option<OwnedFd>,
+}
+
+pub(super) struct Relayed {
+    pub output: Output,
+    pub tail: Vec<u8>,
+}
+
+/// Shared by the relays of one command.
+pub(super) struct Meter {
+    bytes: AtomicU64,
+    limit: u64,
+    pub command_ended: AtomicBool,
+}
+
+impl Meter {
+    pub(super) fn new(limit_mib: u32) -> Self {
+        Self { bytes: AtomicU64::new(0), limit: u64::from(limit_mib) << 20, command_ended: AtomicBool::new(false) }
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.bytes.load(Ordering::Relaxed) > self.limit
+    }
+}
+
+/// Returns the relays for stdout and stderr. Streams with one destination share a pipe, which keeps their order.
+pub(super) fn attach(command: &mut Command, streams: Streams) -> io::Result<[Option<Relay>; 2]> {
+    let (stdout, stderr) = (io::stdout(), io::stderr());
+    let identity = |stream: BorrowedFd<'_>| rustix::fs::fstat(stream).map(|file| (file.st_dev, file.st_ino));
+    let is_quiet = streams == Streams::Quiet;
+    let is_shared = is_quiet || identity(stdout.as_fd()) == identity(stderr.as_fd());
+    let mut relays = [None, None];
+    if is_quiet {
+        command.stdin(std::process::Stdio::null());
+    }
+    if is_quiet || !stdout.is_terminal() {
+        let (source, sink) = io::pipe()?;
+        if is_shared {
+            command.stderr(sink.try_clone()?);
+        }
+        command.stdout(sink);
+        relays[0] =
+            Some(Relay { source, destination: (!is_quiet).then(|| stdout.as_fd().try_clone_to_owned()).transpose()? });
+    }
+    if !is_shared && !stderr.is_terminal() {
+        let (source, sink) = io::pipe()?;
+        command.stderr(sink);
+        relays[1] = Some(Relay { source, destination: Some(stderr.as_fd().try_clone_to_owned()?) });
+    }
+    Ok(relays)
+}
+
+impl Relay {
+    /// Ends early if the reader has gone or the limit is reached. The command then gets SIGPIPE, as in any pipeline.
+    pub(super) fn copy(mut self, meter: &Meter) -> Relayed {
+        let (mut buffer, mut hasher, mut tail) = (vec![0; 64 * 1024], blake3::Hasher::new(), Vec::new());
+        while self.has_more(meter)
+            && let Ok(length @ 1..) = self.source.read(&mut buffer)
+        {
+            let room = meter.limit.saturating_sub(meter.bytes.fetch_add(length as u64, Ordering::Relaxed));
+            let bytes = buffer.get(..length.min(room.try_into().unwrap_or(usize::MAX))).unwrap_or_default();
+            hasher.update(bytes);
+            tail.extend(bytes.rchunks(TAIL_BYTES).next().unwrap_or_default());
+            tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+            if self.destination.as_ref().is_some_and(|destination| write_all(destination, bytes).is_err())
+                || meter.is_over()
+            {
+                break;
+            }
+        }
+        Relayed { output: Output { bytes: hasher.count(), digest: hasher.finalize().into() }, tail }
+    }
+
+    /// A process that could not be stopped may hold the pipe open for ever.
+    fn has_more(&self, meter: &Meter) -> bool {
+        loop {
+            let has_ended = meter.command_ended.load(Ordering::Relaxed);
+            if rustix::event::poll(&mut [PollFd::new(&self.source, PollFlags::IN)], Some(&TICK))
+                .is_ok_and(|ready| ready > 0)
+            {
+                return true;
+            } else if has_ended {
+                return false;
+            }
+        }
+    }
+}
+
+/// The caller may have made its end non-blocking.
+fn write_all(destination: &OwnedFd, mut bytes: &[u8]) -> Result<(), Errno> {
+    while !bytes.is_empty() {
+        match rustix::io::write(destination, bytes) {
+            Err(Errno::AGAIN | Errno::INTR) => {
+                _ = rustix::event::poll(&mut [PollFd::new(destination, PollFlags::OUT)], None)
+            }
+            written => bytes = bytes.get(written?..).unwrap_or_default(),
+        }
+    }
+    Ok(())
+}

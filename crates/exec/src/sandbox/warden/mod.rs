@@ -1,0 +1,137 @@
+//! The warden: the parent of every process of one command, outside their Landlock domain and their seccomp filter.
+
+mod calls;
+mod connections;
+mod filter;
+mod landlock;
+mod metadata;
+mod start;
+mod tree;
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use aforge_core::Ending;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use self::calls::Mediator;
+use self::start::StartError;
+use self::tree::Tree;
+use super::Plan;
+use super::plan::{Order, Report, receive, send};
+use crate::sys;
+
+/// The first argument with which aforge starts itself as a warden.
+pub const WARDEN_ARGUMENT: &str = "--warden-of-descriptor";
+
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const MEASURING_INTERVAL: Duration = Duration::from_millis(100);
+/// How long an interrupted command has to end by itself.
+const GRACE: Duration = Duration::from_secs(2);
+/// How long what a command leaves behind has to finish, and then again to obey SIGTERM.
+const STRAY_GRACE: Duration = Duration::from_millis(300);
+
+pub fn warden_main(descriptor: &str) -> ExitCode {
+    let serve = || -> io::Result<()> {
+        SigSet::all().thread_block()?;
+        let control = UnixStream::from(sys::take_inherited(descriptor.parse().map_err(io::Error::other)?)?);
+        let plan = receive(&control)?;
+        let report = Warden::start(&plan, &control).map_or_else(StartError::into_report, Warden::watch);
+        send(&control, &report)
+    };
+    serve().map_or(Ending::FAILURE_STATUS.into(), |()| ExitCode::SUCCESS)
+}
+
+struct Warden<'a> {
+    plan: &'a Plan,
+    control: &'a UnixStream,
+    child_signals: SignalFd,
+    tree: Tree,
+    mediator: Option<Mediator>,
+    /// Set when the whole tree must go at once.
+    stop: Option<Ending>,
+    interrupted: Option<(Instant, i32)>,
+}
+
+impl<'a> Warden<'a> {
+    fn start(plan: &'a Plan, control: &'a UnixStream) -> Result<Self, StartError> {
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        let child_signals =
+            SignalFd::with_flags(&Signal::SIGCHLD.into(), flags).map_err(|error| StartError::Warden(error.into()))?;
+        let (tree, listener) = start::start(plan)?;
+        let mediator = listener.map(|listener| Mediator::new(listener, plan));
+        Ok(Self { plan, control, child_signals, tree, mediator, stop: None, interrupted: None })
+    }
+
+    fn watch(mut self) -> Report {
+        let (started, mut measured) = (Instant::now(), Instant::now());
+        while self.tree.ending().is_none() && self.stop.is_none() {
+            self.serve();
+            if started.elapsed() >= self.plan.time {
+                self.stop = Some(Ending::TimedOut);
+            } else if let Some((_, signal)) = self.interrupted.filter(|(when, _)| when.elapsed() > GRACE) {
+                self.stop = Some(Ending::Signalled(signal as u8));
+            } else if measured.elapsed() > MEASURING_INTERVAL {
+                (self.stop, measured) =
+                    (self.stop.take().or_else(|| self.tree.exceeded(&self.plan.limits)), Instant::now());
+            }
+        }
+        let ending = self.tree.ending().or(self.stop.clone()).unwrap_or(Ending::Halted);
+        let mut strays = 0;
+        if self.stop.is_none() && !self.empties() {
+            strays = self.tree.signal_all(Signal::SIGTERM as i32);
+            self.empties();
+        } else if self.stop.take_if(|stop| *stop == Ending::TimedOut).is_some() {
+            self.tree.signal_all(Signal::SIGTERM as i32);
+            self.empties();
+        }
+        self.tree.kill_all();
+        Report { ending, strays, refused_connections: self.mediator.map(Mediator::refused).unwrap_or_default() }
+    }
+
+    /// Waits a moment for the last process to end, and says whether it did.
+    fn empties(&mut self) -> bool {
+        let started = Instant::now();
+        while !self.tree.reap() {
+            if started.elapsed() > STRAY_GRACE || self.stop.is_some() {
+                return false;
+            }
+            self.serve();
+        }
+        true
+    }
+
+    /// Waits for at most one tick, and deals with whatever has happened.
+    fn serve(&mut self) {
+        let mut watched =
+            vec![PollFd::new(self.control, PollFlags::IN), PollFd::new(&self.child_signals, PollFlags::IN)];
+        watched.extend(self.mediator.iter().map(|mediator| PollFd::new(mediator.listener(), PollFlags::IN)));
+        // A failed wait reports nothing as ready, and the caller comes back.
+        let _ = rustix::event::poll(&mut watched, Some(&TICK));
+        let is_ready =
+            |index: usize, events| watched.get(index).is_some_and(|watched| watched.revents().intersects(events));
+        let (has_order, has_child, has_call) =
+            (is_ready(0, PollFlags::all()), is_ready(1, PollFlags::IN), is_ready(2, PollFlags::IN));
+        if let Some(mediator) = self.mediator.as_mut().filter(|_| has_call) {
+            mediator.answer_one();
+        }
+        if has_child && self.child_signals.read_signal().is_ok() {
+            self.tree.reap();
+        }
+        match has_order.then(|| receive(self.control)) {
+            Some(Ok(Order::Interrupt { signal, forward })) => {
+                if forward {
+                    self.tree.signal_all(signal);
+                }
+                self.interrupted.get_or_insert((Instant::now(), signal));
+            }
+            Some(Ok(Order::Stop(ending))) => self.stop = Some(ending),
+            Some(Err(_)) => self.stop = Some(Ending::Failed("aforge itself was killed".to_owned())),
+            None => {}
+        }
+    }
+}

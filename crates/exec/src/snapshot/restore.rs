@@ -1,0 +1,142 @@
+//! Carries out the steps of an undo.
+//!
+//! No symlink is followed, and each file appears whole or not at all, so an interrupted undo can be run again.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Uid};
+use rustix::io::Errno;
+
+use super::content::copy_out;
+use super::node::Access;
+use super::scan::{Widened, set_mode};
+use super::{Change, Node, SnapshotError, Store, at};
+
+const PARTIAL_FILE: &str = ".aforge-restoring";
+
+impl Store {
+    pub(crate) fn restore(&self, steps: &[Change]) -> Result<(), SnapshotError> {
+        let is_folder = |node: &Option<Node>| node.as_ref().is_some_and(Node::is_folder);
+        let mut place = Place::default();
+        for step in steps.iter().rev().filter(|step| {
+            step.after.is_none()
+                || is_folder(&step.before) != is_folder(&step.after)
+                || step.before == Some(Node::Omitted)
+        }) {
+            if let Some(node) = &step.before {
+                let (folder, name) = place.enter(&step.path)?;
+                remove(folder, name, node).map_err(at(&step.path))?;
+            }
+        }
+        for (step, node) in steps.iter().filter_map(|step| Some((step, step.after.as_ref()?))) {
+            let (folder, name) = place.enter(&step.path)?;
+            match node {
+                Node::Folder(_) if is_folder(&step.before) => {}
+                Node::Folder(_) => rustix::fs::mkdirat(folder, name, Mode::RWXU).map_err(at(&step.path))?,
+                _ => self.put(folder, name, node, &step.path)?,
+            }
+        }
+        // Last, and from the inside out, because a folder's own mode may shut everyone out.
+        for step in steps.iter().rev() {
+            if let Some(Node::Folder(access)) = step.after {
+                let (folder, name) = place.enter(&step.path)?;
+                set_access(folder, name, access).map_err(at(&step.path))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The file is new, so it has a new time and build tools see that it changed.
+    fn put(&self, folder: &OwnedFd, name: &OsStr, node: &Node, path: &Path) -> Result<(), SnapshotError> {
+        let partial = OsStr::new(PARTIAL_FILE);
+        // It is there only if an earlier undo was cut short.
+        let _ = rustix::fs::unlinkat(folder, partial, AtFlags::empty());
+        match node {
+            Node::File { access, size, content } => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let file =
+                    File::from(rustix::fs::openat(folder, partial, flags, Mode::RUSR | Mode::WUSR).map_err(at(path))?);
+                copy_out(&self.connection, content, *size, &file, path)
+                    .inspect_err(|_| _ = rustix::fs::unlinkat(folder, partial, AtFlags::empty()))?;
+                give_back(&file.into(), *access).map_err(at(path))?;
+            }
+            Node::Link(target) => rustix::fs::symlinkat(target.as_slice(), folder, partial).map_err(at(path))?,
+            Node::Special(access) => {
+                rustix::fs::mknodat(folder, partial, FileType::from_raw_mode(access.mode), Mode::empty(), 0)
+                    .map_err(at(path))?;
+                set_access(folder, partial, *access).map_err(at(path))?;
+            }
+            Node::Folder(_) | Node::Omitted | Node::Unsaved { .. } => return Ok(()),
+        }
+        rustix::fs::renameat(folder, partial, folder, name).map_err(at(path))
+    }
+}
+
+/// The folder being worked in. Steps come in order, so it is mostly the same as for the step before.
+#[derive(Default)]
+struct Place<'a> {
+    current: Option<(&'a Path, OwnedFd)>,
+    /// Outermost first.
+    widened: Vec<Widened>,
+}
+
+impl<'a> Place<'a> {
+    fn enter(&mut self, path: &'a Path) -> Result<(&OwnedFd, &'a OsStr), SnapshotError> {
+        let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL).map_err(at(path))?;
+        let pinned = match self.current.take() {
+            Some((current, pinned)) if current == folder => pinned,
+            _ => {
+                self.widened.clear();
+                let pinned = self.pin(folder).map_err(at(folder))?;
+                self.widened.extend(pinned.try_clone().ok().and_then(|pinned| Widened::to(pinned, 0o700)));
+                pinned
+            }
+        };
+        Ok((&self.current.insert((folder, pinned)).1, name))
+    }
+
+    fn pin(&mut self, folder: &Path) -> Result<OwnedFd, Errno> {
+        let open = || {
+            rustix::fs::openat2(
+                CWD,
+                folder,
+                OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+                Mode::empty(),
+                ResolveFlags::NO_SYMLINKS,
+            )
+        };
+        match (open(), folder.parent()) {
+            (Err(Errno::ACCESS), Some(outer)) => {
+                let outer = self.pin(outer)?;
+                self.widened.extend(Widened::to(outer, 0o100));
+                open()
+            }
+            (pinned, _) => pinned,
+        }
+    }
+}
+
+fn remove(folder: &OwnedFd, name: &OsStr, node: &Node) -> std::io::Result<()> {
+    let whole_path = || Path::new(&format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(folder))).join(name);
+    match rustix::fs::unlinkat(folder, name, if node.is_folder() { AtFlags::REMOVEDIR } else { AtFlags::empty() }) {
+        Err(Errno::ISDIR) if !node.is_saved() => std::fs::remove_dir_all(whole_path()),
+        Err(Errno::NOENT) => Ok(()),
+        result => Ok(result?),
+    }
+}
+
+fn set_access(folder: &OwnedFd, name: &OsStr, access: Access) -> Result<(), Errno> {
+    give_back(
+        &rustix::fs::openat(folder, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?,
+        access,
+    )
+}
+
+/// Only root can give a file to another user. For anyone else it stays their own.
+fn give_back(file: &OwnedFd, Access { mode, owner: (user, group) }: Access) -> Result<(), Errno> {
+    let _ = rustix::fs::chownat(file, "", Some(Uid::from_raw(user)), Some(Gid::from_raw(group)), AtFlags::EMPTY_PATH);
+    set_mode(file, mode)
+}

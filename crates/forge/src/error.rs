@@ -1,0 +1,63 @@
+//! The ways in which aforge itself can fail. A refusal is not among them: it is a verdict.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use aforge_core::EncodeError;
+use aforge_exec::{SandboxError, SnapshotError};
+use aforge_judge::{PolicyError, SignError};
+use aforge_vault::{TicketError, VaultError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ForgeError {
+    #[error("cannot find your home folder; set HOME")]
+    NoHome,
+    #[error("AFORGE_SANDBOX is {0:?}; set it to bubblewrap, landlock or uncontained, or unset it")]
+    UnknownTier(String),
+    #[error("cannot keep aforge's state in {}: {source}; make it writable, or set AFORGE_HOME to a folder that is", path.display())]
+    State { path: PathBuf, source: io::Error },
+    #[error("cannot work in {}: {source}; name an existing folder with --cwd", path.display())]
+    Folder { path: PathBuf, source: io::Error },
+    #[error("cannot read {}: {source}", path.display())]
+    Read { path: PathBuf, source: io::Error },
+    #[error("{} is not a key that this aforge reads; restore it from a backup, or upgrade aforge", .0.display())]
+    Key(PathBuf),
+    #[error("aforge's state, {}, is inside the project, where commands could change it; set AFORGE_HOME to a folder outside", .0.display())]
+    StateInProject(PathBuf),
+    #[error("there is no project here; go to its folder, or name it with --cwd")]
+    NoProject,
+    #[error(
+        "no run in this project has changes left to undo; `aforge log` lists the runs, and any of their ids can be given"
+    )]
+    NothingToUndo,
+    #[error("there is no run {0}; `aforge log` lists them")]
+    NoSuchRun(String),
+    #[error("more than one receipt begins with {0}; give more of the id")]
+    AmbiguousRun(String),
+    #[error("the command ended with status {exit}, but that could not be recorded: {source}")]
+    Unrecorded { exit: u8, source: VaultError },
+    #[error(transparent)]
+    Policy(#[from] PolicyError),
+    #[error(transparent)]
+    Vault(#[from] VaultError),
+    #[error(transparent)]
+    Ticket(#[from] TicketError),
+    #[error(transparent)]
+    Sandbox(#[from] SandboxError),
+    #[error(transparent)]
+    Snapshot(#[from] SnapshotError),
+    #[error(transparent)]
+    Sign(#[from] SignError),
+    #[error(transparent)]
+    Encode(#[from] EncodeError),
+}
+
+impl ForgeError {
+    pub(crate) fn state(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::State { path: path.to_owned(), source }
+    }
+
+    pub fn read(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Read { path: path.to_owned(), source }
+    }
+}

@@ -1,0 +1,52 @@
+//! Where aforge keeps its state and its settings.
+
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use aforge_inspect::real_path;
+use etcetera::BaseStrategy;
+
+use crate::ForgeError;
+
+/// All are real paths.
+#[derive(Debug, Clone)]
+pub struct Folders {
+    pub home: PathBuf,
+    pub state: PathBuf,
+    pub settings: PathBuf,
+}
+
+impl Folders {
+    pub fn locate() -> Result<Self, ForgeError> {
+        let xdg = etcetera::choose_base_strategy().map_err(|_| ForgeError::NoHome)?;
+        let (home, state) = (real_path(xdg.home_dir()), xdg.state_dir().unwrap_or_else(|| xdg.data_dir()));
+        match std::env::var_os("AFORGE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from) {
+            Some(folder) => Ok(Self::all_in(&std::path::absolute(&folder).map_err(ForgeError::state(&folder))?, &home)),
+            None => Ok(Self {
+                home,
+                state: real_path(&state.join("aforge")),
+                settings: real_path(&xdg.config_dir().join("aforge")),
+            }),
+        }
+    }
+
+    pub fn all_in(folder: &Path, home: &Path) -> Self {
+        Self { home: real_path(home), state: real_path(folder), settings: real_path(folder) }
+    }
+
+    pub(crate) fn own(&self) -> Vec<PathBuf> {
+        let mut own = vec![self.state.clone(), self.settings.clone()];
+        own.dedup();
+        own
+    }
+
+    /// Both must exist before a command runs, or it could make one of them itself.
+    pub(crate) fn create(&self) -> Result<(), ForgeError> {
+        let create = |folder: &Path| std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder);
+        if !self.settings.is_dir() {
+            // Where aforge may not make it, nor may a command.
+            let _ = create(&self.settings);
+        }
+        if self.state.is_dir() { Ok(()) } else { create(&self.state).map_err(ForgeError::state(&self.state)) }
+    }
+}

@@ -1,0 +1,71 @@
+//! Finds the run that `undo` or `diff` means.
+
+use std::path::{Path, PathBuf};
+
+use aforge_core::Event;
+use aforge_exec::{Ran, Record, SnapshotError, Store};
+use aforge_inspect::Project;
+
+use crate::{Forge, ForgeError, Manner, Workplace};
+
+pub struct PastRun {
+    /// At the root of the project that the run changed, which may be gone.
+    pub workplace: Workplace,
+    pub store: Store,
+    pub record: Record,
+    pub command: String,
+    /// What came of closing the records of runs that were killed.
+    pub recovered: Ran,
+}
+
+impl Forge {
+    /// With no id, the last run in the project around `cwd` that changed files and has not been undone.
+    pub fn past_run(&self, id: Option<&str>, cwd: &Path) -> Result<PastRun, ForgeError> {
+        let named = id.map(|id| self.run_named(&id.trim().to_lowercase())).transpose()?;
+        let root = match &named {
+            Some((id, project, _)) => project.clone().ok_or_else(|| SnapshotError::Missing(id.clone()))?,
+            None => self.nearest_snapshotted(cwd)?,
+        };
+        let mut workplace = self.workplace_with(root.clone(), |_| {})?;
+        // The run may have removed the `.git` that made this folder a project.
+        workplace.site.project = Some(Project::at(&root));
+        let mut recovered = Ran::default();
+        let store = self.executor(&workplace, &Manner::QUIET).recovered_store(&Project::at(&root), &mut recovered)?;
+        let (record, command) = match named {
+            Some((id, _, command)) => (store.find(&id)?, command),
+            None => {
+                let record = store.last_run()?.ok_or(ForgeError::NothingToUndo)?;
+                let (.., command) = self.run_named(&record.id)?;
+                (record, command)
+            }
+        };
+        Ok(PastRun { workplace, store, record, command, recovered })
+    }
+
+    fn nearest_snapshotted(&self, cwd: &Path) -> Result<PathBuf, ForgeError> {
+        let here = self.workplace(cwd)?;
+        let repository =
+            here.site.project.as_ref().filter(|project| project.git.is_some()).map(|project| project.root.as_path());
+        let candidates = repository.map_or_else(|| here.cwd.ancestors().collect(), |root| vec![root]);
+        candidates
+            .into_iter()
+            .find(|root| self.snapshots.has(root))
+            .map(Path::to_owned)
+            .ok_or(ForgeError::NothingToUndo)
+    }
+
+    /// A run's id, project and command, from the start of its intent's or its outcome's id.
+    fn run_named(&self, id: &str) -> Result<(String, Option<PathBuf>, String), ForgeError> {
+        if let Some((run, suffix)) = id.split_once('-') {
+            let (run, project, command) = self.run_named(run)?;
+            return Ok((format!("{run}-{suffix}"), project, format!("the guard's reversal after {command}")));
+        }
+        let mut receipts = self.vault()?.receipts_starting_with(id)?;
+        match receipts.pop().filter(|_| !id.is_empty()).map(|receipt| (receipt.id, receipt.event)) {
+            Some(_) if !receipts.is_empty() => Err(ForgeError::AmbiguousRun(id.to_owned())),
+            Some((run, Event::Intent { request, .. })) => Ok((run, request.project, request.command)),
+            Some((_, Event::Outcome { run, .. })) => self.run_named(&run),
+            _ => Err(ForgeError::NoSuchRun(id.to_owned())),
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! From an action to its receipt.
+
+use std::time::{Duration, Instant};
+
+use aforge_core::{Action, Ending, Event, Ruling, Tier};
+use aforge_exec::{Executor, Gate, Passage, Progress, Proposal, Ran, Refusal, Retention, Streams, standing_objections};
+use aforge_judge::{Judge, Judgement};
+use aforge_vault::{Durability, Ticket, Vault};
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{Forge, ForgeError, Workplace, keys};
+
+const TICKET_POLL: Duration = Duration::from_millis(100);
+
+/// How an entrance wants an action carried out. None of it can loosen anything.
+pub struct Manner<'a> {
+    pub streams: Streams,
+    pub timeout: Option<Duration>,
+    /// Hears how a snapshot is getting on, and then `None` when it is done.
+    pub on_progress: &'a dyn Fn(Option<Progress>),
+}
+
+pub enum Performed {
+    Ran { run: String, judgement: Box<Judgement>, ran: Box<Ran> },
+    Refused(Refusal),
+}
+
+impl Manner<'_> {
+    pub const QUIET: Manner<'static> = Manner { streams: Streams::Quiet, timeout: None, on_progress: &|_| {} };
+}
+
+impl Forge {
+    /// What [`Self::perform`] would decide, short of any approval. Runs and records nothing.
+    pub fn check(&self, workplace: &Workplace, action: &Action, contained: bool) -> Judgement {
+        let mut judgement = workplace.judge(action, workplace.inspect(action), contained);
+        let objections =
+            standing_objections(action, &judgement.ruling.effects, &workplace.policy.settings.models, &self.halt);
+        judgement.ruling = objections.into_iter().fold(judgement.ruling, Ruling::with);
+        judgement
+    }
+
+    pub fn perform(&self, workplace: &Workplace, action: Action, manner: &Manner<'_>) -> Result<Performed, ForgeError> {
+        if let Some(own) =
+            workplace.site.own.iter().find(|own| workplace.project().is_some_and(|root| own.starts_with(root)))
+        {
+            return Err(ForgeError::StateInProject(own.clone()));
+        }
+        let mut vault = self.vault()?;
+        let (tier, now) = (self.sandbox.tier()?, Timestamp::now());
+
+        let judgement = workplace.judge(&action, workplace.inspect(&action), tier != Tier::Uncontained);
+        let judge_key = keys::load_or_create(&self.folders.state.join("judge.key"))?;
+        let public_key = judge_key.verifying_key();
+        let grant = Judge::new(judge_key).grant(&action, &judgement, now)?;
+
+        let settings = &workplace.policy.settings;
+        let gate = Gate {
+            judge: public_key,
+            site: &workplace.site,
+            tools: &workplace.tools,
+            models: &settings.models,
+            halt: &self.halt,
+            tier,
+            ticket_lifetime: SignedDuration::from_secs(settings.ticket_seconds.into()),
+        };
+        let cleared = match gate.clear(&mut vault, Proposal { action, ruling: judgement.ruling.clone(), grant }, now)? {
+            Passage::Cleared(cleared) => cleared,
+            Passage::Refused(refusal) => return Ok(Performed::Refused(refusal)),
+        };
+
+        let run = cleared.run().to_owned();
+        let ran = self.executor(workplace, manner).run(cleared, |ran| record_outcome(&mut vault, &run, ran))?;
+        if matches!(ran.outcome.ending, Ending::Failed(_)) {
+            self.sandbox.forget();
+        }
+        Ok(Performed::Ran { run, judgement: Box::new(judgement), ran: Box::new(ran) })
+    }
+
+    pub(crate) fn executor<'a>(&'a self, workplace: &'a Workplace, manner: &Manner<'a>) -> Executor<'a> {
+        let settings = &workplace.policy.settings;
+        Executor {
+            site: &workplace.site,
+            snapshots: &self.snapshots,
+            retention: Retention { days: settings.snapshot_days, mib: settings.snapshot_mib },
+            halt: &self.halt,
+            streams: manner.streams,
+            timeout: manner.timeout,
+            on_progress: manner.on_progress,
+        }
+    }
+
+    /// Says whether a person answered in time.
+    pub fn wait_for(&self, ticket: &Ticket, patience: Duration) -> Result<bool, ForgeError> {
+        let (vault, started) = (self.vault()?, Instant::now());
+        while vault.is_waiting(&ticket.id, Timestamp::now())? {
+            if started.elapsed() >= patience || self.is_halted() {
+                return Ok(false);
+            }
+            std::thread::sleep(TICKET_POLL);
+        }
+        Ok(Timestamp::now() < ticket.expires)
+    }
+}
+
+/// The intent is already on the disk, so the outcome need not wait for a sync of its own.
+fn record_outcome(vault: &mut Vault, run: &str, ran: Ran) -> Result<Ran, ForgeError> {
+    let event = Event::Outcome { run: run.to_owned(), outcome: ran.outcome.clone() };
+    match vault.write(Durability::WithNextWrite, |writer| writer.append(event)) {
+        Ok(_) => Ok(ran),
+        Err(source) => Err(ForgeError::Unrecorded { exit: ran.outcome.exit, source }),
+    }
+}

@@ -1,0 +1,87 @@
+//! A folder together with all that bears on actions in it: its project, its policy and its tools.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use aforge_core::{Action, Actor, Asks, Effect, Operation};
+use aforge_inspect::{Catalog, Site};
+use aforge_judge::{Case, Judgement, Policy};
+
+use crate::policy_files::PolicyFiles;
+use crate::{Forge, ForgeError};
+
+pub struct Workplace {
+    pub cwd: PathBuf,
+    pub(crate) site: Site,
+    pub(crate) tools: Catalog,
+    /// The default policy, if there is a mistake.
+    pub(crate) policy: Policy,
+    /// What is wrong with the policy files. While there is anything, only undo is allowed.
+    pub mistake: Option<String>,
+}
+
+impl Forge {
+    pub fn workplace(&self, cwd: &Path) -> Result<Workplace, ForgeError> {
+        let real = cwd.canonicalize().and_then(|real| match real {
+            _ if !real.is_dir() => Err(io::ErrorKind::NotADirectory.into()),
+            _ if real.to_str().is_none() => Err(io::Error::other("its path is not UTF-8")),
+            _ => Ok(real),
+        });
+        self.workplace_with(real.map_err(|source| ForgeError::Folder { path: cwd.to_owned(), source })?, |_| {})
+    }
+
+    /// `adjust` may change the policy files before they are read as a policy. `cwd` need not exist.
+    pub(crate) fn workplace_with(
+        &self,
+        cwd: PathBuf,
+        adjust: impl FnOnce(&mut PolicyFiles),
+    ) -> Result<Workplace, ForgeError> {
+        let env = std::env::vars_os()
+            .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()));
+        let mut site = Site::survey(&cwd, &self.folders.home, &self.folders.own(), env.collect());
+        let load = || {
+            let project = site.project.as_ref().map(|project| PolicyFiles::of_project(&project.root, &self.folders));
+            let mut files = PolicyFiles::of_user(&self.folders)?.and(project.transpose()?.unwrap_or_default());
+            adjust(&mut files);
+            Ok::<_, ForgeError>(files.compile(&self.folders.home)?)
+        };
+        let ((policy, tools), mistake) = match load() {
+            Ok(loaded) => (loaded, None),
+            Err(mistake) => (PolicyFiles::default().compile(&self.folders.home)?, Some(mistake.to_string())),
+        };
+        site.hidden.extend(policy.settings.hidden.iter().cloned());
+        Ok(Workplace { cwd, site, tools, policy, mistake })
+    }
+}
+
+impl Workplace {
+    pub fn project(&self) -> Option<&Path> {
+        self.site.project.as_ref().map(|project| project.root.as_path())
+    }
+
+    /// What the project's policy files would loosen if they were trusted.
+    pub fn ignored_settings(&self) -> &[String] {
+        &self.policy.ignored
+    }
+
+    /// An action here, by a person at the command line.
+    pub fn action(&self, operation: Operation) -> Action {
+        let actor = Actor { name: "cli".to_owned(), model: None };
+        Action { operation, cwd: self.cwd.clone(), actor, session: None, asks: Asks::default() }
+    }
+
+    pub(crate) fn inspect(&self, action: &Action) -> Vec<Effect> {
+        aforge_inspect::inspect(action, &self.site, &self.tools)
+    }
+
+    pub(crate) fn judge(&self, action: &Action, effects: Vec<Effect>, contained: bool) -> Judgement {
+        let judgement =
+            self.policy.judge(Case { action, effects, project: self.project(), home: &self.site.home, contained });
+        let stands = judgement.ruling.effects.iter().any(|effect| effect.catastrophe.is_some())
+            || matches!(action.operation, Operation::Undo { .. });
+        match &self.mistake {
+            Some(mistake) if !stands => Judgement::of_broken_policy(mistake, judgement.ruling.effects),
+            _ => judgement,
+        }
+    }
+}
