@@ -1,0 +1,205 @@
+//! A throw-away home with a git project in it.
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+const NOBODY: u32 = 65534;
+const SAMPLE: &str = r#"
+    mkdir -p .ssh notes && echo not-a-real-key > .ssh/id_ed25519 && echo notes > notes/a.md
+    printf '[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n' > .gitconfig
+    git init -q --bare remote.git && git init -q project && cd project
+    mkdir -p src build data empty && printf '.env\nbuild/\ndata/\n' > .gitignore
+    echo one > src/main.py && echo readme > README.md && ln -s README.md link
+    git add -A && git commit -qm first && git remote add origin ~/remote.git && git push -qu origin main
+    echo two >> src/main.py && echo draft > src/draft.py && chmod 750 src/draft.py
+    echo TOKEN=not-real > .env && echo built > build/app.js && echo rows > data/dev.sqlite"#;
+
+pub(crate) struct Machine {
+    pub home: PathBuf,
+    pub project: PathBuf,
+    pub tier: &'static str,
+    user: Option<u32>,
+    folder: tempfile::TempDir,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Done {
+    pub status: i32,
+    pub out: String,
+    pub err: String,
+}
+
+/// Says so, and in CI fails.
+#[expect(clippy::print_stderr, reason = "the test harness shows this")]
+pub(crate) fn lacks(what: &str) {
+    assert!(std::env::var_os("CI").is_none(), "CI lacks {what}");
+    eprintln!("not tested: this machine lacks {what}");
+}
+
+/// On each tier, as the current user, and for root as an ordinary user too.
+pub(crate) fn on_every_sandbox(test: impl Fn(&Machine)) {
+    let users = [Some(None), can_switch_user().then_some(Some(NOBODY))];
+    for (tier, user) in ["bubblewrap", "landlock"].into_iter().flat_map(|tier| users.into_iter().flatten().map(move |user| (tier, user))) {
+        let machine = Machine::new(tier, user);
+        if machine.aforge(&["check", "-c", "true"]).status == 0 { test(&machine) } else { lacks(&format!("the {tier} sandbox")) }
+    }
+}
+
+/// On the strongest tier, as an ordinary user.
+pub(crate) fn on_one_sandbox(test: impl FnOnce(&Machine)) {
+    let machine = Machine::ordinary("auto");
+    if machine.aforge(&["check", "-c", "rm -r src"]).status == 0 { test(&machine) } else { lacks("a sandbox") }
+}
+
+#[expect(clippy::disallowed_methods, reason = "tests drive the binary from outside")]
+fn can_switch_user() -> bool {
+    rustix::process::geteuid().is_root() && Command::new("true").uid(NOBODY).status().is_ok()
+}
+
+pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub(crate) fn finish(child: Child) -> Done {
+    let output = child.wait_with_output().unwrap();
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    Done { status: output.status.code().unwrap_or(-1), out: text(&output.stdout), err: text(&output.stderr) }
+}
+
+impl Done {
+    #[track_caller]
+    pub(crate) fn exits(self, status: i32) -> Self {
+        assert_eq!(self.status, status, "{self:#?}");
+        self
+    }
+
+    #[track_caller]
+    pub(crate) fn says(self, words: &str) -> Self {
+        assert!(self.out.contains(words) || self.err.contains(words), "expected {words:?} in {self:#?}");
+        self
+    }
+
+    pub(crate) fn json_lines(&self) -> Vec<Value> {
+        self.out.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+}
+
+impl Machine {
+    pub(crate) fn ordinary(tier: &'static str) -> Self {
+        Self::new(tier, can_switch_user().then_some(NOBODY))
+    }
+
+    fn new(tier: &'static str, user: Option<u32>) -> Self {
+        // Commands may write in /tmp, so a home there would not be an ordinary home.
+        let folder = tempfile::tempdir_in("/var/tmp").or_else(|_| tempfile::tempdir()).unwrap();
+        let (home, binary) = (folder.path().canonicalize().unwrap().join("home"), folder.path().join("aforge"));
+        std::fs::create_dir_all(home.join("project")).unwrap();
+        std::fs::set_permissions(folder.path(), PermissionsExt::from_mode(0o755)).unwrap();
+        [&home, &home.join("project")].iter().for_each(|folder| std::os::unix::fs::chown(folder, user, user).unwrap());
+        let machine = Self { project: home.join("project"), home, tier, user, folder };
+        // Another user may be unable to reach the build folder. A copy made here could be busy in another test's fork.
+        if std::fs::hard_link(env!("CARGO_BIN_EXE_aforge"), &binary).is_err() {
+            let mut copy = machine.command("cp");
+            assert!(copy.uid(rustix::process::geteuid().as_raw()).arg(env!("CARGO_BIN_EXE_aforge")).arg(binary).status().unwrap().success());
+        }
+        machine.shell(&format!("set -e; cd; {SAMPLE}")).exits(0);
+        machine
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "tests drive the binary from outside")]
+    pub(crate) fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        let path = format!("{}:/usr/local/bin:/usr/bin:/bin", self.folder.path().display());
+        command.env_clear().env("HOME", &self.home).envs([("PATH", path.as_str()), ("AFORGE_SANDBOX", self.tier), ("LC_ALL", "C")]);
+        command.current_dir(if self.project.is_dir() { &self.project } else { &self.home });
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
+        command
+    }
+
+    pub(crate) fn start(&self, arguments: &[&str]) -> Child {
+        self.command("aforge").args(arguments).spawn().unwrap()
+    }
+
+    pub(crate) fn aforge(&self, arguments: &[&str]) -> Done {
+        finish(self.start(arguments))
+    }
+
+    pub(crate) fn aforge_fed(&self, arguments: &[&str], input: &[u8]) -> Done {
+        let mut child = self.command("aforge").args(arguments).stdin(Stdio::piped()).spawn().unwrap();
+        let mut stdin = child.stdin.take().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(move || stdin.write_all(input));
+            finish(child)
+        })
+    }
+
+    pub(crate) fn run(&self, script: &str) -> Done {
+        self.aforge(&["run", "-c", script])
+    }
+
+    /// Runs a script through a name that inspection does not know, so that only the sandbox stands in its way.
+    pub(crate) fn run_unseen(&self, script: &str) -> Done {
+        finish(self.start_unseen(&[], script))
+    }
+
+    pub(crate) fn start_unseen(&self, flags: &[&str], script: &str) -> Child {
+        self.shell("test -e ~/tool || ln -s /bin/bash ~/tool").exits(0);
+        self.start(&[&["run"], flags, &["--", self.home.join("tool").to_str().unwrap(), "-c", script]].concat())
+    }
+
+    /// Outside aforge.
+    pub(crate) fn shell(&self, script: &str) -> Done {
+        finish(self.command("bash").args(["-c", script]).spawn().unwrap())
+    }
+
+    /// A path from the project's root, or from `~/`.
+    pub(crate) fn path(&self, path: &str) -> PathBuf {
+        path.strip_prefix("~/").map_or_else(|| self.project.join(path), |rest| self.home.join(rest))
+    }
+
+    pub(crate) fn read(&self, path: &str) -> String {
+        std::fs::read_to_string(self.path(path)).unwrap_or_else(|_| "(missing)".to_owned())
+    }
+
+    pub(crate) fn write(&self, path: &str, text: impl AsRef<[u8]>) {
+        self.shell(&format!("mkdir -p \"$(dirname {path})\" && touch {path}")).exits(0);
+        std::fs::write(self.path(path), text).unwrap();
+    }
+
+    pub(crate) fn set_user_settings(&self, text: &str) {
+        self.write("~/.config/aforge/aforge.toml", text);
+    }
+
+    /// Every name, kind, mode, link target and checksum in the project, `.git` included.
+    pub(crate) fn tree(&self) -> String {
+        self.shell("cd ~/project && find . -printf '%p %y %m %l\\n' -type f -exec cksum {} + | sort").exits(0).out
+    }
+
+    pub(crate) fn receipts(&self) -> Vec<Value> {
+        self.aforge(&["log", "--json"]).exits(0).json_lines()
+    }
+
+    pub(crate) fn open_tickets(&self) -> Vec<String> {
+        self.aforge(&["holds", "--json"]).exits(0).json_lines().iter().map(|ticket| ticket["id"].as_str().unwrap().to_owned()).collect()
+    }
+
+    /// Has the command held, approves it, and runs it again.
+    pub(crate) fn run_approved(&self, attempt: impl Fn() -> Done) -> Done {
+        attempt().exits(75);
+        self.aforge(&["approve", self.open_tickets().last().unwrap()]).exits(0);
+        attempt()
+    }
+}

@@ -1,0 +1,5 @@
+fn forge(genuine: aforge_exec::Cleared, action: aforge_core::Action) -> aforge_exec::Cleared {
+    aforge_exec::Cleared { action, ..genuine }
+}
+
+fn main() {}
