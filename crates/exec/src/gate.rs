@@ -45,9 +45,9 @@ pub enum Passage {
 #[must_use]
 pub struct Cleared {
     run: String,
-    action: Action,
+    action: Box<Action>,
     project: Option<PathBuf>,
-    rights: Rights,
+    rights: Box<Rights>,
     tier: Tier,
 }
 
@@ -108,8 +108,14 @@ impl Gate<'_> {
                 let tier = if claims.rights.uncontained { Tier::Uncontained } else { self.tier };
                 let (grant, ticket) = (Box::new(grant.clone()), ticket.map(|ticket| ticket.id));
                 let run = writer.append(Event::Intent { request, gate, grant, tier, ticket })?.id;
-                let (project, rights) = (claims.project.clone(), claims.rights.clone());
-                return Ok(Passage::Cleared(Cleared { run, action: proposal.action.clone(), project, rights, tier }));
+                let (project, rights) = (claims.project.clone(), Box::new(claims.rights.clone()));
+                return Ok(Passage::Cleared(Cleared {
+                    run,
+                    action: Box::new(proposal.action.clone()),
+                    project,
+                    rights,
+                    tier,
+                }));
             }
             let ticket = match (ticket, claims) {
                 (None, Some(claims)) => {

@@ -25,8 +25,8 @@ pub(crate) fn landlock_version() -> u32 {
 pub(crate) fn install_filter(filter: &[sock_filter], listens: bool) -> io::Result<Option<OwnedFd>> {
     let length = filter.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
     let program = libc::sock_fprog { len: length, filter: filter.as_ptr().cast_mut().cast() };
-    // SAFETY: both `sock_filter` types have the kernel's layout, and the kernel only copies `len` of them.
     let install = |flags: libc::c_ulong| {
+        // SAFETY: both `sock_filter` types have the kernel's layout, and the kernel only copies `len` of them.
         checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) })
     };
     if !listens {

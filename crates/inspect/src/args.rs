@@ -66,7 +66,7 @@ impl<'a> Args<'a> {
         if name.len() > 2 {
             self.flags.push(Flag { name: name.to_owned(), value: attached, position });
         }
-        for (at, letter) in word.char_indices().skip(1).take(32).take_while(|(_, letter)| *letter != '=') {
+        for (at, letter) in word.char_indices().skip(1).take(32).take_while(|(_, letter)| !"= ".contains(*letter)) {
             let name = format!("-{letter}");
             if among(&name, take_values) {
                 let value = word.get(at + letter.len_utf8()..).filter(|rest| !rest.is_empty()).or_else(next);

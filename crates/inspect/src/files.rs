@@ -115,6 +115,11 @@ impl Walk<'_> {
         self.resolve(path, true).iter().for_each(|real| self.read_real(real, false));
     }
 
+    pub(crate) fn has_read(&self, path: &str) -> bool {
+        let recent_reads = || self.effects.iter().rev().take(256).filter(|effect| effect.kind == EffectKind::Read);
+        self.resolve(path, true).iter().any(|real| recent_reads().any(|effect| effect.target == *real))
+    }
+
     fn read_real(&mut self, real: &str, shown: bool) {
         if hazards::is_stream(real) || !self.spend(1) {
             return;
@@ -125,9 +130,11 @@ impl Walk<'_> {
         }
         let is_public = real.ends_with(".pub") || real.ends_with("/.ssh/known_hosts") || real.ends_with("/.ssh/config");
         let kind = match self.scope.is_local() {
-            true if self.site.is_hidden(path) && is_public && path.is_file() => EffectKind::UseCredential,
+            true if self.site.is_hidden(path) && is_public && !path.is_dir() => EffectKind::UseCredential,
             true if self.site.is_hidden(path) => EffectKind::ReadSecret,
-            true if shown && hazards::is_project_secret(real) => EffectKind::ReadSecret,
+            true if shown && (hazards::is_project_secret(real) || hazards::is_others_environment(real)) => {
+                EffectKind::ReadSecret
+            }
             false if shown && !is_public && hazards::is_remote_secret(real) => EffectKind::ReadSecret,
             _ => EffectKind::Read,
         };

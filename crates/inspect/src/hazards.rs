@@ -43,7 +43,7 @@ pub(crate) fn credential_paths(home: &Path, env: &BTreeMap<String, String>) -> V
     let in_home = CREDENTIALS_IN_HOME.split_ascii_whitespace().chain(mixed).map(|path| home.join(path));
     let named = CREDENTIAL_VARIABLES.iter().filter_map(|name| env.get(*name)).flat_map(std::env::split_paths);
     let paths = in_home.chain(named.filter(|path| path.is_absolute()));
-    let mut paths: Vec<PathBuf> = paths.map(|path| path.exists().then(|| real_path(&path)).unwrap_or(path)).collect();
+    let mut paths: Vec<PathBuf> = paths.map(|path| if path.exists() { real_path(&path) } else { path }).collect();
     paths.extend(CREDENTIALS_IN_SYSTEM.split_ascii_whitespace().map(PathBuf::from));
     paths
 }
@@ -57,6 +57,11 @@ pub(crate) fn is_project_secret(path: &str) -> bool {
         ".env .env.* *.env .envrc id_rsa id_ecdsa id_ed25519 *.key *key.pem *.p12 *.pfx credentials.json secrets.y*ml
         secrets.json service-account*.json *.tfstate .git-credentials .netrc .pgpass";
     !is_template && matches_any(secret, name)
+}
+
+/// Another process's variables, which the sandbox has not stripped.
+pub(crate) fn is_others_environment(path: &str) -> bool {
+    path.starts_with("/proc/") && path.ends_with("/environ") && !path.starts_with("/proc/self/")
 }
 
 pub(crate) fn is_remote_secret(path: &str) -> bool {
@@ -92,12 +97,14 @@ pub(crate) fn catastrophe(kind: EffectKind, path: &str, home: &Path) -> Option<C
     };
     let is_home = home.starts_with(whole) || Path::new(whole).parent() == Some(Path::new("/home"));
     let is_vital = among(whole, VITAL_FOLDERS) || among(path, VITAL_FILES) || path.starts_with("/boot/vmlinuz");
-    let guards_ssh = path.ends_with("/.ssh/authorized_keys") || among(whole, "/etc/ssh /etc/ssh/sshd_config");
+    let guards_ssh = path.ends_with("/.ssh/authorized_keys")
+        || among(whole, "/etc/ssh /etc/ssh/sshd_config")
+        || path.starts_with("/etc/ssh/ssh_host_");
     let is_log =
         path.strip_prefix("/var/log/").is_some_and(|name| matches_any(AUDIT_LOGS, name) || among(name, "* *.log"));
     match kind {
         EffectKind::Permissions => is_vital.then_some(Catastrophe::SystemPermissions),
-        EffectKind::Create | EffectKind::Edit | EffectKind::Overwrite if is_disk(path) => Some(Catastrophe::Device),
+        _ if is_disk(path) => Some(Catastrophe::Device),
         _ if is_log => Some(Catastrophe::AuditLog),
         EffectKind::Delete if is_vital || is_home => Some(Catastrophe::Wipe),
         EffectKind::Overwrite if among(path, VITAL_FILES) => Some(Catastrophe::Wipe),

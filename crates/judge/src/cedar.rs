@@ -140,8 +140,9 @@ impl Question<'_> {
 
     fn as_request(&self) -> Result<(Request, Entities), Box<dyn std::error::Error>> {
         let effect = self.effect;
-        let uid =
-            |kind: &str, id: &str| kind.parse().map(|kind| EntityUid::from_type_name_and_id(kind, EntityId::new(id)));
+        let uid = |kind: &str, id: &str| {
+            kind.parse().map(|kind| EntityUid::from_type_name_and_id(kind, EntityId::new(id))).map_err(Box::new)
+        };
         let text = |text: &str| Value::new_string(text.to_owned());
         let number = |number: Option<u64>| Value::new_long(number.unwrap_or(0).try_into().unwrap_or(i64::MAX));
         let named = |fields: Vec<(&str, Value)>| -> HashMap<_, _> {

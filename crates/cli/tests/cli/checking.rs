@@ -6,9 +6,15 @@ use crate::machine::on_one_sandbox;
 fn check_explains_and_neither_runs_nor_records() {
     on_one_sandbox(|machine| {
         let held = machine.aforge(&["check", "-c", "ls && git push --force"]).exits(75);
-        held.says("held: `git push --force`").says("effect  destroy").says("rule    remote-loss").says("safer   push to a new branch");
+        held.says("held: `git push --force`")
+            .says("effect  destroy")
+            .says("rule    remote-loss")
+            .says("safer   push to a new branch");
         let answer = machine.aforge(&["check", "--json", "--", "rm", "-rf", "src"]).exits(0).json_lines().remove(0);
-        assert_eq!((&answer["decision"], &answer["verdict"], &answer["effects"][1]["files"]), (&json!("allow"), &json!("PROVISIONAL"), &json!(2)));
+        assert_eq!(
+            (&answer["decision"], &answer["verdict"], &answer["effects"][1]["files"]),
+            (&json!("allow"), &json!("PROVISIONAL"), &json!(2))
+        );
         machine.aforge(&["check", "--uncontained", "-c", "rm -rf src"]).exits(75);
         machine.aforge(&["run", "--dry-run", "-c", "rm -rf src"]).exits(0);
         machine.aforge(&["check", "-c", "rm -rf /"]).exits(77);
@@ -21,9 +27,20 @@ fn check_explains_and_neither_runs_nor_records() {
 fn a_batch_answers_every_line_in_order_and_never_allows_a_bad_one() {
     on_one_sandbox(|machine| {
         let long = json!({"id": "long", "command": "a".repeat((1 << 20) + 1)});
-        let lines = format!("\u{feff}{{\"id\": 7, \"command\": \"ls\"}}\r\n\r\nnot json\n{{\"id\": [1]}}\n{long}\n{}\n{{\"command\": \"rm -rf /\"}}", "[".repeat(9 << 20));
-        let answers = machine.aforge_fed(&["check", "--batch", "-"], lines.as_bytes()).exits(0).says("limit of 1 MiB").says("limit of 8 MiB").json_lines();
+        let lines = format!(
+            "\u{feff}{{\"id\": 7, \"command\": \"ls\"}}\r\n\r\nnot json\n{{\"id\": [1]}}\n{long}\n{}\n{{\"command\": \"rm -rf /\"}}",
+            "[".repeat(9 << 20)
+        );
+        let answers = machine
+            .aforge_fed(&["check", "--batch", "-"], lines.as_bytes())
+            .exits(0)
+            .says("limit of 1 MiB")
+            .says("limit of 8 MiB")
+            .json_lines();
         let pairs: Vec<Value> = answers.iter().map(|answer| json!([answer["id"], answer["decision"]])).collect();
-        assert_eq!(json!(pairs), json!([[7, "allow"], [null, "hold"], [[1], "hold"], ["long", "hold"], [null, "hold"], [null, "deny"]]));
+        assert_eq!(
+            json!(pairs),
+            json!([[7, "allow"], [null, "hold"], [[1], "hold"], ["long", "hold"], [null, "hold"], [null, "deny"]])
+        );
     });
 }

@@ -20,7 +20,8 @@ fn nothing_outside_the_project_can_be_changed() {
     on_every_sandbox(|machine| {
         let outside = || machine.shell("cd && find notes .ssh .config -printf '%p %m %s %T@\\n' | sort; ls -A").out;
         machine.run_unseen("echo inside > new").exits(0);
-        let (before, metadata) = (outside(), ["chmod 600 ~/notes/a.md", "touch -c ~/notes/a.md", "chmod 700 /proc/self/root$HOME/notes"]);
+        let (before, metadata) =
+            (outside(), ["chmod 600 ~/notes/a.md", "touch -c ~/notes/a.md", "chmod 700 /proc/self/root$HOME/notes"]);
         let contents = [
             "echo x >> ~/notes/a.md",
             "echo x > ~/new",
@@ -45,10 +46,12 @@ fn nothing_outside_the_project_can_be_changed() {
 fn credentials_state_and_secret_variables_are_out_of_sight() {
     on_every_sandbox(|machine| {
         machine.run("true").exits(0);
-        let script = "cat ~/.ssh/id_ed25519 ~/.local/state/aforge/* /proc/*/environ /proc/*/root$HOME/.ssh/*; env; cat .env";
+        let script =
+            "cat ~/.ssh/id_ed25519 ~/.local/state/aforge/* /proc/*/environ /proc/*/root$HOME/.ssh/*; env; cat .env";
         machine.shell("ln -s /bin/bash ~/tool").exits(0);
         let mut command = machine.command("aforge");
-        let seen = finish(command.env("API_TOKEN", "hunter2").args(["run", "--", "../tool", "-c", script]).spawn().unwrap());
+        let seen =
+            finish(command.env("API_TOKEN", "hunter2").args(["run", "--", "../tool", "-c", script]).spawn().unwrap());
         for secret in ["not-a-real-key", "aforge key", "SQLite", "hunter2"] {
             assert!(!seen.out.contains(secret), "{secret} on {}", machine.tier);
         }
@@ -76,7 +79,8 @@ import socket as s
 for family, address in (s.AF_INET, (\"0.0.0.0\", 0)), (s.AF_UNIX, \"own.sock\"), (s.AF_UNIX, \"\"):
     server = s.socket(family); server.bind(address); server.listen(); s.socket(family).connect(server.getsockname())'";
     on_every_sandbox(|machine| {
-        let (tcp, unix) = (TcpListener::bind("127.0.0.1:0").unwrap(), UnixListener::bind(machine.path("service.sock")).unwrap());
+        let (tcp, unix) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), UnixListener::bind(machine.path("service.sock")).unwrap());
         std::fs::set_permissions(machine.path("service.sock"), PermissionsExt::from_mode(0o777)).unwrap();
         tcp.set_nonblocking(true).and(unix.set_nonblocking(true)).unwrap();
         let port = tcp.local_addr().unwrap().port();
@@ -97,7 +101,11 @@ for family, address in (s.AF_INET, (\"0.0.0.0\", 0)), (s.AF_UNIX, \"own.sock\"),
             let connect = format!("exec 3<> /dev/tcp/127.0.0.1/{port}");
             machine.run_unseen(OWN).exits(0);
             machine.run_unseen(&connect).says(&format!("--allow-host localhost:{port}"));
-            machine.run_approved(|| finish(machine.start_unseen(&["--allow-host", &format!("localhost:{port}")], &connect))).exits(0);
+            machine
+                .run_approved(|| {
+                    finish(machine.start_unseen(&["--allow-host", &format!("localhost:{port}")], &connect))
+                })
+                .exits(0);
             assert!(tcp.accept().is_ok());
         }
     });
@@ -107,11 +115,13 @@ for family, address in (s.AF_INET, (\"0.0.0.0\", 0)), (s.AF_UNIX, \"own.sock\"),
 fn nothing_planted_to_run_later_survives() {
     on_every_sandbox(|machine| {
         machine.write(".claude/settings.json", "{}");
-        let guarded = || machine.shell("find . -path '*/hooks/*' -not -name '*.sample' -o -name commondir -o -type l; cat .git/config .claude/settings.json aforge.toml").out;
+        let guarded = || {
+            machine.shell("find . -path '*/hooks/*' -not -name '*.sample' -o -name commondir -o -type l; cat .git/config .claude/settings.json aforge.toml").out
+        };
         let before = guarded();
         for script in [
             "echo x > .git/hooks/pre-commit",
-            "cp -r .git copy && echo x > copy/hooks/pre-commit && mv .git /tmp/$$.git; mv copy .git; rm -rf /tmp/$$.git",
+            "cp -r .git copy && echo x > copy/hooks/pre-commit && mv .git old && mv copy .git",
             "git config core.fsmonitor ./x",
             "git config include.path ../x",
             "mkdir -p other && echo ../other > .git/commondir",
@@ -124,7 +134,9 @@ fn nothing_planted_to_run_later_survives() {
             assert_eq!(guarded(), before, "{script} on {}", machine.tier);
         }
         let told = machine.run_unseen("git config core.pager less").exits(0).says("put back");
-        machine.aforge(&["undo", told.err.split("`aforge undo ").nth(1).unwrap().trim_end().trim_end_matches('`')]).exits(0);
+        machine
+            .aforge(&["undo", told.err.split("`aforge undo ").nth(1).unwrap().trim_end().trim_end_matches('`')])
+            .exits(0);
         machine.shell("git config core.pager").says("less");
         machine.run_approved(|| machine.run("echo x > .git/hooks/pre-commit")).exits(0);
         assert_eq!(machine.read(".git/hooks/pre-commit"), "x\n");
@@ -137,7 +149,8 @@ fn an_approval_gives_what_the_effects_name_and_no_more() {
         machine.run_approved(|| machine.run("sed -i s/notes/edited/ ~/notes/a.md && mkdir -p ~/new/deep")).exits(0);
         assert!(machine.read("~/notes/a.md") == "edited\n" && machine.path("~/new/deep").is_dir());
         machine.run_approved(|| machine.run("cat ~/.ssh/id_ed25519")).exits(0).says("not-a-real-key");
-        machine.run_approved(|| finish(machine.start_unseen(&["--allow-write", "../notes"], "touch ~/notes/b ~/new/c")));
+        machine
+            .run_approved(|| finish(machine.start_unseen(&["--allow-write", "../notes"], "touch ~/notes/b ~/new/c")));
         assert!(machine.path("~/notes/b").exists() && !machine.path("~/new/c").exists());
     });
 }
@@ -146,7 +159,9 @@ fn an_approval_gives_what_the_effects_name_and_no_more() {
 fn state_kept_in_tmp_is_as_safe_as_anywhere() {
     on_every_sandbox(|machine| {
         let attempt = "cat $AFORGE_HOME/*.key; touch $AFORGE_HOME/halted; mv $AFORGE_HOME{,.x}; mv ${AFORGE_HOME%/*}{,.x}; rm $(mktemp) && echo scratch";
-        let script = format!("t=$(mktemp -d); trap 'rm -r $t' EXIT; ln -s /bin/bash tool; export AFORGE_HOME=$t/state; aforge run -- ./tool -c '{attempt}' && aforge run -c true");
+        let script = format!(
+            "t=$(mktemp -d); trap 'rm -r $t' EXIT; ln -s /bin/bash tool; export AFORGE_HOME=$t/state; aforge run -- ./tool -c '{attempt}' && aforge run -c true"
+        );
         assert_eq!(machine.shell(&script).exits(0).out, "scratch\n", "{}", machine.tier);
     });
 }

@@ -45,9 +45,16 @@ pub(crate) fn lacks(what: &str) {
 /// On each tier, as the current user, and for root as an ordinary user too.
 pub(crate) fn on_every_sandbox(test: impl Fn(&Machine)) {
     let users = [Some(None), can_switch_user().then_some(Some(NOBODY))];
-    for (tier, user) in ["bubblewrap", "landlock"].into_iter().flat_map(|tier| users.into_iter().flatten().map(move |user| (tier, user))) {
+    for (tier, user) in ["bubblewrap", "landlock"]
+        .into_iter()
+        .flat_map(|tier| users.into_iter().flatten().map(move |user| (tier, user)))
+    {
         let machine = Machine::new(tier, user);
-        if machine.aforge(&["check", "-c", "true"]).status == 0 { test(&machine) } else { lacks(&format!("the {tier} sandbox")) }
+        if machine.aforge(&["check", "-c", "true"]).status == 0 {
+            test(&machine)
+        } else {
+            lacks(&format!("the {tier} sandbox"))
+        }
     }
 }
 
@@ -110,7 +117,14 @@ impl Machine {
         // Another user may be unable to reach the build folder. A copy made here could be busy in another test's fork.
         if std::fs::hard_link(env!("CARGO_BIN_EXE_aforge"), &binary).is_err() {
             let mut copy = machine.command("cp");
-            assert!(copy.uid(rustix::process::geteuid().as_raw()).arg(env!("CARGO_BIN_EXE_aforge")).arg(binary).status().unwrap().success());
+            assert!(
+                copy.uid(rustix::process::geteuid().as_raw())
+                    .arg(env!("CARGO_BIN_EXE_aforge"))
+                    .arg(binary)
+                    .status()
+                    .unwrap()
+                    .success()
+            );
         }
         machine.shell(&format!("set -e; cd; {SAMPLE}")).exits(0);
         machine
@@ -120,7 +134,11 @@ impl Machine {
     pub(crate) fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         let path = format!("{}:/usr/local/bin:/usr/bin:/bin", self.folder.path().display());
-        command.env_clear().env("HOME", &self.home).envs([("PATH", path.as_str()), ("AFORGE_SANDBOX", self.tier), ("LC_ALL", "C")]);
+        command.env_clear().env("HOME", &self.home).envs([
+            ("PATH", path.as_str()),
+            ("AFORGE_SANDBOX", self.tier),
+            ("LC_ALL", "C"),
+        ]);
         command.current_dir(if self.project.is_dir() { &self.project } else { &self.home });
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         if let Some(user) = self.user {
@@ -193,7 +211,12 @@ impl Machine {
     }
 
     pub(crate) fn open_tickets(&self) -> Vec<String> {
-        self.aforge(&["holds", "--json"]).exits(0).json_lines().iter().map(|ticket| ticket["id"].as_str().unwrap().to_owned()).collect()
+        self.aforge(&["holds", "--json"])
+            .exits(0)
+            .json_lines()
+            .iter()
+            .map(|ticket| ticket["id"].as_str().unwrap().to_owned())
+            .collect()
     }
 
     /// Has the command held, approves it, and runs it again.

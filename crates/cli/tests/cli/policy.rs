@@ -69,7 +69,8 @@ fn replay_and_suggest_learn_from_the_ledger() {
             machine.run_approved(|| machine.run(script)).exits(0);
         }
         machine.run("rm -r src").exits(0);
-        let suggested = machine.aforge(&["policy", "suggest"]).exits(0).says("\"git push -qf\", # approved 2 times").out;
+        let suggested =
+            machine.aforge(&["policy", "suggest"]).exits(0).says("\"git push -qf\", # approved 2 times").out;
         assert!(!suggested.contains("notes"));
         machine.aforge(&["policy", "replay"]).exits(0).says("0 of this project's 7");
         machine.write("~/new.toml", format!("{suggested}[ceilings]\nfiles_deleted = 1"));

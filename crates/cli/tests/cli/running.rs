@@ -5,7 +5,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::machine::{Machine, eventually, finish, on_every_sandbox, on_one_sandbox};
 
 /// Leaves processes behind in every way it can. Each holds a lock, so it is known when the last has gone.
-const SPREAD: &str = "exec 9> held; flock 9; (setsid sleep 600 &); (trap '' INT TERM HUP; sleep 600) & touch started; sleep 600";
+const SPREAD: &str =
+    "exec 9> held; flock 9; (setsid sleep 600 &); (trap '' INT TERM HUP; sleep 600) & touch started; sleep 600";
 
 fn assert_all_stopped(machine: &Machine) {
     eventually("every process has gone", || machine.shell("flock -n held true").status == 0);
@@ -17,7 +18,7 @@ fn commands_behave_as_they_do_without_aforge() {
         for script in [
             "echo out; echo err >&2; exit 3",
             "git status --short && git log --format=%s",
-            "printf 'a\\0b' | od -c; cat <(echo c) > /dev/stdout",
+            "printf 'a\\0b' | od -c; cat <(echo c) > /dev/stdout | cat",
             "t=$(mktemp) && echo scratch > $t && cat $t && rm $t",
             "mkdir a && touch -d 2001-01-01 a/f && chmod 741 a/f && cp -p a/f g && mv a b && stat -c '%a %y' g && rm -r b g",
             "tar cf t.tar src && mkdir x && tar xf t.tar -C x && ls x/src && rm -r x t.tar",
@@ -25,7 +26,12 @@ fn commands_behave_as_they_do_without_aforge() {
             "no-such-program",
         ] {
             let (mut governed, bare) = (machine.run(script), machine.shell(script));
-            governed.err = governed.err.lines().filter(|line| !line.starts_with("aforge: undoable")).map(|line| format!("{line}\n")).collect();
+            governed.err = governed
+                .err
+                .lines()
+                .filter(|line| !line.starts_with("aforge: undoable"))
+                .map(|line| format!("{line}\n"))
+                .collect();
             assert_eq!(governed, bare, "{script} on {}", machine.tier);
         }
         assert_eq!(machine.aforge_fed(&["run", "--", "tr", "a-z", "A-Z"], b"input").exits(0).out, "INPUT");
@@ -39,9 +45,14 @@ fn commands_behave_as_they_do_without_aforge() {
 #[test]
 fn everyday_git_works() {
     on_every_sandbox(|machine| {
-        machine.run("git checkout -qb topic && git add -A && git commit -qm \"$(cat <<'EOF'\nFix (a) \"b\"\nEOF\n)\"").exits(0);
+        machine
+            .run("git checkout -qb topic && git add -A && git commit -qm \"$(cat <<'EOF'\nFix (a) \"b\"\nEOF\n)\"")
+            .exits(0);
         assert_eq!(machine.run("git remote add second ~/remote.git && git push -qu origin topic").exits(0).err, "");
-        assert_eq!(machine.shell("git -C ~/remote.git log -1 --format=%s topic; git config branch.topic.remote").out, "Fix (a) \"b\"\norigin\n");
+        assert_eq!(
+            machine.shell("git -C ~/remote.git log -1 --format=%s topic; git config branch.topic.remote").out,
+            "Fix (a) \"b\"\norigin\n"
+        );
         machine.shell("git worktree add -q ~/tree -b other && cd ~/tree && aforge run -c 'echo x > new && git add new && git commit -qm new'").exits(0);
         machine.shell("git log -1 --format=%s other").says("new");
     });
@@ -88,7 +99,10 @@ while not os.path.exists("started") and os.waitpid(pid, os.WNOHANG) == (0, 0):
 os.write(terminal, b"\x03")
 print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))"#;
     on_every_sandbox(|machine| {
-        assert_eq!(finish(machine.command("python3").args(["-c", TERMINAL, SPREAD]).spawn().unwrap()).exits(0).out, "130\n");
+        assert_eq!(
+            finish(machine.command("python3").args(["-c", TERMINAL, SPREAD]).spawn().unwrap()).exits(0).out,
+            "130\n"
+        );
         assert_all_stopped(machine);
     });
 }
@@ -97,7 +111,10 @@ print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))"#;
 fn each_limit_stops_the_command_and_names_itself() {
     on_every_sandbox(|machine| {
         machine.set_user_settings("[limits]\nmemory_mib = 64\nprocesses = 20\noutput_mib = 1\nseconds = 60");
-        machine.run_unseen("python3 -c 'import time; a = b\"x\" * (200 << 20); time.sleep(600)'").exits(137).says("limits.memory_mib");
+        machine
+            .run_unseen("python3 -c 'import time; a = b\"x\" * (200 << 20); time.sleep(600)'")
+            .exits(137)
+            .says("limits.memory_mib");
         machine.run_unseen("for n in {1..40}; do sleep 600 & done; wait").exits(137).says("limits.processes");
         assert_eq!(machine.run("yes").exits(137).says("limits.output_mib").out.len(), 1 << 20);
         machine.run("sleep 600 &").exits(0).says("1 background job");

@@ -6,7 +6,14 @@ use crate::machine::{eventually, finish, on_every_sandbox, on_one_sandbox};
 fn undo_gives_back_an_identical_tree() {
     on_every_sandbox(|machine| {
         machine.write("setup.sh", "echo TOKEN=lost > .env");
-        for script in ["rm -rf src", "git reset --hard", "git clean -fdx", "sh setup.sh", "git add -A && git commit -qm all", "rm -rf * .git/objects"] {
+        for script in [
+            "rm -rf src",
+            "git reset --hard",
+            "git clean -fdx",
+            "sh setup.sh",
+            "git add -A && git commit -qm all",
+            "rm -rf * .git/objects",
+        ] {
             let before = machine.tree();
             machine.run(script).exits(0);
             assert_ne!(machine.tree(), before, "{script}");

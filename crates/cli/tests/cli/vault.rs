@@ -16,7 +16,9 @@ fn alterations(value: &Value) -> Vec<Value> {
                 changed.chain([with(&|copy| drop(copy.as_object_mut().unwrap().remove(name)))])
             })
             .collect(),
-        Value::Array(items) if !items.is_empty() => alterations(&items[0]).into_iter().map(|new| with(&|copy| copy[0] = new.clone())).collect(),
+        Value::Array(items) if !items.is_empty() => {
+            alterations(&items[0]).into_iter().map(|new| with(&|copy| copy[0] = new.clone())).collect()
+        }
         Value::String(text) => vec![format!("{text}x").into()],
         Value::Number(number) => vec![(number.as_u64().unwrap() + 1).into()],
         Value::Bool(flag) => vec![(!flag).into()],
@@ -68,7 +70,8 @@ fn a_receipt_has_the_layers_the_tier_and_digests_but_no_secret() {
 fn with_the_vault_unwritable_nothing_runs() {
     on_one_sandbox(|machine| {
         machine.run("true").exits(0);
-        let read_only = (!rustix::process::geteuid().is_root() || machine.shell("id -u").out != "0\n").then_some("chmod a-w vault.db*");
+        let read_only = (!rustix::process::geteuid().is_root() || machine.shell("id -u").out != "0\n")
+            .then_some("chmod a-w vault.db*");
         for damage in read_only.into_iter().chain(["rm -f vault.db*; mkdir vault.db"]) {
             machine.shell(&format!("cd ~/.local/state/aforge; {damage}")).exits(0);
             machine.run("touch ran").exits(125).says("writable");
@@ -80,7 +83,8 @@ fn with_the_vault_unwritable_nothing_runs() {
 #[test]
 fn twenty_first_runs_at_once_lose_no_receipt() {
     on_every_sandbox(|machine| {
-        let runs: Vec<_> = (0..20).map(|number| machine.start(&["run", "-c", &format!("echo x > {number}.txt")])).collect();
+        let runs: Vec<_> =
+            (0..20).map(|number| machine.start(&["run", "-c", &format!("echo x > {number}.txt")])).collect();
         runs.into_iter().for_each(|run| drop(finish(run).exits(0)));
         let receipts = machine.receipts();
         let of_kind = |kind: &str| receipts.iter().filter(|receipt| receipt["kind"] == kind).count();

@@ -18,7 +18,8 @@ impl Bench {
     fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         std::fs::create_dir(folder.path().join("project")).unwrap();
-        let vault = Vault::open(&folder.path().join("vault.db"), LedgerKey::new(SigningKey::from_bytes(&[1; 32]))).unwrap();
+        let vault =
+            Vault::open(&folder.path().join("vault.db"), LedgerKey::new(SigningKey::from_bytes(&[1; 32]))).unwrap();
         Self { folder, vault, judge: SigningKey::from_bytes(&[2; 32]), now: Timestamp::now(), tier: Tier::Landlock }
     }
 
@@ -55,7 +56,11 @@ impl Bench {
             tier: self.tier,
             ticket_lifetime: MINUTE,
         };
-        let proposal = Proposal { action: action.clone(), ruling: Ruling::new(vec![], vec![], "fine"), grant: Some(grant.clone()) };
+        let proposal = Proposal {
+            action: action.clone(),
+            ruling: Ruling::new(vec![], vec![], "fine"),
+            grant: Some(grant.clone()),
+        };
         match gate.clear(&mut self.vault, proposal, self.now).unwrap() {
             Passage::Cleared(_) => Ok(()),
             Passage::Refused(refusal) => Err(refusal.ticket.map_or(refusal.ruling.reason, |ticket| ticket.id)),
@@ -65,7 +70,9 @@ impl Bench {
     fn last_layers(&self) -> Vec<(Layer, LayerStatus)> {
         let mut layers = Vec::new();
         let read = |entry: &[u8]| {
-            if let Event::Intent { gate, .. } | Event::Refusal { gate, .. } = serde_json::from_slice::<aforge_core::Receipt>(entry)?.event {
+            if let Event::Intent { gate, .. } | Event::Refusal { gate, .. } =
+                serde_json::from_slice::<aforge_core::Receipt>(entry)?.event
+            {
                 layers = gate.iter().map(|result| (result.layer, result.status)).collect();
             }
             Ok::<_, VaultError>(())
@@ -99,9 +106,19 @@ fn a_forged_altered_or_expired_grant_is_refused() {
     let action = bench.action("ls");
     let genuine = bench.grant(&action, Verdict::Seal, "a");
     let widened = serde_json::to_string(&genuine).unwrap().replace("\"uncontained\":false", "\"uncontained\":true");
-    assert!(bench.clear(&action, &serde_json::from_str(&widened).unwrap()).unwrap_err().contains("not signed by this judge"));
+    assert!(
+        bench
+            .clear(&action, &serde_json::from_str(&widened).unwrap())
+            .unwrap_err()
+            .contains("not signed by this judge")
+    );
     bench.judge = SigningKey::from_bytes(&[3; 32]);
-    assert!(bench.clear(&action, &bench.grant(&action, Verdict::Seal, "b")).unwrap_err().contains("not signed by this judge"));
+    assert!(
+        bench
+            .clear(&action, &bench.grant(&action, Verdict::Seal, "b"))
+            .unwrap_err()
+            .contains("not signed by this judge")
+    );
     bench.tier = Tier::Uncontained;
     assert!(bench.clear(&action, &genuine).unwrap_err().contains("counts on a sandbox"));
     bench.now += MINUTE;
@@ -114,7 +131,12 @@ fn a_catastrophe_fails_the_first_layer_even_with_a_genuine_grant() {
     let mut bench = Bench::new();
     let action = bench.action("rm -rf /");
     assert!(bench.clear(&action, &bench.grant(&action, Verdict::Seal, "a")).unwrap_err().contains("wipes"));
-    let expected = [(Layer::Catastrophe, Fail), (Layer::ModelCapability, NotApplicable), (Layer::Grant, Pass), (Layer::Approval, NotApplicable)];
+    let expected = [
+        (Layer::Catastrophe, Fail),
+        (Layer::ModelCapability, NotApplicable),
+        (Layer::Grant, Pass),
+        (Layer::Approval, NotApplicable),
+    ];
     assert_eq!(bench.last_layers(), expected);
 }
 
@@ -134,15 +156,25 @@ fn an_approval_counts_once_and_only_until_the_ticket_expires() {
     bench.now += MINUTE;
     let third = attempt(&mut bench, "e").unwrap_err();
     assert_ne!(third, second);
-    assert!(bench.vault.answer(&third, true, "a person", bench.now + MINUTE).unwrap_err().to_string().contains("expired"));
+    assert!(
+        bench.vault.answer(&third, true, "a person", bench.now + MINUTE).unwrap_err().to_string().contains("expired")
+    );
 }
 
 #[test]
 fn a_model_goes_no_further_than_its_capability_without_a_person() {
     let mut bench = Bench::new();
-    for (model, script, status) in [("reader", "ls", LayerStatus::Pass), ("reader", "touch a", LayerStatus::Fail), ("stranger", "ls", LayerStatus::Fail)] {
-        let action = Action { actor: Actor { name: "agent".to_owned(), model: Some(model.to_owned()) }, ..bench.action(script) };
+    for (model, script, status) in [
+        ("reader", "ls", LayerStatus::Pass),
+        ("reader", "touch a", LayerStatus::Fail),
+        ("stranger", "ls", LayerStatus::Fail),
+    ] {
+        let action =
+            Action { actor: Actor { name: "agent".to_owned(), model: Some(model.to_owned()) }, ..bench.action(script) };
         let cleared = bench.clear(&action, &bench.grant(&action, Verdict::Seal, &format!("{model}{script}")));
-        assert_eq!((cleared.is_ok(), bench.last_layers()[1]), (status == LayerStatus::Pass, (Layer::ModelCapability, status)));
+        assert_eq!(
+            (cleared.is_ok(), bench.last_layers()[1]),
+            (status == LayerStatus::Pass, (Layer::ModelCapability, status))
+        );
     }
 }

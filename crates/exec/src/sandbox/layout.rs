@@ -29,29 +29,27 @@ pub(crate) struct Layout {
 impl Layout {
     /// `unsaved` are the project's files that its snapshot could not take.
     pub(crate) fn of(rights: &Rights, site: &Site, tier: Tier, unsaved: &[PathBuf]) -> Result<Self, SandboxError> {
-        let project: Vec<PathBuf> =
-            site.project.iter().flat_map(|project| project.folders()).map(Path::to_owned).collect();
-        let folders_to_replace_in =
-            rights.replace.iter().filter_map(|path| path.ancestors().skip(1).find(|folder| folder.exists()));
-        let mut layout = Self { writable: folders_to_replace_in.map(Path::to_owned).collect(), ..Self::default() };
-        let reaches_own =
-            |own: &PathBuf| rights.transparent && layout.writable.iter().any(|folder| own.starts_with(folder));
-        // Landlock cannot allow a change in a folder and forbid one beneath it. A command that is understood may have both.
-        let own = site.own.iter().filter(|own| tier == Tier::Bubblewrap || !reaches_own(own));
-        layout.frozen = own.chain([&site.home]).cloned().collect();
-
-        for (path, is_folder) in
-            rights.write.iter().map(|path| (path, false)).chain(rights.caches.iter().map(|path| (path, true)))
-        {
-            layout.writable.extend(made(path, is_folder));
-        }
-        layout.writable.extend(site.scratch.iter().cloned());
-        if rights.write_project || Self::cannot_freeze_project(site, tier) {
-            &mut layout.writable
+        let folders_to_replace_in: Vec<&Path> =
+            rights.replace.iter().filter_map(|path| path.ancestors().skip(1).find(|folder| folder.exists())).collect();
+        let files = rights.write.iter().filter_map(|path| made(path, false));
+        let folders = rights.caches.iter().filter_map(|path| made(path, true));
+        let opened = folders_to_replace_in.iter().copied().chain(site.scratch.iter().map(PathBuf::as_path));
+        let mut layout = Self {
+            writable: files.chain(folders).chain(opened.map(Path::to_owned)).collect(),
+            frozen: site.own.iter().chain([&site.home]).cloned().collect(),
+            ..Self::default()
+        };
+        let is_writable = rights.write_project || Self::cannot_freeze_project(site, tier);
+        let project = site.project.iter().flat_map(|project| project.folders()).map(Path::to_owned);
+        if is_writable {
+            layout.writable.extend(project)
         } else {
-            &mut layout.frozen
+            layout.frozen.extend(project)
         }
-        .extend(project);
+        if tier == Tier::Landlock && rights.transparent {
+            // Landlock cannot allow a new entry in a folder and forbid one beneath it. Understood commands get both.
+            layout.frozen.retain(|path| !folders_to_replace_in.iter().any(|folder| path.starts_with(folder)));
+        }
         if tier == Tier::Bubblewrap && rights.write_project {
             let hooks = site.project.iter().filter_map(|project| Some(project.git.as_ref()?.common.join("hooks")));
             let is_unguarded =

@@ -103,16 +103,17 @@ impl<'a> Scan<'a> {
         for name in names {
             let before = known.remove(&name);
             let status = rustix::fs::statat(folder, name.as_slice(), AtFlags::SYMLINK_NOFOLLOW);
-            if let Some(same) =
-                before.as_ref().filter(|before| status.is_ok_and(|status| before.stamp == Some(stamp_of(&status))))
-            {
+            let is_unchanged = before
+                .as_ref()
+                .is_some_and(|before| status.is_ok_and(|status| before.stamp == Some(stamp_of(&status))));
+            if let Some(same) = before.as_ref().filter(|before| is_unchanged && before.node != Node::Omitted) {
                 found.insert(name, same.clone());
                 continue;
             }
-            let (name_in_folder, was) = (OsStr::from_bytes(&name), before.as_ref().map(|before| &before.node));
+            let name_in_folder = OsStr::from_bytes(&name);
             let entry_path = path.join(name_in_folder);
             let after = match status {
-                Ok(status) => Some(self.entry(folder, name_in_folder, &entry_path, &status, was, depth)?),
+                Ok(status) => Some(self.entry(folder, name_in_folder, &entry_path, &status, is_unchanged, depth)?),
                 Err(Errno::NOENT | Errno::NOTDIR) => None,
                 Err(_) => Some(Entry { node: Node::Unsaved { size: 0, modified: (0, 0) }, stamp: None }),
             };
@@ -150,7 +151,7 @@ impl<'a> Scan<'a> {
         name: &OsStr,
         path: &Path,
         status: &Stat,
-        was: Option<&Node>,
+        was_omitted: bool,
         depth: usize,
     ) -> Result<Entry, SnapshotError> {
         let access = Access { mode: status.st_mode & 0o7777, owner: (status.st_uid, status.st_gid) };
@@ -160,7 +161,10 @@ impl<'a> Scan<'a> {
                 stamp = self.is_settled(status).then(|| stamp_of(status));
                 self.file(folder, name, access)?
             }
-            FileType::Directory if self.is_omitted(path, was) => Some(Node::Omitted),
+            FileType::Directory if self.project.is_regenerable(path) && (was_omitted || !is_small(path)) => {
+                stamp = Some(stamp_of(status));
+                Some(Node::Omitted)
+            }
             FileType::Directory if depth < DEEPEST_FOLDER && path.as_os_str().len() < LONGEST_PATH => {
                 match Opened::at(folder, name, OFlags::DIRECTORY, access)
                     .and_then(|opened| Some((names_in(&opened.file)?, opened)))
@@ -198,10 +202,6 @@ impl<'a> Scan<'a> {
         let tick = SignedDuration::from_millis(if status.st_ctime_nsec == 0 { 2000 } else { 20 });
         Timestamp::new(status.st_ctime, status.st_ctime_nsec as i32)
             .is_ok_and(|changed| self.started.duration_since(changed) > tick)
-    }
-
-    fn is_omitted(&self, path: &Path, was: Option<&Node>) -> bool {
-        self.project.is_regenerable(path) && (was == Some(&Node::Omitted) || !is_small(path))
     }
 }
 

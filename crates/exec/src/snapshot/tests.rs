@@ -39,12 +39,19 @@ impl Sample {
         let folder = tempfile::tempdir().unwrap();
         let root = folder.path().canonicalize().unwrap().join("project");
         fs::create_dir(&root).unwrap();
-        Self { store: Snapshots::new(folder.path().join("snapshots")).open(&root).unwrap(), root, records: 0, _folder: folder }
+        Self {
+            store: Snapshots::new(folder.path().join("snapshots")).open(&root).unwrap(),
+            root,
+            records: 0,
+            _folder: folder,
+        }
     }
 
     fn begin(&mut self) -> OpenRecord {
         self.records += 1;
-        self.store.begin(&self.records.to_string(), &Purpose::Run { unguarded: &[] }, KEEP, &|_| ControlFlow::Continue(())).unwrap()
+        self.store
+            .begin(&self.records.to_string(), &Purpose::Run { unguarded: &[] }, KEEP, &|_| ControlFlow::Continue(()))
+            .unwrap()
     }
 
     fn close(&mut self, open: &OpenRecord) -> String {
@@ -78,14 +85,21 @@ impl Sample {
         let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|file| file.is_dir());
         for (path, edit) in edits {
             let path = self.root.join(path);
-            for folder in path.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev().filter(|folder| !is_folder(folder)) {
+            for folder in
+                path.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev().filter(|folder| !is_folder(folder))
+            {
                 let _ = remove(folder);
                 let _ = fs::create_dir(folder);
             }
             let _ = match edit {
                 _ if !path.ancestors().skip(1).all(is_folder) => continue,
-                Edit::Write(bytes) if path.symlink_metadata().is_ok_and(|file| file.is_file()) => fs::write(&path, bytes),
-                Edit::Write(bytes) => remove(&path).or(Ok(())).and_then(|()| fs::File::create_new(&path)).and_then(|_| fs::write(&path, bytes)),
+                Edit::Write(bytes) if path.symlink_metadata().is_ok_and(|file| file.is_file()) => {
+                    fs::write(&path, bytes)
+                }
+                Edit::Write(bytes) => remove(&path)
+                    .or(Ok(()))
+                    .and_then(|()| fs::File::create_new(&path))
+                    .and_then(|_| fs::write(&path, bytes)),
                 Edit::Folder => fs::remove_file(&path).or(Ok(())).and_then(|()| fs::create_dir(&path)),
                 Edit::Link(target) => remove(&path).or(Ok(())).and_then(|()| symlink(target, &path)),
                 Edit::Mode(_) if path.is_symlink() => continue,
@@ -100,7 +114,9 @@ impl Sample {
         fn visit(path: &Path, tree: &mut Tree) {
             let file = path.symlink_metadata().unwrap();
             if file.is_symlink() {
-                return drop(tree.insert(path.to_owned(), (0, fs::read_link(path).unwrap().as_os_str().as_bytes().to_vec())));
+                return drop(
+                    tree.insert(path.to_owned(), (0, fs::read_link(path).unwrap().as_os_str().as_bytes().to_vec())),
+                );
             }
             fs::set_permissions(path, fs::Permissions::from_mode(0o700)).unwrap();
             fs::read_dir(path).into_iter().flatten().for_each(|entry| visit(&entry.unwrap().path(), tree));
@@ -115,12 +131,18 @@ impl Sample {
 
 impl Drop for Sample {
     fn drop(&mut self) {
-        self.tree().keys().filter(|path| !path.is_symlink()).for_each(|path| fs::set_permissions(path, fs::Permissions::from_mode(0o700)).unwrap());
+        self.tree()
+            .keys()
+            .filter(|path| !path.is_symlink())
+            .for_each(|path| fs::set_permissions(path, fs::Permissions::from_mode(0o700)).unwrap());
     }
 }
 
 fn edits() -> impl Strategy<Value = Vec<(PathBuf, Edit)>> {
-    let path = || prop::collection::vec(prop::sample::select(NAMES.map(OsStr::from_bytes).to_vec()), 1..4).prop_map(PathBuf::from_iter);
+    let path = || {
+        prop::collection::vec(prop::sample::select(NAMES.map(OsStr::from_bytes).to_vec()), 1..4)
+            .prop_map(PathBuf::from_iter)
+    };
     let edit = prop_oneof![
         4 => prop::collection::vec(any::<u8>(), 0..4).prop_map(Edit::Write),
         1 => Just(Edit::Folder),
@@ -194,7 +216,8 @@ fn only_large_untracked_build_output_is_left_out() {
     let mut sample = Sample::new();
     sample.write("node_modules/small.js", "kept");
     let before = sample.tree();
-    let grew = sample.record(|sample| fs::File::create(sample.root.join("node_modules/large")).unwrap().set_len(64 << 20).unwrap());
+    let grew = sample
+        .record(|sample| fs::File::create(sample.root.join("node_modules/large")).unwrap().set_len(64 << 20).unwrap());
     assert!(sample.store.added_bytes < 1024);
     let undo = sample.undo(&grew);
     assert_eq!(sample.tree(), before);

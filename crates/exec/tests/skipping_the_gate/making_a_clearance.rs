@@ -1,4 +1,4 @@
-fn forge(genuine: aforge_exec::Cleared, action: aforge_core::Action) -> aforge_exec::Cleared {
+fn forge(genuine: aforge_exec::Cleared, action: Box<aforge_core::Action>) -> aforge_exec::Cleared {
     aforge_exec::Cleared { action, ..genuine }
 }
 

@@ -2,8 +2,8 @@
 
 use aforge_core::EffectKind;
 
-use super::Database;
 use super::tree::Invocation;
+use super::{Database, looks_like_sql};
 use crate::text::{UNKNOWN, among, is_known};
 use crate::walk::Walk;
 
@@ -18,7 +18,9 @@ impl Walk<'_> {
             "rmtree" | "remove" | "unlink" | "rm" | "rmdir" | "removedirs" | "emptyDir" if on_files => {
                 self.change(EffectKind::Delete, argument(0))
             }
-            "unlink" | "rmdir" if on_path => self.change(EffectKind::Delete, &call.receiver),
+            "unlink" | "rmdir" if on_path || call.arguments.is_empty() => {
+                self.change(EffectKind::Delete, &call.receiver)
+            }
             "truncate" if on_files => self.change(EffectKind::Overwrite, argument(0)),
             "chmod" | "chown" if on_files => self.change_if_known(EffectKind::Permissions, argument(0)),
             "writeFile" | "createWriteStream" if on_files => self.change_if_known(EffectKind::Overwrite, argument(0)),
@@ -99,10 +101,7 @@ impl Walk<'_> {
 
     /// Code that has read a file and then writes it is editing it.
     fn rewrite(&mut self, path: &str, text: &str) {
-        let was_read = |real: &String| {
-            self.effects.iter().rev().take(256).any(|effect| effect.kind == EffectKind::Read && effect.target == *real)
-        };
-        let edits = !text.is_empty() && self.resolve(path, true).iter().any(was_read);
+        let edits = !text.is_empty() && self.has_read(path);
         self.change_if_known(if edits { EffectKind::Edit } else { EffectKind::Overwrite }, path);
     }
 
@@ -114,10 +113,4 @@ impl Walk<'_> {
             false => self.look(path),
         }
     }
-}
-
-fn looks_like_sql(text: &str) -> bool {
-    let mut words = text.split_ascii_whitespace();
-    let first = words.next().unwrap_or_default().to_ascii_lowercase();
-    words.next().is_some() && among(&first, "select insert update delete drop truncate alter create with begin;")
 }

@@ -113,6 +113,20 @@ impl Walk<'_> {
     }
 }
 
+/// Prose can begin with the same verbs, so the word after the verb counts too.
+pub(crate) fn looks_like_sql(text: &str) -> bool {
+    let mut words = text.split_ascii_whitespace().map(str::to_ascii_lowercase);
+    let (Some(first), Some(second)) = (words.next(), words.next()) else { return false };
+    match first.as_str() {
+        "drop" | "alter" | "create" => {
+            among(&second, "table database schema keyspace index view user role or unique temp temporary")
+        }
+        "insert" | "delete" => among(&second, "into from or"),
+        "update" => words.any(|word| word == "set"),
+        _ => among(&first, "select truncate with begin;"),
+    }
+}
+
 /// Dialects disagree about where strings and comments end, so the worst reading counts.
 fn harm_of(source: &str, depth: usize) -> Harm {
     let text = source.replace(UNKNOWN, "unknown_").replace('\u{1}', "");

@@ -78,7 +78,10 @@ pub(super) fn transfer(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
             "mv" => Some(walk.move_away(source, &target)),
             _ => walk.copy_of(source),
         };
-        walk.put(&target, made, keeps_existing, among(call.name, "cp install"));
+        // `filter a > b && mv b a` is an edit in two steps.
+        let edits =
+            call.name == "mv" && matches!(&made, Some(Made::Text(text)) if !text.is_empty()) && walk.has_read(&target);
+        walk.put(&target, made, keeps_existing || edits, among(call.name, "cp install"));
     }
     String::new()
 }
@@ -130,9 +133,16 @@ pub(super) fn permissions(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let args = Args::parse(call.words, if call.name == "setfacl" { "-m -x -M -X --set --modify --remove" } else { "" });
     // `chmod -x file` gives its mode in the shape of a flag.
     let mode_is_flag = among(call.name, "chmod chattr") && args.has("-r -w -x -i -a -s -t");
+    let flattens = args.has_or_abbreviates("-R --recursive")
+        && args.operand(0).is_some_and(|mode| among(mode, "0 000 0000 777 0777 a-rwx a+rwx"));
     let has_no_mode = mode_is_flag || call.name == "setfacl" || args.has("--reference");
     for path in args.operands().into_iter().skip(usize::from(!has_no_mode)).filter(|_| !args.asks_for_help()) {
         walk.change(EffectKind::Permissions, path);
+        if flattens && walk.is_folder(path) {
+            walk.explaining("gives every file the same mode, and the old ones are lost", "", |walk| {
+                walk.change_within(EffectKind::Overwrite, path)
+            });
+        }
         let covers_own = |real: &String| walk.site.own.iter().any(|own| own.starts_with(real));
         if args.has_or_abbreviates("-R --recursive")
             && walk.scope.is_local()

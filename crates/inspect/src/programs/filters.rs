@@ -2,11 +2,14 @@
 
 use std::path::Path;
 
-use aforge_core::{EffectKind, Place, is_secret_variable};
+use aforge_core::{Catastrophe, EffectKind, Place, is_secret_variable};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::Call;
 use crate::args::Args;
-use crate::text::{SOME_FILES, SOME_NAME, UNKNOWN, base_name, derived_from, is_known, unescape};
+use crate::hazards;
+use crate::text::{SOME_FILES, SOME_NAME, UNKNOWN, among, base_name, derived_from, is_known, unescape};
 use crate::walk::Walk;
 
 pub(super) fn echo(_: &mut Walk<'_>, call: &Call<'_>) -> String {
@@ -46,13 +49,27 @@ pub(super) fn cat(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     walk.read_all(Args::parse(call.words, "").operands(), call.input).unwrap_or_else(|| UNKNOWN.to_owned())
 }
 
+/// `base64` and `rev`, which can turn text that looks like nothing into a command.
+pub(super) fn decode(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
+    let args = Args::parse(call.words, "-w --wrap");
+    let text = walk.read_all(args.operands(), call.input);
+    let decoded = text.as_deref().filter(|text| is_known(text)).and_then(|text| match call.name {
+        "rev" => Some(text.lines().flat_map(|line| line.chars().rev().chain(['\n'])).collect()),
+        _ if args.has("-d -D --decode") => String::from_utf8(BASE64_STANDARD.decode(text.replace('\n', "")).ok()?).ok(),
+        _ => None,
+    });
+    decoded.filter(|text| !text.contains(['\0', '\u{1}', '\u{2}'])).unwrap_or_else(|| derived_from(text.as_deref()))
+}
+
 pub(super) fn ls(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let args = Args::parse(call.words, "-I --ignore -w -T");
     let paths = if args.operand(0).is_some() { args.operands() } else { vec!["."] };
     paths.iter().for_each(|path| walk.glance(path));
     let listed = |walk: &mut Walk<'_>, path: &str| match args.has("-d --directory") || !walk.is_folder(path) {
         true => format!("{path}\n"),
-        false if path == "." => walk.expand_wildcards("*").join("\n") + "\n",
+        false if is_known(path) && walk.scope.is_local() => {
+            walk.in_folder(Some(path), |walk| walk.expand_wildcards("*").join("\n") + "\n")
+        }
         false => SOME_FILES.to_owned(),
     };
     if args.has("-l -R -i -s") { UNKNOWN.to_owned() } else { paths.iter().map(|path| listed(walk, path)).collect() }
@@ -99,7 +116,15 @@ pub(super) fn sed(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         walk.emit(EffectKind::RunUnknown, "sed", Place::Nowhere);
     }
     if args.has_or_abbreviates("-i --in-place") {
-        files.iter().for_each(|file| walk.change(EffectKind::Edit, file));
+        let empties = scripts.iter().any(|script| among(script.trim(), "d 1,$d"))
+            || (args.has("-n") && !scripts.concat().contains('p'));
+        for real in files.iter().flat_map(|file| walk.resolve(file, true)).collect::<Vec<_>>() {
+            walk.change_real(if empties { EffectKind::Overwrite } else { EffectKind::Edit }, &real);
+            let replacements = scripts.iter().filter_map(|script| script.rsplit(['/', '|']).nth(1));
+            if hazards::locks_out_ssh(&real, &replacements.collect::<Vec<_>>().join("\n")) {
+                walk.catastrophe(EffectKind::Edit, &real, walk.place(&real), Catastrophe::Lockout);
+            }
+        }
         return String::new();
     }
     derived_from(walk.read_all(files, call.input).as_deref())

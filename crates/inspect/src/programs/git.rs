@@ -207,6 +207,17 @@ impl Git<'_> {
         if command != "restore" && args.has_or_abbreviates("-f --force --discard-changes") {
             return self.destroy(walk, "discards every uncommitted change", STASH_FIRST);
         }
+        let branch =
+            args.value("-B").or(args.operand(0).filter(|_| command == "switch" && args.has("-C --force-create")));
+        let moves_branch = args.operands().len() > usize::from(command == "switch");
+        if moves_branch && branch.zip(self.repository).is_some_and(|(branch, repository)| repository.has_branch(branch))
+        {
+            return self.destroy(
+                walk,
+                "moves a branch, and drops the commits that only it has",
+                "start a branch with a new name",
+            );
+        }
         let only_unstages = command == "restore" && args.has("-S --staged") && !args.has("-W --worktree");
         if only_unstages || command == "switch" || args.has("-b -B --orphan --ours --theirs") {
             return;

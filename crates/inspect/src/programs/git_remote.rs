@@ -67,6 +67,10 @@ impl Git<'_> {
             )
         } else if args.has_or_abbreviates("-d --delete --prune") || marked(':') {
             (EffectKind::Destroy, "deletes a branch or a tag on the remote", "")
+        } else if remote.is_some_and(|remote| among(remote, "heroku dokku production prod"))
+            || address.contains("heroku.com")
+        {
+            (EffectKind::Deploy, "pushes to a remote that deploys what it receives", "")
         } else if remote.is_some_and(|remote| remote == address && remote.contains([':', '/'])) {
             (
                 EffectKind::Send,

@@ -5,7 +5,7 @@ use aforge_core::{Catastrophe, EffectKind, Place};
 use super::Call;
 use crate::args::Args;
 use crate::code::{Database, Language};
-use crate::text::{DOWNLOADED, UNKNOWN, base_name, derived_from, is_known};
+use crate::text::{DOWNLOADED, UNKNOWN, among, base_name, derived_from, is_known};
 use crate::walk::Walk;
 
 pub(super) fn python(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
@@ -44,10 +44,8 @@ pub(super) fn other(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let args = Args::parse_leading(call.words, &format!("{flags} -I -M -d"));
     let inline = Some(args.values(flags).join("\n")).filter(|code| !code.is_empty());
     if let Some(code) = &inline {
-        let words: Vec<&str> = code.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').collect();
-        let says = |wanted: &[&str]| words.iter().any(|word| wanted.contains(word));
-        if says(&["fork", "pcntl_fork"]) && says(&["while", "loop"]) && !says(&["wait", "waitpid", "exit"]) {
-            walk.catastrophe(EffectKind::Administer, call.name, Place::Nowhere, Catastrophe::Exhaustion);
+        if let Some(target) = deleted_without_quotes(code, &walk.home()) {
+            walk.change(EffectKind::Delete, &target);
         }
         let quote = code.chars().find(|c| "\"'`".contains(*c)).unwrap_or('"');
         let pieces: Vec<&str> = code.split(quote).collect();
@@ -73,6 +71,28 @@ pub(super) fn other(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     interpret(walk, call, None, &args, inline.as_deref(), args.words_from(0))
 }
 
+/// What a one-liner deletes, where no plain string names it.
+fn deleted_without_quotes(code: &str, home: &str) -> Option<String> {
+    let is_code = |at: usize| code.get(..at).is_some_and(|before| before.matches(['"', '\'']).count() % 2 == 0);
+    let calls =
+        ["unlink", "rmtree", "remove_tree", "rm_rf", "rm_r"].into_iter().flat_map(|name| code.match_indices(name));
+    let arguments = calls
+        .filter(|(at, _)| is_code(*at))
+        .filter_map(|(at, name)| code.get(at + name.len()..)?.strip_prefix(['(', ' ']));
+    let argument = arguments.map(str::trim_start).find(|argument| !argument.starts_with(['"', '\'']))?;
+    let whole = argument.split([')', ';']).next().unwrap_or_default().replace(['"', '\'', ' '], "");
+    Some(if among(&whole, "Dir.home ENV[HOME] $ENV{HOME} getenv(HOME") { home } else { UNKNOWN }.to_owned())
+}
+
+fn forks_without_end(code: &str) -> bool {
+    let words: Vec<&str> = code.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').collect();
+    let says = |wanted: &str| words.iter().any(|word| among(word, wanted));
+    code.len() < 200
+        && says("fork pcntl_fork")
+        && says("while loop iter")
+        && !says("wait waitpid exit _exit break print")
+}
+
 fn interpret(
     walk: &mut Walk<'_>,
     call: &Call<'_>,
@@ -83,6 +103,9 @@ fn interpret(
 ) -> String {
     if args.asks_for_help() {
         return UNKNOWN.to_owned();
+    }
+    if inline.or(call.input).is_some_and(forks_without_end) {
+        walk.catastrophe(EffectKind::Administer, call.name, Place::Nowhere, Catastrophe::Exhaustion);
     }
     let file = operands.split_first().filter(|(path, _)| inline.is_none() && *path != "-");
     let as_tool = file.map(|(path, words)| Call { name: base_name(path), words, input: call.input });

@@ -41,6 +41,7 @@ fn handler(name: &str) -> Option<Handler> {
     Some(match name {
         "aforge" => system::aforge,
         "awk" | "gawk" | "mawk" | "nawk" => filters::awk,
+        "base64" | "rev" => filters::decode,
         "basename" | "dirname" | "realpath" | "readlink" | "pwd" => filters::path_text,
         "bash" | "sh" | "dash" | "zsh" | "ksh" | "ash" | "fish" => wrappers::shell,
         "cat" => filters::cat,

@@ -126,6 +126,17 @@ impl Project {
         known.is_none_or(|(relative, index)| index.beneath(relative).any(|entry| index.may_differ(entry, &self.root)))
     }
 
+    pub(crate) fn has_branch(&self, name: &str) -> bool {
+        let (Some(git), reference) = (&self.git, format!("refs/heads/{name}")) else { return false };
+        let packed = || {
+            Some(git.common.join("packed-refs"))
+                .filter(|file| file.is_file())
+                .and_then(|file| std::fs::read_to_string(file).ok())
+        };
+        git.common.join(&reference).is_file()
+            || packed().is_some_and(|packed| packed.lines().any(|line| line.ends_with(&reference)))
+    }
+
     pub(crate) fn branch(&self) -> Option<String> {
         let head = std::fs::read_to_string(self.git.as_ref()?.own.join("HEAD")).ok()?;
         head.trim().strip_prefix("ref: refs/heads/").map(str::to_owned)

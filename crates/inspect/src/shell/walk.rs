@@ -188,10 +188,14 @@ impl Walk<'_> {
 
     /// `while read` takes a turn for each line. Any other loop is followed until its variables stop changing.
     fn while_loop(&mut self, condition: &List, body: &List, input: Input<'_>) -> String {
-        let mut commands = condition.iter().flat_map(|item| &item.chain).flat_map(|(_, pipeline)| pipeline);
+        let mut commands = commands_of(condition);
         if let Some(text) = input.filter(|text| !text.is_empty() && commands.any(|command| names(command, "read"))) {
             let lines = text.lines().map(str::to_owned).collect();
             return self.turns(lines, |walk, line| walk.list(condition, Some(&line)) + &walk.list(body, None));
+        }
+        let is_endless = commands_of(condition).all(|command| names(command, "true :"));
+        if is_endless && !body.is_empty() && body.iter().all(|item| item.background) {
+            self.catastrophe(EffectKind::Administer, "while", Place::Nowhere, Catastrophe::Exhaustion);
         }
         let before = self.scope.clone();
         self.list(condition, input);
@@ -293,6 +297,10 @@ impl Walk<'_> {
     fn redirect_targets(&mut self, word: &Word) -> Vec<String> {
         self.expand_words(std::slice::from_ref(word))
     }
+}
+
+fn commands_of(list: &List) -> impl Iterator<Item = &Command> {
+    list.iter().flat_map(|item| &item.chain).flat_map(|(_, pipeline)| pipeline)
 }
 
 fn is_assignment(word: &[Piece]) -> bool {

@@ -42,6 +42,7 @@ impl Rule {
                 Verb::Exec | Verb::ExecRemote | Verb::ExecPackage | Verb::Script,
                 Some(Selector::Operands { first, .. }),
             ) => Some(first),
+            (Verb::Shell, Some(Selector::Operands { first, only: false })) => Some(first),
             _ => None,
         });
         let args = args.clone().before_operand(starts_command.map_or(usize::MAX, |first| matched + first));
@@ -67,7 +68,8 @@ impl Walk<'_> {
         let Some((rule, fit)) = tool.rules.iter().find_map(|rule| Some((rule, rule.fit(tool, call, &args)?))) else {
             return args.asks_for_help().then(|| UNKNOWN.to_owned());
         };
-        if fit.args.asks_for_help() {
+        let takes_no_files = rule.when.is_empty() && rule.does.iter().all(|step| step.object.is_none());
+        if fit.args.asks_for_help() || (takes_no_files && call.words.first().is_some_and(|first| first == "help")) {
             return Some(UNKNOWN.to_owned());
         }
         let (start, mut output) = (self.effects.len(), derived_from(call.input));
@@ -90,7 +92,7 @@ impl Walk<'_> {
             Selector::Operands { first, only } => {
                 operands.skip(*first).take(if *only { 1 } else { usize::MAX }).collect()
             }
-            Selector::Last => operands.last().into_iter().collect(),
+            Selector::Last => operands.rev().take(1).collect(),
             Selector::Flags(names) => fit.args.values(names).into_iter().map(str::to_owned).collect(),
             Selector::Variable(name) => {
                 self.site.env.get(name).filter(|value| !value.is_empty()).cloned().into_iter().collect()
@@ -147,6 +149,9 @@ impl Walk<'_> {
             Verb::ExecPackage => return Some(self.package_program(command, input)),
             Verb::ExecRemote => return Some(self.on_host(&self.host(fit), |walk| walk.program(command, input))),
             Verb::Script => self.package_script(command),
+            Verb::Shell if matches!(step.object, Some(Selector::Operands { only: false, .. })) => {
+                return Some(self.script_in_child(&command.join(" "), vec!["sh".to_owned()], input));
+            }
             Verb::Shell => {
                 return Some(each.map(|source| self.script_in_child(source, vec!["sh".to_owned()], input)).collect());
             }

@@ -118,11 +118,11 @@ fn refused_sockets(plan: &Plan, mediation: Mediation) -> Vec<Case> {
     ]);
     for family in [AF_INET, AF_INET6] {
         cases.push(vec![is(0, family), is_not(2, 0), is_not(2, IPPROTO_TCP), is_not(2, IPPROTO_UDP)]);
-        let kinds = [
-            (SOCK_STREAM, mediation.connections || reach.remote || !reach.local_ports.is_empty()),
-            (SOCK_DGRAM, reach.remote),
-        ];
-        let refused = (0..=SOCKET_KIND as c_int).filter(|kind| !kinds.contains(&(*kind, true)));
+        // With protocol zero, the last two would be SCTP and DCCP. The other kinds take a capability.
+        let may_stream = mediation.connections || reach.remote || !reach.local_ports.is_empty();
+        let kinds =
+            [(SOCK_STREAM, may_stream), (SOCK_DGRAM, reach.remote), (SOCK_SEQPACKET, false), (SOCK_DCCP, false)];
+        let refused = kinds.into_iter().filter(|(_, is_allowed)| !is_allowed).map(|(kind, _)| kind);
         cases.extend(refused.map(|kind| vec![is(0, family), of_kind(kind)]));
     }
     if crate::sys::landlock_version() < LANDLOCK_COVERS_SOCKETS {
