@@ -10,14 +10,13 @@ use crate::terminal::{BAD, CAUTION, counted, progress_bar, some_of, tell, tell_s
 use crate::{Status, check, explain};
 
 /// How programs report what a sandbox refused them.
-const REFUSED_PATH: [&str; 4] =
-    ["Read-only file system", "read-only file system", "Permission denied", "permission denied"];
+const REFUSED_PATH: [&str; 4] = ["read-only file system", "permission denied", "erofs", "eacces"];
 const REFUSED_NETWORK: [&str; 7] = [
     "name resolution",
     "resolve host",
     "getaddrinfo",
-    "EAI_AGAIN",
-    "Name or service not known",
+    "eai_again",
+    "name or service not known",
     "dns error",
     "dial udp",
 ];
@@ -147,19 +146,18 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
     if outcome.exit == 0 || rights.uncontained || !matches!(outcome.ending, Ending::Exited(_)) {
         return;
     }
-    let line_with =
-        |signs: &[&str]| ran.complaints.lines().rev().find(|line| signs.iter().any(|sign| line.contains(sign)));
+    let lines_with = |signs: &'static [&str]| {
+        ran.complaints.lines().rev().filter(move |line| signs.iter().any(|sign| line.to_lowercase().contains(sign)))
+    };
     let outside = |word: &&str| {
         word.starts_with('/')
             && !word.starts_with("/dev/")
             && workplace.project().is_none_or(|root| !Path::new(word).starts_with(root))
     };
-    let path = line_with(&REFUSED_PATH)
-        .and_then(|line| line.rsplit([' ', '\'', '"', '`', '‘', '’', ':', '(', ')']).find(outside));
-    let lacked_network = rights.hosts.is_empty() && line_with(&REFUSED_NETWORK).is_some();
-    if !judgement.withheld.is_empty()
-        && (path.is_some() || lacked_network || !outcome.refused_connections.is_empty() || outcome.stdout.is_none())
-    {
+    let path = lines_with(&REFUSED_PATH)
+        .find_map(|line| line.rsplit([' ', '\'', '"', '`', '‘', '’', ':', '(', ')']).find(outside));
+    let lacked_network = rights.hosts.is_empty() && lines_with(&REFUSED_NETWORK).next().is_some();
+    if !judgement.withheld.is_empty() && (path.is_some() || lacked_network || !outcome.refused_connections.is_empty()) {
         tell(
             CAUTION,
             "withheld",
@@ -169,11 +167,17 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
             ),
         );
     } else if let Some(path) = path {
+        // A name that is not there yet is often a temporary one, which would differ next time.
+        let asked = Path::new(path)
+            .ancestors()
+            .find(|folder| folder.exists())
+            .filter(|folder| !workplace.home().starts_with(folder));
+        let asked = aforge_core::shell_quote(asked.unwrap_or(Path::new(path)).as_os_str().as_encoded_bytes());
         tell(
             CAUTION,
             "refused",
             &format!(
-                "{path} is outside what this command was granted; ask with `aforge run --allow-write {path}`, or --allow-read"
+                "{path} is outside what this command was granted; ask with `aforge run --allow-write {asked}`, or --allow-read"
             ),
         );
     } else if lacked_network {

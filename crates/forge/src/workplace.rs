@@ -59,6 +59,10 @@ impl Workplace {
         self.site.project.as_ref().map(|project| project.root.as_path())
     }
 
+    pub fn home(&self) -> &Path {
+        &self.site.home
+    }
+
     /// What the project's policy files would loosen if they were trusted.
     pub fn ignored_settings(&self) -> &[String] {
         &self.policy.ignored

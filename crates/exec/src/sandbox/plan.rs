@@ -77,9 +77,13 @@ impl Plan {
         };
         let mut env: Vec<_> = std::env::vars_os().filter(|(name, _)| passes(&name.to_string_lossy())).collect();
         env.extend(layout.spare_scratch.iter().map(|folder| ("TMPDIR".into(), folder.into())));
-        if tier != Tier::Uncontained && rustix::process::geteuid().is_root() {
-            // Without its capabilities root cannot give files away, and tar would fail on trying.
-            env.insert(0, ("TAR_OPTIONS".into(), "--no-same-owner".into()));
+        if tier != Tier::Uncontained {
+            // These come first, so that the caller's own values win. Without its capabilities root cannot give files
+            // away, and tar would fail on trying. Older versions of nyc write their helpers into the home.
+            let tar = rustix::process::geteuid().is_root().then(|| ("TAR_OPTIONS".into(), "--no-same-owner".into()));
+            let nyc =
+                ("SPAWN_WRAP_SHIM_ROOT".into(), layout.spare_scratch.clone().unwrap_or_else(|| "/tmp".into()).into());
+            env.splice(..0, tar.into_iter().chain([nyc]));
         }
         let time = Duration::from_secs(rights.limits.seconds.into()).min(timeout.unwrap_or(Duration::MAX));
         let has_terminal = std::fs::File::open("/dev/tty").is_ok();

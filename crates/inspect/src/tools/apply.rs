@@ -79,8 +79,12 @@ impl Walk<'_> {
                     .explaining(&rule.why, &rule.instead, |walk| walk.step(step, &fit))
                     .unwrap_or(std::mem::take(&mut output));
             }
-            if walk.scope.is_local() && walk.effects.iter().skip(start).any(|effect| effect.kind.is_outward()) {
-                tool.uses.iter().for_each(|step| drop(walk.step(step, &fit)));
+            let does =
+                |wanted: fn(EffectKind) -> bool| walk.effects.iter().skip(start).any(|effect| wanted(effect.kind));
+            let (reaches_out, builds) = (does(EffectKind::is_outward), does(|kind| kind == EffectKind::RunCode));
+            let is_needed = |step: &&Step| reaches_out || (builds && step.verb == Verb::Effect(EffectKind::UseCache));
+            if walk.scope.is_local() {
+                tool.uses.iter().filter(is_needed).for_each(|step| drop(walk.step(step, &fit)));
             }
         });
         Some(output)

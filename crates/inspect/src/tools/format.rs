@@ -21,7 +21,7 @@ pub(crate) struct Tool {
     /// Where the tool's outward effects land. The first that has a value counts.
     #[serde(default)]
     pub host: Vec<Selector>,
-    /// What the tool needs whenever it reaches outward.
+    /// What the tool needs whenever it reaches outward. It needs its caches to run code, too.
     #[serde(default)]
     pub uses: Vec<Step>,
     pub rules: Vec<Rule>,
