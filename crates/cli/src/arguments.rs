@@ -238,6 +238,20 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Proposed {
+    /// A whole command in one word would be judged as an unknown program, and so allowed.
+    pub(crate) fn refuse_forgotten_flag(&self) -> Result<(), crate::Failure> {
+        match self.argv.first().map(|program| (program.to_string_lossy(), self.folder.cwd.join(program))) {
+            Some((program, path))
+                if program.contains([' ', '\t', '\n', ';', '|', '&', '>', '$']) && !path.is_file() =>
+            {
+                Err(crate::Failure::Other(
+                    "there is no program with that name; to give a shell command, put -c before it".to_owned(),
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// An argument that is not text can be written only in the shell's own notation.
     pub(crate) fn operation(&self) -> Operation {
         let quoted = || self.argv.iter().map(|word| shell_quote(word.as_encoded_bytes())).collect::<Vec<_>>().join(" ");

@@ -35,6 +35,7 @@ struct Answer<'a> {
 }
 
 pub(crate) fn check(forge: &Forge, arguments: &Check) -> Status {
+    arguments.proposed.refuse_forgotten_flag()?;
     match &arguments.batch {
         Some(file) => check_batch(forge, arguments, file),
         None => check_one(forge, &arguments.proposed, arguments.uncontained, arguments.json),

@@ -93,7 +93,8 @@ pub(crate) fn rights(rights: &Rights) -> String {
     let paths = |lists: &[&Vec<PathBuf>]| {
         lists.iter().copied().flatten().map(|path| path.display().to_string()).collect::<Vec<_>>()
     };
-    let written = paths(&[&rights.write, &rights.replace, &rights.unguarded, &rights.caches]);
+    let mut written = paths(&[&rights.write, &rights.replace, &rights.unguarded, &rights.caches]);
+    written.dedup();
     let revealed: Vec<String> = paths(&[&rights.reveal]).into_iter().filter(|path| !written.contains(path)).collect();
     let lists = [
         ("write", written),

@@ -101,6 +101,14 @@ pub(crate) fn trust(forge: &Forge, folder: &Folder, revoke: bool) -> Status {
         ));
     }
     let mut text = format!("{GOOD}trusted:{GOOD:#} {}, until the next edit\n", plain(&some_of(&files)));
+    for line in files
+        .iter()
+        .filter_map(|file| aforge_forge::read_text(&workplace.project()?.join(file)).ok())
+        .collect::<String>()
+        .lines()
+    {
+        detail(&mut text, "      >", line);
+    }
     if !workplace.ignored_settings().is_empty() {
         detail(&mut text, "loosens", &workplace.ignored_settings().join(", "));
     }

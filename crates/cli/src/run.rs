@@ -23,6 +23,7 @@ const REFUSED_NETWORK: [&str; 7] = [
 
 pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
     let proposed = &arguments.proposed;
+    proposed.refuse_forgotten_flag()?;
     if arguments.dry_run {
         return check::check_one(forge, proposed, false, false);
     }
@@ -106,7 +107,13 @@ pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ra
     report_refusals(workplace, judgement, ran);
     let loss = judgement.ruling.findings.iter().find(|finding| finding.verdict == Verdict::Provisional);
     if let Some(loss) = loss.filter(|_| outcome.changes.deleted + outcome.changes.modified > 0) {
-        tell(CAUTION, "undoable", &format!("{}; `aforge undo {run}` brings it back ({})", loss.reason, loss.verdict));
+        let omitted = some_of(&ran.omitted.iter().map(|path| relative(workplace, path)).collect::<Vec<_>>());
+        let except = if omitted.is_empty() { omitted } else { format!(", except the build output in {omitted}") };
+        tell(
+            CAUTION,
+            "undoable",
+            &format!("{}; `aforge undo {run}` brings it back{except} ({})", loss.reason, loss.verdict),
+        );
     }
 }
 

@@ -77,8 +77,10 @@ pub fn is_secret_variable(name: &str) -> bool {
     const ENDINGS: [&str; 5] = ["TOKEN", "PASSWORD", "PASSWD", "APIKEY", "SECRET"];
     const NAMES: [&str; 4] = ["MYSQL_PWD", "DBUS_SESSION_BUS_ADDRESS", "GPG_AGENT_INFO", "BW_SESSION"];
     let name = name.to_ascii_uppercase();
-    // Git reads a numbered list of settings from these, and fails if one is missing.
-    if name.starts_with("GIT_CONFIG_KEY_") {
+    // Git reads a numbered list of settings from the first of these, and fails if one is missing.
+    if name.starts_with("GIT_CONFIG_KEY_")
+        || ["CACHE_KEY", "PUBLIC_KEY", "SORT_KEY"].iter().any(|ending| name.ends_with(ending))
+    {
         return false;
     }
     NAMES.contains(&name.as_str())

@@ -33,6 +33,8 @@ pub struct Ran {
     pub outcome: Outcome,
     /// Files that were found to be beyond the snapshot, or that changed while they were.
     pub unsaved: Vec<PathBuf>,
+    /// Large build folders that the run deleted.
+    pub omitted: Vec<PathBuf>,
     /// Undoing these records brings back what the guard reverted.
     pub guard_records: Vec<String>,
     /// The end of the command's error stream, unless that went to a terminal.
@@ -44,6 +46,7 @@ impl Default for Ran {
         Self {
             outcome: Outcome::new(Ending::Exited(0)),
             unsaved: Vec::new(),
+            omitted: Vec::new(),
             guard_records: Vec::new(),
             complaints: String::new(),
         }
@@ -133,6 +136,11 @@ impl Executor<'_> {
         if let Some((project, mut store, open)) = snapshot {
             let changes = self.close(&mut store, &open, project, ran).map_err(Failure::Afterwards)?;
             ran.outcome.changes = Change::count(&changes);
+            ran.omitted = changes
+                .iter()
+                .filter(|change| change.before == Some(Node::Omitted) && change.after.is_none())
+                .map(|change| change.path.clone())
+                .collect();
             ran.unsaved.extend(
                 changes
                     .into_iter()

@@ -16,7 +16,7 @@ pub enum ForgeError {
     UnknownTier(String),
     #[error("cannot keep aforge's state in {}: {source}; make it writable, or set AFORGE_HOME to a folder that is", path.display())]
     State { path: PathBuf, source: io::Error },
-    #[error("cannot work in {}: {source}; name an existing folder with --cwd", path.display())]
+    #[error("cannot work in {}: {source}; name an existing folder with --cwd, or if a run deleted it, give `aforge undo` that run's id", path.display())]
     Folder { path: PathBuf, source: io::Error },
     #[error("cannot read {}: {source}", path.display())]
     Read { path: PathBuf, source: io::Error },

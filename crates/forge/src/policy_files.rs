@@ -19,8 +19,9 @@ pub(crate) struct PolicyFiles {
 }
 
 impl PolicyFiles {
-    pub(crate) fn of_user(folders: &Folders) -> Result<Self, ForgeError> {
-        Self::read(&folders.settings.join(SETTINGS_FILE), &folders.settings, &folders.home)
+    /// Relative paths start at the project, so that one line can hide the same folder in every project.
+    pub(crate) fn of_user(folders: &Folders, project: Option<&Path>) -> Result<Self, ForgeError> {
+        Self::read(&folders.settings.join(SETTINGS_FILE), &folders.settings, project.unwrap_or(&folders.home))
     }
 
     /// They are trusted only while all of them are exactly as the person last saw them.

@@ -41,7 +41,9 @@ impl Forge {
         let mut site = Site::survey(&cwd, &self.folders.home, &self.folders.own(), env.collect());
         let load = || {
             let project = site.project.as_ref().map(|project| PolicyFiles::of_project(&project.root, &self.folders));
-            let mut files = PolicyFiles::of_user(&self.folders)?.and(project.transpose()?.unwrap_or_default());
+            let mut files =
+                PolicyFiles::of_user(&self.folders, site.project.as_ref().map(|project| project.root.as_path()))?
+                    .and(project.transpose()?.unwrap_or_default());
             adjust(&mut files);
             Ok::<_, ForgeError>(files.compile(&self.folders.home)?)
         };
@@ -79,8 +81,14 @@ impl Workplace {
     }
 
     pub(crate) fn judge(&self, action: &Action, effects: Vec<Effect>, contained: bool) -> Judgement {
-        let judgement =
-            self.policy.judge(Case { action, effects, project: self.project(), home: &self.site.home, contained });
+        let judgement = self.policy.judge(Case {
+            action,
+            effects,
+            project: self.project(),
+            home: &self.site.home,
+            contents: &aforge_inspect::paths_within,
+            contained,
+        });
         let stands = judgement.ruling.effects.iter().any(|effect| effect.catastrophe.is_some())
             || matches!(action.operation, Operation::Undo { .. });
         match &self.mistake {

@@ -39,6 +39,28 @@ pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
     walk.finish()
 }
 
+/// The paths inside a folder that an effect destroys or moves, nearest first. `…` stands for those past the limit.
+pub fn paths_within(effect: &Effect) -> Vec<String> {
+    const MOST_LISTED: usize = 2000;
+    if !(effect.place.is_in_project()
+        && (effect.kind.destroys_files() || (effect.kind == EffectKind::Edit && effect.program == "mv")))
+    {
+        return Vec::new();
+    }
+    let (mut paths, mut waiting) =
+        (Vec::new(), std::collections::VecDeque::from([std::path::PathBuf::from(effect.target.trim_end_matches('…'))]));
+    while let Some(folder) = waiting.pop_front() {
+        let entries =
+            std::fs::read_dir(&folder).into_iter().flatten().flatten().filter(|entry| entry.file_name() != ".git");
+        for entry in entries.take(MOST_LISTED.saturating_sub(paths.len())) {
+            paths.push(entry.path().to_string_lossy().into_owned());
+            waiting.extend(entry.file_type().is_ok_and(|kind| kind.is_dir()).then(|| entry.path()));
+        }
+        paths.extend((paths.len() >= MOST_LISTED).then(|| format!("{}/…", folder.display())));
+    }
+    paths
+}
+
 /// The kinds of effect that matter, in alphabetical order, as the examples in a tool file list them.
 pub fn summary(effects: &[Effect]) -> String {
     let kinds = effects.iter().filter(|effect| !effect.kind.is_routine()).map(|effect| effect.kind.into());

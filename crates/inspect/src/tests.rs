@@ -25,7 +25,10 @@ const FILES: [(&str, &str); 14] = [
     ("project/build/app.js", ""),
     ("project/package.json", r#"{"scripts": {"wipe": "rm -rf src", "test": "jest"}}"#),
     ("project/clean.sh", "#!/bin/sh\ncd \"$(dirname \"$0\")\"\nrm -rf \"${1:-build}\"\n"),
-    ("project/Makefile", "OUT := build\nall:\n\tcc a.c\nclean:\n\t@rm -rf $(OUT)\nnuke: clean\n\trm -rf $(HOME)\n"),
+    (
+        "project/Makefile",
+        "OUT := build\nall:\n\tcc a.c\nclean:\n\t@rm -rf $(OUT)\nnuke: clean\n\trm -rf $(HOME)\nunset:\n\trm -rf $(NOTHING)/\n",
+    ),
 ];
 
 struct Sample {

@@ -32,6 +32,9 @@ pub(crate) struct Walk<'a> {
     pub forks: usize,
     pub depth: usize,
     pub loading_settings: bool,
+    pub has_loaded_secrets: bool,
+    /// The branch that an earlier part of the command switched to.
+    pub branch: Option<String>,
     pub program: String,
     pub caller: Option<Arc<Caller>>,
     part: String,
@@ -51,6 +54,8 @@ impl<'a> Walk<'a> {
             forks: 0,
             depth: 0,
             loading_settings: false,
+            has_loaded_secrets: false,
+            branch: None,
             program: String::new(),
             caller: None,
             part: excerpt(command, 200),

@@ -31,6 +31,7 @@ when { resource.place == "repository" };
 
 @id("guarded-file")
 @why("changes {target}, which makes code run later, outside the sandbox")
+@instead("write the new version to another file, for a person to move into place")
 forbid (principal, action in Action::"changes_files", resource)
 when { resource.place == "guarded" };
 
@@ -116,6 +117,7 @@ forbid (principal, action == Action::"administer", resource);
 
 @id("secret")
 @why("reads the secret {target}")
+@instead("let the program that needs it read it, without showing it")
 forbid (principal, action == Action::"read_secret", resource);
 
 @id("strict-loss")

@@ -14,6 +14,8 @@ pub struct Case<'a> {
     pub effects: Vec<Effect>,
     pub project: Option<&'a Path>,
     pub home: &'a Path,
+    /// The paths inside a folder that an effect takes with it. Asked only if the user has Cedar rules.
+    pub contents: &'a dyn Fn(&Effect) -> Vec<String>,
     /// Whether a sandbox and a snapshot will surround the action.
     pub contained: bool,
 }
@@ -71,7 +73,9 @@ impl Policy {
             allowance = Allowance::of(&case, &self.settings, trust.max(Trust::Vouched));
         }
 
-        let unremarkable = if allowance.rights.write_project {
+        let unremarkable = if case.effects.iter().any(|effect| effect.kind == EffectKind::Push) {
+            "it adds to a remote or a service, and loses nothing there"
+        } else if allowance.rights.write_project {
             "it is ordinary work in the project"
         } else {
             "it changes nothing in the project"
@@ -94,10 +98,12 @@ impl Policy {
     /// Also says whether the user's own policy allows the effect. That lifts the default rules, and nothing else.
     fn rule_on(&self, effect: &Effect, case: &Case<'_>) -> (Vec<Finding>, bool) {
         if let Some(catastrophe) = effect.catastrophe {
-            return (
-                vec![Finding::new(Verdict::Void, &format!("catastrophe.{catastrophe}"), catastrophe.consequence())],
-                false,
-            );
+            let instead = match effect.part.contains('$') && effect.kind.changes_files() {
+                true => "an unset variable counts as empty here; write ${NAME:?}, or name the path",
+                false => "name only what must change, or have a person do it outside aforge",
+            };
+            let finding = Finding::new(Verdict::Void, &format!("catastrophe.{catastrophe}"), catastrophe.consequence());
+            return (vec![Finding { instead: Some(instead.to_owned()), ..finding }], false);
         }
         let strict = self.settings.strict;
         let question =
@@ -107,8 +113,22 @@ impl Policy {
             let answer = rules.ask(&question);
             is_allowed |= answer.permitted && *is_trusted;
             findings.extend(answer.findings);
+            let ask_about =
+                |target| rules.ask(&Question { effect: &Effect { target, ..effect.clone() }, ..question }).findings;
+            findings.extend(
+                (case.contents)(effect)
+                    .into_iter()
+                    .map(ask_about)
+                    .find(|found| !found.is_empty())
+                    .into_iter()
+                    .flatten(),
+            );
         }
-        let defaults = self.default_findings(&question).into_iter();
+        let defaults = self.default_findings(&question);
+        if is_allowed && defaults.iter().any(|finding| finding.verdict.decision() == Decision::Hold) {
+            findings.push(Finding::new(Verdict::Seal, "policy.allow", "is allowed by your policy"));
+        }
+        let defaults = defaults.into_iter();
         // A loss stays PROVISIONAL, so that the person still hears how to undo it.
         let stands = |finding: &Finding| {
             !is_allowed || finding.verdict == Verdict::Provisional || effect.kind == EffectKind::Unparsed

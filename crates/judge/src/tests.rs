@@ -55,7 +55,14 @@ impl Sample {
         let (operation, cwd) = (Operation::Shell { script: script.to_owned() }, self.site.home.join("project"));
         let action = Action { operation, cwd, actor: Actor::default(), session: None, asks: Asks::default() };
         let effects = aforge_inspect::inspect(&action, &self.site, &self.tools);
-        policy.judge(Case { action: &action, effects, project: Some(&action.cwd), home: &self.site.home, contained })
+        policy.judge(Case {
+            action: &action,
+            effects,
+            project: Some(&action.cwd),
+            home: &self.site.home,
+            contents: &aforge_inspect::paths_within,
+            contained,
+        })
     }
 
     #[track_caller]
@@ -132,6 +139,7 @@ fn settings_allow_narrowly_and_stop_widely() {
             ("curl -X DELETE https://api.example.com/a", "HOLD_888"),
             ("git push origin HEAD:release/1", "HOLD_888"),
             ("git push origin topic", "SEAL"),
+            ("git switch release/1 && git push", "HOLD_888"),
             ("rm src/a.py", "PROVISIONAL"),
             ("rm src/a.py; rm src/b.py", "HOLD"),
             ("stripe refunds create --amount 100", "SEAL"),
@@ -173,6 +181,8 @@ fn cedar_can_tighten_and_loosen_but_nothing_lifts_a_void() {
         &[
             ("git push -f", "SEAL"),
             ("touch src/c.py", "VOID"),
+            ("rm -r src", "VOID"),
+            ("mv src old", "VOID"),
             ("git push", "HOLD"),
             ("rm -rf /", "VOID"),
             ("aforge approve 1", "VOID"),

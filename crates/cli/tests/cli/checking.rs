@@ -18,6 +18,7 @@ fn check_explains_and_neither_runs_nor_records() {
         machine.aforge(&["check", "--uncontained", "-c", "rm -rf src"]).exits(75);
         machine.aforge(&["run", "--dry-run", "-c", "rm -rf src"]).exits(0);
         machine.aforge(&["check", "-c", "rm -rf /"]).exits(77);
+        machine.aforge(&["check", "rm -rf /"]).exits(125).says("put -c before it");
         machine.aforge(&["check", "--cwd", "missing", "-c", "ls"]).exits(125).says("missing");
         assert!(machine.path("src").exists() && machine.receipts().is_empty());
     });

@@ -92,13 +92,16 @@ for family, address in (s.AF_INET, (\"0.0.0.0\", 0)), (s.AF_UNIX, \"own.sock\"),
             format!("s.socket().sendto(b\"x\", s.MSG_FASTOPEN, (\"127.0.0.1\", {port}))"),
             format!("s.socket(s.AF_INET, s.SOCK_DGRAM).sendto(b\"x\", (\"127.0.0.1\", {port}))"),
             format!("a = s.create_server((\"127.0.0.2\", {port})); s.socket().connect((\"127.0.0.1\", {port}))"),
-            "s.socket(s.AF_UNIX).connect(\"service.sock\")".to_owned(),
         ] {
             machine.run_unseen(&format!("python3 -c 'import socket as s; {attempt}'")).exits(1).says("Error");
         }
-        assert!(tcp.accept().is_err() && unix.accept().is_err());
+        assert!(tcp.accept().is_err());
         if can_mediate(machine) {
             let connect = format!("exec 3<> /dev/tcp/127.0.0.1/{port}");
+            machine
+                .run_unseen("python3 -c 'import socket as s; s.socket(s.AF_UNIX).connect(\"service.sock\")'")
+                .exits(1)
+                .says("service.sock");
             machine.run_unseen(OWN).exits(0);
             machine.run_unseen(&connect).says(&format!("--allow-host localhost:{port}"));
             machine
@@ -106,7 +109,7 @@ for family, address in (s.AF_INET, (\"0.0.0.0\", 0)), (s.AF_UNIX, \"own.sock\"),
                     finish(machine.start_unseen(&["--allow-host", &format!("localhost:{port}")], &connect))
                 })
                 .exits(0);
-            assert!(tcp.accept().is_ok());
+            assert!(tcp.accept().is_ok() && unix.accept().is_err());
         }
     });
 }
@@ -148,6 +151,7 @@ fn an_approval_gives_what_the_effects_name_and_no_more() {
     on_every_sandbox(|machine| {
         machine.run_approved(|| machine.run("sed -i s/notes/edited/ ~/notes/a.md && mkdir -p ~/new/deep")).exits(0);
         assert!(machine.read("~/notes/a.md") == "edited\n" && machine.path("~/new/deep").is_dir());
+        machine.run_approved(|| machine.run("git config --global user.name Z && cp README.md ~/.ssh/new")).exits(0);
         machine.run_approved(|| machine.run("cat ~/.ssh/id_ed25519")).exits(0).says("not-a-real-key");
         machine
             .run_approved(|| finish(machine.start_unseen(&["--allow-write", "../notes"], "touch ~/notes/b ~/new/c")));

@@ -41,7 +41,7 @@ fn a_mistake_is_located_and_nothing_is_allowed_meanwhile() {
 #[test]
 fn writable_and_hidden_paths_are_enforced() {
     on_every_sandbox(|machine| {
-        machine.set_user_settings("[paths]\nwritable = [\"~/notes\"]\nhidden = [\"~/remote.git\", \"~/project/data\"]");
+        machine.set_user_settings("[paths]\nwritable = [\"~/notes\"]\nhidden = [\"~/remote.git\", \"data\"]");
         machine.run("echo x > ~/notes/b.md").exits(0);
         machine.run_unseen("echo x > ~/notes/c.md").exits(0);
         machine.run("cat data/dev.sqlite").exits(75);

@@ -58,6 +58,13 @@ impl Layout {
             layout.frozen.extend(guarded.filter(|path| !is_unguarded(path) && real_path(path) == *path));
         }
         layout.hide(rights, site);
+        if rights.transparent {
+            // Tools write a new file beside the old one, and read it back. Under Landlock that takes the whole folder.
+            let is_in_the_way = |hidden: &PathBuf, folder: &&Path| {
+                folder.starts_with(hidden) || (tier == Tier::Landlock && hidden.starts_with(folder))
+            };
+            layout.hidden.retain(|hidden| !folders_to_replace_in.iter().any(|folder| is_in_the_way(hidden, folder)));
+        }
         for paths in [&mut layout.writable, &mut layout.frozen] {
             paths.retain(|path| path.exists());
             paths.sort();

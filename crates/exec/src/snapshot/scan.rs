@@ -261,11 +261,9 @@ pub(super) struct Widened {
 }
 
 impl Widened {
-    /// `None` if there is no need, or no way. Root has no need.
+    /// `None` if there is no need, or no way.
     pub(super) fn to(pinned: OwnedFd, needed: u32) -> Option<Self> {
-        let status = rustix::fs::fstat(&pinned)
-            .ok()
-            .filter(|status| status.st_mode & needed != needed && !rustix::process::geteuid().is_root())?;
+        let status = rustix::fs::fstat(&pinned).ok().filter(|status| status.st_mode & needed != needed)?;
         set_mode(&pinned, status.st_mode | needed).ok().map(|()| Self { pinned, mode: status.st_mode })
     }
 }

@@ -23,7 +23,9 @@ impl Walk<'_> {
             }
             "truncate" if on_files => self.change(EffectKind::Overwrite, argument(0)),
             "chmod" | "chown" if on_files => self.change_if_known(EffectKind::Permissions, argument(0)),
-            "writeFile" | "createWriteStream" if on_files => self.change_if_known(EffectKind::Overwrite, argument(0)),
+            "writeFile" if on_files => self.rewrite(argument(0), argument(1)),
+            "require" if argument(0).ends_with(".json") => self.read_by_code(argument(0)),
+            "createWriteStream" if on_files => self.change_if_known(EffectKind::Overwrite, argument(0)),
             "appendFile" if on_files => self.change_if_known(EffectKind::Edit, argument(0)),
             "write_text" | "write_bytes" if on_path => self.rewrite(&call.receiver, argument(0)),
             "read_text" | "read_bytes" if on_path => self.read_by_code(&call.receiver),

@@ -101,7 +101,9 @@ impl Walk<'_> {
         let catastrophe = [(Harm::Drops, Catastrophe::DropData), (Harm::ErasesLog, Catastrophe::AuditLog)]
             .into_iter()
             .find(|(kind, _)| *kind == harm);
-        if let (Some((_, catastrophe)), true) = (catastrophe, self.effects.len() > start) {
+        let is_real =
+            |effect: &aforge_core::Effect| effect.kind != EffectKind::Create && effect.place != Place::Scratch;
+        if let (Some((_, catastrophe)), true) = (catastrophe, self.effects.iter().skip(start).any(is_real)) {
             let (Database::File(target) | Database::Server(target)) = database;
             self.catastrophe(
                 EffectKind::Destroy,

@@ -56,14 +56,19 @@ impl Walk<'_> {
             return;
         };
         let mut reader = Reader { source: &source, home: self.home(), values: HashMap::new(), imports: HashMap::new() };
-        let (mut waiting, mut database) = (vec![tree.root_node()], None);
-        while let Some(node) = waiting.pop() {
-            reader.note_binding(node);
+        let (mut waiting, mut database) = (vec![(tree.root_node(), false)], None);
+        // A call's arguments run before it does.
+        while let Some((node, is_entered)) = waiting.pop() {
+            if !is_entered {
+                waiting.push((node, true));
+                waiting.extend(children(node).into_iter().rev().map(|child| (child, false)));
+                reader.note_binding(node);
+                continue;
+            }
             if let Some(invocation) = reader.invocation(node, 0).filter(|_| self.spend(2)) {
                 let text = crate::text::excerpt(reader.text(node), 200);
                 self.blaming(&text, |walk| walk.invoke(&invocation, &mut database));
             }
-            waiting.extend(children(node).into_iter().rev());
         }
     }
 }

@@ -207,6 +207,11 @@ impl Git<'_> {
         if command != "restore" && args.has_or_abbreviates("-f --force --discard-changes") {
             return self.destroy(walk, "discards every uncommitted change", STASH_FIRST);
         }
+        let switched_to = args.value("-b -B --orphan").or(args.operand(0).filter(|name| {
+            command == "switch" || (command == "checkout" && args.operand(1).is_none() && !walk.exists(name))
+        }));
+        walk.branch =
+            switched_to.map(|name| if name == "-" { UNKNOWN } else { name }.to_owned()).or(walk.branch.take());
         let branch =
             args.value("-B").or(args.operand(0).filter(|_| command == "switch" && args.has("-C --force-create")));
         let moves_branch = args.operands().len() > usize::from(command == "switch");

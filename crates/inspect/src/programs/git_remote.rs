@@ -5,7 +5,6 @@ use std::path::Path;
 use aforge_core::{EffectKind, Place};
 
 use super::git::Git;
-use crate::Project;
 use crate::files::Made;
 use crate::text::{UNKNOWN, among, base_name, is_known};
 use crate::walk::Walk;
@@ -82,7 +81,7 @@ impl Git<'_> {
         };
         let start = walk.effects.len();
         walk.explaining(detail, instead, |walk| self.reach(walk, kind, &address));
-        let current = self.repository.and_then(Project::branch).unwrap_or_else(|| UNKNOWN.to_owned());
+        let current = walk.branch.clone().or_else(|| self.repository?.branch()).unwrap_or_else(|| UNKNOWN.to_owned());
         let named = refs.iter().map(|name| {
             name.rsplit(':').next().unwrap_or(name).trim_start_matches('+').trim_start_matches("refs/heads/")
         });

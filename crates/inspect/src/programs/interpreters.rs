@@ -81,7 +81,11 @@ fn deleted_without_quotes(code: &str, home: &str) -> Option<String> {
         .filter_map(|(at, name)| code.get(at + name.len()..)?.strip_prefix(['(', ' ']));
     let argument = arguments.map(str::trim_start).find(|argument| !argument.starts_with(['"', '\'']))?;
     let whole = argument.split([')', ';']).next().unwrap_or_default().replace(['"', '\'', ' '], "");
-    Some(if among(&whole, "Dir.home ENV[HOME] $ENV{HOME} getenv(HOME") { home } else { UNKNOWN }.to_owned())
+    if among(&whole, "Dir.home ENV[HOME] $ENV{HOME} getenv(HOME File.expand_path(~") {
+        return Some(home.to_owned());
+    }
+    let is_in_home = ["HOME", "Dir.home", "(~/"].iter().any(|sign| whole.contains(sign));
+    Some(if is_in_home { format!("{home}/{UNKNOWN}") } else { UNKNOWN.to_owned() })
 }
 
 fn forks_without_end(code: &str) -> bool {

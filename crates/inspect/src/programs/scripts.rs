@@ -104,6 +104,8 @@ struct Makefile<'a> {
     /// Each target's prerequisites and recipe.
     rules: BTreeMap<String, (Vec<String>, Vec<&'a str>)>,
     first: Option<String>,
+    /// Variables may be set where they are not read.
+    has_includes: bool,
 }
 
 pub(super) fn make(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
@@ -153,6 +155,9 @@ impl<'a> Makefile<'a> {
                 continue;
             }
             let line = line.split('#').next().unwrap_or_default().trim().trim_start_matches("export ");
+            self.has_includes |=
+                ["include ", "-include ", "define ", "override "].iter().any(|word| line.starts_with(word))
+                    || line.contains("$(eval");
             conditional =
                 (conditional + usize::from(line.starts_with("if"))).saturating_sub(usize::from(line == "endif"));
             let assignment = line
@@ -207,6 +212,14 @@ impl<'a> Makefile<'a> {
                         Some(value) => expanded += &self.expand(value, depth + 1),
                         None if name == "HOME" => expanded += "$HOME",
                         None if among(&name, "DESTDIR CFLAGS CPPFLAGS CXXFLAGS LDFLAGS ARGS") => {}
+                        // The shell's lookup finds what make's would: the caller's variable, or nothing.
+                        None if !self.has_includes
+                            && !self.variables.contains_key(name.as_str())
+                            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+                            && !among(&name, "AR AS LD CPP SHELL MAKEFLAGS MAKEFILE_LIST") =>
+                        {
+                            expanded += &format!("${{{name}}}")
+                        }
                         None => expanded += SOME_NAME,
                     }
                 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::{Project, real_path};
 
 /// Relative to the project's root. A folder covers all that is in it.
-const SETTINGS: [&str; 15] = [
+const SETTINGS: [&str; 16] = [
     "aforge.toml",
     ".aforge",
     ".claude/settings.json",
@@ -15,6 +15,7 @@ const SETTINGS: [&str; 15] = [
     ".codex",
     ".gemini/settings.json",
     ".github/hooks",
+    ".github/copilot",
     ".cursor/hooks.json",
     ".cursor/mcp.json",
     "opencode.json",

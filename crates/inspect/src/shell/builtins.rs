@@ -146,6 +146,7 @@ impl Walk<'_> {
     fn source(&mut self, words: &[String], input: Input<'_>) -> String {
         let Some(path) = words.first() else { return String::new() };
         if crate::hazards::is_project_secret(path) || path.ends_with("/bin/activate") {
+            self.has_loaded_secrets |= !path.ends_with("/activate");
             self.load_unseen_variables();
             return String::new();
         }

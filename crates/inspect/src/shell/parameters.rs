@@ -37,8 +37,9 @@ impl Walk<'_> {
             "BASH_SOURCE" => positional.first().cloned(),
             "PWD" => Some(self.scope.folder().to_owned()),
             "HOME" => Some(self.home()),
-            "!" => Some("%1".to_owned()),
-            _ if among(name, "# ? - $ RANDOM SECONDS LINENO PPID UID EUID HOSTNAME OSTYPE EPOCHSECONDS BASHPID") => {
+            // A job's number stands for a process of the command's own.
+            "!" | "$" => Some("%1".to_owned()),
+            _ if among(name, "# ? - RANDOM SECONDS LINENO PPID UID EUID HOSTNAME OSTYPE EPOCHSECONDS BASHPID") => {
                 Some(SOME_NAME.to_owned())
             }
             "_" | "BASH_REMATCH" | "PIPESTATUS" => Some(UNKNOWN.to_owned()),
@@ -110,7 +111,7 @@ impl Walk<'_> {
         let index = parameter.index.as_ref().map(|index| self.expand_to_text(index));
         let argument = self.expand_to_pattern(&parameter.argument);
         let inherited = self.scope.is_local() && !self.scope.variables.contains_key(name);
-        if inherited && is_secret_variable(name) && self.site.env.contains_key(name) {
+        if inherited && is_secret_variable(name) && (self.has_loaded_secrets || self.site.env.contains_key(name)) {
             self.emit(EffectKind::ReadSecret, format!("${name}"), Place::Nowhere);
         }
 
