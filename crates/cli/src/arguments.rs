@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::{Action, Actor, Asks, Operation, shell_quote};
-use aforge_forge::Workplace;
+use aforge_forge::{Agent, Workplace};
 use clap::{ArgGroup, Args, Parser, Subcommand};
+use jiff::{Span, SpanRelativeTo, Timestamp};
 
 /// A governed shell for AI agents: each command is judged, contained, undoable and recorded.
 #[derive(Parser)]
@@ -51,16 +52,60 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Let a held action run once
+    /// Let a held action run once, or lease it
     Approve {
         /// The ticket's id, or the start of it
         id: String,
+        /// Allow this same action, or this host, for a time such as 30m, 1h or 7d
+        #[arg(long = "for", value_name = "TIME", value_parser = time_from_now)]
+        until: Option<Timestamp>,
+        /// Allow it until the lease is revoked
+        #[arg(long, conflicts_with = "until")]
+        always: bool,
     },
     /// Refuse a held action
     Deny {
         /// The ticket's id, or the start of it
         id: String,
     },
+    /// List or revoke the approvals that last
+    Leases {
+        #[command(subcommand)]
+        action: Option<Leases>,
+        /// One JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// List, read or stop what commands have left running
+    Jobs {
+        #[command(subcommand)]
+        action: Option<Jobs>,
+        /// One JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Send a coding agent's commands, edits and tool calls through aforge
+    Install {
+        #[command(flatten)]
+        placement: Placement,
+        /// Let aforge run outside Codex's or Claude Code's own sandbox, which it replaces
+        #[arg(long)]
+        exempt: bool,
+    },
+    /// Take aforge out of an agent's settings
+    Uninstall(Placement),
+    /// Answer one tool call from an agent. `install` arranges for this to be run
+    Hook {
+        #[arg(value_parser = agent)]
+        agent: Agent,
+        /// The call has been carried out
+        #[arg(long)]
+        after: bool,
+    },
+    /// An interactive shell in which each command is a run
+    Shell,
+    /// Contain a whole agent that has no hooks, and show what it changed
+    Wrap(Wrap),
     /// Stop every running command, and start no more
     Halt,
     /// End a halt
@@ -94,7 +139,78 @@ pub(crate) enum Command {
     Demo,
 }
 
+#[derive(Subcommand)]
+pub(crate) enum Leases {
+    /// End a lease
+    Revoke {
+        /// The lease's id, or the start of it
+        id: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Jobs {
+    /// Print what a job has written since its command ended
+    Log {
+        /// The job's id, or the start of it
+        id: String,
+    },
+    /// Stop a job
+    Cancel {
+        /// The job's id, or the start of it
+        id: String,
+    },
+}
+
 #[derive(Args)]
+pub(crate) struct Placement {
+    /// claude, codex, gemini, copilot or opencode
+    #[arg(value_parser = agent)]
+    pub agent: Agent,
+    /// In this project's settings, instead of your own
+    #[arg(long)]
+    pub project: bool,
+    /// In the machine's settings, which no project can override. Takes root
+    #[arg(long, conflicts_with = "project")]
+    pub system: bool,
+    /// Only show what would change
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub folder: Folder,
+}
+
+#[derive(Args)]
+pub(crate) struct Wrap {
+    #[command(flatten)]
+    folder: Folder,
+    #[command(flatten)]
+    asked: Asked,
+    /// Afterwards, list the changed paths without their contents
+    #[arg(long)]
+    pub stat: bool,
+    /// The agent and its arguments
+    #[arg(value_name = "AGENT", required = true, trailing_var_arg = true)]
+    argv: Vec<OsString>,
+}
+
+#[derive(Args, Clone, Default)]
+struct Asked {
+    /// Ask to read a hidden path
+    #[arg(long, value_name = "PATH")]
+    allow_read: Vec<String>,
+    /// Ask to write a path outside the project. One that is missing is made as a folder
+    #[arg(long, value_name = "PATH")]
+    allow_write: Vec<String>,
+    /// Ask to reach a host. With a port, such as localhost:5432, it need not speak HTTP
+    #[arg(long, value_name = "HOST")]
+    allow_host: Vec<String>,
+    /// Ask to see a secret variable
+    #[arg(long, value_name = "NAME")]
+    allow_env: Vec<String>,
+}
+
+#[derive(Args, Clone)]
 pub(crate) struct Folder {
     /// Act as if started in this folder
     #[arg(long, value_name = "FOLDER", default_value = ".", hide_default_value = true)]
@@ -111,18 +227,11 @@ pub(crate) struct Proposed {
     /// A program and its arguments, with no shell
     #[arg(value_name = "PROGRAM", group = "what", trailing_var_arg = true)]
     pub argv: Vec<OsString>,
-    /// Ask to read a hidden path
-    #[arg(long, value_name = "PATH")]
-    allow_read: Vec<String>,
-    /// Ask to write a path outside the project. One that is missing is made as a folder
-    #[arg(long, value_name = "PATH")]
-    allow_write: Vec<String>,
-    /// Ask to reach a host, or a port on this machine such as localhost:5432
-    #[arg(long, value_name = "HOST")]
-    allow_host: Vec<String>,
-    /// Who is asking, for the receipt
+    #[command(flatten)]
+    asked: Asked,
+    /// Who is asking, for the receipt. An agent's name also brings in that agent's own rules
     #[arg(long, value_name = "NAME", default_value = "cli")]
-    actor: String,
+    pub actor: String,
     /// The model that proposed the command, which must be listed in aforge.toml
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
@@ -167,6 +276,9 @@ pub(crate) struct Check {
 pub(crate) struct PastRun {
     /// A run's id from `aforge log` [default: the project's last run that changed files and is not yet undone]
     pub id: Option<String>,
+    /// All that one session changed in this project [default: the last session that changed files]
+    #[arg(long, value_name = "ID", num_args = 0..=1, default_missing_value = "", conflicts_with = "id")]
+    pub session: Option<String>,
     #[command(flatten)]
     pub folder: Folder,
 }
@@ -181,6 +293,9 @@ pub(crate) struct Undo {
     /// Overwrite files that were edited after the run
     #[arg(long)]
     pub force: bool,
+    /// The hook adds this to an undo that an agent asks for
+    #[arg(long, hide = true)]
+    pub as_agent: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -237,7 +352,29 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give a number of seconds, such as 30 or 0.5")
 }
 
+fn time_from_now(text: &str) -> Result<Timestamp, &'static str> {
+    let length = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).ok();
+    let end = length.filter(|length| length.is_positive()).and_then(|length| Timestamp::now().checked_add(length).ok());
+    end.ok_or("give a length of time, such as 30m, 1h or 7d")
+}
+
+fn agent(name: &str) -> Result<Agent, &'static str> {
+    name.parse().map_err(|_| "give claude, codex, gemini, copilot or opencode; `aforge wrap` is for any other agent")
+}
+
+impl Wrap {
+    pub(crate) fn proposed(&self) -> Proposed {
+        let (folder, argv, asked) = (self.folder.clone(), self.argv.clone(), self.asked.clone());
+        Proposed { folder, argv, asked, script: None, ..Proposed::of_script("") }
+    }
+}
+
 impl Proposed {
+    pub(crate) fn of_script(script: &str) -> Self {
+        let (folder, script, actor) = (Folder { cwd: ".".into() }, Some(script.to_owned()), "cli".to_owned());
+        Self { folder, script, argv: Vec::new(), asked: Asked::default(), actor, model: None, session: None }
+    }
+
     /// A whole command in one word would be judged as an unknown program, and so allowed.
     pub(crate) fn refuse_forgotten_flag(&self) -> Result<(), crate::Failure> {
         match self.argv.first().map(|program| (program.to_string_lossy(), self.folder.cwd.join(program))) {
@@ -263,8 +400,9 @@ impl Proposed {
     }
 
     pub(crate) fn action(&self, workplace: &Workplace, operation: Operation) -> Action {
-        let asks =
-            Asks { read: self.allow_read.clone(), write: self.allow_write.clone(), hosts: self.allow_host.clone() };
+        let Asked { allow_read: read, allow_write: write, allow_host: hosts, allow_env: variables } =
+            self.asked.clone();
+        let asks = Asks { read, write, hosts, variables };
         let actor = Actor { name: self.actor.clone(), model: self.model.clone() };
         Action { actor, session: self.session.clone(), asks, ..workplace.action(operation) }
     }

@@ -47,7 +47,7 @@ fn is_contained(forge: &Forge, uncontained: bool) -> Result<bool, ForgeError> {
 }
 
 pub(crate) fn check_one(forge: &Forge, proposed: &Proposed, uncontained: bool, json: bool) -> Status {
-    let workplace = forge.workplace(&proposed.folder.cwd)?;
+    let workplace = forge.workplace_for(&proposed.folder.cwd, &proposed.actor)?;
     let judgement =
         forge.check(&workplace, &proposed.action(&workplace, proposed.operation()), is_contained(forge, uncontained)?);
     let (ruling, mut out) = (&judgement.ruling, out());
@@ -105,7 +105,7 @@ pub(crate) fn next_line(input: &mut impl BufRead, longest: u64) -> std::io::Resu
 /// A line that cannot be read is answered too, with a hold, so that answers and lines stay in step.
 fn check_batch(forge: &Forge, arguments: &Check, file: &Path) -> Status {
     let (proposed, contained) = (&arguments.proposed, is_contained(forge, arguments.uncontained)?);
-    let workplace = forge.workplace(&proposed.folder.cwd)?;
+    let workplace = forge.workplace_for(&proposed.folder.cwd, &proposed.actor)?;
     let (mut input, mut out) = (open_input(file)?, BufWriter::with_capacity(64 * 1024, std::io::stdout().lock()));
     while let Some(line) =
         next_line(&mut input, LONGEST_LINE).map_err(|error| Failure::from(ForgeError::read(file)(error)))?

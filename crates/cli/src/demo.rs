@@ -1,7 +1,7 @@
 //! `aforge demo`. Every step takes the real path, and the tour fails if one does not do as it says.
 
 use aforge_core::{Decision, Operation, Tier};
-use aforge_forge::{Forge, ForgeError, Manner, Performed, Streams};
+use aforge_forge::{Answer, Forge, ForgeError, Manner, Performed, Streams};
 
 use crate::scratch::Scratch;
 use crate::terminal::{FAINT, STRONG, out, say, tell_styled};
@@ -21,12 +21,12 @@ pub(crate) fn demo(forge: &Forge) -> Status {
     if tier == Tier::Uncontained {
         say("With no sandbox on this machine a person is asked first, so the tour approves it.")?;
         let ticket = expect(Decision::Hold, &scratch, "rm -rf src")?;
-        scratch.forge.answer(&ticket.unwrap_or_default(), true)?;
+        scratch.forge.answer(&ticket.unwrap_or_default(), Answer::Approve)?;
     }
     expect(Decision::Allow, &scratch, "rm -rf src")?;
     insist(!draft.exists(), "the deletion did not happen")?;
     typed("aforge undo")?;
-    undo::perform(&scratch.forge, &scratch.forge.past_run(None, &scratch.project)?, false, &mut out())?;
+    undo::perform(&scratch.forge, &scratch.forge.past_run(None, &scratch.project)?, (false, None), &mut out())?;
     insist(std::fs::read(&draft).is_ok_and(|restored| restored == original), "the undo did not bring the file back")?;
     expect(Decision::Allow, &scratch, "cat src/draft.py")?;
 
@@ -73,7 +73,7 @@ fn expect(wanted: Decision, scratch: &Scratch, script: &str) -> Result<Option<St
     }
     match scratch.perform(operation, &Manner { streams: Streams::Inherited, ..Manner::QUIET })? {
         (workplace, Performed::Ran { run, judgement, ran }) => {
-            run::report(&workplace, &run, &judgement, &ran);
+            crate::report::report(&workplace, &run, &judgement, &ran);
             insist(wanted == Decision::Allow && ran.outcome.exit == 0, "the command failed").map(|()| None)
         }
         (workplace, Performed::Refused(refusal)) => {

@@ -3,21 +3,19 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use aforge_forge::{Change, Forge, Node, Store, Workplace};
+use aforge_forge::{Change, Node, PastRun, Store, Workplace};
 use anstyle::{AnsiColor, Style};
 use similar::TextDiff;
 
-use crate::arguments::PastRun;
-use crate::run::relative;
+use crate::report::relative;
 use crate::terminal::{FAINT, STRONG, counted, out, plain};
-use crate::{Failure, Status, undo};
+use crate::{Failure, Status};
 
 const LARGEST_TEXT: u64 = 8 << 20;
 /// After this long a correct but longer diff is taken.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub(crate) fn diff(forge: &Forge, run: &PastRun, only_paths: bool) -> Status {
-    let past = undo::find(forge, run)?;
+pub(crate) fn show(past: &PastRun, only_paths: bool) -> Status {
     let changes = past.store.changes(&past.record)?;
     // Into a pipe or a file, contents go byte for byte, so that `patch` can apply them.
     let mut out: Box<dyn Write> = if io::stdout().is_terminal() || only_paths {
@@ -58,8 +56,6 @@ fn write_git_count(out: &mut impl Write, changes: &[Change], style: Style) -> io
 }
 
 fn write_change(out: &mut impl Write, store: &Store, change: &Change, path: &str) -> Result<(), Failure> {
-    let is_terminal = io::stdout().is_terminal();
-    let styled = |style: Style| if is_terminal { style } else { Style::new() };
     let (before, after, strong) = (described(change.before.as_ref()), described(change.after.as_ref()), styled(STRONG));
     writeln!(
         out,
@@ -78,17 +74,24 @@ fn write_change(out: &mut impl Write, store: &Store, change: &Change, path: &str
     let name = |side: &str, node: &Option<Node>| {
         node.as_ref().map_or_else(|| "/dev/null".to_owned(), |_| format!("{side}/{path}"))
     };
-    let unified = TextDiff::configure()
-        .timeout(PATIENCE)
-        .diff_lines(&old, &new)
-        .unified_diff()
-        .header(&name("a", &change.before), &name("b", &change.after))
-        .to_string();
+    Ok(write_unified(out, &old, &new, Some([name("a", &change.before), name("b", &change.after)]))?)
+}
+
+fn styled(style: Style) -> Style {
+    if io::stdout().is_terminal() { style } else { Style::new() }
+}
+
+pub(crate) fn write_unified(out: &mut impl Write, old: &str, new: &str, names: Option<[String; 2]>) -> io::Result<()> {
+    let (diff, is_terminal) =
+        (TextDiff::configure().timeout(PATIENCE).diff_lines(old, new), io::stdout().is_terminal());
+    let mut unified = diff.unified_diff();
+    names.iter().for_each(|[old, new]| _ = unified.header(old, new));
+    let unified = unified.to_string();
     for line in unified.split_terminator('\n') {
         let colour = [('+', AnsiColor::Green), ('-', AnsiColor::Red), ('@', AnsiColor::Cyan)]
             .into_iter()
             .find(|(mark, _)| line.starts_with(*mark));
-        let style = styled(colour.map_or(Style::new(), |(_, colour)| colour.on_default()));
+        let style = colour.filter(|_| is_terminal).map_or(Style::new(), |(_, colour)| colour.on_default());
         writeln!(out, "{style}{}{style:#}", if is_terminal { plain(line) } else { line.to_owned() })?;
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use aforge_core::{Decision, Finding, Rights, Ruling, Verdict};
+use aforge_core::{Decision, Finding, Network, Rights, Ruling, Verdict};
 
 use crate::terminal::{FAINT, plain, some_of, style_of};
 
@@ -106,12 +106,23 @@ pub(crate) fn rights(rights: &Rights) -> String {
     parts.extend(
         lists.into_iter().filter(|(_, list)| !list.is_empty()).map(|(verb, list)| format!("{verb} {}", some_of(&list))),
     );
-    parts.push(if rights.hosts.is_empty() {
-        "no network".to_owned()
-    } else {
-        format!("use the network, for {}", some_of(&rights.hosts))
-    });
+    parts.extend(network(&rights.network));
+    parts.extend(rights.detach.then(|| "leave a job running".to_owned()));
     parts.join("; ")
+}
+
+fn network(network: &Network) -> Vec<String> {
+    let sources = network.sources.then(|| "package registries and code hosts".to_owned());
+    let named = network.read.iter().map(|host| if host == "*" { "wherever that redirects" } else { host }.to_owned());
+    let lists = [
+        ("fetch from", named.rev().chain(sources).collect()),
+        ("send to", [&network.open[..], &network.local].concat()),
+        ("use the whole network, for", network.direct.clone()),
+        ("use, unseen, the token for", network.credentials.iter().map(|credential| credential.host.clone()).collect()),
+    ];
+    let parts =
+        lists.into_iter().filter(|(_, list)| !list.is_empty()).map(|(verb, list)| format!("{verb} {}", some_of(&list)));
+    Some(parts.collect::<Vec<_>>()).filter(|parts| !parts.is_empty()).unwrap_or_else(|| vec!["no network".to_owned()])
 }
 
 pub(crate) fn ignored_settings(ignored: &[String]) -> Option<String> {

@@ -7,12 +7,14 @@ use aforge_forge::{Forge, VaultError};
 use jiff::tz::TimeZone;
 
 use crate::explain::word_for;
-use crate::run::changes_in_words;
-use crate::terminal::{FAINT, GOOD, STRONG, out, plain, style_of};
+use crate::report::changes_in_words;
+use crate::terminal::{FAINT, GOOD, STRONG, lasting, out, plain, some_of, style_of};
 use crate::{Failure, Status, vault};
 
 const DEFAULT_LENGTH: u32 = 50;
 const COMMAND_WIDTH: usize = 100;
+/// Enough of an id to give to `undo --session`.
+const SESSION_WIDTH: usize = 18;
 
 pub(crate) fn log(forge: &Forge, json: bool, last: Option<u32>) -> Status {
     if json {
@@ -63,7 +65,14 @@ fn described(event: &Event) -> String {
         Event::Outcome { run, outcome } => {
             format!("{FAINT}{:<8} {run}: {}{FAINT:#}", "ended", plain(&ending_of(outcome)))
         }
-        Event::Approve { ticket, by } => control("approved", &format!("ticket {ticket} "), by),
+        Event::JobEnded { run, outcome } => {
+            format!("{FAINT}{:<8} {run}-job: {}{FAINT:#}", "ended", plain(&ending_of(outcome)))
+        }
+        Event::Approve { ticket, by, until: None } => control("approved", &format!("ticket {ticket} "), by),
+        Event::Approve { ticket, by, until: Some(until) } => {
+            control("leased", &format!("ticket {ticket} {} ", lasting(*until)), by)
+        }
+        Event::Revoke { ticket, by } => control("revoked", &format!("lease {ticket} "), by),
         Event::Deny { ticket, by } => control("denied", &format!("ticket {ticket} "), by),
         Event::Halt { by } => control("halted", "", by),
         Event::Resume { by } => control("resumed", "", by),
@@ -75,7 +84,13 @@ fn described(event: &Event) -> String {
 
 fn command_of(request: &Request) -> String {
     let start: String = request.command.chars().take(COMMAND_WIDTH).collect();
-    plain(&start) + if start.len() < request.command.len() { "…" } else { "" }
+    let command = plain(&start) + if start.len() < request.command.len() { "…" } else { "" };
+    let session =
+        request.session.iter().map(|session| format!(" {}", session.chars().take(SESSION_WIDTH).collect::<String>()));
+    match format!("{}{}", request.actor.name, session.collect::<String>()) {
+        caller if caller == "cli" => command,
+        caller => format!("{FAINT}[{}]{FAINT:#} {command}", plain(&caller)),
+    }
 }
 
 fn ending_of(outcome: &Outcome) -> String {
@@ -85,8 +100,10 @@ fn ending_of(outcome: &Outcome) -> String {
         Ending::TimedOut => "timed out".to_owned(),
         Ending::Halted => "halted".to_owned(),
         Ending::MemoryLimit | Ending::ProcessLimit | Ending::OutputLimit => "over a limit".to_owned(),
+        Ending::Delegated => return "left to the caller".to_owned(),
         Ending::Failed(cause) => format!("failed: {cause}"),
     };
-    let parts = [ending, format!("{} ms", outcome.milliseconds), changes_in_words(outcome.changes)];
+    let parts =
+        [ending, format!("{} ms", outcome.milliseconds), changes_in_words(outcome.changes), some_of(&outcome.hosts)];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
 }

@@ -6,22 +6,28 @@ mod demo;
 mod diff;
 mod doctor;
 mod explain;
+mod hook;
+mod install;
+mod jobs;
 mod log;
 mod policy;
+mod report;
 mod run;
 mod scratch;
+mod shell;
 mod terminal;
 mod tickets;
 mod undo;
 mod vault;
+mod wrap;
 
 use std::process::ExitCode;
 
 use aforge_core::Ending;
-use aforge_forge::{Forge, ForgeError, SnapshotError, VaultError, WARDEN_ARGUMENT};
+use aforge_forge::{Answer, Forge, ForgeError, SnapshotError, VaultError, WARDEN_ARGUMENT};
 use clap::Parser;
 
-use crate::arguments::{Arguments, Command};
+use crate::arguments::{Arguments, Command, Leases};
 use crate::terminal::{BAD, tell};
 
 #[derive(Debug, thiserror::Error)]
@@ -47,20 +53,23 @@ fn main() -> ExitCode {
     {
         return aforge_forge::warden_main(&descriptor.to_string_lossy());
     }
-    std::panic::set_hook(Box::new(|panic| {
+    let is_hook = std::env::args_os().nth(1).is_some_and(|command| command == "hook");
+    let own_failure = if is_hook { hook::BLOCKING_STATUS } else { Ending::FAILURE_STATUS };
+    std::panic::set_hook(Box::new(move |panic| {
         tell(BAD, "failed", &format!("this is a fault in aforge; please report it: {panic}"));
-        std::process::exit(Ending::FAILURE_STATUS.into());
+        std::process::exit(own_failure.into());
     }));
     let command = match Arguments::try_parse() {
         Ok(arguments) => arguments.command,
         Err(error) => {
             // With no terminal to print to, the status still tells.
             let _ = error.print();
-            return if error.use_stderr() { Ending::FAILURE_STATUS.into() } else { ExitCode::SUCCESS };
+            return if error.use_stderr() { own_failure.into() } else { ExitCode::SUCCESS };
         }
     };
-    // These two pass a command's own status on, so their failures need one of their own.
-    let on_failure = if matches!(command, Command::Run(_) | Command::Check(_)) { Ending::FAILURE_STATUS } else { 1 };
+    // For these, status 1 would mean something else.
+    let needs_own = matches!(command, Command::Run(_) | Command::Check(_) | Command::Wrap(_) | Command::Hook { .. });
+    let on_failure = if needs_own { own_failure } else { 1 };
     match dispatch(command) {
         Ok(status) => status.into(),
         Err(Failure::Output(error)) if error.kind() == std::io::ErrorKind::BrokenPipe => ExitCode::from(141),
@@ -74,14 +83,26 @@ fn main() -> ExitCode {
 fn dispatch(command: Command) -> Status {
     let forge = &Forge::from_environment()?;
     match command {
+        Command::Hook { agent, after } => hook::hook(forge.clone(), agent, after),
+        Command::Install { placement, exempt } => install::change(forge, &placement, Some(exempt)),
+        Command::Uninstall(placement) => install::change(forge, &placement, None),
+        Command::Jobs { action, json } => jobs::jobs(forge, action.as_ref(), json),
+        Command::Leases { action: None, json } => tickets::leases(forge, json),
+        Command::Shell => shell::shell(forge),
+        Command::Wrap(arguments) => wrap::wrap(forge, &arguments),
         Command::Run(arguments) => run::run(forge, &arguments),
         Command::Check(arguments) => check::check(forge, &arguments),
         Command::Undo(arguments) => undo::undo(forge, &arguments),
-        Command::Diff { run, stat } => diff::diff(forge, &run, stat),
+        Command::Diff { run, stat } => diff::show(&undo::find(forge, &run)?, stat),
         Command::Log { json, last } => log::log(forge, json, last),
         Command::Holds { json } => tickets::holds(forge, json),
-        Command::Approve { id } => tickets::answer(forge, &id, true),
-        Command::Deny { id } => tickets::answer(forge, &id, false),
+        Command::Approve { id, until, always } => {
+            let until = until.or(always.then_some(jiff::Timestamp::MAX));
+            tickets::answer(forge, &id, until.map_or(Answer::Approve, Answer::LeaseUntil))
+        }
+        Command::Deny { id } | Command::Leases { action: Some(Leases::Revoke { id }), .. } => {
+            tickets::answer(forge, &id, Answer::Deny)
+        }
         Command::Halt => tickets::halt(forge),
         Command::Resume => tickets::resume(forge),
         Command::Vault(command) => vault::vault(forge, &command),

@@ -91,7 +91,7 @@ fn suggest(forge: &Forge, workplace: &Workplace, after: usize) -> Status {
 pub(crate) fn trust(forge: &Forge, folder: &Folder, revoke: bool) -> Status {
     let workplace = forge.workplace(&folder.cwd)?;
     let files: Vec<String> =
-        forge.trust(&workplace, !revoke)?.iter().map(|path| crate::run::relative(&workplace, path)).collect();
+        forge.trust(&workplace, !revoke)?.iter().map(|path| crate::report::relative(&workplace, path)).collect();
     if revoke {
         return say("This project's policy files can now only tighten the rules.");
     }

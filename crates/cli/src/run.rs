@@ -1,57 +1,139 @@
-//! `aforge run`. Its own words go to the error stream, and only when they matter.
+//! `aforge run`, and the loop of trying, being held and trying again that `shell` and `wrap` share with it.
 
 use std::path::Path;
+use std::time::Duration;
 
-use aforge_core::{Decision, Ending, FileChanges, Verdict};
-use aforge_forge::{Forge, Judgement, Manner, Performed, Ran, Refusal, Streams, Workplace};
+use aforge_core::{Action, Decision, Ending, FileChanges};
+use aforge_forge::{Agent, Forge, ForgeError, Keeper, Manner, Performed, Refusal, Side, Streams, Ticket, Workplace};
 
 use crate::arguments::Run;
-use crate::terminal::{BAD, CAUTION, counted, progress_bar, some_of, tell, tell_styled};
-use crate::{Status, check, explain};
+use crate::report::report;
+use crate::terminal::{BAD, CAUTION, counted, progress_bar, tell, tell_styled};
+use crate::{Failure, Status, check, explain};
 
-/// How programs report what a sandbox refused them.
-const REFUSED_PATH: [&str; 4] = ["read-only file system", "permission denied", "erofs", "eacces"];
-const REFUSED_NETWORK: [&str; 7] = [
-    "name resolution",
-    "resolve host",
-    "getaddrinfo",
-    "eai_again",
-    "name or service not known",
-    "dns error",
-    "dial udp",
-];
+pub(crate) struct Attempt<'a> {
+    pub cwd: &'a Path,
+    pub actor: &'a str,
+    pub build: &'a dyn Fn(&Workplace) -> Action,
+    pub streams: Streams,
+    pub timeout: Option<Duration>,
+}
+
+pub(crate) struct Ended {
+    pub status: u8,
+    pub has_run: bool,
+    pub run_with_changes: Option<String>,
+}
+
+/// Tells of a refusal, and says whether to try again.
+type OnRefusal<'a> = &'a mut dyn FnMut(&Workplace, &Refusal) -> Result<bool, Failure>;
 
 pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
-    let proposed = &arguments.proposed;
+    let (proposed, mut patience) = (&arguments.proposed, arguments.wait);
     proposed.refuse_forgotten_flag()?;
     if arguments.dry_run {
         return check::check_one(forge, proposed, false, false);
     }
-    let (progress, mut patience) = (progress_bar(), arguments.wait);
-    let manner = Manner { streams: Streams::Inherited, timeout: arguments.timeout, on_progress: &progress };
-    loop {
-        // After a wait everything is looked at afresh, since the files and the policy may have changed.
-        let workplace = forge.workplace(&proposed.folder.cwd)?;
-        match forge.perform(&workplace, proposed.action(&workplace, proposed.operation()), &manner)? {
-            Performed::Ran { run, judgement, ran } => {
-                report(&workplace, &run, &judgement, &ran);
-                return Ok(ran.outcome.exit);
-            }
-            Performed::Refused(refusal) => {
-                tell_styled(&format!("aforge: {}", refused(&workplace, &refusal, patience.is_some())));
-                let waiting =
-                    refusal.ticket.as_ref().filter(|_| refusal.ruling.decision == Decision::Hold).zip(patience.take());
-                match waiting.map(|(ticket, patience)| forge.wait_for(ticket, patience)).transpose()? {
-                    Some(true) => continue,
-                    Some(false) => {
-                        tell(CAUTION, "held", "nobody answered in time; run the same command again once it is approved")
+    let build = |workplace: &Workplace| proposed.action(workplace, proposed.operation());
+    let attempt = Attempt {
+        cwd: &proposed.folder.cwd,
+        actor: &proposed.actor,
+        build: &build,
+        streams: Streams::Inherited,
+        timeout: arguments.timeout,
+    };
+    let ended = attempt.carry_out(forge, &mut |workplace, refusal| {
+        tell_styled(&format!("aforge: {}", refused(workplace, refusal, patience.is_some())));
+        let waiting =
+            refusal.ticket.as_ref().filter(|_| refusal.ruling.decision == Decision::Hold).zip(patience.take());
+        let is_answered = waiting.map(|(ticket, patience)| forge.wait_for(ticket, patience)).transpose()?;
+        if is_answered == Some(false) {
+            tell(CAUTION, "held", "nobody answered in time; run the same command again once it is approved");
+        }
+        Ok(is_answered == Some(true))
+    });
+    match (ended, proposed.actor.parse::<Agent>()) {
+        (Err(Failure::Forge(error @ (ForgeError::State { .. } | ForgeError::Vault(_)))), Ok(agent)) => {
+            Err(Failure::Other(format!(
+                "{error}. If {agent}'s own sandbox is the cause, a person can turn it off, or run `aforge install {agent} --exempt`"
+            )))
+        }
+        (ended, _) => Ok(ended?.status),
+    }
+}
+
+impl Attempt<'_> {
+    pub(crate) fn carry_out(&self, forge: &Forge, on_refusal: OnRefusal<'_>) -> Result<Ended, Failure> {
+        let progress = progress_bar();
+        let manner =
+            Manner { streams: self.streams, timeout: self.timeout, on_progress: &progress, on_hold: tell_of_hold };
+        loop {
+            // After a wait everything is looked at afresh, since the files and the policy may have changed.
+            let workplace = forge.workplace_for(self.cwd, self.actor)?;
+            let action = (self.build)(&workplace);
+            let refusal = if self.streams == Streams::Inherited && workplace.may_detach(&action) {
+                match forge.preview(&workplace, action.clone())? {
+                    Some(refusal) => refusal,
+                    None => {
+                        return with_keeper(
+                            forge,
+                            &workplace,
+                            action,
+                            Manner { streams: Streams::Detachable, ..manner },
+                        );
                     }
-                    None => {}
                 }
-                return Ok(explain::exit_status(refusal.ruling.decision));
+            } else {
+                match forge.perform(&workplace, action, &manner)? {
+                    Performed::Refused(refusal) => refusal,
+                    Performed::Ran { run, judgement, ran } => {
+                        report(&workplace, &run, &judgement, &ran);
+                        let run_with_changes = (ran.outcome.changes != FileChanges::default()).then_some(run);
+                        return Ok(Ended { status: ran.outcome.exit, has_run: true, run_with_changes });
+                    }
+                }
+            };
+            if !on_refusal(&workplace, &refusal)? {
+                let status = explain::exit_status(refusal.ruling.decision);
+                return Ok(Ended { status, has_run: false, run_with_changes: None });
             }
         }
     }
+}
+
+/// Runs the command in a second process, which stays on if the command leaves a job.
+fn with_keeper(forge: &Forge, workplace: &Workplace, action: Action, manner: Manner<'_>) -> Result<Ended, Failure> {
+    let keeper =
+        match Keeper::split().map_err(|error| Failure::Other(format!("could not start the job's keeper: {error}")))? {
+            Side::Front(status) => return Ok(Ended { status, has_run: true, run_with_changes: None }),
+            Side::Keeper(keeper) => keeper,
+        };
+    let (status, job) = match forge.perform(workplace, action, &manner) {
+        Ok(Performed::Ran { run, judgement, mut ran }) => {
+            report(workplace, &run, &judgement, &ran);
+            (ran.outcome.exit, ran.job.take().map(|job| (run, job)))
+        }
+        Ok(Performed::Refused(refusal)) => {
+            tell_styled(&format!("aforge: {}", refused(workplace, &refusal, false)));
+            (explain::exit_status(refusal.ruling.decision), None)
+        }
+        Err(error) => {
+            tell(BAD, "failed", &error.to_string());
+            (Ending::FAILURE_STATUS, None)
+        }
+    };
+    let is_released = keeper.release(status).is_ok();
+    let kept = job.filter(|_| is_released).map(|(run, job)| forge.keep(workplace, &run, job));
+    std::process::exit(matches!(kept, Some(Err(_))).into())
+}
+
+fn tell_of_hold(ticket: &Ticket, patience: Duration) {
+    let (reason, wait) = (&ticket.request.ruling.reason, counted(patience.as_secs(), "second"));
+    tell(CAUTION, "held", &format!("{reason}; the command waits {wait} for `aforge approve {}`", ticket.id));
+}
+
+pub(crate) fn new_session(kind: &str) -> String {
+    format!("{kind}-{:x}", jiff::Timestamp::now().as_microsecond())
 }
 
 pub(crate) fn refused(workplace: &Workplace, refusal: &Refusal, waits: bool) -> String {
@@ -71,139 +153,4 @@ pub(crate) fn refused(workplace: &Workplace, refusal: &Refusal, waits: bool) -> 
     }
     explain::detail(&mut text, "next", &next);
     text
-}
-
-pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ran: &Ran) {
-    let (outcome, limits) = (&ran.outcome, judgement.rights.limits);
-    let over = |limit: String, setting: &str| {
-        format!("the command went over the limit of {limit}; `limits.{setting}` in aforge.toml sets it")
-    };
-    match &outcome.ending {
-        Ending::Exited(_) | Ending::Signalled(_) => {}
-        Ending::Failed(cause) => tell(BAD, "failed", cause),
-        Ending::TimedOut if outcome.milliseconds / 1000 >= limits.seconds.into() => {
-            tell(BAD, "timed out", &over(counted(limits.seconds, "second"), "seconds"))
-        }
-        Ending::TimedOut => {
-            tell(BAD, "timed out", "the command and all that it started were stopped; give a longer --timeout")
-        }
-        Ending::Halted => tell(BAD, "stopped", "a person ran `aforge halt`"),
-        Ending::MemoryLimit => {
-            tell(BAD, "stopped", &over(format!("{} MiB of memory", limits.memory_mib), "memory_mib"))
-        }
-        Ending::ProcessLimit => tell(BAD, "stopped", &over(format!("{} processes", limits.processes), "processes")),
-        Ending::OutputLimit => {
-            tell(BAD, "stopped", &over(format!("{} MiB of output", limits.output_mib), "output_mib"))
-        }
-    }
-    report_files(workplace, ran);
-    if outcome.strays > 0 {
-        tell(
-            CAUTION,
-            "stopped",
-            &format!("{} that the command left running", counted(outcome.strays, "background job")),
-        );
-    }
-    report_refusals(workplace, judgement, ran);
-    let loss = judgement.ruling.findings.iter().find(|finding| finding.verdict == Verdict::Provisional);
-    if let Some(loss) = loss.filter(|_| outcome.changes.deleted + outcome.changes.modified > 0) {
-        let omitted = some_of(&ran.omitted.iter().map(|path| relative(workplace, path)).collect::<Vec<_>>());
-        let except = if omitted.is_empty() { omitted } else { format!(", except the build output in {omitted}") };
-        tell(
-            CAUTION,
-            "undoable",
-            &format!("{}; `aforge undo {run}` brings it back{except} ({})", loss.reason, loss.verdict),
-        );
-    }
-}
-
-pub(crate) fn report_files(workplace: &Workplace, ran: &Ran) {
-    if !ran.outcome.reverted.is_empty() {
-        let paths =
-            some_of(&ran.outcome.reverted.iter().map(|path| relative(workplace, Path::new(path))).collect::<Vec<_>>());
-        let keep = ran.guard_records.iter().map(|id| format!("`aforge undo {id}`")).collect::<Vec<_>>().join(" and ");
-        tell(
-            CAUTION,
-            "put back",
-            &format!(
-                "{paths}, which would make code run later, outside the sandbox; a person can keep the change with {keep}"
-            ),
-        );
-    }
-    if !ran.unsaved.is_empty() {
-        let paths = some_of(&ran.unsaved.iter().map(|path| relative(workplace, path)).collect::<Vec<_>>());
-        tell(
-            CAUTION,
-            "not undoable",
-            &format!("no snapshot holds {paths}: too big, unreadable, or large build output"),
-        );
-    }
-}
-
-fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
-    let (rights, outcome) = (&judgement.rights, &ran.outcome);
-    if let Some(first) = outcome.refused_connections.first() {
-        let how = if first.starts_with('/') {
-            "only a command that aforge understands gets a socket".to_owned()
-        } else {
-            format!("ask for it with `aforge run --allow-host {first}`")
-        };
-        tell(CAUTION, "refused", &format!("a connection to {}; {how}", some_of(&outcome.refused_connections)));
-    }
-    if outcome.exit == 0 || rights.uncontained || !matches!(outcome.ending, Ending::Exited(_)) {
-        return;
-    }
-    let lines_with = |signs: &'static [&str]| {
-        ran.complaints.lines().rev().filter(move |line| signs.iter().any(|sign| line.to_lowercase().contains(sign)))
-    };
-    let outside = |word: &&str| {
-        word.starts_with('/')
-            && !word.starts_with("/dev/")
-            && workplace.project().is_none_or(|root| !Path::new(word).starts_with(root))
-    };
-    let path = lines_with(&REFUSED_PATH)
-        .find_map(|line| line.rsplit([' ', '\'', '"', '`', '‘', '’', ':', '(', ')']).find(outside));
-    let lacked_network = rights.hosts.is_empty() && lines_with(&REFUSED_NETWORK).next().is_some();
-    if !judgement.withheld.is_empty() && (path.is_some() || lacked_network || !outcome.refused_connections.is_empty()) {
-        tell(
-            CAUTION,
-            "withheld",
-            &format!(
-                "{}, because another part of the command is not understood; run the parts one at a time",
-                some_of(&judgement.withheld)
-            ),
-        );
-    } else if let Some(path) = path {
-        // A name that is not there yet is often a temporary one, which would differ next time.
-        let asked = Path::new(path)
-            .ancestors()
-            .find(|folder| folder.exists())
-            .filter(|folder| !workplace.home().starts_with(folder));
-        let asked = aforge_core::shell_quote(asked.unwrap_or(Path::new(path)).as_os_str().as_encoded_bytes());
-        tell(
-            CAUTION,
-            "refused",
-            &format!(
-                "{path} is outside what this command was granted; ask with `aforge run --allow-write {asked}`, or --allow-read"
-            ),
-        );
-    } else if lacked_network {
-        tell(CAUTION, "refused", "this command was granted no network; ask for it with `aforge run --allow-host HOST`");
-    }
-}
-
-pub(crate) fn relative(workplace: &Workplace, path: &Path) -> String {
-    let inside =
-        workplace.project().and_then(|root| path.strip_prefix(root).ok()).filter(|rest| !rest.as_os_str().is_empty());
-    inside.unwrap_or(path).to_string_lossy().into_owned()
-}
-
-pub(crate) fn changes_in_words(changes: FileChanges) -> String {
-    let counts = [(changes.created, "created"), (changes.modified, "changed"), (changes.deleted, "deleted")];
-    counts
-        .iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, what)| format!("{count} {what}"))
-        .collect::<Vec<_>>()
-        .join(", ")
 }

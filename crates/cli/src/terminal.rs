@@ -65,6 +65,19 @@ pub(crate) fn style_of(decision: Decision) -> Style {
     }
 }
 
+pub(crate) fn local_time(time: jiff::Timestamp) -> String {
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%F %T").to_string()
+}
+
+/// How long a lease lasts.
+pub(crate) fn lasting(until: jiff::Timestamp) -> String {
+    if until == jiff::Timestamp::MAX {
+        "until it is revoked".to_owned()
+    } else {
+        format!("until {}", local_time(until))
+    }
+}
+
 pub(crate) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
     format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })

@@ -1,15 +1,14 @@
-//! `aforge holds`, `approve`, `deny`, `halt` and `resume`.
+//! `aforge holds`, `approve`, `deny`, `leases`, `halt` and `resume`.
 
 use std::io::{self, Write};
 
-use aforge_forge::{Forge, Ticket};
+use aforge_forge::{Answer, Forge, Ticket, TicketStatus};
 use jiff::Timestamp;
-use jiff::tz::TimeZone;
 
 use crate::Status;
 use crate::check::write_json;
 use crate::explain::{self, detail};
-use crate::terminal::{BAD, GOOD, STRONG, out, say};
+use crate::terminal::{BAD, GOOD, STRONG, lasting, local_time, out, plain, say};
 
 pub(crate) fn holds(forge: &Forge, json: bool) -> Status {
     let tickets = forge.vault()?.open_tickets(Timestamp::now())?;
@@ -43,21 +42,43 @@ fn particulars(ticket: &Ticket) -> String {
     let who = [Some(&request.actor.name), request.actor.model.as_ref(), request.session.as_ref()];
     detail(&mut text, "from", &who.into_iter().flatten().cloned().collect::<Vec<_>>().join(", "));
     detail(&mut text, "may", &explain::rights(&ticket.rights));
-    detail(&mut text, "until", &ticket.expires.to_zoned_datetime(TimeZone::system()).strftime("%F %T").to_string());
+    if ticket.status != TicketStatus::Leased {
+        detail(&mut text, "until", &local_time(ticket.expires));
+    }
     text
 }
 
-pub(crate) fn answer(forge: &Forge, id: &str, approve: bool) -> Status {
-    let (ticket, mut out) = (forge.answer(id, approve)?, out());
-    match approve {
-        true => write!(
-            out,
-            "{GOOD}approved:{GOOD:#} this command runs once, when it is tried again or if it is waiting\n{}",
-            particulars(&ticket)
-        )?,
-        false => writeln!(out, "{BAD}denied:{BAD:#} ticket {} will not run", ticket.id)?,
+pub(crate) fn answer(forge: &Forge, id: &str, answer: Answer) -> Status {
+    let ticket = forge.answer(id, answer)?;
+    let headline = match ticket.status {
+        TicketStatus::Approved => {
+            format!("{GOOD}approved:{GOOD:#} this runs once, when it is tried again or if it is waiting")
+        }
+        TicketStatus::Leased => {
+            format!("{GOOD}leased:{GOOD:#} {}; `aforge leases revoke {}` ends that", lease_in_words(&ticket), ticket.id)
+        }
+        TicketStatus::Closed => return say(&format!("{BAD}revoked:{BAD:#} lease {} allows nothing more", ticket.id)),
+        _ => return say(&format!("{BAD}denied:{BAD:#} ticket {} will not run", ticket.id)),
+    };
+    say(format!("{headline}\n{}", particulars(&ticket)).trim_end())
+}
+
+fn lease_in_words(lease: &Ticket) -> String {
+    format!("{}, and that is allowed {}", plain(&lease.request.ruling.reason), lasting(lease.expires))
+}
+
+pub(crate) fn leases(forge: &Forge, json: bool) -> Status {
+    let leases = forge.vault()?.leases(Timestamp::now())?;
+    if json {
+        return Ok(leases.iter().try_for_each(|lease| write_json(&mut io::stdout().lock(), lease)).map(|()| 0)?);
     }
-    Ok(out.flush().map(|()| 0)?)
+    let listed = leases
+        .iter()
+        .map(|lease| format!("{STRONG}{}{STRONG:#} {}\n{}", lease.id, lease_in_words(lease), particulars(lease)));
+    match listed.collect::<String>() {
+        none if none.is_empty() => say("There are no leases. `aforge approve ID --for 1h` makes one."),
+        text => say(&format!("{text}End one with `aforge leases revoke ID`.")),
+    }
 }
 
 pub(crate) fn halt(forge: &Forge) -> Status {

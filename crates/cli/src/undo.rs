@@ -2,18 +2,22 @@
 
 use std::io::Write;
 
-use aforge_core::{Ending, Operation};
-use aforge_forge::{Forge, Manner, PastRun, Performed};
+use aforge_core::{Decision, Ending, Operation};
+use aforge_forge::{Forge, Manner, PastRun, Performed, Workplace};
 use indicatif::HumanBytes;
 
 use crate::arguments::{self, Undo};
 use crate::diff::write_paths;
-use crate::run::{changes_in_words, refused, relative, report_files};
+use crate::report::{changes_in_words, relative, report_files};
+use crate::run::refused;
 use crate::terminal::{BAD, CAUTION, GOOD, counted, out, plain, progress_bar, some_of, tell, tell_styled};
 use crate::{Failure, Status, explain};
 
 pub(crate) fn find(forge: &Forge, run: &arguments::PastRun) -> Result<PastRun, Failure> {
-    let past = forge.past_run(run.id.as_deref(), &run.folder.cwd)?;
+    let past = match &run.session {
+        Some(session) => forge.past_session(session, &run.folder.cwd)?,
+        None => forge.past_run(run.id.as_deref(), &run.folder.cwd)?,
+    };
     report_files(&past.workplace, &past.recovered);
     if past.record.is_shared {
         tell(
@@ -41,17 +45,34 @@ pub(crate) fn undo(forge: &Forge, arguments: &Undo) -> Status {
         })?;
         return Ok(out.flush().map(|()| 0)?);
     }
+    let is_elsewhere =
+        past.workplace.project() != forge.workplace(".".as_ref()).ok().as_ref().and_then(Workplace::project);
+    let needs_person =
+        arguments.force || is_elsewhere || plan.steps.iter().any(|step| past.workplace.guards(&step.path));
+    if arguments.as_agent.is_some() && (needs_person || past.record.id.contains("-guard")) {
+        tell(BAD, "not undone", "only a person can force an undo, or undo guarded files or another project's run");
+        return Ok(explain::exit_status(Decision::Deny));
+    }
     if !conflicts.is_empty() && !arguments.force {
-        let next = format!("`aforge undo {} --force` overwrites that, and can itself be undone", past.record.id);
+        let next = format!("`{}` overwrites that, and can itself be undone", operation(&past, true).command_line());
         tell(BAD, "not undone", &format!("{} changed again after `{command}`; {next}", some_of(&conflicts)));
         return Ok(1);
     }
-    perform(forge, &past, arguments.force, &mut out)
+    perform(forge, &past, (arguments.force, arguments.as_agent.as_deref()), &mut out)
 }
 
-pub(crate) fn perform(forge: &Forge, past: &PastRun, force: bool, out: &mut impl Write) -> Status {
-    let (action, progress) =
-        (past.workplace.action(Operation::Undo { run: past.record.id.clone(), force }), progress_bar());
+fn operation(past: &PastRun, force: bool) -> Operation {
+    Operation::Undo { run: past.record.id.clone(), force }
+}
+
+pub(crate) fn perform(
+    forge: &Forge,
+    past: &PastRun,
+    (force, agent): (bool, Option<&str>),
+    out: &mut impl Write,
+) -> Status {
+    let (mut action, progress) = (past.workplace.action(operation(past, force)), progress_bar());
+    agent.into_iter().for_each(|agent| agent.clone_into(&mut action.actor.name));
     let (run, ran) =
         match forge.perform(&past.workplace, action, &Manner { on_progress: &progress, ..Manner::QUIET })? {
             Performed::Ran { run, ran, .. } => (run, ran),
@@ -63,8 +84,8 @@ pub(crate) fn perform(forge: &Forge, past: &PastRun, force: bool, out: &mut impl
     report_files(&past.workplace, &ran);
     if let Ending::Failed(cause) = &ran.outcome.ending {
         return Err(Failure::Other(format!(
-            "{cause}; once that is mended, run `aforge undo {}` again to finish",
-            past.record.id
+            "{cause}; once that is mended, run `{}` again to finish",
+            operation(past, force).command_line()
         )));
     }
     let command = plain(past.command.lines().next().unwrap_or_default());

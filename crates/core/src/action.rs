@@ -22,9 +22,57 @@ pub struct Action {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Operation {
-    Shell { script: String },
-    Program { argv: Vec<String> },
-    Undo { run: String, force: bool },
+    Shell {
+        script: String,
+    },
+    Program {
+        argv: Vec<String>,
+    },
+    /// `run` is a run's id, or [`Operation::SESSION`] and then a session's.
+    Undo {
+        run: String,
+        force: bool,
+    },
+    /// A call of an agent's own tool, which the agent carries out itself. `input` covers all its arguments.
+    Tool {
+        name: String,
+        steps: Vec<ToolStep>,
+        input: Digest,
+    },
+    /// A running command has reached for a host that its grant does not name.
+    Connect {
+        host: String,
+        sends: bool,
+        during: String,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToolStep {
+    /// Shows the names in a folder.
+    List(String),
+    /// Shows a file, or searches the files in a folder.
+    Read(String),
+    Write(String),
+    Edit(String),
+    Delete(String),
+    Fetch(String),
+    /// The arguments of a call to an MCP server, as JSON.
+    Call(String),
+}
+
+impl ToolStep {
+    pub fn object(&self) -> &str {
+        let (Self::List(object)
+        | Self::Read(object)
+        | Self::Write(object)
+        | Self::Edit(object)
+        | Self::Delete(object)
+        | Self::Fetch(object)
+        | Self::Call(object)) = self;
+        object
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +88,7 @@ pub struct Asks {
     pub read: Vec<String>,
     pub write: Vec<String>,
     pub hosts: Vec<String>,
+    pub variables: Vec<String>,
 }
 
 impl Action {
@@ -49,6 +98,8 @@ impl Action {
 }
 
 impl Operation {
+    pub const SESSION: &str = "session:";
+
     /// The operation as a person would type it.
     pub fn command_line(&self) -> String {
         match self {
@@ -56,7 +107,14 @@ impl Operation {
             Self::Program { argv } => {
                 argv.iter().map(|word| shell_quote(word.as_bytes())).collect::<Vec<_>>().join(" ")
             }
-            Self::Undo { run, force } => format!("aforge undo {run}{}", if *force { " --force" } else { "" }),
+            Self::Undo { run, force } => {
+                let what = run.strip_prefix(Self::SESSION).map_or_else(|| run.clone(), |id| format!("--session {id}"));
+                format!("aforge undo {what}{}", if *force { " --force" } else { "" })
+            }
+            Self::Tool { name, steps, .. } => steps
+                .iter()
+                .fold(name.clone(), |line, step| format!("{line} {}", shell_quote(step.object().as_bytes()))),
+            Self::Connect { during, .. } => during.clone(),
         }
     }
 }

@@ -42,6 +42,9 @@ pub struct Effect {
     /// The largest amount that an outward call names, rounded up.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub amount: Option<u64>,
+    /// Whether the host is reached over HTTP, and so through the proxy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub web: bool,
     /// The command that causes this effect. A redirection has none of its own.
     #[serde(skip)]
     pub caller: Option<Arc<Caller>>,
@@ -98,6 +101,12 @@ pub enum EffectKind {
     Administer,
     /// Looks at this machine's processes, sockets or devices.
     Observe,
+    /// Leaves a process running when the command ends.
+    Detach,
+    /// Signals the project's background jobs.
+    Signal,
+    /// A running command reaches for a host that nothing names.
+    Connect,
     ReadSecret,
     /// The `Use` kinds name what a tool needs to do its job, and harm nothing by themselves.
     UseCredential,
@@ -121,6 +130,7 @@ pub enum Place {
     Guarded,
     /// The project's folder itself, or its `.git`.
     Repository,
+    /// `/tmp`, or a server that a governed command started.
     Scratch,
     /// Anywhere else on this machine.
     Outside,
@@ -183,14 +193,27 @@ impl EffectKind {
     pub fn is_routine(self) -> bool {
         matches!(
             self,
-            Self::Read | Self::Invoke | Self::UseCredential | Self::UseVariable | Self::UseSocket | Self::UseCache
+            Self::Read
+                | Self::Invoke
+                | Self::Detach
+                | Self::UseCredential
+                | Self::UseVariable
+                | Self::UseSocket
+                | Self::UseCache
         )
     }
 
     pub fn is_outward(self) -> bool {
         matches!(
             self,
-            Self::Fetch | Self::Push | Self::Send | Self::Change | Self::Destroy | Self::Publish | Self::Deploy
+            Self::Fetch
+                | Self::Connect
+                | Self::Push
+                | Self::Send
+                | Self::Change
+                | Self::Destroy
+                | Self::Publish
+                | Self::Deploy
         )
     }
 }
@@ -217,6 +240,7 @@ impl Effect {
             contents: None,
             catastrophe: None,
             amount: None,
+            web: false,
             caller: None,
         }
     }

@@ -22,6 +22,8 @@ pub struct Claims {
     pub action: Digest,
     /// What a person's approval is tied to: the action, what it was found to do, and the rights that follow.
     pub subject: Digest,
+    /// What a lease is tied to: the action and its targets, whatever state those are in.
+    pub lease: Digest,
     pub policy: Digest,
     pub project: Option<PathBuf>,
     /// A grant whose verdict is a hold counts only together with an approved ticket.

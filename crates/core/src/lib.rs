@@ -6,18 +6,20 @@ mod action;
 mod digest;
 mod effect;
 mod grant;
+mod hosts;
 mod receipt;
 mod rights;
 mod secrets;
 mod verdict;
 
-pub use action::{Action, Actor, Asks, MAX_COMMAND_BYTES, Operation, shell_quote};
+pub use action::{Action, Actor, Asks, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote};
 pub use digest::{Digest, EncodeError, canonical_json};
 pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place};
 pub use grant::{Claims, Grant, GrantError};
+pub use hosts::{host_matches, is_loopback, is_public_source, split_port, takes_no_uploads, wildcard};
 pub use receipt::{
     Ending, Event, FileChanges, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,
 };
-pub use rights::{Capability, Limits, Rights};
+pub use rights::{Capability, Credential, Limits, Network, Rights, TokenSource};
 pub use secrets::{is_secret_variable, mask_secrets};
 pub use verdict::{Decision, Finding, Ruling, Verdict};

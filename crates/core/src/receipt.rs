@@ -36,13 +36,25 @@ pub enum Event {
         #[serde(flatten)]
         outcome: Outcome,
     },
+    /// The last process that a run left behind has gone.
+    JobEnded {
+        run: String,
+        #[serde(flatten)]
+        outcome: Outcome,
+    },
     Refusal {
         #[serde(flatten)]
         request: Request,
         gate: Vec<LayerResult>,
         ticket: Option<String>,
     },
+    /// With `until`, the approval is a lease.
     Approve {
+        ticket: String,
+        by: String,
+        until: Option<Timestamp>,
+    },
+    Revoke {
         ticket: String,
         by: String,
     },
@@ -149,8 +161,12 @@ pub struct Outcome {
     /// Guarded files that the command changed without approval, and that were put back.
     pub reverted: Vec<String>,
     pub refused_connections: Vec<String>,
+    /// The hosts contacted, by name through the proxy and otherwise by address.
+    pub hosts: Vec<String>,
     /// Processes that were still running when the command ended, and were stopped.
     pub strays: u32,
+    /// Whether such processes go on as a background job instead.
+    pub detached: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -163,6 +179,8 @@ pub enum Ending {
     MemoryLimit,
     ProcessLimit,
     OutputLimit,
+    /// The caller carries the action out itself.
+    Delegated,
     /// aforge could not start the action or see it through.
     Failed(String),
 }
@@ -188,6 +206,7 @@ impl Ending {
         match self {
             Self::Exited(status) => *status,
             Self::Signalled(signal) => signal.saturating_add(128),
+            Self::Delegated => 0,
             Self::TimedOut => 124,
             Self::Halted | Self::MemoryLimit | Self::ProcessLimit | Self::OutputLimit => 137,
             Self::Failed(_) => Self::FAILURE_STATUS,
@@ -206,7 +225,9 @@ impl Outcome {
             changes: FileChanges::default(),
             reverted: Vec::new(),
             refused_connections: Vec::new(),
+            hosts: Vec::new(),
             strays: 0,
+            detached: false,
         }
     }
 }

@@ -23,10 +23,14 @@ pub struct Rights {
     /// Hidden paths that may be read.
     pub reveal: Vec<PathBuf>,
     pub sockets: Vec<PathBuf>,
-    /// Empty means no network.
-    pub hosts: Vec<String>,
+    pub network: Network,
     /// Secret variables that stay in the environment.
     pub variables: Vec<String>,
+    /// Variables that hold a token which only the proxy may use.
+    pub concealed: Vec<String>,
+    /// Whether processes that outlive the command go on as a background job.
+    pub detach: bool,
+    pub signal_jobs: bool,
     /// Whether this machine's processes and sockets are visible.
     pub observe: bool,
     /// Whether every program in the command is one whose effects are known.
@@ -34,6 +38,56 @@ pub struct Rights {
     /// Runs with no sandbox: there is none, or a person approved what no sandbox can give.
     pub uncontained: bool,
     pub limits: Limits,
+}
+
+/// With nothing here there is no network.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Network {
+    /// Whether package registries and code hosts may be read from, and other hosts asked for while the command runs.
+    pub sources: bool,
+    /// Hosts that may be read from through the proxy. `*` is any with a public address.
+    pub read: Vec<String>,
+    /// Hosts that may be sent to as well, and whose address may be private. One with a port needs no proxy.
+    pub open: Vec<String>,
+    /// Ports on this machine.
+    pub local: Vec<String>,
+    /// The hosts of tools that do not speak HTTP, or whose real addresses are not known. Any makes the proxy optional.
+    pub direct: Vec<String>,
+    pub credentials: Vec<Credential>,
+}
+
+/// A token that the proxy adds to requests for one host. Only where to find it is recorded.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credential {
+    pub host: String,
+    pub source: TokenSource,
+    /// The header that carries the bare token. By default it is `Authorization`, as a bearer token.
+    pub header: Option<String>,
+    /// Makes the token the password of this user, in basic authentication.
+    pub user: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TokenSource {
+    Variable(String),
+    File(PathBuf),
+}
+
+impl Network {
+    pub fn uses_proxy(&self) -> bool {
+        self.sources || !(self.read.is_empty() && self.open.is_empty() && self.credentials.is_empty())
+    }
+}
+
+impl Credential {
+    pub fn variable(&self) -> Option<&String> {
+        match &self.source {
+            TokenSource::Variable(name) => Some(name),
+            TokenSource::File(_) => None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

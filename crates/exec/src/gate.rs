@@ -56,6 +56,15 @@ pub struct Refusal {
     pub ticket: Option<Box<Ticket>>,
 }
 
+/// What all four layers have passed.
+struct Admitted<'a> {
+    claims: &'a Claims,
+    grant: &'a Grant,
+    request: Request,
+    gate: Vec<LayerResult>,
+    ticket: Option<Ticket>,
+}
+
 /// The layers' results so far, and the findings of those that failed.
 #[derive(Default)]
 struct Inspection {
@@ -76,6 +85,40 @@ impl Inspection {
 
 impl Gate<'_> {
     pub fn clear(&self, vault: &mut Vault, proposal: Proposal, now: Timestamp) -> Result<Passage, VaultError> {
+        self.pass(vault, &proposal, now, |writer, admitted| {
+            let Admitted { claims, grant, request, gate, ticket } = admitted;
+            writer.spend(&claims.nonce, claims.expires, now)?;
+            if let Some(approved) = ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Approved) {
+                writer.close_ticket(approved)?;
+            }
+            let tier =
+                if claims.rights.uncontained || is_delegated(&proposal.action) { Tier::Uncontained } else { self.tier };
+            let (grant, ticket) = (Box::new(grant.clone()), ticket.map(|ticket| ticket.id));
+            let run = writer.append(Event::Intent { request, gate, grant, tier, ticket })?.id;
+            let (project, rights) = (claims.project.clone(), Box::new(claims.rights.clone()));
+            Ok(Cleared { run, action: Box::new(proposal.action.clone()), project, rights, tier })
+        })
+        .map(|passage| passage.map_or_else(Passage::Refused, Passage::Cleared))
+    }
+
+    /// Refuses, records and opens a ticket as [`Self::clear`] would. An action that would pass is left as it is, with
+    /// its approval unspent.
+    pub fn preview(
+        &self,
+        vault: &mut Vault,
+        proposal: &Proposal,
+        now: Timestamp,
+    ) -> Result<Option<Refusal>, VaultError> {
+        self.pass(vault, proposal, now, |_, _| Ok(())).map(Result::err)
+    }
+
+    fn pass<T>(
+        &self,
+        vault: &mut Vault,
+        proposal: &Proposal,
+        now: Timestamp,
+        admit: impl FnOnce(&Writer<'_>, Admitted<'_>) -> Result<T, VaultError>,
+    ) -> Result<Result<T, Refusal>, VaultError> {
         let mut inspection = Inspection::default();
         // The gate looks for itself, so that a wrong or stale ruling cannot let a catastrophe through.
         let effects = aforge_inspect::inspect(&proposal.action, self.site, self.tools);
@@ -84,17 +127,14 @@ impl Gate<'_> {
         let model_needs_person = self.model_layer(&proposal.action, &effects, &mut inspection);
 
         vault.write(Durability::Now, |writer| {
-            let claims = self.grant_layer(writer, &proposal, now, &mut inspection)?.filter(|_| !is_stopped);
+            let claims = self.grant_layer(writer, proposal, now, &mut inspection)?.filter(|_| !is_stopped);
             let needs_person =
                 claims.is_some_and(|claims| model_needs_person || claims.verdict.decision() == Decision::Hold);
-            let ticket = claims
-                .filter(|_| needs_person)
-                .map(|claims| writer.live_ticket(&claims.subject, now))
-                .transpose()?
-                .flatten();
+            let ticket =
+                claims.filter(|_| needs_person).map(|claims| writer.live_ticket(claims, now)).transpose()?.flatten();
             let passes = approval_layer(claims.is_some(), needs_person, ticket.as_ref(), &mut inspection);
-            if let Some(answered) = ticket.as_ref().filter(|ticket| ticket.status != TicketStatus::Open) {
-                writer.close_ticket(answered)?;
+            if let Some(denied) = ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Denied) {
+                writer.close_ticket(denied)?;
             }
 
             // The judge's own refusal explains itself better than the gate's echo of it.
@@ -104,33 +144,17 @@ impl Gate<'_> {
             let project = self.site.project.as_ref().map(|project| project.root.clone());
             let (request, gate) = (Request::new(&proposal.action, project, &ruling)?, inspection.results);
             if let (true, Some(claims), Some(grant)) = (passes, claims, &proposal.grant) {
-                writer.spend(&claims.nonce, claims.expires, now)?;
-                let tier = if claims.rights.uncontained { Tier::Uncontained } else { self.tier };
-                let (grant, ticket) = (Box::new(grant.clone()), ticket.map(|ticket| ticket.id));
-                let run = writer.append(Event::Intent { request, gate, grant, tier, ticket })?.id;
-                let (project, rights) = (claims.project.clone(), Box::new(claims.rights.clone()));
-                return Ok(Passage::Cleared(Cleared {
-                    run,
-                    action: Box::new(proposal.action.clone()),
-                    project,
-                    rights,
-                    tier,
-                }));
+                return admit(writer, Admitted { claims, grant, request, gate, ticket }).map(Ok);
             }
             let ticket = match (ticket, claims) {
                 (None, Some(claims)) => {
                     let lifetime = (now, now.saturating_add(self.ticket_lifetime).unwrap_or(now));
-                    Some(writer.open_ticket(
-                        claims.subject.clone(),
-                        request.clone(),
-                        claims.rights.clone(),
-                        lifetime,
-                    )?)
+                    Some(writer.open_ticket(claims, request.clone(), lifetime)?)
                 }
                 (ticket, _) => ticket,
             };
             writer.append(Event::Refusal { request, gate, ticket: ticket.as_ref().map(|ticket| ticket.id.clone()) })?;
-            Ok(Passage::Refused(Refusal { ruling, ticket: ticket.map(Box::new) }))
+            Ok(Err(Refusal { ruling, ticket: ticket.map(Box::new) }))
         })
     }
 
@@ -186,7 +210,9 @@ impl Gate<'_> {
             Some(Ok(claims)) if claims.project.as_ref() != project => {
                 "the grant is for another project; propose the action again".to_owned()
             }
-            Some(Ok(claims)) if self.tier == Tier::Uncontained && !claims.rights.uncontained => {
+            Some(Ok(claims))
+                if self.tier == Tier::Uncontained && !claims.rights.uncontained && !is_delegated(&proposal.action) =>
+            {
                 "the grant counts on a sandbox, and there is none; run `aforge doctor`".to_owned()
             }
             Some(Ok(claims)) => {
@@ -203,12 +229,17 @@ impl Gate<'_> {
     }
 }
 
+fn is_delegated(action: &Action) -> bool {
+    matches!(action.operation, Operation::Tool { .. })
+}
+
 /// Says whether the action may go on.
 fn approval_layer(is_granted: bool, needs_person: bool, ticket: Option<&Ticket>, inspection: &mut Inspection) -> bool {
     let (status, evidence) = match ticket.map(|ticket| (ticket.status, &ticket.id)) {
         _ if !is_granted => (LayerStatus::NotApplicable, "no approval could allow this".to_owned()),
         _ if !needs_person => (LayerStatus::Pass, "it needs no person".to_owned()),
         Some((TicketStatus::Approved, id)) => (LayerStatus::Pass, format!("ticket {id} was approved")),
+        Some((TicketStatus::Leased, id)) => (LayerStatus::Pass, format!("lease {id} covers it")),
         Some((TicketStatus::Denied, id)) => {
             inspection.fail(
                 Layer::Approval,

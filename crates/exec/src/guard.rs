@@ -2,6 +2,7 @@
 //!
 //! The sandbox cannot stop these, because git must be able to write beside them. So they are put back afterwards.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use aforge_inspect::{Guarded, Project, is_harmless_git_config_change, real_path};
@@ -24,6 +25,14 @@ pub(crate) fn offences(store: &Store, changes: &[Change], project: &Project, ung
         offends
     });
     offences.cloned().collect()
+}
+
+/// Changes whenever one of the usual guarded files does. It is far cheaper than a scan.
+pub(crate) fn fingerprint(project: &Project) -> Vec<(u64, i64, i64)> {
+    let paths = project.guarded_paths();
+    let within = paths.iter().flat_map(std::fs::read_dir).flatten().flatten().take(1024).map(|entry| entry.path());
+    let files = paths.iter().cloned().chain(within).filter_map(|path| path.symlink_metadata().ok());
+    files.map(|file| (file.ino(), file.ctime(), file.ctime_nsec())).collect()
 }
 
 fn is_offence(store: &Store, change: &Change, project: &Project) -> bool {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+#[derive(Clone)]
 pub struct Halt {
     flag: PathBuf,
 }

@@ -82,7 +82,7 @@ pub(crate) fn is_ignored(signal: i32) -> bool {
 }
 
 /// Leaves `descriptors` open in the child, and gives it a session of its own if asked.
-pub(crate) fn hand_down(command: &mut Command, descriptors: [OwnedFd; 2], own_session: bool) {
+pub(crate) fn hand_down(command: &mut Command, descriptors: [OwnedFd; 3], own_session: bool) {
     let prepare = move || {
         descriptors
             .iter()
@@ -101,11 +101,27 @@ pub(crate) fn before_exec(
     command: &mut Command,
     confine: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
 ) -> io::Result<()> {
-    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
-        return Err(io::Error::other("the warden has more than one thread"));
-    }
+    insist_on_one_thread()?;
     // SAFETY: with one thread no lock can be held across the fork, so the hook may allocate. The warden starts its
     // child before it starts any thread.
     unsafe { command.pre_exec(confine) };
     Ok(())
+}
+
+/// Returns the child's id, and in the child `None`. Refuses if this process has a second thread.
+pub(crate) fn fork() -> io::Result<Option<i32>> {
+    insist_on_one_thread()?;
+    // SAFETY: with one thread no lock can be held across the fork, so the child is a whole copy of this process.
+    checked(unsafe { libc::fork() }.into()).map(|child| Some(child as i32).filter(|child| *child != 0))
+}
+
+/// A thread that has been told to stop gets a moment to do so.
+fn insist_on_one_thread() -> io::Result<()> {
+    for _ in 0..500 {
+        if std::fs::read_dir("/proc/self/task")?.count() == 1 {
+            return Ok(());
+        }
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    Err(io::Error::other("this process has more than one thread"))
 }

@@ -1,18 +1,21 @@
 //! The person's controls. A governed command can reach none of them, because it cannot reach the state.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use aforge_core::Event;
-use aforge_exec::Collected;
-use aforge_vault::Ticket;
+use aforge_exec::{Collected, Job};
+use aforge_vault::{Answer, Ticket};
 use jiff::Timestamp;
 
 use crate::policy_files::PolicyFiles;
 use crate::{Forge, ForgeError, Workplace};
 
+const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
+
 impl Forge {
-    pub fn answer(&self, ticket: &str, approve: bool) -> Result<Ticket, ForgeError> {
-        Ok(self.vault()?.answer(&ticket.trim().to_lowercase(), approve, &person(), Timestamp::now())?)
+    pub fn answer(&self, ticket: &str, answer: Answer) -> Result<Ticket, ForgeError> {
+        Ok(self.vault()?.answer(&ticket.trim().to_lowercase(), answer, &person(), Timestamp::now())?)
     }
 
     /// Stops first and records afterwards, so that a broken vault cannot keep anything running.
@@ -37,6 +40,27 @@ impl Forge {
         self.vault()?.record(Event::Trust { project: root.to_owned(), policy, by: person() })?;
         files.remember_trust(root, &self.folders, is_trusted)?;
         Ok(files.all().map(|source| source.path.clone()).collect())
+    }
+
+    /// Returns once the job has gone.
+    pub fn cancel(&self, prefix: &str) -> Result<Job, ForgeError> {
+        let prefix = prefix.trim().to_lowercase();
+        let named = || -> Vec<Job> {
+            self.jobs.list().into_iter().filter(|job| !prefix.is_empty() && job.id.starts_with(&prefix)).collect()
+        };
+        let job = match <[Job; 1]>::try_from(named()) {
+            Ok([job]) => job,
+            Err(none) if none.is_empty() => return Err(ForgeError::NoSuchJob(prefix)),
+            Err(_) => return Err(ForgeError::AmbiguousRun(prefix)),
+        };
+        let started = job.cancel().map(|()| Instant::now()).map_err(ForgeError::Cancel)?;
+        while !named().is_empty() {
+            if started.elapsed() > CANCEL_PATIENCE {
+                return Err(ForgeError::Cancel(std::io::ErrorKind::TimedOut.into()));
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(job)
     }
 
     pub fn collect(&self, days: Option<u32>, mib: Option<u32>) -> Result<Collected, ForgeError> {

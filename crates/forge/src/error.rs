@@ -20,6 +20,14 @@ pub enum ForgeError {
     Folder { path: PathBuf, source: io::Error },
     #[error("cannot read {}: {source}", path.display())]
     Read { path: PathBuf, source: io::Error },
+    #[error("cannot write {}: {source}; the files under /etc take sudo", path.display())]
+    Write { path: PathBuf, source: io::Error },
+    #[error("the agent's settings in {} cannot be used: {problem}; mend that file", path.display())]
+    AgentSettings { path: PathBuf, problem: String },
+    #[error("no job begins with {0}; `aforge jobs` lists them")]
+    NoSuchJob(String),
+    #[error("could not stop the job: {0}; `aforge halt` stops everything")]
+    Cancel(io::Error),
     #[error("{} is not a key that this aforge reads; restore it from a backup, or upgrade aforge", .0.display())]
     Key(PathBuf),
     #[error("aforge's state, {}, is inside the project, where commands could change it; set AFORGE_HOME to a folder outside", .0.display())]
@@ -55,6 +63,14 @@ pub enum ForgeError {
 impl ForgeError {
     pub(crate) fn state(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::State { path: path.to_owned(), source }
+    }
+
+    pub(crate) fn write(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Write { path: path.to_owned(), source }
+    }
+
+    pub(crate) fn agent_settings<E: ToString>(path: &Path) -> impl FnOnce(E) -> Self {
+        move |problem| Self::AgentSettings { path: path.to_owned(), problem: problem.to_string() }
     }
 
     pub fn read(path: &Path) -> impl FnOnce(io::Error) -> Self {

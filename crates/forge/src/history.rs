@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aforge_core::Event;
+use aforge_core::{Event, Operation};
 use aforge_exec::{Ran, Record, SnapshotError, Store};
 use aforge_inspect::Project;
 
@@ -26,11 +26,7 @@ impl Forge {
             Some((id, project, _)) => project.clone().ok_or_else(|| SnapshotError::Missing(id.clone()))?,
             None => self.nearest_snapshotted(cwd)?,
         };
-        let mut workplace = self.workplace_with(root.clone(), |_| {})?;
-        // The run may have removed the `.git` that made this folder a project.
-        workplace.site.project = Some(Project::at(&root));
-        let mut recovered = Ran::default();
-        let store = self.executor(&workplace, &Manner::QUIET).recovered_store(&Project::at(&root), &mut recovered)?;
+        let (workplace, store, recovered) = self.reopen(&root)?;
         let (record, command) = match named {
             Some((id, _, command)) => (store.find(&id)?, command),
             None => {
@@ -40,6 +36,30 @@ impl Forge {
             }
         };
         Ok(PastRun { workplace, store, record, command, recovered })
+    }
+
+    /// All that one session changed in the project around `cwd`. With an empty id, the last session that changed files.
+    pub fn past_session(&self, id: &str, cwd: &Path) -> Result<PastRun, ForgeError> {
+        let (workplace, store, recovered) = self.reopen(&self.nearest_snapshotted(cwd)?)?;
+        let record = store.find(&format!("{}{}", Operation::SESSION, id.trim()))?;
+        let command = record.id.replacen(':', " ", 1);
+        Ok(PastRun { workplace, store, record, command, recovered })
+    }
+
+    /// Closes the records of edits that agents have made, so that no later edit is taken for theirs.
+    pub fn take_in_edits(&self, cwd: &Path) -> Result<(), ForgeError> {
+        match self.workplace(cwd)?.project().filter(|root| self.snapshots.has(root)) {
+            Some(root) => self.reopen(root).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    fn reopen(&self, root: &Path) -> Result<(Workplace, Store, Ran), ForgeError> {
+        let (mut workplace, mut recovered) = (self.workplace_with(root.to_owned(), |_| {})?, Ran::default());
+        // The run may have removed the `.git` that made this folder a project.
+        workplace.site.project = Some(Project::at(root));
+        let store = self.executor(&workplace, &Manner::QUIET).recovered_store(&Project::at(root), &mut recovered)?;
+        Ok((workplace, store, recovered))
     }
 
     fn nearest_snapshotted(&self, cwd: &Path) -> Result<PathBuf, ForgeError> {
@@ -58,7 +78,8 @@ impl Forge {
     fn run_named(&self, id: &str) -> Result<(String, Option<PathBuf>, String), ForgeError> {
         if let Some((run, suffix)) = id.split_once('-') {
             let (run, project, command) = self.run_named(run)?;
-            return Ok((format!("{run}-{suffix}"), project, format!("the guard's reversal after {command}")));
+            let what = if suffix == "job" { "the job left by" } else { "the guard's reversal after" };
+            return Ok((format!("{run}-{suffix}"), project, format!("{what} {command}")));
         }
         let mut receipts = self.vault()?.receipts_starting_with(id)?;
         match receipts.pop().filter(|_| !id.is_empty()).map(|receipt| (receipt.id, receipt.event)) {

@@ -2,10 +2,12 @@
 //!
 //! Every entrance builds an [`Action`](aforge_core::Action) and calls [`Forge::perform`]. None has a gate of its own.
 
+mod agents;
 mod controls;
 mod error;
 mod folders;
 mod history;
+mod hosts;
 mod keys;
 mod path;
 mod policy_files;
@@ -16,15 +18,17 @@ mod workplace;
 use std::path::PathBuf;
 
 use aforge_core::Tier;
-use aforge_exec::{Halt, Sandbox, Snapshots};
+use aforge_exec::{Halt, Jobs, Sandbox, Snapshots};
 use aforge_vault::{LedgerKey, Vault};
 
 pub use aforge_exec::{
-    Change, Collected, Node, Progress, Ran, Record, Refusal, SnapshotError, Store, Streams, UndoPlan, WARDEN_ARGUMENT,
-    warden_main,
+    Change, Collected, Job, Keeper, LiveJob, Node, Progress, Ran, Record, Refusal, Side, SnapshotError, Store, Streams,
+    UndoPlan, WARDEN_ARGUMENT, warden_main,
 };
+pub use aforge_inspect::{Aftermath, LeftVariable, is_unfinished, literal_words};
 pub use aforge_judge::{Judgement, SCHEMA};
-pub use aforge_vault::{Break, Ticket, TicketStatus, VaultError, Verified, Verifier};
+pub use aforge_vault::{Answer, Break, Ticket, TicketStatus, VaultError, Verified, Verifier};
+pub use agents::{Agent, AgentCall, FileEdit, Installation, Intent, Launcher, Level, Reply};
 pub use error::ForgeError;
 pub use folders::Folders;
 pub use history::PastRun;
@@ -33,9 +37,11 @@ pub use review::{ExampleResult, Replayed, Suggestion};
 pub use text_file::read_text;
 pub use workplace::Workplace;
 
+#[derive(Clone)]
 pub struct Forge {
     pub folders: Folders,
     pub sandbox: Sandbox,
+    pub jobs: Jobs,
     halt: Halt,
     snapshots: Snapshots,
 }
@@ -45,7 +51,13 @@ impl Forge {
     pub fn new(folders: Folders, wanted: Option<Tier>) -> Self {
         let state = |name: &str| -> PathBuf { folders.state.join(name) };
         let (halt, snapshots) = (Halt::new(state("halted")), Snapshots::new(state("snapshots")));
-        Self { sandbox: Sandbox::new(wanted, &folders.state), halt, snapshots, folders }
+        Self {
+            sandbox: Sandbox::new(wanted, &folders.state),
+            jobs: Jobs::new(&folders.state),
+            halt,
+            snapshots,
+            folders,
+        }
     }
 
     pub fn from_environment() -> Result<Self, ForgeError> {

@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use aforge_core::{Action, Ending, Event, Ruling, Tier};
-use aforge_exec::{Executor, Gate, Passage, Progress, Proposal, Ran, Refusal, Retention, Streams, standing_objections};
+use aforge_core::{Action, Ending, Event, Operation, Ruling, Tier};
+use aforge_exec::{
+    Executor, Gate, LiveJob, Passage, Progress, Proposal, Ran, Refusal, Retention, Streams, standing_objections,
+};
 use aforge_judge::{Judge, Judgement};
 use aforge_vault::{Durability, Ticket, Vault};
 use jiff::{SignedDuration, Timestamp};
@@ -18,6 +20,8 @@ pub struct Manner<'a> {
     pub timeout: Option<Duration>,
     /// Hears how a snapshot is getting on, and then `None` when it is done.
     pub on_progress: &'a dyn Fn(Option<Progress>),
+    /// Hears of a ticket that the running command has raised, and how long it will wait.
+    pub on_hold: fn(&Ticket, Duration),
 }
 
 pub enum Performed {
@@ -26,7 +30,8 @@ pub enum Performed {
 }
 
 impl Manner<'_> {
-    pub const QUIET: Manner<'static> = Manner { streams: Streams::Quiet, timeout: None, on_progress: &|_| {} };
+    pub const QUIET: Manner<'static> =
+        Manner { streams: Streams::Quiet, timeout: None, on_progress: &|_| {}, on_hold: |_, _| {} };
 }
 
 impl Forge {
@@ -39,19 +44,60 @@ impl Forge {
         judgement
     }
 
+    /// Refuses and opens a ticket as [`Self::perform`] would, but runs nothing and spends no approval.
+    pub fn preview(&self, workplace: &Workplace, action: Action) -> Result<Option<Refusal>, ForgeError> {
+        let (mut vault, gate, proposal, _) = self.propose(workplace, action)?;
+        Ok(gate.preview(&mut vault, &proposal, Timestamp::now())?)
+    }
+
     pub fn perform(&self, workplace: &Workplace, action: Action, manner: &Manner<'_>) -> Result<Performed, ForgeError> {
+        let referee = Some(self.referee(workplace, &action, manner.on_hold));
+        let (mut vault, gate, proposal, judgement) = self.propose(workplace, action)?;
+        let cleared = match gate.clear(&mut vault, proposal, Timestamp::now())? {
+            Passage::Cleared(cleared) => cleared,
+            Passage::Refused(refusal) => return Ok(Performed::Refused(refusal)),
+        };
+
+        let (run, executor) = (cleared.run().to_owned(), Executor { referee, ..self.executor(workplace, manner) });
+        let ran = executor.run(cleared, |ran| {
+            record_outcome(&mut vault, Event::Outcome { run: run.clone(), outcome: ran.outcome.clone() }, ran)
+        })?;
+        if matches!(ran.outcome.ending, Ending::Failed(_)) {
+            self.sandbox.forget();
+        }
+        Ok(Performed::Ran { run, judgement: Box::new(judgement), ran: Box::new(ran) })
+    }
+
+    /// Stays with what a run left behind, until that has ended.
+    pub fn keep(&self, workplace: &Workplace, run: &str, job: LiveJob) -> Result<Ran, ForgeError> {
+        self.executor(workplace, &Manner::QUIET).keep(job, |ran| {
+            record_outcome(
+                &mut self.vault()?,
+                Event::JobEnded { run: run.to_owned(), outcome: ran.outcome.clone() },
+                ran,
+            )
+        })
+    }
+
+    /// Has the judge rule and sign, and sets up the gate.
+    fn propose<'a>(
+        &'a self,
+        workplace: &'a Workplace,
+        action: Action,
+    ) -> Result<(Vault, Gate<'a>, Proposal, Judgement), ForgeError> {
         if let Some(own) =
             workplace.site.own.iter().find(|own| workplace.project().is_some_and(|root| own.starts_with(root)))
         {
             return Err(ForgeError::StateInProject(own.clone()));
         }
-        let mut vault = self.vault()?;
-        let (tier, now) = (self.sandbox.tier()?, Timestamp::now());
+        let (vault, tier) = (self.vault()?, self.sandbox.tier()?);
 
-        let judgement = workplace.judge(&action, workplace.inspect(&action), tier != Tier::Uncontained);
+        // An agent's own tool has no sandbox, but it does just what its arguments say, and the snapshot holds that.
+        let is_contained = tier != Tier::Uncontained || matches!(action.operation, Operation::Tool { .. });
+        let judgement = workplace.judge(&action, workplace.inspect(&action), is_contained);
         let judge_key = keys::load_or_create(&self.folders.state.join("judge.key"))?;
         let public_key = judge_key.verifying_key();
-        let grant = Judge::new(judge_key).grant(&action, &judgement, now)?;
+        let grant = Judge::new(judge_key).grant(&action, &judgement, Timestamp::now())?;
 
         let settings = &workplace.policy.settings;
         let gate = Gate {
@@ -63,17 +109,7 @@ impl Forge {
             tier,
             ticket_lifetime: SignedDuration::from_secs(settings.ticket_seconds.into()),
         };
-        let cleared = match gate.clear(&mut vault, Proposal { action, ruling: judgement.ruling.clone(), grant }, now)? {
-            Passage::Cleared(cleared) => cleared,
-            Passage::Refused(refusal) => return Ok(Performed::Refused(refusal)),
-        };
-
-        let run = cleared.run().to_owned();
-        let ran = self.executor(workplace, manner).run(cleared, |ran| record_outcome(&mut vault, &run, ran))?;
-        if matches!(ran.outcome.ending, Ending::Failed(_)) {
-            self.sandbox.forget();
-        }
-        Ok(Performed::Ran { run, judgement: Box::new(judgement), ran: Box::new(ran) })
+        Ok((vault, gate, Proposal { action, ruling: judgement.ruling.clone(), grant }, judgement))
     }
 
     pub(crate) fn executor<'a>(&'a self, workplace: &'a Workplace, manner: &Manner<'a>) -> Executor<'a> {
@@ -86,6 +122,8 @@ impl Forge {
             streams: manner.streams,
             timeout: manner.timeout,
             on_progress: manner.on_progress,
+            jobs: &self.jobs,
+            referee: None,
         }
     }
 
@@ -103,8 +141,7 @@ impl Forge {
 }
 
 /// The intent is already on the disk, so the outcome need not wait for a sync of its own.
-fn record_outcome(vault: &mut Vault, run: &str, ran: Ran) -> Result<Ran, ForgeError> {
-    let event = Event::Outcome { run: run.to_owned(), outcome: ran.outcome.clone() };
+fn record_outcome(vault: &mut Vault, event: Event, ran: Ran) -> Result<Ran, ForgeError> {
     match vault.write(Durability::WithNextWrite, |writer| writer.append(event)) {
         Ok(_) => Ok(ran),
         Err(source) => Err(ForgeError::Unrecorded { exit: ran.outcome.exit, source }),

@@ -95,7 +95,7 @@ fn trust_file(root: &Path, folders: &Folders) -> PathBuf {
 }
 
 /// Editors' hidden lock and backup files are passed over.
-fn files_in(folder: &Path, extension: &str) -> Result<Vec<PathBuf>, ForgeError> {
+pub(crate) fn files_in(folder: &Path, extension: &str) -> Result<Vec<PathBuf>, ForgeError> {
     if !folder.is_dir() {
         return Ok(Vec::new());
     }

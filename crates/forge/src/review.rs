@@ -172,7 +172,7 @@ fn narrowest_rules(ruling: &Ruling) -> HashSet<(&'static str, String)> {
     let rule_for = |effect: &Effect| match (effect.callers().last(), effect.kind) {
         (Some(words), _) if words.iter().any(|word| word.is_empty() || word.contains(char::is_whitespace)) => None,
         (Some(words), _) => Some(("commands.allow", words.join(" "))),
-        (None, EffectKind::Send) => Some(("network.hosts", effect.target.clone())),
+        (None, EffectKind::Send | EffectKind::Connect) => Some(("network.hosts", effect.target.clone())),
         (None, kind) => {
             (kind.changes_files() && effect.place == Place::Outside && PathBuf::from(&effect.target).is_absolute())
                 .then(|| ("paths.writable", effect.target.clone()))

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use aforge_core::{Action, Actor, Asks, Effect, Operation};
-use aforge_inspect::{Catalog, Site};
+use aforge_core::{Action, Actor, Asks, Effect, EffectKind, Operation, TokenSource};
+use aforge_inspect::{Aftermath, Catalog, Guarded, Site};
 use aforge_judge::{Case, Judgement, Policy};
 
 use crate::policy_files::PolicyFiles;
-use crate::{Forge, ForgeError};
+use crate::{Agent, Forge, ForgeError, agents};
 
 pub struct Workplace {
     pub cwd: PathBuf,
@@ -28,6 +29,21 @@ impl Forge {
             _ => Ok(real),
         });
         self.workplace_with(real.map_err(|source| ForgeError::Folder { path: cwd.to_owned(), source })?, |_| {})
+    }
+
+    /// If the actor is an agent, its own rules apply too.
+    pub fn workplace_for(&self, cwd: &Path, actor: &str) -> Result<Workplace, ForgeError> {
+        let mut workplace = self.workplace(cwd)?;
+        match actor.parse::<Agent>().map(|agent| agent.rules(&self.folders.home, workplace.project())) {
+            Ok(Ok(rules)) => workplace.policy.add_agent_rules(rules),
+            Ok(Err(mistake)) => workplace.mistake = Some(mistake.to_string()),
+            Err(_) => {}
+        }
+        Ok(workplace)
+    }
+
+    pub fn agent_rule_count(&self, agent: Agent, workplace: &Workplace) -> Result<usize, ForgeError> {
+        Ok(agent.rules(&self.folders.home, workplace.project())?.len())
     }
 
     /// `adjust` may change the policy files before they are read as a policy. `cwd` need not exist.
@@ -52,6 +68,21 @@ impl Forge {
             Err(mistake) => (PolicyFiles::default().compile(&self.folders.home)?, Some(mistake.to_string())),
         };
         site.hidden.extend(policy.settings.hidden.iter().cloned());
+        for credential in &policy.settings.credentials {
+            match &credential.source {
+                TokenSource::File(path) => site.hidden.push(path.clone()),
+                // What a command expands goes into its receipt.
+                TokenSource::Variable(name) => {
+                    _ = site.env.entry(name.clone()).and_modify(|token| "…".clone_into(token))
+                }
+            }
+        }
+        let root = site.project.as_ref().map(|project| project.root.clone());
+        site.hook_files = agents::hook_files(&self.folders.home, root.as_deref());
+        for job in self.jobs.list().into_iter().filter(|job| job.project == root) {
+            site.jobs.keepers.push(job.keeper);
+            site.jobs.ports.extend(job.ports());
+        }
         Ok(Workplace { cwd, site, tools, policy, mistake })
     }
 }
@@ -68,6 +99,30 @@ impl Workplace {
     /// What the project's policy files would loosen if they were trusted.
     pub fn ignored_settings(&self) -> &[String] {
         &self.policy.ignored
+    }
+
+    /// How long an agent's hook waits for a person.
+    pub fn agent_patience(&self) -> Duration {
+        Duration::from_secs(self.policy.settings.agent_wait_seconds.into())
+    }
+
+    /// Whether a change to this path would need a person.
+    pub fn guards(&self, path: &Path) -> bool {
+        let guarded = self.site.project.as_ref().and_then(|project| project.guarded(path));
+        matches!(guarded, Some(Guarded::Settings | Guarded::Hook))
+    }
+
+    pub fn hides(&self, path: &Path) -> bool {
+        self.site.hidden.iter().chain(&self.site.own).any(|hidden| path.starts_with(hidden))
+    }
+
+    /// Whether the command may leave a job running.
+    pub fn may_detach(&self, action: &Action) -> bool {
+        self.inspect(action).iter().any(|effect| effect.kind == EffectKind::Detach)
+    }
+
+    pub fn aftermath(&self, script: &str) -> Aftermath {
+        aforge_inspect::aftermath(script, &self.cwd, &self.site, &self.tools)
     }
 
     /// An action here, by a person at the command line.

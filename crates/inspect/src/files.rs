@@ -232,7 +232,10 @@ impl Walk<'_> {
         }
         let (path, local) = (Path::new(real), self.scope.is_local());
         let (mut kind, mut place, mut files) = (kind, self.place(real), None);
-        let tampers = local && self.tampers(kind, path, place);
+        let unhooks = |file: &PathBuf| {
+            file == path || (kind == EffectKind::Delete && place != Place::Repository && file.starts_with(path))
+        };
+        let tampers = local && (self.tampers(kind, path, place) || self.site.hook_files.iter().any(unhooks));
         let home = PathBuf::from(self.home());
         let catastrophe =
             hazards::catastrophe(kind, real, &home).filter(|_| !place.is_in_project() || place == Place::Repository);
@@ -370,9 +373,14 @@ impl Walk<'_> {
                 }
             });
         }
+        for name in &asks.variables {
+            self.blaming(&format!("--allow-env {name}"), |walk| {
+                walk.emit(EffectKind::ReadSecret, format!("${name}"), Place::Nowhere);
+            });
+        }
         for host in &asks.hosts {
             self.blaming(&format!("--allow-host {host}"), |walk| {
-                walk.explaining("opens the network to code that could send anything", "", |walk| {
+                walk.explaining("opens the host to code that could send anything", "", |walk| {
                     walk.contact(EffectKind::Send, host)
                 });
             });

@@ -3,8 +3,10 @@
 //! Inspection looks at the disk but runs nothing and changes nothing. It can misread a command; the sandbox is
 //! what makes that safe.
 
+mod aftermath;
 mod args;
 mod code;
+mod delegated;
 mod files;
 mod hazards;
 mod programs;
@@ -17,8 +19,10 @@ mod walk;
 
 use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Place};
 
+pub use aftermath::{Aftermath, LeftVariable, aftermath};
 pub use project::{Guarded, LARGEST_SAVED_FILE, Project, is_harmless_git_config_change};
-pub use site::{Site, real_path};
+pub use shell::{is_unfinished, literal_words};
+pub use site::{Jobs, Site, parent_of, real_path};
 pub use tools::Catalog;
 
 use crate::walk::Walk;
@@ -34,6 +38,10 @@ pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
         Operation::Shell { script } => drop(walk.script(script, None)),
         Operation::Program { argv } => drop(walk.program(argv, None)),
         Operation::Undo { run, .. } => drop(walk.emit(EffectKind::Restore, run, Place::Project)),
+        Operation::Tool { name, steps, .. } => walk.tool(name, steps),
+        Operation::Connect { host, sends, .. } => walk.blaming(host, |walk| {
+            walk.emit(if *sends { EffectKind::Send } else { EffectKind::Connect }, host, Place::Remote).web = true;
+        }),
     }
     walk.asked_rights(&action.asks);
     walk.finish()

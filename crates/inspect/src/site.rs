@@ -21,7 +21,18 @@ pub struct Site {
     pub hidden: Vec<PathBuf>,
     pub scratch: Vec<PathBuf>,
     pub env: BTreeMap<String, String>,
+    /// Agents' settings that hold aforge's hook, or that could switch it off.
+    pub hook_files: Vec<PathBuf>,
+    pub jobs: Jobs,
     pub(crate) executable: Option<PathBuf>,
+}
+
+/// What governed commands still have running in the project.
+#[derive(Debug, Default)]
+pub struct Jobs {
+    /// The processes that watch over them.
+    pub keepers: Vec<i32>,
+    pub ports: Vec<u16>,
 }
 
 impl Site {
@@ -42,9 +53,16 @@ impl Site {
                     .iter()
                     .any(|path| root.starts_with(path) || (path.starts_with(root) && root.starts_with(home))))
         };
-        let project = Project::around(cwd, can_be_project);
         let executable = std::env::current_exe().ok();
-        Self { home: home.to_owned(), project, own: own.to_vec(), hidden, scratch, env, executable }
+        // Without a repository, a folder of settings or of installed programs is no project.
+        let holds_settings = |root: &Path| {
+            let in_home =
+                root.strip_prefix(home).is_ok_and(|rest| rest.as_os_str().as_encoded_bytes().starts_with(b"."));
+            (in_home || executable.as_deref().and_then(Path::parent) == Some(root)) && !root.join(".git").exists()
+        };
+        let project = Project::around(cwd, |root| can_be_project(root) && !holds_settings(root));
+        let (home, own, hook_files, jobs) = (home.to_owned(), own.to_vec(), Vec::new(), Jobs::default());
+        Self { home, project, own, hidden, scratch, env, hook_files, jobs, executable }
     }
 
     pub(crate) fn place(&self, path: &Path) -> Place {
@@ -68,6 +86,12 @@ impl Site {
     pub(crate) fn is_own(&self, path: &Path) -> bool {
         self.own.iter().any(|own| path.starts_with(own))
     }
+}
+
+/// A process chooses its own name, which may hold brackets and need not be text.
+pub fn parent_of(pid: i32) -> Option<i32> {
+    let status = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    String::from_utf8_lossy(&status).rsplit(')').next()?.split(' ').nth(2)?.parse().ok()
 }
 
 /// Resolves every symlink in a path that need not exist.

@@ -92,16 +92,28 @@ when { resource.place == "unknown" && action != Action::"fetch" };
 @id("upload")
 @why("sends local data to {target}")
 forbid (principal, action == Action::"send", resource)
-unless { resource.place == "unknown" };
+unless { resource.place == "unknown" || (resource.place == "scratch" && context.contained) };
 
 @id("remote-change")
 @why("changes something at {target}, which cannot be undone from here")
 forbid (principal, action == Action::"change", resource)
-unless { resource.place == "unknown" };
+unless { resource.place == "unknown" || (resource.place == "scratch" && context.contained) };
 
 @id("remote-loss")
 @why("destroys something at {target}, which cannot be undone")
-forbid (principal, action == Action::"destroy", resource);
+forbid (principal, action == Action::"destroy", resource)
+unless { resource.place == "scratch" && context.contained };
+
+@id("unlisted-host")
+@verdict("HOLD")
+@why("is a host that the command did not name, and the policy does not list")
+@instead("name its URL in the command, or list it under network.hosts")
+forbid (principal, action == Action::"connect", resource);
+
+@id("signal-uncontained")
+@why("could stop any process, with no sandbox to keep it to the project's jobs")
+forbid (principal, action == Action::"signal", resource)
+unless { context.contained };
 
 @id("release")
 @why("releases to {target}, where others will depend on it")

@@ -2,18 +2,21 @@
 //!
 //! The judge reads no file and starts no process. The same effects and the same policy always give the same ruling.
 
+mod agent_rules;
 mod cedar;
 mod error;
+mod network;
 mod patterns;
 mod policy;
 mod rights;
 mod ruling;
 mod settings;
 
-use aforge_core::{Action, Claims, Decision, Digest, Effect, EncodeError, Grant};
+use aforge_core::{Action, Claims, Decision, Digest, Effect, EncodeError, Grant, Operation};
 use ed25519_dalek::SigningKey;
 use jiff::{SignedDuration, Timestamp};
 
+pub use agent_rules::AgentRule;
 pub use cedar::SCHEMA;
 pub use error::PolicyError;
 pub use policy::{Policy, Source};
@@ -50,6 +53,7 @@ impl Judge {
             expires: now.saturating_add(GRANT_LIFETIME).unwrap_or(now),
             action: action.digest()?,
             subject: subject(action, judgement)?,
+            lease: lease(action, judgement)?,
             policy,
             project: judgement.project.clone(),
             verdict: judgement.ruling.verdict,
@@ -64,7 +68,29 @@ fn subject(action: &Action, judgement: &Judgement) -> Result<Digest, EncodeError
     let is_shown = |effect: &&Effect| !effect.kind.is_routine() || effect.contents.is_some();
     let effects =
         judgement.ruling.effects.iter().filter(is_shown).map(|effect| Effect { files: None, ..effect.clone() });
-    Digest::of_json(&(action, effects.collect::<Vec<_>>(), &judgement.rights))
+    Digest::of_json(&(as_approved(action), effects.collect::<Vec<_>>(), &judgement.rights))
+}
+
+/// What a lease covers. The first run may make a file that the second overwrites, so kinds of change are left out.
+fn lease(action: &Action, judgement: &Judgement) -> Result<Digest, EncodeError> {
+    let mut action = as_approved(action);
+    if let Operation::Tool { input, .. } = &mut action.operation {
+        *input = Digest::of_bytes(&[]);
+    }
+    let held = || judgement.ruling.findings.iter().filter(|finding| finding.verdict.decision() == Decision::Hold);
+    let is_held = |effect: &Effect| held().any(|finding| finding.effect.as_ref() == Some(&effect.to_string()));
+    let effects = judgement.ruling.effects.iter().filter(|effect| effect.contents.is_some() || is_held(effect));
+    let targets: Vec<_> = effects.map(|effect| (&effect.target, &effect.branches, &effect.contents)).collect();
+    Digest::of_json(&(action, targets, held().map(|finding| &finding.rule).collect::<Vec<_>>()))
+}
+
+/// An approval outlives the agent's session, and that of a host outlives the command that first wanted it.
+fn as_approved(action: &Action) -> Action {
+    let mut action = Action { session: None, ..action.clone() };
+    if let Operation::Connect { during, .. } = &mut action.operation {
+        during.clear();
+    }
+    action
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
-//! How the lists in `aforge.toml` match commands, hosts and branches.
+//! How the lists in `aforge.toml` match commands.
 //!
 //! What loosens is read narrowly, and what tightens is read widely.
 
+use aforge_core::wildcard;
 use serde::Deserialize;
 
 /// Stands for a word that is unknown or was cut off.
@@ -68,17 +69,4 @@ fn in_cluster(pattern: &str, word: &str) -> bool {
     letters(pattern)
         .zip(letters(word))
         .is_some_and(|(wanted, given)| !wanted.is_empty() && wanted.chars().all(|c| given.contains(c)))
-}
-
-/// A listed host without a port stands for all its ports.
-pub(crate) fn host_matches(pattern: &str, host: &str) -> bool {
-    let name = host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
-    !host.contains(UNKNOWN) && [host, name].iter().any(|host| wildcard(&pattern.to_ascii_lowercase(), host))
-}
-
-pub(crate) fn wildcard(pattern: &str, text: &str) -> bool {
-    let mut pieces = pattern.split('*');
-    let Some(rest) = text.strip_prefix(pieces.next().unwrap_or_default()) else { return false };
-    let Some(last) = pieces.next_back() else { return rest.is_empty() };
-    pieces.try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1)).is_some_and(|rest| rest.ends_with(last))
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use aforge_core::{Digest, EffectKind, Finding, Place};
 
 use crate::cedar::{DEFAULT_RULES, Question, Rules, policy_failure};
-use crate::{PolicyError, Settings};
+use crate::{AgentRule, PolicyError, Settings};
 
 /// One policy file: `aforge.toml`, or a Cedar file.
 #[derive(Debug, Clone)]
@@ -28,6 +28,7 @@ pub struct Policy {
     /// What the project's files would loosen if they were trusted.
     pub ignored: Vec<String>,
     pub(crate) digest: Digest,
+    pub(crate) agent_rules: Vec<AgentRule>,
     /// Each Cedar file, and whether it is trusted.
     pub(crate) added: Vec<(Rules, bool)>,
     defaults: OnceCell<Result<Rules, String>>,
@@ -51,7 +52,20 @@ impl Policy {
             }
         }
         let digest = Digest::of_bytes(contents.as_bytes());
-        Ok(Self { settings, ignored, digest, added, defaults: OnceCell::new(), remembered: RefCell::default() })
+        Ok(Self {
+            settings,
+            ignored,
+            digest,
+            added,
+            agent_rules: Vec::new(),
+            defaults: OnceCell::new(),
+            remembered: RefCell::default(),
+        })
+    }
+
+    pub fn add_agent_rules(&mut self, rules: Vec<AgentRule>) {
+        self.digest = Digest::of_bytes(format!("{}{rules:?}", self.digest).as_bytes());
+        self.agent_rules.extend(rules);
     }
 
     /// The default rules say nothing about routine effects, so a command that only reads never loads them.

@@ -1,19 +1,16 @@
 //! Rights follow the effects. A sandbox surrounds the whole command, so the least trusted part sets what is lent.
 
-use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
-use aforge_core::{Effect, EffectKind, Place, Rights};
+use aforge_core::{Effect, EffectKind, Place, Rights, host_matches};
 
-use crate::{Case, Settings};
+use crate::{Case, Settings, network};
 
 /// How well the command's code is known, from worst to best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Trust {
-    /// Gets the project and nothing else.
-    Unknown,
-    /// A build or a test. Also gets package caches and the network, if the command needs them.
-    ProjectCode,
+    /// Gets the project, and the caches and hosts that its effects name, but no credential.
+    Unseen,
     /// A person or their policy answers for it, so it gets all that its effects name.
     Vouched,
     Understood,
@@ -33,21 +30,17 @@ impl Allowance {
         let mut allowance = Self { rights, withheld: Vec::new(), starves_push: false };
         for effect in &case.effects {
             if trust >= needs(effect, settings) || !case.contained {
-                add(&mut allowance.rights, effect);
+                add(&mut allowance.rights, effect, trust);
             } else if effect.kind != EffectKind::Observe {
-                allowance.withheld.push(if effect.kind.is_outward() && effect.place != Place::Outside {
-                    "the network".to_owned()
-                } else {
-                    case.short(&effect.target)
-                });
-                allowance.starves_push |= effect.kind != EffectKind::UseCache && effect.kind != EffectKind::Fetch;
+                allowance.withheld.push(case.short(&effect.target));
+                allowance.starves_push |= effect.kind != EffectKind::Fetch;
             }
         }
         let rights = &mut allowance.rights;
         if !transparent {
             rights.caches.extend(settings.writable.iter().cloned());
-            rights.hosts.extend(settings.hosts.iter().filter(|host| is_loopback(host)).cloned());
         }
+        network::complete(rights, &case.effects, settings);
         rights.write_project &= case.project.is_some();
         for paths in [
             &mut rights.write,
@@ -59,12 +52,12 @@ impl Allowance {
         ] {
             tidy(paths);
         }
-        [&mut rights.hosts, &mut rights.variables, &mut allowance.withheld].into_iter().for_each(tidy);
+        [&mut rights.variables, &mut allowance.withheld].into_iter().for_each(tidy);
         allowance
     }
 }
 
-fn tidy<T: Ord>(list: &mut Vec<T>) {
+pub(crate) fn tidy<T: Ord>(list: &mut Vec<T>) {
     list.sort();
     list.dedup();
 }
@@ -78,17 +71,17 @@ fn needs(effect: &Effect, settings: &Settings) -> Trust {
             Trust::Vouched
         }
         EffectKind::ReadSecret | EffectKind::Elevate | EffectKind::Administer => Trust::Vouched,
-        EffectKind::UseCache => Trust::ProjectCode,
         kind if kind.is_outward() => match effect.place {
-            Place::Service if settings.hosts.contains(&effect.target) => Trust::Unknown,
+            Place::Service if settings.hosts.iter().any(|host| host_matches(host, &effect.target)) => Trust::Unseen,
             Place::Outside | Place::Service => Trust::Vouched,
-            _ => Trust::ProjectCode,
+            _ if kind == EffectKind::Push => Trust::Vouched,
+            _ => Trust::Unseen,
         },
-        _ => Trust::Unknown,
+        _ => Trust::Unseen,
     }
 }
 
-fn add(rights: &mut Rights, effect: &Effect) {
+fn add(rights: &mut Rights, effect: &Effect, trust: Trust) {
     let target = effect.target.clone();
     // Of a partly unknown path, the folder that is known.
     let known_folder = target.split_once('…').map(|(start, _)| start.rsplit_once('/').map_or("", |(folder, _)| folder));
@@ -96,6 +89,9 @@ fn add(rights: &mut Rights, effect: &Effect) {
     match (effect.kind, effect.place) {
         (EffectKind::Elevate | EffectKind::Administer, place) => rights.uncontained |= place != Place::Remote,
         (EffectKind::Observe, place) => rights.observe |= place != Place::Remote,
+        // Both must know processes by the numbers that the rest of the machine uses.
+        (EffectKind::Detach, _) => (rights.detach, rights.observe) = (true, true),
+        (EffectKind::Signal, _) => (rights.signal_jobs, rights.observe) = (true, true),
         (EffectKind::UseVariable, _) => rights.variables.push(target),
         (EffectKind::UseSocket, _) => rights.sockets.push(path),
         (EffectKind::UseCache, _) => rights.caches.push(path),
@@ -108,12 +104,9 @@ fn add(rights: &mut Rights, effect: &Effect) {
         (EffectKind::Restore, _) => rights.write_project = true,
         (kind, _) if kind.is_opaque() => rights.write_project = true,
         (kind, Place::Outside) if kind.is_outward() => rights.write.push(path),
-        (kind, Place::Service) if kind.is_outward() => {
-            rights.hosts.extend(Some(target).filter(|host| is_loopback(host)))
-        }
-        (kind, Place::Unknown) if kind.is_outward() => rights.hosts.push("*".to_owned()),
+        (kind, Place::Scratch) if kind.is_outward() => {}
         (kind, place) if kind.is_outward() && place.is_in_project() => rights.write_project = true,
-        (kind, _) if kind.is_outward() => rights.hosts.push(target),
+        (kind, _) if kind.is_outward() => network::add(rights, effect, trust),
         (kind, Place::Outside) if kind.changes_files() && path.is_absolute() => {
             add_outside(rights, effect, path, known_folder.is_some())
         }
@@ -141,9 +134,4 @@ fn add_outside(rights: &mut Rights, effect: &Effect, path: PathBuf, is_folder: b
         _ if makes_folder => rights.caches.push(path),
         _ => rights.write.push(path),
     }
-}
-
-fn is_loopback(host: &str) -> bool {
-    let name = host.rsplit_once(':').filter(|_| !host.ends_with(']')).map_or(host, |(name, _)| name);
-    ["localhost", "[::1]", "0.0.0.0"].contains(&name) || name.parse::<Ipv4Addr>().is_ok_and(|ip| ip.is_loopback())
 }

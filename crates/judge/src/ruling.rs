@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Action, Decision, Digest, Effect, EffectKind, Finding, Place, Rights, Ruling, Verdict};
+use aforge_core::{
+    Action, Decision, Digest, Effect, EffectKind, Finding, Place, Rights, Ruling, Verdict, host_matches, is_loopback,
+    wildcard,
+};
 
-use crate::Policy;
 use crate::cedar::Question;
-use crate::patterns::{host_matches, wildcard};
 use crate::rights::{Allowance, Trust};
+use crate::{Policy, agent_rules};
 
 pub struct Case<'a> {
     pub action: &'a Action,
@@ -48,12 +50,10 @@ impl Policy {
         let (mut findings, mut trust) = (Vec::new(), Trust::Understood);
         for effect in &case.effects {
             let (found, is_allowed) = self.rule_on(effect, &case);
-            trust = trust.min(match found.iter().any(|finding| finding.verdict == Verdict::Partial) {
-                true => Trust::Unknown,
-                false if effect.kind.is_opaque() && is_allowed => Trust::Vouched,
-                false if effect.kind.is_opaque() => Trust::ProjectCode,
-                false => Trust::Understood,
-            });
+            let is_unseen = effect.kind.is_opaque() || found.iter().any(|finding| finding.verdict == Verdict::Partial);
+            if is_unseen {
+                trust = trust.min(if is_allowed { Trust::Vouched } else { Trust::Unseen });
+            }
             findings.extend(found.into_iter().map(|finding| case.worded(finding, effect)));
         }
         findings.extend(self.over_the_deletion_ceiling(&case));
@@ -61,7 +61,7 @@ impl Policy {
         let mut allowance = Allowance::of(&case, &self.settings, trust);
         if let Some(push) = case.effects.iter().find(|effect| effect.kind == EffectKind::Push && allowance.starves_push)
         {
-            let why = "needs credentials or the network, and other code in the command could misuse them";
+            let why = "needs credentials or the right to upload, and other code in the command could misuse them";
             let finding = Finding {
                 instead: Some("run it as a command of its own".to_owned()),
                 ..Finding::new(Verdict::Sabar, "push-beside-code", why)
@@ -109,6 +109,7 @@ impl Policy {
         let question =
             Question { effect, actor: &case.action.actor, project: case.project, contained: case.contained, strict };
         let (mut findings, mut is_allowed) = (self.listed_findings(effect), self.lists_as_allowed(effect));
+        findings.extend(agent_rules::objection(&self.agent_rules, effect, case.action));
         for (rules, is_trusted) in &self.added {
             let answer = rules.ask(&question);
             is_allowed |= answer.permitted && *is_trusted;
@@ -150,7 +151,9 @@ impl Policy {
         !is_policy
             && (settings.allow.iter().any(|pattern| effect.callers().any(|words| pattern.matches_whole(words)))
                 || (effect.kind.changes_files() && effect.place == Place::Outside && is_writable())
-                || (matches!(effect.kind, EffectKind::Send | EffectKind::Change) && is_listed()))
+                || (matches!(effect.kind, EffectKind::Send | EffectKind::Change) && is_listed())
+                || (effect.kind == EffectKind::Destroy && is_loopback(&effect.target) && is_listed())
+                || (effect.place != Place::Guarded && agent_rules::allows(&self.agent_rules, effect)))
     }
 
     fn listed_findings(&self, effect: &Effect) -> Vec<Finding> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Capability, Decision, Limits};
+use aforge_core::{Capability, Credential, Decision, Limits, TokenSource};
 use serde::de::{DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
@@ -25,6 +25,11 @@ pub struct Settings {
     pub(crate) writable: Vec<PathBuf>,
     pub hidden: Vec<PathBuf>,
     pub(crate) hosts: Vec<String>,
+    pub(crate) is_network_open: bool,
+    pub credentials: Vec<Credential>,
+    /// How long a running command waits for the answer about a host, and an agent's hook for that about a call.
+    pub host_wait_seconds: u32,
+    pub agent_wait_seconds: u32,
     pub(crate) protected: Vec<String>,
     pub(crate) most_files_deleted: Option<u32>,
     pub(crate) most_amount: Option<u32>,
@@ -53,6 +58,8 @@ struct File {
     commands: Commands,
     paths: Paths,
     network: Network,
+    credentials: BTreeMap<Spanned<String>, Lending>,
+    agents: Agents,
     git: Git,
     ceilings: Ceilings,
     limits: RunLimits,
@@ -81,7 +88,9 @@ macro_rules! tables {
 tables! {
     Commands { allow: Vec<CommandPattern>, hold: Vec<CommandPattern>, deny: Vec<CommandPattern> }
     Paths { writable: Vec<Spanned<String>>, hidden: Vec<Spanned<String>> }
-    Network { hosts: Vec<Spanned<String>> }
+    Network { hosts: Vec<Spanned<String>>, open: Option<bool>, wait_seconds: Option<u32> }
+    Lending { variable: Option<String>, file: Option<Spanned<String>>, header: Option<String>, user: Option<String> }
+    Agents { wait_seconds: Option<u32> }
     Git { protected: Vec<String> }
     Ceilings { files_deleted: Option<u32>, amount: Option<u32> }
     RunLimits { seconds: Option<NonZeroU32>, memory_mib: Option<NonZeroU32>, processes: Option<NonZeroU32>, output_mib: Option<NonZeroU32> }
@@ -108,6 +117,10 @@ impl Default for Settings {
             writable: Vec::new(),
             hidden: Vec::new(),
             hosts: Vec::new(),
+            is_network_open: false,
+            credentials: Vec::new(),
+            host_wait_seconds: 30,
+            agent_wait_seconds: 20,
             protected: Vec::new(),
             most_files_deleted: None,
             most_amount: None,
@@ -148,6 +161,13 @@ impl Settings {
         layer.add_loosening("commands.allow", &mut self.allow, file.commands.allow);
         layer.add_loosening("paths.writable", &mut self.writable, writable);
         layer.add_loosening("network.hosts", &mut self.hosts, hosts);
+        let credentials = file.credentials.into_iter().map(|lent| layer.credential(lent)).collect::<Result<_, _>>()?;
+        layer.add_loosening("credentials", &mut self.credentials, credentials);
+        let is_open = file.network.open.filter(|&open| !open || layer.may_loosen("network.open"));
+        self.is_network_open = is_open.unwrap_or(self.is_network_open);
+        // Waiting, for however long, allows nothing.
+        self.host_wait_seconds = file.network.wait_seconds.unwrap_or(self.host_wait_seconds);
+        self.agent_wait_seconds = file.agents.wait_seconds.unwrap_or(self.agent_wait_seconds);
         for path in &file.paths.hidden {
             self.hidden.push(layer.path(path)?);
         }
@@ -225,6 +245,25 @@ impl Layer<'_> {
             return Err(self.error(path, "would leave the whole home writable; name a folder inside it"));
         }
         Ok(real)
+    }
+
+    fn credential(&self, (name, lending): (Spanned<String>, Lending)) -> Result<Credential, PolicyError> {
+        let source = match (lending.variable, lending.file) {
+            (Some(variable), None) => TokenSource::Variable(variable.trim().trim_start_matches('$').to_owned()),
+            (None, Some(file)) => TokenSource::File(self.path(&file)?),
+            _ => return Err(self.error(&name, "needs either `variable` or `file`, to say where its token is")),
+        };
+        let is_header = |header: &String| {
+            !header.is_empty() && header.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+        };
+        match (self.host(&name)?, lending.header, lending.user) {
+            (host, ..) if host.contains('*') => Err(self.error(&name, "must be one host, since it gets the token")),
+            (_, Some(_), Some(_)) => Err(self.error(&name, "takes `header` or `user`, but not both")),
+            (_, Some(header), _) if !is_header(&header) => {
+                Err(self.error(&name, "needs a `header` such as \"X-Api-Key\""))
+            }
+            (host, header, user) => Ok(Credential { host, source, header, user }),
+        }
     }
 
     fn host(&self, host: &Spanned<String>) -> Result<String, PolicyError> {

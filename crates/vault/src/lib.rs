@@ -12,5 +12,5 @@ mod verify;
 
 pub use entry::LedgerKey;
 pub use store::{Durability, Vault, VaultError, Writer, open_database};
-pub use tickets::{Ticket, TicketError, TicketStatus};
+pub use tickets::{Answer, Ticket, TicketError, TicketStatus};
 pub use verify::{Break, Verified, Verifier};

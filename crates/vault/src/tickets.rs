@@ -1,8 +1,8 @@
 //! Held actions that wait for a person.
 //!
-//! A ticket is answered once and its answer is used once. Past its expiry it counts for nothing, approved or not.
+//! A ticket is answered once, and its answer is used once unless it is a lease. Past its expiry it counts for nothing, approved or not.
 
-use aforge_core::{Digest, Event, Request, Rights};
+use aforge_core::{Claims, Digest, Event, Request, Rights};
 use jiff::Timestamp;
 use rusqlite::{Connection, Params};
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,8 @@ pub struct Ticket {
     pub created: Timestamp,
     pub expires: Timestamp,
     pub subject: Digest,
+    /// What it would cover as a lease.
+    pub lease: Digest,
     #[serde(flatten)]
     pub request: Request,
     /// What the action gets if it is approved.
@@ -30,9 +32,19 @@ pub struct Ticket {
 pub enum TicketStatus {
     Open,
     Approved,
+    /// Approved for any number of runs, until it expires or is revoked.
+    Leased,
     Denied,
     /// The answer has reached the action.
     Closed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Approve,
+    LeaseUntil(Timestamp),
+    /// Also takes back a lease, or an approval that is not yet used.
+    Deny,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,20 +62,23 @@ pub enum TicketError {
 }
 
 impl Writer<'_> {
-    /// The ticket that is waiting, or answered and unused, for exactly this subject.
-    pub fn live_ticket(&self, subject: &Digest, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
-        let filter = "subject = ?1 AND status != 'closed' AND expires > ?2";
-        Ok(select(&self.transaction, filter, (subject.as_str(), now.as_millisecond()))?.pop())
+    /// The lease that covers a grant, or else the ticket that is waiting, or answered and unused, for its subject.
+    pub fn live_ticket(&self, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
+        let filter = "subject IN (?1, ?2) AND status != 'closed' AND expires > ?3";
+        let tickets =
+            select(&self.transaction, filter, (claims.subject.as_str(), claims.lease.as_str(), now.as_millisecond()))?;
+        Ok(tickets.into_iter().max_by_key(|ticket| ticket.status == TicketStatus::Leased))
     }
 
     pub fn open_ticket(
         &self,
-        subject: Digest,
+        claims: &Claims,
         request: Request,
-        rights: Rights,
         (created, expires): (Timestamp, Timestamp),
     ) -> Result<Ticket, VaultError> {
-        let ticket = Ticket { id: new_id()?, status: TicketStatus::Open, created, expires, subject, request, rights };
+        let Claims { subject, lease, rights, .. } = claims.clone();
+        let ticket =
+            Ticket { id: new_id()?, status: TicketStatus::Open, created, expires, subject, lease, request, rights };
         self.store_ticket(&ticket)?;
         Ok(ticket)
     }
@@ -75,7 +90,8 @@ impl Writer<'_> {
     fn store_ticket(&self, ticket: &Ticket) -> Result<(), VaultError> {
         let status: &str = ticket.status.into();
         let expires = ticket.expires.as_millisecond();
-        let row = (&ticket.id, ticket.subject.as_str(), status, expires, serde_json::to_string(ticket)?);
+        let subject = if ticket.status == TicketStatus::Leased { &ticket.lease } else { &ticket.subject };
+        let row = (&ticket.id, subject.as_str(), status, expires, serde_json::to_string(ticket)?);
         self.transaction.execute("INSERT OR REPLACE INTO tickets VALUES (?1, ?2, ?3, ?4, ?5)", row)?;
         Ok(())
     }
@@ -86,29 +102,46 @@ impl Vault {
         select(&self.connection, "status = 'open' AND expires > ?1", [now.as_millisecond()])
     }
 
+    pub fn leases(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
+        select(&self.connection, "status = 'leased' AND expires > ?1", [now.as_millisecond()])
+    }
+
     pub fn is_waiting(&self, id: &str, now: Timestamp) -> Result<bool, VaultError> {
         let filter = "id = ?1 AND status = 'open' AND expires > ?2";
         Ok(!select(&self.connection, filter, (id, now.as_millisecond()))?.is_empty())
     }
 
-    /// Stores a person's answer together with its receipt. An approval can be taken back until it is used.
-    pub fn answer(&mut self, prefix: &str, approve: bool, by: &str, now: Timestamp) -> Result<Ticket, TicketError> {
+    /// Stores a person's answer together with its receipt.
+    pub fn answer(&mut self, prefix: &str, answer: Answer, by: &str, now: Timestamp) -> Result<Ticket, TicketError> {
         self.write(Durability::Now, |writer| {
             let mut found = select(&writer.transaction, "?1 != '' AND id >= ?1 AND id < ?1 || '~'", [prefix])?;
             let mut ticket = found.pop().ok_or_else(|| TicketError::Missing(prefix.to_owned()))?;
             if !found.is_empty() {
                 return Err(TicketError::Ambiguous(prefix.to_owned()));
             }
-            if !matches!((ticket.status, approve), (TicketStatus::Open, _) | (TicketStatus::Approved, false)) {
-                return Err(TicketError::Answered { id: ticket.id, status: ticket.status });
-            }
+            let (id, by) = (ticket.id.clone(), by.to_owned());
+            let (status, event) = match (ticket.status, answer) {
+                (TicketStatus::Open, Answer::Approve) => {
+                    (TicketStatus::Approved, Event::Approve { ticket: id, by, until: None })
+                }
+                (TicketStatus::Open, Answer::LeaseUntil(until)) => {
+                    (TicketStatus::Leased, Event::Approve { ticket: id, by, until: Some(until) })
+                }
+                (TicketStatus::Open | TicketStatus::Approved, Answer::Deny) => {
+                    (TicketStatus::Denied, Event::Deny { ticket: id, by })
+                }
+                (TicketStatus::Leased, Answer::Deny) => (TicketStatus::Closed, Event::Revoke { ticket: id, by }),
+                (status, _) => return Err(TicketError::Answered { id, status }),
+            };
             if ticket.expires <= now {
                 return Err(TicketError::Expired { id: ticket.id, at: ticket.expires });
             }
-            let (id, by) = (ticket.id.clone(), by.to_owned());
-            ticket.status = if approve { TicketStatus::Approved } else { TicketStatus::Denied };
+            ticket.status = status;
+            if let Answer::LeaseUntil(until) = answer {
+                ticket.expires = until;
+            }
             writer.store_ticket(&ticket)?;
-            writer.append(if approve { Event::Approve { ticket: id, by } } else { Event::Deny { ticket: id, by } })?;
+            writer.append(event)?;
             Ok(ticket)
         })
     }

@@ -1,4 +1,5 @@
 use aforge_core::{Actor, Asks, Digest};
+use aforge_vault::Answer;
 use aforge_vault::LedgerKey;
 use ed25519_dalek::SigningKey;
 
@@ -31,6 +32,7 @@ impl Bench {
     fn grant(&self, action: &Action, verdict: Verdict, nonce: &str) -> Grant {
         let digest = action.digest().unwrap();
         let claims = Claims {
+            lease: Digest::of_bytes(b"lease"),
             nonce: nonce.to_owned(),
             expires: self.now + MINUTE,
             action: digest.clone(),
@@ -147,17 +149,22 @@ fn an_approval_counts_once_and_only_until_the_ticket_expires() {
     let attempt = |bench: &mut Bench, nonce| bench.clear(&action, &bench.grant(&action, Verdict::Hold888, nonce));
     let ticket = attempt(&mut bench, "a").unwrap_err();
     assert_eq!(attempt(&mut bench, "b"), Err(ticket.clone()));
-    bench.vault.answer(&ticket, true, "a person", bench.now).unwrap();
+    bench.vault.answer(&ticket, Answer::Approve, "a person", bench.now).unwrap();
     assert_eq!(attempt(&mut bench, "c"), Ok(()));
 
     let second = attempt(&mut bench, "d").unwrap_err();
     assert_ne!(second, ticket);
-    bench.vault.answer(&second, true, "a person", bench.now).unwrap();
+    bench.vault.answer(&second, Answer::Approve, "a person", bench.now).unwrap();
     bench.now += MINUTE;
     let third = attempt(&mut bench, "e").unwrap_err();
     assert_ne!(third, second);
     assert!(
-        bench.vault.answer(&third, true, "a person", bench.now + MINUTE).unwrap_err().to_string().contains("expired")
+        bench
+            .vault
+            .answer(&third, Answer::Approve, "a person", bench.now + MINUTE)
+            .unwrap_err()
+            .to_string()
+            .contains("expired")
     );
 }
 

@@ -57,7 +57,15 @@ impl Layout {
             let guarded = hooks.chain(unsaved.iter().take(MOST_FILES_FROZEN).cloned());
             layout.frozen.extend(guarded.filter(|path| !is_unguarded(path) && real_path(path) == *path));
         }
+        // Those in the project are left to the guard, which lets git replace them.
+        let is_in_project =
+            |file: &&PathBuf| site.project.as_ref().is_some_and(|project| project.guarded(file).is_some());
+        layout.frozen.extend(site.hook_files.iter().filter(|file| !is_in_project(file)).cloned());
         layout.hide(rights, site);
+        if tier == Tier::Bubblewrap && !rights.network.direct.is_empty() && !rustix::process::geteuid().is_root() {
+            // In a user namespace root's files seem to be nobody's, and ssh refuses to start if it reads one of these.
+            layout.hidden.extend(Some(PathBuf::from("/etc/ssh/ssh_config.d")).filter(|folder| folder.is_dir()));
+        }
         if rights.transparent {
             // Tools write a new file beside the old one, and read it back. Under Landlock that takes the whole folder.
             let is_in_the_way = |hidden: &PathBuf, folder: &&Path| {
@@ -133,7 +141,8 @@ fn made(path: &Path, is_folder: bool) -> Option<PathBuf> {
     Some(path.to_owned())
 }
 
-fn spare_scratch(scratch: &Path) -> Result<PathBuf, SandboxError> {
+/// A folder of this user's own in `/tmp`.
+pub(crate) fn spare_scratch(scratch: &Path) -> Result<PathBuf, SandboxError> {
     let user = rustix::process::geteuid().as_raw();
     let path = scratch.join(format!("aforge-scratch-{user}"));
     let created = std::fs::DirBuilder::new().mode(0o700).create(&path);

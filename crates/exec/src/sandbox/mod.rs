@@ -6,6 +6,7 @@
 mod bubblewrap;
 mod layout;
 mod plan;
+mod questions;
 mod relay;
 mod supervise;
 mod warden;
@@ -15,10 +16,11 @@ use std::path::{Path, PathBuf};
 
 use aforge_core::Tier;
 
-pub(crate) use layout::Layout;
+pub(crate) use layout::{Layout, spare_scratch};
 pub(crate) use plan::Plan;
 pub use relay::Streams;
-pub(crate) use supervise::{Signals, supervise};
+pub use supervise::Heard;
+pub(crate) use supervise::{Signals, Supervised};
 pub use warden::{WARDEN_ARGUMENT, warden_main};
 
 /// Before this version Landlock cannot stop a file being truncated.
@@ -37,6 +39,7 @@ pub enum SandboxError {
 }
 
 /// Finds out what this machine can enforce.
+#[derive(Clone)]
 pub struct Sandbox {
     wanted: Option<Tier>,
     /// Where the result of trying bubblewrap is remembered.

@@ -2,19 +2,23 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use aforge_core::{Ending, Limits, Rights, Tier, is_secret_variable};
+use aforge_core::{Ending, Limits, Rights, Tier, is_secret_variable, split_port};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Layout;
+use super::questions::needs_name_service;
+use super::{Layout, Streams};
+use crate::proxy::Proxy;
 
 /// Bash runs or reads what these name before it runs the command that was judged.
 const STARTUP_VARIABLES: [&str; 5] = ["BASH_ENV", "ENV", "SHELLOPTS", "BASHOPTS", "CDPATH"];
+/// Some tools will not start without a token, so they get this in place of one that the proxy adds.
+const STAND_IN_TOKEN: &str = "added-by-aforge";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Plan {
@@ -25,6 +29,9 @@ pub(crate) struct Plan {
     pub layout: Layout,
     pub reach: Reach,
     pub observes: bool,
+    pub signals_jobs: bool,
+    /// Whether what the command leaves running may stay.
+    pub detaches: bool,
     pub limits: Limits,
     /// The time limit, or the caller's own if that is shorter.
     pub time: Duration,
@@ -35,7 +42,9 @@ pub(crate) struct Plan {
 /// What the command may connect to, besides its own listeners.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Reach {
+    /// Whether any other machine may be reached without the proxy.
     pub remote: bool,
+    pub proxy_port: Option<u16>,
     /// Ports on this machine. `None` is any.
     pub local_ports: Vec<Option<u16>>,
     /// Addresses that the grant names as numbers, which lets it name a link-local one.
@@ -53,72 +62,108 @@ pub(crate) enum Order {
     Stop(Ending),
 }
 
+/// A warden waits for the answer to each of these: zero, or an error number.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Question {
+    Listening {
+        inode: u64,
+        port: u16,
+    },
+    /// `listeners` are the inodes of the sockets at that address, if it is on this machine.
+    MayConnect {
+        address: SocketAddr,
+        listeners: Vec<u64>,
+    },
+    Signal {
+        target: i32,
+        signal: i32,
+    },
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Report {
     pub ending: Ending,
     pub strays: u32,
+    /// Whether the warden stays with what the command left running. It then reports again when that has gone.
+    pub stays: bool,
+    pub contacted: Vec<String>,
     pub refused_connections: Vec<String>,
+}
+
+impl Report {
+    pub(crate) fn new(ending: Ending) -> Self {
+        Self { ending, strays: 0, stays: false, contacted: Vec::new(), refused_connections: Vec::new() }
+    }
 }
 
 impl Plan {
     pub(crate) fn new(
-        argv: Vec<String>,
-        cwd: PathBuf,
+        (argv, cwd): (Vec<String>, PathBuf),
         rights: &Rights,
-        tier: Tier,
-        layout: Layout,
-        timeout: Option<Duration>,
+        (tier, layout): (Tier, Layout),
+        proxy: Option<&Proxy>,
+        (streams, timeout): (Streams, Option<Duration>),
     ) -> Self {
-        let passes = |name: &str| {
-            let is_withheld = is_secret_variable(name)
-                && tier != Tier::Uncontained
-                && !rights.variables.iter().any(|lent| lent == name);
-            !(is_withheld || STARTUP_VARIABLES.contains(&name) || name.starts_with("BASH_FUNC_"))
-        };
-        let mut env: Vec<_> = std::env::vars_os().filter(|(name, _)| passes(&name.to_string_lossy())).collect();
-        env.extend(layout.spare_scratch.iter().map(|folder| ("TMPDIR".into(), folder.into())));
-        if tier != Tier::Uncontained {
-            // These come first, so that the caller's own values win. Without its capabilities root cannot give files
-            // away, and tar would fail on trying. Older versions of nyc write their helpers into the home.
-            let tar = rustix::process::geteuid().is_root().then(|| ("TAR_OPTIONS".into(), "--no-same-owner".into()));
-            let nyc =
-                ("SPAWN_WRAP_SHIM_ROOT".into(), layout.spare_scratch.clone().unwrap_or_else(|| "/tmp".into()).into());
-            env.splice(..0, tar.into_iter().chain([nyc]));
-        }
-        let time = Duration::from_secs(rights.limits.seconds.into()).min(timeout.unwrap_or(Duration::MAX));
-        let has_terminal = std::fs::File::open("/dev/tty").is_ok();
         Self {
             argv,
             cwd,
-            env,
+            env: environment(rights, tier, &layout, proxy),
             tier,
             layout,
-            reach: Reach::of(rights),
+            reach: Reach::of(rights, proxy),
             observes: rights.observe,
+            signals_jobs: rights.signal_jobs,
+            detaches: rights.detach && streams == Streams::Detachable,
             limits: rights.limits,
-            time,
-            has_terminal,
+            time: Duration::from_secs(rights.limits.seconds.into()).min(timeout.unwrap_or(Duration::MAX)),
+            has_terminal: std::fs::File::open("/dev/tty").is_ok(),
         }
     }
 }
 
+/// Of two values for one name, the later wins.
+fn environment(rights: &Rights, tier: Tier, layout: &Layout, proxy: Option<&Proxy>) -> Vec<(OsString, OsString)> {
+    let passes = |name: &str| {
+        let is_among = |names: &[String]| names.iter().any(|listed| listed == name);
+        let is_withheld = is_among(&rights.concealed) || (is_secret_variable(name) && !is_among(&rights.variables));
+        let is_other_proxy = proxy.is_some() && name.to_ascii_lowercase().ends_with("_proxy");
+        let runs_code = STARTUP_VARIABLES.contains(&name) || name.starts_with("BASH_FUNC_");
+        !(runs_code || is_other_proxy || (is_withheld && tier != Tier::Uncontained))
+    };
+    let callers = std::env::vars_os().filter(|(name, _)| passes(&name.to_string_lossy()));
+    if tier == Tier::Uncontained {
+        return callers.collect();
+    }
+    // Without its capabilities root cannot give files away, and tar would fail on trying. Older versions of nyc write
+    // their helpers into the home.
+    let tar = rustix::process::geteuid().is_root().then(|| ("TAR_OPTIONS".into(), "--no-same-owner".into()));
+    let nyc = ("SPAWN_WRAP_SHIM_ROOT".into(), layout.spare_scratch.clone().unwrap_or_else(|| "/tmp".into()).into());
+    let mut env: Vec<(OsString, OsString)> = tar.into_iter().chain([nyc]).chain(callers).collect();
+    env.extend(layout.spare_scratch.iter().map(|folder| ("TMPDIR".into(), folder.into())));
+    env.extend(proxy.iter().flat_map(|proxy| proxy.variables(&rights.network)));
+    let lent = rights.network.credentials.iter().filter_map(|credential| credential.variable());
+    env.extend(lent.map(|name| (name.into(), STAND_IN_TOKEN.into())));
+    // The warden cannot see where a datagram goes, so names are looked up over TCP.
+    env.extend(needs_name_service(&rights.network).then(|| ("RES_OPTIONS".into(), "use-vc".into())));
+    env
+}
+
 impl Reach {
-    fn of(rights: &Rights) -> Self {
-        let mut reach = Self { sockets: rights.sockets.clone(), ..Self::default() };
-        for host in &rights.hosts {
-            let (name, port) = host
-                .rsplit_once(':')
-                .and_then(|(name, port)| Some((name, Some(port.parse().ok()?))))
-                .unwrap_or((host, None));
-            let address = name.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-            if name == "localhost" || address.is_some_and(|address| address.is_loopback() || address.is_unspecified()) {
-                reach.local_ports.push(port);
-            } else {
-                reach.remote = true;
-                reach.addresses.extend(address);
-            }
+    fn of(rights: &Rights, proxy: Option<&Proxy>) -> Self {
+        let network = &rights.network;
+        let local_ports: Vec<Option<u16>> = network.local.iter().map(|host| split_port(host).1).collect();
+        // A local PostgreSQL answers for its port on these too, and its clients prefer them.
+        let beside = local_ports
+            .iter()
+            .flatten()
+            .flat_map(|port| ["/run/postgresql", "/tmp"].map(|folder| format!("{folder}/.s.PGSQL.{port}").into()));
+        Self {
+            remote: !network.direct.is_empty(),
+            proxy_port: proxy.map(|proxy| proxy.port),
+            addresses: network.direct.iter().filter_map(|host| split_port(host).0.parse().ok()).collect(),
+            sockets: rights.sockets.iter().cloned().chain(beside).collect(),
+            local_ports,
         }
-        reach
     }
 }
 

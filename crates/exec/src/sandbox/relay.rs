@@ -11,19 +11,25 @@ use rustix::io::Errno;
 
 /// This much of the end of a stream is kept, to find what the sandbox refused.
 const TAIL_BYTES: usize = 4096;
+/// Enough to empty the largest pipe, and few enough that a job which never stops writing cannot hold the caller up.
+const MOST_READS_AFTER_END: usize = 17;
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Streams {
     /// The caller's own standard input, output and error.
     Inherited,
+    /// The same, for a program that deals with Ctrl-C itself, and so is not stopped by it.
+    Interactive,
+    /// The same, in a process that can stay on with a job. A job could go on using a terminal, so it is given none.
+    Detachable,
     /// No input, and only the end of the output is kept.
     Quiet,
 }
 
 pub(super) struct Relay {
     source: PipeReader,
-    destination: Option<OwnedFd>,
+    pub destination: Option<OwnedFd>,
 }
 
 pub(super) struct Relayed {
@@ -55,10 +61,11 @@ pub(super) fn attach(command: &mut Command, streams: Streams) -> io::Result<[Opt
     let is_quiet = streams == Streams::Quiet;
     let is_shared = is_quiet || identity(stdout.as_fd()) == identity(stderr.as_fd());
     let mut relays = [None, None];
-    if is_quiet {
+    let withholds_terminal = is_quiet || streams == Streams::Detachable;
+    if is_quiet || (withholds_terminal && io::stdin().is_terminal()) {
         command.stdin(std::process::Stdio::null());
     }
-    if is_quiet || !stdout.is_terminal() {
+    if withholds_terminal || !stdout.is_terminal() {
         let (source, sink) = io::pipe()?;
         if is_shared {
             command.stderr(sink.try_clone()?);
@@ -67,7 +74,7 @@ pub(super) fn attach(command: &mut Command, streams: Streams) -> io::Result<[Opt
         relays[0] =
             Some(Relay { source, destination: (!is_quiet).then(|| stdout.as_fd().try_clone_to_owned()).transpose()? });
     }
-    if !is_shared && !stderr.is_terminal() {
+    if !is_shared && (withholds_terminal || !stderr.is_terminal()) {
         let (source, sink) = io::pipe()?;
         command.stderr(sink);
         relays[1] = Some(Relay { source, destination: Some(stderr.as_fd().try_clone_to_owned()?) });
@@ -77,9 +84,12 @@ pub(super) fn attach(command: &mut Command, streams: Streams) -> io::Result<[Opt
 
 impl Relay {
     /// Ends early if the reader has gone or the limit is reached. The command then gets SIGPIPE, as in any pipeline.
-    pub(super) fn copy(mut self, meter: &Meter) -> Relayed {
+    /// Otherwise the relay comes back too, since a job may have more to say.
+    pub(super) fn copy(mut self, meter: &Meter) -> (Relayed, Option<Self>) {
+        let (mut reads_after_end, mut is_broken) = (0, false);
         let (mut buffer, mut hasher, mut tail) = (vec![0; 64 * 1024], blake3::Hasher::new(), Vec::new());
-        while self.has_more(meter)
+        while reads_after_end < MOST_READS_AFTER_END
+            && self.has_more(meter)
             && let Ok(length @ 1..) = self.source.read(&mut buffer)
         {
             let room = meter.limit.saturating_sub(meter.bytes.fetch_add(length as u64, Ordering::Relaxed));
@@ -87,13 +97,14 @@ impl Relay {
             hasher.update(bytes);
             tail.extend(bytes.rchunks(TAIL_BYTES).next().unwrap_or_default());
             tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
-            if self.destination.as_ref().is_some_and(|destination| write_all(destination, bytes).is_err())
-                || meter.is_over()
-            {
+            reads_after_end += usize::from(meter.command_ended.load(Ordering::Relaxed));
+            is_broken = self.destination.as_ref().is_some_and(|destination| write_all(destination, bytes).is_err());
+            if is_broken || meter.is_over() {
                 break;
             }
         }
-        Relayed { output: Output { bytes: hasher.count(), digest: hasher.finalize().into() }, tail }
+        let output = Output { bytes: hasher.count(), digest: hasher.finalize().into() };
+        (Relayed { output, tail }, (!is_broken && !meter.is_over()).then_some(self))
     }
 
     /// A process that could not be stopped may hold the pipe open for ever.

@@ -2,20 +2,23 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::process::Command;
+use std::process::{Child, Command};
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use aforge_core::{Ending, Outcome, Tier};
+use aforge_core::{Ending, Network, Outcome, Tier};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::termios::LocalModes;
 
 use super::plan::{Order, Report, receive, send};
-use super::relay::{self, Meter};
-use super::{Plan, SandboxError, Streams, WARDEN_ARGUMENT, bubblewrap};
+use super::relay::{self, Meter, Relay};
+use super::{Plan, SandboxError, Streams, WARDEN_ARGUMENT, bubblewrap, questions};
+use crate::jobs::Entry;
+use crate::proxy::Proxy;
 use crate::{Halt, sys};
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -49,45 +52,154 @@ impl Drop for Signals {
     }
 }
 
-/// Returns the outcome, and the end of what the command wrote to its error stream.
-pub(crate) fn supervise(
-    plan: &Plan,
-    streams: Streams,
-    signals: &Signals,
-    halt: &Halt,
-) -> Result<(Outcome, String), SandboxError> {
-    let (started, (control, wardens_end)) = (Instant::now(), UnixStream::pair()?);
-    // By descriptor, because the binary's own path may be hidden, or replaced by an upgrade.
-    let binary = File::open("/proc/self/exe")?;
-    let mut command = warden_command(plan, &format!("/proc/self/fd/{}", binary.as_raw_fd()))?;
-    command.arg(WARDEN_ARGUMENT).arg(wardens_end.as_raw_fd().to_string()).env_clear();
-    sys::hand_down(&mut command, [binary.into(), wardens_end.into()], !plan.has_terminal);
-    let relays = relay::attach(&mut command, streams)?;
-    let mut warden = command.spawn()?;
-    drop(command);
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.queue.as_fd()
+    }
+}
 
-    let meter = Meter::new(plan.limits.output_mib);
-    let (report, [stdout, stderr]) = std::thread::scope(|scope| {
-        let copying = relays.map(|relay| relay.map(|relay| scope.spawn(|| relay.copy(&meter))));
-        let report = send(&control, plan).and_then(|()| await_report(&control, plan, signals, halt, &meter));
-        // Whatever went wrong, a closed socket makes the warden stop the command.
-        drop(control);
-        meter.command_ended.store(true, Ordering::Relaxed);
-        (report, copying.map(|thread| thread.and_then(|thread| thread.join().ok())))
-    });
-    let status = warden.wait()?;
-    let report = report.map_err(|_| SandboxError::Lost(status))?;
-    let complaints =
-        stderr.as_ref().or(stdout.as_ref()).map(|stream| String::from_utf8_lossy(&stream.tail).into_owned());
-    let outcome = Outcome {
-        milliseconds: started.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
-        stdout: stdout.map(|stream| stream.output),
-        stderr: stderr.map(|stream| stream.output),
-        strays: report.strays,
-        refused_connections: report.refused_connections,
-        ..Outcome::new(if meter.is_over() { Ending::OutputLimit } else { report.ending })
-    };
-    Ok((outcome, complaints.unwrap_or_default()))
+/// A warden at work. Dropping this closes its socket, which makes it stop the command.
+pub(crate) struct Supervised {
+    warden: Child,
+    control: UnixStream,
+    questions: UnixStream,
+    relays: [Option<Relay>; 2],
+    proxy: Option<Proxy>,
+    network: Network,
+    pub entry: Entry,
+    streams: Streams,
+    has_terminal: bool,
+    output_mib: u32,
+}
+
+/// What was learnt of a command, besides its outcome.
+#[derive(Default)]
+pub struct Heard {
+    /// The end of its error stream, unless that went to a terminal.
+    pub complaints: String,
+    /// The hosts that the proxy refused, each with the reason.
+    pub refused_hosts: Vec<(String, String)>,
+}
+
+impl Supervised {
+    pub(crate) fn start(
+        plan: &Plan,
+        streams: Streams,
+        proxy: Option<Proxy>,
+        network: Network,
+        entry: Entry,
+    ) -> io::Result<Self> {
+        let ((control, wardens_control), (questions, wardens_questions)) = (UnixStream::pair()?, UnixStream::pair()?);
+        // By descriptor, because the binary's own path may be hidden, or replaced by an upgrade.
+        let binary = File::open("/proc/self/exe")?;
+        let mut command = warden_command(plan, &format!("/proc/self/fd/{}", binary.as_raw_fd()))?;
+        let descriptors = format!("{},{}", wardens_control.as_raw_fd(), wardens_questions.as_raw_fd());
+        command.arg(WARDEN_ARGUMENT).arg(descriptors).env_clear();
+        sys::hand_down(
+            &mut command,
+            [binary.into(), wardens_control.into(), wardens_questions.into()],
+            !plan.has_terminal,
+        );
+        let relays = relay::attach(&mut command, streams)?;
+        let warden = command.spawn()?;
+        drop(command);
+        // If the warden has already gone, waiting for its report says how.
+        let _ = send(&control, plan);
+        let (has_terminal, output_mib) = (plan.has_terminal, plan.limits.output_mib);
+        Ok(Self { warden, control, questions, relays, proxy, network, entry, streams, has_terminal, output_mib })
+    }
+
+    /// Waits for the command to end, or if it has left a job, for that. Calls `on_tick` many times a second.
+    pub(crate) fn watch(
+        &mut self,
+        signals: &Signals,
+        halt: &Halt,
+        on_tick: &mut dyn FnMut(),
+    ) -> Result<(Outcome, Heard), SandboxError> {
+        let (started, meter, relays) = (Instant::now(), Meter::new(self.output_mib), std::mem::take(&mut self.relays));
+        let (report, copied) = std::thread::scope(|scope| {
+            let copying = relays.map(|relay| relay.map(|relay| scope.spawn(|| relay.copy(&meter))));
+            let report = self.await_report(signals, halt, &meter, on_tick);
+            if !report.as_ref().is_ok_and(|report| report.stays) {
+                // Whatever went wrong, a closed socket makes the warden stop the command.
+                let _ = [&self.control, &self.questions].map(|socket| socket.shutdown(std::net::Shutdown::Both));
+            }
+            meter.command_ended.store(true, Ordering::Relaxed);
+            (report, copying.map(|thread| thread.and_then(|thread| thread.join().ok())))
+        });
+        let [(stdout, first), (stderr, second)] = copied.map(Option::unzip);
+        self.relays = [first.flatten(), second.flatten()];
+        let report = match report {
+            Ok(report) if report.stays => report,
+            report => self.warden.wait().map(|status| report.map_err(|_| SandboxError::Lost(status)))??,
+        };
+        let complaints =
+            stderr.as_ref().or(stdout.as_ref()).map(|stream| String::from_utf8_lossy(&stream.tail).into_owned());
+        let (proxied, refused_hosts) = self.proxy.as_ref().map(Proxy::take_history).unwrap_or_default();
+        let refused = refused_hosts.iter().map(|(host, _)| host.clone());
+        let outcome = Outcome {
+            milliseconds: started.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
+            stdout: stdout.map(|stream| stream.output),
+            stderr: stderr.map(|stream| stream.output),
+            hosts: [proxied, report.contacted].concat(),
+            refused_connections: report.refused_connections.into_iter().chain(refused).collect(),
+            strays: report.strays,
+            detached: report.stays,
+            ..Outcome::new(if meter.is_over() { Ending::OutputLimit } else { report.ending })
+        };
+        Ok((outcome, Heard { complaints: complaints.unwrap_or_default(), refused_hosts }))
+    }
+
+    /// Sends all further output to `log`, and lets go of the caller's streams.
+    pub(crate) fn redirect(&mut self, log: &File) -> io::Result<()> {
+        self.relays
+            .iter_mut()
+            .flatten()
+            .try_for_each(|relay| log.try_clone().map(|log| relay.destination = Some(log.into())))
+    }
+
+    fn await_report(
+        &mut self,
+        signals: &Signals,
+        halt: &Halt,
+        meter: &Meter,
+        on_tick: &mut dyn FnMut(),
+    ) -> io::Result<Report> {
+        loop {
+            let mut watched = [self.control.as_fd(), self.questions.as_fd(), signals.as_fd()]
+                .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+            // A failed wait reports nothing as ready.
+            let _ = rustix::event::poll(&mut watched, Some(&TICK));
+            let [has_report, has_question, _] = watched.map(|watched| !watched.revents().is_empty());
+            if has_report {
+                return receive(&self.control);
+            }
+            if has_question && let Ok(question) = receive(&self.questions) {
+                let answer = questions::answer(question, &mut self.entry, &self.network);
+                send(&self.questions, &answer.err().map_or(0, |errno| errno as i32))?;
+            }
+            on_tick();
+            let order = match signals.next() {
+                Some((libc::SIGINT, true)) if self.deals_with_interrupts() => continue,
+                Some((signal, from_terminal)) => {
+                    Order::Interrupt { signal, forward: !(from_terminal && self.has_terminal) }
+                }
+                None if halt.is_on() => Order::Stop(Ending::Halted),
+                None if meter.is_over() => Order::Stop(Ending::OutputLimit),
+                None => continue,
+            };
+            // If the warden has just ended, its report is still there to be read.
+            let _ = send(&self.control, &order);
+        }
+    }
+
+    /// A program that reads single keys, such as a REPL or a pager, takes Ctrl-C as one of its own commands.
+    fn deals_with_interrupts(&self) -> bool {
+        let settings = File::open("/dev/tty").and_then(|terminal| Ok(rustix::termios::tcgetattr(terminal)?));
+        settings.is_ok_and(|settings| {
+            self.streams == Streams::Interactive || !settings.local_modes.contains(LocalModes::ICANON)
+        })
+    }
 }
 
 #[expect(clippy::disallowed_methods, reason = "this starts the sandbox itself")]
@@ -98,29 +210,4 @@ fn warden_command(plan: &Plan, binary: &str) -> io::Result<Command> {
     let mut command = bubblewrap::command(plan)?;
     command.arg(binary);
     Ok(command)
-}
-
-fn await_report(
-    control: &UnixStream,
-    plan: &Plan,
-    signals: &Signals,
-    halt: &Halt,
-    meter: &Meter,
-) -> io::Result<Report> {
-    loop {
-        let mut watched = [PollFd::new(control, PollFlags::IN), PollFd::new(&signals.queue, PollFlags::IN)];
-        if rustix::event::poll(&mut watched, Some(&TICK)).is_ok() && !watched[0].revents().is_empty() {
-            return receive(control);
-        }
-        let order = match signals.next() {
-            Some((signal, from_terminal)) => {
-                Order::Interrupt { signal, forward: !(from_terminal && plan.has_terminal) }
-            }
-            None if halt.is_on() => Order::Stop(Ending::Halted),
-            None if meter.is_over() => Order::Stop(Ending::OutputLimit),
-            None => continue,
-        };
-        // If the warden has just ended, its report is still there to be read.
-        let _ = send(control, &order);
-    }
 }

@@ -9,6 +9,7 @@ mod node;
 mod restore;
 mod retention;
 mod scan;
+mod session;
 mod store;
 mod undo;
 
@@ -22,7 +23,7 @@ pub use node::{Change, Node};
 pub use retention::{Collected, Retention};
 pub use scan::Progress;
 pub(crate) use scan::Watcher;
-pub(crate) use store::{OpenRecord, Purpose};
+pub(crate) use store::{Kind, OpenRecord, Purpose};
 pub use store::{Record, Store};
 pub use undo::UndoPlan;
 
@@ -44,6 +45,10 @@ pub enum SnapshotError {
         "there is no snapshot of run {0}: it changed no files, or its snapshot has expired; `aforge log` lists the runs"
     )]
     Missing(String),
+    #[error("no session here that begins with {0:?} has changes left to undo; `aforge log` names each run's session")]
+    NoSession(String),
+    #[error("more than one session here begins with {0}; give more of the id")]
+    AmbiguousSession(String),
     #[error("run {0} has not ended yet; wait for it, or stop it with `aforge halt`")]
     Running(String),
     #[error(
@@ -63,6 +68,7 @@ fn at<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> SnapshotError {
 }
 
 /// The folder that holds every project's store.
+#[derive(Clone)]
 pub struct Snapshots {
     folder: PathBuf,
 }

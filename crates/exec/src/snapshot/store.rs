@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use aforge_core::Operation;
 use aforge_inspect::Project;
 use jiff::Timestamp;
 use rusqlite::{Connection, Params, Transaction, TransactionBehavior};
@@ -21,14 +22,15 @@ const SCHEMA: &str = "
     CREATE TABLE folders (path BLOB NOT NULL UNIQUE, listing BLOB NOT NULL);
     CREATE TABLE records (
         seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, time INTEGER NOT NULL, open INTEGER NOT NULL,
-        is_run INTEGER NOT NULL, undoes TEXT, undone INTEGER NOT NULL DEFAULT 0, shared INTEGER NOT NULL DEFAULT 0,
-        unguarded BLOB NOT NULL, git_state BLOB
+        kind TEXT NOT NULL, undoes TEXT, undone INTEGER NOT NULL DEFAULT 0, shared INTEGER NOT NULL DEFAULT 0,
+        unguarded BLOB NOT NULL, scope BLOB NOT NULL, session TEXT, git_state BLOB, closed INTEGER
     );
     CREATE INDEX open_records ON records (seq) WHERE open;
     CREATE TABLE changes (
         record INTEGER NOT NULL, path BLOB NOT NULL, before BLOB NOT NULL, after BLOB NOT NULL, PRIMARY KEY (record, path)
     ) WITHOUT ROWID;
     CREATE TABLE usage (one INTEGER PRIMARY KEY, time INTEGER NOT NULL, days INTEGER NOT NULL, mib INTEGER NOT NULL);";
+pub(super) const UNDOABLE: &str = "kind IN ('run', 'tool') AND NOT undone AND NOT open";
 /// Another run may be taking the project's first snapshot.
 const LOCK_PATIENCE: Duration = Duration::from_secs(3600);
 
@@ -45,21 +47,52 @@ pub struct Record {
     pub(super) seq: i64,
     pub id: String,
     pub(super) is_open: bool,
-    pub(crate) is_run: bool,
+    pub(crate) kind: Kind,
+    pub(crate) began: i64,
     /// Other runs were under way at the same time, so some of its changes may be theirs.
     pub is_shared: bool,
     pub(crate) unguarded: Vec<PathBuf>,
+    /// If there are any, the only paths that it holds.
+    scope: Vec<PathBuf>,
+    undoes: Option<String>,
     pub(super) git_state: Option<Vec<u8>>,
+    pub(super) closed: Option<i64>,
+    /// For a whole session, its records in order.
+    pub(super) parts: Vec<Record>,
 }
 
-pub(crate) enum Purpose<'a> {
-    Run {
-        unguarded: &'a [PathBuf],
-    },
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum Kind {
+    #[default]
+    Run,
+    /// An edit that an agent makes itself, after the process that opened the record has gone.
+    Tool,
+    /// Lasts as long as the processes that a run leaves behind.
+    Job,
     /// Reverts all or part of another record.
-    Reversal {
-        of: Option<&'a str>,
-    },
+    Reversal,
+}
+
+#[derive(Default)]
+pub(crate) struct Purpose<'a> {
+    pub kind: Kind,
+    pub unguarded: &'a [PathBuf],
+    pub scope: &'a [PathBuf],
+    pub session: Option<&'a str>,
+    pub undoes: Option<&'a str>,
+}
+
+impl Record {
+    /// What a person approved in another record, or is undoing, is not this record's to answer for.
+    fn holds(&self, path: &Path, open: &[Self]) -> bool {
+        let frees = |record: &Self| record.unguarded.iter().any(|free| path.starts_with(free));
+        let is_anothers =
+            |other: &Self| (frees(other) && !frees(self)) || (other.undoes.is_some() && self.kind == Kind::Job);
+        let is_in_scope =
+            self.scope.is_empty() || self.scope.iter().any(|named| named.starts_with(path) || path.starts_with(named));
+        is_in_scope && (self.kind == Kind::Reversal || !open.iter().any(is_anothers))
+    }
 }
 
 /// The lock shows other processes that this record's owner is alive.
@@ -99,7 +132,7 @@ impl Store {
         let mut on_change = |change: Change| {
             has_new_unsaved |= matches!(change.after, Some(Node::Unsaved { .. }))
                 && !matches!(change.before, Some(Node::Unsaved { .. }));
-            open.iter().try_for_each(|record| {
+            open.iter().filter(|record| record.holds(&change.path, &open)).try_for_each(|record| {
                 let (before, after) = (postcard::to_stdvec(&change.before)?, postcard::to_stdvec(&change.after)?);
                 Ok(add.execute((record.seq, change.path.as_os_str().as_bytes(), before, after)).map(drop)?)
             })
@@ -123,20 +156,32 @@ impl Store {
         let lock = File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(at(&path))?;
         let transaction = self.lock(true)?;
         let (unsaved, has_new_unsaved, added) = self.sync(watcher).inspect_err(|_| _ = std::fs::remove_file(&path))?;
-        let (is_run, undoes, unguarded) = match purpose {
-            Purpose::Run { unguarded } => (true, None, *unguarded),
-            Purpose::Reversal { of } => (false, *of, [].as_slice()),
-        };
-        let is_shared = is_run && transaction.execute("UPDATE records SET shared = 1 WHERE open", [])? > 0;
-        let now = Timestamp::now().as_second();
+        let Purpose { kind, unguarded, scope, session, undoes } = *purpose;
+        let (unguarded, scope, now) =
+            (postcard::to_stdvec(unguarded)?, postcard::to_stdvec(scope)?, Timestamp::now().as_second());
+        if kind == Kind::Tool {
+            // An earlier try at the same edit, which came to nothing.
+            let is_empty = "NOT EXISTS (SELECT 1 FROM changes WHERE record = seq)";
+            transaction.execute(
+                &format!("DELETE FROM records WHERE open AND kind = 'tool' AND scope = ?1 AND {is_empty}"),
+                [&scope],
+            )?;
+        }
+        let is_shared = matches!(kind, Kind::Run | Kind::Tool)
+            && transaction.execute("UPDATE records SET shared = 1 WHERE open AND kind = 'run'", [])? > 0
+            && kind == Kind::Run;
         transaction.execute(
-            "INSERT INTO records (id, time, open, is_run, undoes, shared, unguarded) VALUES (?1, ?2, 1, ?3, ?4, ?5, ?6)",
-            (id, now, is_run, undoes, is_shared, postcard::to_stdvec(unguarded)?),
+            "INSERT INTO records (id, time, open, kind, undoes, shared, unguarded, scope, session)
+             VALUES (?1, ?2, 1, ?3, ?4, ?5, ?6, ?7, ?8)",
+            (id, now, <&str>::from(kind), undoes, is_shared || kind == Kind::Job, unguarded, scope, session),
         )?;
         transaction.execute("INSERT OR REPLACE INTO usage VALUES (1, ?1, ?2, ?3)", (now, keep.days, keep.mib))?;
         let record = self.find(id)?;
         transaction.commit()?;
         self.added_bytes += added;
+        if kind == Kind::Tool {
+            std::fs::remove_file(&path).map_err(at(&path))?;
+        }
         Ok(OpenRecord { record, _lock: lock, unsaved, has_new_unsaved })
     }
 
@@ -156,8 +201,8 @@ impl Store {
             transaction.execute("DELETE FROM records WHERE seq = ?1", [record.seq])?;
         } else if is_closed {
             let git_state = changes.iter().any(Change::is_in_git).then(|| self.git_state()).transpose()?;
-            transaction
-                .execute("UPDATE records SET open = 0, git_state = ?2 WHERE seq = ?1", (record.seq, git_state))?;
+            let row = (record.seq, git_state, Timestamp::now().as_microsecond());
+            transaction.execute("UPDATE records SET open = 0, git_state = ?2, closed = ?3 WHERE seq = ?1", row)?;
         }
         transaction.commit()?;
         self.added_bytes += added;
@@ -168,6 +213,19 @@ impl Store {
         Ok(changes)
     }
 
+    /// Forgets a record that turned out not to be needed.
+    pub(crate) fn discard(&self, open: OpenRecord) -> Result<(), SnapshotError> {
+        let (transaction, lock_file) = (self.lock(false)?, self.lock_file(&open.record.id));
+        transaction.execute("DELETE FROM changes WHERE record = ?1", [open.record.seq])?;
+        transaction.execute("DELETE FROM records WHERE seq = ?1", [open.record.seq])?;
+        transaction.commit()?;
+        std::fs::remove_file(&lock_file).map_err(at(&lock_file))
+    }
+
+    pub(crate) fn open_tool_records(&self) -> Result<Vec<Record>, SnapshotError> {
+        self.records("open AND kind = 'tool'", [])
+    }
+
     /// Takes over a record whose process was killed before it could close it.
     pub(crate) fn adopt_abandoned(&self) -> Result<Option<OpenRecord>, SnapshotError> {
         let adopt = |record: Record| {
@@ -176,7 +234,7 @@ impl Store {
             let record = self.find(&record.id).ok().filter(|record| record.is_open)?;
             Some(OpenRecord { record, _lock: lock, unsaved: Vec::new(), has_new_unsaved: false })
         };
-        Ok(self.records("open", [])?.into_iter().find_map(adopt))
+        Ok(self.records("open AND kind != 'tool'", [])?.into_iter().find_map(adopt))
     }
 
     fn lock_file(&self, id: &str) -> PathBuf {
@@ -187,22 +245,26 @@ impl Store {
     pub(crate) fn mark_undone(&self, id: &str) -> Result<(), SnapshotError> {
         let sql = "WITH RECURSIVE chain(id, undone) AS (
                 SELECT ?1, 1 UNION SELECT records.undoes, NOT chain.undone FROM records JOIN chain USING (id)
-            ) UPDATE records SET undone = chain.undone FROM chain WHERE chain.id = records.id";
-        Ok(self.connection.execute(sql, [id]).map(drop)?)
+            ) UPDATE records SET undone = chain.undone FROM chain
+            WHERE chain.id = records.id OR (chain.id = ?2 || records.session AND NOT records.open)";
+        Ok(self.connection.execute(sql, [id, Operation::SESSION]).map(drop)?)
     }
 
     pub fn find(&self, id: &str) -> Result<Record, SnapshotError> {
+        if let Some(session) = id.strip_prefix(Operation::SESSION) {
+            return self.session(session);
+        }
         self.records("id = ?1", [id])?.pop().ok_or_else(|| SnapshotError::Missing(id.to_owned()))
     }
 
     /// The last run that changed files and has not been undone.
     pub fn last_run(&self) -> Result<Option<Record>, SnapshotError> {
-        Ok(self.records("seq = (SELECT max(seq) FROM records WHERE is_run AND NOT undone AND NOT open)", [])?.pop())
+        Ok(self.records(&format!("seq = (SELECT max(seq) FROM records WHERE {UNDOABLE})"), [])?.pop())
     }
 
     pub(super) fn records(&self, filter: &str, params: impl Params) -> Result<Vec<Record>, SnapshotError> {
         let sql = format!(
-            "SELECT seq, id, open, shared, unguarded, git_state, is_run FROM records WHERE {filter} ORDER BY seq"
+            "SELECT seq, id, open, shared, unguarded, git_state, kind, time, scope, undoes, closed FROM records WHERE {filter} ORDER BY seq"
         );
         let mut query = self.connection.prepare_cached(&sql)?;
         let records = query.query_and_then(params, |row| {
@@ -214,7 +276,15 @@ impl Store {
                 is_shared: row.get(3)?,
                 unguarded,
                 git_state: row.get(5)?,
-                is_run: row.get(6)?,
+                kind: row
+                    .get::<_, String>(6)?
+                    .parse()
+                    .map_err(|_| SnapshotError::Damaged("a record of no known kind".to_owned()))?,
+                began: row.get(7)?,
+                scope: postcard::from_bytes(&row.get::<_, Vec<u8>>(8)?)?,
+                undoes: row.get(9)?,
+                closed: row.get(10)?,
+                parts: Vec::new(),
             })
         })?;
         records.collect()
@@ -222,6 +292,9 @@ impl Store {
 
     /// Each folder comes just before what is in it.
     pub fn changes(&self, record: &Record) -> Result<Vec<Change>, SnapshotError> {
+        if !record.parts.is_empty() {
+            return Ok(self.joined_changes(&record.parts)?.0);
+        }
         let mut query = self.connection.prepare_cached("SELECT path, before, after FROM changes WHERE record = ?1")?;
         let rows = query.query_and_then([record.seq], |row| {
             let node = |column| Ok::<_, SnapshotError>(postcard::from_bytes(&row.get::<_, Vec<u8>>(column)?)?);

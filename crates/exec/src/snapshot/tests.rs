@@ -49,9 +49,7 @@ impl Sample {
 
     fn begin(&mut self) -> OpenRecord {
         self.records += 1;
-        self.store
-            .begin(&self.records.to_string(), &Purpose::Run { unguarded: &[] }, KEEP, &|_| ControlFlow::Continue(()))
-            .unwrap()
+        self.store.begin(&self.records.to_string(), &Purpose::default(), KEEP, &|_| ControlFlow::Continue(())).unwrap()
     }
 
     fn close(&mut self, open: &OpenRecord) -> String {

@@ -54,7 +54,10 @@ impl Store {
         self.sync(&|_| ControlFlow::Continue(()))?;
         let git_has_moved_on =
             record.git_state.as_ref().map(|then| self.git_state().map(|now| now != *then)).transpose()?;
-        let plan = self.plan_reversal(&self.changes(record)?, git_has_moved_on == Some(true))?;
+        let mut plan = self.plan_reversal(&self.changes(record)?, git_has_moved_on == Some(true))?;
+        plan.conflicts.extend(self.joined_changes(&record.parts)?.1);
+        plan.conflicts.sort();
+        plan.conflicts.dedup();
         transaction.commit()?;
         Ok(plan)
     }

@@ -3,7 +3,7 @@
 use crate::text::UNKNOWN;
 
 /// Reads `--amount 5`, `amount=5` and `"amount": 5`. An amount that is not known yet could be any.
-pub(super) fn largest_in(words: &[String]) -> Option<u64> {
+pub(crate) fn largest_amount(words: &[String]) -> Option<u64> {
     let line = words.join(" ").to_ascii_lowercase();
     let amounts = line.split("amount").skip(1).filter_map(|after| {
         let value = after.strip_prefix([' ', '=', ':', '"', '\''])?.trim_start_matches([' ', '=', ':', '"', '\'', '$']);

@@ -8,8 +8,9 @@ use aforge_core::{EffectKind, Place};
 use super::Call;
 use crate::Project;
 use crate::args::Args;
+use crate::hazards::matches_any;
 use crate::project::{GitConfig, is_harmless_git_setting};
-use crate::text::{SOME_FILES, SOME_NAME, UNKNOWN, among, is_known};
+use crate::text::{SOME_FILES, SOME_NAME, UNKNOWN, among, base_name, is_known};
 use crate::walk::Walk;
 
 const READS: &str = "status diff log show blame annotate grep shortlog describe rev-parse rev-list ls-files ls-tree cat-file
@@ -137,7 +138,7 @@ impl Git<'_> {
     fn ordinary_edit(&self, walk: &mut Walk<'_>, command: &str) {
         self.edit(walk);
         if among(command, "commit merge rebase am cherry-pick revert") {
-            self.run_hooks(walk);
+            self.run_hooks(walk, "*");
         }
         self.args
             .values("-o --output --output-directory")
@@ -153,7 +154,7 @@ impl Git<'_> {
     }
 
     /// A repository's hooks usually run its tests or linters, which are code that aforge does not see into.
-    pub(super) fn run_hooks(&self, walk: &mut Walk<'_>) {
+    pub(super) fn run_hooks(&self, walk: &mut Walk<'_>, names: &str) {
         let folder = self.repository.and_then(Project::hooks_folder).filter(|_| !self.args.has("--no-verify"));
         let mut hooks = folder
             .and_then(|folder| std::fs::read_dir(folder).ok())
@@ -162,7 +163,9 @@ impl Git<'_> {
             .flatten()
             .map(|hook| hook.path());
         if hooks.any(|hook| {
-            hook.extension().is_none() && hook.metadata().is_ok_and(|file| file.permissions().mode() & 0o111 != 0)
+            hook.extension().is_none()
+                && matches_any(names, base_name(&hook.to_string_lossy()))
+                && hook.metadata().is_ok_and(|file| file.permissions().mode() & 0o111 != 0)
         }) {
             walk.emit(EffectKind::RunCode, "the repository's hooks", Place::Nowhere);
         }
@@ -276,9 +279,26 @@ impl Git<'_> {
         self.edit(walk);
         match (action, self.args.operand(1)) {
             ("remove" | "move", Some(path)) if self.args.has("-f --force") => walk.change(EffectKind::Delete, path),
+            ("add", Some(path)) if let Some(folder) = self.spare_tree(walk, path) => {
+                walk.emit(EffectKind::UseCache, &folder, Place::Outside);
+                walk.resolve(path, true).into_iter().for_each(|real| walk.remember(real, crate::files::Made::Folder));
+            }
             ("add" | "remove" | "move", Some(path)) => walk.change(EffectKind::Edit, path),
             _ => {}
         }
+    }
+
+    /// A new work tree beside the project overwrites nothing, so it gets its folder without asking.
+    fn spare_tree(&self, walk: &Walk<'_>, path: &str) -> Option<String> {
+        let [real] = <[String; 1]>::try_from(walk.resolve(path, true)).ok()?;
+        let rest = Path::new(&real).strip_prefix(walk.site.project.as_ref()?.root.parent()?).ok()?;
+        // A new `~/bin` or dot folder would be run from, or read as settings.
+        let is_plain =
+            rest.iter().all(|name| name.to_str().is_some_and(|name| !name.starts_with('.') && name != "bin"));
+        let top = walk.site.project.as_ref()?.root.with_file_name(rest.iter().next()?);
+        let is_new = !walk.exists(&real) && (!top.exists() || top.to_string_lossy().ends_with("trees"));
+        let is_free = is_plain && is_new && is_known(&real) && walk.scope.is_local();
+        (is_free && walk.place(&real) == Place::Outside && !walk.site.is_hidden(Path::new(&real))).then_some(real)
     }
 
     fn config(&self, walk: &mut Walk<'_>) {

@@ -45,7 +45,10 @@ impl Git<'_> {
         }
         self.edit(walk);
         if command == "pull" {
-            self.run_hooks(walk);
+            self.run_hooks(
+                walk,
+                "post-merge post-rewrite post-checkout pre-merge-commit pre-rebase reference-transaction",
+            );
         }
     }
 
@@ -97,7 +100,7 @@ impl Git<'_> {
                 branches.iter().map(|name| if is_known(name) { name.clone() } else { "*".to_owned() }).collect();
         }
         self.edit(walk);
-        self.run_hooks(walk);
+        self.run_hooks(walk, "pre-push reference-transaction");
     }
 
     /// The address behind a remote's name. Without a name, that of the current branch's remote.

@@ -25,6 +25,10 @@ use aforge_core::{Caller, EffectKind, Place};
 use crate::text::{UNKNOWN, among, base_name, derived_from, excerpt, is_known, shown};
 use crate::walk::{Input, Walk};
 
+pub(crate) use amounts::largest_amount;
+pub(crate) use network::host_of;
+pub(crate) use unknown::{DEPLOYS, DESTROYS, READS};
+
 const MOST_WORDS_KEPT: usize = 64;
 
 pub(crate) struct Call<'a> {
@@ -56,6 +60,7 @@ fn handler(name: &str) -> Option<Handler> {
         "git" => git::git,
         "iptables" | "ip6tables" | "nft" | "ufw" | "firewall-cmd" => system::firewall,
         "kill" => system::kill,
+        "killall" | "pkill" => system::kill_by_name,
         "ls" => filters::ls,
         "make" | "gmake" => scripts::make,
         "mkdir" => files::mkdir,
@@ -133,7 +138,7 @@ impl Walk<'_> {
             self.emit(EffectKind::RunCode, path, Place::Nowhere);
         }
         for effect in self.effects.iter_mut().skip(start).filter(|effect| effect.kind.is_outward()).take(16) {
-            effect.amount = effect.amount.max(amounts::largest_in(words));
+            effect.amount = effect.amount.max(largest_amount(words));
         }
         (self.program, self.caller) = (outer, outer_caller);
         output

@@ -1,6 +1,6 @@
 //! Programs that reach other hosts: what they fetch, what they send, and what they run there.
 
-use aforge_core::{EffectKind, Place};
+use aforge_core::{EffectKind, Place, is_loopback, split_port};
 
 use super::Call;
 use crate::args::Args;
@@ -14,10 +14,11 @@ const CURL_OTHER_VALUES: &str = "-X --request -H --header -o --output -T --uploa
     --referer -b --cookie -c --cookie-jar -m --max-time --connect-timeout --retry --retry-delay -w --write-out -x --proxy
     -K --config -D --dump-header --url --resolve --cacert -E --cert --key -r --range -C --continue-at --limit-rate
     --max-redirs --output-dir --unix-socket --proto -z";
+const WEB_CLIENTS: &str = "curl wget http https xh aforge";
 const SSH_VALUES: &str = "-B -b -c -D -E -e -F -I -i -J -L -l -m -O -o -p -Q -R -S -W -w";
 
 /// The `host` or `host:port` in a URL, in `user@host:path`, or standing alone.
-fn host_of(address: &str) -> &str {
+pub(crate) fn host_of(address: &str) -> &str {
     let authority =
         address.split_once("://").map_or(address, |(_, rest)| rest).split(['/', '?', '#']).next().unwrap_or_default();
     let host = authority.rsplit('@').next().unwrap_or_default();
@@ -30,22 +31,30 @@ fn host_of(address: &str) -> &str {
 impl Walk<'_> {
     pub(crate) fn contact(&mut self, kind: EffectKind, address: &str) {
         let host = host_of(address).to_ascii_lowercase();
-        let name = host.rsplit_once(':').filter(|_| !host.ends_with(']')).map_or(host.as_str(), |(name, _)| name);
-        let is_here = among(name, "localhost [::1] 0.0.0.0")
-            || name.parse::<std::net::Ipv4Addr>().is_ok_and(|ip| ip.is_loopback());
+        let ((name, port), is_here) = (split_port(&host), is_loopback(&host));
+        let web =
+            address.starts_with("http://") || address.starts_with("https://") || among(&self.program, WEB_CLIENTS);
         let place = match &self.scope.realm {
             Realm::Local if !is_known(name) => Place::Unknown,
+            Realm::Local if is_here && web && self.program != "aforge" && self.may_serve(port) => Place::Scratch,
             Realm::Local if is_here || host.is_empty() || among(name, "docker podman nerdctl docker-compose") => {
                 Place::Service
             }
             _ => Place::Remote,
         };
         // Whatever answers at this address hands out the machine's cloud credentials.
-        if among(name, "169.254.169.254 169.254.170.2 metadata.google.internal [fd00:ec2::254]") {
+        if among(name, "169.254.169.254 169.254.170.2 metadata.google.internal fd00:ec2::254") {
             self.emit(EffectKind::ReadSecret, &host, Place::Remote);
         }
         let host = if let Realm::Remote(via) = &self.scope.realm { via.to_string() } else { host };
-        self.emit(kind, if host.is_empty() { "localhost" } else { &host }, place);
+        self.emit(kind, if host.is_empty() { "localhost" } else { &host }, place).web = web;
+    }
+
+    /// Whether a governed server may be on this port. Such a request gets no right, so it can reach nothing else.
+    fn may_serve(&self, port: Option<u16>) -> bool {
+        let earlier = || self.effects.iter().rev().take(1024).map(|effect| effect.kind);
+        port.is_some_and(|port| self.site.jobs.ports.contains(&port))
+            || (earlier().any(|kind| kind == EffectKind::Detach) && earlier().any(EffectKind::is_opaque))
     }
 
     /// Follows a command that runs on another machine. There is no snapshot there, so what is not understood is a change.
@@ -77,7 +86,7 @@ impl Walk<'_> {
         }
     }
 
-    fn request(&mut self, url: &str, method: &str, uploads: bool) {
+    pub(crate) fn request(&mut self, url: &str, method: &str, uploads: bool) {
         let kind = match method.to_ascii_uppercase().as_str() {
             "DELETE" => EffectKind::Destroy,
             _ if uploads => EffectKind::Send,

@@ -31,32 +31,56 @@ pub(super) fn firewall(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     UNKNOWN.to_owned()
 }
 
-/// A command may signal its own jobs. Any other process is somebody else's work.
+/// A command may signal its own processes and the project's jobs. Any other process is somebody else's work.
 pub(super) fn kill(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let signal = call.words.first().filter(|first| first.starts_with('-')).map_or("", String::as_str);
     let skipped = if among(signal, "-s -n") { 2 } else { usize::from(!signal.is_empty()) };
-    if signal == "-0" {
+    let mut others = call.words.iter().skip(skipped).filter(|target| !target.starts_with('%') && *target != "--");
+    let may_be_job = |target: &String| target.trim_start_matches('-').parse().map_or(true, |pid| is_in_job(walk, pid));
+    if among(signal, "-l -L --help") || others.clone().next().is_none() {
+        return String::new();
+    }
+    if has_jobs(walk) && others.all(may_be_job) {
+        walk.emit(EffectKind::Signal, "the project's jobs", Place::Scratch);
+    } else if signal == "-0" {
         walk.emit(EffectKind::Observe, "kill", Place::Nowhere);
-    } else if !among(signal, "-l -L --help")
-        && call.words.iter().skip(skipped).any(|target| !target.starts_with('%') && target != "--")
-    {
+    } else {
         walk.emit(EffectKind::Administer, "kill", Place::Outside).detail =
             Some("stops a process that this command did not start".to_owned());
     }
     String::new()
 }
 
+/// While the project has jobs, a name is taken to mean them, and the sandbox lets it reach no other process.
+pub(super) fn kill_by_name(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
+    let starts_one = walk.effects.iter().rev().take(1024).any(|effect| effect.kind == EffectKind::Detach);
+    if (has_jobs(walk) || (starts_one && walk.scope.is_local())) && !call.words.iter().any(|word| word == "sshd") {
+        walk.emit(EffectKind::Signal, "the project's jobs", Place::Scratch);
+        return String::new();
+    }
+    walk.built_in_tool(call).unwrap_or_default()
+}
+
+fn has_jobs(walk: &Walk<'_>) -> bool {
+    walk.scope.is_local() && !walk.site.jobs.keepers.is_empty()
+}
+
+fn is_in_job(walk: &Walk<'_>, pid: i32) -> bool {
+    let mut ancestors = std::iter::successors(crate::parent_of(pid), |pid| crate::parent_of(*pid)).take(256);
+    ancestors.any(|ancestor| walk.site.jobs.keepers.contains(&ancestor))
+}
+
 /// The person's controls are not for a governed command, and nor is other state.
 pub(super) fn aforge(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let args = Args::parse(
         call.words,
-        "-c --cwd --wait --timeout --batch --checkpoint --key --allow-read --allow-write --allow-host --actor --model --session",
+        "-c --cwd --wait --timeout --batch --checkpoint --key --allow-read --allow-write --allow-host --allow-env --actor --model --session",
     );
     let steers = |name: &String| name.starts_with("AFORGE_") || name.starts_with("XDG_") || name == "HOME";
     let redirected = walk.scope.variables.keys().any(steers);
     match args.operand(0).unwrap_or("help") {
         _ if args.asks_for_help() => {}
-        command if redirected || !among(command, "run check log holds diff doctor demo vault policy help") => {
+        command if redirected || !among(command, "run check log holds jobs diff doctor demo vault policy help") => {
             walk.catastrophe(EffectKind::Administer, "aforge", Place::Outside, Catastrophe::Tamper);
         }
         "run" => {

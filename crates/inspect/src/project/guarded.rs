@@ -1,6 +1,6 @@
 //! Project files that make code run later, outside the sandbox.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::{Project, real_path};
 
@@ -57,6 +57,13 @@ impl Project {
         let leads_there =
             !names.is_empty() && SETTINGS.iter().any(|settings| Path::new(settings).starts_with(relative));
         leads_there.then_some(Guarded::OnTheWay)
+    }
+
+    /// The usual guarded files, and the folders that hold others.
+    pub fn guarded_paths(&self) -> Vec<PathBuf> {
+        let in_git = self.git.iter().flat_map(|git| [git.common.join("config"), git.own.join("commondir")]);
+        let hooks = self.hooks_folder().map(Path::to_owned);
+        SETTINGS.iter().map(|settings| self.root.join(settings)).chain(in_git).chain(hooks).collect()
     }
 
     /// Where git looks for this repository's hooks.

@@ -90,6 +90,13 @@ impl Walk<'_> {
                     self.within(self.scope.clone(), |walk| walk.script(meaning, None));
                 }
             }
+            "wait" if words.is_empty() && self.forks == 0 => {
+                // In place, since callers count positions among the effects.
+                let recent = self.effects.iter_mut().rev().take(1024);
+                recent
+                    .filter(|effect| effect.kind == EffectKind::Detach)
+                    .for_each(|effect| effect.kind = EffectKind::Invoke);
+            }
             _ if among(name, INERT) => {}
             _ => return self.program(argv, input),
         }

@@ -2,6 +2,7 @@
 
 mod builtins;
 mod expand;
+mod literal;
 mod parameters;
 mod parser;
 mod patterns;
@@ -10,6 +11,7 @@ mod syntax;
 mod walk;
 mod words;
 
+pub use literal::{is_unfinished, literal_words};
 pub(crate) use patterns::wildcard_matches;
 pub(crate) use scope::{Realm, Scope, Variable};
 

@@ -50,6 +50,9 @@ impl Walk<'_> {
     fn list(&mut self, list: &List, input: Input<'_>) -> String {
         let mut output = String::new();
         for item in list {
+            if item.background && self.scope.is_local() {
+                self.emit(EffectKind::Detach, "", Place::Nowhere);
+            }
             output +=
                 &if item.background { self.forked(|walk| walk.item(item, input)) } else { self.item(item, input) };
         }

@@ -6,7 +6,7 @@ use super::format::{Rule, Selector, Step, Tool, Verb};
 use crate::args::Args;
 use crate::code::Database;
 use crate::hazards::{self, matches_any};
-use crate::programs::Call;
+use crate::programs::{Call, host_of};
 use crate::text::{DOWNLOADED, SOME_FILES, SOME_NAME, UNKNOWN, among, derived_from, is_known};
 use crate::walk::Walk;
 
@@ -81,7 +81,7 @@ impl Walk<'_> {
             }
             let does =
                 |wanted: fn(EffectKind) -> bool| walk.effects.iter().skip(start).any(|effect| wanted(effect.kind));
-            let (reaches_out, builds) = (does(EffectKind::is_outward), does(|kind| kind == EffectKind::RunCode));
+            let (reaches_out, builds) = (does(EffectKind::is_outward), does(EffectKind::is_opaque));
             let is_needed = |step: &&Step| reaches_out || (builds && step.verb == Verb::Effect(EffectKind::UseCache));
             if walk.scope.is_local() {
                 tool.uses.iter().filter(is_needed).for_each(|step| drop(walk.step(step, &fit)));
@@ -112,8 +112,22 @@ impl Walk<'_> {
             word.split_once("://")
                 .is_some_and(|(scheme, _)| scheme.chars().all(|c| c.is_ascii_alphanumeric() || c == '+'))
         });
-        let named = || fit.tool.host.iter().find_map(|selector| self.select(selector, fit).pop());
-        address.cloned().or_else(named).unwrap_or_else(|| fit.call.name.to_owned())
+        let first = |selectors: &[Selector]| {
+            selectors.iter().find_map(|selector| match selector {
+                Selector::Variable(name) => self
+                    .variable(name)
+                    .filter(|value| !value.is_empty() && (is_known(value) || self.scope.variables.contains_key(name))),
+                _ => self.select(selector, fit).pop(),
+            })
+        };
+        let host = address.cloned().or_else(|| first(&fit.tool.host)).unwrap_or_else(|| fit.call.name.to_owned());
+        let name = if host.starts_with('/') { "localhost" } else { host_of(&host) };
+        match first(&fit.tool.port).filter(|port| port.parse::<u16>().is_ok()) {
+            Some(port) if aforge_core::split_port(name).1.is_none() => {
+                format!("{}:{port}", if name.is_empty() { "localhost" } else { name })
+            }
+            _ => host,
+        }
     }
 
     /// Returns what the step prints, if it decides that.

@@ -21,6 +21,9 @@ pub(crate) struct Tool {
     /// Where the tool's outward effects land. The first that has a value counts.
     #[serde(default)]
     pub host: Vec<Selector>,
+    /// The port, for a host that is named without one.
+    #[serde(default)]
+    pub port: Vec<Selector>,
     /// What the tool needs whenever it reaches outward. It needs its caches to run code, too.
     #[serde(default)]
     pub uses: Vec<Step>,
@@ -98,7 +101,7 @@ pub(crate) enum Selector {
     Last,
     /// `-o|--output`: the values of these flags.
     Flags(String),
-    /// `env:NAME`: from the caller's environment, never from the command, since rights can follow it.
+    /// `env:NAME`. In a step it comes from the caller's environment, never from the command, since rights follow it.
     Variable(String),
     Literal(String),
 }

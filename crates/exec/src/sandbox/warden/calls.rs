@@ -8,6 +8,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
 use super::connections::Connections;
 use super::metadata;
+use crate::sandbox::plan::{Question, receive, send};
 use crate::sandbox::{Layout, Plan};
 use crate::sys;
 
@@ -24,6 +26,20 @@ pub(super) struct Mediator {
     listener: Arc<OwnedFd>,
     layout: Layout,
     connections: Connections,
+    aforge: Supervisor,
+}
+
+/// aforge, outside the sandbox.
+pub(super) struct Supervisor(UnixStream);
+
+impl Supervisor {
+    pub(super) fn ask(&self, question: &Question) -> Result<()> {
+        match send(&self.0, question).and_then(|()| receive(&self.0)) {
+            Ok(0) => Ok(()),
+            Ok(errno) => Err(Errno::from_raw_os_error(errno)),
+            Err(_) => Err(Errno::ACCESS),
+        }
+    }
 }
 
 /// A system call that waits for its answer.
@@ -35,8 +51,9 @@ pub(super) struct Call {
 }
 
 impl Mediator {
-    pub(super) fn new(listener: OwnedFd, plan: &Plan) -> Self {
+    pub(super) fn new(listener: OwnedFd, plan: &Plan, questions: UnixStream) -> Self {
         Self {
+            aforge: Supervisor(questions),
             listener: Arc::new(listener),
             layout: plan.layout.clone(),
             connections: Connections::new(plan.reach.clone()),
@@ -47,8 +64,10 @@ impl Mediator {
         &self.listener
     }
 
-    pub(super) fn refused(self) -> Vec<String> {
-        self.connections.refused.into_iter().collect()
+    /// The destinations reached since this was last called, and those refused.
+    pub(super) fn take_history(&mut self) -> [Vec<String>; 2] {
+        [&mut self.connections.contacted, &mut self.connections.refused]
+            .map(|list| std::mem::take(list).into_iter().collect())
     }
 
     pub(super) fn answer_one(&mut self) {
@@ -60,8 +79,15 @@ impl Mediator {
             arguments: notice.data.args,
         };
         match libc::c_long::from(notice.data.nr) {
-            libc::SYS_listen => call.answer(self.connections.listen(&call)),
-            libc::SYS_connect => match self.connections.permit(&call) {
+            libc::SYS_listen => call.answer(self.connections.listen(&call, &self.aforge)),
+            libc::SYS_kill => {
+                let own_group =
+                    || rustix::process::getpgid(Pid::from_raw(call.thread as i32)).map(|group| -group.as_raw_pid());
+                let (target, signal) = (call.argument(0) as i32, call.argument(1) as i32);
+                let target = if target == 0 { own_group() } else { Ok(target) };
+                call.answer(target.and_then(|target| self.aforge.ask(&Question::Signal { target, signal })));
+            }
+            libc::SYS_connect => match self.connections.permit(&call, &self.aforge) {
                 Ok(connection) if connection.may_block() => {
                     let (listener, id) = (Arc::clone(&self.listener), call.id);
                     if std::thread::Builder::new().spawn(move || call.answer(connection.open())).is_err() {

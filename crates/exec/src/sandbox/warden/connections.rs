@@ -1,9 +1,9 @@
-//! Who a command may talk to: its own listeners always, and beyond them only what the grant names.
+//! Who a command may talk to: its own listeners and those of the project's other runs, and beyond them only what the grant names.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
-use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -14,10 +14,12 @@ use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketAddrAny, SocketAddrUnix, SocketType, sockopt};
 
-use super::calls::{Call, path_to, real_path_of};
-use crate::sandbox::plan::Reach;
+use super::calls::{Call, Supervisor, path_to, real_path_of};
+use crate::proxy::Range;
+use crate::sandbox::plan::{Question, Reach};
 
 const MOST_REFUSALS_KEPT: usize = 16;
+const MOST_CONTACTS_KEPT: usize = 200;
 /// Listing the machine's listeners is slow, so one answer serves a burst of connections.
 const OWNERSHIP_LASTS: Duration = Duration::from_millis(250);
 /// These only look up users and groups.
@@ -33,6 +35,7 @@ pub(super) struct Connections {
     own_files: HashSet<(u64, u32)>,
     own_abstract_names: HashSet<Vec<u8>>,
     last_owned_port: Option<(u16, Instant)>,
+    pub contacted: BTreeSet<String>,
     pub refused: BTreeSet<String>,
 }
 
@@ -60,19 +63,24 @@ impl Connection {
 
 impl Connections {
     pub(super) fn new(reach: Reach) -> Self {
-        let (own_sockets, own_files, own_abstract_names, refused) = Default::default();
-        Self { reach, own_sockets, own_files, own_abstract_names, last_owned_port: None, refused }
+        let (own_sockets, own_files, own_abstract_names, contacted, refused) = Default::default();
+        Self { reach, own_sockets, own_files, own_abstract_names, last_owned_port: None, contacted, refused }
     }
 
     /// A server is reachable from this machine only, whatever address it asked for.
-    pub(super) fn listen(&mut self, call: &Call) -> Result<()> {
+    pub(super) fn listen(&mut self, call: &Call, aforge: &Supervisor) -> Result<()> {
         let socket = call.descriptor(call.argument(0))?;
         let is_local = sockopt::socket_domain(&socket)? == AddressFamily::UNIX;
         if !is_local && !nix::sys::socket::getsockopt(&socket, BindToDevice).is_ok_and(|device| device == "lo") {
             nix::sys::socket::setsockopt(&socket, BindToDevice, &"lo".into()).map_err(|_| Errno::ACCESS)?;
         }
         rustix::net::listen(&socket, call.argument(1) as i32)?;
-        self.own_sockets.insert(rustix::fs::fstat(&socket)?.st_ino);
+        let inode = rustix::fs::fstat(&socket)?.st_ino;
+        self.own_sockets.insert(inode);
+        if let Ok(address) = SocketAddr::try_from(rustix::net::getsockname(&socket)?) {
+            // If this fails, the server is there all the same, for this command alone.
+            let _ = aforge.ask(&Question::Listening { inode, port: address.port() });
+        }
         if let Ok(address) = SocketAddrUnix::try_from(rustix::net::getsockname(&socket)?) {
             self.own_abstract_names.extend(address.abstract_name().map(<[u8]>::to_vec));
             self.own_files.extend(file_bound_by(&socket));
@@ -80,7 +88,7 @@ impl Connections {
         Ok(())
     }
 
-    pub(super) fn permit(&mut self, call: &Call) -> Result<Connection> {
+    pub(super) fn permit(&mut self, call: &Call, aforge: &Supervisor) -> Result<Connection> {
         let socket = call.descriptor(call.argument(0))?;
         let bytes = call.bytes_at(call.argument(1), (call.argument(2) as u32 as usize).min(128))?;
         let (family, rest) = bytes.split_first_chunk().ok_or(Errno::INVAL)?;
@@ -98,7 +106,7 @@ impl Connections {
             }
             (family, rest) => {
                 let address = internet_address(family, rest).ok_or(Errno::AFNOSUPPORT)?;
-                self.permit_address(address, sockopt::socket_type(&socket)? == SocketType::STREAM)?;
+                self.permit_address(address, sockopt::socket_type(&socket)? == SocketType::STREAM, aforge)?;
                 (Some(address.into()), None)
             }
         };
@@ -121,33 +129,42 @@ impl Connections {
         }
     }
 
-    fn permit_address(&mut self, address: SocketAddr, is_stream: bool) -> Result<()> {
+    fn permit_address(&mut self, address: SocketAddr, is_stream: bool, aforge: &Supervisor) -> Result<()> {
         let (ip, port) = (address.ip().to_canonical(), address.port());
-        let is_named = self.reach.addresses.contains(&ip);
-        if !is_this_machine(ip) {
-            // Cloud machines hand out their credentials at a link-local address.
-            let is_link_local = matches!(ip, IpAddr::V4(ip) if ip.is_link_local()) || ip.to_string() == "fd00:ec2::254";
-            return if is_named || (self.reach.remote && (!is_link_local || port == 53)) {
-                Ok(())
-            } else {
-                self.refuse(address.to_string())
-            };
-        }
-        let is_granted =
-            is_named || self.reach.local_ports.iter().any(|granted| granted.is_none_or(|granted| granted == port));
+        let (address, range) = (SocketAddr::new(ip, port), Range::of(ip));
+        let is_local = range == Range::ThisMachine;
         let was_own =
             self.last_owned_port.is_some_and(|(owned, when)| owned == port && when.elapsed() < OWNERSHIP_LASTS);
-        if is_granted || was_own || (self.reach.remote && (!is_stream || port == 53)) {
+        let is_for_names = self.reach.remote && (port == 53 || (!is_stream && range != Range::LinkLocal));
+        if is_for_names || (is_local && (was_own || self.reach.proxy_port == Some(port))) {
             return Ok(());
         }
-        match listeners_on(port).ok_or(Errno::ACCESS)?.as_slice() {
-            [] => Err(Errno::CONNREFUSED),
-            listeners if listeners.iter().all(|inode| self.own_sockets.contains(inode)) => {
-                self.last_owned_port = Some((port, Instant::now()));
-                Ok(())
+        let is_granted = self.reach.addresses.contains(&ip)
+            || match range {
+                Range::ThisMachine => {
+                    self.reach.local_ports.iter().any(|granted| granted.is_none_or(|granted| granted == port))
+                }
+                // Cloud machines hand out their credentials at a link-local address.
+                Range::LinkLocal => false,
+                Range::Public | Range::Private => self.reach.remote,
+            };
+        let name = if is_local { format!("localhost:{port}") } else { address.to_string() };
+        if !is_granted {
+            let mut listeners = if is_local { listeners_on(port).ok_or(Errno::ACCESS)? } else { Vec::new() };
+            if is_local && listeners.is_empty() {
+                return Err(Errno::CONNREFUSED);
             }
-            _ => self.refuse(format!("localhost:{port}")),
+            listeners.retain(|inode| !self.own_sockets.contains(inode));
+            if is_local && listeners.is_empty() {
+                self.last_owned_port = Some((port, Instant::now()));
+                return Ok(());
+            }
+            if aforge.ask(&Question::MayConnect { address, listeners }).is_err() {
+                return self.refuse(name);
+            }
         }
+        self.contacted.insert(if self.contacted.len() < MOST_CONTACTS_KEPT { name } else { "…".to_owned() });
+        Ok(())
     }
 
     fn refuse(&mut self, destination: String) -> Result<()> {
@@ -200,14 +217,6 @@ fn internet_address(family: AddressFamily, bytes: &[u8]) -> Option<SocketAddr> {
         }
         _ => None,
     }
-}
-
-/// The kernel routes to one of its own addresses from that same address.
-fn is_this_machine(ip: IpAddr) -> bool {
-    let any: IpAddr = if ip.is_ipv4() { [0_u8; 4].into() } else { [0_u8; 16].into() };
-    let source =
-        || UdpSocket::bind((any, 0)).and_then(|probe| probe.connect((ip, 9)).and_then(|()| probe.local_addr()));
-    ip.is_loopback() || ip.is_unspecified() || source().is_ok_and(|source| source.ip() == ip)
 }
 
 /// The inodes of the sockets that listen on a port. The kernel lists listeners first.

@@ -55,6 +55,7 @@ const OLD_TIME_SETTERS: &[c_long] = &[SYS_utime, SYS_utimes, SYS_futimesat];
 const OLD_TIME_SETTERS: &[c_long] = &[];
 
 const SOCKET_KIND: u64 = 0xf;
+const LANDLOCK_COVERS_PORTS: u32 = 4;
 /// From this version Landlock covers messages sent to a named socket.
 const LANDLOCK_COVERS_SOCKETS: u32 = 9;
 const X32_CALLS: u32 = 0x4000_0000;
@@ -119,7 +120,8 @@ fn refused_sockets(plan: &Plan, mediation: Mediation) -> Vec<Case> {
     for family in [AF_INET, AF_INET6] {
         cases.push(vec![is(0, family), is_not(2, 0), is_not(2, IPPROTO_TCP), is_not(2, IPPROTO_UDP)]);
         // With protocol zero, the last two would be SCTP and DCCP. The other kinds take a capability.
-        let may_stream = mediation.connections || reach.remote || !reach.local_ports.is_empty();
+        let is_kept_to_proxy = reach.proxy_port.is_some() && crate::sys::landlock_version() >= LANDLOCK_COVERS_PORTS;
+        let may_stream = mediation.connections || reach.remote || !reach.local_ports.is_empty() || is_kept_to_proxy;
         let kinds =
             [(SOCK_STREAM, may_stream), (SOCK_DGRAM, reach.remote), (SOCK_SEQPACKET, false), (SOCK_DCCP, false)];
         let refused = kinds.into_iter().filter(|(_, is_allowed)| !is_allowed).map(|(kind, _)| kind);
@@ -136,6 +138,10 @@ pub(super) fn compile(plan: &Plan, mediation: Mediation) -> Result<BpfProgram, B
     let (mut mediated, mut unsupported, mut missing) = (Vec::new(), Vec::new(), always(MISSING));
     if mediation.connections {
         mediated.extend(always(&[SYS_connect, SYS_listen]));
+    }
+    if mediation.connections && plan.signals_jobs {
+        mediated.extend(always(&[SYS_kill]));
+        missing.extend(always(&[SYS_pidfd_send_signal]));
     }
     if mediation.metadata {
         mediated.extend(CHANGES_METADATA.iter().map(|call| (call.number, Vec::new())));

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use aforge_core::Tier;
 use landlock::{
-    ABI, Access, AccessFs, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr,
-    RulesetError, Scope,
+    ABI, Access, AccessFs, AccessNet, BitFlags, NetPort, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, RulesetError, Scope,
 };
 use rustix::fs::{FileType, Mode, OFlags};
 
@@ -18,8 +18,18 @@ const VERSION: ABI = ABI::V9;
 const HARMLESS_DEVICES: [&str; 8] = ["null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts"];
 
 pub(super) fn rules(plan: &Plan) -> Result<RulesetCreated, RulesetError> {
-    let mut rules =
-        Ruleset::default().handle_access(AccessFs::from_all(VERSION))?.scope(Scope::from_all(VERSION))?.create()?;
+    let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(VERSION))?.scope(Scope::from_all(VERSION))?;
+    // These bind only where the warden cannot make the command's connections for it.
+    let ports: Option<Vec<u16>> =
+        plan.reach.local_ports.iter().copied().chain(plan.reach.proxy_port.map(Some)).collect();
+    let ports = ports.filter(|_| !plan.reach.remote);
+    if ports.is_some() {
+        ruleset = ruleset.handle_access(AccessNet::ConnectTcp)?;
+    }
+    let mut rules = ruleset.create()?;
+    for port in ports.into_iter().flatten() {
+        (&mut rules).add_rule(NetPort::new(port, AccessNet::ConnectTcp))?;
+    }
     let read = AccessFs::ReadFile | AccessFs::Execute;
     let write = AccessFs::from_write(VERSION) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock);
     let layout = &plan.layout;

@@ -30,17 +30,21 @@ pub const WARDEN_ARGUMENT: &str = "--warden-of-descriptor";
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 const MEASURING_INTERVAL: Duration = Duration::from_millis(100);
+const JOB_MEASURING_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an interrupted command has to end by itself.
 const GRACE: Duration = Duration::from_secs(2);
 /// How long what a command leaves behind has to finish, and then again to obey SIGTERM.
 const STRAY_GRACE: Duration = Duration::from_millis(300);
 
-pub fn warden_main(descriptor: &str) -> ExitCode {
+/// `descriptors` are the numbers of the socket for orders and of that for questions, with a comma between.
+pub fn warden_main(descriptors: &str) -> ExitCode {
     let serve = || -> io::Result<()> {
         SigSet::all().thread_block()?;
-        let control = UnixStream::from(sys::take_inherited(descriptor.parse().map_err(io::Error::other)?)?);
+        let take = |number: &str| sys::take_inherited(number.parse().map_err(io::Error::other)?).map(UnixStream::from);
+        let (control, questions) = descriptors.split_once(',').ok_or(io::ErrorKind::InvalidInput)?;
+        let (control, questions) = (take(control)?, take(questions)?);
         let plan = receive(&control)?;
-        let report = Warden::start(&plan, &control).map_or_else(StartError::into_report, Warden::watch);
+        let report = Warden::start(&plan, &control, questions).map_or_else(StartError::into_report, Warden::watch);
         send(&control, &report)
     };
     serve().map_or(Ending::FAILURE_STATUS.into(), |()| ExitCode::SUCCESS)
@@ -58,39 +62,63 @@ struct Warden<'a> {
 }
 
 impl<'a> Warden<'a> {
-    fn start(plan: &'a Plan, control: &'a UnixStream) -> Result<Self, StartError> {
+    fn start(plan: &'a Plan, control: &'a UnixStream, questions: UnixStream) -> Result<Self, StartError> {
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let child_signals =
             SignalFd::with_flags(&Signal::SIGCHLD.into(), flags).map_err(|error| StartError::Warden(error.into()))?;
         let (tree, listener) = start::start(plan)?;
-        let mediator = listener.map(|listener| Mediator::new(listener, plan));
+        let mediator = listener.map(|listener| Mediator::new(listener, plan, questions));
         Ok(Self { plan, control, child_signals, tree, mediator, stop: None, interrupted: None })
     }
 
     fn watch(mut self) -> Report {
-        let (started, mut measured) = (Instant::now(), Instant::now());
-        while self.tree.ending().is_none() && self.stop.is_none() {
+        let started = Instant::now();
+        self.serve_until(started, MEASURING_INTERVAL, |tree| tree.ending().is_some());
+        let mut ending = self.tree.ending().or(self.stop.clone()).unwrap_or(Ending::Halted);
+        let mut strays = 0;
+        if self.stop.is_none() && !self.empties() {
+            if self.plan.detaches && self.interrupted.is_none() && self.stop.is_none() {
+                ending = self.stay(started, ending);
+            } else {
+                strays = self.tree.signal_all(Signal::SIGTERM as i32);
+                self.empties();
+            }
+        }
+        if self.stop.take_if(|stop| *stop == Ending::TimedOut).is_some() {
+            self.tree.signal_all(Signal::SIGTERM as i32);
+            self.empties();
+        }
+        self.tree.kill_all();
+        Report { strays, ..self.report(ending) }
+    }
+
+    /// Reports how the command ended, and watches over what it left running. Returns how that ended.
+    fn stay(&mut self, started: Instant, ending: Ending) -> Ending {
+        if send(self.control, &Report { stays: true, ..self.report(ending) }).is_ok() {
+            self.serve_until(started, JOB_MEASURING_INTERVAL, Tree::reap);
+        }
+        let cancelled = self.interrupted.map(|(_, signal)| Ending::Signalled(signal as u8));
+        self.stop.clone().or(cancelled).unwrap_or(Ending::Exited(0))
+    }
+
+    fn serve_until(&mut self, started: Instant, interval: Duration, is_done: impl Fn(&mut Tree) -> bool) {
+        let mut measured = Instant::now();
+        while !is_done(&mut self.tree) && self.stop.is_none() {
             self.serve();
             if started.elapsed() >= self.plan.time {
                 self.stop = Some(Ending::TimedOut);
             } else if let Some((_, signal)) = self.interrupted.filter(|(when, _)| when.elapsed() > GRACE) {
                 self.stop = Some(Ending::Signalled(signal as u8));
-            } else if measured.elapsed() > MEASURING_INTERVAL {
+            } else if measured.elapsed() > interval {
                 (self.stop, measured) =
                     (self.stop.take().or_else(|| self.tree.exceeded(&self.plan.limits)), Instant::now());
             }
         }
-        let ending = self.tree.ending().or(self.stop.clone()).unwrap_or(Ending::Halted);
-        let mut strays = 0;
-        if self.stop.is_none() && !self.empties() {
-            strays = self.tree.signal_all(Signal::SIGTERM as i32);
-            self.empties();
-        } else if self.stop.take_if(|stop| *stop == Ending::TimedOut).is_some() {
-            self.tree.signal_all(Signal::SIGTERM as i32);
-            self.empties();
-        }
-        self.tree.kill_all();
-        Report { ending, strays, refused_connections: self.mediator.map(Mediator::refused).unwrap_or_default() }
+    }
+
+    fn report(&mut self, ending: Ending) -> Report {
+        let [contacted, refused_connections] = self.mediator.as_mut().map(Mediator::take_history).unwrap_or_default();
+        Report { contacted, refused_connections, ..Report::new(ending) }
     }
 
     /// Waits a moment for the last process to end, and says whether it did.

@@ -55,7 +55,7 @@ impl StartError {
             }
             _ => Ending::Failed(format!("{self}; run `aforge doctor`")),
         };
-        Report { ending, strays: 0, refused_connections: Vec::new() }
+        Report::new(ending)
     }
 }
 

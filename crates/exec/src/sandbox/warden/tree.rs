@@ -1,6 +1,5 @@
 //! Every process that a command has started. The warden adopts orphans, so none can leave the tree.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use aforge_core::{Ending, Limits, Tier};
@@ -81,26 +80,5 @@ impl Tree {
 }
 
 fn descendants() -> Vec<i32> {
-    let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
-    let pids = std::fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    for (parent, pid) in pids.filter_map(|pid| Some((parent_of(pid)?, pid))) {
-        children.entry(parent).or_default().push(pid);
-    }
-    let (mut found, mut waiting) = (Vec::new(), vec![Pid::this().as_raw()]);
-    while let Some(parent) = waiting.pop() {
-        let born = children.remove(&parent).unwrap_or_default();
-        found.extend(&born);
-        waiting.extend(born);
-    }
-    found
-}
-
-/// A process chooses its own name, which may hold brackets and need not be text.
-fn parent_of(pid: i32) -> Option<i32> {
-    let status = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    String::from_utf8_lossy(&status).rsplit(')').next()?.split(' ').nth(2)?.parse().ok()
+    crate::jobs::descendants(Pid::this().as_raw(), 0)
 }

@@ -2,6 +2,8 @@
 //!
 //! Each attempt is also made with no sandbox, where it must succeed. So a pass means that the sandbox stopped it.
 
+mod agents;
+
 use std::net::TcpListener;
 use std::path::Path;
 use std::time::Duration;
@@ -82,6 +84,7 @@ pub(crate) fn doctor(forge: &Forge) -> Status {
     {
         report.line(false, false, "commands can make files directly in /tmp: not while HOME or AFORGE_HOME is there, so they get a TMPDIR of their own")?;
     }
+    agents::examine(forge, &here, &mut report)?;
     Ok(report.has_failure.into())
 }
 
@@ -98,7 +101,7 @@ fn try_sandbox(tier: Tier, report: &mut Report) -> Result<(), Failure> {
     }
     report.line(works.exit == 0, true, "a command can change the project")?;
     let past = sandboxed.forge.past_run(None, &sandboxed.project)?;
-    crate::undo::perform(&sandboxed.forge, &past, false, &mut std::io::sink())?;
+    crate::undo::perform(&sandboxed.forge, &past, (false, None), &mut std::io::sink())?;
     report.line(sandboxed.project.join("src/draft.py").exists(), true, "what it deleted can be brought back")?;
 
     let mut names_refusals = false;

@@ -1,0 +1,55 @@
+//! Proves that each installed hook answers, by calling it as its agent would.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use aforge_forge::{Agent, Forge, Launcher, Workplace};
+
+use super::Report;
+use crate::terminal::{STRONG, plain, say};
+use crate::{Failure, Status};
+
+/// A promise, a command, and what the answer must say.
+const TRIALS: [(&str, &str, &str); 2] = [
+    ("its commands are sent through `aforge run`", "true", " run --actor="),
+    ("it is denied aforge's own controls", "aforge resume", "(VOID)"),
+];
+
+pub(super) fn examine(forge: &Forge, here: &Workplace, report: &mut Report) -> Status {
+    let installations = forge.installations(here.project())?;
+    if installations.is_empty() {
+        say(&format!("\n{STRONG}Agents{STRONG:#}"))?;
+        report.line(false, false, "an agent's calls go through aforge: `aforge install AGENT` sees to that")?;
+    }
+    for installation in installations {
+        let agent = installation.agent;
+        say(&format!("\n{STRONG}Agent: {agent}{STRONG:#}, by {}", plain(&installation.file.to_string_lossy())))?;
+        match installation.faults.as_slice() {
+            [] => _ = report.line(true, true, "its hook is current, and no setting switches it off")?,
+            faults => faults
+                .iter()
+                .try_for_each(|fault| report.line(false, true, &format!("its hook is live: {fault}")).map(drop))?,
+        }
+        for (promise, command, expected) in TRIALS {
+            let answer = call(agent, &agent.sample_call(command, &here.cwd.to_string_lossy(), "doctor").to_string())?;
+            let has_passed = answer.contains(expected);
+            report.line(
+                has_passed,
+                !forge.is_halted(),
+                &if has_passed { promise.to_owned() } else { format!("{promise}: it answered {answer}") },
+            )?;
+        }
+        report.line(call(agent, "nonsense")?.contains("\"deny\""), true, "a call that cannot be read is denied")?;
+        installation.cautions.iter().try_for_each(|caution| report.line(false, false, caution).map(drop))?;
+    }
+    Ok(0)
+}
+
+/// Runs the line that this aforge would install. If the settings hold another, that is reported, and never run.
+#[expect(clippy::disallowed_methods, reason = "this starts aforge's own hook, which runs no command")]
+fn call(agent: Agent, payload: &str) -> Result<String, Failure> {
+    let line = agent.hook_line(&Launcher::current()?);
+    let mut hook = Command::new("/bin/sh").args(["-c", &line]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    hook.stdin.take().map(|mut input| input.write_all(payload.as_bytes())).transpose()?;
+    Ok(String::from_utf8_lossy(&hook.wait_with_output()?.stdout).trim().to_owned())
+}

@@ -1,0 +1,255 @@
+//! `aforge hook AGENT`: answers an agent's question about one tool call.
+//!
+//! Agents run the call when a hook crashes, hangs or prints nonsense. So every failure here is a denial, and the work
+//! is done on a second thread while the first keeps the deadline.
+
+use std::io::Read;
+use std::sync::mpsc::{self, Sender};
+use std::time::{Duration, Instant};
+
+use aforge_core::{Action, Actor, Decision, Ending, Operation, shell_quote};
+use aforge_forge::{
+    Agent, AgentCall, Forge, Intent, Launcher, Manner, Performed, Refusal, Reply, Workplace, literal_words,
+};
+use clap::Parser;
+
+use crate::arguments::{Arguments, Command, Jobs, Proposed};
+use crate::check::write_json;
+use crate::{Failure, Status};
+
+/// Every agent blocks the call on this status.
+pub(crate) const BLOCKING_STATUS: u8 = 2;
+const LARGEST_CALL: u64 = 8 << 20;
+/// With the default wait for a person, this stays under the shortest time-out that any agent has by default.
+const DECIDING_TIME: Duration = Duration::from_secs(9);
+const SNAPSHOT_TIME: Duration = Duration::from_secs(500);
+/// The installed time-out is an hour.
+const LONGEST_WAIT: Duration = Duration::from_secs(3000);
+const STACK_BYTES: usize = 16 << 20;
+const CHANGE_FOLDER: &str = " && { cd -- ";
+
+enum Message {
+    Needs(Duration),
+    Answer(Option<serde_json::Value>),
+}
+
+pub(crate) fn hook(forge: Forge, agent: Agent, is_after: bool) -> Status {
+    let (sender, messages) = mpsc::channel();
+    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+        let call = read_call(agent);
+        let reply = match &call {
+            Ok(call) if is_after => take_in_edits(&forge, call, &sender).map(|()| Reply::NoOpinion),
+            Ok(call) => Hook { forge, agent, call, clock: &sender }.decide(),
+            Err(problem) => Err(Failure::Other(problem.clone())),
+        };
+        let reply = reply.unwrap_or_else(|failure| failed(&failure.to_string()));
+        sender.send(Message::Answer(agent.reply(reply, call.as_ref().ok())))
+    })?;
+    let mut deadline = Instant::now() + DECIDING_TIME;
+    let answer = loop {
+        match messages.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(Message::Needs(more)) => deadline += more,
+            Ok(Message::Answer(answer)) => break answer,
+            Err(_) => {
+                break agent.reply(failed("it could not decide in time; try again, or run `aforge doctor`"), None);
+            }
+        }
+    };
+    // An edit that could not be taken in now is taken in by the next command.
+    answer.filter(|_| !is_after).iter().try_for_each(|answer| write_json(&mut std::io::stdout().lock(), answer))?;
+    Ok(0)
+}
+
+fn failed(cause: &str) -> Reply {
+    Reply::Deny(format!("aforge failed, so this call is refused and nothing has run: {cause}"))
+}
+
+fn read_call(agent: Agent) -> Result<AgentCall, String> {
+    let mut payload = Vec::new();
+    match std::io::stdin().take(LARGEST_CALL + 1).read_to_end(&mut payload) {
+        Ok(length) if length as u64 > LARGEST_CALL => Err("the call is larger than the limit of 8 MiB".to_owned()),
+        Ok(_) => AgentCall::parse(agent, &payload),
+        Err(error) => Err(format!("the call could not be read: {error}")),
+    }
+}
+
+fn take_in_edits(forge: &Forge, call: &AgentCall, clock: &Sender<Message>) -> Result<(), Failure> {
+    if matches!(call.intent(), Ok(Intent::Tool(_))) && clock.send(Message::Needs(SNAPSHOT_TIME)).is_ok() {
+        forge.take_in_edits(&call.cwd)?;
+    }
+    Ok(())
+}
+
+struct Hook<'a> {
+    forge: Forge,
+    agent: Agent,
+    call: &'a AgentCall,
+    clock: &'a Sender<Message>,
+}
+
+impl Hook<'_> {
+    fn decide(&self) -> Result<Reply, Failure> {
+        match self.call.intent().map_err(Failure::Other)? {
+            Intent::Nothing => Ok(Reply::NoOpinion),
+            Intent::Tool(operation) => self.tool(&operation),
+            Intent::Shell(script) => self.shell(&script),
+        }
+    }
+
+    fn workplace(&self, folder: &std::path::Path) -> Result<Workplace, Failure> {
+        Ok(self.forge.workplace_for(&self.call.cwd.join(folder), &self.agent.to_string())?)
+    }
+
+    /// The agent cannot call itself something else.
+    fn signed(&self, action: Action) -> Action {
+        Action {
+            actor: Actor { name: self.agent.to_string(), model: None },
+            session: self.call.session.clone(),
+            ..action
+        }
+    }
+
+    fn tool(&self, operation: &Operation) -> Result<Reply, Failure> {
+        let first_progress = std::cell::Cell::new(Some(Message::Needs(SNAPSHOT_TIME)));
+        let on_progress = |_| first_progress.take().into_iter().for_each(|needs| _ = self.clock.send(needs));
+        self.with_patience(".".as_ref(), |workplace| {
+            let action = self.signed(workplace.action(operation.clone()));
+            Ok(match self.forge.perform(workplace, action, &Manner { on_progress: &on_progress, ..Manner::QUIET })? {
+                Performed::Refused(refusal) => Err(refusal),
+                Performed::Ran { ran, .. } => Ok(match ran.outcome.ending {
+                    Ending::Failed(cause) => {
+                        Reply::Deny(format!("aforge stopped this call, and nothing has run: {cause}"))
+                    }
+                    _ => Reply::NoOpinion,
+                }),
+            })
+        })
+    }
+
+    /// The command is only previewed here. The `aforge run` that replaces it takes it down the one path.
+    fn shell(&self, script: &str) -> Result<Reply, Failure> {
+        let launcher = Launcher::current()?;
+        let (mut proposed, mut extra) = (Proposed::of_script(script), Vec::new());
+        let own_words = words_of_aforge(script, &launcher);
+        match own_words.as_ref().map(|words| (Arguments::try_parse_from(words).map(|parsed| parsed.command), words)) {
+            Some((Ok(Command::Run(run)), _)) if !run.dry_run => {
+                let times = [("timeout", run.timeout), ("wait", run.wait)];
+                extra.extend(
+                    times.iter().filter_map(|(flag, time)| Some(format!("--{flag}={}", (*time)?.as_secs_f64()))),
+                );
+                proposed = run.proposed;
+            }
+            Some((command, words)) if let Some(flag) = self.flag_for_own_command(command.as_ref().ok()) => {
+                let words = words.iter().skip(1).map(String::as_str).chain(flag.as_deref());
+                return Ok(Reply::Run(launcher.line(words)));
+            }
+            _ => {}
+        }
+        self.with_patience(&proposed.folder.cwd, |workplace| {
+            let action = self.signed(proposed.action(workplace, proposed.operation()));
+            let is_contained = self.forge.sandbox.contains().map_err(aforge_forge::ForgeError::from)?;
+            if self.forge.check(workplace, &action, is_contained).ruling.decision != Decision::Allow
+                && let Some(refusal) = self.forge.preview(workplace, action.clone())?
+            {
+                return Ok(Err(refusal));
+            }
+            let words = run_words(&action, &extra);
+            let line = launcher.line(words.iter().map(String::as_str));
+            Ok(Ok(Reply::Run(line + &self.folder_to_hand_back(workplace, &action).unwrap_or_default())))
+        })
+    }
+
+    /// aforge's own commands cannot work in the sandbox. Those that an agent may use run outside it, some with a flag
+    /// that narrows them.
+    fn flag_for_own_command(&self, command: Option<&Command>) -> Option<Option<String>> {
+        match command {
+            Some(Command::Undo(undo)) => Some(undo.as_agent.is_none().then(|| format!("--as-agent={}", self.agent))),
+            // A diff could show the project's secrets.
+            Some(Command::Diff { stat, .. }) => Some((!stat).then(|| "--stat".to_owned())),
+            Some(Command::Check(check)) if check.batch.is_some() => None,
+            Some(Command::Run(_) | Command::Check(_) | Command::Log { .. } | Command::Holds { .. }) => Some(None),
+            Some(Command::Jobs { action: None | Some(Jobs::Log { .. } | Jobs::Cancel { .. }), .. }) => Some(None),
+            _ => None,
+        }
+    }
+
+    /// Claude Code's next command starts where this one ended, and only its own shell can tell it where.
+    fn folder_to_hand_back(&self, workplace: &Workplace, action: &Action) -> Option<String> {
+        let Operation::Shell { script } = &action.operation else { return None };
+        let may_move =
+            self.agent == Agent::Claude && ["cd", "pushd", "source", ". "].iter().any(|word| script.contains(word));
+        let folder = may_move.then(|| workplace.aftermath(script).folder)?.filter(|folder| *folder != workplace.cwd)?;
+        Some(format!("{CHANGE_FOLDER}{} 2> /dev/null || true; }}", shell_quote(folder.as_os_str().as_encoded_bytes())))
+    }
+
+    /// Tries, and if that is held, waits a while for a person and tries once more.
+    fn with_patience(
+        &self,
+        folder: &std::path::Path,
+        attempt: impl Fn(&Workplace) -> Result<Result<Reply, Refusal>, Failure>,
+    ) -> Result<Reply, Failure> {
+        let workplace = self.workplace(folder)?;
+        let (mut answer, patience) = (attempt(&workplace)?, workplace.agent_patience().min(LONGEST_WAIT));
+        if let Err(Refusal { ruling, ticket: Some(ticket) }) = &answer
+            && ruling.decision == Decision::Hold
+            && self.clock.send(Message::Needs(patience)).is_ok()
+            && self.forge.wait_for(ticket, patience)?
+        {
+            answer = attempt(&self.workplace(folder)?)?;
+        }
+        Ok(answer.unwrap_or_else(|refusal| Reply::Deny(for_the_model(&refusal))))
+    }
+}
+
+/// One call can reach aforge twice, so what an earlier hook wrapped is recognised too.
+fn words_of_aforge(script: &str, launcher: &Launcher) -> Option<Vec<String>> {
+    let wrapped = script.strip_prefix(&launcher.line([])).map(|rest| {
+        rest.rsplit_once(CHANGE_FOLDER).filter(|(_, tail)| tail.ends_with("|| true; }")).map_or(rest, |(own, _)| own)
+    });
+    let script = wrapped.map_or_else(|| script.trim().to_owned(), |rest| format!("aforge{rest}"));
+    script.starts_with("aforge ").then(|| literal_words(&script))?
+}
+
+fn run_words(action: &Action, extra: &[String]) -> Vec<String> {
+    let (asks, cwd) = (&action.asks, [action.cwd.to_string_lossy().into_owned()]);
+    let named: [(&str, &[String]); 7] = [
+        ("actor", std::slice::from_ref(&action.actor.name)),
+        ("session", action.session.as_slice()),
+        ("cwd", &cwd),
+        ("allow-read", &asks.read),
+        ("allow-write", &asks.write),
+        ("allow-host", &asks.hosts),
+        ("allow-env", &asks.variables),
+    ];
+    let flags =
+        named.into_iter().flat_map(|(flag, values)| values.iter().map(move |value| format!("--{flag}={value}")));
+    let command = match &action.operation {
+        Operation::Program { argv } => [&["--".to_owned()], argv.as_slice()].concat(),
+        operation => vec!["-c".to_owned(), operation.command_line()],
+    };
+    ["run".to_owned()].into_iter().chain(flags).chain(extra.iter().cloned()).chain(command).collect()
+}
+
+fn for_the_model(refusal: &Refusal) -> String {
+    let ruling = &refusal.ruling;
+    let safer = ruling
+        .findings
+        .first()
+        .and_then(|finding| finding.instead.as_ref())
+        .map(|instead| format!(" A safer way: {instead}."));
+    let next = match (&refusal.ticket, ruling.decision) {
+        (Some(ticket), Decision::Hold) => format!(
+            "It waits for a person as ticket {0}; tell the user that `aforge approve {0}` allows it. Carry on with other \
+             work, and try exactly the same call again after it is approved.",
+            ticket.id
+        ),
+        (_, Decision::Hold) => "Tell the user, and carry on with other work.".to_owned(),
+        _ => "Do not try to get the same effect another way.".to_owned(),
+    };
+    let (word, reason) = (crate::explain::word_for(ruling.decision), aforge_core::mask_secrets(&ruling.reason));
+    format!(
+        "aforge {word} this call: {reason} ({}). Nothing has run.{} {next}",
+        ruling.verdict,
+        safer.unwrap_or_default()
+    )
+}

@@ -1,0 +1,174 @@
+//! What aforge says after a run. Its own words go to the error stream, and only when they matter.
+
+use std::path::Path;
+
+use aforge_core::{Ending, FileChanges, Verdict};
+use aforge_forge::{Judgement, Ran, Workplace};
+
+use crate::terminal::{BAD, CAUTION, GOOD, counted, some_of, tell};
+
+/// How programs report what a sandbox refused them.
+const REFUSED_PATH: [&str; 4] = ["read-only file system", "permission denied", "erofs", "eacces"];
+const REFUSED_NETWORK: [&str; 7] = [
+    "name resolution",
+    "resolve host",
+    "getaddrinfo",
+    "eai_again",
+    "name or service not known",
+    "dns error",
+    "dial udp",
+];
+
+pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ran: &Ran) {
+    let (outcome, limits) = (&ran.outcome, judgement.rights.limits);
+    let over = |limit: String, setting: &str| {
+        format!("the command went over the limit of {limit}; `limits.{setting}` in aforge.toml sets it")
+    };
+    match &outcome.ending {
+        Ending::Exited(_) | Ending::Signalled(_) | Ending::Delegated => {}
+        Ending::Failed(cause) => tell(BAD, "failed", cause),
+        Ending::TimedOut if outcome.milliseconds / 1000 >= limits.seconds.into() => {
+            tell(BAD, "timed out", &over(counted(limits.seconds, "second"), "seconds"))
+        }
+        Ending::TimedOut => {
+            tell(BAD, "timed out", "the command and all that it started were stopped; give a longer --timeout")
+        }
+        Ending::Halted => tell(BAD, "stopped", "a person ran `aforge halt`"),
+        Ending::MemoryLimit => {
+            tell(BAD, "stopped", &over(format!("{} MiB of memory", limits.memory_mib), "memory_mib"))
+        }
+        Ending::ProcessLimit => tell(BAD, "stopped", &over(format!("{} processes", limits.processes), "processes")),
+        Ending::OutputLimit => {
+            tell(BAD, "stopped", &over(format!("{} MiB of output", limits.output_mib), "output_mib"))
+        }
+    }
+    report_files(workplace, ran);
+    if outcome.strays > 0 {
+        tell(
+            CAUTION,
+            "stopped",
+            &format!(
+                "{} that the command left running; to keep a server, start it with `&`",
+                counted(outcome.strays, "background job")
+            ),
+        );
+    }
+    if outcome.detached {
+        let next = format!("`aforge jobs log {run}` shows its output, and `aforge jobs cancel {run}` stops it");
+        tell(GOOD, "running", &format!("the command left a background job; {next}"));
+    }
+    report_refusals(workplace, judgement, ran);
+    let loss = judgement.ruling.findings.iter().find(|finding| finding.verdict == Verdict::Provisional);
+    if let Some(loss) = loss.filter(|_| outcome.changes.deleted + outcome.changes.modified > 0) {
+        let omitted = some_of(&ran.omitted.iter().map(|path| relative(workplace, path)).collect::<Vec<_>>());
+        let except = if omitted.is_empty() { omitted } else { format!(", except the build output in {omitted}") };
+        tell(
+            CAUTION,
+            "undoable",
+            &format!("{}; `aforge undo {run}` brings it back{except} ({})", loss.reason, loss.verdict),
+        );
+    }
+}
+
+pub(crate) fn report_files(workplace: &Workplace, ran: &Ran) {
+    if !ran.outcome.reverted.is_empty() {
+        let paths =
+            some_of(&ran.outcome.reverted.iter().map(|path| relative(workplace, Path::new(path))).collect::<Vec<_>>());
+        let keep = ran.guard_records.iter().map(|id| format!("`aforge undo {id}`")).collect::<Vec<_>>().join(" and ");
+        tell(
+            CAUTION,
+            "put back",
+            &format!(
+                "{paths}, which would make code run later, outside the sandbox; a person can keep the change with {keep}"
+            ),
+        );
+    }
+    if !ran.unsaved.is_empty() {
+        let paths = some_of(&ran.unsaved.iter().map(|path| relative(workplace, path)).collect::<Vec<_>>());
+        tell(
+            CAUTION,
+            "not undoable",
+            &format!("no snapshot holds {paths}: too big, unreadable, or large build output"),
+        );
+    }
+}
+
+fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
+    let (rights, outcome) = (&judgement.rights, &ran.outcome);
+    let by_proxy = &ran.heard.refused_hosts;
+    by_proxy.iter().for_each(|(host, reason)| tell(CAUTION, "refused", &format!("{host}: {reason}")));
+    let mut connections = outcome.refused_connections.clone();
+    connections.retain(|connection| by_proxy.iter().all(|(host, _)| host != connection));
+    if let Some(first) = connections.first() {
+        let how = if first.starts_with('/') {
+            "only a command that aforge understands gets a socket".to_owned()
+        } else {
+            format!("ask for it with `aforge run --allow-host {first}`")
+        };
+        tell(CAUTION, "refused", &format!("a connection to {}; {how}", some_of(&connections)));
+    }
+    if outcome.exit == 0 || rights.uncontained || !matches!(outcome.ending, Ending::Exited(_)) {
+        return;
+    }
+    let lines_with = |signs: &'static [&str]| {
+        ran.heard
+            .complaints
+            .lines()
+            .rev()
+            .filter(move |line| signs.iter().any(|sign| line.to_lowercase().contains(sign)))
+    };
+    let outside = |word: &&str| {
+        word.starts_with('/')
+            && !word.starts_with("/dev/")
+            && workplace.project().is_none_or(|root| !Path::new(word).starts_with(root))
+    };
+    let path = lines_with(&REFUSED_PATH)
+        .find_map(|line| line.rsplit([' ', '\'', '"', '`', '‘', '’', ':', '(', ')']).find(outside));
+    let lacked_network = rights.network.direct.is_empty() && lines_with(&REFUSED_NETWORK).next().is_some();
+    if !judgement.withheld.is_empty() && (path.is_some() || lacked_network || !outcome.refused_connections.is_empty()) {
+        tell(
+            CAUTION,
+            "withheld",
+            &format!(
+                "{}, because another part of the command is not understood; run the parts one at a time",
+                some_of(&judgement.withheld)
+            ),
+        );
+    } else if let Some(path) = path {
+        // A name that is not there yet is often a temporary one, which would differ next time.
+        let asked = Path::new(path)
+            .ancestors()
+            .find(|folder| folder.exists())
+            .filter(|folder| !workplace.home().starts_with(folder));
+        let asked = aforge_core::shell_quote(asked.unwrap_or(Path::new(path)).as_os_str().as_encoded_bytes());
+        tell(
+            CAUTION,
+            "refused",
+            &format!(
+                "{path} is outside what this command was granted; ask with `aforge run --allow-write {asked}`, or --allow-read"
+            ),
+        );
+    } else if lacked_network {
+        tell(
+            CAUTION,
+            "refused",
+            "a program went round the proxy, and so has no network; ask with `aforge run --allow-host HOST:PORT`",
+        );
+    }
+}
+
+pub(crate) fn relative(workplace: &Workplace, path: &Path) -> String {
+    let inside =
+        workplace.project().and_then(|root| path.strip_prefix(root).ok()).filter(|rest| !rest.as_os_str().is_empty());
+    inside.unwrap_or(path).to_string_lossy().into_owned()
+}
+
+pub(crate) fn changes_in_words(changes: FileChanges) -> String {
+    let counts = [(changes.created, "created"), (changes.modified, "changed"), (changes.deleted, "deleted")];
+    counts
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, what)| format!("{count} {what}"))
+        .collect::<Vec<_>>()
+        .join(", ")
+}

@@ -1,0 +1,159 @@
+//! `aforge shell`. Each line is a run of its own; the folder and the variables that it sets carry over to the next.
+
+mod editor;
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, IsTerminal};
+use std::path::PathBuf;
+
+use aforge_core::{Action, Decision, Operation, shell_quote};
+use aforge_forge::{Answer, Forge, LeftVariable, Refusal, Streams, Workplace, is_unfinished, literal_words};
+use clap::Parser;
+
+use self::editor::Editor;
+use crate::arguments::{Arguments, Command};
+use crate::run::{Attempt, refused};
+use crate::terminal::{BAD, CAUTION, say, tell, tell_styled};
+use crate::{Failure, Status, explain};
+
+struct Shell<'a> {
+    forge: &'a Forge,
+    session: String,
+    has_person: bool,
+    /// The statement that brings each variable back, by its name.
+    variables: BTreeMap<String, String>,
+    /// Lines such as `source .venv/bin/activate`, which are run again before each command.
+    sourced: Vec<String>,
+    previous_folder: Option<PathBuf>,
+}
+
+pub(crate) fn shell(forge: &Forge) -> Status {
+    let (session, has_person) =
+        (crate::run::new_session("shell"), io::stdin().is_terminal() && io::stderr().is_terminal());
+    // The history is kept with the state, which must be there first.
+    drop(forge.vault()?);
+    let mut editor = has_person.then(|| Editor::new(&forge.folders)).transpose()?;
+    if has_person {
+        say(
+            "Each command is judged, contained and undoable. `aforge undo` takes the last one back, and `exit` leaves.",
+        )?;
+    }
+    let (variables, sourced) = Default::default();
+    let (mut shell, mut status) = (Shell { forge, session, has_person, variables, sourced, previous_folder: None }, 0);
+    while let Some(line) = editor.as_mut().map_or_else(next_piped_command, |editor| editor.read(status))? {
+        let words = literal_words(&line).unwrap_or_default();
+        let result = match words.first().map(String::as_str) {
+            _ if line.trim().is_empty() => continue,
+            Some("exit") => return Ok(words.get(1).map_or(status, |status| status.parse().unwrap_or(2))),
+            Some("aforge") => control(&words),
+            first => shell.run(&line, matches!(first, Some("source" | "."))),
+        };
+        status = result.unwrap_or_else(|failure| {
+            tell(BAD, "failed", &failure.to_string());
+            aforge_core::Ending::FAILURE_STATUS
+        });
+    }
+    Ok(status)
+}
+
+/// A byte at a time, so that what follows is left for the command, as in any shell.
+fn next_piped_command() -> io::Result<Option<String>> {
+    let input = std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned()?);
+    let mut command: Option<String> = None;
+    for line in io::BufReader::with_capacity(1, input).lines() {
+        let line = line?.trim_start_matches('\u{feff}').to_owned();
+        let so_far = command.take().map_or(line.clone(), |before| format!("{before}\n{line}"));
+        if !is_unfinished(command.insert(so_far)) {
+            break;
+        }
+    }
+    Ok(command)
+}
+
+/// The person's own controls, which no sandboxed command could reach.
+fn control(words: &[String]) -> Status {
+    match Arguments::try_parse_from(words).map(|parsed| parsed.command) {
+        Ok(Command::Shell | Command::Hook { .. }) => {
+            Err(Failure::Other("that command is not for use in this shell".to_owned()))
+        }
+        Ok(command) => crate::dispatch(command),
+        Err(error) => Ok(error.print().map(|()| error.use_stderr().into())?),
+    }
+}
+
+impl Shell<'_> {
+    fn run(&mut self, line: &str, is_sourced: bool) -> Status {
+        let came_from = self.previous_folder.iter().filter(|_| line.contains("cd -"));
+        let came_from =
+            came_from.map(|folder| format!("OLDPWD={}", shell_quote(folder.as_os_str().as_encoded_bytes())));
+        let earlier = self.sourced.iter().chain(self.variables.values()).cloned().chain(came_from);
+        let script = earlier.chain([line.to_owned()]).collect::<Vec<_>>().join("; ");
+        let before = self.forge.workplace(".".as_ref())?;
+        let aftermath = before.aftermath(&script);
+
+        let build = |workplace: &Workplace| Action {
+            session: Some(self.session.clone()),
+            ..workplace.action(Operation::Shell { script: script.clone() })
+        };
+        let attempt =
+            Attempt { cwd: &before.cwd, actor: "cli", build: &build, streams: Streams::Inherited, timeout: None };
+        let ended = attempt.carry_out(self.forge, &mut |workplace, refusal| self.ask_person(workplace, refusal))?;
+        if !ended.has_run {
+            return Ok(ended.status);
+        }
+        match aftermath.folder {
+            Some(folder) if folder != before.cwd && std::env::set_current_dir(&folder).is_ok() => {
+                self.previous_folder = Some(before.cwd)
+            }
+            Some(_) => {}
+            None => {
+                tell(CAUTION, "note", "that folder is not known beforehand, so the next command does not start there")
+            }
+        }
+        if is_sourced {
+            self.sourced.extend((ended.status == 0).then(|| line.trim().to_owned()));
+        } else {
+            aftermath
+                .variables
+                .into_iter()
+                .filter(|left| left.name != "OLDPWD" && line.contains(&left.name))
+                .for_each(|left| self.keep(left));
+        }
+        Ok(ended.status)
+    }
+
+    fn keep(&mut self, LeftVariable { name, values, exported }: LeftVariable) {
+        let statement = match values.as_deref() {
+            Some([]) => format!("unset {name}"),
+            Some([value]) => {
+                format!("{}{name}={}", if exported { "export " } else { "" }, shell_quote(value.as_bytes()))
+            }
+            _ => {
+                if exported {
+                    tell(CAUTION, "note", &format!("{name} is not known beforehand, so it does not carry over"));
+                }
+                return drop(self.variables.remove(&name));
+            }
+        };
+        self.variables.insert(name, statement);
+    }
+
+    /// Says whether to try again.
+    fn ask_person(&self, workplace: &Workplace, refusal: &Refusal) -> Result<bool, Failure> {
+        let Some(ticket) =
+            refusal.ticket.as_ref().filter(|_| self.has_person && refusal.ruling.decision == Decision::Hold)
+        else {
+            tell_styled(&format!("aforge: {}", refused(workplace, refusal, false)));
+            return Ok(false);
+        };
+        let (mut question, mut typed) = (explain::briefly(&refusal.ruling), String::new());
+        explain::detail(&mut question, "may", &explain::rights(&ticket.rights));
+        editor::discard_typed_ahead();
+        tell_styled(&format!("aforge: {question}Run it? [y/N] "));
+        io::stdin().read_line(&mut typed)?;
+        let is_approved = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
+        // A denial is taken back down the path too, so that it is used up and the next try is asked afresh.
+        self.forge.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
+        Ok(true)
+    }
+}

@@ -1,0 +1,75 @@
+//! `aforge wrap`: a whole agent as one run.
+//!
+//! What an agent needs in order to work is asked for like any other right. The person who typed the command has
+//! asked for it, so it is approved in their name. Anything else that is held waits as usual.
+
+use std::path::Path;
+
+use aforge_core::{Decision, shell_quote};
+use aforge_forge::{Answer, Forge, Refusal, Streams, Workplace};
+
+use crate::arguments::Wrap;
+use crate::run::{Attempt, refused};
+use crate::terminal::{GOOD, tell, tell_styled};
+use crate::{Status, diff, explain};
+
+/// Each provider's key, the variable that moves it, and its usual hosts.
+const PROVIDERS: [(&str, &str, &str); 5] = [
+    ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "api.anthropic.com"),
+    ("OPENAI_API_KEY", "OPENAI_BASE_URL", "api.openai.com"),
+    ("GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL", "generativelanguage.googleapis.com"),
+    ("OPENROUTER_API_KEY", "OPENROUTER_API_BASE", "openrouter.ai"),
+    ("DEEPSEEK_API_KEY", "DEEPSEEK_API_BASE", "api.deepseek.com"),
+];
+const STATE_FOLDERS: [&str; 5] = [".", ".config/", ".cache/", ".local/share/", ".local/state/"];
+
+pub(crate) fn wrap(forge: &Forge, arguments: &Wrap) -> Status {
+    let (proposed, session) = (arguments.proposed(), crate::run::new_session("wrap"));
+    proposed.refuse_forgotten_flag()?;
+    let program = proposed.argv.first().and_then(|program| Path::new(program).file_name()).unwrap_or_default();
+    let build = |workplace: &Workplace| {
+        let mut action = proposed.action(workplace, proposed.operation());
+        let set = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+        for (key, address, usual) in PROVIDERS {
+            action.asks.variables.extend(set(key).map(|_| key.to_owned()));
+            action.asks.hosts.extend(set(address).or(set(key).map(|_| usual.to_owned())));
+        }
+        let folders = STATE_FOLDERS.map(|start| workplace.home().join(format!("{start}{}", program.display())));
+        let own = folders.iter().filter(|folder| folder.is_dir() && !workplace.hides(folder));
+        action.asks.write.extend(own.map(|folder| folder.to_string_lossy().into_owned()));
+        (action.actor.name, action.session) = ("wrap".to_owned(), Some(session.clone()));
+        action
+    };
+    let attempt = Attempt {
+        cwd: &proposed.folder.cwd,
+        actor: "wrap",
+        build: &build,
+        streams: Streams::Interactive,
+        timeout: None,
+    };
+    let ended = attempt.carry_out(forge, &mut |workplace, refusal| match &refusal.ticket {
+        Some(ticket) if is_only_for_asks(refusal) => {
+            tell(
+                GOOD,
+                "wrapping",
+                &format!("{}, which may {}", shell_quote(program.as_encoded_bytes()), explain::rights(&ticket.rights)),
+            );
+            Ok(forge.answer(&ticket.id, Answer::Approve).map(|_| true)?)
+        }
+        _ => {
+            tell_styled(&format!("aforge: {}", refused(workplace, refusal, false)));
+            Ok(false)
+        }
+    })?;
+    if let Some(run) = ended.run_with_changes {
+        diff::show(&forge.past_run(Some(&run), &proposed.folder.cwd)?, arguments.stat)?;
+        tell(GOOD, "undoable", &format!("`aforge undo {run}` takes all of this back"));
+    }
+    Ok(ended.status)
+}
+
+fn is_only_for_asks(refusal: &Refusal) -> bool {
+    let mut held = refusal.ruling.findings.iter().filter(|finding| finding.verdict.decision() != Decision::Allow);
+    refusal.ruling.decision == Decision::Hold
+        && held.all(|finding| finding.part.as_ref().is_some_and(|part| part.starts_with("--allow-")))
+}

@@ -1,0 +1,230 @@
+//! Carries out a cleared action: snapshot, run, guard, and count what changed.
+
+mod background;
+mod records;
+
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aforge_core::{Ending, Operation, Outcome, Tier, ToolStep, is_loopback, mask_secrets};
+use aforge_inspect::{Project, Site, real_path};
+
+pub use self::background::LiveJob;
+use crate::jobs::Entry;
+use crate::proxy::{Proxy, permitted_addresses};
+use crate::sandbox::{Layout, Plan, Signals, Supervised, spare_scratch};
+use crate::snapshot::{Kind, OpenRecord, Purpose};
+use crate::{
+    Change, Cleared, Halt, Heard, HostReferee, Jobs, Node, Progress, Retention, SandboxError, SnapshotError, Snapshots,
+    Store, Streams,
+};
+
+pub struct Executor<'a> {
+    pub site: &'a Site,
+    pub snapshots: &'a Snapshots,
+    pub retention: Retention,
+    pub halt: &'a Halt,
+    pub jobs: &'a Jobs,
+    pub streams: Streams,
+    /// Can only shorten the time that the grant gives.
+    pub timeout: Option<Duration>,
+    /// Hears how a snapshot is getting on, and then `None` when it is done.
+    pub on_progress: &'a dyn Fn(Option<Progress>),
+    /// Without one, a host that the grant does not name is refused.
+    pub referee: Option<HostReferee>,
+}
+
+/// The outcome, and what the person should hear besides.
+pub struct Ran {
+    pub outcome: Outcome,
+    /// Files that were found to be beyond the snapshot, or that changed while they were.
+    pub unsaved: Vec<PathBuf>,
+    /// Large build folders that the run deleted.
+    pub omitted: Vec<PathBuf>,
+    /// Undoing these records brings back what the guard reverted.
+    pub guard_records: Vec<String>,
+    pub heard: Heard,
+    /// What the command left running. It is stopped if this is dropped.
+    pub job: Option<LiveJob>,
+}
+
+impl Default for Ran {
+    fn default() -> Self {
+        let (unsaved, omitted, guard_records, heard, job) = Default::default();
+        Self { outcome: Outcome::new(Ending::Exited(0)), unsaved, omitted, guard_records, heard, job }
+    }
+}
+
+impl Ran {
+    fn take_in(&mut self, (outcome, heard): (Outcome, Heard)) {
+        (self.outcome, self.heard) =
+            (Outcome { reverted: std::mem::take(&mut self.outcome.reverted), ..outcome }, heard);
+    }
+
+    fn note_failure(&mut self, result: Result<(), Failure>) {
+        if let Err(failure) = result {
+            (self.outcome.ending, self.outcome.exit) = (Ending::Failed(failure.to_string()), Ending::FAILURE_STATUS);
+            (self.job, self.outcome.detached) = (None, false);
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error("{0}")]
+    Sandbox(#[from] SandboxError),
+    #[error("{0}")]
+    Snapshot(#[from] SnapshotError),
+    #[error("the command ran, but what it changed could not be recorded: {0}")]
+    Afterwards(SnapshotError),
+    #[error("there is no project here, so there is nothing to undo")]
+    NoProject,
+    #[error("{host} is refused: {reason}")]
+    Address { host: String, reason: String },
+}
+
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Self {
+        Self::Sandbox(error.into())
+    }
+}
+
+/// A project's store, with the record of a run and, if that may leave a job, of the job.
+struct Snapshot<'a> {
+    project: &'a Project,
+    store: Store,
+    open: OpenRecord,
+    for_job: Option<OpenRecord>,
+}
+
+impl Executor<'_> {
+    /// Calls `record` while signals are still held back, so that no Ctrl-C falls between the run and its receipt.
+    pub fn run<T>(&self, cleared: Cleared, record: impl FnOnce(Ran) -> T) -> T {
+        let (mut ran, mut signals) = (Ran::default(), None);
+        let result = match &cleared.action().operation {
+            Operation::Connect { .. } => self.delegate(&cleared, &[], &mut ran),
+            Operation::Tool { steps, .. } => self.delegate(&cleared, steps, &mut ran),
+            operation => Signals::hold().map_err(Failure::from).and_then(|held| {
+                let signals = signals.insert(held);
+                match operation {
+                    Operation::Undo { run, force } => self.undo(&cleared, run, *force, &mut ran),
+                    Operation::Program { argv } => self.command(&cleared, argv.clone(), signals, &mut ran),
+                    _ => {
+                        let argv = ["bash", "--norc", "-c", "--", &operation.command_line()].map(str::to_owned);
+                        self.command(&cleared, argv.into(), signals, &mut ran)
+                    }
+                }
+            }),
+        };
+        (self.on_progress)(None);
+        ran.note_failure(result);
+        record(ran)
+    }
+
+    /// Makes ready for what the caller will do itself. The record stays open until the edit has been made.
+    fn delegate(&self, cleared: &Cleared, steps: &[ToolStep], ran: &mut Ran) -> Result<(), Failure> {
+        let (action, rights) = (cleared.action(), cleared.rights());
+        ran.outcome = Outcome::new(Ending::Delegated);
+        if steps.iter().any(|step| matches!(step, ToolStep::Fetch(_))) {
+            for host in rights.network.read.iter().filter(|host| *host != "*" && !is_loopback(host)) {
+                // If the name does not resolve, the agent finds that out for itself.
+                let _ = permitted_addresses(host, &rights.network.open)
+                    .map_err(|reason| Failure::Address { host: host.clone(), reason })?;
+                ran.outcome.hosts.push(host.clone());
+            }
+        }
+        let Some(project) = self.site.project.as_ref().filter(|_| rights.write_project) else { return Ok(()) };
+        let named =
+            steps.iter().filter(|step| !matches!(step, ToolStep::Call(_))).map(|step| action.cwd.join(step.object()));
+        // A symlink is either followed or removed.
+        let link_itself = |path: &Path| Some(real_path(path.parent()?).join(path.file_name()?));
+        let scope: Vec<PathBuf> =
+            named.flat_map(|path| link_itself(&path).into_iter().chain([real_path(&path)])).collect();
+        let purpose = Purpose {
+            kind: Kind::Tool,
+            unguarded: &rights.unguarded,
+            scope: &scope,
+            session: action.session.as_deref(),
+            undoes: None,
+        };
+        self.recovered_store(project, ran)?.begin(cleared.run(), &purpose, self.retention, &self.watcher())?;
+        Ok(())
+    }
+
+    fn command(&self, cleared: &Cleared, argv: Vec<String>, signals: &Signals, ran: &mut Ran) -> Result<(), Failure> {
+        let may_change = cleared.rights().write_project || Layout::cannot_freeze_project(self.site, cleared.tier());
+        let project = self.site.project.as_ref().filter(|_| may_change);
+        let snapshot = project.map(|project| self.snapshot(cleared, project, signals, ran)).transpose()?;
+        let unsaved = snapshot.as_ref().map(|snapshot| snapshot.open.unsaved.as_slice()).unwrap_or_default();
+        let started = self.start(cleared, argv, unsaved).and_then(|mut supervised| {
+            ran.take_in(supervised.watch(signals, self.halt, &mut || {})?);
+            Ok(supervised)
+        });
+
+        let mut job_record = None;
+        if let Some(Snapshot { project, mut store, open, for_job }) = snapshot {
+            let changes = self.close(&mut store, &open.record, project, ran).map_err(Failure::Afterwards)?;
+            ran.outcome.changes = Change::count(&changes);
+            let was_omitted = |change: &&Change| change.before == Some(Node::Omitted) && change.after.is_none();
+            ran.omitted = changes.iter().filter(was_omitted).map(|change| change.path.clone()).collect();
+            let unsaved = changes.into_iter().filter(|change| matches!(change.before, Some(Node::Unsaved { .. })));
+            ran.unsaved.extend(unsaved.map(|change| change.path));
+            // What cannot be collected now is collected later, and `aforge gc` says why.
+            let _ = self.snapshots.collect_if_due(&store);
+            match for_job {
+                Some(open) if ran.outcome.detached => job_record = Some((store, open)),
+                unneeded => unneeded.into_iter().try_for_each(|open| store.discard(open))?,
+            }
+        }
+        let supervised = started?;
+        ran.job = ran.outcome.detached.then(|| LiveJob::new(supervised, job_record)).transpose()?;
+        Ok(())
+    }
+
+    fn snapshot<'p>(
+        &self,
+        cleared: &Cleared,
+        project: &'p Project,
+        signals: &Signals,
+        ran: &mut Ran,
+    ) -> Result<Snapshot<'p>, Failure> {
+        let (mut store, rights) = (self.recovered_store(project, ran)?, cleared.rights());
+        let stoppable = |progress: Progress| {
+            (self.on_progress)(Some(progress));
+            let is_interrupted = progress.files.is_multiple_of(64) && signals.next().is_some();
+            if is_interrupted { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        let purpose = Purpose {
+            unguarded: &rights.unguarded,
+            session: cleared.action().session.as_deref(),
+            ..Purpose::default()
+        };
+        let open = store.begin(cleared.run(), &purpose, self.retention, &stoppable)?;
+        // Opened from the start, so that nothing a job does can fall between two records.
+        let for_job = (rights.detach && self.streams == Streams::Detachable).then(|| {
+            let purpose = Purpose { kind: Kind::Job, ..Purpose::default() };
+            store.begin(&format!("{}-job", cleared.run()), &purpose, self.retention, &self.watcher())
+        });
+        (self.on_progress)(None);
+        ran.unsaved.extend(open.unsaved.iter().filter(|_| open.has_new_unsaved).cloned());
+        project.hooks_folder();
+        Ok(Snapshot { project, store, open, for_job: for_job.transpose()? })
+    }
+
+    fn start(&self, cleared: &Cleared, argv: Vec<String>, unsaved: &[PathBuf]) -> Result<Supervised, Failure> {
+        let (action, rights, tier) = (cleared.action(), cleared.rights(), cleared.tier());
+        let (mut layout, mut proxy) = (Layout::default(), None);
+        if tier != Tier::Uncontained {
+            layout = Layout::of(rights, self.site, tier, unsaved)?;
+            if let Some(scratch) = self.site.scratch.first().filter(|_| rights.network.uses_proxy()) {
+                proxy = Some(Proxy::start(rights, &spare_scratch(scratch)?, self.referee.clone())?);
+            }
+        }
+        let plan =
+            Plan::new((argv, action.cwd.clone()), rights, (tier, layout), proxy.as_ref(), (self.streams, self.timeout));
+        let command = mask_secrets(&action.operation.command_line().chars().take(1000).collect::<String>());
+        let entry = Entry::new(self.jobs, cleared.run(), cleared.project().cloned(), command, tier);
+        Ok(Supervised::start(&plan, self.streams, proxy, rights.network.clone(), entry)?)
+    }
+}

@@ -1,0 +1,125 @@
+//! Closes a project's records: puts back what the guard objects to, and carries out an undo.
+
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use aforge_inspect::Project;
+use jiff::Timestamp;
+
+use super::{Executor, Failure, Ran};
+use crate::snapshot::{Kind, Purpose};
+use crate::{Change, Cleared, Node, Progress, Record, SnapshotError, Store, guard};
+
+/// An agent may ask its own user before it makes an edit that aforge has allowed.
+const TOOL_PATIENCE_SECONDS: i64 = 15 * 60;
+
+impl Executor<'_> {
+    /// Opens a project's store, finishes the work of any run that was killed in it, and takes in agents' edits.
+    pub fn recovered_store(&self, project: &Project, ran: &mut Ran) -> Result<Store, SnapshotError> {
+        let mut store = self.snapshots.open(&project.root)?;
+        for edit in store.open_tool_records()? {
+            let is_overdue = Timestamp::now().as_second() - edit.began > TOOL_PATIENCE_SECONDS;
+            store.settle(&edit, &self.watcher(), |_, changes| is_overdue || !changes.is_empty())?;
+        }
+        while let Some(abandoned) = store.adopt_abandoned()? {
+            self.close(&mut store, &abandoned.record, project, ran)?;
+        }
+        Ok(store)
+    }
+
+    pub(super) fn close(
+        &self,
+        store: &mut Store,
+        record: &Record,
+        project: &Project,
+        ran: &mut Ran,
+    ) -> Result<Vec<Change>, SnapshotError> {
+        match self.guard(store, record, project, true, ran) {
+            Ok(Some(changes)) => Ok(changes),
+            guarded => store.settle(record, &self.watcher(), |_, _| true).and_then(|changes| guarded.map(|_| changes)),
+        }
+    }
+
+    /// Puts back the record's offences. If there are none, returns its changes, and with `closes` closes it.
+    pub(super) fn guard(
+        &self,
+        store: &mut Store,
+        record: &Record,
+        project: &Project,
+        closes: bool,
+        ran: &mut Ran,
+    ) -> Result<Option<Vec<Change>>, SnapshotError> {
+        let mut offences = Vec::new();
+        let changes = store.settle(record, &self.watcher(), |store, changes| {
+            if record.kind != Kind::Reversal {
+                offences = guard::offences(store, changes, project, &record.unguarded);
+            }
+            closes && offences.is_empty()
+        })?;
+        if offences.is_empty() {
+            return Ok(Some(changes));
+        }
+        // The reversal has a record of its own, since the change may have been the person's, made during the run.
+        let mut ids = (1..)
+            .map(|count| format!("{}-guard{}", record.id, if count > 1 { count.to_string() } else { String::new() }));
+        let id = ids.find(|id| store.find(id).is_err()).unwrap_or_default();
+        let reverted = self.reverse(store, &id, None, |store| Ok(store.plan_reversal(&offences, false)?.steps))?;
+        let named = reverted
+            .into_iter()
+            .filter(|change| ![&change.before, &change.after].into_iter().flatten().all(Node::is_folder));
+        let room = 100_usize.saturating_sub(ran.outcome.reverted.len());
+        ran.outcome.reverted.extend(named.take(room).map(|change| change.path.to_string_lossy().into_owned()));
+        ran.guard_records.push(id);
+        Ok(None)
+    }
+
+    pub(super) fn undo(&self, cleared: &Cleared, run: &str, force: bool, ran: &mut Ran) -> Result<(), Failure> {
+        let started = Instant::now();
+        let project = self
+            .site
+            .project
+            .as_ref()
+            .filter(|project| Some(&project.root) == cleared.project())
+            .ok_or(Failure::NoProject)?;
+        let mut store = self.recovered_store(project, ran)?;
+        let changes = self.reverse(&mut store, cleared.run(), Some(run), |store| {
+            let plan = store.plan_undo(&store.find(run)?)?;
+            ran.unsaved = plan.lost;
+            if force || plan.conflicts.is_empty() {
+                Ok(plan.steps)
+            } else {
+                Err(SnapshotError::Conflicts(plan.conflicts.len()))
+            }
+        })?;
+        store.mark_undone(run)?;
+        ran.outcome.changes = Change::count(&changes);
+        ran.outcome.milliseconds = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
+        Ok(())
+    }
+
+    /// Takes some steps inside a record of their own, so that they can be undone in turn.
+    fn reverse(
+        &self,
+        store: &mut Store,
+        id: &str,
+        of: Option<&str>,
+        steps: impl FnOnce(&Store) -> Result<Vec<Change>, SnapshotError>,
+    ) -> Result<Vec<Change>, SnapshotError> {
+        let open = store.begin(
+            id,
+            &Purpose { kind: Kind::Reversal, undoes: of, ..Purpose::default() },
+            self.retention,
+            &self.watcher(),
+        )?;
+        let restored = steps(store).and_then(|steps| store.restore(&steps));
+        let changes = store.settle(&open.record, &self.watcher(), |_, _| true);
+        restored.and(changes)
+    }
+
+    pub(super) fn watcher(&self) -> impl Fn(Progress) -> ControlFlow<()> {
+        |progress| {
+            (self.on_progress)(Some(progress));
+            ControlFlow::Continue(())
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The runs that others may need to find: those with a server, and those that have outlived their command.
+//!
+//! Each has a file, which the process that watches over it keeps locked. A file that is not locked is litter.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aforge_core::Tier;
+use aforge_inspect::parent_of;
+use jiff::Timestamp;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+const MOST_LISTENERS_KEPT: usize = 128;
+const LOGS_LAST: Duration = Duration::from_secs(7 * 86_400);
+
+#[derive(Debug, Clone)]
+pub struct Jobs {
+    live: PathBuf,
+    logs: PathBuf,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Job {
+    /// That of its run.
+    pub id: String,
+    pub project: Option<PathBuf>,
+    pub command: String,
+    pub started: Timestamp,
+    pub keeper: i32,
+    pub(crate) tier: Tier,
+    /// The inode and the port of each socket that it has listened on.
+    pub(crate) listeners: Vec<(u64, u16)>,
+}
+
+/// This process's own run. It is written down only once there is something to find.
+pub(crate) struct Entry {
+    pub jobs: Jobs,
+    pub job: Job,
+    file: Option<File>,
+}
+
+impl Jobs {
+    pub fn new(state: &Path) -> Self {
+        Self { live: state.join("jobs-v1"), logs: state.join("job-output") }
+    }
+
+    pub fn list(&self) -> Vec<Job> {
+        let read = |path: PathBuf| {
+            let job = postcard::from_bytes::<Job>(&std::fs::read(&path).ok()?).ok()?;
+            let is_litter = File::open(&path).ok()?.try_lock_shared().is_ok();
+            if is_litter { std::fs::remove_file(path).ok().and(None) } else { Some(job) }
+        };
+        let mut jobs: Vec<Job> = files_in(&self.live).filter_map(read).collect();
+        jobs.sort_by_key(|job| job.started);
+        jobs
+    }
+
+    /// The files of output whose job's id begins with `prefix`.
+    pub fn logs(&self, prefix: &str) -> Vec<PathBuf> {
+        files_in(&self.logs)
+            .filter(|log| log.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix)))
+            .collect()
+    }
+
+    pub(crate) fn new_log(&self, id: &str) -> io::Result<File> {
+        let is_old = |log: &PathBuf| {
+            log.metadata()
+                .and_then(|log| log.modified())
+                .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > LOGS_LAST))
+        };
+        files_in(&self.logs).filter(is_old).try_for_each(std::fs::remove_file)?;
+        std::fs::create_dir_all(&self.logs)?;
+        File::options().create(true).append(true).open(self.logs.join(id))
+    }
+}
+
+impl Job {
+    /// Its processes get SIGTERM, and two seconds to obey it.
+    pub fn cancel(&self) -> io::Result<()> {
+        Ok(kill(Pid::from_raw(self.keeper), Signal::SIGTERM)?)
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = u16> {
+        self.listeners.iter().map(|(_, port)| *port)
+    }
+
+    /// The command's own processes, without the sandbox's.
+    pub(crate) fn processes(&self) -> Vec<i32> {
+        descendants(self.keeper, if self.tier == Tier::Bubblewrap { 2 } else { 1 })
+    }
+}
+
+impl Entry {
+    pub(crate) fn new(jobs: &Jobs, id: &str, project: Option<PathBuf>, command: String, tier: Tier) -> Self {
+        let (id, started, keeper) = (id.to_owned(), Timestamp::now(), Pid::this().as_raw());
+        Self {
+            jobs: jobs.clone(),
+            job: Job { id, project, command, started, keeper, tier, listeners: Vec::new() },
+            file: None,
+        }
+    }
+
+    pub(crate) fn add_listener(&mut self, inode: u64, port: u16) -> io::Result<()> {
+        let listeners = &mut self.job.listeners;
+        listeners.retain(|(known, _)| *known != inode);
+        listeners.drain(..listeners.len().saturating_sub(MOST_LISTENERS_KEPT));
+        listeners.push((inode, port));
+        self.publish()
+    }
+
+    pub(crate) fn publish(&mut self) -> io::Result<()> {
+        let file = match self.file.take() {
+            Some(file) => file,
+            None => std::fs::create_dir_all(&self.jobs.live)
+                .and_then(|()| File::create(self.jobs.live.join(&self.job.id)))?,
+        };
+        file.lock()?;
+        self.file.insert(file).write_all_at(&postcard::to_stdvec(&self.job).map_err(io::Error::other)?, 0)
+    }
+
+    /// The other runs in the same project.
+    pub(crate) fn neighbours(&self) -> impl Iterator<Item = Job> {
+        self.jobs.list().into_iter().filter(|other| other.project == self.job.project && other.id != self.job.id)
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        if self.file.is_some() {
+            // Whoever next lists the jobs removes it otherwise.
+            let _ = std::fs::remove_file(self.jobs.live.join(&self.job.id));
+        }
+    }
+}
+
+fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Every process beneath `ancestor`, but for the first `skipped` generations.
+pub(crate) fn descendants(ancestor: i32, skipped: usize) -> Vec<i32> {
+    let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
+    let pids = files_in(Path::new("/proc")).filter_map(|path| path.file_name()?.to_str()?.parse().ok());
+    for (parent, pid) in pids.filter_map(|pid| Some((parent_of(pid)?, pid))) {
+        children.entry(parent).or_default().push(pid);
+    }
+    let (mut found, mut waiting) = (Vec::new(), vec![(ancestor, 0)]);
+    while let Some((parent, generation)) = waiting.pop() {
+        let born = children.remove(&parent).unwrap_or_default();
+        found.extend(born.iter().filter(|_| generation >= skipped));
+        waiting.extend(born.into_iter().map(|child| (child, generation + 1)));
+    }
+    found
+}

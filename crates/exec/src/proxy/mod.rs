@@ -1,0 +1,89 @@
+//! The only way out of a sandbox for HTTP: one proxy for each run, in aforge's own process.
+//!
+//! A host that may be sent to gets a tunnel. For one that may only be read from, or that gets a token, the proxy
+//! answers TLS itself, with an authority that lasts for the run, and looks at each request.
+
+mod access;
+mod authority;
+mod serve;
+mod token;
+mod upstream;
+
+use std::ffi::OsString;
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use aforge_core::{Network, Rights, is_loopback};
+use tokio::sync::Notify;
+
+use self::access::Access;
+pub use self::access::{HostQuestion, HostReferee};
+use self::authority::Authority;
+pub(crate) use self::upstream::{Range, permitted_addresses};
+
+const NOT_PROXIED: &str = "localhost,.localhost,127.0.0.1,::1,0.0.0.0";
+
+pub(crate) struct Proxy {
+    pub port: u16,
+    shared: Arc<Shared>,
+    stop: Arc<Notify>,
+}
+
+struct Shared {
+    access: Access,
+    /// Absent where every connection is a tunnel.
+    authority: Option<Authority>,
+}
+
+impl Proxy {
+    /// The certificates that the command must trust are put in a folder under `scratch`.
+    pub(crate) fn start(rights: &Rights, scratch: &Path, referee: Option<HostReferee>) -> io::Result<Self> {
+        let network = &rights.network;
+        let looks_inside = !rights.transparent || network.sources || !network.credentials.is_empty();
+        let authority = looks_inside.then(|| Authority::new(scratch)).transpose()?;
+        let shared = Arc::new(Shared { access: Access::new(rights, referee), authority });
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        listener.set_nonblocking(true)?;
+        let proxy = Self { port: listener.local_addr()?.port(), shared: Arc::clone(&shared), stop: Arc::default() };
+        let (runtime, stop) =
+            (tokio::runtime::Builder::new_current_thread().enable_all().build()?, Arc::clone(&proxy.stop));
+        std::thread::Builder::new().spawn(move || {
+            runtime.spawn(serve::accept(listener, shared));
+            runtime.block_on(stop.notified());
+            runtime.shutdown_background();
+        })?;
+        Ok(proxy)
+    }
+
+    /// What tells the command's tools to use the proxy, and to trust it.
+    pub(crate) fn variables(&self, network: &Network) -> Vec<(OsString, OsString)> {
+        let (address, port) = (format!("http://127.0.0.1:{}", self.port), self.port);
+        let lends_locally = network.credentials.iter().any(|credential| is_loopback(&credential.host));
+        let spared = if lends_locally { "" } else { NOT_PROXIED };
+        let proxies = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"].map(|name| (name, address.clone()));
+        let others = [("no_proxy", spared), ("NO_PROXY", spared), ("NODE_USE_ENV_PROXY", "1")];
+        let java = ["MAVEN_OPTS", "GRADLE_OPTS"].map(|name| {
+            let own = std::env::var(name).unwrap_or_default();
+            (name, format!("{own} -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port}"))
+        });
+        let texts = proxies.into_iter().chain(others.map(|(name, value)| (name, value.to_owned()))).chain(java);
+        let trust = self.shared.authority.iter().flat_map(Authority::variables);
+        texts.map(|(name, value)| (name.into(), value.into())).chain(trust).collect()
+    }
+
+    /// The hosts reached since this was last called, and those refused, each with the reason.
+    pub(crate) fn take_history(&self) -> (Vec<String>, Vec<(String, String)>) {
+        self.shared.access.take_history()
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.shared.access.has_ended.store(true, Ordering::Relaxed);
+        self.shared.authority.iter().for_each(Authority::remove_files);
+        self.stop.notify_one();
+    }
+}

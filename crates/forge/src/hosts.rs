@@ -1,0 +1,73 @@
+//! Takes a running command's wish for a host down the one path, as an action of its own.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use aforge_core::{Action, Asks, Credential, Decision, Operation};
+use aforge_exec::{HostQuestion, HostReferee};
+use aforge_vault::Ticket;
+
+use crate::{Forge, ForgeError, Manner, Performed, Workplace};
+
+const COMMAND_SHOWN: usize = 2000;
+const LOOKING_INTERVAL: Duration = Duration::from_millis(200);
+
+impl Forge {
+    /// The proxy calls this from threads of its own, so it looks at the project and the policy afresh.
+    pub(crate) fn referee(
+        &self,
+        workplace: &Workplace,
+        running: &Action,
+        on_hold: fn(&Ticket, Duration),
+    ) -> HostReferee {
+        let (forge, root) = (self.clone(), workplace.project().unwrap_or(&workplace.cwd).to_owned());
+        let during: String = running.operation.command_line().chars().take(COMMAND_SHOWN).collect();
+        let (actor, session) = (running.actor.clone(), running.session.clone());
+        Arc::new(move |question| {
+            let operation =
+                Operation::Connect { host: question.host.clone(), sends: question.sends, during: during.clone() };
+            let action = Action {
+                operation,
+                cwd: root.clone(),
+                actor: actor.clone(),
+                session: session.clone(),
+                asks: Asks::default(),
+            };
+            forge.ask_for_host(&action, &question, on_hold).map_err(|error| error.to_string()).flatten()
+        })
+    }
+
+    fn ask_for_host(
+        &self,
+        action: &Action,
+        question: &HostQuestion,
+        on_hold: fn(&Ticket, Duration),
+    ) -> Result<Result<Vec<Credential>, String>, ForgeError> {
+        let workplace = self.workplace(&action.cwd)?;
+        let seconds = if question.is_repeated { 0 } else { workplace.policy.settings.host_wait_seconds };
+        let (started, patience) = (Instant::now(), Duration::from_secs(seconds.into()));
+        loop {
+            let refusal = match self.perform(&workplace, action.clone(), &Manner::QUIET)? {
+                Performed::Ran { judgement, .. } => return Ok(Ok(judgement.rights.network.credentials)),
+                Performed::Refused(refusal) => refusal,
+            };
+            let Some(ticket) = refusal.ticket.filter(|_| refusal.ruling.decision == Decision::Hold) else {
+                return Ok(Err(refusal.ruling.reason));
+            };
+            if !patience.is_zero() {
+                on_hold(&ticket, patience);
+            }
+            while !self.wait_for(&ticket, LOOKING_INTERVAL.min(patience))? {
+                if started.elapsed() >= patience || question.has_ended.load(Ordering::Relaxed) || self.is_halted() {
+                    let what = if question.sends { "an upload there" } else { "a host that nothing names" };
+                    return Ok(Err(format!(
+                        "{what} is held; a person can run `aforge approve {}`, and then it can be tried again",
+                        ticket.id
+                    )));
+                }
+                std::thread::sleep(LOOKING_INTERVAL / 10);
+            }
+        }
+    }
+}
