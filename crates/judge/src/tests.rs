@@ -105,13 +105,19 @@ fn rights_shrink_as_less_is_understood() {
     let (sample, policy) = (Sample::new(), policy(&[]));
     let given = |script| {
         let rights = sample.judge(&policy, script, true).rights;
-        [rights.write_project, !rights.hosts.is_empty(), !rights.caches.is_empty(), !rights.reveal.is_empty()]
-            .map(u8::from)
+        [
+            rights.write_project,
+            !rights.network.direct.is_empty(),
+            rights.network.sources,
+            !rights.caches.is_empty(),
+            !rights.reveal.is_empty(),
+        ]
+        .map(u8::from)
     };
-    assert_eq!(given("cat src/a.py"), [0, 0, 0, 0]);
-    assert_eq!(given("git fetch"), [1, 1, 0, 1]);
-    assert_eq!(given("git fetch && cargo build"), [1, 1, 1, 0]);
-    assert_eq!(given("git fetch && cargo build && ./mystery"), [1, 0, 0, 0]);
+    assert_eq!(given("cat src/a.py"), [0, 0, 0, 0, 0]);
+    assert_eq!(given("git fetch"), [1, 1, 0, 0, 1]);
+    assert_eq!(given("git fetch && cargo build"), [1, 0, 1, 1, 0]);
+    assert_eq!(given("./mystery"), [1, 0, 1, 0, 0]);
     assert!(sample.judge(&policy, "sudo ls", true).rights.uncontained);
 }
 
@@ -119,7 +125,7 @@ fn rights_shrink_as_less_is_understood() {
 fn settings_allow_narrowly_and_stop_widely() {
     let settings = r#"
         commands = { allow = ["kubectl apply *", "git push --force", "stripe *"], hold = ["npm install -D"], deny = ["terraform destroy"] }
-        network.hosts = ["*.example.com"]
+        network.hosts = ["*.example.com", "localhost:5433"]
         git.protected = ["release/*"]
         ceilings = { files_deleted = 1, amount = 100 }"#;
     Sample::new().expect(
@@ -137,6 +143,10 @@ fn settings_allow_narrowly_and_stop_widely() {
             ("curl -d x https://api.example.com/a", "SEAL"),
             ("curl -d x https://api.example.com.evil.test/", "HOLD_888"),
             ("curl -X DELETE https://api.example.com/a", "HOLD_888"),
+            ("psql -h 127.0.0.1 -p 5433 -c 'delete from a'", "SEAL"),
+            ("psql -c 'delete from a'", "HOLD_888"),
+            ("PGHOST=db.test psql -p 5433 -c 'delete from a'", "HOLD_888"),
+            ("psql -p 5433 -c 'drop table a'", "VOID"),
             ("git push origin HEAD:release/1", "HOLD_888"),
             ("git push origin topic", "SEAL"),
             ("git switch release/1 && git push", "HOLD_888"),
@@ -198,6 +208,8 @@ fn a_mistake_comes_with_its_line_and_a_suggestion() {
         ("a.toml", "[commands]\nallow = 'ls'", "a.toml:2: invalid type: string \"ls\", expected a list"),
         ("a.toml", "[paths]\n\nwritable = ['~']", "a.toml:3: `~` would leave the whole home writable"),
         ("a.toml", "network.hosts = ['https://a.b']", "a.toml:1: `https://a.b` is not a host"),
+        ("a.toml", "\n[credentials.'a.test']", "a.toml:2: `a.test` needs either `variable` or `file`"),
+        ("a.toml", "credentials.'*.a.test'.variable = 'A'", "must be one host"),
         ("a.toml", "version = 2", "upgrade aforge"),
         ("a.cedar", "\n\nforbid (principal, action, resource) when { context.programm == \"a\" };", "a.cedar:3: "),
         ("a.cedar", "forbid (principal, action == Action::\"delet\", resource);", "did you mean `Action::\"delete\"`"),

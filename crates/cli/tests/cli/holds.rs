@@ -76,3 +76,32 @@ fn a_denial_is_recorded_and_cannot_be_approved() {
         assert!(machine.path("~/notes").exists());
     });
 }
+
+#[test]
+fn a_lease_covers_one_action_until_it_ends_or_is_revoked() {
+    on_one_sandbox(|machine| {
+        let script = "echo x >> ~/notes/new.md";
+        let lease = |flags: &[&str]| {
+            machine.run(script).exits(75);
+            let ticket = machine.next_ticket();
+            machine.aforge(&[&["approve", &ticket], flags].concat()).exits(0).says("leased:");
+            ticket
+        };
+        let leases = || machine.aforge(&["leases", "--json"]).exits(0).json_lines();
+        let always = lease(&["--always"]);
+        (0..3).for_each(|_| _ = machine.run(script).exits(0));
+        assert_eq!(machine.last_receipt("intent")["ticket"], always);
+        assert_eq!(leases()[0]["id"], always);
+        for other in ["echo y >> ~/notes/new.md", &format!("{script}; git push -f")] {
+            machine.run(other).exits(75);
+            machine.aforge(&["deny", &machine.next_ticket()]).exits(0);
+        }
+        machine.aforge(&["leases", "revoke", &always]).exits(0).says("revoked:");
+
+        lease(&["--for", "1s"]);
+        eventually("the lease has ended", || leases().is_empty());
+        machine.run(script).exits(75);
+        assert_eq!(machine.read("~/notes/new.md"), "x\nx\nx\n");
+        machine.aforge(&["approve", &machine.next_ticket(), "--for", "soon"]).exits(125).says("such as 30m");
+    });
+}

@@ -1,5 +1,6 @@
 //! A throw-away home with a git project in it.
 
+use std::cell::{Cell, RefCell};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -24,7 +25,11 @@ pub(crate) struct Machine {
     pub home: PathBuf,
     pub project: PathBuf,
     pub tier: &'static str,
-    user: Option<u32>,
+    pub user: Option<u32>,
+    /// Added to the environment of every command.
+    pub variables: RefCell<Vec<(&'static str, String)>>,
+    /// A process whose network and mounts every command joins.
+    pub joins: Cell<Option<u32>>,
     folder: tempfile::TempDir,
 }
 
@@ -49,7 +54,7 @@ pub(crate) fn on_every_sandbox(test: impl Fn(&Machine)) {
         .into_iter()
         .flat_map(|tier| users.into_iter().flatten().map(move |user| (tier, user)))
     {
-        let machine = Machine::new(tier, user);
+        let machine = Machine::as_user(tier, user);
         if machine.aforge(&["check", "-c", "true"]).status == 0 {
             test(&machine)
         } else {
@@ -103,17 +108,25 @@ impl Done {
 
 impl Machine {
     pub(crate) fn ordinary(tier: &'static str) -> Self {
-        Self::new(tier, can_switch_user().then_some(NOBODY))
+        Self::as_user(tier, can_switch_user().then_some(NOBODY))
     }
 
-    fn new(tier: &'static str, user: Option<u32>) -> Self {
+    pub(crate) fn as_user(tier: &'static str, user: Option<u32>) -> Self {
         // Commands may write in /tmp, so a home there would not be an ordinary home.
         let folder = tempfile::tempdir_in("/var/tmp").or_else(|_| tempfile::tempdir()).unwrap();
         let (home, binary) = (folder.path().canonicalize().unwrap().join("home"), folder.path().join("aforge"));
         std::fs::create_dir_all(home.join("project")).unwrap();
         std::fs::set_permissions(folder.path(), PermissionsExt::from_mode(0o755)).unwrap();
         [&home, &home.join("project")].iter().for_each(|folder| std::os::unix::fs::chown(folder, user, user).unwrap());
-        let machine = Self { project: home.join("project"), home, tier, user, folder };
+        let machine = Self {
+            project: home.join("project"),
+            home,
+            tier,
+            user,
+            variables: RefCell::default(),
+            joins: Cell::default(),
+            folder,
+        };
         // Another user may be unable to reach the build folder. A copy made here could be busy in another test's fork.
         if std::fs::hard_link(env!("CARGO_BIN_EXE_aforge"), &binary).is_err() {
             let mut copy = machine.command("cp");
@@ -132,18 +145,29 @@ impl Machine {
 
     #[expect(clippy::disallowed_methods, reason = "tests drive the binary from outside")]
     pub(crate) fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
+        let folder = if self.project.is_dir() { &self.project } else { &self.home };
+        let mut command = Command::new(self.joins.get().map_or(program, |_| "nsenter"));
+        match (self.joins.get(), self.user) {
+            (Some(process), user) => {
+                let ids = user.into_iter().flat_map(|user| [format!("-S{user}"), format!("-G{user}")]);
+                command
+                    .args(["-n", "-m", &format!("-t{process}")])
+                    .args(ids)
+                    .args(["env", "-C"])
+                    .arg(folder)
+                    .arg(program);
+            }
+            (None, Some(user)) => _ = command.uid(user).gid(user),
+            (None, None) => {}
+        }
         let path = format!("{}:/usr/local/bin:/usr/bin:/bin", self.folder.path().display());
         command.env_clear().env("HOME", &self.home).envs([
             ("PATH", path.as_str()),
             ("AFORGE_SANDBOX", self.tier),
             ("LC_ALL", "C"),
         ]);
-        command.current_dir(if self.project.is_dir() { &self.project } else { &self.home });
+        command.current_dir(folder).envs(self.variables.borrow().iter().cloned());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        if let Some(user) = self.user {
-            command.uid(user).gid(user);
-        }
         command
     }
 
@@ -217,6 +241,16 @@ impl Machine {
             .iter()
             .map(|ticket| ticket["id"].as_str().unwrap().to_owned())
             .collect()
+    }
+
+    /// Waits for a ticket to be raised, and returns its id.
+    pub(crate) fn next_ticket(&self) -> String {
+        eventually("a ticket is raised", || !self.open_tickets().is_empty());
+        self.open_tickets().pop().unwrap()
+    }
+
+    pub(crate) fn last_receipt(&self, kind: &str) -> Value {
+        self.receipts().into_iter().rfind(|receipt| receipt["kind"] == kind).unwrap()
     }
 
     /// Has the command held, approves it, and runs it again.

@@ -2,11 +2,18 @@
 
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a test fails by panicking")]
 
+mod agents;
 mod checking;
 mod containment;
 mod holds;
+mod hooks;
+mod installing;
+mod interactive;
+mod jobs;
 mod machine;
+mod network;
 mod policy;
 mod running;
 mod undoing;
 mod vault;
+mod world;

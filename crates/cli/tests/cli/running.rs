@@ -117,7 +117,7 @@ fn each_limit_stops_the_command_and_names_itself() {
             .says("limits.memory_mib");
         machine.run_unseen("for n in {1..40}; do sleep 600 & done; wait").exits(137).says("limits.processes");
         assert_eq!(machine.run("yes").exits(137).says("limits.output_mib").out.len(), 1 << 20);
-        machine.run("sleep 600 &").exits(0).says("1 background job");
+        machine.run_unseen("sleep 600 &").exits(0).says("1 background job");
     });
 }
 
