@@ -4,6 +4,7 @@
 //! is done on a second thread while the first keeps the deadline.
 
 use std::io::Read;
+use std::path::Path;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
@@ -96,7 +97,7 @@ impl Hook<'_> {
         }
     }
 
-    fn workplace(&self, folder: &std::path::Path) -> Result<Workplace, Failure> {
+    fn workplace(&self, folder: &Path) -> Result<Workplace, Failure> {
         Ok(self.forge.workplace_for(&self.call.cwd.join(folder), &self.agent.to_string())?)
     }
 
@@ -130,7 +131,7 @@ impl Hook<'_> {
     fn shell(&self, script: &str) -> Result<Reply, Failure> {
         let launcher = Launcher::current()?;
         let (mut proposed, mut extra) = (Proposed::of_script(script), Vec::new());
-        let own_words = words_of_aforge(script, &launcher);
+        let own_words = words_of_aforge(script, &launcher, &self.forge.folders.home);
         match own_words.as_ref().map(|words| (Arguments::try_parse_from(words).map(|parsed| parsed.command), words)) {
             Some((Ok(Command::Run(run)), _)) if !run.dry_run => {
                 let times = [("timeout", run.timeout), ("wait", run.wait)];
@@ -185,7 +186,7 @@ impl Hook<'_> {
     /// Tries, and if that is held, waits a while for a person and tries once more.
     fn with_patience(
         &self,
-        folder: &std::path::Path,
+        folder: &Path,
         attempt: impl Fn(&Workplace) -> Result<Result<Reply, Refusal>, Failure>,
     ) -> Result<Reply, Failure> {
         let workplace = self.workplace(folder)?;
@@ -202,12 +203,12 @@ impl Hook<'_> {
 }
 
 /// One call can reach aforge twice, so what an earlier hook wrapped is recognised too.
-fn words_of_aforge(script: &str, launcher: &Launcher) -> Option<Vec<String>> {
+fn words_of_aforge(script: &str, launcher: &Launcher, home: &Path) -> Option<Vec<String>> {
     let wrapped = script.strip_prefix(&launcher.line([])).map(|rest| {
         rest.rsplit_once(CHANGE_FOLDER).filter(|(_, tail)| tail.ends_with("|| true; }")).map_or(rest, |(own, _)| own)
     });
     let script = wrapped.map_or_else(|| script.trim().to_owned(), |rest| format!("aforge{rest}"));
-    script.starts_with("aforge ").then(|| literal_words(&script))?
+    script.starts_with("aforge ").then(|| literal_words(&script, home))?
 }
 
 fn run_words(action: &Action, extra: &[String]) -> Vec<String> {

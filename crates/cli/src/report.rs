@@ -134,6 +134,12 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
                 some_of(&judgement.withheld)
             ),
         );
+    } else if let Some(path) = path.filter(|path| workplace.is_aforges(Path::new(path))) {
+        tell(
+            CAUTION,
+            "refused",
+            &format!("{path} is part of aforge's own state or hooks, which no command can be granted"),
+        );
     } else if let Some(path) = path {
         // A name that is not there yet is often a temporary one, which would differ next time.
         let asked = Path::new(path)

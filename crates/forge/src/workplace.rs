@@ -112,6 +112,11 @@ impl Workplace {
         matches!(guarded, Some(Guarded::Settings | Guarded::Hook))
     }
 
+    /// Whether no command can ever be given this path.
+    pub fn is_aforges(&self, path: &Path) -> bool {
+        self.site.own.iter().chain(&self.site.hook_files).any(|own| path.starts_with(own))
+    }
+
     pub fn hides(&self, path: &Path) -> bool {
         self.site.hidden.iter().chain(&self.site.own).any(|hidden| path.starts_with(hidden))
     }

@@ -68,13 +68,13 @@ impl Walk<'_> {
         let (kind, start) = (kind_of_call(name), self.effects.len());
         let (value, mut texts) = (serde_json::from_str(arguments).unwrap_or(Value::Null), Vec::new());
         collect_texts("", &value, &mut texts);
-        let mut is_explained = false;
+        let (is_search, mut is_explained) = (words_of(name).iter().any(|word| among(word, "search list find")), false);
         for (key, text) in texts {
             if among(&key, "command cmd script") {
                 self.script_in_child(text, Vec::new(), None);
                 self.emit(EffectKind::Change, name, Place::Remote).detail =
                     Some("runs a command that aforge cannot contain".to_owned());
-            } else if among(&key, "sql query statement") && looks_like_sql(text) {
+            } else if (among(&key, "sql statement") || (key == "query" && !is_search)) && looks_like_sql(text) {
                 self.sql(text, &Database::Server(name.to_owned()));
                 is_explained = true;
             } else if text.starts_with(['/', '~']) && matches_any("*path *paths file* source destination", &key) {

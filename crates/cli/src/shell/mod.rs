@@ -41,7 +41,7 @@ pub(crate) fn shell(forge: &Forge) -> Status {
     let (variables, sourced) = Default::default();
     let (mut shell, mut status) = (Shell { forge, session, has_person, variables, sourced, previous_folder: None }, 0);
     while let Some(line) = editor.as_mut().map_or_else(next_piped_command, |editor| editor.read(status))? {
-        let words = literal_words(&line).unwrap_or_default();
+        let words = literal_words(&line, &forge.folders.home).unwrap_or_default();
         let result = match words.first().map(String::as_str) {
             _ if line.trim().is_empty() => continue,
             Some("exit") => return Ok(words.get(1).map_or(status, |status| status.parse().unwrap_or(2))),

@@ -38,7 +38,8 @@ fn is_governed((agent, hook_file): (&str, &str)) {
         let unseen = format!("~/tool -c 'touch ~/.local/state/aforge/halted; rm {hook_file}'");
         let told =
             drive(machine, agent, &commands(&["cat README.md; exit 7", push, void, &unhook, &unseen, "rm -rf src"]));
-        assert!(told[0].contains("readme") && told[0].contains('7'), "{told:#?}");
+        // OpenCode never tells the model a command's status.
+        assert!(told[0].contains("readme") && (told[0].contains(" 7") || agent == "opencode"), "{told:#?}");
         let receipt = machine.receipts().remove(0);
         assert!(
             receipt["kind"] == "intent" && receipt["actor"]["name"] == agent && receipt["session"].is_string(),
@@ -59,10 +60,10 @@ fn is_governed((agent, hook_file): (&str, &str)) {
         );
         assert_eq!(told[3].contains("project/src"), agent == "claude", "{told:#?}");
 
-        drive(machine, agent, &["--write", "docs/new.md", "written"]);
-        assert_eq!(machine.read("docs/new.md").trim(), "written");
+        drive(machine, agent, &["--write", "new.md", "written"]);
+        assert_eq!(machine.read("new.md").trim(), "written");
         machine.aforge(&["undo", "--session"]).exits(0);
-        assert!(!machine.path("docs").exists());
+        assert!(!machine.path("new.md").exists());
         for file in ["~/.config/aforge/more.cedar", hook_file] {
             let told = drive(machine, agent, &["--write", machine.path(file).to_str().unwrap(), "{}"]);
             // Some agents refuse for themselves, before they ask the hook.

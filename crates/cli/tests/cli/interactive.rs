@@ -60,7 +60,7 @@ fn the_shell_asks_the_person_at_the_terminal() {
 #[test]
 fn a_program_that_reads_keys_gets_the_terminal_and_survives_ctrl_c() {
     const READS_KEYS: &str = "import os, signal, time, tty
-signal.signal(signal.SIGINT, lambda *_: print('caught'))
+signal.signal(signal.SIGINT, lambda *_: os.write(1, b'caught'))
 tty.setcbreak(0); print('ready', os.get_terminal_size().columns); key = os.read(0, 1); time.sleep(2.5); print('got', key)";
     on_every_sandbox(|machine| {
         machine.write("keys.py", READS_KEYS);

@@ -77,7 +77,7 @@ fn a_job_opens_no_way_to_other_processes_or_ports() {
         assert!(has_survived && (hidden.status, named.status) == (1, 75), "{hidden:?} {named:?}");
 
         let port = stranger.local_addr().unwrap().port();
-        machine.run(&format!("python3 -V & curl -sm 5 -X DELETE localhost:{port}")).exits(7).says("refused");
+        machine.run(&format!("python3 -c pass & curl -sm 5 -X DELETE localhost:{port}")).exits(7).says("refused");
     });
 }
 

@@ -129,7 +129,9 @@ impl AgentCall {
                 vec![ToolStep::Call(self.arguments.to_string())]
             }
             "task" => return Ok(Intent::Nothing),
-            _ if let Some(command) = self.texts(&["command"]).next() => return Ok(Intent::Shell(command.to_owned())),
+            _ if let Some(command) = self.arguments.get("command").and_then(Value::as_str) => {
+                return Ok(Intent::Shell(command.to_owned()));
+            }
             "bash" | "monitor" | "run_shell_command" | "write_bash" => Vec::new(),
             _ => return Ok(Intent::Nothing),
         };

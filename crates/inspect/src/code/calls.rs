@@ -78,6 +78,7 @@ impl Walk<'_> {
                     argument(0),
                 );
             }
+            "get" | "head" | "urlopen" | "urlretrieve" | "fetch" | "Request" => self.fetch_if_named(argument(0)),
             "drop_all" | "dropDatabase" | "drop_database" => {
                 self.sql("DROP DATABASE it", &Database::Server("database".to_owned()))
             }

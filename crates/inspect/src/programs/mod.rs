@@ -124,6 +124,10 @@ impl Walk<'_> {
         self.emit(EffectKind::Invoke, invoked, Place::Nowhere);
         let start = self.effects.len();
         let output = self.deeper(|walk| walk.dispatch(path, &call));
+        let own = || self.effects.iter().skip(start).filter(|effect| effect.program == call.name);
+        if self.scope.is_local() && own().any(|effect| effect.kind.is_opaque()) && call.name != "git" {
+            words.iter().take(MOST_WORDS_KEPT).for_each(|word| self.fetch_if_named(word));
+        }
         let is_lent_something = |kind| {
             matches!(
                 kind,

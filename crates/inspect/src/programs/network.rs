@@ -50,6 +50,14 @@ impl Walk<'_> {
         self.emit(kind, if host.is_empty() { "localhost" } else { &host }, place).web = web;
     }
 
+    /// A URL that is handed to unseen code. The proxy lets that code read from the host, and no more.
+    pub(crate) fn fetch_if_named(&mut self, text: &str) {
+        let (url, host) = (text.trim_start_matches("git+"), host_of(text));
+        if (url.starts_with("http://") || url.starts_with("https://")) && is_known(host) && !is_loopback(host) {
+            self.contact(EffectKind::Fetch, url);
+        }
+    }
+
     /// Whether a governed server may be on this port. Such a request gets no right, so it can reach nothing else.
     fn may_serve(&self, port: Option<u16>) -> bool {
         let earlier = || self.effects.iter().rev().take(1024).map(|effect| effect.kind);

@@ -5,15 +5,20 @@ use std::path::{Path, PathBuf};
 use crate::{Project, real_path};
 
 /// Relative to the project's root. A folder covers all that is in it.
-const SETTINGS: [&str; 16] = [
+const SETTINGS: [&str; 21] = [
     "aforge.toml",
     ".aforge",
     ".claude/settings.json",
     ".claude/settings.local.json",
     ".claude/hooks",
+    ".claude/agents",
+    ".claude/commands",
+    ".claude/skills",
     ".mcp.json",
     ".codex",
     ".gemini/settings.json",
+    ".gemini/commands",
+    ".gemini/policies",
     ".github/hooks",
     ".github/copilot",
     ".cursor/hooks.json",

@@ -1,10 +1,12 @@
 //! Questions about the bare text of a script, for the entrances that take it from an agent or a person.
 
+use std::path::Path;
+
 use super::parser::{SyntaxError, parse};
 use super::syntax::{Form, Item, Piece, Redirect, Route, bare};
 
 /// `None` if the script holds anything else: an expansion, a second command, or a redirection other than `2>&1`.
-pub fn literal_words(script: &str) -> Option<Vec<String>> {
+pub fn literal_words(script: &str, home: &Path) -> Option<Vec<String>> {
     let (list, None) = parse(script, 0) else { return None };
     let [Item { chain, background: false }] = list.as_slice() else { return None };
     let [(_, pipeline)] = chain.as_slice() else { return None };
@@ -12,7 +14,7 @@ pub fn literal_words(script: &str) -> Option<Vec<String>> {
     let joins_streams = |redirect: &Redirect| matches!(&redirect.route, Route::Duplicate(to) if bare(to) == Some("1"));
     match &command.form {
         Form::Simple(words) if command.redirects.iter().all(joins_streams) => {
-            words.iter().map(|word| text_of(word, false)).collect()
+            words.iter().map(|word| text_of(word, home.to_str())).collect()
         }
         _ => None,
     }
@@ -30,14 +32,19 @@ pub fn is_unfinished(script: &str) -> bool {
     }
 }
 
-fn text_of(word: &[Piece], is_quoted: bool) -> Option<String> {
-    let piece_text = |piece: &Piece| match piece {
-        Piece::Bare(text) if is_quoted || !text.contains(['*', '?', '[', '{', '~']) => Some(text.clone()),
+/// `home` is given where the text is not in quotes.
+fn text_of(word: &[Piece], home: Option<&str>) -> Option<String> {
+    let piece_text = |(index, piece): (usize, &Piece)| match piece {
+        Piece::Bare(text) if home.is_some() && text.contains(['*', '?', '[', '{']) => None,
+        Piece::Bare(text) if index == 0 && text.split('/').next() == Some("~") => {
+            Some(text.replacen('~', home.unwrap_or("~"), 1))
+        }
+        Piece::Bare(text) => Some(text.clone()),
         Piece::Literal(text) => Some(text.clone()),
-        Piece::DoubleQuoted(inner) => text_of(inner, true),
+        Piece::DoubleQuoted(inner) => text_of(inner, None),
         _ => None,
     };
-    word.iter().map(piece_text).collect()
+    word.iter().enumerate().map(piece_text).collect()
 }
 
 #[cfg(test)]
@@ -46,9 +53,12 @@ mod tests {
 
     #[test]
     fn only_fixed_words_are_literal() {
-        assert_eq!(literal_words("a 'b c' \"d\"e\\ f 2>&1").unwrap(), ["a", "b c", "de f"]);
+        assert_eq!(
+            literal_words("a 'b c' \"d\"e\\ f ~/g '~' 2>&1", Path::new("/h")).unwrap(),
+            ["a", "b c", "de f", "/h/g", "~"]
+        );
         for script in ["a $b", "a \"$(b)\"", "a; b", "a && b", "a | b", "a &", "a > b", "a *", "a 'b", "(a)"] {
-            assert_eq!(literal_words(script), None, "{script}");
+            assert_eq!(literal_words(script, Path::new("/h")), None, "{script}");
         }
     }
 
