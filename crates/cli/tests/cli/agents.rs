@@ -53,12 +53,17 @@ fn is_governed((agent, hook_file): (&str, &str)) {
         assert_eq!(machine.read("src/draft.py"), "draft\n");
 
         machine.aforge(&["approve", &ticket]).exits(0);
-        let told = drive(machine, agent, &commands(&[push, push, "cd src", "pwd"]));
+        let (serve, fetch) = (
+            "timeout 60 python3 -m http.server 8123 & echo $! > pid",
+            "curl -s --retry 20 --retry-connrefused localhost:8123/README.md",
+        );
+        let told = drive(machine, agent, &commands(&[push, push, serve, fetch, "kill $(cat pid)", "cd src", "pwd"]));
         assert!(
             remote() == "rewritten\n" && told[0].contains("forced update") && told[1].contains("aforge held"),
             "{told:#?}"
         );
-        assert_eq!(told[3].contains("project/src"), agent == "claude", "{told:#?}");
+        assert!(told[3].contains("readme"), "{told:#?}");
+        assert_eq!(told[6].contains("project/src"), agent == "claude", "{told:#?}");
 
         drive(machine, agent, &["--write", "new.md", "written"]);
         assert_eq!(machine.read("new.md").trim(), "written");

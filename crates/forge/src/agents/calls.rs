@@ -128,7 +128,7 @@ impl AgentCall {
                 name = tool;
                 vec![ToolStep::Call(self.arguments.to_string())]
             }
-            "task" => return Ok(Intent::Nothing),
+            "task" | "skill" | "slashcommand" => return Ok(Intent::Nothing),
             _ if let Some(command) = self.arguments.get("command").and_then(Value::as_str) => {
                 return Ok(Intent::Shell(command.to_owned()));
             }
