@@ -72,6 +72,8 @@ pub enum EffectKind {
     Overwrite,
     Delete,
     Permissions,
+    /// Removes a linked work tree that holds nothing which its repository lacks.
+    Discard,
     /// Puts back what a run changed.
     Restore,
     /// Starts one simple command. The target is its words, which a policy can match.

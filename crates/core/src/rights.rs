@@ -120,7 +120,7 @@ impl Capability {
         let needed = |effect: &Effect| match effect.kind {
             EffectKind::Fetch => Self::Read,
             EffectKind::Elevate | EffectKind::Administer => Self::Outward,
-            EffectKind::Restore => Self::Write,
+            EffectKind::Restore | EffectKind::Discard => Self::Write,
             kind if kind.is_outward() => Self::Outward,
             kind if kind.is_opaque() || (kind.changes_files() && effect.place != Place::Scratch) => Self::Write,
             _ => Self::Read,

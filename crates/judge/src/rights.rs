@@ -70,7 +70,7 @@ fn needs(effect: &Effect, settings: &Settings) -> Trust {
         EffectKind::UseCredential | EffectKind::UseVariable | EffectKind::UseSocket | EffectKind::Observe => {
             Trust::Vouched
         }
-        EffectKind::ReadSecret | EffectKind::Elevate | EffectKind::Administer => Trust::Vouched,
+        EffectKind::ReadSecret | EffectKind::Elevate | EffectKind::Administer | EffectKind::Discard => Trust::Vouched,
         kind if kind.is_outward() => match effect.place {
             Place::Service if settings.hosts.iter().any(|host| host_matches(host, &effect.target)) => Trust::Unseen,
             Place::Outside | Place::Service => Trust::Vouched,
@@ -93,6 +93,7 @@ fn add(rights: &mut Rights, effect: &Effect, trust: Trust) {
         (EffectKind::Detach, _) => (rights.detach, rights.observe) = (true, true),
         (EffectKind::Signal, _) => (rights.signal_jobs, rights.observe) = (true, true),
         (EffectKind::UseVariable, _) => rights.variables.push(target),
+        (EffectKind::Discard, _) => rights.replace.push(path),
         (EffectKind::UseSocket, _) => rights.sockets.push(path),
         (EffectKind::UseCache, _) => rights.caches.push(path),
         (EffectKind::ReadSecret, Place::Nowhere) => {

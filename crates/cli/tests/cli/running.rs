@@ -55,6 +55,14 @@ fn everyday_git_works() {
         );
         machine.shell("git worktree add -q ~/tree -b other && cd ~/tree && aforge run -c 'echo x > new && git add new && git commit -qm new'").exits(0);
         machine.shell("git log -1 --format=%s other").says("new");
+
+        machine.run("git worktree add -q ../beside -b third").exits(0);
+        machine.write("~/beside/.env", "not in git");
+        machine.run("git worktree remove ../beside").exits(75);
+        machine.shell("rm ~/beside/.env").exits(0);
+        machine.run("git worktree remove ../beside").exits(0);
+        assert!(!machine.path("~/beside").exists());
+        machine.run("git worktree add -q ../.config/systemd").exits(75);
     });
 }
 

@@ -30,12 +30,21 @@ const BUNDLE_VARIABLES: [&str; 9] = [
 ];
 /// Node reads all of this file at every start, so it gets a short one.
 const NODE_VARIABLE: &str = "NODE_EXTRA_CA_CERTS";
+const NPM_VARIABLE: &str = "npm_config_cafile";
+
+/// Where npm, pip, cargo and git are told of further certificates, from the home. The variables override these.
+const NPM_SETTINGS: [&str; 4] = [".npmrc", "/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc"];
+const OTHER_SETTINGS: [&str; 6] =
+    [".config/pip/pip.conf", ".pip/pip.conf", "/etc/pip.conf", ".cargo/config.toml", ".gitconfig", "/etc/gitconfig"];
+const BUNDLE_KEYS: [&str; 4] = ["cafile", "cert", "cainfo", "sslcainfo"];
 
 pub(super) struct Authority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     folder: TempDir,
     /// What the user's own tools trust, as PEM.
     roots: Vec<u8>,
+    /// With a bundle of its own npm ignores Node's. It is slow to load one, so it gets ours only then.
+    npm_has_bundle: bool,
     connector: OnceLock<TlsConnector>,
 }
 
@@ -49,16 +58,20 @@ impl Authority {
             KeyPair::generate().and_then(|key| CertifiedIssuer::self_signed(params, key)).map_err(io::Error::other)?;
 
         let named = |name: &str| std::env::var_os(name).map(PathBuf::from);
+        let npms: Vec<PathBuf> = bundles_named_in(&NPM_SETTINGS).chain(named(NPM_VARIABLE)).collect();
+        let npm_has_bundle = !npms.is_empty();
         let theirs = BUNDLE_VARIABLES.into_iter().chain([NODE_VARIABLE]).filter_map(named);
+        let theirs = theirs.chain(npms).chain(bundles_named_in(&OTHER_SETTINGS));
         let roots = contents(openssl_probe::probe().cert_file.into_iter().chain(theirs).collect());
         let (folder, own) = (TempDir::with_prefix_in("trust-", scratch)?, issuer.pem().into_bytes());
         std::fs::write(folder.path().join("all.pem"), [&own[..], &roots].concat())?;
         std::fs::write(folder.path().join("node.pem"), [own, contents(Vec::from_iter(named(NODE_VARIABLE)))].concat())?;
-        Ok(Self { issuer, folder, roots, connector: OnceLock::new() })
+        Ok(Self { issuer, folder, roots, npm_has_bundle, connector: OnceLock::new() })
     }
 
     pub(super) fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
         let files = BUNDLE_VARIABLES.map(|name| (name, "all.pem")).into_iter().chain([(NODE_VARIABLE, "node.pem")]);
+        let files = files.chain(self.npm_has_bundle.then_some((NPM_VARIABLE, "all.pem")));
         files.map(|(name, file)| (name.into(), self.folder.path().join(file).into()))
     }
 
@@ -104,13 +117,25 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(tokio_rustls::rustls::crypto::ring::default_provider())
 }
 
+fn bundles_named_in(settings: &[&str]) -> impl Iterator<Item = PathBuf> {
+    let home = std::env::home_dir().unwrap_or_default();
+    let text: String = settings
+        .iter()
+        .filter_map(|file| std::fs::read_to_string(home.join(file)).ok())
+        .map(|text| text + "\n")
+        .collect();
+    let values = text
+        .lines()
+        .filter_map(|line| line.split_once('='))
+        .filter(|(key, _)| BUNDLE_KEYS.contains(&key.trim().to_lowercase().as_str()));
+    let paths = values.map(|(_, value)| home.join(value.trim().trim_matches(['"', '\'']).trim_start_matches("~/")));
+    paths.collect::<Vec<_>>().into_iter()
+}
+
+/// A bundle can hold a client's private key too, and that must not be copied to where the command can read it.
 fn contents(mut files: Vec<PathBuf>) -> Vec<u8> {
     files.sort();
     files.dedup();
-    files
-        .iter()
-        .filter(|file| file.is_file())
-        .filter_map(|file| std::fs::read(file).ok())
-        .collect::<Vec<_>>()
-        .join(&b'\n')
+    let texts = files.iter().filter(|file| file.is_file()).filter_map(|file| std::fs::read(file).ok());
+    texts.filter(|text| memchr::memmem::find(text, b"PRIVATE KEY").is_none()).collect::<Vec<_>>().join(&b'\n')
 }

@@ -66,9 +66,16 @@ impl Installation {
             format!("{} is not as this aforge would write it; run `aforge install {agent}{flag}`", edit.path.display())
         }));
 
-        for owner in levels(project).filter(|owner| level != Level::System || *owner == Level::System) {
+        for owner in levels(project) {
             for file in agent.settings_files(owner, home) {
-                self.look_for_switches(&read_settings(&file)?, &file, level == Level::System);
+                let settings = read_settings(&file)?;
+                if level != Level::System || owner == Level::System {
+                    self.look_for_switches(&settings, &file, level == Level::System);
+                }
+                if texts(settings.pointer("/hooksConfig/disabled")).any(|name| name.contains("aforge")) {
+                    self.faults
+                        .push(format!("`hooksConfig.disabled` in {} names the hook; remove it there", file.display()));
+                }
             }
         }
         let users = |name: &str| read_settings(&agent.folder(Level::User, home).join(name));
@@ -109,9 +116,6 @@ impl Installation {
             self.faults.push(format!(
                 "`{key}` is {value} in {file}, which switches the hook off; remove it, or install with --system"
             ));
-        }
-        if texts(settings.pointer("/hooksConfig/disabled")).any(|name| name.contains("aforge")) {
-            self.faults.push(format!("`hooksConfig.disabled` in {file} names the hook; remove it there"));
         }
         if settings.pointer("/hooks/state").and_then(Value::as_object).is_some_and(|states| {
             states.iter().any(|(key, state)| {

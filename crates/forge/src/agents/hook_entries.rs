@@ -51,6 +51,18 @@ impl Agent {
     }
 }
 
+/// A project can disable any of Gemini's hooks by name, even the machine's. A name already in `settings` is kept.
+pub(super) fn unguessable_name(settings: &str) -> Option<String> {
+    let is_name = |text: &&str| {
+        text.strip_prefix("aforge-").is_some_and(|rest| rest.len() == 16 && u64::from_str_radix(rest, 16).is_ok())
+    };
+    settings
+        .split('"')
+        .find(is_name)
+        .map(str::to_owned)
+        .or_else(|| Some(format!("aforge-{:016x}", getrandom::u64().ok()?)))
+}
+
 pub(super) fn opencode_plugin(launcher: &Launcher) -> String {
     let [before, after] = [Agent::Opencode.hook_line(launcher), Agent::Opencode.after_line(launcher)].map(Value::from);
     include_str!("opencode.js").replacen("\"AFTER\"", &after.to_string(), 1).replacen(

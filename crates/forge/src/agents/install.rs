@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use toml_edit::{DocumentMut, Item, Table};
 
-use super::hook_entries::{codex_trust, is_ours, opencode_plugin};
+use super::hook_entries::{codex_trust, is_ours, opencode_plugin, unguessable_name};
 use super::{Agent, Launcher, Level};
 use crate::{Forge, ForgeError, read_text};
 
@@ -100,7 +100,12 @@ impl Agent {
         if self == Self::Copilot && settings.get("version").is_none() {
             settings.append("version", 1.into());
         }
-        let entries = launcher.map_or([None, None], |launcher| self.entries(launcher).map(Some));
+        let mut entries = launcher.map_or([None, None], |launcher| self.entries(launcher).map(Some));
+        if self == Self::Gemini
+            && let Some(hook) = entries[0].as_mut().and_then(|entry| entry.pointer_mut("/hooks/0")?.as_object_mut())
+        {
+            hook.insert("name".to_owned(), unguessable_name(&settings.to_string())?.into());
+        }
         edit_object(settings, "hooks", |hooks| {
             let is_hook = |item: &Value| is_ours(self, &item.to_string());
             self.events()

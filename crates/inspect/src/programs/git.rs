@@ -283,9 +283,22 @@ impl Git<'_> {
                 walk.emit(EffectKind::UseCache, &folder, Place::Outside);
                 walk.resolve(path, true).into_iter().for_each(|real| walk.remember(real, crate::files::Made::Folder));
             }
+            ("remove", Some(path)) if let Some(folder) = self.clean_tree(walk, path) => {
+                walk.emit(EffectKind::Discard, folder, Place::Outside);
+            }
             ("add" | "remove" | "move", Some(path)) => walk.change(EffectKind::Edit, path),
             _ => {}
         }
+    }
+
+    /// Git refuses to remove a work tree with uncommitted work, but deletes its ignored files without a word.
+    fn clean_tree(&self, walk: &Walk<'_>, path: &str) -> Option<String> {
+        let [real] = <[String; 1]>::try_from(walk.resolve(path, true)).ok()?;
+        let (ours, tree) = (walk.site.project.as_ref()?.git.as_ref()?, Project::at(Path::new(&real)));
+        let is_linked = tree.git.as_ref().is_some_and(|git| git.common == ours.common && git.own != git.common);
+        let is_untouched = walk.made.keys().all(|made| !made.starts_with(&real));
+        (is_linked && is_untouched && walk.place(&real) == Place::Outside && tree.holds_only_tracked_files())
+            .then_some(real)
     }
 
     /// A new work tree beside the project overwrites nothing, so it gets its folder without asking.

@@ -97,6 +97,23 @@ impl Project {
         (place, Some(files))
     }
 
+    /// Build output aside.
+    pub(crate) fn holds_only_tracked_files(&self) -> bool {
+        let (mut waiting, mut count) = (vec![self.root.clone()], 0);
+        while let Some(folder) = waiting.pop() {
+            let Ok(entries) = std::fs::read_dir(folder) else { return false };
+            for entry in entries.flatten().filter(|entry| entry.file_name() != ".git") {
+                count += 1;
+                match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    true => waiting.extend(Some(entry.path()).filter(|folder| !self.is_regenerable(folder))),
+                    false if count < MOST_FILES_COUNTED && self.index().is_some() && self.tracks(&entry.path()) => {}
+                    false => return false,
+                }
+            }
+        }
+        true
+    }
+
     pub(crate) fn config(&self) -> &GitConfig {
         self.config.get_or_init(|| {
             self.git.as_ref().map(|git| GitConfig::read(&git.common.join("config"))).unwrap_or_default()
