@@ -129,6 +129,9 @@ fn input_past_a_limit_is_refused_by_name() {
             "{open}"
         );
     }
+    for tiny in ["a&", "a ", "`a` "] {
+        assert!(refusal(&format!("f() {{ {}; }}", tiny.repeat(200_000))).unwrap().contains("100000 words"), "{tiny}");
+    }
     assert!(refusal(&"a".repeat((1 << 20) + 1)).unwrap().contains("1 MiB"));
     assert!(refusal(&format!("x=ab; {}", "x=$x$x; ".repeat(64))).unwrap().contains("steps"));
     assert_eq!(refusal(&format!("cat > new.txt <<'E'\n{}E", "a line of text\n".repeat(69_000))), None);

@@ -27,7 +27,7 @@ pub fn is_unfinished(script: &str) -> bool {
         _ if continues => true,
         Some(SyntaxError::Expected { expected, .. }) if expected.starts_with("a command, not") => false,
         Some(SyntaxError::Expected { line, expected }) => line > script.lines().count() || expected.contains("closing"),
-        Some(SyntaxError::TooDeep) => false,
+        Some(SyntaxError::TooDeep | SyntaxError::TooLong) => false,
         None => true,
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Words, quoting and here-documents are in [`super::words`].
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use super::MAX_NESTING;
@@ -9,6 +10,8 @@ use super::syntax::{Command, Form, Item, Link, List, Redirect, Route, Word, bare
 use super::words::PendingDocument;
 use crate::text::excerpt;
 
+/// A word costs the tree some hundreds of bytes, however short it is.
+const MAX_WORDS: usize = 100_000;
 const CLOSERS: [&str; 8] = ["then", "elif", "else", "fi", "do", "done", "esac", "}"];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -17,6 +20,8 @@ pub(crate) enum SyntaxError {
     Expected { line: usize, expected: String },
     #[error("nests deeper than the limit of {MAX_NESTING} levels")]
     TooDeep,
+    #[error("has more than the limit of {MAX_WORDS} words and commands")]
+    TooLong,
 }
 
 pub(super) type Parsed<T> = Result<T, SyntaxError>;
@@ -27,6 +32,8 @@ pub(super) struct Parser<'a> {
     pub depth: usize,
     pub pending: Vec<PendingDocument>,
     pub in_substitution: bool,
+    /// Shared with the parsers of backquotes and here-documents.
+    words: Rc<Cell<usize>>,
 }
 
 /// Bash runs the commands before a syntax error, so they are returned along with it.
@@ -38,8 +45,17 @@ pub(crate) fn parse(source: &str, depth: usize) -> (List, Option<SyntaxError>) {
 }
 
 impl<'a> Parser<'a> {
-    pub(super) fn new(source: &'a str, depth: usize) -> Self {
-        Self { source, rest: source, depth, pending: Vec::new(), in_substitution: false }
+    fn new(source: &'a str, depth: usize) -> Self {
+        Self { source, rest: source, depth, pending: Vec::new(), in_substitution: false, words: Rc::default() }
+    }
+
+    pub(super) fn for_inner<'b>(&self, source: &'b str) -> Parser<'b> {
+        Parser { words: Rc::clone(&self.words), ..Parser::new(source, self.depth) }
+    }
+
+    pub(super) fn count_word(&self) -> Parsed<()> {
+        self.words.set(self.words.get() + 1);
+        if self.words.get() > MAX_WORDS { Err(SyntaxError::TooLong) } else { Ok(()) }
     }
 
     pub(super) fn expected<T>(&self, expected: &str) -> Parsed<T> {
@@ -166,6 +182,7 @@ impl<'a> Parser<'a> {
     }
 
     fn command(&mut self) -> Parsed<Command> {
+        self.count_word()?;
         self.skip_blanks();
         let start = self.rest;
         let mut redirects = Vec::new();

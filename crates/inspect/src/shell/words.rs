@@ -58,7 +58,7 @@ impl Parser<'_> {
             {
                 self.extended_pattern(&mut word)?;
             } else {
-                return Ok(Some(word).filter(|word| !word.is_empty()));
+                return if word.is_empty() { Ok(None) } else { self.count_word().map(|()| Some(word)) };
             }
         }
     }
@@ -167,7 +167,7 @@ impl Parser<'_> {
                 |next: &char| matches!(next, '$' | '`' | '\\') || (*next == '"' && context == Context::DoubleQuotes);
             script.push(if c == '\\' { chars.next_if(escapable).unwrap_or(c) } else { c });
         }
-        let mut inner = Parser::new(&script, self.depth);
+        let mut inner = self.for_inner(&script);
         let list = inner.nested(Parser::list)?;
         inner.end_of_input().map(|()| Piece::Substitution(list))
     }
@@ -254,7 +254,7 @@ impl Parser<'_> {
     /// Parses text in which only `$`, backquotes and backslashes are special.
     fn quoted_text(&mut self, text: &str) -> Parsed<Word> {
         let mut word = Vec::new();
-        Parser::new(text, self.depth).nested(|inner| inner.pieces(Context::Document, &mut word)).map(|()| word)
+        self.for_inner(text).nested(|inner| inner.pieces(Context::Document, &mut word)).map(|()| word)
     }
 
     pub(super) fn announce_document(&mut self, strips_tabs: bool) -> Parsed<Rc<OnceCell<Word>>> {
