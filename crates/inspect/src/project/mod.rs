@@ -16,10 +16,12 @@ pub(crate) use git_config::{GitConfig, is_harmless_git_setting};
 use git_index::GitIndex;
 pub use guarded::Guarded;
 
+use crate::hazards::matches_any;
 use crate::real_path;
 
 /// A snapshot leaves out any file larger than this.
 pub const LARGEST_SAVED_FILE: u64 = 2 << 30;
+const LOCK_FILES: &str = "Cargo.lock package-lock.json pnpm-lock.yaml yarn.lock uv.lock poetry.lock Gemfile.lock";
 /// Counting stops here, so that judging the deletion of a huge tree stays quick.
 const MOST_FILES_COUNTED: u64 = 200_000;
 
@@ -97,16 +99,20 @@ impl Project {
         (place, Some(files))
     }
 
-    /// Build output aside.
+    /// Apart from what a build would write again.
     pub(crate) fn holds_only_tracked_files(&self) -> bool {
         let (mut waiting, mut count) = (vec![self.root.clone()], 0);
         while let Some(folder) = waiting.pop() {
             let Ok(entries) = std::fs::read_dir(folder) else { return false };
             for entry in entries.flatten().filter(|entry| entry.file_name() != ".git") {
                 count += 1;
+                let (path, name) = (entry.path(), entry.file_name());
+                if self.is_regenerable(&path) || matches_any(LOCK_FILES, &name.to_string_lossy()) {
+                    continue;
+                }
                 match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                    true => waiting.extend(Some(entry.path()).filter(|folder| !self.is_regenerable(folder))),
-                    false if count < MOST_FILES_COUNTED && self.index().is_some() && self.tracks(&entry.path()) => {}
+                    true => waiting.push(path),
+                    false if count < MOST_FILES_COUNTED && self.index().is_some() && self.tracks(&path) => {}
                     false => return false,
                 }
             }
