@@ -116,7 +116,7 @@ fn network(network: &Network) -> Vec<String> {
     let named = network.read.iter().map(|host| if host == "*" { "wherever that redirects" } else { host }.to_owned());
     let lists = [
         ("fetch from", named.rev().chain(sources).collect()),
-        ("send to", [&network.open[..], &network.local].concat()),
+        ("send to", [&network.push[..], &network.open, &network.local].concat()),
         ("use the whole network, for", network.direct.clone()),
         ("use, unseen, the token for", network.credentials.iter().map(|credential| credential.host.clone()).collect()),
     ];

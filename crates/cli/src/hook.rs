@@ -75,8 +75,10 @@ fn read_call(agent: Agent) -> Result<AgentCall, String> {
 }
 
 fn take_in_edits(forge: &Forge, call: &AgentCall, clock: &Sender<Message>) -> Result<(), Failure> {
-    if matches!(call.intent(), Ok(Intent::Tool(_))) && clock.send(Message::Needs(SNAPSHOT_TIME)).is_ok() {
-        forge.take_in_edits(&call.cwd)?;
+    if let Ok(Intent::Tool(operation)) = call.intent()
+        && clock.send(Message::Needs(SNAPSHOT_TIME)).is_ok()
+    {
+        forge.take_in_edits(&call.folder_for(&operation))?;
     }
     Ok(())
 }
@@ -113,7 +115,7 @@ impl Hook<'_> {
     fn tool(&self, operation: &Operation) -> Result<Reply, Failure> {
         let first_progress = std::cell::Cell::new(Some(Message::Needs(SNAPSHOT_TIME)));
         let on_progress = |_| first_progress.take().into_iter().for_each(|needs| _ = self.clock.send(needs));
-        self.with_patience(".".as_ref(), |workplace| {
+        self.with_patience(&self.call.folder_for(operation), |workplace| {
             let action = self.signed(workplace.action(operation.clone()));
             Ok(match self.forge.perform(workplace, action, &Manner { on_progress: &on_progress, ..Manner::QUIET })? {
                 Performed::Refused(refusal) => Err(refusal),

@@ -73,6 +73,16 @@ fn main() -> ExitCode {
     match dispatch(command) {
         Ok(status) => status.into(),
         Err(Failure::Output(error)) if error.kind() == std::io::ErrorKind::BrokenPipe => ExitCode::from(141),
+        Err(Failure::Forge(ForgeError::State { .. } | ForgeError::Vault(_)))
+            if std::env::var_os("AFORGE_CONTAINED").is_some() =>
+        {
+            tell(
+                BAD,
+                "failed",
+                "aforge's state is hidden in its sandbox; give this as a whole command, with no pipe or `&&`",
+            );
+            on_failure.into()
+        }
         Err(failure) => {
             tell(BAD, "failed", &failure.to_string());
             on_failure.into()

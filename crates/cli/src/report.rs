@@ -102,6 +102,12 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
     if let Some(first) = connections.first() {
         let how = if first.starts_with('/') {
             "only a command that aforge understands gets a socket".to_owned()
+        } else if let (name, Some(port)) = aforge_core::split_port(first)
+            && name != "localhost"
+        {
+            format!(
+                "the program does not use the proxy, so ask for its host by name with `aforge run --allow-host HOST:{port}`"
+            )
         } else {
             format!("ask for it with `aforge run --allow-host {first}`")
         };
@@ -109,6 +115,16 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
     }
     if outcome.exit == 0 || rights.uncontained || !matches!(outcome.ending, Ending::Exited(_)) {
         return;
+    }
+    if (rights.observe || rights.signal_jobs)
+        && workplace.has_servers()
+        && judgement.ruling.effects.iter().any(|effect| ["lsof", "fuser"].contains(&effect.program.as_str()))
+    {
+        tell(
+            CAUTION,
+            "note",
+            "a command cannot see which job holds a port; `aforge jobs` shows that, and `aforge jobs cancel ID` stops it",
+        );
     }
     let lines_with = |signs: &'static [&str]| {
         ran.heard

@@ -26,6 +26,13 @@ pub(crate) fn find(forge: &Forge, run: &arguments::PastRun) -> Result<PastRun, F
             "other runs were under way at the same time, and their changes in that time are part of this one's",
         );
     }
+    for job in past.store.jobs_of(&past.record)? {
+        tell(
+            CAUTION,
+            "note",
+            &format!("this left a job; once that has ended, `aforge diff {job}` shows what else changed in its life"),
+        );
+    }
     Ok(past)
 }
 

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
+use crate::secrets::masker_for;
 use crate::{Action, Actor, Digest, EncodeError, Grant, Ruling, mask_secrets};
 
 /// A glob can yield thousands of effects. A record keeps this many, and the grant's subject covers them all.
@@ -98,11 +99,14 @@ impl Request {
             [Some(&mut finding.reason), finding.part.as_mut(), finding.effect.as_mut()].into_iter().flatten()
         });
         let effects = ruling.effects.iter_mut().flat_map(|effect| [&mut effect.target, &mut effect.part]);
+        let command = action.operation.command_line();
+        let mask = masker_for(&command);
+        // The command keeps every other use of the value, or a made-up secret could hide a word from an approver.
         for text in findings.chain(effects).chain([&mut ruling.reason]) {
-            *text = mask_secrets(text);
+            *text = mask(text);
         }
         Ok(Self {
-            command: mask_secrets(&action.operation.command_line()),
+            command: mask_secrets(&command),
             cwd: action.cwd.clone(),
             project,
             actor: action.actor.clone(),

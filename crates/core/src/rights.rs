@@ -48,7 +48,9 @@ pub struct Network {
     pub sources: bool,
     /// Hosts that may be read from through the proxy. `*` is any with a public address.
     pub read: Vec<String>,
-    /// Hosts that may be sent to as well, and whose address may be private. One with a port needs no proxy.
+    /// Hosts that may be pushed to as well.
+    pub push: Vec<String>,
+    /// Hosts that may be sent anything, and whose address may be private. One with a port needs no proxy.
     pub open: Vec<String>,
     /// Ports on this machine.
     pub local: Vec<String>,
@@ -77,7 +79,8 @@ pub enum TokenSource {
 
 impl Network {
     pub fn uses_proxy(&self) -> bool {
-        self.sources || !(self.read.is_empty() && self.open.is_empty() && self.credentials.is_empty())
+        self.sources
+            || !(self.read.is_empty() && self.push.is_empty() && self.open.is_empty() && self.credentials.is_empty())
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
+const MOST_VALUES_FOLLOWED: usize = 32;
 const MASK: &str = "${1}[masked]";
 
 /// Each pattern's first group is kept, and the rest of its match is masked. The hints are lower-case text of which a
@@ -63,11 +64,29 @@ static SHAPES: [Shape; 8] = [
 ];
 
 pub fn mask_secrets(text: &str) -> String {
-    let lower = text.to_ascii_lowercase();
-    let likely = SHAPES.iter().filter(|shape| shape.hints.iter().any(|hint| lower.contains(hint)));
-    likely
-        .filter_map(|shape| shape.pattern.as_ref())
+    likely_patterns(text)
         .fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, format!("{MASK}${{at}}")).into_owned())
+}
+
+/// Masks text that comes from `command`, where a secret may stand without the name that gave it away.
+pub(crate) fn masker_for(command: &str) -> impl Fn(&str) -> String {
+    let matches = likely_patterns(command).flat_map(|pattern| pattern.captures_iter(command));
+    let values = matches
+        .filter_map(|found| Some(found.get(0)?.as_str().strip_prefix(found.get(1)?.as_str())?.trim_end_matches('@')));
+    // A value that looks like a word or a path may be one that an approver needs to see.
+    let is_opaque = |value: &&str| {
+        value.len() >= 8 && value.contains(|c: char| c.is_ascii_digit()) && !value.starts_with(['/', '~', '.', '-'])
+    };
+    let values: Vec<&str> = values.filter(is_opaque).take(MOST_VALUES_FOLLOWED).collect();
+    move |text| values.iter().fold(mask_secrets(text), |text, value| text.replace(value, "[masked]"))
+}
+
+fn likely_patterns(text: &str) -> impl Iterator<Item = &'static Regex> + use<> {
+    let lower = text.to_ascii_lowercase();
+    SHAPES
+        .iter()
+        .filter(move |shape| shape.hints.iter().any(|hint| lower.contains(hint)))
+        .filter_map(|shape| shape.pattern.as_ref())
 }
 
 /// Whether a variable's name says that it holds a secret, or the way to one.
@@ -116,6 +135,12 @@ mod tests {
         ] {
             assert_eq!(mask_secrets(text), masked);
         }
+    }
+
+    #[test]
+    fn a_secret_stays_masked_where_it_is_expanded() {
+        assert_eq!(masker_for("export A_TOKEN=second98765; echo $A_TOKEN")("echo second98765"), "echo [masked]");
+        assert_eq!(masker_for("TOKEN=/home/a1b2; rm -r $TOKEN")("rm -r /home/a1b2"), "rm -r /home/a1b2");
     }
 
     #[test]

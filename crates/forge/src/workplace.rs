@@ -71,10 +71,7 @@ impl Forge {
         for credential in &policy.settings.credentials {
             match &credential.source {
                 TokenSource::File(path) => site.hidden.push(path.clone()),
-                // What a command expands goes into its receipt.
-                TokenSource::Variable(name) => {
-                    _ = site.env.entry(name.clone()).and_modify(|token| "…".clone_into(token))
-                }
+                TokenSource::Variable(name) => site.concealed.push(name.clone()),
             }
         }
         let root = site.project.as_ref().map(|project| project.root.clone());
@@ -115,6 +112,10 @@ impl Workplace {
     /// Whether no command can ever be given this path.
     pub fn is_aforges(&self, path: &Path) -> bool {
         self.site.own.iter().chain(&self.site.hook_files).any(|own| path.starts_with(own))
+    }
+
+    pub fn has_servers(&self) -> bool {
+        !self.site.jobs.ports.is_empty()
     }
 
     pub fn hides(&self, path: &Path) -> bool {

@@ -16,10 +16,10 @@ use crate::walk::Walk;
 const AGENTS_NOTES: &str = ".claude/plans/* .claude/projects/*/memory/* .gemini/tmp/* .copilot/session-state/*";
 
 const REMOVES: &str = "remove rm del reset prune clear flush kill uninstall rollback cancel archive";
-const SENDS: &str = "send email mail sms post reply forward tweet share invite";
+const SENDS: &str = "send email mail sms post reply forward tweet share invite message";
 const CHANGES: &str =
     "update edit set put patch write modify replace rename move merge close approve apply execute exec
-    run migrate restart stop scale upgrade import restore transfer refund charge pay grant push";
+    run migrate restart stop scale upgrade import restore transfer refund charge pay payment payout grant push";
 const ADDS: &str = "create add insert comment append new";
 
 impl Walk<'_> {
@@ -56,6 +56,10 @@ impl Walk<'_> {
         self.read(path);
         let site = self.site;
         for real in self.resolve(path, true) {
+            let process = real.strip_prefix("/proc").map(|rest| rest.split('/').nth(1).unwrap_or_default());
+            if process.is_some_and(|name| name.ends_with("self") || name.chars().all(|c| c.is_ascii_digit())) {
+                self.emit(EffectKind::ReadSecret, &real, Place::Outside);
+            }
             let mut beneath = site.hidden.iter().chain(&site.own).filter(|secret| secret.starts_with(&real));
             if let Some(secret) = beneath.find(|secret| secret.exists()) {
                 self.emit(EffectKind::ReadSecret, secret.to_string_lossy(), site.place(secret));
@@ -68,16 +72,20 @@ impl Walk<'_> {
         let (kind, start) = (kind_of_call(name), self.effects.len());
         let (value, mut texts) = (serde_json::from_str(arguments).unwrap_or(Value::Null), Vec::new());
         collect_texts("", &value, &mut texts);
-        let (is_search, mut is_explained) = (words_of(name).iter().any(|word| among(word, "search list find")), false);
+        let says = |list: &str| words_of(name).iter().any(|word| among(word, list));
+        let is_elsewhere = texts.iter().any(|(key, _)| among(key, "repo repository owner bucket project_id branch"));
+        let mut is_explained = false;
         for (key, text) in texts {
             if among(&key, "command cmd script") {
                 self.script_in_child(text, Vec::new(), None);
                 self.emit(EffectKind::Change, name, Place::Remote).detail =
                     Some("runs a command that aforge cannot contain".to_owned());
-            } else if (among(&key, "sql statement") || (key == "query" && !is_search)) && looks_like_sql(text) {
+            } else if (among(&key, "sql statement") || (key == "query" && !says("search list find")))
+                && looks_like_sql(text)
+            {
                 self.sql(text, &Database::Server(name.to_owned()));
-                is_explained = true;
-            } else if text.starts_with(['/', '~']) && matches_any("*path *paths file* source destination", &key) {
+                is_explained |= kind != EffectKind::Destroy && says("sql query execute exec run");
+            } else if !is_elsewhere && matches_any("*path *paths file files filename source destination", &key) {
                 let path = text.strip_prefix('~').map_or_else(|| text.to_owned(), |rest| self.home() + rest);
                 match kind {
                     EffectKind::Fetch => self.search(&path),
@@ -85,7 +93,10 @@ impl Walk<'_> {
                     EffectKind::Destroy => self.change(EffectKind::Delete, &path),
                     _ => self.change(EffectKind::Overwrite, &path),
                 }
-                is_explained |= !matches!(kind, EffectKind::Send | EffectKind::Deploy);
+                // A relative path starts at the server's own folder, which may be any.
+                is_explained |= says("file files directory")
+                    && !matches!(kind, EffectKind::Send | EffectKind::Deploy)
+                    && path.starts_with('/');
             }
         }
         let kind = if is_explained { EffectKind::Fetch } else { kind };
@@ -100,10 +111,9 @@ impl Walk<'_> {
     }
 }
 
-/// A destructive verb counts anywhere in the name. Otherwise the first verb decides.
+/// A destructive verb counts anywhere in the name. After a verb that reads, others are taken as nouns.
 fn kind_of_call(name: &str) -> EffectKind {
-    let lists = [
-        (READS, EffectKind::Fetch),
+    let worst_first = [
         (REMOVES, EffectKind::Destroy),
         (DEPLOYS, EffectKind::Deploy),
         (SENDS, EffectKind::Send),
@@ -111,11 +121,14 @@ fn kind_of_call(name: &str) -> EffectKind {
         (ADDS, EffectKind::Push),
     ];
     let words = words_of(name);
-    if words.iter().any(|word| among(word, DESTROYS) || word == "remove") {
-        return EffectKind::Destroy;
+    let says = |list: &str| words.iter().any(|word| among(word, list));
+    let first_verb =
+        words.iter().find(|word| among(word, READS) || worst_first.iter().any(|(list, _)| among(word, list)));
+    match first_verb {
+        _ if says(DESTROYS) || says("remove") => EffectKind::Destroy,
+        Some(verb) if among(verb, READS) || (verb == "close" && says("browser page tab")) => EffectKind::Fetch,
+        _ => worst_first.iter().find(|(list, _)| says(list)).map_or(EffectKind::Push, |(_, kind)| *kind),
     }
-    let first_verb = words.iter().find_map(|word| lists.iter().find(|(list, _)| among(word, list)));
-    first_verb.map_or(EffectKind::Push, |(_, kind)| *kind)
 }
 
 /// Splits `mcp__server__deleteRepo` into the tool's own words, leaving out the server's name where it is set apart.

@@ -24,6 +24,8 @@ pub struct Site {
     /// Agents' settings that hold aforge's hook, or that could switch it off.
     pub hook_files: Vec<PathBuf>,
     pub jobs: Jobs,
+    /// Variables whose value no command gets, so that expanding one shows nothing.
+    pub concealed: Vec<String>,
     pub(crate) executable: Option<PathBuf>,
 }
 
@@ -62,7 +64,7 @@ impl Site {
         };
         let project = Project::around(cwd, |root| can_be_project(root) && !holds_settings(root));
         let (home, own, hook_files, jobs) = (home.to_owned(), own.to_vec(), Vec::new(), Jobs::default());
-        Self { home, project, own, hidden, scratch, env, hook_files, jobs, executable }
+        Self { home, project, own, hidden, scratch, env, hook_files, jobs, concealed: Vec::new(), executable }
     }
 
     pub(crate) fn place(&self, path: &Path) -> Place {

@@ -11,13 +11,13 @@ use crate::rights::{Trust, tidy};
 pub(crate) fn add(rights: &mut Rights, effect: &Effect, trust: Trust) {
     let (network, host) = (&mut rights.network, effect.target.clone());
     let is_web = effect.web || is_public_source(&host) && effect.program != "git" && effect.program != "gh";
-    let only_adds = effect.kind == EffectKind::Fetch || (effect.kind == EffectKind::Push && rights.transparent);
     match effect.place {
         Place::Service => network.local.extend(Some(host).filter(|host| is_loopback(host))),
         _ if !is_web && trust >= Trust::Vouched => network.direct.push(host),
         // The proxy asks about it once it is known.
         Place::Unknown => network.sources = true,
-        _ if only_adds => network.read.push(host),
+        _ if matches!(effect.kind, EffectKind::Fetch | EffectKind::Connect) => network.read.push(host),
+        _ if effect.kind == EffectKind::Push && rights.transparent => network.push.push(host),
         _ => network.open.push(host),
     }
 }
@@ -46,11 +46,13 @@ pub(crate) fn complete(rights: &mut Rights, effects: &[Effect], settings: &Setti
         let (local, remote): (Vec<_>, Vec<_>) = settings.hosts.iter().cloned().partition(|host| is_loopback(host));
         network.local.extend(local);
         if settings.is_network_open {
-            (network.sources, network.read, network.open) = Default::default();
+            (network.sources, network.read, network.push, network.open) = Default::default();
             network.direct = vec!["*".to_owned()];
         } else if network.uses_proxy() {
             network.open.extend(remote);
         }
     }
-    [&mut network.read, &mut network.open, &mut network.local, &mut network.direct].into_iter().for_each(tidy);
+    [&mut network.read, &mut network.push, &mut network.open, &mut network.local, &mut network.direct]
+        .into_iter()
+        .for_each(tidy);
 }

@@ -46,7 +46,11 @@ pub(crate) fn shell(forge: &Forge) -> Status {
             _ if line.trim().is_empty() => continue,
             Some("exit") => return Ok(words.get(1).map_or(status, |status| status.parse().unwrap_or(2))),
             Some("aforge") => control(&words),
-            first => shell.run(&line, matches!(first, Some("source" | "."))),
+            Some("deactivate") if !shell.sourced.is_empty() => {
+                shell.sourced.retain(|statement| !statement.contains("/activate"));
+                Ok(0)
+            }
+            _ => shell.run(&line, &words, status),
         };
         status = result.unwrap_or_else(|failure| {
             tell(BAD, "failed", &failure.to_string());
@@ -82,14 +86,15 @@ fn control(words: &[String]) -> Status {
 }
 
 impl Shell<'_> {
-    fn run(&mut self, line: &str, is_sourced: bool) -> Status {
+    fn run(&mut self, line: &str, words: &[String], last_status: u8) -> Status {
         let came_from = self.previous_folder.iter().filter(|_| line.contains("cd -"));
         let came_from =
             came_from.map(|folder| format!("OLDPWD={}", shell_quote(folder.as_os_str().as_encoded_bytes())));
-        let earlier = self.sourced.iter().chain(self.variables.values()).cloned().chain(came_from);
+        let status = (last_status != 0 && line.contains("$?")).then(|| format!("(exit {last_status})"));
+        let earlier = self.variables.values().chain(&self.sourced).cloned().chain(came_from).chain(status);
         let script = earlier.chain([line.to_owned()]).collect::<Vec<_>>().join("; ");
         let before = self.forge.workplace(".".as_ref())?;
-        let aftermath = before.aftermath(&script);
+        let (aftermath, cwd) = (before.aftermath(&script), before.cwd.clone());
 
         let build = |workplace: &Workplace| Action {
             session: Some(self.session.clone()),
@@ -110,9 +115,19 @@ impl Shell<'_> {
                 tell(CAUTION, "note", "that folder is not known beforehand, so the next command does not start there")
             }
         }
-        if is_sourced {
-            self.sourced.extend((ended.status == 0).then(|| line.trim().to_owned()));
+        if let ["source" | ".", file, ..] = words.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
+            let rest = words.iter().skip(2).map(|word| format!(" {}", shell_quote(word.as_bytes())));
+            let statement = format!(
+                "source {}{}",
+                shell_quote(cwd.join(file).as_os_str().as_encoded_bytes()),
+                rest.collect::<String>()
+            );
+            self.sourced.retain(|earlier| *earlier != statement);
+            self.sourced.extend((ended.status == 0).then_some(statement));
         } else {
+            if line.contains("source ") && line.contains("/activate") {
+                tell(CAUTION, "note", "`source` carries over to the next command only from a line of its own");
+            }
             aftermath
                 .variables
                 .into_iter()

@@ -144,6 +144,8 @@ fn commands_keep_their_text_their_status_and_for_claude_their_folder() {
         {
             assert_eq!(run(command), machine.shell(&format!(" {command}")), "{command}");
         }
+        let long = format!("cksum <<'E'\n{}\\ $a `b` \"c\" !d\nE", "x = f('a', 'b') # some code\n".repeat(4000));
+        assert_eq!(run(&long), machine.shell(&long));
         let answer = ask(machine, "claude", &shell_call(machine, "claude", "mkdir 'a b' && cd a\\ b"));
         let wrapped = rewritten("claude", &answer)["command"].as_str().unwrap();
         machine.shell(&format!("{wrapped} && pwd")).exits(0).says("project/a b\n");
@@ -190,6 +192,10 @@ fn an_agent_can_look_and_ask_but_cannot_reach_the_controls_or_its_hook() {
         }
         let search = ask(machine, "claude", &tool_call(machine, "s", "Grep", json!({"path": "~", "pattern": "key"})));
         assert!(denial("claude", &search).contains("the secret"));
+        machine.shell("git init -q lib").exits(0);
+        let mut from_inside = tool_call(machine, "s", "Edit", json!({"file_path": machine.path("README.md")}));
+        from_inside["cwd"] = json!(machine.path("lib"));
+        assert_eq!(ask(machine, "claude", &from_inside), Value::Null);
         let note = json!({"file_path": "~/.claude/projects/a/memory/notes.md"});
         assert_eq!(ask(machine, "claude", &tool_call(machine, "s", "Write", note)), Value::Null);
     });
@@ -221,7 +227,7 @@ fn a_whole_session_is_undone_and_nobody_elses_work_with_it() {
         let undone = machine.aforge(&["undo", "--session"]).exits(0).says("session first");
         machine.shell("rm other").exits(0);
         assert_eq!(machine.tree(), before);
-        machine.aforge(&["undo", "--session", "first"]).exits(1).says("no session");
+        machine.aforge(&["undo", "--session", "first"]).exits(1).says("no such session");
         machine.aforge(&["undo", undone.out.split('`').nth(3).unwrap().trim_start_matches("aforge undo ")]).exits(0);
 
         machine.write("docs/new.md", "by hand, in between");
@@ -283,6 +289,15 @@ fn calls_to_mcp_servers_are_judged_by_their_verbs_and_arguments() {
             ("files__read_file", json!({"path": "~/.ssh/id_ed25519"}), "the secret"),
             ("files__write_file", json!({"path": machine.path("README.md")}), ""),
             ("files__write_file", json!({"path": "~/.config/aforge/aforge.toml"}), "VOID"),
+            ("files__read_file", json!({"path": "../.ssh/id_ed25519"}), "the secret"),
+            ("files__read_file", json!({"path": "/proc/self/environ"}), "the secret"),
+            ("files__create_file", json!({"path": ".git/hooks/pre-commit"}), "held"),
+            ("api__delete_resource", json!({"path": "/tmp/a"}), "held"),
+            ("db__delete_database", json!({"query": "select 1"}), "held"),
+            ("code__create_or_update_file", json!({"repo": "a", "path": "b"}), "held"),
+            ("code__get_file_contents", json!({"repo": "a", "path": "/"}), ""),
+            ("chat__conversations_add_message", json!({}), "held"),
+            ("web__browser_close", json!({}), ""),
             ("box__terminal", json!({"command": "ls"}), "cannot contain"),
             ("shop__refund", json!({"amount": 100}), ""),
             ("shop__refund", json!({"amount": 101}), "ceiling"),

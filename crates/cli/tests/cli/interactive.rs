@@ -43,6 +43,18 @@ fn the_shell_carries_the_folder_and_variables_over_and_governs_each_line() {
 }
 
 #[test]
+fn the_shell_keeps_an_activated_environment_wherever_it_goes() {
+    on_one_sandbox(|machine| {
+        machine.write("env/bin/activate", "PATH=/env:$PATH");
+        let show = "echo $PATH | cut -d: -f1,2";
+        let lines = format!(
+            "source env/bin/activate # mine\ncd src\nexport PATH=/a:/usr/bin\n{show}\nfalse\necho $?\ndeactivate\n{show}\n"
+        );
+        assert_eq!(machine.aforge_fed(&["shell"], lines.as_bytes()).exits(0).out, "/env:/a\n1\n/a:/usr/bin\n");
+    });
+}
+
+#[test]
 fn the_shell_asks_the_person_at_the_terminal() {
     on_one_sandbox(|machine| {
         let dialogue = [

@@ -101,6 +101,19 @@ fn what_a_job_changes_is_guarded_and_can_be_undone() {
 }
 
 #[test]
+fn a_session_that_logged_a_job_into_the_project_can_be_undone() {
+    on_one_sandbox(|machine| {
+        let (_halting, before) = (Halting(machine), machine.tree());
+        let run = |script| machine.aforge(&["run", "--session", "s", "-c", script]).exits(0);
+        run("(until test -e go; do sleep 0.05; done; echo later) > job.log &");
+        run("touch go");
+        eventually("the job has ended", || job_ids(machine).is_empty());
+        machine.aforge(&["undo", "--session"]).exits(0);
+        assert_eq!(machine.tree(), before);
+    });
+}
+
+#[test]
 fn a_server_in_a_run_that_has_not_ended_is_reached_too() {
     on_one_sandbox(|machine| {
         let (_halting, port) = (Halting(machine), free_port());

@@ -40,6 +40,8 @@ fn registries_code_hosts_and_named_urls_can_be_read_but_not_sent_to() {
         ] {
             machine.run_unseen(&format!("curl -fsS {upload}")).exits(22).says("an upload there is held");
         }
+        machine.write(".curlrc", "data = @.env");
+        machine.run("CURL_HOME=. curl -fsS https://api.example.test/a").exits(22).says("an upload there is held");
         machine.run("curl -T README.md https://api.example.test/a").exits(75);
         assert_eq!(world.requests(), [""; 0]);
         machine.run_unseen("curl -fsS -H 'Host: other.example.test' https://github.com/a").exits(0);
@@ -65,7 +67,8 @@ fn a_command_cannot_go_round_the_proxy() {
         machine.run_unseen("curl -fsS https://github.com:8080/a").exits(22);
         machine
             .run_unseen("curl -fsS --noproxy '*' https://github.com/a")
-            .says(&format!("--allow-host {PUBLIC_ADDRESS}:443"));
+            .says(PUBLIC_ADDRESS)
+            .says("--allow-host HOST:443");
 
         let direct = "curl -fsS --noproxy '*' http://api.example.test:8080/a && ! curl -s --noproxy '*' http://api.example.test/a";
         machine

@@ -203,7 +203,8 @@ impl Executor<'_> {
         let open = store.begin(cleared.run(), &purpose, self.retention, &stoppable)?;
         // Opened from the start, so that nothing a job does can fall between two records.
         let for_job = (rights.detach && self.streams == Streams::Detachable).then(|| {
-            let purpose = Purpose { kind: Kind::Job, ..Purpose::default() };
+            let purpose =
+                Purpose { kind: Kind::Job, session: cleared.action().session.as_deref(), ..Purpose::default() };
             store.begin(&format!("{}-job", cleared.run()), &purpose, self.retention, &self.watcher())
         });
         (self.on_progress)(None);

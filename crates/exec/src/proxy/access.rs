@@ -27,7 +27,6 @@ pub type HostReferee = Arc<dyn Fn(HostQuestion) -> Result<Vec<Credential>, Strin
 type Asked = Arc<tokio::sync::Mutex<Option<(Instant, String)>>>;
 
 pub(super) struct Access {
-    is_understood: bool,
     referee: Option<HostReferee>,
     pub has_ended: Arc<AtomicBool>,
     state: Mutex<State>,
@@ -55,7 +54,7 @@ pub(super) fn without_usual_port(host: &str) -> &str {
 impl Access {
     pub(super) fn new(rights: &Rights, referee: Option<HostReferee>) -> Self {
         let state = Mutex::new(State { network: rights.network.clone(), ..State::default() });
-        Self { is_understood: rights.transparent, referee, has_ended: Arc::default(), state }
+        Self { referee, has_ended: Arc::default(), state }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -69,7 +68,7 @@ impl Access {
             || (network.sources && is_public_source(host));
         let is_open =
             any_matches(&network.open, host) || any_matches(&network.local, host) || !network.direct.is_empty();
-        is_open || (may_read && (!sends || self.is_understood))
+        is_open || any_matches(&network.push, host) || (may_read && !sends)
     }
 
     /// Whether the connection's contents need no look.

@@ -66,11 +66,18 @@ impl Authority {
         let (folder, own) = (TempDir::with_prefix_in("trust-", scratch)?, issuer.pem().into_bytes());
         std::fs::write(folder.path().join("all.pem"), [&own[..], &roots].concat())?;
         std::fs::write(folder.path().join("node.pem"), [own, contents(Vec::from_iter(named(NODE_VARIABLE)))].concat())?;
+        std::fs::write(
+            folder.path().join("wgetrc"),
+            format!("ca_certificate = {}/all.pem\n", folder.path().display()),
+        )?;
         Ok(Self { issuer, folder, roots, npm_has_bundle, connector: OnceLock::new() })
     }
 
     pub(super) fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
-        let files = BUNDLE_VARIABLES.map(|name| (name, "all.pem")).into_iter().chain([(NODE_VARIABLE, "node.pem")]);
+        let files = BUNDLE_VARIABLES
+            .map(|name| (name, "all.pem"))
+            .into_iter()
+            .chain([(NODE_VARIABLE, "node.pem"), ("SYSTEM_WGETRC", "wgetrc")]);
         let files = files.chain(self.npm_has_bundle.then_some((NPM_VARIABLE, "all.pem")));
         files.map(|(name, file)| (name.into(), self.folder.path().join(file).into()))
     }

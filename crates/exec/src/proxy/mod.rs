@@ -34,16 +34,13 @@ pub(crate) struct Proxy {
 
 struct Shared {
     access: Access,
-    /// Absent where every connection is a tunnel.
-    authority: Option<Authority>,
+    authority: Authority,
 }
 
 impl Proxy {
     /// The certificates that the command must trust are put in a folder under `scratch`.
     pub(crate) fn start(rights: &Rights, scratch: &Path, referee: Option<HostReferee>) -> io::Result<Self> {
-        let network = &rights.network;
-        let looks_inside = !rights.transparent || network.sources || !network.credentials.is_empty();
-        let authority = looks_inside.then(|| Authority::new(scratch)).transpose()?;
+        let authority = Authority::new(scratch)?;
         let shared = Arc::new(Shared { access: Access::new(rights, referee), authority });
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
@@ -70,7 +67,7 @@ impl Proxy {
             (name, format!("{own} -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port}"))
         });
         let texts = proxies.into_iter().chain(others.map(|(name, value)| (name, value.to_owned()))).chain(java);
-        let trust = self.shared.authority.iter().flat_map(Authority::variables);
+        let trust = self.shared.authority.variables();
         texts.map(|(name, value)| (name.into(), value.into())).chain(trust).collect()
     }
 
@@ -83,7 +80,7 @@ impl Proxy {
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.shared.access.has_ended.store(true, Ordering::Relaxed);
-        self.shared.authority.iter().for_each(Authority::remove_files);
+        self.shared.authority.remove_files();
         self.stop.notify_one();
     }
 }

@@ -33,6 +33,10 @@ const DROPPED_HEADERS: [&str; 9] = [
     "x-http-method-override",
     "x-method-override",
 ];
+const GIT_READS: [(&str, &str); 2] = [
+    ("/git-upload-pack", "application/x-git-upload-pack-request"),
+    ("/info/lfs/objects/batch", "application/vnd.git-lfs+json"),
+];
 const NPM_AUDITS: [&str; 2] = ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick"];
 
 type Answer = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
@@ -124,15 +128,12 @@ fn only_reads(request: &Request<Incoming>) -> bool {
     }
 }
 
-/// Git fetches and npm audits with a POST. To a server that is not known to speak those, it would be an upload.
-fn is_reading_post(request: &Request<Incoming>, host: &str, is_trusted: bool) -> bool {
-    let (path, kind) = (request.uri().path(), request.headers().get(CONTENT_TYPE));
-    let is_git =
-        path.ends_with("/git-upload-pack") && kind.is_some_and(|kind| kind == "application/x-git-upload-pack-request");
-    request.method() == Method::POST
-        && request.uri().query().is_none()
-        && (is_git || NPM_AUDITS.contains(&path))
-        && (aforge_core::is_public_source(host) || is_trusted)
+/// Git fetches, and npm audits, with a POST.
+fn is_reading_post(request: &Request<Incoming>) -> bool {
+    let (path, kind) =
+        (request.uri().path(), request.headers().get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes));
+    let is_git = GIT_READS.iter().any(|(ending, wanted)| path.ends_with(ending) && kind.starts_with(wanted.as_bytes()));
+    request.method() == Method::POST && request.uri().query().is_none() && (is_git || NPM_AUDITS.contains(&path))
 }
 
 impl Client {
@@ -188,8 +189,7 @@ impl Client {
 
     async fn pass_on(&self, mut request: Request<Incoming>, origin: &Origin) -> Result<Answer, Unreached> {
         let (access, host) = (&self.shared.access, origin.host.as_str());
-        let credential = access.credential_for(host);
-        let reads = only_reads(&request) || is_reading_post(&request, host, credential.is_some());
+        let reads = only_reads(&request) || is_reading_post(&request);
         access.permit(host, !reads).await.map_err(Unreached::Refused)?;
 
         let mut slot = self.onward.lock().await;
@@ -236,8 +236,7 @@ impl Client {
     async fn open(&self, origin: &Origin) -> Result<Onward, Unreached> {
         let mut link = upstream::connect(&origin.host, !origin.is_secure, self.shared.access.listed()).await?;
         if origin.is_secure {
-            let connector =
-                self.shared.authority.as_ref().ok_or(io::Error::from(io::ErrorKind::Unsupported))?.connector()?;
+            let connector = self.shared.authority.connector()?;
             let name = split_port(&origin.host).0.to_owned().try_into().map_err(io::Error::other)?;
             link.stream = Box::new(connector.connect(name, link.stream).await?);
         }
@@ -252,9 +251,9 @@ impl Client {
 async fn look_inside(request: Request<Incoming>, shared: &Arc<Shared>, host: &str) -> io::Result<()> {
     let mut near = BufReader::new(TokioIo::new(hyper::upgrade::on(request).await.map_err(io::Error::other)?));
     let is_secure = near.fill_buf().await?.first() == Some(&TLS_HANDSHAKE);
-    let stream: Box<dyn Duplex> = match shared.authority.as_ref().filter(|_| is_secure) {
-        Some(authority) => Box::new(authority.acceptor(split_port(host).0)?.accept(near).await?),
-        None => Box::new(near),
+    let stream: Box<dyn Duplex> = match is_secure {
+        true => Box::new(shared.authority.acceptor(split_port(host).0)?.accept(near).await?),
+        false => Box::new(near),
     };
     serve(stream, Arc::clone(shared), Some(Origin { host: host.to_owned(), is_secure }));
     Ok(())

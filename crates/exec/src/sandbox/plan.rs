@@ -138,7 +138,8 @@ fn environment(rights: &Rights, tier: Tier, layout: &Layout, proxy: Option<&Prox
     // their helpers into the home.
     let tar = rustix::process::geteuid().is_root().then(|| ("TAR_OPTIONS".into(), "--no-same-owner".into()));
     let nyc = ("SPAWN_WRAP_SHIM_ROOT".into(), layout.spare_scratch.clone().unwrap_or_else(|| "/tmp".into()).into());
-    let mut env: Vec<(OsString, OsString)> = tar.into_iter().chain([nyc]).chain(callers).collect();
+    let mut env: Vec<(OsString, OsString)> =
+        tar.into_iter().chain([nyc, ("AFORGE_CONTAINED".into(), "1".into())]).chain(callers).collect();
     env.extend(layout.spare_scratch.iter().map(|folder| ("TMPDIR".into(), folder.into())));
     env.extend(proxy.iter().flat_map(|proxy| proxy.variables(&rights.network)));
     let lent = rights.network.credentials.iter().filter_map(|credential| credential.variable());

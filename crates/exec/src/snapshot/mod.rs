@@ -45,8 +45,8 @@ pub enum SnapshotError {
         "there is no snapshot of run {0}: it changed no files, or its snapshot has expired; `aforge log` lists the runs"
     )]
     Missing(String),
-    #[error("no session here that begins with {0:?} has changes left to undo; `aforge log` names each run's session")]
-    NoSession(String),
+    #[error("no such session has changes left to undo here; `aforge log` names each run's session")]
+    NoSession,
     #[error("more than one session here begins with {0}; give more of the id")]
     AmbiguousSession(String),
     #[error("run {0} has not ended yet; wait for it, or stop it with `aforge halt`")]

@@ -246,7 +246,7 @@ impl Store {
         let sql = "WITH RECURSIVE chain(id, undone) AS (
                 SELECT ?1, 1 UNION SELECT records.undoes, NOT chain.undone FROM records JOIN chain USING (id)
             ) UPDATE records SET undone = chain.undone FROM chain
-            WHERE chain.id = records.id OR (chain.id = ?2 || records.session AND NOT records.open)";
+            WHERE chain.id = records.id OR (chain.id = ?2 || records.session AND NOT records.open AND records.kind != 'job')";
         Ok(self.connection.execute(sql, [id, Operation::SESSION]).map(drop)?)
     }
 

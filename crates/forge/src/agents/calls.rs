@@ -1,6 +1,6 @@
 //! What each agent sends to its hook, and how it wants to be answered.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, Operation, ToolStep};
 use serde_json::{Value, json};
@@ -140,6 +140,19 @@ impl AgentCall {
         }
         let input = Digest::of_json(&self.arguments).map_err(|error| error.to_string())?;
         Ok(Intent::Tool(Operation::Tool { name, steps, input }))
+    }
+
+    /// Where a tool call is judged. From inside a submodule, an edit to the project around it belongs to that project.
+    pub fn folder_for(&self, operation: &Operation) -> PathBuf {
+        let Operation::Tool { steps, .. } = operation else { return self.cwd.clone() };
+        let holds_all = |folder: &Path| steps.iter().all(|step| Path::new(step.object()).starts_with(folder));
+        let mut repositories = self.cwd.ancestors().filter(|folder| folder.join(".git").exists());
+        repositories
+            .next()
+            .filter(|own| !holds_all(own))
+            .and_then(|_| repositories.find(|outer| holds_all(outer)))
+            .unwrap_or(&self.cwd)
+            .to_owned()
     }
 
     /// Gemini's fetch takes a prompt with the addresses somewhere in it.

@@ -59,9 +59,22 @@ impl Launcher {
     /// A line for a shell.
     pub fn line<'w>(&self, words: impl IntoIterator<Item = &'w str>) -> String {
         let state = self.state.iter().map(|folder| format!("AFORGE_HOME={}", shell_quote(folder.as_bytes())));
-        let words = words.into_iter().map(|word| shell_quote(word.as_bytes()));
+        let words = words.into_iter().map(compactly_quoted);
         state.chain([shell_quote(self.binary.as_bytes())]).chain(words).collect::<Vec<_>>().join(" ")
     }
+}
+
+/// The agent passes the whole line to its shell as one argument, which Linux limits to 128 KiB.
+fn compactly_quoted(word: &str) -> String {
+    let in_single_quotes = shell_quote(word.as_bytes());
+    if word.len() < 16 * 1024 {
+        return in_single_quotes;
+    }
+    let escaped = ['\\', '"', '$', '`']
+        .iter()
+        .fold(word.to_owned(), |text, special| text.replace(*special, &format!("\\{special}")));
+    // An interactive shell would expand `!` between double quotes.
+    std::cmp::min_by_key(in_single_quotes, format!("\"{}\"", escaped.replace('!', "\"'!'\"")), String::len)
 }
 
 impl Agent {

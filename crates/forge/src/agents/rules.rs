@@ -37,7 +37,7 @@ impl Agent {
         }
         // To ask about everything is the prompting that aforge replaces, and a rule about aforge is its exemption.
         rules.retain(|rule| {
-            (rule.pattern != "*" || rule.decision == Decision::Deny) && !rule.pattern.contains("aforge")
+            rule.decision == Decision::Deny || (rule.pattern != "*" && !rule.pattern.contains("aforge"))
         });
         if self != Self::Opencode {
             rules.sort_by_key(|rule| rule.decision);

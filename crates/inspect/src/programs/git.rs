@@ -48,7 +48,9 @@ pub(super) fn git(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
             .filter(|folder| !folder.is_empty())
             .for_each(|folder| walk.enter(folder));
         let folder = Path::new(walk.scope.folder()).to_owned();
-        let root = folder.ancestors().find(|folder| walk.scope.is_local() && folder.join(".git").exists());
+        let root = folder
+            .ancestors()
+            .find(|folder| walk.scope.is_local() && folder.is_absolute() && folder.join(".git").exists());
         let ours = walk.site.project.as_ref().filter(|project| Some(project.root.as_path()) == root);
         let other = root.filter(|_| ours.is_none()).map(Project::at);
         let takes_values = if among(command, "clean branch tag config remote push") {

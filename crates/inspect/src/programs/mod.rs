@@ -60,7 +60,7 @@ fn handler(name: &str) -> Option<Handler> {
         "git" => git::git,
         "iptables" | "ip6tables" | "nft" | "ufw" | "firewall-cmd" => system::firewall,
         "kill" => system::kill,
-        "killall" | "pkill" => system::kill_by_name,
+        "killall" | "pkill" | "fuser" => system::kill_by_name,
         "ls" => filters::ls,
         "make" | "gmake" => scripts::make,
         "mkdir" => files::mkdir,

@@ -140,8 +140,11 @@ pub(super) fn curl(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
 }
 
 pub(super) fn wget(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
-    let values = "-O --output-document -P --directory-prefix -o -a -t -T -U -i -e -w --header --method --post-data --post-file --body-data --body-file";
+    let values = "-O --output-document -P --directory-prefix -o -a -t -T -U -i -e --execute --config -w --header --method --post-data --post-file --body-data --body-file";
     let args = Args::parse(call.words, values);
+    if args.has("-e --execute --config") {
+        walk.emit(EffectKind::RunUnknown, "a wget setting", Place::Nowhere);
+    }
     let files = args.values("--post-file --body-file");
     walk.read_all(files.iter().copied(), None);
     let method = args.value("--method").unwrap_or(if args.has("--post-data") { "POST" } else { "GET" });

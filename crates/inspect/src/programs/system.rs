@@ -54,7 +54,13 @@ pub(super) fn kill(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
 /// While the project has jobs, a name is taken to mean them, and the sandbox lets it reach no other process.
 pub(super) fn kill_by_name(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let starts_one = walk.effects.iter().rev().take(1024).any(|effect| effect.kind == EffectKind::Detach);
-    if (has_jobs(walk) || (starts_one && walk.scope.is_local())) && !call.words.iter().any(|word| word == "sshd") {
+    let is_kill =
+        |word: &String| word == "--kill" || (word.starts_with('-') && !word.starts_with("--") && word.contains('k'));
+    let signals = call.name != "fuser" || call.words.iter().any(is_kill);
+    if signals
+        && (has_jobs(walk) || (starts_one && walk.scope.is_local()))
+        && !call.words.iter().any(|word| word == "sshd")
+    {
         walk.emit(EffectKind::Signal, "the project's jobs", Place::Scratch);
         return String::new();
     }
@@ -82,6 +88,9 @@ pub(super) fn aforge(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         _ if args.asks_for_help() => {}
         command if redirected || !among(command, "run check log holds jobs diff doctor demo vault policy help") => {
             walk.catastrophe(EffectKind::Administer, "aforge", Place::Outside, Catastrophe::Tamper);
+            let instead = (command == "undo")
+                .then(|| "give `aforge undo` as a whole command, with no `cd`, pipe or `&&`".to_owned());
+            walk.effects.last_mut().into_iter().for_each(|effect| effect.instead = instead.clone());
         }
         "run" => {
             walk.emit(EffectKind::RunCode, "aforge", Place::Nowhere);
