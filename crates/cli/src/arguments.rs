@@ -9,6 +9,8 @@ use aforge_forge::{Agent, Workplace};
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use jiff::{Span, SpanRelativeTo, Timestamp};
 
+use crate::serve::{Actors, Serve, Surface};
+
 /// A governed shell for AI agents: each command is judged, contained, undoable and recorded.
 #[derive(Parser)]
 #[command(
@@ -106,6 +108,23 @@ pub(crate) enum Command {
     Shell,
     /// Contain a whole agent that has no hooks, and show what it changed
     Wrap(Wrap),
+    /// Serve the judge and the governed tools over HTTP and MCP
+    Serve(Serve),
+    /// Serve them to one MCP client, on standard input and output
+    Mcp {
+        #[command(flatten)]
+        surface: Surface,
+        /// The name that receipts give the client
+        #[arg(long, value_name = "NAME", default_value = "mcp")]
+        actor: String,
+    },
+    /// List, add or remove the callers that `serve` knows
+    Actors {
+        #[command(subcommand)]
+        change: Option<Actors>,
+    },
+    /// Print the public key that a forge needs to use this aforge as its judge
+    JudgeKey,
     /// Stop every running command, and start no more
     Halt,
     /// End a halt
@@ -136,7 +155,16 @@ pub(crate) enum Command {
     /// Prove by trial what this machine enforces
     Doctor,
     /// Take a guided tour in a scratch project
-    Demo,
+    Demo {
+        #[command(subcommand)]
+        tour: Option<Tour>,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Tour {
+    /// Put six business actions to the judge
+    Enterprise,
 }
 
 #[derive(Subcommand)]

@@ -40,7 +40,7 @@ pub(crate) fn demo(forge: &Forge) -> Status {
     typed("aforge log")?;
     log::log(&scratch.forge, false, None)?;
     typed("aforge vault verify")?;
-    let verified = vault::verify_own(&scratch.forge, None, None).map_err(|cause| Failure::Other(cause.to_string()))?;
+    let verified = scratch.forge.verify_vault(None, None).map_err(|cause| Failure::Other(cause.to_string()))?;
     say(&vault::intact(&verified, false, false))?;
     say(
         "Now try `aforge run -c 'COMMAND'` in a project of your own, and `aforge doctor` to see what this machine enforces.",

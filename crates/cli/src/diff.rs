@@ -38,11 +38,7 @@ pub(crate) fn write_paths(out: &mut impl Write, workplace: &Workplace, changes: 
     for change in Change::real_among(changes).filter(|change| !change.is_in_git()) {
         let is_folder =
             matches!(change.after.as_ref().or(change.before.as_ref()), Some(Node::Folder(_) | Node::Omitted));
-        let word = match (&change.before, &change.after) {
-            (None, _) => "create",
-            (_, None) => "delete",
-            _ => "change",
-        };
+        let word = change.word();
         writeln!(out, "{word} {}{}", plain(&relative(workplace, &change.path)), if is_folder { "/" } else { "" })?;
     }
     write_git_count(out, changes, FAINT)
@@ -62,13 +58,7 @@ fn write_change(out: &mut impl Write, store: &Store, change: &Change, path: &str
         "{strong}{path}: {}{strong:#}",
         if before == after { "changed".to_owned() } else { format!("{before} -> {after}") }
     )?;
-    let text = |node: &Option<Node>| match node {
-        Some(node @ (Node::File { .. } | Node::Link(_))) => store
-            .contents(node, LARGEST_TEXT)
-            .map(|bytes| bytes.and_then(|bytes| String::from_utf8(bytes).ok()).filter(|text| !text.contains('\0'))),
-        _ => Ok(Some(String::new())),
-    };
-    let (Some(old), Some(new)) = (text(&change.before)?, text(&change.after)?) else {
+    let Some([old, new]) = store.texts(change, LARGEST_TEXT)? else {
         return Ok(writeln!(out, "(binary, or too large to show)")?);
     };
     let name = |side: &str, node: &Option<Node>| {

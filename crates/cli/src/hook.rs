@@ -193,7 +193,7 @@ impl Hook<'_> {
     ) -> Result<Reply, Failure> {
         let workplace = self.workplace(folder)?;
         let (mut answer, patience) = (attempt(&workplace)?, workplace.agent_patience().min(LONGEST_WAIT));
-        if let Err(Refusal { ruling, ticket: Some(ticket) }) = &answer
+        if let Err(Refusal { ruling, ticket: Some(ticket), .. }) = &answer
             && ruling.decision == Decision::Hold
             && self.clock.send(Message::Needs(patience)).is_ok()
             && self.forge.wait_for(ticket, patience)?

@@ -62,6 +62,21 @@ fn described(event: &Event) -> String {
                 ticket_of(ticket)
             )
         }
+        Event::Decision { request, ticket, .. } => {
+            let style = style_of(request.ruling.decision);
+            format!(
+                "{style}{:<8}{style:#} {} {FAINT}({}{}){FAINT:#}",
+                "judged",
+                command_of(request),
+                request.ruling.verdict,
+                ticket_of(ticket)
+            )
+        }
+        Event::Seal { actor, summary, .. } => {
+            control("sealed", &format!("{} ", summary.chars().take(COMMAND_WIDTH).collect::<String>()), &actor.name)
+        }
+        Event::Actor { name, band: Some(band), by } => control("added", &format!("actor {name} ({band}) "), by),
+        Event::Actor { name, band: None, by } => control("removed", &format!("actor {name} "), by),
         Event::Outcome { run, outcome } => {
             format!("{FAINT}{:<8} {run}: {}{FAINT:#}", "ended", plain(&ending_of(outcome)))
         }

@@ -3,6 +3,7 @@
 mod arguments;
 mod check;
 mod demo;
+mod demo_enterprise;
 mod diff;
 mod doctor;
 mod explain;
@@ -14,6 +15,7 @@ mod policy;
 mod report;
 mod run;
 mod scratch;
+mod serve;
 mod shell;
 mod terminal;
 mod tickets;
@@ -27,8 +29,11 @@ use aforge_core::Ending;
 use aforge_forge::{Answer, Forge, ForgeError, SnapshotError, VaultError, WARDEN_ARGUMENT};
 use clap::Parser;
 
-use crate::arguments::{Arguments, Command, Leases};
+use crate::arguments::{Arguments, Command, Leases, Tour};
 use crate::terminal::{BAD, tell};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Debug, thiserror::Error)]
 enum Failure {
@@ -38,6 +43,8 @@ enum Failure {
     Vault(#[from] VaultError),
     #[error(transparent)]
     Snapshot(#[from] SnapshotError),
+    #[error(transparent)]
+    Server(#[from] aforge_server::Fault),
     #[error("could not write: {0}")]
     Output(#[from] std::io::Error),
     #[error("{0}")]
@@ -120,6 +127,11 @@ fn dispatch(command: Command) -> Status {
         Command::Trust { folder, revoke } => policy::trust(forge, &folder, revoke),
         Command::Gc { days, mib } => undo::collect(forge, days, mib),
         Command::Doctor => doctor::doctor(forge),
-        Command::Demo => demo::demo(forge),
+        Command::Demo { tour: None } => demo::demo(forge),
+        Command::Demo { tour: Some(Tour::Enterprise) } => demo_enterprise::demo(forge),
+        Command::Serve(arguments) => serve::serve(forge, arguments),
+        Command::Mcp { surface, actor } => serve::mcp(forge, &surface, &actor),
+        Command::Actors { change } => serve::actors(forge, change),
+        Command::JudgeKey => terminal::say(&forge.public_judge_key()?),
     }
 }

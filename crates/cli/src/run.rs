@@ -65,8 +65,13 @@ pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
 impl Attempt<'_> {
     pub(crate) fn carry_out(&self, forge: &Forge, on_refusal: OnRefusal<'_>) -> Result<Ended, Failure> {
         let progress = progress_bar();
-        let manner =
-            Manner { streams: self.streams, timeout: self.timeout, on_progress: &progress, on_hold: tell_of_hold };
+        let manner = Manner {
+            streams: self.streams,
+            timeout: self.timeout,
+            on_progress: &progress,
+            on_hold: tell_of_hold,
+            ..Manner::QUIET
+        };
         loop {
             // After a wait everything is looked at afresh, since the files and the policy may have changed.
             let workplace = forge.workplace_for(self.cwd, self.actor)?;
@@ -123,7 +128,7 @@ fn with_keeper(forge: &Forge, workplace: &Workplace, action: Action, manner: Man
         }
     };
     let is_released = keeper.release(status).is_ok();
-    let kept = job.filter(|_| is_released).map(|(run, job)| forge.keep(workplace, &run, job));
+    let kept = job.filter(|_| is_released).map(|(run, job)| forge.keep(workplace, &run, job, Streams::Quiet));
     std::process::exit(matches!(kept, Some(Err(_))).into())
 }
 

@@ -54,9 +54,7 @@ pub(crate) fn undo(forge: &Forge, arguments: &Undo) -> Status {
     }
     let is_elsewhere =
         past.workplace.project() != forge.workplace(".".as_ref()).ok().as_ref().and_then(Workplace::project);
-    let needs_person =
-        arguments.force || is_elsewhere || plan.steps.iter().any(|step| past.workplace.guards(&step.path));
-    if arguments.as_agent.is_some() && (needs_person || past.record.id.contains("-guard")) {
+    if arguments.as_agent.is_some() && (arguments.force || is_elsewhere || past.touches_guarded(&plan)) {
         tell(BAD, "not undone", "only a person can force an undo, or undo guarded files or another project's run");
         return Ok(explain::exit_status(Decision::Deny));
     }

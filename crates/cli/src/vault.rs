@@ -3,7 +3,7 @@
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use aforge_forge::{Break, Forge, ForgeError, VaultError, Verified, Verifier, read_text};
+use aforge_forge::{Forge, ForgeError, Unverified, Verified, Verifier, read_text};
 
 use crate::arguments::Vault;
 use crate::check::{next_line, open_input};
@@ -13,23 +13,13 @@ use crate::{Failure, Status, explain};
 /// A command of 1 MiB, escaped, with its effects and its grant.
 const LONGEST_ENTRY: u64 = 64 << 20;
 
-/// A broken ledger is an answer, not a failure to answer.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Unverified {
-    #[error(transparent)]
-    Broken(#[from] Break),
-    #[error(transparent)]
-    Forge(#[from] ForgeError),
-    #[error(transparent)]
-    Vault(#[from] VaultError),
-}
-
 pub(crate) fn vault(forge: &Forge, command: &Vault) -> Status {
     match command {
         Vault::Export => export(forge, None),
         Vault::Key => say(forge.vault()?.public_key()),
         Vault::Checkpoint => {
-            let verified = verify_own(forge, None, None)
+            let verified = forge
+                .verify_vault(None, None)
                 .map_err(|cause| Failure::Other(format!("no checkpoint was made: {cause}")))?;
             say(forge.vault()?.checkpoint(&verified)?.trim_end())
         }
@@ -37,7 +27,7 @@ pub(crate) fn vault(forge: &Forge, command: &Vault) -> Status {
             let (note, key) = (checkpoint.as_deref().map(read_text).transpose()?, key.as_deref().map(str::trim));
             let verified = match file {
                 Some(file) => verify_export(file, key, note.as_deref()),
-                None => verify_own(forge, key, note.as_deref()),
+                None => forge.verify_vault(key, note.as_deref()),
             };
             match verified {
                 Ok(verified) => {
@@ -58,13 +48,6 @@ pub(crate) fn export(forge: &Forge, last: Option<u32>) -> Status {
         .vault()?
         .each_entry(last, |entry| Ok::<_, Failure>(out.write_all(entry).and_then(|()| out.write_all(b"\n"))?))?;
     Ok(out.flush().map(|()| 0)?)
-}
-
-pub(crate) fn verify_own(forge: &Forge, key: Option<&str>, checkpoint: Option<&str>) -> Result<Verified, Unverified> {
-    let vault = forge.vault()?;
-    let mut verifier = Verifier::new(key.or(Some(vault.public_key())), checkpoint)?;
-    vault.each_entry(None, |entry| Ok::<_, Unverified>(verifier.feed(entry)?))?;
-    Ok(verifier.finish()?)
 }
 
 fn verify_export(file: &Path, key: Option<&str>, checkpoint: Option<&str>) -> Result<Verified, Unverified> {

@@ -1,5 +1,6 @@
 //! What a caller asks aforge to do.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
@@ -45,6 +46,23 @@ pub enum Operation {
         sends: bool,
         during: String,
     },
+    Business(Business),
+    /// A request in words, which cannot be tied to effects.
+    Words {
+        text: String,
+    },
+}
+
+/// Something that the caller's own application will do, such as a refund.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Business {
+    pub kind: String,
+    /// The customer, or whatever else it applies to.
+    pub party: String,
+    /// As it was written, since it may have a fraction.
+    pub amount: Option<String>,
+    pub currency: String,
+    pub details: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +118,11 @@ impl Action {
 impl Operation {
     pub const SESSION: &str = "session:";
 
+    /// Whether the caller carries it out itself, with no sandbox.
+    pub fn is_delegated(&self) -> bool {
+        matches!(self, Self::Tool { .. } | Self::Business(_) | Self::Words { .. })
+    }
+
     /// The operation as a person would type it.
     pub fn command_line(&self) -> String {
         match self {
@@ -114,7 +137,20 @@ impl Operation {
             Self::Tool { name, steps, .. } => steps
                 .iter()
                 .fold(name.clone(), |line, step| format!("{line} {}", shell_quote(step.object().as_bytes()))),
-            Self::Connect { during, .. } => during.clone(),
+            Self::Connect { during: text, .. } | Self::Words { text } => text.clone(),
+            Self::Business(Business { kind, party, amount, currency, details }) => {
+                let details = details.iter().map(|(key, value)| format!("{key}={value}"));
+                let words = [Some(kind), amount.as_ref(), Some(currency), Some(party)]
+                    .into_iter()
+                    .flatten()
+                    .cloned()
+                    .chain(details);
+                words
+                    .filter(|word| !word.is_empty())
+                    .map(|word| shell_quote(word.as_bytes()))
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            }
         }
     }
 }

@@ -42,6 +42,8 @@ pub struct Effect {
     /// The largest amount that an outward call names, rounded up.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub amount: Option<u64>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub currency: String,
     /// Whether the host is reached over HTTP, and so through the proxy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub web: bool,
@@ -96,6 +98,8 @@ pub enum EffectKind {
     /// Changes the state of a host or a service.
     Change,
     Destroy,
+    /// Pays a customer back, in a business action.
+    Refund,
     Publish,
     Deploy,
     Elevate,
@@ -139,6 +143,8 @@ pub enum Place {
     /// A service on this machine: a database, a container engine.
     Service,
     Remote,
+    /// The caller's own application.
+    Application,
     /// Not known until the command runs.
     Unknown,
     /// The effect has no location.
@@ -158,6 +164,7 @@ pub enum Catastrophe {
     Prune,
     DropData,
     AuditLog,
+    Privilege,
     Tamper,
 }
 
@@ -172,6 +179,7 @@ impl Catastrophe {
             Self::Prune => "removes every unused container, image and network at once",
             Self::DropData => "drops a table or a database",
             Self::AuditLog => "erases or rewrites an audit log",
+            Self::Privilege => "switches off authentication",
             Self::Tamper => "tampers with aforge's state or controls",
         }
     }
@@ -214,6 +222,7 @@ impl EffectKind {
                 | Self::Send
                 | Self::Change
                 | Self::Destroy
+                | Self::Refund
                 | Self::Publish
                 | Self::Deploy
         )
@@ -242,9 +251,16 @@ impl Effect {
             contents: None,
             catastrophe: None,
             amount: None,
+            currency: String::new(),
             web: false,
             caller: None,
         }
+    }
+
+    /// Covers what a person would be shown. Counts of files are left out: they drift while the person decides.
+    pub fn digest_of(effects: &[Self]) -> Result<Digest, crate::EncodeError> {
+        let shown = effects.iter().filter(|effect| !effect.kind.is_routine() || effect.contents.is_some());
+        Digest::of_json(&shown.map(|effect| Self { files: None, ..effect.clone() }).collect::<Vec<_>>())
     }
 
     /// The words of each command that leads to this effect, innermost first.

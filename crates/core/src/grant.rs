@@ -24,6 +24,8 @@ pub struct Claims {
     pub subject: Digest,
     /// What a lease is tied to: the action and its targets, whatever state those are in.
     pub lease: Digest,
+    /// What the action was found to do, so that a grant used later can be seen to be stale.
+    pub effects: Digest,
     pub policy: Digest,
     pub project: Option<PathBuf>,
     /// A grant whose verdict is a hold counts only together with an approved ticket.
@@ -51,6 +53,11 @@ impl Grant {
     pub fn sign(claims: Claims, key: &SigningKey) -> Result<Self, EncodeError> {
         let signature = key.sign(signed_text(&claims)?.as_bytes());
         Ok(Self { claims, signature: BASE64_STANDARD.encode(signature.to_bytes()) })
+    }
+
+    /// The signature covers the claims, so its digest names the whole grant.
+    pub fn digest(&self) -> Digest {
+        Digest::of_bytes(self.signature.as_bytes())
     }
 
     /// The only way to the claims.

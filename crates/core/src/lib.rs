@@ -5,6 +5,7 @@
 mod action;
 mod digest;
 mod effect;
+mod evidence;
 mod grant;
 mod hosts;
 mod receipt;
@@ -12,9 +13,10 @@ mod rights;
 mod secrets;
 mod verdict;
 
-pub use action::{Action, Actor, Asks, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote};
-pub use digest::{Digest, EncodeError, canonical_json};
+pub use action::{Action, Actor, Asks, Business, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote};
+pub use digest::{Digest, EncodeError, canonical_json, canonical_text};
 pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place};
+pub use evidence::{Band, Conduct, Declared, Evidence, FloorResult, FloorStatus};
 pub use grant::{Claims, Grant, GrantError};
 pub use hosts::{host_matches, is_loopback, is_public_source, split_port, takes_no_uploads, wildcard};
 pub use receipt::{

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
 use crate::secrets::masker_for;
-use crate::{Action, Actor, Digest, EncodeError, Grant, Ruling, mask_secrets};
+use crate::{Action, Actor, Band, Digest, EncodeError, FloorStatus, Grant, Ruling, mask_secrets};
 
 /// A glob can yield thousands of effects. A record keeps this many, and the grant's subject covers them all.
 const RECORDED_ITEMS: usize = 200;
@@ -36,6 +36,30 @@ pub enum Event {
         run: String,
         #[serde(flatten)]
         outcome: Outcome,
+    },
+    /// The judge was asked, and nothing was run.
+    Decision {
+        #[serde(flatten)]
+        request: Request,
+        grant: Option<Box<Grant>>,
+        /// The approval that it rests on.
+        ticket: Option<String>,
+    },
+    /// A caller put something of its own on the record.
+    Seal {
+        actor: Actor,
+        session: Option<String>,
+        purpose: String,
+        payload: Digest,
+        /// The start of the payload, with secrets masked.
+        summary: String,
+        decision: Option<String>,
+    },
+    /// With no band, the actor's key was withdrawn.
+    Actor {
+        name: String,
+        band: Option<Band>,
+        by: String,
     },
     /// The last process that a run left behind has gone.
     JobEnded {
@@ -77,6 +101,17 @@ pub enum Event {
     },
 }
 
+impl Event {
+    pub fn request(&self) -> Option<&Request> {
+        match self {
+            Self::Intent { request, .. } | Self::Refusal { request, .. } | Self::Decision { request, .. } => {
+                Some(request)
+            }
+            _ => None,
+        }
+    }
+}
+
 /// An action and the ruling on it, in the form that is safe to keep and to show.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
@@ -95,6 +130,8 @@ impl Request {
         let mut ruling = ruling.clone();
         ruling.findings.truncate(RECORDED_ITEMS);
         ruling.effects.truncate(RECORDED_ITEMS);
+        ruling.floors.retain(|floor| matches!(floor.status, FloorStatus::Fail | FloorStatus::Unknown));
+        let floors = ruling.floors.iter_mut().map(|floor| &mut floor.evidence);
         let findings = ruling.findings.iter_mut().flat_map(|finding| {
             [Some(&mut finding.reason), finding.part.as_mut(), finding.effect.as_mut()].into_iter().flatten()
         });
@@ -102,7 +139,7 @@ impl Request {
         let command = action.operation.command_line();
         let mask = masker_for(&command);
         // The command keeps every other use of the value, or a made-up secret could hide a word from an approver.
-        for text in findings.chain(effects).chain([&mut ruling.reason]) {
+        for text in findings.chain(effects).chain(floors).chain([&mut ruling.reason]) {
             *text = mask(text);
         }
         Ok(Self {

@@ -56,9 +56,10 @@ static SHAPES: [Shape; 8] = [
             "npm_",
             "pypi-",
             "hf_",
+            "afk_",
             "eyj"
         ],
-        r"\b(gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_live_|xox[abprs]-|AKIA|ASIA|AIza|npm_|pypi-|hf_|eyJ)[A-Za-z0-9][\w.-]{15,}"
+        r"\b(gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_live_|xox[abprs]-|AKIA|ASIA|AIza|npm_|pypi-|hf_|afk_|eyJ)[A-Za-z0-9][\w.-]{15,}"
     ),
     shape!(["private key-----"], r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?:(?:\s|\\n)*[A-Za-z0-9+/=]{16,})+"),
 ];

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
-use crate::Effect;
+use crate::{Effect, FloorResult};
 
 /// Ordered from best to worst, so `max` joins two verdicts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumString)]
@@ -62,6 +62,8 @@ pub struct Ruling {
     /// Worst first.
     pub findings: Vec<Finding>,
     pub effects: Vec<Effect>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub floors: Vec<FloorResult>,
 }
 
 impl Finding {
@@ -77,14 +79,14 @@ impl Ruling {
         findings.sort_by_key(|finding| std::cmp::Reverse(finding.verdict));
         let (verdict, reason) =
             findings.first().map_or((Verdict::Seal, unremarkable), |worst| (worst.verdict, worst.reason.as_str()));
-        Self { decision: verdict.decision(), verdict, reason: reason.to_owned(), findings, effects }
+        Self { decision: verdict.decision(), verdict, reason: reason.to_owned(), findings, effects, floors: Vec::new() }
     }
 
     /// Adds a finding made after the judge ruled. It can only make the verdict worse.
     #[must_use]
     pub fn with(mut self, finding: Finding) -> Self {
         self.findings.push(finding);
-        Self::new(self.findings, self.effects, &self.reason)
+        Self { floors: self.floors, ..Self::new(self.findings, self.effects, &self.reason) }
     }
 }
 

@@ -54,6 +54,7 @@ pub struct Cleared {
 pub struct Refusal {
     pub ruling: Ruling,
     pub ticket: Option<Box<Ticket>>,
+    pub receipt: String,
 }
 
 /// What all four layers have passed.
@@ -85,40 +86,40 @@ impl Inspection {
 
 impl Gate<'_> {
     pub fn clear(&self, vault: &mut Vault, proposal: Proposal, now: Timestamp) -> Result<Passage, VaultError> {
-        self.pass(vault, &proposal, now, |writer, admitted| {
-            let Admitted { claims, grant, request, gate, ticket } = admitted;
-            writer.spend(&claims.nonce, claims.expires, now)?;
-            if let Some(approved) = ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Approved) {
-                writer.close_ticket(approved)?;
-            }
-            let tier =
-                if claims.rights.uncontained || is_delegated(&proposal.action) { Tier::Uncontained } else { self.tier };
-            let (grant, ticket) = (Box::new(grant.clone()), ticket.map(|ticket| ticket.id));
-            let run = writer.append(Event::Intent { request, gate, grant, tier, ticket })?.id;
-            let (project, rights) = (claims.project.clone(), Box::new(claims.rights.clone()));
-            Ok(Cleared { run, action: Box::new(proposal.action.clone()), project, rights, tier })
-        })
-        .map(|passage| passage.map_or_else(Passage::Refused, Passage::Cleared))
+        let looked = self.look(&proposal);
+        vault
+            .write(Durability::Now, |writer| {
+                self.pass(writer, &proposal, looked, now, |admitted| {
+                    let Admitted { claims, grant, request, gate, ticket } = admitted;
+                    writer.spend(&claims.nonce, claims.expires, now)?;
+                    ticket.iter().try_for_each(|ticket| writer.use_approval(ticket))?;
+                    let tier = if claims.rights.uncontained || proposal.action.operation.is_delegated() {
+                        Tier::Uncontained
+                    } else {
+                        self.tier
+                    };
+                    let (grant, ticket) = (Box::new(grant.clone()), ticket.map(|ticket| ticket.id));
+                    let run = writer.append(Event::Intent { request, gate, grant, tier, ticket })?.id;
+                    let (project, rights) = (claims.project.clone(), Box::new(claims.rights.clone()));
+                    Ok(Cleared { run, action: Box::new(proposal.action.clone()), project, rights, tier })
+                })
+            })
+            .map(|passage| passage.map_or_else(Passage::Refused, Passage::Cleared))
     }
 
     /// Refuses, records and opens a ticket as [`Self::clear`] would. An action that would pass is left as it is, with
-    /// its approval unspent.
+    /// its approval unspent, and that is returned.
     pub fn preview(
         &self,
-        vault: &mut Vault,
+        writer: &Writer<'_>,
         proposal: &Proposal,
         now: Timestamp,
-    ) -> Result<Option<Refusal>, VaultError> {
-        self.pass(vault, proposal, now, |_, _| Ok(())).map(Result::err)
+    ) -> Result<Result<Option<Ticket>, Refusal>, VaultError> {
+        self.pass(writer, proposal, self.look(proposal), now, |admitted| Ok(admitted.ticket))
     }
 
-    fn pass<T>(
-        &self,
-        vault: &mut Vault,
-        proposal: &Proposal,
-        now: Timestamp,
-        admit: impl FnOnce(&Writer<'_>, Admitted<'_>) -> Result<T, VaultError>,
-    ) -> Result<Result<T, Refusal>, VaultError> {
+    /// The first two layers. Also says whether the first stopped the action, and whether the second needs a person.
+    fn look(&self, proposal: &Proposal) -> (Inspection, bool, bool) {
         let mut inspection = Inspection::default();
         // The gate looks for itself, so that a wrong or stale ruling cannot let a catastrophe through.
         let effects = aforge_inspect::inspect(&proposal.action, self.site, self.tools);
@@ -126,36 +127,47 @@ impl Gate<'_> {
         let is_stopped = !inspection.objections.is_empty();
         let model_needs_person = self.model_layer(&proposal.action, &effects, &mut inspection);
 
-        vault.write(Durability::Now, |writer| {
-            let claims = self.grant_layer(writer, proposal, now, &mut inspection)?.filter(|_| !is_stopped);
-            let needs_person =
-                claims.is_some_and(|claims| model_needs_person || claims.verdict.decision() == Decision::Hold);
-            let ticket =
-                claims.filter(|_| needs_person).map(|claims| writer.live_ticket(claims, now)).transpose()?.flatten();
-            let passes = approval_layer(claims.is_some(), needs_person, ticket.as_ref(), &mut inspection);
-            if let Some(denied) = ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Denied) {
-                writer.close_ticket(denied)?;
-            }
+        (inspection, is_stopped, model_needs_person)
+    }
 
-            // The judge's own refusal explains itself better than the gate's echo of it.
-            let judge_refused = proposal.grant.is_none() && proposal.ruling.decision != Decision::Allow;
-            let objections = inspection.objections.into_iter().filter(|_| !judge_refused);
-            let ruling = objections.fold(proposal.ruling.clone(), Ruling::with);
-            let project = self.site.project.as_ref().map(|project| project.root.clone());
-            let (request, gate) = (Request::new(&proposal.action, project, &ruling)?, inspection.results);
-            if let (true, Some(claims), Some(grant)) = (passes, claims, &proposal.grant) {
-                return admit(writer, Admitted { claims, grant, request, gate, ticket }).map(Ok);
+    fn pass<T>(
+        &self,
+        writer: &Writer<'_>,
+        proposal: &Proposal,
+        (mut inspection, is_stopped, model_needs_person): (Inspection, bool, bool),
+        now: Timestamp,
+        admit: impl FnOnce(Admitted<'_>) -> Result<T, VaultError>,
+    ) -> Result<Result<T, Refusal>, VaultError> {
+        let claims = self.grant_layer(writer, proposal, now, &mut inspection)?.filter(|_| !is_stopped);
+        let needs_person =
+            claims.is_some_and(|claims| model_needs_person || claims.verdict.decision() == Decision::Hold);
+        let ticket =
+            claims.filter(|_| needs_person).map(|claims| writer.live_ticket(claims, now)).transpose()?.flatten();
+        let passes = approval_layer(claims.is_some(), needs_person, ticket.as_ref(), &mut inspection);
+        if let Some(denied) = ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Denied) {
+            writer.close_ticket(denied)?;
+        }
+
+        // The judge's own refusal explains itself better than the gate's echo of it.
+        let judge_refused = proposal.grant.is_none() && proposal.ruling.decision != Decision::Allow;
+        let objections = inspection.objections.into_iter().filter(|_| !judge_refused);
+        let ruling = objections.fold(proposal.ruling.clone(), Ruling::with);
+        let project = self.site.project.as_ref().map(|project| project.root.clone());
+        let (request, gate) = (Request::new(&proposal.action, project, &ruling)?, inspection.results);
+        if let (true, Some(claims), Some(grant)) = (passes, claims, &proposal.grant) {
+            return admit(Admitted { claims, grant, request, gate, ticket }).map(Ok);
+        }
+        let ticket = match (ticket, claims) {
+            (None, Some(claims)) => {
+                let lifetime = (now, now.saturating_add(self.ticket_lifetime).unwrap_or(now));
+                Some(writer.open_ticket(claims, request.clone(), lifetime)?)
             }
-            let ticket = match (ticket, claims) {
-                (None, Some(claims)) => {
-                    let lifetime = (now, now.saturating_add(self.ticket_lifetime).unwrap_or(now));
-                    Some(writer.open_ticket(claims, request.clone(), lifetime)?)
-                }
-                (ticket, _) => ticket,
-            };
-            writer.append(Event::Refusal { request, gate, ticket: ticket.as_ref().map(|ticket| ticket.id.clone()) })?;
-            Ok(Err(Refusal { ruling, ticket: ticket.map(Box::new) }))
-        })
+            (ticket, _) => ticket,
+        };
+        let receipt = writer
+            .append(Event::Refusal { request, gate, ticket: ticket.as_ref().map(|ticket| ticket.id.clone()) })?
+            .id;
+        Ok(Err(Refusal { ruling, ticket: ticket.map(Box::new), receipt }))
     }
 
     fn catastrophe_layer(&self, action: &Action, effects: &[Effect], inspection: &mut Inspection) {
@@ -211,7 +223,9 @@ impl Gate<'_> {
                 "the grant is for another project; propose the action again".to_owned()
             }
             Some(Ok(claims))
-                if self.tier == Tier::Uncontained && !claims.rights.uncontained && !is_delegated(&proposal.action) =>
+                if self.tier == Tier::Uncontained
+                    && !claims.rights.uncontained
+                    && !proposal.action.operation.is_delegated() =>
             {
                 "the grant counts on a sandbox, and there is none; run `aforge doctor`".to_owned()
             }
@@ -227,10 +241,6 @@ impl Gate<'_> {
         inspection.fail(Layer::Grant, Finding::new(Verdict::Void, "gate.grant", problem));
         Ok(None)
     }
-}
-
-fn is_delegated(action: &Action) -> bool {
-    matches!(action.operation, Operation::Tool { .. })
 }
 
 /// Says whether the action may go on.

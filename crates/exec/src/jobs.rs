@@ -12,8 +12,6 @@ use std::time::Duration;
 use aforge_core::Tier;
 use aforge_inspect::parent_of;
 use jiff::Timestamp;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 const MOST_LISTENERS_KEPT: usize = 128;
@@ -32,7 +30,8 @@ pub struct Job {
     pub project: Option<PathBuf>,
     pub command: String,
     pub started: Timestamp,
-    pub keeper: i32,
+    /// The outermost process of its sandbox.
+    pub sandbox: i32,
     pub(crate) tier: Tier,
     /// The inode and the port of each socket that it has listened on.
     pub(crate) listeners: Vec<(u64, u16)>,
@@ -61,6 +60,15 @@ impl Jobs {
         jobs
     }
 
+    /// The job's processes get SIGTERM, and two seconds to obey it.
+    pub fn cancel(&self, job: &Job) -> io::Result<()> {
+        File::create(self.cancellation(&job.id)).map(drop)
+    }
+
+    fn cancellation(&self, id: &str) -> PathBuf {
+        self.live.join(id).with_extension("cancel")
+    }
+
     /// The files of output whose job's id begins with `prefix`.
     pub fn logs(&self, prefix: &str) -> Vec<PathBuf> {
         files_in(&self.logs)
@@ -81,27 +89,22 @@ impl Jobs {
 }
 
 impl Job {
-    /// Its processes get SIGTERM, and two seconds to obey it.
-    pub fn cancel(&self) -> io::Result<()> {
-        Ok(kill(Pid::from_raw(self.keeper), Signal::SIGTERM)?)
-    }
-
     pub fn ports(&self) -> impl Iterator<Item = u16> {
         self.listeners.iter().map(|(_, port)| *port)
     }
 
     /// The command's own processes, without the sandbox's.
     pub(crate) fn processes(&self) -> Vec<i32> {
-        descendants(self.keeper, if self.tier == Tier::Bubblewrap { 2 } else { 1 })
+        descendants(self.sandbox, usize::from(self.tier == Tier::Bubblewrap))
     }
 }
 
 impl Entry {
     pub(crate) fn new(jobs: &Jobs, id: &str, project: Option<PathBuf>, command: String, tier: Tier) -> Self {
-        let (id, started, keeper) = (id.to_owned(), Timestamp::now(), Pid::this().as_raw());
+        let (id, started, sandbox) = (id.to_owned(), Timestamp::now(), -1);
         Self {
             jobs: jobs.clone(),
-            job: Job { id, project, command, started, keeper, tier, listeners: Vec::new() },
+            job: Job { id, project, command, started, sandbox, tier, listeners: Vec::new() },
             file: None,
         }
     }
@@ -122,6 +125,10 @@ impl Entry {
         };
         file.lock()?;
         self.file.insert(file).write_all_at(&postcard::to_stdvec(&self.job).map_err(io::Error::other)?, 0)
+    }
+
+    pub(crate) fn take_cancellation(&self) -> bool {
+        self.file.is_some() && std::fs::remove_file(self.jobs.cancellation(&self.job.id)).is_ok()
     }
 
     /// The other runs in the same project.

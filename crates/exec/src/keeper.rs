@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::WaitOptions;
 
 use crate::sandbox::Signals;
-use crate::sys;
+use crate::{Streams, sys};
 
 pub enum Side {
     /// The command has ended, with this status.
@@ -29,7 +29,7 @@ impl Keeper {
     pub fn split() -> io::Result<Side> {
         // The keepers of earlier commands, in a process that runs many.
         while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
-        let ((mut news, front), signals) = (io::pipe()?, Signals::hold()?);
+        let ((mut news, front), signals) = (io::pipe()?, Signals::hold(Streams::Detachable)?);
         let Some(keeper) = sys::fork()? else {
             rustix::process::setsid()?;
             rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;

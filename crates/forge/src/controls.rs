@@ -53,7 +53,7 @@ impl Forge {
             Err(none) if none.is_empty() => return Err(ForgeError::NoSuchJob(prefix)),
             Err(_) => return Err(ForgeError::AmbiguousRun(prefix)),
         };
-        let started = job.cancel().map(|()| Instant::now()).map_err(ForgeError::Cancel)?;
+        let started = self.jobs.cancel(&job).map(|()| Instant::now()).map_err(ForgeError::Cancel)?;
         while !named().is_empty() {
             if started.elapsed() > CANCEL_PATIENCE {
                 return Err(ForgeError::Cancel(std::io::ErrorKind::TimedOut.into()));
@@ -69,7 +69,7 @@ impl Forge {
 }
 
 /// The name is only what the environment claims. The number is the kernel's word.
-fn person() -> String {
+pub(crate) fn person() -> String {
     let user = rustix::process::getuid().as_raw();
     std::env::var("USER").map_or_else(|_| format!("uid {user}"), |name| format!("{name} (uid {user})"))
 }

@@ -24,6 +24,10 @@ pub enum ForgeError {
     Write { path: PathBuf, source: io::Error },
     #[error("the agent's settings in {} cannot be used: {problem}; mend that file", path.display())]
     AgentSettings { path: PathBuf, problem: String },
+    #[error("{0:?} cannot name an actor; use up to 64 letters, digits and -_.@, and none of aforge's own names")]
+    ActorName(String),
+    #[error("there is no actor {0}; `aforge actors` lists them")]
+    NoSuchActor(String),
     #[error("no job begins with {0}; `aforge jobs` lists them")]
     NoSuchJob(String),
     #[error("could not stop the job: {0}; `aforge halt` stops everything")]

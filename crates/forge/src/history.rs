@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Event, Operation};
-use aforge_exec::{Ran, Record, SnapshotError, Store};
+use aforge_exec::{Ran, Record, SnapshotError, Store, UndoPlan};
 use aforge_inspect::Project;
 
 use crate::{Forge, ForgeError, Manner, Workplace};
@@ -16,6 +16,13 @@ pub struct PastRun {
     pub command: String,
     /// What came of closing the records of runs that were killed.
     pub recovered: Ran,
+}
+
+impl PastRun {
+    /// Whether undoing it would change what only a person may.
+    pub fn touches_guarded(&self, plan: &UndoPlan) -> bool {
+        self.record.id.contains("-guard") || plan.steps.iter().any(|step| self.workplace.guards(&step.path))
+    }
 }
 
 impl Forge {

@@ -2,39 +2,51 @@
 //!
 //! Every entrance builds an [`Action`](aforge_core::Action) and calls [`Forge::perform`]. None has a gate of its own.
 
+mod actors;
 mod agents;
 mod controls;
+mod decisions;
 mod error;
 mod folders;
 mod history;
 mod hosts;
+mod judges;
 mod keys;
 mod path;
 mod policy_files;
 mod review;
 mod text_file;
+mod verification;
 mod workplace;
 
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use aforge_core::Tier;
 use aforge_exec::{Halt, Jobs, Sandbox, Snapshots};
-use aforge_vault::{LedgerKey, Vault};
+use aforge_judge::Judge;
+use aforge_vault::LedgerKey;
 
+pub use actors::KnownActor;
 pub use aforge_exec::{
     Change, Collected, Job, Keeper, LiveJob, Node, Progress, Ran, Record, Refusal, Side, SnapshotError, Store, Streams,
     UndoPlan, WARDEN_ARGUMENT, warden_main,
 };
-pub use aforge_inspect::{Aftermath, LeftVariable, is_unfinished, literal_words};
-pub use aforge_judge::{Judgement, SCHEMA};
-pub use aforge_vault::{Answer, Break, Ticket, TicketStatus, VaultError, Verified, Verifier};
+pub use aforge_inspect::{Aftermath, LeftVariable, injection_signs, is_unfinished, literal_words, real_path};
+pub use aforge_judge::{FLOORS, Judgement, KILL_SWITCH, SCHEMA};
+pub use aforge_vault::{
+    Answer, Break, Durability, Note, Ticket, TicketError, TicketStatus, Vault, VaultError, Verified, Verifier,
+};
 pub use agents::{Agent, AgentCall, FileEdit, Installation, Intent, Launcher, Level, Reply};
+pub use decisions::{Decided, Draft, Question, decision_named};
 pub use error::ForgeError;
 pub use folders::Folders;
 pub use history::PastRun;
+pub use judges::{Referral, Verdict};
 pub use path::{Manner, Performed};
 pub use review::{ExampleResult, Replayed, Suggestion};
 pub use text_file::read_text;
+pub use verification::Unverified;
 pub use workplace::Workplace;
 
 #[derive(Clone)]
@@ -44,6 +56,9 @@ pub struct Forge {
     pub jobs: Jobs,
     halt: Halt,
     snapshots: Snapshots,
+    judge: Arc<OnceLock<Judge>>,
+    /// The address of upstream arifOS.
+    upstream: Option<String>,
 }
 
 impl Forge {
@@ -57,6 +72,8 @@ impl Forge {
             halt,
             snapshots,
             folders,
+            judge: Arc::default(),
+            upstream: None,
         }
     }
 
@@ -64,13 +81,23 @@ impl Forge {
         let wanted = std::env::var_os("AFORGE_SANDBOX").map(|name| name.to_string_lossy().trim().to_owned());
         let wanted = wanted.filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case("auto"));
         let wanted = wanted.map(|name| name.parse().map_err(|_| ForgeError::UnknownTier(name))).transpose()?;
-        Ok(Self::new(Folders::locate()?, wanted))
+        let upstream =
+            std::env::var("ARIFOS_MCP_URL").ok().map(|url| url.trim().to_owned()).filter(|url| !url.is_empty());
+        Ok(Self { upstream, ..Self::new(Folders::locate()?, wanted) })
     }
 
     pub fn vault(&self) -> Result<Vault, ForgeError> {
         self.folders.create()?;
         let key = LedgerKey::new(keys::load_or_create(&self.folders.state.join("vault.key"))?);
         Ok(Vault::open(&self.folders.state.join("vault.db"), key)?)
+    }
+
+    pub fn tier(&self) -> Result<Tier, ForgeError> {
+        Ok(self.sandbox.tier()?)
+    }
+
+    pub fn has_upstream(&self) -> bool {
+        self.upstream.is_some()
     }
 
     pub fn is_halted(&self) -> bool {

@@ -2,15 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use aforge_core::{Action, Ending, Event, Operation, Ruling, Tier};
+use aforge_core::{Action, Decision, Ending, Event, Evidence, Ruling, Tier};
 use aforge_exec::{
     Executor, Gate, LiveJob, Passage, Progress, Proposal, Ran, Refusal, Retention, Streams, standing_objections,
 };
-use aforge_judge::{Judge, Judgement};
+use aforge_judge::Judgement;
 use aforge_vault::{Durability, Ticket, Vault};
 use jiff::{SignedDuration, Timestamp};
 
-use crate::{Forge, ForgeError, Workplace, keys};
+use crate::{Forge, ForgeError, Workplace};
 
 const TICKET_POLL: Duration = Duration::from_millis(100);
 
@@ -22,6 +22,9 @@ pub struct Manner<'a> {
     pub on_progress: &'a dyn Fn(Option<Progress>),
     /// Hears of a ticket that the running command has raised, and how long it will wait.
     pub on_hold: fn(&Ticket, Duration),
+    pub evidence: Option<&'a Evidence>,
+    /// Names an earlier decision, whose grant is to be used in place of a new one.
+    pub state_hash: Option<&'a str>,
 }
 
 pub enum Performed {
@@ -30,14 +33,30 @@ pub enum Performed {
 }
 
 impl Manner<'_> {
-    pub const QUIET: Manner<'static> =
-        Manner { streams: Streams::Quiet, timeout: None, on_progress: &|_| {}, on_hold: |_, _| {} };
+    pub const QUIET: Manner<'static> = Manner {
+        streams: Streams::Quiet,
+        timeout: None,
+        on_progress: &|_| {},
+        on_hold: |_, _| {},
+        evidence: None,
+        state_hash: None,
+    };
 }
 
 impl Forge {
     /// What [`Self::perform`] would decide, short of any approval. Runs and records nothing.
     pub fn check(&self, workplace: &Workplace, action: &Action, contained: bool) -> Judgement {
-        let mut judgement = workplace.judge(action, workplace.inspect(action), contained);
+        self.check_with(workplace, action, contained, &Evidence::default())
+    }
+
+    pub fn check_with(
+        &self,
+        workplace: &Workplace,
+        action: &Action,
+        contained: bool,
+        evidence: &Evidence,
+    ) -> Judgement {
+        let (mut judgement, _) = self.rule(workplace, action, contained, evidence);
         let objections =
             standing_objections(action, &judgement.ruling.effects, &workplace.policy.settings.models, &self.halt);
         judgement.ruling = objections.into_iter().fold(judgement.ruling, Ruling::with);
@@ -46,13 +65,13 @@ impl Forge {
 
     /// Refuses and opens a ticket as [`Self::perform`] would, but runs nothing and spends no approval.
     pub fn preview(&self, workplace: &Workplace, action: Action) -> Result<Option<Refusal>, ForgeError> {
-        let (mut vault, gate, proposal, _) = self.propose(workplace, action)?;
-        Ok(gate.preview(&mut vault, &proposal, Timestamp::now())?)
+        let (mut vault, gate, proposal, _) = self.propose(workplace, action, &Manner::QUIET)?;
+        Ok(vault.write(Durability::Now, |writer| gate.preview(writer, &proposal, Timestamp::now()))?.err())
     }
 
     pub fn perform(&self, workplace: &Workplace, action: Action, manner: &Manner<'_>) -> Result<Performed, ForgeError> {
         let referee = Some(self.referee(workplace, &action, manner.on_hold));
-        let (mut vault, gate, proposal, judgement) = self.propose(workplace, action)?;
+        let (mut vault, gate, proposal, judgement) = self.propose(workplace, action, manner)?;
         let cleared = match gate.clear(&mut vault, proposal, Timestamp::now())? {
             Passage::Cleared(cleared) => cleared,
             Passage::Refused(refusal) => return Ok(Performed::Refused(refusal)),
@@ -69,8 +88,8 @@ impl Forge {
     }
 
     /// Stays with what a run left behind, until that has ended.
-    pub fn keep(&self, workplace: &Workplace, run: &str, job: LiveJob) -> Result<Ran, ForgeError> {
-        self.executor(workplace, &Manner::QUIET).keep(job, |ran| {
+    pub fn keep(&self, workplace: &Workplace, run: &str, job: LiveJob, streams: Streams) -> Result<Ran, ForgeError> {
+        self.executor(workplace, &Manner { streams, ..Manner::QUIET }).keep(job, |ran| {
             record_outcome(
                 &mut self.vault()?,
                 Event::JobEnded { run: run.to_owned(), outcome: ran.outcome.clone() },
@@ -84,32 +103,38 @@ impl Forge {
         &'a self,
         workplace: &'a Workplace,
         action: Action,
+        manner: &Manner<'_>,
     ) -> Result<(Vault, Gate<'a>, Proposal, Judgement), ForgeError> {
         if let Some(own) =
             workplace.site.own.iter().find(|own| workplace.project().is_some_and(|root| own.starts_with(root)))
         {
             return Err(ForgeError::StateInProject(own.clone()));
         }
-        let (vault, tier) = (self.vault()?, self.sandbox.tier()?);
+        let vault = self.vault()?;
+        let evidence = Evidence { is_attempt: true, ..manner.evidence.cloned().unwrap_or_default() };
+        // A tool has no sandbox, but it does just what its arguments say, and the snapshot holds that.
+        let is_contained = self.tier()? != Tier::Uncontained || action.operation.is_delegated();
+        let (judgement, grant) = match manner.state_hash {
+            None => self.rule_and_sign(workplace, &action, is_contained, &evidence)?,
+            Some(hash) => match self.rule(workplace, &action, is_contained, &evidence).0 {
+                denied if denied.ruling.decision == Decision::Deny => (denied, None),
+                now => self.recall_grant(&vault, workplace, &action, hash, now)?,
+            },
+        };
+        Ok((vault, self.gate(workplace)?, Proposal { action, ruling: judgement.ruling.clone(), grant }, judgement))
+    }
 
-        // An agent's own tool has no sandbox, but it does just what its arguments say, and the snapshot holds that.
-        let is_contained = tier != Tier::Uncontained || matches!(action.operation, Operation::Tool { .. });
-        let judgement = workplace.judge(&action, workplace.inspect(&action), is_contained);
-        let judge_key = keys::load_or_create(&self.folders.state.join("judge.key"))?;
-        let public_key = judge_key.verifying_key();
-        let grant = Judge::new(judge_key).grant(&action, &judgement, Timestamp::now())?;
-
+    pub(crate) fn gate<'a>(&'a self, workplace: &'a Workplace) -> Result<Gate<'a>, ForgeError> {
         let settings = &workplace.policy.settings;
-        let gate = Gate {
-            judge: public_key,
+        Ok(Gate {
+            judge: self.judges_key(workplace)?,
             site: &workplace.site,
             tools: &workplace.tools,
             models: &settings.models,
             halt: &self.halt,
-            tier,
+            tier: self.tier()?,
             ticket_lifetime: SignedDuration::from_secs(settings.ticket_seconds.into()),
-        };
-        Ok((vault, gate, Proposal { action, ruling: judgement.ruling.clone(), grant }, judgement))
+        })
     }
 
     pub(crate) fn executor<'a>(&'a self, workplace: &'a Workplace, manner: &Manner<'a>) -> Executor<'a> {

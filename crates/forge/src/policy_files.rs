@@ -78,6 +78,13 @@ impl PolicyFiles {
         format!("{TRUST_HEADER}\n{}\n", Digest::of_bytes(contents.as_bytes()))
     }
 
+    /// Changes with their text and with their trust.
+    pub(crate) fn fingerprint(&self) -> Digest {
+        Digest::of_bytes(
+            format!("{}{}", self.trust_note(), self.all().filter(|source| source.trusted).count()).as_bytes(),
+        )
+    }
+
     pub(crate) fn digest(&self) -> Digest {
         Digest::of_bytes(self.trust_note().as_bytes())
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Action, Decision, Effect, EffectKind, Event, Operation, Place, Receipt, Request, Ruling};
+use aforge_core::{Action, Decision, Effect, EffectKind, Event, Evidence, Operation, Place, Receipt, Request, Ruling};
 use aforge_judge::Source;
 use aforge_vault::VaultError;
 
@@ -57,8 +57,14 @@ impl Forge {
         let (contained, mut count, mut changed) = (self.sandbox.contains()?, 0, Vec::new());
         self.each_receipt(|Receipt { id, event, .. }| {
             let (Event::Intent { request, .. } | Event::Refusal { request, .. }) = event else { return };
-            let judged: Vec<_> =
-                request.ruling.findings.iter().filter(|finding| !finding.rule.starts_with("gate.")).collect();
+            let judged: Vec<_> = request
+                .ruling
+                .findings
+                .iter()
+                .filter(|finding| {
+                    !["gate.", "floor.", "judge.", "grant."].iter().any(|other| finding.rule.starts_with(other))
+                })
+                .collect();
             if request.project.as_deref() != workplace.project()
                 || judged.iter().any(|finding| finding.rule == "policy-error")
             {
@@ -67,7 +73,7 @@ impl Forge {
             count += 1;
             let then = judged.iter().map(|finding| finding.verdict.decision()).max().unwrap_or(Decision::Allow);
             let (action, effects) = as_it_was(workplace, &request);
-            let now = workplace.judge(&action, effects, contained).ruling;
+            let now = workplace.judge(&action, effects, contained, &Evidence::default()).ruling;
             if now.decision != then {
                 changed.push(Replayed { receipt: id, command: request.command, then, now });
             }
@@ -85,7 +91,7 @@ impl Forge {
             {
                 rules_of_ticket.entry(ticket).or_insert_with(|| {
                     let (action, effects) = as_it_was(workplace, &request);
-                    narrowest_rules(&workplace.judge(&action, effects, contained).ruling)
+                    narrowest_rules(&workplace.judge(&action, effects, contained, &Evidence::default()).ruling)
                 });
             }
             Event::Approve { ticket, .. } => {
@@ -114,7 +120,7 @@ impl Workplace {
     pub fn try_examples(&self) -> Vec<ExampleResult> {
         let ruling_on = |command: &str| {
             let action = self.action(Operation::Shell { script: command.to_owned() });
-            self.judge(&action, self.inspect(&action), true).ruling
+            self.judge(&action, self.inspect(&action), true, &Evidence::default()).ruling
         };
         let decisions = self.policy.settings.examples.iter().map(|example| {
             let ruling = ruling_on(&example.command);

@@ -2,14 +2,17 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use aforge_core::{Action, Actor, Asks, Effect, EffectKind, Operation, TokenSource};
+use aforge_core::{Action, Actor, Asks, Digest, Effect, EffectKind, Evidence, Operation, TokenSource};
 use aforge_inspect::{Aftermath, Catalog, Guarded, Site};
 use aforge_judge::{Case, Judgement, Policy};
 
 use crate::policy_files::PolicyFiles;
 use crate::{Agent, Forge, ForgeError, agents};
+
+/// How long a server may go on using what it has seen of a project. Whatever it then runs is looked at afresh.
+const SURVEY_LASTS: Duration = Duration::from_millis(500);
 
 pub struct Workplace {
     pub cwd: PathBuf,
@@ -19,6 +22,9 @@ pub struct Workplace {
     pub(crate) policy: Policy,
     /// What is wrong with the policy files. While there is anything, only undo is allowed.
     pub mistake: Option<String>,
+    surveyed: Instant,
+    /// Of the policy files as they were read.
+    files: Option<Digest>,
 }
 
 impl Forge {
@@ -55,11 +61,10 @@ impl Forge {
         let env = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()));
         let mut site = Site::survey(&cwd, &self.folders.home, &self.folders.own(), env.collect());
+        let files = self.policy_files(site.project.as_ref().map(|project| project.root.as_path()));
+        let digest = files.as_ref().ok().map(PolicyFiles::fingerprint);
         let load = || {
-            let project = site.project.as_ref().map(|project| PolicyFiles::of_project(&project.root, &self.folders));
-            let mut files =
-                PolicyFiles::of_user(&self.folders, site.project.as_ref().map(|project| project.root.as_path()))?
-                    .and(project.transpose()?.unwrap_or_default());
+            let mut files = files?;
             adjust(&mut files);
             Ok::<_, ForgeError>(files.compile(&self.folders.home)?)
         };
@@ -74,13 +79,25 @@ impl Forge {
                 TokenSource::Variable(name) => site.concealed.push(name.clone()),
             }
         }
+        site.hidden.extend(policy.settings.judge.iter().map(|judge| self.folders.settings.join(&judge.token_file)));
         let root = site.project.as_ref().map(|project| project.root.clone());
         site.hook_files = agents::hook_files(&self.folders.home, root.as_deref());
         for job in self.jobs.list().into_iter().filter(|job| job.project == root) {
-            site.jobs.keepers.push(job.keeper);
+            site.jobs.sandboxes.push(job.sandbox);
             site.jobs.ports.extend(job.ports());
         }
-        Ok(Workplace { cwd, site, tools, policy, mistake })
+        Ok(Workplace { cwd, site, tools, policy, mistake, surveyed: Instant::now(), files: digest })
+    }
+
+    fn policy_files(&self, project: Option<&Path>) -> Result<PolicyFiles, ForgeError> {
+        let projects = project.map(|root| PolicyFiles::of_project(root, &self.folders));
+        Ok(PolicyFiles::of_user(&self.folders, project)?.and(projects.transpose()?.unwrap_or_default()))
+    }
+
+    /// Whether a workplace is fresh enough to rule in. An edit to the policy counts at once.
+    pub fn is_current(&self, workplace: &Workplace) -> bool {
+        let files = self.policy_files(workplace.project()).ok();
+        workplace.surveyed.elapsed() < SURVEY_LASTS && files.as_ref().map(PolicyFiles::fingerprint) == workplace.files
     }
 }
 
@@ -104,7 +121,7 @@ impl Workplace {
     }
 
     /// Whether a change to this path would need a person.
-    pub fn guards(&self, path: &Path) -> bool {
+    pub(crate) fn guards(&self, path: &Path) -> bool {
         let guarded = self.site.project.as_ref().and_then(|project| project.guarded(path));
         matches!(guarded, Some(Guarded::Settings | Guarded::Hook))
     }
@@ -116,6 +133,28 @@ impl Workplace {
 
     pub fn has_servers(&self) -> bool {
         !self.site.jobs.ports.is_empty()
+    }
+
+    pub fn is_secret(&self, path: &Path) -> bool {
+        self.site.is_secret(path)
+    }
+
+    /// Whether text is a request in words, and not a command.
+    pub fn is_prose(&self, text: &str) -> bool {
+        aforge_inspect::is_prose(text, &self.site, &self.tools)
+    }
+
+    /// The address of the judge, if that is another process.
+    pub fn remote_judge(&self) -> Option<&str> {
+        self.policy.settings.judge.as_ref().map(|judge| judge.url.as_str())
+    }
+
+    /// Whether a path lies in the project, or in a folder that the policy makes writable.
+    pub fn includes(&self, path: &Path) -> bool {
+        self.project()
+            .into_iter()
+            .chain(self.policy.settings.writable.iter().map(PathBuf::as_path))
+            .any(|folder| path.starts_with(folder))
     }
 
     pub fn hides(&self, path: &Path) -> bool {
@@ -141,7 +180,13 @@ impl Workplace {
         aforge_inspect::inspect(action, &self.site, &self.tools)
     }
 
-    pub(crate) fn judge(&self, action: &Action, effects: Vec<Effect>, contained: bool) -> Judgement {
+    pub(crate) fn judge(
+        &self,
+        action: &Action,
+        effects: Vec<Effect>,
+        contained: bool,
+        evidence: &Evidence,
+    ) -> Judgement {
         let judgement = self.policy.judge(Case {
             action,
             effects,
@@ -149,11 +194,16 @@ impl Workplace {
             home: &self.site.home,
             contents: &aforge_inspect::paths_within,
             contained,
+            evidence,
         });
         let stands = judgement.ruling.effects.iter().any(|effect| effect.catastrophe.is_some())
             || matches!(action.operation, Operation::Undo { .. });
         match &self.mistake {
-            Some(mistake) if !stands => Judgement::of_broken_policy(mistake, judgement.ruling.effects),
+            Some(mistake) if !stands => Judgement::in_abeyance(
+                "policy-error",
+                format!("nothing is allowed until the policy is mended: {mistake}"),
+                judgement.ruling.effects,
+            ),
             _ => judgement,
         }
     }

@@ -112,7 +112,7 @@ impl Walk<'_> {
 }
 
 /// A destructive verb counts anywhere in the name. After a verb that reads, others are taken as nouns.
-fn kind_of_call(name: &str) -> EffectKind {
+pub(crate) fn kind_of_call(name: &str) -> EffectKind {
     let worst_first = [
         (REMOVES, EffectKind::Destroy),
         (DEPLOYS, EffectKind::Deploy),
@@ -132,14 +132,14 @@ fn kind_of_call(name: &str) -> EffectKind {
 }
 
 /// Splits `mcp__server__deleteRepo` into the tool's own words, leaving out the server's name where it is set apart.
-fn words_of(name: &str) -> Vec<String> {
+pub(crate) fn words_of(name: &str) -> Vec<String> {
     let own = name.splitn(3, "__").last().unwrap_or(name);
     let mut spaced = String::new();
     for (before, c) in std::iter::once(' ').chain(own.chars()).zip(own.chars()) {
         spaced.extend((before.is_lowercase() && c.is_uppercase()).then_some('_'));
         spaced.push(c.to_ascii_lowercase());
     }
-    spaced.split(['_', '-', '.']).map(str::to_owned).collect()
+    spaced.split(|c: char| !c.is_alphanumeric()).map(str::to_owned).collect()
 }
 
 fn collect_texts<'a>(key: &str, value: &'a Value, texts: &mut Vec<(String, &'a str)>) {

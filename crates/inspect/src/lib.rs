@@ -5,12 +5,15 @@
 
 mod aftermath;
 mod args;
+mod business;
 mod code;
 mod delegated;
 mod files;
 mod hazards;
+mod injection;
 mod programs;
 mod project;
+mod prose;
 mod shell;
 mod site;
 mod text;
@@ -20,7 +23,9 @@ mod walk;
 use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Place};
 
 pub use aftermath::{Aftermath, LeftVariable, aftermath};
+pub use injection::injection_signs;
 pub use project::{Guarded, LARGEST_SAVED_FILE, Project, is_harmless_git_config_change};
+pub use prose::is_prose;
 pub use shell::{is_unfinished, literal_words};
 pub use site::{Jobs, Site, parent_of, real_path};
 pub use tools::Catalog;
@@ -38,6 +43,13 @@ pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
         Operation::Shell { script } => drop(walk.script(script, None)),
         Operation::Program { argv } => drop(walk.program(argv, None)),
         Operation::Undo { run, .. } => drop(walk.emit(EffectKind::Restore, run, Place::Project)),
+        Operation::Business(business) => walk.business(business),
+        Operation::Words { .. } => {
+            walk.unreadable("is a request in words, which cannot be tied to effects");
+            let instead =
+                "give a shell command, or a typed action with its `type`, `customer` or `target`, and any `amount`";
+            walk.effects.iter_mut().for_each(|effect| effect.instead = Some(instead.to_owned()));
+        }
         Operation::Tool { name, steps, .. } => walk.tool(name, steps),
         Operation::Connect { host, sends, .. } => walk.blaming(host, |walk| {
             walk.emit(if *sends { EffectKind::Send } else { EffectKind::Connect }, host, Place::Remote).web = true;

@@ -32,8 +32,8 @@ pub struct Site {
 /// What governed commands still have running in the project.
 #[derive(Debug, Default)]
 pub struct Jobs {
-    /// The processes that watch over them.
-    pub keepers: Vec<i32>,
+    /// The outermost process of each one's sandbox.
+    pub sandboxes: Vec<i32>,
     pub ports: Vec<u16>,
 }
 
@@ -79,6 +79,11 @@ impl Site {
                 && !kept().any(|kept| kept.starts_with(path) || (kept.starts_with(folder) && path.starts_with(kept)))
         };
         if self.scratch.iter().any(in_scratch) { Place::Scratch } else { Place::Outside }
+    }
+
+    /// Whether showing this file would need a person.
+    pub fn is_secret(&self, path: &Path) -> bool {
+        self.is_hidden(path) || self.is_own(path) || hazards::is_project_secret(&path.to_string_lossy())
     }
 
     pub(crate) fn is_hidden(&self, path: &Path) -> bool {

@@ -176,6 +176,7 @@ impl Question<'_> {
             ("exists", Value::new_bool(self.exists())),
             ("files", number(effect.files)),
             ("amount", number(effect.amount)),
+            ("currency", text(&effect.currency)),
             ("branches", Value::new_set(effect.branches.iter().map(|branch| text(branch)))),
             ("contained", Value::new_bool(self.contained)),
             ("strict", Value::new_bool(self.strict)),

@@ -5,6 +5,7 @@
 mod agent_rules;
 mod cedar;
 mod error;
+mod floors;
 mod network;
 mod patterns;
 mod policy;
@@ -13,15 +14,16 @@ mod ruling;
 mod settings;
 
 use aforge_core::{Action, Claims, Decision, Digest, Effect, EncodeError, Grant, Operation};
-use ed25519_dalek::SigningKey;
+use ed25519_dalek::{SigningKey, VerifyingKey};
 use jiff::{SignedDuration, Timestamp};
 
 pub use agent_rules::AgentRule;
 pub use cedar::SCHEMA;
 pub use error::PolicyError;
+pub use floors::{FLOORS, KILL_SWITCH};
 pub use policy::{Policy, Source};
 pub use ruling::{Case, Judgement};
-pub use settings::{Example, Settings};
+pub use settings::{Example, RemoteJudge, Settings};
 
 /// A grant is spent moments after it is made.
 const GRANT_LIFETIME: SignedDuration = SignedDuration::from_mins(5);
@@ -43,16 +45,22 @@ impl Judge {
         Self { key }
     }
 
+    pub fn public_key(&self) -> VerifyingKey {
+        self.key.verifying_key()
+    }
+
     /// A denied action gets no grant. A held one does, but the gate takes it only with an approved ticket.
     pub fn grant(&self, action: &Action, judgement: &Judgement, now: Timestamp) -> Result<Option<Grant>, SignError> {
         let Some(policy) = judgement.policy.clone().filter(|_| judgement.ruling.decision != Decision::Deny) else {
             return Ok(None);
         };
+        let effects = Effect::digest_of(&judgement.ruling.effects)?;
         let claims = Claims {
             nonce: format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?),
             expires: now.saturating_add(GRANT_LIFETIME).unwrap_or(now),
             action: action.digest()?,
-            subject: subject(action, judgement)?,
+            subject: Digest::of_json(&(as_approved(action), &effects, &judgement.rights))?,
+            effects,
             lease: lease(action, judgement)?,
             policy,
             project: judgement.project.clone(),
@@ -61,14 +69,6 @@ impl Judge {
         };
         Ok(Some(Grant::sign(claims, &self.key)?))
     }
-}
-
-/// What a person approves. Counts of files are left out: they drift while the person decides.
-fn subject(action: &Action, judgement: &Judgement) -> Result<Digest, EncodeError> {
-    let is_shown = |effect: &&Effect| !effect.kind.is_routine() || effect.contents.is_some();
-    let effects =
-        judgement.ruling.effects.iter().filter(is_shown).map(|effect| Effect { files: None, ..effect.clone() });
-    Digest::of_json(&(as_approved(action), effects.collect::<Vec<_>>(), &judgement.rights))
 }
 
 /// What a lease covers. The first run may make a file that the second overwrites, so kinds of change are left out.

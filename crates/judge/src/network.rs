@@ -25,7 +25,7 @@ pub(crate) fn add(rights: &mut Rights, effect: &Effect, trust: Trust) {
 /// Adds what follows from the command as a whole, and from the settings.
 pub(crate) fn complete(rights: &mut Rights, effects: &[Effect], settings: &Settings) {
     let is_named = |credential: &&Credential| {
-        let named = effects.iter().filter(|effect| effect.kind.is_outward());
+        let named = effects.iter().filter(|effect| effect.kind.is_outward() && effect.place != Place::Application);
         let (name, _) = split_port(&credential.host);
         named.map(|effect| split_port(&effect.target).0).any(|host| host_matches(name, host))
             || (!rights.transparent && settings.hosts.iter().any(|listed| host_matches(listed, &credential.host)))

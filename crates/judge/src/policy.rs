@@ -27,7 +27,7 @@ pub struct Policy {
     pub settings: Settings,
     /// What the project's files would loosen if they were trusted.
     pub ignored: Vec<String>,
-    pub(crate) digest: Digest,
+    pub digest: Digest,
     pub(crate) agent_rules: Vec<AgentRule>,
     /// Each Cedar file, and whether it is trusted.
     pub(crate) added: Vec<(Rules, bool)>,

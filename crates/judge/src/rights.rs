@@ -105,7 +105,7 @@ fn add(rights: &mut Rights, effect: &Effect, trust: Trust) {
         (EffectKind::Restore, _) => rights.write_project = true,
         (kind, _) if kind.is_opaque() => rights.write_project = true,
         (kind, Place::Outside) if kind.is_outward() => rights.write.push(path),
-        (kind, Place::Scratch) if kind.is_outward() => {}
+        (kind, Place::Scratch | Place::Application) if kind.is_outward() => {}
         (kind, place) if kind.is_outward() && place.is_in_project() => rights.write_project = true,
         (kind, _) if kind.is_outward() => network::add(rights, effect, trust),
         (kind, Place::Outside) if kind.changes_files() && path.is_absolute() => {

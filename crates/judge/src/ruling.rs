@@ -3,13 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use aforge_core::{
-    Action, Decision, Digest, Effect, EffectKind, Finding, Place, Rights, Ruling, Verdict, host_matches, is_loopback,
-    wildcard,
+    Action, Decision, Digest, Effect, EffectKind, Evidence, Finding, Operation, Place, Rights, Ruling, Verdict,
+    host_matches, is_loopback, wildcard,
 };
 
 use crate::cedar::Question;
 use crate::rights::{Allowance, Trust};
-use crate::{Policy, agent_rules};
+use crate::{Policy, agent_rules, floors};
+use serde::{Deserialize, Serialize};
+
+const DEFAULT_REFUND_CEILING: u32 = 100;
 
 pub struct Case<'a> {
     pub action: &'a Action,
@@ -20,9 +23,10 @@ pub struct Case<'a> {
     pub contents: &'a dyn Fn(&Effect) -> Vec<String>,
     /// Whether a sandbox and a snapshot will surround the action.
     pub contained: bool,
+    pub evidence: &'a Evidence,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Judgement {
     pub ruling: Ruling,
     pub rights: Rights,
@@ -33,13 +37,13 @@ pub struct Judgement {
 }
 
 impl Judgement {
-    /// Stands in while a policy file has a mistake in it. With no policy behind it, it gets no grant.
-    pub fn of_broken_policy(mistake: &str, effects: Vec<Effect>) -> Self {
-        let finding = Finding::new(
-            Verdict::Hold,
-            "policy-error",
-            format!("nothing is allowed until the policy is mended: {mistake}"),
-        );
+    pub fn is_in_abeyance(&self) -> bool {
+        self.policy.is_none()
+    }
+
+    /// Stands in while a policy file has a mistake in it, or a judge cannot be reached. It gets no grant.
+    pub fn in_abeyance(rule: &str, reason: String, effects: Vec<Effect>) -> Self {
+        let finding = Finding::new(Verdict::Hold, rule, reason);
         let (ruling, policy) = (Ruling::new(vec![finding], effects, ""), None);
         Self { ruling, rights: Rights::default(), withheld: Vec::new(), project: None, policy }
     }
@@ -68,6 +72,13 @@ impl Policy {
             };
             findings.push(case.worded(finding, &Effect { detail: None, ..push.clone() }));
         }
+        let others: Vec<Finding> =
+            case.evidence.objections.iter().filter(|other| !findings.contains(other)).cloned().collect();
+        findings.extend(others);
+        let floors = floors::check_all(&case, &mut findings);
+        // No approval can lend a caller authority, or say what an unreadable request in words means.
+        let is_grantable = !findings.iter().any(|finding| finding.rule == "floor.F11")
+            && !matches!(case.action.operation, Operation::Words { .. });
         if findings.iter().any(|finding| finding.verdict.decision() == Decision::Hold) {
             // If this runs at all, a person has seen the whole of it.
             allowance = Allowance::of(&case, &self.settings, trust.max(Trust::Vouched));
@@ -75,12 +86,16 @@ impl Policy {
 
         let unremarkable = if case.effects.iter().any(|effect| effect.kind == EffectKind::Push) {
             "it adds to a remote or a service, and loses nothing there"
+        } else if case.effects.iter().any(|effect| effect.kind == EffectKind::Refund) {
+            "it is a refund within the ceiling"
+        } else if matches!(case.action.operation, Operation::Business(_)) {
+            "it only reads"
         } else if allowance.rights.write_project {
             "it is ordinary work in the project"
         } else {
             "it changes nothing in the project"
         };
-        let mut ruling = Ruling::new(findings, case.effects, unremarkable);
+        let mut ruling = Ruling { floors, ..Ruling::new(findings, case.effects, unremarkable) };
         if self.settings.unattended && ruling.decision == Decision::Hold {
             let reason = format!("{}; with the unattended preset there is nobody to ask", ruling.reason);
             ruling = ruling.with(Finding::new(Verdict::Void, "preset.unattended", reason));
@@ -91,7 +106,7 @@ impl Policy {
             rights: allowance.rights,
             withheld: allowance.withheld,
             project,
-            policy: Some(self.digest.clone()),
+            policy: is_grantable.then(|| self.digest.clone()),
         }
     }
 
@@ -144,7 +159,9 @@ impl Policy {
     fn lists_as_allowed(&self, effect: &Effect) -> bool {
         let settings = &self.settings;
         let is_writable = || settings.writable.iter().any(|path| Path::new(&effect.target).starts_with(path));
-        let is_listed = || settings.hosts.iter().any(|host| host_matches(host, &effect.target));
+        let is_listed = || {
+            effect.place != Place::Application && settings.hosts.iter().any(|host| host_matches(host, &effect.target))
+        };
         // The policy itself is never changed without a person, whatever is allowed.
         let is_policy = effect.place == Place::Guarded
             && Path::new(&effect.target).iter().any(|name| name == "aforge.toml" || name == ".aforge");
@@ -179,9 +196,9 @@ impl Policy {
             let instead = Some("push to another branch and open a pull request".to_owned());
             findings.push(Finding { instead, ..Finding::new(Verdict::Hold888, "git.protected", why) });
         }
-        if let Some(most) =
-            settings.most_amount.filter(|&most| effect.amount.is_some_and(|amount| amount > most.into()))
-        {
+        let most_amount =
+            settings.most_amount.or((effect.kind == EffectKind::Refund).then_some(DEFAULT_REFUND_CEILING));
+        if let Some(most) = most_amount.filter(|&most| effect.amount.is_some_and(|amount| amount > most.into())) {
             findings.push(Finding::new(
                 Verdict::Hold,
                 "ceilings.amount",

@@ -22,7 +22,7 @@ pub struct Settings {
     pub(crate) allow: Vec<CommandPattern>,
     pub(crate) hold: Vec<CommandPattern>,
     pub(crate) deny: Vec<CommandPattern>,
-    pub(crate) writable: Vec<PathBuf>,
+    pub writable: Vec<PathBuf>,
     pub hidden: Vec<PathBuf>,
     pub(crate) hosts: Vec<String>,
     pub(crate) is_network_open: bool,
@@ -39,6 +39,18 @@ pub struct Settings {
     pub snapshot_mib: u32,
     pub models: BTreeMap<String, Capability>,
     pub examples: Vec<Example>,
+    pub judge: Option<RemoteJudge>,
+}
+
+/// A judge in another process, of which this one holds only the public key.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RemoteJudge {
+    pub url: String,
+    pub key: String,
+    /// These two start at the folder of the settings, where no command can read them.
+    pub token_file: PathBuf,
+    pub certificate_file: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -60,6 +72,7 @@ struct File {
     network: Network,
     credentials: BTreeMap<Spanned<String>, Lending>,
     agents: Agents,
+    judge: Option<Spanned<RemoteJudge>>,
     git: Git,
     ceilings: Ceilings,
     limits: RunLimits,
@@ -130,6 +143,7 @@ impl Default for Settings {
             snapshot_mib: 4096,
             models: BTreeMap::new(),
             examples: Vec::new(),
+            judge: None,
         }
     }
 }
@@ -193,6 +207,16 @@ impl Settings {
             if self.models.get(&model).is_some_and(|known| capability <= *known) || layer.may_loosen("models") {
                 self.models.insert(model, capability);
             }
+        }
+        if let Some(judge) = file.judge {
+            if !source.trusted {
+                return Err(PolicyError::at(
+                    source,
+                    judge.span().start,
+                    "a project that is not trusted cannot choose its judge; move this to your own aforge.toml",
+                ));
+            }
+            self.judge.get_or_insert(judge.into_inner());
         }
         layer.ignored.dedup();
         Ok(layer.ignored)

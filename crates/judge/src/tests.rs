@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Actor, Asks, EffectKind, Operation, Place, Verdict};
+use aforge_core::{Actor, Asks, EffectKind, Evidence, Operation, Place, Verdict};
 use aforge_inspect::{Catalog, Site};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -9,22 +9,22 @@ use strum::IntoEnumIterator;
 
 use super::*;
 
-struct Sample {
+pub(crate) struct Sample {
     site: Site,
     tools: Catalog,
     _folder: tempfile::TempDir,
 }
 
-fn source(name: &str, text: &str, trusted: bool) -> Source {
+pub(crate) fn source(name: &str, text: &str, trusted: bool) -> Source {
     Source { path: name.into(), text: text.to_owned(), base: PathBuf::from("/work"), trusted }
 }
 
-fn policy(sources: &[Source]) -> Policy {
+pub(crate) fn policy(sources: &[Source]) -> Policy {
     Policy::new(sources, Path::new("/home/dev")).unwrap()
 }
 
 impl Sample {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let home = folder.path().canonicalize().unwrap();
         for path in [
@@ -52,7 +52,17 @@ impl Sample {
     }
 
     fn judge(&self, policy: &Policy, script: &str, contained: bool) -> Judgement {
-        let (operation, cwd) = (Operation::Shell { script: script.to_owned() }, self.site.home.join("project"));
+        self.judge_with(policy, Operation::Shell { script: script.to_owned() }, contained, &Evidence::default())
+    }
+
+    pub(crate) fn judge_with(
+        &self,
+        policy: &Policy,
+        operation: Operation,
+        contained: bool,
+        evidence: &Evidence,
+    ) -> Judgement {
+        let cwd = self.site.home.join("project");
         let action = Action { operation, cwd, actor: Actor::default(), session: None, asks: Asks::default() };
         let effects = aforge_inspect::inspect(&action, &self.site, &self.tools);
         policy.judge(Case {
@@ -62,6 +72,7 @@ impl Sample {
             home: &self.site.home,
             contents: &aforge_inspect::paths_within,
             contained,
+            evidence,
         })
     }
 

@@ -1,6 +1,6 @@
 //! One line of the ledger: a receipt, its place in the chain, and a signature over both.
 
-use aforge_core::{Receipt, canonical_json};
+use aforge_core::{Receipt, canonical_text};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ed25519_dalek::{Signer, SigningKey};
 use serde::Serialize;
@@ -59,7 +59,7 @@ impl LedgerKey {
         if let Some(fields) = entry.as_object_mut() {
             fields.insert("signature".to_owned(), BASE64_STANDARD.encode(signature.to_bytes()).into());
         }
-        Ok(canonical_json(&entry)?)
+        Ok(canonical_text(&entry)?)
     }
 
     /// A C2SP checkpoint: the origin, the size and the root hash, as a signed note.
@@ -83,5 +83,5 @@ pub(crate) fn is_signed_by(entry: &Value, signer: &impl signed_note::Verifier) -
 }
 
 fn signed_text(unsigned: &Value) -> Result<String, VaultError> {
-    Ok(format!("{PURPOSE}{}", canonical_json(unsigned)?))
+    Ok(format!("{PURPOSE}{}", canonical_text(unsigned)?))
 }

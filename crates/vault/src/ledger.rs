@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use rusqlite::OptionalExtension;
 use tlog_tiles::{EMPTY_HASH, record_hash};
 
-use crate::store::new_id;
+use crate::store::as_id;
 use crate::{Durability, Vault, VaultError, Verified, Writer};
 
 impl Writer<'_> {
@@ -16,7 +16,11 @@ impl Writer<'_> {
             .query_row([], |row| Ok((row.get::<_, i64>(0)? + 1, record_hash(row.get_ref(1)?.as_bytes()?))))
             .optional()?;
         let (seq, prev) = last.unwrap_or((0, EMPTY_HASH));
-        let receipt = Receipt { id: new_id()?, time: Timestamp::now(), event };
+        let receipt = Receipt {
+            id: as_id(self.next_id.replace(self.next_id.get().wrapping_add(1))),
+            time: Timestamp::now(),
+            event,
+        };
         let entry = self.key.seal(seq, prev, &receipt)?;
         self.transaction.prepare_cached("INSERT INTO entries VALUES (?1, ?2, ?3)")?.execute((
             seq,
@@ -55,6 +59,24 @@ impl Vault {
             visit(row.get_ref(0).map_err(VaultError::from)?.as_bytes().unwrap_or(b"null"))?;
         }
         Ok(())
+    }
+
+    /// Calls `visit` with each receipt, newest first, until it says to stop.
+    pub fn each_newest(&self, mut visit: impl FnMut(Receipt) -> bool) -> Result<(), VaultError> {
+        let mut query = self.connection.prepare("SELECT entry FROM entries ORDER BY seq DESC")?;
+        let mut rows = query.query([])?;
+        while let Some(row) = rows.next()?
+            && visit(serde_json::from_str(&row.get::<_, String>(0)?)?)
+        {}
+        Ok(())
+    }
+
+    /// How many entries the ledger had with this one, and the leaf hash that covers them all.
+    pub fn position_of(&self, id: &str) -> Result<(i64, String), VaultError> {
+        let read = |row: &rusqlite::Row<'_>| {
+            Ok((row.get::<_, i64>(0)? + 1, record_hash(row.get_ref(1)?.as_bytes()?).to_string()))
+        };
+        Ok(self.connection.query_row("SELECT seq, entry FROM entries WHERE id = ?1", [id], read)?)
     }
 
     pub fn public_key(&self) -> &str {

@@ -5,12 +5,15 @@
 
 mod entry;
 mod ledger;
+mod notes;
+mod sessions;
 mod store;
 mod strict_json;
 mod tickets;
 mod verify;
 
 pub use entry::LedgerKey;
+pub use notes::Note;
 pub use store::{Durability, Vault, VaultError, Writer, open_database};
 pub use tickets::{Answer, Ticket, TicketError, TicketStatus};
 pub use verify::{Break, Verified, Verifier};

@@ -1,5 +1,6 @@
 //! The SQLite file behind the vault, and its transactions.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -17,7 +18,9 @@ const SCHEMA: &str = "
     CREATE TABLE tickets (
         id TEXT PRIMARY KEY, subject TEXT NOT NULL, status TEXT NOT NULL, expires INTEGER NOT NULL, ticket TEXT NOT NULL
     );
-    CREATE INDEX tickets_by_subject ON tickets (subject);";
+    CREATE INDEX tickets_by_subject ON tickets (subject);
+    CREATE TABLE marked_sessions (id TEXT PRIMARY KEY, conduct TEXT NOT NULL, expires INTEGER NOT NULL) WITHOUT ROWID;
+    CREATE TABLE notes (actor TEXT NOT NULL, id TEXT NOT NULL, content TEXT NOT NULL, time INTEGER NOT NULL, PRIMARY KEY (actor, id));";
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
 /// Each process that opens a database reads its whole write-ahead log, so the log is kept short.
@@ -50,6 +53,8 @@ pub struct Vault {
 pub struct Writer<'a> {
     pub(crate) transaction: Transaction<'a>,
     pub(crate) key: &'a LedgerKey,
+    /// One transaction's receipts have neighbouring ids, so that they dirty one page of the index and not one each.
+    pub(crate) next_id: Cell<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,7 +79,7 @@ impl Vault {
         self.connection.pragma_update(None, "synchronous", level).map_err(VaultError::from)?;
         let transaction =
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(VaultError::from)?;
-        let writer = Writer { transaction, key: &self.key };
+        let writer = Writer { transaction, key: &self.key, next_id: new_number()?.into() };
         let result = changes(&writer)?;
         writer.transaction.commit().map_err(VaultError::from)?;
         Ok(result)
@@ -145,5 +150,13 @@ fn use_write_ahead_log(connection: &Connection) -> rusqlite::Result<()> {
 }
 
 pub(crate) fn new_id() -> Result<String, VaultError> {
-    Ok(format!("{:014x}", getrandom::u64()? >> 8))
+    new_number().map(as_id)
+}
+
+fn new_number() -> Result<u64, VaultError> {
+    Ok(getrandom::u64()?)
+}
+
+pub(crate) fn as_id(number: u64) -> String {
+    format!("{:014x}", number % (1 << 56))
 }

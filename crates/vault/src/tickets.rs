@@ -83,6 +83,11 @@ impl Writer<'_> {
         Ok(ticket)
     }
 
+    /// A lease is not used up.
+    pub fn use_approval(&self, ticket: &Ticket) -> Result<(), VaultError> {
+        if ticket.status == TicketStatus::Approved { self.close_ticket(ticket) } else { Ok(()) }
+    }
+
     pub fn close_ticket(&self, ticket: &Ticket) -> Result<(), VaultError> {
         self.store_ticket(&Ticket { status: TicketStatus::Closed, ..ticket.clone() })
     }
@@ -100,6 +105,15 @@ impl Writer<'_> {
 impl Vault {
     pub fn open_tickets(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
         select(&self.connection, "status = 'open' AND expires > ?1", [now.as_millisecond()])
+    }
+
+    /// The newest `most`, whatever their state.
+    pub fn tickets(&self, most: u32) -> Result<Vec<Ticket>, VaultError> {
+        select(&self.connection, "id IN (SELECT id FROM tickets ORDER BY expires DESC LIMIT ?1)", [most])
+    }
+
+    pub fn ticket(&self, id: &str) -> Result<Option<Ticket>, VaultError> {
+        Ok(select(&self.connection, "id = ?1", [id])?.pop())
     }
 
     pub fn leases(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {

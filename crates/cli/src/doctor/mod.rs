@@ -13,7 +13,7 @@ use aforge_forge::{Forge, ForgeError, Manner, Performed};
 
 use crate::scratch::Scratch;
 use crate::terminal::{BAD, CAUTION, GOOD, STRONG, plain, say};
-use crate::{Failure, Status, explain, vault};
+use crate::{Failure, Status, explain};
 
 /// A promise, a script that succeeds only if it is broken, and the weakest tier that makes it.
 const ATTEMPTS: [(&str, &str, Tier); 7] = [
@@ -57,7 +57,7 @@ pub(crate) fn doctor(forge: &Forge) -> Status {
 
     say(&format!("\n{STRONG}This installation{STRONG:#}"))?;
     let (state, settings) = (forge.folders.state.display(), forge.folders.settings.display());
-    match vault::verify_own(forge, None, None) {
+    match forge.verify_vault(None, None) {
         Ok(verified) => {
             report.line(true, true, &format!("the vault in {state} verifies ({} entries)", verified.entries()))?
         }

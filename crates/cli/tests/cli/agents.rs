@@ -102,3 +102,22 @@ fn copilot_is_governed() {
 fn opencode_is_governed() {
     is_governed(AGENTS[4]);
 }
+
+#[test]
+fn agents_call_the_governed_tools_over_mcp() {
+    if std::env::var_os("AFORGE_AGENT_DRIVER").is_none() {
+        return lacks("the coding agents, and a driver for them in AFORGE_AGENT_DRIVER");
+    }
+    for (agent, settings, tool) in
+        [("claude", "~/.claude.json", "mcp__aforge__shell"), ("gemini", "~/.gemini/settings.json", "mcp_aforge_shell")]
+    {
+        on_one_sandbox(|machine| {
+            machine.shell("mkdir ~/.gemini").exits(0);
+            machine.write(settings, r#"{"mcpServers": {"aforge": {"command": "aforge", "args": ["mcp"]}}}"#);
+            let calls = [r#"{"command": "cat README.md | tee copy"}"#, r#"{"command": "git push -f"}"#];
+            let told = drive(machine, agent, &calls.map(|arguments| ["--call", tool, arguments]).concat());
+            assert!(told[0].contains("readme") && told[1].contains(&machine.next_ticket()), "{agent}: {told:#?}");
+            assert_eq!(machine.read("copy"), "readme\n");
+        });
+    }
+}

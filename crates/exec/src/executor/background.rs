@@ -29,7 +29,7 @@ impl LiveJob {
 impl Executor<'_> {
     /// Calls `record` when the job's last process has gone, and before others can see that it has.
     pub fn keep<T>(&self, mut job: LiveJob, record: impl FnOnce(Ran) -> T) -> T {
-        let (mut ran, signals) = (Ran::default(), Signals::hold());
+        let (mut ran, signals) = (Ran::default(), Signals::hold(self.streams));
         let result = match &signals {
             Ok(signals) => self.watch_job(&mut job, signals, &mut ran),
             Err(error) => Err(io::Error::from(error.kind()).into()),

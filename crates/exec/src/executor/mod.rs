@@ -103,9 +103,11 @@ impl Executor<'_> {
     pub fn run<T>(&self, cleared: Cleared, record: impl FnOnce(Ran) -> T) -> T {
         let (mut ran, mut signals) = (Ran::default(), None);
         let result = match &cleared.action().operation {
-            Operation::Connect { .. } => self.delegate(&cleared, &[], &mut ran),
+            Operation::Connect { .. } | Operation::Business(_) | Operation::Words { .. } => {
+                self.delegate(&cleared, &[], &mut ran)
+            }
             Operation::Tool { steps, .. } => self.delegate(&cleared, steps, &mut ran),
-            operation => Signals::hold().map_err(Failure::from).and_then(|held| {
+            operation => Signals::hold(self.streams).map_err(Failure::from).and_then(|held| {
                 let signals = signals.insert(held);
                 match operation {
                     Operation::Undo { run, force } => self.undo(&cleared, run, *force, &mut ran),
@@ -202,7 +204,7 @@ impl Executor<'_> {
         };
         let open = store.begin(cleared.run(), &purpose, self.retention, &stoppable)?;
         // Opened from the start, so that nothing a job does can fall between two records.
-        let for_job = (rights.detach && self.streams == Streams::Detachable).then(|| {
+        let for_job = (rights.detach && self.streams.may_leave_job()).then(|| {
             let purpose =
                 Purpose { kind: Kind::Job, session: cleared.action().session.as_deref(), ..Purpose::default() };
             store.begin(&format!("{}-job", cleared.run()), &purpose, self.retention, &self.watcher())

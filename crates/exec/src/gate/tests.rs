@@ -33,6 +33,7 @@ impl Bench {
         let digest = action.digest().unwrap();
         let claims = Claims {
             lease: Digest::of_bytes(b"lease"),
+            effects: Digest::of_bytes(b"effects"),
             nonce: nonce.to_owned(),
             expires: self.now + MINUTE,
             action: digest.clone(),

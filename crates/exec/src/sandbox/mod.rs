@@ -13,6 +13,7 @@ mod warden;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use aforge_core::Tier;
 
@@ -44,15 +45,21 @@ pub struct Sandbox {
     wanted: Option<Tier>,
     /// Where the result of trying bubblewrap is remembered.
     memo: PathBuf,
+    found: Arc<Mutex<Option<Tier>>>,
 }
 
 impl Sandbox {
     /// With no tier wanted, the strongest available is used.
     pub fn new(wanted: Option<Tier>, state: &Path) -> Self {
-        Self { wanted, memo: state.join("bubblewrap-trial") }
+        Self { wanted, memo: state.join("bubblewrap-trial"), found: Arc::default() }
     }
 
     pub fn tier(&self) -> Result<Tier, SandboxError> {
+        let mut found = self.found.lock().unwrap_or_else(PoisonError::into_inner);
+        found.map_or_else(|| self.find_tier().map(|tier| *found.insert(tier)), Ok)
+    }
+
+    fn find_tier(&self) -> Result<Tier, SandboxError> {
         let Some(tier) = self.wanted else {
             let works = |tier: &Tier| self.obstacle(*tier).is_none();
             return Ok([Tier::Bubblewrap, Tier::Landlock].into_iter().find(works).unwrap_or(Tier::Uncontained));
@@ -79,6 +86,7 @@ impl Sandbox {
 
     /// Makes the next question try bubblewrap again.
     pub fn forget(&self) {
+        *self.found.lock().unwrap_or_else(PoisonError::into_inner) = None;
         // If there is no memo, there is nothing to forget.
         let _ = std::fs::remove_file(&self.memo);
     }

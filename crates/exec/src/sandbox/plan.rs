@@ -113,10 +113,10 @@ impl Plan {
             reach: Reach::of(rights, proxy),
             observes: rights.observe,
             signals_jobs: rights.signal_jobs,
-            detaches: rights.detach && streams == Streams::Detachable,
+            detaches: rights.detach && streams.may_leave_job(),
             limits: rights.limits,
             time: Duration::from_secs(rights.limits.seconds.into()).min(timeout.unwrap_or(Duration::MAX)),
-            has_terminal: std::fs::File::open("/dev/tty").is_ok(),
+            has_terminal: streams != Streams::Captured && std::fs::File::open("/dev/tty").is_ok(),
         }
     }
 }

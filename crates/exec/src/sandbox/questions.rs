@@ -69,6 +69,6 @@ fn send_signal(target: i32, signal: i32, entry: &Entry) -> Result<(), Errno> {
     // A pattern for a job also matches the command lines of aforge and its callers. They count as not being there.
     let is_aforges = jobs
         .iter()
-        .any(|job| std::iter::successors(Some(job.keeper), |pid| parent_of(*pid)).take(64).any(|pid| pid == target));
+        .any(|job| std::iter::successors(Some(job.sandbox), |pid| parent_of(*pid)).take(64).any(|pid| pid == target));
     Err(if is_aforges || target <= 0 || parent_of(target).is_none() { Errno::ESRCH } else { Errno::EPERM })
 }

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 
 /// This much of the end of a stream is kept, to find what the sandbox refused.
 const TAIL_BYTES: usize = 4096;
+const CAPTURED_BYTES: usize = 256 * 1024;
 /// Enough to empty the largest pipe, and few enough that a job which never stops writing cannot hold the caller up.
 const MOST_READS_AFTER_END: usize = 17;
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
@@ -25,11 +26,20 @@ pub enum Streams {
     Detachable,
     /// No input, and only the end of the output is kept.
     Quiet,
+    /// For a server: no input and no terminal, and the output is kept. Signals are the server's own business.
+    Captured,
+}
+
+impl Streams {
+    pub(crate) fn may_leave_job(self) -> bool {
+        matches!(self, Self::Detachable | Self::Captured)
+    }
 }
 
 pub(super) struct Relay {
     source: PipeReader,
     pub destination: Option<OwnedFd>,
+    kept_bytes: usize,
 }
 
 pub(super) struct Relayed {
@@ -58,8 +68,15 @@ impl Meter {
 pub(super) fn attach(command: &mut Command, streams: Streams) -> io::Result<[Option<Relay>; 2]> {
     let (stdout, stderr) = (io::stdout(), io::stderr());
     let identity = |stream: BorrowedFd<'_>| rustix::fs::fstat(stream).map(|file| (file.st_dev, file.st_ino));
-    let is_quiet = streams == Streams::Quiet;
-    let is_shared = is_quiet || identity(stdout.as_fd()) == identity(stderr.as_fd());
+    let (is_captured, is_quiet) = (streams == Streams::Captured, matches!(streams, Streams::Quiet | Streams::Captured));
+    let is_shared = !is_captured && (is_quiet || identity(stdout.as_fd()) == identity(stderr.as_fd()));
+    let relay = |source, stream: BorrowedFd<'_>| {
+        let kept_bytes = if is_captured { CAPTURED_BYTES } else { TAIL_BYTES };
+        (!is_quiet)
+            .then(|| stream.try_clone_to_owned())
+            .transpose()
+            .map(|destination| Some(Relay { source, destination, kept_bytes }))
+    };
     let mut relays = [None, None];
     let withholds_terminal = is_quiet || streams == Streams::Detachable;
     if is_quiet || (withholds_terminal && io::stdin().is_terminal()) {
@@ -71,13 +88,12 @@ pub(super) fn attach(command: &mut Command, streams: Streams) -> io::Result<[Opt
             command.stderr(sink.try_clone()?);
         }
         command.stdout(sink);
-        relays[0] =
-            Some(Relay { source, destination: (!is_quiet).then(|| stdout.as_fd().try_clone_to_owned()).transpose()? });
+        relays[0] = relay(source, stdout.as_fd())?;
     }
     if !is_shared && (withholds_terminal || !stderr.is_terminal()) {
         let (source, sink) = io::pipe()?;
         command.stderr(sink);
-        relays[1] = Some(Relay { source, destination: Some(stderr.as_fd().try_clone_to_owned()?) });
+        relays[1] = relay(source, stderr.as_fd())?;
     }
     Ok(relays)
 }
@@ -95,8 +111,8 @@ impl Relay {
             let room = meter.limit.saturating_sub(meter.bytes.fetch_add(length as u64, Ordering::Relaxed));
             let bytes = buffer.get(..length.min(room.try_into().unwrap_or(usize::MAX))).unwrap_or_default();
             hasher.update(bytes);
-            tail.extend(bytes.rchunks(TAIL_BYTES).next().unwrap_or_default());
-            tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+            tail.extend(bytes.rchunks(self.kept_bytes).next().unwrap_or_default());
+            tail.drain(..tail.len().saturating_sub(self.kept_bytes));
             reads_after_end += usize::from(meter.command_ended.load(Ordering::Relaxed));
             is_broken = self.destination.as_ref().is_some_and(|destination| write_all(destination, bytes).is_err());
             if is_broken || meter.is_over() {

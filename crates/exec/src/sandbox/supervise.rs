@@ -31,8 +31,11 @@ pub(crate) struct Signals {
 }
 
 impl Signals {
-    pub(crate) fn hold() -> io::Result<Self> {
-        let held: SigSet = ENDING_SIGNALS.into_iter().filter(|signal| !sys::is_ignored(*signal as i32)).collect();
+    pub(crate) fn hold(streams: Streams) -> io::Result<Self> {
+        let held: SigSet = ENDING_SIGNALS
+            .into_iter()
+            .filter(|signal| streams != Streams::Captured && !sys::is_ignored(*signal as i32))
+            .collect();
         let mask_before = held.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK)?;
         Ok(Self { queue: SignalFd::with_flags(&held, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?, mask_before })
     }
@@ -77,6 +80,8 @@ pub(crate) struct Supervised {
 pub struct Heard {
     /// The end of its error stream, unless that went to a terminal.
     pub complaints: String,
+    /// The end of its output, where that is captured.
+    pub output: String,
     /// The hosts that the proxy refused, each with the reason.
     pub refused_hosts: Vec<(String, String)>,
 }
@@ -87,7 +92,7 @@ impl Supervised {
         streams: Streams,
         proxy: Option<Proxy>,
         network: Network,
-        entry: Entry,
+        mut entry: Entry,
     ) -> io::Result<Self> {
         let ((control, wardens_control), (questions, wardens_questions)) = (UnixStream::pair()?, UnixStream::pair()?);
         // By descriptor, because the binary's own path may be hidden, or replaced by an upgrade.
@@ -103,6 +108,7 @@ impl Supervised {
         let relays = relay::attach(&mut command, streams)?;
         let warden = command.spawn()?;
         drop(command);
+        entry.job.sandbox = warden.id().cast_signed();
         // If the warden has already gone, waiting for its report says how.
         let _ = send(&control, plan);
         let (has_terminal, output_mib) = (plan.has_terminal, plan.limits.output_mib);
@@ -135,6 +141,8 @@ impl Supervised {
         };
         let complaints =
             stderr.as_ref().or(stdout.as_ref()).map(|stream| String::from_utf8_lossy(&stream.tail).into_owned());
+        let output =
+            stdout.as_ref().map(|stream| String::from_utf8_lossy(&stream.tail).into_owned()).unwrap_or_default();
         let (proxied, refused_hosts) = self.proxy.as_ref().map(Proxy::take_history).unwrap_or_default();
         let refused = refused_hosts.iter().map(|(host, _)| host.clone());
         let outcome = Outcome {
@@ -147,7 +155,7 @@ impl Supervised {
             detached: report.stays,
             ..Outcome::new(if meter.is_over() { Ending::OutputLimit } else { report.ending })
         };
-        Ok((outcome, Heard { complaints: complaints.unwrap_or_default(), refused_hosts }))
+        Ok((outcome, Heard { complaints: complaints.unwrap_or_default(), output, refused_hosts }))
     }
 
     /// Sends all further output to `log`, and lets go of the caller's streams.
@@ -184,6 +192,7 @@ impl Supervised {
                 Some((signal, from_terminal)) => {
                     Order::Interrupt { signal, forward: !(from_terminal && self.has_terminal) }
                 }
+                None if self.entry.take_cancellation() => Order::Interrupt { signal: libc::SIGTERM, forward: true },
                 None if halt.is_on() => Order::Stop(Ending::Halted),
                 None if meter.is_over() => Order::Stop(Ending::OutputLimit),
                 None => continue,

@@ -59,6 +59,14 @@ impl Node {
 
 impl Change {
     /// Whether the path is among a repository's own files.
+    pub fn word(&self) -> &'static str {
+        match (&self.before, &self.after) {
+            (None, _) => "create",
+            (_, None) => "delete",
+            _ => "change",
+        }
+    }
+
     pub fn is_in_git(&self) -> bool {
         is_in_git(&self.path)
     }

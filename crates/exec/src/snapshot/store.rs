@@ -305,8 +305,19 @@ impl Store {
         Ok(changes)
     }
 
+    /// What a path held before and after, unless either is binary or longer than `most`.
+    pub fn texts(&self, change: &Change, most: u64) -> Result<Option<[String; 2]>, SnapshotError> {
+        let text = |node: &Option<Node>| match node {
+            Some(node @ (Node::File { .. } | Node::Link(_))) => self
+                .contents(node, most)
+                .map(|bytes| bytes.and_then(|bytes| String::from_utf8(bytes).ok()).filter(|text| !text.contains('\0'))),
+            _ => Ok(Some(String::new())),
+        };
+        Ok(text(&change.before)?.zip(text(&change.after)?).map(Into::into))
+    }
+
     /// A file's bytes or a symlink's target. `None` for anything else, or if it is longer than `most`.
-    pub fn contents(&self, node: &Node, most: u64) -> Result<Option<Vec<u8>>, SnapshotError> {
+    pub(crate) fn contents(&self, node: &Node, most: u64) -> Result<Option<Vec<u8>>, SnapshotError> {
         let mut bytes = Vec::new();
         match node {
             Node::File { content, size, .. } if *size <= most => {

@@ -83,6 +83,10 @@ fn handler(name: &str) -> Option<Handler> {
     })
 }
 
+pub(crate) fn is_handled(name: &str) -> bool {
+    handler(family(name)).is_some()
+}
+
 /// `python3.12` is `python`, and `mkfs.ext4` is `mkfs`.
 fn family(name: &str) -> &str {
     let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');

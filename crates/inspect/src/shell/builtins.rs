@@ -12,6 +12,11 @@ use crate::walk::{Input, Walk};
 const INERT: &str = ": true false test [ exit return break continue wait jobs disown fg bg umask ulimit type help times
     dirs caller history";
 
+pub(crate) fn is_builtin(name: &str) -> bool {
+    let others = "cd pushd popd eval source command builtin exec trap read unset export declare local set if for while until case function";
+    among(name, INERT) || among(name, others)
+}
+
 impl Walk<'_> {
     /// `export` and its kin take assignments, which are not split as arguments are.
     pub(super) fn declaration(&mut self, words: &[Word]) -> Option<String> {

@@ -11,6 +11,7 @@ mod syntax;
 mod walk;
 mod words;
 
+pub(crate) use builtins::is_builtin;
 pub use literal::{is_unfinished, literal_words};
 pub(crate) use patterns::wildcard_matches;
 pub(crate) use scope::{Realm, Scope, Variable};

@@ -1,0 +1,113 @@
+//! `aforge serve`, `aforge mcp` and `aforge actors`.
+
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use aforge_core::Band;
+use aforge_forge::Forge;
+use aforge_server::{Listening, Role, Server};
+use clap::{Args, Subcommand};
+
+use crate::Status;
+use crate::arguments::Folder;
+use crate::terminal::{GOOD, say, tell};
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    #[command(flatten)]
+    surface: Surface,
+    /// Any but a loopback address takes TLS and keys
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", value_parser = address)]
+    host: IpAddr,
+    /// 0 picks a free one
+    #[arg(long, env = "AF_FORGE_PORT", default_value_t = 7071)]
+    port: u16,
+    /// all; judge, which runs nothing; or forge, which asks the [judge] in aforge.toml
+    #[arg(long, default_value = "all", value_parser = |name: &str| name.parse::<Role>().or(Err("give all, judge or forge")))]
+    role: Role,
+    /// The certificate chain, as PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, as PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// A host name by which clients reach this server. Every caller then needs a key
+    #[arg(long)]
+    name: Vec<String>,
+    /// The most requests a second from one actor
+    #[arg(long, value_name = "N", default_value = "20000")]
+    rate: NonZeroU32,
+}
+
+#[derive(Args)]
+pub(crate) struct Surface {
+    #[command(flatten)]
+    folder: Folder,
+    /// List the older names of the verbs too. They can always be called
+    #[arg(long)]
+    list_aliases: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Actors {
+    /// Print a new API key, which replaces any that the actor had
+    Add {
+        name: String,
+        /// OBSERVE_ONLY, SYSTEM_CRON_WRITE (seals), LIMITED_MUTATE (acts), FULL (both) or SOVEREIGN (approves too)
+        #[arg(long, default_value = "FULL", value_parser = |name: &str| name.replace('-', "_").parse::<Band>().or(Err("--help lists the bands")))]
+        band: Band,
+    },
+    /// Withdraw an actor's key, which ends its sessions
+    Remove { name: String },
+}
+
+fn address(text: &str) -> Result<IpAddr, &'static str> {
+    let text = if text.eq_ignore_ascii_case("localhost") { "127.0.0.1" } else { text.trim_matches(['[', ']']) };
+    text.parse().or(Err("give an IP address, such as 127.0.0.1"))
+}
+
+pub(crate) fn serve(forge: &Forge, arguments: Serve) -> Status {
+    let Serve { surface, host, port, role, tls_cert, tls_key, name: names, rate } = arguments;
+    let listening = Listening { address: SocketAddr::new(host, port), tls: tls_cert.zip(tls_key), names, rate };
+    let on_ready = |url: &str| {
+        tell(
+            GOOD,
+            "serving",
+            &format!("{url} with MCP at /mcp; to act, a caller needs a key from `aforge actors add NAME`"),
+        )
+    };
+    Server::new(forge, &surface.folder.cwd, role, surface.list_aliases)?.serve_http(&listening, on_ready)?;
+    Ok(0)
+}
+
+pub(crate) fn mcp(forge: &Forge, surface: &Surface, actor: &str) -> Status {
+    Server::new(forge, &surface.folder.cwd, Role::All, surface.list_aliases)?.serve_stdio(actor)?;
+    Ok(0)
+}
+
+pub(crate) fn actors(forge: &Forge, change: Option<Actors>) -> Status {
+    match change {
+        Some(Actors::Add { name, band }) => {
+            let key = forge.add_actor(&name, band)?;
+            tell(
+                GOOD,
+                "added",
+                &format!("{name}, in the {band} band; send this as `Authorization: Bearer KEY`. It is shown only now"),
+            );
+            say(&key)
+        }
+        Some(Actors::Remove { name }) => {
+            forge.remove_actor(&name).map(|()| say(&format!("{name}'s key no longer works.")))?
+        }
+        None => {
+            let lines: Vec<String> =
+                forge.actors()?.iter().map(|actor| format!("{:<24} {}", actor.name, actor.band)).collect();
+            say(&if lines.is_empty() {
+                "There are no actors. `aforge actors add NAME` makes one.".to_owned()
+            } else {
+                lines.join("\n")
+            })
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The judge alone: rules on actions and records the rulings, many to one sync of the disk, and runs nothing.
+
+use aforge_core::{Action, Decision, Digest, Event, Evidence, Grant, Receipt, Request, Ruling, Tier};
+use aforge_exec::{Proposal, standing_objections};
+use aforge_judge::Judgement;
+use aforge_vault::{Durability, Ticket, Vault, Writer};
+use jiff::Timestamp;
+
+use crate::judges::{Referral, Verdict};
+use crate::{Forge, ForgeError, Workplace};
+
+/// A state hash is the id of a decision's receipt, and then as much of its grant's digest as makes 64 digits.
+const STATE_HASH_LENGTH: usize = 64;
+const ID_LENGTH: usize = 14;
+
+pub enum Question {
+    /// With `acts_alone`, the caller will carry the action out itself, with no sandbox.
+    Own { action: Action, evidence: Evidence, acts_alone: bool },
+    /// From a forge in another process, which has its own gate and tickets.
+    Referred(Referral),
+}
+
+/// A ruling that is not yet on the record, and so is not yet given out.
+pub struct Draft {
+    action: Action,
+    verdict: Verdict,
+    request: Request,
+    acts_alone: bool,
+    is_referred: bool,
+}
+
+pub struct Decided {
+    pub verdict: Verdict,
+    pub receipt: String,
+    /// Names the grant, where the forge may be asked to use it.
+    pub state_hash: Option<String>,
+    pub ticket: Option<Box<Ticket>>,
+    /// The action is held by the rules, but a person has approved it.
+    pub is_approved: bool,
+}
+
+impl Forge {
+    pub fn draft(&self, workplace: &Workplace, question: Question) -> Result<Draft, ForgeError> {
+        let (action, (mut judgement, mut grant), acts_alone, project) = match question {
+            Question::Own { action, evidence, acts_alone } => {
+                let contained = action.operation.is_delegated() || (!acts_alone && self.tier()? != Tier::Uncontained);
+                // A caller that cannot act gets no grant, and so cannot fill the queue with tickets.
+                let ruled = match evidence.band.is_none_or(|band| band.may_act()) {
+                    true => self.rule_and_sign(workplace, &action, contained, &evidence)?,
+                    false => (self.rule(workplace, &action, contained, &evidence).0, None),
+                };
+                (action, ruled, acts_alone, None)
+            }
+            Question::Referred(referral) => {
+                let judgement = referral.judged_at(workplace, self.is_halted());
+                let grant = self.own_judge()?.grant(&referral.action, &judgement, Timestamp::now())?;
+                (referral.action, (judgement, grant), false, Some(referral.project))
+            }
+        };
+        let is_referred = project.is_some();
+        if !is_referred {
+            for objection in
+                standing_objections(&action, &judgement.ruling.effects, &workplace.policy.settings.models, &self.halt)
+            {
+                (judgement.ruling, grant) = (judgement.ruling.with(objection), None);
+            }
+        }
+        let request = Request::new(&action, project.unwrap_or(workplace.project().map(Into::into)), &judgement.ruling)?;
+        Ok(Draft { action, verdict: Verdict { judgement, grant }, request, acts_alone, is_referred })
+    }
+
+    /// When this returns, all of them survive a crash.
+    pub fn record_decisions(
+        &self,
+        vault: &mut Vault,
+        workplace: &Workplace,
+        drafts: Vec<Draft>,
+    ) -> Result<Vec<Decided>, ForgeError> {
+        vault.write(Durability::Now, |writer| {
+            drafts.into_iter().map(|draft| self.record_decision(writer, workplace, draft)).collect()
+        })
+    }
+
+    fn record_decision(&self, writer: &Writer<'_>, workplace: &Workplace, draft: Draft) -> Result<Decided, ForgeError> {
+        let Draft { action, mut verdict, request, acts_alone, is_referred } = draft;
+        let needs_person =
+            verdict.judgement.ruling.decision == Decision::Hold && verdict.grant.is_some() && !is_referred;
+        let mut ticket = None;
+        if needs_person {
+            let proposal = Proposal { action, ruling: verdict.judgement.ruling.clone(), grant: verdict.grant.clone() };
+            match self.gate(workplace)?.preview(writer, &proposal, Timestamp::now())? {
+                Ok(approval) => ticket = approval.map(Box::new),
+                Err(refusal) => {
+                    (verdict.judgement.ruling, verdict.grant) = (refusal.ruling, None);
+                    return Ok(Decided {
+                        verdict,
+                        receipt: refusal.receipt,
+                        state_hash: None,
+                        ticket: refusal.ticket,
+                        is_approved: false,
+                    });
+                }
+            }
+        }
+        if acts_alone {
+            // The gate will not see this action again, so its approval is used up here. Its grant counts on no sandbox.
+            ticket.iter().try_for_each(|ticket| writer.use_approval(ticket))?;
+            verdict.grant = None;
+        }
+        let digest = verdict.grant.as_ref().map(Grant::digest);
+        let (grant, approval) = (verdict.grant.clone().map(Box::new), ticket.as_ref().map(|ticket| ticket.id.clone()));
+        let receipt = writer.append(Event::Decision { request, grant, ticket: approval })?.id;
+        Ok(Decided {
+            state_hash: digest.map(|digest| state_hash(&receipt, &digest)),
+            verdict,
+            receipt,
+            ticket,
+            is_approved: needs_person,
+        })
+    }
+
+    /// Puts the grant that a state hash names in place of a fresh one, unless things now stand worse than they did.
+    pub(crate) fn recall_grant(
+        &self,
+        vault: &Vault,
+        workplace: &Workplace,
+        action: &Action,
+        hash: &str,
+        now: Judgement,
+    ) -> Result<(Judgement, Option<Grant>), ForgeError> {
+        let refuse = |reason: &str, now: Judgement| {
+            Ok((
+                Judgement::in_abeyance(
+                    "grant.stale",
+                    format!("{reason}; have the action judged again"),
+                    now.ruling.effects,
+                ),
+                None,
+            ))
+        };
+        let Some((_, grant)) = decision_named(vault, hash)? else {
+            return refuse("that judge_state_hash names no grant", now);
+        };
+        // If it does not verify, the gate says why.
+        if let Ok(claims) = grant.verify(&self.judges_key(workplace)?, &action.digest()?, Timestamp::now()) {
+            let is_own_policy = workplace.policy.settings.judge.is_none();
+            if claims.effects != aforge_core::Effect::digest_of(&now.ruling.effects)? {
+                return refuse("what the action would do has changed since it was judged", now);
+            } else if now.ruling.decision > claims.verdict.decision() || now.is_in_abeyance() {
+                return refuse(&format!("it is no longer allowed: {}", now.ruling.reason), now);
+            } else if is_own_policy && claims.policy != workplace.policy.digest {
+                return refuse("the policy has changed since the action was judged", now);
+            }
+        }
+        Ok((now, Some(grant)))
+    }
+}
+
+pub fn decision_named(vault: &Vault, hash: &str) -> Result<Option<(Receipt, Grant)>, ForgeError> {
+    let receipt =
+        hash.get(..ID_LENGTH).map(|id| vault.receipts_starting_with(id)).transpose()?.unwrap_or_default().pop();
+    Ok(receipt.and_then(|receipt| match receipt.event.clone() {
+        Event::Decision { grant: Some(grant), .. } if state_hash(&receipt.id, &grant.digest()) == hash => {
+            Some((receipt, *grant))
+        }
+        _ => None,
+    }))
+}
+
+fn state_hash(receipt: &str, grant: &Digest) -> String {
+    receipt.chars().chain(grant.as_str().chars()).take(STATE_HASH_LENGTH).collect()
+}
+
+impl Decided {
+    pub fn ruling(&self) -> &Ruling {
+        &self.verdict.judgement.ruling
+    }
+}

@@ -1,0 +1,25 @@
+//! Verifies this aforge's own ledger.
+
+use aforge_vault::{Break, VaultError, Verified, Verifier};
+
+use crate::{Forge, ForgeError};
+
+/// A broken ledger is an answer, not a failure to answer.
+#[derive(Debug, thiserror::Error)]
+pub enum Unverified {
+    #[error(transparent)]
+    Broken(#[from] Break),
+    #[error(transparent)]
+    Forge(#[from] ForgeError),
+    #[error(transparent)]
+    Vault(#[from] VaultError),
+}
+
+impl Forge {
+    pub fn verify_vault(&self, key: Option<&str>, checkpoint: Option<&str>) -> Result<Verified, Unverified> {
+        let vault = self.vault()?;
+        let mut verifier = Verifier::new(key.or(Some(vault.public_key())), checkpoint)?;
+        vault.each_entry(None, |entry| Ok::<_, Unverified>(verifier.feed(entry)?))?;
+        Ok(verifier.finish()?)
+    }
+}

@@ -1,0 +1,272 @@
+//! Who is calling: API keys, the operator's token, and signed session tokens.
+
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Mutex, PoisonError};
+
+use aforge_core::{Band, Digest};
+use aforge_forge::{Forge, KnownActor};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use hmac::{Hmac, Mac};
+use jiff::{SignedDuration, Timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use strum::VariantArray;
+
+use crate::Fault;
+
+pub(crate) const SESSION_LASTS: SignedDuration = SignedDuration::from_hours(8);
+const TOKEN_PREFIX: &str = "act_v1.";
+const SHORTEST_OPERATOR_TOKEN: usize = 8;
+
+#[derive(Clone)]
+pub(crate) struct Caller {
+    pub name: String,
+    pub band: Band,
+    pub session: Option<String>,
+    /// Names the API key or the stdio connection. An anonymous caller has none, and nor has the operator.
+    pub identity: Option<String>,
+    pub is_operator: bool,
+    /// Of the token that it came with, which no token made from that may outlast.
+    pub expires: Option<i64>,
+    /// The caller's end of the connection, and ours.
+    pub ends: Option<[SocketAddr; 2]>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+pub(crate) struct SessionArguments {
+    /// From arif_init. Receipts carry it.
+    pub session_id: Option<String>,
+    /// From arif_init. It stands in for the API key, with the session's band.
+    pub session_token: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SessionClaims {
+    act_v: u8,
+    sid: String,
+    actor: String,
+    auth: Band,
+    iat: i64,
+    exp: i64,
+    kid: Option<String>,
+}
+
+/// Tells one state of a file from the next.
+type FileStamp = Option<(u64, i64, i64)>;
+
+pub(crate) struct Keys {
+    forge: Forge,
+    signer: Hmac<sha2::Sha256>,
+    operator: Option<Digest>,
+    actors: Mutex<(FileStamp, Vec<KnownActor>)>,
+}
+
+pub(crate) fn random_id(prefix: &str) -> Result<String, Fault> {
+    Ok(format!("{prefix}{:016x}", getrandom::u64()?))
+}
+
+/// The id ends in the session's band, so that it holds with no token too. That needs no signature, as it only narrows.
+pub(crate) fn session_id(band: Band) -> Result<String, Fault> {
+    Ok(format!("SEAL-{:013x}{}", getrandom::u64()? >> 12, mark_of(band)))
+}
+
+fn mark_of(band: Band) -> String {
+    format!("ba{}", band as u8)
+}
+
+impl Caller {
+    pub(crate) fn anonymous() -> Self {
+        let name = "anonymous".to_owned();
+        Self {
+            name,
+            band: Band::ObserveOnly,
+            session: None,
+            identity: None,
+            is_operator: false,
+            expires: None,
+            ends: None,
+        }
+    }
+
+    pub(crate) fn local(name: &str, band: Band) -> Result<Self, Fault> {
+        let session = Some(session_id(band)?);
+        Ok(Self { name: name.to_owned(), band, identity: session.clone(), session, ..Self::anonymous() })
+    }
+
+    pub(crate) fn is_anonymous(&self) -> bool {
+        self.identity.is_none() && !self.is_operator
+    }
+
+    pub(crate) fn oversees(&self) -> bool {
+        self.is_operator || self.band == Band::Sovereign
+    }
+
+    /// Whether it may see a receipt or a ticket of this actor's.
+    pub(crate) fn sees(&self, actor: &str) -> bool {
+        self.oversees() || (self.identity.is_some() && self.name == actor)
+    }
+
+    pub(crate) fn needs(&self, has_right: bool, right: &str) -> Result<(), Fault> {
+        match (has_right, self.is_anonymous()) {
+            (true, _) => Ok(()),
+            (_, true) => Err(Fault::Unauthorized(format!(
+                "{right}; send `Authorization: Bearer KEY`, with a key from `aforge actors add`"
+            ))),
+            _ => Err(Fault::Forbidden(format!("{right}, and {} is in the {} band", self.name, self.band))),
+        }
+    }
+
+    pub(crate) fn needs_to_act(&self) -> Result<(), Fault> {
+        self.needs(self.band.may_act(), "acting takes the LIMITED_MUTATE band")
+    }
+
+    /// Every user of the machine can reach loopback, so with no key only this one may look at its files.
+    pub(crate) fn needs_to_look(&self) -> Result<(), Fault> {
+        self.needs(!self.is_anonymous() || self.is_this_user(), "looking at another user's files takes a key")
+    }
+
+    fn is_this_user(&self) -> bool {
+        let Some([theirs, ours]) = self.ends.map(|ends| ends.map(as_in_proc)) else { return false };
+        let user = rustix::process::geteuid().as_raw().to_string();
+        let tables =
+            ["/proc/net/tcp", "/proc/net/tcp6"].map(|table| std::fs::read_to_string(table).unwrap_or_default());
+        tables.iter().flat_map(|table| table.lines()).any(|line| {
+            let fields: Vec<&str> = line.split_ascii_whitespace().collect();
+            // Only an established socket still shows its owner.
+            matches!(fields[..], [_, local, remote, "01", _, _, _, owner, ..] if local == theirs && remote == ours && owner == user)
+        })
+    }
+}
+
+fn as_in_proc(address: SocketAddr) -> String {
+    let octets = match address {
+        SocketAddr::V4(address) => address.ip().octets().to_vec(),
+        SocketAddr::V6(address) => address.ip().octets().to_vec(),
+    };
+    let words: String = octets.as_chunks().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word))).collect();
+    format!("{words}:{:04X}", address.port())
+}
+
+fn identity_of(actor: &KnownActor) -> String {
+    actor.key.as_str().chars().take(16).collect()
+}
+
+impl Keys {
+    pub(crate) fn load(forge: &Forge) -> Result<Self, Fault> {
+        let token = std::env::var("OPERATOR_API_TOKEN").unwrap_or_default();
+        let operator = match token.trim() {
+            "" => None,
+            token if token.len() >= SHORTEST_OPERATOR_TOKEN => Some(Digest::of_bytes(token.as_bytes())),
+            _ => {
+                return Err(Fault::Invalid(format!(
+                    "OPERATOR_API_TOKEN is easy to guess; give it {SHORTEST_OPERATOR_TOKEN} characters or more"
+                )));
+            }
+        };
+        let signer =
+            Hmac::new_from_slice(&forge.session_secret()?).map_err(|error| Fault::Internal(error.to_string()))?;
+        Ok(Self { forge: forge.clone(), signer, operator, actors: Mutex::default() })
+    }
+
+    pub(crate) fn exist(&self) -> Result<bool, Fault> {
+        Ok(self.operator.is_some() || self.actor(|_| true)?.is_some())
+    }
+
+    /// A key that is added or withdrawn counts from the next request.
+    fn actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, Fault> {
+        let stamp = self.forge.actors_file().metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
+        let mut known = self.actors.lock().unwrap_or_else(PoisonError::into_inner);
+        if known.0 != stamp {
+            *known = (stamp, self.forge.actors()?);
+        }
+        Ok(known.1.iter().find(|actor| is_wanted(actor)).cloned())
+    }
+
+    pub(crate) fn bearer(&self, token: &str) -> Result<Caller, Fault> {
+        // Only digests are compared, so the time taken says nothing of a key.
+        let digest = Digest::of_bytes(token.as_bytes());
+        if token.starts_with(TOKEN_PREFIX) {
+            self.resumed(Caller::anonymous(), token)
+        } else if self.operator.as_ref() == Some(&digest) {
+            Ok(Caller { name: "operator".to_owned(), is_operator: true, ..Caller::anonymous() })
+        } else {
+            let unknown =
+                || Fault::Unauthorized("that key is not known here; `aforge actors add` makes one".to_owned());
+            let actor = self.actor(|actor| actor.key == digest)?.ok_or_else(unknown)?;
+            Ok(Caller {
+                identity: Some(identity_of(&actor)),
+                name: actor.name,
+                band: actor.band,
+                ..Caller::anonymous()
+            })
+        }
+    }
+
+    pub(crate) fn in_session(&self, caller: Caller, arguments: SessionArguments) -> Result<Caller, Fault> {
+        let [id, token] =
+            [arguments.session_id, arguments.session_token].map(|text| text.filter(|text| !text.is_empty()));
+        match (token.map(|token| self.resumed(caller.clone(), &token)).transpose()?, id) {
+            (Some(resumed), Some(id)) if resumed.session.as_ref() != Some(&id) => {
+                Err(Fault::Unauthorized("the session_token is for another session than session_id names".to_owned()))
+            }
+            (Some(resumed), _) => Ok(resumed),
+            (None, Some(id)) if id.len() > 128 || !id.chars().all(|c| c.is_ascii_graphic()) => {
+                Err(Fault::Invalid("session_id is not one that arif_init gives".to_owned()))
+            }
+            (None, Some(id)) => {
+                let marked =
+                    Band::VARIANTS.iter().find(|band| id.starts_with("SEAL-") && id.ends_with(&mark_of(**band)));
+                Ok(Caller {
+                    band: caller.band.narrowed_to(*marked.unwrap_or(&caller.band)),
+                    session: Some(id),
+                    ..caller
+                })
+            }
+            (None, None) => Ok(caller),
+        }
+    }
+
+    pub(crate) fn token_for(&self, caller: &Caller) -> Result<(String, SessionClaims), Fault> {
+        let now = Timestamp::now().as_second();
+        let claims = SessionClaims {
+            act_v: 1,
+            sid: caller.session.clone().unwrap_or_default(),
+            actor: caller.name.clone(),
+            auth: caller.band,
+            iat: now,
+            exp: caller.expires.unwrap_or(now + SESSION_LASTS.as_secs()),
+            kid: caller.identity.clone(),
+        };
+        let payload = BASE64_URL_SAFE_NO_PAD.encode(aforge_core::canonical_json(&claims)?);
+        Ok((format!("{TOKEN_PREFIX}{payload}.{}", self.signature(&payload)), claims))
+    }
+
+    fn signature(&self, payload: &str) -> String {
+        format!("{:x}", self.signer.clone().chain_update(payload).finalize().into_bytes())
+    }
+
+    fn resumed(&self, caller: Caller, token: &str) -> Result<Caller, Fault> {
+        let refuse = |why: &str| Fault::Unauthorized(format!("the session_token {why}; call arif_init again"));
+        let is_signed = |(payload, signature): &(&str, &str)| {
+            Digest::of_bytes(signature.as_bytes()) == Digest::of_bytes(self.signature(payload).as_bytes())
+        };
+        let signed = token.strip_prefix(TOKEN_PREFIX).and_then(|rest| rest.split_once('.')).filter(is_signed);
+        let claims =
+            signed.and_then(|(payload, _)| serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(payload).ok()?).ok());
+        let claims: SessionClaims = claims.ok_or_else(|| refuse("was not signed here"))?;
+        let (session, caller) = (Some(claims.sid), Caller { expires: Some(claims.exp), ..caller });
+        if claims.exp < Timestamp::now().as_second() {
+            Err(refuse("has expired"))
+        } else if claims.kid == caller.identity {
+            Ok(Caller { band: caller.band.narrowed_to(claims.auth), session, ..caller })
+        } else if !caller.is_anonymous() {
+            Err(refuse("is another caller's"))
+        } else {
+            let actor = self
+                .actor(|actor| claims.kid == Some(identity_of(actor)))?
+                .ok_or_else(|| refuse("rests on a key that is gone"))?;
+            Ok(Caller { name: actor.name, band: claims.auth, session, identity: claims.kid, ..caller })
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The threads that rule, and the one that records whatever they have ruled, with one sync for many rulings.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use aforge_forge::{Decided, Draft, Forge, Question, Vault, Workplace};
+use tokio::sync::oneshot;
+
+use crate::{Fault, STACK_BYTES};
+
+/// So that one slow question does not hold up all the others.
+const RULING_THREADS: usize = 2;
+/// The policy files are looked at again for each batch.
+const RULED_TOGETHER: usize = 16;
+const RECORDED_TOGETHER: usize = 32;
+
+type Asking = Box<dyn FnOnce(&Workplace) -> Result<Question, Fault> + Send>;
+/// An asker that has gone misses its answer, which is on the record all the same.
+type Asker = oneshot::Sender<Result<Decided, Fault>>;
+
+pub(crate) struct Deciders(Sender<(Asking, Asker)>);
+
+struct Desk {
+    forge: Forge,
+    cwd: PathBuf,
+    surveyed: Option<Workplace>,
+}
+
+impl Deciders {
+    pub(crate) fn start(forge: &Forge, cwd: &Path) -> Result<Self, Fault> {
+        let ((sender, questions), (recorder, drafts), vault) = (mpsc::channel(), mpsc::channel(), forge.vault()?);
+        let thread = || (std::thread::Builder::new().stack_size(STACK_BYTES), forge.clone(), cwd.to_owned());
+        for (questions, recorder) in std::iter::repeat_n((Arc::new(Mutex::new(questions)), recorder), RULING_THREADS) {
+            let (builder, forge, cwd) = thread();
+            builder.spawn(move || Desk { forge, cwd, surveyed: None }.rule(&questions, &recorder))?;
+        }
+        let (builder, forge, cwd) = thread();
+        builder.spawn(move || Desk { forge, cwd, surveyed: None }.record(&drafts, vault))?;
+        Ok(Self(sender))
+    }
+
+    pub(crate) async fn decide(
+        &self,
+        ask: impl FnOnce(&Workplace) -> Result<Question, Fault> + Send + 'static,
+    ) -> Result<Decided, Fault> {
+        let (asker, answer) = oneshot::channel();
+        // What cannot be sent is dropped, which ends the wait with an error.
+        drop(self.0.send((Box::new(ask), asker)));
+        answer.await?
+    }
+}
+
+fn next_batch<T>(waiting: &Receiver<T>, most: usize) -> Option<Vec<T>> {
+    Some([waiting.recv().ok()?].into_iter().chain(waiting.try_iter()).take(most).collect())
+}
+
+impl Desk {
+    fn survey(&mut self) -> Result<(&Forge, &Workplace), Fault> {
+        let current = self.surveyed.take().filter(|workplace| self.forge.is_current(workplace));
+        Ok((&self.forge, self.surveyed.insert(current.map_or_else(|| self.forge.workplace(&self.cwd), Ok)?)))
+    }
+
+    fn rule(mut self, questions: &Mutex<Receiver<(Asking, Asker)>>, recorder: &Sender<(Draft, Asker)>) {
+        let next = || next_batch(&questions.lock().unwrap_or_else(PoisonError::into_inner), RULED_TOGETHER);
+        while let Some(batch) = next() {
+            let surveyed = self.survey();
+            for (ask, asker) in batch {
+                match surveyed.clone().and_then(|(forge, workplace)| Ok(forge.draft(workplace, ask(workplace)?)?)) {
+                    Ok(draft) => drop(recorder.send((draft, asker))),
+                    Err(fault) => drop(asker.send(Err(fault))),
+                }
+            }
+        }
+    }
+
+    fn record(mut self, drafts: &Receiver<(Draft, Asker)>, mut vault: Vault) {
+        while let Some(batch) = next_batch(drafts, RECORDED_TOGETHER) {
+            let (drafts, askers): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+            match self
+                .survey()
+                .and_then(|(forge, workplace)| Ok(forge.record_decisions(&mut vault, workplace, drafts)?))
+            {
+                Ok(decided) => {
+                    askers.into_iter().zip(decided).for_each(|(asker, decided)| drop(asker.send(Ok(decided))))
+                }
+                Err(fault) => askers.into_iter().for_each(|asker| drop(asker.send(Err(fault.clone())))),
+            }
+        }
+    }
+}

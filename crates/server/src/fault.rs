@@ -1,0 +1,87 @@
+//! Why a call has no answer. A refusal by the judge is an answer.
+
+use aforge_core::EncodeError;
+use aforge_forge::{ForgeError, SnapshotError, TicketError, VaultError};
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Fault {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Unauthorized(String),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("the request is over the limit of 4 MiB, or did not arrive whole within 30 seconds")]
+    TooLarge,
+    #[error("too many requests; wait a second, or raise --rate")]
+    TooFast,
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl Fault {
+    /// The HTTP status, and the error's type.
+    pub(crate) fn class(&self) -> (u16, &'static str) {
+        match self {
+            Self::Invalid(_) => (400, "invalid_request"),
+            Self::Unauthorized(_) => (401, "unauthorized"),
+            Self::Forbidden(_) => (403, "forbidden"),
+            Self::NotFound(_) => (404, "not_found"),
+            Self::Conflict(_) => (409, "conflict"),
+            Self::TooLarge => (413, "too_large"),
+            Self::TooFast => (429, "rate_limited"),
+            Self::Internal(_) => (500, "internal_error"),
+        }
+    }
+
+    pub(crate) fn missing(argument: &str) -> Self {
+        Self::Invalid(format!("`{argument}` is missing or empty"))
+    }
+}
+
+impl From<ForgeError> for Fault {
+    fn from(error: ForgeError) -> Self {
+        match error {
+            ForgeError::Snapshot(error) => error.into(),
+            ForgeError::Ticket(error) => error.into(),
+            ForgeError::NoSuchRun(_) | ForgeError::NothingToUndo => Self::NotFound(error.to_string()),
+            ForgeError::AmbiguousRun(_) | ForgeError::Folder { .. } => Self::Invalid(error.to_string()),
+            _ => Self::Internal(error.to_string()),
+        }
+    }
+}
+
+impl From<TicketError> for Fault {
+    fn from(error: TicketError) -> Self {
+        match error {
+            TicketError::Missing(_) | TicketError::Ambiguous(_) => Self::NotFound(error.to_string()),
+            TicketError::Expired { .. } | TicketError::Answered { .. } => Self::Conflict(error.to_string()),
+            TicketError::Vault(error) => error.into(),
+        }
+    }
+}
+
+impl From<SnapshotError> for Fault {
+    fn from(error: SnapshotError) -> Self {
+        match error {
+            SnapshotError::Missing(_) => Self::NotFound(error.to_string()),
+            _ => Self::Internal(error.to_string()),
+        }
+    }
+}
+
+macro_rules! internal {
+    ($($error:ty),*) => {$(
+        impl From<$error> for Fault {
+            fn from(error: $error) -> Self {
+                Self::Internal(error.to_string())
+            }
+        }
+    )*};
+}
+
+internal!(VaultError, EncodeError, std::io::Error, getrandom::Error, tokio::sync::oneshot::error::RecvError);

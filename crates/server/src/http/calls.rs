@@ -1,0 +1,83 @@
+//! The routes that call a tool or ask the judge.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use aforge_forge::Question;
+use axum::http::StatusCode;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::routes::Asked;
+use crate::call::parse;
+use crate::callers::Caller;
+use crate::reply::{is_refusal, merged};
+use crate::{Fault, Role, Server};
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Execution {
+    tool: String,
+    #[serde(default)]
+    args: Map<String, Value>,
+    session_id: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Evaluation {
+    /// A command, or a business action as an object.
+    #[serde(alias = "action")]
+    task: Value,
+    session_id: Option<String>,
+    risk_level: Option<String>,
+}
+
+pub(super) async fn tool(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, Fault> {
+    let started = Instant::now();
+    let result = server.call(caller, &asked.id, asked.input).await?;
+    let own = json!({
+        "status": result.get("status").unwrap_or(&"completed".into()),
+        "canonical": result.get("tool").and_then(Value::as_str).unwrap_or(&asked.id),
+        "request_id": result.get("trace_id").or(result.get("run_id")),
+        "latency_ms": started.elapsed().as_secs_f64() * 1000.0,
+        "tool": asked.id,
+    });
+    Ok(merged(own, Map::from_iter([("result".to_owned(), result)]).into()))
+}
+
+pub(super) async fn execute(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<(StatusCode, Value), Fault> {
+    let Execution { tool, args, session_id } = parse(&asked.input)?;
+    let result = server.call(caller, &tool, merged(json!({"session_id": session_id}), args.into())).await?;
+    if !is_refusal(&result) && result.get("decision").is_none_or(|decision| decision == "allow") {
+        return Ok((StatusCode::OK, json!({"tool": tool, "result": result, "timestamp": jiff::Timestamp::now()})));
+    }
+    let gate = if result.get("verdict") == Some(&"VOID".into()) { "PRE_FORGE_VOID" } else { "888_HOLD" };
+    let error = json!({"type": "governance_hold", "message": result.pointer("/reasons/0")});
+    Ok((
+        StatusCode::LOCKED,
+        json!({"error": error, "adat_gate": gate, "hold_id": result.get("ticket_id"), "result": result}),
+    ))
+}
+
+pub(super) async fn evaluate(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, Fault> {
+    let Evaluation { task, session_id, risk_level } = parse(&asked.input)?;
+    let arguments = json!({"candidate": task, "session_id": session_id, "stakes": risk_level, "acts_alone": true});
+    let ruling = server.call(caller, "arif_judge", arguments).await?;
+    // This route's clients know four verdicts.
+    let verdict =
+        ruling.get("effective_verdict").and_then(Value::as_str).map(|verdict| verdict.trim_end_matches("_888"));
+    let own = json!({"verdict": verdict, "floorsTriggered": ruling.pointer("/constitutional_check/failed_floors"), "message": ruling.pointer("/reasons/0")});
+    Ok(merged(ruling, own))
+}
+
+pub(super) async fn refer(server: &Arc<Server>, caller: &Caller, asked: Asked) -> Result<Value, Fault> {
+    if server.role != Role::Judge {
+        return Err(Fault::NotFound(format!(
+            "only `aforge serve --role judge` rules for another forge, such as {}",
+            caller.name
+        )));
+    }
+    let referral = parse(&asked.input)?;
+    Ok(json!(server.deciders.decide(|_| Ok(Question::Referred(referral))).await?.verdict))
+}

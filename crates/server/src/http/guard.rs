@@ -1,0 +1,115 @@
+//! What every request passes first: its Host and Origin, its caller, and the limits on rate and size.
+
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use aforge_core::is_loopback;
+use axum::Json;
+use axum::body::{Body, to_bytes};
+use axum::extract::{Request, State};
+use axum::http::header::{AUTHORIZATION, HOST, ORIGIN, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::request::Parts;
+use axum::http::uri::Authority;
+use axum::http::{HeaderName, HeaderValue, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use governor::{DefaultDirectRateLimiter, DefaultKeyedRateLimiter, Quota, RateLimiter};
+use serde_json::json;
+
+use super::{Listening, PATIENCE};
+use crate::callers::Caller;
+use crate::{Fault, Server};
+
+pub(super) const LARGEST_BODY: usize = 4 << 20;
+/// For all callers without a good key together, so that they cannot crowd out the others.
+const STRANGERS_RATE: NonZeroU32 = NonZeroU32::MIN.saturating_add(499);
+
+pub(super) struct Guard {
+    server: Arc<Server>,
+    is_public: bool,
+    names: Vec<String>,
+    known: DefaultKeyedRateLimiter<String>,
+    strangers: DefaultDirectRateLimiter,
+}
+
+impl Guard {
+    pub(super) fn new(server: &Arc<Server>, listening: &Listening) -> Arc<Self> {
+        Arc::new(Self {
+            server: server.clone(),
+            is_public: !listening.address.ip().is_loopback(),
+            names: listening.names.clone(),
+            known: RateLimiter::keyed(Quota::per_second(listening.rate)),
+            strangers: RateLimiter::direct(Quota::per_second(listening.rate.min(STRANGERS_RATE))),
+        })
+    }
+
+    fn admit(&self, request: &Parts) -> Result<Caller, Fault> {
+        let header = |name: HeaderName| request.headers.get(name).map(|value| value.to_str().unwrap_or("?"));
+        let (host, ends) = (header(HOST).unwrap_or_default(), request.extensions.get::<[SocketAddr; 2]>().copied());
+        if !host.parse().is_ok_and(|host: Authority| self.is_own_name(host.host(), ends)) {
+            return Err(Fault::Forbidden(
+                "the Host header does not name this server; add its name with --name".to_owned(),
+            ));
+        } else if header(ORIGIN)
+            .is_some_and(|origin| origin.split_once("://").is_none_or(|(_, site)| !site.eq_ignore_ascii_case(host)))
+        {
+            return Err(Fault::Forbidden("pages from another Origin may not call this server".to_owned()));
+        }
+        let caller = match header(AUTHORIZATION).map(|login| login.trim().split_once(' ')) {
+            Some(Some((scheme, token))) if scheme.eq_ignore_ascii_case("bearer") => {
+                self.server.keys.bearer(token.trim())
+            }
+            Some(_) => Err(Fault::Unauthorized("send the key as `Authorization: Bearer KEY`".to_owned())),
+            None => Ok(Caller::anonymous()),
+        };
+        match caller.as_ref().ok().filter(|caller| !caller.is_anonymous()) {
+            Some(caller) => self.known.check_key(&caller.name).map_err(|_| Fault::TooFast)?,
+            None => self.strangers.check().map_err(|_| Fault::TooFast)?,
+        }
+        let caller = Caller { ends, ..caller? };
+        // A name other than loopback's means that a proxy may be passing on strangers' requests.
+        let is_exposed = self.is_public || !self.names.is_empty();
+        caller.needs(
+            !is_exposed || !caller.is_anonymous() || request.uri.path() == "/health",
+            "this server takes a key",
+        )?;
+        Ok(caller)
+    }
+
+    fn is_own_name(&self, host: &str, ends: Option<[SocketAddr; 2]>) -> bool {
+        let host = host.trim_matches(['[', ']']).to_lowercase();
+        let is_own_address = |address: IpAddr| {
+            address.is_loopback() || ends.is_some_and(|[_, ours]| ours.ip().to_canonical() == address)
+        };
+        host.parse().map_or_else(|_| is_loopback(&host), is_own_address)
+            || self.names.iter().any(|name| name.eq_ignore_ascii_case(&host))
+    }
+}
+
+pub(super) async fn pass(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Result<Response, Fault> {
+    let (mut parts, body) = request.into_parts();
+    let caller = guard.admit(&parts)?;
+    parts.extensions.insert(caller);
+    let body = tokio::time::timeout(PATIENCE, to_bytes(body, LARGEST_BODY))
+        .await
+        .ok()
+        .and_then(Result::ok)
+        .ok_or(Fault::TooLarge)?;
+    Ok(next.run(Request::from_parts(parts, Body::from(body))).await)
+}
+
+impl IntoResponse for Fault {
+    fn into_response(self) -> Response {
+        let (status, kind) = self.class();
+        let body = Json(json!({"ok": false, "error": {"type": kind, "message": self.to_string()}}));
+        let mut response =
+            (StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), body).into_response();
+        response.headers_mut().extend(match self {
+            Self::Unauthorized(_) => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            Self::TooFast => Some((RETRY_AFTER, HeaderValue::from_static("1"))),
+            _ => None,
+        });
+        response
+    }
+}

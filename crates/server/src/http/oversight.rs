@@ -1,0 +1,161 @@
+//! The routes for a person: tickets and the ledger.
+
+use aforge_core::{Event, Receipt, Verdict};
+use aforge_forge::{Answer, Ticket};
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::routes::Asked;
+use crate::call::{Call, parse};
+use crate::tools::history::{status_of, ticket_named};
+use crate::{Fault, verbs};
+
+const USUAL_LIMIT: u16 = 100;
+const MOST_LISTED: u16 = 1000;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Filter {
+    status: Option<String>,
+    session_id: Option<String>,
+    verdict: Option<String>,
+    #[schemars(with = "Option<String>")]
+    since: Option<Timestamp>,
+    #[schemars(with = "Option<String>")]
+    until: Option<Timestamp>,
+    limit: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Choice {
+    /// Unless the path has it.
+    ticket_id: Option<String>,
+    #[serde(alias = "verdict")]
+    decision: Word,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "UPPERCASE")]
+enum Word {
+    #[serde(alias = "APPROVED")]
+    Approve,
+    #[serde(alias = "REJECTED")]
+    Reject,
+}
+
+impl Filter {
+    fn limit(&self) -> Result<usize, Fault> {
+        let limit = self
+            .limit
+            .as_ref()
+            .map_or(Ok(USUAL_LIMIT), |limit| limit.parse())
+            .ok()
+            .filter(|limit| *limit <= MOST_LISTED);
+        limit.map(usize::from).ok_or(Fault::Invalid(format!("`limit` is a number up to {MOST_LISTED}")))
+    }
+
+    fn admits(&self, time: Timestamp, session: Option<&String>, verdict: Option<Verdict>) -> bool {
+        self.since.is_none_or(|since| time >= since)
+            && self.until.is_none_or(|until| time <= until)
+            && self.session_id.as_ref().is_none_or(|wanted| session == Some(wanted))
+            && self
+                .verdict
+                .as_ref()
+                .is_none_or(|wanted| verdict.is_some_and(|verdict| wanted.eq_ignore_ascii_case(&verdict.to_string())))
+    }
+}
+
+fn described(ticket: &Ticket) -> Value {
+    let (request, ruling) = (&ticket.request, &ticket.request.ruling);
+    json!({
+        "ticketId": ticket.id,
+        "sessionId": request.session,
+        "actorId": request.actor.name,
+        "status": status_of(ticket),
+        "verdict": ruling.verdict,
+        "floorsTriggered": ruling.floors.iter().filter(|floor| floor.status == aforge_core::FloorStatus::Fail).map(|floor| &floor.floor).collect::<Vec<_>>(),
+        "prompt": request.command,
+        "planSummary": ruling.reason,
+        "createdAt": ticket.created,
+        "expiresAt": ticket.expires,
+    })
+}
+
+pub(super) fn tickets(call: &Call, asked: Asked) -> Result<Value, Fault> {
+    let (filter, all): (Filter, _) =
+        (parse(&asked.input)?, call.server.forge.vault()?.tickets(10 * u32::from(MOST_LISTED))?);
+    let is_wanted = |ticket: &&Ticket| {
+        filter.status.as_ref().is_none_or(|status| status.eq_ignore_ascii_case(status_of(ticket)))
+            && filter.admits(ticket.created, ticket.request.session.as_ref(), Some(ticket.request.ruling.verdict))
+    };
+    let tickets: Vec<Value> = all.iter().filter(is_wanted).take(filter.limit()?).map(described).collect();
+    Ok(json!({"count": tickets.len(), "tickets": tickets}))
+}
+
+pub(super) fn pending(call: &Call, _: Asked) -> Result<Value, Fault> {
+    let tickets: Vec<Value> =
+        call.server.forge.vault()?.open_tickets(Timestamp::now())?.iter().map(described).collect();
+    Ok(json!({"count": tickets.len(), "tickets": tickets}))
+}
+
+pub(super) fn ticket(call: &Call, asked: Asked) -> Result<Value, Fault> {
+    Ok(json!({"ticket": described(&ticket_named(call, &asked.id)?)}))
+}
+
+pub(super) fn decide(call: &Call, asked: Asked) -> Result<Value, Fault> {
+    let choice: Choice = parse(&asked.input)?;
+    let id = Some(asked.id).filter(|id| !id.is_empty()).or(choice.ticket_id).ok_or(Fault::missing("ticketId"))?;
+    let (ticket, by) = (ticket_named(call, &id)?, &call.caller.name);
+    let answer = match choice.decision {
+        Word::Approve if ticket.request.actor.name == *by => {
+            return Err(Fault::Forbidden(format!("{by} proposed this, so someone else must approve it")));
+        }
+        Word::Approve => Answer::Approve,
+        Word::Reject => Answer::Deny,
+    };
+    call.server.forge.vault()?.answer(&ticket.id, answer, &format!("{by} (over HTTP)"), Timestamp::now())?;
+    Ok(json!({"ticket": described(&ticket_named(call, &id)?)}))
+}
+
+pub(super) fn records(call: &Call, asked: Asked) -> Result<Value, Fault> {
+    let filter: Filter = parse(&asked.input)?;
+    let is_wanted = |receipt: &Receipt| match (&receipt.event, receipt.event.request()) {
+        (Event::Seal { session, .. }, _) => filter.admits(receipt.time, session.as_ref(), None),
+        (_, request) => filter.admits(
+            receipt.time,
+            request.and_then(|request| request.session.as_ref()),
+            request.map(|request| request.ruling.verdict),
+        ),
+    };
+    let records = verbs::receipts(call, filter.limit()?, is_wanted)?;
+    Ok(json!({"count": records.len(), "records": records}))
+}
+
+pub(super) fn record(call: &Call, asked: Asked) -> Result<Value, Fault> {
+    let found = call
+        .server
+        .forge
+        .vault()?
+        .receipts_starting_with(&asked.id)?
+        .into_iter()
+        .find(|receipt| receipt.id == asked.id);
+    Ok(json!({"record": found.ok_or(Fault::NotFound("there is no receipt with that id".to_owned()))?}))
+}
+
+pub(super) fn verify(call: &Call, _: Asked) -> Result<Value, Fault> {
+    verbs::verified(call)
+}
+
+pub(super) fn checkpoint(call: &Call, _: Asked) -> Result<Value, Fault> {
+    let verified = call
+        .server
+        .forge
+        .verify_vault(None, None)
+        .map_err(|cause| Fault::Conflict(format!("no checkpoint was made: {cause}")))?;
+    Ok(
+        json!({"valid": true, "rowCount": verified.entries(), "checkpoint": call.server.forge.vault()?.checkpoint(&verified)?}),
+    )
+}

@@ -1,0 +1,121 @@
+//! What the server says of itself.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use aforge_core::{Decision, Operation, Tier};
+use aforge_forge::{Durability, FLOORS, Folders, Forge, Manner, Performed};
+use axum::http::StatusCode;
+use jiff::Timestamp;
+use serde_json::{Map, Value, json};
+
+use crate::call::Call;
+use crate::{Role, Server, verbs};
+
+/// Anyone may ask, so the trials are not repeated sooner than this.
+const TRIAL_LASTS: Duration = Duration::from_secs(1);
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+type Trial = Result<(), Box<dyn std::error::Error>>;
+
+#[derive(Default)]
+pub(crate) struct Readiness(Mutex<Option<(Instant, (StatusCode, Value))>>);
+
+pub(super) fn health(server: &Server) -> Value {
+    json!({
+        "service": "aforge",
+        "status": if server.forge.is_halted() { "halted" } else { "healthy" },
+        "version": VERSION,
+        "role": server.role.to_string(),
+        "uptime_ms": server.started.elapsed().as_millis() as u64,
+        "tools_loaded": server.listed_tools().len(),
+        "floors_active": FLOORS.len(),
+        "timestamp": Timestamp::now(),
+    })
+}
+
+pub(super) fn tools(server: &Server) -> Value {
+    let tools = server.described_tools();
+    json!({"service": "aforge", "version": VERSION, "count": tools.len(), "tools": tools})
+}
+
+pub(super) fn constitution(_: &Server) -> Value {
+    json!({"floors": verbs::floors()})
+}
+
+pub(super) fn components(server: &Server) -> Value {
+    let is_judge_here = server.forge.workplace(&server.cwd).is_ok_and(|workplace| workplace.remote_judge().is_none());
+    let mut parts = vec![("inspector", true)];
+    parts.extend(server.forge.has_upstream().then_some(("arifOS", false)));
+    parts.push(("judge", is_judge_here));
+    parts.extend(
+        ["gate", "snapshot", "sandbox"].map(|name| (name, true)).into_iter().filter(|_| server.role != Role::Judge),
+    );
+    parts.push(("vault", true));
+    let edges: Vec<Value> =
+        parts.iter().zip(parts.iter().skip(1)).map(|((from, _), (to, _))| json!({"from": from, "to": to})).collect();
+    let nodes: Vec<Value> =
+        parts.iter().map(|(name, is_here)| json!({"name": name, "in_this_process": is_here})).collect();
+    json!({"nodes": nodes, "edges": edges})
+}
+
+pub(super) fn ready(call: &Call) -> (StatusCode, Value) {
+    let mut last = call.server.readiness.0.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((_, answer)) = last.as_ref().filter(|(time, _)| time.elapsed() < TRIAL_LASTS) {
+        return answer.clone();
+    }
+    let mut trials = vec![("judge", try_judge(call)), ("vault", try_vault(call))];
+    trials.extend((call.server.role != Role::Judge).then(|| ("sandbox", try_sandbox(call))));
+    let failures: Vec<String> =
+        trials.iter().filter_map(|(name, trial)| Some(format!("{name}: {}", trial.as_ref().err()?))).collect();
+    let checks: Map<String, Value> =
+        trials.iter().map(|(name, trial)| ((*name).to_owned(), trial.is_ok().into())).collect();
+    let (status, word) =
+        if failures.is_empty() { (StatusCode::OK, "ready") } else { (StatusCode::SERVICE_UNAVAILABLE, "not_ready") };
+    let answer = json!({"ready": failures.is_empty(), "status": word, "checks": checks, "failures": failures, "timestamp": Timestamp::now()});
+    last.insert((Instant::now(), (status, answer))).1.clone()
+}
+
+fn shell(script: &str) -> Operation {
+    Operation::Shell { script: script.to_owned() }
+}
+
+fn try_judge(call: &Call) -> Trial {
+    let rule = |script| call.server.forge.check(&call.workplace, &call.workplace.action(shell(script)), true).ruling;
+    match (rule("true"), rule("rm -rf /").decision) {
+        (harmless, _) if harmless.decision != Decision::Allow => Err(harmless.reason.into()),
+        (_, Decision::Deny) => Ok(()),
+        _ => Err("it did not deny a catastrophe".into()),
+    }
+}
+
+fn try_vault(call: &Call) -> Trial {
+    Ok(call.server.forge.vault()?.write(Durability::Now, |writer| {
+        [Some("trial"), None]
+            .into_iter()
+            .try_for_each(|note| writer.set_note("operator", "ready", note, Timestamp::now()).map(drop))
+    })?)
+}
+
+/// With an aforge of its own, so that probes do not fill the ledger.
+fn try_sandbox(call: &Call) -> Trial {
+    let (tier, home) = (call.server.forge.tier()?, tempfile::TempDir::with_prefix("aforge-")?);
+    if tier == Tier::Uncontained {
+        return Err("there is none; `aforge doctor` says how to get one".into());
+    }
+    let (forge, project) =
+        (Forge::new(Folders::all_in(&home.path().join("state"), home.path()), Some(tier)), home.path().join("project"));
+    std::fs::create_dir(&project)?;
+    let workplace = forge.workplace(&project)?;
+    match forge.perform(
+        &workplace,
+        workplace.action(shell("true")),
+        &Manner { streams: aforge_forge::Streams::Captured, ..Manner::QUIET },
+    )? {
+        Performed::Ran { ran, .. } if ran.outcome.exit == 0 => Ok(()),
+        Performed::Ran { ran, .. } => {
+            Err(format!("a trial command ended with {}; run `aforge doctor`", ran.outcome.exit).into())
+        }
+        Performed::Refused(refusal) => Err(refusal.ruling.reason.into()),
+    }
+}

@@ -1,0 +1,176 @@
+//! Reads a `candidate` or a `manifest` as an action, and the caller's labels as claims to be checked.
+
+use std::collections::BTreeMap;
+
+use aforge_core::{Business, Declared, Operation};
+use aforge_forge::Workplace;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::Fault;
+use crate::call::parse;
+use crate::callers::Caller;
+use crate::tools::files::{self, WriteArguments};
+
+const MOST_CITATIONS: usize = 32;
+const KIND_FIELDS: [&str; 3] = ["action", "type", "kind"];
+const PARTY_FIELDS: [&str; 4] = ["customer_id", "target", "account", "account_id"];
+const COMMAND_KINDS: &[&str] = &["shell", "command", "run", "exec"];
+const WRITE_KINDS: &[&str] = &["write", "write_file"];
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub(crate) enum TextOrObject {
+    Text(String),
+    Object(Map<String, Value>),
+}
+
+pub(crate) enum Proposal {
+    Command(Operation),
+    Write(WriteArguments),
+    /// The caller's own application carries it out, or nobody can.
+    Theirs(Operation),
+}
+
+/// They can make a verdict worse, and never better.
+#[derive(Default, Deserialize, JsonSchema)]
+pub(crate) struct Labels {
+    /// `reversible` or `irreversible`. It is checked against what the action does.
+    reversibility_level: Option<String>,
+    /// `high` or `critical` asks for a person.
+    blast_radius: Option<String>,
+    action_tier: Option<String>,
+    action_class: Option<String>,
+    stakes: Option<String>,
+    /// Your reasons. As an object: `statement`, `citations` [{path, quote}], `witness` {human, ai, earth}, `uncertainty`.
+    evidence: Option<TextOrObject>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Offered {
+    statement: String,
+    citations: Vec<Citation>,
+    witness: Option<Witness>,
+    #[serde(alias = "omega_0")]
+    uncertainty: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct Citation {
+    path: String,
+    #[serde(default)]
+    quote: String,
+}
+
+#[derive(Deserialize)]
+struct Witness {
+    human: f64,
+    ai: f64,
+    earth: f64,
+}
+
+pub(crate) fn text_of(value: Value) -> String {
+    if let Value::String(text) = value { text } else { value.to_string() }
+}
+
+/// Drops a field that only says which shape this is.
+fn without_kind(mut fields: Map<String, Value>, kinds: &[&str]) -> Map<String, Value> {
+    fields.retain(|name, value| !(KIND_FIELDS.contains(&name.as_str()) && kinds.iter().any(|kind| value == kind)));
+    fields
+}
+
+impl Proposal {
+    pub(crate) fn read(given: Option<TextOrObject>, argument: &str, workplace: &Workplace) -> Result<Self, Fault> {
+        match given {
+            Some(TextOrObject::Object(fields)) => Self::of_fields(fields),
+            Some(TextOrObject::Text(text)) if !text.trim().is_empty() => match serde_json::from_str(&text) {
+                Ok(fields) => Self::of_fields(fields),
+                Err(_) if workplace.is_prose(&text) => Ok(Self::Theirs(Operation::Words { text })),
+                Err(_) => Ok(Self::Command(Operation::Shell { script: text })),
+            },
+            _ => Err(Fault::missing(argument)),
+        }
+    }
+
+    /// No field is ever left out of what is judged.
+    fn of_fields(mut fields: Map<String, Value>) -> Result<Self, Fault> {
+        fields.retain(|_, value| !value.is_null());
+        if ["command", "argv"].iter().any(|name| fields.contains_key(*name)) {
+            return match Vec::from_iter(without_kind(fields, COMMAND_KINDS).into_values()).as_slice() {
+                [Value::String(script)] => Ok(Self::Command(Operation::Shell { script: script.clone() })),
+                [argv @ Value::Array(_)] => Ok(Self::Command(Operation::Program { argv: parse(argv)? })),
+                _ => Err(Fault::Invalid(
+                    "a command is one `command` or `argv`, and no other field; for a folder, begin it with `cd`"
+                        .to_owned(),
+                )),
+            };
+        } else if fields.contains_key("path") && fields.contains_key("content") {
+            let fields = Some(without_kind(fields, WRITE_KINDS)).filter(|fields| fields.len() == 2);
+            let fields = fields
+                .ok_or(Fault::Invalid("a write is a `path` and its whole `content`, and no other field".to_owned()))?;
+            return parse(&Value::Object(fields)).map(Self::Write);
+        }
+        let Some(kind) = KIND_FIELDS.iter().find_map(|name| fields.remove(*name)).map(text_of) else {
+            return Ok(Self::Theirs(Operation::Words { text: Value::Object(fields).to_string() }));
+        };
+        // Under any other name the party stays a detail too, so that an account is not taken for a customer.
+        let party =
+            fields.remove("customer").or_else(|| PARTY_FIELDS.iter().find_map(|name| fields.get(*name).cloned()));
+        let [amount, currency] = ["amount", "currency"].map(|name| fields.remove(name).map(text_of));
+        let (party, currency) = (party.map(text_of).unwrap_or_default(), currency.unwrap_or_default());
+        let details: BTreeMap<_, _> = fields.into_iter().map(|(name, value)| (name, text_of(value))).collect();
+        Ok(Self::Theirs(Operation::Business(Business { kind, party, amount, currency, details })))
+    }
+
+    pub(crate) fn operation(self, workplace: &Workplace) -> Result<Operation, Fault> {
+        match self {
+            Self::Command(operation) | Self::Theirs(operation) => Ok(operation),
+            Self::Write(write) => write.operation(workplace),
+        }
+    }
+}
+
+impl Labels {
+    pub(crate) fn add_to(
+        self,
+        evidence: &mut aforge_core::Evidence,
+        caller: &Caller,
+        workplace: &Workplace,
+    ) -> Result<(), Fault> {
+        let offered: Offered = match self.evidence {
+            Some(TextOrObject::Object(fields)) => parse(&Value::Object(fields))?,
+            Some(TextOrObject::Text(statement)) => Offered { statement, ..Offered::default() },
+            None => Offered::default(),
+        };
+        if offered.citations.len() > MOST_CITATIONS {
+            return Err(Fault::Invalid(format!("give no more than {MOST_CITATIONS} citations")));
+        } else if !offered.citations.is_empty() {
+            caller.needs_to_look()?;
+        }
+        let holds =
+            |cited: &Citation| files::open_text(workplace, &cited.path).is_some_and(|text| text.contains(&cited.quote));
+        evidence.citations = offered.citations.iter().map(|cited| (cited.path.clone(), holds(cited))).collect();
+        let is_among = |label: &Option<String>, words: &[&str]| {
+            label.as_ref().is_some_and(|label| words.iter().any(|word| label.to_lowercase().contains(word)))
+        };
+        let is_lasting =
+            [&self.reversibility_level, &self.action_class].iter().any(|label| is_among(label, &["irreversible"]));
+        let risks = [&self.blast_radius, &self.action_tier, &self.action_class, &self.stakes];
+        evidence.declared = Declared {
+            reversible: if is_lasting {
+                Some(false)
+            } else {
+                self.reversibility_level.filter(|label| label.trim().eq_ignore_ascii_case("reversible")).map(|_| true)
+            },
+            is_high_risk: risks
+                .iter()
+                .any(|label| is_among(label, &["high", "critical", "sovereign", "catastroph", "severe"])),
+            statement: offered.statement,
+            uncertainty: offered.uncertainty,
+            witness: offered.witness.map(|Witness { human, ai, earth }| [human, ai, earth]),
+        };
+        Ok(())
+    }
+}

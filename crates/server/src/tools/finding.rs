@@ -1,0 +1,93 @@
+//! The `glob` and `search` tools. They follow no symlink, and leave out what git ignores and what is secret.
+
+use std::path::{Path, PathBuf};
+
+use aforge_core::ToolStep;
+use aforge_forge::Workplace;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::files::{governed, open_text};
+use crate::Fault;
+use crate::call::Call;
+
+const MOST_FOUND: usize = 1000;
+const USUAL_MATCHES: usize = 200;
+const LONGEST_LINE: usize = 500;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub(crate) struct GlobArguments {
+    pattern: String,
+    /// The folder to look in.
+    path: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub(crate) struct SearchArguments {
+    pub pattern: String,
+    /// The folder or file to look in.
+    pub path: Option<String>,
+    /// Only files that match this, such as *.rs.
+    pub glob: Option<String>,
+    #[serde(default)]
+    pub ignore_case: bool,
+    /// 200 unless given, and at most 1000.
+    #[schemars(with = "Option<u16>")]
+    #[serde(skip_serializing)]
+    pub limit: Option<usize>,
+}
+
+pub(crate) fn glob(call: &mut Call, arguments: GlobArguments) -> Result<Value, Fault> {
+    governed(call, ("glob", ToolStep::List, arguments.path.as_deref().unwrap_or(".")), &arguments, |call, real| {
+        let mut paths =
+            files_under(&call.workplace, real, &arguments.pattern)?.map(|path| path.to_string_lossy().into_owned());
+        let found: Vec<String> = paths.by_ref().take(MOST_FOUND).collect();
+        Ok(json!({"paths": found, "truncated": paths.next().is_some()}))
+    })
+}
+
+pub(crate) fn search(call: &mut Call, arguments: SearchArguments) -> Result<Value, Fault> {
+    let pattern = regex::RegexBuilder::new(&arguments.pattern).case_insensitive(arguments.ignore_case).build();
+    let pattern = pattern.map_err(|error| Fault::Invalid(format!("`pattern` is not a regular expression: {error}")))?;
+    let names = arguments.glob.as_ref().map_or("**".to_owned(), |glob| format!("**/{glob}"));
+    governed(call, ("search", ToolStep::List, arguments.path.as_deref().unwrap_or(".")), &arguments, |call, real| {
+        let (most, mut found, mut shown) =
+            (arguments.limit.unwrap_or(USUAL_MATCHES).min(MOST_FOUND), Vec::new(), String::new());
+        for path in files_under(&call.workplace, real, &names)? {
+            let text = open_text(&call.workplace, &path).filter(|text| !text.contains('\0')).unwrap_or_default();
+            for (number, line) in (1u64..).zip(text.lines()).filter(|(_, line)| pattern.is_match(line)) {
+                if found.len() == most {
+                    return call.screened(
+                        json!({"matches": found, "truncated": true}),
+                        "a search of the project",
+                        &shown,
+                    );
+                }
+                let line: String = line.chars().take(LONGEST_LINE).collect();
+                shown.extend([line.as_str(), "\n"]);
+                found.push(json!({"path": path.to_string_lossy(), "line": number, "text": line}));
+            }
+        }
+        call.screened(json!({"matches": found, "truncated": false}), "a search of the project", &shown)
+    })
+}
+
+/// Relative to the server's folder, where they lie in it.
+fn files_under(workplace: &Workplace, root: &Path, glob: &str) -> Result<impl Iterator<Item = PathBuf>, Fault> {
+    let glob = globset::GlobBuilder::new(glob.trim_start_matches("./")).literal_separator(true).build();
+    let glob = glob.map_err(|error| Fault::Invalid(error.to_string()))?.compile_matcher();
+    if !root.exists() {
+        return Err(Fault::NotFound(format!("there is no {}", root.display())));
+    }
+    let mut walk = ignore::WalkBuilder::new(root);
+    walk.hidden(false).sort_by_file_name(Ord::cmp).filter_entry(|entry| entry.file_name() != ".git");
+    let files = walk
+        .build()
+        .flatten()
+        .filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()))
+        .map(ignore::DirEntry::into_path);
+    let wanted = files
+        .filter(move |path| !workplace.hides(path) && path.strip_prefix(root).is_ok_and(|rest| glob.is_match(rest)));
+    Ok(wanted.map(|path| path.strip_prefix(&workplace.cwd).unwrap_or(&path).to_owned()))
+}

@@ -1,0 +1,115 @@
+//! The `diff`, `undo` and `ticket_status` tools.
+
+use std::time::Duration;
+
+use aforge_core::Operation;
+use aforge_forge::{Change, PastRun, Ticket, TicketStatus};
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::call::Call;
+use crate::{Fault, reply};
+
+const LONGEST_DIFF: usize = 256 << 10;
+const MOST_PATHS: usize = 1000;
+const DIFF_PATIENCE: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: u32 = 50;
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct RunArguments {
+    /// With none, the last run that changed the project.
+    run_id: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct TicketArguments {
+    #[serde(alias = "id")]
+    ticket_id: String,
+    /// How long to wait for an answer, up to 50.
+    wait_seconds: Option<u32>,
+}
+
+fn past_run(call: &Call, arguments: &RunArguments) -> Result<PastRun, Fault> {
+    call.caller.needs_to_act().and(call.needs_good_standing())?;
+    let past = call.server.forge.past_run(arguments.run_id.as_deref(), &call.workplace.cwd)?;
+    let run = past.record.id.split('-').next().unwrap_or_default();
+    let intent = call.server.forge.vault()?.receipts_starting_with(run)?.pop();
+    let is_theirs = intent
+        .as_ref()
+        .and_then(|intent| intent.event.request())
+        .is_some_and(|request| call.caller.sees(&request.actor.name));
+    match is_theirs && past.workplace.project() == call.workplace.project() {
+        true => Ok(past),
+        false => Err(Fault::Forbidden(format!(
+            "run {run} is not one of yours in this project; give the run_id of one that is"
+        ))),
+    }
+}
+
+pub(crate) fn diff(call: &mut Call, arguments: RunArguments) -> Result<Value, Fault> {
+    let past = past_run(call, &arguments)?;
+    let (changes, mut paths, mut diff, mut is_cut) =
+        (past.store.changes(&past.record)?, Vec::new(), String::new(), false);
+    for change in Change::real_among(&changes).filter(|change| !change.is_in_git()) {
+        let path = change.path.strip_prefix(&past.workplace.cwd).unwrap_or(&change.path).to_string_lossy();
+        is_cut |= paths.len() == MOST_PATHS || diff.len() > LONGEST_DIFF;
+        if paths.len() < MOST_PATHS {
+            paths.push(json!({"path": path, "change": change.word()}));
+        }
+        if is_cut || past.workplace.is_secret(&change.path) || past.workplace.hides(&change.path) {
+            continue;
+        }
+        if let Some([old, new]) = past.store.texts(change, LONGEST_DIFF as u64)? {
+            let lines = similar::TextDiff::configure().timeout(DIFF_PATIENCE).diff_lines(&old, &new);
+            diff += &lines.unified_diff().header(&format!("a/{path}"), &format!("b/{path}")).to_string();
+        }
+    }
+    call.screened(json!({"run_id": past.record.id, "paths": paths, "diff": diff, "truncated": is_cut}), "a diff", &diff)
+}
+
+pub(crate) fn undo(call: &mut Call, arguments: RunArguments) -> Result<Value, Fault> {
+    let past = past_run(call, &arguments)?;
+    let (plan, run) = (past.store.plan_undo(&past.record)?, past.record.id.clone());
+    if past.touches_guarded(&plan) {
+        return Err(Fault::Forbidden(format!("that would change guarded files; a person can run `aforge undo {run}`")));
+    } else if let Some(path) = plan.conflicts.first() {
+        return Err(Fault::Conflict(format!(
+            "{} has changed again since; a person can run `aforge undo {run} --force`",
+            path.display()
+        )));
+    }
+    call.workplace = past.workplace;
+    call.perform(call.action(Operation::Undo { run: run.clone(), force: false }), |_, passed| {
+        Ok(reply::merged(passed.reply, json!({"undone": run, "changes": passed.ran.outcome.changes})))
+    })
+}
+
+pub(crate) fn ticket_status(call: &mut Call, arguments: TicketArguments) -> Result<Value, Fault> {
+    let patience = Duration::from_secs(arguments.wait_seconds.unwrap_or(0).min(LONGEST_WAIT).into());
+    call.server.forge.wait_for(&ticket_named(call, &arguments.ticket_id)?, patience)?;
+    let ticket = ticket_named(call, &arguments.ticket_id)?;
+    let (command, reason) = (&ticket.request.command, &ticket.request.ruling.reason);
+    Ok(
+        json!({"ticket_id": ticket.id, "status": status_of(&ticket), "command": command, "reason": reason, "expires": ticket.expires}),
+    )
+}
+
+pub(crate) fn ticket_named(call: &Call, id: &str) -> Result<Ticket, Fault> {
+    call.caller.needs(!call.caller.is_anonymous(), "tickets take a key")?;
+    let ticket = call.server.forge.vault()?.ticket(&id.trim().to_lowercase())?;
+    ticket
+        .filter(|ticket| call.caller.sees(&ticket.request.actor.name))
+        .ok_or(Fault::NotFound("you have no ticket with that id".to_owned()))
+}
+
+pub(crate) fn status_of(ticket: &Ticket) -> &'static str {
+    match ticket.status {
+        TicketStatus::Denied => "REJECTED",
+        TicketStatus::Closed => "CLOSED",
+        _ if ticket.expires <= Timestamp::now() => "EXPIRED",
+        TicketStatus::Open => "PENDING",
+        TicketStatus::Approved | TicketStatus::Leased => "APPROVED",
+    }
+}

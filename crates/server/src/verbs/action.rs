@@ -1,0 +1,151 @@
+//! `arif_judge` and `arif_forge`.
+
+use aforge_core::{Decision, Event, Operation};
+use aforge_forge::Question;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::call::Call;
+use crate::callers::Caller;
+use crate::proposal::{Labels, Proposal, TextOrObject};
+use crate::reply::{self, merged};
+use crate::tools::{files, shell};
+use crate::{Fault, Role, Server};
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct JudgeArguments {
+    /// A bash command; or {"path", "content"} to write a file; or a business action such as
+    /// {"action": "refund", "amount": 50, "currency": "MYR", "customer": "C-1"}.
+    #[serde(alias = "subject", alias = "proposal", alias = "action", alias = "task")]
+    candidate: Option<TextOrObject>,
+    mode: Option<JudgeMode>,
+    /// You will run the command yourself, so it is judged as if there were no sandbox and no undo.
+    acts_alone: Option<bool>,
+    /// `full` gives the evidence of the floors that pass too.
+    verbosity: Option<String>,
+    #[serde(flatten)]
+    labels: Labels,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum JudgeMode {
+    #[serde(alias = "intercept", alias = "validate", alias = "score", alias = "explain", alias = "collapse")]
+    Judge,
+    /// Ask a person, whatever the rules say.
+    #[serde(alias = "escalate")]
+    Hold,
+    #[serde(other)]
+    #[schemars(skip)]
+    Other,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct ForgeArguments {
+    /// The same action that was the candidate.
+    #[serde(alias = "command", alias = "instructions", alias = "code", alias = "query")]
+    manifest: Option<TextOrObject>,
+    /// From arif_judge. It works once, for that action, actor and session.
+    judge_state_hash: Option<String>,
+    mode: Option<ForgeMode>,
+    /// In the mode `code`: python or javascript.
+    language: Option<String>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum ForgeMode {
+    #[default]
+    #[serde(alias = "write", alias = "commit", alias = "query")]
+    Engineer,
+    DryRun,
+    /// The manifest is a program, which is judged and run in one call.
+    Code,
+    #[serde(other)]
+    #[schemars(skip)]
+    Other,
+}
+
+pub(crate) async fn judge(server: &Server, caller: &Caller, arguments: JudgeArguments) -> Result<Value, Fault> {
+    if matches!(arguments.mode, Some(JudgeMode::Other)) {
+        return Ok(reply::unavailable(
+            "arif_judge has the modes judge and hold; past rulings are in arif_seal's ledger",
+        ));
+    }
+    let is_full = arguments.verbosity.as_deref() == Some("full");
+    let (mut evidence, asker, has_forge) = (server.evidence_of(caller)?, caller.clone(), server.role != Role::Judge);
+    let decided = server.deciders.decide(move |workplace| {
+        let proposal = Proposal::read(arguments.candidate, "candidate", workplace)?;
+        arguments.labels.add_to(&mut evidence, &asker, workplace)?;
+        evidence.declared.is_high_risk |= matches!(arguments.mode, Some(JudgeMode::Hold));
+        let acts_alone = arguments.acts_alone == Some(true) || !has_forge || matches!(proposal, Proposal::Theirs(_));
+        Ok(Question::Own { action: asker.action(workplace, proposal.operation(workplace)?), evidence, acts_alone })
+    });
+    let decided = decided.await?;
+    server.note_ruling(caller, decided.ruling())?;
+    let is_allowed = decided.is_approved || decided.ruling().decision == Decision::Allow;
+    let own = json!({
+        "judge_state_hash": decided.state_hash,
+        "vault_entry_id": decided.receipt,
+        "result": {"mutation_allowed": is_allowed && caller.band.may_act(), "seal_allowed": caller.band.may_seal()},
+    });
+    let all_evidence = is_full.then(|| json!({"floor_evidence": reply::floor_evidence(decided.ruling(), |_| true)}));
+    let ruled = reply::ruled(decided.ruling(), decided.ticket.as_deref(), decided.is_approved);
+    Ok(merged(merged(ruled, own), all_evidence.unwrap_or_default()))
+}
+
+pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value, Fault> {
+    call.state_hash = arguments.judge_state_hash.map(|hash| hash.trim().to_lowercase()).filter(|hash| !hash.is_empty());
+    let proposal = match (arguments.mode.unwrap_or_default(), arguments.manifest) {
+        (ForgeMode::Other, _) => {
+            return Ok(reply::unavailable(
+                "arif_forge has the modes engineer, dry_run and code; writing text takes a model, and this release has none",
+            ));
+        }
+        (ForgeMode::DryRun, manifest) => {
+            return Ok(merged(super::think::simulated(call, manifest, "manifest")?, json!({"status": "simulated"})));
+        }
+        (ForgeMode::Code, Some(TextOrObject::Text(code))) => {
+            Proposal::Command(program(arguments.language.as_deref(), code)?)
+        }
+        (ForgeMode::Code, _) => return Err(Fault::missing("code")),
+        (ForgeMode::Engineer, _) if call.state_hash.is_none() => {
+            call.caller.needs_to_act()?;
+            let why = "nothing has run; call arif_judge with this action, and pass on its judge_state_hash";
+            return Ok(
+                json!({"status": "held", "verdict": "HOLD", "effective_verdict": "HOLD", "reason_code": "JUDGE_SEAL_REQUIRED", "reasons": [why]}),
+            );
+        }
+        (ForgeMode::Engineer, manifest) => Proposal::read(manifest, "manifest", &call.workplace)?,
+    };
+    call.caller.needs_to_act()?;
+    let result = match proposal {
+        Proposal::Command(operation) => shell::run(call, call.action(operation))?,
+        Proposal::Write(write) => files::write(call, write)?,
+        Proposal::Theirs(_) => {
+            return Err(Fault::Invalid(
+                "the forge runs commands and writes files; your own application carries out a business action"
+                    .to_owned(),
+            ));
+        }
+    };
+    if reply::is_refusal(&result) {
+        return Ok(result);
+    }
+    let run = result.get("run_id").and_then(Value::as_str).unwrap_or_default();
+    let trace = match call.server.forge.vault()?.receipts_starting_with(run)?.pop().map(|receipt| receipt.event) {
+        Some(Event::Intent { gate, .. }) => gate,
+        _ => Vec::new(),
+    };
+    Ok(json!({"verdict": result.get("verdict"), "vault_entry_id": run, "execution_trace": trace, "result": result}))
+}
+
+fn program(language: Option<&str>, code: String) -> Result<Operation, Fault> {
+    let [interpreter, flag] = match language.unwrap_or("python").trim().to_lowercase().as_str() {
+        "python" => ["python3", "-c"],
+        "javascript" => ["node", "-e"],
+        _ => return Err(Fault::Invalid("`language` is python or javascript".to_owned())),
+    };
+    Ok(Operation::Program { argv: vec![interpreter.to_owned(), flag.to_owned(), code] })
+}

@@ -1,0 +1,110 @@
+//! `arif_seal`.
+
+use aforge_core::{Actor, Digest, Event, Receipt, mask_secrets};
+use aforge_forge::Unverified;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::call::Call;
+use crate::proposal::text_of;
+use crate::{Fault, reply};
+
+const SUMMARY_LENGTH: usize = 500;
+const LISTED_RECEIPTS: usize = 20;
+/// A search of the ledger looks no further back than this.
+const SEARCHED_RECEIPTS: usize = 50_000;
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct SealArguments {
+    mode: Option<Mode>,
+    /// The ledger keeps its digest, and its start with secrets masked.
+    #[serde(alias = "data")]
+    #[schemars(with = "Option<String>")]
+    payload: Option<Value>,
+    seal_purpose: Option<String>,
+    /// Ties the seal to a ruling of yours.
+    judge_state_hash: Option<String>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Mode {
+    #[default]
+    Seal,
+    #[serde(alias = "chain", alias = "audit")]
+    Verify,
+    #[serde(alias = "list", alias = "changelog")]
+    Ledger,
+    #[serde(other)]
+    #[schemars(skip)]
+    Other,
+}
+
+pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, Fault> {
+    let caller = &call.caller;
+    caller.needs(
+        caller.band.may_act() || caller.band.may_seal() || caller.oversees(),
+        "the ledger takes the LIMITED_MUTATE band",
+    )?;
+    match arguments.mode.unwrap_or_default() {
+        Mode::Other => return Ok(reply::unavailable("arif_seal has the modes seal, verify and ledger")),
+        Mode::Ledger => return Ok(json!({"result": {"entries": receipts(call, LISTED_RECEIPTS, |_| true)?}})),
+        Mode::Verify => {
+            let result = verified(call)?;
+            let verdict = if result.get("valid") == Some(&Value::Bool(true)) { "SEAL" } else { "VOID" };
+            return Ok(json!({"verdict": verdict, "effective_verdict": verdict, "result": result}));
+        }
+        Mode::Seal => caller.needs(caller.band.may_seal(), "sealing takes the FULL band")?,
+    }
+    call.needs_good_standing()?;
+    let payload =
+        arguments.payload.map(text_of).filter(|payload| !payload.is_empty()).ok_or(Fault::missing("payload"))?;
+    let mut vault = call.server.forge.vault()?;
+    let decision = arguments.judge_state_hash.filter(|hash| !hash.is_empty()).map(|hash| {
+        let own = aforge_forge::decision_named(&vault, hash.trim())?;
+        let own =
+            own.filter(|(receipt, _)| receipt.event.request().is_some_and(|request| request.actor.name == caller.name));
+        own.map(|(receipt, _)| receipt.id)
+            .ok_or(Fault::NotFound("that judge_state_hash names no ruling of yours".to_owned()))
+    });
+    let start = |text: &str| mask_secrets(text).chars().take(SUMMARY_LENGTH).collect();
+    let receipt = vault.record(Event::Seal {
+        actor: Actor { name: caller.name.clone(), model: None },
+        session: caller.session.clone(),
+        purpose: start(&arguments.seal_purpose.unwrap_or_default()),
+        payload: Digest::of_bytes(payload.as_bytes()),
+        summary: start(&payload),
+        decision: decision.transpose()?,
+    })?;
+    let (size, hash) = vault.position_of(&receipt.id)?;
+    Ok(json!({"entry_id": receipt.id, "chain_hash": hash, "ledger_size": size, "permanence_flag": true}))
+}
+
+pub(crate) fn verified(call: &Call) -> Result<Value, Fault> {
+    match call.server.forge.verify_vault(None, None) {
+        Ok(verified) => Ok(json!({"valid": true, "rowCount": verified.entries(), "root": verified.root()})),
+        Err(Unverified::Broken(cause)) => Ok(json!({"valid": false, "reason": cause.to_string()})),
+        Err(failure) => Err(Fault::Internal(failure.to_string())),
+    }
+}
+
+/// The newest of those that the caller may see.
+pub(crate) fn receipts(call: &Call, most: usize, is_wanted: impl Fn(&Receipt) -> bool) -> Result<Vec<Receipt>, Fault> {
+    let (mut found, mut searched) = (Vec::new(), 0);
+    call.server.forge.vault()?.each_newest(|receipt| {
+        let actor = match &receipt.event {
+            Event::Seal { actor, .. } => Some(actor),
+            event => event.request().map(|request| &request.actor),
+        };
+        if actor.map_or(call.caller.oversees(), |actor| call.caller.sees(&actor.name))
+            && is_wanted(&receipt)
+            && found.len() < most
+        {
+            found.push(receipt);
+        }
+        searched += 1;
+        found.len() < most && searched < SEARCHED_RECEIPTS
+    })?;
+    Ok(found)
+}

@@ -1,0 +1,15 @@
+//! The eight verbs of arifOS.
+
+mod action;
+mod ledger;
+mod memory;
+mod observe;
+mod session;
+mod think;
+
+pub(crate) use action::{ForgeArguments, JudgeArguments, forge, judge};
+pub(crate) use ledger::{SealArguments, receipts, seal, verified};
+pub(crate) use memory::{MemoryArguments, memory};
+pub(crate) use observe::{ObserveArguments, observe};
+pub(crate) use session::{InitArguments, init};
+pub(crate) use think::{RouteArguments, ThinkArguments, floors, route, think};

@@ -1,0 +1,75 @@
+//! `arif_init`.
+
+use aforge_core::Band;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::call::Call;
+use crate::callers::session_id;
+use crate::{Fault, reply};
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct InitArguments {
+    mode: Option<Mode>,
+    /// OBSERVE_ONLY, LIMITED_MUTATE or FULL. You get no more than your key has, which is also the default.
+    requested_authority: Option<String>,
+    /// Needed to resume or validate.
+    session_token: Option<String>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Mode {
+    #[default]
+    #[serde(alias = "light")]
+    Init,
+    Resume,
+    #[serde(alias = "status")]
+    Validate,
+    #[serde(alias = "canary", alias = "triage")]
+    Preflight,
+    #[serde(other)]
+    #[schemars(skip)]
+    Other,
+}
+
+pub(crate) fn init(call: &mut Call, arguments: InitArguments) -> Result<Value, Fault> {
+    let mode = arguments.mode.unwrap_or_default();
+    match mode {
+        Mode::Other => return Ok(reply::unavailable("arif_init has the modes init, resume, validate and preflight")),
+        Mode::Preflight => {
+            let tools = json!(call.server.described_tools());
+            let hash = format!("{:x}", Sha256::digest(tools.to_string()));
+            return Ok(json!({"total_count": tools.as_array().map(Vec::len), "tools": tools, "catalog_hash": hash}));
+        }
+        Mode::Resume | Mode::Validate if arguments.session_token.as_ref().is_none_or(String::is_empty) => {
+            return Err(Fault::missing("session_token"));
+        }
+        Mode::Init | Mode::Resume | Mode::Validate => {}
+    }
+    if let Some(wanted) = arguments.requested_authority {
+        let unknown = |_| {
+            Fault::Invalid(
+                "requested_authority is OBSERVE_ONLY, SYSTEM_CRON_WRITE, LIMITED_MUTATE, FULL or SOVEREIGN".to_owned(),
+            )
+        };
+        call.caller.band = call.caller.band.narrowed_to(wanted.trim().parse::<Band>().map_err(unknown)?);
+    }
+    if matches!(mode, Mode::Init) {
+        call.caller.session = Some(session_id(call.caller.band)?);
+    }
+    let ((token, claims), band) = (call.server.keys.token_for(&call.caller)?, call.caller.band);
+    let note = call
+        .caller
+        .is_anonymous()
+        .then_some("with no API key a caller can only observe; `aforge actors add` makes one");
+    Ok(json!({
+        "session_token": token,
+        "act_claims": claims,
+        "actor_verified": !call.caller.is_anonymous(),
+        "reasons": note.as_slice(),
+        "result": {"mutation_allowed": band.may_act(), "seal_allowed": band.may_seal(), "stopped_for": call.evidence.conduct.stopped_for},
+    }))
+}
