@@ -52,11 +52,24 @@ pub(super) struct Meter {
     bytes: AtomicU64,
     limit: u64,
     pub command_ended: AtomicBool,
+    /// Readable once nothing can write any more.
+    silenced: OwnedFd,
 }
 
 impl Meter {
-    pub(super) fn new(limit_mib: u32) -> Self {
-        Self { bytes: AtomicU64::new(0), limit: u64::from(limit_mib) << 20, command_ended: AtomicBool::new(false) }
+    pub(super) fn new(limit_mib: u32) -> io::Result<Self> {
+        let silenced = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;
+        Ok(Self {
+            bytes: AtomicU64::new(0),
+            limit: u64::from(limit_mib) << 20,
+            command_ended: AtomicBool::new(false),
+            silenced,
+        })
+    }
+
+    /// The relays then end as soon as their pipes are empty. If this fails, they end when those close.
+    pub(super) fn note_silence(&self) {
+        let _ = rustix::io::write(&self.silenced, &1_u64.to_ne_bytes());
     }
 
     pub(super) fn is_over(&self) -> bool {
@@ -127,11 +140,13 @@ impl Relay {
     fn has_more(&self, meter: &Meter) -> bool {
         loop {
             let has_ended = meter.command_ended.load(Ordering::Relaxed);
-            if rustix::event::poll(&mut [PollFd::new(&self.source, PollFlags::IN)], Some(&TICK))
-                .is_ok_and(|ready| ready > 0)
-            {
+            // In this order, so that what was written before the silence is seen along with it.
+            let mut watched = [PollFd::new(&meter.silenced, PollFlags::IN), PollFd::new(&self.source, PollFlags::IN)];
+            let _ = rustix::event::poll(&mut watched, Some(&TICK));
+            let [is_silent, has_more] = watched.map(|watched| !watched.revents().is_empty());
+            if has_more {
                 return true;
-            } else if has_ended {
+            } else if has_ended || is_silent {
                 return false;
             }
         }

@@ -12,6 +12,7 @@ use aforge_core::{Ending, Network, Outcome, Tier};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::termios::LocalModes;
 
 use super::plan::{Order, Report, receive, send};
@@ -84,6 +85,16 @@ pub struct Heard {
     pub output: String,
     /// The hosts that the proxy refused, each with the reason.
     pub refused_hosts: Vec<(String, String)>,
+    _leaving: Option<Leaving>,
+}
+
+/// A warden that has reported. Its namespaces take a while to go, so it is reaped after the outcome is recorded.
+struct Leaving(Pid);
+
+impl Drop for Leaving {
+    fn drop(&mut self) {
+        let _ = rustix::io::retry_on_intr(|| waitpid(Some(self.0), WaitOptions::empty()));
+    }
 }
 
 impl Supervised {
@@ -122,7 +133,7 @@ impl Supervised {
         halt: &Halt,
         on_tick: &mut dyn FnMut(),
     ) -> Result<(Outcome, Heard), SandboxError> {
-        let (started, meter, relays) = (Instant::now(), Meter::new(self.output_mib), std::mem::take(&mut self.relays));
+        let (started, meter, relays) = (Instant::now(), Meter::new(self.output_mib)?, std::mem::take(&mut self.relays));
         let (report, copied) = std::thread::scope(|scope| {
             let copying = relays.map(|relay| relay.map(|relay| scope.spawn(|| relay.copy(&meter))));
             let report = self.await_report(signals, halt, &meter, on_tick);
@@ -131,14 +142,18 @@ impl Supervised {
                 let _ = [&self.control, &self.questions].map(|socket| socket.shutdown(std::net::Shutdown::Both));
             }
             meter.command_ended.store(true, Ordering::Relaxed);
+            if report.as_ref().is_ok_and(left_nothing) {
+                meter.note_silence();
+            }
             (report, copying.map(|thread| thread.and_then(|thread| thread.join().ok())))
         });
         let [(stdout, first), (stderr, second)] = copied.map(Option::unzip);
         self.relays = [first.flatten(), second.flatten()];
         let report = match report {
-            Ok(report) if report.stays => report,
+            Ok(report) if report.stays || left_nothing(&report) => report,
             report => self.warden.wait().map(|status| report.map_err(|_| SandboxError::Lost(status)))??,
         };
+        let _leaving = left_nothing(&report).then(|| Leaving(Pid::from_child(&self.warden)));
         let complaints =
             stderr.as_ref().or(stdout.as_ref()).map(|stream| String::from_utf8_lossy(&stream.tail).into_owned());
         let output =
@@ -155,7 +170,7 @@ impl Supervised {
             detached: report.stays,
             ..Outcome::new(if meter.is_over() { Ending::OutputLimit } else { report.ending })
         };
-        Ok((outcome, Heard { complaints: complaints.unwrap_or_default(), output, refused_hosts }))
+        Ok((outcome, Heard { complaints: complaints.unwrap_or_default(), output, refused_hosts, _leaving }))
     }
 
     /// Sends all further output to `log`, and lets go of the caller's streams.
@@ -209,6 +224,11 @@ impl Supervised {
             self.streams == Streams::Interactive || !settings.local_modes.contains(LocalModes::ICANON)
         })
     }
+}
+
+/// The command ended by itself, and the warden has no children.
+fn left_nothing(report: &Report) -> bool {
+    !report.stays && report.strays == 0 && matches!(report.ending, Ending::Exited(_))
 }
 
 #[expect(clippy::disallowed_methods, reason = "this starts the sandbox itself")]
