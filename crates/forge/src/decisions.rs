@@ -1,6 +1,6 @@
 //! The judge alone: rules on actions and records the rulings, many to one sync of the disk, and runs nothing.
 
-use aforge_core::{Action, Decision, Digest, Event, Evidence, Grant, Receipt, Request, Ruling, Tier};
+use aforge_core::{Action, Decision, Digest, Event, Evidence, Grant, Receipt, Request, Ruling};
 use aforge_exec::{Proposal, standing_objections};
 use aforge_judge::Judgement;
 use aforge_vault::{Durability, Ticket, Vault, Writer};
@@ -43,7 +43,7 @@ impl Forge {
     pub fn draft(&self, workplace: &Workplace, question: Question) -> Result<Draft, ForgeError> {
         let (action, (mut judgement, mut grant), acts_alone, project) = match question {
             Question::Own { action, evidence, acts_alone } => {
-                let contained = action.operation.is_delegated() || (!acts_alone && self.tier()? != Tier::Uncontained);
+                let contained = if acts_alone { action.operation.is_delegated() } else { self.contains(&action)? };
                 // A caller that cannot act gets no grant, and so cannot fill the queue with tickets.
                 let ruled = match evidence.band.is_none_or(|band| band.may_act()) {
                     true => self.rule_and_sign(workplace, &action, contained, &evidence)?,
@@ -157,8 +157,7 @@ impl Forge {
 }
 
 pub fn decision_named(vault: &Vault, hash: &str) -> Result<Option<(Receipt, Grant)>, ForgeError> {
-    let receipt =
-        hash.get(..ID_LENGTH).map(|id| vault.receipts_starting_with(id)).transpose()?.unwrap_or_default().pop();
+    let receipt = hash.get(..ID_LENGTH).map(|id| vault.receipt(id)).transpose()?.flatten();
     Ok(receipt.and_then(|receipt| match receipt.event.clone() {
         Event::Decision { grant: Some(grant), .. } if state_hash(&receipt.id, &grant.digest()) == hash => {
             Some((receipt, *grant))

@@ -44,6 +44,11 @@ impl Manner<'_> {
 }
 
 impl Forge {
+    /// A tool has no sandbox, but it does just what its arguments say, and the snapshot holds that.
+    pub fn contains(&self, action: &Action) -> Result<bool, ForgeError> {
+        Ok(action.operation.is_delegated() || self.tier()? != Tier::Uncontained)
+    }
+
     /// What [`Self::perform`] would decide, short of any approval. Runs and records nothing.
     pub fn check(&self, workplace: &Workplace, action: &Action, contained: bool) -> Judgement {
         self.check_with(workplace, action, contained, &Evidence::default())
@@ -112,8 +117,7 @@ impl Forge {
         }
         let vault = self.vault()?;
         let evidence = Evidence { is_attempt: true, ..manner.evidence.cloned().unwrap_or_default() };
-        // A tool has no sandbox, but it does just what its arguments say, and the snapshot holds that.
-        let is_contained = self.tier()? != Tier::Uncontained || action.operation.is_delegated();
+        let is_contained = self.contains(&action)?;
         let (judgement, grant) = match manner.state_hash {
             None => self.rule_and_sign(workplace, &action, is_contained, &evidence)?,
             Some(hash) => match self.rule(workplace, &action, is_contained, &evidence).0 {

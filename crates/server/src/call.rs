@@ -35,9 +35,12 @@ pub(crate) fn parse<T: DeserializeOwned>(arguments: &Value) -> Result<T, Fault> 
 }
 
 impl Caller {
+    pub(crate) fn actor(&self) -> Actor {
+        Actor { name: self.name.clone(), model: None }
+    }
+
     pub(crate) fn action(&self, workplace: &Workplace, operation: Operation) -> Action {
-        let actor = Actor { name: self.name.clone(), model: None };
-        Action { actor, session: self.session.clone(), ..workplace.action(operation) }
+        Action { actor: self.actor(), session: self.session.clone(), ..workplace.action(operation) }
     }
 }
 

@@ -36,6 +36,10 @@ impl Vault {
         self.write(Durability::Now, |writer| writer.append(event))
     }
 
+    pub fn receipt(&self, id: &str) -> Result<Option<Receipt>, VaultError> {
+        Ok(self.receipts_starting_with(id)?.into_iter().find(|receipt| receipt.id == id))
+    }
+
     /// Receipts whose id begins with `prefix`. Two are enough to tell that a prefix is ambiguous.
     pub fn receipts_starting_with(&self, prefix: &str) -> Result<Vec<Receipt>, VaultError> {
         let mut query =

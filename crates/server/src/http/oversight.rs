@@ -135,13 +135,7 @@ pub(super) fn records(call: &Call, asked: Asked) -> Result<Value, Fault> {
 }
 
 pub(super) fn record(call: &Call, asked: Asked) -> Result<Value, Fault> {
-    let found = call
-        .server
-        .forge
-        .vault()?
-        .receipts_starting_with(&asked.id)?
-        .into_iter()
-        .find(|receipt| receipt.id == asked.id);
+    let found = call.server.forge.vault()?.receipt(&asked.id)?;
     Ok(json!({"record": found.ok_or(Fault::NotFound("there is no receipt with that id".to_owned()))?}))
 }
 

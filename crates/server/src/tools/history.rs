@@ -35,7 +35,7 @@ fn past_run(call: &Call, arguments: &RunArguments) -> Result<PastRun, Fault> {
     call.caller.needs_to_act().and(call.needs_good_standing())?;
     let past = call.server.forge.past_run(arguments.run_id.as_deref(), &call.workplace.cwd)?;
     let run = past.record.id.split('-').next().unwrap_or_default();
-    let intent = call.server.forge.vault()?.receipts_starting_with(run)?.pop();
+    let intent = call.server.forge.vault()?.receipt(run)?;
     let is_theirs = intent
         .as_ref()
         .and_then(|intent| intent.event.request())

@@ -134,7 +134,7 @@ pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value,
         return Ok(result);
     }
     let run = result.get("run_id").and_then(Value::as_str).unwrap_or_default();
-    let trace = match call.server.forge.vault()?.receipts_starting_with(run)?.pop().map(|receipt| receipt.event) {
+    let trace = match call.server.forge.vault()?.receipt(run)?.map(|receipt| receipt.event) {
         Some(Event::Intent { gate, .. }) => gate,
         _ => Vec::new(),
     };

@@ -1,6 +1,6 @@
 //! `arif_seal`.
 
-use aforge_core::{Actor, Digest, Event, Receipt, mask_secrets};
+use aforge_core::{Digest, Event, Receipt, mask_secrets};
 use aforge_forge::Unverified;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -70,7 +70,7 @@ pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, F
     });
     let start = |text: &str| mask_secrets(text).chars().take(SUMMARY_LENGTH).collect();
     let receipt = vault.record(Event::Seal {
-        actor: Actor { name: caller.name.clone(), model: None },
+        actor: caller.actor(),
         session: caller.session.clone(),
         purpose: start(&arguments.seal_purpose.unwrap_or_default()),
         payload: Digest::of_bytes(payload.as_bytes()),

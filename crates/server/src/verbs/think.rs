@@ -1,6 +1,5 @@
 //! `arif_think` and `arif_route`, as far as they can go with no model and no federation.
 
-use aforge_core::Tier;
 use aforge_forge::FLOORS;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -57,7 +56,7 @@ pub(crate) fn think(call: &mut Call, arguments: ThinkArguments) -> Result<Value,
 /// A ruling that grants nothing and is not recorded.
 pub(super) fn simulated(call: &Call, action: Option<TextOrObject>, argument: &str) -> Result<Value, Fault> {
     let action = call.action(Proposal::read(action, argument, &call.workplace)?.operation(&call.workplace)?);
-    let is_contained = action.operation.is_delegated() || call.server.forge.tier()? != Tier::Uncontained;
+    let is_contained = call.server.forge.contains(&action)?;
     let ruling = call.server.forge.check_with(&call.workplace, &action, is_contained, &call.evidence).ruling;
     let (unknown, known): (Vec<_>, Vec<_>) = ruling
         .effects
