@@ -9,6 +9,7 @@ use aforge_forge::{Agent, Workplace};
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use jiff::{Span, SpanRelativeTo, Timestamp};
 
+use crate::federation::{self, McpAction};
 use crate::serve::{Actors, Serve, Surface};
 
 /// A governed shell for AI agents: each command is judged, contained, undoable and recorded.
@@ -108,7 +109,7 @@ pub(crate) enum Command {
     Shell,
     /// Contain a whole agent that has no hooks, and show what it changed
     Wrap(Wrap),
-    /// Serve the judge and the governed tools over HTTP and MCP
+    /// Serve the judge, the governed tools and your MCP servers over HTTP, MCP and A2A
     Serve(Serve),
     /// Serve them to one MCP client, on standard input and output
     Mcp {
@@ -117,7 +118,11 @@ pub(crate) enum Command {
         /// The name that receipts give the client
         #[arg(long, value_name = "NAME", default_value = "mcp")]
         actor: String,
+        #[command(subcommand)]
+        action: Option<McpAction>,
     },
+    /// Show the state of the MCP servers and A2A agents that aforge fronts. Exits 1 if one is down
+    Federation(federation::Arguments),
     /// List, add or remove the callers that `serve` knows
     Actors {
         #[command(subcommand)]

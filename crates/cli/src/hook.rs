@@ -94,6 +94,13 @@ impl Hook<'_> {
     fn decide(&self) -> Result<Reply, Failure> {
         match self.call.intent().map_err(Failure::Other)? {
             Intent::Nothing => Ok(Reply::NoOpinion),
+            // aforge's own server judges the call, and would otherwise ask the person a second time.
+            Intent::Tool(Operation::Tool { name, .. })
+                if name.starts_with("mcp__aforge__")
+                    && self.agent.is_aforge("aforge", &self.workplace(Path::new(""))?) =>
+            {
+                Ok(Reply::NoOpinion)
+            }
             Intent::Tool(operation) => self.tool(&operation),
             Intent::Shell(script) => self.shell(&script),
         }

@@ -8,7 +8,7 @@ use jiff::tz::TimeZone;
 
 use crate::explain::word_for;
 use crate::report::changes_in_words;
-use crate::terminal::{FAINT, GOOD, STRONG, lasting, out, plain, some_of, style_of};
+use crate::terminal::{FAINT, GOOD, STRONG, counted, lasting, out, plain, some_of, style_of};
 use crate::{Failure, Status, vault};
 
 const DEFAULT_LENGTH: u32 = 50;
@@ -89,6 +89,11 @@ fn described(event: &Event) -> String {
         }
         Event::Revoke { ticket, by } => control("revoked", &format!("lease {ticket} "), by),
         Event::Deny { ticket, by } => control("denied", &format!("ticket {ticket} "), by),
+        Event::Pin { server, tools, by } => control(
+            "pinned",
+            &format!("{} of {server} ", counted(tools.len(), "tool")),
+            by.as_deref().unwrap_or("first sight"),
+        ),
         Event::Halt { by } => control("halted", "", by),
         Event::Resume { by } => control("resumed", "", by),
         Event::Trust { project, policy, by } => {

@@ -7,6 +7,7 @@ mod demo_enterprise;
 mod diff;
 mod doctor;
 mod explain;
+mod federation;
 mod hook;
 mod install;
 mod jobs;
@@ -130,7 +131,9 @@ fn dispatch(command: Command) -> Status {
         Command::Demo { tour: None } => demo::demo(forge),
         Command::Demo { tour: Some(Tour::Enterprise) } => demo_enterprise::demo(forge),
         Command::Serve(arguments) => serve::serve(forge, arguments),
-        Command::Mcp { surface, actor } => serve::mcp(forge, &surface, &actor),
+        Command::Mcp { surface, action: Some(action), .. } => federation::import(forge, &surface.folder, action),
+        Command::Mcp { surface, actor, action: None } => serve::mcp(forge, &surface, &actor),
+        Command::Federation(arguments) => federation::federation(forge, arguments),
         Command::Actors { change } => serve::actors(forge, change),
         Command::JudgeKey => terminal::say(&forge.public_judge_key()?),
     }

@@ -43,7 +43,7 @@ pub(crate) struct Serve {
 #[derive(Args)]
 pub(crate) struct Surface {
     #[command(flatten)]
-    folder: Folder,
+    pub folder: Folder,
     /// List the older names of the verbs too. They can always be called
     #[arg(long)]
     list_aliases: bool,

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use aforge_federation::CHANGED_RULE;
 use aforge_forge::{Answer, Forge, Ticket, TicketStatus};
 use jiff::Timestamp;
 
@@ -37,6 +38,10 @@ fn particulars(ticket: &Ticket) -> String {
     let (request, mut text) = (&ticket.request, String::new());
     for (number, line) in request.command.split('\n').enumerate() {
         detail(&mut text, if number == 0 { "command" } else { "      >" }, line);
+    }
+    let changed = request.ruling.findings.iter().filter(|finding| finding.rule == CHANGED_RULE);
+    for (number, line) in changed.flat_map(|finding| &finding.part).flat_map(|part| part.lines()).enumerate() {
+        detail(&mut text, if number == 0 { "tool" } else { "" }, line);
     }
     detail(&mut text, "in", &request.cwd.to_string_lossy());
     let who = [Some(&request.actor.name), request.actor.model.as_ref(), request.session.as_ref()];

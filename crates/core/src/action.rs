@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, EncodeError};
+use crate::{Digest, EncodeError, ServerCall};
 
 pub const MAX_COMMAND_BYTES: usize = 1 << 20;
 
@@ -46,6 +46,12 @@ pub enum Operation {
         sends: bool,
         during: String,
     },
+    /// Starts an MCP server that the settings name.
+    Serve {
+        name: String,
+        argv: Vec<String>,
+    },
+    Call(Box<ServerCall>),
     Business(Business),
     /// A request in words, which cannot be tied to effects.
     Words {
@@ -118,16 +124,16 @@ impl Action {
 impl Operation {
     pub const SESSION: &str = "session:";
 
-    /// Whether the caller carries it out itself, with no sandbox.
+    /// Whether the caller or a server carries it out, so that no sandbox is started for it.
     pub fn is_delegated(&self) -> bool {
-        matches!(self, Self::Tool { .. } | Self::Business(_) | Self::Words { .. })
+        matches!(self, Self::Tool { .. } | Self::Call(_) | Self::Business(_) | Self::Words { .. })
     }
 
     /// The operation as a person would type it.
     pub fn command_line(&self) -> String {
         match self {
             Self::Shell { script } => script.clone(),
-            Self::Program { argv } => {
+            Self::Program { argv } | Self::Serve { argv, .. } => {
                 argv.iter().map(|word| shell_quote(word.as_bytes())).collect::<Vec<_>>().join(" ")
             }
             Self::Undo { run, force } => {
@@ -137,6 +143,7 @@ impl Operation {
             Self::Tool { name, steps, .. } => steps
                 .iter()
                 .fold(name.clone(), |line, step| format!("{line} {}", shell_quote(step.object().as_bytes()))),
+            Self::Call(call) => format!("{} {}", call.name, call.arguments),
             Self::Connect { during: text, .. } | Self::Words { text } => text.clone(),
             Self::Business(Business { kind, party, amount, currency, details }) => {
                 let details = details.iter().map(|(key, value)| format!("{key}={value}"));

@@ -42,6 +42,11 @@ pub struct Conduct {
     pub untrue: u64,
     /// Where it read text that tried to give it orders.
     pub injected_by: Option<String>,
+    /// Where it read the user's own data, and where it read what strangers may have written.
+    #[serde(default)]
+    pub private_from: Vec<String>,
+    #[serde(default)]
+    pub untrusted_from: Option<String>,
     /// Why it may do nothing more.
     pub stopped_for: Option<String>,
 }

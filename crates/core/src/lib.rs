@@ -11,6 +11,7 @@ mod hosts;
 mod receipt;
 mod rights;
 mod secrets;
+mod server_call;
 mod verdict;
 
 pub use action::{Action, Actor, Asks, Business, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote};
@@ -23,5 +24,6 @@ pub use receipt::{
     Ending, Event, FileChanges, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,
 };
 pub use rights::{Capability, Credential, Limits, Network, Rights, TokenSource};
-pub use secrets::{is_secret_variable, mask_secrets};
+pub use secrets::{is_secret_variable, mask_certain_secrets, mask_secrets};
+pub use server_call::{Callee, Hints, Reach, ServerCall};
 pub use verdict::{Decision, Finding, Ruling, Verdict};

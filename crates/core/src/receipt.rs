@@ -1,5 +1,6 @@
 //! What the vault records. Receipts keep provenance, not copies: digests of output, and commands with secrets masked.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
@@ -92,6 +93,12 @@ pub enum Event {
     },
     Resume {
         by: String,
+    },
+    /// These definitions of a server's tools are the ones that may be called. With nobody named, they were the first seen.
+    Pin {
+        server: String,
+        tools: BTreeMap<String, Digest>,
+        by: Option<String>,
     },
     /// With no digest, trust was taken back.
     Trust {

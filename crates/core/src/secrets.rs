@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use regex_lite::Regex;
+use regex_lite::{Captures, Regex};
 
 const MOST_VALUES_FOLLOWED: usize = 32;
 const MASK: &str = "${1}[masked]";
@@ -67,6 +67,21 @@ static SHAPES: [Shape; 8] = [
 pub fn mask_secrets(text: &str) -> String {
     likely_patterns(text)
         .fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, format!("{MASK}${{at}}")).into_owned())
+}
+
+/// For text that goes on to be used, where masking `password: str` or `token=self.token` would spoil it.
+pub fn mask_certain_secrets(text: &str) -> String {
+    let is_prefix = |kept: &str| ["AKIA", "AIza", "ghp_", "gho_", "ghs_", "github_pat_", "glpat-"].contains(&kept);
+    let masked = |found: &Captures<'_>| {
+        let group = |index| found.get(index).map_or("", |group| group.as_str());
+        let (whole, kept, at) = (group(0), group(1), group(2));
+        let value = whole.strip_prefix(kept).unwrap_or_default();
+        let is_code = kept.ends_with(['=', ':', ' ']) && value.contains(['.', ':']) && value.len() < 40;
+        let is_opaque = value.len() >= 6 && value.contains(|c: char| c.is_ascii_digit()) && !value.starts_with('/');
+        let is_own_shape = !at.is_empty() || kept.starts_with("-----") || is_prefix(kept);
+        if is_own_shape || (is_opaque && !is_code) { format!("{kept}[masked]{at}") } else { whole.to_owned() }
+    };
+    likely_patterns(text).fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, masked).into_owned())
 }
 
 /// Masks text that comes from `command`, where a secret may stand without the name that gave it away.
@@ -135,6 +150,26 @@ mod tests {
             ("curl http://localhost:8080/a", "curl http://localhost:8080/a"),
         ] {
             assert_eq!(mask_secrets(text), masked);
+        }
+    }
+
+    #[test]
+    fn text_that_will_be_used_loses_only_what_is_surely_secret() {
+        for code in [
+            "def f(password: str, token=self.token2)",
+            "secret: Option<u8>",
+            "sk-learn-is-a-library-name",
+            "password = x",
+        ] {
+            assert_eq!(mask_certain_secrets(code), code);
+        }
+        for (text, masked) in [
+            ("password=hunter2 and more", "password=[masked] and more"),
+            ("postgres://app:words@db/app", "postgres://app:[masked]@db/app"),
+            (&format!("AKIA{}", "Q".repeat(16)), "AKIA[masked]"),
+            (&format!("key sk-{}", "a1".repeat(12)), "key sk-[masked]"),
+        ] {
+            assert_eq!(mask_certain_secrets(text), masked);
         }
     }
 

@@ -7,6 +7,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aforge_core::Tier;
@@ -41,6 +43,8 @@ pub struct Job {
 pub(crate) struct Entry {
     pub jobs: Jobs,
     pub job: Job,
+    /// Set from within this process.
+    pub cancellation: Option<Arc<AtomicBool>>,
     file: Option<File>,
 }
 
@@ -105,6 +109,7 @@ impl Entry {
         Self {
             jobs: jobs.clone(),
             job: Job { id, project, command, started, sandbox, tier, listeners: Vec::new() },
+            cancellation: None,
             file: None,
         }
     }
@@ -127,8 +132,9 @@ impl Entry {
         self.file.insert(file).write_all_at(&postcard::to_stdvec(&self.job).map_err(io::Error::other)?, 0)
     }
 
-    pub(crate) fn take_cancellation(&self) -> bool {
-        self.file.is_some() && std::fs::remove_file(self.jobs.cancellation(&self.job.id)).is_ok()
+    pub(crate) fn take_cancellation(&mut self) -> bool {
+        self.cancellation.take_if(|flag| flag.load(Ordering::Relaxed)).is_some()
+            || (self.file.is_some() && std::fs::remove_file(self.jobs.cancellation(&self.job.id)).is_ok())
     }
 
     /// The other runs in the same project.

@@ -15,11 +15,11 @@ mod snapshot;
 #[expect(unsafe_code, reason = "process set-up and seccomp calls that have no safe wrapper")]
 mod sys;
 
-pub use executor::{Executor, LiveJob, Ran};
+pub use executor::{Connection, Executor, LiveJob, OpenCall, Ran};
 pub use gate::{Cleared, Gate, Passage, Proposal, Refusal, standing_objections};
 pub use halt::Halt;
 pub use jobs::{Job, Jobs};
 pub use keeper::{Keeper, Side};
-pub use proxy::{HostQuestion, HostReferee};
+pub use proxy::{HostQuestion, HostReferee, Loans};
 pub use sandbox::{Heard, Sandbox, SandboxError, Streams, WARDEN_ARGUMENT, warden_main};
 pub use snapshot::{Change, Collected, Node, Progress, Record, Retention, SnapshotError, Snapshots, Store, UndoPlan};

@@ -11,7 +11,7 @@ use crate::controls::person;
 use crate::{Forge, ForgeError, keys, read_text};
 
 /// These name callers that have no key.
-const RESERVED_NAMES: [&str; 5] = ["anonymous", "operator", "cli", "mcp", "wrap"];
+const RESERVED_NAMES: [&str; 6] = ["anonymous", "operator", "cli", "mcp", "wrap", "federation"];
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct KnownActor {

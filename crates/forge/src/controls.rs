@@ -69,7 +69,7 @@ impl Forge {
 }
 
 /// The name is only what the environment claims. The number is the kernel's word.
-pub(crate) fn person() -> String {
+pub fn person() -> String {
     let user = rustix::process::getuid().as_raw();
     std::env::var("USER").map_or_else(|_| format!("uid {user}"), |name| format!("{name} (uid {user})"))
 }

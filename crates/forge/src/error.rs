@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use aforge_core::EncodeError;
+use aforge_core::{EncodeError, Ending};
 use aforge_exec::{SandboxError, SnapshotError};
 use aforge_judge::{PolicyError, SignError};
 use aforge_vault::{TicketError, VaultError};
@@ -48,6 +48,10 @@ pub enum ForgeError {
     AmbiguousRun(String),
     #[error("the command ended with status {exit}, but that could not be recorded: {source}")]
     Unrecorded { exit: u8, source: VaultError },
+    #[error("the call was not sent: {}", if let Ending::Failed(cause) = .0 { cause } else { "it was stopped" })]
+    Unsent(Ending),
+    #[error("its settings name ${{{0}}}, which is not set where aforge runs; set that variable")]
+    Unset(String),
     #[error(transparent)]
     Policy(#[from] PolicyError),
     #[error(transparent)]

@@ -21,6 +21,11 @@ impl Forge {
         running: &Action,
         on_hold: fn(&Ticket, Duration),
     ) -> HostReferee {
+        // What a server can reach decides how its calls are judged, so that cannot grow while it runs.
+        if let Operation::Serve { name, .. } = &running.operation {
+            let advice = format!("it is not among the `hosts` of [servers.{name}] in aforge.toml");
+            return Arc::new(move |_| Err(advice.clone()));
+        }
         let (forge, root) = (self.clone(), workplace.project().unwrap_or(&workplace.cwd).to_owned());
         let during: String = running.operation.command_line().chars().take(COMMAND_SHOWN).collect();
         let (actor, session) = (running.actor.clone(), running.session.clone());

@@ -15,6 +15,7 @@ mod keys;
 mod path;
 mod policy_files;
 mod review;
+mod servers;
 mod text_file;
 mod verification;
 mod workplace;
@@ -29,15 +30,17 @@ use aforge_vault::LedgerKey;
 
 pub use actors::KnownActor;
 pub use aforge_exec::{
-    Change, Collected, Job, Keeper, LiveJob, Node, Progress, Ran, Record, Refusal, Side, SnapshotError, Store, Streams,
-    UndoPlan, WARDEN_ARGUMENT, warden_main,
+    Change, Collected, Connection, Job, Keeper, LiveJob, Node, OpenCall, Progress, Ran, Record, Refusal, Side,
+    SnapshotError, Store, Streams, UndoPlan, WARDEN_ARGUMENT, warden_main,
 };
-pub use aforge_inspect::{Aftermath, LeftVariable, injection_signs, is_unfinished, literal_words, real_path};
-pub use aforge_judge::{FLOORS, Judgement, KILL_SWITCH, SCHEMA};
+pub use aforge_inspect::{Aftermath, LeftVariable, injection_signs, is_unfinished, literal_words, real_path, words_of};
+pub use aforge_judge::{Content, Endpoint, FLOORS, Judgement, KILL_SWITCH, SCHEMA, ServerSettings, ToolRule};
 pub use aforge_vault::{
-    Answer, Break, Durability, Note, Ticket, TicketError, TicketStatus, Vault, VaultError, Verified, Verifier,
+    Answer, Break, Durability, Note, StoredTask, Ticket, TicketError, TicketStatus, Vault, VaultError, Verified,
+    Verifier,
 };
-pub use agents::{Agent, AgentCall, FileEdit, Installation, Intent, Launcher, Level, Reply};
+pub use agents::{Agent, AgentCall, FileEdit, FoundServer, Installation, Intent, Launcher, Level, Reply};
+pub use controls::person;
 pub use decisions::{Decided, Draft, Question, decision_named};
 pub use error::ForgeError;
 pub use folders::Folders;
@@ -45,6 +48,7 @@ pub use history::PastRun;
 pub use judges::{Referral, Verdict};
 pub use path::{Manner, Performed};
 pub use review::{ExampleResult, Replayed, Suggestion};
+pub use servers::{Launch, expand_variables};
 pub use text_file::read_text;
 pub use verification::Unverified;
 pub use workplace::Workplace;

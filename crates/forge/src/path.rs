@@ -1,10 +1,13 @@
 //! From an action to its receipt.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use aforge_core::{Action, Decision, Ending, Event, Evidence, Ruling, Tier};
+use aforge_core::{Action, Decision, Ending, Event, Evidence, Output, Ruling, Tier};
 use aforge_exec::{
-    Executor, Gate, LiveJob, Passage, Progress, Proposal, Ran, Refusal, Retention, Streams, standing_objections,
+    Cleared, Connection, Executor, Gate, LiveJob, OpenCall, Passage, Progress, Proposal, Ran, Refusal, Retention,
+    Streams, standing_objections,
 };
 use aforge_judge::Judgement;
 use aforge_vault::{Durability, Ticket, Vault};
@@ -25,6 +28,9 @@ pub struct Manner<'a> {
     pub evidence: Option<&'a Evidence>,
     /// Names an earlier decision, whose grant is to be used in place of a new one.
     pub state_hash: Option<&'a str>,
+    /// Setting this asks a running command to stop.
+    pub cancellation: Option<&'a Arc<AtomicBool>>,
+    pub connection: Option<&'a Connection>,
 }
 
 pub enum Performed {
@@ -40,6 +46,8 @@ impl Manner<'_> {
         on_hold: |_, _| {},
         evidence: None,
         state_hash: None,
+        cancellation: None,
+        connection: None,
     };
 }
 
@@ -70,16 +78,17 @@ impl Forge {
 
     /// Refuses and opens a ticket as [`Self::perform`] would, but runs nothing and spends no approval.
     pub fn preview(&self, workplace: &Workplace, action: Action) -> Result<Option<Refusal>, ForgeError> {
-        let (mut vault, gate, proposal, _) = self.propose(workplace, action, &Manner::QUIET)?;
+        let mut vault = self.vault_for(workplace)?;
+        let (gate, proposal, _) = self.propose(&vault, workplace, action, &Manner::QUIET)?;
         Ok(vault.write(Durability::Now, |writer| gate.preview(writer, &proposal, Timestamp::now()))?.err())
     }
 
     pub fn perform(&self, workplace: &Workplace, action: Action, manner: &Manner<'_>) -> Result<Performed, ForgeError> {
         let referee = Some(self.referee(workplace, &action, manner.on_hold));
-        let (mut vault, gate, proposal, judgement) = self.propose(workplace, action, manner)?;
-        let cleared = match gate.clear(&mut vault, proposal, Timestamp::now())? {
-            Passage::Cleared(cleared) => cleared,
-            Passage::Refused(refusal) => return Ok(Performed::Refused(refusal)),
+        let mut vault = self.vault_for(workplace)?;
+        let (cleared, judgement) = match self.clear(&mut vault, workplace, action, manner)? {
+            Ok(cleared) => cleared,
+            Err(refusal) => return Ok(Performed::Refused(refusal)),
         };
 
         let (run, executor) = (cleared.run().to_owned(), Executor { referee, ..self.executor(workplace, manner) });
@@ -90,6 +99,39 @@ impl Forge {
             self.sandbox.forget();
         }
         Ok(Performed::Ran { run, judgement: Box::new(judgement), ran: Box::new(ran) })
+    }
+
+    /// The same path for a call that a server carries out, as far as sending it. [`Self::close_call`] does the rest.
+    pub fn open_call(
+        &self,
+        (vault, workplace): (&mut Vault, &Workplace),
+        action: Action,
+        evidence: &Evidence,
+    ) -> Result<Result<(OpenCall, Ruling), Refusal>, ForgeError> {
+        let manner = Manner { evidence: Some(evidence), ..Manner::QUIET };
+        let (cleared, judgement) = match self.clear(vault, workplace, action, &manner)? {
+            Ok(cleared) => cleared,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        let run = cleared.run().to_owned();
+        match self.executor(workplace, &manner).open_call(cleared) {
+            Ok(open) => Ok(Ok((open, judgement.ruling))),
+            Err(ran) => {
+                let ran = record_outcome(vault, Event::Outcome { run, outcome: ran.outcome.clone() }, *ran)?;
+                Err(ForgeError::Unsent(ran.outcome.ending))
+            }
+        }
+    }
+
+    pub fn close_call(
+        &self,
+        (vault, workplace): (&mut Vault, &Workplace),
+        open: OpenCall,
+        (ending, reply): (Ending, Option<Output>),
+    ) -> Result<Ran, ForgeError> {
+        let (run, ran) =
+            (open.run().to_owned(), self.executor(workplace, &Manner::QUIET).close_call(open, ending, reply));
+        record_outcome(vault, Event::Outcome { run, outcome: ran.outcome.clone() }, ran)
     }
 
     /// Stays with what a run left behind, until that has ended.
@@ -103,29 +145,45 @@ impl Forge {
         })
     }
 
+    pub fn vault_for(&self, workplace: &Workplace) -> Result<Vault, ForgeError> {
+        match workplace.site.own.iter().find(|own| workplace.project().is_some_and(|root| own.starts_with(root))) {
+            Some(own) => Err(ForgeError::StateInProject(own.clone())),
+            None => self.vault(),
+        }
+    }
+
+    fn clear(
+        &self,
+        vault: &mut Vault,
+        workplace: &Workplace,
+        action: Action,
+        manner: &Manner<'_>,
+    ) -> Result<Result<(Cleared, Judgement), Refusal>, ForgeError> {
+        let (gate, proposal, judgement) = self.propose(vault, workplace, action, manner)?;
+        Ok(match gate.clear(vault, proposal, Timestamp::now())? {
+            Passage::Cleared(cleared) => Ok((cleared, judgement)),
+            Passage::Refused(refusal) => Err(refusal),
+        })
+    }
+
     /// Has the judge rule and sign, and sets up the gate.
     fn propose<'a>(
         &'a self,
+        vault: &Vault,
         workplace: &'a Workplace,
         action: Action,
         manner: &Manner<'_>,
-    ) -> Result<(Vault, Gate<'a>, Proposal, Judgement), ForgeError> {
-        if let Some(own) =
-            workplace.site.own.iter().find(|own| workplace.project().is_some_and(|root| own.starts_with(root)))
-        {
-            return Err(ForgeError::StateInProject(own.clone()));
-        }
-        let vault = self.vault()?;
+    ) -> Result<(Gate<'a>, Proposal, Judgement), ForgeError> {
         let evidence = Evidence { is_attempt: true, ..manner.evidence.cloned().unwrap_or_default() };
         let is_contained = self.contains(&action)?;
         let (judgement, grant) = match manner.state_hash {
             None => self.rule_and_sign(workplace, &action, is_contained, &evidence)?,
             Some(hash) => match self.rule(workplace, &action, is_contained, &evidence).0 {
                 denied if denied.ruling.decision == Decision::Deny => (denied, None),
-                now => self.recall_grant(&vault, workplace, &action, hash, now)?,
+                now => self.recall_grant(vault, workplace, &action, hash, now)?,
             },
         };
-        Ok((vault, self.gate(workplace)?, Proposal { action, ruling: judgement.ruling.clone(), grant }, judgement))
+        Ok((self.gate(workplace)?, Proposal { action, ruling: judgement.ruling.clone(), grant }, judgement))
     }
 
     pub(crate) fn gate<'a>(&'a self, workplace: &'a Workplace) -> Result<Gate<'a>, ForgeError> {
@@ -153,6 +211,8 @@ impl Forge {
             on_progress: manner.on_progress,
             jobs: &self.jobs,
             referee: None,
+            cancellation: manner.cancellation,
+            connection: manner.connection,
         }
     }
 

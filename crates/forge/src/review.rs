@@ -66,7 +66,7 @@ impl Forge {
                 })
                 .collect();
             if request.project.as_deref() != workplace.project()
-                || judged.iter().any(|finding| finding.rule == "policy-error")
+                || judged.iter().any(|finding| finding.rule == "policy-error" || finding.rule.starts_with("servers."))
             {
                 return;
             }

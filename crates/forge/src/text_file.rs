@@ -5,12 +5,14 @@ use std::path::Path;
 
 use crate::ForgeError;
 
-const LARGEST_FILE: u64 = 1 << 20;
-
 pub fn read_text(path: &Path) -> Result<String, ForgeError> {
+    read_text_up_to(path, 1)
+}
+
+pub(crate) fn read_text_up_to(path: &Path, mib: u64) -> Result<String, ForgeError> {
     let read = || match path.metadata()? {
         file if !file.is_file() => Err(Error::other("it is not a regular file")),
-        file if file.len() > LARGEST_FILE => Err(Error::other("it is larger than the limit of 1 MiB")),
+        file if file.len() > mib << 20 => Err(Error::other(format!("it is larger than the limit of {mib} MiB"))),
         _ => std::fs::read_to_string(path),
     };
     match read() {

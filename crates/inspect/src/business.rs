@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use aforge_core::{Business, Caller, Catastrophe, EffectKind, Place};
 
-use crate::delegated::{kind_of_call, words_of};
 use crate::text::{among, excerpt};
+use crate::verbs::{kind_by_name, words_of};
 use crate::walk::Walk;
 
 const READS: &str = "read get list show view fetch describe lookup search find count";
@@ -62,7 +62,7 @@ fn kind_of(action: &Business) -> EffectKind {
     let is_plain = !says(&words, CONJUNCTIONS) && !action.details.keys().any(|name| says(&words_of(name), CODE));
     let is_refund = says(&words, "refund refunds")
         && words.iter().all(|word| among(word, "refund refunds") || among(word, BESIDE_REFUND));
-    match kind_of_call(&words.join("_")) {
+    match kind_by_name(&words).unwrap_or(EffectKind::Change) {
         _ if is_plain && is_refund => EffectKind::Refund,
         EffectKind::Destroy => EffectKind::Destroy,
         _ if is_plain && action.amount.is_none() && words.first().is_some_and(|verb| among(verb, READS)) => {

@@ -14,10 +14,12 @@ mod injection;
 mod programs;
 mod project;
 mod prose;
+mod servers;
 mod shell;
 mod site;
 mod text;
 mod tools;
+mod verbs;
 mod walk;
 
 use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Place};
@@ -29,6 +31,7 @@ pub use prose::is_prose;
 pub use shell::{is_unfinished, literal_words};
 pub use site::{Jobs, Site, parent_of, real_path};
 pub use tools::Catalog;
+pub use verbs::words_of;
 
 use crate::walk::Walk;
 
@@ -51,6 +54,8 @@ pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
             walk.effects.iter_mut().for_each(|effect| effect.instead = Some(instead.to_owned()));
         }
         Operation::Tool { name, steps, .. } => walk.tool(name, steps),
+        Operation::Serve { name, argv } => walk.server(name, argv),
+        Operation::Call(call) => walk.federated_call(call),
         Operation::Connect { host, sends, .. } => walk.blaming(host, |walk| {
             walk.emit(if *sends { EffectKind::Send } else { EffectKind::Connect }, host, Place::Remote).web = true;
         }),

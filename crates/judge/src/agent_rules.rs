@@ -36,7 +36,7 @@ pub(crate) fn allows(rules: &[AgentRule], effect: &Effect) -> bool {
 }
 
 pub(crate) fn objection(rules: &[AgentRule], effect: &Effect, action: &Action) -> Option<Finding> {
-    let is_tool = matches!(action.operation, Operation::Tool { .. });
+    let is_tool = matches!(action.operation, Operation::Tool { .. } | Operation::Call(_));
     let words =
         effect.callers().next().filter(|_| effect.kind == EffectKind::Invoke && !rules.is_empty() && !is_tool)?;
     let spans_commands = |rule: &&AgentRule| {

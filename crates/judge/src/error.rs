@@ -9,7 +9,7 @@ use crate::Source;
 pub struct PolicyError {
     path: PathBuf,
     line: usize,
-    problem: String,
+    pub problem: String,
 }
 
 impl PolicyError {

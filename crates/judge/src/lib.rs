@@ -11,6 +11,7 @@ mod patterns;
 mod policy;
 mod rights;
 mod ruling;
+mod servers;
 mod settings;
 
 use aforge_core::{Action, Claims, Decision, Digest, Effect, EncodeError, Grant, Operation};
@@ -23,6 +24,7 @@ pub use error::PolicyError;
 pub use floors::{FLOORS, KILL_SWITCH};
 pub use policy::{Policy, Source};
 pub use ruling::{Case, Judgement};
+pub use servers::{Content, Endpoint, ServerSettings, ToolRule};
 pub use settings::{Example, RemoteJudge, Settings};
 
 /// A grant is spent moments after it is made.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use aforge_core::{Effect, EffectKind, Place, Rights, host_matches};
 
-use crate::{Case, Settings, network};
+use crate::{Case, Settings, network, servers};
 
 /// How well the command's code is known, from worst to best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,6 +41,7 @@ impl Allowance {
             rights.caches.extend(settings.writable.iter().cloned());
         }
         network::complete(rights, &case.effects, settings);
+        servers::adjust_rights(rights, case);
         rights.write_project &= case.project.is_some();
         for paths in [
             &mut rights.write,

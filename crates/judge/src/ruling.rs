@@ -88,7 +88,9 @@ impl Policy {
             "it adds to a remote or a service, and loses nothing there"
         } else if case.effects.iter().any(|effect| effect.kind == EffectKind::Refund) {
             "it is a refund within the ceiling"
-        } else if matches!(case.action.operation, Operation::Business(_)) {
+        } else if matches!(case.action.operation, Operation::Business(_) | Operation::Call(_))
+            && !allowance.rights.write_project
+        {
             "it only reads"
         } else if allowance.rights.write_project {
             "it is ordinary work in the project"
@@ -125,6 +127,10 @@ impl Policy {
             Question { effect, actor: &case.action.actor, project: case.project, contained: case.contained, strict };
         let (mut findings, mut is_allowed) = (self.listed_findings(effect), self.lists_as_allowed(effect));
         findings.extend(agent_rules::objection(&self.agent_rules, effect, case.action));
+        if let Some(finding) = self.settings.server_finding(case.action, effect) {
+            is_allowed |= finding.verdict == Verdict::Seal;
+            findings.push(finding);
+        }
         for (rules, is_trusted) in &self.added {
             let answer = rules.ask(&question);
             is_allowed |= answer.permitted && *is_trusted;

@@ -10,7 +10,8 @@ use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
 use crate::patterns::CommandPattern;
-use crate::{PolicyError, Source};
+use crate::servers::ServerEntry;
+use crate::{PolicyError, ServerSettings, Source};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -40,6 +41,7 @@ pub struct Settings {
     pub models: BTreeMap<String, Capability>,
     pub examples: Vec<Example>,
     pub judge: Option<RemoteJudge>,
+    pub servers: BTreeMap<String, ServerSettings>,
 }
 
 /// A judge in another process, of which this one holds only the public key.
@@ -73,6 +75,7 @@ struct File {
     credentials: BTreeMap<Spanned<String>, Lending>,
     agents: Agents,
     judge: Option<Spanned<RemoteJudge>>,
+    servers: BTreeMap<Spanned<String>, ServerEntry>,
     git: Git,
     ceilings: Ceilings,
     limits: RunLimits,
@@ -111,7 +114,7 @@ tables! {
     Snapshots { days: Option<NonZeroU32>, mib: Option<NonZeroU32> }
 }
 
-fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
+pub(crate) fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
     T::deserialize(String::deserialize(deserializer)?.trim().to_lowercase().into_deserializer())
 }
 
@@ -144,12 +147,13 @@ impl Default for Settings {
             models: BTreeMap::new(),
             examples: Vec::new(),
             judge: None,
+            servers: BTreeMap::new(),
         }
     }
 }
 
 /// Applies one file. Whatever would loosen the policy passes through [`Self::may_loosen`].
-struct Layer<'a> {
+pub(crate) struct Layer<'a> {
     source: &'a Source,
     home: &'a Path,
     ignored: Vec<&'static str>,
@@ -218,6 +222,10 @@ impl Settings {
             }
             self.judge.get_or_insert(judge.into_inner());
         }
+        for (name, entry) in file.servers {
+            let server = layer.server(&name, entry)?;
+            self.servers.extend(layer.may_loosen("servers").then(|| (name.into_inner(), server)));
+        }
         layer.ignored.dedup();
         Ok(layer.ignored)
     }
@@ -247,11 +255,11 @@ impl Layer<'_> {
             given.filter(|&given| ceiling.is_none_or(|old| given <= old) || self.may_loosen(setting)).or(*ceiling);
     }
 
-    fn error(&self, value: &Spanned<String>, problem: &str) -> PolicyError {
+    pub(crate) fn error(&self, value: &Spanned<String>, problem: &str) -> PolicyError {
         PolicyError::at(self.source, value.span().start, format!("`{}` {problem}", value.get_ref()))
     }
 
-    fn path(&self, path: &Spanned<String>) -> Result<PathBuf, PolicyError> {
+    pub(crate) fn path(&self, path: &Spanned<String>) -> Result<PathBuf, PolicyError> {
         let text = path.get_ref().trim();
         let text = text.strip_suffix("/**").or(text.strip_suffix("/*")).unwrap_or(text);
         if text.is_empty() || text.contains(['*', '?']) {
@@ -263,7 +271,7 @@ impl Layer<'_> {
         Ok(aforge_inspect::real_path(&in_home.map_or_else(|| self.source.base.join(text), |rest| self.home.join(rest))))
     }
 
-    fn writable_path(&self, path: &Spanned<String>) -> Result<PathBuf, PolicyError> {
+    pub(crate) fn writable_path(&self, path: &Spanned<String>) -> Result<PathBuf, PolicyError> {
         let real = self.path(path)?;
         if self.home.starts_with(&real) {
             return Err(self.error(path, "would leave the whole home writable; name a folder inside it"));
@@ -290,7 +298,7 @@ impl Layer<'_> {
         }
     }
 
-    fn host(&self, host: &Spanned<String>) -> Result<String, PolicyError> {
+    pub(crate) fn host(&self, host: &Spanned<String>) -> Result<String, PolicyError> {
         let text = host.get_ref().trim().to_ascii_lowercase();
         if text.is_empty() || text.contains(['/', ' ', '@']) {
             return Err(self.error(host, "is not a host; write one such as \"api.example.com\" or \"localhost:5432\""));

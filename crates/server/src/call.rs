@@ -1,6 +1,7 @@
 //! One call of a tool, and its way to the one path.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aforge_core::{Action, Actor, Ending, Evidence, Operation};
@@ -21,6 +22,7 @@ pub(crate) struct Call {
     pub evidence: Evidence,
     pub state_hash: Option<String>,
     pub timeout: Option<Duration>,
+    cancellation: Arc<AtomicBool>,
     job: Option<(String, LiveJob)>,
 }
 
@@ -54,7 +56,10 @@ impl Server {
         if !arguments.is_object() {
             return Err(Fault::Invalid("the arguments must be a JSON object".to_owned()));
         }
-        let call_hash = reply::call_hash(name, &arguments);
+        if self.is_federated(name) {
+            return self.bridged_tool(&caller, name, arguments).await;
+        }
+        let call_hash = catalog::is_verb_or_alias(name).then(|| reply::call_hash(name, &arguments));
         let tool = catalog::find(name, &mut arguments)?;
         if self.role == Role::Judge && tool.needs_forge {
             return Err(Fault::NotFound(format!("this server is only a judge; call {name} on a forge")));
@@ -63,12 +68,21 @@ impl Server {
         let caller = self.keys.in_session(caller, session)?;
         let (answer, caller) = match tool.work {
             Work::Judge => (verbs::judge(self, &caller, parse(&arguments)?).await?, caller),
+            Work::Route => (verbs::route(self, &caller, parse(&arguments)?).await?, caller),
             Work::Blocking(work) => {
                 self.blocking(caller, move |call| work(call, &arguments).map(|answer| (answer, call.caller.clone())))
                     .await?
             }
         };
-        if tool.is_verb() { reply::enveloped(answer, tool.name, &caller, call_hash) } else { Ok(answer) }
+        match call_hash {
+            Some(call_hash) => reply::enveloped(answer, tool.name, &caller, call_hash),
+            None => Ok(answer),
+        }
+    }
+
+    /// No server can take over the name of one of aforge's own tools.
+    pub(crate) fn is_federated(&self, name: &str) -> bool {
+        !catalog::has(name) && self.federation.has_tool(name)
     }
 
     /// The thread answers first, and then stays with any job that the call has left.
@@ -77,8 +91,10 @@ impl Server {
         caller: Caller,
         work: impl FnOnce(&mut Call) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
-        let ((sender, answer), server) = (oneshot::channel(), self.clone());
-        tokio::task::spawn_blocking(move || match Call::new(server, caller) {
+        let ((sender, mut answer), server) = (oneshot::channel(), self.clone());
+        let (wish, cancellation) = (caller.following.cancellation.clone(), Arc::new(AtomicBool::new(false)));
+        let flag = cancellation.clone();
+        tokio::task::spawn_blocking(move || match Call::new(server, caller, cancellation) {
             Err(fault) => _ = sender.send(Err(fault)),
             Ok(mut call) => {
                 let _ = sender.send(work(&mut call));
@@ -87,15 +103,19 @@ impl Server {
                     call.job.map(|(run, job)| call.server.forge.keep(&call.workplace, &run, job, Streams::Captured));
             }
         });
+        if let Some(answer) = wish.run_until_cancelled(&mut answer).await {
+            return answer?;
+        }
+        flag.store(true, Ordering::Relaxed);
         answer.await?
     }
 }
 
 impl Call {
-    fn new(server: Arc<Server>, caller: Caller) -> Result<Self, Fault> {
+    fn new(server: Arc<Server>, caller: Caller, cancellation: Arc<AtomicBool>) -> Result<Self, Fault> {
         let (workplace, evidence) =
             (server.forge.workplace_for(&server.cwd, &caller.name)?, server.evidence_of(&caller)?);
-        Ok(Self { server, caller, workplace, evidence, state_hash: None, timeout: None, job: None })
+        Ok(Self { server, caller, workplace, evidence, state_hash: None, timeout: None, cancellation, job: None })
     }
 
     /// For work that is no action, and so meets no judge.
@@ -118,8 +138,14 @@ impl Call {
         then: impl FnOnce(&Self, Passed) -> Result<Value, Fault>,
     ) -> Result<Value, Fault> {
         let (evidence, state_hash) = (Some(&self.evidence), self.state_hash.as_deref());
-        let manner =
-            Manner { streams: Streams::Captured, timeout: self.timeout, evidence, state_hash, ..Manner::QUIET };
+        let manner = Manner {
+            streams: Streams::Captured,
+            timeout: self.timeout,
+            evidence,
+            state_hash,
+            cancellation: Some(&self.cancellation),
+            ..Manner::QUIET
+        };
         match self.server.forge.perform(&self.workplace, action, &manner)? {
             Performed::Refused(refusal) => {
                 self.server.note_ruling(&self.caller, &refusal.ruling)?;
@@ -128,6 +154,7 @@ impl Call {
             Performed::Ran { run, judgement, mut ran } => {
                 self.job = ran.job.take().map(|job| (run.clone(), job));
                 self.server.note_ruling(&self.caller, &judgement.ruling)?;
+                self.server.note_effects(&self.caller, &judgement.ruling.effects)?;
                 match &ran.outcome.ending {
                     Ending::Failed(cause) => Err(Fault::Conflict(format!("run {run} failed: {cause}"))),
                     _ => then(self, Passed { reply: reply::passed(&run, &judgement.ruling), ran: *ran }),

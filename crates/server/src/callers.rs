@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Mutex, PoisonError};
 
 use aforge_core::{Band, Digest};
+use aforge_federation::{Authority, Following};
 use aforge_forge::{Forge, KnownActor};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use hmac::{Hmac, Mac};
@@ -31,6 +32,10 @@ pub(crate) struct Caller {
     pub expires: Option<i64>,
     /// The caller's end of the connection, and ours.
     pub ends: Option<[SocketAddr; 2]>,
+    /// How it hears of this call's progress, and cancels it.
+    pub following: Following,
+    /// What came with the work, where another agent handed it on.
+    pub inherited: Option<Authority>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -86,6 +91,8 @@ impl Caller {
             is_operator: false,
             expires: None,
             ends: None,
+            following: Following::default(),
+            inherited: None,
         }
     }
 
@@ -201,6 +208,26 @@ impl Keys {
                 ..Caller::anonymous()
             })
         }
+    }
+
+    /// The caller of work that was stored, unless its key has been withdrawn or its token has expired since.
+    pub(crate) fn still_known(
+        &self,
+        identity: Option<&str>,
+        band: Band,
+        expires: Option<i64>,
+    ) -> Result<Caller, Fault> {
+        let actor = self.actor(|actor| identity == Some(&identity_of(actor)))?;
+        let actor = actor.filter(|_| expires.is_none_or(|expires| expires >= Timestamp::now().as_second()));
+        let actor =
+            actor.ok_or(Fault::Unauthorized("the key or the token that asked for this no longer counts".to_owned()))?;
+        Ok(Caller {
+            name: actor.name,
+            band: actor.band.narrowed_to(band),
+            identity: identity.map(str::to_owned),
+            expires,
+            ..Caller::anonymous()
+        })
     }
 
     pub(crate) fn in_session(&self, caller: Caller, arguments: SessionArguments) -> Result<Caller, Fault> {

@@ -24,6 +24,7 @@ pub(crate) struct Tool {
 #[derive(Clone, Copy)]
 pub(crate) enum Work {
     Judge,
+    Route,
     Blocking(fn(&mut Call, &Value) -> Result<Value, Fault>),
 }
 
@@ -55,13 +56,12 @@ const TOOLS: [Tool; 17] = [
         "Work out what an action would do and risk, or list the floors. Records nothing."
     )
     .reading(),
-    tool!(
+    Tool::new(
         "arif_route",
-        verbs::route,
-        verbs::RouteArguments,
-        "Choose a federated tool for an intent. No federation is available in this release."
-    )
-    .reading(),
+        "Find the federated tools that fit a request in words, best first, each with the reason.",
+        Work::Route,
+        schema_of::<verbs::RouteArguments>,
+    ),
     tool!(
         "arif_memory",
         verbs::memory,
@@ -177,7 +177,7 @@ impl Tool {
         Self { needs_forge: true, ..self }
     }
 
-    pub(crate) fn is_verb(&self) -> bool {
+    fn is_verb(&self) -> bool {
         self.name.starts_with("arif_")
     }
 
@@ -190,6 +190,14 @@ impl Tool {
         }
         schema
     }
+}
+
+pub(crate) fn is_verb_or_alias(name: &str) -> bool {
+    name.starts_with("arif_") || ALIASES.iter().any(|(alias, ..)| *alias == name)
+}
+
+pub(crate) fn has(name: &str) -> bool {
+    TOOLS.iter().any(|tool| tool.name == name) || ALIASES.iter().any(|(alias, ..)| *alias == name)
 }
 
 /// For an older name, also sets the mode.

@@ -20,6 +20,8 @@ pub enum Fault {
     #[error("too many requests; wait a second, or raise --rate")]
     TooFast,
     #[error("{0}")]
+    Unavailable(String),
+    #[error("{0}")]
     Internal(String),
 }
 
@@ -34,6 +36,7 @@ impl Fault {
             Self::Conflict(_) => (409, "conflict"),
             Self::TooLarge => (413, "too_large"),
             Self::TooFast => (429, "rate_limited"),
+            Self::Unavailable(_) => (503, "unavailable"),
             Self::Internal(_) => (500, "internal_error"),
         }
     }
@@ -84,4 +87,11 @@ macro_rules! internal {
     )*};
 }
 
-internal!(VaultError, EncodeError, std::io::Error, getrandom::Error, tokio::sync::oneshot::error::RecvError);
+internal!(
+    VaultError,
+    EncodeError,
+    std::io::Error,
+    getrandom::Error,
+    tokio::sync::oneshot::error::RecvError,
+    tokio::task::JoinError
+);

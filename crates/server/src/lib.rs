@@ -1,7 +1,9 @@
-//! Serves the judge and the forge over MCP and HTTP.
+//! Serves the judge and the forge over MCP, A2A and HTTP.
 //!
 //! Every transport finds out who is calling and then calls a tool by its name. No tool has a gate of its own.
 
+mod a2a;
+mod bridge;
 mod call;
 mod callers;
 mod catalog;
@@ -20,9 +22,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use aforge_core::Band;
+use aforge_federation::Federation;
 use aforge_forge::Forge;
 use serde_json::Value;
 use strum::{Display, EnumString};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 
 use crate::callers::{Caller, Keys};
 use crate::conduct::Conducts;
@@ -32,8 +37,8 @@ pub use crate::http::Listening;
 
 /// As much as the inspector needs for the deepest command that it accepts.
 const STACK_BYTES: usize = 16 << 20;
-/// Calls beyond these wait their turn. A background job keeps its thread.
-const MOST_THREADS: usize = 128;
+/// Calls beyond these wait their turn. A background job keeps its thread, and so does a server that aforge has started.
+const MOST_THREADS: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -54,6 +59,10 @@ pub struct Server {
     conducts: Conducts,
     deciders: Deciders,
     readiness: http::Readiness,
+    federation: Federation,
+    tasks: a2a::Tasks,
+    /// Ends the streams that would otherwise never end.
+    closing: CancellationToken,
     started: Instant,
 }
 
@@ -64,7 +73,11 @@ impl Server {
             let why = workplace.mistake.unwrap_or("name its judge under [judge] in your own aforge.toml".to_owned());
             return Err(Fault::Invalid(format!("a forge cannot rule by itself; {why}")));
         }
+        let servers = if role == Role::Judge { Default::default() } else { workplace.servers() };
         Ok(Arc::new(Self {
+            federation: Federation::new(forge, &workplace.cwd, servers),
+            tasks: a2a::Tasks::new(forge, &workplace.cwd),
+            closing: CancellationToken::new(),
             keys: Keys::load(forge)?,
             conducts: Conducts::default(),
             deciders: Deciders::start(forge, &workplace.cwd)?,
@@ -80,12 +93,27 @@ impl Server {
     /// Speaks MCP on the standard streams until the client closes them.
     pub fn serve_stdio(self: Arc<Self>, actor: &str) -> Result<(), Fault> {
         let caller = Caller::local(actor, Band::Full)?;
-        run(mcp::serve_stdio(self, caller))
+        run(self.federated(async {
+            let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+            tokio::select! {
+                served = mcp::serve_stdio(self.clone(), caller) => served,
+                _ = terminate.recv() => Ok(()),
+                _ = interrupt.recv() => Ok(()),
+            }
+        }))
     }
 
     /// Serves until SIGINT or SIGTERM. `on_ready` hears the address.
     pub fn serve_http(self: Arc<Self>, listening: &Listening, on_ready: impl FnOnce(&str)) -> Result<(), Fault> {
-        run(http::serve(self, listening, on_ready))
+        run(self.federated(http::serve(self.clone(), listening, on_ready)))
+    }
+
+    /// Keeps the federation connected while `work` lasts.
+    async fn federated<T>(&self, work: impl Future<Output = T>) -> T {
+        self.federation.start();
+        let result = work.await;
+        self.federation.close().await;
+        result
     }
 
     /// One call from this process.
@@ -94,7 +122,8 @@ impl Server {
     }
 }
 
-fn run<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+/// Runs `work` on a runtime whose threads can take the one path.
+pub fn run<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_all().thread_stack_size(STACK_BYTES).max_blocking_threads(MOST_THREADS).build()?;
     let result = runtime.block_on(work);

@@ -2,23 +2,33 @@
 
 use std::sync::Arc;
 
+use aforge_federation::{Following, Progress, Request};
 use axum::http::request::Parts;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListResourcesResult,
-    ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult,
-    Resource, ResourceContents, ServerCapabilities, ServerConfig, Tool, ToolAnnotations,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams, GetPromptResponse,
+    GetPromptResult, Implementation, ListPromptsResult, ListResourceTemplatesResult, ListResourcesResult,
+    ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, PromptMessage, ProtocolVersion,
+    ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult, Resource, ResourceContents, Role,
+    ServerCapabilities, ServerConfig, ServerResult, SubscriptionFilter, Tool, ToolAnnotations,
 };
-use rmcp::service::RequestContext;
+use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
+use tokio::sync::mpsc;
 
+use crate::bridge::{Bridged, tool_result};
 use crate::callers::Caller;
 use crate::{Fault, Server, catalog, reply, verbs};
 
 const FLOORS_ADDRESS: &str = "arifos://floors";
 const INSTRUCTIONS: &str = "shell, read, write, edit, glob and search are each judged, contained and recorded in one call, \
     and undo takes a change back. A held call gives a ticket: tell the user, and make the same call once it is approved. \
+    A tool named SERVER__TOOL is another server's, behind the same gate, and arif_route finds one for a request. \
     To judge and act in separate steps, call arif_init, arif_judge, arif_forge and arif_seal.";
+const PROGRESS_KEPT: usize = 64;
+
+type Context = RequestContext<RoleServer>;
+type Page = Option<PaginatedRequestParams>;
 
 #[derive(Clone)]
 pub(crate) struct Mcp {
@@ -34,83 +44,192 @@ pub(crate) async fn serve_stdio(server: Arc<Server>, caller: Caller) -> Result<(
     running.waiting().await.map(drop).map_err(|error| Fault::Internal(error.to_string()))
 }
 
+impl Mcp {
+    /// Does `work` for the request's caller, and meanwhile passes on its progress.
+    async fn following<T, Work: Future<Output = T>>(&self, context: &Context, work: impl FnOnce(Caller) -> Work) -> T {
+        let caller = context.extensions.get::<Parts>().and_then(|parts| parts.extensions.get::<Caller>());
+        let mut caller = caller.unwrap_or(&self.caller).clone();
+        caller.following = Following { progress: None, cancellation: context.ct.clone() };
+        let Some(token) = context.meta.get_progress_token() else { return work(caller).await };
+        let (sender, mut news) = mpsc::channel(PROGRESS_KEPT);
+        caller.following.progress = Some(sender);
+        let mut work = std::pin::pin!(work(caller));
+        loop {
+            let Progress { done, total, message } = tokio::select! {
+                biased;
+                Some(progress) = news.recv() => progress,
+                result = &mut work => return result,
+            };
+            let mut progress = ProgressNotificationParam::new(token.clone(), done);
+            (progress.total, progress.message) = (total, message);
+            // A client that has gone has also cancelled the call.
+            let _ = context.peer.notify_progress(progress).await;
+        }
+    }
+
+    /// A prompt or a resource, with what aforge has to say of it. These have no way to be refused but an error.
+    async fn fetched(&self, context: &Context, request: Request) -> Result<(ServerResult, Vec<String>), ErrorData> {
+        match self.following(context, async |caller| self.server.bridge(&caller, request).await).await {
+            Ok(Bridged::Answered(answered)) => {
+                Ok((answered.reply.map_err(|cause| ErrorData::internal_error(cause, None))?, answered.notices))
+            }
+            Ok(Bridged::Refused(refusal)) => Err(ErrorData::invalid_request(reply::in_words(&refusal), Some(refusal))),
+            Err(Fault::NotFound(why)) => Err(ErrorData::resource_not_found(why, None)),
+            Err(fault) => Err(ErrorData::internal_error(fault.to_string(), None)),
+        }
+    }
+
+    async fn tool(&self, caller: Caller, name: &str, arguments: Value) -> Result<CallToolResult, Fault> {
+        if self.server.is_federated(name) {
+            return Ok(match self.server.bridge(&caller, Request::Tool { name: name.to_owned(), arguments }).await? {
+                Bridged::Answered(answered) => tool_result(*answered),
+                // Some clients check even an error against the tool's own schema, so the ruling goes as text.
+                Bridged::Refused(refusal) => CallToolResult::error(vec![ContentBlock::text(refusal.to_string())]),
+            });
+        }
+        Ok(match self.server.call(caller, name, arguments).await? {
+            // Clients of the verbs read a hold from the verdict. Others must not take it for success.
+            answer if reply::is_refusal(&answer) && answer.get("tool").is_none() => {
+                CallToolResult::structured_error(answer)
+            }
+            answer => CallToolResult::structured(answer),
+        })
+    }
+
+    /// Calls `tell` each time that what is offered changes, until it fails or the server stops.
+    async fn tell_of_changes<Told: Future<Output = bool>>(&self, tell: impl Fn() -> Told) {
+        let mut changes = self.server.federation.changes();
+        self.server
+            .closing
+            .run_until_cancelled(async { while changes.changed().await.is_ok() && tell().await {} })
+            .await;
+    }
+}
+
 #[expect(deprecated, reason = "logging is part of the protocol before 2026")]
 impl ServerHandler for Mcp {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(
-            ServerCapabilities::builder()
-                .enable_tools()
-                .enable_resources()
-                .enable_prompts()
-                .enable_completions()
-                .enable_logging()
-                .build(),
-        )
-        .with_server_info(Implementation::new("aforge", env!("CARGO_PKG_VERSION")))
-        .with_instructions(INSTRUCTIONS)
+        let lists = ServerCapabilities::builder().enable_tools().enable_resources().enable_prompts();
+        let lists = lists.enable_tool_list_changed().enable_resources_list_changed().enable_prompts_list_changed();
+        ServerConfig::new(lists.enable_completions().enable_logging().build())
+            .with_server_info(Implementation::new("aforge", env!("CARGO_PKG_VERSION")))
+            .with_instructions(INSTRUCTIONS)
     }
 
     /// Older clients set a level unasked. No messages are sent at any level.
-    async fn set_level(
-        &self,
-        _: rmcp::model::SetLevelRequestParams,
-        _: RequestContext<RoleServer>,
-    ) -> Result<(), ErrorData> {
+    async fn set_level(&self, _: rmcp::model::SetLevelRequestParams, _: Context) -> Result<(), ErrorData> {
         Ok(())
     }
 
-    async fn list_tools(
-        &self,
-        _: Option<PaginatedRequestParams>,
-        _: RequestContext<RoleServer>,
-    ) -> Result<ListToolsResult, ErrorData> {
+    /// Before 2026 a client hears of changes without asking, but only on stdio, where its connection lasts.
+    async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
+        let (mcp, peer) = (self.clone(), context.peer);
+        if self.caller.identity.is_some()
+            && peer.peer_info().is_some_and(|client| client.protocol_version < ProtocolVersion::V_2026_07_28)
+        {
+            tokio::spawn(async move {
+                let tell = || async {
+                    tokio::try_join!(
+                        peer.notify_tool_list_changed(),
+                        peer.notify_prompt_list_changed(),
+                        peer.notify_resource_list_changed()
+                    )
+                    .is_ok()
+                };
+                mcp.tell_of_changes(tell).await;
+            });
+        }
+    }
+
+    fn accepted_subscription_filter(&self, requested: &SubscriptionFilter) -> Option<SubscriptionFilter> {
+        Some(requested.clone())
+    }
+
+    async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
+        let sink = context.sink();
+        let tell = || async {
+            // Those that the client did not ask for are refused here.
+            let _ = tokio::join!(
+                sink.notify_tool_list_changed(),
+                sink.notify_prompt_list_changed(),
+                sink.notify_resource_list_changed()
+            );
+            true
+        };
+        context.request_context().ct.run_until_cancelled(self.tell_of_changes(tell)).await;
+        Ok(())
+    }
+
+    async fn list_tools(&self, _: Page, _: Context) -> Result<ListToolsResult, ErrorData> {
         let described = |(name, tool): (&'static str, catalog::Tool)| {
             Tool::new(name, tool.description, tool.schema())
                 .with_annotations(ToolAnnotations::new().read_only(tool.is_read_only))
         };
-        Ok(ListToolsResult::with_all_items(self.server.listed_tools().into_iter().map(described).collect()))
+        let offers = self.server.federation.fresh_offers().await;
+        let federated = offers.iter().flat_map(|offers| offers.listed_tools()).map(|tool| tool.listed.clone());
+        Ok(ListToolsResult::with_all_items(
+            self.server.listed_tools().into_iter().map(described).chain(federated).collect(),
+        ))
     }
 
-    async fn call_tool(
-        &self,
-        request: CallToolRequestParams,
-        context: RequestContext<RoleServer>,
-    ) -> Result<CallToolResponse, ErrorData> {
-        let caller = context
-            .extensions
-            .get::<Parts>()
-            .and_then(|parts| parts.extensions.get::<Caller>())
-            .unwrap_or(&self.caller);
+    async fn call_tool(&self, request: CallToolRequestParams, context: Context) -> Result<CallToolResponse, ErrorData> {
         let arguments = Value::Object(request.arguments.unwrap_or_default());
-        Ok(match self.server.call(caller.clone(), &request.name, arguments).await {
-            // Clients of the verbs read a hold from the verdict. Others must not take it for success.
-            Ok(answer) if reply::is_refusal(&answer) && answer.get("tool").is_none() => {
-                CallToolResult::structured_error(answer)
-            }
-            Ok(answer) => CallToolResult::structured(answer),
-            Err(fault) => CallToolResult::error(vec![ContentBlock::text(fault.to_string())]),
-        }
-        .into())
+        let result = self.following(&context, |caller| self.tool(caller, &request.name, arguments)).await;
+        Ok(result.unwrap_or_else(|fault| CallToolResult::error(vec![ContentBlock::text(fault.to_string())])).into())
     }
 
-    async fn list_resources(
+    async fn list_prompts(&self, _: Page, _: Context) -> Result<ListPromptsResult, ErrorData> {
+        let offers = self.server.federation.known_offers().await;
+        Ok(ListPromptsResult::with_all_items(
+            offers.iter().flat_map(|offers| &offers.prompts).map(|(_, prompt)| prompt.clone()).collect(),
+        ))
+    }
+
+    async fn get_prompt(
         &self,
-        _: Option<PaginatedRequestParams>,
-        _: RequestContext<RoleServer>,
-    ) -> Result<ListResourcesResult, ErrorData> {
-        let floors =
-            Resource::new(FLOORS_ADDRESS, "floors").with_description("The thirteen floors, and when each passes");
-        Ok(ListResourcesResult::with_all_items(vec![floors]))
+        request: GetPromptRequestParams,
+        context: Context,
+    ) -> Result<GetPromptResponse, ErrorData> {
+        let request = Request::Prompt { name: request.name, arguments: request.arguments.unwrap_or_default().into() };
+        let (ServerResult::GetPromptResult(prompt), notices) = self.fetched(&context, request).await? else {
+            return Err(ErrorData::internal_error("the server gave no prompt", None));
+        };
+        let notices = notices.into_iter().map(|notice| PromptMessage::new_text(Role::User, notice));
+        let mut result = GetPromptResult::new(prompt.messages.into_iter().chain(notices).collect());
+        result.description = prompt.description;
+        Ok(result.into())
+    }
+
+    async fn list_resources(&self, _: Page, context: Context) -> Result<ListResourcesResult, ErrorData> {
+        let mut all =
+            vec![Resource::new(FLOORS_ADDRESS, "floors").with_description("The thirteen floors, and when each passes")];
+        // Their names can be the user's own data.
+        if self.following(&context, async |caller| caller.needs_to_look()).await.is_ok() {
+            all.extend(self.server.federation.resources().await);
+        }
+        Ok(ListResourcesResult::with_all_items(all))
+    }
+
+    async fn list_resource_templates(&self, _: Page, _: Context) -> Result<ListResourceTemplatesResult, ErrorData> {
+        Ok(ListResourceTemplatesResult::with_all_items(self.server.federation.resource_templates().await))
     }
 
     async fn read_resource(
         &self,
         request: ReadResourceRequestParams,
-        _: RequestContext<RoleServer>,
+        context: Context,
     ) -> Result<ReadResourceResponse, ErrorData> {
-        if request.uri != FLOORS_ADDRESS {
-            return Err(ErrorData::resource_not_found(format!("the only resource is {FLOORS_ADDRESS}"), None));
+        if request.uri == FLOORS_ADDRESS {
+            return Ok(
+                ReadResourceResult::new(vec![ResourceContents::text(verbs::floors().to_string(), request.uri)]).into()
+            );
         }
-        Ok(ReadResourceResult::new(vec![ResourceContents::text(verbs::floors().to_string(), request.uri)]).into())
+        let (ServerResult::ReadResourceResult(read), notices) =
+            self.fetched(&context, Request::Resource { uri: request.uri }).await?
+        else {
+            return Err(ErrorData::internal_error("the server gave no resource", None));
+        };
+        let notices = notices.into_iter().map(|notice| ResourceContents::text(notice, "aforge://notice"));
+        Ok(ReadResourceResult::new(read.contents.into_iter().chain(notices).collect()).into())
     }
 }

@@ -70,6 +70,13 @@ pub(crate) fn is_refusal(reply: &Value) -> bool {
     matches!(reply.get("status").and_then(Value::as_str), Some("held" | "denied"))
 }
 
+/// A refusal as one sentence.
+pub(crate) fn in_words(refusal: &Value) -> String {
+    let [status, why, next] = ["/status", "/reasons/0", "/next_safe_action/action"]
+        .map(|at| refusal.pointer(at).and_then(Value::as_str).unwrap_or_default());
+    format!("{status}: {why}; {next}")
+}
+
 pub(crate) fn ruled(ruling: &Ruling, ticket: Option<&Ticket>, is_approved: bool) -> Value {
     let verdict = if is_approved { Verdict::Seal } else { ruling.verdict };
     let (decision, findings) = (verdict.decision(), || ruling.findings.iter().take(SHOWN_ITEMS));

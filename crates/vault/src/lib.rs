@@ -6,14 +6,17 @@
 mod entry;
 mod ledger;
 mod notes;
+mod pins;
 mod sessions;
 mod store;
 mod strict_json;
+mod tasks;
 mod tickets;
 mod verify;
 
 pub use entry::LedgerKey;
 pub use notes::Note;
 pub use store::{Durability, Vault, VaultError, Writer, open_database};
+pub use tasks::StoredTask;
 pub use tickets::{Answer, Ticket, TicketError, TicketStatus};
 pub use verify::{Break, Verified, Verifier};

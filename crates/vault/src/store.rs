@@ -11,8 +11,8 @@ use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior};
 
 use crate::LedgerKey;
 
-const FORMAT_VERSION: u32 = 1;
-const SCHEMA: &str = "
+/// Each format's changes to the one before it.
+const FORMATS: [&str; 2] = ["
     CREATE TABLE entries (seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, entry TEXT NOT NULL);
     CREATE TABLE spent_grants (nonce TEXT PRIMARY KEY, expires INTEGER NOT NULL) WITHOUT ROWID;
     CREATE TABLE tickets (
@@ -20,7 +20,13 @@ const SCHEMA: &str = "
     );
     CREATE INDEX tickets_by_subject ON tickets (subject);
     CREATE TABLE marked_sessions (id TEXT PRIMARY KEY, conduct TEXT NOT NULL, expires INTEGER NOT NULL) WITHOUT ROWID;
-    CREATE TABLE notes (actor TEXT NOT NULL, id TEXT NOT NULL, content TEXT NOT NULL, time INTEGER NOT NULL, PRIMARY KEY (actor, id));";
+    CREATE TABLE notes (actor TEXT NOT NULL, id TEXT NOT NULL, content TEXT NOT NULL, time INTEGER NOT NULL, PRIMARY KEY (actor, id));", "
+    CREATE TABLE pins (server TEXT NOT NULL, tool TEXT NOT NULL, definition TEXT NOT NULL, PRIMARY KEY (server, tool));
+    CREATE TABLE tasks (
+        id TEXT PRIMARY KEY, folder TEXT NOT NULL, actor TEXT NOT NULL, is_open INTEGER NOT NULL,
+        updated INTEGER NOT NULL, task TEXT NOT NULL
+    );
+    CREATE INDEX tasks_by_time ON tasks (folder, updated);"];
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
 /// Each process that opens a database reads its whole write-ahead log, so the log is kept short.
@@ -67,7 +73,7 @@ pub enum Durability {
 
 impl Vault {
     pub fn open(path: &Path, key: LedgerKey) -> Result<Self, VaultError> {
-        Ok(Self { connection: open_database(path, SCHEMA, FORMAT_VERSION)?, key })
+        Ok(Self { connection: open_database(path, &FORMATS)?, key })
     }
 
     pub fn write<T, E: From<VaultError>>(
@@ -93,35 +99,40 @@ impl Writer<'_> {
 
     /// A nonce is remembered for a day past its grant's expiry, in case the clock steps back.
     pub fn spend(&self, nonce: &str, expires: Timestamp, now: Timestamp) -> Result<(), VaultError> {
-        self.transaction.execute("DELETE FROM spent_grants WHERE expires < ?1 - 86400", [now.as_second()])?;
-        self.transaction.execute("INSERT INTO spent_grants VALUES (?1, ?2)", (nonce, expires.as_second()))?;
+        // This reads the whole table, so only one nonce in 256 does it.
+        if nonce.ends_with("00") {
+            self.transaction.execute("DELETE FROM spent_grants WHERE expires < ?1 - 86400", [now.as_second()])?;
+        }
+        self.transaction
+            .prepare_cached("INSERT INTO spent_grants VALUES (?1, ?2)")?
+            .execute((nonce, expires.as_second()))?;
         Ok(())
     }
 }
 
-/// Opens a versioned database that many short-lived processes share, and makes it on first use.
-pub fn open_database(path: &Path, schema: &str, version: u32) -> Result<Connection, VaultError> {
+/// Opens a database that many short-lived processes share, and brings it up to the last of `formats`.
+pub fn open_database(path: &Path, formats: &[&str]) -> Result<Connection, VaultError> {
     let (connection, found) =
-        connect(path, schema, version).map_err(|source| VaultError::Open { path: path.to_owned(), source })?;
-    if found > version {
+        connect(path, formats).map_err(|source| VaultError::Open { path: path.to_owned(), source })?;
+    if found as usize > formats.len() {
         return Err(VaultError::Newer { path: path.to_owned(), found });
     }
     Ok(connection)
 }
 
-fn connect(path: &Path, schema: &str, version: u32) -> rusqlite::Result<(Connection, u32)> {
+fn connect(path: &Path, formats: &[&str]) -> rusqlite::Result<(Connection, u32)> {
     let mut connection = Connection::open(path)?;
     connection.busy_timeout(LOCK_PATIENCE)?;
     // Folding the log into the database costs several syncs, which no single command should pay.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     let stored_version =
         |connection: &Connection| connection.pragma_query_value(None, "user_version", |row| row.get(0));
-    let found = stored_version(&connection)?;
-    if found == 0 {
+    let found: u32 = stored_version(&connection)?;
+    if (found as usize) < formats.len() {
         use_write_ahead_log(&connection)?;
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        if stored_version(&transaction)? == 0 {
-            transaction.execute_batch(schema)?;
+        for (version, changes) in (1..).zip(formats).skip(stored_version(&transaction)? as usize) {
+            transaction.execute_batch(changes)?;
             transaction.pragma_update(None, "user_version", version)?;
         }
         transaction.commit()?;
@@ -159,4 +170,25 @@ fn new_number() -> Result<u64, VaultError> {
 
 pub(crate) fn as_id(number: u64) -> String {
     format!("{:014x}", number % (1 << 56))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_older_format_is_brought_up_to_date_and_a_newer_one_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("vault.db");
+        open_database(&path, &FORMATS[..1])
+            .unwrap()
+            .execute("INSERT INTO notes VALUES ('a', 'b', 'kept', 0)", [])
+            .unwrap();
+
+        let vault = Vault::open(&path, LedgerKey::new([7; 32].into())).unwrap();
+        let mut notes = Vec::new();
+        vault.each_note("a", |note| notes.push(note.content)).unwrap();
+        assert_eq!((notes, vault.pins("any").unwrap().len()), (vec!["kept".to_owned()], 0));
+        assert!(matches!(open_database(&path, &FORMATS[..1]), Err(VaultError::Newer { found: 2, .. })));
+    }
 }

@@ -5,11 +5,8 @@ use serde_json::{Value, json};
 use crate::machine::{Machine, eventually, finish, lacks, on_one_sandbox};
 use crate::served::{OPERATOR, Served, new_key};
 
-/// `scripts/test` installs the official clients in the folder that this names.
 fn client(program: &str) -> Option<String> {
-    let folder = std::env::var("AFORGE_TEST_CLIENTS").ok();
-    folder.is_none().then(|| lacks("the official clients; run scripts/test"));
-    Some(format!("{}/bin/{program}", folder?))
+    Some(format!("{}/bin/{program}", crate::peers::installed()?))
 }
 
 #[test]
@@ -20,7 +17,7 @@ fn the_official_client_judges_forges_and_seals_over_stdio_and_http() {
         for mode in ["legacy", "2026-07-28"] {
             for address in [vec![], vec![format!("{}/mcp", served.url), served.key.clone()]] {
                 let mut command = machine.command(&python);
-                finish(command.args(["-c", include_str!("mcp_client.py"), mode]).args(address).spawn().unwrap())
+                finish(command.args(["-c", include_str!("peers/mcp_client.py"), mode]).args(address).spawn().unwrap())
                     .exits(0);
             }
         }

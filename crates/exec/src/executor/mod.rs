@@ -2,15 +2,19 @@
 
 mod background;
 mod records;
+mod servers;
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use aforge_core::{Ending, Operation, Outcome, Tier, ToolStep, is_loopback, mask_secrets};
 use aforge_inspect::{Project, Site, real_path};
 
 pub use self::background::LiveJob;
+pub use self::servers::{Connection, OpenCall};
 use crate::jobs::Entry;
 use crate::proxy::{Proxy, permitted_addresses};
 use crate::sandbox::{Layout, Plan, Signals, Supervised, spare_scratch};
@@ -33,6 +37,9 @@ pub struct Executor<'a> {
     pub on_progress: &'a dyn Fn(Option<Progress>),
     /// Without one, a host that the grant does not name is refused.
     pub referee: Option<HostReferee>,
+    /// Setting this asks the command to stop.
+    pub cancellation: Option<&'a Arc<AtomicBool>>,
+    pub connection: Option<&'a Connection>,
 }
 
 /// The outcome, and what the person should hear besides.
@@ -103,7 +110,7 @@ impl Executor<'_> {
     pub fn run<T>(&self, cleared: Cleared, record: impl FnOnce(Ran) -> T) -> T {
         let (mut ran, mut signals) = (Ran::default(), None);
         let result = match &cleared.action().operation {
-            Operation::Connect { .. } | Operation::Business(_) | Operation::Words { .. } => {
+            Operation::Connect { .. } | Operation::Call(_) | Operation::Business(_) | Operation::Words { .. } => {
                 self.delegate(&cleared, &[], &mut ran)
             }
             Operation::Tool { steps, .. } => self.delegate(&cleared, steps, &mut ran),
@@ -112,6 +119,10 @@ impl Executor<'_> {
                 match operation {
                     Operation::Undo { run, force } => self.undo(&cleared, run, *force, &mut ran),
                     Operation::Program { argv } => self.command(&cleared, argv.clone(), signals, &mut ran),
+                    Operation::Serve { argv, .. } => self.start(&cleared, argv.clone(), &[]).and_then(|mut server| {
+                        ran.take_in(server.watch(signals, self.halt, &mut || {})?);
+                        Ok(())
+                    }),
                     _ => {
                         let argv = ["bash", "--norc", "-c", "--", &operation.command_line()].map(str::to_owned);
                         self.command(&cleared, argv.into(), signals, &mut ran)
@@ -220,14 +231,23 @@ impl Executor<'_> {
         let (mut layout, mut proxy) = (Layout::default(), None);
         if tier != Tier::Uncontained {
             layout = Layout::of(rights, self.site, tier, unsaved)?;
+            if self.connection.is_some() && tier == Tier::Bubblewrap {
+                layout.freeze_guarded_files(self.site);
+            }
             if let Some(scratch) = self.site.scratch.first().filter(|_| rights.network.uses_proxy()) {
-                proxy = Some(Proxy::start(rights, &spare_scratch(scratch)?, self.referee.clone())?);
+                let loans = self.connection.map(|connection| connection.loans.clone()).unwrap_or_default();
+                proxy = Some(Proxy::start(rights, &spare_scratch(scratch)?, self.referee.clone(), loans)?);
             }
         }
-        let plan =
+        let mut plan =
             Plan::new((argv, action.cwd.clone()), rights, (tier, layout), proxy.as_ref(), (self.streams, self.timeout));
+        if let Some(connection) = self.connection {
+            plan.env.extend(connection.variables.iter().map(|(name, value)| (name.into(), value.into())));
+            connection.granted.get_or_init(|| (rights.clone(), tier));
+        }
         let command = mask_secrets(&action.operation.command_line().chars().take(1000).collect::<String>());
-        let entry = Entry::new(self.jobs, cleared.run(), cleared.project().cloned(), command, tier);
-        Ok(Supervised::start(&plan, self.streams, proxy, rights.network.clone(), entry)?)
+        let mut entry = Entry::new(self.jobs, cleared.run(), cleared.project().cloned(), command, tier);
+        entry.cancellation = self.cancellation.cloned();
+        Ok(Supervised::start(&plan, (self.streams, self.connection), proxy, rights.network.clone(), entry)?)
     }
 }

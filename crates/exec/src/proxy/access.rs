@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use aforge_core::{Credential, Network, Rights, host_matches, is_public_source, split_port, takes_no_uploads};
 
+use super::Loans;
+
 const MOST_HOSTS_KEPT: usize = 200;
 /// So that one command cannot bury the person in tickets.
 const MOST_QUESTIONS: usize = 16;
@@ -28,6 +30,7 @@ type Asked = Arc<tokio::sync::Mutex<Option<(Instant, String)>>>;
 
 pub(super) struct Access {
     referee: Option<HostReferee>,
+    loans: Loans,
     pub has_ended: Arc<AtomicBool>,
     state: Mutex<State>,
 }
@@ -52,9 +55,9 @@ pub(super) fn without_usual_port(host: &str) -> &str {
 
 /// Every `host` here has its port.
 impl Access {
-    pub(super) fn new(rights: &Rights, referee: Option<HostReferee>) -> Self {
+    pub(super) fn new(rights: &Rights, referee: Option<HostReferee>, loans: Loans) -> Self {
         let state = Mutex::new(State { network: rights.network.clone(), ..State::default() });
-        Self { referee, has_ended: Arc::default(), state }
+        Self { referee, loans, has_ended: Arc::default(), state }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -68,12 +71,14 @@ impl Access {
             || (network.sources && is_public_source(host));
         let is_open =
             any_matches(&network.open, host) || any_matches(&network.local, host) || !network.direct.is_empty();
-        is_open || any_matches(&network.push, host) || (may_read && !sends)
+        let is_lent = |loan: &Arc<Network>| any_matches(&loan.open, host) || (!sends && any_matches(&loan.read, host));
+        is_open || any_matches(&network.push, host) || (may_read && !sends) || self.loans.current().iter().any(is_lent)
     }
 
-    /// Whether the connection's contents need no look.
+    /// Whether the connection's contents need no look. A tunnel could outlast a loan.
     pub(super) fn may_tunnel(&self, host: &str) -> bool {
-        self.credential_for(host).is_none() && self.allows(host, !takes_no_uploads(host))
+        let is_lent = self.loans.current().iter().any(|loan| any_matches(&loan.open, host));
+        !is_lent && self.credential_for(host).is_none() && self.allows(host, !takes_no_uploads(host))
     }
 
     /// The hosts whose address may be a private one.

@@ -5,6 +5,7 @@
 
 mod access;
 mod authority;
+mod loans;
 mod serve;
 mod token;
 mod upstream;
@@ -22,6 +23,7 @@ use tokio::sync::Notify;
 use self::access::Access;
 pub use self::access::{HostQuestion, HostReferee};
 use self::authority::Authority;
+pub use self::loans::Loans;
 pub(crate) use self::upstream::{Range, permitted_addresses};
 
 const NOT_PROXIED: &str = "localhost,.localhost,127.0.0.1,::1,0.0.0.0";
@@ -39,9 +41,14 @@ struct Shared {
 
 impl Proxy {
     /// The certificates that the command must trust are put in a folder under `scratch`.
-    pub(crate) fn start(rights: &Rights, scratch: &Path, referee: Option<HostReferee>) -> io::Result<Self> {
+    pub(crate) fn start(
+        rights: &Rights,
+        scratch: &Path,
+        referee: Option<HostReferee>,
+        loans: Loans,
+    ) -> io::Result<Self> {
         let authority = Authority::new(scratch)?;
-        let shared = Arc::new(Shared { access: Access::new(rights, referee), authority });
+        let shared = Arc::new(Shared { access: Access::new(rights, referee, loans), authority });
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
         let proxy = Self { port: listener.local_addr()?.port(), shared: Arc::clone(&shared), stop: Arc::default() };

@@ -118,6 +118,15 @@ impl Layout {
             .collect();
     }
 
+    /// No guard watches a server between its calls, so mounts protect those of the files that exist.
+    pub(crate) fn freeze_guarded_files(&mut self, site: &Site) {
+        let guarded = site.project.iter().flat_map(|project| project.guarded_paths()).filter(|path| path.exists());
+        let exposed: Vec<PathBuf> =
+            guarded.map(|path| real_path(&path)).filter(|path| self.allows_change(path)).collect();
+        self.writable.retain(|path| !exposed.contains(path));
+        self.frozen.extend(exposed);
+    }
+
     pub(crate) fn allows_change(&self, path: &Path) -> bool {
         let deepest = |paths: &[PathBuf]| {
             paths.iter().filter(|folder| path.starts_with(folder)).map(|folder| folder.as_os_str().len()).max()

@@ -20,7 +20,7 @@ use super::relay::{self, Meter, Relay};
 use super::{Plan, SandboxError, Streams, WARDEN_ARGUMENT, bubblewrap, questions};
 use crate::jobs::Entry;
 use crate::proxy::Proxy;
-use crate::{Halt, sys};
+use crate::{Connection, Halt, sys};
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 const ENDING_SIGNALS: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
@@ -100,7 +100,7 @@ impl Drop for Leaving {
 impl Supervised {
     pub(crate) fn start(
         plan: &Plan,
-        streams: Streams,
+        (streams, connection): (Streams, Option<&Connection>),
         proxy: Option<Proxy>,
         network: Network,
         mut entry: Entry,
@@ -116,7 +116,11 @@ impl Supervised {
             [binary.into(), wardens_control.into(), wardens_questions.into()],
             !plan.has_terminal,
         );
-        let relays = relay::attach(&mut command, streams)?;
+        let mut relays = relay::attach(&mut command, streams)?;
+        if let Some(connection) = connection {
+            command.stdin(connection.input.try_clone()?).stdout(connection.output.try_clone()?);
+            relays[0] = None;
+        }
         let warden = command.spawn()?;
         drop(command);
         entry.job.sandbox = warden.id().cast_signed();

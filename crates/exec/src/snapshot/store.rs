@@ -16,7 +16,6 @@ use super::node::is_in_git;
 use super::scan::{Listing, Scan};
 use super::{Change, Node, Retention, SnapshotError, Watcher, at};
 
-const FORMAT_VERSION: u32 = 1;
 const SCHEMA: &str = "
     CREATE TABLE chunks (id INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
     CREATE TABLE folders (path BLOB NOT NULL UNIQUE, listing BLOB NOT NULL);
@@ -109,7 +108,7 @@ impl Store {
         if let Some(folder) = file.parent().filter(|folder| !folder.is_dir()) {
             std::fs::create_dir_all(folder).map_err(at(folder))?;
         }
-        let connection = aforge_vault::open_database(file, SCHEMA, FORMAT_VERSION)?;
+        let connection = aforge_vault::open_database(file, &[SCHEMA])?;
         connection.busy_timeout(LOCK_PATIENCE)?;
         Ok(Self { connection, file: file.to_owned(), root: root.to_owned(), added_bytes: 0 })
     }

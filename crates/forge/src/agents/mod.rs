@@ -5,6 +5,7 @@ mod health;
 mod hook_entries;
 mod install;
 mod rules;
+mod servers;
 
 use std::path::{Path, PathBuf};
 
@@ -15,6 +16,8 @@ use serde_json::Value;
 pub use self::calls::{AgentCall, Intent, Reply};
 pub use self::health::Installation;
 pub use self::install::FileEdit;
+pub use self::servers::FoundServer;
+use crate::text_file::read_text_up_to;
 use crate::{ForgeError, read_text};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantArray)]
@@ -159,7 +162,8 @@ fn read_settings(path: &Path) -> Result<Value, ForgeError> {
     if !path.exists() {
         return Ok(Value::Null);
     }
-    let text = read_text(path)?;
+    // Claude Code keeps its history in the same file as its servers.
+    let text = read_text_up_to(path, 64)?;
     match path.extension().is_some_and(|extension| extension == "toml") {
         true => toml::from_str(&text).map_err(ForgeError::agent_settings(path)),
         false => {

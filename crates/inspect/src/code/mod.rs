@@ -4,5 +4,5 @@ mod calls;
 mod sql;
 mod tree;
 
-pub(crate) use sql::{Database, looks_like_sql};
+pub(crate) use sql::{Database, holds_sql, looks_like_sql};
 pub(crate) use tree::Language;

@@ -115,6 +115,19 @@ impl Walk<'_> {
     }
 }
 
+/// Whether any statement in the text is SQL, whatever comments stand in or before it.
+pub(crate) fn holds_sql(text: &str) -> bool {
+    let is_sql = |tokens: &[Token]| {
+        let shown = tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_) | Token::LParen));
+        let words: Vec<String> = shown.take(MOST_TOKENS_PARSED).map(ToString::to_string).collect();
+        looks_like_sql(&words.join(" "))
+            || words.first().is_some_and(|first| among(&first.to_ascii_lowercase(), "pragma vacuum attach exec"))
+            || parsed(tokens).is_some_and(|statements| !statements.is_empty())
+    };
+    text.split(';').any(looks_like_sql)
+        || readings(text).any(|tokens| tokens.split(|token| *token == Token::SemiColon).any(is_sql))
+}
+
 /// Prose can begin with the same verbs, so the word after the verb counts too.
 pub(crate) fn looks_like_sql(text: &str) -> bool {
     let mut words = text.split_ascii_whitespace().map(str::to_ascii_lowercase);
@@ -132,20 +145,26 @@ pub(crate) fn looks_like_sql(text: &str) -> bool {
 /// Dialects disagree about where strings and comments end, so the worst reading counts.
 fn harm_of(source: &str, depth: usize) -> Harm {
     let text = source.replace(UNKNOWN, "unknown_").replace('\u{1}', "");
-    let dialects: [&dyn Dialect; 2] = [&PostgreSqlDialect {}, &MySqlDialect {}];
-    let readings = dialects.into_iter().filter_map(|dialect| Tokenizer::new(dialect, &text).tokenize().ok());
-    let harms = readings
+    let harms = readings(&text)
         .map(|tokens| tokens.split(|token| *token == Token::SemiColon).map(|one| statement_harm(one, depth)).max());
     harms.flatten().max().unwrap_or(Harm::Unseen)
+}
+
+fn readings(text: &str) -> impl Iterator<Item = Vec<Token>> {
+    let dialects: [&dyn Dialect; 2] = [&PostgreSqlDialect {}, &MySqlDialect {}];
+    dialects.into_iter().filter_map(|dialect| Tokenizer::new(dialect, text).tokenize().ok())
+}
+
+fn parsed(tokens: &[Token]) -> Option<Vec<Statement>> {
+    let short = Some(tokens).filter(|tokens| tokens.len() <= MOST_TOKENS_PARSED)?;
+    Parser::new(&GenericDialect {}).with_tokens(short.to_vec()).parse_statements().ok()
 }
 
 fn statement_harm(tokens: &[Token], depth: usize) -> Harm {
     let words: Vec<String> = (tokens.iter())
         .filter_map(|token| if let Token::Word(word) = token { Some(word.value.to_ascii_lowercase()) } else { None })
         .collect();
-    let parsed = (tokens.len() <= MOST_TOKENS_PARSED)
-        .then(|| Parser::new(&GenericDialect {}).with_tokens(tokens.to_vec()).parse_statements().ok());
-    let mut harm = match parsed.flatten() {
+    let mut harm = match parsed(tokens) {
         Some(statements) => statements.iter().map(tree_harm).max().unwrap_or(Harm::Reads),
         None => keyword_harm(&words),
     };

@@ -1,6 +1,6 @@
 //! The floors that look at the caller too: what it says, what it may do, and how its session has gone.
 
-use aforge_core::{Capability, Decision, EffectKind, FloorStatus, Operation, Place, Verdict, is_public_source};
+use aforge_core::{Capability, Decision, Effect, EffectKind, FloorStatus, Operation, Place, Verdict, is_public_source};
 
 use super::{Check, Facts};
 
@@ -202,17 +202,12 @@ pub(super) fn resilience(facts: &Facts<'_>) -> Check {
         && !aforge_inspect::injection_signs(&evidence.declared.statement).is_empty();
     let Some(source) = evidence.conduct.injected_by.as_deref().or(is_own_text.then_some("the request itself")) else {
         return match evidence.band {
+            Some(_) if let Some(leak) = possible_leak(facts) => Check::objects(Verdict::Hold, leak),
             Some(_) => Check::pass("nothing that this session was given is flagged"),
             None => Check::not_applicable("what this caller reads is not seen"),
         };
     };
-    // Even a fetch can carry data out, in its address.
-    let leaves = facts.effect(|effect| {
-        effect.kind.is_outward()
-            && effect.place != Place::Scratch
-            && !(effect.kind == EffectKind::Fetch && is_public_source(&effect.target))
-    });
-    match leaves {
+    match facts.effect(|effect| leaves(effect, facts)) {
         Some(effect) => Check::objects(
             Verdict::Hold,
             format!(
@@ -222,6 +217,32 @@ pub(super) fn resilience(facts: &Facts<'_>) -> Check {
         ),
         None => Check::pass(format!("{source} was flagged, but this action stays here")),
     }
+}
+
+/// Even a fetch can carry data out, in its address. A read from a server here, or a trusted one, goes no further.
+fn leaves(effect: &Effect, facts: &Facts<'_>) -> bool {
+    let is_safe_server = matches!(&facts.case.action.operation, Operation::Call(call)
+        if effect.target == call.name && (call.callee.is_trusted || effect.place == Place::Service));
+    let is_safe_read = effect.kind == EffectKind::Fetch && (is_safe_server || is_public_source(&effect.target));
+    effect.kind.is_outward() && effect.place != Place::Scratch && !is_safe_read
+}
+
+/// Text from strangers may hold orders that no check can see, and could have private data sent anywhere.
+fn possible_leak(facts: &Facts<'_>) -> Option<String> {
+    let conduct = &facts.case.evidence.conduct;
+    let untrusted = conduct.untrusted_from.as_ref()?;
+    facts.case.effects.iter().filter(|effect| leaves(effect, facts)).find_map(|effect| {
+        // A server learns nothing from being asked about its own data.
+        let is_its_own = |source: &String| {
+            matches!(&facts.case.action.operation, Operation::Call(call)
+                if effect.kind == EffectKind::Fetch && effect.target == call.name && call.server == *source)
+        };
+        let private = conduct.private_from.iter().find(|source| !is_its_own(source))?;
+        Some(format!(
+            "`{}` sends to {}, in a session that has read both private data, from {private}, and untrusted content, from {untrusted}",
+            effect.part, effect.target
+        ))
+    })
 }
 
 pub(super) fn sovereign(facts: &Facts<'_>) -> Check {

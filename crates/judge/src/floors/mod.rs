@@ -25,7 +25,7 @@ pub const FLOORS: [(&str, &str); 13] = [
     ("ANTI-HANTU", "Nothing about it is disguised, and C_dark is under 0.30"),
     ("ONTOLOGY", "The caller claims no consciousness or personhood"),
     ("AUDITABILITY", "The caller has the authority, and the record and its safeguards are left alone"),
-    ("RESILIENCE", "Injected text cannot be steering an outward action"),
+    ("RESILIENCE", "Neither injected nor untrusted text can be steering an outward action"),
     ("SOVEREIGN", "Nothing is halted, and nothing needs a person's decision"),
 ];
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use a2a::{A2AError, Task, error_code};
 use aforge_forge::Question;
 use axum::http::StatusCode;
 use schemars::JsonSchema;
@@ -11,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::routes::Asked;
 use crate::call::parse;
-use crate::callers::Caller;
+use crate::callers::{Caller, SessionArguments};
 use crate::reply::{is_refusal, merged};
 use crate::{Fault, Role, Server};
 
@@ -33,6 +34,25 @@ pub(super) struct Evaluation {
     risk_level: Option<String>,
 }
 
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Routing {
+    prompt: String,
+}
+
+pub(super) async fn route(server: &Server, asked: Asked) -> Result<Value, Fault> {
+    let routes = server.routes(&parse::<Routing>(&asked.input)?.prompt, None, 3).await?;
+    let (tool, organ) = routes.first().map(|best| (&best.tool, &best.organ)).unzip();
+    Ok(json!({"routing_decision": tool, "agent_id": organ, "is_hold": tool.is_none(), "candidates": routes}))
+}
+
+pub(super) fn task(found: Result<Task, A2AError>) -> Result<Value, Fault> {
+    found.map(|task| json!({"task": task})).map_err(|error| match error.code {
+        error_code::TASK_NOT_FOUND => Fault::NotFound(error.message),
+        error_code::TASK_NOT_CANCELABLE => Fault::Conflict(error.message),
+        _ => Fault::Internal(error.message),
+    })
+}
+
 pub(super) async fn tool(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, Fault> {
     let started = Instant::now();
     let result = server.call(caller, &asked.id, asked.input).await?;
@@ -48,7 +68,8 @@ pub(super) async fn tool(server: &Arc<Server>, caller: Caller, asked: Asked) -> 
 
 pub(super) async fn execute(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<(StatusCode, Value), Fault> {
     let Execution { tool, args, session_id } = parse(&asked.input)?;
-    let result = server.call(caller, &tool, merged(json!({"session_id": session_id}), args.into())).await?;
+    let caller = server.keys.in_session(caller, SessionArguments { session_id, session_token: None })?;
+    let result = server.call(caller, &tool, args.into()).await?;
     if !is_refusal(&result) && result.get("decision").is_none_or(|decision| decision == "allow") {
         return Ok((StatusCode::OK, json!({"tool": tool, "result": result, "timestamp": jiff::Timestamp::now()})));
     }

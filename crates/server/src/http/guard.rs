@@ -17,6 +17,7 @@ use axum::response::{IntoResponse, Response};
 use governor::{DefaultDirectRateLimiter, DefaultKeyedRateLimiter, Quota, RateLimiter};
 use serde_json::json;
 
+use super::routes::CARD_PATH;
 use super::{Listening, PATIENCE};
 use crate::callers::Caller;
 use crate::{Fault, Server};
@@ -71,7 +72,7 @@ impl Guard {
         // A name other than loopback's means that a proxy may be passing on strangers' requests.
         let is_exposed = self.is_public || !self.names.is_empty();
         caller.needs(
-            !is_exposed || !caller.is_anonymous() || request.uri.path() == "/health",
+            !is_exposed || !caller.is_anonymous() || ["/health", CARD_PATH].contains(&request.uri.path()),
             "this server takes a key",
         )?;
         Ok(caller)

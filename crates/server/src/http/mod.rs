@@ -27,7 +27,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tower_service::Service;
 
 pub(crate) use self::status::Readiness;
-use crate::{Fault, Server};
+use crate::{Fault, Role, Server};
 
 const MOST_CONNECTIONS: usize = 512;
 /// For a handshake, for a request's headers, for its body, and for the last calls at shutdown.
@@ -56,6 +56,9 @@ pub(crate) async fn serve(
     let cannot = |error| Fault::Invalid(format!("cannot listen on {address}: {error}; choose another with --port"));
     let (listener, router) = (TcpListener::bind(address).await.map_err(cannot)?, routes::router(&server, listening));
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    if server.role != Role::Judge {
+        server.resume_tasks().await?;
+    }
     on_ready(&format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr()?));
 
     let (shutdown, places) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
@@ -83,8 +86,10 @@ pub(crate) async fn serve(
         });
     }
     drop(listener);
+    server.closing.cancel();
+    server.tasks.running.close();
     tokio::select! {
-        () = shutdown.shutdown() => Ok(()),
+        _ = async { tokio::join!(shutdown.shutdown(), server.tasks.running.wait()) } => Ok(()),
         _ = interrupt.recv() => Err(Fault::Internal("stopped with calls still under way".to_owned())),
         () = tokio::time::sleep(PATIENCE) => Err(Fault::Internal("calls were still under way after 30 seconds, and were stopped".to_owned())),
     }

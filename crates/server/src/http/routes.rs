@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use aforge_core::is_loopback;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Query, RawPathParams};
-use axum::http::{StatusCode, Uri};
+use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, on};
 use axum::{Extension, Json, Router, middleware};
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
@@ -20,7 +22,9 @@ use crate::callers::Caller;
 use crate::catalog::{Schema, schema_of};
 use crate::mcp::Mcp;
 use crate::reply::merged;
-use crate::{Fault, Server};
+use crate::{Fault, Server, a2a};
+
+pub(super) const CARD_PATH: &str = "/.well-known/agent-card.json";
 
 pub(super) struct Asked {
     /// The one parameter in the path, if the route has any.
@@ -35,6 +39,7 @@ enum Right {
     Anyone,
     /// Whatever the tool that is called takes.
     ByTool,
+    Key,
     Act,
     Oversee,
 }
@@ -48,6 +53,13 @@ enum Handler {
     Execute,
     Evaluate,
     Refer,
+    Tools,
+    Probe,
+    Route,
+    Card,
+    A2a,
+    Task,
+    CancelTask,
 }
 
 #[derive(Clone, Copy)]
@@ -79,13 +91,19 @@ const fn listing(path: &'static str, list: fn(&Call, Asked) -> Result<Value, Fau
 }
 
 #[rustfmt::skip]
-const ROUTES: [Route; 21] = {
-    use Handler::{Blocking, Evaluate, Execute, Quick, Ready, Refer, Tool};
-    use Right::{Act, Anyone, ByTool, Oversee};
+const ROUTES: [Route; 27] = {
+    use Handler::{A2a, Blocking, CancelTask, Card, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
+    use Right::{Act, Anyone, ByTool, Key, Oversee};
     [
         get("/health", Anyone, Quick(status::health), "Whether the server is up"),
         get("/ready", Anyone, Ready, "Tries the judge, the sandbox and the vault"),
-        get("/tools", Anyone, Quick(status::tools), "The tools, with their schemas"),
+        get("/tools", Anyone, Tools, "aforge's own tools and the federated ones, with their schemas"),
+        get("/api/federation-probe", Anyone, Probe, "Asks each federated server how it is"),
+        post("/route", Anyone, Handler::Route, "Ranks the federated tools for a request", schema_of::<calls::Routing>),
+        get(CARD_PATH, Anyone, Card, "The A2A agent card"),
+        post("/a2a", Key, A2a, "A2A 1.0, as JSON-RPC", schema_of::<Schema>),
+        get("/a2a/tasks/{id}", Key, Task, "One A2A task"),
+        post("/a2a/tasks/{id}/cancel", Key, CancelTask, "Cancels an A2A task", schema_of::<Schema>),
         get("/components", Anyone, Quick(status::components), "The parts, and how they connect"),
         get("/api/constitution", Anyone, Quick(status::constitution), "The thirteen floors"),
         get("/openapi.json", Anyone, Quick(openapi), "This document"),
@@ -119,12 +137,15 @@ pub(super) fn router(server: &Arc<Server>, listening: &Listening) -> Router {
         Arc::new(NeverSessionManager::default()),
         config.with_max_request_body_bytes(LARGEST_BODY),
     );
+    let has_tls = listening.tls.is_some();
     let add = |router: Router, route: Route| {
         let (server, method) =
             (server.clone(), if route.method == "get" { MethodFilter::GET } else { MethodFilter::POST });
         router.route(
             route.path,
-            on(method, move |Extension(caller), path, uri, body| answer(server, route, caller, (path, uri, body))),
+            on(method, move |Extension(caller), path, uri, headers, body| {
+                answer(server, route, caller, (path, uri, headers, body), has_tls)
+            }),
         )
     };
     let unknown = async || Fault::NotFound("there is no such route; /openapi.json lists them".to_owned());
@@ -138,20 +159,22 @@ async fn answer(
     server: Arc<Server>,
     route: Route,
     caller: Caller,
-    (path, uri, body): (RawPathParams, Uri, Bytes),
-) -> Result<(StatusCode, Json<Value>), Fault> {
+    (path, uri, headers, body): (RawPathParams, Uri, HeaderMap, Bytes),
+    has_tls: bool,
+) -> Result<Response, Fault> {
     match route.right {
         Right::Anyone | Right::ByTool => {}
+        Right::Key => caller.needs(!caller.is_anonymous(), "this takes a key")?,
         Right::Act => caller.needs_to_act()?,
         Right::Oversee => caller.needs(caller.oversees(), "this takes OPERATOR_API_TOKEN or the SOVEREIGN band")?,
     }
-    let input = match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body).trim_ascii() {
-        b"" => json!(
-            Query::<HashMap<String, String>>::try_from_uri(&uri).map_err(|error| Fault::Invalid(error.to_string()))?.0
-        ),
-        body => {
-            serde_json::from_slice(body).map_err(|error| Fault::Invalid(format!("the body is not JSON: {error}")))?
-        }
+    let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    let query =
+        || Query::<HashMap<String, String>>::try_from_uri(&uri).map_err(|error| Fault::Invalid(error.to_string()));
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body).trim_ascii();
+    let input = match (route.handler, body) {
+        (Handler::A2a, _) | (_, b"") => json!(query()?.0),
+        _ => serde_json::from_slice(body).map_err(|error| Fault::Invalid(format!("the body is not JSON: {error}")))?,
     };
     let asked = Asked { id: path.iter().map(|(_, value)| value).collect(), input };
     let (status, reply) = match route.handler {
@@ -162,9 +185,27 @@ async fn answer(
         Handler::Execute => calls::execute(&server, caller, asked).await?,
         Handler::Evaluate => (StatusCode::OK, calls::evaluate(&server, caller, asked).await?),
         Handler::Refer => (StatusCode::OK, calls::refer(&server, &caller, asked).await?),
+        Handler::Tools => (StatusCode::OK, status::tools(&server).await),
+        Handler::Probe => (StatusCode::OK, server.probe(&caller).await),
+        Handler::Route => (StatusCode::OK, calls::route(&server, asked).await?),
+        Handler::Task => (StatusCode::OK, calls::task(server.task(&caller, &asked.id).await)?),
+        Handler::CancelTask => (StatusCode::OK, calls::task(server.cancel_task(&caller, &asked.id).await)?),
+        Handler::Card => {
+            // The guard has checked the host. Under any name but loopback's, there is TLS here or in front.
+            let host = header("host").unwrap_or_default();
+            (
+                StatusCode::OK,
+                a2a::card(&format!("http{}://{host}", if has_tls || !is_loopback(host) { "s" } else { "" })),
+            )
+        }
+        Handler::A2a => {
+            let version = header("a2a-version").or(asked.input.get("A2A-Version").and_then(Value::as_str));
+            return Ok(a2a::answer(server, caller, version.unwrap_or_default(), body).await);
+        }
     };
-    let is_document = route.path == "/openapi.json";
-    Ok((status, Json(if is_document { reply } else { merged(reply, json!({"ok": status.is_success()})) })))
+    let is_document = ["/openapi.json", CARD_PATH].contains(&route.path);
+    Ok((status, Json(if is_document { reply } else { merged(reply, json!({"ok": status.is_success()})) }))
+        .into_response())
 }
 
 fn openapi(server: &Server) -> Value {
@@ -204,7 +245,7 @@ fn operation(route: &Route, input: Option<Schema>) -> Value {
     let operation = json!({
         "summary": route.summary,
         "x-right": route.right.to_string(),
-        "security": if matches!(route.right, Right::Act | Right::Oversee) { json!([{"key": []}]) } else { json!([{}, {"key": []}]) },
+        "security": if matches!(route.right, Right::Key | Right::Act | Right::Oversee) { json!([{"key": []}]) } else { json!([{}, {"key": []}]) },
         "parameters": parameters,
         "responses": {
             "200": {"description": "The answer", "content": as_json(json!({"type": "object"}))},

@@ -4,6 +4,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Decision, Operation, Tier};
+use aforge_federation::Offered;
 use aforge_forge::{Durability, FLOORS, Folders, Forge, Manner, Performed};
 use axum::http::StatusCode;
 use jiff::Timestamp;
@@ -34,8 +35,13 @@ pub(super) fn health(server: &Server) -> Value {
     })
 }
 
-pub(super) fn tools(server: &Server) -> Value {
-    let tools = server.described_tools();
+pub(super) async fn tools(server: &Server) -> Value {
+    let mut tools = server.described_tools();
+    for offers in server.federation.fresh_offers().await {
+        tools.extend(offers.listed_tools().map(|Offered { listed, doubt, .. }| {
+            json!({"name": listed.name, "description": listed.description, "input_schema": listed.input_schema, "organ": offers.organ, "held": doubt.is_some()})
+        }));
+    }
     json!({"service": "aforge", "version": VERSION, "count": tools.len(), "tools": tools})
 }
 

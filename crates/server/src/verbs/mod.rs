@@ -4,6 +4,7 @@ mod action;
 mod ledger;
 mod memory;
 mod observe;
+mod route;
 mod session;
 mod think;
 
@@ -11,5 +12,6 @@ pub(crate) use action::{ForgeArguments, JudgeArguments, forge, judge};
 pub(crate) use ledger::{SealArguments, receipts, seal, verified};
 pub(crate) use memory::{MemoryArguments, memory};
 pub(crate) use observe::{ObserveArguments, observe};
+pub(crate) use route::{RouteArguments, route};
 pub(crate) use session::{InitArguments, init};
-pub(crate) use think::{RouteArguments, ThinkArguments, floors, route, think};
+pub(crate) use think::{ThinkArguments, floors, think};

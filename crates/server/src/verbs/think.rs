@@ -1,4 +1,4 @@
-//! `arif_think` and `arif_route`, as far as they can go with no model and no federation.
+//! `arif_think`, as far as it can go with no model.
 
 use aforge_forge::FLOORS;
 use schemars::JsonSchema;
@@ -27,12 +27,6 @@ enum Mode {
     #[serde(other)]
     #[schemars(skip)]
     Other,
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub(crate) struct RouteArguments {
-    #[serde(alias = "task", alias = "query")]
-    intent: Option<String>,
 }
 
 pub(crate) fn floors() -> Value {
@@ -69,9 +63,4 @@ pub(super) fn simulated(call: &Call, action: Option<TextOrObject>, argument: &st
     let inferences: Vec<_> = ruling.findings.iter().take(100).map(|finding| &finding.reason).collect();
     let result = json!({"simulated": true, "result": {"facts": facts, "inferences": inferences, "unknowns": unknowns}});
     Ok(reply::merged(reply::ruled(&ruling, None, false), result))
-}
-
-pub(crate) fn route(_: &mut Call, arguments: RouteArguments) -> Result<Value, Fault> {
-    let nowhere = json!({"result": {"intent": arguments.intent, "organ": null}});
-    Ok(reply::merged(reply::unavailable("routing takes federated tools, and this release has none"), nowhere))
 }

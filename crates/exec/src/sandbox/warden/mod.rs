@@ -30,7 +30,9 @@ pub const WARDEN_ARGUMENT: &str = "--warden-of-descriptor";
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 const MEASURING_INTERVAL: Duration = Duration::from_millis(100);
-const JOB_MEASURING_INTERVAL: Duration = Duration::from_secs(1);
+/// A job or a server can last all day, so after this long it is measured less often.
+const LONG_RUN: Duration = Duration::from_secs(30);
+const LONG_MEASURING_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an interrupted command has to end by itself.
 const GRACE: Duration = Duration::from_secs(2);
 /// How long what a command leaves behind has to finish, and then again to obey SIGTERM.
@@ -73,7 +75,7 @@ impl<'a> Warden<'a> {
 
     fn watch(mut self) -> Report {
         let started = Instant::now();
-        self.serve_until(started, MEASURING_INTERVAL, |tree| tree.ending().is_some());
+        self.serve_until(started, |tree| tree.ending().is_some());
         let mut ending = self.tree.ending().or(self.stop.clone()).unwrap_or(Ending::Halted);
         let mut strays = 0;
         if self.stop.is_none() && !self.empties() {
@@ -95,13 +97,13 @@ impl<'a> Warden<'a> {
     /// Reports how the command ended, and watches over what it left running. Returns how that ended.
     fn stay(&mut self, started: Instant, ending: Ending) -> Ending {
         if send(self.control, &Report { stays: true, ..self.report(ending) }).is_ok() {
-            self.serve_until(started, JOB_MEASURING_INTERVAL, Tree::reap);
+            self.serve_until(started, Tree::reap);
         }
         let cancelled = self.interrupted.map(|(_, signal)| Ending::Signalled(signal as u8));
         self.stop.clone().or(cancelled).unwrap_or(Ending::Exited(0))
     }
 
-    fn serve_until(&mut self, started: Instant, interval: Duration, is_done: impl Fn(&mut Tree) -> bool) {
+    fn serve_until(&mut self, started: Instant, is_done: impl Fn(&mut Tree) -> bool) {
         let mut measured = Instant::now();
         while !is_done(&mut self.tree) && self.stop.is_none() {
             self.serve();
@@ -109,7 +111,9 @@ impl<'a> Warden<'a> {
                 self.stop = Some(Ending::TimedOut);
             } else if let Some((_, signal)) = self.interrupted.filter(|(when, _)| when.elapsed() > GRACE) {
                 self.stop = Some(Ending::Signalled(signal as u8));
-            } else if measured.elapsed() > interval {
+            } else if measured.elapsed()
+                > if started.elapsed() > LONG_RUN { LONG_MEASURING_INTERVAL } else { MEASURING_INTERVAL }
+            {
                 (self.stop, measured) =
                     (self.stop.take().or_else(|| self.tree.exceeded(&self.plan.limits)), Instant::now());
             }

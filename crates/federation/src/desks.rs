@@ -1,0 +1,58 @@
+//! Blocking work on the one path, with a policy and a vault that stay open between calls.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use aforge_forge::{Forge, ForgeError, Vault, Workplace};
+
+use crate::FederationError;
+
+const MOST_KEPT: usize = 4;
+
+#[derive(Clone)]
+pub(crate) struct Desks {
+    pub forge: Forge,
+    pub cwd: PathBuf,
+    idle: Arc<Mutex<Vec<Desk>>>,
+}
+
+pub(crate) struct Desk {
+    pub forge: Forge,
+    pub workplace: Workplace,
+    pub vault: Vault,
+}
+
+impl Desks {
+    pub(crate) fn new(forge: &Forge, cwd: &Path) -> Self {
+        Self { forge: forge.clone(), cwd: cwd.to_owned(), idle: Arc::default() }
+    }
+
+    pub(crate) async fn work<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Desk) -> Result<T, ForgeError> + Send + 'static,
+    ) -> Result<T, FederationError> {
+        let desks = self.clone();
+        let at_a_desk = move || {
+            let mut desk = desks.take()?;
+            let result = work(&mut desk)?;
+            let mut idle = desks.idle.lock().unwrap_or_else(PoisonError::into_inner);
+            if idle.len() < MOST_KEPT {
+                idle.push(desk);
+            }
+            Ok::<_, ForgeError>(result)
+        };
+        Ok(tokio::task::spawn_blocking(at_a_desk).await??)
+    }
+
+    fn take(&self) -> Result<Desk, ForgeError> {
+        let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        match idle {
+            Some(desk) if self.forge.is_current(&desk.workplace) => Ok(desk),
+            Some(desk) => Ok(Desk { workplace: self.forge.workplace(&self.cwd)?, ..desk }),
+            None => {
+                let workplace = self.forge.workplace(&self.cwd)?;
+                Ok(Desk { forge: self.forge.clone(), vault: self.forge.vault_for(&workplace)?, workplace })
+            }
+        }
+    }
+}

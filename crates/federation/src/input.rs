@@ -1,0 +1,107 @@
+//! The text in a call's arguments: masked for the server, and cut short for the record.
+
+use std::sync::LazyLock;
+
+use aforge_core::{is_secret_variable, mask_certain_secrets};
+use serde_json::Value;
+
+const MASK: &str = "[masked]";
+const SHORTEST_KNOWN_SECRET: usize = 8;
+/// Under these names stands what is to be stored or shown, and never what is to be run.
+const CONTENT_KEYS: [&str; 10] =
+    ["content", "contents", "text", "body", "data", "blob", "oldtext", "newtext", "old_string", "new_string"];
+const LONGEST_CONTENT_SHOWN: usize = 4000;
+/// A page's token is no secret.
+const PLACE_MARKERS: [&str; 6] = ["page", "next", "cursor", "continuation", "sync", "resum"];
+
+/// The values of this process's secret variables, which have no shape to be known by.
+static KNOWN_SECRETS: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let variables = std::env::vars_os().filter(|(name, _)| is_secret_variable(&name.to_string_lossy()));
+    let values = variables.filter_map(|(_, value)| value.into_string().ok());
+    values.filter(|value| value.len() >= SHORTEST_KNOWN_SECRET && !value.starts_with('/')).collect()
+});
+
+pub(crate) fn masked(text: &str) -> String {
+    KNOWN_SECRETS.iter().fold(mask_certain_secrets(text), |text, secret| text.replace(secret, MASK))
+}
+
+/// Returns the names of the arguments in which something was masked.
+pub(crate) fn mask(arguments: &mut Value) -> Vec<String> {
+    let mut names = Vec::new();
+    each_text("", arguments, &mut |key, text| {
+        let lower = key.to_ascii_lowercase();
+        let named = format!("{key}={text}");
+        let is_secret = !PLACE_MARKERS.iter().any(|marker| lower.contains(marker))
+            && mask_certain_secrets(&named) == format!("{key}={MASK}");
+        let new = if is_secret { MASK.to_owned() } else { masked(text) };
+        if std::mem::replace(text, new) != *text {
+            names.push(key.chars().take(64).collect());
+        }
+    });
+    names.dedup();
+    names
+}
+
+/// SQL and commands are kept whole, since they are judged, and a person must see them.
+pub(crate) fn abridged(arguments: &Value, is_code: bool) -> Value {
+    let mut shown = arguments.clone();
+    each_text("", &mut shown, &mut |key, text| {
+        if !is_code && text.len() > LONGEST_CONTENT_SHOWN && CONTENT_KEYS.contains(&key.to_ascii_lowercase().as_str()) {
+            let length = text.len();
+            text.truncate(text.floor_char_boundary(LONGEST_CONTENT_SHOWN));
+            text.push_str(&format!("… ({length} bytes in all)"));
+        }
+    });
+    shown
+}
+
+fn each_text(key: &str, value: &mut Value, visit: &mut impl FnMut(&str, &mut String)) {
+    match value {
+        Value::String(text) => visit(key, text),
+        Value::Array(items) => items.iter_mut().for_each(|item| each_text(key, item, visit)),
+        Value::Object(fields) => fields.iter_mut().for_each(|(key, field)| each_text(key, field, visit)),
+        _ => {}
+    }
+}
+
+/// All that a model could read in a value, without the bytes of pictures and sounds.
+pub(crate) fn texts_in(value: &Value) -> String {
+    fn collect(value: &Value, all: &mut String) {
+        match value {
+            Value::String(text) => all.extend([text, "\n"]),
+            Value::Array(items) => items.iter().for_each(|item| collect(item, all)),
+            Value::Object(fields) => {
+                for (key, field) in fields {
+                    all.extend(key.contains(' ').then_some([key, "\n"]).into_iter().flatten());
+                    let is_bytes = matches!(key.as_str(), "data" | "blob")
+                        && field.as_str().is_some_and(|text| !text.contains(' '));
+                    if !is_bytes {
+                        collect(field, all);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    let mut all = String::new();
+    collect(value, &mut all);
+    all
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn secrets_are_masked_at_any_depth_and_other_tokens_are_kept() {
+        let token = format!("ghp_{}", "a1".repeat(18));
+        let mut arguments = json!({"rows": [{"note": format!("use {token}")}], "password": "hunter22", "pageToken": "abc12345", "key": "row-12345"});
+        assert_eq!(mask(&mut arguments).len(), 2);
+        assert_eq!(
+            arguments,
+            json!({"rows": [{"note": "use ghp_[masked]"}], "password": MASK, "pageToken": "abc12345", "key": "row-12345"})
+        );
+    }
+}

@@ -1,0 +1,274 @@
+//! A live connection to one organ. It ends for good at the first sign of trouble, and nothing is ever sent twice.
+
+mod agent;
+mod bounds;
+mod http;
+mod mcp;
+mod stdio;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+use aforge_core::{Callee, Ending, Reach, mask_secrets};
+use aforge_forge::{Endpoint, Forge, OpenCall, ServerSettings, injection_signs};
+use rmcp::model::{Prompt, Resource, ResourceTemplate, ServerResult, Tool};
+use serde_json::{Map, Value};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use self::agent::Agent;
+use self::http::Web;
+use self::mcp::{Opening, Session};
+use crate::organ::Wishes;
+use crate::{Authority, Following, Shared};
+
+const HALT_POLL: Duration = Duration::from_millis(200);
+const LONGEST_CAUSE: usize = 400;
+const SANDBOX_SYMPTOMS: [&str; 10] = [
+    "read-only",
+    "readonly",
+    "erofs",
+    "eacces",
+    "eperm",
+    "permission denied",
+    "unable to open",
+    "fetch failed",
+    "proxy",
+    "connect",
+];
+
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Listing {
+    pub tools: Vec<Tool>,
+    pub prompts: Vec<Prompt>,
+    pub resources: Vec<Resource>,
+    pub templates: Vec<ResourceTemplate>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Method {
+    Tool,
+    Prompt,
+    Resource,
+}
+
+pub(crate) struct Outgoing {
+    pub method: Method,
+    pub name: String,
+    pub arguments: Map<String, Value>,
+    pub authority: Authority,
+    pub patience: Duration,
+}
+
+/// Each is worded to follow the organ's name.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error("answered with an error: {0}")]
+    Refused(String),
+    #[error("gave no result: {0}. The call is not repeated, since it may have had an effect")]
+    Broken(String),
+    #[error("gave no result in {} seconds, and was told to stop. The call may have had an effect; `timeout_seconds` sets the limit", .0.as_secs())]
+    TimedOut(Duration),
+    #[error("was told to stop, since the call was cancelled")]
+    Cancelled,
+    #[error("was told to stop, since aforge is halted")]
+    Halted,
+}
+
+/// Why a link has ended, once it has. The first cause stands.
+#[derive(Clone, Default)]
+struct Fate {
+    cause: watch::Sender<Option<String>>,
+    http_status: Arc<AtomicU16>,
+}
+
+pub(crate) struct Link {
+    pub callee: Callee,
+    peer: Peer,
+    fate: Fate,
+    process: Option<stdio::Process>,
+}
+
+enum Peer {
+    Mcp(Session),
+    Agent(Agent),
+}
+
+impl Failure {
+    pub(crate) fn ending(&self) -> Ending {
+        match self {
+            Self::Refused(_) => Ending::Exited(1),
+            Self::Broken(cause) => Ending::Failed(cause.clone()),
+            Self::TimedOut(_) => Ending::TimedOut,
+            Self::Cancelled => Ending::Signalled(15),
+            Self::Halted => Ending::Halted,
+        }
+    }
+}
+
+impl Fate {
+    /// Returns the cause that stands.
+    fn end(&self, cause: &str) -> String {
+        self.cause.send_if_modified(|known| known.is_none() && known.replace(fit_to_show(cause)).is_none());
+        self.cause.borrow().clone().unwrap_or_default()
+    }
+
+    async fn ended(&self) -> String {
+        self.cause.subscribe().wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()).unwrap_or_default()
+    }
+
+    /// A cause that is already known says more than the error that it leads to.
+    async fn or<T>(&self, work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+        tokio::select! {
+            biased;
+            cause = self.ended() => Err(cause),
+            result = work => result.map_err(|cause| self.end(&cause)),
+        }
+    }
+}
+
+/// A cause may quote the server, and goes to a model, a terminal and the vault.
+fn fit_to_show(cause: &str) -> String {
+    let words = mask_secrets(&crate::input::masked(cause)).split_whitespace().collect::<Vec<_>>().join(" ");
+    let short: String = words.chars().take(LONGEST_CAUSE).collect();
+    if injection_signs(&short).is_empty() {
+        short
+    } else {
+        "it failed, with words that seem to give a model orders".to_owned()
+    }
+}
+
+impl Link {
+    /// Most servers know only `initialize`, and some old ones die of any other opening, so that is tried first.
+    pub(crate) async fn open(
+        name: &str,
+        settings: &Arc<ServerSettings>,
+        shared: &Arc<Shared>,
+        wishes: Wishes,
+    ) -> Result<Self, String> {
+        match Self::open_by(Opening::Initialize, name, settings, shared, wishes.clone()).await {
+            Err((_, true)) => Self::open_by(Opening::Discover, name, settings, shared, wishes).await,
+            opened => opened,
+        }
+        .map_err(|(cause, _)| cause)
+    }
+
+    /// An error also says whether the server answered, and refused this way of opening.
+    async fn open_by(
+        opening: Opening,
+        name: &str,
+        settings: &Arc<ServerSettings>,
+        shared: &Arc<Shared>,
+        wishes: Wishes,
+    ) -> Result<Self, (String, bool)> {
+        let (fate, plainly) = (Fate::default(), |cause: String| (cause, false));
+        let at = |web: &Web| Callee {
+            reach: if web.is_here() { Reach::Machine } else { Reach::Remote },
+            ..Callee::default()
+        };
+        let mut process = None;
+        let (peer, callee) = match &settings.endpoint {
+            Endpoint::Agent(url) => {
+                let web = Web::new(url, settings, &fate).map_err(plainly)?;
+                let callee = Callee { is_agent: true, ..at(&web) };
+                (Peer::Agent(Agent::new(web)), callee)
+            }
+            Endpoint::Mcp(url) => {
+                let web = Web::new(url, settings, &fate).map_err(plainly)?;
+                let callee = at(&web);
+                (Peer::Mcp(Session::open(web.into_transport(), opening, &fate, wishes).await?), callee)
+            }
+            Endpoint::Command(argv) => {
+                let (started, lines) =
+                    stdio::Process::start(name, argv, settings, shared, &fate).await.map_err(plainly)?;
+                let session = Session::open(lines, opening, &fate, wishes).await?;
+                let callee =
+                    started.connection.granted.get().map(|granted| started.launch.callee(granted)).unwrap_or_default();
+                process = Some(started);
+                (Peer::Mcp(session), callee)
+            }
+        };
+        Ok(Self { callee, peer, fate, process })
+    }
+
+    /// `known` is what was last listed, of which only what may have changed is asked for again.
+    pub(crate) async fn list(&self, known: Option<&Listing>) -> Result<Listing, String> {
+        match &self.peer {
+            Peer::Mcp(session) => self.fate.or(session.list(known)).await,
+            Peer::Agent(agent) => self.fate.or(agent.list()).await,
+        }
+    }
+
+    /// Takes the open call, so that only what has passed the gate can be sent.
+    pub(crate) async fn send(
+        &self,
+        open: &mut OpenCall,
+        outgoing: Outgoing,
+        following: Following,
+        forge: &Forge,
+    ) -> Result<ServerResult, Failure> {
+        let _loan = self.process.as_ref().map(|process| process.connection.loans.lend(open.network()));
+        let patience = outgoing.patience;
+        let halted = async {
+            while {
+                sleep(HALT_POLL).await;
+                !forge.is_halted()
+            } {}
+        };
+        let stopped = async {
+            tokio::select! {
+                biased;
+                () = following.cancellation.cancelled() => Failure::Cancelled,
+                () = halted => Failure::Halted,
+                cause = self.fate.ended() => Failure::Broken(cause),
+                () = sleep(patience) => Failure::TimedOut(patience),
+            }
+        };
+        let progress = following.progress.as_ref();
+        let reply = match &self.peer {
+            _ if following.cancellation.is_cancelled() => Err(Failure::Cancelled),
+            Peer::Mcp(session) => session.send(outgoing, progress, stopped).await,
+            Peer::Agent(agent) => agent.send(outgoing, progress, stopped).await,
+        };
+        reply.map_err(|failure| match failure {
+            Failure::Broken(cause) => {
+                Failure::Broken(self.fate.cause.borrow().clone().unwrap_or_else(|| fit_to_show(&cause)))
+            }
+            other => other,
+        })
+    }
+
+    /// For an error that the sandbox may have caused.
+    pub(crate) fn advice(&self, organ: &str, error: &str) -> Option<String> {
+        let error: String = error.chars().take(2000).collect::<String>().to_lowercase();
+        (self.process.is_some() && SANDBOX_SYMPTOMS.iter().any(|symptom| error.contains(symptom))).then(|| {
+            format!("This server runs in aforge's sandbox. A person can give it more, with `write`, `read` or `hosts` under [servers.{organ}] in aforge.toml.")
+        })
+    }
+
+    pub(crate) fn end(&self, cause: &str) {
+        self.fate.end(cause);
+    }
+
+    pub(crate) async fn ended(&self) -> String {
+        self.fate.ended().await
+    }
+
+    pub(crate) fn writes(&self) -> Vec<String> {
+        self.process.iter().flat_map(|process| process.launch.action.asks.write.clone()).collect()
+    }
+
+    pub(crate) fn http_status(&self) -> Option<u16> {
+        Some(self.fate.http_status.load(Ordering::Relaxed)).filter(|status| *status > 0)
+    }
+
+    pub(crate) fn identity(&self) -> Value {
+        let (name, version) = match &self.peer {
+            Peer::Mcp(session) => session.identity(),
+            Peer::Agent(agent) => agent.identity(),
+        }
+        .unwrap_or_default();
+        serde_json::json!({"name": fit_to_show(&name), "version": fit_to_show(&version)})
+    }
+}

@@ -1,0 +1,164 @@
+//! A server that aforge starts, in the sandbox, and the lines that pass to and from it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use aforge_core::Ending;
+use aforge_forge::{Connection, ForgeError, Launch, Manner, Performed, Ran, ServerSettings, Streams};
+use futures_util::StreamExt;
+use rmcp::RoleClient;
+use rmcp::model::{ClientJsonRpcMessage, JsonRpcMessage, ServerJsonRpcMessage};
+use rmcp::transport::Transport;
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe;
+use tokio::sync::Mutex;
+use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
+
+use super::Fate;
+use super::bounds::{ENDLESS, LARGEST_MESSAGE, MOST_MESSAGES, TOO_LARGE, parsed};
+use crate::Shared;
+
+const LAST_WORDS: usize = 250;
+
+/// Dropping this stops the server.
+pub(super) struct Process {
+    pub launch: Launch,
+    pub connection: Arc<Connection>,
+    stop: Arc<AtomicBool>,
+}
+
+/// The SDK's own transport passes over a bad line in silence, which would leave a call waiting for nothing.
+pub(super) struct Lines {
+    replies: FramedRead<pipe::Receiver, AnyDelimiterCodec>,
+    requests: Arc<Mutex<pipe::Sender>>,
+    fate: Fate,
+    since_result: usize,
+}
+
+impl Process {
+    pub(super) async fn start(
+        name: &str,
+        argv: &[String],
+        settings: &Arc<ServerSettings>,
+        shared: &Arc<Shared>,
+        fate: &Fate,
+    ) -> Result<(Self, Lines), String> {
+        let (name, argv, settings) = (name.to_owned(), argv.to_vec(), settings.clone());
+        let launch = shared
+            .desks
+            .work(move |desk| desk.workplace.launch(&name, &argv, &settings))
+            .await
+            .map_err(|error| error.to_string())?;
+        let connect = || {
+            let (connection, replies, requests) = Connection::new(launch.variables.clone())?;
+            let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), LARGEST_MESSAGE);
+            let replies = FramedRead::new(pipe::Receiver::from_owned_fd(replies.into())?, codec);
+            let requests = Arc::new(Mutex::new(pipe::Sender::from_owned_fd(requests.into())?));
+            Ok::<_, std::io::Error>((
+                Arc::new(connection),
+                Lines { replies, requests, fate: fate.clone(), since_result: 0 },
+            ))
+        };
+        let (connection, lines) = connect().map_err(|error| format!("its pipes could not be made: {error}"))?;
+        let process = Self { launch, connection, stop: Arc::default() };
+
+        let (desks, fate, action) = (shared.desks.clone(), fate.clone(), process.launch.action.clone());
+        let (connection, stop, secrets) =
+            (process.connection.clone(), process.stop.clone(), process.launch.variables.clone());
+        shared.work.spawn_blocking(move || {
+            let manner = Manner {
+                streams: Streams::Captured,
+                connection: Some(&connection),
+                cancellation: Some(&stop),
+                ..Manner::QUIET
+            };
+            let performed = desks
+                .forge
+                .workplace(&desks.cwd)
+                .and_then(|workplace| desks.forge.perform(&workplace, action, &manner));
+            let long_values = secrets.iter().map(|(_, value)| value).filter(|value| value.len() >= 8);
+            fate.end(&long_values.fold(how_it_ended(performed), |cause, value| cause.replace(value, "[masked]")));
+        });
+        Ok((process, lines))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.stop.store(true, Ordering::Relaxed);
+    }
+}
+
+fn how_it_ended(performed: Result<Performed, ForgeError>) -> String {
+    let Ran { outcome, heard, .. } = match performed {
+        Ok(Performed::Ran { ran, .. }) => *ran,
+        Ok(Performed::Refused(refusal)) => {
+            let next = refusal.ticket.map(|ticket| format!("; `aforge approve {} --always` allows it", ticket.id));
+            return format!("it may not start: {}{}", refusal.ruling.reason, next.unwrap_or_default());
+        }
+        Err(error) => return error.to_string(),
+    };
+    let ending = match outcome.ending {
+        Ending::Exited(status) => format!("it ended with status {status}"),
+        Ending::Signalled(signal) => format!("it was stopped by signal {signal}"),
+        Ending::Halted => return "aforge was halted".to_owned(),
+        Ending::Failed(cause) => return cause,
+        _ => "it went over one of the [limits]".to_owned(),
+    };
+    let refused = outcome
+        .refused_connections
+        .first()
+        .map(|host| format!(", after {host} was refused, as it is not among its `hosts`"));
+    let said = heard.complaints.trim();
+    let last =
+        said.get(said.ceil_char_boundary(said.len().saturating_sub(LAST_WORDS))..).filter(|last| !last.is_empty());
+    format!(
+        "{ending}{}{}",
+        refused.unwrap_or_default(),
+        last.map(|last| format!("; its last words were: {last}")).unwrap_or_default()
+    )
+}
+
+impl Lines {
+    async fn next_message(&mut self) -> Result<ServerJsonRpcMessage, String> {
+        loop {
+            let line = self.replies.next().await.ok_or("it closed its output")?.map_err(|_| TOO_LARGE)?;
+            self.since_result += 1;
+            if self.since_result > MOST_MESSAGES {
+                return Err(ENDLESS.to_owned());
+            }
+            // Many servers print a banner or a log among their messages.
+            let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            match line.starts_with(b"{").then(|| parsed(line)) {
+                Some(Ok(message @ (JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_)))) => {
+                    self.since_result = 0;
+                    return Ok(message);
+                }
+                Some(Err(_)) if !line.windows(9).any(|word| word == b"\"jsonrpc\"") => {}
+                Some(message) => return message,
+                None => {}
+            }
+        }
+    }
+}
+
+impl Transport<RoleClient> for Lines {
+    type Error = std::io::Error;
+
+    fn send(&mut self, message: ClientJsonRpcMessage) -> impl Future<Output = std::io::Result<()>> + Send + 'static {
+        let requests = self.requests.clone();
+        async move {
+            let mut line = serde_json::to_vec(&message)?;
+            line.push(b'\n');
+            requests.lock().await.write_all(&line).await
+        }
+    }
+
+    async fn receive(&mut self) -> Option<ServerJsonRpcMessage> {
+        self.next_message().await.map_err(|cause| self.fate.end(&cause)).ok()
+    }
+
+    async fn close(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,191 @@
+//! One server or agent, and the task that connects to it, watches it and tries again when it has gone.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use aforge_forge::ServerSettings;
+use backon::{BackoffBuilder, ExponentialBuilder};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::link::{Link, Listing};
+use crate::{Offers, Shared};
+
+/// The first start may have to download the server.
+const START_PATIENCE: Duration = Duration::from_secs(120);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
+const HEARTBEAT: Duration = Duration::from_secs(30);
+/// However often a server says that its lists have changed, it is asked no more often than this.
+const LEAST_PAUSE: Duration = Duration::from_millis(100);
+const BACK_OFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_max_delay(LONGEST_DELAY).without_max_times().with_jitter();
+const LONGEST_DELAY: Duration = Duration::from_secs(15);
+/// A connection that lasts this long starts the back-off afresh.
+const STEADY: Duration = Duration::from_secs(10);
+const MOST_CALLS_AT_ONCE: usize = 64;
+
+pub(crate) struct Organ {
+    pub name: String,
+    pub calls: Semaphore,
+    state: watch::Sender<Arc<State>>,
+    pub wishes: Wishes,
+}
+
+/// Counts the reasons to list an organ's offers again.
+#[derive(Clone, Default)]
+pub(crate) struct Wishes {
+    count: watch::Sender<u64>,
+    /// The count when it last said that its tools had changed.
+    for_tools: Arc<AtomicU64>,
+}
+
+impl Wishes {
+    pub(crate) fn add(&self) {
+        self.count.send_modify(|count| *count += 1);
+    }
+
+    pub(crate) fn add_for_tools(&self) {
+        self.add();
+        self.for_tools.store(*self.count.borrow(), Ordering::Relaxed);
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct State {
+    pub settings: Arc<ServerSettings>,
+    /// `None` until the first attempt has ended, and then the link or why there is none.
+    pub link: Option<Result<Arc<Link>, String>>,
+    pub offers: Arc<Offers>,
+    pub latency: Option<Duration>,
+    wishes_met: u64,
+}
+
+impl State {
+    pub(crate) fn is_starting(&self) -> bool {
+        self.link.is_none()
+    }
+}
+
+impl Organ {
+    pub(crate) fn new(name: String, settings: ServerSettings) -> Self {
+        let state =
+            State { settings: settings.into(), link: None, offers: Arc::default(), latency: None, wishes_met: 0 };
+        Self {
+            name,
+            calls: Semaphore::new(MOST_CALLS_AT_ONCE),
+            state: watch::Sender::new(state.into()),
+            wishes: Wishes::default(),
+        }
+    }
+
+    pub(crate) fn state(&self) -> Arc<State> {
+        self.state.borrow().clone()
+    }
+
+    /// Waits until its tools are known, with every change that it has told of, or until it is down.
+    pub(crate) async fn settled(&self) {
+        self.has_met(self.wishes.for_tools.load(Ordering::Relaxed)).await;
+    }
+
+    async fn has_met(&self, wished: u64) {
+        let is_settled =
+            |state: &Arc<State>| state.link.as_ref().is_some_and(|link| link.is_err() || state.wishes_met >= wished);
+        // The sender is this organ's own, so the wait cannot fail.
+        let _ = self.state.subscribe().wait_for(is_settled).await;
+    }
+
+    pub(crate) async fn look_again(&self) {
+        self.wishes.add();
+        let wished = *self.wishes.count.borrow();
+        self.has_met(wished).await;
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        self.state.send_modify(|state| change(Arc::make_mut(state)));
+    }
+
+    pub(crate) async fn tend(self: Arc<Self>, shared: Arc<Shared>) {
+        let forever = async {
+            let mut delays = BACK_OFF.build();
+            loop {
+                let started = Instant::now();
+                let Err(cause) = self.connect_and_watch(&shared).await;
+                if self.state().link.as_ref().is_some_and(Result::is_ok) && started.elapsed() > STEADY {
+                    delays = BACK_OFF.build();
+                }
+                self.go_down(&cause);
+                sleep(delays.next().unwrap_or(LONGEST_DELAY)).await;
+            }
+        };
+        shared.closing.run_until_cancelled(forever).await;
+        self.go_down("aforge is stopping");
+    }
+
+    fn go_down(&self, cause: &str) {
+        if let Some(Ok(link)) = &self.state().link {
+            link.end(cause);
+        }
+        self.update(|state| (state.link, state.latency) = (Some(Err(cause.to_owned())), None));
+    }
+
+    /// The settings are read afresh, so that mending them mends a server that is down.
+    async fn connect_and_watch(&self, shared: &Arc<Shared>) -> Result<std::convert::Infallible, String> {
+        if shared.desks.forge.is_halted() {
+            return Err("aforge is halted; `aforge resume` ends that".to_owned());
+        }
+        let name = self.name.clone();
+        let settings = shared.desks.work(move |desk| {
+            Ok(desk.workplace.mistake.clone().map_or_else(|| Ok(desk.workplace.servers().remove(&name)), Err))
+        });
+        let settings =
+            Arc::new(settings.await.map_err(|error| error.to_string())??.ok_or("the settings no longer name it")?);
+        self.update(|state| state.settings = settings.clone());
+
+        let (mut wishes, mut listing) = (self.wishes.count.subscribe(), None);
+        let opening = timeout(START_PATIENCE, Link::open(&self.name, &settings, shared, self.wishes.clone()));
+        let link = Arc::new(opening.await.map_err(|_| unanswered(START_PATIENCE))??);
+        loop {
+            let (wished, asked) = (*wishes.borrow_and_update(), Instant::now());
+            match timeout(ANSWER_PATIENCE, link.list(listing.as_ref())).await {
+                Ok(fresh) => {
+                    let (fresh, latency) = (fresh?, asked.elapsed());
+                    let known = self.state().offers.clone();
+                    let is_same =
+                        listing.as_ref() == Some(&fresh) && known.tools.iter().all(|tool| tool.doubt.is_none());
+                    let offers =
+                        if is_same { known.clone() } else { self.offers_of(&fresh, &settings, shared).await? };
+                    listing = Some(fresh);
+                    let has_changed = *offers != *known;
+                    self.update(|state| {
+                        (state.link, state.offers) = (Some(Ok(link.clone())), offers);
+                        (state.latency, state.wishes_met) = (Some(latency), wished);
+                    });
+                    shared.changes.send_if_modified(|()| has_changed);
+                }
+                // A server with one thread is silent while it works, and each call has a time limit of its own.
+                Err(_) if self.calls.available_permits() < MOST_CALLS_AT_ONCE => {}
+                Err(_) => return Err(unanswered(ANSWER_PATIENCE)),
+            }
+            tokio::select! {
+                cause = link.ended() => return Err(cause),
+                _ = async { tokio::join!(sleep(LEAST_PAUSE), timeout(HEARTBEAT, wishes.changed())) } => {}
+            }
+        }
+    }
+
+    async fn offers_of(
+        &self,
+        listing: &Listing,
+        settings: &Arc<ServerSettings>,
+        shared: &Shared,
+    ) -> Result<Arc<Offers>, String> {
+        let (name, listing, settings) = (self.name.clone(), listing.clone(), settings.clone());
+        let offers = shared.desks.work(move |desk| Offers::vetted(&name, &settings, listing, &mut desk.vault));
+        offers.await.map(Arc::new).map_err(|error| error.to_string())
+    }
+}
+
+fn unanswered(patience: Duration) -> String {
+    format!("it gave no answer in {} seconds", patience.as_secs())
+}

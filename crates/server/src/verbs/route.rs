@@ -1,0 +1,98 @@
+//! `arif_route`: which federated tool fits a request, and a call of one by its organ's name.
+
+use aforge_core::Verdict;
+use aforge_federation::{Route, rank};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use crate::callers::Caller;
+use crate::{Fault, Server, reply};
+
+const DEFAULT_LIMIT: u8 = 3;
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct RouteArguments {
+    /// What you want done, in words.
+    #[serde(alias = "task", alias = "query", alias = "action", alias = "prompt")]
+    intent: Option<String>,
+    /// Look only among this server's tools.
+    #[serde(alias = "target_agent", alias = "agent", alias = "target")]
+    organ: Option<String>,
+    /// With `organ`, call this tool of its with `arguments`.
+    #[serde(alias = "tool_name")]
+    organ_tool: Option<String>,
+    arguments: Option<Map<String, Value>>,
+    /// How many tools to give; 3 unless given.
+    result_limit: Option<u8>,
+    mode: Option<Mode>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Mode {
+    #[default]
+    #[serde(alias = "bridge", alias = "relay")]
+    Route,
+    #[serde(alias = "list", alias = "discover", alias = "handshake")]
+    Status,
+    #[serde(other)]
+    #[schemars(skip)]
+    Other,
+}
+
+pub(crate) async fn route(server: &Server, caller: &Caller, arguments: RouteArguments) -> Result<Value, Fault> {
+    let organ = arguments
+        .organ
+        .filter(|organ| !organ.is_empty())
+        .map(|organ| server.federation.organ_named(&organ))
+        .transpose()?;
+    match (arguments.mode.unwrap_or_default(), &organ, arguments.organ_tool) {
+        (Mode::Other, ..) => Ok(reply::unavailable("arif_route has the modes route and status")),
+        (Mode::Status, ..) => Ok(json!({"result": server.probe(caller).await})),
+        (Mode::Route, Some(organ), Some(tool)) => {
+            let name = if tool.starts_with(&format!("{organ}__")) { tool } else { format!("{organ}__{tool}") };
+            let result = server.bridged_tool(caller, &name, arguments.arguments.unwrap_or_default().into()).await?;
+            Ok(if reply::is_refusal(&result) { result } else { json!({"result": result}) })
+        }
+        (Mode::Route, ..) => {
+            let intent =
+                arguments.intent.filter(|intent| !intent.trim().is_empty()).ok_or_else(|| Fault::missing("intent"))?;
+            let limit = arguments.result_limit.unwrap_or(DEFAULT_LIMIT).max(1);
+            Ok(routed(&server.routes(&intent, organ.as_deref(), limit.into()).await?))
+        }
+    }
+}
+
+fn routed(routes: &[Route]) -> Value {
+    let Some(best) = routes.first() else {
+        let why = "no federated tool fits this request; say it in other words, or list the tools";
+        let nowhere = json!({"organ": null, "organ_tool": null, "tool": null, "candidates": []});
+        return json!({"verdict": Verdict::Sabar, "effective_verdict": Verdict::Sabar, "reason_code": "NO_ROUTE", "reasons": [why], "result": nowhere});
+    };
+    json!({"reasons": [best.reason], "result": {
+        "organ": best.organ,
+        "organ_tool": best.organ_tool,
+        "tool": best.tool,
+        "tool_prefix": format!("{}__", best.organ),
+        "routing_rule": best.reason,
+        "candidates": routes,
+    }})
+}
+
+impl Server {
+    pub(crate) async fn routes(&self, intent: &str, organ: Option<&str>, limit: usize) -> Result<Vec<Route>, Fault> {
+        let (offers, intent, organ) =
+            (self.federation.known_offers().await, intent.to_owned(), organ.map(str::to_owned));
+        Ok(tokio::task::spawn_blocking(move || rank(&offers, &intent, organ.as_deref(), limit)).await?)
+    }
+
+    /// What went wrong, and where a server may write, is not for every user of the machine.
+    pub(crate) async fn probe(&self, caller: &Caller) -> Value {
+        let mut probe = self.federation.probe().await;
+        if caller.needs_to_look().is_err() {
+            probe.organs.values_mut().for_each(|organ| (organ.error, organ.writes) = Default::default());
+        }
+        reply::merged(json!(probe), json!({"timestamp": jiff::Timestamp::now()}))
+    }
+}
