@@ -246,6 +246,15 @@ pub struct FileChanges {
     pub deleted: u64,
 }
 
+impl Output {
+    pub fn of_json(value: &serde_json::Value) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        // Neither a value nor a hasher can fail.
+        let _ = serde_json::to_writer(&mut hasher, value);
+        Self { bytes: hasher.count(), digest: hasher.finalize().into() }
+    }
+}
+
 impl Ending {
     pub const FAILURE_STATUS: u8 = 125;
 

@@ -300,6 +300,10 @@ impl Cleared {
         &self.run
     }
 
+    pub fn needs_snapshot(&self) -> bool {
+        self.rights.write_project
+    }
+
     pub(crate) fn action(&self) -> &Action {
         &self.action
     }

@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use aforge_core::{is_secret_variable, mask_certain_secrets};
+use serde::Serialize;
 use serde_json::Value;
 
 const MASK: &str = "[masked]";
@@ -43,16 +44,19 @@ pub(crate) fn mask(arguments: &mut Value) -> Vec<String> {
 }
 
 /// SQL and commands are kept whole, since they are judged, and a person must see them.
-pub(crate) fn abridged(arguments: &Value, is_code: bool) -> Value {
-    let mut shown = arguments.clone();
-    each_text("", &mut shown, &mut |key, text| {
-        if !is_code && text.len() > LONGEST_CONTENT_SHOWN && CONTENT_KEYS.contains(&key.to_ascii_lowercase().as_str()) {
+pub(crate) fn abridge(arguments: &mut Value) {
+    each_text("", arguments, &mut |key, text| {
+        if text.len() > LONGEST_CONTENT_SHOWN && CONTENT_KEYS.contains(&key.to_ascii_lowercase().as_str()) {
             let length = text.len();
             text.truncate(text.floor_char_boundary(LONGEST_CONTENT_SHOWN));
             text.push_str(&format!("… ({length} bytes in all)"));
         }
     });
-    shown
+}
+
+/// Whether its JSON has no more than this many bytes.
+pub(crate) fn is_within(value: &impl Serialize, bytes: usize) -> bool {
+    serde_json::to_writer(vec![0; bytes].as_mut_slice(), value).is_ok()
 }
 
 fn each_text(key: &str, value: &mut Value, visit: &mut impl FnMut(&str, &mut String)) {
@@ -65,16 +69,16 @@ fn each_text(key: &str, value: &mut Value, visit: &mut impl FnMut(&str, &mut Str
 }
 
 /// All that a model could read in a value, without the bytes of pictures and sounds.
-pub(crate) fn texts_in(value: &Value) -> String {
-    fn collect(value: &Value, all: &mut String) {
+pub(crate) fn into_texts(value: Value) -> String {
+    fn collect(value: Value, all: &mut Vec<String>) {
         match value {
-            Value::String(text) => all.extend([text, "\n"]),
-            Value::Array(items) => items.iter().for_each(|item| collect(item, all)),
+            Value::String(text) => all.push(text),
+            Value::Array(items) => items.into_iter().for_each(|item| collect(item, all)),
             Value::Object(fields) => {
                 for (key, field) in fields {
-                    all.extend(key.contains(' ').then_some([key, "\n"]).into_iter().flatten());
                     let is_bytes = matches!(key.as_str(), "data" | "blob")
                         && field.as_str().is_some_and(|text| !text.contains(' '));
+                    all.extend(key.contains(' ').then_some(key));
                     if !is_bytes {
                         collect(field, all);
                     }
@@ -83,9 +87,9 @@ pub(crate) fn texts_in(value: &Value) -> String {
             _ => {}
         }
     }
-    let mut all = String::new();
+    let mut all = Vec::new();
     collect(value, &mut all);
-    all
+    all.join("\n")
 }
 
 #[cfg(test)]

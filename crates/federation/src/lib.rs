@@ -5,6 +5,7 @@
 
 mod call;
 mod desks;
+mod governing;
 mod input;
 mod link;
 mod offers;

@@ -2,13 +2,13 @@
 
 use std::collections::HashSet;
 
-use aforge_core::Digest;
+use aforge_core::{Digest, Hints};
 use aforge_forge::{ForgeError, ServerSettings, Vault, injection_signs};
 use rmcp::model::{Prompt, Resource, ResourceTemplate, Tool};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::input::texts_in;
+use crate::input::into_texts;
 use crate::link::Listing;
 use crate::pins::{Doubt, Pins};
 
@@ -35,6 +35,7 @@ pub struct Offered {
     /// Whether the settings deny it, so that it is not listed.
     pub is_denied: bool,
     pub(crate) digest: Digest,
+    pub(crate) hints: Hints,
 }
 
 impl Offers {
@@ -71,7 +72,7 @@ impl Offers {
 }
 
 pub(crate) fn signs_in(item: &impl Serialize) -> Vec<&'static str> {
-    injection_signs(&texts_in(&serde_json::to_value(item).unwrap_or(Value::Null)))
+    injection_signs(&into_texts(serde_json::to_value(item).unwrap_or(Value::Null)))
 }
 
 fn is_clean(item: &impl Serialize) -> bool {

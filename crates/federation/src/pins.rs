@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aforge_core::{Digest, Event, Finding, Verdict, canonical_json};
+use aforge_core::{Digest, Event, Finding, Hints, Verdict, canonical_json};
 use aforge_forge::{Durability, ForgeError, ServerSettings, ToolRule, Vault, VaultError};
 use rmcp::model::Tool;
 use serde_json::{Map, Value};
@@ -80,13 +80,15 @@ impl<'a> Pins<'a> {
             let mut listed = doubt.as_ref().map_or_else(|| current.clone(), |doubt| in_doubt(pinned, doubt));
             listed.name = listed_name(self.organ, &current.name).into();
             let is_denied = self.settings.rule_for(&current.name) == Some(ToolRule::Deny);
-            offered.push(Offered {
-                listed,
-                current,
-                doubt,
-                is_denied,
-                digest: Digest::of_bytes(definition.as_bytes()),
-            });
+            let (digest, annotations) =
+                (Digest::of_bytes(definition.as_bytes()), current.annotations.clone().unwrap_or_default());
+            let hints = Hints {
+                read_only: annotations.read_only_hint,
+                destructive: annotations.destructive_hint,
+                open_world: annotations.open_world_hint == Some(true),
+                takes_sql: definition.contains("SQL"),
+            };
+            offered.push(Offered { listed, current, doubt, is_denied, digest, hints });
         }
         let new: Vec<&Offered> = offered
             .iter()

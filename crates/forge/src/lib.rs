@@ -30,10 +30,12 @@ use aforge_vault::LedgerKey;
 
 pub use actors::KnownActor;
 pub use aforge_exec::{
-    Change, Collected, Connection, Job, Keeper, LiveJob, Node, OpenCall, Progress, Ran, Record, Refusal, Side,
+    Change, Cleared, Collected, Connection, Job, Keeper, LiveJob, Node, OpenCall, Progress, Ran, Record, Refusal, Side,
     SnapshotError, Store, Streams, UndoPlan, WARDEN_ARGUMENT, warden_main,
 };
-pub use aforge_inspect::{Aftermath, LeftVariable, injection_signs, is_unfinished, literal_words, real_path, words_of};
+pub use aforge_inspect::{
+    Aftermath, LeftVariable, injection_signs, is_unfinished, kind_by_name, literal_words, real_path, words_of,
+};
 pub use aforge_judge::{Content, Endpoint, FLOORS, Judgement, KILL_SWITCH, SCHEMA, ServerSettings, ToolRule};
 pub use aforge_vault::{
     Answer, Break, Durability, Note, StoredTask, Ticket, TicketError, TicketStatus, Vault, VaultError, Verified,

@@ -101,21 +101,25 @@ impl Forge {
         Ok(Performed::Ran { run, judgement: Box::new(judgement), ran: Box::new(ran) })
     }
 
-    /// The same path for a call that a server carries out, as far as sending it. [`Self::close_call`] does the rest.
-    pub fn open_call(
+    /// The same path for a call that a server carries out, in three steps, since the caller awaits the server.
+    pub fn clear_call(
         &self,
         (vault, workplace): (&mut Vault, &Workplace),
         action: Action,
         evidence: &Evidence,
-    ) -> Result<Result<(OpenCall, Ruling), Refusal>, ForgeError> {
+    ) -> Result<Result<(Cleared, Ruling), Refusal>, ForgeError> {
         let manner = Manner { evidence: Some(evidence), ..Manner::QUIET };
-        let (cleared, judgement) = match self.clear(vault, workplace, action, &manner)? {
-            Ok(cleared) => cleared,
-            Err(refusal) => return Ok(Err(refusal)),
-        };
+        Ok(self.clear(vault, workplace, action, &manner)?.map(|(cleared, judgement)| (cleared, judgement.ruling)))
+    }
+
+    pub fn open_call(
+        &self,
+        (vault, workplace): (&mut Vault, &Workplace),
+        cleared: Cleared,
+    ) -> Result<OpenCall, ForgeError> {
         let run = cleared.run().to_owned();
-        match self.executor(workplace, &manner).open_call(cleared) {
-            Ok(open) => Ok(Ok((open, judgement.ruling))),
+        match self.executor(workplace, &Manner::QUIET).open_call(cleared) {
+            Ok(open) => Ok(open),
             Err(ran) => {
                 let ran = record_outcome(vault, Event::Outcome { run, outcome: ran.outcome.clone() }, *ran)?;
                 Err(ForgeError::Unsent(ran.outcome.ending))

@@ -31,7 +31,7 @@ pub use prose::is_prose;
 pub use shell::{is_unfinished, literal_words};
 pub use site::{Jobs, Site, parent_of, real_path};
 pub use tools::Catalog;
-pub use verbs::words_of;
+pub use verbs::{kind_by_name, words_of};
 
 use crate::walk::Walk;
 

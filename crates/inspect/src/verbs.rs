@@ -16,7 +16,7 @@ const MAY_READ: &str =
     "fetch find count echo ping compute calculate estimate analyze analyse retrieve select tree exists health convert";
 
 /// A destructive verb counts anywhere in the name. After a verb that reads, others are taken as nouns.
-pub(crate) fn kind_by_name(words: &[String]) -> Option<EffectKind> {
+pub fn kind_by_name(words: &[String]) -> Option<EffectKind> {
     let worst_first = [
         (REMOVES, EffectKind::Destroy),
         (DEPLOYS, EffectKind::Deploy),

@@ -57,7 +57,7 @@ impl Server {
             Bridged::Refused(refusal) => return Ok(refusal),
             Bridged::Answered(answered) => answered,
         };
-        let own = json!({"changes": answered.outcome.changes, "injection": injection(&answered)});
+        let own = json!({"changes": answered.changes, "injection": injection(&answered)});
         let own = reply::merged(reply::passed(&answered.run, &answered.ruling), own);
         let result = tool_result(*answered);
         let failed = if result.is_error == Some(true) { json!({"status": "failed"}) } else { Value::Null };
@@ -78,8 +78,8 @@ pub(crate) fn tool_result(answered: Answered) -> CallToolResult {
     // A server of the older protocol leaves this out.
     result.result_type = CallToolResult::success(Vec::new()).result_type;
     result.content.extend(answered.notices.into_iter().map(ContentBlock::text));
-    if answered.outcome.changes != FileChanges::default() {
-        let undoable = json!({"run_id": answered.run, "changes": answered.outcome.changes});
+    if answered.changes != FileChanges::default() {
+        let undoable = json!({"run_id": answered.run, "changes": answered.changes});
         result.meta.get_or_insert_default().insert("aforge".to_owned(), undoable);
     }
     result

@@ -40,7 +40,8 @@ pub(crate) struct Mcp {
 pub(crate) async fn serve_stdio(server: Arc<Server>, caller: Caller) -> Result<(), Fault> {
     let ended =
         |cause: &dyn std::fmt::Display| Fault::Invalid(format!("the MCP client did not open a session: {cause}"));
-    let running = Mcp { server, caller }.serve(rmcp::transport::stdio()).await.map_err(|error| ended(&error))?;
+    let running =
+        Mcp { server, caller }.serve(rmcp::transport::io::stdio_pipes()).await.map_err(|error| ended(&error))?;
     running.waiting().await.map(drop).map_err(|error| Fault::Internal(error.to_string()))
 }
 

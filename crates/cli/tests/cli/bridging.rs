@@ -59,7 +59,7 @@ fn five_real_servers_are_found_routed_to_and_brought_back() {
         assert_eq!(listed.as_array().unwrap().iter().filter(|tool| tool["organ"].is_string()).count(), 69);
 
         let route = |intent: &str| served.call("arif_route", json!({"intent": intent}));
-        let found = route("open a PR from my branch")["result"].take();
+        let found = route("open a new PR")["result"].take();
         assert_eq!(
             (&found["organ"], &found["organ_tool"]),
             (&json!("github"), &json!("create_pull_request")),

@@ -4,7 +4,7 @@ use std::io::{self, PipeReader, PipeWriter};
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use aforge_core::{Ending, Network, Operation, Outcome, Output, Rights, ServerCall, Tier};
+use aforge_core::{Ending, Network, Outcome, Output, Rights, Tier};
 
 use super::{Executor, Failure, Ran};
 use crate::snapshot::{OpenRecord, Purpose};
@@ -43,10 +43,6 @@ impl OpenCall {
         self.cleared.run()
     }
 
-    pub fn call(&self) -> Option<&ServerCall> {
-        if let Operation::Call(call) = &self.cleared.action().operation { Some(call) } else { None }
-    }
-
     pub fn network(&self) -> &Network {
         &self.cleared.rights().network
     }
@@ -56,7 +52,7 @@ impl Executor<'_> {
     /// If there can be no snapshot, the call must not be sent, and its outcome comes back instead.
     pub fn open_call(&self, cleared: Cleared) -> Result<OpenCall, Box<Ran>> {
         let mut ran = Ran::default();
-        let project = self.site.project.as_ref().filter(|_| cleared.rights().write_project);
+        let project = self.site.project.as_ref().filter(|_| cleared.needs_snapshot());
         let record = project.map(|project| {
             let mut store = self.recovered_store(project, &mut ran)?;
             let (unguarded, session) = (&cleared.rights().unguarded, cleared.action().session.as_deref());

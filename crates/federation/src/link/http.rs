@@ -13,7 +13,7 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
-use rmcp::model::{ClientJsonRpcMessage, ErrorData, JsonRpcMessage, ServerJsonRpcMessage};
+use rmcp::model::{ClientJsonRpcMessage, ClientRequest, ErrorData, JsonRpcMessage, ServerJsonRpcMessage};
 use rmcp::transport::common::client_side_sse::ExponentialBackoff;
 use rmcp::transport::streamable_http_client::{
     StreamableHttpClient, StreamableHttpClientTransport, StreamableHttpClientTransportConfig, StreamableHttpError,
@@ -200,7 +200,13 @@ impl StreamableHttpClient for Web {
         if had_session && status == StatusCode::NOT_FOUND {
             return Err(broken("it has forgotten its session with aforge".to_owned()).into());
         } else if is_event_stream(&response) {
-            return Ok(StreamableHttpPostResponse::Sse(self.events::<ServerJsonRpcMessage>(response, true), session));
+            return Ok(StreamableHttpPostResponse::Sse(
+                self.events::<ServerJsonRpcMessage>(
+                    response,
+                    !matches!(request.request, ClientRequest::SubscriptionsListenRequest(_)),
+                ),
+                session,
+            ));
         }
         // The reply to this request is in this body or nowhere, so one that names no request, or another, is not waited out.
         let reply = match self.json::<ServerJsonRpcMessage>(response).await {

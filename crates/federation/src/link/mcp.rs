@@ -2,20 +2,20 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rmcp::model::{
     CallToolRequestParams, CallToolResult, ClientConfig, ClientRequest, GetPromptRequestParams, Implementation,
     PaginatedRequestParams, ProgressNotificationParam, ProgressToken, ProtocolVersion, ReadResourceRequestParams,
-    Request, ServerResult,
+    Request, ServerNotification, ServerResult, SubscriptionFilter,
 };
 use rmcp::service::{
     ClientCacheConfig, ClientInitializeError, ClientLifecycleMode, ClientServiceExt, NotificationContext,
     PeerRequestOptions, RunningService,
 };
 use rmcp::transport::Transport;
-use rmcp::{ClientHandler, RoleClient, ServiceError};
+use rmcp::{ClientHandler, Peer, RoleClient, ServiceError};
 use serde::Serialize;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -37,21 +37,43 @@ pub(super) enum Opening {
 pub(super) struct Session(RunningService<RoleClient, Listener>);
 
 struct Listener {
+    news: Arc<News>,
+    followers: Mutex<HashMap<ProgressToken, mpsc::Sender<Progress>>>,
+}
+
+struct News {
     wishes: Wishes,
     /// Whether prompts and resources must be listed again.
-    has_more_news: AtomicBool,
-    followers: Mutex<HashMap<ProgressToken, mpsc::Sender<Progress>>>,
+    is_of_more: AtomicBool,
 }
 
 impl Listener {
     fn followers(&self) -> MutexGuard<'_, HashMap<ProgressToken, mpsc::Sender<Progress>>> {
         self.followers.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
 
-    fn note_more_news(&self) {
-        self.has_more_news.store(true, Ordering::Relaxed);
+impl News {
+    fn of_more(&self) {
+        self.is_of_more.store(true, Ordering::Relaxed);
         self.wishes.add();
     }
+}
+
+/// A server of the 2026 protocol tells of changes only when asked to. If it will not, each heartbeat finds its tools' changes.
+async fn listen(peer: Peer<RoleClient>, news: Arc<News>) -> Result<(), ServiceError> {
+    let mut wanted = SubscriptionFilter::default();
+    (wanted.tools_list_changed, wanted.prompts_list_changed, wanted.resources_list_changed) =
+        (Some(true), Some(true), Some(true));
+    let mut subscription = peer.listen(wanted).await?;
+    while let Some(change) = subscription.next().await? {
+        if matches!(change, ServerNotification::ToolListChangedNotification(_)) {
+            news.wishes.add_for_tools()
+        } else {
+            news.of_more()
+        }
+    }
+    Ok(())
 }
 
 impl ClientHandler for Listener {
@@ -72,15 +94,15 @@ impl ClientHandler for Listener {
     }
 
     async fn on_tool_list_changed(&self, _: NotificationContext<RoleClient>) {
-        self.wishes.add_for_tools();
+        self.news.wishes.add_for_tools();
     }
 
     async fn on_prompt_list_changed(&self, _: NotificationContext<RoleClient>) {
-        self.note_more_news();
+        self.news.of_more();
     }
 
     async fn on_resource_list_changed(&self, _: NotificationContext<RoleClient>) {
-        self.note_more_news();
+        self.news.of_more();
     }
 }
 
@@ -99,7 +121,7 @@ impl Session {
             }
         };
         let (listener, mut was_refused) =
-            (Listener { wishes, has_more_news: false.into(), followers: Mutex::default() }, false);
+            (Listener { news: News { wishes, is_of_more: false.into() }.into(), followers: Mutex::default() }, false);
         let handshake = async {
             listener.serve_with_lifecycle(transport, lifecycle).await.map_err(|error| match error {
                 ClientInitializeError::JsonRpcError(error) => {
@@ -109,8 +131,17 @@ impl Session {
                 _ => "it did not open a session as an MCP server does".to_owned(),
             })
         };
-        let running = fate.or(handshake).await.map_err(|cause| (cause, was_refused))?;
+        let running = fate
+            .or(handshake)
+            .await
+            .map_err(|cause| (cause, was_refused || fate.http_status.load(Ordering::Relaxed) > 0))?;
         running.set_response_cache_config(ClientCacheConfig::disabled()).await;
+        if matches!(opening, Opening::Discover) {
+            let (peer, news, fate) = (running.peer().clone(), running.service().news.clone(), fate.clone());
+            tokio::spawn(async move {
+                tokio::select! { _ = listen(peer, news) => {}, _ = fate.ended() => {} }
+            });
+        }
         Ok(Self(running))
     }
 
@@ -118,16 +149,13 @@ impl Session {
         self.0.peer_info()?.server_info.clone().map(|own| (own.name, own.version))
     }
 
-    /// A server of the 2026 protocol sends no news unasked, so all its lists are read each time.
     pub(super) async fn list(&self, known: Option<&Listing>) -> Result<Listing, String> {
         let (peer, info) = (self.0.peer(), self.0.peer_info().ok_or("it said nothing of itself")?);
-        let (has, is_stale) = (&info.capabilities, self.0.service().has_more_news.swap(false, Ordering::Relaxed));
+        let (has, is_stale) = (&info.capabilities, self.0.service().news.is_of_more.swap(false, Ordering::Relaxed));
         let tools = pages(has.tools.is_some(), "tools", async |page| {
             peer.list_tools(page).await.map(|list| (list.tools, list.next_cursor))
         });
-        if let Some(known) =
-            known.filter(|_| !is_stale && has.tools.is_some() && info.protocol_version < ProtocolVersion::V_2026_07_28)
-        {
+        if let Some(known) = known.filter(|_| !is_stale && has.tools.is_some()) {
             return Ok(Listing { tools: tools.await?, ..known.clone() });
         }
         let has_resources = has.resources.is_some();

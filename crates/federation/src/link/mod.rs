@@ -140,15 +140,19 @@ fn fit_to_show(cause: &str) -> String {
 }
 
 impl Link {
-    /// Most servers know only `initialize`, and some old ones die of any other opening, so that is tried first.
+    /// Some older servers on stdio die of any opening but `initialize`. Over HTTP none does, and the newer way is quicker.
     pub(crate) async fn open(
         name: &str,
         settings: &Arc<ServerSettings>,
         shared: &Arc<Shared>,
         wishes: Wishes,
     ) -> Result<Self, String> {
-        match Self::open_by(Opening::Initialize, name, settings, shared, wishes.clone()).await {
-            Err((_, true)) => Self::open_by(Opening::Discover, name, settings, shared, wishes).await,
+        let [first, second] = match settings.endpoint {
+            Endpoint::Command(_) => [Opening::Initialize, Opening::Discover],
+            _ => [Opening::Discover, Opening::Initialize],
+        };
+        match Self::open_by(first, name, settings, shared, wishes.clone()).await {
+            Err((_, true)) => Self::open_by(second, name, settings, shared, wishes).await,
             opened => opened,
         }
         .map_err(|(cause, _)| cause)

@@ -5,19 +5,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use aforge_core::Ending;
 use aforge_forge::{Connection, ForgeError, Launch, Manner, Performed, Ran, ServerSettings, Streams};
-use futures_util::StreamExt;
 use rmcp::RoleClient;
 use rmcp::model::{ClientJsonRpcMessage, JsonRpcMessage, ServerJsonRpcMessage};
 use rmcp::transport::Transport;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::sync::Mutex;
-use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
 use super::Fate;
 use super::bounds::{ENDLESS, LARGEST_MESSAGE, MOST_MESSAGES, TOO_LARGE, parsed};
 use crate::Shared;
 
+const MESSAGES_A_TURN: usize = 16;
 const LAST_WORDS: usize = 250;
 
 /// Dropping this stops the server.
@@ -29,10 +28,13 @@ pub(super) struct Process {
 
 /// The SDK's own transport passes over a bad line in silence, which would leave a call waiting for nothing.
 pub(super) struct Lines {
-    replies: FramedRead<pipe::Receiver, AnyDelimiterCodec>,
+    replies: BufReader<pipe::Receiver>,
+    line: Vec<u8>,
     requests: Arc<Mutex<pipe::Sender>>,
     fate: Fate,
     since_result: usize,
+    /// Kept here across a pause, since the SDK may drop the future that read it.
+    waiting: Option<ServerJsonRpcMessage>,
 }
 
 impl Process {
@@ -51,18 +53,18 @@ impl Process {
             .map_err(|error| error.to_string())?;
         let connect = || {
             let (connection, replies, requests) = Connection::new(launch.variables.clone())?;
-            let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), LARGEST_MESSAGE);
-            let replies = FramedRead::new(pipe::Receiver::from_owned_fd(replies.into())?, codec);
+            let replies = BufReader::new(pipe::Receiver::from_owned_fd(replies.into())?);
             let requests = Arc::new(Mutex::new(pipe::Sender::from_owned_fd(requests.into())?));
             Ok::<_, std::io::Error>((
                 Arc::new(connection),
-                Lines { replies, requests, fate: fate.clone(), since_result: 0 },
+                Lines { replies, line: Vec::new(), requests, fate: fate.clone(), since_result: 0, waiting: None },
             ))
         };
         let (connection, lines) = connect().map_err(|error| format!("its pipes could not be made: {error}"))?;
         let process = Self { launch, connection, stop: Arc::default() };
 
-        let (desks, fate, action) = (shared.desks.clone(), fate.clone(), process.launch.action.clone());
+        let (forge, cwd) = (shared.desks.forge.clone(), shared.desks.cwd.clone());
+        let (fate, action) = (fate.clone(), process.launch.action.clone());
         let (connection, stop, secrets) =
             (process.connection.clone(), process.stop.clone(), process.launch.variables.clone());
         shared.work.spawn_blocking(move || {
@@ -72,10 +74,7 @@ impl Process {
                 cancellation: Some(&stop),
                 ..Manner::QUIET
             };
-            let performed = desks
-                .forge
-                .workplace(&desks.cwd)
-                .and_then(|workplace| desks.forge.perform(&workplace, action, &manner));
+            let performed = forge.workplace(&cwd).and_then(|workplace| forge.perform(&workplace, action, &manner));
             let long_values = secrets.iter().map(|(_, value)| value).filter(|value| value.len() >= 8);
             fate.end(&long_values.fold(how_it_ended(performed), |cause, value| cause.replace(value, "[masked]")));
         });
@@ -122,7 +121,21 @@ fn how_it_ended(performed: Result<Performed, ForgeError>) -> String {
 impl Lines {
     async fn next_message(&mut self) -> Result<ServerJsonRpcMessage, String> {
         loop {
-            let line = self.replies.next().await.ok_or("it closed its output")?.map_err(|_| TOO_LARGE)?;
+            if let Some(message) = self.waiting.take() {
+                return Ok(message);
+            }
+            let room = LARGEST_MESSAGE.saturating_sub(self.line.len()) as u64;
+            (&mut self.replies)
+                .take(room)
+                .read_until(b'\n', &mut self.line)
+                .await
+                .map_err(|error| error.to_string())?;
+            if !self.line.ends_with(b"\n") {
+                return Err(
+                    if self.line.len() >= LARGEST_MESSAGE { TOO_LARGE } else { "it closed its output" }.to_owned()
+                );
+            }
+            let line = std::mem::take(&mut self.line);
             self.since_result += 1;
             if self.since_result > MOST_MESSAGES {
                 return Err(ENDLESS.to_owned());
@@ -134,8 +147,17 @@ impl Lines {
                     self.since_result = 0;
                     return Ok(message);
                 }
+                // The SDK would start a task for each, and the server can write them faster than those end.
+                Some(Ok(message)) => {
+                    if self.since_result.is_multiple_of(MESSAGES_A_TURN) {
+                        self.waiting = Some(message);
+                        tokio::task::yield_now().await;
+                    } else {
+                        return Ok(message);
+                    }
+                }
                 Some(Err(_)) if !line.windows(9).any(|word| word == b"\"jsonrpc\"") => {}
-                Some(message) => return message,
+                Some(Err(cause)) => return Err(cause),
                 None => {}
             }
         }

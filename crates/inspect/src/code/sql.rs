@@ -14,6 +14,8 @@ use crate::walk::Walk;
 
 /// A longer statement is judged by its keywords, since its tree could be too deep to walk.
 const MOST_TOKENS_PARSED: usize = 600;
+/// A SELECT with none of these needs no parsing.
+const CHANGING_VERBS: &str = "insert update delete merge drop";
 const FUNCTIONS_THAT_WRITE: &str =
     "pg_terminate_backend pg_cancel_backend pg_reload_conf pg_drop_replication_slot setval
     dblink_exec lo_export lo_unlink writefile load_extension outfile dumpfile";
@@ -152,7 +154,11 @@ fn harm_of(source: &str, depth: usize) -> Harm {
 
 fn readings(text: &str) -> impl Iterator<Item = Vec<Token>> {
     let dialects: [&dyn Dialect; 2] = [&PostgreSqlDialect {}, &MySqlDialect {}];
-    dialects.into_iter().filter_map(|dialect| Tokenizer::new(dialect, text).tokenize().ok())
+    let may_differ = text.contains(['\\', '"', '`', '$', '#', '@', '[']) || text.contains("--") || text.contains("/*");
+    dialects
+        .into_iter()
+        .take(1 + usize::from(may_differ))
+        .filter_map(|dialect| Tokenizer::new(dialect, text).tokenize().ok())
 }
 
 fn parsed(tokens: &[Token]) -> Option<Vec<Statement>> {
@@ -164,12 +170,22 @@ fn statement_harm(tokens: &[Token], depth: usize) -> Harm {
     let words: Vec<String> = (tokens.iter())
         .filter_map(|token| if let Token::Word(word) = token { Some(word.value.to_ascii_lowercase()) } else { None })
         .collect();
-    let mut harm = match parsed(tokens) {
+    let is_query = words.first().is_some_and(|first| first == "select");
+    let has = |list: &str| words.iter().any(|word| among(word, list));
+    let mut harm = match (!is_query || has(CHANGING_VERBS)).then(|| parsed(tokens)).flatten() {
         Some(statements) => statements.iter().map(tree_harm).max().unwrap_or(Harm::Reads),
+        // SQL Server needs no semicolon between statements.
+        None if is_query => (words.iter().enumerate())
+            .filter(|(_, word)| among(word, "delete drop"))
+            .filter_map(|(at, _)| words.get(at..).map(keyword_harm))
+            .max()
+            .unwrap_or(Harm::Reads),
         None => keyword_harm(&words),
     };
-    if words.iter().any(|word| among(word, FUNCTIONS_THAT_WRITE)) {
+    if has(FUNCTIONS_THAT_WRITE) {
         harm = harm.max(Harm::Unseen);
+    } else if is_query && has("into") {
+        harm = harm.max(Harm::Adds);
     }
     // The body of `DO $$ … $$` is SQL too, and it runs at once.
     for token in tokens.iter().filter(|_| depth < 3 && words.first().is_some_and(|first| first == "do")) {

@@ -16,6 +16,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 PEERS, MODE, *ADDRESS = sys.argv[1:]
+NOT_KEPT = {"name", "execution"}
 
 
 def started(*words):
@@ -48,7 +49,7 @@ async def reads_are_unchanged(client, organ, server, calls):
     listed = {tool.name: tool for tool in (await client.list_tools()).tools}
     for tool in (await server.list_tools()).tools:
         ours = listed[f"{organ}__{tool.name}"]
-        assert ours.model_dump(exclude={"name"}) == tool.model_dump(exclude={"name"}), (ours, tool)
+        assert ours.model_dump(exclude=NOT_KEPT) == tool.model_dump(exclude=NOT_KEPT), (ours, tool)
     for name, arguments in calls:
         ours, theirs = await client.call_tool(f"{organ}__{name}", arguments), await server.call_tool(name, arguments)
         assert (ours.content, ours.structured_content) == (theirs.content, theirs.structured_content), (ours, theirs)

@@ -61,7 +61,7 @@ def answers(request):
         note("cancelled")
     elif method == "initialize" and MANNER == "modern":
         yield message(id=number, error={"code": -32601, "message": "only 2026-07-28 is spoken"})
-    elif method == "server/discover":
+    elif method == "server/discover" and MANNER == "modern":
         own = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}, "ttlMs": 0, "cacheScope": "private"}
         yield message(id=number, result={"resultType": "complete", **own})
     elif method == "initialize":

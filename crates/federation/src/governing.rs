@@ -1,0 +1,228 @@
+//! One request to an organ: masked, judged, recorded, sent once, and its reply screened.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aforge_core::{
+    Action, Callee, Digest, EffectKind, Ending, FileChanges, Hints, Operation, Output, Reach, Ruling, ServerCall,
+};
+use aforge_forge::{Cleared, Content, ForgeError, Refusal, ServerSettings, ToolRule, injection_signs, words_of};
+use rmcp::model::ServerResult;
+use serde_json::{Map, Value, json};
+
+use crate::desks::Desk;
+use crate::link::{Failure, Link, Method, Outgoing};
+use crate::organ::{Organ, State};
+use crate::pins::Pins;
+use crate::{Answered, Asker, Authority, Called, FederationError, Following, Offered, Request, Shared, input};
+
+const MOST_HOPS: u32 = 4;
+/// Arguments or a reply up to this size are quick to look through.
+const LIGHT_BYTES: usize = 4096;
+/// Time for the reply to be written, and for its caller to have read it.
+const REPLY_FIRST: Duration = Duration::from_millis(1);
+const RUNNING_WORDS: [&str; 7] = ["sql", "query", "execute", "exec", "run", "db", "database"];
+
+/// A request whose organ is found, and up.
+pub(crate) struct Addressed {
+    state: Arc<State>,
+    link: Arc<Link>,
+    method: Method,
+    own_name: String,
+    listed_name: String,
+    tool: Option<Offered>,
+    arguments: Value,
+    notices: Vec<String>,
+}
+
+/// What a reply comes to.
+struct Reading {
+    ending: Ending,
+    output: Option<Output>,
+    signs: Vec<&'static str>,
+    advice: Option<String>,
+}
+
+impl Addressed {
+    pub(crate) fn new(request: Request, name: String, state: Arc<State>, link: Arc<Link>) -> Option<Self> {
+        let offers = &state.offers;
+        let (method, own_name, listed_name, tool, arguments) = match request {
+            Request::Tool { arguments, .. } => {
+                let own = name.strip_prefix(&format!("{}__", offers.organ)).unwrap_or(&name);
+                let tool = offers.tools.iter().find(|tool| tool.listed.name == name || tool.current.name == own)?;
+                (
+                    Method::Tool,
+                    tool.current.name.to_string(),
+                    tool.listed.name.to_string(),
+                    Some(tool.clone()),
+                    arguments,
+                )
+            }
+            Request::Prompt { arguments, .. } => {
+                let (own, _) = offers.prompts.iter().find(|(_, prompt)| prompt.name == name)?;
+                (Method::Prompt, own.clone(), name, None, arguments)
+            }
+            Request::Resource { .. } => {
+                let listed = format!("{}__resources/read", offers.organ);
+                (Method::Resource, "resources/read".to_owned(), listed, None, json!({"uri": name}))
+            }
+        };
+        Some(Self { state, link, method, own_name, listed_name, tool, arguments, notices: Vec::new() })
+    }
+
+    pub(crate) async fn govern(
+        self,
+        organ: &Organ,
+        shared: &Arc<Shared>,
+        asker: Asker,
+        following: Following,
+    ) -> Result<Called, FederationError> {
+        let (authority, desks) = (Authority::passed_on(&asker), &shared.desks);
+        if self.link.callee.is_agent && authority.hops > MOST_HOPS {
+            return Err(FederationError::Refused(format!(
+                "this work has already been handed on {MOST_HOPS} times, which is the limit"
+            )));
+        }
+        let is_small = input::is_within(&self.arguments, LIGHT_BYTES);
+        let is_light = |desk: &Desk| is_small && desk.forge.is_current(&desk.workplace);
+        let (call, cleared, ruling) = match desks.work_soon(is_light, move |desk| self.clear(desk, asker)).await? {
+            Ok(cleared) => cleared,
+            Err(refusal) => return Ok(Called::Refused(refusal.into())),
+        };
+        let (run, has_snapshot, gives) = (cleared.run().to_owned(), cleared.needs_snapshot(), call.gives(&ruling));
+        let mut open = desks
+            .work_soon(|_| !has_snapshot, |desk| desk.forge.open_call((&mut desk.vault, &desk.workplace), cleared))
+            .await?;
+
+        let Self { state, link, method, own_name, tool, arguments, mut notices, .. } = call;
+        let arguments = if let Value::Object(fields) = arguments { fields } else { Map::new() };
+        let outgoing = Outgoing { method, name: own_name, arguments, authority, patience: state.settings.timeout };
+        let reply = link.send(&mut open, outgoing, following, &desks.forge).await;
+        if matches!(reply, Err(Failure::Broken(_))) || tool.is_some_and(|tool| tool.doubt.is_some()) {
+            organ.wishes.add();
+        }
+        let (is_small, name) =
+            (reply.as_ref().is_ok_and(|result| input::is_within(result, LIGHT_BYTES)), organ.name.clone());
+        let (reading, reply) =
+            desks.work_soon(|_| is_small, move |_| Ok((Reading::of(&reply, &link, &name), reply))).await?;
+        notices.extend(reading.advice);
+
+        let close = move |desk: &mut Desk| {
+            desk.forge.close_call((&mut desk.vault, &desk.workplace), open, (reading.ending, reading.output))
+        };
+        let mut changes = FileChanges::default();
+        if has_snapshot {
+            let outcome = desks.work(close).await?.outcome;
+            notices.extend(
+                (!outcome.reverted.is_empty()).then(|| {
+                    format!("aforge put back what only a person may change: {}.", outcome.reverted.join(", "))
+                }),
+            );
+            changes = outcome.changes;
+        } else {
+            // The intent is on the disk, so the reply can go out before the outcome is recorded. If that fails, so does the next intent.
+            let later = shared.clone();
+            shared.work.spawn(async move {
+                tokio::time::sleep(REPLY_FIRST).await;
+                later.desks.work_soon(|_| true, close).await
+            });
+        }
+        let (reply, organ) = (reply.map_err(|failure| format!("{} {failure}", organ.name)), organ.name.clone());
+        Ok(Called::Answered(
+            Answered { run, organ, ruling, reply, changes, injection_signs: reading.signs, gives, notices }.into(),
+        ))
+    }
+
+    fn clear(mut self, desk: &mut Desk, asker: Asker) -> Result<Result<(Self, Cleared, Ruling), Refusal>, ForgeError> {
+        let (state, mut evidence) = (self.state.clone(), asker.evidence);
+        // An edit to a tool's rule counts from the next call.
+        let settings = desk.workplace.server(&state.offers.organ).unwrap_or(&state.settings);
+        let masked = if settings.receives_secrets { Vec::new() } else { input::mask(&mut self.arguments) };
+        self.notices.extend(
+            (!masked.is_empty())
+                .then(|| format!("aforge masked a secret in `{}` before the server got it.", masked.join("`, `"))),
+        );
+
+        let doubted = self
+            .tool
+            .as_ref()
+            .and_then(|tool| Some((tool, tool.doubt.as_ref()?, Pins::of(&state.offers.organ, &state.settings))));
+        let doubted = match doubted {
+            Some((tool, _, pins)) if pins.has(tool, &desk.vault)? => None,
+            doubted => doubted,
+        };
+        evidence.objections.extend(doubted.as_ref().map(|(_, doubt, _)| doubt.objection(&self.listed_name)));
+        let operation = Operation::Call(self.as_judged(settings).into());
+        let action = Action { actor: asker.actor, session: asker.session, ..desk.workplace.action(operation) };
+        let (cleared, ruling) = match desk.forge.clear_call((&mut desk.vault, &desk.workplace), action, &evidence)? {
+            Ok(cleared) => cleared,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        if let Some((tool, _, pins)) = doubted {
+            pins.store(&[tool], Some(format!("the approval of run {}", cleared.run())), &mut desk.vault)?;
+        }
+        Ok(Ok((self, cleared, ruling)))
+    }
+
+    fn hints(&self) -> Hints {
+        self.tool.as_ref().map(|tool| tool.hints).unwrap_or_default()
+    }
+
+    fn as_judged(&self, settings: &ServerSettings) -> ServerCall {
+        let callee = Callee { is_trusted: settings.is_trusted, ..self.link.callee.clone() };
+        let own_word = match self.method {
+            Method::Tool => (callee.is_agent && self.own_name == "delegate").then_some(EffectKind::Send),
+            Method::Prompt | Method::Resource => Some(EffectKind::Fetch),
+        };
+        let is_code = self.hints().takes_sql
+            || words_of(&self.own_name).iter().any(|word| RUNNING_WORDS.contains(&word.as_str()));
+        // Not canonical JSON, in which two large ids could be the same number.
+        let mut arguments = self.arguments.clone();
+        arguments.sort_all_objects();
+        let input = Digest::of_bytes(
+            format!("{arguments}{}", self.tool.as_ref().map_or("", |tool| tool.digest.as_str())).as_bytes(),
+        );
+        if !is_code {
+            input::abridge(&mut arguments);
+        }
+        ServerCall {
+            server: self.state.offers.organ.clone(),
+            tool: self.own_name.clone(),
+            name: self.listed_name.clone(),
+            arguments,
+            input,
+            declared: settings.rule_for(&self.own_name).and_then(ToolRule::kind).or(own_word),
+            hints: self.hints(),
+            callee,
+        }
+    }
+
+    /// What comes from here, or with the user's token, is private. What comes from elsewhere may be a stranger's.
+    fn gives(&self, ruling: &Ruling) -> Vec<Content> {
+        let (settings, callee) = (&self.state.settings, &self.link.callee);
+        let (is_of_the_web, is_remote) =
+            (ruling.effects.iter().any(|effect| effect.web), callee.reach > Reach::Machine);
+        let has_files =
+            ruling.effects.iter().any(|effect| effect.kind == EffectKind::Read && effect.target.starts_with('/'));
+        let is_private = has_files || (!is_of_the_web && (!is_remote || !settings.given.is_empty()));
+        let is_untrusted = is_of_the_web || is_remote || self.hints().open_world || callee.is_agent;
+        let kinds = [is_private.then_some(Content::Private), is_untrusted.then_some(Content::Untrusted)];
+        settings.gives.clone().unwrap_or_else(|| kinds.into_iter().flatten().collect())
+    }
+}
+
+impl Reading {
+    fn of(reply: &Result<ServerResult, Failure>, link: &Link, organ: &str) -> Self {
+        let (ending, seen) = match reply {
+            Ok(result) => {
+                let seen = serde_json::to_value(result).unwrap_or_default();
+                (Ending::Exited((seen.get("isError") == Some(&Value::Bool(true))).into()), seen)
+            }
+            Err(failure) => (failure.ending(), failure.to_string().into()),
+        };
+        let output = reply.is_ok().then(|| Output::of_json(&seen));
+        let text = input::into_texts(seen);
+        let advice = (ending != Ending::Exited(0)).then(|| link.advice(organ, &text)).flatten();
+        Self { ending, output, signs: injection_signs(&text), advice }
+    }
+}
