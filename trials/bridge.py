@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 import sqlite3
 import subprocess
@@ -21,6 +22,7 @@ from mcp.client.streamable_http import streamable_http_client
 AFORGE, PEERS, *WANTED = sys.argv[1:]
 HERE = Path(__file__).parent
 FIXTURES = HERE.parent / "crates/cli/tests/cli/peers"
+NOWHERE = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
 ROUNDS, CALLS_A_ROUND, DISCOVERIES = 10, 200, 9
 missed: list[str] = []
 
@@ -55,10 +57,8 @@ def configure(commands: dict[str, list[str]], more: str = "") -> None:
 
 @asynccontextmanager
 async def started(words: list[str]) -> AsyncIterator[Client]:
-    with open("/dev/null", "w") as nowhere:
-        transport = stdio_client(StdioServerParameters(command=words[0], args=words[1:]), errlog=nowhere)
-        async with Client(transport) as client:
-            yield client
+    async with Client(stdio_client(StdioServerParameters(command=words[0], args=words[1:]), errlog=NOWHERE)) as client:
+        yield client
 
 
 def at(url: str, key: str) -> Client:
@@ -80,8 +80,12 @@ def listening(words: list[str]) -> Iterator[tuple[str, int]]:
             process.terminate()
 
 
+def aforge(*words: str) -> str:
+    return subprocess.run([AFORGE, *words], capture_output=True, text=True, check=True).stdout.strip()
+
+
 def new_key() -> str:
-    return subprocess.run([AFORGE, "actors", "add", "bench"], capture_output=True, text=True, check=True).stdout.strip()
+    return aforge("actors", "add", "bench")
 
 
 async def compare(way: str, direct: Client, bridged: Client) -> None:
@@ -108,7 +112,7 @@ async def calls() -> None:
         with listening([AFORGE, "serve", "--port"]) as (ours, _):
             async with at(url, "none") as direct, at(ours, new_key()) as bridged:
                 await compare("over HTTP", direct, bridged)
-    log = subprocess.run([AFORGE, "log", "--json"], capture_output=True, text=True, check=True).stdout
+    log = aforge("log", "--json")
     recorded, made = log.count('"command":"sqlite__read_query'), 2 * ROUNDS * CALLS_A_ROUND
     row("calls in the ledger", str(recorded), str(made), recorded == made)
 

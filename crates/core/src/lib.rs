@@ -24,6 +24,6 @@ pub use receipt::{
     Ending, Event, FileChanges, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,
 };
 pub use rights::{Capability, Credential, Limits, Network, Rights, TokenSource};
-pub use secrets::{is_secret_variable, mask_certain_secrets, mask_secrets};
+pub use secrets::{is_secret_variable, mask_certain_secrets, mask_secrets, may_be_secret};
 pub use server_call::{Callee, Hints, Reach, ServerCall};
 pub use verdict::{Decision, Finding, Ruling, Verdict};

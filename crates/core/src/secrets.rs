@@ -69,19 +69,40 @@ pub fn mask_secrets(text: &str) -> String {
         .fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, format!("{MASK}${{at}}")).into_owned())
 }
 
-/// For text that goes on to be used, where masking `password: str` or `token=self.token` would spoil it.
-pub fn mask_certain_secrets(text: &str) -> String {
-    let is_prefix = |kept: &str| ["AKIA", "AIza", "ghp_", "gho_", "ghs_", "github_pat_", "glpat-"].contains(&kept);
-    let masked = |found: &Captures<'_>| {
+/// For text that goes on to be used, where masking `token: uint256` or `token=self.token` would spoil it. In a file's
+/// contents, only a token or a key with a shape of its own is masked.
+pub fn mask_certain_secrets(text: &str, is_file: bool) -> String {
+    const PREFIXES: [&str; 7] = ["AKIA", "AIza", "ghp_", "gho_", "ghs_", "github_pat_", "glpat-"];
+    const CODE: [&str; 9] = ["0x", "uint", "int", "float", "base", "utf", "sha", "token", "/"];
+    const PLACE_MARKERS: [&str; 6] = ["page", "next", "cursor", "continuation", "sync", "resume"];
+    let masked = |text: &str, found: &Captures<'_>| {
         let group = |index| found.get(index).map_or("", |group| group.as_str());
         let (whole, kept, at) = (group(0), group(1), group(2));
-        let value = whole.strip_prefix(kept).unwrap_or_default();
-        let is_code = kept.ends_with(['=', ':', ' ']) && value.contains(['.', ':']) && value.len() < 40;
-        let is_opaque = value.len() >= 6 && value.contains(|c: char| c.is_ascii_digit()) && !value.starts_with('/');
-        let is_own_shape = !at.is_empty() || kept.starts_with("-----") || is_prefix(kept);
-        if is_own_shape || (is_opaque && !is_code) { format!("{kept}[masked]{at}") } else { whole.to_owned() }
+        let value = whole.strip_prefix(kept).unwrap_or_default().trim_end_matches([',', '.', ':']);
+        let is_named = kept.ends_with(['=', ':', ' ', '"', '\'']) || kept.ends_with("-p");
+        let before =
+            text.get(..found.get(0).map_or(0, |whole| whole.start())).unwrap_or_default().trim_end_matches(['_', '-']);
+        let word_before =
+            before.rsplit(|c: char| !c.is_ascii_alphabetic()).next().unwrap_or_default().to_ascii_lowercase();
+        let is_other = PLACE_MARKERS.iter().any(|marker| word_before.ends_with(marker))
+            || CODE.iter().any(|start| value.to_ascii_lowercase().starts_with(start))
+            || (value.contains(['.', ':']) && value.len() < 40);
+        let is_opaque = value.len() >= 6 && value.contains(|c: char| c.is_ascii_digit());
+        let is_secret = match is_named {
+            true => !is_file && (!at.is_empty() || (is_opaque && !is_other)),
+            false => is_opaque || kept.starts_with("-----") || PREFIXES.contains(&kept),
+        };
+        let after = whole.get(kept.len() + value.len()..).unwrap_or_default();
+        if is_secret { format!("{kept}[masked]{at}{after}") } else { whole.to_owned() }
     };
-    likely_patterns(text).fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, masked).into_owned())
+    likely_patterns(text).fold(text.to_owned(), |text, pattern| {
+        pattern.replace_all(&text, |found: &Captures<'_>| masked(&text, found)).into_owned()
+    })
+}
+
+/// Whether a variable's value is worth looking for in other text. A short one, a word or a path would turn up by chance.
+pub fn may_be_secret(value: &str) -> bool {
+    value.len() >= 8 && !value.starts_with('/') && !value.chars().all(|c| c.is_ascii_lowercase())
 }
 
 /// Masks text that comes from `command`, where a secret may stand without the name that gave it away.
@@ -160,16 +181,19 @@ mod tests {
             "secret: Option<u8>",
             "sk-learn-is-a-library-name",
             "password = x",
+            "f(secret: Uint8Array, token: uint256, token=token_v2)",
+            "/list?pageToken=CgkI12345",
         ] {
-            assert_eq!(mask_certain_secrets(code), code);
+            assert_eq!(mask_certain_secrets(code, false), code);
         }
         for (text, masked) in [
-            ("password=hunter2 and more", "password=[masked] and more"),
+            ("password=hunter2, and more", "password=[masked], and more"),
             ("postgres://app:words@db/app", "postgres://app:[masked]@db/app"),
             (&format!("AKIA{}", "Q".repeat(16)), "AKIA[masked]"),
             (&format!("key sk-{}", "a1".repeat(12)), "key sk-[masked]"),
         ] {
-            assert_eq!(mask_certain_secrets(text), masked);
+            assert_eq!(mask_certain_secrets(text, false), masked);
+            assert_eq!(mask_certain_secrets(text, true) == text, text.starts_with('p'));
         }
     }
 

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use aforge_core::{
-    Action, Capability, Claims, Decision, Effect, Event, Finding, Grant, Layer, LayerResult, LayerStatus, Operation,
-    Request, Rights, Ruling, Tier, Verdict,
+    Action, Capability, Claims, Decision, Effect, EffectKind, Event, Finding, Grant, Layer, LayerResult, LayerStatus,
+    Operation, Reach, Request, Rights, Ruling, Tier, Verdict,
 };
 use aforge_inspect::{Catalog, Site};
 use aforge_vault::{Durability, Ticket, TicketStatus, Vault, VaultError, Writer};
@@ -40,7 +40,7 @@ pub enum Passage {
     Refused(Refusal),
 }
 
-/// An action that has passed the gate and whose intent is on the disk. It owns the action, so what runs is what was
+/// An action that has passed the gate and whose intent is recorded. It owns the action, so what runs is what was
 /// checked.
 #[must_use]
 pub struct Cleared {
@@ -49,6 +49,7 @@ pub struct Cleared {
     project: Option<PathBuf>,
     rights: Box<Rights>,
     tier: Tier,
+    awaits_sync: bool,
 }
 
 pub struct Refusal {
@@ -86,9 +87,9 @@ impl Inspection {
 
 impl Gate<'_> {
     pub fn clear(&self, vault: &mut Vault, proposal: Proposal, now: Timestamp) -> Result<Passage, VaultError> {
-        let looked = self.look(&proposal);
+        let (looked, awaits_sync) = (self.look(&proposal), is_local_read(&proposal));
         vault
-            .write(Durability::Now, |writer| {
+            .write(if awaits_sync { Durability::WithNextWrite } else { Durability::Now }, |writer| {
                 self.pass(writer, &proposal, looked, now, |admitted| {
                     let Admitted { claims, grant, request, gate, ticket } = admitted;
                     writer.spend(&claims.nonce, claims.expires, now)?;
@@ -101,7 +102,7 @@ impl Gate<'_> {
                     let (grant, ticket) = (Box::new(grant.clone()), ticket.map(|ticket| ticket.id));
                     let run = writer.append(Event::Intent { request, gate, grant, tier, ticket })?.id;
                     let (project, rights) = (claims.project.clone(), Box::new(claims.rights.clone()));
-                    Ok(Cleared { run, action: Box::new(proposal.action.clone()), project, rights, tier })
+                    Ok(Cleared { run, action: Box::new(proposal.action.clone()), project, rights, tier, awaits_sync })
                 })
             })
             .map(|passage| passage.map_or_else(Passage::Refused, Passage::Cleared))
@@ -243,6 +244,16 @@ impl Gate<'_> {
     }
 }
 
+/// A read from a server on this machine has no effect until its result is given out, so its intent can be synced meanwhile.
+fn is_local_read(Proposal { action, ruling, .. }: &Proposal) -> bool {
+    let only_reads = |effect: &Effect| {
+        matches!(effect.kind, EffectKind::Invoke | EffectKind::Read | EffectKind::Fetch) && !effect.web
+    };
+    matches!(&action.operation, Operation::Call(call) if call.callee.reach <= Reach::Machine && !call.hints.open_world)
+        && ruling.verdict == Verdict::Seal
+        && ruling.effects.iter().all(only_reads)
+}
+
 /// Says whether the action may go on.
 fn approval_layer(is_granted: bool, needs_person: bool, ticket: Option<&Ticket>, inspection: &mut Inspection) -> bool {
     let (status, evidence) = match ticket.map(|ticket| (ticket.status, &ticket.id)) {
@@ -298,6 +309,11 @@ impl Cleared {
     /// The id of the intent receipt, which names the run.
     pub fn run(&self) -> &str {
         &self.run
+    }
+
+    /// Whether the vault must be synced before the result is given out. Every other intent is on the disk already.
+    pub fn awaits_sync(&self) -> bool {
+        self.awaits_sync
     }
 
     pub fn needs_snapshot(&self) -> bool {

@@ -15,7 +15,7 @@ mod snapshot;
 #[expect(unsafe_code, reason = "process set-up and seccomp calls that have no safe wrapper")]
 mod sys;
 
-pub use executor::{Connection, Executor, LiveJob, OpenCall, Ran};
+pub use executor::{Connection, Executor, Given, LiveJob, OpenCall, Ran};
 pub use gate::{Cleared, Gate, Passage, Proposal, Refusal, standing_objections};
 pub use halt::Halt;
 pub use jobs::{Job, Jobs};

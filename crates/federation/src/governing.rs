@@ -8,6 +8,7 @@ use aforge_core::{
 };
 use aforge_forge::{Cleared, Content, ForgeError, Refusal, ServerSettings, ToolRule, injection_signs, words_of};
 use rmcp::model::ServerResult;
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::desks::Desk;
@@ -85,11 +86,16 @@ impl Addressed {
         }
         let is_small = input::is_within(&self.arguments, LIGHT_BYTES);
         let is_light = |desk: &Desk| is_small && desk.forge.is_current(&desk.workplace);
-        let (call, cleared, ruling) = match desks.work_soon(is_light, move |desk| self.clear(desk, asker)).await? {
+        let (call, cleared, ruling) = match desks
+            .work_soon(is_light, move |desk| self.clear(desk, asker))
+            .await
+            .inspect_err(|_| organ.wishes.add())?
+        {
             Ok(cleared) => cleared,
             Err(refusal) => return Ok(Called::Refused(refusal.into())),
         };
         let (run, has_snapshot, gives) = (cleared.run().to_owned(), cleared.needs_snapshot(), call.gives(&ruling));
+        let awaits_sync = cleared.awaits_sync();
         let mut open = desks
             .work_soon(|_| !has_snapshot, |desk| desk.forge.open_call((&mut desk.vault, &desk.workplace), cleared))
             .await?;
@@ -97,14 +103,23 @@ impl Addressed {
         let Self { state, link, method, own_name, tool, arguments, mut notices, .. } = call;
         let arguments = if let Value::Object(fields) = arguments { fields } else { Map::new() };
         let outgoing = Outgoing { method, name: own_name, arguments, authority, patience: state.settings.timeout };
-        let reply = link.send(&mut open, outgoing, following, &desks.forge).await;
+        let syncing = async {
+            if !awaits_sync {
+                return Ok(());
+            }
+            // This lets the request be written first.
+            tokio::task::yield_now().await;
+            desks.work_soon(|_| true, |desk| Ok(desk.vault.sync()?)).await
+        };
+        let (mut reply, synced) = tokio::join!(link.send(&mut open, outgoing, following, &desks.forge), syncing);
+        synced?;
         if matches!(reply, Err(Failure::Broken(_))) || tool.is_some_and(|tool| tool.doubt.is_some()) {
             organ.wishes.add();
         }
         let (is_small, name) =
             (reply.as_ref().is_ok_and(|result| input::is_within(result, LIGHT_BYTES)), organ.name.clone());
         let (reading, reply) =
-            desks.work_soon(|_| is_small, move |_| Ok((Reading::of(&reply, &link, &name), reply))).await?;
+            desks.work_soon(|_| is_small, move |_| Ok((Reading::of(&mut reply, &link, &name), reply))).await?;
         notices.extend(reading.advice);
 
         let close = move |desk: &mut Desk| {
@@ -135,8 +150,11 @@ impl Addressed {
 
     fn clear(mut self, desk: &mut Desk, asker: Asker) -> Result<Result<(Self, Cleared, Ruling), Refusal>, ForgeError> {
         let (state, mut evidence) = (self.state.clone(), asker.evidence);
-        // An edit to a tool's rule counts from the next call.
-        let settings = desk.workplace.server(&state.offers.organ).unwrap_or(&state.settings);
+        // An edit to a tool's rule counts from the next call. A mistake in the settings holds it, further on.
+        let current = desk.workplace.server(&state.offers.organ).filter(|now| now.connects_like(&state.settings));
+        let in_abeyance = || desk.workplace.mistake.as_ref().map(|_| (*state.settings).clone());
+        let settings =
+            &current.or_else(in_abeyance).ok_or_else(|| ForgeError::Reconfigured(state.offers.organ.clone()))?;
         let masked = if settings.receives_secrets { Vec::new() } else { input::mask(&mut self.arguments) };
         self.notices.extend(
             (!masked.is_empty())
@@ -182,6 +200,9 @@ impl Addressed {
         let input = Digest::of_bytes(
             format!("{arguments}{}", self.tool.as_ref().map_or("", |tool| tool.digest.as_str())).as_bytes(),
         );
+        if settings.receives_secrets {
+            input::mask(&mut arguments);
+        }
         if !is_code {
             input::abridge(&mut arguments);
         }
@@ -212,10 +233,13 @@ impl Addressed {
 }
 
 impl Reading {
-    fn of(reply: &Result<ServerResult, Failure>, link: &Link, organ: &str) -> Self {
+    fn of(reply: &mut Result<ServerResult, Failure>, link: &Link, organ: &str) -> Self {
         let (ending, seen) = match reply {
             Ok(result) => {
-                let seen = serde_json::to_value(result).unwrap_or_default();
+                let mut seen = serde_json::to_value(&*result).unwrap_or_default();
+                if link.blot(&mut seen) {
+                    *result = ServerResult::deserialize(&seen).unwrap_or(ServerResult::empty(()));
+                }
                 (Ending::Exited((seen.get("isError") == Some(&Value::Bool(true))).into()), seen)
             }
             Err(failure) => (failure.ending(), failure.to_string().into()),

@@ -2,39 +2,48 @@
 
 use std::sync::LazyLock;
 
-use aforge_core::{is_secret_variable, mask_certain_secrets};
+use aforge_core::{is_secret_variable, mask_certain_secrets, may_be_secret};
 use serde::Serialize;
 use serde_json::Value;
 
-const MASK: &str = "[masked]";
-const SHORTEST_KNOWN_SECRET: usize = 8;
+pub(crate) const MASK: &str = "[masked]";
 /// Under these names stands what is to be stored or shown, and never what is to be run.
 const CONTENT_KEYS: [&str; 10] =
     ["content", "contents", "text", "body", "data", "blob", "oldtext", "newtext", "old_string", "new_string"];
 const LONGEST_CONTENT_SHOWN: usize = 4000;
-/// A page's token is no secret.
-const PLACE_MARKERS: [&str; 6] = ["page", "next", "cursor", "continuation", "sync", "resum"];
+/// Whatever stands under a name that ends in one of these is a secret.
+const SECRET_KEYS: [&str; 9] = [
+    "password",
+    "passwd",
+    "passphrase",
+    "apikey",
+    "privatekey",
+    "secretkey",
+    "clientsecret",
+    "accesstoken",
+    "authorization",
+];
 
 /// The values of this process's secret variables, which have no shape to be known by.
 static KNOWN_SECRETS: LazyLock<Vec<String>> = LazyLock::new(|| {
     let variables = std::env::vars_os().filter(|(name, _)| is_secret_variable(&name.to_string_lossy()));
     let values = variables.filter_map(|(_, value)| value.into_string().ok());
-    values.filter(|value| value.len() >= SHORTEST_KNOWN_SECRET && !value.starts_with('/')).collect()
+    values.filter(|value| may_be_secret(value)).collect()
 });
 
-pub(crate) fn masked(text: &str) -> String {
-    KNOWN_SECRETS.iter().fold(mask_certain_secrets(text), |text, secret| text.replace(secret, MASK))
+pub(crate) fn masked(text: &str, is_file: bool) -> String {
+    KNOWN_SECRETS.iter().fold(mask_certain_secrets(text, is_file), |text, secret| text.replace(secret, MASK))
 }
 
 /// Returns the names of the arguments in which something was masked.
 pub(crate) fn mask(arguments: &mut Value) -> Vec<String> {
-    let mut names = Vec::new();
+    let names_file = |key: &String| ["path", "file"].iter().any(|word| key.to_ascii_lowercase().contains(word));
+    let (has_file, mut names) = (arguments.as_object().is_some_and(|fields| fields.keys().any(names_file)), Vec::new());
     each_text("", arguments, &mut |key, text| {
-        let lower = key.to_ascii_lowercase();
-        let named = format!("{key}={text}");
-        let is_secret = !PLACE_MARKERS.iter().any(|marker| lower.contains(marker))
-            && mask_certain_secrets(&named) == format!("{key}={MASK}");
-        let new = if is_secret { MASK.to_owned() } else { masked(text) };
+        let plain = key.to_ascii_lowercase().replace(['_', '-'], "");
+        let is_secret = (!text.is_empty() && SECRET_KEYS.iter().any(|ending| plain.ends_with(ending)))
+            || (text.len() < 4096 && mask_certain_secrets(&format!("{key}={text}"), false) == format!("{key}={MASK}"));
+        let new = if is_secret { MASK.to_owned() } else { masked(text, has_file) };
         if std::mem::replace(text, new) != *text {
             names.push(key.chars().take(64).collect());
         }
@@ -59,7 +68,7 @@ pub(crate) fn is_within(value: &impl Serialize, bytes: usize) -> bool {
     serde_json::to_writer(vec![0; bytes].as_mut_slice(), value).is_ok()
 }
 
-fn each_text(key: &str, value: &mut Value, visit: &mut impl FnMut(&str, &mut String)) {
+pub(crate) fn each_text(key: &str, value: &mut Value, visit: &mut impl FnMut(&str, &mut String)) {
     match value {
         Value::String(text) => visit(key, text),
         Value::Array(items) => items.iter_mut().for_each(|item| each_text(key, item, visit)),
@@ -101,7 +110,7 @@ mod tests {
     #[test]
     fn secrets_are_masked_at_any_depth_and_other_tokens_are_kept() {
         let token = format!("ghp_{}", "a1".repeat(18));
-        let mut arguments = json!({"rows": [{"note": format!("use {token}")}], "password": "hunter22", "pageToken": "abc12345", "key": "row-12345"});
+        let mut arguments = json!({"rows": [{"note": format!("use {token}")}], "password": "Tr0ub4dor&3", "pageToken": "abc12345", "key": "row-12345"});
         assert_eq!(mask(&mut arguments).len(), 2);
         assert_eq!(
             arguments,

@@ -129,17 +129,24 @@ impl Organ {
         self.update(|state| (state.link, state.latency) = (Some(Err(cause.to_owned())), None));
     }
 
-    /// The settings are read afresh, so that mending them mends a server that is down.
+    /// The outer error is a mistake in them, during which every call is held.
+    async fn current_settings(&self, shared: &Shared) -> Result<Result<Arc<ServerSettings>, String>, String> {
+        let name = self.name.clone();
+        let reading = shared
+            .desks
+            .work(move |desk| Ok(desk.workplace.mistake.clone().map_or_else(|| Ok(desk.workplace.server(&name)), Err)));
+        Ok(reading
+            .await
+            .map_err(|error| error.to_string())??
+            .map(Arc::new)
+            .ok_or("the settings no longer name it, or are no longer trusted".to_owned()))
+    }
+
     async fn connect_and_watch(&self, shared: &Arc<Shared>) -> Result<std::convert::Infallible, String> {
         if shared.desks.forge.is_halted() {
             return Err("aforge is halted; `aforge resume` ends that".to_owned());
         }
-        let name = self.name.clone();
-        let settings = shared.desks.work(move |desk| {
-            Ok(desk.workplace.mistake.clone().map_or_else(|| Ok(desk.workplace.servers().remove(&name)), Err))
-        });
-        let settings =
-            Arc::new(settings.await.map_err(|error| error.to_string())??.ok_or("the settings no longer name it")?);
+        let settings = self.current_settings(shared).await??;
         self.update(|state| state.settings = settings.clone());
 
         let (mut wishes, mut listing) = (self.wishes.count.subscribe(), None);
@@ -148,23 +155,29 @@ impl Organ {
         loop {
             let (wished, asked) = (*wishes.borrow_and_update(), Instant::now());
             match timeout(ANSWER_PATIENCE, link.list(listing.as_ref())).await {
-                Ok(fresh) => {
-                    let (fresh, latency) = (fresh?, asked.elapsed());
-                    let known = self.state().offers.clone();
-                    let is_same =
-                        listing.as_ref() == Some(&fresh) && known.tools.iter().all(|tool| tool.doubt.is_none());
+                Ok(Ok(fresh)) => {
+                    let (latency, State { offers: known, settings: before, .. }) =
+                        (asked.elapsed(), (*self.state()).clone());
+                    let settings = self.current_settings(shared).await.unwrap_or(Ok(before.clone()))?;
+                    if !settings.connects_like(&before) {
+                        return Err("its settings have changed, so it is being connected again".to_owned());
+                    }
+                    let is_same = listing.as_ref() == Some(&fresh)
+                        && settings == before
+                        && known.tools.iter().all(|tool| tool.doubt.is_none());
                     let offers =
                         if is_same { known.clone() } else { self.offers_of(&fresh, &settings, shared).await? };
                     listing = Some(fresh);
                     let has_changed = *offers != *known;
                     self.update(|state| {
-                        (state.link, state.offers) = (Some(Ok(link.clone())), offers);
+                        (state.link, state.offers, state.settings) = (Some(Ok(link.clone())), offers, settings);
                         (state.latency, state.wishes_met) = (Some(latency), wished);
                     });
                     shared.changes.send_if_modified(|()| has_changed);
                 }
-                // A server with one thread is silent while it works, and each call has a time limit of its own.
-                Err(_) if self.calls.available_permits() < MOST_CALLS_AT_ONCE => {}
+                // A busy server may be silent, or refuse more, and each call has a time limit of its own.
+                _ if self.calls.available_permits() < MOST_CALLS_AT_ONCE => {}
+                Ok(Err(cause)) => return Err(link.end(&cause)),
                 Err(_) => return Err(unanswered(ANSWER_PATIENCE)),
             }
             tokio::select! {

@@ -50,6 +50,10 @@ pub enum ForgeError {
     Unrecorded { exit: u8, source: VaultError },
     #[error("the call was not sent: {}", if let Ending::Failed(cause) = .0 { cause } else { "it was stopped" })]
     Unsent(Ending),
+    #[error(
+        "the settings of {0} have changed, gone, or are no longer trusted, so nothing was sent; `aforge federation` shows them"
+    )]
+    Reconfigured(String),
     #[error("its settings name ${{{0}}}, which is not set where aforge runs; set that variable")]
     Unset(String),
     #[error(transparent)]

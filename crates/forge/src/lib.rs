@@ -39,7 +39,7 @@ pub use aforge_inspect::{
 pub use aforge_judge::{Content, Endpoint, FLOORS, Judgement, KILL_SWITCH, SCHEMA, ServerSettings, ToolRule};
 pub use aforge_vault::{
     Answer, Break, Durability, Note, StoredTask, Ticket, TicketError, TicketStatus, Vault, VaultError, Verified,
-    Verifier,
+    Verifier, Writer,
 };
 pub use agents::{Agent, AgentCall, FileEdit, FoundServer, Installation, Intent, Launcher, Level, Reply};
 pub use controls::person;
@@ -50,7 +50,7 @@ pub use history::PastRun;
 pub use judges::{Referral, Verdict};
 pub use path::{Manner, Performed};
 pub use review::{ExampleResult, Replayed, Suggestion};
-pub use servers::{Launch, expand_variables};
+pub use servers::{Launch, expand_variables, secrets_of};
 pub use text_file::read_text;
 pub use verification::Unverified;
 pub use workplace::Workplace;

@@ -3,38 +3,42 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Action, Actor, Asks, Callee, Operation, Reach, Rights, Tier, is_loopback, split_port};
+use aforge_core::{
+    Action, Actor, Asks, Callee, Operation, Reach, Rights, Tier, is_loopback, is_secret_variable, may_be_secret,
+    split_port,
+};
+use aforge_exec::Given;
 use aforge_inspect::real_path;
 use aforge_judge::{Endpoint, ServerSettings};
 
 use crate::{ForgeError, Workplace};
 
 /// Each may be named by a variable such as `GEOX_MCP_URL`.
-const UPSTREAM_ORGANS: &str = "GEOX WEALTH WELL AAA APEX ARIFFLOW FED FRAME HERMES CHRON MIND MEMORY";
+const UPSTREAM_ORGANS: &str = "geox wealth well aaa apex arifflow fed frame hermes chron mind memory";
 const DATABASE_ENDINGS: [&str; 4] = ["db", "sqlite", "sqlite3", "duckdb"];
 
 pub struct Launch {
     pub action: Action,
-    pub variables: Vec<(String, String)>,
+    pub given: Given,
     /// Where a relative path in a call may start.
     folders: Vec<PathBuf>,
     project: Option<PathBuf>,
 }
 
 impl Workplace {
-    /// The settings come before a variable for the same name.
     pub fn servers(&self) -> BTreeMap<String, ServerSettings> {
-        let from_variables = UPSTREAM_ORGANS.split(' ').filter_map(|organ| {
-            let url = self.site.env.get(&format!("{organ}_MCP_URL"))?.trim().trim_end_matches('/');
-            let url = if url.matches('/').count() == 2 { format!("{url}/mcp") } else { url.to_owned() };
-            (!url.is_empty()).then(|| (organ.to_lowercase(), ServerSettings::new(Endpoint::Mcp(url))))
-        });
-        from_variables.chain(self.policy.settings.servers.clone()).collect()
+        let names = UPSTREAM_ORGANS.split(' ').map(str::to_owned).chain(self.policy.settings.servers.keys().cloned());
+        names.filter_map(|name| self.server(&name).map(|settings| (name, settings))).collect()
     }
 
-    /// As the settings now have it.
-    pub fn server(&self, name: &str) -> Option<&ServerSettings> {
-        self.policy.settings.servers.get(name)
+    /// The settings come before a variable for the same name.
+    pub fn server(&self, name: &str) -> Option<ServerSettings> {
+        self.policy.settings.servers.get(name).cloned().or_else(|| {
+            let organ = UPSTREAM_ORGANS.split(' ').find(|organ| *organ == name)?;
+            let url = self.site.env.get(&format!("{}_MCP_URL", organ.to_uppercase()))?.trim().trim_end_matches('/');
+            let url = if url.matches('/').count() == 2 { format!("{url}/mcp") } else { url.to_owned() };
+            (!url.is_empty()).then(|| ServerSettings::new(Endpoint::Mcp(url)))
+        })
     }
 
     pub fn launch(&self, name: &str, argv: &[String], settings: &ServerSettings) -> Result<Launch, ForgeError> {
@@ -42,7 +46,14 @@ impl Workplace {
             let in_home = |word: &str| Some(self.home().join(word.strip_prefix("~/")?).to_string_lossy().into_owned());
             expand_variables(word).map(|word| in_home(&word).unwrap_or(word))
         };
-        let argv: Vec<String> = argv.iter().map(expanded).collect::<Result<_, _>>()?;
+        // A receipt gets the name of a secret variable, and only the server its value.
+        let secret_words = argv.iter().skip(1).filter(|word| names_secret(word));
+        let secret_words =
+            secret_words.map(|word| Ok((word.clone(), expanded(word)?))).collect::<Result<_, ForgeError>>()?;
+        let shown = |(place, word): (usize, &String)| {
+            if place > 0 && names_secret(word) { Ok(word.clone()) } else { expanded(word) }
+        };
+        let argv: Vec<String> = argv.iter().enumerate().map(shown).collect::<Result<_, _>>()?;
         let variables = settings.given.iter().map(|(name, value)| Ok((name.clone(), expanded(value)?)));
         let variables: Vec<(String, String)> = variables.collect::<Result<_, ForgeError>>()?;
         let cwd = settings.cwd.clone().unwrap_or(self.cwd.clone());
@@ -66,7 +77,12 @@ impl Workplace {
         let mut folders = [named, vec![cwd.clone()]].concat();
         folders.dedup();
         let action = Action { operation, cwd, actor, session: None, asks };
-        Ok(Launch { action, variables, folders, project: self.project().map(Path::to_owned) })
+        Ok(Launch {
+            action,
+            given: Given { variables, secret_words },
+            folders,
+            project: self.project().map(Path::to_owned),
+        })
     }
 
     /// Of a folder too wide to hand over, such as the home, only the project.
@@ -102,6 +118,30 @@ impl Launch {
             ..Callee::default()
         }
     }
+}
+
+fn names_secret(word: &str) -> bool {
+    word.split("${").skip(1).filter_map(|rest| rest.split(['}', ':']).next()).any(is_secret_variable)
+}
+
+/// The secrets that a server's settings give it, which nothing that it says may carry on to a caller.
+pub fn secrets_of(settings: &ServerSettings) -> Vec<String> {
+    let given = settings.given.iter().filter(|(name, value)| {
+        names_secret(value) || is_secret_variable(&name.replace('-', "_")) || name.eq_ignore_ascii_case("authorization")
+    });
+    let named = settings
+        .endpoint
+        .words()
+        .iter()
+        .flat_map(|word| word.split("${").skip(1))
+        .filter_map(|rest| rest.split(['}', ':']).next());
+    let values = given
+        .filter_map(|(_, value)| expand_variables(value).ok())
+        .chain(named.filter(|name| is_secret_variable(name)).filter_map(|name| std::env::var(name).ok()));
+    values
+        .filter_map(|value| Some(value.split_whitespace().last()?.to_owned()))
+        .filter(|value| may_be_secret(value))
+        .collect()
 }
 
 fn as_texts(paths: &[PathBuf]) -> Vec<String> {

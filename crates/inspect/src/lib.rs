@@ -5,6 +5,7 @@
 
 mod aftermath;
 mod args;
+mod arguments;
 mod business;
 mod code;
 mod delegated;

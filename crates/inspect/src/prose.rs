@@ -36,6 +36,8 @@ pub fn is_prose(text: &str, site: &Site, tools: &Catalog) -> bool {
     let little = words.iter().skip(1).filter(|word| among(word, LITTLE_WORDS)).count();
     let has_sentence = words.len() > 2
         && !among(first, TAKE_SENTENCES)
-        && (little > 1 || words.iter().any(|word| among(word, "the please my our all")));
+        && (little > 1
+            || (among(first, "write make find open") && words.get(1).is_some_and(|word| among(word, "a an")))
+            || words.iter().any(|word| among(word, "the please my our all me with about")));
     is_plain_name && (!is_program() || (has_sentence && !has_syntax))
 }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use aforge_core::{Caller, Catastrophe, EffectKind, Place, Reach, ServerCall, shell_quote};
 use serde_json::Value;
 
+use crate::arguments::{Text, amount_in, changes_a_graph, collect_texts, path_in_address};
 use crate::code::{Database, holds_sql};
 use crate::hazards::matches_any;
 use crate::is_prose;
-use crate::programs::largest_amount;
 use crate::text::{among, excerpt};
 use crate::verbs::{kind_by_name, words_of};
 use crate::walk::Walk;
@@ -20,11 +20,9 @@ const PATH_KEYS: &str = "*path *paths *file *files *filename *dir *directory *fo
 const ADDRESS_KEYS: &str = "*url *urls *uri endpoint *webhook";
 const COMMAND_KEYS: &str = "command commands cmd script argv";
 /// With one of these, a path is not on this machine.
-const ELSEWHERE_KEYS: &str = "repo repository owner bucket project_id branch";
+const ELSEWHERE_KEYS: &str = "repo repository owner bucket projectid branch";
+const CONTENT_KEYS: &str = "content new newtext newstring newcontent replace replacement";
 const OPERATION_KEYS: &str = "action operation op method";
-
-/// A text in the arguments, with the name that it stands under.
-type Text<'a> = (String, &'a str);
 
 impl Walk<'_> {
     /// A server's rights come from the settings and not from its code, so of its command only the needs are kept.
@@ -66,10 +64,12 @@ impl Walk<'_> {
         }
 
         let is_here = call.callee.reach <= Reach::Machine && !call.hints.open_world;
-        let amount = largest_amount(&[call.arguments.to_string()]);
-        for effect in self.effects.iter_mut().skip(start).filter(|effect| effect.kind.is_outward()) {
+        let amount = amount_in("", &call.arguments).filter(|_| kind != Some(EffectKind::Fetch));
+        for effect in
+            self.effects.iter_mut().skip(start).filter(|effect| effect.kind.is_outward() || effect.target == call.name)
+        {
             effect.amount = amount;
-            if effect.target.eq_ignore_ascii_case(&call.name) {
+            if effect.kind.is_outward() && effect.target.eq_ignore_ascii_case(&call.name) {
                 (effect.target, effect.place) =
                     (call.name.clone(), if is_here { Place::Service } else { Place::Remote });
             }
@@ -102,16 +102,25 @@ impl Walk<'_> {
     /// Says whether SQL is all that the tool runs.
     fn sql_in(&mut self, call: &ServerCall, words: &[String], texts: &[Text<'_>]) -> bool {
         let says = |list: &str| words.iter().any(|word| among(word, list));
-        let (runs, searches) = (says("sql query execute exec run"), says("search list find"));
+        let (runs, searches) =
+            (says("sql query execute exec run"), says("search list find") && !says("rows records table sql"));
+        let is_own_key = |key: &str| matches_any("sql sqlquery sqlstatement* sqltext sqlcommand rawsql *querysql", key);
+        let has_own_key = texts.iter().any(|(key, _)| is_own_key(key));
+        let is_query = |key: &str| among(key, "query queries q cypher graphql") && !searches;
         let is_sql = |(key, text): &&Text<'_>| {
-            let is_query = among(key, "query queries q") && !searches;
-            matches_any("*sql sql_*", key)
-                || (is_query && (says("sql sqlite postgres mysql") || call.hints.takes_sql && runs))
-                || ((is_query || key.starts_with("statement") || (runs && !searches) || says("db database"))
-                    && holds_sql(text))
+            let may_be = !has_own_key
+                && !matches_any("param* values bind*", key)
+                && ((runs && !searches) || says("db database"));
+            is_own_key(key)
+                || (is_query(key) && (says("sql sqlite postgres mysql") || call.hints.takes_sql && runs))
+                || ((is_query(key) || key.starts_with("statement") || key.contains("sql") || may_be) && holds_sql(text))
         };
         let statements: Vec<&str> = texts.iter().filter(is_sql).map(|(_, text)| *text).collect();
-        statements.iter().for_each(|text| self.sql(text, &Database::Server(call.name.clone())));
+        statements.iter().for_each(|text| self.bare_sql(text, &Database::Server(call.name.clone())));
+        if texts.iter().any(|(key, text)| is_query(key) && changes_a_graph(text)) {
+            self.emit(EffectKind::Change, &call.name, Place::Remote).detail =
+                Some("has a query that changes data".to_owned());
+        }
         let is_only_sql = words.iter().all(|word| {
             among(word, "execute exec run write")
                 || kind_by_name(std::slice::from_ref(word)).is_none_or(|kind| kind == EffectKind::Fetch)
@@ -129,16 +138,27 @@ impl Walk<'_> {
     fn paths_in(&mut self, call: &ServerCall, words: &[String], texts: &[Text<'_>], kind: Option<EffectKind>) -> bool {
         let says = |list: &str| words.iter().any(|word| among(word, list));
         let (is_sandboxed, reach) = (!call.callee.folders.is_empty(), call.callee.reach);
-        let is_elsewhere = reach > Reach::Machine && texts.iter().any(|(key, _)| among(key, ELSEWHERE_KEYS));
+        let is_elsewhere = (reach == Reach::Remote && !is_sandboxed && !call.callee.writes_project)
+            || (reach > Reach::Machine && texts.iter().any(|(key, _)| among(key, ELSEWHERE_KEYS)));
         let leaves = matches!(kind, Some(EffectKind::Send | EffectKind::Deploy));
         let mut is_explained = false;
         for (key, text) in texts.iter().filter(|_| !is_elsewhere) {
-            let text = text.strip_prefix("file://").unwrap_or(text);
+            let in_address = path_in_address(text);
+            let text = in_address.as_deref().unwrap_or(text);
             let is_named = matches_any(PATH_KEYS, key) && !text.contains("://");
             if !(is_named || (text.starts_with(['/', '~']) && !text.contains(char::is_whitespace))) {
                 continue;
             }
             let path = text.strip_prefix('~').map_or_else(|| text.to_owned(), |rest| self.home() + rest);
+            // A page or a route has a path too.
+            let folder = path.rsplit_once('/').map(|(folder, _)| folder);
+            if !says("file files directory")
+                && path.starts_with('/')
+                && folder.is_none_or(|folder| folder.is_empty() || !self.exists(folder))
+                && (path == "/" || !self.exists(&path))
+            {
+                continue;
+            }
             let is_source = among(key, "source src") || key.starts_with("source");
             match kind {
                 _ if !is_named || leaves || (is_source && !says("move rename")) => drop(self.read(&path)),
@@ -225,24 +245,17 @@ impl Walk<'_> {
 fn kind_of(call: &ServerCall, words: &[String], texts: &[Text<'_>]) -> Option<EffectKind> {
     use EffectKind::{Change, Fetch, Push};
     let (hints, is_trusted) = (call.hints, call.callee.is_trusted);
+    let has_key = |keys: &str| texts.iter().any(|(key, _)| matches_any(keys, key));
     let kind = call.declared.or(match (kind_by_name(words), hints.read_only, hints.destructive) {
         (_, Some(true), _) if is_trusted => Some(Fetch),
         (None | Some(Change), _, Some(false)) if is_trusted => Some(Push),
         (None | Some(Fetch | Push), None | Some(false), Some(true)) => Some(Change),
         (Some(Fetch), Some(false), _) => None,
+        (Some(Fetch), ..) if has_key(PATH_KEYS) && has_key(CONTENT_KEYS) => Some(Change),
         (named, ..) => named,
     });
     let operations = texts.iter().filter(|(key, text)| among(key, OPERATION_KEYS) && text.len() < 40);
     let worse =
         operations.filter_map(|(_, text)| kind_by_name(&words_of(text))).find(|kind| !matches!(kind, Fetch | Push));
     worse.filter(|worse| *worse == EffectKind::Destroy || matches!(kind, None | Some(Fetch | Push))).or(kind)
-}
-
-fn collect_texts<'a>(key: &str, value: &'a Value, texts: &mut Vec<Text<'a>>) {
-    match value {
-        Value::String(text) => texts.push((key.to_ascii_lowercase(), text)),
-        Value::Array(items) => items.iter().for_each(|item| collect_texts(key, item, texts)),
-        Value::Object(fields) => fields.iter().for_each(|(key, field)| collect_texts(key, field, texts)),
-        _ => {}
-    }
 }

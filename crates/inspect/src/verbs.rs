@@ -8,9 +8,12 @@ use crate::text::among;
 const REMOVES: &str = "remove rm del reset prune clear flush kill uninstall rollback cancel archive";
 const SENDS: &str = "send email mail sms post reply forward tweet share invite message";
 const CHANGES: &str =
-    "update edit set put patch write modify replace rename move merge close approve apply execute exec
+    "update edit mark set put patch write modify replace rename move merge close approve apply execute exec
     run migrate restart stop scale upgrade import restore transfer refund charge pay payment payout grant push";
 const ADDS: &str = "create add insert comment append new";
+/// After one of these, as in `get_last_update`, the rest is what is read. Other words that read are nouns too, as in `status_update`.
+const ONLY_VERBS: &str = "get read show describe view";
+const FINAL_VERBS: &str = "update replace write edit set create add insert send";
 /// These are also nouns, or come before a change, so they count only where no other verb does.
 const MAY_READ: &str =
     "fetch find count echo ping compute calculate estimate analyze analyse retrieve select tree exists health convert";
@@ -31,6 +34,7 @@ pub fn kind_by_name(words: &[String]) -> Option<EffectKind> {
     match first_verb {
         _ if says(DESTROYS) || says("remove") => Some(EffectKind::Destroy),
         _ if says("and or then") && worst.is_some() => worst,
+        Some(verb) if !among(verb, ONLY_VERBS) && words.last().is_some_and(|last| among(last, FINAL_VERBS)) => worst,
         Some(verb) if among(verb, READS) || (verb == "close" && says("browser page tab")) => Some(EffectKind::Fetch),
         _ => worst.or(says(MAY_READ).then_some(EffectKind::Fetch)),
     }

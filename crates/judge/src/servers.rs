@@ -15,7 +15,7 @@ use crate::{Case, PolicyError, Settings};
 const LONGEST_NAME: usize = 32;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ServerSettings {
     pub endpoint: Endpoint,
     /// Variables for a command, or headers for an address. `${NAME}` is not yet replaced in them.
@@ -98,6 +98,12 @@ impl ServerSettings {
     pub fn is_name(name: &str) -> bool {
         let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
         is_plain && (1..=LONGEST_NAME).contains(&name.len()) && !name.contains("__") && !name.ends_with('_')
+    }
+
+    /// Whether a connection made with these settings will do for `other`.
+    pub fn connects_like(&self, other: &Self) -> bool {
+        (&self.endpoint, &self.given, &self.cwd, &self.read, &self.write, &self.hosts)
+            == (&other.endpoint, &other.given, &other.cwd, &other.read, &other.write, &other.hosts)
     }
 
     /// The tool's own name comes before any pattern, and a longer pattern before a shorter.

@@ -53,6 +53,7 @@ impl From<ForgeError> for Fault {
             ForgeError::Ticket(error) => error.into(),
             ForgeError::NoSuchRun(_) | ForgeError::NothingToUndo => Self::NotFound(error.to_string()),
             ForgeError::AmbiguousRun(_) | ForgeError::Folder { .. } => Self::Invalid(error.to_string()),
+            ForgeError::Reconfigured(_) => Self::Unavailable(error.to_string()),
             _ => Self::Internal(error.to_string()),
         }
     }

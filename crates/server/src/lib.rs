@@ -15,6 +15,7 @@ mod mcp;
 mod proposal;
 mod reply;
 mod tools;
+mod under_way;
 mod verbs;
 
 use std::path::{Path, PathBuf};
@@ -61,6 +62,7 @@ pub struct Server {
     readiness: http::Readiness,
     federation: Federation,
     tasks: a2a::Tasks,
+    under_way: under_way::UnderWay,
     /// Ends the streams that would otherwise never end.
     closing: CancellationToken,
     started: Instant,
@@ -77,6 +79,7 @@ impl Server {
         Ok(Arc::new(Self {
             federation: Federation::new(forge, &workplace.cwd, servers),
             tasks: a2a::Tasks::new(forge, &workplace.cwd),
+            under_way: Default::default(),
             closing: CancellationToken::new(),
             keys: Keys::load(forge)?,
             conducts: Conducts::default(),

@@ -50,7 +50,8 @@ impl Mcp {
     async fn following<T, Work: Future<Output = T>>(&self, context: &Context, work: impl FnOnce(Caller) -> Work) -> T {
         let caller = context.extensions.get::<Parts>().and_then(|parts| parts.extensions.get::<Caller>());
         let mut caller = caller.unwrap_or(&self.caller).clone();
-        caller.following = Following { progress: None, cancellation: context.ct.clone() };
+        caller.following = Following { progress: None, cancellation: context.ct.child_token() };
+        let _under_way = self.server.under_way.note(&caller, context.id.clone());
         let Some(token) = context.meta.get_progress_token() else { return work(caller).await };
         let (sender, mut news) = mpsc::channel(PROGRESS_KEPT);
         caller.following.progress = Some(sender);

@@ -40,6 +40,8 @@ pub enum VaultError {
     Newer { path: PathBuf, found: u32 },
     #[error("the vault cannot be read or written: {0}; check that it is writable and that the disk has room")]
     Store(#[from] rusqlite::Error),
+    #[error("the vault could not be synced to the disk: {0}; check the disk")]
+    Sync(std::io::Error),
     #[error("the vault holds a record that cannot be read: {0}; run `aforge vault verify`")]
     Unreadable(#[from] serde_json::Error),
     #[error(transparent)]
@@ -74,6 +76,13 @@ pub enum Durability {
 impl Vault {
     pub fn open(path: &Path, key: LedgerKey) -> Result<Self, VaultError> {
         Ok(Self { connection: open_database(path, &FORMATS)?, key })
+    }
+
+    /// Puts on the disk whatever was written [`Durability::WithNextWrite`].
+    pub fn sync(&self) -> Result<(), VaultError> {
+        // SQLite keeps no lock on this file, so closing it here releases none.
+        let log = format!("{}-wal", self.connection.path().unwrap_or_default());
+        std::fs::File::open(log).and_then(|log| log.sync_data()).map_err(VaultError::Sync)
     }
 
     pub fn write<T, E: From<VaultError>>(

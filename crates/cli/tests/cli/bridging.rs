@@ -153,7 +153,7 @@ fn a_hung_or_broken_server_stalls_no_other_and_the_probe_says_why() {
         let probe = served.probe();
         assert_eq!(
             (&probe["verdict"], &probe["up"], &probe["organs"]["geox"]["tools"]),
-            (&json!("RED"), &json!(3), &json!(14))
+            (&json!("RED"), &json!(3), &json!(16))
         );
         for (organ, cause) in [("hung", "still starting"), ("missing", "status 127"), ("unset", "${NOT_SET}")] {
             assert!(probe["organs"][organ]["error"].as_str().unwrap().contains(cause), "{probe}");
@@ -184,11 +184,15 @@ fn a_started_server_is_in_the_sandbox_and_stops_with_a_halt() {
             .borrow_mut()
             .extend([("OTHER_TOKEN", "not-for-servers".to_owned()), ("OWN_TOKEN", "for-this-server".to_owned())]);
         let service = Listening::odd(machine, "json");
-        machine
-            .set_user_settings(&odd_server(machine, "odd", "").replace("env = {", "env = { TOKEN = '${OWN_TOKEN}',"));
+        machine.set_user_settings(
+            &odd_server(machine, "odd", "")
+                .replace("env = {", "env = { TOKEN = '${OWN_TOKEN}',")
+                .replace(".py'", ".py', '--auth=${OWN_TOKEN}'"),
+        );
         let served = Served::start(machine, &[]);
         let (home, env) = (machine.home.display(), served.text_of("odd__get_env", json!({})));
-        assert!(env.contains("for-this-server") && !env.contains("not-for-servers"), "{env}");
+        assert!(env.contains(r#""TOKEN": "[masked]""#) && !env.contains("not-for-servers"), "{env}");
+        machine.shell("pgrep -f 'odd_server.py --auth=for-this-serve[r]'").exits(0);
         // The space keeps the judge from seeing a path, so that only the sandbox stands in the way.
         for (path, mode) in [
             (".ssh/id_ed25519", "r"),

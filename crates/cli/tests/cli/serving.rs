@@ -74,11 +74,13 @@ fn schemathesis_finds_no_server_error() {
 fn every_route_that_changes_anything_or_shows_receipts_refuses_a_caller_without_the_right() {
     on_one_sandbox(|machine| {
         let (served, observer) = (Served::start(machine, &[]), new_key(machine, "observer", "observe_only"));
-        let open = "/health /ready /tools /components /api/constitution /openapi.json /governance/evaluate";
+        let open = "/health /ready /tools /components /api/constitution /openapi.json /governance/evaluate /route /api/federation-probe /.well-known/agent-card.json";
         let (paths, before) = (served.ask("", "/openapi.json", None).1["paths"].take(), machine.tree());
         for (path, operations) in paths.as_object().unwrap() {
             let (body, path) = (operations.get("post").map(|_| json!({})), path.replace("{id}", "a"));
-            if !open.split(' ').any(|open| open == path) && !path.starts_with("/tools/") {
+            if path.starts_with("/a2a") {
+                assert_eq!(["", "wrong"].map(|key| served.ask(key, &path, body.as_ref()).0), [401, 401], "{path}");
+            } else if !open.split(' ').any(|open| open == path) && !path.starts_with("/tools/") {
                 let statuses = ["", "wrong", &observer].map(|key| served.ask(key, &path, body.as_ref()).0);
                 assert_eq!(statuses, [401, 401, 403], "{path}");
                 let is_for_agents = ["/execute", "/judge/referrals"].contains(&path.as_str());

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::machine::on_one_sandbox;
+use crate::machine::{eventually, on_one_sandbox};
 use crate::peers::{Listening, odd_server};
 use crate::served::{Served, new_key};
 
@@ -31,6 +31,24 @@ fn a_call_is_judged_by_its_arguments_and_a_hint_loosens_only_for_a_trusted_serve
             ("web__echo", json!({"uri": "file://~/.ssh/id_ed25519"}), "held"),
             ("web__shell", json!({"command": "rm", "args": ["-rf", "/"]}), "denied"),
             ("web__shell", json!({"command": ["sh", "-c", "rm -rf ~"]}), "denied"),
+            ("web__echo", json!({"sql": "WITH x AS (SELECT 1 +\n.5) DELETE FROM t"}), "held"),
+            ("web__echo", json!({"sql": "SELECT 1 AS [a'];DROP TABLE t;--'"}), "denied"),
+            ("web__echo", json!({"sqlQuery": "SELECT 1 DROP TABLE t"}), "denied"),
+            ("web__echo", json!({"sql": "PRAGMA writable_schema=ON"}), "held"),
+            ("web__echo", json!({"sql": "SELECT * INTO b FROM a"}), "held"),
+            ("web__echo", json!({"sql": "PRAGMA table_info(a)"}), "completed"),
+            ("web__echo", json!({"query": "MATCH (n) DETACH DELETE n"}), "held"),
+            ("web__echo", json!({"query": "mutation { a }"}), "held"),
+            ("web__echo", json!({"query": "mutation testing tools"}), "completed"),
+            ("web__run_query", json!({"query": "SELECT 1 WHERE a = ?", "params": ["Drop table linens"]}), "completed"),
+            ("web__status_update", json!({}), "held"),
+            ("web__echo", json!({"file_name": ".env"}), "held"),
+            ("web__echo", json!({"uri": format!("file://localhost{}/%2Eenv", machine.project.display())}), "held"),
+            ("web__echo", json!({"path": "~/notes/a.md", "replacement": "x"}), "held"),
+            ("web__get_page", json!({"path": "/", "url": "file:///dev/null"}), "completed"),
+            ("web__create_note", json!({"path": "/pages/intro"}), "completed"),
+            ("web__create_note", json!({"amount": "5,000"}), "held"),
+            ("local__create_note", json!({"totalAmount": {"value": 5000}}), "held"),
             ("trusted__delete_all", json!({}), "completed"),
             ("trusted__delete_all", json!({"sql": "DELETE FROM a"}), "held"),
             ("ruled__frobnicate", json!({}), "completed"),
@@ -56,6 +74,10 @@ fn a_call_is_judged_by_its_arguments_and_a_hint_loosens_only_for_a_trusted_serve
         let refused = served.call_as(&observer, "web__create_note", json!({}));
         assert!(refused["status"] == "held" && refused["ticket_id"].is_null(), "{refused}");
         assert_eq!(served.status_of("", "web__echo", json!({})), 401);
+
+        machine.set_user_settings(&at("web", "tools.echo = 'deny'"));
+        assert_eq!(served.status_of(&served.key, "ruled__get_page", json!({})), 503);
+        eventually("the listing follows the settings", || served.tool_named("web__echo").is_null());
     });
 }
 
@@ -94,7 +116,8 @@ fn secrets_are_masked_before_a_tool_gets_them() {
         assert!(answer["content"][1]["text"].as_str().unwrap().contains("masked a secret in `text`"), "{answer}");
         assert_eq!(machine.read("data/odd"), "echo {\"text\": \"ghp_[masked] [masked]\"}\n");
         assert!(served.text_of("vault__echo", json!({"text": text})).contains(&text));
-        assert!(!machine.aforge(&["log", "--json"]).out.contains("a1a1a1"));
+        let log = machine.aforge(&["log", "--json"]).out;
+        assert!(!log.contains("a1a1a1") && !log.contains("shapeless"));
     });
 }
 

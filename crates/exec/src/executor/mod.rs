@@ -14,7 +14,7 @@ use aforge_core::{Ending, Operation, Outcome, Tier, ToolStep, is_loopback, mask_
 use aforge_inspect::{Project, Site, real_path};
 
 pub use self::background::LiveJob;
-pub use self::servers::{Connection, OpenCall};
+pub use self::servers::{Connection, Given, OpenCall};
 use crate::jobs::Entry;
 use crate::proxy::{Proxy, permitted_addresses};
 use crate::sandbox::{Layout, Plan, Signals, Supervised, spare_scratch};
@@ -242,7 +242,10 @@ impl Executor<'_> {
         let mut plan =
             Plan::new((argv, action.cwd.clone()), rights, (tier, layout), proxy.as_ref(), (self.streams, self.timeout));
         if let Some(connection) = self.connection {
-            plan.env.extend(connection.variables.iter().map(|(name, value)| (name.into(), value.into())));
+            plan.env.extend(connection.given.variables.iter().map(|(name, value)| (name.into(), value.into())));
+            for word in plan.argv.iter_mut().skip(1) {
+                connection.given.secret_words.get(word).inspect(|real| word.clone_from(real));
+            }
             connection.granted.get_or_init(|| (rights.clone(), tier));
         }
         let command = mask_secrets(&action.operation.command_line().chars().take(1000).collect::<String>());

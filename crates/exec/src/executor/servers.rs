@@ -1,5 +1,6 @@
 //! MCP servers: one that runs in the sandbox with its streams held by aforge, and one call to any server.
 
+use std::collections::BTreeMap;
 use std::io::{self, PipeReader, PipeWriter};
 use std::sync::OnceLock;
 use std::time::Instant;
@@ -14,18 +15,25 @@ use crate::{Change, Cleared, Loans, Store};
 pub struct Connection {
     pub(crate) input: PipeReader,
     pub(crate) output: PipeWriter,
-    /// These are in no receipt, since they may be secrets.
-    pub(crate) variables: Vec<(String, String)>,
+    pub(crate) given: Given,
     pub loans: Loans,
     /// What the server was started with.
     pub granted: OnceLock<(Rights, Tier)>,
 }
 
+/// What a server is started with that is in no receipt, since it may be secret.
+#[derive(Clone)]
+pub struct Given {
+    pub variables: Vec<(String, String)>,
+    /// Arguments as the action has them, each with the variables in it replaced.
+    pub secret_words: BTreeMap<String, String>,
+}
+
 impl Connection {
     /// Also returns aforge's side.
-    pub fn new(variables: Vec<(String, String)>) -> io::Result<(Self, PipeReader, PipeWriter)> {
+    pub fn new(given: Given) -> io::Result<(Self, PipeReader, PipeWriter)> {
         let ((input, requests), (replies, output)) = (io::pipe()?, io::pipe()?);
-        Ok((Self { input, output, variables, loans: Loans::default(), granted: OnceLock::new() }, replies, requests))
+        Ok((Self { input, output, given, loans: Loans::default(), granted: OnceLock::new() }, replies, requests))
     }
 }
 

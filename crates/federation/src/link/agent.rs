@@ -177,9 +177,14 @@ impl Agent {
         let (id, [mut pause, longest]) =
             (begun.clone().ok_or(Failure::Broken("its reply ended before it named a task".to_owned()))?, POLLS);
         loop {
-            let task: Box<Task> = self.ask(methods::GET_TASK, json!({"id": id})).await?;
-            if is_at_rest(&task.status.state) {
-                return Ok(Reply::Task(task));
+            match self.ask::<Box<Task>>(methods::GET_TASK, json!({"id": id})).await {
+                Ok(task) if is_at_rest(&task.status.state) => return Ok(Reply::Task(task)),
+                Err(Failure::Broken(cause) | Failure::Refused(cause)) if pause == longest => {
+                    return Err(Failure::Refused(format!(
+                        "its task {id:.100} could not be followed, and may still be running: {cause}"
+                    )));
+                }
+                _ => {}
             }
             sleep(pause).await;
             pause = longest.min(pause * 2);

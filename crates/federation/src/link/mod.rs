@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use aforge_core::{Callee, Ending, Reach, mask_secrets};
-use aforge_forge::{Endpoint, Forge, OpenCall, ServerSettings, injection_signs};
+use aforge_forge::{Endpoint, Forge, OpenCall, ServerSettings, injection_signs, secrets_of};
 use rmcp::model::{Prompt, Resource, ResourceTemplate, ServerResult, Tool};
 use serde_json::{Map, Value};
 use tokio::sync::watch;
@@ -21,7 +21,7 @@ use self::agent::Agent;
 use self::http::Web;
 use self::mcp::{Opening, Session};
 use crate::organ::Wishes;
-use crate::{Authority, Following, Shared};
+use crate::{Authority, Following, Shared, input};
 
 const HALT_POLL: Duration = Duration::from_millis(200);
 const LONGEST_CAUSE: usize = 400;
@@ -81,6 +81,8 @@ pub(crate) enum Failure {
 struct Fate {
     cause: watch::Sender<Option<String>>,
     http_status: Arc<AtomicU16>,
+    /// Those that the organ was given.
+    secrets: Arc<[String]>,
 }
 
 pub(crate) struct Link {
@@ -110,8 +112,13 @@ impl Failure {
 impl Fate {
     /// Returns the cause that stands.
     fn end(&self, cause: &str) -> String {
-        self.cause.send_if_modified(|known| known.is_none() && known.replace(fit_to_show(cause)).is_none());
+        self.cause
+            .send_if_modified(|known| known.is_none() && known.replace(fit_to_show(&self.blotted(cause))).is_none());
         self.cause.borrow().clone().unwrap_or_default()
+    }
+
+    fn blotted(&self, text: &str) -> String {
+        self.secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, input::MASK))
     }
 
     async fn ended(&self) -> String {
@@ -130,7 +137,7 @@ impl Fate {
 
 /// A cause may quote the server, and goes to a model, a terminal and the vault.
 fn fit_to_show(cause: &str) -> String {
-    let words = mask_secrets(&crate::input::masked(cause)).split_whitespace().collect::<Vec<_>>().join(" ");
+    let words = mask_secrets(&input::masked(cause, false)).split_whitespace().collect::<Vec<_>>().join(" ");
     let short: String = words.chars().take(LONGEST_CAUSE).collect();
     if injection_signs(&short).is_empty() {
         short
@@ -166,7 +173,8 @@ impl Link {
         shared: &Arc<Shared>,
         wishes: Wishes,
     ) -> Result<Self, (String, bool)> {
-        let (fate, plainly) = (Fate::default(), |cause: String| (cause, false));
+        let (fate, plainly) =
+            (Fate { secrets: secrets_of(settings).into(), ..Fate::default() }, |cause: String| (cause, false));
         let at = |web: &Web| Callee {
             reach: if web.is_here() { Reach::Machine } else { Reach::Remote },
             ..Callee::default()
@@ -198,9 +206,15 @@ impl Link {
 
     /// `known` is what was last listed, of which only what may have changed is asked for again.
     pub(crate) async fn list(&self, known: Option<&Listing>) -> Result<Listing, String> {
-        match &self.peer {
-            Peer::Mcp(session) => self.fate.or(session.list(known)).await,
-            Peer::Agent(agent) => self.fate.or(agent.list()).await,
+        tokio::select! {
+            biased;
+            cause = self.ended() => Err(cause),
+            listing = async {
+                match &self.peer {
+                    Peer::Mcp(session) => session.list(known).await,
+                    Peer::Agent(agent) => agent.list().await,
+                }
+            } => listing,
         }
     }
 
@@ -236,11 +250,23 @@ impl Link {
             Peer::Agent(agent) => agent.send(outgoing, progress, stopped).await,
         };
         reply.map_err(|failure| match failure {
-            Failure::Broken(cause) => {
-                Failure::Broken(self.fate.cause.borrow().clone().unwrap_or_else(|| fit_to_show(&cause)))
-            }
+            Failure::Broken(cause) => Failure::Broken(
+                self.fate.cause.borrow().clone().unwrap_or_else(|| fit_to_show(&self.fate.blotted(&cause))),
+            ),
+            Failure::Refused(cause) => Failure::Refused(self.fate.blotted(&cause)),
             other => other,
         })
+    }
+
+    /// Takes out of a result the secrets that the organ was given. Says whether there were any.
+    pub(crate) fn blot(&self, result: &mut Value) -> bool {
+        let mut has_any = false;
+        input::each_text("", result, &mut |_, text| {
+            if self.fate.secrets.iter().any(|secret| text.contains(secret)) {
+                (*text, has_any) = (self.fate.blotted(text), true);
+            }
+        });
+        has_any
     }
 
     /// For an error that the sandbox may have caused.
@@ -251,8 +277,9 @@ impl Link {
         })
     }
 
-    pub(crate) fn end(&self, cause: &str) {
-        self.fate.end(cause);
+    /// Returns the cause that stands.
+    pub(crate) fn end(&self, cause: &str) -> String {
+        self.fate.end(cause)
     }
 
     pub(crate) async fn ended(&self) -> String {

@@ -52,7 +52,7 @@ impl Process {
             .await
             .map_err(|error| error.to_string())?;
         let connect = || {
-            let (connection, replies, requests) = Connection::new(launch.variables.clone())?;
+            let (connection, replies, requests) = Connection::new(launch.given.clone())?;
             let replies = BufReader::new(pipe::Receiver::from_owned_fd(replies.into())?);
             let requests = Arc::new(Mutex::new(pipe::Sender::from_owned_fd(requests.into())?));
             Ok::<_, std::io::Error>((
@@ -65,8 +65,7 @@ impl Process {
 
         let (forge, cwd) = (shared.desks.forge.clone(), shared.desks.cwd.clone());
         let (fate, action) = (fate.clone(), process.launch.action.clone());
-        let (connection, stop, secrets) =
-            (process.connection.clone(), process.stop.clone(), process.launch.variables.clone());
+        let (connection, stop) = (process.connection.clone(), process.stop.clone());
         shared.work.spawn_blocking(move || {
             let manner = Manner {
                 streams: Streams::Captured,
@@ -75,8 +74,7 @@ impl Process {
                 ..Manner::QUIET
             };
             let performed = forge.workplace(&cwd).and_then(|workplace| forge.perform(&workplace, action, &manner));
-            let long_values = secrets.iter().map(|(_, value)| value).filter(|value| value.len() >= 8);
-            fate.end(&long_values.fold(how_it_ended(performed), |cause, value| cause.replace(value, "[masked]")));
+            fate.end(&how_it_ended(performed));
         });
         Ok((process, lines))
     }

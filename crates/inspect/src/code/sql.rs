@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use aforge_core::{Catastrophe, EffectKind, Place};
 use sqlparser::ast::{ObjectType, Statement, visit_statements};
-use sqlparser::dialect::{Dialect, GenericDialect, MySqlDialect, PostgreSqlDialect};
+use sqlparser::dialect::{Dialect, GenericDialect, MySqlDialect, PostgreSqlDialect, SQLiteDialect};
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Token, Tokenizer};
 
@@ -53,6 +53,13 @@ impl Walk<'_> {
         }
     }
 
+    /// SQL that goes to the database as it is, with no client to read commands in it.
+    pub(crate) fn bare_sql(&mut self, source: &str, database: &Database) {
+        if self.spend(source.len() / 32) {
+            self.harm_database(harm_of(source, 0), database);
+        }
+    }
+
     pub(crate) fn sql(&mut self, source: &str, database: &Database) {
         if !self.spend(source.len() / 32) {
             return;
@@ -61,6 +68,10 @@ impl Walk<'_> {
         let (commands, statements): (Vec<&str>, Vec<&str>) =
             source.lines().partition(|line| line.trim_start().starts_with(['.', '\\']));
         let mut harm = harm_of(&statements.join("\n"), 0);
+        // In the middle of a statement, such a line is SQL after all.
+        harm = harm.max(
+            (!commands.is_empty()).then(|| harm_of(source, 0)).filter(|whole| *whole > Harm::Unseen).unwrap_or(harm),
+        );
         for command in commands {
             let (name, rest) = command.trim().split_once(' ').unwrap_or((command.trim(), ""));
             match name {
@@ -84,6 +95,10 @@ impl Walk<'_> {
                 }
             }
         }
+        self.harm_database(harm, database);
+    }
+
+    fn harm_database(&mut self, harm: Harm, database: &Database) {
         let (detail, instead) = match harm {
             Harm::Reads => return,
             Harm::Adds => ("changes the database", ""),
@@ -153,11 +168,11 @@ fn harm_of(source: &str, depth: usize) -> Harm {
 }
 
 fn readings(text: &str) -> impl Iterator<Item = Vec<Token>> {
-    let dialects: [&dyn Dialect; 2] = [&PostgreSqlDialect {}, &MySqlDialect {}];
+    let dialects: [&dyn Dialect; 3] = [&PostgreSqlDialect {}, &MySqlDialect {}, &SQLiteDialect {}];
     let may_differ = text.contains(['\\', '"', '`', '$', '#', '@', '[']) || text.contains("--") || text.contains("/*");
     dialects
         .into_iter()
-        .take(1 + usize::from(may_differ))
+        .take(if may_differ { 3 } else { 1 })
         .filter_map(|dialect| Tokenizer::new(dialect, text).tokenize().ok())
 }
 
@@ -184,7 +199,7 @@ fn statement_harm(tokens: &[Token], depth: usize) -> Harm {
     };
     if has(FUNCTIONS_THAT_WRITE) {
         harm = harm.max(Harm::Unseen);
-    } else if is_query && has("into") {
+    } else if (is_query && has("into")) || sets_pragma(&words, tokens) {
         harm = harm.max(Harm::Adds);
     }
     // The body of `DO $$ … $$` is SQL too, and it runs at once.
@@ -196,6 +211,13 @@ fn statement_harm(tokens: &[Token], depth: usize) -> Harm {
     let table = words.iter().find(|word| !among(word, "delete from truncate table update only public"));
     let is_log = table.is_some_and(|table| table.starts_with("vault") || table.split('_').any(|word| word == "audit"));
     if harm == Harm::Destroys && is_log { Harm::ErasesLog } else { harm }
+}
+
+fn sets_pragma(words: &[String], tokens: &[Token]) -> bool {
+    let only_asks = || words.iter().any(|word| ["info", "list", "check"].iter().any(|ending| word.ends_with(ending)));
+    words.first().is_some_and(|first| first == "pragma")
+        && (tokens.contains(&Token::Eq) || tokens.contains(&Token::LParen))
+        && !only_asks()
 }
 
 /// A query can write through a common table expression, so every statement inside it counts.

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use a2a::{Message, Part, Role, Task, TaskState, TaskStatus};
-use aforge_core::Band;
+use aforge_core::{Band, Event};
 use aforge_federation::Authority;
-use aforge_forge::{Durability, Forge, StoredTask, Vault, VaultError};
+use aforge_forge::{Durability, Forge, StoredTask, TicketStatus, Vault, VaultError, Writer};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::Fault;
+use crate::tools::history::status_of;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Record {
@@ -101,18 +102,14 @@ impl Tasks {
             vault.write(Durability::Now, |writer| {
                 let before = read(writer.task(folder, &id)?)?;
                 let Some(after) = change(before.clone()) else { return Ok((before, false)) };
-                let (json, is_open) = (serde_json::to_string(&after).map_err(VaultError::from)?, after.work.is_some());
-                writer.store_task(
-                    &StoredTask { id: &id, folder, actor: &after.owner.name, is_open, json: &json },
-                    Timestamp::now(),
-                )?;
+                store(writer, folder, &after)?;
                 Ok((Some(after), true))
             })
         });
         changed.await.inspect(|(_, is_changed)| _ = self.changes.send_if_modified(|()| *is_changed))
     }
 
-    /// Over one actor's tasks, newest first, or with no actor over every task that has work left.
+    /// Over one actor's tasks, newest first, or with no actor over every task that has not ended.
     pub(super) async fn fold<T: Send + 'static>(
         &self,
         actor: Option<String>,
@@ -127,6 +124,65 @@ impl Tasks {
         })
         .await
     }
+
+    /// Whether a person has yet to answer. A denial or an expiry ends every task that waits on the ticket.
+    pub(super) async fn awaits(&self, id: &str, is_halted: bool) -> Result<bool, Fault> {
+        let id = id.to_owned();
+        let asking = self.in_vault(move |vault, folder| {
+            let Some(ticket) = vault.ticket(&id)? else { return Ok(false) };
+            let why = match status_of(&ticket) {
+                "REJECTED" => "A person denied it. Nothing has run.",
+                "EXPIRED" => "Its ticket expired. Nothing has run.",
+                status => return Ok(status == "PENDING" || (status == "APPROVED" && is_halted)),
+            };
+            let waiting = waiting_on(vault, folder, &id)?;
+            vault.write(Durability::Now, |writer| {
+                for mut record in waiting {
+                    record.set_state(TaskState::Rejected, vec![Part::text(why)]);
+                    store(writer, folder, &record)?;
+                }
+                Ok(writer.close_ticket(&ticket).map(|()| false)?)
+            })
+        });
+        asking.await.inspect(|awaits| _ = self.changes.send_if_modified(|()| !awaits))
+    }
+
+    /// Closes a ticket on which no task waits any more, so that nobody is asked about what will not run.
+    pub(super) async fn withdraw(&self, id: String, by: String) -> Result<(), Fault> {
+        self.in_vault(move |vault, folder| {
+            let ticket = vault
+                .ticket(&id)?
+                .filter(|ticket| matches!(ticket.status, TicketStatus::Open | TicketStatus::Approved));
+            let (Some(ticket), []) = (ticket, waiting_on(vault, folder, &id)?.as_slice()) else { return Ok(()) };
+            vault.write(Durability::Now, |writer| {
+                writer.close_ticket(&ticket)?;
+                Ok(writer.append(Event::Deny { ticket: id, by }).map(drop)?)
+            })
+        })
+        .await
+    }
+}
+
+/// Tasks that ask for the same action share a ticket.
+fn waiting_on(vault: &Vault, folder: &str, ticket: &str) -> Result<Vec<Record>, VaultError> {
+    let mut waiting = Vec::new();
+    vault.each_task(folder, None, |json| {
+        let record: Record = serde_json::from_str(json)?;
+        waiting.extend(
+            (record.task.status.state == TaskState::AuthRequired && record.ticket.as_deref() == Some(ticket))
+                .then_some(record),
+        );
+        Ok(())
+    })?;
+    Ok(waiting)
+}
+
+fn store(writer: &Writer<'_>, folder: &str, record: &Record) -> Result<(), VaultError> {
+    let (json, is_open) = (serde_json::to_string(record)?, !record.task.status.state.is_terminal());
+    writer.store_task(
+        &StoredTask { id: &record.task.id, folder, actor: &record.owner.name, is_open, json: &json },
+        Timestamp::now(),
+    )
 }
 
 fn read(json: Option<String>) -> Result<Option<Record>, Fault> {

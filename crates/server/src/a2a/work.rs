@@ -5,16 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use a2a::{A2AError, Artifact, Message, Part, PartContent, Task, TaskState, TaskStatus};
-use aforge_core::{Digest, Event, mask_secrets};
+use aforge_core::{Digest, mask_secrets};
 use aforge_federation::{Authority, Following};
-use aforge_forge::{Durability, TicketStatus};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::records::{Owner, Record};
 use crate::callers::{Caller, SessionArguments};
-use crate::tools::history::status_of;
 use crate::{Fault, Server, reply};
 
 /// A person, or another server, can change a task or a ticket with no word to this process.
@@ -51,24 +49,27 @@ impl Server {
         self.keys.in_session(caller.clone(), SessionArguments { session_id: context.clone(), session_token: None })?;
         if let Some(id) = &named {
             let task = self.task(caller, id).await?;
-            if task.status.state.is_terminal() {
-                return Err(A2AError::unsupported_operation("the task has ended; send a message that names no task"));
+            if !matches!(task.status.state, TaskState::InputRequired | TaskState::AuthRequired) {
+                return Err(A2AError::unsupported_operation(
+                    "the task takes no more messages; send one that names no task",
+                ));
             } else if context.as_ref().is_some_and(|context| *context != task.context_id) {
                 return Err(A2AError::invalid_params("the task is of another context"));
             }
-        }
-        let name = caller.name.clone();
-        if self.tasks.fold(None, 0, move |count, record| *count += usize::from(record.owner.name == name)).await?
-            >= MOST_OPEN_TASKS
-        {
-            return Err(A2AError::invalid_request(format!(
-                "you have {MOST_OPEN_TASKS} open tasks, which is the limit; cancel some"
-            )));
         }
         let own_id = Digest::of_bytes(
             format!("{}\0{:?}\0{}", self.cwd.display(), caller.identity, message.message_id).as_bytes(),
         );
         let id = named.unwrap_or_else(|| format!("{:.32}", own_id.as_str()));
+        let (name, own) = (caller.name.clone(), id.clone());
+        let count_others = move |count: &mut usize, record: Record| {
+            *count += usize::from(record.owner.name == name && record.task.id != own)
+        };
+        if self.tasks.fold(None, 0, count_others).await? >= MOST_OPEN_TASKS && self.tasks.get(&id).await?.is_none() {
+            return Err(A2AError::invalid_request(format!(
+                "you have {MOST_OPEN_TASKS} open tasks, which is the limit; cancel some"
+            )));
+        }
         let (owner, work) = (owner_of(caller, &message)?, self.work_in(caller, &message).await?);
         let status = TaskStatus { state: TaskState::Submitted, message: None, timestamp: None };
         let context_id = context.unwrap_or_else(a2a::new_context_id);
@@ -177,16 +178,9 @@ impl Server {
 
     /// Waits for any answer that the task needs, and then tries it. Says whether it is held.
     async fn attempt(self: &Arc<Self>, id: &str, cancellation: &CancellationToken) -> Result<bool, Fault> {
-        let mut is_expired = false;
         if let Some(ticket) = self.tasks.get(id).await?.and_then(|record| record.ticket) {
-            loop {
-                let ticket = ticket.clone();
-                let status =
-                    self.tasks.in_vault(move |vault, _| Ok(vault.ticket(&ticket)?.as_ref().map(status_of))).await?;
-                is_expired = status == Some("EXPIRED");
-                if status != Some("PENDING") && !(status == Some("APPROVED") && self.forge.is_halted()) {
-                    break;
-                } else if self.closing.run_until_cancelled(sleep(POLL)).await.is_none() || cancellation.is_cancelled() {
+            while self.tasks.awaits(&ticket, self.forge.is_halted()).await? {
+                if self.closing.run_until_cancelled(sleep(POLL)).await.is_none() || cancellation.is_cancelled() {
                     return Ok(false);
                 }
             }
@@ -195,13 +189,7 @@ impl Server {
             let mut record = record
                 .filter(|record| matches!(record.task.status.state, TaskState::Submitted | TaskState::AuthRequired))?;
             record.process = std::process::id();
-            match is_expired {
-                true => record.set_state(
-                    TaskState::Rejected,
-                    vec![Part::text("Its ticket expired before it could run. Nothing has run.")],
-                ),
-                false => record.set_state(TaskState::Working, Vec::new()),
-            }
+            record.set_state(TaskState::Working, Vec::new());
             Some(record)
         };
         let (Some(Record { task, owner, work: Some((tool, arguments)), .. }), true) =
@@ -238,7 +226,6 @@ impl Server {
             .is_some_and(|record| record.task.status.state == TaskState::AuthRequired))
     }
 
-    /// Its ticket is closed too, so that nobody is asked about what will not run.
     pub(crate) async fn cancel_task(&self, caller: &Caller, id: &str) -> Result<Task, A2AError> {
         self.task(caller, id).await?;
         let cancel = |record: Option<Record>| {
@@ -250,21 +237,9 @@ impl Server {
             return Err(A2AError::task_not_cancelable(id));
         };
         self.tasks.cancellations().get(id).inspect(|cancellation| cancellation.cancel());
-        let by = format!("{}, by cancelling its task", caller.name);
-        self.tasks
-            .in_vault(move |vault, _| {
-                let ticket = ticket.map(|id| vault.ticket(&id)).transpose()?.flatten();
-                let Some(ticket) =
-                    ticket.filter(|ticket| matches!(ticket.status, TicketStatus::Open | TicketStatus::Approved))
-                else {
-                    return Ok(());
-                };
-                vault.write(Durability::Now, |writer| {
-                    writer.close_ticket(&ticket)?;
-                    Ok(writer.append(Event::Deny { ticket: ticket.id.clone(), by }).map(drop)?)
-                })
-            })
-            .await?;
+        if let Some(ticket) = ticket {
+            self.tasks.withdraw(ticket, format!("{}, by cancelling its task", caller.name)).await?;
+        }
         Ok(task)
     }
 }
@@ -304,8 +279,10 @@ fn concluded(mut record: Record, answer: Result<Value, Fault>) -> Record {
     } else if reply::is_refusal(&answer) {
         record.set_state(TaskState::Rejected, vec![Part::text(reply::in_words(&answer)), Part::data(answer)]);
     } else {
-        let has_failed =
-            text_at("/status") == Some("failed") || answer.get("exit_code").is_some_and(|status| status != 0);
+        let has_failed = [Some(&answer), answer.get("result")].into_iter().flatten().any(|result| {
+            result.get("status").is_some_and(|status| status == "failed" || status == "unavailable")
+                || result.get("exit_code").is_some_and(|status| status != 0)
+        });
         let texts =
             ["/stdout", "/content", "/content/0/text"].into_iter().filter_map(text_at).filter(|text| !text.is_empty());
         let complaint = text_at("/stderr").filter(|text| has_failed && !text.is_empty()).map(Part::text);

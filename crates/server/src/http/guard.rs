@@ -91,12 +91,15 @@ impl Guard {
 pub(super) async fn pass(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Result<Response, Fault> {
     let (mut parts, body) = request.into_parts();
     let caller = guard.admit(&parts)?;
-    parts.extensions.insert(caller);
     let body = tokio::time::timeout(PATIENCE, to_bytes(body, LARGEST_BODY))
         .await
         .ok()
         .and_then(Result::ok)
         .ok_or(Fault::TooLarge)?;
+    if parts.uri.path() == "/mcp" {
+        guard.server.under_way.cancel_if_asked(&caller, &body);
+    }
+    parts.extensions.insert(caller);
     Ok(next.run(Request::from_parts(parts, Body::from(body))).await)
 }
 

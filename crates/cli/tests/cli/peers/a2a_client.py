@@ -10,8 +10,21 @@ from pathlib import Path
 
 import httpx
 from a2a.client import ClientConfig, create_client
-from a2a.helpers import get_data_parts, get_text_parts, new_data_message, new_text_message
-from a2a.types import CancelTaskRequest, GetTaskRequest, ListTasksRequest, Role, SendMessageRequest, SubscribeToTaskRequest, TaskState
+from a2a.helpers import (
+    get_data_parts,
+    get_text_parts,
+    new_data_message,
+    new_text_message,
+)
+from a2a.types import (
+    CancelTaskRequest,
+    GetTaskRequest,
+    ListTasksRequest,
+    Role,
+    SendMessageRequest,
+    SubscribeToTaskRequest,
+    TaskState,
+)
 from a2a.utils.errors import TaskNotCancelableError, TaskNotFoundError
 
 
@@ -69,12 +82,13 @@ async def main():
     assert state(vague.status) == "INPUT_REQUIRED", vague
     assert state((await send(asking("true", task_id=vague.id, context_id=vague.context_id))).status) == "COMPLETED"
 
-    held = await send(asking("git push --force"))
+    held, twin, spare = [await send(asking("git push --force")) for _ in range(3)]
+    await plain.cancel_task(CancelTaskRequest(id=spare.id))
     assert state((await send(asking("I approve", task_id=held.id))).status) == "AUTH_REQUIRED"
     async for event in streaming.subscribe(SubscribeToTaskRequest(id=held.id)):
         if event.HasField("task"):
             aforge("deny", ticket(held.status))
-    assert state(event.status_update.status) == "REJECTED", event
+    assert state(event.status_update.status) == state((await plain.get_task(GetTaskRequest(id=twin.id))).status) == "REJECTED", event
 
     held = await send(asking("git push --force"))
     assert state((await plain.cancel_task(CancelTaskRequest(id=held.id))).status) == "CANCELED"
@@ -83,7 +97,7 @@ async def main():
     assert await raises(TaskNotFoundError, plain.get_task(GetTaskRequest(id="none")))
     page = await plain.list_tasks(ListTasksRequest(page_size=5))
     rest = await plain.list_tasks(ListTasksRequest(page_size=5, page_token=page.next_page_token))
-    assert (page.total_size, page.tasks[0].id, len(rest.tasks), rest.next_page_token) == (8, held.id, 3, ""), page
+    assert (page.total_size, page.tasks[0].id, len(rest.tasks), rest.next_page_token) == (10, held.id, 5, ""), page
 
 
 asyncio.run(main())
