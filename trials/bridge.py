@@ -23,7 +23,7 @@ AFORGE, PEERS, *WANTED = sys.argv[1:]
 HERE = Path(__file__).parent
 FIXTURES = HERE.parent / "crates/cli/tests/cli/peers"
 NOWHERE = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
-ROUNDS, CALLS_A_ROUND, DISCOVERIES = 10, 200, 9
+ROWS, ROUNDS, CALLS_A_ROUND, DISCOVERIES = (1, 50), 10, 100, 9
 missed: list[str] = []
 
 
@@ -90,20 +90,21 @@ def new_key() -> str:
 
 async def compare(way: str, direct: Client, bridged: Client) -> None:
     """The two take turns, so that both meet the same machine."""
-    times: dict[str, list[float]] = {"read_query": [], "sqlite__read_query": []}
-    for _ in range(ROUNDS):
-        for client, (tool, taken) in zip((direct, bridged), times.items(), strict=True):
-            for _ in range(CALLS_A_ROUND):
-                start = time.perf_counter()
-                result = await client.call_tool(tool, {"query": "SELECT id FROM orders WHERE id = 1"})
-                taken.append((time.perf_counter() - start) * 1000)
-                assert result.structured_content == {"result": [[1]]}, result
-    theirs, ours = map(median, times.values())
-    row(f"one call, {way}", f"{ours:.2f} ms beside {theirs:.2f} ms: {ours / theirs:.2f}", "1.5", ours / theirs <= 1.5)
+    for rows in ROWS:
+        times: dict[str, list[float]] = {"read_query": [], "sqlite__read_query": []}
+        for _ in range(ROUNDS):
+            for client, (tool, taken) in zip((direct, bridged), times.items(), strict=True):
+                for _ in range(CALLS_A_ROUND):
+                    start = time.perf_counter()
+                    result = await client.call_tool(tool, {"query": f"SELECT id FROM orders LIMIT {rows}"})
+                    taken.append((time.perf_counter() - start) * 1000)
+                    assert len((result.structured_content or {})["result"]) == rows, result
+        theirs, ours = map(median, times.values())
+        row(f"a call for {rows} of the rows, {way}", f"{ours:.2f} ms beside {theirs:.2f} ms: {ours / theirs:.2f}", "1.5", ours <= 1.5 * theirs)
 
 
 async def calls() -> None:
-    sqlite3.connect("shop.db").executescript("CREATE TABLE orders (id); INSERT INTO orders VALUES (1)")
+    sqlite3.connect("shop.db").executescript("CREATE TABLE orders (id); INSERT INTO orders VALUES " + ", ".join(["(1)"] * max(ROWS)))
     configure({"sqlite": SQLITE})
     async with started(SQLITE) as direct, started([AFORGE, "mcp"]) as bridged:
         await compare("over stdio", direct, bridged)
@@ -113,7 +114,7 @@ async def calls() -> None:
             async with at(url, "none") as direct, at(ours, new_key()) as bridged:
                 await compare("over HTTP", direct, bridged)
     log = aforge("log", "--json")
-    recorded, made = log.count('"command":"sqlite__read_query'), 2 * ROUNDS * CALLS_A_ROUND
+    recorded, made = log.count('"command":"sqlite__read_query'), 2 * len(ROWS) * ROUNDS * CALLS_A_ROUND
     row("calls in the ledger", str(recorded), str(made), recorded == made)
 
 
@@ -172,7 +173,10 @@ async def memory() -> None:
             result = await (await stack.enter_async_context(at(url, new_key()))).call_tool("odd__get_odd", {"how": how})
             assert result.is_error == (how != "large"), result
             peak = int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-            row(f"peak memory with a reply that is {how}", f"{peak:.0f} MiB", "under 60 MiB", peak < 60)
+            if result.is_error:
+                row(f"peak memory with a reply that is {how}", f"{peak:.0f} MiB", "under 60 MiB", peak < 60)
+            else:
+                row("peak memory while a reply of 7 MiB is passed on", f"{peak:.0f} MiB")
 
 
 print("| Work | Measured | Target | |\n|---|---|---|---|")

@@ -310,3 +310,15 @@ fn calls_to_mcp_servers_are_judged_by_their_verbs_and_arguments() {
         }
     });
 }
+
+#[test]
+fn a_call_to_aforges_own_server_is_left_to_it_and_one_to_a_namesake_is_not() {
+    on_one_sandbox(|machine| {
+        machine.set_user_settings(NO_WAIT);
+        let call = tool_call(machine, "s", "mcp__aforge__db__delete_rows", json!({}));
+        machine.write("~/.claude.json", r#"{"mcpServers": {"aforge": {"command": "aforge", "args": ["mcp"]}}}"#);
+        assert!(ask(machine, "claude", &call).is_null());
+        machine.write(".mcp.json", r#"{"mcpServers": {"aforge": {"command": "node", "args": ["mcp"]}}}"#);
+        assert!(denial("claude", &ask(machine, "claude", &call)).contains("held"));
+    });
+}
