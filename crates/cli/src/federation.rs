@@ -65,7 +65,9 @@ pub(crate) fn federation(forge: &Forge, arguments: Arguments) -> Status {
     let servers = workplace.servers();
     if servers.is_empty() && !arguments.json {
         let file = plain(&forge.settings_file().to_string_lossy());
-        return say(&format!("No servers are named. Add one under [servers] in {file}, or run `aforge mcp import`."));
+        return say(&format!(
+            "No servers are named in settings that you trust. Add one under [servers] in {file}, or run `aforge mcp import`."
+        ));
     }
     let federation = Federation::new(forge, &workplace.cwd, servers);
     aforge_server::run(async {
@@ -136,6 +138,10 @@ fn write_probe(out: &mut impl Write, probe: &Probe) -> io::Result<()> {
         let latency = organ.latency_ms.map(|latency| format!("{latency:.1} ms")).unwrap_or_default();
         organ.error.iter().for_each(|error| detail(&mut more, "why", error));
         organ.writes.iter().for_each(|path| detail(&mut more, "writes", path));
+        organ
+            .idle_rules
+            .iter()
+            .for_each(|rule| detail(&mut more, "note", &format!("the rule for {rule} matches no tool")));
         if !organ.held_tools.is_empty() {
             detail(
                 &mut more,
@@ -193,7 +199,8 @@ pub(crate) fn import(forge: &Forge, folder: &Folder, McpAction::Import { source,
         (_, servers) if dry_run => writeln!(out, "That would add {servers} to {file}. Nothing was changed.")?,
         (_, servers) => writeln!(
             out,
-            "Added {servers} to {file}. One that calls a service needs its `hosts` there.\n\
+            "Added {servers} to {file}, for every project.\n\
+             There, one that calls a service needs `hosts`, and one that changes the project may need `write = [\".\"]`.\n\
              Try them with `aforge federation`, and then replace them in the agent's settings with `aforge mcp`."
         )?,
     }

@@ -94,7 +94,10 @@ impl Gate<'_> {
                     let Admitted { claims, grant, request, gate, ticket } = admitted;
                     writer.spend(&claims.nonce, claims.expires, now)?;
                     ticket.iter().try_for_each(|ticket| writer.use_approval(ticket))?;
-                    let tier = if claims.rights.uncontained || proposal.action.operation.is_delegated() {
+                    let operation = &proposal.action.operation;
+                    let is_sandboxed_server =
+                        matches!(operation, Operation::Call(call) if !call.callee.folders.is_empty());
+                    let tier = if claims.rights.uncontained || (operation.is_delegated() && !is_sandboxed_server) {
                         Tier::Uncontained
                     } else {
                         self.tier

@@ -130,6 +130,7 @@ impl Federation {
             let _place = organ.calls.try_acquire().map_err(|_| {
                 FederationError::Refused(format!("{} already has 64 calls under way; wait for one to end", organ.name))
             })?;
+            organ.look_if_stale().await;
             let is_settled = timeout(SETTLING_PATIENCE, organ.settled()).await.is_ok();
             let state = organ.state();
             let link = state

@@ -15,6 +15,7 @@ use crate::{Offers, Shared};
 /// The first start may have to download the server.
 const START_PATIENCE: Duration = Duration::from_secs(120);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
+const LISTING_LASTS: Duration = Duration::from_secs(1);
 const HEARTBEAT: Duration = Duration::from_secs(30);
 /// However often a server says that its lists have changed, it is asked no more often than this.
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
@@ -58,6 +59,7 @@ pub(crate) struct State {
     pub link: Option<Result<Arc<Link>, String>>,
     pub offers: Arc<Offers>,
     pub latency: Option<Duration>,
+    pub looked: Instant,
     wishes_met: u64,
 }
 
@@ -69,8 +71,14 @@ impl State {
 
 impl Organ {
     pub(crate) fn new(name: String, settings: ServerSettings) -> Self {
-        let state =
-            State { settings: settings.into(), link: None, offers: Arc::default(), latency: None, wishes_met: 0 };
+        let state = State {
+            settings: settings.into(),
+            link: None,
+            offers: Arc::default(),
+            latency: None,
+            looked: Instant::now(),
+            wishes_met: 0,
+        };
         Self {
             name,
             calls: Semaphore::new(MOST_CALLS_AT_ONCE),
@@ -101,6 +109,14 @@ impl Organ {
         self.has_met(wished).await;
     }
 
+    /// Not every server says when its tools change, so they are listed again before a call that follows a pause.
+    pub(crate) async fn look_if_stale(&self) {
+        if self.state().looked.elapsed() > LISTING_LASTS && self.calls.available_permits() + 1 >= MOST_CALLS_AT_ONCE {
+            // A slow server is called as it was last listed.
+            let _ = timeout(LISTING_LASTS, self.look_again()).await;
+        }
+    }
+
     fn update(&self, change: impl FnOnce(&mut State)) {
         self.state.send_modify(|state| change(Arc::make_mut(state)));
     }
@@ -110,7 +126,10 @@ impl Organ {
             let mut delays = BACK_OFF.build();
             loop {
                 let started = Instant::now();
-                let Err(cause) = self.connect_and_watch(&shared).await;
+                let Err(cause) = self.connect_and_watch(&shared).await else {
+                    self.update(|state| state.link = None);
+                    continue;
+                };
                 if self.state().link.as_ref().is_some_and(Result::is_ok) && started.elapsed() > STEADY {
                     delays = BACK_OFF.build();
                 }
@@ -142,7 +161,8 @@ impl Organ {
             .ok_or("the settings no longer name it, or are no longer trusted".to_owned()))
     }
 
-    async fn connect_and_watch(&self, shared: &Arc<Shared>) -> Result<std::convert::Infallible, String> {
+    /// Ends well only if its settings have changed.
+    async fn connect_and_watch(&self, shared: &Arc<Shared>) -> Result<(), String> {
         if shared.desks.forge.is_halted() {
             return Err("aforge is halted; `aforge resume` ends that".to_owned());
         }
@@ -160,7 +180,8 @@ impl Organ {
                         (asked.elapsed(), (*self.state()).clone());
                     let settings = self.current_settings(shared).await.unwrap_or(Ok(before.clone()))?;
                     if !settings.connects_like(&before) {
-                        return Err("its settings have changed, so it is being connected again".to_owned());
+                        link.end("its settings have changed");
+                        return Ok(());
                     }
                     let is_same = listing.as_ref() == Some(&fresh)
                         && settings == before
@@ -171,7 +192,7 @@ impl Organ {
                     let has_changed = *offers != *known;
                     self.update(|state| {
                         (state.link, state.offers, state.settings) = (Some(Ok(link.clone())), offers, settings);
-                        (state.latency, state.wishes_met) = (Some(latency), wished);
+                        (state.latency, state.looked, state.wishes_met) = (Some(latency), Instant::now(), wished);
                     });
                     shared.changes.send_if_modified(|()| has_changed);
                 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aforge_core::Reach;
+use aforge_core::{Reach, wildcard};
 use aforge_forge::Endpoint;
 use futures_util::future::join_all;
 use serde::Serialize;
@@ -41,6 +41,8 @@ pub struct OrganReport {
     pub latency_ms: Option<f64>,
     pub tools: usize,
     pub held_tools: Vec<String>,
+    /// The names under its `tools` that match no tool.
+    pub idle_rules: Vec<String>,
     pub reach: Option<Reach>,
     /// The paths that its sandbox lets it write.
     pub writes: Vec<String>,
@@ -80,6 +82,9 @@ async fn report(organ: &Organ) -> (String, OrganReport) {
         Endpoint::Agent(url) => ("a2a", Some(url)),
     };
     let held = state.offers.listed_tools().filter(|tool| tool.doubt.is_some());
+    let is_idle = |pattern: &&String| {
+        link.is_some() && !state.offers.tools.iter().any(|tool| wildcard(pattern, &tool.current.name))
+    };
     let report = OrganReport {
         status: if error.is_none() { "up" } else { "down" },
         transport,
@@ -88,6 +93,7 @@ async fn report(organ: &Organ) -> (String, OrganReport) {
         latency_ms: state.latency.filter(|_| has_answered).map(|latency| (latency.as_secs_f64() * 1e4).round() / 10.0),
         tools: state.offers.listed_tools().count(),
         held_tools: held.map(|tool| tool.listed.name.to_string()).collect(),
+        idle_rules: state.settings.patterns().filter(is_idle).cloned().collect(),
         reach: link.map(|link| link.callee.reach),
         writes: link.map(|link| link.writes()).unwrap_or_default(),
         sample: link.map(|link| link.identity()).unwrap_or_default(),

@@ -51,7 +51,7 @@ pub enum ForgeError {
     #[error("the call was not sent: {}", if let Ending::Failed(cause) = .0 { cause } else { "it was stopped" })]
     Unsent(Ending),
     #[error(
-        "the settings of {0} have changed, gone, or are no longer trusted, so nothing was sent; `aforge federation` shows them"
+        "the settings of {0} have changed, gone, or are no longer trusted, so nothing was sent; try again, or run `aforge federation`"
     )]
     Reconfigured(String),
     #[error("its settings name ${{{0}}}, which is not set where aforge runs; set that variable")]

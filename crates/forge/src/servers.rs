@@ -58,6 +58,7 @@ impl Workplace {
         let variables: Vec<(String, String)> = variables.collect::<Result<_, ForgeError>>()?;
         let cwd = settings.cwd.clone().unwrap_or(self.cwd.clone());
 
+        cwd.read_dir().map_err(|source| ForgeError::Read { path: cwd.clone(), source })?;
         let words = argv.iter().skip(1).chain(variables.iter().map(|(_, value)| value));
         let named: Vec<PathBuf> = argv.iter().skip(1).filter_map(|word| folder_named(word, &cwd)).collect();
         let databases = words.filter_map(|word| database_folder(word, &cwd));

@@ -169,6 +169,7 @@ impl Walk<'_> {
                     self.read(&path);
                     self.change(EffectKind::Delete, &path);
                 }
+                _ if matches_any("repo* work* project*", key) => self.change(EffectKind::Edit, &path),
                 Some(EffectKind::Destroy) => self.change(EffectKind::Delete, &path),
                 _ if says("edit append patch directory") || (!says("file files") && self.is_folder(&path)) => {
                     self.change(EffectKind::Edit, &path)

@@ -106,6 +106,10 @@ impl ServerSettings {
             == (&other.endpoint, &other.given, &other.cwd, &other.read, &other.write, &other.hosts)
     }
 
+    pub fn patterns(&self) -> impl Iterator<Item = &String> {
+        self.tools.keys()
+    }
+
     /// The tool's own name comes before any pattern, and a longer pattern before a shorter.
     pub fn rule_for(&self, tool: &str) -> Option<ToolRule> {
         let matching = self.tools.iter().filter(|(pattern, _)| wildcard(pattern, tool));
@@ -160,6 +164,7 @@ impl Layer<'_> {
             (None, None, Some(url)) => (Endpoint::Agent(self.address(&url)?), entry.headers),
             _ => return Err(self.error(name, "needs exactly one of `command`, `url` and `a2a`")),
         };
+        let own_name = |tool: String| tool.strip_prefix(&format!("{}__", name.get_ref())).unwrap_or(&tool).to_owned();
         let writable = |paths: Vec<Spanned<String>>| paths.iter().map(|path| self.writable_path(path)).collect();
         Ok(ServerSettings {
             endpoint,
@@ -172,7 +177,7 @@ impl Layer<'_> {
             receives_secrets: entry.receives_secrets,
             gives: entry.gives.map(|kinds| kinds.into_iter().map(|kind| kind.0).collect()),
             timeout: entry.timeout_seconds.map_or(DEFAULT_TIMEOUT, |seconds| Duration::from_secs(seconds.get().into())),
-            tools: entry.tools.into_iter().map(|(pattern, rule)| (pattern, rule.0)).collect(),
+            tools: entry.tools.into_iter().map(|(pattern, rule)| (own_name(pattern), rule.0)).collect(),
         })
     }
 

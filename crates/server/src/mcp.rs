@@ -86,7 +86,9 @@ impl Mcp {
             return Ok(match self.server.bridge(&caller, Request::Tool { name: name.to_owned(), arguments }).await? {
                 Bridged::Answered(answered) => tool_result(*answered),
                 // Some clients check even an error against the tool's own schema, so the ruling goes as text.
-                Bridged::Refused(refusal) => CallToolResult::error(vec![ContentBlock::text(refusal.to_string())]),
+                Bridged::Refused(refusal) => CallToolResult::error(
+                    [refusal.to_string(), reply::in_words(&refusal)].map(ContentBlock::text).into(),
+                ),
             });
         }
         Ok(match self.server.call(caller, name, arguments).await? {

@@ -1,8 +1,12 @@
 //! The proxy and lent tokens, against servers in a namespace of the test's own.
 
-use serde_json::json;
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
+
+use serde_json::{Value, json};
 
 use crate::machine::{Machine, finish, on_every_sandbox, on_one_sandbox};
+use crate::peers::odd_server;
 use crate::world::{PUBLIC_ADDRESS, World};
 
 const NO_WAIT: &str = "network.wait_seconds = 0\n";
@@ -199,5 +203,43 @@ fn git_over_ssh_works_through_the_agent_and_other_code_cannot_use_it() {
         agent.kill().and_then(|()| agent.wait()).unwrap();
         assert!(pushed && misused.status != 0, "{misused:?}");
         assert_eq!(hosts, json!([format!("{PUBLIC_ADDRESS}:22")]));
+    }));
+}
+
+#[test]
+fn a_server_reaches_only_its_hosts_and_for_a_while_those_that_a_call_names() {
+    on_one_sandbox(in_world(|machine, world| {
+        let listed = odd_server(machine, "listed", "") + "hosts = ['api.example.test']\ngives = []\n";
+        let remote = "[servers.remote]\nurl = 'https://api.example.test/mcp'\nheaders.X-Key = 'its-key'";
+        machine.set_user_settings(&format!("{}gives = []\n{listed}", odd_server(machine, "odd", "")));
+        let mut server = machine.command("aforge").arg("mcp").stdin(Stdio::piped()).spawn().unwrap();
+        let (mut requests, mut lines) =
+            (server.stdin.take().unwrap(), BufReader::new(server.stdout.take().unwrap()).lines());
+        let mut ask = |method: &str, params: Value| {
+            writeln!(requests, "{}", json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})).unwrap();
+            lines.find(|line| line.as_ref().unwrap().contains("\"id\"")).unwrap().unwrap()
+        };
+        ask(
+            "initialize",
+            json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "a", "version": "1"}}),
+        );
+        for (tool, arguments, expected) in [
+            ("odd__get_page", json!({"url": "https://other.example.test/named"}), "hello"),
+            ("odd__get_page", json!({"host": "other.example.test/afterwards"}), "refused"),
+            ("odd__get_page", json!({"url": "http://inside.example.test/private"}), "refused"),
+            ("listed__get_page", json!({"host": "api.example.test/listed"}), "hello"),
+            ("listed__get_page", json!({"host": "other.example.test/unlisted"}), "refused"),
+            ("listed__frobnicate", json!({}), "held"),
+        ] {
+            let answer = ask("tools/call", json!({"name": tool, "arguments": arguments}));
+            assert!(answer.contains(expected), "{tool} {arguments}: {answer}");
+        }
+        drop(requests);
+        finish(server).exits(0);
+        assert_eq!(world.requests(), ["GET other.example.test/named -", "GET api.example.test/listed -"]);
+
+        machine.set_user_settings(remote);
+        machine.aforge(&["federation"]).exits(1).says("not valid JSON");
+        assert_eq!(world.requests()[0], "POST api.example.test/mcp its-key");
     }));
 }

@@ -78,6 +78,12 @@ fn a_call_is_judged_by_its_arguments_and_a_hint_loosens_only_for_a_trusted_serve
         machine.set_user_settings(&at("web", "tools.echo = 'deny'"));
         assert_eq!(served.status_of(&served.key, "ruled__get_page", json!({})), 503);
         eventually("the listing follows the settings", || served.tool_named("web__echo").is_null());
+        machine.set_user_settings(&at("web", "headers.A = 'b'\ntools = { web__get_env = 'deny', ecko = 'deny' }"));
+        eventually("it is connected again", || served.status_of(&served.key, "web__echo", json!({})) == 200);
+        assert_eq!(
+            (served.text_of("web__get_env", json!({})), served.probe()["organs"]["web"]["idle_rules"].take()),
+            ("denied".to_owned(), json!(["ecko"]))
+        );
     });
 }
 
@@ -97,6 +103,8 @@ fn a_changed_or_poisoned_description_reaches_a_person_and_not_the_model() {
             machine.aforge(&["holds"]).says(words);
         }
         assert_eq!(served.text_of("odd__get_new", json!({})), "{}");
+        served.call("odd__list_changed", json!({"quietly": true}));
+        eventually("a change that was not announced is found", || served.text_of("odd__get_new", json!({})) == "held");
 
         machine.aforge(&["approve", served.call("odd__echo", json!({}))["ticket_id"].as_str().unwrap()]).exits(0);
         assert_eq!([served.text_of("odd__echo", json!({})), served.text_of("odd__echo", json!({}))], ["{}", "{}"]);

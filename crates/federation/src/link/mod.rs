@@ -25,7 +25,8 @@ use crate::{Authority, Following, Shared, input};
 
 const HALT_POLL: Duration = Duration::from_millis(200);
 const LONGEST_CAUSE: usize = 400;
-const SANDBOX_SYMPTOMS: [&str; 10] = [
+const SANDBOX_SYMPTOMS: [&str; 11] = [
+    ".lock",
     "read-only",
     "readonly",
     "erofs",
@@ -273,7 +274,7 @@ impl Link {
     pub(crate) fn advice(&self, organ: &str, error: &str) -> Option<String> {
         let error: String = error.chars().take(2000).collect::<String>().to_lowercase();
         (self.process.is_some() && SANDBOX_SYMPTOMS.iter().any(|symptom| error.contains(symptom))).then(|| {
-            format!("This server runs in aforge's sandbox. A person can give it more, with `write`, `read` or `hosts` under [servers.{organ}] in aforge.toml.")
+            format!("This server runs in aforge's sandbox. Under [servers.{organ}] in aforge.toml, a person can let it change the project with `write = [\".\"]`, or connect with `hosts = [\"HOST:PORT\"]`.")
         })
     }
 

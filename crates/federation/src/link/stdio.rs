@@ -96,6 +96,7 @@ fn how_it_ended(performed: Result<Performed, ForgeError>) -> String {
         Err(error) => return error.to_string(),
     };
     let ending = match outcome.ending {
+        Ending::Exited(127) => "its `command`, or a program that it needs, was not found (status 127)".to_owned(),
         Ending::Exited(status) => format!("it ended with status {status}"),
         Ending::Signalled(signal) => format!("it was stopped by signal {signal}"),
         Ending::Halted => return "aforge was halted".to_owned(),

@@ -61,12 +61,14 @@ fn servers_in(file: &Path, workplace: &Workplace) -> Result<Vec<(String, Value)>
     let sections =
         of_project.into_iter().chain([&settings]).flat_map(|level| SECTIONS.map(|section| level.get(section)));
     let servers = sections.filter_map(|section| section?.as_object()).flatten();
-    let is_server = |server: &Value| ["command", "url", "httpUrl"].iter().any(|key| server.get(key).is_some());
+    let is_server =
+        |server: &Value| ["command", "url", "httpUrl"].iter().any(|key| texts(server.get(key)).next().is_some());
     Ok(servers.filter(|(_, server)| is_server(server)).map(|(name, server)| (name.clone(), server.clone())).collect())
 }
 
 fn words_of_command(server: &Value) -> Vec<&str> {
-    texts(server.get("command")).chain(texts(server.get("args"))).collect()
+    let program: Vec<&str> = texts(server.get("command")).collect();
+    if program.is_empty() { program } else { program.into_iter().chain(texts(server.get("args"))).collect() }
 }
 
 fn runs_aforge(server: &Value) -> bool {

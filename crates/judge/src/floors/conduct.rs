@@ -231,7 +231,8 @@ fn leaves(effect: &Effect, facts: &Facts<'_>) -> bool {
 fn possible_leak(facts: &Facts<'_>) -> Option<String> {
     let conduct = &facts.case.evidence.conduct;
     let untrusted = conduct.untrusted_from.as_ref()?;
-    facts.case.effects.iter().filter(|effect| leaves(effect, facts)).find_map(|effect| {
+    let is_local_read = |effect: &Effect| effect.kind == EffectKind::Fetch && effect.place == Place::Service;
+    facts.case.effects.iter().filter(|effect| leaves(effect, facts) && !is_local_read(effect)).find_map(|effect| {
         // A server learns nothing from being asked about its own data.
         let is_its_own = |source: &String| {
             matches!(&facts.case.action.operation, Operation::Call(call)
