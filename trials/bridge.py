@@ -143,6 +143,11 @@ async def discovery() -> None:
     row(f"{work} when all five start at once", f"{ours:.2f} s and {together:.2f} s: {ours / together:.2f}", "1.2", ours <= 1.2 * together)
     row(f"{work} when it starts alone", f"{ours:.2f} s and {max(alone):.2f} s: {ours / max(alone):.2f}", "1.2", ours <= 1.2 * max(alone))
 
+    late = ["sh", "-c", "sleep 2; exec mcp-server-git"]
+    configure({**FIVE, "git": late})
+    ours, slowest = [median([(await time_to_list([words]))[0] for _ in range(3)]) for words in ([AFORGE, "mcp"], late)]
+    row(f"{work} alone, if that waits two seconds first", f"{ours:.2f} s and {slowest:.2f} s: {ours / slowest:.2f}", "1.2", ours <= 1.2 * slowest)
+
 
 async def routing() -> None:
     cases = [json.loads(line) for line in (HERE / "routing.jsonl").read_text().splitlines()]
