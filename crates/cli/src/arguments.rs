@@ -11,6 +11,7 @@ use jiff::{Span, SpanRelativeTo, Timestamp};
 
 use crate::federation::{self, McpAction};
 use crate::serve::{Actors, Serve, Surface};
+use crate::{audit, channels, log, vault, well, witness};
 
 /// A governed shell for AI agents: each command is judged, contained, undoable and recorded.
 #[derive(Parser)]
@@ -45,14 +46,53 @@ pub(crate) enum Command {
         /// One JSON object a line
         #[arg(long)]
         json: bool,
-        /// Only the newest N [default: 50, or all with --json]
+        /// Only the newest N [default: 50, or all with --json or a filter]
         #[arg(long, short = 'n', value_name = "N")]
         last: Option<u32>,
+        #[command(flatten)]
+        wanted: log::Wanted,
     },
-    /// List the actions that wait for a person
+    /// Print an audit report for a period or a session. Exits 1 if the ledger is broken
+    Report {
+        #[arg(long, default_value = "html", ignore_case = true)]
+        format: audit::Format,
+        #[command(flatten)]
+        wanted: log::Wanted,
+    },
+    /// List the actions that wait for a person, each with a preview of what it would do
     Holds {
         /// One JSON object a line
         #[arg(long)]
+        json: bool,
+        /// Keep showing tickets as they come, and ask about each
+        #[arg(long, short)]
+        watch: bool,
+        /// The hook adds this to a listing that an agent asks for
+        #[arg(long, hide = true, conflicts_with = "watch")]
+        as_agent: bool,
+    },
+    /// Open the cockpit in your browser, signed in
+    Open {
+        #[command(flatten)]
+        folder: Folder,
+        /// Only print the link
+        #[arg(long)]
+        print: bool,
+    },
+    /// Send what the webhook, Telegram and A2A channels have yet to hear, and show how they stand. Exits 1 if one fails
+    Channels {
+        #[command(subcommand)]
+        action: Option<channels::Action>,
+        /// One JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show or set the data from which your consent reliability is computed
+    Well {
+        #[command(subcommand)]
+        change: Option<well::Change>,
+        /// One JSON object, or null
+        #[arg(long, global = true)]
         json: bool,
     },
     /// Let a held action run once, or lease it
@@ -134,9 +174,11 @@ pub(crate) enum Command {
     Halt,
     /// End a halt
     Resume,
-    /// Verify, export or checkpoint the ledger
+    /// Verify, export or checkpoint the ledger, prove a receipt, or import upstream's vaults
     #[command(subcommand)]
-    Vault(Vault),
+    Vault(vault::Command),
+    /// Cosign a ledger's checkpoints, and refuse a fork or a rollback. Run it where the ledger's owner has no say
+    Witness(witness::Arguments),
     /// Try a policy before relying on it
     #[command(subcommand)]
     Policy(Policy),
@@ -329,27 +371,6 @@ pub(crate) struct Undo {
     /// The hook adds this to an undo that an agent asks for
     #[arg(long, hide = true)]
     pub as_agent: Option<String>,
-}
-
-#[derive(Subcommand)]
-pub(crate) enum Vault {
-    /// Check the vault or an export of it. Exits 1 if it is broken
-    Verify {
-        /// An export, or - for standard input
-        file: Option<PathBuf>,
-        /// Also check that nothing this checkpoint covers was cut or rewritten
-        #[arg(long, value_name = "FILE")]
-        checkpoint: Option<PathBuf>,
-        /// The public key that must have signed it, from `aforge vault key`
-        #[arg(long)]
-        key: Option<String>,
-    },
-    /// Print every entry, one JSON object a line
-    Export,
-    /// Print a signed note of the ledger's size and root. Keep it somewhere else
-    Checkpoint,
-    /// Print the public key that signs the ledger
-    Key,
 }
 
 #[derive(Args)]

@@ -56,7 +56,7 @@ pub(crate) fn check_one(forge: &Forge, proposed: &Proposed, uncontained: bool, j
         write_json(&mut std::io::stdout().lock(), &Answer { id: None, ruling, rights })?;
     } else {
         let mut text = explain::in_full(ruling);
-        rights.into_iter().for_each(|rights| explain::detail(&mut text, "may", &explain::rights(rights)));
+        rights.into_iter().for_each(|rights| explain::detail(&mut text, "may", &rights.to_string()));
         if !judgement.withheld.is_empty() {
             explain::detail(
                 &mut text,
@@ -74,8 +74,7 @@ pub(crate) fn check_one(forge: &Forge, proposed: &Proposed, uncontained: bool, j
 }
 
 pub(crate) fn write_json(out: &mut impl Write, value: &impl Serialize) -> std::io::Result<()> {
-    serde_json::to_writer(&mut *out, value)?;
-    out.write_all(b"\n")
+    out.write_all((aforge_core::plain_json(serde_json::to_string(value)?) + "\n").as_bytes())
 }
 
 pub(crate) fn open_input(file: &Path) -> Result<BufReader<Box<dyn Read>>, ForgeError> {

@@ -38,10 +38,10 @@ pub(crate) fn demo(forge: &Forge) -> Status {
 
     step("5. All of it is on a signed record.")?;
     typed("aforge log")?;
-    log::log(&scratch.forge, false, None)?;
+    log::log(&scratch.forge, &Default::default(), false, None)?;
     typed("aforge vault verify")?;
     let verified = scratch.forge.verify_vault(None, None).map_err(|cause| Failure::Other(cause.to_string()))?;
-    say(&vault::intact(&verified, false, false))?;
+    say(&vault::verify::intact(&verified, false, false))?;
     say(
         "Now try `aforge run -c 'COMMAND'` in a project of your own, and `aforge doctor` to see what this machine enforces.",
     )

@@ -48,5 +48,5 @@ pub(crate) fn demo(forge: &Forge) -> Status {
         say(text.trim_end())?;
     }
     let verified = scratch.forge.verify_vault(None, None).map_err(|cause| Failure::Other(cause.to_string()))?;
-    say(&format!("\n{}", vault::intact(&verified, false, false).trim_end()))
+    say(&format!("\n{}", vault::verify::intact(&verified, false, false).trim_end()))
 }

@@ -1,19 +1,14 @@
 //! `aforge diff`: a run's changes as a unified diff.
 
 use std::io::{self, IsTerminal, Write};
-use std::time::Duration;
 
 use aforge_forge::{Change, Node, PastRun, Store, Workplace};
 use anstyle::{AnsiColor, Style};
-use similar::TextDiff;
 
-use crate::report::relative;
 use crate::terminal::{FAINT, STRONG, counted, out, plain};
 use crate::{Failure, Status};
 
 const LARGEST_TEXT: u64 = 8 << 20;
-/// After this long a correct but longer diff is taken.
-const PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) fn show(past: &PastRun, only_paths: bool) -> Status {
     let changes = past.store.changes(&past.record)?;
@@ -27,7 +22,7 @@ pub(crate) fn show(past: &PastRun, only_paths: bool) -> Status {
         write_paths(&mut out, &past.workplace, &changes)?;
     } else {
         for change in Change::real_among(&changes).filter(|change| !change.is_in_git()) {
-            write_change(&mut out, &past.store, change, &plain(&relative(&past.workplace, &change.path)))?;
+            write_change(&mut out, &past.store, change, &plain(&past.workplace.relative(&change.path)))?;
         }
         write_git_count(&mut out, &changes, Style::new())?;
     }
@@ -39,7 +34,7 @@ pub(crate) fn write_paths(out: &mut impl Write, workplace: &Workplace, changes: 
         let is_folder =
             matches!(change.after.as_ref().or(change.before.as_ref()), Some(Node::Folder(_) | Node::Omitted));
         let word = change.word();
-        writeln!(out, "{word} {}{}", plain(&relative(workplace, &change.path)), if is_folder { "/" } else { "" })?;
+        writeln!(out, "{word} {}{}", plain(&workplace.relative(&change.path)), if is_folder { "/" } else { "" })?;
     }
     write_git_count(out, changes, FAINT)
 }
@@ -52,49 +47,33 @@ fn write_git_count(out: &mut impl Write, changes: &[Change], style: Style) -> io
 }
 
 fn write_change(out: &mut impl Write, store: &Store, change: &Change, path: &str) -> Result<(), Failure> {
-    let (before, after, strong) = (described(change.before.as_ref()), described(change.after.as_ref()), styled(STRONG));
-    writeln!(
-        out,
-        "{strong}{path}: {}{strong:#}",
-        if before == after { "changed".to_owned() } else { format!("{before} -> {after}") }
-    )?;
-    let Some([old, new]) = store.texts(change, LARGEST_TEXT)? else {
-        return Ok(writeln!(out, "(binary, or too large to show)")?);
-    };
+    let strong = styled(STRONG);
+    writeln!(out, "{strong}{path}: {}{strong:#}", change.in_words())?;
     let name = |side: &str, node: &Option<Node>| {
-        node.as_ref().map_or_else(|| "/dev/null".to_owned(), |_| format!("{side}/{path}"))
+        node.as_ref().map_or_else(|| "/dev/null".to_owned(), |_| format!("{side}/{}", path.trim_start_matches('/')))
     };
-    Ok(write_unified(out, &old, &new, Some([name("a", &change.before), name("b", &change.after)]))?)
+    Ok(match store.hunks(change, LARGEST_TEXT)? {
+        None => writeln!(out, "(binary, or too large to show)"),
+        Some(hunks) if hunks.is_empty() => Ok(()),
+        Some(hunks) => {
+            write_unified(out, &format!("--- {}\n+++ {}\n{hunks}", name("a", &change.before), name("b", &change.after)))
+        }
+    }?)
 }
 
 fn styled(style: Style) -> Style {
     if io::stdout().is_terminal() { style } else { Style::new() }
 }
 
-pub(crate) fn write_unified(out: &mut impl Write, old: &str, new: &str, names: Option<[String; 2]>) -> io::Result<()> {
-    let (diff, is_terminal) =
-        (TextDiff::configure().timeout(PATIENCE).diff_lines(old, new), io::stdout().is_terminal());
-    let mut unified = diff.unified_diff();
-    names.iter().for_each(|[old, new]| _ = unified.header(old, new));
-    let unified = unified.to_string();
-    for line in unified.split_terminator('\n') {
-        let colour = [('+', AnsiColor::Green), ('-', AnsiColor::Red), ('@', AnsiColor::Cyan)]
-            .into_iter()
-            .find(|(mark, _)| line.starts_with(*mark));
-        let style = colour.filter(|_| is_terminal).map_or(Style::new(), |(_, colour)| colour.on_default());
-        writeln!(out, "{style}{}{style:#}", if is_terminal { plain(line) } else { line.to_owned() })?;
-    }
-    Ok(())
+pub(crate) fn write_unified(out: &mut impl Write, unified: &str) -> io::Result<()> {
+    let is_terminal = io::stdout().is_terminal();
+    unified.split_terminator('\n').try_for_each(|line| match (is_terminal, colour_of(line)) {
+        (true, style) => writeln!(out, "{style}{}{style:#}", plain(line)),
+        (false, _) => writeln!(out, "{line}"),
+    })
 }
 
-fn described(node: Option<&Node>) -> String {
-    match node {
-        None => "nothing".to_owned(),
-        Some(Node::File { access, .. }) => format!("file {:o}", access.mode),
-        Some(Node::Folder(access)) => format!("folder {:o}", access.mode),
-        Some(Node::Link(_)) => "symlink".to_owned(),
-        Some(Node::Special(_)) => "pipe or socket".to_owned(),
-        Some(Node::Omitted) => "large build output".to_owned(),
-        Some(Node::Unsaved { .. }) => "too big or unreadable".to_owned(),
-    }
+pub(crate) fn colour_of(line: &str) -> Style {
+    let marks = [('+', AnsiColor::Green), ('-', AnsiColor::Red), ('@', AnsiColor::Cyan)];
+    marks.into_iter().find(|(mark, _)| line.starts_with(*mark)).map_or(Style::new(), |(_, colour)| colour.on_default())
 }

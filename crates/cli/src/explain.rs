@@ -1,21 +1,12 @@
-//! Rulings and rights in plain words.
+//! Rulings in plain words.
 
 use std::fmt::Write;
-use std::path::PathBuf;
 
-use aforge_core::{Decision, Finding, Network, Rights, Ruling, Verdict};
+use aforge_core::{Decision, Finding, Ruling, Verdict};
 
 use crate::terminal::{FAINT, plain, some_of, style_of};
 
 const MOST_FINDINGS_SHOWN: usize = 8;
-
-pub(crate) fn word_for(decision: Decision) -> &'static str {
-    match decision {
-        Decision::Allow => "allowed",
-        Decision::Hold => "held",
-        Decision::Deny => "denied",
-    }
-}
 
 pub(crate) fn exit_status(decision: Decision) -> u8 {
     match decision {
@@ -36,7 +27,7 @@ pub(crate) fn headline(ruling: &Ruling) -> String {
     let style = style_of(ruling.decision);
     format!(
         "{style}{}:{style:#} {} {FAINT}({}){FAINT:#}\n",
-        word_for(ruling.decision),
+        ruling.decision.word(),
         plain(&ruling.reason),
         ruling.verdict
     )
@@ -84,45 +75,6 @@ pub(crate) fn in_full(ruling: &Ruling) -> String {
         detail(&mut text, "undo", "`aforge undo` brings it back afterwards");
     }
     text
-}
-
-pub(crate) fn rights(rights: &Rights) -> String {
-    if rights.uncontained {
-        return "everything: it runs uncontained, with no sandbox".to_owned();
-    }
-    let paths = |lists: &[&Vec<PathBuf>]| {
-        lists.iter().copied().flatten().map(|path| path.display().to_string()).collect::<Vec<_>>()
-    };
-    let mut written = paths(&[&rights.write, &rights.replace, &rights.unguarded, &rights.caches]);
-    written.dedup();
-    let revealed: Vec<String> = paths(&[&rights.reveal]).into_iter().filter(|path| !written.contains(path)).collect();
-    let lists = [
-        ("write", written),
-        ("read", revealed),
-        ("connect to", paths(&[&rights.sockets])),
-        ("see the variables", rights.variables.clone()),
-    ];
-    let mut parts = vec![if rights.write_project { "change the project" } else { "read the project" }.to_owned()];
-    parts.extend(
-        lists.into_iter().filter(|(_, list)| !list.is_empty()).map(|(verb, list)| format!("{verb} {}", some_of(&list))),
-    );
-    parts.extend(network(&rights.network));
-    parts.extend(rights.detach.then(|| "leave a job running".to_owned()));
-    parts.join("; ")
-}
-
-fn network(network: &Network) -> Vec<String> {
-    let sources = network.sources.then(|| "package registries and code hosts".to_owned());
-    let named = network.read.iter().map(|host| if host == "*" { "wherever that redirects" } else { host }.to_owned());
-    let lists = [
-        ("fetch from", named.rev().chain(sources).collect()),
-        ("send to", [&network.push[..], &network.open, &network.local].concat()),
-        ("use the whole network, for", network.direct.clone()),
-        ("use, unseen, the token for", network.credentials.iter().map(|credential| credential.host.clone()).collect()),
-    ];
-    let parts =
-        lists.into_iter().filter(|(_, list)| !list.is_empty()).map(|(verb, list)| format!("{verb} {}", some_of(&list)));
-    Some(parts.collect::<Vec<_>>()).filter(|parts| !parts.is_empty()).unwrap_or_else(|| vec!["no network".to_owned()])
 }
 
 pub(crate) fn ignored_settings(ignored: &[String]) -> Option<String> {

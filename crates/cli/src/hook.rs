@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Actor, Decision, Ending, Operation, shell_quote};
 use aforge_forge::{
-    Agent, AgentCall, Forge, Intent, Launcher, Manner, Performed, Refusal, Reply, Workplace, literal_words,
+    Agent, AgentCall, Forge, Intent, Launcher, Manner, Performed, Refusal, Reply, Waited, Workplace, literal_words,
 };
 use clap::Parser;
 
@@ -124,15 +124,21 @@ impl Hook<'_> {
         let on_progress = |_| first_progress.take().into_iter().for_each(|needs| _ = self.clock.send(needs));
         self.with_patience(&self.call.folder_for(operation), |workplace| {
             let action = self.signed(workplace.action(operation.clone()));
-            Ok(match self.forge.perform(workplace, action, &Manner { on_progress: &on_progress, ..Manner::QUIET })? {
-                Performed::Refused(refusal) => Err(refusal),
-                Performed::Ran { ran, .. } => Ok(match ran.outcome.ending {
-                    Ending::Failed(cause) => {
-                        Reply::Deny(format!("aforge stopped this call, and nothing has run: {cause}"))
-                    }
-                    _ => Reply::NoOpinion,
-                }),
-            })
+            Ok(
+                match self.forge.perform(
+                    workplace,
+                    action,
+                    &Manner { on_progress: &on_progress, arguments: Some(&self.call.arguments), ..Manner::QUIET },
+                )? {
+                    Performed::Refused(refusal) => Err(refusal),
+                    Performed::Ran { ran, .. } => Ok(match ran.outcome.ending {
+                        Ending::Failed(cause) => {
+                            Reply::Deny(format!("aforge stopped this call, and nothing has run: {cause}"))
+                        }
+                        _ => Reply::NoOpinion,
+                    }),
+                },
+            )
         })
     }
 
@@ -159,7 +165,8 @@ impl Hook<'_> {
             let action = self.signed(proposed.action(workplace, proposed.operation()));
             let is_contained = self.forge.sandbox.contains().map_err(aforge_forge::ForgeError::from)?;
             if self.forge.check(workplace, &action, is_contained).ruling.decision != Decision::Allow
-                && let Some(refusal) = self.forge.preview(workplace, action.clone())?
+                && self.clock.send(Message::Needs(workplace.preview_patience())).is_ok()
+                && let Some(refusal) = self.forge.screen(workplace, action.clone())?
             {
                 return Ok(Err(refusal));
             }
@@ -177,7 +184,9 @@ impl Hook<'_> {
             // A diff could show the project's secrets.
             Some(Command::Diff { stat, .. }) => Some((!stat).then(|| "--stat".to_owned())),
             Some(Command::Check(check)) if check.batch.is_some() => None,
-            Some(Command::Run(_) | Command::Check(_) | Command::Log { .. } | Command::Holds { .. }) => Some(None),
+            // So could a ticket's preview.
+            Some(Command::Holds { watch: false, as_agent, .. }) => Some((!as_agent).then(|| "--as-agent".to_owned())),
+            Some(Command::Run(_) | Command::Check(_) | Command::Log { .. }) => Some(None),
             Some(Command::Jobs { action: None | Some(Jobs::Log { .. } | Jobs::Cancel { .. }), .. }) => Some(None),
             _ => None,
         }
@@ -203,9 +212,16 @@ impl Hook<'_> {
         if let Err(Refusal { ruling, ticket: Some(ticket), .. }) = &answer
             && ruling.decision == Decision::Hold
             && self.clock.send(Message::Needs(patience)).is_ok()
-            && self.forge.wait_for(ticket, patience)?
         {
-            answer = attempt(&self.workplace(folder)?)?;
+            match self.forge.wait_for(ticket, patience)? {
+                Waited::Answered => answer = attempt(&self.workplace(folder)?)?,
+                Waited::Expired => {
+                    return Ok(Reply::Deny(
+                        "aforge denied this call: its ticket expired with no answer. Nothing has run.".to_owned(),
+                    ));
+                }
+                Waited::Unanswered => {}
+            }
         }
         Ok(answer.unwrap_or_else(|refusal| Reply::Deny(for_the_model(&refusal))))
     }
@@ -256,7 +272,7 @@ fn for_the_model(refusal: &Refusal) -> String {
         (_, Decision::Hold) => "Tell the user, and carry on with other work.".to_owned(),
         _ => "Do not try to get the same effect another way.".to_owned(),
     };
-    let (word, reason) = (crate::explain::word_for(ruling.decision), aforge_core::mask_secrets(&ruling.reason));
+    let (word, reason) = (ruling.decision.word(), aforge_core::mask_secrets(&ruling.reason));
     format!(
         "aforge {word} this call: {reason} ({}). Nothing has run.{} {next}",
         ruling.verdict,

@@ -27,7 +27,7 @@ pub(crate) fn change(forge: &Forge, placement: &Placement, exempts: Option<bool>
         writeln!(out, "{STRONG}{word}: {}{STRONG:#}", plain(&path.to_string_lossy()))?;
         let [old, new] =
             [before, after].map(|text| mask_secrets(text.as_deref().unwrap_or_default()).replace('\r', ""));
-        write_unified(&mut out, &old, &new, None)?;
+        write_unified(&mut out, &similar::TextDiff::from_lines(&old, &new).unified_diff().to_string())?;
     }
     match (exempts.is_some(), edits.is_empty()) {
         _ if placement.dry_run => {

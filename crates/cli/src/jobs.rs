@@ -2,14 +2,14 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use aforge_forge::{Forge, ForgeError};
+use aforge_forge::{Forge, ForgeError, local_time};
 use serde_json::json;
 
 use crate::Status;
 use crate::arguments::Jobs;
 use crate::check::write_json;
 use crate::explain::detail;
-use crate::terminal::{GOOD, STRONG, local_time, plain, say};
+use crate::terminal::{GOOD, STRONG, plain, say};
 
 pub(crate) fn jobs(forge: &Forge, action: Option<&Jobs>, json: bool) -> Status {
     match action {

@@ -1,129 +1,101 @@
 //! `aforge log`.
 
-use std::io::Write;
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
 
-use aforge_core::{Ending, Event, Outcome, Receipt, Request};
-use aforge_forge::{Forge, VaultError};
-use jiff::tz::TimeZone;
+use aforge_core::{Event, Verdict, plain_json, start_of};
+use aforge_forge::{Filter, Forge, Line, each_matching, local_time, moment, real_path};
+use clap::Args;
+use jiff::Timestamp;
 
-use crate::explain::word_for;
-use crate::report::changes_in_words;
-use crate::terminal::{FAINT, GOOD, STRONG, counted, lasting, out, plain, some_of, style_of};
-use crate::{Failure, Status, vault};
+use crate::terminal::{FAINT, STRONG, out, style_of};
+use crate::{Failure, Status};
 
 const DEFAULT_LENGTH: u32 = 50;
 const COMMAND_WIDTH: usize = 100;
 /// Enough of an id to give to `undo --session`.
 const SESSION_WIDTH: usize = 18;
 
-pub(crate) fn log(forge: &Forge, json: bool, last: Option<u32>) -> Status {
-    if json {
-        return vault::export(forge, last);
+#[derive(Args, Default)]
+pub(crate) struct Wanted {
+    /// From this date or time, or from this long ago, such as 2h or 7d
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| moment(text, false))]
+    since: Option<Timestamp>,
+    /// Up to this time, or to the end of this date
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| moment(text, true))]
+    until: Option<Timestamp>,
+    /// What this caller asked for, or this person answered
+    #[arg(long, value_name = "NAME")]
+    actor: Option<String>,
+    /// The session with this id, or the start of it
+    #[arg(long, value_name = "ID")]
+    session: Option<String>,
+    /// allow, hold, deny, or verdicts such as PARTIAL,VOID
+    #[arg(long, value_parser = Filter::verdicts_named)]
+    verdict: Vec<Vec<Verdict>>,
+    /// What named, changed or started in this file or folder
+    #[arg(long)]
+    path: Option<PathBuf>,
+}
+
+impl Wanted {
+    pub(crate) fn filter(&self) -> Result<Filter, Failure> {
+        if self.since.zip(self.until).is_some_and(|(since, until)| since > until) {
+            return Err(Failure::Other("--since is later than --until; swap them".to_owned()));
+        }
+        let path = self.path.as_ref().map(std::path::absolute).transpose()?.map(|path| real_path(&path));
+        let (actor, session) = (self.actor.clone(), self.session.clone());
+        Ok(Filter { since: self.since, until: self.until, actor, session, verdicts: self.verdict.concat(), path })
     }
-    let (mut out, zone, mut is_empty) = (out(), TimeZone::system(), true);
-    forge.vault()?.each_entry(last.or(Some(DEFAULT_LENGTH)), |entry| {
-        let receipt: Receipt = serde_json::from_slice(entry).map_err(VaultError::from)?;
-        let time = receipt.time.to_zoned_datetime(zone.clone());
+}
+
+pub(crate) fn log(forge: &Forge, wanted: &Wanted, json: bool, last: Option<u32>) -> Status {
+    let (vault, filter) = (forge.vault()?, wanted.filter()?);
+    let is_filtered = filter != Filter::default();
+    let last = last.or((!json && !is_filtered).then_some(DEFAULT_LENGTH));
+    let first = last.map_or(Ok(0), |count| filter.start_of_last(&vault, count))?;
+    let (mut out, mut is_empty): (Box<dyn Write>, _) =
+        (if json { Box::new(BufWriter::new(std::io::stdout().lock())) } else { Box::new(out()) }, true);
+    each_matching(&vault, (&filter, first), |receipt, stored| {
         is_empty = false;
-        Ok::<_, Failure>(writeln!(
-            out,
-            "{} {FAINT}{}{FAINT:#} {}",
-            receipt.id,
-            time.strftime("%F %T"),
-            described(&receipt.event)
-        )?)
+        let text = match json {
+            true => plain_json(String::from_utf8_lossy(stored).into_owned()),
+            false => described(&Line::of(&receipt), &receipt.event),
+        };
+        Ok::<_, Failure>(writeln!(out, "{text}")?)
     })?;
-    if is_empty {
-        writeln!(out, "Nothing is recorded yet. Try `aforge run -c ls`.")?;
+    if is_empty && !json {
+        writeln!(
+            out,
+            "{}",
+            if is_filtered { "No receipt matches." } else { "Nothing is recorded yet. Try `aforge run -c ls`." }
+        )?;
     }
     Ok(out.flush().map(|()| 0)?)
 }
 
-fn described(event: &Event) -> String {
-    let control =
-        |word: &str, what: &str, by: &str| format!("{STRONG}{word:<8}{STRONG:#} {}by {}", plain(what), plain(by));
-    let ticket_of = |ticket: &Option<String>| ticket.as_ref().map(|id| format!(", ticket {id}")).unwrap_or_default();
-    match event {
-        Event::Intent { request, tier, ticket, .. } => {
-            format!(
-                "{GOOD}{:<8}{GOOD:#} {} {FAINT}({}, {tier}{}){FAINT:#}",
-                "ran",
-                command_of(request),
-                request.ruling.verdict,
-                ticket_of(ticket)
-            )
+fn described(line: &Line, event: &Event) -> String {
+    let Line { id, event: word, actor, verdict, .. } = line;
+    let (start, text) =
+        (format!("{id} {FAINT}{}{FAINT:#}", local_time(line.time)), start_of(&line.text, COMMAND_WIDTH));
+    let style = match event.request() {
+        _ if event.outcome().is_some() => {
+            return format!("{start} {FAINT}{word:<8} {}: {}{FAINT:#}", line.run, line.text);
         }
-        Event::Refusal { request, ticket, .. } => {
-            let (style, word) = (style_of(request.ruling.decision), word_for(request.ruling.decision));
-            format!(
-                "{style}{word:<8}{style:#} {} {FAINT}({}{}){FAINT:#}",
-                command_of(request),
-                request.ruling.verdict,
-                ticket_of(ticket)
-            )
+        Some(_) if *word == "ran" => style_of(aforge_core::Decision::Allow),
+        Some(request) => style_of(request.ruling.decision),
+        None if matches!(event, Event::Imported(_)) => FAINT,
+        None => {
+            return format!("{start} {STRONG}{word:<8}{STRONG:#} {}", format!("{} by {actor}", line.text).trim_start());
         }
-        Event::Decision { request, ticket, .. } => {
-            let style = style_of(request.ruling.decision);
-            format!(
-                "{style}{:<8}{style:#} {} {FAINT}({}{}){FAINT:#}",
-                "judged",
-                command_of(request),
-                request.ruling.verdict,
-                ticket_of(ticket)
-            )
-        }
-        Event::Seal { actor, summary, .. } => {
-            control("sealed", &format!("{} ", summary.chars().take(COMMAND_WIDTH).collect::<String>()), &actor.name)
-        }
-        Event::Actor { name, band: Some(band), by } => control("added", &format!("actor {name} ({band}) "), by),
-        Event::Actor { name, band: None, by } => control("removed", &format!("actor {name} "), by),
-        Event::Outcome { run, outcome } => {
-            format!("{FAINT}{:<8} {run}: {}{FAINT:#}", "ended", plain(&ending_of(outcome)))
-        }
-        Event::JobEnded { run, outcome } => {
-            format!("{FAINT}{:<8} {run}-job: {}{FAINT:#}", "ended", plain(&ending_of(outcome)))
-        }
-        Event::Approve { ticket, by, until: None } => control("approved", &format!("ticket {ticket} "), by),
-        Event::Approve { ticket, by, until: Some(until) } => {
-            control("leased", &format!("ticket {ticket} {} ", lasting(*until)), by)
-        }
-        Event::Revoke { ticket, by } => control("revoked", &format!("lease {ticket} "), by),
-        Event::Deny { ticket, by } => control("denied", &format!("ticket {ticket} "), by),
-        Event::Pin { server, tools, by } => control(
-            "pinned",
-            &format!("{} of {server} ", counted(tools.len(), "tool")),
-            by.as_deref().unwrap_or("first sight"),
-        ),
-        Event::Halt { by } => control("halted", "", by),
-        Event::Resume { by } => control("resumed", "", by),
-        Event::Trust { project, policy, by } => {
-            control(if policy.is_some() { "trusted" } else { "untrusted" }, &format!("{} ", project.display()), by)
-        }
-    }
-}
-
-fn command_of(request: &Request) -> String {
-    let start: String = request.command.chars().take(COMMAND_WIDTH).collect();
-    let command = plain(&start) + if start.len() < request.command.len() { "…" } else { "" };
-    let session =
-        request.session.iter().map(|session| format!(" {}", session.chars().take(SESSION_WIDTH).collect::<String>()));
-    match format!("{}{}", request.actor.name, session.collect::<String>()) {
-        caller if caller == "cli" => command,
-        caller => format!("{FAINT}[{}]{FAINT:#} {command}", plain(&caller)),
-    }
-}
-
-fn ending_of(outcome: &Outcome) -> String {
-    let ending = match &outcome.ending {
-        Ending::Exited(status) => format!("exit {status}"),
-        Ending::Signalled(signal) => format!("signal {signal}"),
-        Ending::TimedOut => "timed out".to_owned(),
-        Ending::Halted => "halted".to_owned(),
-        Ending::MemoryLimit | Ending::ProcessLimit | Ending::OutputLimit => "over a limit".to_owned(),
-        Ending::Delegated => return "left to the caller".to_owned(),
-        Ending::Failed(cause) => format!("failed: {cause}"),
     };
-    let parts =
-        [ending, format!("{} ms", outcome.milliseconds), changes_in_words(outcome.changes), some_of(&outcome.hosts)];
-    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
+    let caller = match format!("{actor} {:.SESSION_WIDTH$}", line.session).trim() {
+        "cli" | "" => String::new(),
+        caller => format!("{FAINT}[{caller}]{FAINT:#} "),
+    };
+    let ticket = if line.ticket.is_empty() { String::new() } else { format!("ticket {}", line.ticket) };
+    let is_broken = matches!(event, Event::Imported(record) if !record.breaks.is_empty());
+    let notes = [verdict.as_str(), &line.tier, &ticket, if is_broken { "broken" } else { "" }];
+    let notes: Vec<&str> = notes.into_iter().filter(|note| !note.is_empty()).collect();
+    format!("{start} {style}{word:<8}{style:#} {caller}{text} {FAINT}({}){FAINT:#}", notes.join(", "))
 }

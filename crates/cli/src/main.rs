@@ -1,6 +1,8 @@
 //! The `aforge` command.
 
 mod arguments;
+mod audit;
+mod channels;
 mod check;
 mod demo;
 mod demo_enterprise;
@@ -22,6 +24,8 @@ mod terminal;
 mod tickets;
 mod undo;
 mod vault;
+mod well;
+mod witness;
 mod wrap;
 
 use std::process::ExitCode;
@@ -112,8 +116,14 @@ fn dispatch(command: Command) -> Status {
         Command::Check(arguments) => check::check(forge, &arguments),
         Command::Undo(arguments) => undo::undo(forge, &arguments),
         Command::Diff { run, stat } => diff::show(&undo::find(forge, &run)?, stat),
-        Command::Log { json, last } => log::log(forge, json, last),
-        Command::Holds { json } => tickets::holds(forge, json),
+        Command::Log { json, last, wanted } => log::log(forge, &wanted, json, last),
+        Command::Report { format, wanted } => audit::report(forge, &wanted, format),
+        Command::Holds { json, watch: true, .. } => tickets::watch(forge, json),
+        Command::Holds { json, as_agent, .. } => tickets::holds(forge, json, as_agent),
+        Command::Open { folder, print } => serve::open(forge, &folder, print),
+        Command::Channels { action, json } => channels::channels(forge, action.as_ref(), json),
+        Command::Well { change, json } => well::well(forge, change.as_ref(), json),
+        Command::Witness(arguments) => witness::witness(forge, arguments),
         Command::Approve { id, until, always } => {
             let until = until.or(always.then_some(jiff::Timestamp::MAX));
             tickets::answer(forge, &id, until.map_or(Answer::Approve, Answer::LeaseUntil))

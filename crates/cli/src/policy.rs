@@ -5,7 +5,7 @@ use std::io::Write;
 use aforge_forge::{Forge, SCHEMA, Workplace};
 
 use crate::arguments::{Candidate, Folder, Policy};
-use crate::explain::{detail, word_for};
+use crate::explain::detail;
 use crate::terminal::{BAD, FAINT, GOOD, counted, out, plain, say, some_of, style_of};
 use crate::{Failure, Status};
 
@@ -47,11 +47,11 @@ fn test(workplace: &Workplace) -> Status {
 fn replay(forge: &Forge, workplace: &Workplace) -> Status {
     let ((count, changed), mut out) = (forge.replay(workplace)?, out());
     for replayed in &changed {
-        let (style, now) = (style_of(replayed.now.decision), word_for(replayed.now.decision));
+        let (style, now) = (style_of(replayed.now.decision), replayed.now.decision.word());
         let mut text = format!(
             "{FAINT}{}{FAINT:#} {} -> {style}{now}{style:#}: {}\n",
             replayed.receipt,
-            word_for(replayed.then),
+            replayed.then.word(),
             plain(&replayed.command)
         );
         replayed.now.findings.first().into_iter().for_each(|finding| detail(&mut text, "because", &finding.reason));
@@ -90,8 +90,7 @@ fn suggest(forge: &Forge, workplace: &Workplace, after: usize) -> Status {
 
 pub(crate) fn trust(forge: &Forge, folder: &Folder, revoke: bool) -> Status {
     let workplace = forge.workplace(&folder.cwd)?;
-    let files: Vec<String> =
-        forge.trust(&workplace, !revoke)?.iter().map(|path| crate::report::relative(&workplace, path)).collect();
+    let files: Vec<String> = forge.trust(&workplace, !revoke)?.iter().map(|path| workplace.relative(path)).collect();
     if revoke {
         return say("This project's policy files can now only tighten the rules.");
     }

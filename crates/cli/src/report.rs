@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aforge_core::{Ending, FileChanges, Verdict};
+use aforge_core::{Ending, Verdict};
 use aforge_forge::{Judgement, Ran, Workplace};
 
 use crate::terminal::{BAD, CAUTION, GOOD, counted, some_of, tell};
@@ -43,6 +43,10 @@ pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ra
         }
     }
     report_files(workplace, ran);
+    if outcome.unlike_preview {
+        let next = format!("`aforge diff {run}` shows what it did, and `aforge undo {run}` puts that back");
+        tell(CAUTION, "unlike its preview", &format!("the throw-away run left other files than this one; {next}"));
+    }
     if outcome.strays > 0 {
         tell(
             CAUTION,
@@ -60,7 +64,7 @@ pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ra
     report_refusals(workplace, judgement, ran);
     let loss = judgement.ruling.findings.iter().find(|finding| finding.verdict == Verdict::Provisional);
     if let Some(loss) = loss.filter(|_| outcome.changes.deleted + outcome.changes.modified > 0) {
-        let omitted = some_of(&ran.omitted.iter().map(|path| relative(workplace, path)).collect::<Vec<_>>());
+        let omitted = some_of(&ran.omitted.iter().map(|path| workplace.relative(path)).collect::<Vec<_>>());
         let except = if omitted.is_empty() { omitted } else { format!(", except the build output in {omitted}") };
         tell(
             CAUTION,
@@ -73,7 +77,7 @@ pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ra
 pub(crate) fn report_files(workplace: &Workplace, ran: &Ran) {
     if !ran.outcome.reverted.is_empty() {
         let paths =
-            some_of(&ran.outcome.reverted.iter().map(|path| relative(workplace, Path::new(path))).collect::<Vec<_>>());
+            some_of(&ran.outcome.reverted.iter().map(|path| workplace.relative(Path::new(path))).collect::<Vec<_>>());
         let keep = ran.guard_records.iter().map(|id| format!("`aforge undo {id}`")).collect::<Vec<_>>().join(" and ");
         tell(
             CAUTION,
@@ -84,7 +88,7 @@ pub(crate) fn report_files(workplace: &Workplace, ran: &Ran) {
         );
     }
     if !ran.unsaved.is_empty() {
-        let paths = some_of(&ran.unsaved.iter().map(|path| relative(workplace, path)).collect::<Vec<_>>());
+        let paths = some_of(&ran.unsaved.iter().map(|path| workplace.relative(path)).collect::<Vec<_>>());
         tell(
             CAUTION,
             "not undoable",
@@ -177,20 +181,4 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
             "a program went round the proxy, and so has no network; ask with `aforge run --allow-host HOST:PORT`",
         );
     }
-}
-
-pub(crate) fn relative(workplace: &Workplace, path: &Path) -> String {
-    let inside =
-        workplace.project().and_then(|root| path.strip_prefix(root).ok()).filter(|rest| !rest.as_os_str().is_empty());
-    inside.unwrap_or(path).to_string_lossy().into_owned()
-}
-
-pub(crate) fn changes_in_words(changes: FileChanges) -> String {
-    let counts = [(changes.created, "created"), (changes.modified, "changed"), (changes.deleted, "deleted")];
-    counts
-        .iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, what)| format!("{count} {what}"))
-        .collect::<Vec<_>>()
-        .join(", ")
 }

@@ -1,10 +1,13 @@
 //! `aforge run`, and the loop of trying, being held and trying again that `shell` and `wrap` share with it.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Decision, Ending, FileChanges};
-use aforge_forge::{Agent, Forge, ForgeError, Keeper, Manner, Performed, Refusal, Side, Streams, Ticket, Workplace};
+use aforge_forge::{
+    Agent, Forge, ForgeError, Keeper, Manner, Performed, Refusal, Side, Streams, Ticket, TicketStatus, Waited,
+    Workplace,
+};
 
 use crate::arguments::Run;
 use crate::report::report;
@@ -29,7 +32,7 @@ pub(crate) struct Ended {
 type OnRefusal<'a> = &'a mut dyn FnMut(&Workplace, &Refusal) -> Result<bool, Failure>;
 
 pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
-    let (proposed, mut patience) = (&arguments.proposed, arguments.wait);
+    let proposed = &arguments.proposed;
     proposed.refuse_forgotten_flag()?;
     if arguments.dry_run {
         return check::check_one(forge, proposed, false, false);
@@ -42,15 +45,22 @@ pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
         streams: Streams::Inherited,
         timeout: arguments.timeout,
     };
+    let (mut waited, mut began) = (None, None);
     let ended = attempt.carry_out(forge, &mut |workplace, refusal| {
+        // A ticket that has gone stale is replaced, and the wait goes on for the new one.
+        let spent = began.get_or_insert_with(Instant::now).elapsed();
+        let patience = arguments.wait.and_then(|wait| wait.checked_sub(spent).or(waited.is_none().then_some(wait)));
         tell_styled(&format!("aforge: {}", refused(workplace, refusal, patience.is_some())));
-        let waiting =
-            refusal.ticket.as_ref().filter(|_| refusal.ruling.decision == Decision::Hold).zip(patience.take());
-        let is_answered = waiting.map(|(ticket, patience)| forge.wait_for(ticket, patience)).transpose()?;
-        if is_answered == Some(false) {
-            tell(CAUTION, "held", "nobody answered in time; run the same command again once it is approved");
+        let waiting = refusal.ticket.as_ref().filter(|_| refusal.ruling.decision == Decision::Hold).zip(patience);
+        waited = waiting.map(|(ticket, patience)| forge.wait_for(ticket, patience)).transpose()?;
+        match waited {
+            Some(Waited::Unanswered) => {
+                tell(CAUTION, "held", "nobody answered in time; run the same command again once it is approved")
+            }
+            Some(Waited::Expired) => tell(BAD, "denied", "the ticket expired with no answer; nothing has run"),
+            _ => {}
         }
-        Ok(is_answered == Some(true))
+        Ok(waited == Some(Waited::Answered))
     });
     match (ended, proposed.actor.parse::<Agent>()) {
         (Err(Failure::Forge(error @ (ForgeError::State { .. } | ForgeError::Vault(_)))), Ok(agent)) => {
@@ -58,6 +68,7 @@ pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
                 "{error}. If {agent}'s own sandbox is the cause, a person can turn it off, or run `aforge install {agent} --exempt`"
             )))
         }
+        (Ok(_), _) if waited == Some(Waited::Expired) => Ok(explain::exit_status(Decision::Deny)),
         (ended, _) => Ok(ended?.status),
     }
 }
@@ -77,7 +88,7 @@ impl Attempt<'_> {
             let workplace = forge.workplace_for(self.cwd, self.actor)?;
             let action = (self.build)(&workplace);
             let refusal = if self.streams == Streams::Inherited && workplace.may_detach(&action) {
-                match forge.preview(&workplace, action.clone())? {
+                match forge.screen(&workplace, action.clone())? {
                     Some(refusal) => refusal,
                     None => {
                         return with_keeper(
@@ -155,6 +166,9 @@ pub(crate) fn refused(workplace: &Workplace, refusal: &Refusal, waits: bool) -> 
         explain::ignored_settings(workplace.ignored_settings())
             .into_iter()
             .for_each(|note| explain::detail(&mut text, "note", &note));
+    }
+    if refusal.ticket.as_ref().is_some_and(|ticket| ticket.needs_two && ticket.status == TicketStatus::Open) {
+        explain::detail(&mut text, "needs", "two different approvers");
     }
     explain::detail(&mut text, "next", &next);
     text

@@ -1,17 +1,19 @@
-//! `aforge serve`, `aforge mcp` and `aforge actors`.
+//! `aforge serve`, `aforge open`, `aforge mcp` and `aforge actors`.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use aforge_core::Band;
-use aforge_forge::Forge;
+use aforge_forge::{Forge, show_in_browser};
 use aforge_server::{Listening, Role, Server};
 use clap::{Args, Subcommand};
 
-use crate::Status;
 use crate::arguments::Folder;
 use crate::terminal::{GOOD, say, tell};
+use crate::{Status, channels};
+
+const USUAL_RATE: NonZeroU32 = NonZeroU32::MIN.saturating_add(19_999);
 
 #[derive(Args)]
 pub(crate) struct Serve {
@@ -36,7 +38,7 @@ pub(crate) struct Serve {
     #[arg(long)]
     name: Vec<String>,
     /// The most requests a second from one actor
-    #[arg(long, value_name = "N", default_value = "20000")]
+    #[arg(long, value_name = "N", default_value_t = USUAL_RATE)]
     rate: NonZeroU32,
 }
 
@@ -62,7 +64,7 @@ pub(crate) enum Actors {
     Remove { name: String },
 }
 
-fn address(text: &str) -> Result<IpAddr, &'static str> {
+pub(crate) fn address(text: &str) -> Result<IpAddr, &'static str> {
     let text = if text.eq_ignore_ascii_case("localhost") { "127.0.0.1" } else { text.trim_matches(['[', ']']) };
     text.parse().or(Err("give an IP address, such as 127.0.0.1"))
 }
@@ -70,18 +72,41 @@ fn address(text: &str) -> Result<IpAddr, &'static str> {
 pub(crate) fn serve(forge: &Forge, arguments: Serve) -> Status {
     let Serve { surface, host, port, role, tls_cert, tls_key, name: names, rate } = arguments;
     let listening = Listening { address: SocketAddr::new(host, port), tls: tls_cert.zip(tls_key), names, rate };
+    let server = Server::new(forge, &surface.folder.cwd, role, surface.list_aliases)?;
+    let channels = channels::start_quietly(forge, true)?;
     let on_ready = |url: &str| {
-        tell(
-            GOOD,
-            "serving",
-            &format!("{url} with MCP at /mcp; to act, a caller needs a key from `aforge actors add NAME`"),
-        )
+        let next = "to act, a caller needs a key from `aforge actors add NAME`; `aforge open` shows the cockpit";
+        tell(GOOD, "serving", &format!("{url} with MCP at /mcp; {next}"));
+        channels.iter().for_each(|name| tell(GOOD, "asking", &format!("tickets also go to {name}")));
     };
-    Server::new(forge, &surface.folder.cwd, role, surface.list_aliases)?.serve_http(&listening, on_ready)?;
+    server.serve_http(&listening, on_ready)?;
     Ok(0)
 }
 
+/// With no server running, this process is one until it is stopped.
+pub(crate) fn open(forge: &Forge, folder: &Folder, only_prints: bool) -> Status {
+    let sign_in = |url: &str| {
+        let sign_in = forge.new_sign_in(url)?;
+        let how = if !only_prints && show_in_browser(&sign_in.page) { "if no browser opens, use" } else { "open" };
+        tell(GOOD, "cockpit", &format!("{how} this link, which works once and for two minutes"));
+        say(&sign_in.link)
+    };
+    if let Some(url) = forge.running_cockpit()? {
+        return sign_in(&url);
+    }
+    let (server, mut status) = (Server::new(forge, &folder.cwd, Role::All, false)?, Ok(0));
+    channels::start(forge)?;
+    let listening =
+        Listening { address: (Ipv4Addr::LOCALHOST, 0).into(), tls: None, names: Vec::new(), rate: USUAL_RATE };
+    server.serve_http(&listening, |url| {
+        status = sign_in(url);
+        tell(GOOD, "serving", "the cockpit, until Ctrl-C");
+    })?;
+    status
+}
+
 pub(crate) fn mcp(forge: &Forge, surface: &Surface, actor: &str) -> Status {
+    channels::start_quietly(forge, false)?;
     Server::new(forge, &surface.folder.cwd, Role::All, surface.list_aliases)?.serve_stdio(actor)?;
     Ok(0)
 }

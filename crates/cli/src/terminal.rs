@@ -5,6 +5,7 @@ use std::io::{BufWriter, Write};
 use std::time::{Duration, Instant};
 
 use aforge_core::Decision;
+pub(crate) use aforge_core::{plain, some_of};
 use aforge_forge::Progress;
 use anstream::AutoStream;
 use anstyle::{AnsiColor, Style};
@@ -41,20 +42,10 @@ pub(crate) fn tell_styled(text: &str) {
     let _ = anstream::stderr().write_all(text.as_bytes());
 }
 
-/// Writes out every character that could move the cursor, start a line, or hide or reorder what is shown.
-pub(crate) fn plain(text: &str) -> String {
-    let is_unsafe = |c: char| {
-        c.is_control()
-            || matches!(c, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{61c}' | '\u{feff}')
-    };
-    text.chars().fold(String::with_capacity(text.len()), |mut shown, c| {
-        if is_unsafe(c) && c != '\t' {
-            shown.extend(c.escape_default())
-        } else {
-            shown.push(c)
-        }
-        shown
-    })
+/// Keys pressed before a question was shown are no answer to it.
+pub(crate) fn discard_typed_ahead() {
+    // With no terminal there are none.
+    let _ = rustix::termios::tcflush(std::io::stdin(), rustix::termios::QueueSelector::IFlush);
 }
 
 pub(crate) fn style_of(decision: Decision) -> Style {
@@ -65,28 +56,9 @@ pub(crate) fn style_of(decision: Decision) -> Style {
     }
 }
 
-pub(crate) fn local_time(time: jiff::Timestamp) -> String {
-    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%F %T").to_string()
-}
-
-/// How long a lease lasts.
-pub(crate) fn lasting(until: jiff::Timestamp) -> String {
-    if until == jiff::Timestamp::MAX {
-        "until it is revoked".to_owned()
-    } else {
-        format!("until {}", local_time(until))
-    }
-}
-
 pub(crate) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
     format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
-}
-
-/// The first few of many, and how many more there are.
-pub(crate) fn some_of(items: &[String]) -> String {
-    let shown = items.iter().take(5).map(String::as_str).collect::<Vec<_>>().join(", ");
-    if items.len() > 5 { format!("{shown} and {} more", items.len() - 5) } else { shown }
 }
 
 /// Shows a long snapshot's progress, on a terminal only. Nobody knows beforehand how much there is.

@@ -1,52 +1,124 @@
 //! `aforge holds`, `approve`, `deny`, `leases`, `halt` and `resume`.
 
-use std::io::{self, Write};
+use std::collections::HashSet;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
 
-use aforge_federation::CHANGED_RULE;
-use aforge_forge::{Answer, Forge, Ticket, TicketStatus};
+use aforge_core::Preview;
+use aforge_forge::{
+    Answer, Card, Forge, Ticket, TicketStatus, Waited, Well, acknowledgement, lasting, local_time, person,
+};
 use jiff::Timestamp;
+use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::Status;
 use crate::check::write_json;
-use crate::explain::{self, detail};
-use crate::terminal::{BAD, GOOD, STRONG, lasting, local_time, out, plain, say};
+use crate::diff::colour_of;
+use crate::explain::detail;
+use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, discard_typed_ahead, out, plain, say, tell};
+use crate::{Failure, Status, channels};
 
-pub(crate) fn holds(forge: &Forge, json: bool) -> Status {
-    let tickets = forge.vault()?.open_tickets(Timestamp::now())?;
-    if json {
-        tickets.iter().try_for_each(|ticket| write_json(&mut io::stdout().lock(), ticket))?;
-        return Ok(0);
+const LOOKING_INTERVAL: Duration = Duration::from_millis(200);
+/// After a ticket has been answered elsewhere, what is typed for this long is taken to have been meant for that one.
+const SECOND_THOUGHTS: Duration = Duration::from_millis(1500);
+
+/// An agent sees no preview, and nothing of the person's own data.
+pub(crate) fn holds(forge: &Forge, json: bool, is_agent: bool) -> Status {
+    let (mut tickets, well) = (forge.open_tickets()?, forge.well().ok().flatten().filter(|_| !is_agent));
+    for ticket in tickets.iter_mut().filter(|_| is_agent) {
+        ticket.preview = Preview::none("it is shown only to a person");
     }
-    let mut out = out();
-    for ticket in &tickets {
-        writeln!(
-            out,
-            "{STRONG}{}{STRONG:#} {}",
-            ticket.id,
-            explain::briefly(&ticket.request.ruling) + &particulars(ticket)
-        )?;
+    tickets.iter().try_for_each(|ticket| show(ticket, well.as_ref(), json))?;
+    match (json, tickets.is_empty()) {
+        (true, _) => Ok(0),
+        (_, true) => say("Nothing is waiting."),
+        (_, false) => say("Answer with `aforge approve ID` or `aforge deny ID`."),
     }
-    writeln!(
-        out,
-        "{}",
-        if tickets.is_empty() { "Nothing is waiting." } else { "Answer with `aforge approve ID` or `aforge deny ID`." }
-    )?;
-    Ok(out.flush().map(|()| 0)?)
+}
+
+fn show(ticket: &Ticket, well: Option<&Well>, json: bool) -> Result<(), Failure> {
+    #[derive(serde::Serialize)]
+    struct Beside<'a> {
+        #[serde(flatten)]
+        ticket: &'a Ticket,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        well: Option<&'a Well>,
+    }
+    match json {
+        true => Ok(write_json(&mut io::stdout().lock(), &Beside { ticket, well })?),
+        false => say(shown(ticket, well).trim_end()).map(drop),
+    }
+}
+
+pub(crate) fn shown(ticket: &Ticket, well: Option<&Well>) -> String {
+    let (card, verdict) = (Card::of(ticket, well), ticket.request.ruling.verdict);
+    let mut text = format!(
+        "{STRONG}{}{STRONG:#} {CAUTION}held:{CAUTION:#} it waits for a person {FAINT}({verdict}){FAINT:#}\n",
+        card.id
+    );
+    card.lines().for_each(|(label, line)| detail(&mut text, label, line));
+    for (label, line) in &card.details {
+        let (label, style) =
+            if *label == "diff" { ("      |", colour_of(line)) } else { (*label, anstyle::Style::new()) };
+        text += &format!("  {FAINT}{label:<8}{FAINT:#}{style}{line}{style:#}\n");
+    }
+    detail(&mut text, "until", &local_time(ticket.expires));
+    text
+}
+
+/// Shows each ticket as it comes, and on a terminal asks about it.
+pub(crate) fn watch(forge: &Forge, json: bool) -> Status {
+    let (mut seen, asks) = (HashSet::new(), !json && io::stdin().is_terminal() && io::stdout().is_terminal());
+    channels::start(forge)?;
+    tell(GOOD, "watching", "each ticket is shown here as it comes; Ctrl-C ends this");
+    loop {
+        let open = forge.open_tickets()?;
+        seen.retain(|id| open.iter().any(|ticket| ticket.id == *id));
+        let Some(ticket) = open.into_iter().find(|ticket| seen.insert(ticket.id.clone())) else {
+            std::thread::sleep(LOOKING_INTERVAL);
+            continue;
+        };
+        show(&ticket, forge.well().ok().flatten().as_ref(), json)?;
+        if asks && !ask(forge, &ticket)? {
+            return Ok(0);
+        }
+    }
+}
+
+/// Says whether the person is still there.
+fn ask(forge: &Forge, ticket: &Ticket) -> Result<bool, Failure> {
+    let (stdin, tick) = (io::stdin(), Timespec { tv_sec: 0, tv_nsec: LOOKING_INTERVAL.subsec_nanos().into() });
+    loop {
+        discard_typed_ahead();
+        let mut prompt = out();
+        write!(prompt, "{STRONG}Approve, deny or skip? [a/d/s]{STRONG:#} ").and_then(|()| prompt.flush())?;
+        drop(prompt);
+        while rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&tick)) != Ok(1) {
+            if forge.wait_for(ticket, Duration::ZERO)? != Waited::Unanswered {
+                say(&format!("\nTicket {} no longer waits.", ticket.id))?;
+                std::thread::sleep(SECOND_THOUGHTS);
+                return Ok(true);
+            }
+        }
+        let mut typed = String::new();
+        if stdin.read_line(&mut typed)? == 0 {
+            return Ok(false);
+        }
+        let answer = match typed.trim().to_lowercase().as_str() {
+            "a" | "approve" | "y" | "yes" => Answer::Approve,
+            "d" | "deny" | "n" | "no" => Answer::Deny,
+            "s" | "skip" => return Ok(true),
+            _ => continue,
+        };
+        let reply =
+            forge.answer(&ticket.id, answer).map_or_else(|error| error.to_string(), |ticket| acknowledgement(&ticket));
+        return say(&format!("{}\n", plain(&reply))).map(|_| true);
+    }
 }
 
 fn particulars(ticket: &Ticket) -> String {
-    let (request, mut text) = (&ticket.request, String::new());
-    for (number, line) in request.command.split('\n').enumerate() {
-        detail(&mut text, if number == 0 { "command" } else { "      >" }, line);
-    }
-    let changed = request.ruling.findings.iter().filter(|finding| finding.rule == CHANGED_RULE);
-    for (number, line) in changed.flat_map(|finding| &finding.part).flat_map(|part| part.lines()).enumerate() {
-        detail(&mut text, if number == 0 { "tool" } else { "" }, line);
-    }
-    detail(&mut text, "in", &request.cwd.to_string_lossy());
-    let who = [Some(&request.actor.name), request.actor.model.as_ref(), request.session.as_ref()];
-    detail(&mut text, "from", &who.into_iter().flatten().cloned().collect::<Vec<_>>().join(", "));
-    detail(&mut text, "may", &explain::rights(&ticket.rights));
+    let (card, mut text) = (Card::of(ticket, None), String::new());
+    let wanted = card.lines().filter(|(label, _)| !["why", "also", "safer", "preview"].contains(label));
+    wanted.for_each(|(label, line)| detail(&mut text, label, line));
     if ticket.status != TicketStatus::Leased {
         detail(&mut text, "until", &local_time(ticket.expires));
     }
@@ -59,6 +131,7 @@ pub(crate) fn answer(forge: &Forge, id: &str, answer: Answer) -> Status {
         TicketStatus::Approved => {
             format!("{GOOD}approved:{GOOD:#} this runs once, when it is tried again or if it is waiting")
         }
+        TicketStatus::Open => format!("{CAUTION}approved once:{CAUTION:#} it still needs a second, different person"),
         TicketStatus::Leased => {
             format!("{GOOD}leased:{GOOD:#} {}; `aforge leases revoke {}` ends that", lease_in_words(&ticket), ticket.id)
         }
@@ -87,7 +160,7 @@ pub(crate) fn leases(forge: &Forge, json: bool) -> Status {
 }
 
 pub(crate) fn halt(forge: &Forge) -> Status {
-    forge.halt()?;
+    forge.halt(person())?;
     say(&format!(
         "{BAD}halted:{BAD:#} running commands are stopped, and none starts until `aforge resume`; undo still works"
     ))
@@ -97,6 +170,6 @@ pub(crate) fn resume(forge: &Forge) -> Status {
     if !forge.is_halted() {
         return say("aforge is not halted.");
     }
-    forge.resume()?;
+    forge.resume(person())?;
     say(&format!("{GOOD}resumed:{GOOD:#} commands run again"))
 }

@@ -8,7 +8,7 @@ use indicatif::HumanBytes;
 
 use crate::arguments::{self, Undo};
 use crate::diff::write_paths;
-use crate::report::{changes_in_words, relative, report_files};
+use crate::report::report_files;
 use crate::run::refused;
 use crate::terminal::{BAD, CAUTION, GOOD, counted, out, plain, progress_bar, some_of, tell, tell_styled};
 use crate::{Failure, Status, explain};
@@ -40,7 +40,7 @@ pub(crate) fn undo(forge: &Forge, arguments: &Undo) -> Status {
     let past = find(forge, &arguments.run)?;
     let plan = past.store.plan_undo(&past.record)?;
     let (command, mut out) = (plain(past.command.lines().next().unwrap_or_default()), out());
-    let conflicts: Vec<String> = plan.conflicts.iter().map(|path| relative(&past.workplace, path)).collect();
+    let conflicts: Vec<String> = plan.conflicts.iter().map(|path| past.workplace.relative(path)).collect();
     if arguments.dry_run {
         writeln!(out, "Undoing {} (`{command}`) would make these changes:", past.record.id)?;
         write_paths(&mut out, &past.workplace, &plan.steps)?;
@@ -48,7 +48,7 @@ pub(crate) fn undo(forge: &Forge, arguments: &Undo) -> Status {
             writeln!(out, "{CAUTION}edited since, so it takes --force:{CAUTION:#} {}", plain(path))
         })?;
         plan.lost.iter().try_for_each(|path| {
-            writeln!(out, "{CAUTION}not in the snapshot:{CAUTION:#} {}", plain(&relative(&past.workplace, path)))
+            writeln!(out, "{CAUTION}not in the snapshot:{CAUTION:#} {}", plain(&past.workplace.relative(path)))
         })?;
         return Ok(out.flush().map(|()| 0)?);
     }
@@ -94,7 +94,7 @@ pub(crate) fn perform(
         )));
     }
     let command = plain(past.command.lines().next().unwrap_or_default());
-    match changes_in_words(ran.outcome.changes).as_str() {
+    match ran.outcome.changes.to_string().as_str() {
         "" => writeln!(out, "{GOOD}undone:{GOOD:#} the files were already as they were before `{command}`")?,
         changes => writeln!(out, "{GOOD}undone:{GOOD:#} `{command}` ({changes}); `aforge undo {run}` takes this back")?,
     }

@@ -11,7 +11,7 @@ use aforge_forge::{Answer, Forge, Refusal, Streams, Workplace};
 use crate::arguments::Wrap;
 use crate::run::{Attempt, refused};
 use crate::terminal::{GOOD, tell, tell_styled};
-use crate::{Status, diff, explain};
+use crate::{Status, diff};
 
 /// Each provider's key, the variable that moves it, and its usual hosts.
 const PROVIDERS: [(&str, &str, &str); 5] = [
@@ -52,7 +52,7 @@ pub(crate) fn wrap(forge: &Forge, arguments: &Wrap) -> Status {
             tell(
                 GOOD,
                 "wrapping",
-                &format!("{}, which may {}", shell_quote(program.as_encoded_bytes()), explain::rights(&ticket.rights)),
+                &format!("{}, which may {}", shell_quote(program.as_encoded_bytes()), ticket.rights),
             );
             Ok(forge.answer(&ticket.id, Answer::Approve).map(|_| true)?)
         }

@@ -50,6 +50,17 @@ pub struct Effect {
     /// The command that causes this effect. A redirection has none of its own.
     #[serde(skip)]
     pub caller: Option<Arc<Caller>>,
+    #[serde(skip)]
+    pub push: Option<Arc<Push>>,
+}
+
+/// A push that may erase commits.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Push {
+    pub repository: std::path::PathBuf,
+    pub address: String,
+    /// What is pushed, or nothing for a deletion, and the name that it gets there. `*` stands for any.
+    pub updates: Vec<(Option<String>, String)>,
 }
 
 /// One simple command, and the command that started it.
@@ -254,6 +265,7 @@ impl Effect {
             currency: String::new(),
             web: false,
             caller: None,
+            push: None,
         }
     }
 
@@ -261,6 +273,11 @@ impl Effect {
     pub fn digest_of(effects: &[Self]) -> Result<Digest, crate::EncodeError> {
         let shown = effects.iter().filter(|effect| !effect.kind.is_routine() || effect.contents.is_some());
         Digest::of_json(&shown.map(|effect| Self { files: None, ..effect.clone() }).collect::<Vec<_>>())
+    }
+
+    /// Of a partly unknown path, the folder that is known.
+    pub fn known_folder(&self) -> Option<&str> {
+        self.target.split_once('…').map(|(start, _)| start.rsplit_once('/').map_or("", |(folder, _)| folder))
     }
 
     /// The words of each command that leads to this effect, innermost first.

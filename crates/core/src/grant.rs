@@ -31,12 +31,24 @@ pub struct Claims {
     /// A grant whose verdict is a hold counts only together with an approved ticket.
     pub verdict: Verdict,
     pub rights: Rights,
+    /// Whether a hold takes two different approvers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_two: bool,
+}
+
+impl Claims {
+    pub fn approvers(&self) -> usize {
+        if self.needs_two { 2 } else { 1 }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     claims: Claims,
     signature: String,
+    /// For those who read the ledger. The gate does not believe it.
+    #[serde(default)]
+    judge: String,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,7 +64,8 @@ pub enum GrantError {
 impl Grant {
     pub fn sign(claims: Claims, key: &SigningKey) -> Result<Self, EncodeError> {
         let signature = key.sign(signed_text(&claims)?.as_bytes());
-        Ok(Self { claims, signature: BASE64_STANDARD.encode(signature.to_bytes()) })
+        let judge = BASE64_STANDARD.encode(key.verifying_key());
+        Ok(Self { claims, signature: BASE64_STANDARD.encode(signature.to_bytes()), judge })
     }
 
     /// The signature covers the claims, so its digest names the whole grant.
@@ -60,7 +73,12 @@ impl Grant {
         Digest::of_bytes(self.signature.as_bytes())
     }
 
-    /// The only way to the claims.
+    /// Checks a grant that the ledger vouches for, by the key that it names, as of when it was recorded.
+    pub fn verify_as_recorded(&self, action: &Digest) -> Result<&Claims, GrantError> {
+        let key = BASE64_STANDARD.decode(&self.judge).ok().and_then(|key| VerifyingKey::try_from(&key[..]).ok());
+        self.verify(&key.ok_or(GrantError::Forged)?, action, Timestamp::MIN)
+    }
+
     pub fn verify(&self, judge: &VerifyingKey, action: &Digest, now: Timestamp) -> Result<&Claims, GrantError> {
         let bytes = BASE64_STANDARD.decode(&self.signature).map_err(|_| GrantError::Forged)?;
         let signature = Signature::from_slice(&bytes).map_err(|_| GrantError::Forged)?;

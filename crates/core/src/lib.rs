@@ -8,22 +8,26 @@ mod effect;
 mod evidence;
 mod grant;
 mod hosts;
+mod preview;
 mod receipt;
 mod rights;
 mod secrets;
 mod server_call;
+mod text;
 mod verdict;
 
 pub use action::{Action, Actor, Asks, Business, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote};
 pub use digest::{Digest, EncodeError, canonical_json, canonical_text};
-pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place};
+pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place, Push};
 pub use evidence::{Band, Conduct, Declared, Evidence, FloorResult, FloorStatus};
 pub use grant::{Claims, Grant, GrantError};
 pub use hosts::{host_matches, is_loopback, is_public_source, split_port, takes_no_uploads, wildcard};
+pub use preview::{FilePreview, Preview};
 pub use receipt::{
-    Ending, Event, FileChanges, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,
+    Ending, Event, FileChanges, Foreign, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,
 };
 pub use rights::{Capability, Credential, Limits, Network, Rights, TokenSource};
 pub use secrets::{is_secret_variable, mask_certain_secrets, mask_secrets, may_be_secret};
 pub use server_call::{Callee, Hints, Reach, ServerCall};
+pub use text::{plain, plain_json, some_of, start_of};
 pub use verdict::{Decision, Finding, Ruling, Verdict};

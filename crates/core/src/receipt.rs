@@ -74,11 +74,24 @@ pub enum Event {
         gate: Vec<LayerResult>,
         ticket: Option<String>,
     },
+    /// Durable before a held command is tried where all that it writes is thrown away.
+    Trial {
+        #[serde(flatten)]
+        request: Request,
+        gate: Vec<LayerResult>,
+    },
     /// With `until`, the approval is a lease.
     Approve {
         ticket: String,
         by: String,
         until: Option<Timestamp>,
+        /// Tells one person from another.
+        #[serde(default)]
+        approver: String,
+        /// The grant's `subject`, or for a lease its `lease`.
+        subject: Option<Digest>,
+        /// Of what the person was shown.
+        preview: Option<Digest>,
     },
     Revoke {
         ticket: String,
@@ -106,14 +119,92 @@ pub enum Event {
         policy: Option<Digest>,
         by: String,
     },
+    /// The last entry that a key signs. It names the next.
+    Retire {
+        successor: String,
+        by: String,
+    },
+    /// The first entry that a new key signs.
+    Rotate {
+        predecessor: String,
+        by: String,
+    },
+    /// One line of one of upstream's vaults.
+    Imported(Box<Foreign>),
+    /// Closes the import of one file.
+    Import {
+        file: String,
+        sha256: String,
+        format: String,
+        records: u64,
+        breaks: u64,
+        by: String,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Foreign {
+    pub format: String,
+    pub line: u64,
+    /// Of the line as it was, without its ending.
+    pub sha256: String,
+    /// The line, with secrets masked.
+    pub record: String,
+    /// What the line says of itself.
+    pub at: Option<String>,
+    pub actor: Option<String>,
+    pub session: Option<String>,
+    pub verdict: Option<String>,
+    pub summary: Option<String>,
+    pub breaks: Vec<String>,
+    /// Its fields that no hash covers.
+    pub unprotected: Vec<String>,
 }
 
 impl Event {
     pub fn request(&self) -> Option<&Request> {
         match self {
-            Self::Intent { request, .. } | Self::Refusal { request, .. } | Self::Decision { request, .. } => {
-                Some(request)
+            Self::Intent { request, .. }
+            | Self::Refusal { request, .. }
+            | Self::Decision { request, .. }
+            | Self::Trial { request, .. } => Some(request),
+            _ => None,
+        }
+    }
+
+    /// The ticket that it raises, answers or rests on.
+    pub fn ticket(&self) -> Option<&str> {
+        match self {
+            Self::Intent { ticket, .. } | Self::Refusal { ticket, .. } | Self::Decision { ticket, .. } => {
+                ticket.as_deref()
             }
+            Self::Approve { ticket, .. } | Self::Deny { ticket, .. } | Self::Revoke { ticket, .. } => Some(ticket),
+            _ => None,
+        }
+    }
+
+    /// The person who used one of their controls.
+    pub fn by(&self) -> Option<&str> {
+        match self {
+            Self::Actor { by, .. }
+            | Self::Approve { by, .. }
+            | Self::Revoke { by, .. }
+            | Self::Deny { by, .. }
+            | Self::Halt { by }
+            | Self::Resume { by }
+            | Self::Trust { by, .. }
+            | Self::Retire { by, .. }
+            | Self::Rotate { by, .. }
+            | Self::Import { by, .. } => Some(by),
+            Self::Pin { by, .. } => by.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// With the id of its run.
+    pub fn outcome(&self) -> Option<(&str, &Outcome)> {
+        match self {
+            Self::Outcome { run, outcome } | Self::JobEnded { run, outcome } => Some((run, outcome)),
             _ => None,
         }
     }
@@ -206,6 +297,12 @@ pub struct Outcome {
     pub stdout: Option<Output>,
     pub stderr: Option<Output>,
     pub changes: FileChanges,
+    /// The first of the paths that changed, apart from git's own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<String>,
+    /// Outside the project, it did other than its throw-away run had.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unlike_preview: bool,
     /// Guarded files that the command changed without approval, and that were put back.
     pub reverted: Vec<String>,
     pub refused_connections: Vec<String>,
@@ -255,6 +352,14 @@ impl Output {
     }
 }
 
+impl std::fmt::Display for FileChanges {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let counts = [(self.created, "created"), (self.modified, "changed"), (self.deleted, "deleted")];
+        let parts = counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}"));
+        f.write_str(&parts.collect::<Vec<_>>().join(", "))
+    }
+}
+
 impl Ending {
     pub const FAILURE_STATUS: u8 = 125;
 
@@ -280,6 +385,8 @@ impl Outcome {
             stdout: None,
             stderr: None,
             changes: FileChanges::default(),
+            paths: Vec::new(),
+            unlike_preview: false,
             reverted: Vec::new(),
             refused_connections: Vec::new(),
             hosts: Vec::new(),

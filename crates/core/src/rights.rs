@@ -1,5 +1,7 @@
 //! What a grant lets an action do. The sandbox gives nothing that is not listed here.
 
+mod words;
+
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};

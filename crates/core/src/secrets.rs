@@ -130,7 +130,7 @@ fn likely_patterns(text: &str) -> impl Iterator<Item = &'static Regex> + use<> {
 pub fn is_secret_variable(name: &str) -> bool {
     const WORDS: [&str; 10] =
         ["SECRET", "SECRETS", "PASS", "PASSPHRASE", "CREDENTIAL", "CREDENTIALS", "KEY", "AUTH", "PAT", "COOKIE"];
-    const ENDINGS: [&str; 5] = ["TOKEN", "PASSWORD", "PASSWD", "APIKEY", "SECRET"];
+    const ENDINGS: [&str; 6] = ["WEBHOOK", "TOKEN", "PASSWORD", "PASSWD", "APIKEY", "SECRET"];
     const NAMES: [&str; 4] = ["MYSQL_PWD", "DBUS_SESSION_BUS_ADDRESS", "GPG_AGENT_INFO", "BW_SESSION"];
     let name = name.to_ascii_uppercase();
     // Git reads a numbered list of settings from the first of these, and fails if one is missing.

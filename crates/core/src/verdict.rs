@@ -30,6 +30,16 @@ pub enum Decision {
     Deny,
 }
 
+impl Decision {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Allow => "allowed",
+            Self::Hold => "held",
+            Self::Deny => "denied",
+        }
+    }
+}
+
 impl Verdict {
     pub fn decision(self) -> Decision {
         match self {

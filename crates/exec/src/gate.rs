@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use aforge_core::{
     Action, Capability, Claims, Decision, Effect, EffectKind, Event, Finding, Grant, Layer, LayerResult, LayerStatus,
-    Operation, Reach, Request, Rights, Ruling, Tier, Verdict,
+    Operation, Preview, Reach, Request, Rights, Ruling, Tier, Verdict,
 };
 use aforge_inspect::{Catalog, Site};
 use aforge_vault::{Durability, Ticket, TicketStatus, Vault, VaultError, Writer};
@@ -32,6 +32,8 @@ pub struct Proposal {
     /// Kept for the record. The gate believes only the grant.
     pub ruling: Ruling,
     pub grant: Option<Grant>,
+    /// As things now stand. It goes on a new ticket, and an older ticket counts only if its own agrees.
+    pub preview: Preview,
 }
 
 #[must_use]
@@ -50,7 +52,13 @@ pub struct Cleared {
     rights: Box<Rights>,
     tier: Tier,
     awaits_sync: bool,
+    /// It names what the snapshot takes in outside the project.
+    preview: Box<Preview>,
 }
+
+/// A held command that has passed the first three layers, and may be tried where all that it writes is thrown away.
+#[must_use]
+pub struct Trial(pub(crate) Cleared);
 
 pub struct Refusal {
     pub ruling: Ruling,
@@ -104,16 +112,40 @@ impl Gate<'_> {
                     };
                     let (grant, ticket) = (Box::new(grant.clone()), ticket.map(|ticket| ticket.id));
                     let run = writer.append(Event::Intent { request, gate, grant, tier, ticket })?.id;
-                    let (project, rights) = (claims.project.clone(), Box::new(claims.rights.clone()));
-                    Ok(Cleared { run, action: Box::new(proposal.action.clone()), project, rights, tier, awaits_sync })
+                    Ok(Cleared { awaits_sync, ..Cleared::new(run, &proposal, claims, tier) })
                 })
             })
             .map(|passage| passage.map_or_else(Passage::Refused, Passage::Cleared))
     }
 
+    /// Spends nothing. `None` if a layer other than the fourth objects.
+    pub fn clear_trial(
+        &self,
+        vault: &mut Vault,
+        proposal: &Proposal,
+        now: Timestamp,
+    ) -> Result<Option<Trial>, VaultError> {
+        let (mut inspection, ..) = self.look(proposal);
+        vault.write(Durability::Now, |writer| {
+            let claims = self.grant_layer(writer, proposal, now, &mut inspection)?;
+            let Some(claims) = claims.filter(|_| inspection.objections.is_empty()) else { return Ok(None) };
+            inspection.note(Layer::Approval, LayerStatus::NotApplicable, "all that it writes is thrown away");
+            let request = Request::new(&proposal.action, claims.project.clone(), &proposal.ruling)?;
+            let run = writer.append(Event::Trial { request, gate: inspection.results })?.id;
+            Ok(Some(Trial(Cleared::new(run, proposal, claims, Tier::Bubblewrap))))
+        })
+    }
+
+    /// The ticket that the fourth layer would look at.
+    pub fn ticket_for(&self, vault: &Vault, proposal: &Proposal, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
+        let digest = proposal.action.digest()?;
+        let claims = proposal.grant.as_ref().and_then(|grant| grant.verify(&self.judge, &digest, now).ok());
+        claims.map_or(Ok(None), |claims| vault.live_ticket(claims, now))
+    }
+
     /// Refuses, records and opens a ticket as [`Self::clear`] would. An action that would pass is left as it is, with
     /// its approval unspent, and that is returned.
-    pub fn preview(
+    pub fn screen(
         &self,
         writer: &Writer<'_>,
         proposal: &Proposal,
@@ -145,8 +177,9 @@ impl Gate<'_> {
         let claims = self.grant_layer(writer, proposal, now, &mut inspection)?.filter(|_| !is_stopped);
         let needs_person =
             claims.is_some_and(|claims| model_needs_person || claims.verdict.decision() == Decision::Hold);
-        let ticket =
-            claims.filter(|_| needs_person).map(|claims| writer.live_ticket(claims, now)).transpose()?.flatten();
+        let asked = claims.filter(|_| needs_person);
+        let ticket = asked.map(|claims| standing_ticket(writer, claims, &proposal.preview, now, &mut inspection));
+        let ticket = ticket.transpose()?.flatten();
         let passes = approval_layer(claims.is_some(), needs_person, ticket.as_ref(), &mut inspection);
         if let Some(denied) = ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Denied) {
             writer.close_ticket(denied)?;
@@ -164,7 +197,7 @@ impl Gate<'_> {
         let ticket = match (ticket, claims) {
             (None, Some(claims)) => {
                 let lifetime = (now, now.saturating_add(self.ticket_lifetime).unwrap_or(now));
-                Some(writer.open_ticket(claims, request.clone(), lifetime)?)
+                Some(writer.open_ticket(claims, (request.clone(), proposal.preview.clone()), lifetime)?)
             }
             (ticket, _) => ticket,
         };
@@ -257,6 +290,30 @@ fn is_local_read(Proposal { action, ruling, .. }: &Proposal) -> bool {
         && ruling.effects.iter().all(only_reads)
 }
 
+/// Withdraws a ticket that no longer shows what would happen, or whose approval is not on the record.
+fn standing_ticket(
+    writer: &Writer<'_>,
+    claims: &Claims,
+    preview: &Preview,
+    now: Timestamp,
+    inspection: &mut Inspection,
+) -> Result<Option<Ticket>, VaultError> {
+    let Some(ticket) = writer.live_ticket(claims, now)? else { return Ok(None) };
+    let cause = match ticket.status {
+        TicketStatus::Open | TicketStatus::Approved if ticket.preview.state != preview.state => {
+            "what it would change is no longer as in its preview"
+        }
+        TicketStatus::Open if claims.needs_two && !ticket.needs_two => "the policy now asks for two approvers",
+        TicketStatus::Approved | TicketStatus::Leased if !writer.is_approved(&ticket, claims, now)? => {
+            "the ledger does not hold the signed approvals that it needs"
+        }
+        _ => return Ok(Some(ticket)),
+    };
+    let reason = format!("ticket {} is withdrawn, since {cause}", ticket.id);
+    inspection.objections.push(Finding::new(Verdict::Hold, "gate.stale", reason));
+    writer.withdraw(&ticket, &format!("the gate, since {cause}")).map(|()| None)
+}
+
 /// Says whether the action may go on.
 fn approval_layer(is_granted: bool, needs_person: bool, ticket: Option<&Ticket>, inspection: &mut Inspection) -> bool {
     let (status, evidence) = match ticket.map(|ticket| (ticket.status, &ticket.id)) {
@@ -309,6 +366,12 @@ fn model_objection(action: &Action, effects: &[Effect], models: &BTreeMap<String
 }
 
 impl Cleared {
+    fn new(run: String, proposal: &Proposal, claims: &Claims, tier: Tier) -> Self {
+        let (action, preview) = (proposal.action.clone().into(), proposal.preview.clone().into());
+        let (project, rights) = (claims.project.clone(), claims.rights.clone().into());
+        Self { run, action, project, rights, tier, awaits_sync: false, preview }
+    }
+
     /// The id of the intent receipt, which names the run.
     pub fn run(&self) -> &str {
         &self.run
@@ -320,7 +383,11 @@ impl Cleared {
     }
 
     pub fn needs_snapshot(&self) -> bool {
-        self.rights.write_project
+        self.rights.write_project || !self.preview.outside.is_empty()
+    }
+
+    pub(crate) fn preview(&self) -> &Preview {
+        &self.preview
     }
 
     pub(crate) fn action(&self) -> &Action {

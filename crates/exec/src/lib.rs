@@ -3,6 +3,7 @@
 //! This crate holds only the judge's public key. [`Gate::clear`] is the only maker of a [`Cleared`], and
 //! [`Executor::run`] the only taker of one, so nothing runs without a grant and a receipt.
 
+mod browser;
 mod executor;
 mod gate;
 mod guard;
@@ -15,11 +16,15 @@ mod snapshot;
 #[expect(unsafe_code, reason = "process set-up and seccomp calls that have no safe wrapper")]
 mod sys;
 
-pub use executor::{Connection, Executor, Given, LiveJob, OpenCall, Ran};
-pub use gate::{Cleared, Gate, Passage, Proposal, Refusal, standing_objections};
+pub use browser::show_in_browser;
+pub use executor::{Connection, Executor, Given, LiveJob, OpenCall, Ran, Tried};
+pub use gate::{Cleared, Gate, Passage, Proposal, Refusal, Trial, standing_objections};
 pub use halt::Halt;
 pub use jobs::{Job, Jobs};
 pub use keeper::{Keeper, Side};
 pub use proxy::{HostQuestion, HostReferee, Loans};
 pub use sandbox::{Heard, Sandbox, SandboxError, Streams, WARDEN_ARGUMENT, warden_main};
-pub use snapshot::{Change, Collected, Node, Progress, Record, Retention, SnapshotError, Snapshots, Store, UndoPlan};
+pub use snapshot::{
+    Change, Collected, Node, Progress, Record, Retention, SnapshotError, Snapshots, Store, UndoPlan, outermost,
+    state_of,
+};

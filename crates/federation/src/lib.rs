@@ -31,7 +31,7 @@ pub use crate::call::{Answered, Asker, Authority, Called, Following, Progress, R
 use crate::desks::Desks;
 pub use crate::offers::{Offered, Offers};
 use crate::organ::Organ;
-pub use crate::pins::{CHANGED_RULE, Doubt};
+pub use crate::pins::Doubt;
 pub use crate::probe::{OrganReport, Probe};
 pub use crate::routing::{Route, rank};
 

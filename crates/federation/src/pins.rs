@@ -3,15 +3,13 @@
 use std::collections::BTreeMap;
 
 use aforge_core::{Digest, Event, Finding, Hints, Verdict, canonical_json};
-use aforge_forge::{Durability, ForgeError, ServerSettings, ToolRule, Vault, VaultError};
+use aforge_forge::{CHANGED_RULE, Durability, ForgeError, ServerSettings, ToolRule, Vault, VaultError};
 use rmcp::model::Tool;
 use serde_json::{Map, Value};
 
 use crate::offers::{Offered, listed_name, signs_in};
 use crate::{Federation, FederationError};
 
-/// The finding's `part` has the server's new words. They are for a person, so the reason leaves them out.
-pub const CHANGED_RULE: &str = "servers.pin";
 const LONGEST_DEFINITION: usize = 256 << 10;
 
 #[derive(Clone, PartialEq)]

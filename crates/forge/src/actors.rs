@@ -8,10 +8,10 @@ use aforge_vault::Durability;
 use serde::{Deserialize, Serialize};
 
 use crate::controls::person;
-use crate::{Forge, ForgeError, keys, read_text};
+use crate::{Forge, ForgeError, read_text};
 
 /// These name callers that have no key.
-const RESERVED_NAMES: [&str; 6] = ["anonymous", "operator", "cli", "mcp", "wrap", "federation"];
+const RESERVED_NAMES: [&str; 7] = ["anonymous", "operator", "cockpit", "cli", "mcp", "wrap", "federation"];
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct KnownActor {
@@ -74,6 +74,6 @@ impl Forge {
     /// Signs session tokens, and nothing else.
     pub fn session_secret(&self) -> Result<[u8; 32], ForgeError> {
         self.folders.create()?;
-        Ok(keys::load_or_create(&self.folders.state.join("session.key"))?.to_bytes())
+        Ok(aforge_vault::own_key(&self.folders.state.join("session.key"))?.to_bytes())
     }
 }

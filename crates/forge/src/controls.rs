@@ -5,8 +5,6 @@ use std::time::{Duration, Instant};
 
 use aforge_core::Event;
 use aforge_exec::{Collected, Job};
-use aforge_vault::{Answer, Ticket};
-use jiff::Timestamp;
 
 use crate::policy_files::PolicyFiles;
 use crate::{Forge, ForgeError, Workplace};
@@ -14,19 +12,15 @@ use crate::{Forge, ForgeError, Workplace};
 const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Forge {
-    pub fn answer(&self, ticket: &str, answer: Answer) -> Result<Ticket, ForgeError> {
-        Ok(self.vault()?.answer(&ticket.trim().to_lowercase(), answer, &person(), Timestamp::now())?)
-    }
-
     /// Stops first and records afterwards, so that a broken vault cannot keep anything running.
-    pub fn halt(&self) -> Result<(), ForgeError> {
+    pub fn halt(&self, by: String) -> Result<(), ForgeError> {
         self.folders.create()?;
         self.halt.switch_on().map_err(ForgeError::state(&self.folders.state))?;
-        Ok(self.vault()?.record(Event::Halt { by: person() }).map(drop)?)
+        Ok(self.vault()?.record(Event::Halt { by }).map(drop)?)
     }
 
-    pub fn resume(&self) -> Result<(), ForgeError> {
-        self.vault()?.record(Event::Resume { by: person() })?;
+    pub fn resume(&self, by: String) -> Result<(), ForgeError> {
+        self.vault()?.record(Event::Resume { by })?;
         self.halt.switch_off().map_err(ForgeError::state(&self.folders.state))
     }
 

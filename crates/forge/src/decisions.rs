@@ -1,13 +1,14 @@
 //! The judge alone: rules on actions and records the rulings, many to one sync of the disk, and runs nothing.
 
-use aforge_core::{Action, Decision, Digest, Event, Evidence, Grant, Receipt, Request, Ruling};
+use aforge_core::{Action, Decision, Digest, Event, Evidence, Grant, Preview, Receipt, Request, Ruling};
 use aforge_exec::{Proposal, standing_objections};
 use aforge_judge::Judgement;
 use aforge_vault::{Durability, Ticket, Vault, Writer};
 use jiff::Timestamp;
 
 use crate::judges::{Referral, Verdict};
-use crate::{Forge, ForgeError, Workplace};
+use crate::previews::Held;
+use crate::{Forge, ForgeError, Manner, Workplace};
 
 /// A state hash is the id of a decision's receipt, and then as much of its grant's digest as makes 64 digits.
 const STATE_HASH_LENGTH: usize = 64;
@@ -25,6 +26,7 @@ pub struct Draft {
     action: Action,
     verdict: Verdict,
     request: Request,
+    preview: Preview,
     acts_alone: bool,
     is_referred: bool,
 }
@@ -41,7 +43,7 @@ pub struct Decided {
 
 impl Forge {
     pub fn draft(&self, workplace: &Workplace, question: Question) -> Result<Draft, ForgeError> {
-        let (action, (mut judgement, mut grant), acts_alone, project) = match question {
+        let (action, (mut judgement, mut grant), (acts_alone, evidence), project) = match question {
             Question::Own { action, evidence, acts_alone } => {
                 let contained = if acts_alone { action.operation.is_delegated() } else { self.contains(&action)? };
                 // A caller that cannot act gets no grant, and so cannot fill the queue with tickets.
@@ -49,12 +51,12 @@ impl Forge {
                     true => self.rule_and_sign(workplace, &action, contained, &evidence)?,
                     false => (self.rule(workplace, &action, contained, &evidence).0, None),
                 };
-                (action, ruled, acts_alone, None)
+                (action, ruled, (acts_alone, Some(evidence)), None)
             }
             Question::Referred(referral) => {
                 let judgement = referral.judged_at(workplace, self.is_halted());
                 let grant = self.own_judge()?.grant(&referral.action, &judgement, Timestamp::now())?;
-                (referral.action, (judgement, grant), false, Some(referral.project))
+                (referral.action, (judgement, grant), (false, None), Some(referral.project))
             }
         };
         let is_referred = project.is_some();
@@ -66,7 +68,18 @@ impl Forge {
             }
         }
         let request = Request::new(&action, project.unwrap_or(workplace.project().map(Into::into)), &judgement.ruling)?;
-        Ok(Draft { action, verdict: Verdict { judgement, grant }, request, acts_alone, is_referred })
+        let mut preview = Preview::default();
+        if !is_referred && grant.is_some() && judgement.ruling.decision == Decision::Hold {
+            let (action, ruling, grant) = (action.clone(), judgement.ruling.clone(), grant.clone());
+            let (gate, proposal) = (&self.gate(workplace)?, &Proposal { action, ruling, grant, preview });
+            let manner = &Manner { evidence: evidence.as_ref(), ..Manner::QUIET };
+            preview = Held { forge: self, workplace, gate, proposal, rights: &judgement.rights, manner }
+                .preview(&mut self.vault()?)?;
+            if acts_alone {
+                preview.outside.clear();
+            }
+        }
+        Ok(Draft { action, verdict: Verdict { judgement, grant }, request, preview, acts_alone, is_referred })
     }
 
     /// When this returns, all of them survive a crash.
@@ -82,13 +95,14 @@ impl Forge {
     }
 
     fn record_decision(&self, writer: &Writer<'_>, workplace: &Workplace, draft: Draft) -> Result<Decided, ForgeError> {
-        let Draft { action, mut verdict, request, acts_alone, is_referred } = draft;
+        let Draft { action, mut verdict, request, preview, acts_alone, is_referred } = draft;
         let needs_person =
             verdict.judgement.ruling.decision == Decision::Hold && verdict.grant.is_some() && !is_referred;
         let mut ticket = None;
         if needs_person {
-            let proposal = Proposal { action, ruling: verdict.judgement.ruling.clone(), grant: verdict.grant.clone() };
-            match self.gate(workplace)?.preview(writer, &proposal, Timestamp::now())? {
+            let proposal =
+                Proposal { action, ruling: verdict.judgement.ruling.clone(), grant: verdict.grant.clone(), preview };
+            match self.gate(workplace)?.screen(writer, &proposal, Timestamp::now())? {
                 Ok(approval) => ticket = approval.map(Box::new),
                 Err(refusal) => {
                     (verdict.judgement.ruling, verdict.grant) = (refusal.ruling, None);

@@ -32,8 +32,10 @@ pub enum ForgeError {
     NoSuchJob(String),
     #[error("could not stop the job: {0}; `aforge halt` stops everything")]
     Cancel(io::Error),
-    #[error("{} is not a key that this aforge reads; restore it from a backup, or upgrade aforge", .0.display())]
-    Key(PathBuf),
+    #[error("{0}")]
+    Channel(String),
+    #[error("the WELL data in {} cannot be used: {problem}; `aforge well set --help` lists its fields", path.display())]
+    Well { path: PathBuf, problem: String },
     #[error("aforge's state, {}, is inside the project, where commands could change it; set AFORGE_HOME to a folder outside", .0.display())]
     StateInProject(PathBuf),
     #[error("there is no project here; go to its folder, or name it with --cwd")]

@@ -21,7 +21,8 @@ pub struct PastRun {
 impl PastRun {
     /// Whether undoing it would change what only a person may.
     pub fn touches_guarded(&self, plan: &UndoPlan) -> bool {
-        self.record.id.contains("-guard") || plan.steps.iter().any(|step| self.workplace.guards(&step.path))
+        let needs_person = |path: &Path| self.workplace.guards(path) || self.record.is_outside(path);
+        self.record.id.contains("-guard") || plan.steps.iter().any(|step| needs_person(&step.path))
     }
 }
 

@@ -8,7 +8,7 @@ use aforge_core::{Action, Asks, Credential, Decision, Operation};
 use aforge_exec::{HostQuestion, HostReferee};
 use aforge_vault::Ticket;
 
-use crate::{Forge, ForgeError, Manner, Performed, Workplace};
+use crate::{Forge, ForgeError, Manner, Performed, Waited, Workplace};
 
 const COMMAND_SHOWN: usize = 2000;
 const LOOKING_INTERVAL: Duration = Duration::from_millis(200);
@@ -63,8 +63,15 @@ impl Forge {
             if !patience.is_zero() {
                 on_hold(&ticket, patience);
             }
-            while !self.wait_for(&ticket, LOOKING_INTERVAL.min(patience))? {
-                if started.elapsed() >= patience || question.has_ended.load(Ordering::Relaxed) || self.is_halted() {
+            while let waited = self.wait_for(&ticket, LOOKING_INTERVAL.min(patience))?
+                && waited != Waited::Answered
+            {
+                if waited == Waited::Expired {
+                    return Ok(Err(format!("ticket {} expired, which denies it", ticket.id)));
+                } else if started.elapsed() >= patience
+                    || question.has_ended.load(Ordering::Relaxed)
+                    || self.is_halted()
+                {
                     let what = if question.sends { "an upload there" } else { "a host that nothing names" };
                     return Ok(Err(format!(
                         "{what} is held; a person can run `aforge approve {}`, and then it can be tried again",

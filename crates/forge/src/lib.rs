@@ -4,44 +4,56 @@
 
 mod actors;
 mod agents;
+mod approvals;
+mod card;
+mod channels;
 mod controls;
 mod decisions;
 mod error;
 mod folders;
 mod history;
 mod hosts;
+mod http;
 mod judges;
-mod keys;
 mod path;
 mod policy_files;
+mod previews;
 mod review;
 mod servers;
+mod sign_in;
 mod text_file;
+mod timeline;
 mod verification;
+mod well;
+mod witnesses;
 mod workplace;
 
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use aforge_core::Tier;
 use aforge_exec::{Halt, Jobs, Sandbox, Snapshots};
 use aforge_judge::Judge;
-use aforge_vault::LedgerKey;
 
 pub use actors::KnownActor;
 pub use aforge_exec::{
     Change, Cleared, Collected, Connection, Job, Keeper, LiveJob, Node, OpenCall, Progress, Ran, Record, Refusal, Side,
-    SnapshotError, Store, Streams, UndoPlan, WARDEN_ARGUMENT, warden_main,
+    SnapshotError, Store, Streams, UndoPlan, WARDEN_ARGUMENT, show_in_browser, warden_main,
 };
 pub use aforge_inspect::{
     Aftermath, LeftVariable, injection_signs, is_unfinished, kind_by_name, literal_words, real_path, words_of,
 };
 pub use aforge_judge::{Content, Endpoint, FLOORS, Judgement, KILL_SWITCH, SCHEMA, ServerSettings, ToolRule};
 pub use aforge_vault::{
-    Answer, Break, Durability, Note, StoredTask, Ticket, TicketError, TicketStatus, Vault, VaultError, Verified,
-    Verifier, Writer,
+    Answer, Break, Durability, Format, Head, ImportReport, Importer, Note, Proof, Proven, StoredTask, Ticket,
+    TicketError, TicketStatus, Unproven, Unwitnessed, Vault, VaultError, Verified, Verifier, Witness, WitnessKey,
+    Writer, ledger_key,
 };
 pub use agents::{Agent, AgentCall, FileEdit, FoundServer, Installation, Intent, Launcher, Level, Reply};
+pub use approvals::{Waited, local_approver};
+pub use card::{CHANGED_RULE, Card};
+pub use channels::{ChannelState, Courier, acknowledgement, typed_answer};
 pub use controls::person;
 pub use decisions::{Decided, Draft, Question, decision_named};
 pub use error::ForgeError;
@@ -51,8 +63,12 @@ pub use judges::{Referral, Verdict};
 pub use path::{Manner, Performed};
 pub use review::{ExampleResult, Replayed, Suggestion};
 pub use servers::{Launch, expand_variables, secrets_of};
+pub use sign_in::SignIn;
 pub use text_file::read_text;
+pub use timeline::{Filter, Line, Tally, each_matching, lasting, local_time, moment};
 pub use verification::Unverified;
+pub use well::Well;
+pub use witnesses::{KnownWitness, NotCosigned};
 pub use workplace::Workplace;
 
 #[derive(Clone)]
@@ -65,6 +81,8 @@ pub struct Forge {
     judge: Arc<OnceLock<Judge>>,
     /// The address of upstream arifOS.
     upstream: Option<String>,
+    /// Whether threads of this process are seeing to the channels.
+    has_courier: Arc<AtomicBool>,
 }
 
 impl Forge {
@@ -80,6 +98,7 @@ impl Forge {
             folders,
             judge: Arc::default(),
             upstream: None,
+            has_courier: Arc::default(),
         }
     }
 
@@ -94,8 +113,13 @@ impl Forge {
 
     pub fn vault(&self) -> Result<Vault, ForgeError> {
         self.folders.create()?;
-        let key = LedgerKey::new(keys::load_or_create(&self.folders.state.join("vault.key"))?);
-        Ok(Vault::open(&self.folders.state.join("vault.db"), key)?)
+        Ok(Vault::open(&self.folders.state.join("vault.db"))?)
+    }
+
+    /// It has a key and a memory of its own, and needs no ledger here.
+    pub fn witness(&self, logs: Vec<String>) -> Result<Witness, ForgeError> {
+        self.folders.create()?;
+        Ok(Witness::open(&self.folders.state, logs)?)
     }
 
     pub fn tier(&self) -> Result<Tier, ForgeError> {

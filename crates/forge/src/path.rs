@@ -1,10 +1,11 @@
 //! From an action to its receipt.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use aforge_core::{Action, Decision, Ending, Event, Evidence, Output, Ruling, Tier};
+use aforge_core::{Action, Decision, Ending, Event, Evidence, Output, Preview, Ruling, Tier};
 use aforge_exec::{
     Cleared, Connection, Executor, Gate, LiveJob, OpenCall, Passage, Progress, Proposal, Ran, Refusal, Retention,
     Streams, standing_objections,
@@ -13,9 +14,8 @@ use aforge_judge::Judgement;
 use aforge_vault::{Durability, Ticket, Vault};
 use jiff::{SignedDuration, Timestamp};
 
+use crate::previews::Held;
 use crate::{Forge, ForgeError, Workplace};
-
-const TICKET_POLL: Duration = Duration::from_millis(100);
 
 /// How an entrance wants an action carried out. None of it can loosen anything.
 pub struct Manner<'a> {
@@ -31,6 +31,10 @@ pub struct Manner<'a> {
     /// Setting this asks a running command to stop.
     pub cancellation: Option<&'a Arc<AtomicBool>>,
     pub connection: Option<&'a Connection>,
+    /// Those of an agent's own tool, for its ticket.
+    pub arguments: Option<&'a serde_json::Value>,
+    /// Added to the command's environment. They are in no receipt, so no caller may choose them.
+    pub variables: &'a [(&'a str, &'a Path)],
 }
 
 pub enum Performed {
@@ -48,6 +52,8 @@ impl Manner<'_> {
         state_hash: None,
         cancellation: None,
         connection: None,
+        arguments: None,
+        variables: &[],
     };
 }
 
@@ -77,10 +83,11 @@ impl Forge {
     }
 
     /// Refuses and opens a ticket as [`Self::perform`] would, but runs nothing and spends no approval.
-    pub fn preview(&self, workplace: &Workplace, action: Action) -> Result<Option<Refusal>, ForgeError> {
+    pub fn screen(&self, workplace: &Workplace, action: Action) -> Result<Option<Refusal>, ForgeError> {
         let mut vault = self.vault_for(workplace)?;
-        let (gate, proposal, _) = self.propose(&vault, workplace, action, &Manner::QUIET)?;
-        Ok(vault.write(Durability::Now, |writer| gate.preview(writer, &proposal, Timestamp::now()))?.err())
+        let (gate, proposal, _) = self.propose(&mut vault, workplace, action, &Manner::QUIET)?;
+        let screened = vault.write(Durability::Now, |writer| gate.screen(writer, &proposal, Timestamp::now()))?;
+        Ok(screened.err().map(|refusal| self.announced(refusal)))
     }
 
     pub fn perform(&self, workplace: &Workplace, action: Action, manner: &Manner<'_>) -> Result<Performed, ForgeError> {
@@ -166,14 +173,21 @@ impl Forge {
         let (gate, proposal, judgement) = self.propose(vault, workplace, action, manner)?;
         Ok(match gate.clear(vault, proposal, Timestamp::now())? {
             Passage::Cleared(cleared) => Ok((cleared, judgement)),
-            Passage::Refused(refusal) => Err(refusal),
+            Passage::Refused(refusal) => Err(self.announced(refusal)),
         })
     }
 
-    /// Has the judge rule and sign, and sets up the gate.
+    fn announced(&self, refusal: Refusal) -> Refusal {
+        if refusal.ticket.is_some() {
+            self.tell_channels(false);
+        }
+        refusal
+    }
+
+    /// Has the judge rule and sign, sets up the gate, and looks into what is held.
     fn propose<'a>(
         &'a self,
-        vault: &Vault,
+        vault: &mut Vault,
         workplace: &'a Workplace,
         action: Action,
         manner: &Manner<'_>,
@@ -187,7 +201,11 @@ impl Forge {
                 now => self.recall_grant(vault, workplace, &action, hash, now)?,
             },
         };
-        Ok((self.gate(workplace)?, Proposal { action, ruling: judgement.ruling.clone(), grant }, judgement))
+        let (gate, ruling) = (self.gate(workplace)?, judgement.ruling.clone());
+        let mut proposal = Proposal { action, ruling, grant, preview: Preview::default() };
+        let held = Held { forge: self, workplace, gate: &gate, proposal: &proposal, rights: &judgement.rights, manner };
+        proposal.preview = held.preview(vault)?;
+        Ok((gate, proposal, judgement))
     }
 
     pub(crate) fn gate<'a>(&'a self, workplace: &'a Workplace) -> Result<Gate<'a>, ForgeError> {
@@ -217,19 +235,8 @@ impl Forge {
             referee: None,
             cancellation: manner.cancellation,
             connection: manner.connection,
+            variables: manner.variables,
         }
-    }
-
-    /// Says whether a person answered in time.
-    pub fn wait_for(&self, ticket: &Ticket, patience: Duration) -> Result<bool, ForgeError> {
-        let (vault, started) = (self.vault()?, Instant::now());
-        while vault.is_waiting(&ticket.id, Timestamp::now())? {
-            if started.elapsed() >= patience || self.is_halted() {
-                return Ok(false);
-            }
-            std::thread::sleep(TICKET_POLL);
-        }
-        Ok(Timestamp::now() < ticket.expires)
     }
 }
 

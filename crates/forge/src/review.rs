@@ -62,7 +62,9 @@ impl Forge {
                 .findings
                 .iter()
                 .filter(|finding| {
-                    !["gate.", "floor.", "judge.", "grant."].iter().any(|other| finding.rule.starts_with(other))
+                    !["gate.", "floor.", "judge.", "grant.", "well."]
+                        .iter()
+                        .any(|other| finding.rule.starts_with(other))
                 })
                 .collect();
             if request.project.as_deref() != workplace.project()
@@ -111,7 +113,7 @@ impl Forge {
     fn each_receipt(&self, mut visit: impl FnMut(Receipt)) -> Result<(), ForgeError> {
         Ok(self
             .vault()?
-            .each_entry(None, |entry| serde_json::from_slice(entry).map(&mut visit).map_err(VaultError::from))?)
+            .each_entry(0, |entry| serde_json::from_slice(entry).map(&mut visit).map_err(VaultError::from))?)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Verifies this aforge's own ledger.
 
-use aforge_vault::{Break, VaultError, Verified, Verifier};
+use aforge_vault::{Break, Head, VaultError, Verified, Verifier};
 
 use crate::{Forge, ForgeError};
 
@@ -16,10 +16,10 @@ pub enum Unverified {
 }
 
 impl Forge {
-    pub fn verify_vault(&self, key: Option<&str>, checkpoint: Option<&str>) -> Result<Verified, Unverified> {
+    pub fn verify_vault(&self, key: Option<&str>, checkpoint: Option<Head>) -> Result<Verified, Unverified> {
         let vault = self.vault()?;
-        let mut verifier = Verifier::new(key.or(Some(vault.public_key())), checkpoint)?;
-        vault.each_entry(None, |entry| Ok::<_, Unverified>(verifier.feed(entry)?))?;
+        let mut verifier = Verifier::new(key.or(Some(vault.public_key())), checkpoint);
+        vault.each_entry(0, |entry| Ok::<_, Unverified>(verifier.feed(entry)?))?;
         Ok(verifier.finish()?)
     }
 }

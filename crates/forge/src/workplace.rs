@@ -9,7 +9,7 @@ use aforge_inspect::{Aftermath, Catalog, Guarded, Site};
 use aforge_judge::{Case, Judgement, Policy};
 
 use crate::policy_files::PolicyFiles;
-use crate::{Agent, Forge, ForgeError, agents};
+use crate::{Agent, Forge, ForgeError, Well, agents};
 
 /// How long a server may go on using what it has seen of a project. Whatever it then runs is looked at afresh.
 const SURVEY_LASTS: Duration = Duration::from_millis(500);
@@ -22,6 +22,8 @@ pub struct Workplace {
     pub(crate) policy: Policy,
     /// What is wrong with the policy files. While there is anything, only undo is allowed.
     pub mistake: Option<String>,
+    /// Data that cannot be read counts as none, and `aforge well` says why.
+    pub(crate) well: Option<Well>,
     surveyed: Instant,
     /// Of the policy files as they were read.
     files: Option<Digest>,
@@ -86,7 +88,8 @@ impl Forge {
             site.jobs.sandboxes.push(job.sandbox);
             site.jobs.ports.extend(job.ports());
         }
-        Ok(Workplace { cwd, site, tools, policy, mistake, surveyed: Instant::now(), files: digest })
+        let well = self.well().ok().flatten();
+        Ok(Workplace { cwd, site, tools, policy, mistake, well, surveyed: Instant::now(), files: digest })
     }
 
     fn policy_files(&self, project: Option<&Path>) -> Result<PolicyFiles, ForgeError> {
@@ -106,6 +109,12 @@ impl Workplace {
         self.site.project.as_ref().map(|project| project.root.as_path())
     }
 
+    /// From the project's root, if it is in the project.
+    pub fn relative(&self, path: &Path) -> String {
+        let inside = self.project().and_then(|root| path.strip_prefix(root).ok()).filter(|rest| *rest != "");
+        inside.unwrap_or(path).to_string_lossy().into_owned()
+    }
+
     pub fn home(&self) -> &Path {
         &self.site.home
     }
@@ -118,6 +127,11 @@ impl Workplace {
     /// How long an agent's hook waits for a person.
     pub fn agent_patience(&self) -> Duration {
         Duration::from_secs(self.policy.settings.agent_wait_seconds.into())
+    }
+
+    /// The longest that the previews for one action can take.
+    pub fn preview_patience(&self) -> Duration {
+        Duration::from_secs(u64::from(self.policy.settings.preview_seconds) * 3)
     }
 
     /// Whether a change to this path would need a person.

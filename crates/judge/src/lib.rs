@@ -7,6 +7,7 @@ mod cedar;
 mod error;
 mod floors;
 mod network;
+mod oversight;
 mod patterns;
 mod policy;
 mod rights;
@@ -22,6 +23,7 @@ pub use agent_rules::AgentRule;
 pub use cedar::SCHEMA;
 pub use error::PolicyError;
 pub use floors::{FLOORS, KILL_SWITCH};
+pub use oversight::{Channels, Oversight, WitnessEntry};
 pub use policy::{Policy, Source};
 pub use ruling::{Case, Judgement};
 pub use servers::{Content, Endpoint, ServerSettings, ToolRule};
@@ -62,6 +64,7 @@ impl Judge {
             expires: now.saturating_add(GRANT_LIFETIME).unwrap_or(now),
             action: action.digest()?,
             subject: Digest::of_json(&(as_approved(action), &effects, &judgement.rights))?,
+            needs_two: judgement.needs_two,
             effects,
             lease: lease(action, judgement)?,
             policy,

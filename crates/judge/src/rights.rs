@@ -84,8 +84,7 @@ fn needs(effect: &Effect, settings: &Settings) -> Trust {
 
 fn add(rights: &mut Rights, effect: &Effect, trust: Trust) {
     let target = effect.target.clone();
-    // Of a partly unknown path, the folder that is known.
-    let known_folder = target.split_once('…').map(|(start, _)| start.rsplit_once('/').map_or("", |(folder, _)| folder));
+    let known_folder = effect.known_folder();
     let path = PathBuf::from(known_folder.unwrap_or(&target));
     match (effect.kind, effect.place) {
         (EffectKind::Elevate | EffectKind::Administer, place) => rights.uncontained |= place != Place::Remote,

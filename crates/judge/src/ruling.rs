@@ -12,6 +12,7 @@ use crate::rights::{Allowance, Trust};
 use crate::{Policy, agent_rules, floors};
 use serde::{Deserialize, Serialize};
 
+const TWO_APPROVERS: &str = "commands.two_approvers";
 const DEFAULT_REFUND_CEILING: u32 = 100;
 
 pub struct Case<'a> {
@@ -34,6 +35,8 @@ pub struct Judgement {
     pub withheld: Vec<String>,
     pub project: Option<PathBuf>,
     pub(crate) policy: Option<Digest>,
+    #[serde(default)]
+    pub(crate) needs_two: bool,
 }
 
 impl Judgement {
@@ -45,7 +48,7 @@ impl Judgement {
     pub fn in_abeyance(rule: &str, reason: String, effects: Vec<Effect>) -> Self {
         let finding = Finding::new(Verdict::Hold, rule, reason);
         let (ruling, policy) = (Ruling::new(vec![finding], effects, ""), None);
-        Self { ruling, rights: Rights::default(), withheld: Vec::new(), project: None, policy }
+        Self { ruling, rights: Rights::default(), withheld: Vec::new(), project: None, policy, needs_two: false }
     }
 }
 
@@ -103,7 +106,10 @@ impl Policy {
             ruling = ruling.with(Finding::new(Verdict::Void, "preset.unattended", reason));
         }
         let project = case.project.map(Path::to_owned);
+        let needs_two =
+            self.settings.always_needs_two || ruling.findings.iter().any(|finding| finding.rule == TWO_APPROVERS);
         Judgement {
+            needs_two,
             ruling,
             rights: allowance.rights,
             withheld: allowance.withheld,
@@ -182,9 +188,11 @@ impl Policy {
     fn listed_findings(&self, effect: &Effect) -> Vec<Finding> {
         let (settings, mut findings) = (&self.settings, Vec::new());
         if let Some(words) = effect.callers().next().filter(|_| effect.kind == EffectKind::Invoke) {
-            for (list, verdict, rule) in
-                [(&settings.deny, Verdict::Void, "commands.deny"), (&settings.hold, Verdict::Hold, "commands.hold")]
-            {
+            for (list, verdict, rule) in [
+                (&settings.deny, Verdict::Void, "commands.deny"),
+                (&settings.hold, Verdict::Hold, "commands.hold"),
+                (&settings.needs_two, Verdict::Hold, TWO_APPROVERS),
+            ] {
                 let matching = list.iter().find(|pattern| pattern.matches_within(words));
                 findings.extend(matching.map(|pattern| {
                     Finding::new(verdict, rule, format!("matches \"{}\" in the policy's {rule}", pattern.text))

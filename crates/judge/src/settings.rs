@@ -11,7 +11,7 @@ use toml::Spanned;
 
 use crate::patterns::CommandPattern;
 use crate::servers::ServerEntry;
-use crate::{PolicyError, ServerSettings, Source};
+use crate::{Channels, Oversight, PolicyError, ServerSettings, Source, WitnessEntry};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -36,6 +36,11 @@ pub struct Settings {
     pub(crate) most_amount: Option<u32>,
     pub(crate) limits: Limits,
     pub ticket_seconds: u32,
+    /// How long a preview may take. With 0, nothing is run for one.
+    pub preview_seconds: u32,
+    pub(crate) always_needs_two: bool,
+    pub(crate) needs_two: Vec<CommandPattern>,
+    pub oversight: Oversight,
     pub snapshot_days: u32,
     pub snapshot_mib: u32,
     pub models: BTreeMap<String, Capability>,
@@ -76,6 +81,9 @@ struct File {
     agents: Agents,
     judge: Option<Spanned<RemoteJudge>>,
     servers: BTreeMap<Spanned<String>, ServerEntry>,
+    channels: Option<Channels>,
+    witness: Vec<WitnessEntry>,
+    approvers: BTreeMap<String, Vec<String>>,
     git: Git,
     ceilings: Ceilings,
     limits: RunLimits,
@@ -102,7 +110,7 @@ macro_rules! tables {
 }
 
 tables! {
-    Commands { allow: Vec<CommandPattern>, hold: Vec<CommandPattern>, deny: Vec<CommandPattern> }
+    Commands { allow: Vec<CommandPattern>, hold: Vec<CommandPattern>, deny: Vec<CommandPattern>, two_approvers: Vec<CommandPattern> }
     Paths { writable: Vec<Spanned<String>>, hidden: Vec<Spanned<String>> }
     Network { hosts: Vec<Spanned<String>>, open: Option<bool>, wait_seconds: Option<u32> }
     Lending { variable: Option<String>, file: Option<Spanned<String>>, header: Option<String>, user: Option<String> }
@@ -110,7 +118,7 @@ tables! {
     Git { protected: Vec<String> }
     Ceilings { files_deleted: Option<u32>, amount: Option<u32> }
     RunLimits { seconds: Option<NonZeroU32>, memory_mib: Option<NonZeroU32>, processes: Option<NonZeroU32>, output_mib: Option<NonZeroU32> }
-    Tickets { seconds: Option<NonZeroU32> }
+    Tickets { seconds: Option<NonZeroU32>, preview_seconds: Option<u32>, approvers: Option<Spanned<u32>> }
     Snapshots { days: Option<NonZeroU32>, mib: Option<NonZeroU32> }
 }
 
@@ -142,6 +150,10 @@ impl Default for Settings {
             most_amount: None,
             limits: Limits::default(),
             ticket_seconds: 3600,
+            preview_seconds: 10,
+            always_needs_two: false,
+            needs_two: Vec::new(),
+            oversight: Oversight::default(),
             snapshot_days: 7,
             snapshot_mib: 4096,
             models: BTreeMap::new(),
@@ -160,6 +172,11 @@ pub(crate) struct Layer<'a> {
 }
 
 impl Settings {
+    /// Whether there is anyone to ask.
+    pub fn is_attended(&self) -> bool {
+        !self.unattended
+    }
+
     /// Lays a file over these settings. Returns the names of those that were ignored for want of trust.
     pub(crate) fn apply(&mut self, source: &Source, home: &Path) -> Result<Vec<&'static str>, PolicyError> {
         let file: File = toml::from_str(&source.text).map_err(|error| PolicyError::in_toml(source, &error))?;
@@ -201,6 +218,24 @@ impl Settings {
         layer.set_limit("limits.processes", &mut self.limits.processes, file.limits.processes);
         layer.set_limit("limits.output_mib", &mut self.limits.output_mib, file.limits.output_mib);
         layer.set_limit("tickets.seconds", &mut self.ticket_seconds, file.tickets.seconds);
+        let preview_seconds = file.tickets.preview_seconds.filter(|_| layer.may_loosen("tickets.preview_seconds"));
+        self.preview_seconds = preview_seconds.unwrap_or(self.preview_seconds);
+        self.needs_two.extend(file.commands.two_approvers);
+        match file.tickets.approvers.map(|count| (*count.get_ref(), count.span().start)) {
+            Some((1, _)) => self.always_needs_two = self.always_needs_two && !layer.may_loosen("tickets.approvers"),
+            Some((2, _)) => self.always_needs_two = true,
+            Some((_, at)) => return Err(PolicyError::at(source, at, "`approvers` is 1 or 2")),
+            None => {}
+        }
+        if file.channels.is_some() || !file.witness.is_empty() || !file.approvers.is_empty() {
+            if source.path.parent() == Some(&source.base) {
+                let problem =
+                    "[channels], [approvers] and [[witness]] cover every project; move them to your own aforge.toml";
+                return Err(PolicyError::at(source, 0, problem));
+            }
+            let (channels, witnesses) = (file.channels.unwrap_or_default(), file.witness);
+            self.oversight = Oversight { channels, witnesses, approvers: file.approvers };
+        }
         // Keeping less loses undo, and keeping more fills the disk, so neither way is a tightening.
         for (kept, given) in
             [(&mut self.snapshot_days, file.snapshots.days), (&mut self.snapshot_mib, file.snapshots.mib)]

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use aforge_core::{Band, Digest};
 use aforge_federation::{Authority, Following};
-use aforge_forge::{Forge, KnownActor};
+use aforge_forge::{Forge, KnownActor, local_approver, person};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use hmac::{Hmac, Mac};
 use jiff::{SignedDuration, Timestamp};
@@ -18,6 +18,7 @@ use crate::Fault;
 
 pub(crate) const SESSION_LASTS: SignedDuration = SignedDuration::from_hours(8);
 const TOKEN_PREFIX: &str = "act_v1.";
+const COCKPIT_PREFIX: &str = "afc_";
 const SHORTEST_OPERATOR_TOKEN: usize = 8;
 
 #[derive(Clone)]
@@ -28,6 +29,8 @@ pub(crate) struct Caller {
     /// Names the API key or the stdio connection. An anonymous caller has none, and nor has the operator.
     pub identity: Option<String>,
     pub is_operator: bool,
+    /// Whether it is this machine's user, in the cockpit. That is an operator too.
+    pub is_person: bool,
     /// Of the token that it came with, which no token made from that may outlast.
     pub expires: Option<i64>,
     /// The caller's end of the connection, and ours.
@@ -65,6 +68,8 @@ pub(crate) struct Keys {
     signer: Hmac<sha2::Sha256>,
     operator: Option<Digest>,
     actors: Mutex<(FileStamp, Vec<KnownActor>)>,
+    /// The cockpit's sessions, and when each ends. They die with this process, whose port another may take.
+    people: Mutex<Vec<(Digest, Timestamp)>>,
 }
 
 pub(crate) fn random_id(prefix: &str) -> Result<String, Fault> {
@@ -89,6 +94,7 @@ impl Caller {
             session: None,
             identity: None,
             is_operator: false,
+            is_person: false,
             expires: None,
             ends: None,
             following: Following::default(),
@@ -107,6 +113,15 @@ impl Caller {
 
     pub(crate) fn oversees(&self) -> bool {
         self.is_operator || self.band == Band::Sovereign
+    }
+
+    /// Its id as an approver, and its name for the ledger.
+    pub(crate) fn approver(&self, channel: &str) -> (String, String) {
+        match (self.is_person, self.is_operator) {
+            (true, _) => (local_approver(), format!("{}, in the cockpit", person())),
+            (_, true) => (self.name.clone(), format!("{} ({channel})", self.name)),
+            _ => (format!("actor:{}", self.name), format!("{} ({channel})", self.name)),
+        }
     }
 
     /// Whether it may see a receipt or a ticket of this actor's.
@@ -173,7 +188,7 @@ impl Keys {
         };
         let signer =
             Hmac::new_from_slice(&forge.session_secret()?).map_err(|error| Fault::Internal(error.to_string()))?;
-        Ok(Self { forge: forge.clone(), signer, operator, actors: Mutex::default() })
+        Ok(Self { forge: forge.clone(), signer, operator, actors: Mutex::default(), people: Mutex::default() })
     }
 
     pub(crate) fn exist(&self) -> Result<bool, Fault> {
@@ -195,6 +210,12 @@ impl Keys {
         let digest = Digest::of_bytes(token.as_bytes());
         if token.starts_with(TOKEN_PREFIX) {
             self.resumed(Caller::anonymous(), token)
+        } else if token.starts_with(COCKPIT_PREFIX) {
+            let people = self.people.lock().unwrap_or_else(PoisonError::into_inner);
+            let is_live = people.iter().any(|(known, end)| *known == digest && Timestamp::now() < *end);
+            let person =
+                Caller { name: "cockpit".to_owned(), is_operator: true, is_person: true, ..Caller::anonymous() };
+            is_live.then_some(person).ok_or(Fault::Unauthorized("this session has ended; run `aforge open`".to_owned()))
         } else if self.operator.as_ref() == Some(&digest) {
             Ok(Caller { name: "operator".to_owned(), is_operator: true, ..Caller::anonymous() })
         } else {
@@ -208,6 +229,15 @@ impl Keys {
                 ..Caller::anonymous()
             })
         }
+    }
+
+    /// Returns the token of a new session in the cockpit.
+    pub(crate) fn admit_person(&self) -> Result<String, Fault> {
+        let (token, now) = (random_id(&random_id(&random_id(COCKPIT_PREFIX)?)?)?, Timestamp::now());
+        let mut people = self.people.lock().unwrap_or_else(PoisonError::into_inner);
+        people.retain(|(_, end)| now < *end);
+        people.push((Digest::of_bytes(token.as_bytes()), now.saturating_add(SESSION_LASTS).unwrap_or(now)));
+        Ok(token)
     }
 
     /// The caller of work that was stored, unless its key has been withdrawn or its token has expired since.

@@ -63,7 +63,10 @@ impl From<TicketError> for Fault {
     fn from(error: TicketError) -> Self {
         match error {
             TicketError::Missing(_) | TicketError::Ambiguous(_) => Self::NotFound(error.to_string()),
-            TicketError::Expired { .. } | TicketError::Answered { .. } => Self::Conflict(error.to_string()),
+            TicketError::Expired { .. } | TicketError::Answered { .. } | TicketError::SameApprover { .. } => {
+                Self::Conflict(error.to_string())
+            }
+            TicketError::OwnTicket(_) => Self::Forbidden(error.to_string()),
             TicketError::Vault(error) => error.into(),
         }
     }
@@ -73,6 +76,7 @@ impl From<SnapshotError> for Fault {
     fn from(error: SnapshotError) -> Self {
         match error {
             SnapshotError::Missing(_) => Self::NotFound(error.to_string()),
+            SnapshotError::Running(_) => Self::Conflict(error.to_string()),
             _ => Self::Internal(error.to_string()),
         }
     }

@@ -34,7 +34,7 @@ use crate::callers::{Caller, Keys};
 use crate::conduct::Conducts;
 use crate::deciders::Deciders;
 pub use crate::fault::Fault;
-pub use crate::http::Listening;
+pub use crate::http::{Listening, serve_witness};
 
 /// As much as the inspector needs for the deepest command that it accepts.
 const STACK_BYTES: usize = 16 << 20;

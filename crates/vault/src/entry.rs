@@ -2,10 +2,10 @@
 
 use aforge_core::{Receipt, canonical_text};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ed25519_dalek::{Signer, SigningKey};
+use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
 use serde::Serialize;
 use serde_json::Value;
-use signed_note::{Note, Signature};
+use signed_note::{Note, Signature, StandardVerifier, Verifier};
 use tlog_tiles::{Checkpoint, Hash};
 
 use crate::VaultError;
@@ -16,10 +16,13 @@ const PURPOSE: &str = "aforge entry v1\n";
 const ED25519_ALGORITHM: u8 = 1;
 
 /// The key that signs entries and checkpoints. It is not the judge's key.
-pub struct LedgerKey {
+pub(crate) struct LedgerKey {
     secret: SigningKey,
+    /// Named after the ledger's first key, so that it outlasts a rotation.
     origin: String,
-    public: String,
+    /// The verifier key, in the C2SP signed-note form.
+    pub public: String,
+    earlier: Vec<VerifyingKey>,
 }
 
 #[derive(Serialize)]
@@ -34,17 +37,25 @@ struct Unsigned<'a> {
 }
 
 impl LedgerKey {
-    pub fn new(secret: SigningKey) -> Self {
+    pub(crate) fn new((secret, earlier): (SigningKey, Vec<VerifyingKey>)) -> Self {
         let verifying = secret.verifying_key();
-        let fingerprint: String = verifying.as_bytes().iter().take(8).map(|byte| format!("{byte:02x}")).collect();
-        let origin = format!("aforge/{fingerprint}");
+        let origin = format!("aforge/{}", fingerprint(earlier.first().unwrap_or(&verifying)));
         let public = signed_note::new_ed25519_verifier_key(&origin, &verifying);
-        Self { secret, origin, public }
+        Self { secret, origin, public, earlier }
     }
 
-    /// The verifier key, in the C2SP signed-note form.
-    pub fn public(&self) -> &str {
-        &self.public
+    /// Every key that the ledger has had, oldest first.
+    pub(crate) fn lineage(&self) -> Vec<VerifyingKey> {
+        self.earlier.iter().copied().chain([self.secret.verifying_key()]).collect()
+    }
+
+    /// The same as verifier keys, newest first.
+    pub(crate) fn publics(&self) -> Vec<String> {
+        self.lineage().iter().rev().map(|key| signed_note::new_ed25519_verifier_key(&self.origin, key)).collect()
+    }
+
+    pub(crate) fn is_named_in(&self, entry: &[u8]) -> bool {
+        memchr::memmem::rfind(entry, format!("\"signer\":\"{}\"", self.public).as_bytes()).is_some()
     }
 
     pub(crate) fn seal(&self, seq: i64, prev: Hash, receipt: &Receipt) -> Result<String, VaultError> {
@@ -75,11 +86,17 @@ impl LedgerKey {
     }
 }
 
-pub(crate) fn is_signed_by(entry: &Value, signer: &impl signed_note::Verifier) -> bool {
-    let mut unsigned = entry.clone();
-    let signature = unsigned.as_object_mut().and_then(|fields| fields.remove("signature"));
-    let signature = signature.and_then(|text| BASE64_STANDARD.decode(text.as_str()?).ok());
-    signature.zip(signed_text(&unsigned).ok()).is_some_and(|(bytes, text)| signer.verify(text.as_bytes(), &bytes))
+pub(crate) fn fingerprint(key: &VerifyingKey) -> String {
+    hex::encode(key.as_bytes().first_chunk::<8>().unwrap_or(&[0; 8]))
+}
+
+pub(crate) fn is_signed_by(entry: &Value, signer: &str) -> bool {
+    let check = || {
+        let mut unsigned = entry.clone();
+        let signature = BASE64_STANDARD.decode(unsigned.as_object_mut()?.remove("signature")?.as_str()?).ok()?;
+        Some(StandardVerifier::new(signer).ok()?.verify(signed_text(&unsigned).ok()?.as_bytes(), &signature))
+    };
+    check() == Some(true)
 }
 
 fn signed_text(unsigned: &Value) -> Result<String, VaultError> {

@@ -1,22 +1,35 @@
 //! The append-only record of decisions and outcomes, the tickets, and the grants already spent.
 //!
 //! When [`Vault::record`] returns, the entry survives a crash. Every entry is signed and covers all before it, so an
-//! edit, a removal or a reordering shows. A cut-off tail shows only against a checkpoint kept somewhere else.
+//! edit, a removal or a reordering shows. A cut-off tail shows only against a checkpoint or a witness elsewhere.
 
+mod canonical;
 mod entry;
+mod head;
+mod key_file;
 mod ledger;
 mod notes;
+mod outbox;
 mod pins;
+mod proof;
+mod rotation;
 mod sessions;
 mod store;
-mod strict_json;
 mod tasks;
 mod tickets;
+mod tree;
+mod upstream;
 mod verify;
+mod witness;
 
-pub use entry::LedgerKey;
+pub use head::{Head, WitnessKey, ledger_key};
+pub use key_file::own_key;
 pub use notes::Note;
+pub use outbox::{Delivery, News, Notice};
+pub use proof::{Proof, Proven, Unproven};
 pub use store::{Durability, Vault, VaultError, Writer, open_database};
 pub use tasks::StoredTask;
-pub use tickets::{Answer, Ticket, TicketError, TicketStatus};
+pub use tickets::{Answer, Approval, Approver, Ticket, TicketError, TicketStatus};
+pub use upstream::{Format, ImportReport, Importer};
 pub use verify::{Break, Verified, Verifier};
+pub use witness::{Unwitnessed, Witness};

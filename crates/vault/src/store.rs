@@ -7,12 +7,14 @@ use std::time::Duration;
 use aforge_core::EncodeError;
 use jiff::Timestamp;
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Transaction, TransactionBehavior};
+use tlog_tiles::{EMPTY_HASH, Hash, record_hash};
 
-use crate::LedgerKey;
+use crate::entry::LedgerKey;
+use crate::{key_file, rotation};
 
 /// Each format's changes to the one before it.
-const FORMATS: [&str; 2] = ["
+const FORMATS: [&str; 3] = ["
     CREATE TABLE entries (seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, entry TEXT NOT NULL);
     CREATE TABLE spent_grants (nonce TEXT PRIMARY KEY, expires INTEGER NOT NULL) WITHOUT ROWID;
     CREATE TABLE tickets (
@@ -26,7 +28,14 @@ const FORMATS: [&str; 2] = ["
         id TEXT PRIMARY KEY, folder TEXT NOT NULL, actor TEXT NOT NULL, is_open INTEGER NOT NULL,
         updated INTEGER NOT NULL, task TEXT NOT NULL
     );
-    CREATE INDEX tasks_by_time ON tasks (folder, updated);"];
+    CREATE INDEX tasks_by_time ON tasks (folder, updated);", "
+    CREATE TABLE subtrees (place INTEGER PRIMARY KEY, hash BLOB NOT NULL);
+    CREATE TABLE links (about TEXT NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (about, seq)) WITHOUT ROWID;
+    INSERT OR IGNORE INTO links SELECT coalesce(entry ->> 'run', entry ->> 'ticket'), seq FROM entries
+        WHERE CASE WHEN json_valid(entry) THEN entry ->> 'kind' NOT IN ('intent', 'decision') END;
+    CREATE INDEX tickets_by_status ON tickets (status, expires);
+    CREATE TABLE notices (seq INTEGER PRIMARY KEY AUTOINCREMENT, time INTEGER NOT NULL, ticket TEXT NOT NULL, notice TEXT NOT NULL);
+    CREATE TABLE channels (id TEXT PRIMARY KEY, progress TEXT NOT NULL);"];
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
 /// Each process that opens a database reads its whole write-ahead log, so the log is kept short.
@@ -50,11 +59,26 @@ pub enum VaultError {
     Random(#[from] getrandom::Error),
     #[error("could not sign with the vault's key: {0}")]
     Sign(String),
+    #[error("the ledger's tree cannot be read ({0}); run `aforge vault verify`")]
+    Tree(#[from] tlog_tiles::Error),
+    #[error("cannot use the key {}: {source}; check that its folder is writable", path.display())]
+    KeyFile { path: PathBuf, source: std::io::Error },
+    #[error("{} is not a key that this aforge reads; restore it from a backup, or upgrade aforge", .0.display())]
+    Key(PathBuf),
+    #[error("{} did not sign the ledger's last entry; restore that key from a backup, or move vault.db* aside to start a new ledger", .0.display())]
+    OtherKey(PathBuf),
+}
+
+impl VaultError {
+    pub(crate) fn key_file(path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |source| Self::KeyFile { path: path.to_owned(), source }
+    }
 }
 
 pub struct Vault {
     pub(crate) connection: Connection,
     pub(crate) key: LedgerKey,
+    pub(crate) key_path: PathBuf,
 }
 
 /// Changes that are stored together or not at all.
@@ -63,6 +87,8 @@ pub struct Writer<'a> {
     pub(crate) key: &'a LedgerKey,
     /// One transaction's receipts have neighbouring ids, so that they dirty one page of the index and not one each.
     pub(crate) next_id: Cell<u64>,
+    /// The next entry's position, and the hash of the last.
+    pub(crate) end: Cell<(i64, Hash)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,8 +100,15 @@ pub enum Durability {
 }
 
 impl Vault {
-    pub fn open(path: &Path, key: LedgerKey) -> Result<Self, VaultError> {
-        Ok(Self { connection: open_database(path, &FORMATS)?, key })
+    /// Its key is beside it, with the extension `key`.
+    pub fn open(path: &Path) -> Result<Self, VaultError> {
+        let key_path = path.with_extension("key");
+        let key = LedgerKey::new(key_file::read_or_create(&key_path)?);
+        let mut vault = Self { connection: open_database(path, &FORMATS)?, key, key_path };
+        if rotation::waiting_key(&vault.key_path).exists() {
+            vault.write(Durability::WithNextWrite, |_| Ok::<_, VaultError>(()))?;
+        }
+        Ok(vault)
     }
 
     /// Puts on the disk whatever was written [`Durability::WithNextWrite`].
@@ -94,7 +127,16 @@ impl Vault {
         self.connection.pragma_update(None, "synchronous", level).map_err(VaultError::from)?;
         let transaction =
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(VaultError::from)?;
-        let writer = Writer { transaction, key: &self.key, next_id: new_number()?.into() };
+        let end = match last_entry(&transaction).map_err(VaultError::from)? {
+            Some((seq, entry)) => {
+                if !self.key.is_named_in(&entry) {
+                    self.key = rotation::key_in_use(&self.key_path, &entry)?;
+                }
+                (seq + 1, record_hash(&entry))
+            }
+            None => (0, EMPTY_HASH),
+        };
+        let writer = Writer { transaction, key: &self.key, next_id: new_number()?.into(), end: end.into() };
         let result = changes(&writer)?;
         writer.transaction.commit().map_err(VaultError::from)?;
         Ok(result)
@@ -117,6 +159,11 @@ impl Writer<'_> {
             .execute((nonce, expires.as_second()))?;
         Ok(())
     }
+}
+
+fn last_entry(connection: &Connection) -> rusqlite::Result<Option<(i64, Vec<u8>)>> {
+    let mut query = connection.prepare_cached("SELECT seq, entry FROM entries ORDER BY seq DESC LIMIT 1")?;
+    query.query_row([], |row| Ok((row.get(0)?, row.get_ref(1)?.as_bytes()?.to_vec()))).optional()
 }
 
 /// Opens a database that many short-lived processes share, and brings it up to the last of `formats`.
@@ -191,13 +238,18 @@ mod tests {
         let path = folder.path().join("vault.db");
         open_database(&path, &FORMATS[..1])
             .unwrap()
-            .execute("INSERT INTO notes VALUES ('a', 'b', 'kept', 0)", [])
+            .execute_batch(
+                r#"INSERT INTO notes VALUES ('a', 'b', 'kept', 0);
+                INSERT INTO entries VALUES (0, 'x', 'not JSON'),
+                    (1, 'y', '{"id":"y","time":"2026-01-01T00:00:00Z","kind":"approve","ticket":"t","by":"me"}')"#,
+            )
             .unwrap();
 
-        let vault = Vault::open(&path, LedgerKey::new([7; 32].into())).unwrap();
+        let vault = Vault::open(&path).unwrap();
+        assert_eq!(vault.receipts_about("t", 9).unwrap()[0].id, "y");
         let mut notes = Vec::new();
         vault.each_note("a", |note| notes.push(note.content)).unwrap();
         assert_eq!((notes, vault.pins("any").unwrap().len()), (vec!["kept".to_owned()], 0));
-        assert!(matches!(open_database(&path, &FORMATS[..1]), Err(VaultError::Newer { found: 2, .. })));
+        assert!(matches!(open_database(&path, &FORMATS[..1]), Err(VaultError::Newer { found: 3, .. })));
     }
 }

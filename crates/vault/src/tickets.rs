@@ -1,15 +1,19 @@
 //! Held actions that wait for a person.
 //!
-//! A ticket is answered once, and its answer is used once unless it is a lease. Past its expiry it counts for nothing, approved or not.
+//! A ticket is answered once, and its answer is used once unless it is a lease. Past its expiry it counts for nothing,
+//! approved or not. The gate believes an approval only if the ledger holds it, signed.
 
-use aforge_core::{Claims, Digest, Event, Request, Rights};
+mod answers;
+
+use aforge_core::{Claims, Digest, Preview, Request, Rights};
 use jiff::Timestamp;
 use rusqlite::{Connection, Params};
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
+pub use self::answers::{Answer, Approver, TicketError};
 use crate::store::new_id;
-use crate::{Durability, Vault, VaultError, Writer};
+use crate::{News, Vault, VaultError, Writer};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
@@ -24,6 +28,20 @@ pub struct Ticket {
     pub request: Request,
     /// What the action gets if it is approved.
     pub rights: Rights,
+    #[serde(default)]
+    pub preview: Preview,
+    #[serde(default)]
+    pub needs_two: bool,
+    #[serde(default)]
+    pub approvals: Vec<Approval>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Approval {
+    pub approver: String,
+    pub by: String,
+    pub receipt: String,
+    pub until: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display, IntoStaticStr)]
@@ -35,52 +53,44 @@ pub enum TicketStatus {
     /// Approved for any number of runs, until it expires or is revoked.
     Leased,
     Denied,
+    /// Nobody answered in time, which is a denial.
+    Expired,
     /// The answer has reached the action.
     Closed,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Answer {
-    Approve,
-    LeaseUntil(Timestamp),
-    /// Also takes back a lease, or an approval that is not yet used.
-    Deny,
+impl Ticket {
+    /// Whether its time has run out unused, whether or not that is on the record yet.
+    pub fn has_lapsed(&self, now: Timestamp) -> bool {
+        self.expires <= now && !matches!(self.status, TicketStatus::Denied | TicketStatus::Closed)
+    }
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum TicketError {
-    #[error("there is no ticket {0}; `aforge holds` lists the open ones, and a denied action never has one")]
-    Missing(String),
-    #[error("more than one ticket begins with {0}; give more of the id")]
-    Ambiguous(String),
-    #[error("ticket {id} expired at {at:.0}; run the command again for a new ticket")]
-    Expired { id: String, at: Timestamp },
-    #[error("ticket {id} is already {status}; run the command again for a new ticket")]
-    Answered { id: String, status: TicketStatus },
-    #[error(transparent)]
-    Vault(#[from] VaultError),
+/// The lease that covers a grant, or else the ticket that is waiting, or answered and unused, for its subject.
+fn live(connection: &Connection, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
+    let filter = "subject IN (?1, ?2) AND status NOT IN ('closed', 'expired') AND expires > ?3";
+    let tickets = select(connection, filter, (claims.subject.as_str(), claims.lease.as_str(), now.as_millisecond()))?;
+    Ok(tickets.into_iter().max_by_key(|ticket| ticket.status == TicketStatus::Leased))
 }
 
 impl Writer<'_> {
-    /// The lease that covers a grant, or else the ticket that is waiting, or answered and unused, for its subject.
     pub fn live_ticket(&self, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
-        let filter = "subject IN (?1, ?2) AND status != 'closed' AND expires > ?3";
-        let tickets =
-            select(&self.transaction, filter, (claims.subject.as_str(), claims.lease.as_str(), now.as_millisecond()))?;
-        Ok(tickets.into_iter().max_by_key(|ticket| ticket.status == TicketStatus::Leased))
+        self.deny_expired(now)?;
+        live(&self.transaction, claims, now)
     }
 
     pub fn open_ticket(
         &self,
         claims: &Claims,
-        request: Request,
+        (request, preview): (Request, Preview),
         (created, expires): (Timestamp, Timestamp),
     ) -> Result<Ticket, VaultError> {
-        let Claims { subject, lease, rights, .. } = claims.clone();
+        let Claims { subject, lease, rights, needs_two, .. } = claims.clone();
+        let (id, status, approvals) = (new_id()?, TicketStatus::Open, Vec::new());
         let ticket =
-            Ticket { id: new_id()?, status: TicketStatus::Open, created, expires, subject, lease, request, rights };
+            Ticket { id, status, created, expires, subject, lease, request, rights, preview, needs_two, approvals };
         self.store_ticket(&ticket)?;
-        Ok(ticket)
+        self.announce(&ticket, News::Held, None).map(|()| ticket)
     }
 
     /// A lease is not used up.
@@ -103,6 +113,10 @@ impl Writer<'_> {
 }
 
 impl Vault {
+    pub fn live_ticket(&self, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
+        live(&self.connection, claims, now)
+    }
+
     pub fn open_tickets(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
         select(&self.connection, "status = 'open' AND expires > ?1", [now.as_millisecond()])
     }
@@ -118,46 +132,6 @@ impl Vault {
 
     pub fn leases(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
         select(&self.connection, "status = 'leased' AND expires > ?1", [now.as_millisecond()])
-    }
-
-    pub fn is_waiting(&self, id: &str, now: Timestamp) -> Result<bool, VaultError> {
-        let filter = "id = ?1 AND status = 'open' AND expires > ?2";
-        Ok(!select(&self.connection, filter, (id, now.as_millisecond()))?.is_empty())
-    }
-
-    /// Stores a person's answer together with its receipt.
-    pub fn answer(&mut self, prefix: &str, answer: Answer, by: &str, now: Timestamp) -> Result<Ticket, TicketError> {
-        self.write(Durability::Now, |writer| {
-            let mut found = select(&writer.transaction, "?1 != '' AND id >= ?1 AND id < ?1 || '~'", [prefix])?;
-            let mut ticket = found.pop().ok_or_else(|| TicketError::Missing(prefix.to_owned()))?;
-            if !found.is_empty() {
-                return Err(TicketError::Ambiguous(prefix.to_owned()));
-            }
-            let (id, by) = (ticket.id.clone(), by.to_owned());
-            let (status, event) = match (ticket.status, answer) {
-                (TicketStatus::Open, Answer::Approve) => {
-                    (TicketStatus::Approved, Event::Approve { ticket: id, by, until: None })
-                }
-                (TicketStatus::Open, Answer::LeaseUntil(until)) => {
-                    (TicketStatus::Leased, Event::Approve { ticket: id, by, until: Some(until) })
-                }
-                (TicketStatus::Open | TicketStatus::Approved, Answer::Deny) => {
-                    (TicketStatus::Denied, Event::Deny { ticket: id, by })
-                }
-                (TicketStatus::Leased, Answer::Deny) => (TicketStatus::Closed, Event::Revoke { ticket: id, by }),
-                (status, _) => return Err(TicketError::Answered { id, status }),
-            };
-            if ticket.expires <= now {
-                return Err(TicketError::Expired { id: ticket.id, at: ticket.expires });
-            }
-            ticket.status = status;
-            if let Answer::LeaseUntil(until) = answer {
-                ticket.expires = until;
-            }
-            writer.store_ticket(&ticket)?;
-            writer.append(event)?;
-            Ok(ticket)
-        })
     }
 }
 

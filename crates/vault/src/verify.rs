@@ -2,13 +2,12 @@
 //!
 //! Each entry hashes the whole of the one before it, so the last entry's signature vouches for them all.
 
-use aforge_core::canonical_json;
 use serde_json::Value;
-use signed_note::{Note, StandardVerifier, VerifierList};
-use tlog_tiles::{Checkpoint, EMPTY_HASH, Hash, node_hash, record_hash};
+use tlog_tiles::{EMPTY_HASH, Hash, node_hash, record_hash};
 
+use crate::Head;
+use crate::canonical::Canonical;
 use crate::entry::{ENTRY_VERSION, is_signed_by};
-use crate::strict_json;
 
 /// Entries are numbered from 1 here, as the lines of an export are.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -18,7 +17,7 @@ pub enum Break {
     #[error(
         "entry {entry} has format {found}, which this aforge does not read; it was changed, or aforge needs upgrading"
     )]
-    Version { entry: u64, found: Value },
+    Version { entry: u64, found: String },
     #[error("entry {entry} is out of place: entries were removed, added or reordered")]
     OutOfPlace { entry: u64 },
     #[error("entry {entry} was changed after it was signed")]
@@ -33,20 +32,31 @@ pub enum Break {
     Truncated { covered: u64, found: u64 },
     #[error("the first {covered} entries are not the ones that the checkpoint covers: the ledger was rewritten")]
     Rewritten { covered: u64 },
+    #[error("no entry is signed by {0}: this is another ledger, or it was cut before that key took over")]
+    NeverSigned(String),
+    #[error("the witness {0} has not cosigned the checkpoint")]
+    Unwitnessed(String),
+    #[error("the proof does not hold: {0}")]
+    Proof(String),
 }
 
 #[derive(Debug)]
 pub struct Verified {
     pub(crate) entries: u64,
     pub(crate) root: Hash,
-    signer: Option<String>,
+    signers: Vec<String>,
 }
 
 pub struct Verifier {
-    signer: Option<String>,
-    checkpoint: Option<(Note, Checkpoint)>,
+    /// A key that must be among the signers.
+    trusted: Option<String>,
+    /// Each was named by the last entry of the one before.
+    signers: Vec<String>,
+    checkpoint: Option<Head>,
     entries: u64,
-    last: Option<(Value, Hash)>,
+    last: Canonical,
+    last_leaf: Hash,
+    spare: Canonical,
     /// The roots of the complete subtrees of the RFC 6962 tree, largest first.
     subtrees: Vec<Hash>,
     root_at_checkpoint: Hash,
@@ -61,83 +71,85 @@ impl Verified {
         self.root.to_string()
     }
 
-    pub fn signer(&self) -> Option<&str> {
-        self.signer.as_deref()
+    /// Oldest first.
+    pub fn signers(&self) -> &[String] {
+        &self.signers
     }
 }
 
 impl Verifier {
-    /// Without `signer`, the key that the first entry names is taken on trust.
-    pub fn new(signer: Option<&str>, checkpoint: Option<&str>) -> Result<Self, Break> {
-        Ok(Self {
-            signer: signer.map(str::to_owned),
-            checkpoint: checkpoint.map(|text| parse_checkpoint(text).ok_or(Break::NotACheckpoint)).transpose()?,
-            entries: 0,
-            last: None,
-            subtrees: Vec::new(),
-            root_at_checkpoint: EMPTY_HASH,
-        })
+    /// `trusted` may be any key that the ledger has had. Without it, the first entry's is taken on trust.
+    pub fn new(trusted: Option<&str>, checkpoint: Option<Head>) -> Self {
+        let (signers, entries, last, spare, subtrees) = Default::default();
+        let (trusted, last_leaf, root_at_checkpoint) = (trusted.map(str::to_owned), EMPTY_HASH, EMPTY_HASH);
+        Self { trusted, signers, checkpoint, entries, last, last_leaf, spare, subtrees, root_at_checkpoint }
     }
 
     pub fn feed(&mut self, line: &[u8]) -> Result<(), Break> {
         let number = self.entries + 1;
         let unreadable = |cause: String| Break::Unreadable { entry: number, cause };
-        let entry = strict_json::parse(line).map_err(|error| unreadable(error.to_string()))?;
-        let field = |name: &str| entry.get(name).ok_or_else(|| unreadable(format!("it has no {name:?} field")));
+        self.spare.read(line).map_err(|error| unreadable(error.to_string()))?;
+        let field = |name: &str| {
+            let value = self.spare.field(name).and_then(|value| std::str::from_utf8(value).ok());
+            value.ok_or_else(|| unreadable(format!("it has no {} field", name.trim_end_matches(':'))))
+        };
 
-        if *field("v")? != ENTRY_VERSION {
-            return Err(Break::Version { entry: number, found: field("v")?.clone() });
+        let version = field("\"v\":")?;
+        if version.parse() != Ok(ENTRY_VERSION) {
+            return Err(Break::Version { entry: number, found: aforge_core::start_of(version, 20) });
         }
-        if *field("seq")? != self.entries {
+        if field("\"seq\":")?.parse() != Ok(self.entries) {
             return Err(Break::OutOfPlace { entry: number });
         }
-        let named = field("signer")?.as_str().unwrap_or_default();
-        let expected = self.signer.get_or_insert_with(|| named.to_owned()).clone();
-        if expected != named {
-            self.check_last_signature()?;
-            return Err(Break::OtherSigner { entry: number, expected });
-        }
-        if *field("prev")? != self.last.as_ref().map_or(EMPTY_HASH, |(_, leaf)| *leaf).to_string() {
+        if unquoted(field("\"prev\":")?) != self.last_leaf.to_string() {
             // Either end of the link may be at fault, and the signature tells which.
             self.check_last_signature()?;
             return Err(Break::Changed { entry: number });
         }
+        let (named, successor) = (unquoted(field("\"signer\":")?), successor_in(&self.last));
+        match successor.or(self.signers.last().map(String::as_str)) {
+            Some(expected) if expected != named => {
+                self.check_last_signature()?;
+                return Err(Break::OtherSigner { entry: number, expected: expected.to_owned() });
+            }
+            Some(_) if successor.is_none() => {}
+            _ => {
+                self.check_last_signature()?;
+                self.signers.push(named.to_owned());
+            }
+        }
 
-        let leaf = record_hash(canonical_json(&entry).map_err(|error| unreadable(error.to_string()))?.as_bytes());
-        self.grow_tree(leaf);
-        self.last = Some((entry, leaf));
+        self.last_leaf = record_hash(&self.spare.text);
+        std::mem::swap(&mut self.last, &mut self.spare);
+        self.grow_tree(self.last_leaf);
         Ok(())
     }
 
     pub fn finish(self) -> Result<Verified, Break> {
         self.check_last_signature()?;
-        if let Some((note, checkpoint)) = &self.checkpoint {
-            let covered = checkpoint.size();
-            if self.signer.is_some() {
-                let key = self.key().ok_or(Break::CheckpointSignature)?;
-                note.verify(&VerifierList::new(vec![Box::new(key)])).map_err(|_| Break::CheckpointSignature)?;
-            }
-            if self.entries < covered {
+        if let Some(trusted) = self.trusted.as_ref().filter(|key| self.entries > 0 && !self.signers.contains(key)) {
+            return Err(Break::NeverSigned(trusted.clone()));
+        }
+        if let Some(checkpoint) = &self.checkpoint {
+            let (covered, keys) = (checkpoint.size, [&self.signers, self.trusted.as_slice()].concat());
+            let is_signed = keys.is_empty() || checkpoint.is_signed_by_one_of(&keys);
+            let is_of_this_ledger = keys.iter().all(|key| key.split('+').next() == Some(&checkpoint.origin));
+            // A tail that was cut may have taken the checkpoint's key with it.
+            if self.entries < covered && is_of_this_ledger {
                 return Err(Break::Truncated { covered, found: self.entries });
-            }
-            if self.root_at_checkpoint != *checkpoint.hash() {
+            } else if !is_signed {
+                return Err(Break::CheckpointSignature);
+            } else if self.root_at_checkpoint != checkpoint.root {
                 return Err(Break::Rewritten { covered });
             }
         }
-        Ok(Verified { entries: self.entries, root: self.root(), signer: self.signer })
-    }
-
-    fn key(&self) -> Option<StandardVerifier> {
-        StandardVerifier::new(self.signer.as_deref()?).ok()
+        Ok(Verified { entries: self.entries, root: self.root(), signers: self.signers })
     }
 
     fn check_last_signature(&self) -> Result<(), Break> {
-        match &self.last {
-            Some((entry, _)) if !self.key().is_some_and(|key| is_signed_by(entry, &key)) => {
-                Err(Break::Changed { entry: self.entries })
-            }
-            _ => Ok(()),
-        }
+        let is_signed =
+            |key: &String| serde_json::from_slice(&self.last.text).is_ok_and(|entry: Value| is_signed_by(&entry, key));
+        if self.signers.last().is_none_or(is_signed) { Ok(()) } else { Err(Break::Changed { entry: self.entries }) }
     }
 
     fn grow_tree(&mut self, leaf: Hash) {
@@ -145,7 +157,7 @@ impl Verifier {
         let merged = self.subtrees.drain(completed..).rev().fold(leaf, |right, left| node_hash(left, right));
         self.subtrees.push(merged);
         self.entries += 1;
-        if self.checkpoint.as_ref().is_some_and(|(_, checkpoint)| checkpoint.size() == self.entries) {
+        if self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.size == self.entries) {
             self.root_at_checkpoint = self.root();
         }
     }
@@ -155,12 +167,13 @@ impl Verifier {
     }
 }
 
-/// A note that passed through an editor or a mail keeps its meaning but not its line endings.
-fn parse_checkpoint(text: &str) -> Option<(Note, Checkpoint)> {
-    let text: String = text.trim().lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
-    let note = Note::from_bytes(text.as_bytes()).ok()?;
-    let checkpoint = Checkpoint::from_bytes(note.text()).ok()?;
-    Some((note, checkpoint))
+fn unquoted(value: &str) -> &str {
+    value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or_default()
+}
+
+fn successor_in(entry: &Canonical) -> Option<&str> {
+    entry.field("\"kind\":").filter(|kind| *kind == b"\"retire\"")?;
+    Some(unquoted(std::str::from_utf8(entry.field("\"successor\":")?).ok()?))
 }
 
 #[cfg(test)]

@@ -59,12 +59,6 @@ impl Editor {
     }
 }
 
-/// Keys pressed before a question was shown are no answer to it.
-pub(super) fn discard_typed_ahead() {
-    // With no terminal there are none.
-    let _ = rustix::termios::tcflush(io::stdin(), rustix::termios::QueueSelector::IFlush);
-}
-
 impl Validator for Bash {
     fn validate(&self, line: &str) -> ValidationResult {
         if is_unfinished(line) { ValidationResult::Incomplete } else { ValidationResult::Complete }

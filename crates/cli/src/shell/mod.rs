@@ -14,7 +14,7 @@ use self::editor::Editor;
 use crate::arguments::{Arguments, Command};
 use crate::run::{Attempt, refused};
 use crate::terminal::{BAD, CAUTION, say, tell, tell_styled};
-use crate::{Failure, Status, explain};
+use crate::{Failure, Status};
 
 struct Shell<'a> {
     forge: &'a Forge,
@@ -161,14 +161,17 @@ impl Shell<'_> {
             tell_styled(&format!("aforge: {}", refused(workplace, refusal, false)));
             return Ok(false);
         };
-        let (mut question, mut typed) = (explain::briefly(&refusal.ruling), String::new());
-        explain::detail(&mut question, "may", &explain::rights(&ticket.rights));
-        editor::discard_typed_ahead();
+        let (question, mut typed) =
+            (crate::tickets::shown(ticket, self.forge.well().ok().flatten().as_ref()), String::new());
+        crate::terminal::discard_typed_ahead();
         tell_styled(&format!("aforge: {question}Run it? [y/N] "));
         io::stdin().read_line(&mut typed)?;
         let is_approved = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
         // A denial is taken back down the path too, so that it is used up and the next try is asked afresh.
-        self.forge.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
-        Ok(true)
+        let answered = self.forge.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
+        if answered.status == aforge_forge::TicketStatus::Open {
+            tell_styled(&format!("aforge: {}\n", aforge_forge::acknowledgement(&answered)));
+        }
+        Ok(answered.status != aforge_forge::TicketStatus::Open)
     }
 }

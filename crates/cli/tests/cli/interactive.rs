@@ -23,7 +23,7 @@ for awaited, typed in zip(sys.argv[2::2], sys.argv[3::2]):
 try: read_until(b"\xff")
 except OSError: sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))"#;
 
-fn on_terminal(machine: &Machine, command: &str, dialogue: &[(&str, &str)]) -> Done {
+pub(crate) fn on_terminal(machine: &Machine, command: &str, dialogue: &[(&str, &str)]) -> Done {
     let turns = dialogue.iter().flat_map(|(awaited, typed)| [awaited, typed]);
     finish(machine.command("python3").args(["-c", TYPIST, command]).args(turns).spawn().unwrap())
 }

@@ -21,6 +21,16 @@ const SAMPLE: &str = r#"
     echo two >> src/main.py && echo draft > src/draft.py && chmod 750 src/draft.py
     echo TOKEN=not-real > .env && echo built > build/app.js && echo rows > data/dev.sqlite"#;
 
+/// Held, with HTML, an ANSI escape, a bidirectional control, Telegram markup and a spreadsheet formula in it.
+pub(crate) const HOSTILE: &str = "=cmd '|calc'; echo '<img src=x onerror=alert(1)></pre> \x1b[2J \u{202e}txt *b* [a](http://x.test) ``` 😀;@SUM(1)' >> ~/notes/a.md";
+pub(crate) const HOSTILE_SHOWN: &str =
+    "<img src=x onerror=alert(1)></pre> \\u{1b}[2J \\u{202e}txt *b* [a](http://x.test) ``` 😀";
+
+#[track_caller]
+pub(crate) fn assert_plain(text: &str) {
+    assert!(!text.contains(['\x1b', '\u{202e}']), "{text:?}");
+}
+
 pub(crate) struct Machine {
     pub home: PathBuf,
     pub project: PathBuf,
@@ -241,6 +251,19 @@ impl Machine {
             .iter()
             .map(|ticket| ticket["id"].as_str().unwrap().to_owned())
             .collect()
+    }
+
+    /// Has the command held, and returns its ticket.
+    #[track_caller]
+    pub(crate) fn hold(&self, script: &str) -> Value {
+        self.run(script).exits(75);
+        let id = self.last_receipt("refusal")["ticket"].take();
+        self.aforge(&["holds", "--json"]).json_lines().into_iter().find(|ticket| ticket["id"] == id).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn approve(&self, ticket: &Value) -> Done {
+        self.aforge(&["approve", ticket["id"].as_str().unwrap()])
     }
 
     /// Waits for a ticket to be raised, and returns its id.

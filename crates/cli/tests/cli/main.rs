@@ -4,11 +4,16 @@
 
 mod a2a;
 mod agents;
+mod approvers;
 mod bridging;
+mod channels;
 mod checking;
+mod cockpit;
 mod containment;
+mod evidence;
 mod holds;
 mod hooks;
+mod importing;
 mod installing;
 mod interactive;
 mod jobs;
@@ -16,6 +21,8 @@ mod machine;
 mod network;
 mod peers;
 mod policy;
+mod previews;
+mod reporting;
 mod running;
 mod served;
 mod serving;

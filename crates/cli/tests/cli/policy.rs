@@ -72,7 +72,7 @@ fn replay_and_suggest_learn_from_the_ledger() {
         let suggested =
             machine.aforge(&["policy", "suggest"]).exits(0).says("\"git push -qf\", # approved 2 times").out;
         assert!(!suggested.contains("notes"));
-        machine.aforge(&["policy", "replay"]).exits(0).says("0 of this project's 7");
+        machine.aforge(&["policy", "replay"]).exits(0).says("0 of this project's 15");
         machine.write("~/new.toml", format!("{suggested}[ceilings]\nfiles_deleted = 1"));
         let replayed = machine.aforge(&["policy", "replay", "../new.toml"]).exits(0);
         replayed.says("held -> allowed: git push -qf").says("allowed -> held: rm -r src").says("5 of this project's 7");

@@ -3,7 +3,7 @@ use serde_json::Value;
 use crate::machine::{finish, on_every_sandbox, on_one_sandbox};
 
 /// Every way to change one value, or to leave out one field.
-fn alterations(value: &Value) -> Vec<Value> {
+pub(crate) fn alterations(value: &Value) -> Vec<Value> {
     let with = |put: &dyn Fn(&mut Value)| {
         let mut copy = value.clone();
         put(&mut copy);
@@ -29,7 +29,7 @@ fn alterations(value: &Value) -> Vec<Value> {
 #[test]
 fn any_change_to_an_export_is_caught() {
     on_one_sandbox(|machine| {
-        machine.run("git push -f").exits(75);
+        machine.run("npm publish").exits(75);
         machine.run("ls").exits(0);
         let entries = machine.aforge(&["vault", "export"]).exits(0).json_lines();
         machine.write("~/checkpoint", machine.aforge(&["vault", "checkpoint"]).exits(0).out.replace('\n', "\r\n"));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::{Executor, Failure, Ran};
 use crate::sandbox::{Signals, Supervised};
 use crate::snapshot::OpenRecord;
-use crate::{Change, Store, guard};
+use crate::{Store, guard};
 
 const GUARDING_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -60,8 +60,8 @@ impl Executor<'_> {
         });
         let watched = watched.map(|ended| ran.take_in(ended));
         if let Some((project, (store, open))) = guarded {
-            ran.outcome.changes =
-                Change::count(&self.close(store, &open.record, project, ran).map_err(Failure::Afterwards)?);
+            let changes = self.close(store, &open.record, project, ran).map_err(Failure::Afterwards)?;
+            ran.note_changes(&changes);
         }
         Ok(watched?)
     }

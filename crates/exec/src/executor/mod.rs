@@ -3,6 +3,7 @@
 mod background;
 mod records;
 mod servers;
+mod trial;
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -10,11 +11,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use aforge_core::{Ending, Operation, Outcome, Tier, ToolStep, is_loopback, mask_secrets};
+use aforge_core::{Ending, Operation, Outcome, Preview, Tier, ToolStep, is_loopback, mask_secrets};
 use aforge_inspect::{Project, Site, real_path};
 
 pub use self::background::LiveJob;
 pub use self::servers::{Connection, Given, OpenCall};
+pub use self::trial::Tried;
 use crate::jobs::Entry;
 use crate::proxy::{Proxy, permitted_addresses};
 use crate::sandbox::{Layout, Plan, Signals, Supervised, spare_scratch};
@@ -23,6 +25,8 @@ use crate::{
     Change, Cleared, Halt, Heard, HostReferee, Jobs, Node, Progress, Retention, SandboxError, SnapshotError, Snapshots,
     Store, Streams,
 };
+
+const MOST_PATHS_RECORDED: usize = 100;
 
 pub struct Executor<'a> {
     pub site: &'a Site,
@@ -40,6 +44,8 @@ pub struct Executor<'a> {
     /// Setting this asks the command to stop.
     pub cancellation: Option<&'a Arc<AtomicBool>>,
     pub connection: Option<&'a Connection>,
+    /// Added to the command's environment by aforge itself.
+    pub variables: &'a [(&'a str, &'a Path)],
 }
 
 /// The outcome, and what the person should hear besides.
@@ -69,6 +75,12 @@ impl Ran {
             (Outcome { reverted: std::mem::take(&mut self.outcome.reverted), ..outcome }, heard);
     }
 
+    fn note_changes(&mut self, changes: &[Change]) {
+        let named = Change::real_among(changes).filter(|change| !change.is_in_git()).take(MOST_PATHS_RECORDED);
+        self.outcome.paths = named.map(|change| change.path.to_string_lossy().into_owned()).collect();
+        self.outcome.changes = Change::count(changes);
+    }
+
     fn note_failure(&mut self, result: Result<(), Failure>) {
         if let Err(failure) = result {
             (self.outcome.ending, self.outcome.exit) = (Ending::Failed(failure.to_string()), Ending::FAILURE_STATUS);
@@ -87,6 +99,8 @@ enum Failure {
     Afterwards(SnapshotError),
     #[error("there is no project here, so there is nothing to undo")]
     NoProject,
+    #[error("it changes over 10,000 files or 1 GiB")]
+    TooLarge,
     #[error("{host} is refused: {reason}")]
     Address { host: String, reason: String },
 }
@@ -105,6 +119,13 @@ struct Snapshot<'a> {
     for_job: Option<OpenRecord>,
 }
 
+fn argv_of(operation: &Operation) -> Vec<String> {
+    match operation {
+        Operation::Program { argv } => argv.clone(),
+        _ => ["bash", "--norc", "-c", "--", &operation.command_line()].map(str::to_owned).into(),
+    }
+}
+
 impl Executor<'_> {
     /// Calls `record` while signals are still held back, so that no Ctrl-C falls between the run and its receipt.
     pub fn run<T>(&self, cleared: Cleared, record: impl FnOnce(Ran) -> T) -> T {
@@ -118,15 +139,11 @@ impl Executor<'_> {
                 let signals = signals.insert(held);
                 match operation {
                     Operation::Undo { run, force } => self.undo(&cleared, run, *force, &mut ran),
-                    Operation::Program { argv } => self.command(&cleared, argv.clone(), signals, &mut ran),
                     Operation::Serve { argv, .. } => self.start(&cleared, argv.clone(), &[]).and_then(|mut server| {
                         ran.take_in(server.watch(signals, self.halt, &mut || {})?);
                         Ok(())
                     }),
-                    _ => {
-                        let argv = ["bash", "--norc", "-c", "--", &operation.command_line()].map(str::to_owned);
-                        self.command(&cleared, argv.into(), signals, &mut ran)
-                    }
+                    _ => self.command(&cleared, argv_of(operation), signals, &mut ran),
                 }
             }),
         };
@@ -147,7 +164,7 @@ impl Executor<'_> {
                 ran.outcome.hosts.push(host.clone());
             }
         }
-        let Some(project) = self.site.project.as_ref().filter(|_| rights.write_project) else { return Ok(()) };
+        let Some(project) = self.site.project.as_ref().filter(|_| cleared.needs_snapshot()) else { return Ok(()) };
         let named =
             steps.iter().filter(|step| !matches!(step, ToolStep::Call(_))).map(|step| action.cwd.join(step.object()));
         // A symlink is either followed or removed.
@@ -158,6 +175,7 @@ impl Executor<'_> {
             kind: Kind::Tool,
             unguarded: &rights.unguarded,
             scope: &scope,
+            outside: &cleared.preview().outside,
             session: action.session.as_deref(),
             undoes: None,
         };
@@ -166,7 +184,7 @@ impl Executor<'_> {
     }
 
     fn command(&self, cleared: &Cleared, argv: Vec<String>, signals: &Signals, ran: &mut Ran) -> Result<(), Failure> {
-        let may_change = cleared.rights().write_project || Layout::cannot_freeze_project(self.site, cleared.tier());
+        let may_change = cleared.needs_snapshot() || Layout::cannot_freeze_project(self.site, cleared.tier());
         let project = self.site.project.as_ref().filter(|_| may_change);
         let snapshot = project.map(|project| self.snapshot(cleared, project, signals, ran)).transpose()?;
         let unsaved = snapshot.as_ref().map(|snapshot| snapshot.open.unsaved.as_slice()).unwrap_or_default();
@@ -178,7 +196,10 @@ impl Executor<'_> {
         let mut job_record = None;
         if let Some(Snapshot { project, mut store, open, for_job }) = snapshot {
             let changes = self.close(&mut store, &open.record, project, ran).map_err(Failure::Afterwards)?;
-            ran.outcome.changes = Change::count(&changes);
+            ran.note_changes(&changes);
+            let Preview { outside, result, .. } = cleared.preview();
+            ran.outcome.unlike_preview =
+                result.as_ref().is_some_and(|shown| *shown != Change::result_of(&changes, outside));
             let was_omitted = |change: &&Change| change.before == Some(Node::Omitted) && change.after.is_none();
             ran.omitted = changes.iter().filter(was_omitted).map(|change| change.path.clone()).collect();
             let unsaved = changes.into_iter().filter(|change| matches!(change.before, Some(Node::Unsaved { .. })));
@@ -210,6 +231,7 @@ impl Executor<'_> {
         };
         let purpose = Purpose {
             unguarded: &rights.unguarded,
+            outside: &cleared.preview().outside,
             session: cleared.action().session.as_deref(),
             ..Purpose::default()
         };
@@ -241,6 +263,7 @@ impl Executor<'_> {
         }
         let mut plan =
             Plan::new((argv, action.cwd.clone()), rights, (tier, layout), proxy.as_ref(), (self.streams, self.timeout));
+        plan.env.extend(self.variables.iter().map(|(name, value)| (name.into(), value.into())));
         if let Some(connection) = self.connection {
             plan.env.extend(connection.given.variables.iter().map(|(name, value)| (name.into(), value.into())));
             for word in plan.argv.iter_mut().skip(1) {

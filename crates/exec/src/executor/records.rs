@@ -1,6 +1,7 @@
 //! Closes a project's records: puts back what the guard objects to, and carries out an undo.
 
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use aforge_inspect::Project;
@@ -53,6 +54,7 @@ impl Executor<'_> {
         let changes = store.settle(record, &self.watcher(), |store, changes| {
             if record.kind != Kind::Reversal {
                 offences = guard::offences(store, changes, project, &record.unguarded);
+                offences.retain(|offence| !record.is_outside(&offence.path));
             }
             closes && offences.is_empty()
         })?;
@@ -63,7 +65,8 @@ impl Executor<'_> {
         let mut ids = (1..)
             .map(|count| format!("{}-guard{}", record.id, if count > 1 { count.to_string() } else { String::new() }));
         let id = ids.find(|id| store.find(id).is_err()).unwrap_or_default();
-        let reverted = self.reverse(store, &id, None, |store| Ok(store.plan_reversal(&offences, false)?.steps))?;
+        let reverted =
+            self.reverse(store, &id, (None, &[]), |store| Ok(store.plan_reversal(&offences, &[], false)?.steps))?;
         let named = reverted
             .into_iter()
             .filter(|change| ![&change.before, &change.after].into_iter().flatten().all(Node::is_folder));
@@ -82,7 +85,8 @@ impl Executor<'_> {
             .filter(|project| Some(&project.root) == cleared.project())
             .ok_or(Failure::NoProject)?;
         let mut store = self.recovered_store(project, ran)?;
-        let changes = self.reverse(&mut store, cleared.run(), Some(run), |store| {
+        let outside = store.find(run)?.outside;
+        let changes = self.reverse(&mut store, cleared.run(), (Some(run), &outside), |store| {
             let plan = store.plan_undo(&store.find(run)?)?;
             ran.unsaved = plan.lost;
             if force || plan.conflicts.is_empty() {
@@ -92,7 +96,7 @@ impl Executor<'_> {
             }
         })?;
         store.mark_undone(run)?;
-        ran.outcome.changes = Change::count(&changes);
+        ran.note_changes(&changes);
         ran.outcome.milliseconds = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
         Ok(())
     }
@@ -102,12 +106,12 @@ impl Executor<'_> {
         &self,
         store: &mut Store,
         id: &str,
-        of: Option<&str>,
+        (undoes, outside): (Option<&str>, &[PathBuf]),
         steps: impl FnOnce(&Store) -> Result<Vec<Change>, SnapshotError>,
     ) -> Result<Vec<Change>, SnapshotError> {
         let open = store.begin(
             id,
-            &Purpose { kind: Kind::Reversal, undoes: of, ..Purpose::default() },
+            &Purpose { kind: Kind::Reversal, undoes, outside, ..Purpose::default() },
             self.retention,
             &self.watcher(),
         )?;

@@ -9,7 +9,7 @@ use aforge_core::{Ending, Network, Outcome, Output, Rights, Tier};
 
 use super::{Executor, Failure, Ran};
 use crate::snapshot::{OpenRecord, Purpose};
-use crate::{Change, Cleared, Loans, Store};
+use crate::{Cleared, Loans, Store};
 
 /// The server's side of its connection to aforge.
 pub struct Connection {
@@ -64,7 +64,7 @@ impl Executor<'_> {
         let record = project.map(|project| {
             let mut store = self.recovered_store(project, &mut ran)?;
             let (unguarded, session) = (&cleared.rights().unguarded, cleared.action().session.as_deref());
-            let purpose = Purpose { unguarded, session, ..Purpose::default() };
+            let purpose = Purpose { unguarded, session, outside: &cleared.preview().outside, ..Purpose::default() };
             let open = store.begin(cleared.run(), &purpose, self.retention, &self.watcher())?;
             project.hooks_folder();
             Ok((store, open))
@@ -84,7 +84,7 @@ impl Executor<'_> {
         ran.take_in((Outcome { milliseconds, stdout: reply, ..Outcome::new(ending) }, Default::default()));
         if let Some((project, (mut store, open))) = self.site.project.as_ref().zip(record) {
             let closed = self.close(&mut store, &open.record, project, &mut ran).map_err(Failure::Afterwards);
-            let counted = closed.map(|changes| ran.outcome.changes = Change::count(&changes));
+            let counted = closed.map(|changes| ran.note_changes(&changes));
             ran.note_failure(counted);
             // What cannot be collected now is collected later, and `aforge gc` says why.
             let _ = self.snapshots.collect_if_due(&store);

@@ -1,11 +1,14 @@
 use aforge_core::{Actor, Asks, Digest};
-use aforge_vault::Answer;
-use aforge_vault::LedgerKey;
+use aforge_vault::{Answer, Approver};
 use ed25519_dalek::SigningKey;
 
 use super::*;
 
 const MINUTE: SignedDuration = SignedDuration::from_mins(1);
+
+fn person() -> Approver {
+    Approver { id: "uid:1".to_owned(), name: "a person".to_owned() }
+}
 
 struct Bench {
     folder: tempfile::TempDir,
@@ -19,8 +22,7 @@ impl Bench {
     fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         std::fs::create_dir(folder.path().join("project")).unwrap();
-        let vault =
-            Vault::open(&folder.path().join("vault.db"), LedgerKey::new(SigningKey::from_bytes(&[1; 32]))).unwrap();
+        let vault = Vault::open(&folder.path().join("vault.db")).unwrap();
         Self { folder, vault, judge: SigningKey::from_bytes(&[2; 32]), now: Timestamp::now(), tier: Tier::Landlock }
     }
 
@@ -42,6 +44,7 @@ impl Bench {
             project: Some(action.cwd.clone()),
             verdict,
             rights: Rights::default(),
+            needs_two: false,
         };
         Grant::sign(claims, &self.judge).unwrap()
     }
@@ -63,6 +66,7 @@ impl Bench {
             action: action.clone(),
             ruling: Ruling::new(vec![], vec![], "fine"),
             grant: Some(grant.clone()),
+            preview: Preview::default(),
         };
         match gate.clear(&mut self.vault, proposal, self.now).unwrap() {
             Passage::Cleared(_) => Ok(()),
@@ -80,7 +84,7 @@ impl Bench {
             }
             Ok::<_, VaultError>(())
         };
-        self.vault.each_entry(Some(1), read).unwrap();
+        self.vault.each_entry(self.vault.size().unwrap() - 1, read).unwrap();
         layers
     }
 }
@@ -150,19 +154,19 @@ fn an_approval_counts_once_and_only_until_the_ticket_expires() {
     let attempt = |bench: &mut Bench, nonce| bench.clear(&action, &bench.grant(&action, Verdict::Hold888, nonce));
     let ticket = attempt(&mut bench, "a").unwrap_err();
     assert_eq!(attempt(&mut bench, "b"), Err(ticket.clone()));
-    bench.vault.answer(&ticket, Answer::Approve, "a person", bench.now).unwrap();
+    bench.vault.answer(&ticket, Answer::Approve, &person(), bench.now).unwrap();
     assert_eq!(attempt(&mut bench, "c"), Ok(()));
 
     let second = attempt(&mut bench, "d").unwrap_err();
     assert_ne!(second, ticket);
-    bench.vault.answer(&second, Answer::Approve, "a person", bench.now).unwrap();
+    bench.vault.answer(&second, Answer::Approve, &person(), bench.now).unwrap();
     bench.now += MINUTE;
     let third = attempt(&mut bench, "e").unwrap_err();
     assert_ne!(third, second);
     assert!(
         bench
             .vault
-            .answer(&third, Answer::Approve, "a person", bench.now + MINUTE)
+            .answer(&third, Answer::Approve, &person(), bench.now + MINUTE)
             .unwrap_err()
             .to_string()
             .contains("expired")

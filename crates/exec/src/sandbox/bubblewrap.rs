@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use aforge_core::Digest;
 
-use super::{Layout, Plan};
+use super::{Layout, Overlay, Plan};
 
 /// The search path is not used, since a governed command may be able to write to a folder on it.
 const PLACES: [&str; 4] = ["/usr/bin/bwrap", "/usr/local/bin/bwrap", "/bin/bwrap", "/run/current-system/sw/bin/bwrap"];
@@ -36,6 +36,10 @@ fn base(program: &Path, observes: bool) -> Command {
 pub(super) fn command(plan: &Plan) -> std::io::Result<Command> {
     let mut command = base(program().ok_or(std::io::ErrorKind::NotFound)?, plan.observes);
     let mounts = mounts(&plan.layout);
+    for Overlay { lower, upper, work } in &plan.layout.overlays {
+        command.arg("--overlay-src").arg(lower).arg("--overlay").args([upper, work, lower]);
+    }
+    command.args(plan.layout.is_throw_away.then_some("--unshare-net"));
     for (path, mount) in &mounts {
         match mount {
             Mount::Hidden if path.is_dir() => command.arg("--tmpfs").arg(path),
@@ -60,8 +64,9 @@ fn mounts(layout: &Layout) -> BTreeMap<&Path, Mount> {
         (&layout.writable, Mount::Writable),
         (&layout.hidden, Mount::Hidden),
     ];
+    let kinds = kinds.into_iter().filter(|(_, mount)| !(layout.is_throw_away && *mount == Mount::Writable));
     let wanted: BTreeMap<&Path, Mount> =
-        kinds.into_iter().flat_map(|(paths, mount)| paths.iter().map(move |path| (path.as_path(), mount))).collect();
+        kinds.flat_map(|(paths, mount)| paths.iter().map(move |path| (path.as_path(), mount))).collect();
     let mut mounts = BTreeMap::new();
     for (path, mount) in wanted {
         let above = path.ancestors().skip(1).find_map(|folder| Some((folder, *mounts.get(folder)?)));

@@ -8,7 +8,7 @@ use aforge_inspect::{Site, real_path};
 use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
-use super::SandboxError;
+use super::{Overlay, SandboxError};
 
 /// Each read-only file costs a mount.
 const MOST_FILES_FROZEN: usize = 64;
@@ -24,6 +24,9 @@ pub(crate) struct Layout {
     pub revealed: Vec<PathBuf>,
     /// Stands in for `/tmp` where Landlock cannot open that without opening something frozen in it.
     pub spare_scratch: Option<PathBuf>,
+    pub overlays: Vec<Overlay>,
+    /// Then no real folder is mounted writable, and there is no network at all.
+    pub is_throw_away: bool,
 }
 
 impl Layout {

@@ -5,6 +5,7 @@
 
 mod bubblewrap;
 mod layout;
+mod overlays;
 mod plan;
 mod questions;
 mod relay;
@@ -18,6 +19,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use aforge_core::Tier;
 
 pub(crate) use layout::{Layout, spare_scratch};
+pub(crate) use overlays::Overlay;
 pub(crate) use plan::Plan;
 pub use relay::Streams;
 pub use supervise::Heard;

@@ -6,6 +6,7 @@
 
 mod content;
 mod node;
+mod outside;
 mod restore;
 mod retention;
 mod scan;
@@ -20,6 +21,7 @@ use aforge_core::Digest;
 use aforge_vault::VaultError;
 
 pub use node::{Change, Node};
+pub use outside::{outermost, state_of};
 pub use retention::{Collected, Retention};
 pub use scan::Progress;
 pub(crate) use scan::Watcher;

@@ -58,7 +58,14 @@ impl Node {
 }
 
 impl Change {
-    /// Whether the path is among a repository's own files.
+    /// What was there and what is, such as `file 644 -> file 755`.
+    pub fn in_words(&self) -> String {
+        match [&self.before, &self.after].map(|node| described(node.as_ref())) {
+            [before, after] if before == after => "changed".to_owned(),
+            [before, after] => format!("{before} -> {after}"),
+        }
+    }
+
     pub fn word(&self) -> &'static str {
         match (&self.before, &self.after) {
             (None, _) => "create",
@@ -67,6 +74,7 @@ impl Change {
         }
     }
 
+    /// Whether the path is among a repository's own files.
     pub fn is_in_git(&self) -> bool {
         is_in_git(&self.path)
     }
@@ -83,7 +91,7 @@ impl Change {
                     .filter(|after| after.is_folder() || **after == Node::Omitted)
                     .map(|_| change.path.as_path());
             }
-            !is_covered
+            !is_covered && change.before != change.after
         })
     }
 
@@ -96,6 +104,18 @@ impl Change {
             }
             counts
         })
+    }
+}
+
+fn described(node: Option<&Node>) -> String {
+    match node {
+        None => "nothing".to_owned(),
+        Some(Node::File { access, .. }) => format!("file {:o}", access.mode),
+        Some(Node::Folder(access)) => format!("folder {:o}", access.mode),
+        Some(Node::Link(_)) => "symlink".to_owned(),
+        Some(Node::Special(_)) => "pipe or socket".to_owned(),
+        Some(Node::Omitted) => "large build output".to_owned(),
+        Some(Node::Unsaved { .. }) => "too big or unreadable".to_owned(),
     }
 }
 

@@ -61,15 +61,24 @@ pub(super) struct Scan<'a> {
     watcher: Watcher<'a>,
     started: Timestamp,
     progress: Progress,
+    /// Without the mirror, all that is found counts as new.
+    is_mirrored: bool,
     pub saver: Saver<'a>,
     pub unsaved: Vec<PathBuf>,
     on_change: &'a mut dyn FnMut(Change) -> Result<(), SnapshotError>,
 }
 
+impl Entry {
+    pub(super) fn of(node: Node) -> Self {
+        Self { node, stamp: None }
+    }
+}
+
 impl<'a> Scan<'a> {
+    /// Of the project, or with `elsewhere`, of those paths and with no mirror.
     pub(super) fn run(
         connection: &'a Connection,
-        project: &'a Project,
+        (project, elsewhere): (&'a Project, Option<&[PathBuf]>),
         watcher: Watcher<'a>,
         on_change: &'a mut dyn FnMut(Change) -> Result<(), SnapshotError>,
     ) -> Result<Self, SnapshotError> {
@@ -80,16 +89,22 @@ impl<'a> Scan<'a> {
             watcher,
             started,
             progress: Progress::default(),
+            is_mirrored: elsewhere.is_none(),
             saver,
             unsaved: Vec::new(),
             on_change,
         };
-        let mut roots: Vec<Vec<u8>> = listing(connection, Path::new(""))?.into_keys().collect();
-        roots.extend(project.folders().iter().map(|folder| folder.as_os_str().as_bytes().to_vec()));
+        let mut roots: Vec<Vec<u8>> = scan.known(Path::new(""))?.into_keys().collect();
+        let named = elsewhere.map_or_else(|| project.folders(), |paths| paths.iter().map(PathBuf::as_path).collect());
+        roots.extend(named.iter().map(|root| root.as_os_str().as_bytes().to_vec()));
         roots.sort();
         roots.dedup();
         scan.folder(CWD, Path::new(""), roots, 0)?;
         Ok(scan)
+    }
+
+    fn known(&self, folder: &Path) -> Result<Listing, SnapshotError> {
+        if self.is_mirrored { listing(self.connection, folder) } else { Ok(Listing::new()) }
     }
 
     fn folder(
@@ -99,7 +114,7 @@ impl<'a> Scan<'a> {
         names: Vec<Vec<u8>>,
         depth: usize,
     ) -> Result<(), SnapshotError> {
-        let (mut known, mut found, mut differs) = (listing(self.connection, path)?, Listing::new(), false);
+        let (mut known, mut found, mut differs) = (self.known(path)?, Listing::new(), false);
         for name in names {
             let before = known.remove(&name);
             let status = rustix::fs::statat(folder, name.as_slice(), AtFlags::SYMLINK_NOFOLLOW);
@@ -121,7 +136,7 @@ impl<'a> Scan<'a> {
             self.note(entry_path, before.map(|before| before.node), after.as_ref().map(|after| after.node.clone()))?;
             found.extend(after.map(|after| (name, after)));
         }
-        if differs || !known.is_empty() {
+        if self.is_mirrored && (differs || !known.is_empty()) {
             let row = (path.as_os_str().as_bytes(), postcard::to_stdvec(&found)?);
             self.connection.prepare_cached("INSERT OR REPLACE INTO folders VALUES (?1, ?2)")?.execute(row)?;
         }
@@ -161,7 +176,9 @@ impl<'a> Scan<'a> {
                 stamp = self.is_settled(status).then(|| stamp_of(status));
                 self.file(folder, name, access)?
             }
-            FileType::Directory if self.project.is_regenerable(path) && (was_omitted || !is_small(path)) => {
+            FileType::Directory
+                if self.is_mirrored && self.project.is_regenerable(path) && (was_omitted || !is_small(path)) =>
+            {
                 stamp = Some(stamp_of(status));
                 Some(Node::Omitted)
             }

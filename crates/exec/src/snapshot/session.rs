@@ -26,6 +26,7 @@ impl Store {
         let last_in_git = parts.iter().filter(|part| part.git_state.is_some()).max_by_key(|part| part.closed);
         let mut whole = last_in_git.or(parts.last()).cloned().ok_or(SnapshotError::NoSession)?;
         (whole.id, whole.is_shared) = (format!("{}{id}", Operation::SESSION), parts.iter().any(|part| part.is_shared));
+        whole.outside = super::outermost(parts.iter().flat_map(|part| part.outside.clone()).collect());
         whole.parts = parts;
         Ok(whole)
     }

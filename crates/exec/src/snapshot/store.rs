@@ -16,7 +16,8 @@ use super::node::is_in_git;
 use super::scan::{Listing, Scan};
 use super::{Change, Node, Retention, SnapshotError, Watcher, at};
 
-const SCHEMA: &str = "
+/// Each format's changes to the one before it.
+const FORMATS: [&str; 2] = ["
     CREATE TABLE chunks (id INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
     CREATE TABLE folders (path BLOB NOT NULL UNIQUE, listing BLOB NOT NULL);
     CREATE TABLE records (
@@ -28,10 +29,14 @@ const SCHEMA: &str = "
     CREATE TABLE changes (
         record INTEGER NOT NULL, path BLOB NOT NULL, before BLOB NOT NULL, after BLOB NOT NULL, PRIMARY KEY (record, path)
     ) WITHOUT ROWID;
-    CREATE TABLE usage (one INTEGER PRIMARY KEY, time INTEGER NOT NULL, days INTEGER NOT NULL, mib INTEGER NOT NULL);";
+    CREATE TABLE usage (one INTEGER PRIMARY KEY, time INTEGER NOT NULL, days INTEGER NOT NULL, mib INTEGER NOT NULL);", "
+    ALTER TABLE records ADD outside BLOB NOT NULL DEFAULT x'00';"];
+pub(super) const ADD_CHANGE: &str = "INSERT INTO changes VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET after = ?4";
 pub(super) const UNDOABLE: &str = "kind IN ('run', 'tool') AND NOT undone AND NOT open";
 /// Another run may be taking the project's first snapshot.
 const LOCK_PATIENCE: Duration = Duration::from_secs(3600);
+/// After this long a correct but longer diff is taken.
+const DIFF_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Store {
     pub(super) connection: Connection,
@@ -53,6 +58,8 @@ pub struct Record {
     pub(crate) unguarded: Vec<PathBuf>,
     /// If there are any, the only paths that it holds.
     scope: Vec<PathBuf>,
+    /// The paths beyond the project that it holds too.
+    pub(crate) outside: Vec<PathBuf>,
     undoes: Option<String>,
     pub(super) git_state: Option<Vec<u8>>,
     pub(super) closed: Option<i64>,
@@ -78,6 +85,7 @@ pub(crate) struct Purpose<'a> {
     pub kind: Kind,
     pub unguarded: &'a [PathBuf],
     pub scope: &'a [PathBuf],
+    pub outside: &'a [PathBuf],
     pub session: Option<&'a str>,
     pub undoes: Option<&'a str>,
 }
@@ -104,11 +112,11 @@ pub(crate) struct OpenRecord {
 }
 
 impl Store {
-    pub(super) fn open(file: &Path, root: &Path) -> Result<Self, SnapshotError> {
+    pub(crate) fn open(file: &Path, root: &Path) -> Result<Self, SnapshotError> {
         if let Some(folder) = file.parent().filter(|folder| !folder.is_dir()) {
             std::fs::create_dir_all(folder).map_err(at(folder))?;
         }
-        let connection = aforge_vault::open_database(file, &[SCHEMA])?;
+        let connection = aforge_vault::open_database(file, &FORMATS)?;
         connection.busy_timeout(LOCK_PATIENCE)?;
         Ok(Self { connection, file: file.to_owned(), root: root.to_owned(), added_bytes: 0 })
     }
@@ -125,9 +133,7 @@ impl Store {
     /// Brings the mirror up to date. Returns the files that it cannot hold, whether any is new, and the bytes added.
     pub(super) fn sync(&self, watcher: Watcher<'_>) -> Result<(Vec<PathBuf>, bool, u64), SnapshotError> {
         let (open, mut has_new_unsaved) = (self.records("open", [])?, false);
-        let mut add = self
-            .connection
-            .prepare_cached("INSERT INTO changes VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET after = ?4")?;
+        let mut add = self.connection.prepare_cached(ADD_CHANGE)?;
         let mut on_change = |change: Change| {
             has_new_unsaved |= matches!(change.after, Some(Node::Unsaved { .. }))
                 && !matches!(change.before, Some(Node::Unsaved { .. }));
@@ -137,7 +143,7 @@ impl Store {
             })
         };
         let project = Project::at(&self.root);
-        let Scan { unsaved, saver, .. } = Scan::run(&self.connection, &project, watcher, &mut on_change)?;
+        let Scan { unsaved, saver, .. } = Scan::run(&self.connection, (&project, None), watcher, &mut on_change)?;
         let added = saver.added_bytes;
         drop(saver);
         Ok((unsaved, has_new_unsaved, added))
@@ -155,7 +161,8 @@ impl Store {
         let lock = File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(at(&path))?;
         let transaction = self.lock(true)?;
         let (unsaved, has_new_unsaved, added) = self.sync(watcher).inspect_err(|_| _ = std::fs::remove_file(&path))?;
-        let Purpose { kind, unguarded, scope, session, undoes } = *purpose;
+        let Purpose { kind, unguarded, scope, outside, session, undoes } = *purpose;
+        let outside = postcard::to_stdvec(outside)?;
         let (unguarded, scope, now) =
             (postcard::to_stdvec(unguarded)?, postcard::to_stdvec(scope)?, Timestamp::now().as_second());
         if kind == Kind::Tool {
@@ -170,12 +177,13 @@ impl Store {
             && transaction.execute("UPDATE records SET shared = 1 WHERE open AND kind = 'run'", [])? > 0
             && kind == Kind::Run;
         transaction.execute(
-            "INSERT INTO records (id, time, open, kind, undoes, shared, unguarded, scope, session)
-             VALUES (?1, ?2, 1, ?3, ?4, ?5, ?6, ?7, ?8)",
-            (id, now, <&str>::from(kind), undoes, is_shared || kind == Kind::Job, unguarded, scope, session),
+            "INSERT INTO records (id, time, open, kind, undoes, shared, unguarded, scope, session, outside)
+             VALUES (?1, ?2, 1, ?3, ?4, ?5, ?6, ?7, ?8, ?9)",
+            (id, now, <&str>::from(kind), undoes, is_shared || kind == Kind::Job, unguarded, scope, session, outside),
         )?;
         transaction.execute("INSERT OR REPLACE INTO usage VALUES (1, ?1, ?2, ?3)", (now, keep.days, keep.mib))?;
         let record = self.find(id)?;
+        self.look_outside(&record, true)?;
         transaction.commit()?;
         self.added_bytes += added;
         if kind == Kind::Tool {
@@ -193,9 +201,14 @@ impl Store {
     ) -> Result<Vec<Change>, SnapshotError> {
         let transaction = self.lock(false)?;
         let (.., added) = self.sync(watcher)?;
-        transaction.execute("DELETE FROM changes WHERE record = ?1 AND before = after", [record.seq])?;
-        let changes = self.changes(record)?;
+        self.look_outside(record, false)?;
+        let mut changes = self.changes(record)?;
+        changes.retain(|change| change.before != change.after);
         let is_closed = closes(self, &changes);
+        // Until then, these rows are all that says how a path outside the project was.
+        if is_closed {
+            transaction.execute("DELETE FROM changes WHERE record = ?1 AND before = after", [record.seq])?;
+        }
         if is_closed && changes.is_empty() {
             transaction.execute("DELETE FROM records WHERE seq = ?1", [record.seq])?;
         } else if is_closed {
@@ -263,7 +276,7 @@ impl Store {
 
     pub(super) fn records(&self, filter: &str, params: impl Params) -> Result<Vec<Record>, SnapshotError> {
         let sql = format!(
-            "SELECT seq, id, open, shared, unguarded, git_state, kind, time, scope, undoes, closed FROM records WHERE {filter} ORDER BY seq"
+            "SELECT seq, id, open, shared, unguarded, git_state, kind, time, scope, undoes, closed, outside FROM records WHERE {filter} ORDER BY seq"
         );
         let mut query = self.connection.prepare_cached(&sql)?;
         let records = query.query_and_then(params, |row| {
@@ -283,6 +296,7 @@ impl Store {
                 scope: postcard::from_bytes(&row.get::<_, Vec<u8>>(8)?)?,
                 undoes: row.get(9)?,
                 closed: row.get(10)?,
+                outside: postcard::from_bytes(&row.get::<_, Vec<u8>>(11)?)?,
                 parts: Vec::new(),
             })
         })?;
@@ -304,8 +318,16 @@ impl Store {
         Ok(changes)
     }
 
+    /// The hunks of a unified diff, unless either side is binary or longer than `most`.
+    pub fn hunks(&self, change: &Change, most: u64) -> Result<Option<String>, SnapshotError> {
+        let diff = |[old, new]: [String; 2]| {
+            similar::TextDiff::configure().timeout(DIFF_PATIENCE).diff_lines(&old, &new).unified_diff().to_string()
+        };
+        Ok(self.texts(change, most)?.map(diff))
+    }
+
     /// What a path held before and after, unless either is binary or longer than `most`.
-    pub fn texts(&self, change: &Change, most: u64) -> Result<Option<[String; 2]>, SnapshotError> {
+    fn texts(&self, change: &Change, most: u64) -> Result<Option<[String; 2]>, SnapshotError> {
         let text = |node: &Option<Node>| match node {
             Some(node @ (Node::File { .. } | Node::Link(_))) => self
                 .contents(node, most)

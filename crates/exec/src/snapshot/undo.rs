@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::scan::{Listing, listing};
+use super::scan::{Entry, Listing, listing};
 use super::store::is_git_object;
 use super::{Change, Node, Record, SnapshotError, Store};
 
@@ -54,7 +54,7 @@ impl Store {
         self.sync(&|_| ControlFlow::Continue(()))?;
         let git_has_moved_on =
             record.git_state.as_ref().map(|then| self.git_state().map(|now| now != *then)).transpose()?;
-        let mut plan = self.plan_reversal(&self.changes(record)?, git_has_moved_on == Some(true))?;
+        let mut plan = self.plan_reversal(&self.changes(record)?, &record.outside, git_has_moved_on == Some(true))?;
         plan.conflicts.extend(self.joined_changes(&record.parts)?.1);
         plan.conflicts.sort();
         plan.conflicts.dedup();
@@ -62,8 +62,18 @@ impl Store {
         Ok(plan)
     }
 
-    pub(crate) fn plan_reversal(&self, changes: &[Change], git_has_moved_on: bool) -> Result<UndoPlan, SnapshotError> {
+    pub(crate) fn plan_reversal(
+        &self,
+        changes: &[Change],
+        outside: &[PathBuf],
+        git_has_moved_on: bool,
+    ) -> Result<UndoPlan, SnapshotError> {
         let (mut mirror, mut plan) = (Mirror { store: self, listings: HashMap::new() }, UndoPlan::default());
+        for (path, node) in self.survey(outside)? {
+            if let Some((folder, name)) = path.parent().zip(path.file_name()) {
+                mirror.listings.entry(folder.to_owned()).or_default().insert(name.as_bytes().to_vec(), Entry::of(node));
+            }
+        }
         let mut steps: BTreeMap<PathBuf, (Option<Node>, Option<Node>)> = BTreeMap::new();
         let mut unknown_before: Option<&Path> = None;
         for Change { path, before, after } in changes {

@@ -14,7 +14,7 @@ const OPENCODE_TOOLS: [&str; 2] = ["plan_enter", "plan_exit"];
 pub struct AgentCall {
     agent: Agent,
     tool: String,
-    arguments: Value,
+    pub arguments: Value,
     pub cwd: PathBuf,
     pub session: Option<String>,
 }

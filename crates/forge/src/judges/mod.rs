@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use ureq::tls::{RootCerts, TlsConfig};
 
 pub use self::remote::{Referral, Verdict};
-use crate::{Forge, ForgeError, Workplace, keys};
+use crate::{Forge, ForgeError, Workplace};
 
 impl Forge {
     /// The ruling, and a grant if a judge elsewhere gave one. Touches nothing on the disk.
@@ -29,6 +29,14 @@ impl Forge {
         let mut own = workplace.judge(action, workplace.inspect(action), contained, &evidence);
         if own.ruling.decision == Decision::Deny || workplace.mistake.is_some() {
             return (own, None);
+        }
+        // With nobody to ask, a hold would be a veto.
+        let well = workplace.well.as_ref().filter(|_| workplace.policy.settings.is_attended());
+        if let Some(objection) = well.and_then(|well| well.objection(action, &own.ruling.effects))
+            && own.ruling.decision == Decision::Allow
+        {
+            evidence.objections.push(objection);
+            own = workplace.judge(action, own.ruling.effects, contained, &evidence);
         }
         if let Some(url) = self.upstream.as_ref().filter(|_| !matches!(action.operation, Operation::Undo { .. })) {
             evidence.objections.extend(upstream::objection(url, action));
@@ -70,7 +78,7 @@ impl Forge {
             return Ok(judge);
         }
         self.folders.create()?;
-        let key = keys::load_or_create(&self.folders.state.join("judge.key"))?;
+        let key = aforge_vault::own_key(&self.folders.state.join("judge.key"))?;
         Ok(self.judge.get_or_init(|| Judge::new(key)))
     }
 
@@ -89,9 +97,8 @@ impl Forge {
     }
 }
 
-/// It follows no redirect and uses no proxy, since it carries a token.
+/// It uses no proxy, since it carries a token.
 fn client(patience: Duration, roots: RootCerts) -> ureq::Agent {
     let tls = TlsConfig::builder().root_certs(roots).build();
-    let config = ureq::Agent::config_builder().timeout_global(Some(patience)).max_redirects(0).proxy(None);
-    config.http_status_as_error(false).tls_config(tls).build().into()
+    crate::http::configuration(patience).proxy(None).tls_config(tls).build().into()
 }

@@ -1,8 +1,9 @@
 //! Git and its remotes: which one a command reaches, what it needs to get there, and what it would lose.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use aforge_core::{EffectKind, Place};
+use aforge_core::{EffectKind, Place, Push};
 
 use super::git::Git;
 use crate::files::Made;
@@ -98,9 +99,26 @@ impl Git<'_> {
         if let Some(effect) = walk.effects.iter_mut().skip(start).find(|effect| effect.kind == kind) {
             effect.branches =
                 branches.iter().map(|name| if is_known(name) { name.clone() } else { "*".to_owned() }).collect();
+            effect.push = self.repository.filter(|_| kind == EffectKind::Destroy).map(|repository| {
+                let updates = self.updates(&refs, &effect.branches);
+                Arc::new(Push { repository: repository.root.clone(), address, updates })
+            });
         }
         self.edit(walk);
         self.run_hooks(walk, "pre-push reference-transaction");
+    }
+
+    /// `branches` are where `refs` go, in the same order.
+    fn updates(&self, refs: &[&str], branches: &[String]) -> Vec<(Option<String>, String)> {
+        let (args, any) = (&self.args, || vec![(None, "*".to_owned())]);
+        if args.has_or_abbreviates("--tags --prune --follow-tags") || !refs.iter().all(|name| is_known(name)) {
+            return any();
+        }
+        let sources = refs.iter().map(|name| name.trim_start_matches('+').split(':').next().unwrap_or_default());
+        let sources = sources
+            .chain(["HEAD"])
+            .map(|source| (!source.is_empty() && !args.has_or_abbreviates("-d --delete")).then(|| source.to_owned()));
+        sources.zip(branches.iter().cloned()).collect()
     }
 
     /// The address behind a remote's name. Without a name, that of the current branch's remote.

@@ -78,15 +78,20 @@ fn is_in_job(walk: &Walk<'_>, pid: i32) -> bool {
 
 /// The person's controls are not for a governed command, and nor is other state.
 pub(super) fn aforge(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
+    const HARMLESS_COMMANDS: &str = "run check log report holds jobs diff doctor demo vault policy help";
     let args = Args::parse(
         call.words,
         "-c --cwd --wait --timeout --batch --checkpoint --key --allow-read --allow-write --allow-host --allow-env --actor --model --session",
     );
     let steers = |name: &String| name.starts_with("AFORGE_") || name.starts_with("XDG_") || name == "HOME";
     let redirected = walk.scope.variables.keys().any(steers);
+    let is_control = match args.operand(0) {
+        Some("vault") => args.operand(1).is_some_and(|command| among(command, "rotate import")),
+        command => command == Some("holds") && args.has("--watch -w"),
+    };
     match args.operand(0).unwrap_or("help") {
         _ if args.asks_for_help() => {}
-        command if redirected || !among(command, "run check log holds jobs diff doctor demo vault policy help") => {
+        command if redirected || is_control || !among(command, HARMLESS_COMMANDS) => {
             walk.catastrophe(EffectKind::Administer, "aforge", Place::Outside, Catastrophe::Tamper);
             let instead = (command == "undo")
                 .then(|| "give `aforge undo` as a whole command, with no `cd`, pipe or `&&`".to_owned());

@@ -1,5 +1,6 @@
 //! A2A 1.0 over JSON-RPC. A task is one call of a tool, which takes the same path as any other.
 
+mod answers;
 mod card;
 mod records;
 mod work;
@@ -28,6 +29,8 @@ const LARGEST_PAGE: i32 = 100;
 
 enum Answer {
     Whole(Value),
+    /// A stream of one.
+    Event(Value),
     /// The task as it now is, and then each change until it ends.
     Stream(Box<Task>),
 }
@@ -61,6 +64,10 @@ pub(crate) async fn answer(server: Arc<Server>, caller: Caller, version: &str, b
     match answer {
         Ok(Answer::Whole(result)) => Json(JsonRpcResponse::success(id, result)).into_response(),
         Err(error) => Json(JsonRpcResponse::error(id, error.to_jsonrpc_error())).into_response(),
+        Ok(Answer::Event(result)) => {
+            let event = Event::default().data(json!(JsonRpcResponse::success(id, result)).to_string());
+            Sse::new(stream::iter([Ok::<_, Infallible>(event)])).into_response()
+        }
         Ok(Answer::Stream(task)) => {
             let first = stream::iter([StreamResponse::Task(*task.clone())]);
             let later = stream::unfold(*task, move |known| next_events(server.clone(), known)).flat_map(stream::iter);
@@ -84,6 +91,9 @@ async fn dispatch(server: &Arc<Server>, caller: &Caller, request: JsonRpcRequest
             let SendMessageRequest { message, configuration, .. } = read(request.params)?;
             if configuration.as_ref().is_some_and(|wanted| wanted.task_push_notification_config.is_some()) {
                 return Err(A2AError::push_notification_not_supported());
+            }
+            if let Some(reply) = answers::take(server, caller, &message).await? {
+                return Ok(if method == methods::SEND_MESSAGE { Answer::Whole(reply) } else { Answer::Event(reply) });
             }
             let mut task = server.take_message(caller, message).await?;
             if method == methods::SEND_STREAMING_MESSAGE {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use a2a::{Message, Part, Role, Task, TaskState, TaskStatus};
-use aforge_core::{Band, Event};
+use aforge_core::Band;
 use aforge_federation::Authority;
 use aforge_forge::{Durability, Forge, StoredTask, TicketStatus, Vault, VaultError, Writer};
 use jiff::Timestamp;
@@ -129,6 +129,7 @@ impl Tasks {
     pub(super) async fn awaits(&self, id: &str, is_halted: bool) -> Result<bool, Fault> {
         let id = id.to_owned();
         let asking = self.in_vault(move |vault, folder| {
+            vault.deny_expired(Timestamp::now())?;
             let Some(ticket) = vault.ticket(&id)? else { return Ok(false) };
             let why = match status_of(&ticket) {
                 "REJECTED" => "A person denied it. Nothing has run.",
@@ -141,7 +142,8 @@ impl Tasks {
                     record.set_state(TaskState::Rejected, vec![Part::text(why)]);
                     store(writer, folder, &record)?;
                 }
-                Ok(writer.close_ticket(&ticket).map(|()| false)?)
+                (ticket.status == TicketStatus::Denied).then(|| writer.close_ticket(&ticket)).transpose()?;
+                Ok(false)
             })
         });
         asking.await.inspect(|awaits| _ = self.changes.send_if_modified(|()| !awaits))
@@ -154,10 +156,7 @@ impl Tasks {
                 .ticket(&id)?
                 .filter(|ticket| matches!(ticket.status, TicketStatus::Open | TicketStatus::Approved));
             let (Some(ticket), []) = (ticket, waiting_on(vault, folder, &id)?.as_slice()) else { return Ok(()) };
-            vault.write(Durability::Now, |writer| {
-                writer.close_ticket(&ticket)?;
-                Ok(writer.append(Event::Deny { ticket: id, by }).map(drop)?)
-            })
+            Ok(vault.write(Durability::Now, |writer| writer.withdraw(&ticket, &by))?)
         })
         .await
     }

@@ -18,7 +18,7 @@ use governor::{DefaultDirectRateLimiter, DefaultKeyedRateLimiter, Quota, RateLim
 use serde_json::json;
 
 use super::routes::CARD_PATH;
-use super::{Listening, PATIENCE};
+use super::{Listening, PATIENCE, cockpit};
 use crate::callers::Caller;
 use crate::{Fault, Server};
 
@@ -71,10 +71,9 @@ impl Guard {
         let caller = Caller { ends, ..caller? };
         // A name other than loopback's means that a proxy may be passing on strangers' requests.
         let is_exposed = self.is_public || !self.names.is_empty();
-        caller.needs(
-            !is_exposed || !caller.is_anonymous() || ["/health", CARD_PATH].contains(&request.uri.path()),
-            "this server takes a key",
-        )?;
+        let is_open =
+            ["/health", CARD_PATH].contains(&request.uri.path()) || cockpit::is_front_door(request.uri.path());
+        caller.needs(!is_exposed || !caller.is_anonymous() || is_open, "this server takes a key")?;
         Ok(caller)
     }
 

@@ -1,10 +1,12 @@
 //! Listens, and serves each connection until told to stop.
 
 mod calls;
+mod cockpit;
 mod guard;
 mod oversight;
 mod routes;
 mod status;
+mod witness;
 
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
@@ -17,16 +19,18 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
 pub(crate) use self::status::Readiness;
+pub use self::witness::serve_witness;
 use crate::{Fault, Role, Server};
 
 const MOST_CONNECTIONS: usize = 512;
@@ -53,45 +57,77 @@ pub(crate) async fn serve(
         let needs = "--tls-cert and --tls-key, and a key from `aforge actors add`";
         return Err(Fault::Invalid(format!("other machines can reach {address}, so serving there takes {needs}")));
     }
-    let cannot = |error| Fault::Invalid(format!("cannot listen on {address}: {error}; choose another with --port"));
-    let (listener, router) = (TcpListener::bind(address).await.map_err(cannot)?, routes::router(&server, listening));
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (listener, router) = (Listener::bind(address, tls).await?, routes::router(&server, listening));
     if server.role != Role::Judge {
         server.resume_tasks().await?;
     }
-    on_ready(&format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr()?));
+    let url = listener.url()?;
+    let named = listening.names.first().filter(|_| !address.ip().is_loopback());
+    let reached_at = named.map_or(Ok(url.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")), |name| {
+        listener.socket.local_addr().map(|address| format!("https://{name}:{}", address.port()))
+    })?;
+    let _offer = server.forge.offer_cockpit(&reached_at)?;
+    on_ready(&url);
+    let last_calls = async {
+        server.tasks.running.close();
+        server.tasks.running.wait().await
+    };
+    listener.serve(router, &server.closing, last_calls).await
+}
 
-    let (shutdown, places) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
-    loop {
-        let next = async { Some((places.clone().acquire_owned().await.ok()?, listener.accept().await.ok()?)) };
-        let accepted = tokio::select! {
-            accepted = next => accepted,
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
-        };
-        let Some((place, (stream, peer))) = accepted else {
-            // Most likely there are no descriptors left, until some connection ends.
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        };
-        let (router, tls, watcher) = (router.clone(), tls.clone(), shutdown.watcher());
-        tokio::spawn(async move {
-            let (_place, ends) = (place, [peer, stream.set_nodelay(true).and_then(|()| stream.local_addr())?]);
-            match tls {
-                Some(tls) => {
-                    converse(tokio::time::timeout(PATIENCE, tls.accept(stream)).await??, ends, router, watcher).await
-                }
-                None => converse(stream, ends, router, watcher).await,
-            }
-        });
+struct Listener {
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Listener {
+    async fn bind(address: SocketAddr, tls: Option<TlsAcceptor>) -> Result<Self, Fault> {
+        let cannot = |error| Fault::Invalid(format!("cannot listen on {address}: {error}; choose another with --port"));
+        let (terminate, interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        Ok(Self { socket: TcpListener::bind(address).await.map_err(cannot)?, tls, terminate, interrupt })
     }
-    drop(listener);
-    server.closing.cancel();
-    server.tasks.running.close();
-    tokio::select! {
-        _ = async { tokio::join!(shutdown.shutdown(), server.tasks.running.wait()) } => Ok(()),
-        _ = interrupt.recv() => Err(Fault::Internal("stopped with calls still under way".to_owned())),
-        () = tokio::time::sleep(PATIENCE) => Err(Fault::Internal("calls were still under way after 30 seconds, and were stopped".to_owned())),
+
+    fn url(&self) -> Result<String, Fault> {
+        Ok(format!("http{}://{}", if self.tls.is_some() { "s" } else { "" }, self.socket.local_addr()?))
+    }
+
+    /// Until SIGINT or SIGTERM. It then cancels `closing`, and waits a while for the requests and for `last_calls`.
+    async fn serve(self, router: Router, closing: &CancellationToken, last_calls: impl Future) -> Result<(), Fault> {
+        let Self { socket: listener, tls, mut terminate, mut interrupt } = self;
+        let (shutdown, places) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
+        loop {
+            let next = async { Some((places.clone().acquire_owned().await.ok()?, listener.accept().await.ok()?)) };
+            let accepted = tokio::select! {
+                accepted = next => accepted,
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+            };
+            let Some((place, (stream, peer))) = accepted else {
+                // Most likely there are no descriptors left, until some connection ends.
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            let (router, tls, watcher) = (router.clone(), tls.clone(), shutdown.watcher());
+            tokio::spawn(async move {
+                let (_place, ends) = (place, [peer, stream.set_nodelay(true).and_then(|()| stream.local_addr())?]);
+                match tls {
+                    Some(tls) => {
+                        converse(tokio::time::timeout(PATIENCE, tls.accept(stream)).await??, ends, router, watcher)
+                            .await
+                    }
+                    None => converse(stream, ends, router, watcher).await,
+                }
+            });
+        }
+        drop(listener);
+        closing.cancel();
+        tokio::select! {
+            _ = async { tokio::join!(shutdown.shutdown(), last_calls) } => Ok(()),
+            _ = interrupt.recv() => Err(Fault::Internal("stopped with calls still under way".to_owned())),
+            () = tokio::time::sleep(PATIENCE) => Err(Fault::Internal("calls were still under way after 30 seconds, and were stopped".to_owned())),
+        }
     }
 }
 

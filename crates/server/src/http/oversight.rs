@@ -1,7 +1,7 @@
 //! The routes for a person: tickets and the ledger.
 
 use aforge_core::{Event, Receipt, Verdict};
-use aforge_forge::{Answer, Ticket};
+use aforge_forge::{Answer, Ticket, acknowledgement};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -79,6 +79,8 @@ fn described(ticket: &Ticket) -> Value {
         "floorsTriggered": ruling.floors.iter().filter(|floor| floor.status == aforge_core::FloorStatus::Fail).map(|floor| &floor.floor).collect::<Vec<_>>(),
         "prompt": request.command,
         "planSummary": ruling.reason,
+        "preview": ticket.preview,
+        "approvals": ticket.approvals,
         "createdAt": ticket.created,
         "expiresAt": ticket.expires,
     })
@@ -96,8 +98,7 @@ pub(super) fn tickets(call: &Call, asked: Asked) -> Result<Value, Fault> {
 }
 
 pub(super) fn pending(call: &Call, _: Asked) -> Result<Value, Fault> {
-    let tickets: Vec<Value> =
-        call.server.forge.vault()?.open_tickets(Timestamp::now())?.iter().map(described).collect();
+    let tickets: Vec<Value> = call.server.forge.open_tickets()?.iter().map(described).collect();
     Ok(json!({"count": tickets.len(), "tickets": tickets}))
 }
 
@@ -108,16 +109,10 @@ pub(super) fn ticket(call: &Call, asked: Asked) -> Result<Value, Fault> {
 pub(super) fn decide(call: &Call, asked: Asked) -> Result<Value, Fault> {
     let choice: Choice = parse(&asked.input)?;
     let id = Some(asked.id).filter(|id| !id.is_empty()).or(choice.ticket_id).ok_or(Fault::missing("ticketId"))?;
-    let (ticket, by) = (ticket_named(call, &id)?, &call.caller.name);
-    let answer = match choice.decision {
-        Word::Approve if ticket.request.actor.name == *by => {
-            return Err(Fault::Forbidden(format!("{by} proposed this, so someone else must approve it")));
-        }
-        Word::Approve => Answer::Approve,
-        Word::Reject => Answer::Deny,
-    };
-    call.server.forge.vault()?.answer(&ticket.id, answer, &format!("{by} (over HTTP)"), Timestamp::now())?;
-    Ok(json!({"ticket": described(&ticket_named(call, &id)?)}))
+    let answer = if matches!(choice.decision, Word::Approve) { Answer::Approve } else { Answer::Deny };
+    let (approver, name) = call.caller.approver("over HTTP");
+    let ticket = call.server.forge.answer_as(&ticket_named(call, &id)?.id, answer, (&approver, name))?;
+    Ok(json!({"ticket": described(&ticket), "message": acknowledgement(&ticket)}))
 }
 
 pub(super) fn records(call: &Call, asked: Asked) -> Result<Value, Fault> {
@@ -150,6 +145,6 @@ pub(super) fn checkpoint(call: &Call, _: Asked) -> Result<Value, Fault> {
         .verify_vault(None, None)
         .map_err(|cause| Fault::Conflict(format!("no checkpoint was made: {cause}")))?;
     Ok(
-        json!({"valid": true, "rowCount": verified.entries(), "checkpoint": call.server.forge.vault()?.checkpoint(&verified)?}),
+        json!({"valid": true, "rowCount": verified.entries(), "checkpoint": call.server.forge.vault()?.checkpoint(Some(&verified))?.to_string()}),
     )
 }

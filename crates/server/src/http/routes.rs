@@ -6,6 +6,7 @@ use std::sync::Arc;
 use aforge_core::is_loopback;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Query, RawPathParams};
+use axum::http::header::CACHE_CONTROL;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, on};
@@ -15,6 +16,7 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use serde_json::{Map, Value, json};
 use strum::Display;
 
+use super::cockpit::{self, runs, views};
 use super::guard::{self, Guard, LARGEST_BODY};
 use super::{Listening, calls, oversight, status};
 use crate::call::Call;
@@ -91,7 +93,7 @@ const fn listing(path: &'static str, list: fn(&Call, Asked) -> Result<Value, Fau
 }
 
 #[rustfmt::skip]
-const ROUTES: [Route; 27] = {
+const ROUTES: [Route; 34] = {
     use Handler::{A2a, Blocking, CancelTask, Card, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
     use Right::{Act, Anyone, ByTool, Key, Oversee};
     [
@@ -120,6 +122,13 @@ const ROUTES: [Route; 27] = {
         post("/approval/{id}/resolve", Oversee, Blocking(oversight::decide), "Answers a ticket", schema_of::<oversight::Choice>),
         listing("/operator/vault", oversight::records, "Receipts, newest first"),
         get("/operator/vault/{id}", Oversee, Blocking(oversight::record), "One receipt"),
+        Route { input: Some(schema_of::<views::Known>), ..get("/operator/overview", Oversee, Blocking(views::overview), "The open tickets with their previews, and the halt") },
+        Route { input: Some(schema_of::<views::Wanted>), ..get("/operator/timeline", Oversee, Blocking(views::timeline), "A page of receipts in words, newest first") },
+        get("/operator/charts", Oversee, Blocking(views::charts), "Verdicts and times, over the newest 500 receipts"),
+        get("/operator/runs/{id}", Oversee, Blocking(runs::diff), "What a run changed"),
+        post("/operator/runs/{id}/undo", Oversee, Blocking(runs::undo), "Puts back what a run changed", schema_of::<runs::Undoing>),
+        post("/operator/halt", Oversee, Blocking(runs::halt), "Stops every command, and starts no more", schema_of::<Schema>),
+        post("/operator/resume", Oversee, Blocking(runs::resume), "Ends a halt", schema_of::<Schema>),
         get("/vault/merkle/verify", Oversee, Blocking(oversight::verify), "Verifies the whole ledger"),
         post("/vault/merkle/seal", Oversee, Blocking(oversight::checkpoint), "Verifies the ledger, and signs a checkpoint", schema_of::<Schema>),
     ]
@@ -149,7 +158,7 @@ pub(super) fn router(server: &Arc<Server>, listening: &Listening) -> Router {
         )
     };
     let unknown = async || Fault::NotFound("there is no such route; /openapi.json lists them".to_owned());
-    let router = ROUTES.into_iter().fold(Router::new(), add).route_service("/mcp", service).fallback(unknown);
+    let router = ROUTES.into_iter().fold(cockpit::router(server), add).route_service("/mcp", service).fallback(unknown);
     router
         .layer(DefaultBodyLimit::disable())
         .layer(middleware::from_fn_with_state(Guard::new(server, listening), guard::pass))
@@ -204,8 +213,8 @@ async fn answer(
         }
     };
     let is_document = ["/openapi.json", CARD_PATH].contains(&route.path);
-    Ok((status, Json(if is_document { reply } else { merged(reply, json!({"ok": status.is_success()})) }))
-        .into_response())
+    let reply = if is_document { reply } else { merged(reply, json!({"ok": status.is_success()})) };
+    Ok((status, [(CACHE_CONTROL, "no-store")], Json(reply)).into_response())
 }
 
 fn openapi(server: &Server) -> Value {

@@ -14,7 +14,6 @@ use crate::{Fault, reply};
 
 const LONGEST_DIFF: usize = 256 << 10;
 const MOST_PATHS: usize = 1000;
-const DIFF_PATIENCE: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: u32 = 50;
 
 #[derive(Deserialize, JsonSchema)]
@@ -61,9 +60,8 @@ pub(crate) fn diff(call: &mut Call, arguments: RunArguments) -> Result<Value, Fa
         if is_cut || past.workplace.is_secret(&change.path) || past.workplace.hides(&change.path) {
             continue;
         }
-        if let Some([old, new]) = past.store.texts(change, LONGEST_DIFF as u64)? {
-            let lines = similar::TextDiff::configure().timeout(DIFF_PATIENCE).diff_lines(&old, &new);
-            diff += &lines.unified_diff().header(&format!("a/{path}"), &format!("b/{path}")).to_string();
+        if let Some(hunks) = past.store.hunks(change, LONGEST_DIFF as u64)?.filter(|hunks| !hunks.is_empty()) {
+            diff += &format!("--- a/{path}\n+++ b/{path}\n{hunks}");
         }
     }
     call.screened(json!({"run_id": past.record.id, "paths": paths, "diff": diff, "truncated": is_cut}), "a diff", &diff)
@@ -73,7 +71,9 @@ pub(crate) fn undo(call: &mut Call, arguments: RunArguments) -> Result<Value, Fa
     let past = past_run(call, &arguments)?;
     let (plan, run) = (past.store.plan_undo(&past.record)?, past.record.id.clone());
     if past.touches_guarded(&plan) {
-        return Err(Fault::Forbidden(format!("that would change guarded files; a person can run `aforge undo {run}`")));
+        return Err(Fault::Forbidden(format!(
+            "that would change guarded files, or files outside the project; a person can run `aforge undo {run}`"
+        )));
     } else if let Some(path) = plan.conflicts.first() {
         return Err(Fault::Conflict(format!(
             "{} has changed again since; a person can run `aforge undo {run} --force`",
@@ -108,6 +108,7 @@ pub(crate) fn status_of(ticket: &Ticket) -> &'static str {
     match ticket.status {
         TicketStatus::Denied => "REJECTED",
         TicketStatus::Closed => "CLOSED",
+        TicketStatus::Expired => "EXPIRED",
         _ if ticket.expires <= Timestamp::now() => "EXPIRED",
         TicketStatus::Open => "PENDING",
         TicketStatus::Approved | TicketStatus::Leased => "APPROVED",

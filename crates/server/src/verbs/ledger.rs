@@ -92,7 +92,7 @@ pub(crate) fn verified(call: &Call) -> Result<Value, Fault> {
 /// The newest of those that the caller may see.
 pub(crate) fn receipts(call: &Call, most: usize, is_wanted: impl Fn(&Receipt) -> bool) -> Result<Vec<Receipt>, Fault> {
     let (mut found, mut searched) = (Vec::new(), 0);
-    call.server.forge.vault()?.each_newest(|receipt| {
+    call.server.forge.vault()?.each_before(i64::MAX, |_, receipt| {
         let actor = match &receipt.event {
             Event::Seal { actor, .. } => Some(actor),
             event => event.request().map(|request| &request.actor),
@@ -104,7 +104,7 @@ pub(crate) fn receipts(call: &Call, most: usize, is_wanted: impl Fn(&Receipt) ->
             found.push(receipt);
         }
         searched += 1;
-        found.len() < most && searched < SEARCHED_RECEIPTS
+        Ok(found.len() < most && searched < SEARCHED_RECEIPTS)
     })?;
     Ok(found)
 }

@@ -1,6 +1,6 @@
 """An agent on the official A2A SDK, which repeats what it is sent. It prints its port.
 
-Usage: a2a_agent.py streaming | polled
+Usage: a2a_agent.py streaming | polled | listening
 """
 
 import asyncio
@@ -25,6 +25,8 @@ class Repeater(AgentExecutor):
         await queue.enqueue_event(task)
         updater, text = TaskUpdater(queue, task.id, task.context_id), context.get_user_input()
         await updater.start_work()
+        if sys.argv[1] == "listening":
+            print(json.dumps(text), flush=True)
         await asyncio.sleep(900 if "for ever" in text else 0.1)
         login = context.call_context.state["headers"].get("authorization")
         heard = {"text": text, "login": login, "metadata": MessageToDict(context.message.metadata)}

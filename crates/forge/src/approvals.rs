@@ -1,0 +1,88 @@
+//! Answers to tickets, from whichever channel, and waiting for one.
+
+use std::time::{Duration, Instant};
+
+use aforge_judge::Oversight;
+use aforge_vault::{Answer, Approver, Ticket, TicketError, TicketStatus, Vault};
+use jiff::Timestamp;
+
+use crate::controls::person;
+use crate::policy_files::PolicyFiles;
+use crate::{Forge, ForgeError};
+
+const TICKET_POLL: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Waited {
+    /// Or withdrawn. Either way, trying again finds out.
+    Answered,
+    Expired,
+    Unanswered,
+}
+
+/// The id of the person who runs this process.
+pub fn local_approver() -> String {
+    format!("uid:{}", rustix::process::getuid().as_raw())
+}
+
+impl Forge {
+    /// By the person at this machine's command line.
+    pub fn answer(&self, ticket: &str, answer: Answer) -> Result<Ticket, ForgeError> {
+        self.answer_as(ticket, answer, (&local_approver(), person()))
+    }
+
+    pub fn answer_as(&self, ticket: &str, answer: Answer, approver: (&str, String)) -> Result<Ticket, ForgeError> {
+        self.answer_in(&mut self.vault()?, ticket, answer, approver).inspect(|_| self.tell_channels(false))
+    }
+
+    /// Every channel's answers come through here.
+    pub(crate) fn answer_in(
+        &self,
+        vault: &mut Vault,
+        prefix: &str,
+        answer: Answer,
+        (id, name): (&str, String),
+    ) -> Result<Ticket, ForgeError> {
+        let (ticket, mut id) = (vault.ticket_starting_with(prefix)?, id.to_owned());
+        if answer != Answer::Deny {
+            let people = self.oversight()?;
+            id = people.person_behind(&id);
+            if id == people.person_behind(&format!("actor:{}", ticket.request.actor.name)) {
+                return Err(TicketError::OwnTicket(ticket.request.actor.name).into());
+            }
+        }
+        Ok(vault.answer(&ticket.id, answer, &Approver { id, name }, Timestamp::now())?)
+    }
+
+    pub fn open_tickets(&self) -> Result<Vec<Ticket>, ForgeError> {
+        let (mut vault, now) = (self.vault()?, Timestamp::now());
+        vault.deny_expired(now)?;
+        Ok(vault.open_tickets(now)?)
+    }
+
+    /// Meanwhile, this process carries the channels' messages if no other does.
+    pub fn wait_for(&self, ticket: &Ticket, patience: Duration) -> Result<Waited, ForgeError> {
+        let (mut vault, started) = (self.vault()?, Instant::now());
+        loop {
+            vault.deny_expired(Timestamp::now())?;
+            match vault.ticket(&ticket.id)?.map(|ticket| ticket.status) {
+                Some(TicketStatus::Open) if started.elapsed() >= patience || self.is_halted() => {
+                    return Ok(Waited::Unanswered);
+                }
+                Some(TicketStatus::Open) => self.tell_channels(true),
+                status => {
+                    self.tell_channels(false);
+                    return Ok(if status == Some(TicketStatus::Expired) { Waited::Expired } else { Waited::Answered });
+                }
+            }
+            std::thread::sleep(TICKET_POLL);
+        }
+    }
+
+    /// From the user's own settings, whatever the project.
+    pub(crate) fn oversight(&self) -> Result<Oversight, ForgeError> {
+        let mut files = PolicyFiles::of_user(&self.folders, None)?;
+        files.rules.retain(|source| source.path.extension().is_some_and(|ending| ending == "toml"));
+        Ok(aforge_judge::Policy::new(&files.rules, &self.folders.home)?.settings.oversight)
+    }
+}

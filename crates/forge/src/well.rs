@@ -1,0 +1,220 @@
+//! WELL: how far a person's consent can be relied on today, from the data that they supply.
+//!
+//! It never vetoes. A low reading adds holds, and the same person can approve them.
+
+use std::path::{Path, PathBuf};
+
+use aforge_core::{Action, Capability, Effect, Finding, Operation, Verdict};
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use strum::Display;
+
+use crate::{Forge, ForgeError, read_text};
+
+const LASTS: SignedDuration = SignedDuration::from_hours(24);
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Metrics {
+    hrv: Option<f64>,
+    hrv_trend: Vec<f64>,
+    sleep_deep_min: Option<f64>,
+    sleep_rem_min: Option<f64>,
+    sleep_efficiency: Option<f64>,
+    decision_reserve_pct: Option<f64>,
+    strain_debt: f64,
+    acute_stress_active: bool,
+    timestamp: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Readiness {
+    Degraded,
+    LowCapacity,
+    Functional,
+    Optimal,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Well {
+    /// Absent unless all that it is computed from was given.
+    pub consent_reliability: Option<f64>,
+    pub band: Option<Readiness>,
+    pub signs: Vec<&'static str>,
+    /// Acute stress, or two signs together.
+    pub alert: bool,
+    pub until: Timestamp,
+}
+
+impl Metrics {
+    /// The fields may stand at the top, or under `metrics` as upstream has them.
+    fn read(path: &Path) -> Result<Self, ForgeError> {
+        let unusable = |problem: String| ForgeError::Well { path: path.to_owned(), problem };
+        let mut fields: serde_json::Map<String, Value> =
+            serde_json::from_str(&read_text(path)?).map_err(|error| unusable(error.to_string()))?;
+        if let Some(Value::Object(inner)) = fields.remove("metrics") {
+            fields.extend(inner);
+        }
+        let fields = fields.into_iter().filter(|(_, value)| !value.is_null());
+        let fields: Value = fields.map(|(name, value)| (name.trim().to_lowercase(), value)).collect();
+        let mut metrics = Self::deserialize(fields).map_err(|error| unusable(error.to_string()))?;
+        let ranges = [
+            ("hrv", metrics.hrv, 500.0),
+            ("sleep_deep_min", metrics.sleep_deep_min, 1440.0),
+            ("sleep_rem_min", metrics.sleep_rem_min, 1440.0),
+            ("sleep_efficiency", metrics.sleep_efficiency, 1.0),
+            ("decision_reserve_pct", metrics.decision_reserve_pct, 1.0),
+            ("strain_debt", Some(metrics.strain_debt), 1000.0),
+        ];
+        if let Some((name, _, most)) =
+            ranges.iter().find(|(_, value, most)| value.is_some_and(|it| !(0.0..=*most).contains(&it)))
+        {
+            return Err(unusable(format!("`{name}` must be from 0 to {most}")));
+        }
+        let missing: Vec<&str> =
+            ranges.iter().filter(|(_, value, _)| value.is_none()).map(|(name, ..)| *name).collect();
+        if !missing.is_empty() && !metrics.assess().alert {
+            return Err(unusable(format!("it lacks {}", missing.join(", "))));
+        }
+        let saved = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.try_into().ok());
+        metrics.timestamp = metrics.timestamp.into_iter().chain(saved).min();
+        Ok(metrics)
+    }
+
+    fn reliability(&self) -> Option<f64> {
+        let hrv = ((self.hrv? - 45.0) / 15.0).clamp(0.2, 1.0);
+        let sleep = 0.5 * (self.sleep_deep_min? / 60.0).min(1.0)
+            + 0.3 * (self.sleep_rem_min? / 90.0).min(1.0)
+            + 0.2 * self.sleep_efficiency?;
+        let stress = if self.acute_stress_active { 0.6 } else { 1.0 };
+        let strain = if self.strain_debt >= 2.5 { 0.7 } else { 1.0 - 0.08 * self.strain_debt };
+        let whole = (0.40 * hrv + 0.25 * sleep + 0.25 * self.decision_reserve_pct? + 0.10) * stress * strain;
+        Some((whole.clamp(0.0, 1.0) * 1000.0).round() / 1000.0)
+    }
+
+    fn assess(&self) -> Well {
+        let is_below = |value: Option<f64>, limit: f64| value.is_some_and(|value| value < limit);
+        let signs = [
+            (matches!(self.hrv_trend[..], [.., _, before, last] if last - before < -3.0), "falling HRV"),
+            (is_below(self.sleep_deep_min, 36.0), "little deep sleep"),
+            (is_below(self.sleep_rem_min, 54.0), "little REM sleep"),
+            (is_below(self.decision_reserve_pct, 0.30), "low reserve"),
+            (self.strain_debt > 2.5, "high strain"),
+            (self.acute_stress_active, "acute stress"),
+        ];
+        let signs: Vec<&str> = signs.into_iter().filter(|(shows, _)| *shows).map(|(_, sign)| sign).collect();
+        let band = self.reliability().map(|reliability| match reliability {
+            0.85.. => Readiness::Optimal,
+            0.65.. => Readiness::Functional,
+            0.30.. => Readiness::LowCapacity,
+            _ => Readiness::Degraded,
+        });
+        let until = self.timestamp.and_then(|time| time.checked_add(LASTS).ok()).unwrap_or_default();
+        let alert = self.acute_stress_active || signs.len() >= 2;
+        Well { consent_reliability: self.reliability(), band, signs, alert, until }
+    }
+}
+
+impl Well {
+    /// The least reach for which an action is held.
+    pub fn holds_from(&self) -> Option<Capability> {
+        match self.band {
+            _ if self.alert => Some(Capability::Write),
+            Some(Readiness::Degraded) => Some(Capability::Write),
+            Some(Readiness::LowCapacity) => Some(Capability::Outward),
+            _ => None,
+        }
+    }
+
+    /// The caller and the ledger see this, so it says nothing of the data.
+    pub(crate) fn objection(&self, action: &Action, effects: &[Effect]) -> Option<Finding> {
+        let is_exempt = matches!(action.operation, Operation::Undo { .. } | Operation::Serve { .. });
+        let reason = "the person has asked to look at such changes first, for now";
+        (!is_exempt && Capability::needed_for(effects) >= self.holds_from()?)
+            .then(|| Finding::new(Verdict::Hold, "well.review", reason))
+    }
+}
+
+impl std::fmt::Display for Well {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.consent_reliability.zip(self.band) {
+            Some((number, band)) => write!(f, "consent reliability {number:.3}, {band}")?,
+            None => write!(f, "too little data for a number")?,
+        }
+        f.write_str(if self.alert { ", with an alert" } else { "" })
+    }
+}
+
+impl Forge {
+    fn well_file(&self) -> PathBuf {
+        self.folders.state.join("well-v1.json")
+    }
+
+    /// `None` with no data from the last day. What was set by hand comes before `WELL_STATE_PATH`.
+    pub fn well(&self) -> Result<Option<Well>, ForgeError> {
+        for file in
+            [Some(self.well_file()), std::env::var_os("WELL_STATE_PATH").map(PathBuf::from)].into_iter().flatten()
+        {
+            let well = file.exists().then(|| Metrics::read(&file)).transpose()?.map(|metrics| metrics.assess());
+            if let Some(well) = well.filter(|well| Timestamp::now() < well.until) {
+                return Ok(Some(well));
+            }
+        }
+        Ok(None)
+    }
+
+    /// With no file, forgets the data.
+    pub fn set_well(&self, from: Option<&Path>) -> Result<(), ForgeError> {
+        let (file, metrics) = (self.well_file(), from.map(Metrics::read).transpose()?);
+        if let Some((path, _)) =
+            from.zip(metrics.as_ref()).filter(|(_, given)| given.assess().until <= Timestamp::now())
+        {
+            return Err(ForgeError::Well { path: path.to_owned(), problem: "it is more than a day old".to_owned() });
+        }
+        self.folders.create()?;
+        match metrics {
+            Some(metrics) => std::fs::write(&file, serde_json::json!(metrics).to_string()),
+            None if file.exists() => std::fs::remove_file(&file),
+            None => Ok(()),
+        }
+        .map_err(ForgeError::state(&file))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_number_the_band_and_the_alert_follow_the_formula() {
+        let rested = serde_json::json!({"hrv": 60, "sleep_deep_min": 60, "sleep_rem_min": 90, "sleep_efficiency": 1, "decision_reserve_pct": 1});
+        let cases = [
+            ("{}", 1.0, Readiness::Optimal, None),
+            (r#"{"hrv": 52.5, "strain_debt": 1}"#, 0.736, Readiness::Functional, None),
+            (r#"{"hrv": 46}"#, 0.68, Readiness::Functional, None),
+            (r#"{"hrv": 30, "strain_debt": 2.5}"#, 0.476, Readiness::LowCapacity, Some(Capability::Outward)),
+            (r#"{"acute_stress_active": true}"#, 0.6, Readiness::LowCapacity, Some(Capability::Write)),
+            (r#"{"hrv_trend": [70, 65, 60], "sleep_rem_min": 36}"#, 0.955, Readiness::Optimal, Some(Capability::Write)),
+            (r#"{"hrv_trend": [65, 60], "sleep_rem_min": 36}"#, 0.955, Readiness::Optimal, None),
+            (
+                r#"{"hrv": 30, "decision_reserve_pct": 0, "sleep_efficiency": 0, "strain_debt": 2.5}"#,
+                0.266,
+                Readiness::Degraded,
+                Some(Capability::Write),
+            ),
+        ];
+        for (changes, number, band, holds) in cases {
+            let mut fields = rested.as_object().unwrap().clone();
+            fields.extend(serde_json::from_str::<serde_json::Map<_, _>>(changes).unwrap());
+            let well = Metrics::deserialize(Value::from(fields)).unwrap().assess();
+            assert_eq!(
+                (well.consent_reliability, well.band, well.holds_from()),
+                (Some(number), Some(band), holds),
+                "{changes}"
+            );
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Asks witnesses to cosign a checkpoint, by the C2SP witness protocol.
+
+use std::time::Duration;
+
+use aforge_core::start_of;
+use aforge_vault::{Head, Vault, WitnessKey};
+
+use crate::{Forge, ForgeError, http};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Each try but the last can find that another process has just moved the witness on.
+const MOST_TRIES: usize = 4;
+const LARGEST_REPLY: u64 = 64 << 10;
+
+#[derive(Clone)]
+pub struct KnownWitness {
+    pub url: String,
+    /// With none, whatever signatures it gives are kept unchecked.
+    pub key: Option<WitnessKey>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum NotCosigned {
+    #[error("the witness at {url} has cosigned {seen} entries, and this ledger has {size}: it was rolled back")]
+    RolledBack { url: String, seen: u64, size: u64 },
+    #[error("the witness at {url} has cosigned {seen} entries that are not this ledger's first: it was rewritten")]
+    Forked { url: String, seen: u64 },
+    #[error("the witness at {url} did not cosign: {cause}")]
+    Unavailable { url: String, cause: String },
+}
+
+impl NotCosigned {
+    pub fn shows_tampering(&self) -> bool {
+        !matches!(self, Self::Unavailable { .. })
+    }
+}
+
+impl Forge {
+    pub fn witnesses(&self) -> Result<Vec<KnownWitness>, ForgeError> {
+        let known = self.oversight()?.witnesses.into_iter().map(|witness| {
+            let key = witness.key.parse().map_err(|cause| ForgeError::Channel(format!("in [[witness]], {cause}")))?;
+            Ok(KnownWitness { url: witness.url, key: Some(key) })
+        });
+        known.collect()
+    }
+}
+
+impl KnownWitness {
+    /// Adds this witness's cosignature to the checkpoint.
+    pub fn cosign(&self, vault: &mut Vault, head: &mut Head) -> Result<(), NotCosigned> {
+        let (url, mut old) = (self.url.trim().trim_end_matches('/').to_owned(), 0);
+        let unavailable = |cause: String| NotCosigned::Unavailable { url: url.clone(), cause };
+        for _ in 0..MOST_TRIES {
+            let proof = vault.consistency(old, head.size).map_err(|error| unavailable(error.to_string()))?;
+            let request =
+                format!("old {old}\n{}\n{head}", proof.iter().map(|hash| format!("{hash}\n")).collect::<String>());
+            let (status, reply) =
+                post(&format!("{url}/add-checkpoint"), &request).map_err(|error| unavailable(error.to_string()))?;
+            let size = vault.size().map_err(|error| unavailable(error.to_string()))?.cast_unsigned();
+            match (status, reply.trim().parse::<u64>()) {
+                (200, _) => {
+                    let cosigned = head.clone().with_signatures(&reply);
+                    let is_signed =
+                        self.key.as_ref().map_or(reply.starts_with("— "), |key| cosigned.cosigned_by(key).is_some());
+                    *head = Some(cosigned)
+                        .filter(|_| is_signed)
+                        .ok_or(unavailable("its answer is not signed with its key".to_owned()))?;
+                    return Ok(());
+                }
+                (409, Ok(seen)) if seen > size => return Err(NotCosigned::RolledBack { url, seen, size }),
+                (409, Ok(seen)) if seen > head.size => {
+                    return Err(unavailable("it has just cosigned a newer checkpoint; try again".to_owned()));
+                }
+                (409, Ok(seen)) if seen != old => old = seen,
+                (409 | 422, _) => return Err(NotCosigned::Forked { url, seen: old }),
+                _ => return Err(unavailable(format!("it answered {status}: {}", start_of(reply.trim(), 200)))),
+            }
+        }
+        Err(unavailable("it kept moving on; try again".to_owned()))
+    }
+}
+
+fn post(url: &str, request: &str) -> Result<(u16, String), ureq::Error> {
+    let mut response = http::client_for(url, PATIENCE).post(url).send(request)?;
+    Ok((response.status().as_u16(), response.body_mut().with_config().limit(LARGEST_REPLY).read_to_string()?))
+}

@@ -1,0 +1,58 @@
+//! The cockpit's page, and signing in to it.
+//!
+//! A session is a bearer token that the page keeps for its own origin. There is no cookie: a browser would send one to
+//! every port of this machine, an agent's dev server included, and would let another site's form use it.
+
+pub(super) mod runs;
+pub(super) mod views;
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+};
+use axum::response::Redirect;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::json;
+
+use crate::{Fault, Server};
+
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self'; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+const SESSION_PATH: &str = "/cockpit/session";
+const FILES: [(&str, &str, &str); 4] = [
+    ("/cockpit", "text/html; charset=utf-8", include_str!("page.html")),
+    ("/cockpit/page.css", "text/css; charset=utf-8", include_str!("page.css")),
+    ("/cockpit/page.js", "text/javascript; charset=utf-8", include_str!("page.js")),
+    ("/cockpit/icon.svg", "image/svg+xml", include_str!("icon.svg")),
+];
+
+/// Whether a path is one of those that come before signing in. They show nothing of the vault.
+pub(super) fn is_front_door(path: &str) -> bool {
+    ["/", SESSION_PATH].contains(&path) || FILES.iter().any(|(own, ..)| *own == path)
+}
+
+pub(super) fn router(server: &Arc<Server>) -> Router {
+    let server = server.clone();
+    let sign_in = async move |code: Bytes| {
+        let is_good = std::str::from_utf8(&code).is_ok_and(|code| server.forge.take_sign_in(code));
+        let refusal = Fault::Unauthorized(
+            "that link has been used, or is over two minutes old; run `aforge open` again".to_owned(),
+        );
+        let token = is_good.then(|| server.keys.admit_person()).ok_or(refusal)??;
+        Ok::<_, Fault>(([(CACHE_CONTROL, "no-store")], Json(json!({"token": token}))))
+    };
+    let router = Router::new().route(SESSION_PATH, post(sign_in)).route("/", get(Redirect::temporary("/cockpit")));
+    FILES.into_iter().fold(router, |router, (path, kind, text)| {
+        let headers = [
+            (CONTENT_TYPE, kind),
+            (CONTENT_SECURITY_POLICY, POLICY),
+            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (REFERRER_POLICY, "same-origin"),
+            (CACHE_CONTROL, "no-store"),
+        ];
+        router.route(path, get((headers, text)))
+    })
+}

@@ -1,0 +1,81 @@
+//! A person's controls over HTTP: a run's diff, undo, halt and resume.
+
+use aforge_core::{Ending, Operation, plain, some_of};
+use aforge_forge::{Change, Manner, PastRun, Performed, Streams};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::call::{Call, parse};
+use crate::http::routes::Asked;
+use crate::{Fault, Role};
+
+const MOST_FILES: usize = 200;
+const LONGEST_DIFF: usize = 256 << 10;
+
+#[derive(Deserialize, JsonSchema)]
+pub(in crate::http) struct Undoing {
+    /// Overwrite files that were edited after the run.
+    #[serde(default)]
+    force: bool,
+}
+
+fn past_run(call: &Call, id: &str) -> Result<PastRun, Fault> {
+    let is_owner = call.caller.is_person || call.caller.band.may_act();
+    call.caller.needs(
+        is_owner && call.server.role != Role::Judge,
+        "a project's files take a forge, and `aforge open` or a key that acts",
+    )?;
+    Ok(call.server.forge.past_run(Some(id), &call.workplace.cwd)?)
+}
+
+pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, Fault> {
+    let past = past_run(call, &asked.id)?;
+    let changes = past.store.changes(&past.record)?;
+    let (in_git, shown): (Vec<_>, Vec<_>) = Change::real_among(&changes).partition(|change| change.is_in_git());
+    let (mut details, mut bytes) = (Vec::new(), 0);
+    for change in shown.iter().take(MOST_FILES) {
+        details.push(("file", plain(&format!("{}: {}", past.workplace.relative(&change.path), change.in_words()))));
+        let hunks = match past.workplace.is_secret(&change.path) {
+            true => Some("(a secret, so it is not shown)".to_owned()),
+            false if bytes < LONGEST_DIFF => past.store.hunks(change, LONGEST_DIFF as u64)?,
+            false => None,
+        };
+        let hunks = hunks.unwrap_or_else(|| "(binary, or too large to show)".to_owned());
+        bytes += hunks.len();
+        details.extend(hunks.split_terminator('\n').map(|line| ("diff", plain(line))));
+    }
+    let unshown = shown.len().saturating_sub(MOST_FILES) + in_git.len();
+    Ok(
+        json!({"run": past.record.id, "command": plain(&past.command), "details": details, "unshown": unshown, "shared": past.record.is_shared}),
+    )
+}
+
+pub(in crate::http) fn undo(call: &Call, asked: Asked) -> Result<Value, Fault> {
+    let (past, Undoing { force }) = (past_run(call, &asked.id)?, parse(&asked.input)?);
+    let conflicts = past.store.plan_undo(&past.record)?.conflicts;
+    if !force && !conflicts.is_empty() {
+        let paths: Vec<String> = conflicts.iter().map(|path| plain(&past.workplace.relative(path))).collect();
+        return Err(Fault::Conflict(format!("{} changed again after this run", some_of(&paths))));
+    }
+    let action = call.caller.action(&past.workplace, Operation::Undo { run: past.record.id.clone(), force });
+    match call.server.forge.perform(&past.workplace, action, &Manner { streams: Streams::Captured, ..Manner::QUIET })? {
+        Performed::Refused(refusal) => Err(Fault::Forbidden(plain(&refusal.ruling.reason))),
+        Performed::Ran { run, ran, .. } => match &ran.outcome.ending {
+            Ending::Failed(cause) => Err(Fault::Invalid(plain(cause))),
+            _ => Ok(json!({"run": run, "changes": ran.outcome.changes.to_string()})),
+        },
+    }
+}
+
+pub(in crate::http) fn halt(call: &Call, _: Asked) -> Result<Value, Fault> {
+    call.server.forge.halt(call.caller.approver("over HTTP").1)?;
+    Ok(json!({"halted": true}))
+}
+
+pub(in crate::http) fn resume(call: &Call, _: Asked) -> Result<Value, Fault> {
+    if call.server.forge.is_halted() {
+        call.server.forge.resume(call.caller.approver("over HTTP").1)?;
+    }
+    Ok(json!({"halted": false}))
+}

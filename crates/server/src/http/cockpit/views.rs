@@ -1,0 +1,110 @@
+//! What the cockpit shows. None of it reads more of the ledger as that grows.
+
+use std::collections::HashMap;
+
+use aforge_core::{Event, plain, start_of};
+use aforge_forge::{Card, Filter, Line, Tally, moment, real_path};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::Fault;
+use crate::call::{Call, parse};
+use crate::http::routes::Asked;
+
+const MOST_TICKETS: usize = 100;
+const PAGE: usize = 50;
+/// One request looks at no more than this many receipts, and says where the next can go on.
+const SEARCHED: usize = 20_000;
+const CHARTED: u64 = 500;
+const LONGEST_TEXT: usize = 2000;
+
+#[derive(Deserialize, JsonSchema)]
+pub(in crate::http) struct Known {
+    /// The `stamp` of the last answer. If nothing has changed since, that is all that comes back.
+    stamp: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(in crate::http) struct Wanted {
+    /// The `older` of the last page.
+    before: Option<String>,
+    since: Option<String>,
+    until: Option<String>,
+    actor: Option<String>,
+    session: Option<String>,
+    verdict: Option<String>,
+    path: Option<String>,
+}
+
+pub(in crate::http) fn overview(call: &Call, asked: Asked) -> Result<Value, Fault> {
+    let forge = &call.server.forge;
+    let (well, halted) = (forge.well().ok().flatten(), forge.is_halted());
+    let stamp =
+        format!("{}-{halted}-{}", forge.vault()?.size()?, well.as_ref().map(ToString::to_string).unwrap_or_default());
+    if parse::<Known>(&asked.input)?.stamp.as_ref() == Some(&stamp) {
+        return Ok(json!({"stamp": stamp}));
+    }
+    let open = forge.open_tickets()?;
+    let cards: Vec<Card> = open.iter().take(MOST_TICKETS).map(|ticket| Card::of(ticket, well.as_ref())).collect();
+    Ok(
+        json!({"stamp": stamp, "you": plain(&call.caller.approver("in the cockpit").1), "halted": halted, "waiting": open.len(), "tickets": cards}),
+    )
+}
+
+pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, Fault> {
+    let (wanted, vault) = (parse::<Wanted>(&asked.input)?, call.server.forge.vault()?);
+    let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
+    let wrong = |name: &'static str| move |cause| Fault::Invalid(format!("for `{name}`, {cause}"));
+    let filter = Filter {
+        since: given(wanted.since).map(|text| moment(&text, false)).transpose().map_err(wrong("since"))?,
+        until: given(wanted.until).map(|text| moment(&text, true)).transpose().map_err(wrong("until"))?,
+        actor: given(wanted.actor),
+        session: given(wanted.session),
+        verdicts: given(wanted.verdict)
+            .map_or(Ok(Vec::new()), |names| Filter::verdicts_named(&names))
+            .map_err(wrong("verdict"))?,
+        path: given(wanted.path).map(|path| match path.trim().strip_prefix("~/") {
+            Some(rest) => real_path(&call.workplace.home().join(rest)),
+            None => real_path(&call.workplace.cwd.join(path.trim())),
+        }),
+    };
+    let end =
+        given(wanted.before).map_or(Ok(i64::MAX), |text| text.parse()).map_err(|_| wrong("before")("give a number"))?;
+    let (mut rows, mut searched, mut last) = (Vec::new(), 0, 0);
+    vault.each_before(end, |position, receipt| {
+        // An ending is shown with its run.
+        if receipt.event.outcome().is_none() && filter.admits(&vault, &receipt)? {
+            let has_run = matches!(receipt.event, Event::Intent { .. });
+            let ending = vault.receipts_about(&receipt.id, has_run.into())?.first().map(Line::of);
+            let line = Line::of(&receipt);
+            let [text, reason] = [&line.text, &line.reason].map(|text| start_of(text, LONGEST_TEXT));
+            rows.push(json!({"line": Line { text, reason, ..line }, "ending": ending}));
+        }
+        (searched, last) = (searched + 1, position);
+        Ok(rows.len() < PAGE && searched < SEARCHED)
+    })?;
+    Ok(json!({"rows": rows, "older": (last > 0).then(|| last.to_string())}))
+}
+
+pub(in crate::http) fn charts(call: &Call, _: Asked) -> Result<Value, Fault> {
+    let (mut tally, mut runs, mut answered, mut waits) = (Tally::default(), Vec::new(), HashMap::new(), HashMap::new());
+    call.server.forge.vault()?.each_before(i64::MAX, |_, receipt| {
+        tally.add(&receipt.event);
+        match receipt.event {
+            Event::Outcome { outcome, .. } if outcome.ending != aforge_core::Ending::Delegated => {
+                runs.push(outcome.milliseconds)
+            }
+            Event::Approve { ticket, .. } | Event::Deny { ticket, .. } => _ = answered.insert(ticket, receipt.time),
+            // The oldest refusal comes last, and it is the one that raised the ticket.
+            Event::Refusal { ticket: Some(ticket), .. } if let Some(time) = answered.get(&ticket) => {
+                waits.insert(ticket, time.as_millisecond() - receipt.time.as_millisecond());
+            }
+            _ => {}
+        }
+        Ok(tally.receipts < CHARTED)
+    })?;
+    Ok(
+        json!({"receipts": tally.receipts, "verdicts": tally.verdicts, "run_ms": runs, "answer_ms": waits.into_values().collect::<Vec<_>>()}),
+    )
+}
