@@ -53,10 +53,10 @@ impl Head {
     }
 
     pub(crate) fn is_signed_by_one_of(&self, keys: &[String]) -> bool {
-        let keys =
-            keys.iter().filter_map(|key| StandardVerifier::new(key).ok()).filter(|key| key.name() == self.origin);
-        let known = VerifierList::new(keys.map(|key| Box::new(key) as Box<dyn Verifier>).collect());
-        Note::from_bytes(self.note.as_bytes()).is_ok_and(|note| note.verify(&known).is_ok())
+        let Ok(note) = Note::from_bytes(self.note.as_bytes()) else { return false };
+        let keys = keys.iter().filter_map(|key| StandardVerifier::new(key).ok());
+        keys.filter(|key| key.name() == self.origin)
+            .any(|key| note.verify(&VerifierList::new(vec![Box::new(key)])).is_ok())
     }
 
     /// Whether the hashes show that this tree begins with the older one.

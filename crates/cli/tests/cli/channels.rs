@@ -115,7 +115,7 @@ fn no_ticket_or_answer_is_lost_to_an_outage_a_rate_limit_or_a_restart() {
 
         let faults = json!({"hook": [429, 503], "sendMessage": [429, 502], "getUpdates": [429]});
         receivers.control(
-            json!({"down": false, "faults": faults, "updates": [typed(CHAT, format!("888  DENY {}", &ids[1][..8]))]}),
+            json!({"down": false, "faults": faults, "updates": [pressed(CHAT, 42, &json!(format!("888 deny {}", ids[1])))]}),
         );
         let _two = [Served::start(machine, &[]), Served::start(machine, &[])];
         let heard: Vec<Value> = receivers.await_count("hooks", 5).iter().map(|hook| hook["id"].clone()).collect();
@@ -130,6 +130,9 @@ fn no_ticket_or_answer_is_lost_to_an_outage_a_rate_limit_or_a_restart() {
         };
         assert!(ids.iter().all(|id| about(id) == 1) && open == ids[2..], "{messages:#?}");
         assert_eq!(receivers.control(json!({}))["too_soon"], 0);
+
+        receivers.control(json!({"updates": [typed(CHAT, format!("888  DENY {}", &ids[2][..8]))]}));
+        assert_eq!(receivers.await_count("messages", 4)[3]["text"], format!("Ticket {} is denied.", ids[2]));
     });
 }
 

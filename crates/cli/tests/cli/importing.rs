@@ -47,7 +47,8 @@ fn each_format_is_verified_and_taken_in_once_with_its_breaks_and_its_unprotected
                 );
             }
             if covered.is_empty() {
-                assert_eq!((&report["unlinked"], &report["restarts"]), (&json!(1), &json!(1)));
+                let again = verify(machine, &[&lines[..], &lines[..1]].concat());
+                assert_eq!([&again["unlinked"], &again["restarts"], &again["broken"]], [2, 1, 0]);
                 continue;
             }
             let with_second = |second: String| verify(machine, &[&[lines[0].clone(), second], &lines[2..]].concat());

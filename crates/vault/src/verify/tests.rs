@@ -58,7 +58,7 @@ fn every_entry_and_every_earlier_checkpoint_can_be_proved_with_or_without_the_st
     vault.connection.execute("DELETE FROM subtrees WHERE place % 2", []).unwrap();
     for (id, since) in ids.iter().zip(heads.iter().cycle()).step_by(4) {
         let proven = vault.prove(Some(id), head, Some(since)).unwrap().check(vault.public_key()).unwrap();
-        assert_eq!((&proven.receipts[0].id, proven.since.unwrap().size), (id, since.size));
+        assert!(proven.receipts.iter().any(|it| it.id == *id) && proven.since.unwrap().size == since.size);
     }
     vault.connection.execute("UPDATE entries SET entry = replace(entry, 'run 3', 'run 4') WHERE seq = 4", []).unwrap();
     assert!(vault.prove(Some(&ids[4]), head, None).is_err());

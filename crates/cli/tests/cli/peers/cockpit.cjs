@@ -73,7 +73,7 @@ async function main() {
   await approve(ticket(page, "onerror"), (button) => button.click({ timeout: 500 }));
   await odd;
   await page.locator("#rows li", { hasText: "onerror" }).getByRole("button", { name: "Diff" }).click();
-  assert((await page.locator("#run-diff").innerText()).includes(hostileShown));
+  await page.locator("#run-diff", { hasText: hostileShown }).waitFor();
   assert(!/[\u202e]/.test(await page.content()) && (await page.locator("main img, dialog img").count()) === 0);
   writeFileSync(notes, "a later edit\n");
   await page.getByRole("button", { name: "Undo" }).click();
