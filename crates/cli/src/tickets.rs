@@ -27,7 +27,7 @@ pub(crate) fn holds(forge: &Forge, json: bool, is_agent: bool) -> Status {
     for ticket in tickets.iter_mut().filter(|_| is_agent) {
         ticket.preview = Preview::none("it is shown only to a person");
     }
-    tickets.iter().try_for_each(|ticket| show(ticket, well.as_ref(), json))?;
+    tickets.iter().try_for_each(|ticket| show(forge, ticket, well.as_ref(), json))?;
     match (json, tickets.is_empty()) {
         (true, _) => Ok(0),
         (_, true) => say("Nothing is waiting."),
@@ -35,7 +35,7 @@ pub(crate) fn holds(forge: &Forge, json: bool, is_agent: bool) -> Status {
     }
 }
 
-fn show(ticket: &Ticket, well: Option<&Well>, json: bool) -> Result<(), Failure> {
+fn show(forge: &Forge, ticket: &Ticket, well: Option<&Well>, json: bool) -> Result<(), Failure> {
     #[derive(serde::Serialize)]
     struct Beside<'a> {
         #[serde(flatten)]
@@ -45,12 +45,12 @@ fn show(ticket: &Ticket, well: Option<&Well>, json: bool) -> Result<(), Failure>
     }
     match json {
         true => Ok(write_json(&mut io::stdout().lock(), &Beside { ticket, well })?),
-        false => say(shown(ticket, well).trim_end()).map(drop),
+        false => say(shown(forge, ticket, well).trim_end()).map(drop),
     }
 }
 
-pub(crate) fn shown(ticket: &Ticket, well: Option<&Well>) -> String {
-    let (card, verdict) = (Card::of(ticket, well), ticket.request.ruling.verdict);
+pub(crate) fn shown(forge: &Forge, ticket: &Ticket, well: Option<&Well>) -> String {
+    let (card, verdict) = (Card::of(ticket, &forge.folders.home, well), ticket.request.ruling.verdict);
     let mut text = format!(
         "{STRONG}{}{STRONG:#} {CAUTION}held:{CAUTION:#} it waits for a person {FAINT}({verdict}){FAINT:#}\n",
         card.id
@@ -77,7 +77,7 @@ pub(crate) fn watch(forge: &Forge, json: bool) -> Status {
             std::thread::sleep(LOOKING_INTERVAL);
             continue;
         };
-        show(&ticket, forge.well().ok().flatten().as_ref(), json)?;
+        show(forge, &ticket, forge.well().ok().flatten().as_ref(), json)?;
         if asks && !ask(forge, &ticket)? {
             return Ok(0);
         }
@@ -115,8 +115,8 @@ fn ask(forge: &Forge, ticket: &Ticket) -> Result<bool, Failure> {
     }
 }
 
-fn particulars(ticket: &Ticket) -> String {
-    let (card, mut text) = (Card::of(ticket, None), String::new());
+fn particulars(forge: &Forge, ticket: &Ticket) -> String {
+    let (card, mut text) = (Card::of(ticket, &forge.folders.home, None), String::new());
     let wanted = card.lines().filter(|(label, _)| !["why", "also", "safer", "preview"].contains(label));
     wanted.for_each(|(label, line)| detail(&mut text, label, line));
     if ticket.status != TicketStatus::Leased {
@@ -138,7 +138,7 @@ pub(crate) fn answer(forge: &Forge, id: &str, answer: Answer) -> Status {
         TicketStatus::Closed => return say(&format!("{BAD}revoked:{BAD:#} lease {} allows nothing more", ticket.id)),
         _ => return say(&format!("{BAD}denied:{BAD:#} ticket {} will not run", ticket.id)),
     };
-    say(format!("{headline}\n{}", particulars(&ticket)).trim_end())
+    say(format!("{headline}\n{}", particulars(forge, &ticket)).trim_end())
 }
 
 fn lease_in_words(lease: &Ticket) -> String {
@@ -150,9 +150,9 @@ pub(crate) fn leases(forge: &Forge, json: bool) -> Status {
     if json {
         return Ok(leases.iter().try_for_each(|lease| write_json(&mut io::stdout().lock(), lease)).map(|()| 0)?);
     }
-    let listed = leases
-        .iter()
-        .map(|lease| format!("{STRONG}{}{STRONG:#} {}\n{}", lease.id, lease_in_words(lease), particulars(lease)));
+    let listed = leases.iter().map(|lease| {
+        format!("{STRONG}{}{STRONG:#} {}\n{}", lease.id, lease_in_words(lease), particulars(forge, lease))
+    });
     match listed.collect::<String>() {
         none if none.is_empty() => say("There are no leases. `aforge approve ID --for 1h` makes one."),
         text => say(&format!("{text}End one with `aforge leases revoke ID`.")),

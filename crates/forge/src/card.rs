@@ -1,5 +1,7 @@
 //! A ticket as every channel shows it. Each string is one line, with nothing in it that could hide or reorder text.
 
+use std::path::Path;
+
 use aforge_core::{Decision, plain};
 use aforge_vault::{Ticket, TicketStatus};
 use jiff::Timestamp;
@@ -27,7 +29,9 @@ pub struct Card {
 }
 
 impl Card {
-    pub fn of(ticket: &Ticket, well: Option<&Well>) -> Self {
+    pub fn of(ticket: &Ticket, home: &Path, well: Option<&Well>) -> Self {
+        let home = format!(" {}/", home.display());
+        let short = |text: &str| plain(format!(" {text}").replace(&home, " ~/").trim_start());
         let (request, preview) = (&ticket.request, &ticket.preview);
         let held = || request.ruling.findings.iter().filter(|finding| finding.verdict.decision() == Decision::Hold);
         let mut why: Vec<String> = held().map(|finding| plain(&finding.reason)).collect();
@@ -55,11 +59,11 @@ impl Card {
             ("well", well.map(Well::to_string)),
         ];
         let changed = held().filter(|finding| finding.rule == CHANGED_RULE).flat_map(|finding| &finding.part);
-        let facts = facts.into_iter().filter_map(|(label, text)| Some((label, plain(&text?))));
+        let facts = facts.into_iter().filter_map(|(label, text)| Some((label, short(&text?))));
         let facts = facts.chain(changed.flat_map(|part| labelled("tool", part)));
 
         let files = preview.files.iter().flat_map(|file| {
-            [("file", plain(&format!("{}: {}", file.path, file.change)))]
+            [("file", short(&format!("{}: {}", file.path, file.change)))]
                 .into_iter()
                 .chain(labelled("diff", &file.diff))
         });

@@ -36,7 +36,7 @@ forbid (principal, action in Action::"changes_files", resource)
 when { resource.place == "guarded" };
 
 @id("outside-the-project")
-@why("changes {target}, which is outside the project, where nothing can be undone")
+@why("changes {target}, which is outside the project")
 @instead("work in the project or in /tmp")
 forbid (principal, action in Action::"changes_files", resource)
 when { resource.place == "outside" };

@@ -162,7 +162,7 @@ impl Shell<'_> {
             return Ok(false);
         };
         let (question, mut typed) =
-            (crate::tickets::shown(ticket, self.forge.well().ok().flatten().as_ref()), String::new());
+            (crate::tickets::shown(&self.forge, ticket, self.forge.well().ok().flatten().as_ref()), String::new());
         crate::terminal::discard_typed_ahead();
         tell_styled(&format!("aforge: {question}Run it? [y/N] "));
         io::stdin().read_line(&mut typed)?;

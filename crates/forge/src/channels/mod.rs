@@ -191,7 +191,7 @@ impl Courier {
             let ticket = vault.ticket_starting_with(&notice.ticket)?;
             let sent = channel.send(&Post {
                 id: format!("{}-{}", ticket.id, notice.news),
-                card: Card::of(&ticket, self.forge.well().ok().flatten().as_ref()),
+                card: Card::of(&ticket, &self.forge.folders.home, self.forge.well().ok().flatten().as_ref()),
                 earlier: delivery.messages.get(&ticket.id).map(String::as_str),
                 notice: &notice,
                 ticket: &ticket,

@@ -87,7 +87,7 @@ async function main() {
   await page.locator("#run-diff", { hasText: "-draft" }).waitFor();
   if (pictures) await page.screenshot({ path: `${pictures}/diff.png` });
   await page.getByRole("button", { name: "Undo" }).click();
-  await page.getByText("Undone").waitFor();
+  await page.locator("#run-note", { hasText: "Undone" }).waitFor();
   assert(existsSync("src/draft.py"));
   await page.keyboard.press("Escape");
 

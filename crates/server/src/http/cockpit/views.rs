@@ -46,7 +46,8 @@ pub(in crate::http) fn overview(call: &Call, asked: Asked) -> Result<Value, Faul
         return Ok(json!({"stamp": stamp}));
     }
     let open = forge.open_tickets()?;
-    let cards: Vec<Card> = open.iter().take(MOST_TICKETS).map(|ticket| Card::of(ticket, well.as_ref())).collect();
+    let cards: Vec<Card> =
+        open.iter().take(MOST_TICKETS).map(|ticket| Card::of(ticket, &forge.folders.home, well.as_ref())).collect();
     Ok(
         json!({"stamp": stamp, "you": plain(&call.caller.approver("in the cockpit").1), "halted": halted, "waiting": open.len(), "tickets": cards}),
     )
