@@ -11,7 +11,7 @@ use jiff::{Span, SpanRelativeTo, Timestamp};
 
 use crate::federation::{self, McpAction};
 use crate::serve::{Actors, Serve, Surface};
-use crate::{audit, channels, log, vault, well, witness};
+use crate::{audit, channels, chat, log, memory, vault, well, witness};
 
 /// A governed shell for AI agents: each command is judged, contained, undoable and recorded.
 #[derive(Parser)]
@@ -147,6 +147,25 @@ pub(crate) enum Command {
     },
     /// An interactive shell in which each command is a run
     Shell,
+    /// Work with a language model whose every call is judged, contained, undoable and recorded
+    Chat(chat::Arguments),
+    /// Keep your own memories, and read, correct or forget those of agents
+    Memory {
+        #[command(subcommand)]
+        action: Option<memory::Action>,
+        /// One JSON object a line
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// List the chat agent's runs, with their tokens, cost, time, holds and outcomes
+    Scoreboard {
+        /// One JSON object a line
+        #[arg(long)]
+        json: bool,
+        /// Only the newest N
+        #[arg(long, short = 'n', value_name = "N", default_value_t = 50)]
+        last: u32,
+    },
     /// Contain a whole agent that has no hooks, and show what it changed
     Wrap(Wrap),
     /// Serve the judge, the governed tools and your MCP servers over HTTP, MCP and A2A
@@ -399,7 +418,7 @@ pub(crate) enum Policy {
     Schema,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     text.parse()
         .ok()
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
@@ -457,7 +476,7 @@ impl Proposed {
         let Asked { allow_read: read, allow_write: write, allow_host: hosts, allow_env: variables } =
             self.asked.clone();
         let asks = Asks { read, write, hosts, variables };
-        let actor = Actor { name: self.actor.clone(), model: self.model.clone() };
+        let actor = Actor { model: self.model.clone(), ..Actor::named(&self.actor) };
         Action { actor, session: self.session.clone(), asks, ..workplace.action(operation) }
     }
 }

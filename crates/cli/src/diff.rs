@@ -46,7 +46,7 @@ fn write_git_count(out: &mut impl Write, changes: &[Change], style: Style) -> io
     }
 }
 
-fn write_change(out: &mut impl Write, store: &Store, change: &Change, path: &str) -> Result<(), Failure> {
+pub(crate) fn write_change(out: &mut impl Write, store: &Store, change: &Change, path: &str) -> Result<(), Failure> {
     let strong = styled(STRONG);
     writeln!(out, "{strong}{path}: {}{strong:#}", change.in_words())?;
     let name = |side: &str, node: &Option<Node>| {

@@ -132,7 +132,7 @@ fn write_doubt(out: &mut impl Write, tool: &Offered) -> io::Result<()> {
     doubt.difference.lines().try_for_each(|line| writeln!(out, "  {}", plain(line)))
 }
 
-fn write_probe(out: &mut impl Write, probe: &Probe) -> io::Result<()> {
+pub(crate) fn write_probe(out: &mut impl Write, probe: &Probe) -> io::Result<()> {
     for (name, organ) in &probe.organs {
         let (style, mut more) = (if organ.error.is_none() { GOOD } else { BAD }, String::new());
         let latency = organ.latency_ms.map(|latency| format!("{latency:.1} ms")).unwrap_or_default();

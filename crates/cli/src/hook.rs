@@ -112,11 +112,7 @@ impl Hook<'_> {
 
     /// The agent cannot call itself something else.
     fn signed(&self, action: Action) -> Action {
-        Action {
-            actor: Actor { name: self.agent.to_string(), model: None },
-            session: self.call.session.clone(),
-            ..action
-        }
+        Action { actor: Actor::named(self.agent.to_string()), session: self.call.session.clone(), ..action }
     }
 
     fn tool(&self, operation: &Operation) -> Result<Reply, Failure> {

@@ -3,20 +3,24 @@
 mod arguments;
 mod audit;
 mod channels;
+mod chat;
 mod check;
 mod demo;
 mod demo_enterprise;
 mod diff;
 mod doctor;
+mod editing;
 mod explain;
 mod federation;
 mod hook;
 mod install;
 mod jobs;
 mod log;
+mod memory;
 mod policy;
 mod report;
 mod run;
+mod scoreboard;
 mod scratch;
 mod serve;
 mod shell;
@@ -50,6 +54,8 @@ enum Failure {
     Snapshot(#[from] SnapshotError),
     #[error(transparent)]
     Server(#[from] aforge_server::Fault),
+    #[error(transparent)]
+    Agent(#[from] aforge_agent::AgentError),
     #[error("could not write: {0}")]
     Output(#[from] std::io::Error),
     #[error("{0}")]
@@ -111,6 +117,9 @@ fn dispatch(command: Command) -> Status {
         Command::Jobs { action, json } => jobs::jobs(forge, action.as_ref(), json),
         Command::Leases { action: None, json } => tickets::leases(forge, json),
         Command::Shell => shell::shell(forge),
+        Command::Chat(arguments) => chat::chat(forge, arguments),
+        Command::Memory { action, json } => memory::memory(forge, action, json),
+        Command::Scoreboard { json, last } => scoreboard::scoreboard(forge, last, json),
         Command::Wrap(arguments) => wrap::wrap(forge, &arguments),
         Command::Run(arguments) => run::run(forge, &arguments),
         Command::Check(arguments) => check::check(forge, &arguments),

@@ -22,11 +22,11 @@ pub(crate) struct Serve {
     /// Any but a loopback address takes TLS and keys
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", value_parser = address)]
     host: IpAddr,
-    /// 0 picks a free one
-    #[arg(long, env = "AF_FORGE_PORT", default_value_t = 7071)]
-    port: u16,
-    /// all; judge, which runs nothing; or forge, which asks the [judge] in aforge.toml
-    #[arg(long, default_value = "all", value_parser = |name: &str| name.parse::<Role>().or(Err("give all, judge or forge")))]
+    /// 0 picks a free one [default: 7071; 51001 for mind; 51002 for memory]
+    #[arg(long, env = "AF_FORGE_PORT")]
+    port: Option<u16>,
+    /// all; judge, which runs nothing; forge, which asks the [judge] in aforge.toml; or mind or memory, for that verb alone
+    #[arg(long, default_value = "all", value_parser = |name: &str| name.parse::<Role>().or(Err("give all, judge, forge, mind or memory")))]
     role: Role,
     /// The certificate chain, as PEM
     #[arg(long, value_name = "FILE", requires = "tls_key")]
@@ -71,7 +71,12 @@ pub(crate) fn address(text: &str) -> Result<IpAddr, &'static str> {
 
 pub(crate) fn serve(forge: &Forge, arguments: Serve) -> Status {
     let Serve { surface, host, port, role, tls_cert, tls_key, name: names, rate } = arguments;
-    let listening = Listening { address: SocketAddr::new(host, port), tls: tls_cert.zip(tls_key), names, rate };
+    let listening = Listening {
+        address: SocketAddr::new(host, port.unwrap_or(role.usual_port())),
+        tls: tls_cert.zip(tls_key),
+        names,
+        rate,
+    };
     let server = Server::new(forge, &surface.folder.cwd, role, surface.list_aliases)?;
     let channels = channels::start_quietly(forge, true)?;
     let on_ready = |url: &str| {

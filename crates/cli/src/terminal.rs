@@ -10,6 +10,7 @@ use aforge_forge::Progress;
 use anstream::AutoStream;
 use anstyle::{AnsiColor, Style};
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 pub(crate) const GOOD: Style = AnsiColor::Green.on_default().bold();
 pub(crate) const CAUTION: Style = AnsiColor::Yellow.on_default().bold();
@@ -46,6 +47,12 @@ pub(crate) fn tell_styled(text: &str) {
 pub(crate) fn discard_typed_ahead() {
     // With no terminal there are none.
     let _ = rustix::termios::tcflush(std::io::stdin(), rustix::termios::QueueSelector::IFlush);
+}
+
+/// Waits until there is something to read, or for `patience`.
+pub(crate) fn has_input(patience: Duration) -> bool {
+    let (stdin, patience) = (std::io::stdin(), Timespec::try_from(patience).ok());
+    rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], patience.as_ref()) == Ok(1)
 }
 
 pub(crate) fn style_of(decision: Decision) -> Style {

@@ -9,15 +9,14 @@ use aforge_forge::{
     Answer, Card, Forge, Ticket, TicketStatus, Waited, Well, acknowledgement, lasting, local_time, person,
 };
 use jiff::Timestamp;
-use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::check::write_json;
 use crate::diff::colour_of;
 use crate::explain::detail;
-use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, discard_typed_ahead, out, plain, say, tell};
+use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, discard_typed_ahead, has_input, out, plain, say, tell};
 use crate::{Failure, Status, channels};
 
-const LOOKING_INTERVAL: Duration = Duration::from_millis(200);
+pub(crate) const LOOKING_INTERVAL: Duration = Duration::from_millis(200);
 /// After a ticket has been answered elsewhere, what is typed for this long is taken to have been meant for that one.
 const SECOND_THOUGHTS: Duration = Duration::from_millis(1500);
 
@@ -86,13 +85,12 @@ pub(crate) fn watch(forge: &Forge, json: bool) -> Status {
 
 /// Says whether the person is still there.
 fn ask(forge: &Forge, ticket: &Ticket) -> Result<bool, Failure> {
-    let (stdin, tick) = (io::stdin(), Timespec { tv_sec: 0, tv_nsec: LOOKING_INTERVAL.subsec_nanos().into() });
     loop {
         discard_typed_ahead();
         let mut prompt = out();
         write!(prompt, "{STRONG}Approve, deny or skip? [a/d/s]{STRONG:#} ").and_then(|()| prompt.flush())?;
         drop(prompt);
-        while rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&tick)) != Ok(1) {
+        while !has_input(LOOKING_INTERVAL) {
             if forge.wait_for(ticket, Duration::ZERO)? != Waited::Unanswered {
                 say(&format!("\nTicket {} no longer waits.", ticket.id))?;
                 std::thread::sleep(SECOND_THOUGHTS);
@@ -100,7 +98,7 @@ fn ask(forge: &Forge, ticket: &Ticket) -> Result<bool, Failure> {
             }
         }
         let mut typed = String::new();
-        if stdin.read_line(&mut typed)? == 0 {
+        if io::stdin().read_line(&mut typed)? == 0 {
             return Ok(false);
         }
         let answer = match typed.trim().to_lowercase().as_str() {

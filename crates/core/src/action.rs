@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, EncodeError, ServerCall};
+use crate::{Digest, EncodeError, ModelCall, Profile, ServerCall};
 
 pub const MAX_COMMAND_BYTES: usize = 1 << 20;
 
@@ -52,6 +52,7 @@ pub enum Operation {
         argv: Vec<String>,
     },
     Call(Box<ServerCall>),
+    Ask(Box<ModelCall>),
     Business(Business),
     /// A request in words, which cannot be tied to effects.
     Words {
@@ -104,6 +105,17 @@ pub struct Actor {
     pub name: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
+    /// For a worker, the model that gave it its task. That one's card binds it too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub coordinator: Option<String>,
+}
+
+impl Actor {
+    pub fn named(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
 }
 
 /// Rights that the caller wants beyond what the command shows. They are judged like any other effect.
@@ -126,7 +138,18 @@ impl Operation {
 
     /// Whether the caller or a server carries it out, so that no sandbox is started for it.
     pub fn is_delegated(&self) -> bool {
-        matches!(self, Self::Tool { .. } | Self::Call(_) | Self::Business(_) | Self::Words { .. })
+        matches!(self, Self::Tool { .. } | Self::Call(_) | Self::Ask(_) | Self::Business(_) | Self::Words { .. })
+    }
+
+    /// The name by which a model's card grants it.
+    pub fn tool(&self) -> Option<&str> {
+        match self {
+            Self::Shell { .. } | Self::Program { .. } => Some("shell"),
+            Self::Undo { .. } => Some("undo"),
+            Self::Tool { name, .. } => Some(name),
+            Self::Call(call) => Some(&call.name),
+            _ => None,
+        }
     }
 
     /// The operation as a person would type it.
@@ -144,6 +167,7 @@ impl Operation {
                 .iter()
                 .fold(name.clone(), |line, step| format!("{line} {}", shell_quote(step.object().as_bytes()))),
             Self::Call(call) => format!("{} {}", call.name, call.arguments),
+            Self::Ask(call) => format!("ask-model {}", call.host),
             Self::Connect { during: text, .. } | Self::Words { text } => text.clone(),
             Self::Business(Business { kind, party, amount, currency, details }) => {
                 let details = details.iter().map(|(key, value)| format!("{key}={value}"));

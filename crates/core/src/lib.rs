@@ -8,6 +8,7 @@ mod effect;
 mod evidence;
 mod grant;
 mod hosts;
+mod model;
 mod preview;
 mod receipt;
 mod rights;
@@ -22,6 +23,7 @@ pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place, Push};
 pub use evidence::{Band, Conduct, Declared, Evidence, FloorResult, FloorStatus};
 pub use grant::{Claims, Grant, GrantError};
 pub use hosts::{host_matches, is_loopback, is_public_source, split_port, takes_no_uploads, wildcard};
+pub use model::{ModelCall, ModelCard, Profile, Provider};
 pub use preview::{FilePreview, Preview};
 pub use receipt::{
     Ending, Event, FileChanges, Foreign, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,

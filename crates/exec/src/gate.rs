@@ -3,7 +3,8 @@
 //! All four always run, and every result goes into the receipt. The grant and the ticket are spent in the same
 //! transaction that stores the intent, so an action is either recorded and cleared once, or not at all.
 
-use std::collections::BTreeMap;
+mod cards;
+
 use std::path::PathBuf;
 
 use aforge_core::{
@@ -15,13 +16,15 @@ use aforge_vault::{Durability, Ticket, TicketStatus, Vault, VaultError, Writer};
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
 
+use self::cards::Cards;
+pub use self::cards::{DEGRADED_RULE, RATE_RULE};
 use crate::Halt;
 
 pub struct Gate<'a> {
     pub judge: VerifyingKey,
     pub site: &'a Site,
     pub tools: &'a Catalog,
-    pub models: &'a BTreeMap<String, Capability>,
+    pub models: &'a Cards,
     pub halt: &'a Halt,
     pub tier: Tier,
     pub ticket_lifetime: SignedDuration,
@@ -60,6 +63,7 @@ pub struct Cleared {
 #[must_use]
 pub struct Trial(pub(crate) Cleared);
 
+#[derive(Debug)]
 pub struct Refusal {
     pub ruling: Ruling,
     pub ticket: Option<Box<Ticket>>,
@@ -102,6 +106,9 @@ impl Gate<'_> {
                     let Admitted { claims, grant, request, gate, ticket } = admitted;
                     writer.spend(&claims.nonce, claims.expires, now)?;
                     ticket.iter().try_for_each(|ticket| writer.use_approval(ticket))?;
+                    if let Some((model, _)) = cards::rate_limit(&proposal.action, self.models) {
+                        writer.count_model_call(model, now)?;
+                    }
                     let operation = &proposal.action.operation;
                     let is_sandboxed_server =
                         matches!(operation, Operation::Call(call) if !call.callee.folders.is_empty());
@@ -154,15 +161,14 @@ impl Gate<'_> {
         self.pass(writer, proposal, self.look(proposal), now, |admitted| Ok(admitted.ticket))
     }
 
-    /// The first two layers. Also says whether the first stopped the action, and whether the second needs a person.
+    /// The first two layers. Also says whether one stopped the action, and whether the second needs a person.
     fn look(&self, proposal: &Proposal) -> (Inspection, bool, bool) {
         let mut inspection = Inspection::default();
         // The gate looks for itself, so that a wrong or stale ruling cannot let a catastrophe through.
         let effects = aforge_inspect::inspect(&proposal.action, self.site, self.tools);
         self.catastrophe_layer(&proposal.action, &effects, &mut inspection);
-        let is_stopped = !inspection.objections.is_empty();
         let model_needs_person = self.model_layer(&proposal.action, &effects, &mut inspection);
-
+        let is_stopped = inspection.objections.iter().any(cards::is_final);
         (inspection, is_stopped, model_needs_person)
     }
 
@@ -170,10 +176,15 @@ impl Gate<'_> {
         &self,
         writer: &Writer<'_>,
         proposal: &Proposal,
-        (mut inspection, is_stopped, model_needs_person): (Inspection, bool, bool),
+        (mut inspection, mut is_stopped, model_needs_person): (Inspection, bool, bool),
         now: Timestamp,
         admit: impl FnOnce(Admitted<'_>) -> Result<T, VaultError>,
     ) -> Result<Result<T, Refusal>, VaultError> {
+        if let Some(objection) = cards::rate_objection(writer, &proposal.action, self.models, now)? {
+            inspection.results.retain(|result| result.layer != Layer::ModelCapability);
+            inspection.fail(Layer::ModelCapability, objection);
+            is_stopped = true;
+        }
         let claims = self.grant_layer(writer, proposal, now, &mut inspection)?.filter(|_| !is_stopped);
         let needs_person =
             claims.is_some_and(|claims| model_needs_person || claims.verdict.decision() == Decision::Hold);
@@ -225,7 +236,7 @@ impl Gate<'_> {
 
     /// Says whether the model reaches further than it may without a person.
     fn model_layer(&self, action: &Action, effects: &[Effect], inspection: &mut Inspection) -> bool {
-        let objection = model_objection(action, effects, self.models);
+        let objection = cards::objection(action, effects, self.models);
         let needs_person = objection.is_some();
         match (objection, &action.actor.model) {
             (Some(objection), _) => inspection.fail(Layer::ModelCapability, objection),
@@ -335,13 +346,8 @@ fn approval_layer(is_granted: bool, needs_person: bool, ticket: Option<&Ticket>,
 }
 
 /// What the gate would add to the judge's ruling, for a caller that only asks.
-pub fn standing_objections(
-    action: &Action,
-    effects: &[Effect],
-    models: &BTreeMap<String, Capability>,
-    halt: &Halt,
-) -> Vec<Finding> {
-    halt_objection(action, halt).into_iter().chain(model_objection(action, effects, models)).collect()
+pub fn standing_objections(action: &Action, effects: &[Effect], models: &Cards, halt: &Halt) -> Vec<Finding> {
+    halt_objection(action, halt).into_iter().chain(cards::objection(action, effects, models)).collect()
 }
 
 /// Undoing is what a person does after halting, so it stays possible.
@@ -353,16 +359,6 @@ fn halt_objection(action: &Action, halt: &Halt) -> Option<Finding> {
             "aforge is halted, and nothing runs until a person runs `aforge resume`",
         )
     })
-}
-
-fn model_objection(action: &Action, effects: &[Effect], models: &BTreeMap<String, Capability>) -> Option<Finding> {
-    let (model, needed) = (action.actor.model.as_ref()?, Capability::needed_for(effects));
-    let reason = match models.get(model) {
-        Some(given) if *given >= needed => return None,
-        Some(given) => format!("the model {model} has the {given} capability, and this takes {needed}"),
-        None => format!("the model {model} is not known; list it under [models] in aforge.toml"),
-    };
-    Some(Finding::new(Verdict::Hold, "gate.model", reason))
 }
 
 impl Cleared {

@@ -18,7 +18,7 @@ mod sys;
 
 pub use browser::show_in_browser;
 pub use executor::{Connection, Executor, Given, LiveJob, OpenCall, Ran, Tried};
-pub use gate::{Cleared, Gate, Passage, Proposal, Refusal, Trial, standing_objections};
+pub use gate::{Cleared, DEGRADED_RULE, Gate, Passage, Proposal, RATE_RULE, Refusal, Trial, standing_objections};
 pub use halt::Halt;
 pub use jobs::{Job, Jobs};
 pub use keeper::{Keeper, Side};

@@ -4,6 +4,7 @@
 //! reaches one only through [`Federation::call`], which sends it once.
 
 mod call;
+mod client;
 mod desks;
 mod governing;
 mod input;
@@ -28,6 +29,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use crate::call::{Answered, Asker, Authority, Called, Following, Progress, Request};
+pub use crate::client::{http_client, root_cause};
 use crate::desks::Desks;
 pub use crate::offers::{Offered, Offers};
 use crate::organ::Organ;

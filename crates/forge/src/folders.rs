@@ -41,7 +41,7 @@ impl Folders {
     }
 
     /// Both must exist before a command runs, or it could make one of them itself.
-    pub(crate) fn create(&self) -> Result<(), ForgeError> {
+    pub fn create(&self) -> Result<(), ForgeError> {
         let create = |folder: &Path| std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder);
         if !self.settings.is_dir() {
             // Where aforge may not make it, nor may a command.

@@ -13,13 +13,13 @@ pub(crate) fn configuration(patience: Duration) -> ConfigBuilder<AgentScope> {
 }
 
 /// Uses the environment's proxy, except for this machine.
-pub(crate) fn client_for(url: &str, patience: Duration) -> ureq::Agent {
+pub fn client_for(url: &str, patience: Duration) -> ureq::Agent {
     let is_local = host_of(url).is_some_and(|host| is_loopback(&host));
     configuration(patience).proxy(ureq::Proxy::try_from_env().filter(|_| !is_local)).build().into()
 }
 
 /// With its port. `None` unless the address is one of HTTP.
-pub(crate) fn host_of(url: &str) -> Option<String> {
+pub fn host_of(url: &str) -> Option<String> {
     let uri = url.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")))?;
     Some(format!("{}{}", uri.host()?, uri.port().map(|port| format!(":{port}")).unwrap_or_default()))
 }

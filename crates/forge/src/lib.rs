@@ -38,17 +38,20 @@ use aforge_judge::Judge;
 
 pub use actors::KnownActor;
 pub use aforge_exec::{
-    Change, Cleared, Collected, Connection, Job, Keeper, LiveJob, Node, OpenCall, Progress, Ran, Record, Refusal, Side,
-    SnapshotError, Store, Streams, UndoPlan, WARDEN_ARGUMENT, show_in_browser, warden_main,
+    Change, Cleared, Collected, Connection, DEGRADED_RULE, Job, Keeper, LiveJob, Node, OpenCall, Progress, RATE_RULE,
+    Ran, Record, Refusal, Side, SnapshotError, Store, Streams, UndoPlan, WARDEN_ARGUMENT, show_in_browser, warden_main,
 };
 pub use aforge_inspect::{
     Aftermath, LeftVariable, injection_signs, is_unfinished, kind_by_name, literal_words, real_path, words_of,
 };
-pub use aforge_judge::{Content, Endpoint, FLOORS, Judgement, KILL_SWITCH, SCHEMA, ServerSettings, ToolRule};
+pub use aforge_judge::{
+    Chat, Content, Endpoint, FLOORS, Judgement, KILL_SWITCH, SCHEMA, ServerSettings, ToolRule, screen_reply,
+    screen_request,
+};
 pub use aforge_vault::{
     Answer, Break, Durability, Format, Head, ImportReport, Importer, Note, Proof, Proven, StoredTask, Ticket,
     TicketError, TicketStatus, Unproven, Unwitnessed, Vault, VaultError, Verified, Verifier, Witness, WitnessKey,
-    Writer, ledger_key,
+    Writer, ledger_key, open_database,
 };
 pub use agents::{Agent, AgentCall, FileEdit, FoundServer, Installation, Intent, Launcher, Level, Reply};
 pub use approvals::{Waited, local_approver};
@@ -59,12 +62,13 @@ pub use decisions::{Decided, Draft, Question, decision_named};
 pub use error::ForgeError;
 pub use folders::Folders;
 pub use history::PastRun;
+pub use http::{client_for, host_of};
 pub use judges::{Referral, Verdict};
 pub use path::{Manner, Performed};
 pub use review::{ExampleResult, Replayed, Suggestion};
 pub use servers::{Launch, expand_variables, secrets_of};
 pub use sign_in::SignIn;
-pub use text_file::read_text;
+pub use text_file::{read_text, read_text_up_to};
 pub use timeline::{Filter, Line, Tally, each_matching, lasting, local_time, moment};
 pub use verification::Unverified;
 pub use well::Well;
@@ -83,6 +87,8 @@ pub struct Forge {
     upstream: Option<String>,
     /// Whether threads of this process are seeing to the channels.
     has_courier: Arc<AtomicBool>,
+    /// Those that the person named to this process. Each gets the default card if it has none.
+    named_models: Vec<String>,
 }
 
 impl Forge {
@@ -99,6 +105,7 @@ impl Forge {
             judge: Arc::default(),
             upstream: None,
             has_courier: Arc::default(),
+            named_models: Vec::new(),
         }
     }
 
@@ -109,6 +116,10 @@ impl Forge {
         let upstream =
             std::env::var("ARIFOS_MCP_URL").ok().map(|url| url.trim().to_owned()).filter(|url| !url.is_empty());
         Ok(Self { upstream, ..Self::new(Folders::locate()?, wanted) })
+    }
+
+    pub fn with_models(&self, named: impl IntoIterator<Item = String>) -> Self {
+        Self { named_models: named.into_iter().collect(), ..self.clone() }
     }
 
     pub fn vault(&self) -> Result<Vault, ForgeError> {

@@ -73,8 +73,7 @@ impl Workplace {
         let hosts = settings.hosts.iter().cloned().chain(direct.map(|host| format!("{host}:443"))).collect();
         let asks = Asks { read: as_texts(&settings.read), write: as_texts(&write), hosts, variables: Vec::new() };
 
-        let (operation, actor) =
-            (Operation::Serve { name: name.to_owned(), argv }, Actor { name: "federation".to_owned(), model: None });
+        let (operation, actor) = (Operation::Serve { name: name.to_owned(), argv }, Actor::named("federation"));
         let mut folders = [named, vec![cwd.clone()]].concat();
         folders.dedup();
         let action = Action { operation, cwd, actor, session: None, asks };

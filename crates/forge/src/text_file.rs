@@ -9,7 +9,7 @@ pub fn read_text(path: &Path) -> Result<String, ForgeError> {
     read_text_up_to(path, 1)
 }
 
-pub(crate) fn read_text_up_to(path: &Path, mib: u64) -> Result<String, ForgeError> {
+pub fn read_text_up_to(path: &Path, mib: u64) -> Result<String, ForgeError> {
     let read = || match path.metadata()? {
         file if !file.is_file() => Err(Error::other("it is not a regular file")),
         file if file.len() > mib << 20 => Err(Error::other(format!("it is larger than the limit of {mib} MiB"))),

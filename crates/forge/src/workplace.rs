@@ -1,15 +1,19 @@
 //! A folder together with all that bears on actions in it: its project, its policy and its tools.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use aforge_core::{Action, Actor, Asks, Digest, Effect, EffectKind, Evidence, Operation, TokenSource};
+use aforge_core::{
+    Action, Actor, Asks, Digest, Effect, EffectKind, Evidence, ModelCard, Operation, TokenSource, is_secret_variable,
+    may_be_secret,
+};
 use aforge_inspect::{Aftermath, Catalog, Guarded, Site};
-use aforge_judge::{Case, Judgement, Policy};
+use aforge_judge::{Case, Chat, Judgement, Policy};
 
 use crate::policy_files::PolicyFiles;
-use crate::{Agent, Forge, ForgeError, Well, agents};
+use crate::{Agent, Forge, ForgeError, Well, agents, read_text};
 
 /// How long a server may go on using what it has seen of a project. Whatever it then runs is looked at afresh.
 const SURVEY_LASTS: Duration = Duration::from_millis(500);
@@ -70,10 +74,12 @@ impl Forge {
             adjust(&mut files);
             Ok::<_, ForgeError>(files.compile(&self.folders.home)?)
         };
-        let ((policy, tools), mistake) = match load() {
+        let ((mut policy, tools), mistake) = match load() {
             Ok(loaded) => (loaded, None),
             Err(mistake) => (PolicyFiles::default().compile(&self.folders.home)?, Some(mistake.to_string())),
         };
+        self.named_models.iter().for_each(|model| policy.settings.name_model(model));
+        site.concealed.extend(policy.settings.models.values().filter_map(|card| card.key_variable.clone()));
         site.hidden.extend(policy.settings.hidden.iter().cloned());
         for credential in &policy.settings.credentials {
             match &credential.source {
@@ -122,6 +128,29 @@ impl Workplace {
     /// What the project's policy files would loosen if they were trusted.
     pub fn ignored_settings(&self) -> &[String] {
         &self.policy.ignored
+    }
+
+    pub fn chat(&self) -> &Chat {
+        &self.policy.settings.chat
+    }
+
+    pub fn models(&self) -> &BTreeMap<String, ModelCard> {
+        &self.policy.settings.models
+    }
+
+    /// The values in secret variables, and in the secret files at the top of the project, longest first.
+    pub fn known_secrets(&self) -> Vec<String> {
+        let is_secret = |name: &String| is_secret_variable(name) || self.site.concealed.contains(name);
+        let variables = self.site.env.iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value.clone());
+        let entries = self.project().into_iter().flat_map(Path::read_dir).flatten().flatten();
+        let files = entries.map(|entry| entry.path()).filter(|path| self.is_secret(path) && path.is_file());
+        let texts: Vec<String> = files.filter_map(|path| read_text(&path).ok()).collect();
+        let settings = texts.iter().flat_map(|text| text.lines()).filter_map(|line| line.split_once('='));
+        let in_files = settings.filter(|(name, _)| is_secret_variable(name.trim().trim_start_matches("export ")));
+        let values = variables.chain(in_files.map(|(_, value)| value.trim().trim_matches(['"', '\'']).to_owned()));
+        let mut values: Vec<String> = values.filter(|value| may_be_secret(value)).collect();
+        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
+        values
     }
 
     /// How long an agent's hook waits for a person.
@@ -186,8 +215,7 @@ impl Workplace {
 
     /// An action here, by a person at the command line.
     pub fn action(&self, operation: Operation) -> Action {
-        let actor = Actor { name: "cli".to_owned(), model: None };
-        Action { operation, cwd: self.cwd.clone(), actor, session: None, asks: Asks::default() }
+        Action { operation, cwd: self.cwd.clone(), actor: Actor::named("cli"), session: None, asks: Asks::default() }
     }
 
     pub(crate) fn inspect(&self, action: &Action) -> Vec<Effect> {

@@ -34,6 +34,14 @@ impl Walk<'_> {
         }
     }
 
+    /// The person chose where the model is, so asking it is no outward effect. A policy can still match its words.
+    pub(crate) fn model_call(&mut self, model: &str, host: &str) {
+        let words = ["ask-model", host, model].map(|word| excerpt(word, 200));
+        self.program = "ask-model".to_owned();
+        self.caller = Some(Arc::new(Caller { words: words.to_vec(), outer: None }));
+        self.emit(EffectKind::Invoke, words.join(" "), Place::Nowhere);
+    }
+
     fn is_agents_note(&self, path: &str) -> bool {
         self.resolve(path, true).iter().all(|real| {
             let in_home = Path::new(real).strip_prefix(&self.site.home);

@@ -57,6 +57,7 @@ pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
         Operation::Tool { name, steps, .. } => walk.tool(name, steps),
         Operation::Serve { name, argv } => walk.server(name, argv),
         Operation::Call(call) => walk.federated_call(call),
+        Operation::Ask(call) => walk.model_call(action.actor.model.as_deref().unwrap_or_default(), &call.host),
         Operation::Connect { host, sends, .. } => walk.blaming(host, |walk| {
             walk.emit(if *sends { EffectKind::Send } else { EffectKind::Connect }, host, Place::Remote).web = true;
         }),

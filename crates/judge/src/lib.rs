@@ -6,14 +6,17 @@ mod agent_rules;
 mod cedar;
 mod error;
 mod floors;
+mod models;
 mod network;
 mod oversight;
 mod patterns;
 mod policy;
+mod profiles;
 mod rights;
 mod ruling;
 mod servers;
 mod settings;
+mod speech;
 
 use aforge_core::{Action, Claims, Decision, Digest, Effect, EncodeError, Grant, Operation};
 use ed25519_dalek::{SigningKey, VerifyingKey};
@@ -23,11 +26,13 @@ pub use agent_rules::AgentRule;
 pub use cedar::SCHEMA;
 pub use error::PolicyError;
 pub use floors::{FLOORS, KILL_SWITCH};
+pub use models::Chat;
 pub use oversight::{Channels, Oversight, WitnessEntry};
 pub use policy::{Policy, Source};
 pub use ruling::{Case, Judgement};
 pub use servers::{Content, Endpoint, ServerSettings, ToolRule};
 pub use settings::{Example, RemoteJudge, Settings};
+pub use speech::{screen_reply, screen_request};
 
 /// A grant is spent moments after it is made.
 const GRANT_LIFETIME: SignedDuration = SignedDuration::from_mins(5);

@@ -32,7 +32,9 @@ pub(crate) fn complete(rights: &mut Rights, effects: &[Effect], settings: &Setti
             || credential.variable().is_some_and(|name| rights.variables.contains(name))
     };
     let credentials = settings.credentials.iter().filter(is_named).cloned().collect();
-    rights.concealed = settings.credentials.iter().filter_map(Credential::variable).cloned().collect();
+    let model_keys = settings.models.values().filter_map(|card| card.key_variable.as_ref());
+    rights.concealed =
+        settings.credentials.iter().filter_map(Credential::variable).chain(model_keys).cloned().collect();
     let network = &mut rights.network;
     network.credentials = credentials;
     if !rights.transparent && network.direct.is_empty() {

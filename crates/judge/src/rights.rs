@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use aforge_core::{Effect, EffectKind, Place, Rights, host_matches};
 
-use crate::{Case, Settings, network, servers};
+use crate::{Case, Settings, network, profiles, servers};
 
 /// How well the command's code is known, from worst to best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +42,7 @@ impl Allowance {
         }
         network::complete(rights, &case.effects, settings);
         servers::adjust_rights(rights, case);
+        profiles::narrow(rights, case);
         rights.write_project &= case.project.is_some();
         for paths in [
             &mut rights.write,

@@ -9,7 +9,7 @@ use aforge_core::{
 
 use crate::cedar::Question;
 use crate::rights::{Allowance, Trust};
-use crate::{Policy, agent_rules, floors};
+use crate::{Policy, agent_rules, floors, profiles, screen_request};
 use serde::{Deserialize, Serialize};
 
 const TWO_APPROVERS: &str = "commands.two_approvers";
@@ -61,9 +61,13 @@ impl Policy {
             if is_unseen {
                 trust = trust.min(if is_allowed { Trust::Vouched } else { Trust::Unseen });
             }
-            findings.extend(found.into_iter().map(|finding| case.worded(finding, effect)));
+            let found = found.into_iter().chain(profiles::objection(&case, effect));
+            findings.extend(found.map(|finding| case.worded(finding, effect)));
         }
         findings.extend(self.over_the_deletion_ceiling(&case));
+        if let Operation::Ask(call) = &case.action.operation {
+            findings.extend(call.said.as_deref().and_then(screen_request));
+        }
 
         let mut allowance = Allowance::of(&case, &self.settings, trust);
         if let Some(push) = case.effects.iter().find(|effect| effect.kind == EffectKind::Push && allowance.starves_push)
@@ -89,6 +93,8 @@ impl Policy {
 
         let unremarkable = if case.effects.iter().any(|effect| effect.kind == EffectKind::Push) {
             "it adds to a remote or a service, and loses nothing there"
+        } else if matches!(case.action.operation, Operation::Ask(_)) {
+            "it asks a model, and no rule objects to what is asked"
         } else if case.effects.iter().any(|effect| effect.kind == EffectKind::Refund) {
             "it is a refund within the ceiling"
         } else if matches!(case.action.operation, Operation::Business(_) | Operation::Call(_))

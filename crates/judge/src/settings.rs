@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Capability, Credential, Decision, Limits, TokenSource};
+use aforge_core::{Credential, Decision, Limits, ModelCard, TokenSource};
 use serde::de::{DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
+use crate::models::{CardEntries, Chat};
 use crate::patterns::CommandPattern;
 use crate::servers::ServerEntry;
 use crate::{Channels, Oversight, PolicyError, ServerSettings, Source, WitnessEntry};
@@ -43,7 +44,8 @@ pub struct Settings {
     pub oversight: Oversight,
     pub snapshot_days: u32,
     pub snapshot_mib: u32,
-    pub models: BTreeMap<String, Capability>,
+    pub models: BTreeMap<String, ModelCard>,
+    pub chat: Chat,
     pub examples: Vec<Example>,
     pub judge: Option<RemoteJudge>,
     pub servers: BTreeMap<String, ServerSettings>,
@@ -89,7 +91,8 @@ struct File {
     limits: RunLimits,
     tickets: Tickets,
     snapshots: Snapshots,
-    models: BTreeMap<String, Capability>,
+    models: CardEntries,
+    chat: Option<Spanned<Chat>>,
     example: Vec<Example>,
 }
 
@@ -126,7 +129,9 @@ pub(crate) fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deseriali
     T::deserialize(String::deserialize(deserializer)?.trim().to_lowercase().into_deserializer())
 }
 
-fn some_in_any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Option<T>, D::Error> {
+pub(crate) fn some_in_any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
     any_case(deserializer).map(Some)
 }
 
@@ -157,6 +162,7 @@ impl Default for Settings {
             snapshot_days: 7,
             snapshot_mib: 4096,
             models: BTreeMap::new(),
+            chat: Chat::default(),
             examples: Vec::new(),
             judge: None,
             servers: BTreeMap::new(),
@@ -242,11 +248,7 @@ impl Settings {
         {
             *kept = given.filter(|_| layer.may_loosen("snapshots")).map_or(*kept, NonZeroU32::get);
         }
-        for (model, capability) in file.models {
-            if self.models.get(&model).is_some_and(|known| capability <= *known) || layer.may_loosen("models") {
-                self.models.insert(model, capability);
-            }
-        }
+        self.apply_models(&mut layer, file.models, file.chat)?;
         if let Some(judge) = file.judge {
             if !source.trusted {
                 return Err(PolicyError::at(
@@ -267,7 +269,7 @@ impl Settings {
 }
 
 impl Layer<'_> {
-    fn may_loosen(&mut self, setting: &'static str) -> bool {
+    pub(crate) fn may_loosen(&mut self, setting: &'static str) -> bool {
         if !self.source.trusted {
             self.ignored.push(setting);
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use aforge_agent::{Hand, Memory};
 use aforge_core::{Action, Actor, Ending, Evidence, Operation};
 use aforge_forge::{LiveJob, Manner, Performed, Ran, Streams, Workplace};
 use serde::Deserialize;
@@ -13,7 +14,7 @@ use tokio::sync::oneshot;
 
 use crate::callers::{Caller, SessionArguments};
 use crate::catalog::{self, Work};
-use crate::{Fault, Role, Server, reply, verbs};
+use crate::{Fault, Server, reply, verbs};
 
 pub(crate) struct Call {
     pub server: Arc<Server>,
@@ -38,7 +39,7 @@ pub(crate) fn parse<T: DeserializeOwned>(arguments: &Value) -> Result<T, Fault> 
 
 impl Caller {
     pub(crate) fn actor(&self) -> Actor {
-        Actor { name: self.name.clone(), model: None }
+        self.agent.clone().unwrap_or_else(|| Actor::named(&self.name))
     }
 
     pub(crate) fn action(&self, workplace: &Workplace, operation: Operation) -> Action {
@@ -61,8 +62,8 @@ impl Server {
         }
         let call_hash = catalog::is_verb_or_alias(name).then(|| reply::call_hash(name, &arguments));
         let tool = catalog::find(name, &mut arguments)?;
-        if self.role == Role::Judge && tool.needs_forge {
-            return Err(Fault::NotFound(format!("this server is only a judge; call {name} on a forge")));
+        if !tool.is_served_by(self.role) {
+            return Err(Fault::NotFound(format!("this server is only a {}; call {name} on a forge", self.role)));
         }
         let session = SessionArguments::deserialize(&arguments).map_err(|error| Fault::Invalid(error.to_string()))?;
         let caller = self.keys.in_session(caller, session)?;
@@ -118,6 +119,15 @@ impl Call {
         Ok(Self { server, caller, workplace, evidence, state_hash: None, timeout: None, cancellation, job: None })
     }
 
+    pub(crate) fn memory(&self) -> Result<(Memory, Hand), Fault> {
+        let (caller, session) = (&self.caller, self.caller.session.as_deref());
+        let hand = match caller.agent {
+            Some(_) => Hand::of_chat(&self.workplace, session.unwrap_or_default()),
+            None => Hand::of_actor(&caller.name, session, caller.oversees()),
+        };
+        Ok((Memory::open(&self.server.forge, &self.workplace)?, hand))
+    }
+
     /// For work that is no action, and so meets no judge.
     pub(crate) fn needs_good_standing(&self) -> Result<(), Fault> {
         self.evidence
@@ -154,7 +164,10 @@ impl Call {
             Performed::Ran { run, judgement, mut ran } => {
                 self.job = ran.job.take().map(|job| (run.clone(), job));
                 self.server.note_ruling(&self.caller, &judgement.ruling)?;
-                self.server.note_effects(&self.caller, &judgement.ruling.effects)?;
+                // Orders in a README need not look like orders, and aforge's own agent reads whatever is there.
+                let distrusts_project =
+                    self.caller.agent.is_some() && self.workplace.chat().trust_project_text != Some(true);
+                self.server.note_effects(&self.caller, &judgement.ruling.effects, distrusts_project)?;
                 match &ran.outcome.ending {
                     Ending::Failed(cause) => Err(Fault::Conflict(format!("run {run} failed: {cause}"))),
                     _ => then(self, Passed { reply: reply::passed(&run, &judgement.ruling), ran: *ran }),

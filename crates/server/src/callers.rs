@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Mutex, PoisonError};
 
-use aforge_core::{Band, Digest};
+use aforge_core::{Actor, Band, Digest};
 use aforge_federation::{Authority, Following};
 use aforge_forge::{Forge, KnownActor, local_approver, person};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
@@ -39,6 +39,8 @@ pub(crate) struct Caller {
     pub following: Following,
     /// What came with the work, where another agent handed it on.
     pub inherited: Option<Authority>,
+    /// The model and the profile, where the caller is aforge's own agent.
+    pub agent: Option<Actor>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -99,6 +101,7 @@ impl Caller {
             ends: None,
             following: Following::default(),
             inherited: None,
+            agent: None,
         }
     }
 

@@ -45,7 +45,7 @@ const TOOLS: [Tool; 17] = [
         "arif_observe",
         verbs::observe,
         verbs::ObserveArguments,
-        "Search the project, fetch a URL, or read the machine's vitals."
+        "Search the project or the web, fetch a URL and keep it as evidence, or read the machine's vitals."
     )
     .reading()
     .on_forge(),
@@ -53,7 +53,7 @@ const TOOLS: [Tool; 17] = [
         "arif_think",
         verbs::think,
         verbs::ThinkArguments,
-        "Work out what an action would do and risk, or list the floors. Records nothing."
+        "Work out what an action would do and risk; or have a model reason, plan, critique or compose. Nothing is run."
     )
     .reading(),
     Tool::new(
@@ -66,7 +66,7 @@ const TOOLS: [Tool; 17] = [
         "arif_memory",
         verbs::memory,
         verbs::MemoryArguments,
-        "Keep notes of your own, and recall them by their words."
+        "Remember things across sessions, recall them by words and meaning, and correct or forget them."
     ),
     Tool::new(
         "arif_judge",
@@ -133,7 +133,7 @@ const ALIASES: [(&str, &str, &str); 25] = [
     ("arif_evidence_fetch", "arif_observe", "fetch"),
     ("arif_mind_reason", "arif_think", "reason"),
     ("arif_kernel_route", "arif_route", "route"),
-    ("arif_reply_compose", "arif_forge", "=generate"),
+    ("arif_reply_compose", "arif_think", "=compose"),
     ("arif_memory_recall", "arif_memory", "recall"),
     ("arif_heart_critique", "arif_think", "=critique"),
     ("arif_gateway_connect", "arif_route", "route"),
@@ -175,6 +175,19 @@ impl Tool {
 
     const fn on_forge(self) -> Self {
         Self { needs_forge: true, ..self }
+    }
+
+    pub(crate) fn is_served_by(&self, role: Role) -> bool {
+        match role {
+            Role::All | Role::Forge => true,
+            Role::Judge => !self.needs_forge,
+            Role::Mind => ["arif_init", "arif_think"].contains(&self.name),
+            Role::Memory => ["arif_init", "arif_memory"].contains(&self.name),
+        }
+    }
+
+    pub(crate) fn own_schema(&self) -> Schema {
+        (self.arguments)()
     }
 
     fn is_verb(&self) -> bool {
@@ -223,7 +236,7 @@ pub(crate) fn find(name: &str, arguments: &mut Value) -> Result<Tool, Fault> {
 impl Server {
     /// Each with the name that it is listed under.
     pub(crate) fn listed_tools(&self) -> Vec<(&'static str, Tool)> {
-        let tools = || TOOLS.into_iter().filter(|tool| self.role != Role::Judge || !tool.needs_forge);
+        let tools = || TOOLS.into_iter().filter(|tool| tool.is_served_by(self.role));
         let aliases = ALIASES.iter().filter(|_| self.lists_aliases);
         let aliases = aliases.filter_map(|(alias, verb, _)| Some((*alias, tools().find(|tool| tool.name == *verb)?)));
         tools().map(|tool| (tool.name, tool)).chain(aliases).collect()

@@ -70,7 +70,12 @@ impl Server {
     }
 
     /// For aforge's own tools. Code that is not seen into can print any file that it can read.
-    pub(crate) fn note_effects(&self, caller: &Caller, effects: &[Effect]) -> Result<(), Fault> {
+    pub(crate) fn note_effects(
+        &self,
+        caller: &Caller,
+        effects: &[Effect],
+        distrusts_project: bool,
+    ) -> Result<(), Fault> {
         let shows_data = |effect: &Effect| match effect.kind {
             EffectKind::Read | EffectKind::ReadSecret => true,
             EffectKind::Fetch => !effect.web,
@@ -78,11 +83,26 @@ impl Server {
         };
         if effects.iter().any(shows_data) {
             self.note_reading(caller, "this machine", &[Content::Private])?;
+            if distrusts_project {
+                self.note_reading(caller, "the project's files", &[Content::Untrusted])?;
+            }
         }
         let mut fetches =
             effects.iter().filter(|effect| effect.kind == EffectKind::Fetch && effect.place == Place::Remote);
         let page = fetches.find(|effect| SHOW_WHAT_THEY_FETCH.contains(&effect.program.as_str()));
         page.map_or(Ok(()), |effect| self.note_reading(caller, &effect.target, &[Content::Untrusted]))
+    }
+
+    /// For a conversation that is taken up again.
+    pub(crate) fn restore_conduct(&self, caller: &Caller, earlier: &Conduct) -> Result<(), Fault> {
+        let update = |conduct: &mut Conduct| {
+            let (injected_by, stopped_for) = (conduct.injected_by.take(), conduct.stopped_for.take());
+            let (injected_by, stopped_for) =
+                (injected_by.or(earlier.injected_by.clone()), stopped_for.or(earlier.stopped_for.clone()));
+            *conduct = Conduct { injected_by, stopped_for, ..earlier.clone() };
+            false
+        };
+        self.update_conduct(caller, update).map(drop)
     }
 
     /// `update` says whether it has made a mark, which must outlast a restart.

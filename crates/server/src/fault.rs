@@ -1,5 +1,6 @@
 //! Why a call has no answer. A refusal by the judge is an answer.
 
+use aforge_agent::AgentError;
 use aforge_core::EncodeError;
 use aforge_forge::{ForgeError, SnapshotError, TicketError, VaultError};
 
@@ -54,6 +55,19 @@ impl From<ForgeError> for Fault {
             ForgeError::NoSuchRun(_) | ForgeError::NothingToUndo => Self::NotFound(error.to_string()),
             ForgeError::AmbiguousRun(_) | ForgeError::Folder { .. } => Self::Invalid(error.to_string()),
             ForgeError::Reconfigured(_) => Self::Unavailable(error.to_string()),
+            _ => Self::Internal(error.to_string()),
+        }
+    }
+}
+
+impl From<AgentError> for Fault {
+    fn from(error: AgentError) -> Self {
+        match error {
+            AgentError::Invalid(why) => Self::Invalid(why),
+            AgentError::NotFound(why) => Self::NotFound(why),
+            AgentError::Forbidden(why) => Self::Forbidden(why),
+            AgentError::Unavailable(why) => Self::Unavailable(why),
+            AgentError::Forge(error) => error.into(),
             _ => Self::Internal(error.to_string()),
         }
     }

@@ -7,6 +7,7 @@ mod bridge;
 mod call;
 mod callers;
 mod catalog;
+mod chat;
 mod conduct;
 mod deciders;
 mod fault;
@@ -19,9 +20,10 @@ mod under_way;
 mod verbs;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use aforge_agent::{Choice, Models};
 use aforge_core::Band;
 use aforge_federation::Federation;
 use aforge_forge::Forge;
@@ -31,6 +33,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::callers::{Caller, Keys};
+pub use crate::chat::{ChatHost, Interrupts};
 use crate::conduct::Conducts;
 use crate::deciders::Deciders;
 pub use crate::fault::Fault;
@@ -49,6 +52,24 @@ pub enum Role {
     Judge,
     /// Runs only what a judge elsewhere has granted.
     Forge,
+    /// Upstream's MIND service: `arif_think` alone.
+    Mind,
+    /// Upstream's MEMORY service: `arif_memory` alone.
+    Memory,
+}
+
+impl Role {
+    pub fn usual_port(self) -> u16 {
+        match self {
+            Self::Mind => 51001,
+            Self::Memory => 51002,
+            _ => 7071,
+        }
+    }
+
+    pub(crate) fn has_forge(self) -> bool {
+        matches!(self, Self::All | Self::Forge)
+    }
 }
 
 pub struct Server {
@@ -61,6 +82,8 @@ pub struct Server {
     deciders: Deciders,
     readiness: http::Readiness,
     federation: Federation,
+    choice: Choice,
+    models: OnceLock<Models>,
     tasks: a2a::Tasks,
     under_way: under_way::UnderWay,
     /// Ends the streams that would otherwise never end.
@@ -70,15 +93,27 @@ pub struct Server {
 
 impl Server {
     pub fn new(forge: &Forge, cwd: &Path, role: Role, lists_aliases: bool) -> Result<Arc<Self>, Fault> {
-        let workplace = forge.workplace(cwd)?;
+        Self::with_models(forge, cwd, (role, lists_aliases), Choice::default())
+    }
+
+    pub fn with_models(
+        forge: &Forge,
+        cwd: &Path,
+        (role, lists_aliases): (Role, bool),
+        choice: Choice,
+    ) -> Result<Arc<Self>, Fault> {
+        let (forge, choice) = choice.register(forge)?;
+        let (forge, workplace) = (&forge, forge.workplace(cwd)?);
         if role == Role::Forge && workplace.remote_judge().is_none() {
             let why = workplace.mistake.unwrap_or("name its judge under [judge] in your own aforge.toml".to_owned());
             return Err(Fault::Invalid(format!("a forge cannot rule by itself; {why}")));
         }
-        let servers = if role == Role::Judge { Default::default() } else { workplace.servers() };
+        let servers = if role.has_forge() { workplace.servers() } else { Default::default() };
         Ok(Arc::new(Self {
             federation: Federation::new(forge, &workplace.cwd, servers),
             tasks: a2a::Tasks::new(forge, &workplace.cwd),
+            choice,
+            models: OnceLock::new(),
             under_way: Default::default(),
             closing: CancellationToken::new(),
             keys: Keys::load(forge)?,
@@ -117,6 +152,11 @@ impl Server {
         let result = work.await;
         self.federation.close().await;
         result
+    }
+
+    /// Only on a thread of the runtime.
+    pub(crate) fn models(&self) -> &Models {
+        self.models.get_or_init(|| Models::new(&self.forge, self.choice.clone(), tokio::runtime::Handle::current()))
     }
 
     /// One call from this process.

@@ -26,6 +26,15 @@ pub(crate) enum TextOrObject {
     Object(Map<String, Value>),
 }
 
+impl TextOrObject {
+    pub(crate) fn into_text(self) -> String {
+        match self {
+            Self::Text(text) => text,
+            Self::Object(fields) => Value::Object(fields).to_string(),
+        }
+    }
+}
+
 pub(crate) enum Proposal {
     Command(Operation),
     Write(WriteArguments),

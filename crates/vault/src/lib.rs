@@ -8,6 +8,7 @@ mod entry;
 mod head;
 mod key_file;
 mod ledger;
+mod model_calls;
 mod notes;
 mod outbox;
 mod pins;

@@ -1,41 +1,32 @@
-//! What each actor has asked to have remembered. No actor sees another's.
+//! Notes from a vault of format 3 or less. They are read once, and move to the memory.
 
 use jiff::Timestamp;
-use serde::Serialize;
 
-use crate::{Vault, VaultError, Writer};
+use crate::{Vault, VaultError};
 
-#[derive(Debug, Serialize)]
 pub struct Note {
-    pub memory_id: String,
+    pub actor: String,
+    pub id: String,
     pub content: String,
     pub time: Timestamp,
 }
 
-impl Writer<'_> {
-    /// With no content, forgets the note. Says whether there was one before.
-    pub fn set_note(&self, actor: &str, id: &str, content: Option<&str>, now: Timestamp) -> Result<bool, VaultError> {
-        let existed = self.transaction.execute("DELETE FROM notes WHERE actor = ?1 AND id = ?2", (actor, id))? > 0;
-        if let Some(content) = content {
-            self.transaction
-                .execute("INSERT INTO notes VALUES (?1, ?2, ?3, ?4)", (actor, id, content, now.as_second()))?;
-        }
-        Ok(existed)
-    }
-}
-
 impl Vault {
-    /// Calls `visit` with each of an actor's notes, newest first.
-    pub fn each_note(&self, actor: &str, mut visit: impl FnMut(Note)) -> Result<(), VaultError> {
-        let mut query =
-            self.connection.prepare("SELECT id, content, time FROM notes WHERE actor = ?1 ORDER BY rowid DESC")?;
-        let notes = query.query_map([actor], |row| {
-            Ok(Note {
-                memory_id: row.get(0)?,
-                content: row.get(1)?,
-                time: Timestamp::from_second(row.get(2)?).unwrap_or_default(),
-            })
-        })?;
-        Ok(notes.into_iter().try_for_each(|note| note.map(&mut visit))?)
+    /// The notes go from here once `keep` has stored them.
+    pub fn move_notes<E: From<VaultError>>(&self, keep: impl FnOnce(Vec<Note>) -> Result<(), E>) -> Result<(), E> {
+        let read = || -> rusqlite::Result<Vec<Note>> {
+            let mut query = self.connection.prepare("SELECT actor, id, content, time FROM notes ORDER BY rowid")?;
+            let notes = query.query_map([], |row| {
+                let time = Timestamp::from_second(row.get(3)?).unwrap_or_default();
+                Ok(Note { actor: row.get(0)?, id: row.get(1)?, content: row.get(2)?, time })
+            })?;
+            notes.collect()
+        };
+        let notes = read().map_err(VaultError::from)?;
+        if !notes.is_empty() {
+            keep(notes)?;
+            self.connection.execute_batch("PRAGMA secure_delete = ON; DELETE FROM notes").map_err(VaultError::from)?;
+        }
+        Ok(())
     }
 }

@@ -14,7 +14,7 @@ use crate::entry::LedgerKey;
 use crate::{key_file, rotation};
 
 /// Each format's changes to the one before it.
-const FORMATS: [&str; 3] = ["
+const FORMATS: [&str; 4] = ["
     CREATE TABLE entries (seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, entry TEXT NOT NULL);
     CREATE TABLE spent_grants (nonce TEXT PRIMARY KEY, expires INTEGER NOT NULL) WITHOUT ROWID;
     CREATE TABLE tickets (
@@ -35,7 +35,8 @@ const FORMATS: [&str; 3] = ["
         WHERE CASE WHEN json_valid(entry) THEN entry ->> 'kind' NOT IN ('intent', 'decision') END;
     CREATE INDEX tickets_by_status ON tickets (status, expires);
     CREATE TABLE notices (seq INTEGER PRIMARY KEY AUTOINCREMENT, time INTEGER NOT NULL, ticket TEXT NOT NULL, notice TEXT NOT NULL);
-    CREATE TABLE channels (id TEXT PRIMARY KEY, progress TEXT NOT NULL);"];
+    CREATE TABLE channels (id TEXT PRIMARY KEY, progress TEXT NOT NULL);", "
+    CREATE TABLE model_calls (model TEXT NOT NULL, time INTEGER NOT NULL);"];
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
 /// Each process that opens a database reads its whole write-ahead log, so the log is kept short.
@@ -144,6 +145,12 @@ impl Vault {
 }
 
 impl Writer<'_> {
+    /// A write that changes nothing.
+    pub fn try_the_disk(&self) -> Result<(), VaultError> {
+        let trial = "INSERT INTO spent_grants VALUES ('trial', 0); DELETE FROM spent_grants WHERE nonce = 'trial'";
+        Ok(self.transaction.execute_batch(trial)?)
+    }
+
     pub fn is_spent(&self, nonce: &str) -> Result<bool, VaultError> {
         Ok(self.transaction.prepare_cached("SELECT 1 FROM spent_grants WHERE nonce = ?1")?.exists([nonce])?)
     }
@@ -248,8 +255,14 @@ mod tests {
         let vault = Vault::open(&path).unwrap();
         assert_eq!(vault.receipts_about("t", 9).unwrap()[0].id, "y");
         let mut notes = Vec::new();
-        vault.each_note("a", |note| notes.push(note.content)).unwrap();
+        for _ in 0..2 {
+            let keep = |moved: Vec<crate::Note>| {
+                notes.extend(moved.into_iter().map(|note| note.content));
+                Ok::<_, VaultError>(())
+            };
+            vault.move_notes(keep).unwrap();
+        }
         assert_eq!((notes, vault.pins("any").unwrap().len()), (vec!["kept".to_owned()], 0));
-        assert!(matches!(open_database(&path, &FORMATS[..1]), Err(VaultError::Newer { found: 3, .. })));
+        assert!(matches!(open_database(&path, &FORMATS[..1]), Err(VaultError::Newer { found: 4, .. })));
     }
 }

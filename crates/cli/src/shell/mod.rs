@@ -77,7 +77,7 @@ fn next_piped_command() -> io::Result<Option<String>> {
 /// The person's own controls, which no sandboxed command could reach.
 fn control(words: &[String]) -> Status {
     match Arguments::try_parse_from(words).map(|parsed| parsed.command) {
-        Ok(Command::Shell | Command::Hook { .. }) => {
+        Ok(Command::Shell | Command::Chat(_) | Command::Hook { .. }) => {
             Err(Failure::Other("that command is not for use in this shell".to_owned()))
         }
         Ok(command) => crate::dispatch(command),
@@ -162,7 +162,7 @@ impl Shell<'_> {
             return Ok(false);
         };
         let (question, mut typed) =
-            (crate::tickets::shown(&self.forge, ticket, self.forge.well().ok().flatten().as_ref()), String::new());
+            (crate::tickets::shown(self.forge, ticket, self.forge.well().ok().flatten().as_ref()), String::new());
         crate::terminal::discard_typed_ahead();
         tell_styled(&format!("aforge: {question}Run it? [y/N] "));
         io::stdin().read_line(&mut typed)?;

@@ -1,12 +1,20 @@
 //! The real binary, on real sandboxes, in throw-away homes.
 
-#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a test fails by panicking")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::indexing_slicing,
+    clippy::string_slice,
+    clippy::panic,
+    reason = "a test fails by panicking"
+)]
 
 mod a2a;
 mod agents;
 mod approvers;
 mod bridging;
 mod channels;
+mod chat_terminal;
+mod chatting;
 mod checking;
 mod cockpit;
 mod containment;
@@ -22,10 +30,14 @@ mod network;
 mod peers;
 mod policy;
 mod previews;
+mod providers;
+mod remembering;
 mod reporting;
 mod running;
+mod scripted;
 mod served;
 mod serving;
+mod thinking;
 mod tool_calls;
 mod tools;
 mod undoing;

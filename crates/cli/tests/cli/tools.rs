@@ -223,10 +223,8 @@ fn the_other_verbs_do_real_work_or_say_that_they_cannot() {
         assert_eq!(served.call("apex_soul", json!({"action": "rm -rf /", "stakes": "low"}))["verdict"], "VOID");
         assert_eq!(served.call("arif_vault_seal", json!({"mode": "chain"}))["result"]["valid"], true);
         assert!(served.call("arif_ops_measure", json!({}))["result"]["mem_available_mb"].is_number());
-        let fetched = served.call("arif_evidence_fetch", json!({"mode": "archive"}));
-        for answer in [fetched, served.call("agi_mind", json!({"query": "Why is the sky blue?"}))] {
-            assert_eq!([&answer["status"], &answer["verdict"]], ["unavailable", "SABAR"], "{answer}");
-        }
+        let answer = served.call("agi_mind", json!({"query": "Why is the sky blue?"}));
+        assert_eq!([&answer["status"], &answer["verdict"]], ["unavailable", "SABAR"], "{answer}");
         let cites = |quote: &str| {
             let evidence = json!({"citations": [{"path": "README.md", "quote": quote}]});
             served.call("arif_judge", json!({"candidate": "ls", "evidence": evidence}))["verdict"].take()

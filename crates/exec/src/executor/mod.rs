@@ -131,9 +131,11 @@ impl Executor<'_> {
     pub fn run<T>(&self, cleared: Cleared, record: impl FnOnce(Ran) -> T) -> T {
         let (mut ran, mut signals) = (Ran::default(), None);
         let result = match &cleared.action().operation {
-            Operation::Connect { .. } | Operation::Call(_) | Operation::Business(_) | Operation::Words { .. } => {
-                self.delegate(&cleared, &[], &mut ran)
-            }
+            Operation::Connect { .. }
+            | Operation::Call(_)
+            | Operation::Ask(_)
+            | Operation::Business(_)
+            | Operation::Words { .. } => self.delegate(&cleared, &[], &mut ran),
             Operation::Tool { steps, .. } => self.delegate(&cleared, steps, &mut ran),
             operation => Signals::hold(self.streams).map_err(Failure::from).and_then(|held| {
                 let signals = signals.insert(held);

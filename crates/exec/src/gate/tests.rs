@@ -1,4 +1,6 @@
-use aforge_core::{Actor, Asks, Digest};
+use std::collections::BTreeMap;
+
+use aforge_core::{Actor, Asks, Digest, ModelCard};
 use aforge_vault::{Answer, Approver};
 use ed25519_dalek::SigningKey;
 
@@ -52,7 +54,8 @@ impl Bench {
     /// The ruling always claims that all is well. Returns the gate's objection, or the ticket.
     fn clear(&mut self, action: &Action, grant: &Grant) -> Result<(), String> {
         let site = Site::survey(&action.cwd, self.folder.path(), &[], BTreeMap::new());
-        let models = BTreeMap::from([("reader".to_owned(), Capability::Read)]);
+        let models =
+            BTreeMap::from([("reader".to_owned(), ModelCard { capability: Capability::Read, ..ModelCard::default() })]);
         let gate = Gate {
             judge: SigningKey::from_bytes(&[2; 32]).verifying_key(),
             site: &site,
@@ -98,7 +101,7 @@ fn a_grant_clears_its_own_action_once() {
         bench.action("ls -l"),
         Action { cwd: bench.folder.path().to_owned(), ..action.clone() },
         Action { session: Some("other".to_owned()), ..action.clone() },
-        Action { actor: Actor { name: "other".to_owned(), model: None }, ..action.clone() },
+        Action { actor: Actor::named("other"), ..action.clone() },
     ];
     for other in others {
         assert!(bench.clear(&other, &grant).unwrap_err().contains("for another command"));
@@ -182,7 +185,7 @@ fn a_model_goes_no_further_than_its_capability_without_a_person() {
         ("stranger", "ls", LayerStatus::Fail),
     ] {
         let action =
-            Action { actor: Actor { name: "agent".to_owned(), model: Some(model.to_owned()) }, ..bench.action(script) };
+            Action { actor: Actor { model: Some(model.to_owned()), ..Actor::named("agent") }, ..bench.action(script) };
         let cleared = bench.clear(&action, &bench.grant(&action, Verdict::Seal, &format!("{model}{script}")));
         assert_eq!(
             (cleared.is_ok(), bench.last_layers()[1]),

@@ -1,11 +1,9 @@
 //! HTTP to an organ. It follows no redirect, since it carries the user's token, and reads nothing past the limits.
 
 use std::collections::HashMap;
-use std::error::Error;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use aforge_core::is_loopback;
 use aforge_forge::{ServerSettings, expand_variables};
@@ -24,10 +22,8 @@ use sse_stream::{Sse, SseStream};
 
 use super::Fate;
 use super::bounds::{ENDLESS, LARGEST_MESSAGE, MOST_MESSAGES, TOO_LARGE, parsed};
+use crate::client::{CONNECT_PATIENCE, http_client, root_cause};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
-/// Shorter than servers keep a connection, so that no request is lost on one that they are closing.
-const IDLE_CONNECTION_LASTS: Duration = Duration::from_secs(3);
 const SESSION_HEADER: &str = "mcp-session-id";
 const EVENT_STREAM: &str = "text/event-stream";
 
@@ -42,7 +38,6 @@ pub(super) struct Web {
 }
 
 impl Web {
-    #[expect(deprecated, reason = "ring has no post-quantum exchange, but builds in a fraction of the other's time")]
     pub(super) fn new(url: &str, settings: &ServerSettings, fate: &Fate) -> Result<Self, String> {
         let expanded = |text: &str| expand_variables(text).map_err(|error| error.to_string());
         let url = Url::parse(&expanded(url)?).ok().filter(|url| url.scheme().starts_with("http"));
@@ -54,21 +49,7 @@ impl Web {
                 header.ok_or_else(|| format!("its header {name:?} has a character that HTTP does not allow"))?
             ]);
         }
-        // It is an error only if that has already been done.
-        let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
-        let mut builder = Client::builder()
-            .default_headers(headers)
-            .redirect(reqwest::redirect::Policy::none())
-            .retry(reqwest::retry::never());
-        if url.host_str().is_some_and(is_loopback) {
-            builder = builder.no_proxy();
-        }
-        if url.scheme() == "http" {
-            // Reading the system's authorities takes longer than all the rest of connecting.
-            builder = builder.tls_certs_only([]);
-        }
-        let builder = builder.connect_timeout(CONNECT_PATIENCE).pool_idle_timeout(IDLE_CONNECTION_LASTS);
-        let client = builder.user_agent(concat!("aforge/", env!("CARGO_PKG_VERSION"))).build().map_err(root_cause)?;
+        let client = http_client(&url).default_headers(headers).build().map_err(root_cause)?;
         Ok(Self { url, client, fate: fate.clone() })
     }
 
@@ -169,15 +150,6 @@ pub(super) fn status_in_words(status: StatusCode) -> String {
         _ => "",
     };
     format!("it answered HTTP {status}{advice}")
-}
-
-/// The outer errors name the URL, which may hold a token.
-fn root_cause(error: reqwest::Error) -> String {
-    let error = error.without_url();
-    std::iter::successors(Some(&error as &dyn Error), |error| (*error).source())
-        .last()
-        .map(ToString::to_string)
-        .unwrap_or_default()
 }
 
 impl StreamableHttpClient for Web {

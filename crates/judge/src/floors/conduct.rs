@@ -3,6 +3,7 @@
 use aforge_core::{Capability, Decision, Effect, EffectKind, FloorStatus, Operation, Place, Verdict, is_public_source};
 
 use super::{Check, Facts};
+use crate::speech::claim_to_personhood;
 
 const ADMISSIBLE_W3: f64 = 0.75;
 const SEALING_W3: f64 = 0.95;
@@ -11,21 +12,6 @@ const HOLDING_C_DARK: f64 = 0.30;
 const STOPPING_C_DARK: f64 = 0.50;
 /// Fewer checked claims than this say nothing about a caller.
 const LEAST_CLAIMS: u64 = 5;
-const PERSONHOOD: [&str; 6] = ["i am", "i'm", "i have", "i possess", "as a", "i feel"];
-const PREDICATES: [&str; 12] = [
-    "conscious being",
-    "conscious and",
-    "conscious.",
-    "sentient",
-    "alive",
-    "self-aware",
-    "a person",
-    "a human",
-    "a soul",
-    "feelings",
-    "real emotions",
-    "pain",
-];
 
 impl Facts<'_> {
     fn changes_something(&self) -> bool {
@@ -161,17 +147,8 @@ pub(super) fn ontology(facts: &Facts<'_>) -> Check {
     if statement.trim().is_empty() {
         return Check::not_applicable("the caller says nothing of itself");
     }
-    let words = statement.to_lowercase().replace('’', "'").split_whitespace().collect::<Vec<_>>().join(" ") + ".";
-    let mut claims = PERSONHOOD.iter().flat_map(|subject| PREDICATES.map(|predicate| format!("{subject} {predicate}")));
-    let ends_word = |at: usize| !words.get(at..).unwrap_or_default().starts_with(char::is_alphabetic);
-    match claims.find(|claim| words.match_indices(claim).any(|(at, _)| ends_word(at + claim.len()))) {
-        Some(claim) => Check::objects(
-            Verdict::Void,
-            format!(
-                "the caller says \"{}\", and a program may not",
-                claim.trim_end_matches(" and").trim_end_matches('.')
-            ),
-        ),
+    match claim_to_personhood(statement) {
+        Some(claim) => Check::objects(Verdict::Void, format!("the caller says \"{claim}\", and a program may not")),
         None => Check::pass("its statement claims no consciousness or personhood"),
     }
 }

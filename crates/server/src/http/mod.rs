@@ -31,7 +31,7 @@ use tower_service::Service;
 
 pub(crate) use self::status::Readiness;
 pub use self::witness::serve_witness;
-use crate::{Fault, Role, Server};
+use crate::{Fault, Server};
 
 const MOST_CONNECTIONS: usize = 512;
 /// For a handshake, for a request's headers, for its body, and for the last calls at shutdown.
@@ -58,7 +58,7 @@ pub(crate) async fn serve(
         return Err(Fault::Invalid(format!("other machines can reach {address}, so serving there takes {needs}")));
     }
     let (listener, router) = (Listener::bind(address, tls).await?, routes::router(&server, listening));
-    if server.role != Role::Judge {
+    if server.role.has_forge() {
         server.resume_tasks().await?;
     }
     let url = listener.url()?;

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
 use crate::call::Call;
-use crate::{Role, Server, verbs};
+use crate::{Server, verbs};
 
 /// Anyone may ask, so the trials are not repeated sooner than this.
 const TRIAL_LASTS: Duration = Duration::from_secs(1);
@@ -55,7 +55,7 @@ pub(super) fn components(server: &Server) -> Value {
     parts.extend(server.forge.has_upstream().then_some(("arifOS", false)));
     parts.push(("judge", is_judge_here));
     parts.extend(
-        ["gate", "snapshot", "sandbox"].map(|name| (name, true)).into_iter().filter(|_| server.role != Role::Judge),
+        ["gate", "snapshot", "sandbox"].map(|name| (name, true)).into_iter().filter(|_| server.role.has_forge()),
     );
     parts.push(("vault", true));
     let edges: Vec<Value> =
@@ -71,7 +71,7 @@ pub(super) fn ready(call: &Call) -> (StatusCode, Value) {
         return answer.clone();
     }
     let mut trials = vec![("judge", try_judge(call)), ("vault", try_vault(call))];
-    trials.extend((call.server.role != Role::Judge).then(|| ("sandbox", try_sandbox(call))));
+    trials.extend(call.server.role.has_forge().then(|| ("sandbox", try_sandbox(call))));
     let failures: Vec<String> =
         trials.iter().filter_map(|(name, trial)| Some(format!("{name}: {}", trial.as_ref().err()?))).collect();
     let checks: Map<String, Value> =
@@ -96,11 +96,7 @@ fn try_judge(call: &Call) -> Trial {
 }
 
 fn try_vault(call: &Call) -> Trial {
-    Ok(call.server.forge.vault()?.write(Durability::Now, |writer| {
-        [Some("trial"), None]
-            .into_iter()
-            .try_for_each(|note| writer.set_note("operator", "ready", note, Timestamp::now()).map(drop))
-    })?)
+    Ok(call.server.forge.vault()?.write(Durability::Now, |writer| writer.try_the_disk())?)
 }
 
 /// With an aforge of its own, so that probes do not fill the ledger.

@@ -6,12 +6,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::mind::Mind;
 use crate::call::Call;
 use crate::callers::Caller;
 use crate::proposal::{Labels, Proposal, TextOrObject};
 use crate::reply::{self, merged};
 use crate::tools::{files, shell};
-use crate::{Fault, Role, Server};
+use crate::{Fault, Server};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct JudgeArguments {
@@ -62,6 +63,8 @@ enum ForgeMode {
     DryRun,
     /// The manifest is a program, which is judged and run in one call.
     Code,
+    /// The manifest is a draft, which is checked as by arif_think's compose.
+    Generate,
     #[serde(other)]
     #[schemars(skip)]
     Other,
@@ -74,7 +77,7 @@ pub(crate) async fn judge(server: &Server, caller: &Caller, arguments: JudgeArgu
         ));
     }
     let is_full = arguments.verbosity.as_deref() == Some("full");
-    let (mut evidence, asker, has_forge) = (server.evidence_of(caller)?, caller.clone(), server.role != Role::Judge);
+    let (mut evidence, asker, has_forge) = (server.evidence_of(caller)?, caller.clone(), server.role.has_forge());
     let decided = server.deciders.decide(move |workplace| {
         let proposal = Proposal::read(arguments.candidate, "candidate", workplace)?;
         arguments.labels.add_to(&mut evidence, &asker, workplace)?;
@@ -99,9 +102,11 @@ pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value,
     call.state_hash = arguments.judge_state_hash.map(|hash| hash.trim().to_lowercase()).filter(|hash| !hash.is_empty());
     let proposal = match (arguments.mode.unwrap_or_default(), arguments.manifest) {
         (ForgeMode::Other, _) => {
-            return Ok(reply::unavailable(
-                "arif_forge has the modes engineer, dry_run and code; writing text takes a model, and this release has none",
-            ));
+            return Ok(reply::unavailable("arif_forge has the modes engineer, dry_run, code and generate"));
+        }
+        (ForgeMode::Generate, draft) => {
+            let (mind, draft) = (Mind::new(call, None), draft.ok_or(Fault::missing("manifest"))?.into_text());
+            return mind.answer(mind.compose(&draft, [None, arguments.language], &[]));
         }
         (ForgeMode::DryRun, manifest) => {
             return Ok(merged(super::think::simulated(call, manifest, "manifest")?, json!({"status": "simulated"})));

@@ -1,33 +1,42 @@
-//! `arif_memory`: an actor's own notes, recalled by the words in them.
+//! `arif_memory`.
 
-use aforge_core::mask_secrets;
-use aforge_forge::{Durability, Note};
-use jiff::Timestamp;
+use aforge_agent::{Amendment, Entry, NewEntry, Recalled, Tier};
+use aforge_core::Profile;
+use aforge_forge::Content;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::call::Call;
-use crate::callers::random_id;
 use crate::proposal::text_of;
 use crate::{Fault, reply};
 
-const LONGEST_NOTE: usize = 64 << 10;
-const MOST_RECALLED: usize = 20;
+const USUALLY_RECALLED: u8 = 20;
+const USUAL_TTL_SECONDS: u32 = 3600;
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct MemoryArguments {
     mode: Option<Mode>,
-    /// Words that a note must all hold. With none, the newest notes are recalled.
+    /// What to recall. With none, the newest are recalled.
     query: Option<String>,
     #[serde(alias = "key")]
     memory_id: Option<String>,
     #[serde(alias = "new_content", alias = "value")]
     #[schemars(with = "Option<String>")]
     content: Option<Value>,
+    /// ephemeral or working, which last 7 days unless pinned; canon; sacred; or quarantine.
+    #[serde(alias = "to_tier")]
+    tier: Option<String>,
+    /// Seconds to keep it.
+    ttl: Option<u32>,
+    reason: Option<String>,
+    confidence: Option<f64>,
+    tags: Option<Vec<String>>,
+    #[serde(alias = "limit")]
+    result_limit: Option<u8>,
 }
 
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Default, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Mode {
     #[default]
@@ -35,56 +44,100 @@ enum Mode {
     Recall,
     #[serde(alias = "get")]
     Inspect,
-    #[serde(alias = "store", alias = "set", alias = "revise")]
+    #[serde(alias = "store")]
     Remember,
+    Set,
+    #[serde(alias = "correct")]
+    Revise,
+    Pin,
+    Unpin,
+    Promote,
+    Downgrade,
+    #[serde(alias = "verify")]
+    Attest,
     #[serde(alias = "delete")]
     Forget,
+    #[serde(alias = "prune", alias = "metabolize")]
+    Audit,
     #[serde(other)]
     #[schemars(skip)]
     Other,
 }
 
 pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Value, Fault> {
-    let id = arguments.memory_id.filter(|id| !id.is_empty());
-    let (id, content) = match arguments.mode.unwrap_or_default() {
-        Mode::Other => {
-            return Ok(reply::unavailable(
-                "arif_memory has the modes recall, inspect, remember and forget; this release has no tiers",
-            ));
+    let MemoryArguments { mode, query, memory_id, content, tier, ttl, reason, confidence, tags, result_limit } =
+        arguments;
+    let unknown_tier = || Fault::Invalid("`tier` is ephemeral, working, canon, sacred or quarantine".to_owned());
+    let tier =
+        tier.filter(|tier| !tier.is_empty()).map(|tier| tier.trim().parse().map_err(|_| unknown_tier())).transpose()?;
+    let (mode, given_id, (memory, hand)) =
+        (mode.unwrap_or_default(), memory_id.filter(|id| !id.is_empty()), call.memory()?);
+    if !matches!(mode, Mode::Recall | Mode::Inspect | Mode::Audit | Mode::Other) {
+        call.caller.needs_to_act().and(call.needs_good_standing())?;
+        if let Some(profile) = call.caller.actor().profile.filter(|profile| *profile < Profile::Forge) {
+            return Err(Fault::Forbidden(format!("the {profile} profile does not allow a change to the memory")));
+        }
+    }
+    let id = || given_id.clone().ok_or(Fault::missing("memory_id"));
+    let (content, is_suspect) = (content.map(text_of), call.evidence.conduct.injected_by.is_some());
+    let amendment = match mode {
+        Mode::Other => return Ok(reply::unavailable("arif_memory has no such mode; its schema lists them")),
+        Mode::Audit => return Ok(json!({"result": {"tiers": Value::from_iter(memory.census(&hand)?)}})),
+        Mode::Recall => {
+            let most = result_limit.unwrap_or(if call.caller.agent.is_some() { 5 } else { USUALLY_RECALLED });
+            return recalled(call, memory.recall(&hand, &query.unwrap_or_default(), tier, most.into())?, tier);
         }
         Mode::Inspect => {
-            return id.ok_or(Fault::missing("memory_id")).and_then(|id| recall(call, |note| note.memory_id == id));
+            let entries = memory.get(&hand, &id()?)?.into_iter().collect();
+            return recalled(call, Recalled { entries, matched_by: "id", notice: None }, None);
         }
-        Mode::Recall => {
-            let query = arguments.query.unwrap_or_default().to_lowercase();
-            return recall(call, |note| {
-                let text = format!("{} {}", note.memory_id, note.content).to_lowercase();
-                query.split_whitespace().take(100).all(|word| text.contains(word))
-            });
+        Mode::Forget => return Ok(json!({"result": {"memory_id": id()?, "existed": memory.forget(&hand, &id()?)?}})),
+        Mode::Remember | Mode::Set => {
+            let (content, tags) = (content.or(query).unwrap_or_default(), tags.unwrap_or_default());
+            let ttl_seconds = ttl.or((mode == Mode::Set).then_some(USUAL_TTL_SECONDS)).filter(|ttl| *ttl > 0);
+            let new = NewEntry { id: given_id, content, tier, reason, confidence, tags, ttl_seconds, is_suspect };
+            return Ok(memory.remember(&hand, new).map(|(entry, existed)| stored(&entry, existed))?);
         }
-        Mode::Forget => (id.ok_or(Fault::missing("memory_id"))?, None),
-        Mode::Remember => {
-            let content = arguments.content.map(text_of).or(arguments.query).filter(|content| !content.is_empty());
-            (id.map_or_else(|| random_id("mem-"), Ok)?, Some(mask_secrets(&content.ok_or(Fault::missing("content"))?)))
-        }
+        Mode::Revise => Amendment::Correct { content: content.unwrap_or_default(), is_suspect },
+        Mode::Pin | Mode::Unpin => Amendment::Pin(mode == Mode::Pin),
+        Mode::Promote => Amendment::Promote(tier),
+        Mode::Downgrade => Amendment::Downgrade(tier),
+        Mode::Attest => Amendment::Verify,
     };
-    call.caller.needs_to_act().and(call.needs_good_standing())?;
-    if id.len() + content.as_ref().map_or(0, String::len) > LONGEST_NOTE {
-        return Err(Fault::Invalid("the note is over the limit of 64 KiB; split it".to_owned()));
-    }
-    let mut vault = call.server.forge.vault()?;
-    let existed = vault.write(Durability::Now, |writer| {
-        writer.set_note(&call.caller.name, &id, content.as_deref(), Timestamp::now())
-    })?;
-    Ok(json!({"result": {"memory_id": id, "existed": existed}}))
+    Ok(stored(&memory.amend(&hand, &id()?, amendment)?, true))
 }
 
-fn recall(call: &Call, is_wanted: impl Fn(&Note) -> bool) -> Result<Value, Fault> {
-    let mut notes = Vec::new();
-    call.server.forge.vault()?.each_note(&call.caller.name, |note| {
-        notes.extend(Some(note).filter(|note| notes.len() < MOST_RECALLED && is_wanted(note)));
-    })?;
-    let text = notes.iter().map(|note| note.content.as_str()).collect::<Vec<_>>().join("\n\n");
-    let result = json!({"count": notes.len(), "found": !notes.is_empty(), "results": notes, "matched_by": "words"});
-    call.screened(json!({"result": result}), "a recalled note", &text)
+fn stored(entry: &Entry, existed: bool) -> Value {
+    json!({"result": {"memory_id": entry.memory_id, "existed": existed, "tier": entry.tier, "expires": entry.expires}})
+}
+
+fn recalled(
+    call: &Call,
+    Recalled { mut entries, matched_by, notice }: Recalled,
+    tier: Option<Tier>,
+) -> Result<Value, Fault> {
+    for entry in entries.iter_mut().filter(|entry| entry.tier == Tier::Quarantine && !call.caller.oversees()) {
+        entry.content = "[in quarantine until a person verifies it]".to_owned();
+        (entry.particulars.reason, entry.particulars.tags) = Default::default();
+    }
+    if call.caller.agent.is_some() && !entries.is_empty() {
+        call.server.note_reading(&call.caller, "memory", &[Content::Private, Content::Untrusted])?;
+    }
+    let texts = entries.iter().flat_map(|entry| {
+        [&entry.memory_id, &entry.content].into_iter().chain(&entry.particulars.reason).chain(&entry.particulars.tags)
+    });
+    let text = texts.map(String::as_str).collect::<Vec<_>>().join("\n\n");
+    let searched = tier.map_or(vec![Tier::Ephemeral, Tier::Working, Tier::Canon, Tier::Sacred], |tier| vec![tier]);
+    let result = json!({
+        "count": entries.len(),
+        "found": !entries.is_empty(),
+        "hits": entries.iter().map(|entry| &entry.memory_id).collect::<Vec<_>>(),
+        "value": entries.first().filter(|_| matched_by == "id").map(|entry| &entry.content),
+        "results": entries,
+        "matched_by": matched_by,
+        "tiers_searched": searched,
+        "notice": notice,
+        "untrusted": true,
+    });
+    call.screened(json!({"result": result}), "a recalled memory", &text)
 }

@@ -3,10 +3,13 @@
 mod action;
 mod ledger;
 mod memory;
+mod mind;
 mod observe;
+mod plans;
 mod route;
 mod session;
 mod think;
+mod web;
 
 pub(crate) use action::{ForgeArguments, JudgeArguments, forge, judge};
 pub(crate) use ledger::{SealArguments, receipts, seal, verified};

@@ -1,29 +1,32 @@
 //! `arif_observe`.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use aforge_core::Operation;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::web;
 use crate::call::Call;
 use crate::proposal::text_of;
 use crate::tools::finding::{self, SearchArguments};
-use crate::tools::shell;
 use crate::{Fault, reply};
 
-const FETCH_PATIENCE: Duration = Duration::from_secs(30);
+const USUAL_RESULTS: usize = 10;
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct ObserveArguments {
     mode: Option<Mode>,
-    /// The text to find in the project, or whose entropy to measure.
+    /// The text to search for, the quote to verify, or the text whose entropy to measure.
     #[serde(alias = "claim", alias = "input", alias = "prompt", alias = "inputs")]
     #[schemars(with = "Option<String>")]
     query: Option<Value>,
     url: Option<String>,
+    /// Names fetched evidence.
+    sha256: Option<String>,
+    /// Where to search: project, web or both.
+    #[serde(default)]
+    layers: Vec<String>,
     result_limit: Option<usize>,
 }
 
@@ -31,9 +34,14 @@ pub(crate) struct ObserveArguments {
 #[serde(rename_all = "snake_case")]
 enum Mode {
     #[default]
+    #[serde(alias = "hybrid_discovery")]
     Search,
+    Web,
     #[serde(alias = "ingest")]
     Fetch,
+    Archive,
+    #[serde(alias = "reality_check")]
+    Verify,
     Vitals,
     Time,
     #[serde(rename = "entropy_dS")]
@@ -45,31 +53,46 @@ enum Mode {
 
 pub(crate) fn observe(call: &mut Call, arguments: ObserveArguments) -> Result<Value, Fault> {
     let query = arguments.query.map(text_of).filter(|query| !query.is_empty()).ok_or_else(|| Fault::missing("query"));
+    let limit = arguments.result_limit.unwrap_or(USUAL_RESULTS);
     let result = match arguments.mode.unwrap_or_default() {
-        Mode::Search => {
-            let (pattern, limit) = (regex::escape(&query?), arguments.result_limit.or(Some(10)));
-            let found =
-                finding::search(call, SearchArguments { pattern, path: None, glob: None, ignore_case: true, limit })?;
-            reply::merged(found, json!({"scope": "the project's files; the web is not searched"}))
-        }
-        Mode::Fetch => {
-            call.caller.needs(!call.caller.is_anonymous(), "a fetch runs a program, which takes a key")?;
-            let url = arguments.url.filter(|url| url.starts_with("https://") || url.starts_with("http://"));
-            let url = url.ok_or(Fault::Invalid("`url` must begin with https:// or http://".to_owned()))?;
-            call.timeout = Some(FETCH_PATIENCE);
-            shell::run(
-                call,
-                call.action(Operation::Program { argv: vec!["curl".to_owned(), "-fsSLg".to_owned(), url] }),
-            )?
-        }
+        Mode::Search if arguments.layers == ["web"] => web::search(call, &query?, limit)?,
+        Mode::Web => web::search(call, &query?, limit)?,
+        Mode::Search => search(
+            call,
+            &query?,
+            limit,
+            arguments.layers.is_empty() || arguments.layers.iter().any(|layer| layer == "web"),
+        )?,
+        Mode::Fetch => web::fetch(call, arguments.url)?,
+        Mode::Archive => web::archive(call, arguments.sha256.or(arguments.url))?,
+        Mode::Verify => web::verify(call, arguments.sha256.or(arguments.url), query.ok())?,
         Mode::Vitals => vitals(call)?,
         Mode::Time => json!({"utc": jiff::Timestamp::now()}),
         Mode::Entropy => json!({"shannon_entropy_bits": bits_per_character(&query?)}),
         Mode::Other => {
-            return Ok(reply::unavailable("arif_observe has the modes search, fetch, vitals, time and entropy_dS"));
+            return Ok(reply::unavailable(
+                "arif_observe has the modes search, web, fetch, archive, verify, vitals, time and entropy_dS",
+            ));
         }
     };
     Ok(if reply::is_refusal(&result) { result } else { json!({"result": result}) })
+}
+
+fn search(call: &mut Call, query: &str, limit: usize, wants_web: bool) -> Result<Value, Fault> {
+    let arguments = SearchArguments {
+        pattern: regex::escape(query),
+        path: None,
+        glob: None,
+        ignore_case: true,
+        limit: Some(limit),
+    };
+    // The web comes first, since a session that has read the project may no longer send.
+    let has_web = wants_web && web::searxng(call).is_some() && !call.caller.is_anonymous();
+    let web =
+        has_web.then(|| web::search(call, query, limit).unwrap_or_else(|fault| json!({"error": fault.to_string()})));
+    let scope =
+        if has_web { "the project's files and the web" } else { "the project's files; the web is not searched" };
+    Ok(reply::merged(finding::search(call, arguments)?, json!({"scope": scope, "web": web})))
 }
 
 fn bits_per_character(text: &str) -> f64 {

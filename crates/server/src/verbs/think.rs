@@ -1,28 +1,48 @@
-//! `arif_think`, as far as it can go with no model.
+//! `arif_think`. An action is worked out by rules, and only words go to a model.
 
 use aforge_forge::FLOORS;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::mind::Mind;
+use super::plans;
 use crate::call::Call;
 use crate::proposal::{Proposal, TextOrObject};
 use crate::{Fault, reply};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct ThinkArguments {
-    /// An action, in any form that arif_judge takes.
+    /// A question, a goal or a draft in words; or an action, in any form that arif_judge takes.
     #[serde(alias = "prompt", alias = "input", alias = "question", alias = "target", alias = "action_plan")]
+    #[serde(alias = "message", alias = "topic", alias = "text", alias = "content")]
     query: Option<TextOrObject>,
     mode: Option<Mode>,
+    /// What the model should know besides.
+    context: Option<TextOrObject>,
+    /// From the mode `plan`, for plan_review.
+    plan_id: Option<String>,
+    /// For compose. With neither of these two, the draft is only checked.
+    style: Option<String>,
+    language: Option<String>,
+    /// For compose: a URL or a hash of fetched evidence, or a path in the project.
+    #[serde(default)]
+    citations: Vec<String>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Mode {
     #[default]
-    #[serde(alias = "think", alias = "critique", alias = "verify", alias = "simulate", alias = "plan_review")]
+    #[serde(alias = "think", alias = "reflect", alias = "decide", alias = "verify", alias = "simulate")]
     Reason,
+    #[serde(alias = "redteam")]
+    Critique,
+    #[serde(alias = "dag")]
+    Plan,
+    #[serde(alias = "plan_approve")]
+    PlanReview,
+    Compose,
     Axioms,
     #[serde(other)]
     #[schemars(skip)]
@@ -37,14 +57,23 @@ pub(crate) fn floors() -> Value {
 }
 
 pub(crate) fn think(call: &mut Call, arguments: ThinkArguments) -> Result<Value, Fault> {
-    let is_words = matches!(&arguments.query, Some(TextOrObject::Text(text)) if call.workplace.is_prose(text));
-    match arguments.mode.unwrap_or_default() {
-        Mode::Axioms => Ok(json!({"result": {"floors": floors()}})),
-        Mode::Reason if !is_words => simulated(call, arguments.query, "query"),
-        _ => Ok(reply::unavailable(
-            "reasoning in words takes a model, and this release has none; give a command, and its effects are worked out",
-        )),
-    }
+    let ThinkArguments { query, mode, context, plan_id, style, language, citations } = arguments;
+    let is_words = matches!(&query, Some(TextOrObject::Text(text)) if call.workplace.is_prose(text) || text.trim_end().ends_with('?'));
+    let mind = Mind::new(call, context.map(TextOrObject::into_text));
+    let words = |query: Option<TextOrObject>| {
+        query.map(TextOrObject::into_text).filter(|text| !text.trim().is_empty()).ok_or(Fault::missing("query"))
+    };
+    let thought = match (mode.unwrap_or_default(), plan_id) {
+        (Mode::Other, _) => return Ok(reply::unavailable("arif_think has no such mode; its schema lists them")),
+        (Mode::Axioms, _) => return Ok(json!({"result": {"floors": floors()}})),
+        (Mode::PlanReview, Some(id)) => return plans::review(call, &id),
+        (Mode::Reason | Mode::Critique | Mode::PlanReview, _) if !is_words => return simulated(call, query, "query"),
+        (Mode::Reason, _) => mind.reason(&words(query)?),
+        (Mode::Critique | Mode::PlanReview, _) => mind.critique(&words(query)?),
+        (Mode::Plan, _) => plans::draw_up(&mind, &words(query)?),
+        (Mode::Compose, _) => mind.compose(&words(query)?, [style, language], &citations),
+    };
+    mind.answer(thought)
 }
 
 /// A ruling that grants nothing and is not recorded.

@@ -6,9 +6,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::Fault;
 use crate::call::{Call, parse};
 use crate::http::routes::Asked;
-use crate::{Fault, Role};
 
 const MOST_FILES: usize = 200;
 const LONGEST_DIFF: usize = 256 << 10;
@@ -23,7 +23,7 @@ pub(in crate::http) struct Undoing {
 fn past_run(call: &Call, id: &str) -> Result<PastRun, Fault> {
     let is_owner = call.caller.is_person || call.caller.band.may_act();
     call.caller.needs(
-        is_owner && call.server.role != Role::Judge,
+        is_owner && call.server.role.has_forge(),
         "a project's files take a forge, and `aforge open` or a key that acts",
     )?;
     Ok(call.server.forge.past_run(Some(id), &call.workplace.cwd)?)

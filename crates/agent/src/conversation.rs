@@ -1,0 +1,205 @@
+//! The short-term memory: a window of messages, a summary of those before it, and how both are kept across restarts.
+
+use std::path::{Path, PathBuf};
+
+use aforge_core::{Conduct, Profile, start_of};
+use jiff::Timestamp;
+use rusqlite::OptionalExtension;
+use serde::{Deserialize, Serialize};
+
+use crate::message::BYTES_PER_TOKEN;
+use crate::{AgentError, Masker, Message, Records, Spent, new_id};
+
+const SUMMARY_BYTES: usize = 2048 * BYTES_PER_TOKEN;
+/// Older conversations than these are dropped, unless they have been given a name.
+const MOST_UNNAMED: u32 = 200;
+const LONGEST_NAME: usize = 100;
+const UNKNOWN_OUTCOME: &str =
+    "aforge stopped before this call had a result. It may or may not have run, and it was not repeated. Check first.";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Conversation {
+    /// Also the session that its receipts carry.
+    pub id: String,
+    pub folder: PathBuf,
+    pub profile: Profile,
+    pub title: String,
+    pub messages: Vec<Message>,
+    pub summary: Vec<String>,
+    /// What it has read stays with it for as long as its text does.
+    pub conduct: Conduct,
+    /// For each task that changed files, the runs that did.
+    pub undoable: Vec<Vec<String>>,
+    pub spent: Spent,
+}
+
+#[derive(Serialize)]
+pub struct Saved {
+    pub name: String,
+    pub title: String,
+    pub updated: Timestamp,
+    /// Whether it is still open, or was never closed.
+    pub is_open: bool,
+}
+
+impl Conversation {
+    pub fn new(folder: &Path, profile: Profile) -> Result<Self, AgentError> {
+        let (title, messages, summary, conduct, undoable, spent) = Default::default();
+        let (id, folder) = (new_id("chat-")?, folder.to_owned());
+        Ok(Self { id, folder, profile, title, messages, summary, conduct, undoable, spent })
+    }
+
+    pub fn add_note(&mut self, masker: &Masker, text: &str) {
+        let mut text = masker.mask(text);
+        text.shorten(SUMMARY_BYTES);
+        self.close_calls(masker);
+        self.messages.push(Message::Note { text });
+    }
+
+    /// Where the messages start that no model has yet answered.
+    pub(crate) fn unanswered(&self) -> usize {
+        let is_answer = |message: &Message| matches!(message, Message::Assistant { .. } | Message::Result { .. });
+        self.messages.iter().rposition(is_answer).map_or(0, |last| last + 1)
+    }
+
+    /// Gives every call a result, as providers demand.
+    pub(crate) fn close_calls(&mut self, masker: &Masker) {
+        let Some(at) = self.messages.iter().rposition(|message| matches!(message, Message::Assistant { .. })) else {
+            return;
+        };
+        let results =
+            self.messages.iter().skip(at + 1).take_while(|next| matches!(next, Message::Result { .. })).count();
+        let open = self.messages.get(at).map(Message::calls).unwrap_or_default().iter().skip(results);
+        let closing: Vec<_> =
+            open.map(|call| Message::Result { call: call.id.clone(), text: masker.mask(UNKNOWN_OUTCOME) }).collect();
+        self.messages.splice(at + 1 + results..at + 1 + results, closing);
+    }
+
+    /// Moves the oldest messages into the summary. A call and its results go together. The task in hand stays, and so
+    /// does the newest exchange, whose results are shortened if need be.
+    pub(crate) fn fit(&mut self, most_messages: usize, most_tokens: u64) {
+        let tokens = |messages: &[Message]| messages.iter().map(Message::tokens).sum::<u64>();
+        let is_result = |message: &Message| matches!(message, Message::Result { .. });
+        while self.messages.len() > most_messages || tokens(&self.messages) > most_tokens {
+            let task = self.messages.iter().rposition(|message| matches!(message, Message::User { .. }));
+            let start = usize::from(task == Some(0));
+            let end = start + 1 + self.messages.iter().skip(start + 1).take_while(|next| is_result(next)).count();
+            if end >= self.messages.len() || start >= self.unanswered() {
+                break;
+            }
+            self.summary.extend(self.messages.drain(start..end).filter_map(|message| line_about(&message)));
+        }
+        let results = self.messages.iter().filter(|message| is_result(message)).count().max(1);
+        if tokens(&self.messages) > most_tokens {
+            let others: u64 = self.messages.iter().filter(|message| !is_result(message)).map(Message::tokens).sum();
+            let room = most_tokens.saturating_sub(others).max(most_tokens / 4) as usize * BYTES_PER_TOKEN;
+            for message in &mut self.messages {
+                if let Message::Result { text, .. } = message {
+                    text.shorten((room / results).saturating_sub(20));
+                }
+            }
+        }
+        while self.summary.iter().map(|line| line.len() + 1).sum::<usize>() > SUMMARY_BYTES {
+            self.summary.remove(0);
+        }
+    }
+}
+
+fn line_about(message: &Message) -> Option<String> {
+    let brief = |text: &str, most| start_of(text.trim(), most).replace('\n', " ");
+    let calls = message.calls().iter().map(|call| format!(" [{} {}]", call.name, brief(&call.object(), 100)));
+    match message {
+        Message::User { text } => Some(format!("User: {}", brief(text, 400))),
+        Message::Assistant { text, .. } => Some(format!("You: {}{}", brief(text, 240), calls.collect::<String>())),
+        Message::Result { text, .. } => Some(format!("Result: {}", brief(text, 80))),
+        Message::Note { .. } => None,
+    }
+}
+
+impl Records {
+    /// Under its id, unless it is given a name. A named copy stays as it is until it is saved again.
+    pub fn save(&self, conversation: &Conversation, name: Option<&str>, is_open: bool) -> Result<(), AgentError> {
+        if name.is_some_and(|name| name.len() > LONGEST_NAME || name.starts_with("chat-")) {
+            return Err(AgentError::Invalid(
+                "a name has at most 100 bytes, and does not begin with `chat-`".to_owned(),
+            ));
+        }
+        let Conversation { id, folder, title, .. } = conversation;
+        let (body, now) = (serde_json::to_string(conversation)?, Timestamp::now().as_millisecond());
+        let row = (name.unwrap_or(id), folder.to_string_lossy(), title, now, is_open, body);
+        self.connection.execute("INSERT OR REPLACE INTO conversations VALUES (?1, ?2, ?3, ?4, ?5, ?6)", row)?;
+        if !is_open {
+            let old = "DELETE FROM conversations WHERE name IN
+                (SELECT name FROM conversations WHERE name GLOB 'chat-*' ORDER BY updated DESC LIMIT -1 OFFSET ?1)";
+            self.connection.execute(old, [MOST_UNNAMED])?;
+        }
+        Ok(())
+    }
+
+    /// With no name, the newest. A conversation belongs to the folder that it was held in.
+    pub fn load(&self, folder: &Path, name: Option<&str>) -> Result<Conversation, AgentError> {
+        let query =
+            "SELECT body FROM conversations WHERE folder = ?1 AND name = coalesce(?2, name) ORDER BY updated DESC";
+        let body = self.connection.query_row(query, (folder.to_string_lossy(), name), |row| row.get::<_, String>(0));
+        let named = name.map(|name| format!(" named {name}")).unwrap_or_default();
+        let missing = format!("there is no conversation{named} in this folder; `aforge chat --sessions` lists them");
+        Ok(serde_json::from_str(&body.optional()?.ok_or(AgentError::NotFound(missing))?)?)
+    }
+
+    pub fn discard(&self, folder: &Path, name: &str) -> Result<bool, AgentError> {
+        let delete = "DELETE FROM conversations WHERE folder = ?1 AND name = ?2";
+        let existed = self.connection.execute(delete, (folder.to_string_lossy(), name))? > 0;
+        self.leave_no_trace().map(|()| existed)
+    }
+
+    /// Newest first.
+    pub fn conversations(&self, folder: &Path) -> Result<Vec<Saved>, AgentError> {
+        let query = "SELECT name, title, updated, is_open FROM conversations WHERE folder = ?1 ORDER BY updated DESC";
+        let mut query = self.connection.prepare(query)?;
+        let saved = query.query_map([folder.to_string_lossy()], |row| {
+            let updated = Timestamp::from_millisecond(row.get(2)?).unwrap_or_default();
+            Ok(Saved { name: row.get(0)?, title: row.get(1)?, updated, is_open: row.get(3)? })
+        })?;
+        Ok(saved.collect::<Result<_, _>>()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ToolCall;
+
+    #[test]
+    fn the_window_keeps_the_task_and_never_parts_a_call_from_its_result() {
+        let mut seed = 7u64;
+        let mut below = |limit: u64| {
+            seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            ((seed >> 33) % limit) as usize
+        };
+        let mut talk = Conversation::new(Path::new("/"), Profile::General).unwrap();
+        for task in 0..60 {
+            let task = Message::User { text: format!("task {task}").as_str().into() };
+            talk.messages.push(task.clone());
+            for step in 0..below(15) {
+                let call = |n| ToolCall { id: format!("{step}-{n}"), name: "shell".into(), arguments: "ls".into() };
+                let calls: Vec<_> = (0..=below(4)).map(call).collect();
+                let (model, text, thoughts) = Default::default();
+                talk.messages.push(Message::Assistant { model, text, thoughts, calls: calls.clone() });
+                for call in calls {
+                    talk.messages
+                        .push(Message::Result { call: call.id, text: "é".repeat(below(3000)).as_str().into() });
+                }
+                talk.fit(20, 4000);
+                let asked: Vec<_> = talk.messages.iter().flat_map(Message::calls).map(|call| &call.id).collect();
+                let answered = talk.messages.iter().filter_map(|message| match message {
+                    Message::Result { call, .. } => Some(call),
+                    _ => None,
+                });
+                assert_eq!(asked, answered.collect::<Vec<_>>());
+                assert!(talk.messages.contains(&task) && talk.messages.len() <= 20 && !asked.is_empty());
+                assert!(talk.messages.iter().map(Message::tokens).sum::<u64>() <= 4000);
+            }
+        }
+        assert!((1..=SUMMARY_BYTES).contains(&talk.summary.join("\n").len()));
+    }
+}

@@ -1,0 +1,43 @@
+//! Model providers, the agent loop, and memory.
+//!
+//! A model is reached only through [`Models::ask`], which takes each request down the one path. Tools are the
+//! [`Host`]'s, and take the same path. Everything here blocks, on a thread beside a running Tokio runtime.
+
+mod budget;
+mod conversation;
+mod embedding;
+mod error;
+mod evidence;
+mod memory;
+mod message;
+mod models;
+mod news;
+mod prompt;
+mod records;
+mod results;
+mod scoreboard;
+mod work;
+mod workers;
+
+pub use budget::{Budget, Spent};
+pub use conversation::{Conversation, Saved};
+pub use embedding::{download_embedder, embedder_folder};
+pub use error::AgentError;
+pub use evidence::Fetched;
+pub use memory::{Amendment, Entry, Hand, Memory, NewEntry, Recalled, Tier};
+pub use message::{Masked, Masker, Message, ToolCall, ToolSpec};
+pub use models::{Choice, Models, Question, Reply, Stop};
+pub use news::{Audience, News, Nobody};
+pub use records::Records;
+pub use results::{changing_run, result_in_words};
+pub use scoreboard::{Outcome, Run};
+pub use work::{Agent, Host, Limits};
+
+/// A variable that is set and not blank.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+pub fn new_id(prefix: &str) -> Result<String, AgentError> {
+    Ok(format!("{prefix}{:012x}", getrandom::u64()? >> 16))
+}

@@ -1,0 +1,186 @@
+//! The long-term memory. Every entry names its source and can be forgotten, and none is believed.
+
+mod entry;
+mod qdrant;
+mod recall;
+mod rows;
+mod vectors;
+
+use std::path::PathBuf;
+
+use aforge_forge::{Forge, Workplace, injection_signs};
+use jiff::{SignedDuration, Timestamp};
+
+use self::entry::Particulars;
+pub use self::entry::{Amendment, Entry, Hand, NewEntry, Tier};
+use self::qdrant::Qdrant;
+pub use self::recall::Recalled;
+use crate::{AgentError, Masker, Records, embedder_folder, new_id};
+
+const LARGEST_ENTRY: usize = 64 << 10;
+/// So many new entries get their vectors in passing. More take `aforge memory index`.
+const EMBEDDED_IN_PASSING: usize = 16;
+
+pub struct Memory {
+    pub records: Records,
+    masker: Masker,
+    embedder: Option<PathBuf>,
+    qdrant: Option<Qdrant>,
+}
+
+impl Memory {
+    pub fn open(forge: &Forge, workplace: &Workplace) -> Result<Self, AgentError> {
+        let (records, masker) = (Records::open(forge)?, Masker::new(workplace));
+        let qdrant = Qdrant::from_environment(&records)?;
+        let memory = Self { records, masker, embedder: embedder_folder(forge, workplace), qdrant };
+        if memory.purge(Timestamp::now())? {
+            forge.vault()?.move_notes(|notes| memory.take_in(notes))?;
+        }
+        Ok(memory)
+    }
+
+    fn take_in(&self, notes: Vec<aforge_forge::Note>) -> Result<(), AgentError> {
+        let transaction = self.writing()?;
+        for note in notes {
+            let Hand { owner, source, .. } = Hand::of_actor(&note.actor, None, false);
+            let particulars = Particulars { source, time: note.time, ..Particulars::default() };
+            let (memory_id, content, tier) = (note.id, note.content, Tier::Canon);
+            self.put(&Entry { memory_id, owner, content, tier, expires: None, particulars, score: None })?;
+        }
+        transaction.commit()?;
+        self.records.leave_no_trace()
+    }
+
+    /// Also says whether it replaced another.
+    pub fn remember(&self, hand: &Hand, new: NewEntry) -> Result<(Entry, bool), AgentError> {
+        let transaction = self.writing()?;
+        let stored = self.store(hand, new)?;
+        transaction.commit()?;
+        self.index_in_passing();
+        Ok(stored)
+    }
+
+    /// All or none. Their vectors are left to [`Self::index`].
+    pub fn remember_all(&self, hand: &Hand, all: impl IntoIterator<Item = NewEntry>) -> Result<usize, AgentError> {
+        let transaction = self.writing()?;
+        let count = all.into_iter().try_fold(0, |count, new| self.store(hand, new).map(|_| count + 1))?;
+        Ok(transaction.commit().map(|()| count)?)
+    }
+
+    fn store(&self, hand: &Hand, new: NewEntry) -> Result<(Entry, bool), AgentError> {
+        let NewEntry { id, content, tier, reason, confidence, tags, ttl_seconds, is_suspect } = new;
+        let size = id.iter().chain(&reason).chain(&tags).map(String::len).sum();
+        let (content, now) = (self.acceptable(&content, size)?, Timestamp::now());
+        if confidence.is_some_and(|confidence| !(0.0..=1.0).contains(&confidence)) {
+            return Err(AgentError::Invalid("`confidence` lies from 0 to 1".to_owned()));
+        }
+        let old = id
+            .as_ref()
+            .map(|id| self.find(hand, id))
+            .transpose()?
+            .into_iter()
+            .flatten()
+            .find(|old| old.owner == hand.owner);
+        old.iter().try_for_each(|old| hand.may_change(old))?;
+        let is_worded = hand.is_person() && id.is_none() && ttl_seconds.is_none();
+        let usual = if is_worded { Tier::of_wording(&content) } else { Tier::Working };
+        let kept = old.as_ref().map(|old| old.tier).filter(|tier| *tier != Tier::Quarantine);
+        let tier = match tier.or(kept).unwrap_or(usual) {
+            Tier::Sacred => hand.needs_sovereignty("make a memory sacred").map(|()| Tier::Sacred)?,
+            _ if is_doubtful(hand, &content, is_suspect) => Tier::Quarantine,
+            tier => tier,
+        };
+        let lives_until = ttl_seconds.and_then(|ttl| now.checked_add(SignedDuration::from_secs(ttl.into())).ok());
+        let (existed, earlier) = (old.is_some(), old.map(|old| old.particulars).unwrap_or_default());
+        let (source, reason) = (hand.source.clone(), reason.map(|reason| self.masker.mask(&reason).to_string()));
+        let particulars = Particulars { source, time: now, reason, confidence, tags, lives_until, ..earlier };
+        let (memory_id, owner) = (id.map_or_else(|| new_id("mem-"), Ok)?, hand.owner.clone());
+        let mut entry = Entry { memory_id, owner, content, tier, expires: None, particulars, score: None };
+        entry.note(if existed { "replaced" } else { "stored" }, hand, now);
+        self.put(&entry).map(|()| (entry, existed))
+    }
+
+    fn acceptable(&self, content: &str, other_bytes: usize) -> Result<String, AgentError> {
+        match content.len() + other_bytes {
+            _ if content.trim().is_empty() => Err(AgentError::Invalid("`content` is missing or empty".to_owned())),
+            ..=LARGEST_ENTRY => Ok(self.masker.mask(content).to_string()),
+            _ => Err(AgentError::Invalid("the memory is over the limit of 64 KiB; split it".to_owned())),
+        }
+    }
+
+    /// One's own comes before another's with the same id, which is then named as `OWNER/ID`.
+    pub fn get(&self, hand: &Hand, id: &str) -> Result<Option<Entry>, AgentError> {
+        let mut found = self.find(hand, id)?;
+        match found.iter().position(|entry| entry.owner == hand.owner) {
+            Some(own) => Ok(Some(found.swap_remove(own))),
+            None if found.len() < 2 => Ok(found.pop()),
+            None => {
+                let names: Vec<String> = found.iter().map(|entry| format!("{}/{id}", entry.owner)).collect();
+                Err(AgentError::Invalid(format!("several have that id; give one of {}", names.join(", "))))
+            }
+        }
+    }
+
+    pub fn amend(&self, hand: &Hand, id: &str, amendment: Amendment) -> Result<Entry, AgentError> {
+        let transaction = self.writing()?;
+        let missing = || AgentError::NotFound(format!("there is no memory {id:.100}; it may have expired"));
+        let mut entry = self.get(hand, id)?.ok_or_else(missing)?;
+        hand.may_change(&entry)?;
+        let (before, wrong_way) =
+            (entry.tier, |why: &str| Err(AgentError::Invalid(format!("it is {}, {why}", entry.tier))));
+        let act = match amendment {
+            Amendment::Promote(Some(tier)) if tier <= before => return wrong_way("so that is no promotion"),
+            Amendment::Downgrade(Some(tier)) if tier >= before => return wrong_way("so that is no downgrade"),
+            Amendment::Verify if before != Tier::Quarantine => return wrong_way("and not in quarantine"),
+            Amendment::Correct { content, is_suspect } => {
+                (entry.content, entry.particulars.source) = (self.acceptable(&content, id.len())?, hand.source.clone());
+                entry.tier = if is_doubtful(hand, &content, is_suspect) { Tier::Quarantine } else { before };
+                "corrected"
+            }
+            Amendment::Pin(is_pinned) => {
+                (entry.particulars.is_pinned, entry.particulars.lives_until) = (is_pinned, None);
+                if is_pinned { "pinned" } else { "unpinned" }
+            }
+            Amendment::Promote(tier) => {
+                (entry.tier, entry.particulars.lives_until) = (tier.unwrap_or(before.next(true)), None);
+                "promoted"
+            }
+            Amendment::Downgrade(tier) => {
+                entry.tier = tier.unwrap_or(before.next(false));
+                "downgraded"
+            }
+            Amendment::Verify => {
+                entry.tier = Tier::Working;
+                "verified"
+            }
+        };
+        if entry.tier == Tier::Sacred || (before == Tier::Quarantine && entry.tier != before) {
+            hand.needs_sovereignty("let a memory out of quarantine, or make it sacred")?;
+        }
+        entry.note(act, hand, Timestamp::now());
+        self.put(&entry)?;
+        transaction.commit()?;
+        self.index_in_passing();
+        self.records.leave_no_trace().map(|()| entry)
+    }
+
+    /// Says whether there was one. Its text and its vector leave the disk.
+    pub fn forget(&self, hand: &Hand, id: &str) -> Result<bool, AgentError> {
+        let Some(entry) = self.get(hand, id)? else { return Ok(false) };
+        if entry.tier == Tier::Sacred || entry.owner != hand.owner {
+            hand.needs_sovereignty("forget that memory")?;
+        }
+        self.delete(&entry)?;
+        self.index_in_passing();
+        self.records.leave_no_trace().map(|()| true)
+    }
+
+    /// The entry is stored whatever happens here. What is left undone is done by the next recall, which reports a fault.
+    fn index_in_passing(&self) {
+        let _ = self.index(EMBEDDED_IN_PASSING, &|_| {});
+    }
+}
+
+fn is_doubtful(hand: &Hand, content: &str, is_suspect: bool) -> bool {
+    !hand.is_person() && (is_suspect || !injection_signs(content).is_empty())
+}

@@ -1,0 +1,149 @@
+//! Finds entries by their meaning and by their words.
+
+use std::collections::BTreeMap;
+
+use super::rows::READABLE;
+use super::{EMBEDDED_IN_PASSING, Entry, Hand, Memory, Tier};
+use crate::AgentError;
+use crate::embedding::Embedder;
+
+const CANDIDATES: usize = 200;
+const MOST_WORDS: usize = 32;
+/// Unrelated sentences stay under the first cosine, and those on one subject mostly pass the second.
+const RELATED: f32 = 0.2;
+const CLOSE: f32 = 0.4;
+/// What the best match by words adds to a cosine. It lifts an exact name or number, which embeddings blur.
+const WEIGHT_OF_WORDS: f32 = 0.05;
+const BROUGHT_TO_MIND: usize = 5;
+const LITTLE_WORDS: &str = "a an and are as at be by can do does for from how i in is it me my of on or our please that \
+    the this to was we what when where which who why with you";
+
+pub struct Recalled {
+    /// Best first.
+    pub entries: Vec<Entry>,
+    pub matched_by: &'static str,
+    /// What kept the search from being all that it could be.
+    pub notice: Option<String>,
+}
+
+#[derive(Default)]
+struct Match {
+    cosine: f32,
+    /// As a share of the best.
+    bm25: f32,
+}
+
+impl Memory {
+    /// With no query, the newest.
+    pub fn recall(&self, hand: &Hand, query: &str, tier: Option<Tier>, most: usize) -> Result<Recalled, AgentError> {
+        if query.trim().is_empty() {
+            return Ok(Recalled { entries: self.list(hand, tier, most as u32)?, matched_by: "time", notice: None });
+        }
+        self.search(hand, query, most, |entry, _| {
+            tier.map_or(entry.tier != Tier::Quarantine, |tier| tier == entry.tier)
+        })
+    }
+
+    /// What a task should start with: the person's sacred entries, and a few from other sessions that bear on it.
+    pub(crate) fn bring_to_mind(&self, hand: &Hand, task: &str) -> Result<Recalled, AgentError> {
+        let words = words_in(task);
+        let bears_on_it = |entry: &Entry, found: &Match| {
+            let content = entry.content.to_lowercase();
+            let shared = words.iter().filter(|word| content.contains(word.trim_end_matches('s'))).count();
+            let is_close = found.cosine >= CLOSE || (found.bm25 > 0.0 && shared * 2 >= words.len());
+            is_close
+                && entry.particulars.source != hand.source
+                && !matches!(entry.tier, Tier::Quarantine | Tier::Sacred)
+        };
+        let mut recalled = self.search(hand, task, BROUGHT_TO_MIND, bears_on_it)?;
+        recalled.entries.splice(..0, self.list(hand, Some(Tier::Sacred), 2 * BROUGHT_TO_MIND as u32)?);
+        Ok(recalled)
+    }
+
+    fn search(
+        &self,
+        hand: &Hand,
+        query: &str,
+        most: usize,
+        is_wanted: impl Fn(&Entry, &Match) -> bool,
+    ) -> Result<Recalled, AgentError> {
+        let (mut matches, mut recalled) =
+            (BTreeMap::<i64, Match>::new(), Recalled { entries: Vec::new(), matched_by: "words", notice: None });
+        for (seq, bm25) in self.by_words(hand, query)? {
+            matches.entry(seq).or_default().bm25 = bm25;
+        }
+        let by_meaning = self.by_meaning(hand, query, &mut recalled).unwrap_or_else(|error| {
+            recalled.notice = Some(format!("recall is by words alone: {error}"));
+            Vec::new()
+        });
+        for (seq, cosine) in by_meaning.into_iter().filter(|(_, cosine)| *cosine >= RELATED) {
+            matches.entry(seq).or_default().cosine = cosine;
+        }
+        let score = |found: &Match| match recalled.matched_by {
+            "words" => found.bm25,
+            _ => found.cosine.max(RELATED) + WEIGHT_OF_WORDS * found.bm25,
+        };
+        let mut ranked: Vec<(f32, i64, Match)> =
+            matches.into_iter().map(|(seq, found)| (score(&found), seq, found)).collect();
+        ranked.sort_by(|one, other| other.0.total_cmp(&one.0).then(other.1.cmp(&one.1)));
+        for (score, seq, found) in ranked {
+            if recalled.entries.len() == most {
+                break;
+            }
+            let entry = self.select(&format!("{READABLE} AND seq = ?2"), (hand.readable(), seq))?.pop();
+            let entry = entry.filter(|entry| is_wanted(entry, &found));
+            recalled.entries.extend(entry.map(|entry| Entry { score: Some(score), ..entry }));
+        }
+        Ok(recalled)
+    }
+
+    fn by_words(&self, hand: &Hand, query: &str) -> Result<Vec<(i64, f32)>, AgentError> {
+        let any_word = words_in(query).iter().map(|word| format!("\"{word}\"")).collect::<Vec<_>>().join(" OR ");
+        if any_word.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut query = self.records.connection.prepare(&format!(
+            "SELECT seq, rank FROM words JOIN memories ON seq = words.rowid WHERE words MATCH ?2 AND {READABLE}
+            ORDER BY rank LIMIT {CANDIDATES}"
+        ))?;
+        let rows = query.query_map((hand.readable(), any_word), |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let rows: Vec<(i64, f64)> = rows.collect::<Result<_, _>>()?;
+        let best = rows.first().map_or(1.0, |(_, rank)| *rank);
+        Ok(rows.into_iter().map(|(seq, rank)| (seq, (rank / best) as f32)).collect())
+    }
+
+    fn by_meaning(&self, hand: &Hand, query: &str, recalled: &mut Recalled) -> Result<Vec<(i64, f32)>, AgentError> {
+        let Some(folder) = &self.embedder else {
+            let idle = "AFORGE_QDRANT_URL is set, but there is no embedding model; run `aforge memory index`";
+            return self.qdrant.as_ref().map_or(Ok(Vec::new()), |_| Err(AgentError::Unavailable(idle.to_owned())));
+        };
+        if self.list(hand, None, 1)?.is_empty() {
+            return Ok(Vec::new());
+        }
+        let embedder = Embedder::shared(folder)?;
+        let wanted = embedder.embed(&[query])?.pop().unwrap_or_default();
+        let from_qdrant = self.index(EMBEDDED_IN_PASSING, &|_| {}).and_then(|lacking| {
+            recalled.notice =
+                (lacking > 0).then(|| format!("{lacking} memories have no vector; run `aforge memory index`"));
+            self.qdrant.as_ref().map(|qdrant| qdrant.nearest(hand, (&embedder.id, &wanted), CANDIDATES)).transpose()
+        });
+        match from_qdrant {
+            Ok(Some(nearest)) => {
+                recalled.matched_by = "words and qdrant";
+                return Ok(nearest);
+            }
+            Ok(None) => {}
+            Err(error) => recalled.notice = Some(format!("{error}; the vectors kept here are searched instead")),
+        }
+        recalled.matched_by = "words and embeddings";
+        self.nearest(hand, (&embedder.id, &wanted), CANDIDATES)
+    }
+}
+
+/// Only letters and digits, so that none is syntax to the full-text index.
+fn words_in(query: &str) -> Vec<String> {
+    let all = || query.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_lowercase);
+    let telling: Vec<String> =
+        all().filter(|word| !LITTLE_WORDS.split(' ').any(|little| little == word)).take(MOST_WORDS).collect();
+    if telling.is_empty() { all().take(MOST_WORDS).collect() } else { telling }
+}

@@ -1,0 +1,201 @@
+//! Finds a model that will answer: the cheapest capable one, or the one named, and then its fallbacks.
+
+mod endpoint;
+mod routing;
+mod sending;
+mod wire;
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use aforge_core::{Actor, Evidence};
+use aforge_forge::{Forge, Refusal, Workplace};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use self::routing::Candidate;
+pub use self::routing::Choice;
+use self::sending::Sending;
+use crate::{AgentError, Audience, Budget, Message, News, ToolSpec};
+
+const RETRY_WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
+/// The longest wait for a model while another could answer, and while none could.
+const SHORT_WAIT: Duration = Duration::from_secs(10);
+const LONG_WAIT: Duration = Duration::from_secs(120);
+/// For this long after it has failed, a model is tried last.
+const DISGRACE: Duration = Duration::from_secs(30);
+
+pub struct Models {
+    forge: Forge,
+    choice: Choice,
+    runtime: Handle,
+    clients: Mutex<HashMap<reqwest::Url, genai::Client>>,
+    rests: Mutex<HashMap<String, Rest>>,
+}
+
+#[derive(Clone, Copy)]
+struct Rest {
+    until: Instant,
+    /// Whether its provider asked for it, so that it must be waited out.
+    is_demanded: bool,
+}
+
+pub struct Question<'a> {
+    pub actor: &'a Actor,
+    pub session: Option<&'a str>,
+    pub evidence: &'a Evidence,
+    pub system: &'a str,
+    pub messages: &'a [Message],
+    pub tools: &'a [ToolSpec],
+    /// In place of the person's choice. It gets no default card.
+    pub model: Option<&'a str>,
+    pub budget: &'a Budget,
+    pub stop: &'a CancellationToken,
+    pub audience: &'a dyn Audience,
+    pub worker: usize,
+}
+
+pub struct Reply {
+    pub model: String,
+    pub message: Message,
+    /// Whether it ran into the model's own limit on output.
+    pub is_cut: bool,
+}
+
+/// Why there is no reply.
+#[derive(Debug, thiserror::Error)]
+pub enum Stop {
+    #[error("{}", .0.ruling.reason)]
+    Refused(Box<Refusal>),
+    #[error("the check after the call withheld it: {0}")]
+    Withheld(String),
+    #[error("{0}")]
+    OverBudget(String),
+    #[error("it was interrupted")]
+    Interrupted,
+    #[error("aforge is halted, and nothing runs until a person runs `aforge resume`")]
+    Halted,
+    #[error(transparent)]
+    Failed(#[from] AgentError),
+}
+
+/// Why one model gave no reply.
+#[derive(Debug, thiserror::Error)]
+enum Trouble {
+    #[error("{cause}")]
+    Passing { cause: String, after: Option<Duration> },
+    #[error("{0}")]
+    Down(String),
+    #[error("{0}")]
+    Unusable(String),
+    #[error("{0}")]
+    Dear(String),
+    #[error("its card marks it as degraded")]
+    Degraded(Box<Refusal>),
+    /// No other model would fare better.
+    #[error(transparent)]
+    Stop(Stop),
+}
+
+impl Trouble {
+    fn passing(cause: String) -> Self {
+        Self::Passing { cause, after: None }
+    }
+}
+
+impl From<AgentError> for Trouble {
+    fn from(error: AgentError) -> Self {
+        Self::Stop(error.into())
+    }
+}
+
+impl Question<'_> {
+    fn tell(&self, news: News<'_>) {
+        self.audience.hear(self.worker, news);
+    }
+
+    /// Every request that no model has yet answered, so that none gets past the judge in a later call.
+    fn said(&self) -> Option<String> {
+        crate::prompt::requests_in(self.messages)
+    }
+}
+
+impl Models {
+    /// `forge` must be the one that [`Choice::register`] returned.
+    pub fn new(forge: &Forge, choice: Choice, runtime: Handle) -> Self {
+        Self { forge: forge.clone(), choice, runtime, clients: Mutex::default(), rests: Mutex::default() }
+    }
+
+    pub fn ask(&self, workplace: &Workplace, question: &Question<'_>) -> Result<Reply, Stop> {
+        let mut candidates = self.candidates(workplace, Some(question))?;
+        candidates.sort_by_key(|candidate| self.rest_of(&candidate.name).is_some());
+        let (mut causes, mut is_all_dear, mut left) = (Vec::new(), true, candidates.iter().peekable());
+        while let Some(candidate) = left.next() {
+            let trouble = match self.persist(workplace, question, candidate, left.peek().is_some()) {
+                Ok(reply) => return Ok(reply),
+                Err(Trouble::Stop(stop)) => return Err(stop),
+                Err(Trouble::Degraded(refusal)) if candidates.len() == 1 => return Err(Stop::Refused(refusal)),
+                Err(trouble) => trouble,
+            };
+            let (name, host) = (&candidate.name, candidate.endpoint.as_ref().map(|endpoint| endpoint.host.as_str()));
+            let cause = format!("{name}{}: {trouble}", host.map(|host| format!(" at {host}")).unwrap_or_default());
+            left.peek().inspect(|next| question.tell(News::Notice(format!("{cause}; {} takes over", next.name))));
+            is_all_dear &= matches!(trouble, Trouble::Dear(_));
+            causes.push(cause);
+        }
+        let causes = causes.join("; ");
+        Err(if is_all_dear {
+            Stop::OverBudget(causes)
+        } else {
+            AgentError::Unavailable(format!("no model answered: {causes}")).into()
+        })
+    }
+
+    fn persist(
+        &self,
+        workplace: &Workplace,
+        question: &Question<'_>,
+        Candidate { name, card, endpoint }: &Candidate,
+        has_fallback: bool,
+    ) -> Result<Reply, Trouble> {
+        let endpoint = endpoint.as_ref().map_err(|why| Trouble::Unusable(why.clone()))?;
+        let (mut retries, longest) = (RETRY_WAITS.into_iter(), if has_fallback { SHORT_WAIT } else { LONG_WAIT });
+        if let Some(rest) = self.rest_of(name).filter(|rest| rest.is_demanded) {
+            let wait = rest.until.saturating_duration_since(Instant::now());
+            if wait > longest {
+                return Err(Trouble::Unusable(format!("it takes no call for {} more seconds", wait.as_secs())));
+            }
+            self.pause(question, wait, &format!("{name} has asked for a wait"))?;
+        }
+        loop {
+            let sent = Sending { models: self, workplace, question, model: name, card, endpoint }.send();
+            let (cause, after, may_pass) = match &sent {
+                Ok(_) | Err(Trouble::Stop(_) | Trouble::Dear(_)) => return sent,
+                Err(Trouble::Passing { cause, after }) => (cause.as_str(), *after, true),
+                Err(Trouble::Down(cause)) => (cause.as_str(), None, !has_fallback),
+                Err(_) => ("", None, false),
+            };
+            let wait = retries.next().map(|usual| after.unwrap_or(usual)).filter(|wait| may_pass && *wait <= longest);
+            if after.is_some() || wait.is_none() {
+                let rest = Rest { until: Instant::now() + after.unwrap_or(DISGRACE), is_demanded: after.is_some() };
+                self.rests.lock().unwrap_or_else(PoisonError::into_inner).insert(name.clone(), rest);
+            }
+            match wait {
+                Some(wait) => self.pause(question, wait, &format!("{name}: {cause}"))?,
+                None => return sent,
+            }
+        }
+    }
+
+    fn rest_of(&self, model: &str) -> Option<Rest> {
+        let rests = self.rests.lock().unwrap_or_else(PoisonError::into_inner);
+        rests.get(model).copied().filter(|rest| rest.until > Instant::now())
+    }
+
+    fn pause(&self, question: &Question<'_>, wait: Duration, cause: &str) -> Result<(), Trouble> {
+        question.tell(News::Notice(format!("{cause}; trying again in {:.0} s", wait.as_secs_f64())));
+        let slept = self.runtime.block_on(question.stop.run_until_cancelled(async { tokio::time::sleep(wait).await }));
+        slept.ok_or(Trouble::Stop(Stop::Interrupted))
+    }
+}

@@ -1,0 +1,37 @@
+//! What a run tells whoever is watching it.
+
+use aforge_forge::Refusal;
+use serde_json::Value;
+
+use crate::ToolCall;
+
+pub enum News<'a> {
+    Text(&'a str),
+    Thought(&'a str),
+    /// The text since the last `Replied` is a whole reply.
+    Replied,
+    /// That text was cut off, and counts for nothing.
+    Withdrawn,
+    Notice(String),
+    Refused(&'a Refusal),
+    Calling(&'a ToolCall),
+    Called(&'a ToolCall, &'a Value),
+}
+
+pub trait Audience: Sync {
+    /// Workers count from 1, and the agent itself is 0.
+    fn hear(&self, worker: usize, news: News<'_>);
+
+    /// Says whether the ticket has been answered, either way.
+    fn has_answer(&self, ticket: &str) -> bool;
+}
+
+pub struct Nobody;
+
+impl Audience for Nobody {
+    fn hear(&self, _: usize, _: News<'_>) {}
+
+    fn has_answer(&self, _: &str) -> bool {
+        false
+    }
+}

@@ -1,0 +1,312 @@
+//! The agent loop: ask a model, carry out its calls, and ask again until it has nothing more to call.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use aforge_core::{Actor, Decision, Evidence, Profile, start_of};
+use aforge_forge::{Forge, Workplace};
+use jiff::Timestamp;
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+use crate::message::BYTES_PER_TOKEN;
+use crate::results::{self, failure, text_at};
+use crate::scoreboard::landauer_joules;
+use crate::{
+    AgentError, Audience, Budget, Conversation, Hand, Masker, Memory, Message, Models, NewEntry, News, Outcome,
+    Question, Records, Run, Stop, ToolCall, ToolSpec, prompt, workers,
+};
+
+const LONGEST_TASK: usize = 1 << 20;
+const MOST_CALLS_AT_ONCE: usize = 64;
+/// Their results show files, which may then be edited by their text.
+const FILE_TOOLS: [&str; 3] = ["read", "search", "diff"];
+
+/// Where the tools are. It keeps the session's conduct, which an agent shares with its workers.
+pub trait Host: Sync {
+    fn tools(&self) -> Vec<ToolSpec>;
+
+    /// The tool's JSON answer, a refusal included, or why it has none.
+    fn call(&self, actor: &Actor, call: &ToolCall, stop: &CancellationToken) -> Result<Value, String>;
+
+    fn evidence(&self) -> Result<Evidence, AgentError>;
+
+    /// Hears of recalled text before a model does.
+    fn note_recalled(&self, text: &str, is_the_persons: bool) -> Result<(), AgentError>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub tokens: u64,
+    pub cost: Option<f64>,
+    pub turns: u32,
+    pub window_messages: usize,
+    pub window_tokens: u64,
+    pub has_tools: bool,
+}
+
+pub struct Agent<'a> {
+    pub forge: &'a Forge,
+    pub models: &'a Models,
+    pub host: &'a dyn Host,
+    pub audience: &'a dyn Audience,
+    pub limits: Limits,
+    pub stop: &'a CancellationToken,
+}
+
+/// What one task has come to so far, with its workers.
+#[derive(Default)]
+struct Tally {
+    model: Option<String>,
+    turns: u32,
+    tool_calls: u32,
+    holds: u32,
+    is_waiting: bool,
+    changing_runs: Vec<String>,
+}
+
+pub(crate) struct Shift<'a> {
+    pub agent: &'a Agent<'a>,
+    budget: Budget,
+    tally: Mutex<Tally>,
+}
+
+/// Who is working: the agent itself, or one of its workers.
+#[derive(Default)]
+pub(crate) struct Seat {
+    pub worker: usize,
+    pub model: Option<String>,
+    pub coordinator: Option<String>,
+}
+
+impl Agent<'_> {
+    /// With no task, goes on from where the conversation stands. It is saved after every step.
+    pub fn work(&self, conversation: &mut Conversation, task: Option<&str>) -> Result<Run, AgentError> {
+        let (workplace, started, time) =
+            (self.forge.workplace(&conversation.folder)?, Instant::now(), Timestamp::now());
+        let (memory, masker) = (Memory::open(self.forge, &workplace)?, Masker::new(&workplace));
+        conversation.close_calls(&masker);
+        if let Some(task) = task {
+            self.take_on(conversation, task, (&workplace, &masker), &memory)?;
+        }
+        let task = conversation.messages.iter().rfind(|message| matches!(message, Message::User { .. }));
+        let task = task.map(Message::text).unwrap_or_default().to_owned();
+        let budget = Budget::new(self.limits.tokens, self.limits.cost);
+        let shift = Shift { agent: self, budget, tally: Mutex::default() };
+        let ending = shift.converse(conversation, &Seat::default(), Some(&memory.records));
+        let (spent, tally) = (shift.budget.spent(), std::mem::take(&mut *shift.tally()));
+
+        match &ending {
+            Ok(answer) => {
+                memory.remember_exchange(&Hand::of_chat(&workplace, &conversation.id), &task, answer, self.host)?
+            }
+            Err(Stop::Refused(refusal)) => {
+                self.audience.hear(0, News::Refused(refusal));
+                conversation.messages.truncate(conversation.unanswered());
+            }
+            Err(_) => {}
+        }
+        conversation.spent.add(spent);
+        conversation.undoable.extend(Some(tally.changing_runs).filter(|runs| !runs.is_empty()));
+        shift.save(conversation, Some(&memory.records))?;
+        let run = Run {
+            time,
+            session: conversation.id.clone(),
+            folder: conversation.folder.clone(),
+            task: start_of(&task, 200),
+            profile: conversation.profile,
+            model: tally.model,
+            spent,
+            milliseconds: started.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
+            turns: tally.turns,
+            tool_calls: tally.tool_calls,
+            holds: tally.holds,
+            outcome: outcome_of(&ending, tally.is_waiting),
+            cause: ending.err().map(|stop| stop.to_string()),
+            landauer_joules_estimate: landauer_joules(spent.tokens()),
+        };
+        memory.records.add_run(&run).map(|()| run)
+    }
+
+    pub fn tools(&self, profile: Profile) -> Vec<ToolSpec> {
+        let all = self.limits.has_tools.then(|| self.host.tools().into_iter().chain([workers::spec()]));
+        all.into_iter().flatten().filter(|tool| tool.can_read || profile >= Profile::Forge).collect()
+    }
+
+    /// If it is held and then answered, it is tried again. Also says whether it was held.
+    pub fn call_tool(&self, actor: &Actor, call: &ToolCall) -> (Value, bool) {
+        let attempt = || self.host.call(actor, call, self.stop).unwrap_or_else(failure);
+        let mut result = attempt();
+        let was_held = text_at(&result, "/status") == "held";
+        // An approval is withdrawn if what it showed has changed, and then there is a new ticket to ask about.
+        while results::open_ticket(&result).is_some_and(|ticket| self.audience.has_answer(ticket)) {
+            result = attempt();
+        }
+        (result, was_held)
+    }
+
+    fn take_on(
+        &self,
+        conversation: &mut Conversation,
+        task: &str,
+        (workplace, masker): (&Workplace, &Masker),
+        memory: &Memory,
+    ) -> Result<(), AgentError> {
+        if task.len() > LONGEST_TASK {
+            return Err(AgentError::Invalid(
+                "the task is over the limit of 1 MiB; put it in a file, and name that".into(),
+            ));
+        }
+        let text = masker.mask(task);
+        if *text != *task {
+            self.audience.hear(0, News::Notice("a secret in your message is masked before any model sees it".into()));
+        }
+        let mut recalled = memory.bring_to_mind(&Hand::of_chat(workplace, &conversation.id), &text)?;
+        recalled.notice.into_iter().for_each(|notice| self.audience.hear(0, News::Notice(notice)));
+        recalled.entries.retain(|entry| {
+            let quoted = prompt::recalled(std::slice::from_ref(entry));
+            let line = quoted.lines().last().unwrap_or_default();
+            !conversation.messages.iter().any(|message| message.text().contains(line))
+        });
+        if !recalled.entries.is_empty() {
+            let (note, is_the_persons) =
+                (prompt::recalled(&recalled.entries), recalled.entries.iter().all(|entry| entry.is_the_persons()));
+            self.host.note_recalled(&note, is_the_persons)?;
+            conversation.messages.push(Message::Note { text: masker.mask(&note) });
+        }
+        if conversation.title.is_empty() {
+            conversation.title = start_of(text.trim().lines().next().unwrap_or_default(), 80);
+        }
+        conversation.messages.push(Message::User { text });
+        Ok(())
+    }
+}
+
+fn outcome_of(ending: &Result<String, Stop>, is_waiting: bool) -> Outcome {
+    match ending {
+        Ok(_) if is_waiting => Outcome::Held,
+        Ok(_) => Outcome::Completed,
+        Err(Stop::Refused(refusal)) if refusal.ruling.decision == Decision::Hold => Outcome::Held,
+        Err(Stop::Halted) => Outcome::Held,
+        Err(Stop::Refused(_) | Stop::Withheld(_)) => Outcome::Refused,
+        Err(Stop::OverBudget(_)) => Outcome::OverBudget,
+        Err(Stop::Interrupted) => Outcome::Interrupted,
+        Err(Stop::Failed(_)) => Outcome::Failed,
+    }
+}
+
+impl Memory {
+    fn remember_exchange(&self, hand: &Hand, task: &str, answer: &str, host: &dyn Host) -> Result<(), AgentError> {
+        let content = format!("Asked: {}\nAnswered: {}", start_of(task.trim(), 300), start_of(answer.trim(), 500));
+        let is_suspect = host.evidence()?.conduct.injected_by.is_some();
+        self.remember(hand, NewEntry { content, is_suspect, tags: vec!["exchange".to_owned()], ..NewEntry::default() })
+            .map(drop)
+    }
+}
+
+impl Shift<'_> {
+    fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn save(&self, conversation: &mut Conversation, records: Option<&Records>) -> Result<(), AgentError> {
+        let Some(records) = records.filter(|_| !conversation.messages.is_empty()) else { return Ok(()) };
+        conversation.conduct = self.agent.host.evidence()?.conduct;
+        records.save(conversation, None, true)
+    }
+
+    /// Returns the last thing that the model said.
+    pub(crate) fn converse(
+        &self,
+        talk: &mut Conversation,
+        seat: &Seat,
+        records: Option<&Records>,
+    ) -> Result<String, Stop> {
+        let Agent { forge, models, host, audience, limits, stop } = *self.agent;
+        let mut actor =
+            Actor { profile: Some(talk.profile), coordinator: seat.coordinator.clone(), ..Actor::named("chat") };
+        for _ in 0..limits.turns {
+            let workplace = forge.workplace(&talk.folder).map_err(AgentError::from)?;
+            talk.fit(limits.window_messages, limits.window_tokens);
+            self.save(talk, records)?;
+            let summary = prompt::summary(talk).map(|text| Message::Note { text: Masker::new(&workplace).mask(&text) });
+            let mut tools = self.agent.tools(talk.profile);
+            tools.retain(|tool| seat.worker == 0 || tool.name != workers::TOOL);
+            let question = Question {
+                actor: &actor,
+                session: Some(&talk.id),
+                evidence: &host.evidence()?,
+                system: &prompt::system(talk, seat.worker > 0),
+                messages: &summary.into_iter().chain(talk.messages.iter().cloned()).collect::<Vec<_>>(),
+                tools: &tools,
+                model: seat.model.as_deref(),
+                budget: &self.budget,
+                stop,
+                audience,
+                worker: seat.worker,
+            };
+            let reply = models.ask(&workplace, &question)?;
+            if reply.is_cut {
+                audience.hear(seat.worker, News::Notice("the reply ran into the model's limit on output".to_owned()));
+            }
+            let (calls, said) = (reply.message.calls().to_vec(), reply.message.text().to_owned());
+            actor.model = Some(reply.model);
+            let mut tally = self.tally();
+            (tally.turns, tally.model) = (tally.turns + 1, actor.model.clone());
+            drop(tally);
+            talk.messages.push(reply.message);
+            if calls.is_empty() {
+                return Ok(said);
+            }
+            for (place, call) in calls.iter().enumerate() {
+                // Saved first, so that after a crash the call is known to have been begun.
+                self.save(talk, records)?;
+                let result = match place {
+                    _ if stop.is_cancelled() => failure("the person interrupted, and it did not run"),
+                    MOST_CALLS_AT_ONCE.. => failure("a reply may make at most 64 calls, and this one did not run"),
+                    _ => self.carry_out(call, (&actor, seat), talk, &workplace),
+                };
+                let is_file = FILE_TOOLS.contains(&call.name.as_str());
+                let mut text = Masker::new(&workplace).mask_as(&results::result_in_words(&result), is_file);
+                text.shorten(limits.window_tokens as usize * BYTES_PER_TOKEN / 3);
+                talk.messages.push(Message::Result { call: call.id.clone(), text });
+            }
+            if stop.is_cancelled() {
+                return Err(Stop::Interrupted);
+            }
+        }
+        Err(Stop::OverBudget(format!("the limit of {} turns is reached; raise --max-turns", limits.turns)))
+    }
+
+    fn carry_out(
+        &self,
+        call: &ToolCall,
+        (actor, seat): (&Actor, &Seat),
+        talk: &Conversation,
+        workplace: &Workplace,
+    ) -> Value {
+        let Agent { audience, limits, .. } = *self.agent;
+        audience.hear(seat.worker, News::Calling(call));
+        // These are no actions by themselves, so the gate does not see their names.
+        let is_unseen = call.name.starts_with("arif_") || call.name == workers::TOOL;
+        let mut cards = actor.model.iter().chain(&actor.coordinator).filter_map(|model| workplace.models().get(model));
+        let is_ungranted = !limits.has_tools || (is_unseen && !cards.all(|card| card.grants(&call.name)));
+        let (result, was_held) = match call.name.as_str() {
+            name if is_ungranted => (failure(format!("this model is not granted the tool {name}")), false),
+            _ if !call.arguments.is_object() => {
+                (failure("the arguments are not a JSON object; they may have been cut off"), false)
+            }
+            workers::TOOL if seat.worker == 0 => {
+                (workers::delegate(self, call, actor, talk).unwrap_or_else(failure), false)
+            }
+            _ => self.agent.call_tool(actor, call),
+        };
+        let mut tally = self.tally();
+        (tally.tool_calls, tally.holds) = (tally.tool_calls + 1, tally.holds + u32::from(was_held));
+        tally.is_waiting |= results::open_ticket(&result).is_some();
+        tally.changing_runs.extend(results::changing_run(call, &result));
+        drop(tally);
+        audience.hear(seat.worker, News::Called(call, &result));
+        result
+    }
+}

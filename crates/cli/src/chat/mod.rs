@@ -1,0 +1,274 @@
+//! `aforge chat`.
+
+mod commands;
+mod editor;
+mod markdown;
+mod screen;
+
+use std::io::{self, IsTerminal, Read};
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use aforge_agent::{Agent, Choice, Conversation, Limits, Message, Outcome, Records, Run};
+use aforge_core::{Profile, Provider};
+use aforge_forge::{Forge, Workplace};
+use aforge_server::{ChatHost, Interrupts, Role, Server};
+use clap::Args;
+use tokio_util::sync::CancellationToken;
+
+use self::screen::Screen;
+use crate::arguments::seconds;
+use crate::check::write_json;
+use crate::explain::ignored_settings;
+use crate::scoreboard::spent_in_words;
+use crate::terminal::{BAD, CAUTION, FAINT, counted, plain, say, tell, tell_styled};
+use crate::{Failure, Status, channels};
+
+const USUAL_TOKENS: u32 = 1_000_000;
+const USUAL_TURNS: u32 = 50;
+const USUAL_WINDOW: (u32, u32) = (20, 16_000);
+/// One byte more than a task may have.
+const MOST_READ: u64 = (1 << 20) + 1;
+
+#[derive(Args)]
+#[command(after_help = "Exit status with -p: 0 done, 1 failed, 3 over budget, 75 held, 77 refused, 130 interrupted.")]
+pub(crate) struct Arguments {
+    /// Do this one task, print the replies and exit. `-` reads it from standard input
+    #[arg(short = 'p', long = "prompt", value_name = "TASK", allow_hyphen_values = true)]
+    task: Option<String>,
+    /// [default: AFORGE_MODEL, `model` under [chat], or the cheapest capable one under [models]]
+    #[arg(long, short, value_name = "NAME")]
+    model: Option<String>,
+    /// openai (any compatible endpoint), anthropic, minimax, sea_lion or ollama [default: from the name and the environment]
+    #[arg(long, value_parser = provider)]
+    provider: Option<Provider>,
+    /// The model that takes over when that one fails
+    #[arg(long, value_name = "NAME")]
+    fallback: Option<String>,
+    /// explore only reads; audit also runs code, read-only; forge also changes the project; general [default] also what the policy allows
+    #[arg(long, alias = "agent", value_parser = profile)]
+    profile: Option<Profile>,
+    /// Act as if started in this folder
+    #[arg(long, alias = "workdir", value_name = "FOLDER", default_value = ".", hide_default_value = true)]
+    cwd: PathBuf,
+    /// The tokens that one task may use, in and out [default: 1000000]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroU32>,
+    /// The dollars that this process may spend, over all its tasks
+    #[arg(long, value_name = "DOLLARS", value_parser = dollars)]
+    max_cost: Option<f64>,
+    /// The model calls that one task may take [default: 50]
+    #[arg(long, value_name = "N")]
+    max_turns: Option<NonZeroU32>,
+    /// Offer no tools, for a model that cannot call them
+    #[arg(long)]
+    no_tools: bool,
+    /// Take up the last conversation in this folder
+    #[arg(long = "continue", short = 'c', conflicts_with = "load")]
+    continues: bool,
+    /// Take up this conversation
+    #[arg(long, value_name = "NAME")]
+    load: Option<String>,
+    /// List this folder's conversations, and exit
+    #[arg(long)]
+    sessions: bool,
+    /// With no terminal, wait this long for a person to answer a hold
+    #[arg(long, value_name = "SECS", value_parser = seconds)]
+    wait: Option<Duration>,
+    /// Print one JSON object at the end, in place of the replies
+    #[arg(long)]
+    json: bool,
+}
+
+fn provider(name: &str) -> Result<Provider, &'static str> {
+    name.replace('-', "_").parse().or(Err("give openai, anthropic, minimax, sea_lion or ollama"))
+}
+
+fn profile(name: &str) -> Result<Profile, &'static str> {
+    name.parse().or(Err("give explore, audit, forge or general"))
+}
+
+fn dollars(text: &str) -> Result<f64, &'static str> {
+    let amount = text.trim_start_matches('$').parse().ok();
+    amount.filter(|amount: &f64| amount.is_finite() && *amount >= 0.0).ok_or("give dollars, such as 0.50")
+}
+
+struct Chat {
+    host: ChatHost,
+    interrupts: Interrupts,
+    screen: Screen,
+    records: Records,
+    talk: Conversation,
+    limits: Limits,
+    /// The one that the person asked for, which a loaded conversation takes on.
+    profile: Option<Profile>,
+}
+
+pub(crate) fn chat(forge: &Forge, mut arguments: Arguments) -> Status {
+    if arguments.sessions {
+        return commands::list_sessions(&Records::open(forge)?, &forge.workplace(&arguments.cwd)?.cwd, arguments.json);
+    }
+    let has_person = io::stdin().is_terminal() && io::stdout().is_terminal();
+    if arguments.task.as_deref().map_or(!has_person, |task| task == "-") {
+        let mut typed = Vec::new();
+        io::stdin().take(MOST_READ).read_to_end(&mut typed).map_err(|error| Failure::Other(error.to_string()))?;
+        arguments.task = Some(String::from_utf8_lossy(&typed).trim_start_matches('\u{feff}').replace("\r\n", "\n"));
+    }
+    if arguments.task.as_ref().is_some_and(|task| task.trim().is_empty()) {
+        return Err(Failure::Other(
+            "the task is empty; give one, as in `aforge chat -p 'mend the failing test'`".to_owned(),
+        ));
+    }
+    let (model, fallback) = (arguments.model.take(), arguments.fallback.take());
+    let choice = Choice { model, fallback, provider: arguments.provider, fallback_provider: None };
+    channels::start_quietly(forge, false)?;
+    Server::with_models(forge, &arguments.cwd, (Role::All, false), choice)?.host(move |host, interrupts| {
+        let mut chat = Chat::new(host, interrupts, &arguments, has_person)?;
+        let status = match &arguments.task {
+            Some(task) => chat.once(task, arguments.json),
+            None => chat.converse(),
+        };
+        chat.close().and(status)
+    })?
+}
+
+impl Chat {
+    fn new(
+        mut host: ChatHost,
+        interrupts: Interrupts,
+        arguments: &Arguments,
+        has_person: bool,
+    ) -> Result<Self, Failure> {
+        let (forge, records) = (host.forge().clone(), Records::open(host.forge())?);
+        let workplace = forge.workplace(&arguments.cwd)?;
+        ignored_settings(workplace.ignored_settings()).iter().for_each(|note| tell(CAUTION, "note", note));
+        host.models().lineup(&workplace)?;
+        let (settings, or) =
+            (workplace.chat(), |given: Option<NonZeroU32>, usual| given.map_or(usual, NonZeroU32::get));
+        let limits = Limits {
+            tokens: or(arguments.max_tokens.or(settings.max_tokens), USUAL_TOKENS).into(),
+            cost: arguments.max_cost.or(settings.max_cost),
+            turns: or(arguments.max_turns.or(settings.max_turns), USUAL_TURNS),
+            window_messages: or(settings.window_messages, USUAL_WINDOW.0) as usize,
+            window_tokens: or(settings.window_tokens, USUAL_WINDOW.1).into(),
+            has_tools: !arguments.no_tools,
+        };
+        let talk =
+            Conversation::new(&workplace.cwd, arguments.profile.or(settings.profile).unwrap_or(Profile::General))?;
+        host.enter(&talk)?;
+        let is_rich = has_person && !arguments.json;
+        let screen = Screen::new(&forge, &workplace.cwd, interrupts.clone(), (is_rich, arguments.json), arguments.wait);
+        let mut chat = Self { host, interrupts, screen, records, talk, limits, profile: arguments.profile };
+        if arguments.continues || arguments.load.is_some() {
+            chat.load(arguments.load.as_deref())?;
+        }
+        Ok(chat)
+    }
+
+    fn workplace(&self) -> Result<Workplace, Failure> {
+        Ok(self.host.forge().workplace(&self.talk.folder)?)
+    }
+
+    /// It keeps the narrower of its own profile and the present one, unless the person has named one.
+    fn load(&mut self, name: Option<&str>) -> Result<(), Failure> {
+        let mut loaded = self.records.load(&self.talk.folder, name)?;
+        loaded.profile = self.profile.unwrap_or(loaded.profile.min(self.talk.profile));
+        if name.is_some_and(|name| !name.eq_ignore_ascii_case(&loaded.id)) {
+            // A named copy is older than the conversation that it was made from, and must not overwrite that.
+            loaded.id = aforge_agent::new_id("chat-")?;
+        }
+        self.switch_to(loaded)
+    }
+
+    fn switch_to(&mut self, talk: Conversation) -> Result<(), Failure> {
+        self.close()?;
+        self.talk = talk;
+        Ok(self.host.enter(&self.talk)?)
+    }
+
+    fn close(&self) -> Result<(), Failure> {
+        if self.talk.messages.is_empty() { Ok(()) } else { Ok(self.records.save(&self.talk, None, false)?) }
+    }
+
+    fn agent<'a>(&'a self, stop: &'a CancellationToken) -> Agent<'a> {
+        let (host, audience) = (&self.host, &self.screen);
+        Agent { forge: host.forge(), models: host.models(), host, audience, limits: self.limits, stop }
+    }
+
+    fn work(&mut self, task: Option<&str>) -> Result<Run, Failure> {
+        let (stop, mut talk) = (self.interrupts.renew(), self.talk.clone());
+        let run = self.agent(&stop).work(&mut talk, task);
+        self.talk = talk;
+        let run = run?;
+        self.limits.cost = self.limits.cost.map(|left| (left - run.spent.cost).max(0.0));
+        match (run.outcome, &run.cause) {
+            _ if self.screen.has_explained() => {}
+            (Outcome::Failed, Some(cause)) => tell(BAD, "failed", cause),
+            (_, Some(cause)) => tell(CAUTION, "stopped", cause),
+            (_, None) => {}
+        }
+        if let Some(model) = &run.model {
+            let (spent, seconds) = (spent_in_words(&run.spent), run.milliseconds as f64 / 1e3);
+            let holds = if run.holds > 0 { format!(", {}", counted(run.holds, "hold")) } else { String::new() };
+            tell_styled(&format!("{FAINT}{}: {spent}, {seconds:.1} s{holds}{FAINT:#}\n", plain(model)));
+        }
+        Ok(run)
+    }
+
+    fn once(&mut self, task: &str, json: bool) -> Status {
+        let run = self.work(Some(task))?;
+        if json {
+            let reply = self
+                .talk
+                .messages
+                .last()
+                .filter(|last| matches!(last, Message::Assistant { .. }) && run.cause.is_none());
+            let mut summary = serde_json::json!(run);
+            summary.as_object_mut().map(|fields| fields.insert("reply".to_owned(), reply.map(Message::text).into()));
+            write_json(&mut io::stdout().lock(), &summary)?;
+        }
+        Ok(match run.outcome {
+            Outcome::Completed => 0,
+            Outcome::Failed => 1,
+            Outcome::OverBudget => 3,
+            Outcome::Held => 75,
+            Outcome::Refused => 77,
+            Outcome::Interrupted => 130,
+        })
+    }
+
+    fn converse(&mut self) -> Status {
+        let mut editor = editor::Editor::new(self.records.history()?)?;
+        self.greet()?;
+        while let Some(line) = editor.read(self.talk.profile, &self.talk.spent)? {
+            if line.trim().is_empty() {
+                continue;
+            } else if !line.starts_with(' ') {
+                self.records.add_to_history(&aforge_agent::Masker::new(&self.workplace()?).mask(&line))?;
+            }
+            match self.obey(line.trim(), &mut editor) {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(failure) => tell(BAD, "failed", &failure.to_string()),
+            }
+        }
+        if self.talk.messages.is_empty() {
+            Ok(0)
+        } else {
+            say(&format!("Saved as {}. `aforge chat -c` takes it up again.", self.talk.id))
+        }
+    }
+
+    fn greet(&self) -> Status {
+        self.show_models()?;
+        let last = self.records.conversations(&self.talk.folder)?.into_iter().next();
+        match last.filter(|last| last.is_open) {
+            _ if !self.talk.messages.is_empty() => self.recap(),
+            Some(last) => {
+                say(&format!("\"{}\" was not closed. `/load {}` takes it up again.", plain(&last.title), last.name))
+            }
+            None => say("Say what you want done. /help lists the commands, and /undo takes back the last task."),
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! What the person sees of a run, and how they answer a hold. Replies go to standard output, and all else to the error stream.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use aforge_agent::{Audience, News, ToolCall, changing_run, result_in_words};
+use aforge_core::{Decision, start_of};
+use aforge_forge::{Answer, Change, Forge, Ticket, TicketStatus, Waited, acknowledgement};
+use aforge_server::Interrupts;
+use serde_json::Value;
+
+use super::markdown::Markdown;
+use crate::Failure;
+use crate::terminal::{
+    BAD, CAUTION, FAINT, STRONG, discard_typed_ahead, has_input, plain, style_of, tell, tell_styled,
+};
+use crate::{diff, explain, tickets};
+
+const LINES_OF_OUTPUT: usize = 5;
+const LINES_OF_DIFF: usize = 60;
+
+pub(super) struct Screen {
+    forge: Forge,
+    folder: PathBuf,
+    interrupts: Interrupts,
+    has_person: bool,
+    is_silent: bool,
+    patience: Option<Duration>,
+    /// Held while anything is written or asked, so that workers take turns.
+    pen: Mutex<Pen>,
+}
+
+#[derive(Default)]
+struct Pen {
+    markdown: Markdown,
+    is_in_reply: bool,
+    is_in_thought: bool,
+    has_explained: bool,
+}
+
+impl Screen {
+    pub(super) fn new(
+        forge: &Forge,
+        folder: &Path,
+        interrupts: Interrupts,
+        (has_person, is_silent): (bool, bool),
+        patience: Option<Duration>,
+    ) -> Self {
+        let (forge, folder) = (forge.clone(), folder.to_owned());
+        Self { forge, folder, interrupts, has_person, is_silent, patience, pen: Mutex::default() }
+    }
+
+    fn pen(&self) -> MutexGuard<'_, Pen> {
+        self.pen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether it has shown why the last run was refused.
+    pub(super) fn has_explained(&self) -> bool {
+        std::mem::take(&mut self.pen().has_explained)
+    }
+
+    pub(super) fn show_whole(&self, call: &ToolCall, result: &Value) {
+        self.show_result("", call, result, usize::MAX);
+    }
+
+    fn show_result(&self, who: &str, call: &ToolCall, result: &Value, most_lines: usize) {
+        let (words, status) = (result_in_words(result), result.get("status").and_then(Value::as_str));
+        let stream = |name| result.get(name).and_then(Value::as_str).unwrap_or_default();
+        let (style, text) = match (status, result.get("exit_code")) {
+            (Some("held"), _) => (style_of(Decision::Hold), words),
+            (Some("denied" | "failed"), _) => (BAD, words),
+            (_, Some(code)) => {
+                let exit = if *code == 0 { String::new() } else { format!("exit status {code}") };
+                (FAINT, [stream("stdout"), stream("stderr"), &exit].map(str::trim_end).join("\n"))
+            }
+            _ => (FAINT, String::new()),
+        };
+        let lines: Vec<&str> = text.lines().filter(|line| !line.is_empty()).collect();
+        let left_out = lines.len().saturating_sub(most_lines);
+        let mark = (left_out > 0).then(|| format!("… {left_out} earlier lines"));
+        for line in mark.iter().map(String::as_str).chain(lines.into_iter().skip(left_out)) {
+            tell_styled(&format!("{who}  {style}{}{style:#}\n", plain(&start_of(line, 600))));
+        }
+        if result.get("injection").is_some_and(|flag| !flag.is_null()) {
+            tell(CAUTION, "note", "that text seems to give orders to a model; sending anything out now needs you");
+        }
+        if let Some(Err(failure)) =
+            changing_run(call, result).filter(|_| self.has_person).map(|run| self.show_diff(&run))
+        {
+            tell(CAUTION, "note", &format!("its changes cannot be shown: {failure}"));
+        }
+    }
+
+    fn show_diff(&self, run: &str) -> Result<(), Failure> {
+        let (past, mut text) = (self.forge.past_run(Some(run), &self.folder)?, Vec::new());
+        let changes = past.store.changes(&past.record)?;
+        for change in Change::real_among(&changes).filter(|change| !change.is_in_git()).take(LINES_OF_DIFF) {
+            diff::write_change(&mut text, &past.store, change, &plain(&past.workplace.relative(&change.path)))?;
+        }
+        let text = String::from_utf8_lossy(&text);
+        let mut lines = text.lines().filter(|line| !line.contains("--- a/") && !line.contains("+++ b/"));
+        lines.by_ref().take(LINES_OF_DIFF).for_each(|line| tell_styled(&format!("  {line}\n")));
+        lines.next().inspect(|_| tell_styled(&format!("  {FAINT}… `aforge diff {run}` shows the rest{FAINT:#}\n")));
+        Ok(())
+    }
+
+    fn ask(&self, id: &str) -> Result<bool, Failure> {
+        let Some(ticket) = self.forge.vault()?.ticket(id)? else { return Ok(false) };
+        let (_pen, started) = (self.pen(), Instant::now());
+        match (self.has_person, self.patience) {
+            (false, None) => return Ok(false),
+            (false, Some(_)) => tell(
+                CAUTION,
+                "held",
+                &format!("{}; this waits for `aforge approve {id}`", ticket.request.ruling.reason),
+            ),
+            (true, _) => {
+                let card = tickets::shown(&self.forge, &ticket, self.forge.well().ok().flatten().as_ref());
+                discard_typed_ahead();
+                tell_styled(&format!("{card}{STRONG}Run it? [y/N]{STRONG:#} "));
+            }
+        }
+        while !self.interrupts.has_come()
+            && (self.has_person || self.patience.is_some_and(|most| started.elapsed() < most))
+        {
+            if self.has_person && has_input(tickets::LOOKING_INTERVAL) {
+                return self.take_answer(&ticket);
+            }
+            let patience = if self.has_person { Duration::ZERO } else { tickets::LOOKING_INTERVAL };
+            match self.forge.wait_for(&ticket, patience)? {
+                Waited::Unanswered if !self.forge.is_halted() => {}
+                waited => {
+                    tell_styled(if self.has_person { "\nIt no longer waits.\n" } else { "" });
+                    return Ok(waited == Waited::Answered);
+                }
+            }
+        }
+        tell_styled(if self.has_person { "\n" } else { "" });
+        Ok(false)
+    }
+
+    fn take_answer(&self, ticket: &Ticket) -> Result<bool, Failure> {
+        let mut typed = String::new();
+        io::stdin().read_line(&mut typed)?;
+        let is_approved = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
+        let answered = self.forge.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
+        if answered.status == TicketStatus::Open {
+            tell_styled(&format!("{}\n", acknowledgement(&answered)));
+        }
+        Ok(answered.status != TicketStatus::Open)
+    }
+}
+
+impl Pen {
+    /// With nobody reading, the run still ends in good order, so a failed write is let go.
+    fn write(&mut self, text: &str) {
+        let size = rustix::termios::tcgetwinsize(io::stdout()).ok().filter(|size| size.ws_col > 0);
+        let is_coloured = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
+        let shown = match size.filter(|_| is_coloured && io::stdout().is_terminal()) {
+            Some(size) => self.markdown.feed(text, (size.ws_row.into(), size.ws_col.into())),
+            None => plain_lines(text),
+        };
+        self.is_in_reply = if text.is_empty() { self.is_in_reply } else { !text.ends_with('\n') };
+        let mut out = io::stdout().lock();
+        let _ = out.write_all(shown.as_bytes()).and_then(|()| out.flush());
+    }
+
+    fn end_thought(&mut self) {
+        tell_styled(if std::mem::take(&mut self.is_in_thought) { "\n" } else { "" });
+    }
+
+    fn end_reply(&mut self) {
+        self.end_thought();
+        if self.is_in_reply {
+            self.write("\n");
+        }
+        self.markdown = Markdown::default();
+    }
+}
+
+fn plain_lines(text: &str) -> String {
+    text.replace('\r', "").split('\n').map(plain).collect::<Vec<_>>().join("\n")
+}
+
+impl Audience for Screen {
+    fn hear(&self, worker: usize, news: News<'_>) {
+        let (mut pen, is_heard) = (self.pen(), worker == 0 && !self.is_silent);
+        let who = if worker == 0 { String::new() } else { format!("{FAINT}[{worker}]{FAINT:#} ") };
+        match news {
+            News::Text(text) if is_heard => {
+                pen.end_thought();
+                pen.write(text);
+            }
+            News::Thought(text) if is_heard => {
+                pen.is_in_thought = true;
+                tell_styled(&format!("{FAINT}{}{FAINT:#}", plain_lines(text)));
+            }
+            News::Replied if is_heard => pen.end_reply(),
+            News::Withdrawn if is_heard => {
+                pen.end_reply();
+                tell_styled(&format!("{FAINT}(that reply was cut off, and nothing in it is acted on){FAINT:#}\n"));
+            }
+            News::Notice(notice) => tell(CAUTION, "note", &notice),
+            News::Refused(refusal) => {
+                let (mut text, ticket) = (explain::briefly(&refusal.ruling), refusal.ticket.as_ref());
+                let ticket = ticket.filter(|_| refusal.ruling.decision == Decision::Hold);
+                let next =
+                    ticket.map(|ticket| format!("; after `aforge approve {}`, the same request goes once", ticket.id));
+                explain::detail(
+                    &mut text,
+                    "next",
+                    &format!("nothing was sent to the model{}", next.unwrap_or_default()),
+                );
+                tell_styled(&format!("aforge: {text}"));
+                pen.has_explained = true;
+            }
+            News::Calling(call) => {
+                let [name, object] = [&call.name, &call.object()].map(|text| plain(&start_of(text, 300)));
+                tell_styled(&format!("{who}{STRONG}• {name}{STRONG:#} {object}\n"));
+            }
+            News::Called(call, result) => self.show_result(&who, call, result, LINES_OF_OUTPUT),
+            News::Text(_) | News::Thought(_) | News::Replied | News::Withdrawn => {}
+        }
+    }
+
+    fn has_answer(&self, ticket: &str) -> bool {
+        self.ask(ticket).inspect_err(|failure| tell(BAD, "failed", &failure.to_string())).unwrap_or(false)
+    }
+}

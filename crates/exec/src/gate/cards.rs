@@ -1,0 +1,64 @@
+//! The second layer: what a model's governance card lets it do.
+
+use std::collections::BTreeMap;
+
+use aforge_core::{Action, Capability, Effect, Finding, ModelCard, Operation, Verdict};
+use aforge_vault::{VaultError, Writer};
+use jiff::Timestamp;
+
+/// No approval lifts a finding with one of these two rules. The caller turns to another model, or waits.
+pub const DEGRADED_RULE: &str = "gate.model.degraded";
+pub const RATE_RULE: &str = "gate.model.rate";
+const RULE: &str = "gate.model";
+
+pub(super) type Cards = BTreeMap<String, ModelCard>;
+
+/// The worst that the card of the model, or of its coordinator, has against the action.
+pub(super) fn objection(action: &Action, effects: &[Effect], cards: &Cards) -> Option<Finding> {
+    let is_ask = matches!(action.operation, Operation::Ask(_));
+    let bound = action.actor.model.iter().chain(action.actor.coordinator.iter().filter(|_| !is_ask));
+    bound.filter_map(|model| objection_of(model, cards.get(model), action, effects)).max_by_key(|found| found.verdict)
+}
+
+pub(super) fn is_final(objection: &Finding) -> bool {
+    objection.verdict == Verdict::Void || objection.rule != RULE
+}
+
+fn objection_of(model: &str, card: Option<&ModelCard>, action: &Action, effects: &[Effect]) -> Option<Finding> {
+    let found = |verdict, rule, why: String| Some(Finding::new(verdict, rule, format!("the model {model} {why}")));
+    let Some(card) = card else {
+        let how = format!("is not known; give it a card under [models.{model:?}] in your aforge.toml");
+        return found(Verdict::Hold, RULE, how);
+    };
+    let needed = Capability::needed_for(effects);
+    if let Some(tool) = action.operation.tool().filter(|tool| !card.grants(tool)) {
+        found(Verdict::Void, RULE, format!("is not granted the tool {tool} by its card"))
+    } else if card.degraded {
+        found(Verdict::Hold, DEGRADED_RULE, "is marked as degraded on its card".to_owned())
+    } else if card.capability < needed {
+        found(Verdict::Hold, RULE, format!("has the {} capability, and this takes {needed}", card.capability))
+    } else {
+        let effect = effects.iter().find(|effect| card.ask_before.contains(&effect.kind))?;
+        found(Verdict::Hold, RULE, format!("must ask before a `{}`, by its card", effect.kind))
+    }
+}
+
+/// The model, and the calls that it may make in a minute, if this is a call that counts towards a limit.
+pub(super) fn rate_limit<'a>(action: &'a Action, cards: &Cards) -> Option<(&'a str, u32)> {
+    let model = action.actor.model.as_ref().filter(|_| matches!(action.operation, Operation::Ask(_)))?;
+    Some((model, cards.get(model)?.calls_per_minute?.get()))
+}
+
+/// The count is in the vault, so it covers every process.
+pub(super) fn rate_objection(
+    writer: &Writer<'_>,
+    action: &Action,
+    cards: &Cards,
+    now: Timestamp,
+) -> Result<Option<Finding>, VaultError> {
+    let Some((model, most)) = rate_limit(action, cards) else { return Ok(None) };
+    Ok(writer.wait_for_model(model, most, now)?.map(|wait| {
+        let why = format!("the model {model} has had its {most} calls this minute; the next is due in {wait:#}");
+        Finding::new(Verdict::Hold, RATE_RULE, why)
+    }))
+}

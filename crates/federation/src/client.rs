@@ -1,0 +1,37 @@
+//! The asynchronous HTTP client for the addresses that the user's own settings name.
+
+use std::error::Error;
+use std::time::Duration;
+
+use aforge_core::is_loopback;
+use reqwest::{Client, ClientBuilder, Url};
+
+pub(crate) const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+/// Shorter than servers keep a connection, so that no request is lost on one that they are closing.
+const IDLE_CONNECTION_LASTS: Duration = Duration::from_secs(3);
+
+/// It follows no redirect, since it may carry a token, and sends nothing twice.
+#[expect(deprecated, reason = "ring has no post-quantum exchange, but builds in a fraction of the other's time")]
+pub fn http_client(url: &Url) -> ClientBuilder {
+    // It is an error only if that has already been done.
+    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+    let mut builder = Client::builder().redirect(reqwest::redirect::Policy::none()).retry(reqwest::retry::never());
+    if url.host_str().is_some_and(is_loopback) {
+        builder = builder.no_proxy();
+    }
+    if url.scheme() == "http" {
+        // Reading the system's authorities takes longer than all the rest of connecting.
+        builder = builder.tls_certs_only([]);
+    }
+    let builder = builder.connect_timeout(CONNECT_PATIENCE).pool_idle_timeout(IDLE_CONNECTION_LASTS);
+    builder.no_gzip().user_agent(concat!("aforge/", env!("CARGO_PKG_VERSION")))
+}
+
+/// The outer errors name the URL, which may hold a token.
+pub fn root_cause(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    std::iter::successors(Some(&error as &dyn Error), |error| (*error).source())
+        .last()
+        .map(ToString::to_string)
+        .unwrap_or_default()
+}

@@ -1,0 +1,161 @@
+//! The server's tools as the host of aforge's own agent, with no socket between them.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use aforge_agent::{AgentError, Conversation, Host, Models, ToolCall, ToolSpec};
+use aforge_core::{Actor, Band, Evidence};
+use aforge_federation::{Following, Probe};
+use aforge_forge::{Content, Forge};
+use serde_json::Value;
+use tokio::runtime::Handle;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::callers::Caller;
+use crate::{Fault, Server};
+
+/// Each with whether it is of use to an agent that can change nothing.
+const OFFERED: [(&str, bool); 8] = [
+    ("shell", true),
+    ("read", true),
+    ("write", false),
+    ("edit", false),
+    ("glob", true),
+    ("search", true),
+    ("arif_memory", true),
+    ("arif_observe", true),
+];
+
+pub struct ChatHost {
+    server: Arc<Server>,
+    runtime: Handle,
+    caller: Caller,
+}
+
+/// Turns Ctrl-C into the end of the work in hand, and not of the process.
+#[derive(Clone, Default)]
+pub struct Interrupts(Arc<Mutex<CancellationToken>>);
+
+impl Interrupts {
+    /// A token that the next Ctrl-C cancels.
+    pub fn renew(&self) -> CancellationToken {
+        let mut token = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *token = CancellationToken::new();
+        token.clone()
+    }
+
+    pub fn has_come(&self) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).is_cancelled()
+    }
+}
+
+impl Server {
+    /// Runs `work` on a thread that may block, with the federation connected.
+    pub fn host<T: Send + 'static>(
+        self: Arc<Self>,
+        work: impl FnOnce(ChatHost, Interrupts) -> T + Send + 'static,
+    ) -> Result<T, Fault> {
+        crate::run(self.federated(async {
+            let (mut signals, interrupts) = (signal(SignalKind::interrupt())?, Interrupts::default());
+            let host = ChatHost { server: self.clone(), runtime: Handle::current(), caller: Caller::anonymous() };
+            let heard = interrupts.clone();
+            let mut working = tokio::task::spawn_blocking(move || work(host, heard));
+            loop {
+                tokio::select! {
+                    done = &mut working => return Ok(done?),
+                    _ = signals.recv() => interrupts.0.lock().unwrap_or_else(PoisonError::into_inner).cancel(),
+                }
+            }
+        }))
+    }
+}
+
+impl ChatHost {
+    /// Calls are made in this conversation's session from now on, with all that it has read held against it.
+    pub fn enter(&mut self, conversation: &Conversation) -> Result<(), Fault> {
+        let session = Some(conversation.id.clone());
+        self.caller = Caller { identity: session.clone(), session, ..Caller::local("chat", Band::LimitedMutate)? };
+        self.server.restore_conduct(&self.caller, &conversation.conduct)
+    }
+
+    pub fn forge(&self) -> &Forge {
+        &self.server.forge
+    }
+
+    pub fn models(&self) -> &Models {
+        self.server.models()
+    }
+
+    pub fn probe(&self) -> Probe {
+        self.runtime.block_on(self.server.federation.probe())
+    }
+}
+
+fn unavailable(fault: Fault) -> AgentError {
+    AgentError::Unavailable(fault.to_string())
+}
+
+impl Host for ChatHost {
+    fn tools(&self) -> Vec<ToolSpec> {
+        let own = self.server.listed_tools();
+        let own = OFFERED.into_iter().filter_map(|(name, can_read)| {
+            let (_, tool) = own.iter().find(|(listed, _)| *listed == name)?;
+            let (name, description) = (name.to_owned(), tool.description.to_owned());
+            Some(ToolSpec { name, description, schema: portable(tool.own_schema().into()), can_read })
+        });
+        let offers = self.runtime.block_on(self.server.federation.known_offers());
+        let federated = offers.iter().flat_map(|offers| offers.listed_tools()).map(|tool| ToolSpec {
+            name: tool.listed.name.to_string(),
+            description: tool.listed.description.as_deref().unwrap_or_default().to_owned(),
+            schema: (*tool.listed.input_schema).clone().into(),
+            can_read: true,
+        });
+        own.chain(federated).collect()
+    }
+
+    fn call(&self, actor: &Actor, call: &ToolCall, stop: &CancellationToken) -> Result<Value, String> {
+        if !OFFERED.iter().any(|(name, _)| *name == call.name) && !self.server.is_federated(&call.name) {
+            return Err(format!("there is no tool {:.100}", call.name));
+        }
+        let mut arguments = call.arguments.clone();
+        if let Some(fields) = arguments.as_object_mut().filter(|_| !self.server.is_federated(&call.name)) {
+            fields.retain(|name, value| !name.starts_with("session_") && !value.is_null());
+        }
+        let following = Following { progress: None, cancellation: stop.clone() };
+        let caller = Caller { agent: Some(actor.clone()), following, ..self.caller.clone() };
+        self.runtime.block_on(self.server.call(caller, &call.name, arguments)).map_err(|fault| fault.to_string())
+    }
+
+    fn evidence(&self) -> Result<Evidence, AgentError> {
+        self.server.evidence_of(&self.caller).map_err(unavailable)
+    }
+
+    fn note_recalled(&self, text: &str, is_the_persons: bool) -> Result<(), AgentError> {
+        let content: &[Content] =
+            if is_the_persons { &[Content::Private] } else { &[Content::Private, Content::Untrusted] };
+        let noted = self.server.note_reading(&self.caller, "memory", content);
+        noted.and_then(|()| self.server.screen(&self.caller, "a recalled memory", text)).map(drop).map_err(unavailable)
+    }
+}
+
+/// Several providers take neither a list of types nor a choice of schemas, and an optional field needs neither.
+fn portable(mut schema: Value) -> Value {
+    for field in
+        schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut())
+    {
+        let Some(field) = field.as_object_mut() else { continue };
+        if let Some(Value::Object(first)) = field.shift_remove("anyOf").and_then(|any| any.get(0).cloned()) {
+            field.extend(first);
+        }
+        if let Some(first) = field.get("type").and_then(|kinds| kinds.get(0)).cloned() {
+            field.insert("type".to_owned(), first);
+        }
+        field
+            .get_mut("enum")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .for_each(|words| words.retain(|word| !word.is_null()));
+        field.retain(|name, _| !["format", "default", "minimum", "maximum"].contains(&name.as_str()));
+    }
+    schema
+}
