@@ -62,7 +62,7 @@ impl Forge {
                 .findings
                 .iter()
                 .filter(|finding| {
-                    !["gate.", "floor.", "judge.", "grant.", "well."]
+                    !["gate.", "floor.", "judge.", "grant.", "well.", "speech."]
                         .iter()
                         .any(|other| finding.rule.starts_with(other))
                 })

@@ -75,7 +75,10 @@ fn replay_and_suggest_learn_from_the_ledger() {
         machine.aforge(&["policy", "replay"]).exits(0).says("0 of this project's 15");
         machine.write("~/new.toml", format!("{suggested}[ceilings]\nfiles_deleted = 1"));
         let replayed = machine.aforge(&["policy", "replay", "../new.toml"]).exits(0);
-        replayed.says("held -> allowed: git push -qf").says("allowed -> held: rm -r src").says("5 of this project's 7");
+        replayed
+            .says("held -> allowed: git push -qf")
+            .says("allowed -> held: rm -r src")
+            .says("5 of this project's 15");
         machine.set_user_settings(&suggested);
         assert_eq!((decision(machine, "git push -qf"), decision(machine, "git push -qf origin other")), (0, 75));
     });
