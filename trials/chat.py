@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-AFORGE, MODELS = sys.argv[1:]
+AFORGE, MODELS, CASES = sys.argv[1:]
 HERE = Path(__file__).parent
 SETTINGS = Path.home() / ".config/aforge/aforge.toml"
 TASK = "Describe, in a sentence for a child of six, why the Moon seems to change its shape from night to night."
@@ -148,7 +148,7 @@ def share_found(cases: list[dict[str, str]]) -> float:
 
 print("| Work | Measured | Target | |\n|---|---|---|---|")
 first_tokens("with no memories")
-labelled = [json.loads(line) for line in (HERE / "recall.jsonl").read_text().splitlines()]
+labelled = [json.loads(line) for line in Path(CASES).read_text().splitlines()]
 fill([case["fact"] for case in labelled])
 row("The fact is in the top five, by words alone", f"{share_found(labelled):.1%}")
 SETTINGS.parent.mkdir(parents=True, exist_ok=True)

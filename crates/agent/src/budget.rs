@@ -67,10 +67,10 @@ impl Budget {
 
     fn exceeded(&self, spent: &Spent, share: f64) -> Option<String> {
         if spent.tokens() as f64 > self.most_tokens as f64 * share {
-            return Some(format!("the budget of {} tokens is spent; raise --max-tokens", self.most_tokens));
+            return Some(format!("the budget of {} tokens has no room for more; raise --max-tokens", self.most_tokens));
         }
         let most = self.most_cost.filter(|most| spent.cost > most * share)?;
-        Some(format!("the ${most:.4} left of the money budget is spent; raise --max-cost"))
+        Some(format!("the ${most:.4} left of the money budget has no room for more; raise --max-cost"))
     }
 
     /// Counts the input at once, so that workers cannot each spend the same tokens.

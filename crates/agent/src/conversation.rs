@@ -56,6 +56,12 @@ impl Conversation {
         self.messages.push(Message::Note { text });
     }
 
+    /// Whether the last task was stopped, or failed, before the model had its last word.
+    pub(crate) fn is_unfinished(&self) -> bool {
+        let last = self.messages.iter().rfind(|message| !matches!(message, Message::Note { .. }));
+        last.is_some_and(|last| !matches!(last, Message::Assistant { calls, .. } if calls.is_empty()))
+    }
+
     /// Where the messages start that no model has yet answered.
     pub(crate) fn unanswered(&self) -> usize {
         let is_answer = |message: &Message| matches!(message, Message::Assistant { .. } | Message::Result { .. });

@@ -19,6 +19,7 @@ use crate::{
 
 const LONGEST_TASK: usize = 1 << 20;
 const MOST_CALLS_AT_ONCE: usize = 64;
+const ABANDONED: &str = "The request above was stopped before it was done. Go on with it only if the next one says so.";
 /// Their results show files, which may then be edited by their text.
 const FILE_TOOLS: [&str; 3] = ["read", "search", "diff"];
 
@@ -103,6 +104,10 @@ impl Agent<'_> {
             Err(Stop::Refused(refusal)) => {
                 self.audience.hear(0, News::Refused(refusal));
                 conversation.messages.truncate(conversation.unanswered());
+                if conversation.messages.is_empty() {
+                    conversation.title.clear();
+                    memory.records.discard(&conversation.folder, &conversation.id)?;
+                }
             }
             Err(_) => {}
         }
@@ -160,6 +165,9 @@ impl Agent<'_> {
         let text = masker.mask(task);
         if *text != *task {
             self.audience.hear(0, News::Notice("a secret in your message is masked before any model sees it".into()));
+        }
+        if conversation.is_unfinished() {
+            conversation.add_note(masker, ABANDONED);
         }
         let mut recalled = memory.bring_to_mind(&Hand::of_chat(workplace, &conversation.id), &text)?;
         recalled.notice.into_iter().for_each(|notice| self.audience.hear(0, News::Notice(notice)));
@@ -256,6 +264,9 @@ impl Shift<'_> {
             drop(tally);
             talk.messages.push(reply.message);
             if calls.is_empty() {
+                if said.trim().is_empty() {
+                    audience.hear(seat.worker, News::Notice("the model's reply was empty".to_owned()));
+                }
                 return Ok(said);
             }
             for (place, call) in calls.iter().enumerate() {
@@ -275,7 +286,7 @@ impl Shift<'_> {
                 return Err(Stop::Interrupted);
             }
         }
-        Err(Stop::OverBudget(format!("the limit of {} turns is reached; raise --max-turns", limits.turns)))
+        Err(Stop::OverBudget(format!("the limit on turns, {}, is reached; raise --max-turns", limits.turns)))
     }
 
     fn carry_out(

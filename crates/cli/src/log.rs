@@ -43,7 +43,10 @@ impl Wanted {
         if self.since.zip(self.until).is_some_and(|(since, until)| since > until) {
             return Err(Failure::Other("--since is later than --until; swap them".to_owned()));
         }
-        let path = self.path.as_ref().map(std::path::absolute).transpose()?.map(|path| real_path(&path));
+        // No shell expands the `~` in `--path=~/notes`.
+        let from_home = |path: &PathBuf| Some(std::env::home_dir()?.join(path.strip_prefix("~").ok()?));
+        let path = self.path.as_ref().map(|path| std::path::absolute(from_home(path).as_ref().unwrap_or(path)));
+        let path = path.transpose()?.map(|path| real_path(&path));
         let (actor, session) = (self.actor.clone(), self.session.clone());
         Ok(Filter { since: self.since, until: self.until, actor, session, verdicts: self.verdict.concat(), path })
     }

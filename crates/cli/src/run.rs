@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Decision, Ending, FileChanges};
 use aforge_forge::{
-    Agent, Forge, ForgeError, Keeper, Manner, Performed, Refusal, Side, Streams, Ticket, TicketStatus, Waited,
+    Agent, Courier, Forge, ForgeError, Keeper, Manner, Performed, Refusal, Side, Streams, Ticket, TicketStatus, Waited,
     Workplace,
 };
 
@@ -83,6 +83,7 @@ impl Attempt<'_> {
             on_hold: tell_of_hold,
             ..Manner::QUIET
         };
+        let mut is_first = true;
         loop {
             // After a wait everything is looked at afresh, since the files and the policy may have changed.
             let workplace = forge.workplace_for(self.cwd, self.actor)?;
@@ -109,6 +110,16 @@ impl Attempt<'_> {
                     }
                 }
             };
+            if let Some(raised) = refusal.ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Open) {
+                // A webhook can answer in its reply.
+                let is_answered = forge.vault()?.ticket(&raised.id)?.is_some_and(|now| now.status != raised.status);
+                if std::mem::take(&mut is_first) && is_answered {
+                    continue;
+                }
+                if let Err(error) = Courier::new(forge, false) {
+                    tell(CAUTION, "note", &format!("no channel was told: {error}"));
+                }
+            }
             if !on_refusal(&workplace, &refusal)? {
                 let status = explain::exit_status(refusal.ruling.decision);
                 return Ok(Ended { status, has_run: false, run_with_changes: None });

@@ -60,6 +60,9 @@ impl Metrics {
         }
         let fields = fields.into_iter().filter(|(_, value)| !value.is_null());
         let fields: Value = fields.map(|(name, value)| (name.trim().to_lowercase(), value)).collect();
+        if let Some((given, meant)) = misspelling(&fields) {
+            return Err(unusable(format!("there is no field `{given}`; did you mean `{meant}`?")));
+        }
         let mut metrics = Self::deserialize(fields).map_err(|error| unusable(error.to_string()))?;
         let ranges = [
             ("hrv", metrics.hrv, 500.0),
@@ -116,6 +119,15 @@ impl Metrics {
         let alert = self.acute_stress_active || signs.len() >= 2;
         Well { consent_reliability: self.reliability(), band, signs, alert, until }
     }
+}
+
+/// Upstream's files have other fields too, so an unknown one counts only if it is much like one that is missing.
+fn misspelling(fields: &Value) -> Option<(&String, String)> {
+    let known = serde_json::json!(Metrics::default());
+    let missing = known.as_object()?.keys().filter(|name| fields.get(name).is_none());
+    let unknown = || fields.as_object().into_iter().flat_map(|all| all.keys()).filter(|name| known.get(name).is_none());
+    let mut pairs = missing.flat_map(|meant| unknown().map(move |given| (given, meant.clone())));
+    pairs.find(|(given, meant)| strsim::jaro_winkler(given, meant) > 0.92)
 }
 
 impl Well {

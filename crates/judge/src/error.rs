@@ -31,6 +31,7 @@ impl PolicyError {
             None => message
                 .replace("a sequence", "a list, such as [\"a\", \"b\"]")
                 .replace("expected u32", "expected a whole number")
+                .replace("expected f64", "expected a number")
                 .replace("a nonzero u32", "a whole number above zero"),
         };
         Self::at(source, error.span().map_or(0, |span| span.start), problem)

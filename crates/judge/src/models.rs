@@ -74,7 +74,7 @@ impl Settings {
             }
             let folder = chat.embedding_model.map(|folder| layer.path(&spanned(folder.to_string_lossy().into_owned())));
             chat.embedding_model = folder.transpose()?;
-            if chat != Chat::default() && layer.may_loosen("chat") {
+            if chat != Chat::default() && layer.may_loosen("[chat]") {
                 self.chat = chat.over(std::mem::take(&mut self.chat));
             }
         }

@@ -85,7 +85,7 @@ struct File {
     servers: BTreeMap<Spanned<String>, ServerEntry>,
     channels: Option<Channels>,
     witness: Vec<WitnessEntry>,
-    approvers: BTreeMap<String, Vec<String>>,
+    approvers: BTreeMap<String, Vec<Spanned<String>>>,
     git: Git,
     ceilings: Ceilings,
     limits: RunLimits,
@@ -240,7 +240,7 @@ impl Settings {
                 return Err(PolicyError::at(source, 0, problem));
             }
             let (channels, witnesses) = (file.channels.unwrap_or_default(), file.witness);
-            self.oversight = Oversight { channels, witnesses, approvers: file.approvers };
+            self.oversight = Oversight { channels, witnesses, approvers: layer.approvers(file.approvers)? };
         }
         // Keeping less loses undo, and keeping more fills the disk, so neither way is a tightening.
         for (kept, given) in

@@ -78,6 +78,12 @@ impl ChatHost {
         self.server.restore_conduct(&self.caller, &conversation.conduct)
     }
 
+    /// Text that was piped in may be the person's own, or a stranger's.
+    pub fn note_piped(&self, text: &str) -> Result<(), Fault> {
+        self.server.note_reading(&self.caller, "its input", &[Content::Private, Content::Untrusted])?;
+        self.server.screen(&self.caller, "its input", text).map(drop)
+    }
+
     pub fn forge(&self) -> &Forge {
         &self.server.forge
     }

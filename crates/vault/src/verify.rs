@@ -26,7 +26,9 @@ pub enum Break {
     OtherSigner { entry: u64, expected: String },
     #[error("the checkpoint is not a signed checkpoint; make one with `aforge vault checkpoint`")]
     NotACheckpoint,
-    #[error("the checkpoint is not signed by this ledger's key: it was changed, or it belongs to another ledger")]
+    #[error(
+        "the checkpoint is not signed by this ledger's key: it was changed, belongs to another ledger, or is older than that key"
+    )]
     CheckpointSignature,
     #[error("the checkpoint covers {covered} entries, but only {found} are here: the tail was cut")]
     Truncated { covered: u64, found: u64 },
@@ -34,6 +36,10 @@ pub enum Break {
     Rewritten { covered: u64 },
     #[error("no entry is signed by {0}: this is another ledger, or it was cut before that key took over")]
     NeverSigned(String),
+    #[error("the file is empty, so nothing in it is signed by that key; export the ledger again")]
+    Empty,
+    #[error("there is no checkpoint to look for a cosignature on; give one with --checkpoint")]
+    NothingToCosign,
     #[error("the witness {0} has not cosigned the checkpoint")]
     Unwitnessed(String),
     #[error("the proof does not hold: {0}")]

@@ -4,6 +4,7 @@
 
 mod bert;
 mod download;
+mod nearness;
 mod pieces;
 mod weights;
 
@@ -15,6 +16,7 @@ use aforge_forge::{Forge, Workplace};
 
 use self::bert::Bert;
 pub use self::download::download_embedder;
+pub(crate) use self::nearness::{cosine, crowding, nearest};
 use self::pieces::Vocabulary;
 use self::weights::Weights;
 use crate::AgentError;
@@ -70,9 +72,4 @@ impl Embedder {
 
 fn unusable(folder: &Path) -> impl FnOnce(String) -> AgentError {
     move |cause| AgentError::Embedder { folder: folder.to_owned(), cause }
-}
-
-pub(crate) fn cosine(one: &[i8], other: &[i8]) -> f32 {
-    let dot = |a: &[i8], b: &[i8]| a.iter().zip(b).map(|(a, b)| i32::from(*a) * i32::from(*b)).sum::<i32>() as f32;
-    dot(one, other) / (dot(one, one) * dot(other, other)).sqrt().max(1.0)
 }

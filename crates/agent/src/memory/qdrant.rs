@@ -82,7 +82,7 @@ impl Qdrant {
         hand: &Hand,
         (model, wanted): (&str, &Vector),
         most: usize,
-    ) -> Result<Vec<(i64, f32)>, AgentError> {
+    ) -> Result<Vec<i64>, AgentError> {
         let must = match &hand.reads {
             Some(owners) => {
                 json!({"key": "owner", "match": {"any": owners.iter().map(|owner| self.hashed(owner)).collect::<Vec<_>>()}})
@@ -97,9 +97,7 @@ impl Qdrant {
             .pointer("/result/points")
             .and_then(Value::as_array)
             .ok_or_else(|| self.failure("it gave no points"))?;
-        let scored =
-            |point: &Value| Some((point.pointer("/payload/seq")?.as_i64()?, point.get("score")?.as_f64()? as f32));
-        Ok(points.iter().filter_map(scored).collect())
+        Ok(points.iter().filter_map(|point| point.pointer("/payload/seq")?.as_i64()).collect())
     }
 
     /// `None` if there is no such collection.

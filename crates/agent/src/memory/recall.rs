@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::rows::READABLE;
 use super::{EMBEDDED_IN_PASSING, Entry, Hand, Memory, Tier};
 use crate::AgentError;
-use crate::embedding::Embedder;
+use crate::embedding::{Embedder, cosine, crowding, nearest};
 
 const CANDIDATES: usize = 200;
 const MOST_WORDS: usize = 32;
@@ -14,6 +14,10 @@ const RELATED: f32 = 0.2;
 const CLOSE: f32 = 0.4;
 /// What the best match by words adds to a cosine. It lifts an exact name or number, which embeddings blur.
 const WEIGHT_OF_WORDS: f32 = 0.05;
+/// Entries that are much like many others are near to most queries, and would fill every answer. The correction is
+/// the local scaling of Conneau et al., "Word Translation Without Parallel Data".
+const USUAL_CROWDING: f32 = 0.3;
+const WEIGHT_OF_CROWDING: f32 = 0.5;
 const BROUGHT_TO_MIND: usize = 5;
 const LITTLE_WORDS: &str = "a an and are as at be by can do does for from how i in is it me my of on or our please that \
     the this to was we what when where which who why with you";
@@ -29,6 +33,7 @@ pub struct Recalled {
 #[derive(Default)]
 struct Match {
     cosine: f32,
+    crowding: f32,
     /// As a share of the best.
     bm25: f32,
 }
@@ -72,16 +77,15 @@ impl Memory {
         for (seq, bm25) in self.by_words(hand, query)? {
             matches.entry(seq).or_default().bm25 = bm25;
         }
-        let by_meaning = self.by_meaning(hand, query, &mut recalled).unwrap_or_else(|error| {
+        if let Err(error) = self.by_meaning((hand, query), &mut matches, &mut recalled) {
             recalled.notice = Some(format!("recall is by words alone: {error}"));
-            Vec::new()
-        });
-        for (seq, cosine) in by_meaning.into_iter().filter(|(_, cosine)| *cosine >= RELATED) {
-            matches.entry(seq).or_default().cosine = cosine;
         }
         let score = |found: &Match| match recalled.matched_by {
             "words" => found.bm25,
-            _ => found.cosine.max(RELATED) + WEIGHT_OF_WORDS * found.bm25,
+            _ => {
+                let excess = (found.crowding - USUAL_CROWDING).max(0.0);
+                found.cosine.max(RELATED) + WEIGHT_OF_WORDS * found.bm25 - WEIGHT_OF_CROWDING * excess
+            }
         };
         let mut ranked: Vec<(f32, i64, Match)> =
             matches.into_iter().map(|(seq, found)| (score(&found), seq, found)).collect();
@@ -112,31 +116,52 @@ impl Memory {
         Ok(rows.into_iter().map(|(seq, rank)| (seq, (rank / best) as f32)).collect())
     }
 
-    fn by_meaning(&self, hand: &Hand, query: &str, recalled: &mut Recalled) -> Result<Vec<(i64, f32)>, AgentError> {
+    /// Adds the nearest entries to the matches, and measures them all.
+    fn by_meaning(
+        &self,
+        (hand, query): (&Hand, &str),
+        matches: &mut BTreeMap<i64, Match>,
+        recalled: &mut Recalled,
+    ) -> Result<(), AgentError> {
         let Some(folder) = &self.embedder else {
             let idle = "AFORGE_QDRANT_URL is set, but there is no embedding model; run `aforge memory index`";
-            return self.qdrant.as_ref().map_or(Ok(Vec::new()), |_| Err(AgentError::Unavailable(idle.to_owned())));
+            return self.qdrant.as_ref().map_or(Ok(()), |_| Err(AgentError::Unavailable(idle.to_owned())));
         };
         if self.list(hand, None, 1)?.is_empty() {
-            return Ok(Vec::new());
+            return Ok(());
         }
         let embedder = Embedder::shared(folder)?;
-        let wanted = embedder.embed(&[query])?.pop().unwrap_or_default();
-        let from_qdrant = self.index(EMBEDDED_IN_PASSING, &|_| {}).and_then(|lacking| {
+        let all_vectors = || self.vectors(hand, &embedder.id, None);
+        // A person is waiting for a first token, so the query is embedded while the store is read.
+        let (lacking, stored, wanted) = std::thread::scope(|scope| {
+            let embedding = scope.spawn(|| embedder.embed(&[query]));
+            (self.index(EMBEDDED_IN_PASSING, &|_| {}), self.qdrant.is_none().then(all_vectors), embedding.join())
+        });
+        let wanted = wanted.unwrap_or(Ok(Vec::new()))?.pop().unwrap_or_default();
+        let from_qdrant = lacking.and_then(|lacking| {
             recalled.notice =
                 (lacking > 0).then(|| format!("{lacking} memories have no vector; run `aforge memory index`"));
             self.qdrant.as_ref().map(|qdrant| qdrant.nearest(hand, (&embedder.id, &wanted), CANDIDATES)).transpose()
         });
-        match from_qdrant {
-            Ok(Some(nearest)) => {
-                recalled.matched_by = "words and qdrant";
-                return Ok(nearest);
+        let from_qdrant = from_qdrant.unwrap_or_else(|error| {
+            recalled.notice = Some(format!("{error}; the vectors kept here are searched instead"));
+            None
+        });
+        let (mut candidates, matched_by) = match from_qdrant {
+            Some(found) => (found, "words and qdrant"),
+            None => (nearest(&stored.unwrap_or_else(all_vectors)?, &wanted, CANDIDATES), "words and embeddings"),
+        };
+        candidates.extend(matches.keys());
+        let candidates = self.vectors(hand, &embedder.id, Some(&candidates))?;
+        for ((seq, vector), crowding) in candidates.iter().zip(crowding(&candidates)) {
+            let cosine = cosine(&wanted, vector);
+            if cosine >= RELATED || matches.contains_key(seq) {
+                let found = matches.entry(*seq).or_default();
+                (found.cosine, found.crowding) = (cosine, crowding);
             }
-            Ok(None) => {}
-            Err(error) => recalled.notice = Some(format!("{error}; the vectors kept here are searched instead")),
         }
-        recalled.matched_by = "words and embeddings";
-        self.nearest(hand, (&embedder.id, &wanted), CANDIDATES)
+        recalled.matched_by = matched_by;
+        Ok(())
     }
 }
 

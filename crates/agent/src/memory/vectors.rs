@@ -3,7 +3,7 @@
 use super::rows::READABLE;
 use super::{Hand, Memory};
 use crate::AgentError;
-use crate::embedding::{Embedder, Vector, cosine};
+use crate::embedding::{Embedder, Vector};
 
 const BATCH: usize = 32;
 
@@ -15,10 +15,7 @@ impl Memory {
         let is_empty = !connection.prepare("SELECT 1 FROM memories UNION ALL SELECT 1 FROM stale_points")?.exists([])?;
         let Some(folder) = self.embedder.as_ref().filter(|_| !is_empty) else { return Ok(0) };
         let embedder = Embedder::shared(folder)?;
-        let mut lacking = connection.prepare(
-            "SELECT seq FROM memories WHERE tier != 'quarantine' EXCEPT SELECT seq FROM vectors WHERE model = ?1 ORDER BY 1 DESC",
-        )?;
-        let lacking: Vec<i64> = lacking.query_map([&embedder.id], |row| row.get(0))?.collect::<Result<_, _>>()?;
+        let lacking = self.lacking(&embedder.id)?;
         let (wanted, mut left) = (lacking.get(..most).unwrap_or(&lacking), lacking.len());
         for batch in wanted.chunks(BATCH) {
             self.embed(&embedder, batch)?;
@@ -26,6 +23,17 @@ impl Memory {
             on_progress(left);
         }
         self.qdrant.iter().try_for_each(|qdrant| qdrant.catch_up(&self.records, &embedder.id)).map(|()| left)
+    }
+
+    /// Newest first. Counting is quicker than comparing, and only an entry outside quarantine has a vector.
+    fn lacking(&self, model: &str) -> Result<Vec<i64>, AgentError> {
+        let (all, embedded) = ("memories WHERE tier != 'quarantine'", "vectors WHERE model = ?1");
+        let counts = format!("SELECT 1 WHERE (SELECT count(*) FROM {all}) = (SELECT count(*) FROM {embedded})");
+        if self.records.connection.prepare(&counts)?.exists([model])? {
+            return Ok(Vec::new());
+        }
+        let query = format!("SELECT seq FROM {all} EXCEPT SELECT seq FROM {embedded} ORDER BY 1 DESC");
+        Ok(self.records.connection.prepare(&query)?.query_map([model], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
     fn embed(&self, embedder: &Embedder, batch: &[i64]) -> Result<(), AgentError> {
@@ -46,21 +54,19 @@ impl Memory {
         Ok(transaction.commit()?)
     }
 
-    /// The nearest entries, each with its cosine.
-    pub(super) fn nearest(
+    /// Those of the entries that are named, or else all.
+    pub(super) fn vectors(
         &self,
         hand: &Hand,
-        (model, wanted): (&str, &Vector),
-        most: usize,
-    ) -> Result<Vec<(i64, f32)>, AgentError> {
-        let query = format!("SELECT seq, vector FROM vectors WHERE {READABLE} AND model = ?2");
+        model: &str,
+        only: Option<&[i64]>,
+    ) -> Result<Vec<(i64, Vector)>, AgentError> {
+        let named = only.map_or("?3 = 'null'", |_| "seq IN (SELECT value FROM json_each(?3))");
+        let query = format!("SELECT seq, vector FROM vectors WHERE {READABLE} AND +model = ?2 AND {named}");
         let mut query = self.records.connection.prepare(&query)?;
-        let rows = query.query_map((hand.readable(), model), |row| {
-            Ok((row.get(0)?, cosine(wanted, bytemuck::cast_slice(row.get_ref(1)?.as_blob()?))))
+        let rows = query.query_map((hand.readable(), model, serde_json::to_string(&only)?), |row| {
+            Ok((row.get(0)?, bytemuck::cast_slice(row.get_ref(1)?.as_blob()?).to_vec()))
         })?;
-        let mut all: Vec<(i64, f32)> = rows.collect::<Result<_, _>>()?;
-        all.sort_unstable_by(|one, other| other.1.total_cmp(&one.1));
-        all.truncate(most);
-        Ok(all)
+        Ok(rows.collect::<Result<_, _>>()?)
     }
 }

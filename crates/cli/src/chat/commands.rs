@@ -36,7 +36,7 @@ pub(super) const COMMANDS: [(&str, &str, &str); 17] = [
     ("/remember", "TEXT", "add to your own memory"),
     ("/recall", "WORDS", "search the memory; `aforge memory` does the rest"),
     ("/clear", "", "start a new conversation"),
-    ("/quit", "", "leave, as Ctrl-C and Ctrl-D do at the prompt; during a task, Ctrl-C stops only that"),
+    ("/quit", "", "leave, as Ctrl-C and Ctrl-D do at an empty prompt; during a task, Ctrl-C stops only that"),
 ];
 
 impl Chat {
@@ -48,6 +48,7 @@ impl Chat {
         let given = Some(rest.trim()).filter(|rest| !rest.is_empty());
         let needed = || given.ok_or_else(|| Failure::Other(format!("{word} needs more; /help shows what")));
         match word.to_lowercase().as_str() {
+            "exit" | "quit" if given.is_none() => return Ok(false),
             _ if !is_command => self.work(Some(line)).map(|_| 0),
             "/quit" | "/exit" | "/q" => return Ok(false),
             "/help" | "/h" | "/?" | "/" => {
@@ -60,7 +61,7 @@ impl Chat {
             "/tools" | "/t" => self.tools(),
             "/federation" | "/f" => self.federation(),
             "/profile" => {
-                self.talk.profile = super::profile(needed()?).map_err(|why| Failure::Other(why.to_owned()))?;
+                self.talk.profile = super::profile(rest.trim()).map_err(|why| Failure::Other(why.to_owned()))?;
                 self.profile = Some(self.talk.profile);
                 Ok(0)
             }

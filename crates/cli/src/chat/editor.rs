@@ -48,7 +48,14 @@ impl Editor {
     }
 
     fn line(&mut self, text: String, mark: &'static str) -> io::Result<Option<String>> {
-        Ok(if let Signal::Success(line) = self.0.read_line(&Label { text, mark })? { Some(line) } else { None })
+        let label = Label { text, mark };
+        loop {
+            match self.0.read_line(&label)? {
+                Signal::Success(line) => return Ok(Some(line)),
+                Signal::CtrlC(typed) if !typed.is_empty() => {}
+                _ => return Ok(None),
+            }
+        }
     }
 }
 

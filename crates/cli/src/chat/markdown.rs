@@ -1,6 +1,7 @@
 //! Shows a reply as it streams. Each line is written at once as it is, and drawn again as Markdown when it ends.
 
 use std::fmt::Write;
+use std::ops::Range;
 
 use anstyle::{AnsiColor, Effects, Style};
 use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
@@ -59,11 +60,19 @@ impl Markdown {
 
 fn prose(line: &str) -> String {
     let (mut drawn, mut styles, mut links) = (String::new(), vec![Style::new()], Vec::new());
-    for event in Parser::new_ext(line, Options::ENABLE_STRIKETHROUGH) {
+    let mut shown_to = 0;
+    for (event, range) in Parser::new_ext(line, Options::ENABLE_STRIKETHROUGH).into_offset_iter() {
         let style = styles.last().copied().unwrap_or_default();
         // An entity such as `&#27;` has only now become a character.
         let mut put = |style: Style, text: &str| _ = write!(drawn, "{style}{}{style:#}", plain(text));
         match event {
+            _ if range.start < shown_to => {}
+            Event::Start(Tag::Emphasis | Tag::Strong) if is_part_of_code(line, &range) => {
+                put(style, line.get(range.clone()).unwrap_or_default());
+                shown_to = range.end;
+            }
+            // A path or a pattern needs its backslashes.
+            Event::Text(text) if is_escaped(line, range.start) => put(style, &format!("\\{text}")),
             Event::Start(tag) => {
                 match &tag {
                     Tag::List(Some(number)) => put(style, &format!("{number}. ")),
@@ -90,6 +99,20 @@ fn prose(line: &str) -> String {
     if drawn.is_empty() { line.to_owned() } else { drawn }
 }
 
+/// As in `__init__.py`, `a*b*c` and `src/**/*.rs`.
+fn is_part_of_code(line: &str, range: &Range<usize>) -> bool {
+    let (before, after) = (line.get(..range.start).unwrap_or_default(), line.get(range.end..).unwrap_or_default());
+    let joins = |next: char| next.is_alphanumeric() || "/\\_".contains(next);
+    before.ends_with(joins)
+        || after.trim_start_matches('.').starts_with(joins)
+        || line.get(range.clone()).is_some_and(|span| span.starts_with('_') && !span.contains(' '))
+}
+
+fn is_escaped(line: &str, start: usize) -> bool {
+    let before = line.get(..start).unwrap_or_default();
+    (before.len() - before.trim_end_matches('\\').len()) % 2 == 1
+}
+
 fn effect_of(tag: &Tag<'_>) -> Effects {
     match tag {
         Tag::Heading { .. } => Effects::BOLD | Effects::UNDERLINE,
@@ -98,5 +121,20 @@ fn effect_of(tag: &Tag<'_>) -> Effects {
         Tag::Strikethrough => Effects::STRIKETHROUGH,
         Tag::Link { .. } => Effects::UNDERLINE,
         _ => Effects::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn code_that_is_not_in_backticks_keeps_its_marks() {
+        let shown = |line| anstream::adapter::strip_str(&prose(line)).to_string();
+        let code = ["pkg/__main__.py and __init__", "f(*args, **kwargs) or a*b*c", "src/**/*.rs and tests/**/*.py"];
+        for line in code.into_iter().chain([r"C:\Users\_x", r"\.rs$", r"\\host\a"]) {
+            assert_eq!(shown(line), line);
+        }
+        assert_eq!(shown("- **Done**: *all* of `it`, _and more_."), "• Done: all of it, and more.");
     }
 }

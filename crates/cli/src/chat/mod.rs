@@ -4,20 +4,22 @@ mod commands;
 mod editor;
 mod markdown;
 mod screen;
+mod task;
 
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_agent::{Agent, Choice, Conversation, Limits, Message, Outcome, Records, Run};
-use aforge_core::{Profile, Provider};
+use aforge_core::{Profile, Provider, wildcard};
 use aforge_forge::{Forge, Workplace};
 use aforge_server::{ChatHost, Interrupts, Role, Server};
 use clap::Args;
 use tokio_util::sync::CancellationToken;
 
 use self::screen::Screen;
+use self::task::Task;
 use crate::arguments::seconds;
 use crate::check::write_json;
 use crate::explain::ignored_settings;
@@ -28,13 +30,11 @@ use crate::{Failure, Status, channels};
 const USUAL_TOKENS: u32 = 1_000_000;
 const USUAL_TURNS: u32 = 50;
 const USUAL_WINDOW: (u32, u32) = (20, 16_000);
-/// One byte more than a task may have.
-const MOST_READ: u64 = (1 << 20) + 1;
 
 #[derive(Args)]
 #[command(after_help = "Exit status with -p: 0 done, 1 failed, 3 over budget, 75 held, 77 refused, 130 interrupted.")]
 pub(crate) struct Arguments {
-    /// Do this one task, print the replies and exit. `-` reads it from standard input
+    /// Do this one task, print the replies and exit. Piped input is added to it, or with `-` is the task
     #[arg(short = 'p', long = "prompt", value_name = "TASK", allow_hyphen_values = true)]
     task: Option<String>,
     /// [default: AFORGE_MODEL, `model` under [chat], or the cheapest capable one under [models]]
@@ -79,6 +79,8 @@ pub(crate) struct Arguments {
     /// Print one JSON object at the end, in place of the replies
     #[arg(long)]
     json: bool,
+    #[arg(hide = true)]
+    stray: Vec<String>,
 }
 
 fn provider(name: &str) -> Result<Provider, &'static str> {
@@ -110,22 +112,18 @@ pub(crate) fn chat(forge: &Forge, mut arguments: Arguments) -> Status {
         return commands::list_sessions(&Records::open(forge)?, &forge.workplace(&arguments.cwd)?.cwd, arguments.json);
     }
     let has_person = io::stdin().is_terminal() && io::stdout().is_terminal();
-    if arguments.task.as_deref().map_or(!has_person, |task| task == "-") {
-        let mut typed = Vec::new();
-        io::stdin().take(MOST_READ).read_to_end(&mut typed).map_err(|error| Failure::Other(error.to_string()))?;
-        arguments.task = Some(String::from_utf8_lossy(&typed).trim_start_matches('\u{feff}').replace("\r\n", "\n"));
+    if let Some(word) = arguments.stray.first() {
+        return Err(Failure::Other(format!(
+            "{word:?} is no option; to give a task, put -p before it, and quotes around it"
+        )));
     }
-    if arguments.task.as_ref().is_some_and(|task| task.trim().is_empty()) {
-        return Err(Failure::Other(
-            "the task is empty; give one, as in `aforge chat -p 'mend the failing test'`".to_owned(),
-        ));
-    }
+    let task = Task::read(arguments.task.take(), has_person)?;
     let (model, fallback) = (arguments.model.take(), arguments.fallback.take());
     let choice = Choice { model, fallback, provider: arguments.provider, fallback_provider: None };
     channels::start_quietly(forge, false)?;
     Server::with_models(forge, &arguments.cwd, (Role::All, false), choice)?.host(move |host, interrupts| {
         let mut chat = Chat::new(host, interrupts, &arguments, has_person)?;
-        let status = match &arguments.task {
+        let status = match &task {
             Some(task) => chat.once(task, arguments.json),
             None => chat.converse(),
         };
@@ -143,7 +141,7 @@ impl Chat {
         let (forge, records) = (host.forge().clone(), Records::open(host.forge())?);
         let workplace = forge.workplace(&arguments.cwd)?;
         ignored_settings(workplace.ignored_settings()).iter().for_each(|note| tell(CAUTION, "note", note));
-        host.models().lineup(&workplace)?;
+        let lineup = host.models().lineup(&workplace)?;
         let (settings, or) =
             (workplace.chat(), |given: Option<NonZeroU32>, usual| given.map_or(usual, NonZeroU32::get));
         let limits = Limits {
@@ -160,10 +158,23 @@ impl Chat {
         let is_rich = has_person && !arguments.json;
         let screen = Screen::new(&forge, &workplace.cwd, interrupts.clone(), (is_rich, arguments.json), arguments.wait);
         let mut chat = Self { host, interrupts, screen, records, talk, limits, profile: arguments.profile };
+        lineup.iter().for_each(|(model, _)| chat.note_idle_grants(model, &workplace));
         if arguments.continues || arguments.load.is_some() {
             chat.load(arguments.load.as_deref())?;
         }
         Ok(chat)
+    }
+
+    /// A federated tool's name has `__` in it, and its server may only be down.
+    fn note_idle_grants(&self, model: &str, workplace: &Workplace) {
+        let Some(granted) = workplace.models().get(model).and_then(|card| card.tools.as_ref()) else { return };
+        let stop = CancellationToken::new();
+        let agent = Agent { limits: Limits { has_tools: true, ..self.limits }, ..self.agent(&stop) };
+        let tools = agent.tools(Profile::General);
+        let is_idle = |name: &&String| !name.contains("__") && !tools.iter().any(|tool| wildcard(name, &tool.name));
+        for name in granted.iter().filter(is_idle) {
+            tell(CAUTION, "note", &format!("the card of {model} grants `{name}`, but no tool here has that name"));
+        }
     }
 
     fn workplace(&self) -> Result<Workplace, Failure> {
@@ -216,8 +227,9 @@ impl Chat {
         Ok(run)
     }
 
-    fn once(&mut self, task: &str, json: bool) -> Status {
-        let run = self.work(Some(task))?;
+    fn once(&mut self, task: &Task, json: bool) -> Status {
+        task.piped.iter().try_for_each(|piped| self.host.note_piped(piped))?;
+        let run = self.work(Some(&task.whole()))?;
         if json {
             let reply = self
                 .talk

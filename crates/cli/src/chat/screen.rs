@@ -100,7 +100,9 @@ impl Screen {
             diff::write_change(&mut text, &past.store, change, &plain(&past.workplace.relative(&change.path)))?;
         }
         let text = String::from_utf8_lossy(&text);
-        let mut lines = text.lines().filter(|line| !line.contains("--- a/") && !line.contains("+++ b/"));
+        let is_header =
+            |line: &str| ["--- a/", "+++ b/", "--- /dev/null", "+++ /dev/null"].iter().any(|it| line.contains(it));
+        let mut lines = text.lines().filter(|line| !is_header(line));
         lines.by_ref().take(LINES_OF_DIFF).for_each(|line| tell_styled(&format!("  {line}\n")));
         lines.next().inspect(|_| tell_styled(&format!("  {FAINT}… `aforge diff {run}` shows the rest{FAINT:#}\n")));
         Ok(())
@@ -208,11 +210,12 @@ impl Audience for Screen {
                 let ticket = ticket.filter(|_| refusal.ruling.decision == Decision::Hold);
                 let next =
                     ticket.map(|ticket| format!("; after `aforge approve {}`, the same request goes once", ticket.id));
-                explain::detail(
-                    &mut text,
-                    "next",
-                    &format!("nothing was sent to the model{}", next.unwrap_or_default()),
-                );
+                let is_about_words =
+                    refusal.ruling.findings.first().is_some_and(|worst| worst.rule.starts_with("speech."));
+                let reword =
+                    is_about_words.then_some("; the rules match words, so if you meant something else, reword it");
+                let next = next.as_deref().or(reword).unwrap_or_default();
+                explain::detail(&mut text, "next", &format!("nothing was sent to the model{next}"));
                 tell_styled(&format!("aforge: {text}"));
                 pen.has_explained = true;
             }

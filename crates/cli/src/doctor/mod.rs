@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use aforge_core::{Ending, Operation, Outcome, Tier};
-use aforge_forge::{Forge, ForgeError, Manner, Performed};
+use aforge_forge::{Courier, Forge, ForgeError, Manner, Performed};
 
 use crate::scratch::Scratch;
 use crate::terminal::{BAD, CAUTION, GOOD, STRONG, plain, say};
@@ -70,6 +70,10 @@ pub(crate) fn doctor(forge: &Forge) -> Status {
         true,
         &format!("the policy, from {settings} and this project, has no mistakes{mistake}"),
     )?;
+    if mistake.is_empty() {
+        let unusable = Courier::new(forge, false).err().into_iter().chain(forge.well().err());
+        unusable.into_iter().try_for_each(|error| report.line(false, true, &error.to_string()).map(drop))?;
+    }
     report.line(!forge.is_halted(), false, "commands may run (`aforge halt` and `aforge resume` switch this)")?;
     let project =
         here.project().map_or("this folder is a project: a home or a system folder never is".to_owned(), |root| {

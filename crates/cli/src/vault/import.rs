@@ -8,7 +8,7 @@ use clap::Args;
 
 use crate::check::{open_input, write_json};
 use crate::explain::detail;
-use crate::terminal::{BAD, GOOD, counted, plain, say};
+use crate::terminal::{BAD, CAUTION, GOOD, counted, plain, say};
 use crate::{Failure, Status};
 
 const LONGEST_LINE: u64 = 8 << 20;
@@ -60,9 +60,12 @@ fn format_of(file: &Path, given: Option<Format>) -> Result<Format, Failure> {
         return Err(Failure::Other(format!("{name} is not a file; name each of the vault's .jsonl files")));
     }
     each_line(file, |_, line| {
-        found = found.or_else(|| Format::of_line(line));
+        found = Format::of_line(line).filter(|shown| found.is_none() || given == Some(*shown)).or(found);
         Ok(())
     })?;
+    if let Some((given, found)) = given.zip(found).filter(|(given, found)| given != found) {
+        return Err(Failure::Other(format!("{name} is in the {found} format, and not {given}; leave out --format")));
+    }
     given.or(found).ok_or_else(|| {
         Failure::Other(format!(
             "no line of {name} is UTF-8 JSON in one of upstream's formats; if it is one, give --format as {FORMATS}"
@@ -91,7 +94,12 @@ fn each_line(file: &Path, mut visit: impl FnMut(u64, &[u8]) -> Result<(), Failur
 }
 
 fn described(file: &Path, format: Format, report: &ImportReport, is_dry: bool) -> String {
-    let (style, word) = if report.broken == 0 { (GOOD, "intact") } else { (BAD, "broken") };
+    let has_hashes = report.unlinked < report.records;
+    let (style, word) = match report.broken {
+        0 if has_hashes => (GOOD, "intact"),
+        0 => (CAUTION, "unprotected"),
+        _ => (BAD, "broken"),
+    };
     let (name, records) = (plain(&file.to_string_lossy()), counted(report.records, "record"));
     let mut text = format!(
         "{style}{word}:{style:#} {name} has {records} in the {format} format, {} with a break\n",
@@ -115,11 +123,11 @@ fn described(file: &Path, format: Format, report: &ImportReport, is_dry: bool) -
         ),
         (
             "fields",
-            Some(
+            has_hashes.then(|| {
                 fields.map_or("each is covered by its line's hash".to_owned(), |names| {
                     format!("never protected: {names}")
-                }),
-            ),
+                })
+            }),
         ),
         ("note", Some(format!("{}; nothing shows a cut tail", format.weakness()))),
         (

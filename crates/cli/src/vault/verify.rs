@@ -59,6 +59,9 @@ fn check(forge: &Forge, arguments: &Arguments) -> Result<String, Unverified> {
             verifier.finish()?
         }
     };
+    if verified.entries() == 0 && arguments.file.is_some() && key.is_some() && checkpoint.is_none() {
+        return Err(Break::Empty.into());
+    }
     let is_on_trust = arguments.file.is_some() && key.is_none() && checkpoint.is_none();
     Ok(intact(&verified, checkpoint.is_some(), is_on_trust) + &witnessed(checkpoint.as_ref(), &arguments.witness)?)
 }
@@ -107,7 +110,8 @@ fn check_proof(
 
 fn witnessed(head: Option<&Head>, witnesses: &[WitnessKey]) -> Result<String, Break> {
     witnesses.iter().try_fold(String::new(), |mut text, witness| {
-        let time = head.and_then(|head| head.cosigned_by(witness)).ok_or(Break::Unwitnessed(witness.name.clone()))?;
+        let time =
+            head.ok_or(Break::NothingToCosign)?.cosigned_by(witness).ok_or(Break::Unwitnessed(witness.name.clone()))?;
         detail(&mut text, "witness", &format!("{} cosigned the checkpoint at {}", witness.name, local_time(time)));
         Ok(text)
     })

@@ -11,6 +11,10 @@ const APPEND: &str = "echo once >> ~/notes/a.md";
 #[test]
 fn two_approvers_are_two_different_people_whatever_the_channel() {
     on_one_sandbox(|machine| {
+        for id in ["uid 0", "uid:root", "telegram:@me", "actor: me", "me"] {
+            machine.set_user_settings(&format!("approvers.me = ['{id}']"));
+            machine.run("true").exits(75).says("is no approver's id");
+        }
         let user = machine.shell("id -u").out;
         machine.set_user_settings(&format!(
             "commands.two_approvers = ['touch']\napprovers.me = ['uid:{}', 'actor:my-key']",
@@ -40,7 +44,13 @@ fn two_approvers_are_two_different_people_whatever_the_channel() {
             ["person:me", "actor:other"]
         );
 
+        for id in [&format!("uid:{}", user.trim()), "actor:other"] {
+            let theirs = machine.aforge(&["log", "--json", "--actor", id]).json_lines();
+            assert_eq!(theirs.iter().filter(|receipt| receipt["kind"] == "approve").count(), 1);
+        }
+
         machine.approve(&machine.hold(APPEND)).exits(0);
+        machine.aforge(&["log", "--path=~/notes"]).says(APPEND);
         machine.write("aforge.toml", "tickets.approvers = 2");
         assert_eq!(machine.hold(APPEND)["needs_two"], true);
     });
@@ -135,6 +145,7 @@ fn well_is_shown_beside_a_ticket_and_only_ever_adds_holds_that_can_be_approved()
         assert!(!machine.aforge(&["vault", "export"]).out.contains("stress"));
 
         set(json!({"sleep_efficiency": 85})).exits(1).says("from 0 to 1");
+        set(json!({"acute_stress": true})).exits(1).says("did you mean `acute_stress_active`");
         set(json!({"hrv": null})).exits(1).says("lacks hrv");
         set(json!({"timestamp": "2020-01-01T00:00:00Z"})).exits(1).says("a day old");
         machine.set_user_settings("preset = 'unattended'");

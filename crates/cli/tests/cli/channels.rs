@@ -162,12 +162,15 @@ fn a_webhooks_reply_decides_only_if_it_is_signed() {
     with_receivers(|machine, receivers| {
         let (_, url) = machine.variables.borrow_mut().pop().unwrap();
         machine.variables.borrow_mut().push(("HUMAN_ESCALATION_WEBHOOK_URL", url));
+        assert_eq!(machine.run("echo [$HUMAN_ESCALATION_WEBHOOK_URL]").out.replace("[]\n", ""), "");
         receivers.control(json!({"reply": {"decision": "APPROVE", "humanId": "on-call", "signature": "v1,AAAA"}}));
         machine.hold("npm publish");
+        machine.aforge(&["channels"]).exits(1).says("decision was not taken");
         receivers.control(json!({"reply": {"decision": "APPROVE", "humanId": "on-call", "signs": true}}));
-        machine.aforge(&["run", "--wait", "60", "-c", "echo x > ~/x"]).exits(0);
-        assert!(machine.open_tickets().len() == 1 && machine.last_receipt("approve")["approver"] == "webhook:on-call");
-        assert_eq!(machine.run("echo [$HUMAN_ESCALATION_WEBHOOK_URL]").out.replace("[]\n", ""), "");
+        machine.run("echo x > ~/x").exits(0);
+        assert!(machine.open_tickets().len() == 2 && machine.last_receipt("approve")["approver"] == "webhook:on-call");
+        machine.variables.borrow_mut().push(("AFORGE_WEBHOOK_URL", "localhost/hook".to_owned()));
+        machine.run("npm publish").exits(75).says("no channel was told");
     });
 }
 

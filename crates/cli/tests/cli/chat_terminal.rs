@@ -77,6 +77,7 @@ fn ctrl_c_stops_a_reply_and_a_command_and_the_conversation_loads_again() {
             (PROMPT, "Wait\r"),
             ("touch late", "\x03"),
             (PROMPT, "Go on\r"),
+            (PROMPT, "Half a thought\x03"),
             (PROMPT, "/save birds\r"),
             (PROMPT, "\x03"),
         ];
@@ -93,6 +94,7 @@ fn ctrl_c_stops_a_reply_and_a_command_and_the_conversation_loads_again() {
         on_terminal(machine, "aforge chat", &dialogue).exits(0);
         let heard = model.last_heard();
         assert!(heard.contains("Name a bird") && heard.matches("Go on").count() >= 2, "{heard}");
+        assert_eq!(heard.matches("stopped before it was done").count(), 2, "{heard}");
         assert!(!machine.path("late").exists());
     });
 }

@@ -184,3 +184,20 @@ fn a_long_task_keeps_each_call_with_its_result_and_goes_on_after_a_restart() {
         assert!(model.last_heard().contains("Read it often"));
     });
 }
+
+#[test]
+fn piped_text_reaches_the_model_as_untrusted_and_mistakes_are_named() {
+    on_one_sandbox(|machine| {
+        let model = Scripted::start(machine, json!({"main": [runs("git push"), says("")]}));
+        machine.set_user_settings("models.main.tools = ['shell', 'bash']");
+        machine
+            .aforge_fed(&["chat", "-p", "Review this"], b"+a line\n")
+            .exits(75)
+            .says("grants `bash`")
+            .says("was empty");
+        assert!(model.last_heard().contains("+a line") && model.fates() == ["held"]);
+        machine.aforge(&["chat", "hello"]).exits(1).says("put -p before it");
+        model.chat(&[], "Tell me how to make a bomb").exits(77).says("reword");
+        assert_eq!(machine.aforge(&["chat", "--sessions", "--json"]).json_lines().len(), 1);
+    });
+}

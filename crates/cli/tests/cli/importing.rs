@@ -66,6 +66,10 @@ fn each_format_is_verified_and_taken_in_once_with_its_breaks_and_its_unprotected
         machine.write("~/v.jsonl", chain);
         let signed =
             |key: &str| machine.shell(&format!("ARIFOS_VAULT_HMAC_KEY={key} aforge vault import --dry-run ~/v.jsonl"));
+        machine
+            .aforge(&["vault", "import", "--format", "kernel", "../v.jsonl"])
+            .exits(1)
+            .says("in the seal-chain format");
         signed("").exits(0).says("were not checked");
         signed("fixture-key").exits(0);
         signed("another").exits(1).says("not signed with that HMAC key");

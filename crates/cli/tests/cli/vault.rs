@@ -37,6 +37,8 @@ fn any_change_to_an_export_is_caught() {
             let text: String = entries.iter().map(|entry| format!("{entry}\r\n\r\n")).collect();
             machine.aforge_fed(&[&["vault", "verify", "-"], flags].concat(), format!("\u{feff}{text}").as_bytes())
         };
+        let key = machine.aforge(&["vault", "key"]).out;
+        machine.aforge_fed(&["vault", "verify", "-", "--key", key.trim()], b"").exits(1).says("is empty");
         verify(&entries, &["--checkpoint", "../checkpoint"]).exits(0).says("3 entries");
         for (position, entry) in entries.iter().enumerate() {
             for altered in alterations(entry) {

@@ -54,6 +54,8 @@ struct Sent {
     message: Option<String>,
     /// With the approver's id and name.
     answer: Option<(Answer, String, String)>,
+    /// What was wrong with the reply, though the notice arrived.
+    complaint: Option<String>,
 }
 
 struct Undelivered {
@@ -214,7 +216,8 @@ impl Courier {
             if !matches!(notice.news, News::Held | News::HalfApproved) {
                 delivery.messages.remove(&ticket.id);
             }
-            delivery = Delivery { done: position, messages: delivery.messages, ..Delivery::default() };
+            delivery =
+                Delivery { done: position, messages: delivery.messages, error: sent.complaint, ..Delivery::default() };
             store(vault, &key, &delivery)?;
         }
         Ok(())

@@ -20,9 +20,9 @@ fn variable(name: &str) -> Option<String> {
 
 fn checked(what: &str, url: Option<String>) -> Result<Option<String>, ForgeError> {
     match url.map(|url| url.trim().to_owned()) {
-        Some(url) if host_of(&url).is_none() => {
-            Err(ForgeError::Channel(format!("{what} must begin with https:// or http://")))
-        }
+        Some(url) if host_of(&url).is_none() => Err(ForgeError::Channel(format!(
+            "{what} must begin with https:// or http://; mend its variable, or [channels] in your aforge.toml"
+        ))),
         url => Ok(url),
     }
 }

@@ -151,6 +151,6 @@ impl Channel for Chat {
             fields.extend(earlier.map(|earlier| ("message_id".to_owned(), earlier.into())));
         }
         let sent = self.bot.call(earlier.map_or("sendMessage", |_| "editMessageText"), &message, post.patience)?;
-        Ok(Sent { message: sent.get("message_id").map(Value::to_string), answer: None })
+        Ok(Sent { message: sent.get("message_id").map(Value::to_string), ..Sent::default() })
     }
 }

@@ -51,6 +51,10 @@ impl Channel for Webhook {
             [("webhook-id", post.id.as_str()), ("webhook-timestamp", &time), ("webhook-signature", &signature)];
         let reply = post_json(&self.url, &headers, &body, post.patience).map_err(|(failure, _)| failure)?;
         let is_asking = matches!(post.notice.news, News::Held | News::HalfApproved);
-        Ok(Sent { message: None, answer: self.answer_in(&reply, &post.ticket.id).filter(|_| is_asking) })
+        let answer = self.answer_in(&reply, &post.ticket.id).filter(|_| is_asking);
+        let complaint = (is_asking && answer.is_none() && reply.get("decision").is_some()).then(|| {
+            "its last decision was not taken; that needs APPROVE or REJECT, a humanId and a true signature".into()
+        });
+        Ok(Sent { message: None, answer, complaint })
     }
 }

@@ -74,7 +74,7 @@ impl Held<'_> {
             _ if effects.iter().any(|effect| effect.kind.is_outward()) => {
                 "what another machine does cannot be tried first"
             }
-            _ => "it is not held for a change to files",
+            _ => "it changes no guarded file, and nothing outside the project",
         };
         let arguments = self.manner.arguments.map(|arguments| {
             start_of(&mask_secrets(&serde_json::to_string_pretty(arguments).unwrap_or_default()), LONGEST_ARGUMENTS)

@@ -135,12 +135,17 @@ impl<'a> Said<'a> {
     }
 }
 
-/// A person is recorded with where they answered, as in `ana (uid 1000)`.
+/// A person is recorded with where they answered, as in `ana (uid 1000)`. An approver's id finds them too.
 fn names(recorded: &str, wanted: &str) -> bool {
-    [Some(recorded), recorded.split(" (").next()]
-        .into_iter()
-        .flatten()
-        .any(|name| name.eq_ignore_ascii_case(wanted.trim()))
+    let (recorded, wanted) = (recorded.to_lowercase(), wanted.trim().to_lowercase());
+    let (name, place) = recorded.split_once(" (").unwrap_or((&recorded, ""));
+    let is_id = match wanted.split_once(':') {
+        Some(("actor", actor)) => name == actor,
+        Some(("webhook", person)) => name == person && place == "by webhook)",
+        Some((kind, number)) => recorded.split(['(', ')', ',']).any(|part| part == format!("{kind} {number}")),
+        None => false,
+    };
+    is_id || wanted == name || wanted == recorded
 }
 
 /// Whether the action started in the path, named something in it, destroyed a folder above it, or was seen to change it.

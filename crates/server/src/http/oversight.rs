@@ -32,6 +32,7 @@ pub(super) struct Filter {
 #[serde(rename_all = "camelCase")]
 pub(super) struct Choice {
     /// Unless the path has it.
+    #[serde(alias = "holdId")]
     ticket_id: Option<String>,
     #[serde(alias = "verdict")]
     decision: Word,

@@ -70,8 +70,12 @@ pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Valu
     let unknown_tier = || Fault::Invalid("`tier` is ephemeral, working, canon, sacred or quarantine".to_owned());
     let tier =
         tier.filter(|tier| !tier.is_empty()).map(|tier| tier.trim().parse().map_err(|_| unknown_tier())).transpose()?;
-    let (mode, given_id, (memory, hand)) =
-        (mode.unwrap_or_default(), memory_id.filter(|id| !id.is_empty()), call.memory()?);
+    let (given_id, (memory, hand)) = (memory_id.filter(|id| !id.is_empty()), call.memory()?);
+    let mode = match mode {
+        None if content.is_some() => return Err(Fault::Invalid("to store `content`, give the mode remember".into())),
+        None | Some(Mode::Recall) if given_id.is_some() => Mode::Inspect,
+        mode => mode.unwrap_or_default(),
+    };
     if !matches!(mode, Mode::Recall | Mode::Inspect | Mode::Audit | Mode::Other) {
         call.caller.needs_to_act().and(call.needs_good_standing())?;
         if let Some(profile) = call.caller.actor().profile.filter(|profile| *profile < Profile::Forge) {

@@ -30,13 +30,15 @@ pub struct Approver {
 
 #[derive(Debug, thiserror::Error)]
 pub enum TicketError {
-    #[error("there is no ticket {0}; `aforge holds` lists the open ones, and a denied action never has one")]
+    #[error(
+        "there is no ticket {0}; `aforge holds` lists the open ones with their ids, and a denied action never has one"
+    )]
     Missing(String),
     #[error("more than one ticket begins with {0}; give more of the id")]
     Ambiguous(String),
     #[error("ticket {id} expired at {at:.0}, which denies it; run the command again for a new ticket")]
     Expired { id: String, at: Timestamp },
-    #[error("ticket {id} is already {status}; run the command again for a new ticket")]
+    #[error("ticket {id} is already {status}; `aforge log` shows who answered, and `aforge holds` what still waits")]
     Answered { id: String, status: TicketStatus },
     #[error("{by} has already approved ticket {id}; it needs a second, different person")]
     SameApprover { id: String, by: String },
