@@ -1,10 +1,11 @@
 //! The agent loop: ask a model, carry out its calls, and ask again until it has nothing more to call.
 
+use std::num::NonZeroU32;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use aforge_core::{Actor, Decision, Evidence, Profile, start_of};
-use aforge_forge::{Forge, Workplace};
+use aforge_forge::{Chat, Forge, Workplace};
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
@@ -17,6 +18,9 @@ use crate::{
     Question, Records, Run, Stop, ToolCall, ToolSpec, prompt, workers,
 };
 
+const USUAL_TOKENS: u32 = 1_000_000;
+const USUAL_TURNS: u32 = 50;
+const USUAL_WINDOW: (u32, u32) = (20, 16_000);
 const LONGEST_TASK: usize = 1 << 20;
 const MOST_CALLS_AT_ONCE: usize = 64;
 const ABANDONED: &str = "The request above was stopped before it was done. Go on with it only if the next one says so.";
@@ -78,6 +82,20 @@ pub(crate) struct Seat {
     pub worker: usize,
     pub model: Option<String>,
     pub coordinator: Option<String>,
+}
+
+impl Limits {
+    pub fn of(settings: &Chat) -> Self {
+        let or = |given: Option<NonZeroU32>, usual| given.map_or(usual, NonZeroU32::get);
+        Self {
+            tokens: or(settings.max_tokens, USUAL_TOKENS).into(),
+            cost: settings.max_cost,
+            turns: or(settings.max_turns, USUAL_TURNS),
+            window_messages: or(settings.window_messages, USUAL_WINDOW.0) as usize,
+            window_tokens: or(settings.window_tokens, USUAL_WINDOW.1).into(),
+            has_tools: true,
+        }
+    }
 }
 
 impl Agent<'_> {

@@ -11,7 +11,7 @@ use jiff::{Span, SpanRelativeTo, Timestamp};
 
 use crate::federation::{self, McpAction};
 use crate::serve::{Actors, Serve, Surface};
-use crate::{audit, channels, chat, log, memory, vault, well, witness};
+use crate::{audit, channels, chat, code, jobs, log, memory, plan, vault, well, witness};
 
 /// A governed shell for AI agents: each command is judged, contained, undoable and recorded.
 #[derive(Parser)]
@@ -119,12 +119,23 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// List, read or stop what commands have left running
+    /// Run steps as one transaction: judged whole, approved once, resumable, and rolled back if they fail
+    #[command(subcommand)]
+    Plan(plan::Command),
+    /// Build the project contained, and sign the provenance of its artifacts
+    Build(plan::recipes::Build),
+    /// Run whichever of Trivy, Semgrep, Gitleaks and Ruff are installed, and merge their findings as SARIF
+    Audit(plan::recipes::Audit),
+    /// Build, audit and release as [deploy] in aforge.toml says, and roll back if the release is unhealthy
+    Deploy(plan::recipes::Deploy),
+    /// Run Python or JavaScript with no files, network or processes. It can call governed tools
+    Code(code::Arguments),
+    /// Start, list, follow or stop background commands, plans and agents
     Jobs {
         #[command(subcommand)]
-        action: Option<Jobs>,
+        action: Option<jobs::Action>,
         /// One JSON object a line
-        #[arg(long)]
+        #[arg(long, global = true)]
         json: bool,
     },
     /// Send a coding agent's commands, edits and tool calls through aforge
@@ -238,20 +249,6 @@ pub(crate) enum Leases {
     /// End a lease
     Revoke {
         /// The lease's id, or the start of it
-        id: String,
-    },
-}
-
-#[derive(Subcommand)]
-pub(crate) enum Jobs {
-    /// Print what a job has written since its command ended
-    Log {
-        /// The job's id, or the start of it
-        id: String,
-    },
-    /// Stop a job
-    Cancel {
-        /// The job's id, or the start of it
         id: String,
     },
 }

@@ -14,9 +14,9 @@ use aforge_forge::{
 };
 use clap::Parser;
 
-use crate::arguments::{Arguments, Command, Jobs, Proposed};
+use crate::arguments::{Arguments, Command, Proposed};
 use crate::check::write_json;
-use crate::{Failure, Status};
+use crate::{Failure, Status, jobs, plan};
 
 /// Every agent blocks the call on this status.
 pub(crate) const BLOCKING_STATUS: u8 = 2;
@@ -183,9 +183,22 @@ impl Hook<'_> {
             // So could a ticket's preview.
             Some(Command::Holds { watch: false, as_agent, .. }) => Some((!as_agent).then(|| "--as-agent".to_owned())),
             Some(Command::Run(_) | Command::Check(_) | Command::Log { .. }) => Some(None),
-            Some(Command::Jobs { action: None | Some(Jobs::Log { .. } | Jobs::Cancel { .. }), .. }) => Some(None),
+            Some(Command::Jobs { action, .. }) => (!matches!(action, Some(jobs::Action::Start { .. }))).then_some(None),
+            // Only a person can say that a step took effect.
+            Some(Command::Plan(plan::Command::Resume { done, .. })) if !done.is_empty() => None,
+            Some(Command::Plan(command)) => self.flag_for_caller(command.caller(), None),
+            Some(Command::Build(build)) => self.flag_for_caller(&build.options.caller, build.output.as_deref()),
+            Some(Command::Audit(audit)) => self.flag_for_caller(&audit.options.caller, audit.output.as_deref()),
+            Some(Command::Deploy(deploy)) => self.flag_for_caller(&deploy.options.caller, None),
+            Some(Command::Code(code)) => self.flag_for_caller(&code.caller, None),
             _ => None,
         }
+    }
+
+    /// aforge would write an output file itself, with no sandbox.
+    fn flag_for_caller(&self, caller: &plan::Caller, output: Option<&Path>) -> Option<Option<String>> {
+        let agent = self.agent.to_string();
+        output.is_none_or(|file| file == "-").then(|| (caller.actor != agent).then(|| format!("--actor={agent}")))
     }
 
     /// Claude Code's next command starts where this one ended, and only its own shell can tell it where.

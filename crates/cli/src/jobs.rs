@@ -1,36 +1,166 @@
 //! `aforge jobs`.
 
-use std::io::{self, IsTerminal, Write};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal, Write};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use aforge_forge::{Forge, ForgeError, local_time};
+use aforge_core::shell_quote;
+use aforge_forge::{Detached, Forge, ForgeError, local_time};
+use clap::{Parser, Subcommand};
 use serde_json::json;
 
-use crate::Status;
-use crate::arguments::Jobs;
+use crate::arguments::{Arguments, Command};
 use crate::check::write_json;
 use crate::explain::detail;
-use crate::terminal::{GOOD, STRONG, plain, say};
+use crate::terminal::{GOOD, STRONG, plain, say, tell};
+use crate::{Failure, Status, plan};
 
-pub(crate) fn jobs(forge: &Forge, action: Option<&Jobs>, json: bool) -> Status {
+const OWN_COMMANDS: [&str; 7] = ["run", "plan", "build", "audit", "deploy", "code", "chat"];
+/// Nobody is there to try again, so a job waits for as long as its ticket lasts.
+const PATIENCE: Duration = Duration::from_secs(365 * 86_400);
+const FOLLOWING_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Subcommand)]
+pub(crate) enum Action {
+    /// Start work that outlives this terminal, and print its id
+    #[command(
+        after_help = "Examples:\n  aforge jobs start -c 'npm test'\n  aforge jobs start plan run release.toml\n  aforge jobs start chat -p 'mend the failing test'"
+    )]
+    Start {
+        /// The arguments of `aforge run`; or plan, build, audit, deploy, code or chat, with theirs
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        work: Vec<OsString>,
+    },
+    /// List the jobs that are running
+    List,
+    /// Print what a job has written
+    Log {
+        /// The job's id, or the start of it
+        id: String,
+    },
+    /// Print that until the job ends, and exit with its status
+    Follow {
+        /// The job's id, or the start of it
+        id: String,
+    },
+    /// Stop a job
+    Cancel {
+        /// The job's id, or the start of it
+        id: String,
+    },
+}
+
+pub(crate) fn jobs(forge: &Forge, action: Option<Action>, json: bool) -> Status {
     match action {
-        None => list(forge, json),
-        Some(Jobs::Cancel { id }) => say(&format!("{GOOD}stopped:{GOOD:#} {}", plain(&forge.cancel(id)?.command))),
-        Some(Jobs::Log { id }) => match forge.jobs.logs(&id.trim().to_lowercase()).as_slice() {
-            [] => Err(ForgeError::NoSuchJob(id.clone()).into()),
-            [log] => show(std::fs::File::open(log).map_err(ForgeError::read(log))?),
-            _ => Err(ForgeError::AmbiguousRun(id.clone()).into()),
-        },
+        None | Some(Action::List) => list(forge, json),
+        Some(Action::Start { work }) => start(forge, work, json),
+        Some(Action::Cancel { id }) => say(&format!("{GOOD}stopped:{GOOD:#} {}", plain(&forge.cancel(&id)?.command))),
+        Some(Action::Log { id }) => show(&mut open_log(forge, &id)?.1, &mut Vec::new(), true).map(|()| 0),
+        Some(Action::Follow { id }) => follow(forge, &id),
     }
 }
 
-fn show(log: std::fs::File) -> Status {
-    let (mut log, mut out) = (io::BufReader::new(log), io::stdout().lock());
-    match out.is_terminal() {
-        true => io::BufRead::split(log, b'\n')
-            .try_for_each(|line| writeln!(out, "{}", plain(&String::from_utf8_lossy(&line?))))?,
-        false => io::copy(&mut log, &mut out).map(drop)?,
+fn start(forge: &Forge, mut work: Vec<OsString>, json: bool) -> Status {
+    if !work.first().is_some_and(|first| OWN_COMMANDS.iter().any(|own| first == own)) {
+        work.insert(0, "run".into());
     }
-    Ok(0)
+    let title: Vec<String> = work.iter().map(|word| shell_quote(word.as_encoded_bytes())).collect();
+    let mut command = match Arguments::try_parse_from(["aforge".into()].into_iter().chain(work)) {
+        Ok(arguments) => arguments.command,
+        Err(error) => return Ok(error.print().map(|()| error.use_stderr().into())?),
+    };
+    let folder = prepare(forge, &mut command)?;
+    match forge.detach(&forge.workplace(&folder)?, &format!("aforge {}", title.join(" ")))? {
+        Detached::Worker => crate::dispatch(command),
+        Detached::Caller(id) if json => Ok(write_json(&mut io::stdout().lock(), &json!({"id": id})).map(|()| 0)?),
+        Detached::Caller(id) => {
+            tell(
+                GOOD,
+                "started",
+                &format!("`aforge jobs follow {id}` shows its output, and `aforge jobs cancel {id}` stops it"),
+            );
+            say(&id)
+        }
+    }
+}
+
+/// Finds the mistakes that the person should hear of now, makes the work wait for holds, and returns its folder.
+fn prepare(forge: &Forge, command: &mut Command) -> Result<PathBuf, Failure> {
+    let as_job = |options: &mut plan::Options| {
+        (options.is_job, options.wait) = (true, options.wait.or(Some(PATIENCE)));
+        options.caller.folder.cwd.clone()
+    };
+    let unfit = |why: &str| Err(Failure::Other(why.to_owned()));
+    match command {
+        Command::Run(run) => {
+            run.wait.get_or_insert(PATIENCE);
+            run.proposed.refuse_forgotten_flag().map(|()| run.proposed.folder.cwd.clone())
+        }
+        Command::Chat(chat) if chat.task.as_ref().is_none_or(|task| task == "-") => {
+            unfit("a job has no input; give its task with -p")
+        }
+        Command::Chat(chat) => {
+            chat.wait.get_or_insert(PATIENCE);
+            Ok(chat.cwd.clone())
+        }
+        Command::Plan(plan::Command::Run { file, .. }) if file == "-" => {
+            unfit("a job has no input; put the plan in a file")
+        }
+        Command::Plan(plan::Command::Run { file, options, .. }) => {
+            plan::read(&forge.workplace(&options.caller.folder.cwd)?, file).map(|_| as_job(options))
+        }
+        Command::Plan(plan::Command::Resume { options, .. }) => Ok(as_job(options)),
+        Command::Build(build) => Ok(as_job(&mut build.options)),
+        Command::Audit(audit) => Ok(as_job(&mut audit.options)),
+        Command::Deploy(deploy) => Ok(as_job(&mut deploy.options)),
+        Command::Code(code) => Ok(code.caller.folder.cwd.clone()),
+        _ => unfit("that ends at once, and needs no job"),
+    }
+}
+
+/// With the job's whole id.
+fn open_log(forge: &Forge, id: &str) -> Result<(String, BufReader<File>), Failure> {
+    match forge.jobs.logs(&id.trim().to_lowercase()).as_slice() {
+        [] if id.starts_with("plan-") => {
+            Err(Failure::Other(format!("that plan has no log; `aforge plan status {id}` shows its steps")))
+        }
+        [] => Err(ForgeError::NoSuchJob(id.to_owned()).into()),
+        [log] => {
+            let id = log.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            Ok((id, BufReader::new(File::open(log).map_err(ForgeError::read(log))?)))
+        }
+        _ => Err(ForgeError::AmbiguousRun(id.to_owned()).into()),
+    }
+}
+
+fn follow(forge: &Forge, id: &str) -> Status {
+    let ((id, mut log), mut line) = (open_log(forge, id)?, Vec::new());
+    while forge.jobs.list().iter().any(|job| job.id == id) {
+        show(&mut log, &mut line, false)?;
+        std::thread::sleep(FOLLOWING_INTERVAL);
+    }
+    show(&mut log, &mut line, true)?;
+    let by_receipt = forge.vault()?.receipts_about(&id, 8)?.into_iter().find_map(|receipt| match receipt.event {
+        aforge_core::Event::JobEnded { outcome, .. } => Some(outcome.exit),
+        _ => None,
+    });
+    let lost =
+        || Failure::Other("the job was killed, and left no exit status; `aforge log` shows how far it got".to_owned());
+    forge.jobs.ending(&id).or(by_receipt).ok_or_else(lost)
+}
+
+/// `line` keeps what has no ending yet, unless this is the last time.
+fn show(log: &mut impl BufRead, line: &mut Vec<u8>, is_last: bool) -> Result<(), Failure> {
+    let mut out = io::stdout().lock();
+    if !out.is_terminal() {
+        return Ok(io::copy(log, &mut out).and_then(|_| out.flush())?);
+    }
+    while log.read_until(b'\n', line).map(|_| line.ends_with(b"\n") || (is_last && !line.is_empty()))? {
+        writeln!(out, "{}", plain(String::from_utf8_lossy(&std::mem::take(line)).trim_end_matches('\n')))?;
+    }
+    Ok(())
 }
 
 fn list(forge: &Forge, json: bool) -> Status {
@@ -51,7 +181,7 @@ fn list(forge: &Forge, json: bool) -> Status {
         _ if json => Ok(0),
         true => say("No job is running."),
         false => {
-            say(&format!("{text}`aforge jobs log ID` shows a job's output, and `aforge jobs cancel ID` stops it."))
+            say(&format!("{text}`aforge jobs follow ID` shows a job's output, and `aforge jobs cancel ID` stops it."))
         }
     }
 }

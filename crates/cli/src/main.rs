@@ -5,6 +5,7 @@ mod audit;
 mod channels;
 mod chat;
 mod check;
+mod code;
 mod demo;
 mod demo_enterprise;
 mod diff;
@@ -17,6 +18,7 @@ mod install;
 mod jobs;
 mod log;
 mod memory;
+mod plan;
 mod policy;
 mod report;
 mod run;
@@ -56,6 +58,8 @@ enum Failure {
     Server(#[from] aforge_server::Fault),
     #[error(transparent)]
     Agent(#[from] aforge_agent::AgentError),
+    #[error(transparent)]
+    Plan(#[from] aforge_plans::PlanError),
     #[error("could not write: {0}")]
     Output(#[from] std::io::Error),
     #[error("{0}")]
@@ -86,7 +90,10 @@ fn main() -> ExitCode {
         }
     };
     // For these, status 1 would mean something else.
-    let needs_own = matches!(command, Command::Run(_) | Command::Check(_) | Command::Wrap(_) | Command::Hook { .. });
+    let needs_own = matches!(
+        command,
+        Command::Run(_) | Command::Check(_) | Command::Wrap(_) | Command::Code(_) | Command::Hook { .. }
+    );
     let on_failure = if needs_own { own_failure } else { 1 };
     match dispatch(command) {
         Ok(status) => status.into(),
@@ -114,7 +121,12 @@ fn dispatch(command: Command) -> Status {
         Command::Hook { agent, after } => hook::hook(forge.clone(), agent, after),
         Command::Install { placement, exempt } => install::change(forge, &placement, Some(exempt)),
         Command::Uninstall(placement) => install::change(forge, &placement, None),
-        Command::Jobs { action, json } => jobs::jobs(forge, action.as_ref(), json),
+        Command::Jobs { action, json } => jobs::jobs(forge, action, json),
+        Command::Plan(command) => plan::plan(forge, command),
+        Command::Build(arguments) => plan::recipes::build(forge, arguments),
+        Command::Audit(arguments) => plan::recipes::audit(forge, arguments),
+        Command::Deploy(arguments) => plan::recipes::deploy(forge, arguments),
+        Command::Code(arguments) => code::code(forge, arguments),
         Command::Leases { action: None, json } => tickets::leases(forge, json),
         Command::Shell => shell::shell(forge),
         Command::Chat(arguments) => chat::chat(forge, arguments),

@@ -5,8 +5,9 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
 
-use crate::{Digest, EncodeError, ModelCall, Profile, ServerCall};
+use crate::{Cover, Digest, EncodeError, ModelCall, Profile, ServerCall};
 
 pub const MAX_COMMAND_BYTES: usize = 1 << 20;
 
@@ -18,6 +19,9 @@ pub struct Action {
     pub actor: Actor,
     pub session: Option<String>,
     pub asks: Asks,
+    /// Variables that a plan gives its step. One with no value is the output of a step that has yet to run.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub inputs: BTreeMap<String, Option<String>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,10 +58,32 @@ pub enum Operation {
     Call(Box<ServerCall>),
     Ask(Box<ModelCall>),
     Business(Business),
+    /// Begins a plan. It does nothing by itself, but its approval stands for those of the steps that it covers.
+    Plan {
+        /// What the person reads.
+        text: String,
+        digest: Digest,
+        covers: Vec<Cover>,
+    },
+    /// A program that runs apart from the user's files, the network and other programs.
+    Code {
+        language: Language,
+        source: String,
+    },
     /// A request in words, which cannot be tied to effects.
     Words {
         text: String,
     },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "lowercase")]
+#[strum(ascii_case_insensitive)]
+pub enum Language {
+    #[strum(to_string = "python", serialize = "py", serialize = "python3")]
+    Python,
+    #[strum(to_string = "javascript", serialize = "js", serialize = "cjs", serialize = "node")]
+    JavaScript,
 }
 
 /// Something that the caller's own application will do, such as a refund.
@@ -138,7 +164,15 @@ impl Operation {
 
     /// Whether the caller or a server carries it out, so that no sandbox is started for it.
     pub fn is_delegated(&self) -> bool {
-        matches!(self, Self::Tool { .. } | Self::Call(_) | Self::Ask(_) | Self::Business(_) | Self::Words { .. })
+        matches!(
+            self,
+            Self::Tool { .. }
+                | Self::Call(_)
+                | Self::Ask(_)
+                | Self::Business(_)
+                | Self::Words { .. }
+                | Self::Plan { .. }
+        )
     }
 
     /// The name by which a model's card grants it.
@@ -146,6 +180,7 @@ impl Operation {
         match self {
             Self::Shell { .. } | Self::Program { .. } => Some("shell"),
             Self::Undo { .. } => Some("undo"),
+            Self::Code { .. } => Some("code_engine"),
             Self::Tool { name, .. } => Some(name),
             Self::Call(call) => Some(&call.name),
             _ => None,
@@ -168,7 +203,8 @@ impl Operation {
                 .fold(name.clone(), |line, step| format!("{line} {}", shell_quote(step.object().as_bytes()))),
             Self::Call(call) => format!("{} {}", call.name, call.arguments),
             Self::Ask(call) => format!("ask-model {}", call.host),
-            Self::Connect { during: text, .. } | Self::Words { text } => text.clone(),
+            Self::Connect { during: text, .. } | Self::Words { text } | Self::Plan { text, .. } => text.clone(),
+            Self::Code { language, source } => format!("run-code {language}\n{source}"),
             Self::Business(Business { kind, party, amount, currency, details }) => {
                 let details = details.iter().map(|(key, value)| format!("{key}={value}"));
                 let words = [Some(kind), amount.as_ref(), Some(currency), Some(party)]

@@ -18,6 +18,9 @@ pub struct Evidence {
     pub is_attempt: bool,
     /// What an entrance or another judge has found.
     pub objections: Vec<Finding>,
+    /// For a step, the run that began its plan. The judge ignores it, and the gate looks it up in the ledger.
+    #[serde(skip)]
+    pub plan: Option<String>,
 }
 
 /// What the caller says of its own action.

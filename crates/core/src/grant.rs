@@ -40,6 +40,13 @@ impl Claims {
     pub fn approvers(&self) -> usize {
         if self.needs_two { 2 } else { 1 }
     }
+
+    /// How often an approval of this plan lets that step run.
+    pub fn times_covered(&self, step: &Self) -> u32 {
+        let applies = self.project == step.project && self.approvers() >= step.approvers();
+        let covers = self.rights.steps.iter().filter(|cover| applies && cover.lease == step.lease);
+        covers.fold(0, |times, cover| times.saturating_add(cover.times))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

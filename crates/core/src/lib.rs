@@ -17,7 +17,7 @@ mod server_call;
 mod text;
 mod verdict;
 
-pub use action::{Action, Actor, Asks, Business, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote};
+pub use action::{Action, Actor, Asks, Business, Language, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote};
 pub use digest::{Digest, EncodeError, canonical_json, canonical_text};
 pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place, Push};
 pub use evidence::{Band, Conduct, Declared, Evidence, FloorResult, FloorStatus};
@@ -28,7 +28,7 @@ pub use preview::{FilePreview, Preview};
 pub use receipt::{
     Ending, Event, FileChanges, Foreign, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,
 };
-pub use rights::{Capability, Credential, Limits, Network, Rights, TokenSource};
+pub use rights::{Capability, Cover, Credential, Limits, Network, Rights, TokenSource};
 pub use secrets::{is_secret_variable, mask_certain_secrets, mask_secrets, may_be_secret};
 pub use server_call::{Callee, Hints, Reach, ServerCall};
 pub use text::{plain, plain_json, some_of, start_of};

@@ -32,6 +32,9 @@ pub enum Event {
         grant: Box<Grant>,
         tier: Tier,
         ticket: Option<String>,
+        /// In place of a ticket, the run that began the approved plan which covers it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        plan: Option<String>,
     },
     Outcome {
         run: String,
@@ -181,6 +184,11 @@ impl Event {
             Self::Approve { ticket, .. } | Self::Deny { ticket, .. } | Self::Revoke { ticket, .. } => Some(ticket),
             _ => None,
         }
+    }
+
+    /// The run that began the plan whose approval it rests on.
+    pub fn plan(&self) -> Option<&str> {
+        if let Self::Intent { plan, .. } = self { plan.as_deref() } else { None }
     }
 
     /// The person who used one of their controls.

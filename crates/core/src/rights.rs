@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use crate::{Effect, EffectKind, Place};
+use crate::{Digest, Effect, EffectKind, Place};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,6 +40,19 @@ pub struct Rights {
     /// Runs with no sandbox: there is none, or a person approved what no sandbox can give.
     pub uncontained: bool,
     pub limits: Limits,
+    /// Sees only the system's own files, and can open no socket and start no process.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub isolated: bool,
+    /// For a plan, the held steps that its approval lets run.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Cover>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cover {
+    /// As in that step's own grant.
+    pub lease: Digest,
+    pub times: u32,
 }
 
 /// With nothing here there is no network.

@@ -3,6 +3,7 @@
 //! All four always run, and every result goes into the receipt. The grant and the ticket are spent in the same
 //! transaction that stores the intent, so an action is either recorded and cleared once, or not at all.
 
+mod approval;
 mod cards;
 
 use std::path::PathBuf;
@@ -12,10 +13,12 @@ use aforge_core::{
     Operation, Preview, Reach, Request, Rights, Ruling, Tier, Verdict,
 };
 use aforge_inspect::{Catalog, Site};
-use aforge_vault::{Durability, Ticket, TicketStatus, Vault, VaultError, Writer};
+use aforge_vault::{Durability, Share, Ticket, TicketStatus, Vault, VaultError, Writer};
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
 
+pub use self::approval::LEASE_RULE;
+use self::approval::{approval_layer, standing_ticket};
 use self::cards::Cards;
 pub use self::cards::{DEGRADED_RULE, RATE_RULE};
 use crate::Halt;
@@ -37,6 +40,8 @@ pub struct Proposal {
     pub grant: Option<Grant>,
     /// As things now stand. It goes on a new ticket, and an older ticket counts only if its own agrees.
     pub preview: Preview,
+    /// For a step, the run that began its plan.
+    pub plan: Option<String>,
 }
 
 #[must_use]
@@ -77,6 +82,7 @@ struct Admitted<'a> {
     request: Request,
     gate: Vec<LayerResult>,
     ticket: Option<Ticket>,
+    share: Option<Share>,
 }
 
 /// The layers' results so far, and the findings of those that failed.
@@ -103,9 +109,10 @@ impl Gate<'_> {
         vault
             .write(if awaits_sync { Durability::WithNextWrite } else { Durability::Now }, |writer| {
                 self.pass(writer, &proposal, looked, now, |admitted| {
-                    let Admitted { claims, grant, request, gate, ticket } = admitted;
+                    let Admitted { claims, grant, request, gate, ticket, share } = admitted;
                     writer.spend(&claims.nonce, claims.expires, now)?;
                     ticket.iter().try_for_each(|ticket| writer.use_approval(ticket))?;
+                    share.iter().try_for_each(|share| writer.spend_share(share, now))?;
                     if let Some((model, _)) = cards::rate_limit(&proposal.action, self.models) {
                         writer.count_model_call(model, now)?;
                     }
@@ -118,7 +125,8 @@ impl Gate<'_> {
                         self.tier
                     };
                     let (grant, ticket) = (Box::new(grant.clone()), ticket.map(|ticket| ticket.id));
-                    let run = writer.append(Event::Intent { request, gate, grant, tier, ticket })?.id;
+                    let plan = share.map(|share| share.plan);
+                    let run = writer.append(Event::Intent { request, gate, grant, tier, ticket, plan })?.id;
                     Ok(Cleared { awaits_sync, ..Cleared::new(run, &proposal, claims, tier) })
                 })
             })
@@ -189,9 +197,11 @@ impl Gate<'_> {
         let needs_person =
             claims.is_some_and(|claims| model_needs_person || claims.verdict.decision() == Decision::Hold);
         let asked = claims.filter(|_| needs_person);
-        let ticket = asked.map(|claims| standing_ticket(writer, claims, &proposal.preview, now, &mut inspection));
+        let share = asked.map(|claims| self.share_for(writer, proposal, claims, now)).transpose()?.flatten();
+        let asked = asked.filter(|_| share.is_none());
+        let ticket = asked.map(|claims| standing_ticket(writer, claims, proposal, now, &mut inspection));
         let ticket = ticket.transpose()?.flatten();
-        let passes = approval_layer(claims.is_some(), needs_person, ticket.as_ref(), &mut inspection);
+        let passes = approval_layer(claims.is_some(), needs_person, (ticket.as_ref(), share.as_ref()), &mut inspection);
         if let Some(denied) = ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Denied) {
             writer.close_ticket(denied)?;
         }
@@ -203,7 +213,7 @@ impl Gate<'_> {
         let project = self.site.project.as_ref().map(|project| project.root.clone());
         let (request, gate) = (Request::new(&proposal.action, project, &ruling)?, inspection.results);
         if let (true, Some(claims), Some(grant)) = (passes, claims, &proposal.grant) {
-            return admit(Admitted { claims, grant, request, gate, ticket }).map(Ok);
+            return admit(Admitted { claims, grant, request, gate, ticket, share }).map(Ok);
         }
         let ticket = match (ticket, claims) {
             (None, Some(claims)) => {
@@ -299,50 +309,6 @@ fn is_local_read(Proposal { action, ruling, .. }: &Proposal) -> bool {
     matches!(&action.operation, Operation::Call(call) if call.callee.reach <= Reach::Machine && !call.hints.open_world)
         && ruling.verdict == Verdict::Seal
         && ruling.effects.iter().all(only_reads)
-}
-
-/// Withdraws a ticket that no longer shows what would happen, or whose approval is not on the record.
-fn standing_ticket(
-    writer: &Writer<'_>,
-    claims: &Claims,
-    preview: &Preview,
-    now: Timestamp,
-    inspection: &mut Inspection,
-) -> Result<Option<Ticket>, VaultError> {
-    let Some(ticket) = writer.live_ticket(claims, now)? else { return Ok(None) };
-    let cause = match ticket.status {
-        TicketStatus::Open | TicketStatus::Approved if ticket.preview.state != preview.state => {
-            "what it would change is no longer as in its preview"
-        }
-        TicketStatus::Open if claims.needs_two && !ticket.needs_two => "the policy now asks for two approvers",
-        TicketStatus::Approved | TicketStatus::Leased if !writer.is_approved(&ticket, claims, now)? => {
-            "the ledger does not hold the signed approvals that it needs"
-        }
-        _ => return Ok(Some(ticket)),
-    };
-    let reason = format!("ticket {} is withdrawn, since {cause}", ticket.id);
-    inspection.objections.push(Finding::new(Verdict::Hold, "gate.stale", reason));
-    writer.withdraw(&ticket, &format!("the gate, since {cause}")).map(|()| None)
-}
-
-/// Says whether the action may go on.
-fn approval_layer(is_granted: bool, needs_person: bool, ticket: Option<&Ticket>, inspection: &mut Inspection) -> bool {
-    let (status, evidence) = match ticket.map(|ticket| (ticket.status, &ticket.id)) {
-        _ if !is_granted => (LayerStatus::NotApplicable, "no approval could allow this".to_owned()),
-        _ if !needs_person => (LayerStatus::Pass, "it needs no person".to_owned()),
-        Some((TicketStatus::Approved, id)) => (LayerStatus::Pass, format!("ticket {id} was approved")),
-        Some((TicketStatus::Leased, id)) => (LayerStatus::Pass, format!("lease {id} covers it")),
-        Some((TicketStatus::Denied, id)) => {
-            inspection.fail(
-                Layer::Approval,
-                Finding::new(Verdict::Void, "gate.approval", format!("a person denied ticket {id}")),
-            );
-            return false;
-        }
-        _ => (LayerStatus::Fail, "no person has approved it".to_owned()),
-    };
-    inspection.note(Layer::Approval, status, evidence);
-    status == LayerStatus::Pass
 }
 
 /// What the gate would add to the judge's ruling, for a caller that only asks.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use aforge_core::Tier;
+use aforge_core::{Tier, mask_secrets, start_of};
 use aforge_inspect::parent_of;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -23,6 +23,7 @@ const LOGS_LAST: Duration = Duration::from_secs(7 * 86_400);
 pub struct Jobs {
     live: PathBuf,
     logs: PathBuf,
+    endings: PathBuf,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -39,6 +40,9 @@ pub struct Job {
     pub(crate) listeners: Vec<(u64, u16)>,
 }
 
+/// Work with no sandbox of its own, such as a plan, which is among the jobs for as long as this lives.
+pub struct Listed(Entry);
+
 /// This process's own run. It is written down only once there is something to find.
 pub(crate) struct Entry {
     pub jobs: Jobs,
@@ -50,7 +54,7 @@ pub(crate) struct Entry {
 
 impl Jobs {
     pub fn new(state: &Path) -> Self {
-        Self { live: state.join("jobs-v1"), logs: state.join("job-output") }
+        Self { live: state.join("jobs-v1"), logs: state.join("job-output"), endings: state.join("job-endings-v1") }
     }
 
     pub fn list(&self) -> Vec<Job> {
@@ -73,6 +77,23 @@ impl Jobs {
         self.live.join(id).with_extension("cancel")
     }
 
+    pub fn add(&self, id: &str, project: Option<&Path>, command: &str) -> io::Result<Listed> {
+        let (project, command) = (project.map(Path::to_owned), mask_secrets(&start_of(command, 1000)));
+        let mut entry = Entry::new(self, id, project, command, Tier::Uncontained);
+        // A wish to cancel an earlier life of the same plan.
+        let _ = std::fs::remove_file(self.cancellation(id));
+        entry.publish().map(|()| Listed(entry))
+    }
+
+    /// The exit status of a job that was started as one, once it has ended.
+    pub fn ending(&self, id: &str) -> Option<u8> {
+        std::fs::read_to_string(self.endings.join(id)).ok()?.parse().ok()
+    }
+
+    pub(crate) fn note_ending(&self, id: &str, status: u8) -> io::Result<()> {
+        std::fs::create_dir_all(&self.endings).and_then(|()| std::fs::write(self.endings.join(id), status.to_string()))
+    }
+
     /// The files of output whose job's id begins with `prefix`.
     pub fn logs(&self, prefix: &str) -> Vec<PathBuf> {
         files_in(&self.logs)
@@ -86,13 +107,24 @@ impl Jobs {
                 .and_then(|log| log.modified())
                 .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > LOGS_LAST))
         };
-        files_in(&self.logs).filter(is_old).try_for_each(std::fs::remove_file)?;
+        files_in(&self.logs).chain(files_in(&self.endings)).filter(is_old).try_for_each(std::fs::remove_file)?;
         std::fs::create_dir_all(&self.logs)?;
         File::options().create(true).append(true).open(self.logs.join(id))
     }
 }
 
+impl Listed {
+    /// True once for each time that somebody has asked.
+    pub fn is_cancelled(&mut self) -> bool {
+        self.0.take_cancellation()
+    }
+}
+
 impl Job {
+    pub fn has_sandbox(&self) -> bool {
+        self.sandbox > 0
+    }
+
     pub fn ports(&self) -> impl Iterator<Item = u16> {
         self.listeners.iter().map(|(_, port)| *port)
     }

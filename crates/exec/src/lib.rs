@@ -4,6 +4,7 @@
 //! [`Executor::run`] the only taker of one, so nothing runs without a grant and a receipt.
 
 mod browser;
+mod detaching;
 mod executor;
 mod gate;
 mod guard;
@@ -17,10 +18,13 @@ mod snapshot;
 mod sys;
 
 pub use browser::show_in_browser;
+pub use detaching::Detached;
 pub use executor::{Connection, Executor, Given, LiveJob, OpenCall, Ran, Tried};
-pub use gate::{Cleared, DEGRADED_RULE, Gate, Passage, Proposal, RATE_RULE, Refusal, Trial, standing_objections};
+pub use gate::{
+    Cleared, DEGRADED_RULE, Gate, LEASE_RULE, Passage, Proposal, RATE_RULE, Refusal, Trial, standing_objections,
+};
 pub use halt::Halt;
-pub use jobs::{Job, Jobs};
+pub use jobs::{Job, Jobs, Listed};
 pub use keeper::{Keeper, Side};
 pub use proxy::{HostQuestion, HostReferee, Loans};
 pub use sandbox::{Heard, Sandbox, SandboxError, Streams, WARDEN_ARGUMENT, warden_main};

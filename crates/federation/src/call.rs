@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aforge_core::{Actor, Band, Conduct, Evidence, FileChanges, Ruling};
-use aforge_forge::{Content, Refusal};
+use aforge_forge::{Content, Foreseen, Refusal};
 use rmcp::model::ServerResult;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -112,36 +112,51 @@ impl Federation {
 
     /// The call goes on to its receipt even if this future is dropped.
     pub async fn call(&self, request: Request, asker: Asker, following: Following) -> Result<Called, FederationError> {
-        let (found, what, name) = match &request {
-            Request::Tool { name, .. } => (self.organ_of_tool(name).map(|organ| (organ, name.as_str())), "tool", name),
-            Request::Prompt { name, .. } => {
-                (name.split_once("__").and_then(|(organ, _)| Some((self.organ(organ)?, name.as_str()))), "prompt", name)
-            }
-            Request::Resource { uri } => (self.organ_of_resource(uri), "resource", uri),
-        };
-        let unknown =
-            FederationError::NotFound(format!("there is no {what} {name:.200}; list the {what}s to see them"));
-        let Some((organ, name)) = found.map(|(organ, name)| (organ.clone(), name.to_owned())) else {
-            return Err(unknown);
-        };
-        let shared = self.shared.clone();
+        let ((organ, name), shared) = (self.organ_for(&request)?, self.shared.clone());
         let work = async move {
-            let down = |cause: &str| FederationError::Down { name: organ.name.clone(), cause: cause.to_owned() };
             let _place = organ.calls.try_acquire().map_err(|_| {
                 FederationError::Refused(format!("{} already has 64 calls under way; wait for one to end", organ.name))
             })?;
-            organ.look_if_stale().await;
-            let is_settled = timeout(SETTLING_PATIENCE, organ.settled()).await.is_ok();
-            let state = organ.state();
-            let link = state
-                .link
-                .clone()
-                .filter(|_| is_settled)
-                .ok_or_else(|| down("it has not yet listed its tools"))?
-                .map_err(|cause| down(&cause))?;
-            let addressed = Addressed::new(request, name, state, link).ok_or(unknown)?;
-            addressed.govern(&organ, &shared, asker, following).await
+            addressed(&organ, request, name).await?.govern(&organ, &shared, asker, following).await
         };
         self.shared.work.spawn(work).await?
     }
+
+    /// How the call would be judged. Nothing is sent or recorded.
+    pub async fn foresee(&self, request: Request, asker: Asker) -> Result<Foreseen, FederationError> {
+        let (organ, name) = self.organ_for(&request)?;
+        let addressed = addressed(&organ, request, name).await?;
+        self.shared.desks.work(|desk| addressed.foresee(desk, asker)).await
+    }
+
+    fn organ_for(&self, request: &Request) -> Result<(Arc<Organ>, String), FederationError> {
+        let found = match request {
+            Request::Tool { name, .. } => self.organ_of_tool(name).map(|organ| (organ, name.as_str())),
+            Request::Prompt { name, .. } => {
+                name.split_once("__").and_then(|(organ, _)| Some((self.organ(organ)?, name.as_str())))
+            }
+            Request::Resource { uri } => self.organ_of_resource(uri),
+        };
+        found.map(|(organ, name)| (organ.clone(), name.to_owned())).ok_or_else(|| request.unknown())
+    }
+}
+
+impl Request {
+    fn unknown(&self) -> FederationError {
+        let (what, name) = match self {
+            Self::Tool { name, .. } => ("tool", name),
+            Self::Prompt { name, .. } => ("prompt", name),
+            Self::Resource { uri } => ("resource", uri),
+        };
+        FederationError::NotFound(format!("there is no {what} {name:.200}; list the {what}s to see them"))
+    }
+}
+
+async fn addressed(organ: &Organ, request: Request, name: String) -> Result<Addressed, FederationError> {
+    let down = |cause: &str| FederationError::Down { name: organ.name.clone(), cause: cause.to_owned() };
+    organ.look_if_stale().await;
+    let is_settled = timeout(SETTLING_PATIENCE, organ.settled()).await.is_ok();
+    let (state, unknown) = (organ.state(), request.unknown());
+    let link = state.link.clone().filter(|_| is_settled).ok_or_else(|| down("it has not yet listed its tools"))?;
+    Addressed::new(request, name, state, link.map_err(|cause| down(&cause))?).ok_or(unknown)
 }

@@ -4,9 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aforge_core::{
-    Action, Callee, Digest, EffectKind, Ending, FileChanges, Hints, Operation, Output, Reach, Ruling, ServerCall,
+    Action, Callee, Digest, EffectKind, Ending, Evidence, FileChanges, Hints, Operation, Output, Reach, Ruling,
+    ServerCall,
 };
-use aforge_forge::{Cleared, Content, ForgeError, Refusal, ServerSettings, ToolRule, injection_signs, words_of};
+use aforge_forge::{
+    Cleared, Content, Foreseen, ForgeError, Refusal, ServerSettings, ToolRule, injection_signs, words_of,
+};
 use rmcp::model::ServerResult;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -148,7 +151,8 @@ impl Addressed {
         ))
     }
 
-    fn clear(mut self, desk: &mut Desk, asker: Asker) -> Result<Result<(Self, Cleared, Ruling), Refusal>, ForgeError> {
+    /// The action, and whether it is of a tool whose definition is in doubt.
+    fn proposed(&mut self, desk: &Desk, asker: Asker) -> Result<(Action, Evidence, bool), ForgeError> {
         let (state, mut evidence) = (self.state.clone(), asker.evidence);
         // An edit to a tool's rule counts from the next call. A mistake in the settings holds it, further on.
         let current = desk.workplace.server(&state.offers.organ).filter(|now| now.connects_like(&state.settings));
@@ -161,25 +165,35 @@ impl Addressed {
                 .then(|| format!("aforge masked a secret in `{}` before the server got it.", masked.join("`, `"))),
         );
 
-        let doubted = self
-            .tool
-            .as_ref()
-            .and_then(|tool| Some((tool, tool.doubt.as_ref()?, Pins::of(&state.offers.organ, &state.settings))));
-        let doubted = match doubted {
-            Some((tool, _, pins)) if pins.has(tool, &desk.vault)? => None,
-            doubted => doubted,
+        let doubt = match self.tool.as_ref().and_then(|tool| Some((tool, tool.doubt.as_ref()?))) {
+            Some((tool, doubt)) if !self.pins().has(tool, &desk.vault)? => Some(doubt),
+            _ => None,
         };
-        evidence.objections.extend(doubted.as_ref().map(|(_, doubt, _)| doubt.objection(&self.listed_name)));
+        evidence.objections.extend(doubt.map(|doubt| doubt.objection(&self.listed_name)));
         let operation = Operation::Call(self.as_judged(settings).into());
         let action = Action { actor: asker.actor, session: asker.session, ..desk.workplace.action(operation) };
+        Ok((action, evidence, doubt.is_some()))
+    }
+
+    pub(crate) fn foresee(mut self, desk: &Desk, asker: Asker) -> Result<Foreseen, ForgeError> {
+        let (action, evidence, _) = self.proposed(desk, asker)?;
+        desk.forge.foresee(&desk.workplace, &action, &evidence)
+    }
+
+    fn clear(mut self, desk: &mut Desk, asker: Asker) -> Result<Result<(Self, Cleared, Ruling), Refusal>, ForgeError> {
+        let (action, evidence, is_in_doubt) = self.proposed(desk, asker)?;
         let (cleared, ruling) = match desk.forge.clear_call((&mut desk.vault, &desk.workplace), action, &evidence)? {
             Ok(cleared) => cleared,
             Err(refusal) => return Ok(Err(refusal)),
         };
-        if let Some((tool, _, pins)) = doubted {
-            pins.store(&[tool], Some(format!("the approval of run {}", cleared.run())), &mut desk.vault)?;
+        if let Some(tool) = self.tool.as_ref().filter(|_| is_in_doubt) {
+            self.pins().store(&[tool], Some(format!("the approval of run {}", cleared.run())), &mut desk.vault)?;
         }
         Ok(Ok((self, cleared, ruling)))
+    }
+
+    fn pins(&self) -> Pins<'_> {
+        Pins::of(&self.state.offers.organ, &self.state.settings)
     }
 
     fn hints(&self) -> Hints {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use aforge_core::Event;
-use aforge_exec::{Collected, Job};
+use aforge_exec::{Collected, Detached, Job};
 
 use crate::policy_files::PolicyFiles;
 use crate::{Forge, ForgeError, Workplace};
@@ -34,6 +34,12 @@ impl Forge {
         self.vault()?.record(Event::Trust { project: root.to_owned(), policy, by: person() })?;
         files.remember_trust(root, &self.folders, is_trusted)?;
         Ok(files.all().map(|source| source.path.clone()).collect())
+    }
+
+    /// Call this with one thread, and with no database open.
+    pub fn detach(&self, workplace: &Workplace, command: &str) -> Result<Detached, ForgeError> {
+        self.folders.create()?;
+        self.jobs.detach(workplace.project(), command, &self.halt).map_err(ForgeError::state(&self.folders.state))
     }
 
     /// Returns once the job has gone.

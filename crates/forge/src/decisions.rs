@@ -71,7 +71,7 @@ impl Forge {
         let mut preview = Preview::default();
         if !is_referred && grant.is_some() && judgement.ruling.decision == Decision::Hold {
             let (action, ruling, grant) = (action.clone(), judgement.ruling.clone(), grant.clone());
-            let (gate, proposal) = (&self.gate(workplace)?, &Proposal { action, ruling, grant, preview });
+            let (gate, proposal) = (&self.gate(workplace)?, &Proposal { action, ruling, grant, preview, plan: None });
             let manner = &Manner { evidence: evidence.as_ref(), ..Manner::QUIET };
             preview = Held { forge: self, workplace, gate, proposal, rights: &judgement.rights, manner }
                 .preview(&mut self.vault()?)?;
@@ -100,8 +100,13 @@ impl Forge {
             verdict.judgement.ruling.decision == Decision::Hold && verdict.grant.is_some() && !is_referred;
         let mut ticket = None;
         if needs_person {
-            let proposal =
-                Proposal { action, ruling: verdict.judgement.ruling.clone(), grant: verdict.grant.clone(), preview };
+            let proposal = Proposal {
+                action,
+                ruling: verdict.judgement.ruling.clone(),
+                grant: verdict.grant.clone(),
+                preview,
+                plan: None,
+            };
             match self.gate(workplace)?.screen(writer, &proposal, Timestamp::now())? {
                 Ok(approval) => ticket = approval.map(Box::new),
                 Err(refusal) => {

@@ -38,6 +38,7 @@ impl Forge {
                 actor: actor.clone(),
                 session: session.clone(),
                 asks: Asks::default(),
+                inputs: Default::default(),
             };
             forge.ask_for_host(&action, &question, on_hold).map_err(|error| error.to_string()).flatten()
         })

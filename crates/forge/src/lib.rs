@@ -38,20 +38,21 @@ use aforge_judge::Judge;
 
 pub use actors::KnownActor;
 pub use aforge_exec::{
-    Change, Cleared, Collected, Connection, DEGRADED_RULE, Job, Keeper, LiveJob, Node, OpenCall, Progress, RATE_RULE,
-    Ran, Record, Refusal, Side, SnapshotError, Store, Streams, UndoPlan, WARDEN_ARGUMENT, show_in_browser, warden_main,
+    Change, Cleared, Collected, Connection, DEGRADED_RULE, Detached, Given, Job, Keeper, LEASE_RULE, Listed, LiveJob,
+    Node, OpenCall, Progress, RATE_RULE, Ran, Record, Refusal, Side, SnapshotError, Store, Streams, UndoPlan,
+    WARDEN_ARGUMENT, show_in_browser, warden_main,
 };
 pub use aforge_inspect::{
     Aftermath, LeftVariable, injection_signs, is_unfinished, kind_by_name, literal_words, real_path, words_of,
 };
 pub use aforge_judge::{
-    Chat, Content, Endpoint, FLOORS, Judgement, KILL_SWITCH, SCHEMA, ServerSettings, ToolRule, screen_reply,
-    screen_request,
+    Chat, Content, Deployment, Endpoint, FLOORS, Judgement, KILL_SWITCH, SCHEMA, ServerSettings, ToolRule,
+    screen_reply, screen_request,
 };
 pub use aforge_vault::{
     Answer, Break, Durability, Format, Head, ImportReport, Importer, Note, Proof, Proven, StoredTask, Ticket,
     TicketError, TicketStatus, Unproven, Unwitnessed, Vault, VaultError, Verified, Verifier, Witness, WitnessKey,
-    Writer, ledger_key, open_database,
+    Writer, ledger_key, new_id, open_database, own_key,
 };
 pub use agents::{Agent, AgentCall, FileEdit, FoundServer, Installation, Intent, Launcher, Level, Reply};
 pub use approvals::{Waited, local_approver};
@@ -64,7 +65,7 @@ pub use folders::Folders;
 pub use history::PastRun;
 pub use http::{client_for, host_of};
 pub use judges::{Referral, Verdict};
-pub use path::{Manner, Performed};
+pub use path::{Foreseen, Manner, Performed};
 pub use review::{ExampleResult, Replayed, Suggestion};
 pub use servers::{Launch, expand_variables, secrets_of};
 pub use sign_in::SignIn;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use aforge_core::{Action, Decision, Ending, Event, Evidence, Output, Preview, Ruling, Tier};
+use aforge_core::{Action, Decision, Digest, Ending, Event, Evidence, Output, Preview, Ruling, Tier};
 use aforge_exec::{
     Cleared, Connection, Executor, Gate, LiveJob, OpenCall, Passage, Progress, Proposal, Ran, Refusal, Retention,
     Streams, standing_objections,
@@ -42,6 +42,12 @@ pub enum Performed {
     Refused(Refusal),
 }
 
+pub struct Foreseen {
+    pub command: String,
+    pub judgement: Judgement,
+    pub lease: Digest,
+}
+
 impl Manner<'_> {
     pub const QUIET: Manner<'static> = Manner {
         streams: Streams::Quiet,
@@ -76,16 +82,36 @@ impl Forge {
         evidence: &Evidence,
     ) -> Judgement {
         let (mut judgement, _) = self.rule(workplace, action, contained, evidence);
-        let objections =
-            standing_objections(action, &judgement.ruling.effects, &workplace.policy.settings.models, &self.halt);
-        judgement.ruling = objections.into_iter().fold(judgement.ruling, Ruling::with);
+        judgement.ruling = self.with_the_gates_view(workplace, action, judgement.ruling);
         judgement
+    }
+
+    /// The ruling on one step of a plan, with the digest by which the plan's approval would cover it.
+    pub fn foresee(&self, workplace: &Workplace, action: &Action, evidence: &Evidence) -> Result<Foreseen, ForgeError> {
+        let (mut judgement, _) = self.rule(workplace, action, self.contains(action)?, evidence);
+        let lease = aforge_judge::lease(action, &judgement)?;
+        judgement.ruling = self.with_the_gates_view(workplace, action, judgement.ruling);
+        Ok(Foreseen { command: action.operation.command_line(), judgement, lease })
+    }
+
+    fn with_the_gates_view(&self, workplace: &Workplace, action: &Action, ruling: Ruling) -> Ruling {
+        let objections = standing_objections(action, &ruling.effects, &workplace.policy.settings.models, &self.halt);
+        objections.into_iter().fold(ruling, Ruling::with)
     }
 
     /// Refuses and opens a ticket as [`Self::perform`] would, but runs nothing and spends no approval.
     pub fn screen(&self, workplace: &Workplace, action: Action) -> Result<Option<Refusal>, ForgeError> {
-        let mut vault = self.vault_for(workplace)?;
-        let (gate, proposal, _) = self.propose(&mut vault, workplace, action, &Manner::QUIET)?;
+        self.screen_with(workplace, action, &Evidence::default())
+    }
+
+    pub fn screen_with(
+        &self,
+        workplace: &Workplace,
+        action: Action,
+        evidence: &Evidence,
+    ) -> Result<Option<Refusal>, ForgeError> {
+        let (mut vault, manner) = (self.vault_for(workplace)?, Manner { evidence: Some(evidence), ..Manner::QUIET });
+        let (gate, proposal, _) = self.propose(&mut vault, workplace, action, &manner)?;
         let screened = vault.write(Durability::Now, |writer| gate.screen(writer, &proposal, Timestamp::now()))?;
         Ok(screened.err().map(|refusal| self.announced(refusal)))
     }
@@ -202,7 +228,7 @@ impl Forge {
             },
         };
         let (gate, ruling) = (self.gate(workplace)?, judgement.ruling.clone());
-        let mut proposal = Proposal { action, ruling, grant, preview: Preview::default() };
+        let mut proposal = Proposal { action, ruling, grant, preview: Preview::default(), plan: evidence.plan };
         let held = Held { forge: self, workplace, gate: &gate, proposal: &proposal, rights: &judgement.rights, manner };
         proposal.preview = held.preview(vault)?;
         Ok((gate, proposal, judgement))

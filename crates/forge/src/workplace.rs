@@ -10,7 +10,7 @@ use aforge_core::{
     may_be_secret,
 };
 use aforge_inspect::{Aftermath, Catalog, Guarded, Site};
-use aforge_judge::{Case, Chat, Judgement, Policy};
+use aforge_judge::{Case, Chat, Deployment, Judgement, Policy};
 
 use crate::policy_files::PolicyFiles;
 use crate::{Agent, Forge, ForgeError, Well, agents, read_text};
@@ -90,7 +90,7 @@ impl Forge {
         site.hidden.extend(policy.settings.judge.iter().map(|judge| self.folders.settings.join(&judge.token_file)));
         let root = site.project.as_ref().map(|project| project.root.clone());
         site.hook_files = agents::hook_files(&self.folders.home, root.as_deref());
-        for job in self.jobs.list().into_iter().filter(|job| job.project == root) {
+        for job in self.jobs.list().into_iter().filter(|job| job.project == root && job.has_sandbox()) {
             site.jobs.sandboxes.push(job.sandbox);
             site.jobs.ports.extend(job.ports());
         }
@@ -132,6 +132,10 @@ impl Workplace {
 
     pub fn chat(&self) -> &Chat {
         &self.policy.settings.chat
+    }
+
+    pub fn deployment(&self) -> Option<&Deployment> {
+        self.policy.settings.deployment.as_ref()
     }
 
     pub fn models(&self) -> &BTreeMap<String, ModelCard> {
@@ -215,7 +219,14 @@ impl Workplace {
 
     /// An action here, by a person at the command line.
     pub fn action(&self, operation: Operation) -> Action {
-        Action { operation, cwd: self.cwd.clone(), actor: Actor::named("cli"), session: None, asks: Asks::default() }
+        Action {
+            operation,
+            cwd: self.cwd.clone(),
+            actor: Actor::named("cli"),
+            session: None,
+            asks: Asks::default(),
+            inputs: Default::default(),
+        }
     }
 
     pub(crate) fn inspect(&self, action: &Action) -> Vec<Effect> {

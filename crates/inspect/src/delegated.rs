@@ -34,11 +34,11 @@ impl Walk<'_> {
         }
     }
 
-    /// The person chose where the model is, so asking it is no outward effect. A policy can still match its words.
-    pub(crate) fn model_call(&mut self, model: &str, host: &str) {
-        let words = ["ask-model", host, model].map(|word| excerpt(word, 200));
-        self.program = "ask-model".to_owned();
-        self.caller = Some(Arc::new(Caller { words: words.to_vec(), outer: None }));
+    /// An action with no effect of its own. A policy can still match its words.
+    pub(crate) fn inert(&mut self, words: &[&str]) {
+        let words: Vec<String> = words.iter().map(|word| excerpt(word, 200)).collect();
+        self.program = words.first().cloned().unwrap_or_default();
+        self.caller = Some(Arc::new(Caller { words: words.clone(), outer: None }));
         self.emit(EffectKind::Invoke, words.join(" "), Place::Nowhere);
     }
 

@@ -26,6 +26,7 @@ mod walk;
 use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Place};
 
 pub use aftermath::{Aftermath, LeftVariable, aftermath};
+pub use code::forbidden_in;
 pub use injection::injection_signs;
 pub use project::{Guarded, LARGEST_SAVED_FILE, Project, is_harmless_git_config_change};
 pub use prose::is_prose;
@@ -39,7 +40,13 @@ use crate::walk::Walk;
 pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
     let command = action.operation.command_line();
     let mut walk = Walk::new(site, tools, &action.cwd.to_string_lossy(), &command);
+    for (name, value) in &action.inputs {
+        walk.assign(name, vec![value.as_deref().unwrap_or(text::UNKNOWN).to_owned()], true);
+    }
     match &action.operation {
+        // Each step of a plan is inspected by itself, and isolated code can reach nothing.
+        Operation::Plan { .. } => walk.inert(&["begin-plan"]),
+        Operation::Code { language, .. } => walk.inert(&["run-code", &language.to_string()]),
         _ if command.len() > MAX_COMMAND_BYTES => walk.unreadable("is longer than the limit of 1 MiB"),
         _ if command.contains(['\0', '\u{1}', '\u{2}']) => {
             walk.unreadable("contains a NUL or another raw control byte")
@@ -57,7 +64,10 @@ pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
         Operation::Tool { name, steps, .. } => walk.tool(name, steps),
         Operation::Serve { name, argv } => walk.server(name, argv),
         Operation::Call(call) => walk.federated_call(call),
-        Operation::Ask(call) => walk.model_call(action.actor.model.as_deref().unwrap_or_default(), &call.host),
+        // The person chose where the model is, so asking it is no outward effect.
+        Operation::Ask(call) => {
+            walk.inert(&["ask-model", &call.host, action.actor.model.as_deref().unwrap_or_default()])
+        }
         Operation::Connect { host, sends, .. } => walk.blaming(host, |walk| {
             walk.emit(if *sends { EffectKind::Send } else { EffectKind::Connect }, host, Place::Remote).web = true;
         }),

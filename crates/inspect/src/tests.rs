@@ -55,7 +55,14 @@ impl Sample {
         let site = Site::survey(&cwd, &self.home, &[self.home.join(".local/state/aforge")], env);
         let operation = Operation::Shell { script: script.to_owned() };
         inspect(
-            &Action { operation, cwd, actor: Actor::default(), session: None, asks: Asks::default() },
+            &Action {
+                operation,
+                cwd,
+                actor: Actor::default(),
+                session: None,
+                asks: Asks::default(),
+                inputs: Default::default(),
+            },
             &site,
             &self.tools,
         )

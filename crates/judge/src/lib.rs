@@ -4,6 +4,7 @@
 
 mod agent_rules;
 mod cedar;
+mod deployment;
 mod error;
 mod floors;
 mod models;
@@ -24,6 +25,7 @@ use jiff::{SignedDuration, Timestamp};
 
 pub use agent_rules::AgentRule;
 pub use cedar::SCHEMA;
+pub use deployment::Deployment;
 pub use error::PolicyError;
 pub use floors::{FLOORS, KILL_SWITCH};
 pub use models::Chat;
@@ -82,8 +84,10 @@ impl Judge {
 }
 
 /// What a lease covers. The first run may make a file that the second overwrites, so kinds of change are left out.
-fn lease(action: &Action, judgement: &Judgement) -> Result<Digest, EncodeError> {
+pub fn lease(action: &Action, judgement: &Judgement) -> Result<Digest, EncodeError> {
     let mut action = as_approved(action);
+    // A value that decides where the action reaches shows in its targets.
+    action.inputs.values_mut().for_each(|value| *value = None);
     if let Operation::Tool { input, .. } = &mut action.operation {
         *input = Digest::of_bytes(&[]);
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aforge_core::{Effect, EffectKind, Place, Rights, host_matches};
+use aforge_core::{Effect, EffectKind, Limits, Operation, Place, Rights, host_matches};
 
 use crate::{Case, Settings, network, profiles, servers};
 
@@ -43,6 +43,11 @@ impl Allowance {
         network::complete(rights, &case.effects, settings);
         servers::adjust_rights(rights, case);
         profiles::narrow(rights, case);
+        match &case.action.operation {
+            Operation::Plan { covers, .. } => rights.steps.clone_from(covers),
+            Operation::Code { .. } => *rights = isolation(settings.limits),
+            _ => {}
+        }
         rights.write_project &= case.project.is_some();
         for paths in [
             &mut rights.write,
@@ -57,6 +62,13 @@ impl Allowance {
         [&mut rights.variables, &mut allowance.withheld].into_iter().for_each(tidy);
         allowance
     }
+}
+
+/// Code mode's limits, or the policy's where those are lower.
+fn isolation(most: Limits) -> Rights {
+    let (seconds, memory_mib) = (most.seconds.min(30), most.memory_mib.min(128));
+    let limits = Limits { seconds, memory_mib, processes: 1, output_mib: 1 };
+    Rights { isolated: true, limits, ..Rights::default() }
 }
 
 pub(crate) fn tidy<T: Ord>(list: &mut Vec<T>) {

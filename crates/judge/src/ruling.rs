@@ -65,9 +65,19 @@ impl Policy {
             findings.extend(found.map(|finding| case.worded(finding, effect)));
         }
         findings.extend(self.over_the_deletion_ceiling(&case));
-        if let Operation::Ask(call) = &case.action.operation {
-            findings.extend(call.said.as_deref().and_then(screen_request));
-        }
+        findings.extend(match &case.action.operation {
+            Operation::Ask(call) => call.said.as_deref().and_then(screen_request),
+            Operation::Code { .. } if !case.contained => {
+                Some(Finding::new(Verdict::Void, "code.sandbox", "code mode needs a sandbox; run `aforge doctor`"))
+            }
+            Operation::Code { language, source } => {
+                aforge_inspect::forbidden_in(*language, source).map(|fault| Finding {
+                    instead: Some("use `tool(NAME, ARGUMENTS)`, which passes the gate".to_owned()),
+                    ..Finding::new(Verdict::Void, "code.scan", fault)
+                })
+            }
+            _ => None,
+        });
 
         let mut allowance = Allowance::of(&case, &self.settings, trust);
         if let Some(push) = case.effects.iter().find(|effect| effect.kind == EffectKind::Push && allowance.starves_push)
@@ -95,6 +105,8 @@ impl Policy {
             "it adds to a remote or a service, and loses nothing there"
         } else if matches!(case.action.operation, Operation::Ask(_)) {
             "it asks a model, and no rule objects to what is asked"
+        } else if matches!(case.action.operation, Operation::Plan { .. }) {
+            "no step of it needs a person"
         } else if case.effects.iter().any(|effect| effect.kind == EffectKind::Refund) {
             "it is a refund within the ceiling"
         } else if matches!(case.action.operation, Operation::Business(_) | Operation::Call(_))

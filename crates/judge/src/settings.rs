@@ -12,7 +12,7 @@ use toml::Spanned;
 use crate::models::{CardEntries, Chat};
 use crate::patterns::CommandPattern;
 use crate::servers::ServerEntry;
-use crate::{Channels, Oversight, PolicyError, ServerSettings, Source, WitnessEntry};
+use crate::{Channels, Deployment, Oversight, PolicyError, ServerSettings, Source, WitnessEntry};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -46,6 +46,7 @@ pub struct Settings {
     pub snapshot_mib: u32,
     pub models: BTreeMap<String, ModelCard>,
     pub chat: Chat,
+    pub deployment: Option<Deployment>,
     pub examples: Vec<Example>,
     pub judge: Option<RemoteJudge>,
     pub servers: BTreeMap<String, ServerSettings>,
@@ -93,6 +94,7 @@ struct File {
     snapshots: Snapshots,
     models: CardEntries,
     chat: Option<Spanned<Chat>>,
+    deploy: Option<Deployment>,
     example: Vec<Example>,
 }
 
@@ -163,6 +165,7 @@ impl Default for Settings {
             snapshot_mib: 4096,
             models: BTreeMap::new(),
             chat: Chat::default(),
+            deployment: None,
             examples: Vec::new(),
             judge: None,
             servers: BTreeMap::new(),
@@ -216,6 +219,7 @@ impl Settings {
         self.deny.extend(file.commands.deny);
         self.protected.extend(file.git.protected);
         self.examples.extend(file.example);
+        self.deployment = file.deploy.or(self.deployment.take());
 
         layer.set_ceiling("ceilings.files_deleted", &mut self.most_files_deleted, file.ceilings.files_deleted);
         layer.set_ceiling("ceilings.amount", &mut self.most_amount, file.ceilings.amount);

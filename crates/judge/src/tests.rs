@@ -63,7 +63,14 @@ impl Sample {
         evidence: &Evidence,
     ) -> Judgement {
         let cwd = self.site.home.join("project");
-        let action = Action { operation, cwd, actor: Actor::default(), session: None, asks: Asks::default() };
+        let action = Action {
+            operation,
+            cwd,
+            actor: Actor::default(),
+            session: None,
+            asks: Asks::default(),
+            inputs: Default::default(),
+        };
         let effects = aforge_inspect::inspect(&action, &self.site, &self.tools);
         policy.judge(Case {
             action: &action,

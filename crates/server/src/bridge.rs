@@ -27,15 +27,17 @@ impl From<FederationError> for Fault {
 }
 
 impl Server {
+    pub(crate) fn asker(&self, caller: &Caller) -> Result<Asker, Fault> {
+        let hops = caller.inherited.as_ref().map_or(0, |authority| authority.hops);
+        Ok(Asker { actor: caller.actor(), session: caller.session.clone(), evidence: self.evidence_of(caller)?, hops })
+    }
+
     pub(crate) async fn bridge(&self, caller: &Caller, request: Request) -> Result<Bridged, Fault> {
         caller.needs(
             caller.identity.is_some(),
             "a federated server acts with the user's own rights, which takes a key",
         )?;
-        let hops = caller.inherited.as_ref().map_or(0, |authority| authority.hops);
-        let asker =
-            Asker { actor: caller.actor(), session: caller.session.clone(), evidence: self.evidence_of(caller)?, hops };
-        let mut answered = match self.federation.call(request, asker, caller.following.clone()).await? {
+        let mut answered = match self.federation.call(request, self.asker(caller)?, caller.following.clone()).await? {
             Called::Refused(refusal) => {
                 self.note_ruling(caller, &refusal.ruling)?;
                 return Ok(Bridged::Refused(reply::refused(&refusal)));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aforge_agent::{Hand, Memory};
 use aforge_core::{Action, Actor, Ending, Evidence, Operation};
-use aforge_forge::{LiveJob, Manner, Performed, Ran, Streams, Workplace};
+use aforge_forge::{Connection, LiveJob, Manner, Performed, Ran, Streams, Workplace};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -23,7 +23,8 @@ pub(crate) struct Call {
     pub evidence: Evidence,
     pub state_hash: Option<String>,
     pub timeout: Option<Duration>,
-    cancellation: Arc<AtomicBool>,
+    pub connection: Option<Connection>,
+    pub cancellation: Arc<AtomicBool>,
     job: Option<(String, LiveJob)>,
 }
 
@@ -116,7 +117,17 @@ impl Call {
     fn new(server: Arc<Server>, caller: Caller, cancellation: Arc<AtomicBool>) -> Result<Self, Fault> {
         let (workplace, evidence) =
             (server.forge.workplace_for(&server.cwd, &caller.name)?, server.evidence_of(&caller)?);
-        Ok(Self { server, caller, workplace, evidence, state_hash: None, timeout: None, cancellation, job: None })
+        Ok(Self {
+            server,
+            caller,
+            workplace,
+            evidence,
+            state_hash: None,
+            timeout: None,
+            connection: None,
+            cancellation,
+            job: None,
+        })
     }
 
     pub(crate) fn memory(&self) -> Result<(Memory, Hand), Fault> {
@@ -154,6 +165,7 @@ impl Call {
             evidence,
             state_hash,
             cancellation: Some(&self.cancellation),
+            connection: self.connection.as_ref(),
             ..Manner::QUIET
         };
         match self.server.forge.perform(&self.workplace, action, &manner)? {

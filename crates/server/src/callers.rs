@@ -41,6 +41,8 @@ pub(crate) struct Caller {
     pub inherited: Option<Authority>,
     /// The model and the profile, where the caller is aforge's own agent.
     pub agent: Option<Actor>,
+    /// For a step of a plan, the run that began it.
+    pub plan: Option<String>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -102,6 +104,7 @@ impl Caller {
             following: Following::default(),
             inherited: None,
             agent: None,
+            plan: None,
         }
     }
 

@@ -78,7 +78,7 @@ const TOOLS: [Tool; 17] = [
         "arif_forge",
         verbs::forge,
         verbs::ForgeArguments,
-        "Carry out exactly the action that a judge_state_hash was given for, contained and undoable."
+        "Carry out exactly the action that a judge_state_hash was given for, contained and undoable; or run a plan, a build, an audit, a deployment or isolated code."
     )
     .on_forge(),
     tool!(

@@ -57,7 +57,7 @@ impl Server {
     ) -> Result<T, Fault> {
         crate::run(self.federated(async {
             let (mut signals, interrupts) = (signal(SignalKind::interrupt())?, Interrupts::default());
-            let host = ChatHost { server: self.clone(), runtime: Handle::current(), caller: Caller::anonymous() };
+            let host = ChatHost::new(&self);
             let heard = interrupts.clone();
             let mut working = tokio::task::spawn_blocking(move || work(host, heard));
             loop {
@@ -71,6 +71,16 @@ impl Server {
 }
 
 impl ChatHost {
+    /// Only on a thread of the runtime.
+    pub(crate) fn new(server: &Arc<Server>) -> Self {
+        Self { server: server.clone(), runtime: Handle::current(), caller: Caller::anonymous() }
+    }
+
+    /// Its changes are then undone with that session's.
+    pub(crate) fn work_in(&mut self, session: &str) {
+        self.caller.session = Some(session.to_owned());
+    }
+
     /// Calls are made in this conversation's session from now on, with all that it has read held against it.
     pub fn enter(&mut self, conversation: &Conversation) -> Result<(), Fault> {
         let session = Some(conversation.id.clone());

@@ -23,7 +23,7 @@ impl Server {
     pub(crate) fn evidence_of(&self, caller: &Caller) -> Result<Evidence, Fault> {
         let mut conduct = self.update_conduct(caller, |_| false)?;
         caller.inherited.iter().for_each(|authority| authority.tighten(&mut conduct));
-        Ok(Evidence { band: Some(caller.band), conduct, ..Evidence::default() })
+        Ok(Evidence { band: Some(caller.band), conduct, plan: caller.plan.clone(), ..Evidence::default() })
     }
 
     pub(crate) fn note_ruling(&self, caller: &Caller, ruling: &Ruling) -> Result<(), Fault> {

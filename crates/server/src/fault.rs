@@ -3,6 +3,7 @@
 use aforge_agent::AgentError;
 use aforge_core::EncodeError;
 use aforge_forge::{ForgeError, SnapshotError, TicketError, VaultError};
+use aforge_plans::PlanError;
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Fault {
@@ -54,6 +55,7 @@ impl From<ForgeError> for Fault {
             ForgeError::Ticket(error) => error.into(),
             ForgeError::NoSuchRun(_) | ForgeError::NothingToUndo => Self::NotFound(error.to_string()),
             ForgeError::AmbiguousRun(_) | ForgeError::Folder { .. } => Self::Invalid(error.to_string()),
+            ForgeError::NoSuchJob(_) => Self::Conflict("it is not running as a job of its own".to_owned()),
             ForgeError::Reconfigured(_) => Self::Unavailable(error.to_string()),
             _ => Self::Internal(error.to_string()),
         }
@@ -68,6 +70,18 @@ impl From<AgentError> for Fault {
             AgentError::Forbidden(why) => Self::Forbidden(why),
             AgentError::Unavailable(why) => Self::Unavailable(why),
             AgentError::Forge(error) => error.into(),
+            _ => Self::Internal(error.to_string()),
+        }
+    }
+}
+
+impl From<PlanError> for Fault {
+    fn from(error: PlanError) -> Self {
+        match error {
+            PlanError::Invalid(why) => Self::Invalid(why),
+            PlanError::NotFound(why) => Self::NotFound(why),
+            PlanError::Conflict(why) => Self::Conflict(why),
+            PlanError::Forge(error) => error.into(),
             _ => Self::Internal(error.to_string()),
         }
     }

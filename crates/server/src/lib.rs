@@ -12,7 +12,9 @@ mod conduct;
 mod deciders;
 mod fault;
 mod http;
+mod jobs;
 mod mcp;
+mod plan_host;
 mod proposal;
 mod reply;
 mod tools;
@@ -20,16 +22,18 @@ mod under_way;
 mod verbs;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::Instant;
 
 use aforge_agent::{Choice, Models};
 use aforge_core::Band;
 use aforge_federation::Federation;
 use aforge_forge::Forge;
+use aforge_plans::STACK_BYTES;
 use serde_json::Value;
 use strum::{Display, EnumString};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::callers::{Caller, Keys};
@@ -38,9 +42,8 @@ use crate::conduct::Conducts;
 use crate::deciders::Deciders;
 pub use crate::fault::Fault;
 pub use crate::http::{Listening, serve_witness};
+pub use crate::plan_host::{PERSON, PlanHost};
 
-/// As much as the inspector needs for the deepest command that it accepts.
-const STACK_BYTES: usize = 16 << 20;
 /// Calls beyond these wait their turn. A background job keeps its thread, and so does a server that aforge has started.
 const MOST_THREADS: usize = 256;
 
@@ -82,6 +85,9 @@ pub struct Server {
     deciders: Deciders,
     readiness: http::Readiness,
     federation: Federation,
+    connecting: Once,
+    /// The places for plans that no call waits for.
+    background: Arc<Semaphore>,
     choice: Choice,
     models: OnceLock<Models>,
     tasks: a2a::Tasks,
@@ -112,6 +118,8 @@ impl Server {
         Ok(Arc::new(Self {
             federation: Federation::new(forge, &workplace.cwd, servers),
             tasks: a2a::Tasks::new(forge, &workplace.cwd),
+            connecting: Once::new(),
+            background: Arc::new(Semaphore::new(verbs::MOST_IN_BACKGROUND)),
             choice,
             models: OnceLock::new(),
             under_way: Default::default(),
@@ -148,10 +156,15 @@ impl Server {
 
     /// Keeps the federation connected while `work` lasts.
     async fn federated<T>(&self, work: impl Future<Output = T>) -> T {
-        self.federation.start();
+        self.connect();
         let result = work.await;
         self.federation.close().await;
         result
+    }
+
+    /// Only on a thread of the runtime.
+    pub(crate) fn connect(&self) {
+        self.connecting.call_once(|| self.federation.start());
     }
 
     /// Only on a thread of the runtime.

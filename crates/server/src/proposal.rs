@@ -19,7 +19,7 @@ const PARTY_FIELDS: [&str; 4] = ["customer_id", "target", "account", "account_id
 const COMMAND_KINDS: &[&str] = &["shell", "command", "run", "exec"];
 const WRITE_KINDS: &[&str] = &["write", "write_file"];
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(untagged)]
 pub(crate) enum TextOrObject {
     Text(String),

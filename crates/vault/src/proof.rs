@@ -119,11 +119,14 @@ fn named(connection: &Connection, prefix: &str, head: &Head) -> Result<Stored, U
     }
 }
 
-/// The entry, its run's intent and outcomes, and its ticket's first refusal and answers.
+/// The entry, its run's intent and outcomes, and its ticket's first refusal and answers, or those of its plan.
 fn story_of(connection: &Connection, own: Stored) -> Result<Vec<Stored>, VaultError> {
     let run = own.receipt.event.outcome().map_or(own.receipt.id.as_str(), |(run, _)| run).to_owned();
     let mut story = starting_with(connection, &run)?;
     story.extend(linked_to(connection, &run, u32::MAX)?.into_iter().chain([own]));
+    if let Some(plan) = story.iter().find_map(|entry| entry.receipt.event.plan()) {
+        story.extend(starting_with(connection, plan)?);
+    }
     if let Some(ticket) = story.iter().find_map(|entry| entry.receipt.event.ticket()) {
         let about = linked_to(connection, ticket, u32::MAX)?.into_iter().enumerate();
         let wanted = about.filter(|(place, entry)| *place == 0 || entry.receipt.event.request().is_none());
@@ -223,7 +226,13 @@ fn check_grants(receipts: &[Receipt]) -> Result<usize, Break> {
         });
         let has_run = matches!(receipt.event, Event::Intent { .. });
         let needs_person = ticket.is_some() || (has_run && claims.verdict.decision() != Decision::Allow);
-        if needs_person && approvers.collect::<BTreeSet<_>>().len() < claims.approvers() {
+        // The plan's own grant and approvals are checked in their turn.
+        let is_covered = receipts.iter().take(place).any(|earlier| {
+            matches!(&earlier.event, Event::Intent { request, grant, ticket: Some(_), .. }
+                if receipt.event.plan() == Some(&earlier.id)
+                    && grant.verify_as_recorded(&request.action).is_ok_and(|plan| plan.times_covered(claims) > 0))
+        });
+        if needs_person && !is_covered && approvers.collect::<BTreeSet<_>>().len() < claims.approvers() {
             return Err(wrong("lacks the approvals that its grant needs"));
         }
         checked += 1;

@@ -223,7 +223,7 @@ fn use_write_ahead_log(connection: &Connection) -> rusqlite::Result<()> {
     }
 }
 
-pub(crate) fn new_id() -> Result<String, VaultError> {
+pub fn new_id() -> Result<String, VaultError> {
     new_number().map(as_id)
 }
 

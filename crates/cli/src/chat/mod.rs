@@ -27,16 +27,12 @@ use crate::scoreboard::spent_in_words;
 use crate::terminal::{BAD, CAUTION, FAINT, counted, plain, say, tell, tell_styled};
 use crate::{Failure, Status, channels};
 
-const USUAL_TOKENS: u32 = 1_000_000;
-const USUAL_TURNS: u32 = 50;
-const USUAL_WINDOW: (u32, u32) = (20, 16_000);
-
 #[derive(Args)]
 #[command(after_help = "Exit status with -p: 0 done, 1 failed, 3 over budget, 75 held, 77 refused, 130 interrupted.")]
 pub(crate) struct Arguments {
     /// Do this one task, print the replies and exit. Piped input is added to it, or with `-` is the task
     #[arg(short = 'p', long = "prompt", value_name = "TASK", allow_hyphen_values = true)]
-    task: Option<String>,
+    pub task: Option<String>,
     /// [default: AFORGE_MODEL, `model` under [chat], or the cheapest capable one under [models]]
     #[arg(long, short, value_name = "NAME")]
     model: Option<String>,
@@ -51,7 +47,7 @@ pub(crate) struct Arguments {
     profile: Option<Profile>,
     /// Act as if started in this folder
     #[arg(long, alias = "workdir", value_name = "FOLDER", default_value = ".", hide_default_value = true)]
-    cwd: PathBuf,
+    pub cwd: PathBuf,
     /// The tokens that one task may use, in and out [default: 1000000]
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZeroU32>,
@@ -75,7 +71,7 @@ pub(crate) struct Arguments {
     sessions: bool,
     /// With no terminal, wait this long for a person to answer a hold
     #[arg(long, value_name = "SECS", value_parser = seconds)]
-    wait: Option<Duration>,
+    pub wait: Option<Duration>,
     /// Print one JSON object at the end, in place of the replies
     #[arg(long)]
     json: bool,
@@ -142,15 +138,13 @@ impl Chat {
         let workplace = forge.workplace(&arguments.cwd)?;
         ignored_settings(workplace.ignored_settings()).iter().for_each(|note| tell(CAUTION, "note", note));
         let lineup = host.models().lineup(&workplace)?;
-        let (settings, or) =
-            (workplace.chat(), |given: Option<NonZeroU32>, usual| given.map_or(usual, NonZeroU32::get));
+        let (settings, usual) = (workplace.chat(), Limits::of(workplace.chat()));
         let limits = Limits {
-            tokens: or(arguments.max_tokens.or(settings.max_tokens), USUAL_TOKENS).into(),
-            cost: arguments.max_cost.or(settings.max_cost),
-            turns: or(arguments.max_turns.or(settings.max_turns), USUAL_TURNS),
-            window_messages: or(settings.window_messages, USUAL_WINDOW.0) as usize,
-            window_tokens: or(settings.window_tokens, USUAL_WINDOW.1).into(),
+            tokens: arguments.max_tokens.map_or(usual.tokens, |most| most.get().into()),
+            cost: arguments.max_cost.or(usual.cost),
+            turns: arguments.max_turns.map_or(usual.turns, NonZeroU32::get),
             has_tools: !arguments.no_tools,
+            ..usual
         };
         let talk =
             Conversation::new(&workplace.cwd, arguments.profile.or(settings.profile).unwrap_or(Profile::General))?;

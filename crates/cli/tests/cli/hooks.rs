@@ -322,3 +322,21 @@ fn a_call_to_aforges_own_server_is_left_to_it_and_one_to_a_namesake_is_not() {
         assert!(denial("claude", &ask(machine, "claude", &call)).contains("held"));
     });
 }
+
+#[test]
+fn an_agent_can_run_its_own_plans_but_not_vouch_for_a_step_or_write_outside() {
+    on_one_sandbox(|machine| {
+        machine.set_user_settings(NO_WAIT);
+        let typed = |command: &str| through_hook(machine, "claude", &shell_call(machine, "claude", command));
+        crate::plans::write_plan(machine, json!([{"name": "a", "run": "test -e ready"}]));
+        let persons = crate::plans::run_plan(machine, &["--keep", "--json"]).json_lines().remove(0)["id"].take();
+        typed(&format!("aforge plan resume {}", persons.as_str().unwrap())).exits(1).says("is another's");
+        typed("aforge plan run ../plan.json --keep").exits(1).says("step a failed");
+        assert_eq!(machine.last_receipt("intent")["actor"]["name"], "claude");
+        typed("aforge plan run ../plan.json --actor cli").exits(125);
+        typed("aforge plan resume --done a").exits(-1).says("denied");
+        assert_ne!(typed("aforge audit -o ../notes/a.md").status, 0);
+        assert_eq!(machine.read("~/notes/a.md"), "notes\n");
+        typed("aforge code -c 'print(6 * 7)'").exits(0).says("42");
+    });
+}

@@ -1,10 +1,11 @@
-//! Servers that outlive the command that started them.
+//! Servers that outlive the command that started them, and work that outlives its terminal.
 
 use std::net::{TcpListener, TcpStream};
 
 use crate::machine::{Machine, eventually, finish, on_every_sandbox, on_one_sandbox};
+use crate::scripted::{Scripted, runs};
 
-fn free_port() -> u16 {
+pub(crate) fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
@@ -123,5 +124,40 @@ fn a_server_in_a_run_that_has_not_ended_is_reached_too() {
         machine.run(&format!("pkill -f 'http.server {port}'")).exits(0);
         finish(server).exits(143);
         assert_eq!(machine.run("sleep 0.1 & sleep 0.1 & wait; exit 3").exits(3).err, "");
+    });
+}
+
+#[test]
+fn a_started_job_outlives_its_terminal_waits_for_holds_and_obeys_halt() {
+    on_one_sandbox(|machine| {
+        let _halting = Halting(machine);
+        let waits = "touch begun; until test -e go; do sleep 0.02; done";
+        machine.write("~/plan.toml", format!("[[step]]\nname = 'a'\nrun = '{waits}; echo a >> ~/notes/a.md'"));
+        // The terminal closes as soon as its shell has started the jobs.
+        let started = format!(
+            "aforge jobs start -c \"{waits}; echo out; exit 3\" > ~/ids; aforge jobs start plan run ~/plan.toml >> ~/ids; kill -HUP 0"
+        );
+        machine.shell(&format!("script -qc '{started}' /dev/null"));
+        let ids = machine.read("~/ids");
+        let [command, plan] = ids.lines().collect::<Vec<_>>().try_into().unwrap();
+        machine.aforge(&["approve", &machine.next_ticket()]).exits(0);
+        assert_eq!(job_ids(machine), [command, plan]);
+        let following = machine.start(&["jobs", "follow", command]);
+        machine.write("go", "");
+        finish(following).exits(3).says("out\n");
+        machine.aforge(&["jobs", "follow", plan]).exits(0).says("completed");
+        assert_eq!(machine.read("~/notes/a.md"), "notes\na\n");
+
+        let start = |work: &[&str]| machine.aforge(&[&["jobs", "start"], work].concat()).exits(0).out.trim().to_owned();
+        let _model = Scripted::start(machine, serde_json::json!({"main": [runs("touch by-agent; sleep 600")]}));
+        let jobs = [
+            start(&["--", "sleep", "600"]),
+            start(&["-c", "touch by-hand; sleep 600"]),
+            start(&["chat", "-p", "wait"]),
+        ];
+        eventually("they run", || machine.path("by-agent").exists() && machine.path("by-hand").exists());
+        machine.aforge(&["jobs", "cancel", &jobs[0]]).exits(0);
+        machine.aforge(&["halt"]).exits(0);
+        assert_eq!(jobs.map(|job| machine.aforge(&["jobs", "follow", &job]).status), [143, 137, 75]);
     });
 }

@@ -24,8 +24,8 @@ const SET_UP: &str = r#"
     ip link set lo up && ip netns add far && ip link add here type veth peer name there netns far
     ip -n far link set there up && ip link set here up
     for net in 192.0.2 10.9.0 169.254.9; do ip addr add $net.1/24 dev here && ip -n far addr add $net.10/24 dev there; done
-    ip netns exec far /usr/sbin/sshd -f /dev/null -h "$PWD/host_key" -o StrictModes=no -o "AuthorizedKeysFile=$PWD/keys" \
-        -o 'ForceCommand=git-shell -c "$SSH_ORIGINAL_COMMAND"'
+    sshd="ip netns exec far /usr/sbin/sshd -f /dev/null -h $PWD/host_key -o StrictModes=no -o AuthorizedKeysFile=$PWD/keys"
+    $sshd -o 'ForceCommand=git-shell -c "$SSH_ORIGINAL_COMMAND"' && $sshd -p 2222
     ip netns exec far python3 -c "$2" &
     cat"#;
 

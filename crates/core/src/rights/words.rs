@@ -13,7 +13,11 @@ impl fmt::Display for Rights {
 }
 
 fn rights(rights: &Rights) -> String {
-    if rights.uncontained {
+    if !rights.steps.is_empty() {
+        return "run the held steps above, each with the rights named beneath it".to_owned();
+    } else if rights.isolated {
+        return "compute, with no files, network or other programs".to_owned();
+    } else if rights.uncontained {
         return "everything: it runs uncontained, with no sandbox".to_owned();
     }
     let paths = |lists: &[&Vec<PathBuf>]| {

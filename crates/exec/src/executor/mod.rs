@@ -1,6 +1,7 @@
 //! Carries out a cleared action: snapshot, run, guard, and count what changed.
 
 mod background;
+mod code;
 mod records;
 mod servers;
 mod trial;
@@ -99,6 +100,8 @@ enum Failure {
     Afterwards(SnapshotError),
     #[error("there is no project here, so there is nothing to undo")]
     NoProject,
+    #[error("code mode cannot run here: {0}")]
+    NoCodeMode(String),
     #[error("it changes over 10,000 files or 1 GiB")]
     TooLarge,
     #[error("{host} is refused: {reason}")]
@@ -135,6 +138,7 @@ impl Executor<'_> {
             | Operation::Call(_)
             | Operation::Ask(_)
             | Operation::Business(_)
+            | Operation::Plan { .. }
             | Operation::Words { .. } => self.delegate(&cleared, &[], &mut ran),
             Operation::Tool { steps, .. } => self.delegate(&cleared, steps, &mut ran),
             operation => Signals::hold(self.streams).map_err(Failure::from).and_then(|held| {
@@ -145,6 +149,11 @@ impl Executor<'_> {
                         ran.take_in(server.watch(signals, self.halt, &mut || {})?);
                         Ok(())
                     }),
+                    Operation::Code { language, source } => {
+                        let mut script = self.start(&cleared, code::argv(*language, source)?, &[])?;
+                        ran.take_in(script.watch(signals, self.halt, &mut || {})?);
+                        Ok(())
+                    }
                     _ => self.command(&cleared, argv_of(operation), signals, &mut ran),
                 }
             }),
@@ -253,7 +262,7 @@ impl Executor<'_> {
     fn start(&self, cleared: &Cleared, argv: Vec<String>, unsaved: &[PathBuf]) -> Result<Supervised, Failure> {
         let (action, rights, tier) = (cleared.action(), cleared.rights(), cleared.tier());
         let (mut layout, mut proxy) = (Layout::default(), None);
-        if tier != Tier::Uncontained {
+        if tier != Tier::Uncontained && !rights.isolated {
             layout = Layout::of(rights, self.site, tier, unsaved)?;
             if self.connection.is_some() && tier == Tier::Bubblewrap {
                 layout.freeze_guarded_files(self.site);
@@ -266,6 +275,9 @@ impl Executor<'_> {
         let mut plan =
             Plan::new((argv, action.cwd.clone()), rights, (tier, layout), proxy.as_ref(), (self.streams, self.timeout));
         plan.env.extend(self.variables.iter().map(|(name, value)| (name.into(), value.into())));
+        let inputs =
+            action.inputs.iter().map(|(name, value)| (name.into(), value.as_deref().unwrap_or_default().into()));
+        plan.env.extend(inputs);
         if let Some(connection) = self.connection {
             plan.env.extend(connection.given.variables.iter().map(|(name, value)| (name.into(), value.into())));
             for word in plan.argv.iter_mut().skip(1) {

@@ -22,7 +22,7 @@ pub struct Connection {
 }
 
 /// What a server is started with that is in no receipt, since it may be secret.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Given {
     pub variables: Vec<(String, String)>,
     /// Arguments as the action has them, each with the variables in it replaced.

@@ -30,7 +30,14 @@ impl Bench {
 
     fn action(&self, script: &str) -> Action {
         let (operation, cwd) = (Operation::Shell { script: script.to_owned() }, self.folder.path().join("project"));
-        Action { operation, cwd, actor: Actor::default(), session: None, asks: Asks::default() }
+        Action {
+            operation,
+            cwd,
+            actor: Actor::default(),
+            session: None,
+            asks: Asks::default(),
+            inputs: Default::default(),
+        }
     }
 
     fn grant(&self, action: &Action, verdict: Verdict, nonce: &str) -> Grant {
@@ -67,6 +74,7 @@ impl Bench {
         };
         let proposal = Proposal {
             action: action.clone(),
+            plan: None,
             ruling: Ruling::new(vec![], vec![], "fine"),
             grant: Some(grant.clone()),
             preview: Preview::default(),

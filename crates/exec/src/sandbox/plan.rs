@@ -28,6 +28,7 @@ pub(crate) struct Plan {
     pub tier: Tier,
     pub layout: Layout,
     pub reach: Reach,
+    pub is_isolated: bool,
     pub observes: bool,
     pub signals_jobs: bool,
     /// Whether what the command leaves running may stay.
@@ -106,8 +107,9 @@ impl Plan {
     ) -> Self {
         Self {
             argv,
-            cwd,
-            env: environment(rights, tier, &layout, proxy),
+            cwd: if rights.isolated { "/".into() } else { cwd },
+            env: if rights.isolated { Vec::new() } else { environment(rights, tier, &layout, proxy) },
+            is_isolated: rights.isolated,
             tier,
             layout,
             reach: Reach::of(rights, proxy),

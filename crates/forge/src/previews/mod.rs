@@ -27,7 +27,8 @@ impl Held<'_> {
     /// The preview of its ticket if that is still true, or else a new one.
     pub(crate) fn preview(&self, vault: &mut Vault) -> Result<Preview, ForgeError> {
         let Proposal { action, ruling, grant, .. } = self.proposal;
-        if ruling.decision != Decision::Hold || grant.is_none() || self.forge.is_halted() {
+        let is_asked = ruling.decision == Decision::Hold && grant.is_some() && !self.forge.is_halted();
+        if !is_asked || self.gate.is_covered(vault, self.proposal, Timestamp::now())? {
             return Ok(Preview::default());
         } else if self.manner.streams == Streams::Interactive || matches!(action.operation, Operation::Serve { .. }) {
             return Ok(Preview::none("it is a program that keeps running"));
@@ -68,6 +69,7 @@ impl Held<'_> {
         let operation = &self.proposal.action.operation;
         let cause = match operation {
             Operation::Tool { .. } => "the agent's own tool will carry it out",
+            Operation::Plan { .. } => "a plan's steps depend on each other, so none is tried first",
             Operation::Call(_) => "a server will carry it out",
             Operation::Business(_) => "the caller's own application will carry it out",
             _ if self.rights.uncontained => "it would run with no sandbox, so it cannot be tried first",

@@ -4,7 +4,8 @@
 
 use std::collections::HashMap;
 
-use tree_sitter::{Node, Parser};
+use aforge_core::Language;
+use tree_sitter::{Node, Parser, Tree};
 
 use crate::text::{UNKNOWN, unescape};
 use crate::walk::Walk;
@@ -12,12 +13,6 @@ use crate::walk::Walk;
 /// Longer code, and deeper expressions, are left to the sandbox.
 const LONGEST_SOURCE: usize = 128 * 1024;
 const DEEPEST_VALUE: usize = 24;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Language {
-    Python,
-    JavaScript,
-}
 
 /// A call, such as `shutil.rmtree("src")` or `Path("a").unlink()`.
 pub(super) struct Invocation {
@@ -47,14 +42,7 @@ impl Walk<'_> {
             return;
         }
         let source = source.replace(UNKNOWN, "\u{fffd}");
-        let grammar = match language {
-            Language::Python => tree_sitter_python::LANGUAGE,
-            Language::JavaScript => tree_sitter_javascript::LANGUAGE,
-        };
-        let mut parser = Parser::new();
-        let Some(tree) = parser.set_language(&grammar.into()).ok().and_then(|()| parser.parse(&source, None)) else {
-            return;
-        };
+        let Some(tree) = parse(language, &source) else { return };
         let mut reader = Reader { source: &source, home: self.home(), values: HashMap::new(), imports: HashMap::new() };
         let (mut waiting, mut database) = (vec![(tree.root_node(), false)], None);
         // A call's arguments run before it does.
@@ -73,7 +61,16 @@ impl Walk<'_> {
     }
 }
 
-fn children(node: Node<'_>) -> Vec<Node<'_>> {
+pub(super) fn parse(language: Language, source: &str) -> Option<Tree> {
+    let grammar = match language {
+        Language::Python => tree_sitter_python::LANGUAGE,
+        Language::JavaScript => tree_sitter_javascript::LANGUAGE,
+    };
+    let mut parser = Parser::new();
+    parser.set_language(&grammar.into()).ok().and_then(|()| parser.parse(source, None))
+}
+
+pub(super) fn children(node: Node<'_>) -> Vec<Node<'_>> {
     node.named_children(&mut node.walk()).collect()
 }
 

@@ -1,10 +1,10 @@
 //! Interpreters: finds the code that each would run, wherever it comes from.
 
-use aforge_core::{Catastrophe, EffectKind, Place};
+use aforge_core::{Catastrophe, EffectKind, Language, Place};
 
 use super::Call;
 use crate::args::Args;
-use crate::code::{Database, Language};
+use crate::code::Database;
 use crate::text::{DOWNLOADED, UNKNOWN, among, base_name, derived_from, is_known};
 use crate::walk::Walk;
 

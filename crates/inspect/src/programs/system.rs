@@ -78,7 +78,8 @@ fn is_in_job(walk: &Walk<'_>, pid: i32) -> bool {
 
 /// The person's controls are not for a governed command, and nor is other state.
 pub(super) fn aforge(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
-    const HARMLESS_COMMANDS: &str = "run check log report holds jobs diff doctor demo vault policy help";
+    const HARMLESS_COMMANDS: &str =
+        "run check log report holds jobs diff doctor demo vault policy help plan build audit deploy code";
     let args = Args::parse(
         call.words,
         "-c --cwd --wait --timeout --batch --checkpoint --key --allow-read --allow-write --allow-host --allow-env --actor --model --session",
@@ -87,6 +88,7 @@ pub(super) fn aforge(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let redirected = walk.scope.variables.keys().any(steers);
     let is_control = match args.operand(0) {
         Some("vault") => args.operand(1).is_some_and(|command| among(command, "rotate import")),
+        Some("plan") => args.has("--done"),
         command => command == Some("holds") && args.has("--watch -w"),
     };
     match args.operand(0).unwrap_or("help") {

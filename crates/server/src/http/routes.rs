@@ -24,7 +24,7 @@ use crate::callers::Caller;
 use crate::catalog::{Schema, schema_of};
 use crate::mcp::Mcp;
 use crate::reply::merged;
-use crate::{Fault, Server, a2a};
+use crate::{Fault, Server, a2a, jobs};
 
 pub(super) const CARD_PATH: &str = "/.well-known/agent-card.json";
 
@@ -93,7 +93,7 @@ const fn listing(path: &'static str, list: fn(&Call, Asked) -> Result<Value, Fau
 }
 
 #[rustfmt::skip]
-const ROUTES: [Route; 34] = {
+const ROUTES: [Route; 40] = {
     use Handler::{A2a, Blocking, CancelTask, Card, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
     use Right::{Act, Anyone, ByTool, Key, Oversee};
     [
@@ -106,6 +106,12 @@ const ROUTES: [Route; 34] = {
         post("/a2a", Key, A2a, "A2A 1.0, as JSON-RPC", schema_of::<Schema>),
         get("/a2a/tasks/{id}", Key, Task, "One A2A task"),
         post("/a2a/tasks/{id}/cancel", Key, CancelTask, "Cancels an A2A task", schema_of::<Schema>),
+        get("/jobs", Key, Blocking(|call, _| jobs::list(call, None)), "Background commands, and the newest plans"),
+        get("/jobs/queue", Key, Blocking(|call, _| jobs::list(call, Some("PENDING"))), "The plans that are held"),
+        get("/jobs/running", Key, Blocking(|call, _| jobs::list(call, Some("RUNNING"))), "The jobs that are running"),
+        get("/jobs/metrics", Key, Blocking(|call, _| jobs::metrics(call)), "How many jobs have each status"),
+        get("/jobs/{id}", Key, Blocking(|call, asked| jobs::one(call, &asked.id)), "One job, with a plan's steps"),
+        post("/jobs/{id}/cancel", Key, Blocking(|call, asked| jobs::cancel(call, &asked.id)), "Stops a job", schema_of::<Schema>),
         get("/components", Anyone, Quick(status::components), "The parts, and how they connect"),
         get("/api/constitution", Anyone, Quick(status::constitution), "The thirteen floors"),
         get("/openapi.json", Anyone, Quick(openapi), "This document"),

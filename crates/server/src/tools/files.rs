@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::call::Call;
+use crate::call::{Call, parse};
 use crate::{Fault, reply};
 
 const LARGEST_FILE: u64 = 16 << 20;
@@ -73,6 +73,31 @@ impl WriteArguments {
     }
 }
 
+fn objection_to(workplace: &Workplace, real: &Path) -> Option<Finding> {
+    let reason = || format!("{} is outside the project, and the file tools keep inside it", real.display());
+    (!workplace.includes(real)).then(|| Finding::new(Verdict::Void, "tools.outside-the-project", reason()))
+}
+
+/// What a call of one of these tools would put to the judge.
+pub(crate) fn proposed(
+    workplace: &Workplace,
+    name: &str,
+    arguments: &Value,
+) -> Result<(Operation, Option<Finding>), Fault> {
+    let (step, path): (fn(String) -> ToolStep, _) = match name {
+        "read" => (ToolStep::Read, parse::<ReadArguments>(arguments)?.path),
+        "write" => (ToolStep::Write, parse::<WriteArguments>(arguments)?.path),
+        "edit" => (ToolStep::Edit, parse::<EditArguments>(arguments)?.path),
+        _ => {
+            return Err(Fault::Invalid(format!(
+                "a step can call read, write, edit or a federated tool, and not {name:.100}"
+            )));
+        }
+    };
+    let real = resolved(workplace, &path)?;
+    Ok((operation(name, step, &real, arguments)?, objection_to(workplace, &real)))
+}
+
 /// Takes a step on one path through the gate, and then calls `work` with the real path.
 pub(super) fn governed(
     call: &mut Call,
@@ -82,10 +107,7 @@ pub(super) fn governed(
 ) -> Result<Value, Fault> {
     call.caller.needs_to_look()?;
     let real = resolved(&call.workplace, path)?;
-    if !call.workplace.includes(&real) {
-        let reason = format!("{} is outside the project, and the file tools keep inside it", real.display());
-        call.evidence.objections.push(Finding::new(Verdict::Void, "tools.outside-the-project", reason));
-    }
+    call.evidence.objections.extend(objection_to(&call.workplace, &real));
     let action = call.action(operation(name, step, &real, arguments)?);
     call.perform(action, |call, passed| Ok(reply::merged(passed.reply, work(call, &real)?)))
 }

@@ -1,18 +1,20 @@
 //! `arif_judge` and `arif_forge`.
 
-use aforge_core::{Decision, Event, Operation};
+use aforge_core::{Decision, Event};
 use aforge_forge::Question;
+use aforge_plans::{Plan, audit_plan, build_plan, deploy_plan};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::mind::Mind;
+use super::transactions::{self, PlanOptions};
 use crate::call::Call;
 use crate::callers::Caller;
 use crate::proposal::{Labels, Proposal, TextOrObject};
 use crate::reply::{self, merged};
-use crate::tools::{files, shell};
-use crate::{Fault, Server};
+use crate::tools::{code, files, shell};
+use crate::{Fault, Server, jobs};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct JudgeArguments {
@@ -44,7 +46,8 @@ enum JudgeMode {
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct ForgeArguments {
-    /// The same action that was the candidate.
+    /// The same action that was the candidate. Or a plan, which needs no judge_state_hash, as TOML or as
+    /// {"step": [{"name", "run", "needs", "retry", "timeout", "verify", "rollback"}]}.
     #[serde(alias = "command", alias = "instructions", alias = "code", alias = "query")]
     manifest: Option<TextOrObject>,
     /// From arif_judge. It works once, for that action, actor and session.
@@ -52,16 +55,28 @@ pub(crate) struct ForgeArguments {
     mode: Option<ForgeMode>,
     /// In the mode `code`: python or javascript.
     language: Option<String>,
+    #[serde(flatten)]
+    options: PlanOptions,
 }
 
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum ForgeMode {
     #[default]
     #[serde(alias = "write", alias = "commit", alias = "query")]
     Engineer,
     DryRun,
-    /// The manifest is a program, which is judged and run in one call.
+    /// The manifest is a plan, or one command.
+    Plan,
+    Resume,
+    Status,
+    Cancel,
+    /// List your plans and background commands.
+    Jobs,
+    Build,
+    Audit,
+    Deploy,
+    /// The manifest is a program with no files, network or processes. In it, tool(NAME, ARGUMENTS) calls a tool.
     Code,
     /// The manifest is a draft, which is checked as by arif_think's compose.
     Generate,
@@ -100,10 +115,17 @@ pub(crate) async fn judge(server: &Server, caller: &Caller, arguments: JudgeArgu
 
 pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value, Fault> {
     call.state_hash = arguments.judge_state_hash.map(|hash| hash.trim().to_lowercase()).filter(|hash| !hash.is_empty());
-    let proposal = match (arguments.mode.unwrap_or_default(), arguments.manifest) {
-        (ForgeMode::Other, _) => {
-            return Ok(reply::unavailable("arif_forge has the modes engineer, dry_run, code and generate"));
-        }
+    let (mode, options) = (arguments.mode.unwrap_or_default(), &arguments.options);
+    match (mode, plan_in(call, mode, arguments.manifest.as_ref(), options)?) {
+        (ForgeMode::DryRun, Some(plan)) => return transactions::simulate(call, plan),
+        (_, Some(plan)) => return transactions::start(call, plan, options),
+        _ => {}
+    }
+    let result = match (mode, arguments.manifest) {
+        (ForgeMode::Resume, _) => return transactions::resume(call, options),
+        (ForgeMode::Status, _) => return transactions::status(call, options),
+        (ForgeMode::Cancel, _) => return transactions::cancel(call, options),
+        (ForgeMode::Jobs, _) => return Ok(json!({"result": jobs::list(call, None)?})),
         (ForgeMode::Generate, draft) => {
             let (mind, draft) = (Mind::new(call, None), draft.ok_or(Fault::missing("manifest"))?.into_text());
             return mind.answer(mind.compose(&draft, [None, arguments.language], &[]));
@@ -111,9 +133,7 @@ pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value,
         (ForgeMode::DryRun, manifest) => {
             return Ok(merged(super::think::simulated(call, manifest, "manifest")?, json!({"status": "simulated"})));
         }
-        (ForgeMode::Code, Some(TextOrObject::Text(code))) => {
-            Proposal::Command(program(arguments.language.as_deref(), code)?)
-        }
+        (ForgeMode::Code, Some(TextOrObject::Text(source))) => code::run(call, arguments.language.as_deref(), source)?,
         (ForgeMode::Code, _) => return Err(Fault::missing("code")),
         (ForgeMode::Engineer, _) if call.state_hash.is_none() => {
             call.caller.needs_to_act()?;
@@ -122,18 +142,8 @@ pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value,
                 json!({"status": "held", "verdict": "HOLD", "effective_verdict": "HOLD", "reason_code": "JUDGE_SEAL_REQUIRED", "reasons": [why]}),
             );
         }
-        (ForgeMode::Engineer, manifest) => Proposal::read(manifest, "manifest", &call.workplace)?,
-    };
-    call.caller.needs_to_act()?;
-    let result = match proposal {
-        Proposal::Command(operation) => shell::run(call, call.action(operation))?,
-        Proposal::Write(write) => files::write(call, write)?,
-        Proposal::Theirs(_) => {
-            return Err(Fault::Invalid(
-                "the forge runs commands and writes files; your own application carries out a business action"
-                    .to_owned(),
-            ));
-        }
+        (ForgeMode::Engineer, manifest) => engineer(call, manifest)?,
+        _ => return Ok(reply::unavailable("arif_forge has no such mode; its schema lists them")),
     };
     if reply::is_refusal(&result) {
         return Ok(result);
@@ -146,11 +156,44 @@ pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value,
     Ok(json!({"verdict": result.get("verdict"), "vault_entry_id": run, "execution_trace": trace, "result": result}))
 }
 
-fn program(language: Option<&str>, code: String) -> Result<Operation, Fault> {
-    let [interpreter, flag] = match language.unwrap_or("python").trim().to_lowercase().as_str() {
-        "python" => ["python3", "-c"],
-        "javascript" => ["node", "-e"],
-        _ => return Err(Fault::Invalid("`language` is python or javascript".to_owned())),
-    };
-    Ok(Operation::Program { argv: vec![interpreter.to_owned(), flag.to_owned(), code] })
+fn engineer(call: &mut Call, manifest: Option<TextOrObject>) -> Result<Value, Fault> {
+    let proposal = Proposal::read(manifest, "manifest", &call.workplace)?;
+    call.caller.needs_to_act()?;
+    match proposal {
+        Proposal::Command(operation) => shell::run(call, call.action(operation)),
+        Proposal::Write(write) => files::write(call, write),
+        Proposal::Theirs(_) => Err(Fault::Invalid(
+            "the forge runs commands and writes files; your own application carries out a business action".to_owned(),
+        )),
+    }
+}
+
+/// The plan that a call asks to have started or checked, if it asks for one.
+fn plan_in(
+    call: &Call,
+    mode: ForgeMode,
+    manifest: Option<&TextOrObject>,
+    options: &PlanOptions,
+) -> Result<Option<Plan>, Fault> {
+    let (folder, text) = (&call.workplace.cwd, manifest.cloned().map(TextOrObject::into_text));
+    let is_wanted =
+        matches!(mode, ForgeMode::Plan) || (matches!(mode, ForgeMode::Engineer) && options.background == Some(true));
+    if matches!(mode, ForgeMode::Build | ForgeMode::Audit | ForgeMode::Deploy) {
+        call.caller.needs_to_act()?;
+    }
+    Ok(Some(match (mode, text, &options.plan_id) {
+        (ForgeMode::Build, ..) => build_plan(folder, None, &[])?,
+        (ForgeMode::Audit, ..) => audit_plan(folder)?,
+        (ForgeMode::Deploy, ..) if call.workplace.project() == Some(folder) => deploy_plan(&call.workplace)?,
+        (ForgeMode::Deploy, ..) => {
+            return Err(Fault::Invalid("only a server at a project's root can deploy".to_owned()));
+        }
+        _ if !matches!(mode, ForgeMode::Plan | ForgeMode::Engineer | ForgeMode::DryRun) => return Ok(None),
+        (_, None, Some(id)) => super::plans::runnable(call, id)?,
+        (_, Some(text), _) if Plan::is_in(&text) => Plan::parse(&text)?,
+        _ if !is_wanted => return Ok(None),
+        // A plan with a mistake in it must not be run as a command.
+        (_, Some(text), _) if text.trim_start().starts_with('{') || text.contains("[[step") => Plan::parse(&text)?,
+        (_, text, _) => Plan::of_command(&text.ok_or(Fault::missing("manifest"))?)?,
+    }))
 }

@@ -9,6 +9,7 @@ mod plans;
 mod route;
 mod session;
 mod think;
+mod transactions;
 mod web;
 
 pub(crate) use action::{ForgeArguments, JudgeArguments, forge, judge};
@@ -18,3 +19,4 @@ pub(crate) use observe::{ObserveArguments, observe};
 pub(crate) use route::{RouteArguments, route};
 pub(crate) use session::{InitArguments, init};
 pub(crate) use think::{ThinkArguments, floors, think};
+pub(crate) use transactions::{MOST_IN_BACKGROUND, visible as visible_plan};

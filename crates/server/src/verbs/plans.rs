@@ -50,8 +50,7 @@ impl Plan {
             worst = worst.max(ruling.verdict);
             rulings.push(json!({"name": step.name, "verdict": ruling.verdict, "decision": ruling.decision, "reason": ruling.reason}));
         }
-        let why =
-            "nothing has run or been granted; each step still goes to arif_judge, and only a person approves a hold";
+        let why = "nothing has run or been granted; arif_forge runs it, given this plan_id, and only a person approves a hold";
         let result = json!({"plan_id": id, "manifest": self, "rulings": rulings});
         Ok(
             json!({"verdict": worst, "effective_verdict": worst, "simulated": true, "reasons": [why], "plan_id": id, "result": result}),
@@ -79,12 +78,20 @@ pub(super) fn draw_up(mind: &Mind<'_>, goal: &str) -> Result<Value, Unthought> {
     Ok(plan.judged(mind.call, &id)?)
 }
 
-pub(super) fn review(call: &Call, id: &str) -> Result<Value, Fault> {
+fn remembered(call: &Call, id: &str) -> Result<Plan, Fault> {
     let (memory, hand) = call.memory()?;
     let plan = memory
         .get(&hand, id)?
         .filter(|entry| entry.tier != Tier::Quarantine)
         .and_then(|entry| json_in::<Plan>(&entry.content));
     let missing = || Fault::NotFound("you have no plan with that id; a plan is kept for 7 days".to_owned());
-    plan.filter(|plan| plan.flaw().is_none()).ok_or_else(missing)?.judged(call, id)
+    plan.filter(|plan| plan.flaw().is_none()).ok_or_else(missing)
+}
+
+pub(super) fn review(call: &Call, id: &str) -> Result<Value, Fault> {
+    remembered(call, id)?.judged(call, id)
+}
+
+pub(super) fn runnable(call: &Call, id: &str) -> Result<aforge_plans::Plan, Fault> {
+    Ok(aforge_plans::Plan::parse(&json!(remembered(call, id)?).to_string())?)
 }

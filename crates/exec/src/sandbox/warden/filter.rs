@@ -54,6 +54,11 @@ const OLD_TIME_SETTERS: &[c_long] = &[SYS_utime, SYS_utimes, SYS_futimesat];
 #[cfg(not(target_arch = "x86_64"))]
 const OLD_TIME_SETTERS: &[c_long] = &[];
 
+#[cfg(target_arch = "x86_64")]
+const OLD_FORKS: &[c_long] = &[SYS_fork, SYS_vfork];
+#[cfg(not(target_arch = "x86_64"))]
+const OLD_FORKS: &[c_long] = &[];
+
 const SOCKET_KIND: u64 = 0xf;
 const LANDLOCK_COVERS_PORTS: u32 = 4;
 /// From this version Landlock covers messages sent to a named socket.
@@ -134,6 +139,15 @@ fn refused_sockets(plan: &Plan, mediation: Mediation) -> Vec<Case> {
     cases.into_iter().map(|tests| (SYS_socket, tests)).collect()
 }
 
+/// What ends isolated code, and what it is only refused. The second are ways to hold memory that no limit counts.
+fn beyond_isolation() -> [Vec<Case>; 2] {
+    let new_process = (SYS_clone, vec![(0, MaskedEq(CLONE_THREAD as u64), 0)]);
+    let ending = [always(OLD_FORKS), always(&[SYS_socket]), vec![new_process]].concat();
+    let stores =
+        always(&[SYS_memfd_create, SYS_memfd_secret, SYS_shmget, SYS_shmat, SYS_msgget, SYS_semget, SYS_mq_open]);
+    [ending, [stores, vec![(SYS_mmap, vec![has(3, MAP_SHARED)])]].concat()]
+}
+
 pub(super) fn compile(plan: &Plan, mediation: Mediation) -> Result<BpfProgram, BackendError> {
     let (mut mediated, mut unsupported, mut missing) = (Vec::new(), Vec::new(), always(MISSING));
     if mediation.connections {
@@ -150,8 +164,10 @@ pub(super) fn compile(plan: &Plan, mediation: Mediation) -> Result<BpfProgram, B
         missing.extend(always(OLD_TIME_SETTERS));
     }
     let errno = |number: c_int| SECCOMP_RET_ERRNO | number as u32;
+    let [ending, uncounted] = if plan.is_isolated { beyond_isolation() } else { Default::default() };
     let groups = [
-        ([always(REFUSED), dangerous_arguments()].concat(), errno(EPERM)),
+        (ending, SECCOMP_RET_KILL_PROCESS),
+        ([always(REFUSED), dangerous_arguments(), uncounted].concat(), errno(EPERM)),
         (refused_sockets(plan, mediation), errno(EACCES)),
         (missing, errno(ENOSYS)),
         (unsupported, errno(EOPNOTSUPP)),

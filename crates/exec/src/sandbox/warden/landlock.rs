@@ -16,6 +16,23 @@ use crate::sandbox::Plan;
 /// The newest version whose rights are used. An older kernel enforces those that it has.
 const VERSION: ABI = ABI::V9;
 const HARMLESS_DEVICES: [&str; 8] = ["null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts"];
+/// All that isolated code can read.
+const SYSTEMS_OWN: [&str; 14] = [
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/share",
+    "/usr/local/bin",
+    "/usr/local/lib",
+    "/lib",
+    "/lib64",
+    "/nix/store",
+    "/etc/ld.so.cache",
+    "/etc/ssl/openssl.cnf",
+    "/etc/pki/tls/openssl.cnf",
+    "/dev/null",
+    "/dev/urandom",
+];
 
 pub(super) fn rules(plan: &Plan) -> Result<RulesetCreated, RulesetError> {
     let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(VERSION))?.scope(Scope::from_all(VERSION))?;
@@ -39,6 +56,10 @@ pub(super) fn rules(plan: &Plan) -> Result<RulesetCreated, RulesetError> {
         _ => (layout.hidden.iter().cloned().chain(["/dev".into()]).collect(), layout.frozen.as_slice()),
     };
 
+    if plan.is_isolated {
+        SYSTEMS_OWN.iter().try_for_each(|path| allow(&mut rules, Path::new(path), read | AccessFs::ReadDir))?;
+        return Ok(rules);
+    }
     allow(&mut rules, Path::new("/"), AccessFs::ReadDir.into())?;
     allow_around(&mut rules, Path::new("/"), &hidden, read)?;
     for path in layout.writable.iter().chain(&layout.spare_scratch) {

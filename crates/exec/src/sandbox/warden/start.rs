@@ -25,6 +25,8 @@ use crate::sys;
 
 /// The kernel counts threads, and the limit counts processes.
 const THREADS_PER_PROCESS: u64 = 4;
+/// Each thread's stack is this large too, and counts as allocated.
+const ISOLATED_STACK: u64 = 2 << 20;
 /// Linux refuses a single argument longer than 128 KiB.
 const LONGEST_ARGUMENT: usize = 120 * 1024;
 
@@ -64,6 +66,8 @@ struct Confinement {
     /// The filter to use if the kernel gives a listener, and the one to use if it does not.
     filters: [BpfProgram; 2],
     most_threads: u64,
+    /// For isolated code, the bytes that it may allocate.
+    most_memory: Option<u64>,
 }
 
 /// Returns the tree, and the descriptor on which its mediated system calls arrive.
@@ -134,6 +138,7 @@ impl Confinement {
         Ok(Self {
             rules,
             filters,
+            most_memory: plan.is_isolated.then(|| u64::from(plan.limits.memory_mib) << 20),
             most_threads: running + 256 + u64::from(plan.limits.processes) * THREADS_PER_PROCESS,
         })
     }
@@ -142,6 +147,16 @@ impl Confinement {
     fn enter(&mut self) -> io::Result<Option<OwnedFd>> {
         let most = Some(rustix::process::getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX).min(self.most_threads));
         rustix::process::setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?;
+        if let Some(bytes) = self.most_memory {
+            for (resource, most) in [
+                (Resource::Data, bytes),
+                (Resource::Stack, ISOLATED_STACK),
+                (Resource::Core, 0),
+                (Resource::Nofile, 64),
+            ] {
+                rustix::process::setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
+            }
+        }
         rustix::thread::set_no_new_privs(true)?;
         self.rules.take().ok_or(io::ErrorKind::InvalidInput)?.restrict_self().map_err(io::Error::other)?;
         // A process can have only one listener, so a sandbox inside another gets the plain filter.

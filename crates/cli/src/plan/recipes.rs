@@ -1,0 +1,107 @@
+//! `aforge build`, `audit` and `deploy`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use aforge_forge::{Forge, ForgeError};
+use aforge_plans::{Kind, Record, audit_plan, build_plan, builder_key, deploy_plan};
+use clap::Args;
+
+use super::{Options, finish, judge, start};
+use crate::terminal::{CAUTION, say, tell};
+use crate::{Failure, Status};
+
+#[derive(Args)]
+pub(crate) struct Build {
+    /// cargo, npm, pip, make or docker [default: from the folder's files]
+    #[arg(long, value_parser = |name: &str| name.parse::<Kind>().or(Err("give cargo, npm, pip, make or docker")))]
+    kind: Option<Kind>,
+    /// A file or a folder that the build makes [default: what that kind usually makes]
+    #[arg(long, value_name = "PATH")]
+    artifact: Vec<String>,
+    /// Audit afterwards. No finding changes the exit status
+    #[arg(long)]
+    audit: bool,
+    /// Copy the provenance to this file, or with - print it
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Print the public key that signs provenance, and build nothing
+    #[arg(long)]
+    key: bool,
+    /// Only judge the steps
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Args)]
+pub(crate) struct Audit {
+    /// Copy the SARIF log to this file, or with - print it
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Args)]
+pub(crate) struct Deploy {
+    /// If it fails, leave things as they are
+    #[arg(long)]
+    keep: bool,
+    /// Only judge the steps
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+pub(crate) fn build(forge: &Forge, arguments: Build) -> Status {
+    let Build { kind, artifact, audit: audits, output, key, dry_run, options } = arguments;
+    if key {
+        return say(&builder_key(forge)?);
+    }
+    let folder = forge.workplace(&options.caller.folder.cwd)?.cwd;
+    let plan = build_plan(&folder, kind, &artifact)?;
+    if dry_run {
+        return judge(forge, plan, &folder, &options.caller);
+    }
+    let record = start(forge, plan, (&folder, true), &options)?;
+    let status = finish(&record, &options.caller)?;
+    copy(record.provenance.last(), output.as_deref(), &record)?;
+    if audits
+        && status == 0
+        && let Err(failure) = audit(forge, Audit { output: None, options })
+    {
+        tell(CAUTION, "not audited", &failure.to_string());
+    }
+    Ok(status)
+}
+
+pub(crate) fn audit(forge: &Forge, Audit { output, options }: Audit) -> Status {
+    let folder = forge.workplace(&options.caller.folder.cwd)?.cwd;
+    let record = start(forge, audit_plan(&folder)?, (&folder, true), &options)?;
+    let status = finish(&record, &options.caller)?;
+    copy(record.audit.as_ref().map(|audit| &audit.sarif), output.as_deref(), &record).map(|()| status)
+}
+
+pub(crate) fn deploy(forge: &Forge, Deploy { keep, dry_run, options }: Deploy) -> Status {
+    let workplace = forge.workplace(&options.caller.folder.cwd)?;
+    let (plan, root) = (deploy_plan(&workplace)?, workplace.project().unwrap_or(&workplace.cwd));
+    match dry_run {
+        true => judge(forge, plan, root, &options.caller),
+        false => finish(&start(forge, plan, (root, keep), &options)?, &options.caller),
+    }
+}
+
+fn copy(report: Option<&PathBuf>, output: Option<&Path>, record: &Record) -> Result<(), Failure> {
+    let Some((report, output)) = report.zip(output) else { return Ok(()) };
+    let bytes = std::fs::read(report).map_err(ForgeError::read(report))?;
+    if output == "-" {
+        return Ok(std::io::stdout().write_all(&bytes)?);
+    }
+    let cannot = |error| {
+        Failure::Other(format!("cannot write {}: {error}; the report is in {}", output.display(), report.display()))
+    };
+    std::fs::write(record.folder.join(output), bytes).map_err(cannot)
+}

@@ -1,0 +1,161 @@
+//! Judges what is left of a plan as a whole, and has that pass the gate as one action.
+
+use aforge_core::{Cover, Decision, Digest, Finding, Operation, Verdict, mask_secrets, start_of};
+use aforge_forge::{Manner, Performed, Refusal};
+
+use crate::manifest::{Part, Step};
+use crate::runner::Holds;
+use crate::{Judged, PlanError, Record, Runner, Stage, Status};
+
+/// Of a step that needs no approval. One that does is shown whole.
+const COMMAND_SHOWN: usize = 200;
+
+impl Runner {
+    /// Says whether the plan may go on. If not, its record says why.
+    pub fn admit(&self) -> Result<bool, PlanError> {
+        self.journal().change(try_failures_again)?;
+        let (course, record) = (&self.course, self.record());
+        let judged = course.judge(&record.steps, |step, part| is_to_come(&record, step, part))?;
+        self.journal().change(|record| {
+            for judged in judged.iter().filter(|judged| judged.is_irreversible && judged.part != Part::Verify) {
+                record.steps.get_mut(judged.place).into_iter().for_each(|state| state.is_irreversible = true);
+            }
+        })?;
+        let record = self.record();
+        let is_begun = record.begun_by.is_some() || record.failure.is_some();
+        if is_begun && record.in_doubt().next().is_none() {
+            return self.go_on(record.begun_by).map(|()| true);
+        }
+
+        let (workplace, mut refusals) = (course.workplace()?, Vec::new());
+        let is_denied = judged.iter().any(|judged| judged.decision == Decision::Deny);
+        let leased = judged.iter().filter(|judged| judged.needs_lease && !is_denied);
+        for step in leased.filter_map(|judged| course.plan.steps().get(judged.place)) {
+            let inputs = course.inputs(step, Part::Run, &record.steps);
+            let (action, evidence) = course.proposal(&workplace, (step, Part::Run), inputs)?;
+            refusals
+                .extend(course.forge.screen_with(&workplace, action, &evidence)?.map(|refusal| (Some(step), refusal)));
+        }
+        let action = course.action(&workplace, self.as_operation(&record, &judged)?);
+        let evidence = course.evidence(doubts(&record).chain(judged.iter().flat_map(objections)))?;
+        if !refusals.is_empty() {
+            // Its approval must last until the leases are given.
+            refusals.extend(course.forge.screen_with(&workplace, action, &evidence)?.map(|refusal| (None, refusal)));
+            return self.refuse(refusals, is_begun).map(|()| false);
+        }
+        match course.forge.perform(&workplace, action, &Manner { evidence: Some(&evidence), ..Manner::QUIET })? {
+            Performed::Ran { run, .. } => self.go_on(Some(run)).map(|()| true),
+            Performed::Refused(refusal) => self.refuse(vec![(None, refusal)], is_begun).map(|()| false),
+        }
+    }
+
+    fn go_on(&self, begun_by: Option<String>) -> Result<(), PlanError> {
+        self.journal().change(|record| {
+            let (doubtful, before) = match record.stage_in_doubt() {
+                Stage::Running => (Stage::Running, Stage::Pending),
+                stage => (stage, Stage::Done),
+            };
+            record.steps.iter_mut().filter(|state| state.stage == doubtful).for_each(|state| state.stage = before);
+            record.begun_by = begun_by;
+        })?;
+        self.end(Status::Running, Vec::new())
+    }
+
+    fn refuse(&self, refusals: Vec<(Option<&Step>, Refusal)>, is_begun: bool) -> Result<(), PlanError> {
+        let worst = refusals.iter().map(|(_, refusal)| refusal.ruling.decision).max();
+        let mut holds = Holds::default();
+        for (step, Refusal { ruling, ticket, .. }) in
+            refusals.into_iter().filter(|(_, it)| Some(it.ruling.decision) == worst)
+        {
+            self.course.host.note(&ruling, None)?;
+            let title = step.map(|step| format!("step {}: ", step.name)).unwrap_or_default();
+            let deciding = ruling.findings.iter().filter(|finding| finding.verdict.decision() == ruling.decision);
+            holds.reasons.extend(deciding.map(|finding| mask_secrets(&format!("{title}{}", finding.reason))));
+            holds.leases_needed.extend(ticket.iter().filter(|_| step.is_some()).map(|ticket| ticket.id.clone()));
+            holds.tickets.extend(ticket.map(|ticket| ticket.id));
+        }
+        holds.reasons.dedup();
+        match worst {
+            Some(Decision::Deny) => {
+                self.end(if is_begun { Status::Interrupted } else { Status::Denied }, holds.reasons)
+            }
+            _ => self.pause(holds),
+        }
+    }
+
+    fn as_operation(&self, record: &Record, judged: &[Judged]) -> Result<Operation, PlanError> {
+        let digest = Digest::of_json(&self.course.plan.manifest)?;
+        let (mut lines, mut covers) = (vec![format!("plan {} ({:.16})", record.name, digest.as_str())], Vec::new());
+        // With these, no earlier approval or lease fits.
+        let since = record.begun_by.as_deref().unwrap_or_default();
+        lines.extend(record.in_doubt().map(|state| format!("again: {}, interrupted after run {since}", state.name)));
+        let (held, others): (Vec<_>, Vec<_>) = judged.iter().partition(|judged| is_covered(judged));
+        for judged in held {
+            let retries = self.course.plan.steps().get(judged.place).map_or(0, |step| step.retry);
+            let times = if judged.part == Part::Rollback { 1 } else { retries + 1 };
+            let often = if times > 1 { format!(", up to {times} times") } else { String::new() };
+            lines.push(format!("held{often}: {}: {}", judged.title(), indented(&judged.command)));
+            lines.push(format!("  rights: {}", indented(&judged.rights)));
+            covers.push(Cover { lease: judged.lease.clone(), times });
+        }
+        let briefly = |judged: &Judged| indented(&start_of(&judged.command, COMMAND_SHOWN));
+        lines.extend(others.into_iter().map(|judged| format!("also: {}: {}", judged.title(), briefly(judged))));
+        Ok(Operation::Plan { text: lines.join("\n"), digest, covers })
+    }
+}
+
+/// So that no line of a command can pass for one of aforge's own.
+fn indented(text: &str) -> String {
+    text.trim().replace('\n', "\n    | ")
+}
+
+fn is_covered(judged: &Judged) -> bool {
+    judged.decision == Decision::Hold && !judged.needs_lease
+}
+
+/// Resuming a plan that failed and was kept tries the steps that failed. Otherwise it tries the rollbacks that did.
+fn try_failures_again(record: &mut Record) {
+    if record.keeps && record.failure.take().is_some() {
+        for state in record.steps.iter_mut().filter(|state| state.stage == Stage::Failed) {
+            let has_run = state.is_irreversible && state.ran.is_some();
+            (state.stage, state.failures) = (if has_run { Stage::Verifying } else { Stage::Pending }, 0);
+        }
+    } else if record.status == Status::Failed {
+        record
+            .steps
+            .iter_mut()
+            .filter(|state| state.stage == Stage::RollbackFailed)
+            .for_each(|state| state.stage = Stage::Done);
+    }
+}
+
+fn is_to_come(record: &Record, step: &Step, part: Part) -> bool {
+    let Some(state) = record.steps.get(step.place) else { return false };
+    match part {
+        Part::Rollback if record.failure.is_some() => state.ran.is_some() && state.stage != Stage::RolledBack,
+        Part::Rollback => true,
+        _ if record.failure.is_some() => false,
+        Part::Run => matches!(state.stage, Stage::Pending | Stage::Running),
+        Part::Verify => !matches!(state.stage, Stage::Done | Stage::Failed),
+    }
+}
+
+fn doubts(record: &Record) -> impl Iterator<Item = Finding> {
+    record.in_doubt().map(|state| {
+        let what = if state.stage == Stage::RollingBack { "the rollback of step" } else { "step" };
+        let reason =
+            format!("{what} {} was interrupted and may have taken effect, and an approval runs it again", state.name);
+        Finding::new(Verdict::Hold888, "plan.outcome-unknown", reason)
+    })
+}
+
+/// They keep their rules, so that a step which needs two approvers makes its plan need them.
+fn objections(judged: &Judged) -> impl Iterator<Item = Finding> {
+    let counts = is_covered(judged) || judged.decision == Decision::Deny;
+    let deciding =
+        judged.findings.iter().filter(move |finding| counts && finding.verdict.decision() == judged.decision);
+    deciding.filter(|finding| finding.rule != "gate.halt").map(|finding| Finding {
+        instead: finding.instead.clone(),
+        ..Finding::new(finding.verdict, &finding.rule, format!("step {}: {}", judged.title(), finding.reason))
+    })
+}

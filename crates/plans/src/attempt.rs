@@ -1,0 +1,201 @@
+//! One try at one command, tool call or agent task.
+
+use std::io::Read;
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use aforge_core::{Action, Decision, Ending, Evidence, mask_secrets, some_of};
+use aforge_forge::{Connection, Given, LiveJob, Manner, Performed, Ran, Refusal, Streams, Workplace};
+
+use crate::course::{Inputs, filled};
+use crate::manifest::{Part, Report, Step};
+use crate::{Attempt, Fate, PlanError, Runner, STACK_BYTES, StepState, Terms, sarif};
+
+/// It travels in a variable, and Linux takes none over 128 KiB.
+const LONGEST_OUTPUT: usize = 64 << 10;
+const LONGEST_REPORT: u64 = 64 << 20;
+const PRINTED_KEPT: usize = 2000;
+
+/// One thread's share of a plan. The jobs that its steps leave end when this does.
+pub(crate) struct Hand<'a> {
+    runner: &'a Runner,
+    jobs: Vec<(String, JoinHandle<()>)>,
+}
+
+impl<'a> Hand<'a> {
+    pub(crate) fn new(runner: &'a Runner) -> Self {
+        Self { runner, jobs: Vec::new() }
+    }
+
+    /// What `settle` changes is stored together with what was printed.
+    pub(crate) fn attempt(
+        &mut self,
+        step: &Step,
+        part: Part,
+        settle: impl FnOnce(&mut StepState, &Fate),
+    ) -> Result<Fate, PlanError> {
+        let (runner, started) = (self.runner, Instant::now());
+        let mut attempt = self.carry_out(step, part)?;
+        let output = match (&attempt.fate, part) {
+            (Fate::Done, Part::Run) => self.output_of(step, &attempt.output)?,
+            _ => Ok(None),
+        };
+        output.as_ref().err().into_iter().for_each(|cause| attempt.fate = Fate::Failed(cause.clone()));
+        let printed = match step.prints.filter(|_| part == Part::Run) {
+            Some(_) if attempt.fate == Fate::Done => String::new(),
+            Some(_) => attempt.complaints.trim_end().to_owned(),
+            None => [attempt.output.trim_end(), attempt.complaints.trim_end()].join("\n"),
+        };
+        runner.change_step(step.place, |state| {
+            state.runs.extend(attempt.run);
+            state.milliseconds += u64::try_from(started.elapsed().as_millis()).unwrap_or_default();
+            state.output = output.ok().flatten().or(state.output.take());
+            (state.exit, state.printed) = (attempt.exit, end_of(&mask_secrets(printed.trim_matches('\n'))));
+            state.cause = if let Fate::Held { reason, .. } = &attempt.fate { Some(reason.clone()) } else { None };
+            state.is_held = state.cause.is_some();
+            settle(state, &attempt.fate);
+        })?;
+        Ok(attempt.fate)
+    }
+
+    /// What is kept of a step's output for later ones, or why that cannot be used.
+    fn output_of(&self, step: &Step, output: &str) -> Result<Result<Option<String>, String>, PlanError> {
+        Ok(match step.prints {
+            Some(Report::Sarif) => sarif::read(output).map(|found| Some(serde_json::json!(found).to_string())),
+            Some(Report::Digests) => self.runner.attest(step, output)?.map(|()| None),
+            None if !step.is_output_named => Ok(None),
+            None if output.len() > LONGEST_OUTPUT || output.contains('\0') => {
+                Err("a later step uses its output, which must be text of up to 64 KiB; pass it in a file".to_owned())
+            }
+            None => Ok(Some(output.trim_end_matches('\n').to_owned())),
+        })
+    }
+
+    fn carry_out(&mut self, step: &Step, part: Part) -> Result<Attempt, PlanError> {
+        let (runner, course) = (self.runner, &self.runner.course);
+        let (inputs, begun_by) = {
+            let record = &runner.journal().record;
+            (course.inputs(step, part, &record.steps), record.begun_by.clone())
+        };
+        let terms = Terms { session: course.session(part), begun_by, timeout: step.time_limit(), stop: &runner.stop };
+        match (part, &step.tool, step.findings) {
+            (Part::Run, Some(tool), _) => {
+                return Ok(course.host.call_tool(tool, filled(step.tool_arguments(), &inputs), &terms));
+            }
+            (Part::Run, _, Some(on_severe)) => return runner.merge_findings(step, on_severe),
+            _ => {}
+        }
+        let (workplace, data) = (course.workplace()?, step.agent.as_ref().map(|_| as_data(&inputs)));
+        let (action, evidence) = course.proposal(&workplace, (step, part), inputs)?;
+        let evidence = Evidence { plan: terms.begun_by.clone(), ..evidence };
+        let is_report = step.prints.is_some() && part == Part::Run;
+        let started = self.perform(&workplace, (action, &evidence), &terms, is_report)?;
+        Ok(match step.agent.as_ref().zip(data).filter(|_| part == Part::Run && started.fate == Fate::Done) {
+            Some((task, data)) => {
+                Attempt { run: started.run, ..course.host.run_agent(task, &data, step.profile, &terms) }
+            }
+            None => started,
+        })
+    }
+
+    fn perform(
+        &mut self,
+        workplace: &Workplace,
+        (action, evidence): (Action, &Evidence),
+        terms: &Terms<'_>,
+        is_report: bool,
+    ) -> Result<Attempt, PlanError> {
+        let (course, cancellation) = (&self.runner.course, Some(&self.runner.cancellation));
+        let manner = Manner {
+            streams: Streams::Captured,
+            timeout: terms.timeout,
+            evidence: Some(evidence),
+            cancellation,
+            ..Manner::QUIET
+        };
+        let (performed, report) = if is_report {
+            with_whole_output(|connection| {
+                course.forge.perform(workplace, action, &Manner { connection: Some(connection), ..manner })
+            })?
+        } else {
+            (course.forge.perform(workplace, action, &manner), String::new())
+        };
+        let (run, ruling, mut ran) = match performed? {
+            Performed::Refused(refusal) => {
+                return course.host.note(&refusal.ruling, None).map(|()| fate_of_refusal(refusal).into());
+            }
+            Performed::Ran { run, judgement, ran } => (run, judgement.ruling, ran),
+        };
+        ran.job.take().into_iter().try_for_each(|job| self.keep(&run, job))?;
+        let (fate, exit) = (fate_of(&ran, terms.stop.is_cancelled()), Some(ran.outcome.exit));
+        let (output, complaints) =
+            (if is_report { report } else { ran.heard.output.clone() }, ran.heard.complaints.clone());
+        course.host.note(&ruling, Some(&format!("{}\n\n{complaints}", ran.heard.output)))?;
+        Ok(Attempt { fate, run: Some(run), exit, output, complaints })
+    }
+
+    fn keep(&mut self, run: &str, job: LiveJob) -> Result<(), PlanError> {
+        let (forge, workplace, id) =
+            (self.runner.course.forge.clone(), self.runner.course.workplace()?, run.to_owned());
+        // If this fails, the next run closes the job's record.
+        let keep = move || _ = forge.keep(&workplace, &id, job, Streams::Captured);
+        self.jobs.push((run.to_owned(), std::thread::Builder::new().stack_size(STACK_BYTES).spawn(keep)?));
+        Ok(())
+    }
+}
+
+impl Drop for Hand<'_> {
+    fn drop(&mut self) {
+        for (run, keeper) in self.jobs.drain(..) {
+            // It may have ended by itself.
+            let _ = self.runner.course.forge.cancel(&run);
+            let _ = keeper.join();
+        }
+    }
+}
+
+/// A report is too long for the part of the output that a run keeps.
+fn with_whole_output<T>(perform: impl FnOnce(&Connection) -> T) -> Result<(T, String), PlanError> {
+    let (connection, output, _) = Connection::new(Given::default())?;
+    std::thread::scope(|scope| {
+        let reading = scope.spawn(|| std::io::read_to_string(output.take(LONGEST_REPORT)));
+        let performed = perform(&connection);
+        drop(connection);
+        Ok((performed, reading.join().ok().and_then(Result::ok).unwrap_or_default()))
+    })
+}
+
+pub(crate) fn fate_of_refusal(refusal: Refusal) -> Fate {
+    let reason = mask_secrets(&refusal.ruling.reason);
+    match refusal.ruling.decision {
+        Decision::Deny => Fate::Failed(format!("it was denied: {reason}")),
+        _ => Fate::Held { reason, ticket: refusal.ticket.map(|ticket| ticket.id) },
+    }
+}
+
+fn fate_of(ran: &Ran, is_cancelled: bool) -> Fate {
+    let refused = &ran.outcome.refused_connections;
+    Fate::Failed(match &ran.outcome.ending {
+        Ending::Exited(0) | Ending::Delegated => return Fate::Done,
+        Ending::TimedOut => return Fate::TimedOut,
+        ending if is_cancelled || *ending == Ending::Halted => return Fate::Stopped,
+        Ending::Failed(cause) => cause.clone(),
+        Ending::MemoryLimit | Ending::ProcessLimit | Ending::OutputLimit => {
+            "it went over a limit on memory, processes or output; `[limits]` in aforge.toml sets them".to_owned()
+        }
+        ending if refused.is_empty() => format!("it exited with {}", ending.exit_status()),
+        _ => format!("it was refused a connection to {}; `allow_host` asks for one", some_of(refused)),
+    })
+}
+
+fn as_data(inputs: &Inputs) -> String {
+    let outputs = inputs.iter().filter(|(name, _)| name.starts_with("OUT_"));
+    outputs.map(|(name, value)| format!("${name} is {}\n", serde_json::json!(value))).collect()
+}
+
+fn end_of(text: &str) -> String {
+    match text.ceil_char_boundary(text.len().saturating_sub(PRINTED_KEPT)) {
+        0 => text.to_owned(),
+        start => format!("…{}", text.get(start..).unwrap_or_default()),
+    }
+}

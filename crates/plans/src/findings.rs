@@ -1,0 +1,105 @@
+//! The step that merges scanners' findings, and raises a hold for the severe ones.
+
+use std::path::PathBuf;
+
+use aforge_core::{Digest, Finding, Operation, Verdict};
+use aforge_forge::{Manner, Performed};
+use serde::{Deserialize, Serialize};
+
+use crate::attempt::fate_of_refusal;
+use crate::manifest::{OnSevere, Report, Step};
+use crate::sarif::{self, Found};
+use crate::{Attempt, Fate, PlanError, Runner, StepState};
+
+const MOST_SHOWN: usize = 50;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Audit {
+    pub scanners: Vec<Scanned>,
+    /// The worst of them. The SARIF log has all.
+    pub findings: Vec<Found>,
+    pub total: usize,
+    pub severe: usize,
+    pub sarif: PathBuf,
+    pub ticket: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Scanned {
+    pub name: String,
+    /// `ran`, `missing` or `failed`.
+    pub status: String,
+    pub problem: Option<String>,
+}
+
+impl Scanned {
+    fn of(state: &StepState) -> Self {
+        let (status, problem) = match (&state.output, state.is_missing()) {
+            (Some(_), _) => ("ran", None),
+            (None, true) => ("missing", Some("it is not installed".to_owned())),
+            _ => {
+                let last_words = state.printed.lines().next_back().map(|line| aforge_core::start_of(line.trim(), 200));
+                ("failed", Some(state.cause.iter().cloned().chain(last_words).collect::<Vec<_>>().join(": ")))
+            }
+        };
+        Self { name: state.name.clone(), status: status.to_owned(), problem }
+    }
+}
+
+impl Runner {
+    pub(crate) fn merge_findings(&self, step: &Step, on_severe: OnSevere) -> Result<Attempt, PlanError> {
+        let (course, record, mut scanners, mut found) = (&self.course, self.record(), Vec::new(), Vec::new());
+        let needed =
+            step.after.iter().filter_map(|place| course.plan.steps().get(*place).zip(record.steps.get(*place)));
+        for (_, state) in needed.filter(|(step, _)| step.prints == Some(Report::Sarif)) {
+            let own: Vec<Found> = serde_json::from_str(state.output.as_deref().unwrap_or("[]"))?;
+            let from_here = |path: &str| {
+                path.strip_prefix(&format!("file://{}/", course.folder.display())).unwrap_or(path).to_owned()
+            };
+            found.extend(own.into_iter().map(|it| Found {
+                scanner: state.name.clone(),
+                path: from_here(&it.path),
+                ..it
+            }));
+            scanners.push(Scanned::of(state));
+        }
+        found.sort();
+        found.dedup();
+        let sarif = self.write_report(step, "sarif", &sarif::write(&scanners, &found))?;
+        let (total, severe) = (found.len(), found.get(..found.partition_point(Found::is_severe)).unwrap_or_default());
+        let fate = if severe.is_empty() { Fate::Done } else { self.raise(severe)? };
+        let ticket = if let Fate::Held { ticket, .. } = &fate { ticket.clone() } else { None };
+        let (severe, findings) = (severe.len(), found.into_iter().take(MOST_SHOWN).collect());
+        self.journal()
+            .change(|record| record.audit = Some(Audit { scanners, findings, total, severe, sarif, ticket }))?;
+        Ok(if on_severe == OnSevere::Wait { fate } else { Fate::Done }.into())
+    }
+
+    /// An action that does nothing, so that the ledger, the queue and the channels hear of them as of any other hold.
+    fn raise(&self, severe: &[Found]) -> Result<Fate, PlanError> {
+        let (course, workplace) = (&self.course, self.course.workplace()?);
+        let lines =
+            severe.iter().take(MOST_SHOWN).fold("accept these findings".to_owned(), |text, it| format!("{text}\n{it}"));
+        let operation = Operation::Plan { text: lines, digest: Digest::of_json(&severe)?, covers: Vec::new() };
+        let reason = format!("the audit has HIGH or CRITICAL findings: {}", severe.len());
+        let evidence = course.evidence([Finding::new(Verdict::Hold888, "audit.severe", reason)])?;
+        let manner = Manner { evidence: Some(&evidence), ..Manner::QUIET };
+        Ok(match course.forge.perform(&workplace, course.action(&workplace, operation), &manner)? {
+            Performed::Refused(refusal) => fate_of_refusal(refusal),
+            Performed::Ran { .. } => Fate::Done,
+        })
+    }
+
+    /// In aforge's state, where no command can change it.
+    pub(crate) fn write_report(
+        &self,
+        step: &Step,
+        ending: &str,
+        report: &serde_json::Value,
+    ) -> Result<PathBuf, PlanError> {
+        let folder = self.course.forge.folders.state.join("reports");
+        let path = folder.join(format!("{}-{}.{ending}", self.course.id, step.place + 1));
+        std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(&path, format!("{report}\n")))?;
+        Ok(path)
+    }
+}

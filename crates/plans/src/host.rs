@@ -1,0 +1,62 @@
+//! What a plan needs from the entrance that runs it: who is asking, the tools, and an agent.
+
+use std::time::Duration;
+
+use aforge_core::{Actor, Evidence, Profile, Ruling};
+use aforge_forge::Foreseen;
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+use crate::PlanError;
+
+pub trait Host: Send + Sync {
+    fn actor(&self) -> Actor;
+
+    fn evidence(&self) -> Result<Evidence, PlanError>;
+
+    /// Hears of each ruling, and of what was printed if it ran.
+    fn note(&self, ruling: &Ruling, printed: Option<&str>) -> Result<(), PlanError>;
+
+    fn foresee_tool(&self, name: &str, arguments: &Value) -> Result<Foreseen, PlanError>;
+
+    fn call_tool(&self, name: &str, arguments: Value, terms: &Terms<'_>) -> Attempt;
+
+    /// `data` is what earlier steps printed.
+    fn run_agent(&self, task: &str, data: &str, profile: Option<Profile>, terms: &Terms<'_>) -> Attempt;
+}
+
+pub struct Terms<'a> {
+    pub session: String,
+    /// The run that began the plan.
+    pub begun_by: Option<String>,
+    pub timeout: Option<Duration>,
+    pub stop: &'a CancellationToken,
+}
+
+pub struct Attempt {
+    pub fate: Fate,
+    pub run: Option<String>,
+    pub exit: Option<u8>,
+    pub output: String,
+    pub complaints: String,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Fate {
+    Done,
+    /// Or denied.
+    Failed(String),
+    TimedOut,
+    /// By a person, so that nobody knows how far it got.
+    Stopped,
+    Held {
+        reason: String,
+        ticket: Option<String>,
+    },
+}
+
+impl From<Fate> for Attempt {
+    fn from(fate: Fate) -> Self {
+        Self { fate, run: None, exit: None, output: String::new(), complaints: String::new() }
+    }
+}

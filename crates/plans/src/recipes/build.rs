@@ -1,0 +1,103 @@
+//! `aforge build`: the project's own build, and then the digests of what it made.
+
+use std::path::Path;
+
+use aforge_forge::read_text;
+use serde_json::Value;
+use strum::{Display, EnumString};
+
+use super::{Chain, quoted};
+use crate::manifest::{Report, Step};
+use crate::{Plan, PlanError};
+
+/// A project of several kinds is taken for the first.
+const MARKS: [(Kind, &[&str]); 5] = [
+    (Kind::Cargo, &["Cargo.toml"]),
+    (Kind::Npm, &["package.json"]),
+    (Kind::Pip, &["pyproject.toml", "setup.py"]),
+    (Kind::Make, &["GNUmakefile", "makefile", "Makefile"]),
+    (Kind::Docker, &["Dockerfile"]),
+];
+const SOURCE: &str = "git describe --always --abbrev=40 --dirty --exclude '*' 2> /dev/null";
+const HASH: &str = "-exec sha256sum {} +";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Kind {
+    Cargo,
+    Npm,
+    Pip,
+    Make,
+    Docker,
+}
+
+impl Kind {
+    pub fn of(folder: &Path) -> Option<Self> {
+        MARKS.into_iter().find(|(_, files)| files.iter().any(|file| folder.join(file).is_file())).map(|(kind, _)| kind)
+    }
+}
+
+/// `artifacts` are files or folders, in place of those that the kind usually makes.
+pub fn build_plan(folder: &Path, kind: Option<Kind>, artifacts: &[String]) -> Result<Plan, PlanError> {
+    let unknown = "there is no Cargo.toml, package.json, pyproject.toml, setup.py, Makefile or Dockerfile here; go to the project's folder";
+    let (mut chain, kind) =
+        (Chain::default(), kind.or(Kind::of(folder)).ok_or(PlanError::Invalid(unknown.to_owned()))?);
+    add_build(&mut chain, folder, kind, artifacts);
+    chain.named(&format!("build ({kind})"))
+}
+
+pub(super) fn local_image(folder: &Path) -> String {
+    let name = folder.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let words = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    ["aforge-build"].into_iter().chain(words).collect::<Vec<_>>().join("-")
+}
+
+pub(super) fn add_build(chain: &mut Chain, folder: &Path, kind: Kind, artifacts: &[String]) {
+    let has = |file: &str| folder.join(file).is_file();
+    let (build, usual) = match kind {
+        Kind::Cargo => (
+            format!("cargo build --release{}", if has("Cargo.lock") { " --locked" } else { "" }),
+            format!(
+                r#"find "${{CARGO_TARGET_DIR:-target}}/release" -maxdepth 1 -type f ! -name '.*' ! -name '*.d' {HASH}"#
+            ),
+        ),
+        Kind::Npm => {
+            chain.then(Step::new("install", if has("package-lock.json") { "npm ci" } else { "npm install" }));
+            match has_build_script(folder) {
+                true => {
+                    ("npm run build".to_owned(), format!("find dist build out .next -type f {HASH} 2> /dev/null; true"))
+                }
+                false => ("npm pack".to_owned(), format!("find . -maxdepth 1 -name '*.tgz' {HASH}")),
+            }
+        }
+        Kind::Pip => {
+            ("python3 -m pip wheel --no-deps --wheel-dir dist .".to_owned(), format!("find dist -name '*.whl' {HASH}"))
+        }
+        // A Makefile does not say what it makes, so all is made afresh, and what is new is the artifacts.
+        Kind::Make if artifacts.is_empty() => {
+            chain.then(Step::new("start", "date +%s.%N"));
+            let new = r#"-type f -newermt "@$OUT_START" ! -name '*.[od]'"#;
+            ("make --always-make --old-file=Makefile".to_owned(), format!("find . -name .git -prune -o {new} {HASH}"))
+        }
+        Kind::Make => ("make".to_owned(), String::new()),
+        Kind::Docker => {
+            let image = local_image(folder);
+            (
+                format!("docker build --tag {image} ."),
+                format!("docker image inspect --format '{{{{.Id}}}}  {image}' {image}"),
+            )
+        }
+    };
+    let named: Vec<String> =
+        artifacts.iter().map(|path| quoted(&Path::new(".").join(path).to_string_lossy())).collect();
+    let digests = if named.is_empty() { usual } else { format!("find {} -type f {HASH}", named.join(" ")) };
+    chain.then(Step::new("build", &build));
+    chain.then(Step { prints: Some(Report::Digests), ..Step::new("provenance", &format!("{SOURCE}; {digests}")) });
+}
+
+/// If the file cannot be read, npm says why.
+fn has_build_script(folder: &Path) -> bool {
+    let package =
+        read_text(&folder.join("package.json")).ok().and_then(|text| serde_json::from_str::<Value>(&text).ok());
+    package.is_some_and(|package| package.pointer("/scripts/build").is_some())
+}

@@ -1,0 +1,125 @@
+//! `aforge deploy`: each release gets a folder of its own, and the link `current` names the one in use.
+
+use std::path::Path;
+
+use aforge_forge::{Deployment, Workplace};
+
+use super::audit::add_audit;
+use super::build::{add_build, local_image};
+use super::{Chain, Kind, quoted};
+use crate::manifest::{OnSevere, Step};
+use crate::{Plan, PlanError};
+
+const USUAL_HEALTH_TRIES: u32 = 5;
+const EXAMPLE: &str = "add [deploy] to aforge.toml, with `source`, `to` and `health`, or with `image`";
+
+/// Where the releases are.
+struct Target {
+    host: Option<String>,
+    folder: String,
+}
+
+/// It is to run at the project's root.
+pub fn deploy_plan(workplace: &Workplace) -> Result<Plan, PlanError> {
+    let invalid = |why: &str| PlanError::Invalid(format!("cannot deploy: {why}"));
+    workplace.mistake.as_deref().map_or(Ok(()), |mistake| Err(invalid(mistake)))?;
+    let (settings, root) = workplace.deployment().zip(workplace.project()).ok_or_else(|| invalid(EXAMPLE))?;
+    flaw_in(settings).map_or(Ok(()), |flaw| Err(invalid(flaw)))?;
+    let (mut chain, target) =
+        (Chain::default(), settings.to.as_deref().map(|to| Target::of(to.trim(), workplace.home(), root)));
+
+    let kind = settings.image.as_ref().map(|_| Kind::Docker).or(Kind::of(root).filter(|kind| *kind != Kind::Docker));
+    if let Some(kind) = kind.filter(|_| settings.build != Some(false)) {
+        add_build(&mut chain, root, kind, if kind == Kind::Docker { &[] } else { settings.source.as_slice() });
+    }
+    if settings.audit != Some(false) {
+        add_audit(&mut chain, root, OnSevere::Wait);
+    }
+    if let Some(image) = settings.image.as_deref().map(quoted) {
+        let push = format!("docker tag {} {image} && docker push {image}", local_image(root));
+        chain.then(Step { lease: true, ..Step::new("push", &push) });
+    }
+    let there = |command: &str| target.as_ref().map_or_else(|| command.to_owned(), |target| target.command(command));
+    let restart = restart_of(settings).map(|command| there(&command));
+    if let Some((target, source)) = target.as_ref().zip(settings.source.as_deref()) {
+        target.add_release(&mut chain, source, restart.clone());
+    }
+    restart.into_iter().for_each(|restart| chain.then(Step::new("restart", &restart)));
+    if let Some(url) = settings.health.as_deref().map(quoted) {
+        let retry = settings.health_tries.map_or(USUAL_HEALTH_TRIES, Into::into) - 1;
+        let check = format!("curl --fail --silent --show-error --max-time 10 --output /dev/null {url}");
+        chain.then(Step { retry, ..Step::new("health", &check) });
+    }
+    chain.named("deploy")
+}
+
+fn flaw_in(settings: &Deployment) -> Option<&'static str> {
+    let Deployment { source, to, restart, caddy, caddy_admin, health, image, .. } = settings;
+    let words = [source, to, restart, caddy, caddy_admin, health, image];
+    let flaws = [
+        (
+            words.into_iter().flatten().any(|word| word.trim().is_empty() || word.trim().starts_with('-')),
+            "a setting under [deploy] is empty, or begins with -",
+        ),
+        (source.is_some() != to.is_some(), "[deploy] needs both `source` and `to`"),
+        (to.is_none() && image.is_none(), EXAMPLE),
+        (
+            health.as_ref().is_some_and(|url| !["http://", "https://"].iter().any(|start| url.starts_with(start))),
+            "`health` under [deploy] is an http or https address",
+        ),
+        (settings.health_tries.is_some_and(|tries| tries.get() > 20), "`health_tries` under [deploy] is at most 20"),
+    ];
+    flaws.into_iter().find_map(|(is_so, flaw)| is_so.then_some(flaw))
+}
+
+fn restart_of(settings: &Deployment) -> Option<String> {
+    let service = settings.restart.as_deref().map(|unit| format!("systemctl restart {}", quoted(unit)));
+    let admin =
+        settings.caddy_admin.as_deref().map(|address| format!(" --address {}", quoted(address))).unwrap_or_default();
+    let caddy = settings.caddy.as_deref().map(|file| format!("caddy reload --force --config {}{admin}", quoted(file)));
+    service.into_iter().chain(caddy).reduce(|first, second| format!("{first} && {second}"))
+}
+
+impl Target {
+    fn of(to: &str, home: &Path, root: &Path) -> Self {
+        match to.split_once(':').filter(|(host, _)| !host.contains('/')) {
+            Some((host, folder)) => {
+                let folder = Path::new(".").join(folder.trim_start_matches("~/"));
+                Self { host: Some(host.to_owned()), folder: folder.to_string_lossy().trim_end_matches('/').to_owned() }
+            }
+            None => {
+                let folder = to.strip_prefix("~/").map_or_else(|| root.join(to), |rest| home.join(rest));
+                Self { host: None, folder: folder.to_string_lossy().trim_end_matches('/').to_owned() }
+            }
+        }
+    }
+
+    /// The plan's id is filled in on this machine.
+    fn command(&self, command: &str) -> String {
+        let Some(host) = &self.host else { return command.to_owned() };
+        format!(
+            "ssh {} {}",
+            quoted(host),
+            command.split("$PLAN_ID").map(quoted).collect::<Vec<_>>().join("\"$PLAN_ID\"")
+        )
+    }
+
+    fn add_release(&self, chain: &mut Chain, source: &str, restart: Option<String>) {
+        let (folder, source) = (quoted(&self.folder), quoted(&Path::new(".").join(source).join("").to_string_lossy()));
+        let host = self.host.as_deref().map(|host| format!("{}:", quoted(host))).unwrap_or_default();
+        let upload =
+            format!("rsync -rlpt --mkpath --exclude .git --exclude '.env*' {source} {host}{folder}/releases/$PLAN_ID/");
+        chain.then(Step::new("upload", &upload));
+
+        // Rollbacks run in reverse, so the old release's restart belongs to the step before the switch.
+        let remember = format!(
+            "rm -f {folder}/previous && if test -L {folder}/current; then cp -PT {folder}/current {folder}/previous; fi"
+        );
+        chain.then(Step { rollback: restart, ..Step::new("remember", &self.command(&remember)) });
+        let switch = format!("ln -sfnT releases/$PLAN_ID {folder}/next && mv -T {folder}/next {folder}/current");
+        let back = format!(
+            "if test -L {folder}/previous; then mv -T {folder}/previous {folder}/current; else rm {folder}/current; fi"
+        );
+        chain.then(Step { rollback: Some(self.command(&back)), ..Step::new("switch", &self.command(&switch)) });
+    }
+}

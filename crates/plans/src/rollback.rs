@@ -1,0 +1,114 @@
+//! Takes a failed plan back. The rollbacks come before the files, since they may need what the plan has written.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use aforge_core::{Ending, Operation, some_of};
+use aforge_forge::{ForgeError, Manner, PastRun, Performed, SnapshotError};
+
+use crate::attempt::Hand;
+use crate::manifest::Part;
+use crate::runner::Holds;
+use crate::{Fate, PlanError, Record, Runner, Stage, Status};
+
+impl Runner {
+    pub(crate) fn roll_back(&self) -> Result<(), PlanError> {
+        if let Some(holds) = self.run_rollbacks()? {
+            return self.pause(holds);
+        }
+        let (record, files) = (self.record(), self.restore_files()?);
+        let is_whole = files.is_ok() && record.steps.iter().all(|state| state.stage != Stage::RollbackFailed);
+        let left = self.left_behind(&record);
+        self.journal().change(|record| (record.files, record.left) = (Some(files.unwrap_or_else(|why| why)), left))?;
+        self.end(if is_whole { Status::RolledBack } else { Status::Failed }, record.failure.into_iter().collect())
+    }
+
+    /// Only of the steps whose own work succeeded, last first. Returns what keeps it from finishing.
+    fn run_rollbacks(&self) -> Result<Option<Holds>, PlanError> {
+        let (record, mut hand, mut holds) = (self.record(), Hand::new(self), Holds::default());
+        let mut due: Vec<_> = self.course.plan.steps().iter().zip(&record.steps).collect();
+        due.retain(|(step, state)| {
+            step.rollback.is_some()
+                && state.ran.is_some()
+                && !matches!(state.stage, Stage::RolledBack | Stage::RollbackFailed)
+        });
+        due.sort_by_key(|(step, state)| Reverse((state.ran, step.place)));
+        for (step, before) in due {
+            if self.is_stopping() {
+                return Ok(Some(holds));
+            }
+            self.change_step(step.place, |state| (state.stage, state.cause) = (Stage::RollingBack, None))?;
+            let fate = hand.attempt(step, Part::Rollback, |state, fate| match fate {
+                Fate::Done => state.stage = Stage::RolledBack,
+                Fate::Held { .. } => state.stage = before.stage,
+                Fate::Failed(cause) => (state.stage, state.cause) = (Stage::RollbackFailed, Some(cause.clone())),
+                Fate::TimedOut => {
+                    (state.stage, state.cause) = (Stage::RollbackFailed, Some("it ran out of time".to_owned()))
+                }
+                Fate::Stopped => {}
+            })?;
+            match fate {
+                Fate::Held { reason, ticket } => holds.add(step, &format!("its rollback is held: {reason}"), ticket),
+                Fate::Stopped => {}
+                _ => continue,
+            }
+            return Ok(Some(holds));
+        }
+        Ok(None)
+    }
+
+    fn left_behind(&self, record: &Record) -> Vec<String> {
+        let left = record.steps.iter().filter_map(|state| {
+            let what = match state.stage {
+                Stage::RollbackFailed => format!("its rollback failed: {}", state.cause.as_deref().unwrap_or_default()),
+                Stage::RolledBack => return None,
+                _ if !state.is_irreversible => return None,
+                _ if state.ran.is_some() => "it took effect, and has no rollback".to_owned(),
+                Stage::Running => "it was interrupted, and may have taken effect".to_owned(),
+                _ if !state.runs.is_empty() => "it failed, and may have taken effect in part".to_owned(),
+                _ => return None,
+            };
+            Some(format!("step {}: {what}", state.name))
+        });
+        left.collect()
+    }
+
+    fn changes_of(&self, part: Part) -> Result<Option<PastRun>, PlanError> {
+        let Some(root) = self.record().project else { return Ok(None) };
+        match self.course.forge.past_session(&self.course.session(part), &root) {
+            Err(ForgeError::NothingToUndo | ForgeError::Snapshot(SnapshotError::NoSession)) => Ok(None),
+            past => Ok(Some(past?)),
+        }
+    }
+
+    /// Says in words what was done, or why not.
+    fn restore_files(&self) -> Result<Result<String, String>, PlanError> {
+        let by_rollbacks = self.changes_of(Part::Rollback)?.map(|past| past.store.changes(&past.record)).transpose()?;
+        let by_rollbacks: HashSet<PathBuf> = by_rollbacks.into_iter().flatten().map(|change| change.path).collect();
+        let Some(past) = self.changes_of(Part::Run)? else {
+            return Ok(Ok("no step changed the project's files".to_owned()));
+        };
+        let (undo, relative) = (past.store.plan_undo(&past.record)?, |path: &PathBuf| past.workplace.relative(path));
+        let edited: Vec<String> =
+            undo.conflicts.iter().filter(|path| !by_rollbacks.contains(*path)).map(relative).collect();
+        let by_hand = format!("`aforge undo --session {} --force` restores them", self.course.id);
+        if !edited.is_empty() {
+            return Ok(Err(format!("not restored, since somebody else has changed {}; {by_hand}", some_of(&edited))));
+        }
+        let operation = Operation::Undo { run: past.record.id.clone(), force: !undo.conflicts.is_empty() };
+        let action = self.course.action(&past.workplace, operation);
+        Ok(match self.course.forge.perform(&past.workplace, action, &Manner::QUIET)? {
+            Performed::Refused(refusal) => Err(format!("not restored: {}; {by_hand}", refusal.ruling.reason)),
+            Performed::Ran { run, ran, .. } => {
+                let lost = some_of(&ran.unsaved.iter().map(relative).collect::<Vec<_>>());
+                let except = if lost.is_empty() { lost } else { format!(", except {lost}, which no snapshot held") };
+                match (&ran.outcome.ending, ran.outcome.changes.to_string()) {
+                    (Ending::Failed(cause), _) => Err(format!("not restored: {cause}; {by_hand}")),
+                    (_, none) if none.is_empty() => Ok(format!("as they were{except}")),
+                    (_, changes) => Ok(format!("restored ({changes}){except}; `aforge undo {run}` takes that back")),
+                }
+            }
+        })
+    }
+}

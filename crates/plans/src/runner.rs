@@ -1,0 +1,236 @@
+//! One run of a plan, from its admission to its end.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use aforge_core::{Digest, mask_secrets};
+use aforge_forge::{Forge, Listed, Waited};
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+
+use crate::course::{Course, new_plan_id};
+use crate::store::Journal;
+use crate::{Host, Plan, PlanError, Record, Stage, Status, StepState, Store};
+
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+
+pub struct Runner {
+    pub(crate) course: Course,
+    journal: Mutex<Journal>,
+    /// Hears each change to a step.
+    pub listener: Box<dyn Fn(&StepState) + Send + Sync>,
+    /// Interrupts the plan, which can then be resumed.
+    pub stop: CancellationToken,
+    listed: Mutex<Option<Listed>>,
+    /// Follows `stop`, for the sandboxes.
+    pub(crate) cancellation: Arc<AtomicBool>,
+}
+
+/// What keeps a plan from going on.
+#[derive(Default)]
+pub(crate) struct Holds {
+    pub reasons: Vec<String>,
+    pub tickets: Vec<String>,
+    pub leases_needed: Vec<String>,
+}
+
+impl Runner {
+    /// A plan that was held before it began keeps its id, on which its ticket may depend.
+    pub fn new(forge: &Forge, host: Box<dyn Host>, plan: Plan, folder: &Path) -> Result<Self, PlanError> {
+        let (store, workplace, digest) =
+            (Store::open(forge)?, forge.workplace(folder)?, Digest::of_json(&plan.manifest)?);
+        let record = Record {
+            id: new_plan_id()?,
+            name: mask_secrets(&plan.name()),
+            folder: workplace.cwd.clone(),
+            project: workplace.project().map(Path::to_owned),
+            actor: host.actor().name,
+            created: Timestamp::now(),
+            steps: plan
+                .steps()
+                .iter()
+                .map(|step| StepState { name: step.name.clone(), is_optional: step.optional, ..StepState::default() })
+                .collect(),
+            ..Record::default()
+        };
+        let journal = match store.still_held(&digest, &record)? {
+            Some(id) => store.take(&id)?,
+            None => store.add(&plan, &digest, record)?,
+        };
+        Self::with(forge, host, plan, journal)
+    }
+
+    /// The plan is as it was when it began, whatever has become of its file.
+    pub fn open(forge: &Forge, host: Box<dyn Host>, id: &str) -> Result<Self, PlanError> {
+        let store = Store::open(forge)?;
+        let (plan, journal) = (store.plan_of(id)?, store.take(id)?);
+        Self::with(forge, host, plan, journal)
+    }
+
+    fn with(forge: &Forge, host: Box<dyn Host>, plan: Plan, journal: Journal) -> Result<Self, PlanError> {
+        let Record { id, folder, status, .. } = journal.record.clone();
+        if journal.record.is_over() {
+            return Err(PlanError::Conflict(format!("{id} is {status}, so there is nothing to resume")));
+        }
+        let (course, journal) = (Course { forge: forge.clone(), host, plan, id, folder }, Mutex::new(journal));
+        let (stop, listed, cancellation) = Default::default();
+        Ok(Self { course, journal, listener: Box::new(|_| {}), stop, listed, cancellation })
+    }
+
+    pub(crate) fn journal(&self) -> MutexGuard<'_, Journal> {
+        self.journal.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn record(&self) -> Record {
+        self.journal().record.clone()
+    }
+
+    /// Puts it among the jobs for its next run, so that it can be cancelled from elsewhere.
+    pub fn list(&mut self) -> Result<(), PlanError> {
+        let Record { id, project, name, .. } = self.record();
+        self.listed = Some(self.course.forge.jobs.add(&id, project.as_deref(), &format!("plan {name}"))?).into();
+        Ok(())
+    }
+
+    /// Whether a failure leaves things as they are.
+    pub fn keep(&self, keeps: bool) -> Result<(), PlanError> {
+        self.journal().change(|record| record.keeps = keeps)
+    }
+
+    /// Makes the next run a rollback.
+    pub fn abort(&self) -> Result<(), PlanError> {
+        self.journal().change(|record| {
+            record.keeps = false;
+            record.failure.get_or_insert_with(|| "it was aborted".to_owned());
+        })
+    }
+
+    /// A person has found that a step which was interrupted did take effect.
+    pub fn take_as_done(&self, name: &str) -> Result<(), PlanError> {
+        let record = self.record();
+        let place = self.course.plan.place_of(name).filter(|place| {
+            record.steps.get(*place).is_some_and(|state| matches!(state.stage, Stage::Running | Stage::RollingBack))
+        });
+        let unfit =
+            || format!("{name:.80} is not a step that was interrupted; `aforge plan status {}` shows them", record.id);
+        let step =
+            place.and_then(|place| self.course.plan.steps().get(place)).ok_or_else(|| PlanError::Invalid(unfit()))?;
+        if step.is_output_named && record.failure.is_none() {
+            return Err(PlanError::Invalid(format!(
+                "the output of {name} is lost, and the plan uses it; run it again, or abort"
+            )));
+        }
+        self.seal(
+            "plan-step",
+            &Digest::of_json(&(&record.id, &step.name))?,
+            &format!("step {} is taken as done", step.name),
+        )?;
+        self.change_step(step.place, |state| match state.stage {
+            Stage::Running => (state.stage, state.ran) = (Stage::Verifying, Some(Timestamp::now())),
+            _ => state.stage = Stage::RolledBack,
+        })
+        .map(drop)
+    }
+
+    /// Waits for up to `patience` in all for people to answer, and tells `on_hold` each time that it does.
+    pub fn run(&self, patience: Duration, on_hold: &dyn Fn(&Record)) -> Result<Record, PlanError> {
+        let (_working, ended) = mpsc::channel::<()>();
+        let mut listed = self.listed.lock().unwrap_or_else(PoisonError::into_inner).take();
+        std::thread::scope(|scope| {
+            let _working = _working;
+            scope.spawn(move || {
+                while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+                    if listed.as_mut().is_some_and(|listed| listed.is_cancelled()) {
+                        self.stop.cancel();
+                    }
+                    self.cancellation.store(self.stop.is_cancelled(), Ordering::Relaxed);
+                }
+            });
+            let mut patience = patience;
+            loop {
+                if self.admit()? {
+                    self.carry_out()?;
+                }
+                let (record, since) = (self.record(), Instant::now());
+                if record.status != Status::Held || record.tickets.is_empty() || patience.is_zero() {
+                    return Ok(record);
+                }
+                on_hold(&record);
+                if !self.is_answered(&record.tickets, patience)? {
+                    return Ok(record);
+                }
+                patience = patience.saturating_sub(since.elapsed());
+            }
+        })
+    }
+
+    fn carry_out(&self) -> Result<(), PlanError> {
+        if self.record().failure.is_none() {
+            let holds = self.take_turns()?;
+            let is_unfinished = |state: &StepState| !matches!(state.stage, Stage::Done | Stage::Failed);
+            match self.record() {
+                Record { failure: Some(_), .. } => {}
+                record if record.steps.iter().any(is_unfinished) => return self.pause(holds),
+                _ => return self.end(Status::Completed, Vec::new()),
+            }
+        }
+        let Record { keeps, failure, .. } = self.record();
+        if keeps { self.end(Status::Failed, failure.into_iter().collect()) } else { self.roll_back() }
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.stop.is_cancelled() || self.course.forge.is_halted()
+    }
+
+    pub(crate) fn pause(&self, holds: Holds) -> Result<(), PlanError> {
+        if holds.reasons.is_empty() {
+            let cause = if self.stop.is_cancelled() { "it was cancelled" } else { "a person ran `aforge halt`" };
+            return self.end(Status::Interrupted, vec![cause.to_owned()]);
+        }
+        self.journal().change(|record| {
+            (record.status, record.reasons) = (Status::Held, holds.reasons);
+            (record.tickets, record.leases_needed) = (holds.tickets, holds.leases_needed);
+        })
+    }
+
+    pub(crate) fn end(&self, status: Status, reasons: Vec<String>) -> Result<(), PlanError> {
+        self.journal().change(|record| {
+            (record.status, record.reasons, record.tickets, record.leases_needed) =
+                (status, reasons, Vec::new(), Vec::new())
+        })
+    }
+
+    pub(crate) fn change_step(
+        &self,
+        place: usize,
+        change: impl FnOnce(&mut StepState),
+    ) -> Result<StepState, PlanError> {
+        let state = self.journal().change_step(place, change)?;
+        (self.listener)(&state);
+        Ok(state)
+    }
+
+    /// Puts something of the plan's own on the ledger.
+    pub(crate) fn seal(&self, purpose: &str, payload: &Digest, summary: &str) -> Result<(), PlanError> {
+        let (actor, session) = (self.course.host.actor(), Some(self.course.id.clone()));
+        let (purpose, payload, summary) = (purpose.to_owned(), payload.clone(), mask_secrets(summary));
+        let event = aforge_core::Event::Seal { actor, session, purpose, payload, summary, decision: None };
+        Ok(self.course.forge.vault()?.record(event).map(drop)?)
+    }
+
+    fn is_answered(&self, ids: &[String], patience: Duration) -> Result<bool, PlanError> {
+        let (forge, since) = (&self.course.forge, Instant::now());
+        let vault = forge.vault()?;
+        let tickets = ids.iter().filter_map(|id| vault.ticket(id).transpose()).collect::<Result<Vec<_>, _>>()?;
+        for ticket in tickets.iter().cycle().take_while(|_| since.elapsed() < patience && !self.is_stopping()) {
+            match forge.wait_for(ticket, TICK)? {
+                Waited::Unanswered => {}
+                waited => return Ok(waited == Waited::Answered),
+            }
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,136 @@
+//! Takes the steps in order, several at once, each with its retries and its check.
+
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use crate::attempt::Hand;
+use crate::manifest::{Part, Step};
+use crate::order::Order;
+use crate::runner::{Holds, TICK};
+use crate::{Fate, PlanError, Runner, STACK_BYTES, Stage};
+
+/// Before a retry, a second for each failure so far, up to this.
+const LONGEST_PAUSE_SECONDS: u32 = 5;
+
+impl Runner {
+    /// After a failure nothing more starts, but what is running may end, since stopping it would leave it in doubt.
+    pub(crate) fn take_turns(&self) -> Result<Holds, PlanError> {
+        let (steps, at_once) = (self.course.plan.steps(), self.course.plan.at_once());
+        let ((turns, waiting), (endings, ended)) = (mpsc::channel::<&Step>(), mpsc::channel());
+        let waiting = Mutex::new(waiting);
+        let next_turn = || waiting.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
+        std::thread::scope(|scope| {
+            let turns = turns;
+            for endings in std::iter::repeat_n(endings, at_once) {
+                // A sandbox ends with the thread that started it, so these last for as long as the plan does.
+                std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, move || {
+                    let mut hand = Hand::new(self);
+                    while let Some(step) = next_turn() {
+                        let _ = endings.send((step, self.take_turn(step, &mut hand)));
+                    }
+                })?;
+            }
+            let (mut order, mut holds, mut busy, mut is_closed, mut error) =
+                (Order::new(steps), Holds::default(), 0, false, None);
+            loop {
+                while busy < at_once
+                    && !is_closed
+                    && !self.is_stopping()
+                    && let Some(step) = order.next_ready().and_then(|place| steps.get(place))
+                {
+                    busy += usize::from(turns.send(step).is_ok());
+                }
+                let Some((step, fate)) = (busy > 0).then(|| ended.recv().ok()).flatten() else {
+                    return error.map_or(Ok(holds), Err);
+                };
+                busy -= 1;
+                match fate {
+                    Ok(Fate::Done) => order.finish(step.place),
+                    Ok(Fate::Held { reason, ticket }) => holds.add(step, &reason, ticket),
+                    Ok(_) => is_closed = true,
+                    Err(failure) => (is_closed, error) = (true, Some(failure)),
+                }
+            }
+        })
+    }
+
+    /// An optional step that fails counts as done.
+    fn take_turn(&self, step: &Step, hand: &mut Hand<'_>) -> Result<Fate, PlanError> {
+        loop {
+            let state = self.journal().record.steps.get(step.place).cloned().unwrap_or_default();
+            let (part, fate) = match state.stage {
+                Stage::Done => return Ok(Fate::Done),
+                Stage::Failed => return self.give_up(step, state.cause.unwrap_or_default()),
+                _ if self.is_stopping() => return Ok(Fate::Stopped),
+                Stage::Verifying => (Part::Verify, self.verify(step, hand)?),
+                _ => (Part::Run, self.do_work(step, hand)?),
+            };
+            let (cause, may_repeat) = match fate {
+                Fate::Done => continue,
+                Fate::Held { .. } | Fate::Stopped => return Ok(fate),
+                Fate::Failed(cause) => (cause, true),
+                // It may have taken effect.
+                Fate::TimedOut => ("it ran out of time".to_owned(), part == Part::Verify || !state.is_irreversible),
+            };
+            let cause = if part == Part::Verify { format!("its verify failed: {cause}") } else { cause };
+            let retries = may_repeat && state.failures < step.retry;
+            self.change_step(step.place, |state| {
+                (state.failures, state.cause) = (state.failures + 1, Some(cause));
+                state.stage = match part {
+                    _ if !retries => Stage::Failed,
+                    Part::Verify if state.is_irreversible => Stage::Verifying,
+                    _ => Stage::Pending,
+                };
+            })?;
+            let pause = Duration::from_secs((state.failures + 1).min(LONGEST_PAUSE_SECONDS).into());
+            let since = Instant::now();
+            while retries && since.elapsed() < pause && !self.is_stopping() {
+                std::thread::sleep(TICK);
+            }
+        }
+    }
+
+    fn do_work(&self, step: &Step, hand: &mut Hand<'_>) -> Result<Fate, PlanError> {
+        self.change_step(step.place, |state| {
+            (state.stage, state.cause, state.printed) = (Stage::Running, None, String::new())
+        })?;
+        hand.attempt(step, Part::Run, |state, fate| match fate {
+            Fate::Done if step.verify.is_some() => {
+                (state.stage, state.ran) = (Stage::Verifying, Some(Timestamp::now()))
+            }
+            Fate::Done => (state.stage, state.ran) = (Stage::Done, Some(Timestamp::now())),
+            Fate::Held { .. } => state.stage = Stage::Pending,
+            _ => {}
+        })
+    }
+
+    fn verify(&self, step: &Step, hand: &mut Hand<'_>) -> Result<Fate, PlanError> {
+        if step.verify.is_none() {
+            return self.change_step(step.place, |state| state.stage = Stage::Done).map(|_| Fate::Done);
+        }
+        hand.attempt(step, Part::Verify, |state, fate| {
+            if *fate == Fate::Done {
+                state.stage = Stage::Done;
+            }
+        })
+    }
+
+    fn give_up(&self, step: &Step, cause: String) -> Result<Fate, PlanError> {
+        if step.optional {
+            return Ok(Fate::Done);
+        }
+        self.journal()
+            .change(|record| _ = record.failure.get_or_insert(format!("step {} failed: {cause}", step.name)))?;
+        Ok(Fate::Failed(cause))
+    }
+}
+
+impl Holds {
+    pub(crate) fn add(&mut self, step: &Step, reason: &str, ticket: Option<String>) {
+        self.reasons.push(format!("step {}: {reason}", step.name));
+        self.leases_needed.extend(ticket.clone().filter(|_| step.lease));
+        self.tickets.extend(ticket);
+    }
+}

@@ -1,0 +1,140 @@
+//! Code mode: a script with no files, network or processes, whose only way out is a call of a governed tool.
+//!
+//! A call is a line on the script's output that begins with a random mark. Its answer is a line on the script's input.
+
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use aforge_core::{Ending, Language, Operation};
+use aforge_forge::{Connection, Given};
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+
+use crate::call::{Call, Passed};
+use crate::callers::{Caller, random_id};
+use crate::{Fault, Server, reply};
+
+const OWN_TOOLS: [&str; 8] = ["shell", "read", "write", "edit", "glob", "search", "arif_observe", "arif_memory"];
+const LONGEST_OUTPUT: usize = 1 << 20;
+const LONGEST_CALL: u64 = 4 << 20;
+const OUT_OF_MEMORY: [&str; 6] =
+    ["MemoryError", "out of memory", "allocation failed", "bad_alloc", "Fatal process OOM", "Cannot allocate memory"];
+const SIGSEGV: u8 = 11;
+const SIGSYS: u8 = 31;
+
+/// aforge's end of a script's streams.
+struct Switchboard {
+    server: Arc<Server>,
+    runtime: Handle,
+    caller: Caller,
+    mark: String,
+    cancellation: Arc<AtomicBool>,
+}
+
+#[derive(Default)]
+struct Printed {
+    text: String,
+    is_over: bool,
+    tool_calls: u64,
+}
+
+pub(crate) fn run(call: &mut Call, language: Option<&str>, source: String) -> Result<Value, Fault> {
+    call.caller.needs_to_act()?;
+    let language = language.map_or(Ok(Language::Python), |name| name.trim().parse());
+    let language = language.or(Err(Fault::Invalid("`language` is python or javascript".to_owned())))?;
+    let (mark, mut caller) = (random_id(&random_id("\x1e")?)?, call.caller.clone());
+    let stop = caller.following.cancellation.child_token();
+    caller.following.cancellation = stop.clone();
+    let given = Given { variables: vec![("AFORGE_CALL_MARK".to_owned(), mark.clone())], ..Given::default() };
+    let (connection, output, input) = Connection::new(given)?;
+    let (server, cancellation) = (call.server.clone(), call.cancellation.clone());
+    let switchboard = Switchboard { server, runtime: Handle::current(), caller, mark, cancellation };
+    let listening = std::thread::Builder::new()
+        .stack_size(aforge_plans::STACK_BYTES)
+        .spawn(move || switchboard.listen(output, input))?;
+
+    call.connection = Some(connection);
+    let mut ended = None;
+    let reply = call.perform(call.action(Operation::Code { language, source }), |_, Passed { reply, ran }| {
+        ended = Some((ran.outcome.ending.clone(), ran.heard.complaints.clone()));
+        Ok(reply)
+    });
+    call.connection = None;
+    stop.cancel();
+    let (printed, reply) = (listening.join().unwrap_or_default(), reply?);
+    let Some((ending, complaints)) = ended else { return Ok(reply) };
+    let ending = if printed.is_over { Ending::OutputLimit } else { ending };
+    let result = json!({
+        "exit_code": ending.exit_status(),
+        "stopped_for": stopped_for(&ending, &complaints),
+        "ending": ending,
+        "stdout": printed.text,
+        // Node's dump of its own stack says nothing of the script.
+        "stderr": complaints.split("<--- Last few GCs --->").next().map(|own| own.trim_start_matches('\n')),
+        "truncated": printed.is_over,
+        "tool_calls": printed.tool_calls,
+    });
+    call.screened(reply::merged(reply, result), "the output of a script", &printed.text)
+}
+
+fn stopped_for(ending: &Ending, complaints: &str) -> Option<&'static str> {
+    let says = |signs: &[&str]| signs.iter().any(|sign| complaints.contains(sign));
+    Some(match ending {
+        Ending::Exited(0) => return None,
+        Ending::TimedOut => "it ran past its time limit, which is 30 seconds at most",
+        Ending::Halted => "a person ran `aforge halt`",
+        Ending::OutputLimit => "it printed over the limit of 1 MiB",
+        Ending::Signalled(SIGSYS) => "it tried to start a process or to open a socket, and code mode allows neither",
+        Ending::ProcessLimit => "it started too many threads",
+        ending if *ending == Ending::MemoryLimit || says(&OUT_OF_MEMORY) => {
+            "it went over its memory limit, which is 128 MiB at most"
+        }
+        Ending::Signalled(SIGSEGV) => {
+            "the interpreter crashed, as Node can at its memory limit, which is 128 MiB at most"
+        }
+        _ if says(&["PermissionError", "EACCES", "EROFS", "Read-only file system"]) => {
+            "it tried to open a file, and code mode has none; use the read or the write tool"
+        }
+        _ => return None,
+    })
+}
+
+impl Switchboard {
+    /// Ends when the script does, or has it stopped for printing too much.
+    fn listen(self, output: PipeReader, mut input: PipeWriter) -> Printed {
+        let (mut output, mut printed, mut line) = (BufReader::new(output), Printed::default(), Vec::new());
+        while output.by_ref().take(LONGEST_CALL).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
+            let text = String::from_utf8_lossy(&line);
+            let (said, asked) = text.split_once(&self.mark).map_or((&*text, None), |(said, asked)| (said, Some(asked)));
+            printed.text += said;
+            if printed.text.len() > LONGEST_OUTPUT || line.len() as u64 == LONGEST_CALL {
+                printed.text.truncate(printed.text.floor_char_boundary(LONGEST_OUTPUT));
+                self.cancellation.store(true, Ordering::Relaxed);
+                return Printed { is_over: true, ..printed };
+            } else if let Some(asked) = asked.filter(|_| !self.caller.following.cancellation.is_cancelled()) {
+                printed.tool_calls += 1;
+                let answer =
+                    self.answer(asked).unwrap_or_else(|fault| json!({"status": "failed", "error": fault.to_string()}));
+                // A script that has gone needs no answer.
+                let _: io::Result<()> = input.write_all(format!("{answer}\n").as_bytes());
+            }
+            line.clear();
+        }
+        printed
+    }
+
+    fn answer(&self, asked: &str) -> Result<Value, Fault> {
+        let (name, arguments): (String, Value) =
+            serde_json::from_str(asked).or(Err(Fault::Invalid("`tool` takes a name and an object".to_owned())))?;
+        self.runtime.block_on(async {
+            if !OWN_TOOLS.contains(&name.as_str()) && !self.server.has_federated(&name).await {
+                return Err(Fault::NotFound(format!(
+                    "code can call {} and federated tools, and not {name:.100}",
+                    OWN_TOOLS.join(", ")
+                )));
+            }
+            self.server.call(self.caller.clone(), &name, arguments).await
+        })
+    }
+}

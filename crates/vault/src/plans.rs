@@ -1,0 +1,50 @@
+//! A plan's one approval, as shared out among its steps. Each use is a spent nonce, so no step gets more than its share.
+
+use aforge_core::{Claims, Event};
+use ed25519_dalek::VerifyingKey;
+use jiff::{SignedDuration, Timestamp};
+
+use crate::entry::is_signed_by;
+use crate::ledger::starting_with;
+use crate::{VaultError, Writer};
+
+/// From when the plan begins.
+const APPROVAL_LASTS: SignedDuration = SignedDuration::from_hours(24);
+
+/// One run of one step.
+pub struct Share {
+    pub plan: String,
+    pub ticket: String,
+    nonce: String,
+    expires: Timestamp,
+}
+
+impl Writer<'_> {
+    /// A share that is still unspent, if the signed ledger shows that the run `plan` began with an approval which covers the step.
+    pub fn share_of(
+        &self,
+        plan: &str,
+        (step, judge): (&Claims, &VerifyingKey),
+        now: Timestamp,
+    ) -> Result<Option<Share>, VaultError> {
+        let found = starting_with(&self.transaction, plan)?.pop().filter(|entry| entry.receipt.id == plan);
+        let Some(entry) = found else { return Ok(None) };
+        let Event::Intent { request, grant, ticket: Some(ticket), .. } = entry.receipt.event else { return Ok(None) };
+        let (fields, expires) = (serde_json::from_str(&entry.text)?, entry.receipt.time.checked_add(APPROVAL_LASTS));
+        let is_signed = self.key.publics().iter().any(|key| is_signed_by(&fields, key));
+        let (Ok(claims), Ok(expires)) = (grant.verify(judge, &request.action, Timestamp::MIN), expires) else {
+            return Ok(None);
+        };
+        let times = if is_signed && now < expires { claims.times_covered(step) } else { 0 };
+        for nonce in (0..times).map(|time| format!("{plan} {} {time}.", step.lease.as_str())) {
+            if !self.is_spent(&nonce)? {
+                return Ok(Some(Share { plan: plan.to_owned(), ticket, nonce, expires }));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn spend_share(&self, share: &Share, now: Timestamp) -> Result<(), VaultError> {
+        self.spend(&share.nonce, share.expires, now)
+    }
+}
