@@ -137,6 +137,9 @@ pub(crate) enum Command {
         /// One JSON object a line
         #[arg(long, global = true)]
         json: bool,
+        /// The hook adds this to what an agent asks for
+        #[arg(long, hide = true, global = true)]
+        as_agent: Option<String>,
     },
     /// Send a coding agent's commands, edits and tool calls through aforge
     Install {

@@ -183,7 +183,10 @@ impl Hook<'_> {
             // So could a ticket's preview.
             Some(Command::Holds { watch: false, as_agent, .. }) => Some((!as_agent).then(|| "--as-agent".to_owned())),
             Some(Command::Run(_) | Command::Check(_) | Command::Log { .. }) => Some(None),
-            Some(Command::Jobs { action, .. }) => (!matches!(action, Some(jobs::Action::Start { .. }))).then_some(None),
+            Some(Command::Jobs { action: Some(jobs::Action::Start { .. }), .. }) => None,
+            Some(Command::Jobs { as_agent, .. }) => {
+                Some((*as_agent != Some(self.agent.to_string())).then(|| format!("--as-agent={}", self.agent)))
+            }
             // Only a person can say that a step took effect.
             Some(Command::Plan(plan::Command::Resume { done, .. })) if !done.is_empty() => None,
             Some(Command::Plan(command)) => self.flag_for_caller(command.caller(), None),

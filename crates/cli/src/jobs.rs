@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use aforge_core::shell_quote;
 use aforge_forge::{Detached, Forge, ForgeError, local_time};
+use aforge_plans::Store;
 use clap::{Parser, Subcommand};
 use serde_json::json;
 
@@ -52,7 +53,10 @@ pub(crate) enum Action {
     },
 }
 
-pub(crate) fn jobs(forge: &Forge, action: Option<Action>, json: bool) -> Status {
+pub(crate) fn jobs(forge: &Forge, action: Option<Action>, json: bool, agent: Option<&str>) -> Status {
+    if let (Some(agent), Some(Action::Cancel { id } | Action::Log { id } | Action::Follow { id })) = (agent, &action) {
+        refuse_a_persons_job(forge, agent, &id.trim().to_lowercase())?;
+    }
     match action {
         None | Some(Action::List) => list(forge, json),
         Some(Action::Start { work }) => start(forge, work, json),
@@ -60,6 +64,18 @@ pub(crate) fn jobs(forge: &Forge, action: Option<Action>, json: bool) -> Status 
         Some(Action::Log { id }) => show(&mut open_log(forge, &id)?.1, &mut Vec::new(), true).map(|()| 0),
         Some(Action::Follow { id }) => follow(forge, &id),
     }
+}
+
+/// An agent may deal with what commands have left running, and with its own plans.
+fn refuse_a_persons_job(forge: &Forge, agent: &str, prefix: &str) -> Result<(), Failure> {
+    let logs = forge.jobs.logs(prefix).into_iter().filter_map(|log| Some(log.file_name()?.to_str()?.to_owned()));
+    for id in forge.jobs.list().into_iter().map(|job| job.id).filter(|id| id.starts_with(prefix)).chain(logs) {
+        let is_own_plan = id.starts_with("plan-") && Store::open(forge)?.find(&id)?.actor == agent;
+        if !is_own_plan && forge.vault()?.receipt(&id)?.is_none() {
+            return Err(Failure::Other("that job is another's, and only a person can read or stop it".to_owned()));
+        }
+    }
+    Ok(())
 }
 
 fn start(forge: &Forge, mut work: Vec<OsString>, json: bool) -> Status {

@@ -121,7 +121,7 @@ fn dispatch(command: Command) -> Status {
         Command::Hook { agent, after } => hook::hook(forge.clone(), agent, after),
         Command::Install { placement, exempt } => install::change(forge, &placement, Some(exempt)),
         Command::Uninstall(placement) => install::change(forge, &placement, None),
-        Command::Jobs { action, json } => jobs::jobs(forge, action, json),
+        Command::Jobs { action, json, as_agent } => jobs::jobs(forge, action, json, as_agent.as_deref()),
         Command::Plan(command) => plan::plan(forge, command),
         Command::Build(arguments) => plan::recipes::build(forge, arguments),
         Command::Audit(arguments) => plan::recipes::audit(forge, arguments),

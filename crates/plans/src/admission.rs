@@ -117,8 +117,12 @@ fn is_covered(judged: &Judged) -> bool {
 fn try_failures_again(record: &mut Record) {
     if record.keeps && record.failure.take().is_some() {
         for state in record.steps.iter_mut().filter(|state| state.stage == Stage::Failed) {
-            let has_run = state.is_irreversible && state.ran.is_some();
-            (state.stage, state.failures) = (if has_run { Stage::Verifying } else { Stage::Pending }, 0);
+            state.failures = 0;
+            state.stage = match (state.is_irreversible, state.ran) {
+                (true, Some(_)) => Stage::Verifying,
+                (true, None) if state.has_timed_out => Stage::Running,
+                _ => Stage::Pending,
+            };
         }
     } else if record.status == Status::Failed {
         record

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use aforge_core::{Action, Decision, Ending, Evidence, mask_secrets, some_of};
 use aforge_forge::{Connection, Given, LiveJob, Manner, Performed, Ran, Refusal, Streams, Workplace};
+use jiff::Timestamp;
 
 use crate::course::{Inputs, filled};
 use crate::manifest::{Part, Report, Step};
@@ -36,10 +37,8 @@ impl<'a> Hand<'a> {
     ) -> Result<Fate, PlanError> {
         let (runner, started) = (self.runner, Instant::now());
         let mut attempt = self.carry_out(step, part)?;
-        let output = match (&attempt.fate, part) {
-            (Fate::Done, Part::Run) => self.output_of(step, &attempt.output)?,
-            _ => Ok(None),
-        };
+        let has_run = part == Part::Run && attempt.fate == Fate::Done;
+        let output = if has_run { self.output_of(step, &attempt.output)? } else { Ok(None) };
         output.as_ref().err().into_iter().for_each(|cause| attempt.fate = Fate::Failed(cause.clone()));
         let printed = match step.prints.filter(|_| part == Part::Run) {
             Some(_) if attempt.fate == Fate::Done => String::new(),
@@ -48,6 +47,9 @@ impl<'a> Hand<'a> {
         };
         runner.change_step(step.place, |state| {
             state.runs.extend(attempt.run);
+            state.ran = has_run.then(Timestamp::now).or(state.ran);
+            state.has_timed_out = attempt.fate == Fate::TimedOut;
+            state.conversation = attempt.conversation;
             state.milliseconds += u64::try_from(started.elapsed().as_millis()).unwrap_or_default();
             state.output = output.ok().flatten().or(state.output.take());
             (state.exit, state.printed) = (attempt.exit, end_of(&mask_secrets(printed.trim_matches('\n'))));
@@ -73,16 +75,21 @@ impl<'a> Hand<'a> {
 
     fn carry_out(&mut self, step: &Step, part: Part) -> Result<Attempt, PlanError> {
         let (runner, course) = (self.runner, &self.runner.course);
-        let (inputs, begun_by) = {
+        let (inputs, begun_by, conversation) = {
             let record = &runner.journal().record;
-            (course.inputs(step, part, &record.steps), record.begun_by.clone())
+            let conversation = record.steps.get(step.place).and_then(|state| state.conversation.clone());
+            (course.inputs(step, part, &record.steps), record.begun_by.clone(), conversation)
         };
+        if let Some((name, _)) = inputs.iter().find(|(_, value)| value.is_none()) {
+            return Ok(Fate::Failed(format!("it uses ${name}, and that output is lost")).into());
+        }
         let terms = Terms { session: course.session(part), begun_by, timeout: step.time_limit(), stop: &runner.stop };
         match (part, &step.tool, step.findings) {
             (Part::Run, Some(tool), _) => {
                 return Ok(course.host.call_tool(tool, filled(step.tool_arguments(), &inputs), &terms));
             }
             (Part::Run, _, Some(on_severe)) => return runner.merge_findings(step, on_severe),
+            (Part::Run, ..) if let Some(id) = conversation => return Ok(course.host.resume_agent(&id, &terms)),
             _ => {}
         }
         let (workplace, data) = (course.workplace()?, step.agent.as_ref().map(|_| as_data(&inputs)));
@@ -115,10 +122,16 @@ impl<'a> Hand<'a> {
         };
         let (performed, report) = if is_report {
             with_whole_output(|connection| {
-                course.forge.perform(workplace, action, &Manner { connection: Some(connection), ..manner })
+                let mut performed =
+                    course.forge.perform(workplace, action, &Manner { connection: Some(connection), ..manner })?;
+                // A job would keep the report open, so it ends here.
+                if let Performed::Ran { run, ran, .. } = &mut performed {
+                    ran.job.take().into_iter().try_for_each(|job| Hand::new(self.runner).keep(run, job))?;
+                }
+                Ok::<_, PlanError>(performed)
             })?
         } else {
-            (course.forge.perform(workplace, action, &manner), String::new())
+            (course.forge.perform(workplace, action, &manner).map_err(Into::into), String::new())
         };
         let (run, ruling, mut ran) = match performed? {
             Performed::Refused(refusal) => {
@@ -131,7 +144,7 @@ impl<'a> Hand<'a> {
         let (output, complaints) =
             (if is_report { report } else { ran.heard.output.clone() }, ran.heard.complaints.clone());
         course.host.note(&ruling, Some(&format!("{}\n\n{complaints}", ran.heard.output)))?;
-        Ok(Attempt { fate, run: Some(run), exit, output, complaints })
+        Ok(Attempt { fate, run: Some(run), exit, output, complaints, conversation: None })
     }
 
     fn keep(&mut self, run: &str, job: LiveJob) -> Result<(), PlanError> {

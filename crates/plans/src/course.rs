@@ -108,7 +108,10 @@ impl Course {
     pub(crate) fn inputs(&self, step: &Step, part: Part, states: &[StepState]) -> Inputs {
         let output = |place: usize| {
             let state = states.get(place)?;
-            state.output.clone().or((state.stage == crate::Stage::Failed).then(String::new))
+            state
+                .output
+                .clone()
+                .or((state.is_optional && state.stage == crate::Stage::Failed && state.ran.is_none()).then(String::new))
         };
         let text = step.text(part).unwrap_or_default();
         let outputs = self.plan.outputs_in(&text).map(|(name, place)| (name.to_owned(), output(place)));

@@ -23,6 +23,8 @@ pub trait Host: Send + Sync {
 
     /// `data` is what earlier steps printed.
     fn run_agent(&self, task: &str, data: &str, profile: Option<Profile>, terms: &Terms<'_>) -> Attempt;
+
+    fn resume_agent(&self, conversation: &str, terms: &Terms<'_>) -> Attempt;
 }
 
 pub struct Terms<'a> {
@@ -39,6 +41,8 @@ pub struct Attempt {
     pub exit: Option<u8>,
     pub output: String,
     pub complaints: String,
+    /// That of an agent which is held.
+    pub conversation: Option<String>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -57,6 +61,6 @@ pub enum Fate {
 
 impl From<Fate> for Attempt {
     fn from(fate: Fate) -> Self {
-        Self { fate, run: None, exit: None, output: String::new(), complaints: String::new() }
+        Self { fate, run: None, exit: None, output: String::new(), complaints: String::new(), conversation: None }
     }
 }

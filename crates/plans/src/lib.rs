@@ -14,6 +14,7 @@ mod order;
 mod provenance;
 mod recipes;
 mod record;
+mod restoring;
 mod rollback;
 mod runner;
 mod sarif;

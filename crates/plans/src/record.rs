@@ -1,5 +1,6 @@
 //! How one run of a plan stands.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
@@ -33,6 +34,9 @@ pub struct Record {
     /// Why it is being rolled back, or would be but for `keeps`.
     pub failure: Option<String>,
     pub keeps: bool,
+    pub is_aborted: bool,
+    /// Files that the plan has changed, and somebody else has too.
+    pub edited_by_others: BTreeSet<String>,
     /// What became of the project's files after a failure.
     pub files: Option<String>,
     /// What a rollback has not taken back.
@@ -74,6 +78,9 @@ pub struct StepState {
     /// Why it failed, or is held.
     pub cause: Option<String>,
     pub is_held: bool,
+    pub has_timed_out: bool,
+    /// That of its agent, which goes on with it after a hold.
+    pub conversation: Option<String>,
     /// The end of what it last printed, with secrets masked.
     pub printed: String,
     /// Kept whole, and only while a later step may need it.
@@ -123,6 +130,12 @@ impl Record {
 
     pub fn is_over(&self) -> bool {
         matches!(self.status, Status::Denied | Status::Completed | Status::RolledBack)
+    }
+
+    /// The steps that would have a rollback if a person said that they had taken effect.
+    pub fn unsettled(&self) -> impl Iterator<Item = &StepState> {
+        let asks = self.failure.is_some() && !self.is_aborted;
+        self.steps.iter().filter(move |step| asks && step.is_irreversible && step.stage == Stage::Running)
     }
 
     /// The stage in which a crash leaves work that the plan would now repeat.

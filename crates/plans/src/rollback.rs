@@ -1,19 +1,21 @@
 //! Takes a failed plan back. The rollbacks come before the files, since they may need what the plan has written.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
-use std::path::PathBuf;
-
-use aforge_core::{Ending, Operation, some_of};
-use aforge_forge::{ForgeError, Manner, PastRun, Performed, SnapshotError};
 
 use crate::attempt::Hand;
 use crate::manifest::Part;
 use crate::runner::Holds;
-use crate::{Fate, PlanError, Record, Runner, Stage, Status};
+use crate::{Fate, PlanError, Record, Runner, Stage, Status, StepState};
 
 impl Runner {
     pub(crate) fn roll_back(&self) -> Result<(), PlanError> {
+        let unsettled = |state: &StepState| format!("step {} was interrupted, and may have taken effect", state.name);
+        let record = self.record();
+        if record.unsettled().next().is_some() {
+            let reasons = record.failure.iter().cloned().chain(record.unsettled().map(unsettled));
+            return self.end(Status::Interrupted, reasons.collect());
+        }
+        self.note_edits()?;
         if let Some(holds) = self.run_rollbacks()? {
             return self.pause(holds);
         }
@@ -72,43 +74,5 @@ impl Runner {
             Some(format!("step {}: {what}", state.name))
         });
         left.collect()
-    }
-
-    fn changes_of(&self, part: Part) -> Result<Option<PastRun>, PlanError> {
-        let Some(root) = self.record().project else { return Ok(None) };
-        match self.course.forge.past_session(&self.course.session(part), &root) {
-            Err(ForgeError::NothingToUndo | ForgeError::Snapshot(SnapshotError::NoSession)) => Ok(None),
-            past => Ok(Some(past?)),
-        }
-    }
-
-    /// Says in words what was done, or why not.
-    fn restore_files(&self) -> Result<Result<String, String>, PlanError> {
-        let by_rollbacks = self.changes_of(Part::Rollback)?.map(|past| past.store.changes(&past.record)).transpose()?;
-        let by_rollbacks: HashSet<PathBuf> = by_rollbacks.into_iter().flatten().map(|change| change.path).collect();
-        let Some(past) = self.changes_of(Part::Run)? else {
-            return Ok(Ok("no step changed the project's files".to_owned()));
-        };
-        let (undo, relative) = (past.store.plan_undo(&past.record)?, |path: &PathBuf| past.workplace.relative(path));
-        let edited: Vec<String> =
-            undo.conflicts.iter().filter(|path| !by_rollbacks.contains(*path)).map(relative).collect();
-        let by_hand = format!("`aforge undo --session {} --force` restores them", self.course.id);
-        if !edited.is_empty() {
-            return Ok(Err(format!("not restored, since somebody else has changed {}; {by_hand}", some_of(&edited))));
-        }
-        let operation = Operation::Undo { run: past.record.id.clone(), force: !undo.conflicts.is_empty() };
-        let action = self.course.action(&past.workplace, operation);
-        Ok(match self.course.forge.perform(&past.workplace, action, &Manner::QUIET)? {
-            Performed::Refused(refusal) => Err(format!("not restored: {}; {by_hand}", refusal.ruling.reason)),
-            Performed::Ran { run, ran, .. } => {
-                let lost = some_of(&ran.unsaved.iter().map(relative).collect::<Vec<_>>());
-                let except = if lost.is_empty() { lost } else { format!(", except {lost}, which no snapshot held") };
-                match (&ran.outcome.ending, ran.outcome.changes.to_string()) {
-                    (Ending::Failed(cause), _) => Err(format!("not restored: {cause}; {by_hand}")),
-                    (_, none) if none.is_empty() => Ok(format!("as they were{except}")),
-                    (_, changes) => Ok(format!("restored ({changes}){except}; `aforge undo {run}` takes that back")),
-                }
-            }
-        })
     }
 }

@@ -75,9 +75,11 @@ impl Runner {
         if journal.record.is_over() {
             return Err(PlanError::Conflict(format!("{id} is {status}, so there is nothing to resume")));
         }
+        let death = journal.death;
         let (course, journal) = (Course { forge: forge.clone(), host, plan, id, folder }, Mutex::new(journal));
         let (stop, listed, cancellation) = Default::default();
-        Ok(Self { course, journal, listener: Box::new(|_| {}), stop, listed, cancellation })
+        let runner = Self { course, journal, listener: Box::new(|_| {}), stop, listed, cancellation };
+        death.into_iter().try_for_each(|death| runner.note_edits_since(death)).map(|()| runner)
     }
 
     pub(crate) fn journal(&self) -> MutexGuard<'_, Journal> {
@@ -103,7 +105,7 @@ impl Runner {
     /// Makes the next run a rollback.
     pub fn abort(&self) -> Result<(), PlanError> {
         self.journal().change(|record| {
-            record.keeps = false;
+            (record.keeps, record.is_aborted) = (false, true);
             record.failure.get_or_insert_with(|| "it was aborted".to_owned());
         })
     }
@@ -146,6 +148,7 @@ impl Runner {
                     if listed.as_mut().is_some_and(|listed| listed.is_cancelled()) {
                         self.stop.cancel();
                     }
+                    self.journal().show_life();
                     self.cancellation.store(self.stop.is_cancelled(), Ordering::Relaxed);
                 }
             });

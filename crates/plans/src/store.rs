@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use aforge_core::Digest;
 use aforge_forge::{Forge, open_database};
+use jiff::Timestamp;
 use rusqlite::{Connection, Params};
 
 use crate::{Plan, PlanError, Record, Status, StepState};
@@ -33,7 +34,9 @@ pub struct Store {
 pub(crate) struct Journal {
     store: Store,
     pub record: Record,
-    _lock: File,
+    /// When the process that last worked on it died, if it did.
+    pub death: Option<Timestamp>,
+    lock: File,
 }
 
 impl Store {
@@ -82,16 +85,19 @@ impl Store {
         transaction.execute("INSERT INTO plans (id, folder, digest, record) VALUES (?1, ?2, ?3, ?4)", row)?;
         record.steps.iter().enumerate().try_for_each(|step| write_step(&transaction, &record.id, step))?;
         transaction.commit()?;
-        Ok(Journal { store: self, record, _lock: lock })
+        Ok(Journal { store: self, record, death: None, lock })
     }
 
     pub(crate) fn take(self, id: &str) -> Result<Journal, PlanError> {
         let (lock, record) = (self.lock(id)?, self.find(id)?);
-        Ok(Journal { store: self, record, _lock: lock })
+        let death = (record.status == Status::Running)
+            .then(|| Timestamp::try_from(lock.metadata().ok()?.modified().ok()?).ok());
+        Ok(Journal { store: self, record, death: death.flatten(), lock })
     }
 
     fn lock(&self, id: &str) -> Result<File, PlanError> {
-        let file = std::fs::create_dir_all(&self.locks).and_then(|()| File::create(self.locks.join(id)))?;
+        let file = std::fs::create_dir_all(&self.locks)
+            .and_then(|()| File::options().create(true).append(true).open(self.locks.join(id)))?;
         for _ in 0..LOCK_TRIES {
             if file.try_lock().is_ok() {
                 return Ok(file);
@@ -141,6 +147,11 @@ fn write_step(connection: &Connection, plan: &str, (place, state): (usize, &Step
 }
 
 impl Journal {
+    /// If this fails, a crash seems earlier than it was, and more edits are taken for other people's.
+    pub(crate) fn show_life(&self) {
+        let _ = self.lock.set_modified(std::time::SystemTime::now());
+    }
+
     pub(crate) fn change(&mut self, change: impl FnOnce(&mut Record)) -> Result<(), PlanError> {
         change(&mut self.record);
         let (record, transaction) = (&mut self.record, self.store.connection.transaction()?);

@@ -3,8 +3,6 @@
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
-
 use crate::attempt::Hand;
 use crate::manifest::{Part, Step};
 use crate::order::Order;
@@ -70,7 +68,7 @@ impl Runner {
             let (cause, may_repeat) = match fate {
                 Fate::Done => continue,
                 Fate::Held { .. } | Fate::Stopped => return Ok(fate),
-                Fate::Failed(cause) => (cause, true),
+                Fate::Failed(cause) => (cause, part == Part::Verify || !self.has_taken_effect(step)),
                 // It may have taken effect.
                 Fate::TimedOut => ("it ran out of time".to_owned(), part == Part::Verify || !state.is_irreversible),
             };
@@ -92,15 +90,16 @@ impl Runner {
         }
     }
 
+    fn has_taken_effect(&self, step: &Step) -> bool {
+        self.journal().record.steps.get(step.place).is_some_and(|state| state.is_irreversible && state.ran.is_some())
+    }
+
     fn do_work(&self, step: &Step, hand: &mut Hand<'_>) -> Result<Fate, PlanError> {
         self.change_step(step.place, |state| {
             (state.stage, state.cause, state.printed) = (Stage::Running, None, String::new())
         })?;
         hand.attempt(step, Part::Run, |state, fate| match fate {
-            Fate::Done if step.verify.is_some() => {
-                (state.stage, state.ran) = (Stage::Verifying, Some(Timestamp::now()))
-            }
-            Fate::Done => (state.stage, state.ran) = (Stage::Done, Some(Timestamp::now())),
+            Fate::Done => state.stage = if step.verify.is_some() { Stage::Verifying } else { Stage::Done },
             Fate::Held { .. } => state.stage = Stage::Pending,
             _ => {}
         })

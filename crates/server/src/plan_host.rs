@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use aforge_agent::{Agent, Audience, Conversation, Limits, Message, News, Outcome, result_in_words};
+use aforge_agent::{Agent, Audience, Conversation, Limits, Message, News, Outcome, Records, result_in_words};
 use aforge_core::{Actor, Band, Evidence, Profile, Ruling};
 use aforge_federation::{Following, Request};
 use aforge_forge::Foreseen;
@@ -19,6 +19,7 @@ use crate::{ChatHost, Fault, Server, catalog};
 
 /// The actor of a person at this machine's command line.
 pub const PERSON: &str = "cli";
+const GO_ON: &str = "Try the call that was held again, and finish the task. Repeat nothing that has been done.";
 const DISCOVERY_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct PlanHost {
@@ -129,16 +130,13 @@ impl PlanHost {
 
     fn work_as_agent(
         &self,
+        mut talk: Conversation,
         (task, data): (&str, &str),
-        profile: Option<Profile>,
         session: &str,
         stop: &CancellationToken,
     ) -> Result<Attempt, Fault> {
         let (server, audience) = (&self.server, Unattended::default());
         let workplace = server.forge.workplace(&server.cwd)?;
-        let mut talk =
-            Conversation::new(&server.cwd, profile.or(workplace.chat().profile).unwrap_or(Profile::General))?;
-        talk.conduct = self.current_evidence()?.conduct;
         server.connect();
         let mut host = ChatHost::new(server);
         host.enter(&talk)?;
@@ -152,7 +150,7 @@ impl PlanHost {
         let agent =
             Agent { forge: &server.forge, models: server.models(), host: &host, audience: &audience, limits, stop };
         let run = agent.work(&mut talk, Some(&task))?;
-        aforge_agent::Records::open(&server.forge)?.save(&talk, None, false)?;
+        Records::open(&server.forge)?.save(&talk, None, false)?;
         let ticket = audience.0.into_inner().unwrap_or_else(PoisonError::into_inner);
         let fate = match (run.outcome, run.cause) {
             (Outcome::Completed, _) => Fate::Done,
@@ -161,8 +159,9 @@ impl PlanHost {
             }
             (_, cause) => Fate::Failed(cause.unwrap_or_default()),
         };
+        let conversation = matches!(fate, Fate::Held { .. }).then(|| talk.id.clone());
         let reply = talk.messages.last().filter(|last| matches!(last, Message::Assistant { .. }));
-        Ok(Attempt { output: reply.map(Message::text).unwrap_or_default().to_owned(), ..fate.into() })
+        Ok(Attempt { output: reply.map(Message::text).unwrap_or_default().to_owned(), conversation, ..fate.into() })
     }
 }
 
@@ -204,7 +203,19 @@ impl Host for PlanHost {
     }
 
     fn run_agent(&self, task: &str, data: &str, profile: Option<Profile>, terms: &Terms<'_>) -> Attempt {
-        self.in_time(terms, |stop| self.work_as_agent((task, data), profile, &terms.session, stop))
+        self.in_time(terms, |stop| {
+            let usual = self.server.forge.workplace(&self.server.cwd)?.chat().profile;
+            let mut talk = Conversation::new(&self.server.cwd, profile.or(usual).unwrap_or(Profile::General))?;
+            talk.conduct = self.current_evidence()?.conduct;
+            self.work_as_agent(talk, (task, data), &terms.session, stop)
+        })
+    }
+
+    fn resume_agent(&self, conversation: &str, terms: &Terms<'_>) -> Attempt {
+        self.in_time(terms, |stop| {
+            let talk = Records::open(&self.server.forge)?.load(&self.server.cwd, Some(conversation))?;
+            self.work_as_agent(talk, (GO_ON, ""), &terms.session, stop)
+        })
     }
 }
 

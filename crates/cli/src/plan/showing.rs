@@ -112,13 +112,14 @@ fn ending_in_words(record: &Record, waits: bool) -> String {
         }
         Status::Held => format!("a person can run {}, and then {resume} goes on", record.approvals_needed()),
         Status::Denied => "nothing has run".to_owned(),
+        Status::Interrupted if record.unsettled().next().is_some() => format!("if it did not, {abort}"),
         Status::Interrupted => format!("{resume} goes on, and {abort}"),
         Status::Failed if record.keeps => format!("all is left as it is; {resume} tries again, and {abort}"),
         Status::Failed => format!("the rollback is not complete; {resume} tries the rest of it again"),
         Status::Running | Status::Completed | Status::RolledBack => return text,
     };
     detail(&mut text, "next", &next);
-    for state in record.in_doubt().filter(|_| record.status != Status::Failed) {
+    for state in record.in_doubt().chain(record.unsettled()).filter(|_| record.status != Status::Failed) {
         let name = aforge_core::shell_quote(state.name.as_bytes());
         detail(
             &mut text,

@@ -337,6 +337,8 @@ fn an_agent_can_run_its_own_plans_but_not_vouch_for_a_step_or_write_outside() {
         typed("aforge plan resume --done a").exits(-1).says("denied");
         assert_ne!(typed("aforge audit -o ../notes/a.md").status, 0);
         assert_eq!(machine.read("~/notes/a.md"), "notes\n");
+        let job = machine.aforge(&["jobs", "start", "-c", "true"]).exits(0).out;
+        typed(&format!("aforge jobs follow {job}")).exits(1).says("is another's");
         typed("aforge code -c 'print(6 * 7)'").exits(0).says("42");
     });
 }

@@ -297,3 +297,69 @@ fn a_federated_tool_shares_the_approval_and_an_agents_work_is_rolled_back() {
         assert_eq!(machine.read("src/main.py"), "one\ntwo\n");
     });
 }
+
+#[test]
+fn an_irreversible_step_is_not_repeated_for_its_output_or_after_a_time_out() {
+    on_one_sandbox(|machine| {
+        let loud = json!({"name": "a", "irreversible": true, "retry": 2, "run": "echo a >> ran; seq 20000", "rollback": "touch x$OUT_A"});
+        write_plan(machine, json!([loud, {"name": "b", "run": "echo $OUT_A"}]));
+        run_plan(machine, &["--keep"]).exits(1).says("up to 64 KiB");
+        resume(machine, &[]).exits(1).says("that output is lost");
+        assert_eq!(machine.read("ran"), "a\n");
+        resume(machine, &["--abort"]).exits(1).says("its rollback failed: it uses $OUT_A");
+
+        write_plan(
+            machine,
+            json!([{"name": "a", "irreversible": true, "retry": 2, "timeout": 0.2, "run": "sleep 600"}]),
+        );
+        run_plan(machine, &["--keep"]).exits(1);
+        resume(machine, &[]).exits(75).says("may have taken effect");
+        assert_eq!(last_plan(machine)["steps"][0]["runs"].as_array().unwrap().len(), 1);
+    });
+}
+
+#[test]
+fn a_rollback_waits_for_word_of_a_killed_step_and_spares_later_edits() {
+    on_one_sandbox(|machine| {
+        write_plan(
+            machine,
+            json!([
+                {"name": "a", "irreversible": true, "run": "touch begun; sleep 600", "rollback": "touch taken-back"},
+                {"name": "b", "run": "until test -e begun; do sleep 0.02; done; false"},
+            ]),
+        );
+        let mut running = machine.start(&["plan", "run", "../plan.json"]);
+        eventually("the other step has failed", || last_plan(machine)["failure"].is_string());
+        running.kill().and_then(|()| running.wait()).unwrap();
+        machine.shell("sleep 0.5; echo mine > new").exits(0);
+        resume(machine, &[]).exits(130).says("--done a");
+        resume(machine, &["--done", "a"]).exits(1).says("somebody else has changed new");
+        assert_eq!([machine.read("new"), machine.read("taken-back")], ["mine\n", ""]);
+
+        write_plan(
+            machine,
+            json!([{"name": "a", "run": "echo a >> log", "verify": "false", "rollback": "sed -i 1d log"}]),
+        );
+        run_plan(machine, &["--keep"]).exits(1);
+        machine.shell("echo mine >> log").exits(0);
+        resume(machine, &["--abort"]).exits(1).says("somebody else has changed log");
+        assert_eq!(machine.read("log"), "mine\n");
+    });
+}
+
+#[test]
+fn a_held_agent_goes_on_where_it_was() {
+    on_one_sandbox(|machine| {
+        let held = runs("echo b >> ~/notes/a.md");
+        let model = Scripted::start(
+            machine,
+            json!({"main": [runs("echo a >> ran"), held, says("it is held"), held, says("done")]}),
+        );
+        write_plan(machine, json!([{"name": "a", "agent": "do both"}]));
+        run_plan(machine, &[]).exits(75);
+        machine.aforge(&["approve", &machine.next_ticket()]).exits(0);
+        resume(machine, &[]).exits(0);
+        assert!(model.last_heard().contains("it is held"));
+        assert_eq!([machine.read("ran"), machine.read("~/notes/a.md")], ["a\n", "notes\nb\n"]);
+    });
+}

@@ -168,6 +168,15 @@ fn a_web_app_is_deployed_behind_caddy_with_one_approval_and_a_broken_release_rol
         deploy("other.html", "broken").exits(1).says("step health failed").says("rolled back");
         assert_eq!([page().out, machine.read("dist/index.html")], ["second\n", "second\n"]);
         assert_eq!(machine.receipts().iter().filter(|receipt| receipt["kind"] == "approve").count(), 4);
+
+        if machine.user.is_none() {
+            machine.shell("rm pages/*").exits(0);
+            machine.write("pages/other.html", "kept");
+            machine.run_approved(|| machine.aforge(&["deploy", "--keep"])).exits(1);
+            deploy("index.html", "third").exits(0);
+            machine.aforge(&["plan", "resume", "--abort"]).exits(1).says("rolled back  switch");
+            assert_eq!(page().out, "third\n");
+        }
     });
 }
 

@@ -112,14 +112,14 @@ impl Target {
         chain.then(Step::new("upload", &upload));
 
         // Rollbacks run in reverse, so the old release's restart belongs to the step before the switch.
-        let remember = format!(
-            "rm -f {folder}/previous && if test -L {folder}/current; then cp -PT {folder}/current {folder}/previous; fi"
-        );
+        let previous = format!("{folder}/releases/$PLAN_ID.previous");
+        let remember = format!("if test -L {folder}/current; then cp -PT {folder}/current {previous}; fi");
         chain.then(Step { rollback: restart, ..Step::new("remember", &self.command(&remember)) });
         let switch = format!("ln -sfnT releases/$PLAN_ID {folder}/next && mv -T {folder}/next {folder}/current");
-        let back = format!(
-            "if test -L {folder}/previous; then mv -T {folder}/previous {folder}/current; else rm {folder}/current; fi"
-        );
+        let back =
+            format!("if test -L {previous}; then mv -T {previous} {folder}/current; else rm {folder}/current; fi");
+        // A later release may have taken over.
+        let back = format!("if test \"$(readlink {folder}/current)\" = releases/$PLAN_ID; then {back}; fi");
         chain.then(Step { rollback: Some(self.command(&back)), ..Step::new("switch", &self.command(&switch)) });
     }
 }
