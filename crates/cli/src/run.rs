@@ -54,6 +54,7 @@ pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
         let waiting = refusal.ticket.as_ref().filter(|_| refusal.ruling.decision == Decision::Hold).zip(patience);
         waited = waiting.map(|(ticket, patience)| forge.wait_for(ticket, patience)).transpose()?;
         match waited {
+            Some(Waited::Unanswered) if forge.is_halted() => tell(CAUTION, "held", "a person ran `aforge halt`"),
             Some(Waited::Unanswered) => {
                 tell(CAUTION, "held", "nobody answered in time; run the same command again once it is approved")
             }

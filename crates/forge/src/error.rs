@@ -28,7 +28,7 @@ pub enum ForgeError {
     ActorName(String),
     #[error("there is no actor {0}; `aforge actors` lists them")]
     NoSuchActor(String),
-    #[error("no job begins with {0}; `aforge jobs` lists them")]
+    #[error("no job begins with {0}, or it has ended; `aforge jobs` lists those that are running")]
     NoSuchJob(String),
     #[error("could not stop the job: {0}; `aforge halt` stops everything")]
     Cancel(io::Error),

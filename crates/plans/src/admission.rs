@@ -9,10 +9,14 @@ use crate::{Judged, PlanError, Record, Runner, Stage, Status};
 
 /// Of a step that needs no approval. One that does is shown whole.
 const COMMAND_SHOWN: usize = 200;
+const HALTED: &str = "aforge is halted, and nothing runs until a person runs `aforge resume`";
 
 impl Runner {
     /// Says whether the plan may go on. If not, its record says why.
     pub fn admit(&self) -> Result<bool, PlanError> {
+        if self.course.forge.is_halted() {
+            return self.end(Status::Held, vec![HALTED.to_owned()]).map(|()| false);
+        }
         self.journal().change(try_failures_again)?;
         let (course, record) = (&self.course, self.record());
         let judged = course.judge(&record.steps, |step, part| is_to_come(&record, step, part))?;
@@ -89,6 +93,12 @@ impl Runner {
         // With these, no earlier approval or lease fits.
         let since = record.begun_by.as_deref().unwrap_or_default();
         lines.extend(record.in_doubt().map(|state| format!("again: {}, interrupted after run {since}", state.name)));
+        lines.extend(
+            record
+                .may_repeat
+                .iter()
+                .map(|name| format!("again: {name}, interrupted in {}", record.follows.as_deref().unwrap_or_default())),
+        );
         let (held, others): (Vec<_>, Vec<_>) = judged.iter().partition(|judged| is_covered(judged));
         for judged in held {
             let retries = self.course.plan.steps().get(judged.place).map_or(0, |step| step.retry);
@@ -124,7 +134,7 @@ fn try_failures_again(record: &mut Record) {
                 _ => Stage::Pending,
             };
         }
-    } else if record.status == Status::Failed {
+    } else {
         record
             .steps
             .iter_mut()
@@ -145,12 +155,18 @@ fn is_to_come(record: &Record, step: &Step, part: Part) -> bool {
 }
 
 fn doubts(record: &Record) -> impl Iterator<Item = Finding> {
-    record.in_doubt().map(|state| {
+    let earlier = record.may_repeat.iter().filter(|_| record.begun_by.is_none()).map(|name| {
+        let plan = record.follows.as_deref().unwrap_or_default();
+        let reason = format!("step {name} was interrupted in {plan} and may have taken effect, and this runs it again");
+        Finding::new(Verdict::Hold888, "plan.outcome-unknown", reason)
+    });
+    let own = record.in_doubt().map(|state| {
         let what = if state.stage == Stage::RollingBack { "the rollback of step" } else { "step" };
         let reason =
             format!("{what} {} was interrupted and may have taken effect, and an approval runs it again", state.name);
         Finding::new(Verdict::Hold888, "plan.outcome-unknown", reason)
-    })
+    });
+    earlier.chain(own)
 }
 
 /// They keep their rules, so that a step which needs two approvers makes its plan need them.
@@ -158,7 +174,7 @@ fn objections(judged: &Judged) -> impl Iterator<Item = Finding> {
     let counts = is_covered(judged) || judged.decision == Decision::Deny;
     let deciding =
         judged.findings.iter().filter(move |finding| counts && finding.verdict.decision() == judged.decision);
-    deciding.filter(|finding| finding.rule != "gate.halt").map(|finding| Finding {
+    deciding.map(|finding| Finding {
         instead: finding.instead.clone(),
         ..Finding::new(finding.verdict, &finding.rule, format!("step {}: {}", judged.title(), finding.reason))
     })

@@ -57,6 +57,7 @@ impl Judged {
     }
 
     fn of(step: &Step, part: Part, Foreseen { command, judgement, lease }: Foreseen) -> Self {
+        let is_held = judgement.ruling.decision != Decision::Allow && !judgement.is_in_abeyance();
         let (ruling, rights) = (judgement.ruling, judgement.rights);
         let is_outward =
             ruling.effects.iter().any(|effect| effect.kind.is_outward() && effect.kind != EffectKind::Fetch);
@@ -77,7 +78,7 @@ impl Judged {
                 rights.to_string()
             },
             needs_lease: step.lease && part == Part::Run,
-            is_irreversible: is_declared || is_outward || escapes_snapshot || ruling.decision != Decision::Allow,
+            is_irreversible: is_declared || is_outward || escapes_snapshot || is_held,
             place: step.place,
             lease,
             findings: ruling.findings,

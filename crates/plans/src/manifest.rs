@@ -180,10 +180,14 @@ fn read<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     if text.trim_start().starts_with('{') {
         return serde_json::from_str(&text).map_err(|error| error.to_string());
+    } else if text.trim_start().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{')) {
+        return Err("it is a list; write {\"step\": [...]} around it".to_owned());
     }
     toml::from_str(&text).map_err(|error| {
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
-        format!("line {}: {}", before.matches('\n').count() + 1, error.message())
+        let hint =
+            if error.message().contains("map, expected a sequence") { "; each step begins with [[step]]" } else { "" };
+        format!("line {}: {}{hint}", before.matches('\n').count() + 1, error.message())
     })
 }
 

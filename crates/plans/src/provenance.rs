@@ -107,6 +107,7 @@ impl Runner {
             .change(|record| {
                 record.provenance.retain(|known| *known != path);
                 record.provenance.push(path);
+                record.artifacts = names;
             })
             .map(Ok)
     }

@@ -29,6 +29,9 @@ pub struct Record {
     /// Those that it waits for, and those of them that must be made leases.
     pub tickets: Vec<String>,
     pub leases_needed: Vec<String>,
+    /// The same plan's last run, if that is unfinished, and those of its steps that may have taken effect.
+    pub follows: Option<String>,
+    pub may_repeat: Vec<String>,
     /// The run whose approval its steps share.
     pub begun_by: Option<String>,
     /// Why it is being rolled back, or would be but for `keeps`.
@@ -42,6 +45,7 @@ pub struct Record {
     /// What a rollback has not taken back.
     pub left: Vec<String>,
     pub provenance: Vec<PathBuf>,
+    pub artifacts: Vec<String>,
     pub audit: Option<Audit>,
     #[serde(skip)]
     pub steps: Vec<StepState>,

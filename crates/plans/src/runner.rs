@@ -56,9 +56,13 @@ impl Runner {
                 .collect(),
             ..Record::default()
         };
-        let journal = match store.still_held(&digest, &record)? {
-            Some(id) => store.take(&id)?,
-            None => store.add(&plan, &digest, record)?,
+        let journal = match store.last_like(&digest, &record)?.filter(|last| !last.is_over()) {
+            Some(Record { id, status: Status::Held, begun_by: None, .. }) => store.take(&id)?,
+            Some(last) if last.begun_by.is_some() => {
+                let may_repeat = last.in_doubt().chain(last.unsettled()).map(|state| state.name.clone()).collect();
+                store.add(&plan, &digest, Record { follows: Some(last.id), may_repeat, ..record })?
+            }
+            _ => store.add(&plan, &digest, record)?,
         };
         Self::with(forge, host, plan, journal)
     }
@@ -120,11 +124,6 @@ impl Runner {
             || format!("{name:.80} is not a step that was interrupted; `aforge plan status {}` shows them", record.id);
         let step =
             place.and_then(|place| self.course.plan.steps().get(place)).ok_or_else(|| PlanError::Invalid(unfit()))?;
-        if step.is_output_named && record.failure.is_none() {
-            return Err(PlanError::Invalid(format!(
-                "the output of {name} is lost, and the plan uses it; run it again, or abort"
-            )));
-        }
         self.seal(
             "plan-step",
             &Digest::of_json(&(&record.id, &step.name))?,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aforge_core::Digest;
-use aforge_forge::{Forge, open_database};
+use aforge_forge::{Durability, Forge, TicketStatus, open_database};
 use jiff::Timestamp;
 use rusqlite::{Connection, Params};
 
@@ -69,12 +69,11 @@ impl Store {
         Plan::checked(serde_json::from_str(&self.connection.query_row(query, [id], |row| row.get::<_, String>(0))?)?)
     }
 
-    /// An earlier try at the same plan, which was held before it began.
-    pub(crate) fn still_held(&self, digest: &Digest, like: &Record) -> Result<Option<String>, PlanError> {
-        let filter = "digest = ?1 AND folder = ?2 AND record ->> 'actor' = ?3 AND record ->> 'status' = 'held'
-            AND record ->> 'begun_by' IS NULL";
+    /// The last run of the same plan, in the same folder and by the same actor.
+    pub(crate) fn last_like(&self, digest: &Digest, like: &Record) -> Result<Option<Record>, PlanError> {
+        let filter = "digest = ?1 AND folder = ?2 AND record ->> 'actor' = ?3";
         let found = self.select(filter, (digest.as_str(), like.folder.to_string_lossy(), &like.actor))?;
-        Ok(found.into_iter().next().map(|record| record.id))
+        found.into_iter().next().map(|record| self.with_steps(record)).transpose()
     }
 
     pub(crate) fn add(mut self, plan: &Plan, digest: &Digest, record: Record) -> Result<Journal, PlanError> {
@@ -93,6 +92,26 @@ impl Store {
         let death = (record.status == Status::Running)
             .then(|| Timestamp::try_from(lock.metadata().ok()?.modified().ok()?).ok());
         Ok(Journal { store: self, record, death: death.flatten(), lock })
+    }
+
+    /// A plan that is held has no process to stop, so its tickets are withdrawn.
+    pub fn cancel(self, forge: &Forge, record: &Record, by: &str) -> Result<(), PlanError> {
+        if record.status != Status::Held || forge.jobs.list().iter().any(|job| job.id == record.id) {
+            return Ok(forge.cancel(&record.id).map(drop)?);
+        }
+        let (mut journal, mut vault) = (self.take(&record.id)?, forge.vault()?);
+        let tickets = journal
+            .record
+            .tickets
+            .iter()
+            .filter_map(|id| vault.ticket(id).transpose())
+            .collect::<Result<Vec<_>, _>>()?;
+        let mut open = tickets.iter().filter(|ticket| ticket.status == TicketStatus::Open);
+        vault.write(Durability::Now, |writer| open.try_for_each(|ticket| writer.withdraw(ticket, by)))?;
+        journal.change(|record| {
+            (record.status, record.reasons) = (Status::Interrupted, vec!["it was cancelled".to_owned()]);
+            (record.tickets, record.leases_needed) = Default::default();
+        })
     }
 
     fn lock(&self, id: &str) -> Result<File, PlanError> {

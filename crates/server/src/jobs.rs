@@ -77,6 +77,10 @@ pub(crate) fn cancel(call: &Call, id: &str) -> Result<Value, Fault> {
         .needs(call.caller.band.may_act() || call.caller.oversees(), "cancelling takes the LIMITED_MUTATE band")?;
     let found = one(call, id)?;
     let id = found.pointer("/job/id").and_then(Value::as_str).unwrap_or_default();
-    call.server.forge.cancel(id)?;
+    let (forge, by) = (&call.server.forge, format!("{}, by cancelling its plan", call.caller.name));
+    match id.starts_with("plan-") {
+        true => Store::open(forge)?.cancel(forge, &visible_plan(call, Some(id))?, &by)?,
+        false => drop(forge.cancel(id)?),
+    }
     one(call, id).or(Ok(json!({"job": {"id": id, "status": "CANCELLED"}})))
 }

@@ -9,7 +9,7 @@ use anstyle::Style;
 
 use crate::check::write_json;
 use crate::explain::{self, detail};
-use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, counted, out, plain, say, style_of, tell_styled};
+use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, counted, out, plain, say, some_of, style_of, tell_styled};
 
 const MOST_REASONS: usize = 8;
 
@@ -94,9 +94,19 @@ fn ending_in_words(record: &Record, waits: bool) -> String {
         detail(&mut text, "why", &format!("{} more, which --json lists", record.reasons.len() - MOST_REASONS));
     }
     record.audit.iter().for_each(|audit| add_audit(&mut text, audit));
+    Some(some_of(&record.artifacts))
+        .filter(|names| !names.is_empty())
+        .inspect(|names| detail(&mut text, "made", names));
     record.provenance.iter().for_each(|path| detail(&mut text, "signed", &path.to_string_lossy()));
     record.files.iter().for_each(|files| detail(&mut text, "files", files));
     record.left.iter().for_each(|left| detail(&mut text, "left", left));
+    for earlier in record.follows.iter().filter(|_| record.begun_by.is_none()) {
+        detail(
+            &mut text,
+            "note",
+            &format!("this starts afresh; `aforge plan resume {earlier}` goes on with its unfinished run instead"),
+        );
+    }
     let resume = format!("`aforge plan resume {id}`");
     let abort = format!("`aforge plan resume {id} --abort` rolls it back");
     let next = match record.status {

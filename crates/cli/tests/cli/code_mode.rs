@@ -71,7 +71,10 @@ fn runaway_and_escaping_code_is_stopped_with_the_reason() {
 fn the_scan_names_the_line_and_the_grant_has_the_limits() {
     on_one_sandbox(|machine| {
         machine.aforge(&["code", "-c", "print(1)\nimport subprocess"]).exits(77).says("line 2 starts processes");
-        machine.write("sum.js", "\u{feff}const n = await Promise.resolve(6);\r\nconsole.log(n * 7)\r\n");
+        machine.write(
+            "sum.js",
+            "\u{feff}#!/usr/bin/env node\r\nconst n = await Promise.resolve(6);\r\nconsole.log(n * 7)\r\n",
+        );
         assert_eq!(machine.aforge(&["code", "sum.js"]).exits(0).out, "42\n");
         let limits = machine.last_receipt("intent")["grant"]["claims"]["rights"]["limits"].take();
         assert_eq!((&limits["seconds"], &limits["memory_mib"]), (&json!(30), &json!(128)));
@@ -79,7 +82,7 @@ fn the_scan_names_the_line_and_the_grant_has_the_limits() {
             .aforge(&[
                 "code",
                 "-c",
-                "import json, re, math, decimal, hashlib, datetime, random, csv, statistics, asyncio",
+                "import json, re, math, decimal, hashlib, datetime, random, csv, statistics, asyncio, zoneinfo",
             ])
             .exits(0);
         machine.aforge(&["code", "-c", "raise SystemExit(3)"]).exits(3);

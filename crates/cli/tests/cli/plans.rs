@@ -262,6 +262,7 @@ fn a_halt_or_a_signal_interrupts_and_a_person_can_have_the_step_run_again() {
         eventually("it runs", || machine.read("ran") == "a\n");
         machine.aforge(&["halt"]).exits(0);
         finish(running).exits(130).says("aforge halt");
+        resume(machine, &[]).exits(75).says("is halted");
         machine.aforge(&["resume"]).exits(0);
 
         let waiting = machine.start(&["plan", "resume", "--wait", "60"]);
@@ -270,6 +271,7 @@ fn a_halt_or_a_signal_interrupts_and_a_person_can_have_the_step_run_again() {
         machine.shell(&format!("kill -INT {}", waiting.id())).exits(0);
         finish(waiting).exits(130);
         machine.write("go", "");
+        run_plan(machine, &[]).exits(75).says("may have taken effect").says("this starts afresh");
         machine.run_approved(|| resume(machine, &[])).exits(0);
     });
 }

@@ -36,6 +36,8 @@ fn a_manifest_is_judged_whole_approved_once_and_run() {
         );
         let agent = forge(json!({"manifest": {"step": [{"name": "a", "agent": "say what you remember"}]}}));
         assert_eq!(agent["status"], "held");
+        assert_eq!(forge(json!({"mode": "cancel", "plan_id": agent["plan_id"]}))["result"]["status"], "interrupted");
+        assert!(machine.open_tickets().is_empty());
     });
 }
 

@@ -21,4 +21,4 @@ const tool = (name, given = {}) => {
 };
 
 Object.assign(globalThis, { tool });
-require("node:vm").runInThisContext(`(async () => {${process.argv.pop()}\n})()`, "<code>");
+require("node:vm").runInThisContext(`(async () => {${process.argv.pop()?.replace(/^#!/, "//")}\n})()`, "<code>");

@@ -108,7 +108,12 @@ impl Plan {
         Self {
             argv,
             cwd: if rights.isolated { "/".into() } else { cwd },
-            env: if rights.isolated { Vec::new() } else { environment(rights, tier, &layout, proxy) },
+            // With no HOME, an interpreter asks the name service for it, over a socket.
+            env: if rights.isolated {
+                vec![("HOME".into(), "/nonexistent".into())]
+            } else {
+                environment(rights, tier, &layout, proxy)
+            },
             is_isolated: rights.isolated,
             tier,
             layout,

@@ -40,11 +40,21 @@ pub fn deploy_plan(workplace: &Workplace) -> Result<Plan, PlanError> {
         chain.then(Step { lease: true, ..Step::new("push", &push) });
     }
     let there = |command: &str| target.as_ref().map_or_else(|| command.to_owned(), |target| target.command(command));
+    // A mistake in it would fail the rollback's reload too.
+    if let Some(file) = settings.caddy.as_deref().filter(|file| !file.ends_with(".json")) {
+        chain.then(Step::new(
+            "caddyfile",
+            &format!("{} > /dev/null", there(&format!("caddy adapt --config {}", quoted(file)))),
+        ));
+    }
     let restart = restart_of(settings).map(|command| there(&command));
     if let Some((target, source)) = target.as_ref().zip(settings.source.as_deref()) {
         target.add_release(&mut chain, source, restart.clone());
     }
-    restart.into_iter().for_each(|restart| chain.then(Step::new("restart", &restart)));
+    let rollback = target.as_ref().map(|_| ": the old release is restarted once the link is back".to_owned());
+    restart
+        .into_iter()
+        .for_each(|restart| chain.then(Step { rollback: rollback.clone(), ..Step::new("restart", &restart) }));
     if let Some(url) = settings.health.as_deref().map(quoted) {
         let retry = settings.health_tries.map_or(USUAL_HEALTH_TRIES, Into::into) - 1;
         let check = format!("curl --fail --silent --show-error --max-time 10 --output /dev/null {url}");
@@ -62,6 +72,7 @@ fn flaw_in(settings: &Deployment) -> Option<&'static str> {
             "a setting under [deploy] is empty, or begins with -",
         ),
         (source.is_some() != to.is_some(), "[deploy] needs both `source` and `to`"),
+        (caddy_admin.as_ref().is_some_and(|address| address.contains("://")), "`caddy_admin` is HOST:PORT"),
         (to.is_none() && image.is_none(), EXAMPLE),
         (
             health.as_ref().is_some_and(|url| !["http://", "https://"].iter().any(|start| url.starts_with(start))),

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::call::Call;
 use crate::callers::Caller;
 use crate::reply::merged;
-use crate::{Fault, PlanHost};
+use crate::{Fault, PlanHost, jobs};
 
 pub(crate) const MOST_IN_BACKGROUND: usize = 32;
 
@@ -88,9 +88,7 @@ pub(super) fn status(call: &Call, options: &PlanOptions) -> Result<Value, Fault>
 }
 
 pub(super) fn cancel(call: &Call, options: &PlanOptions) -> Result<Value, Fault> {
-    call.caller
-        .needs(call.caller.band.may_act() || call.caller.oversees(), "cancelling takes the LIMITED_MUTATE band")?;
-    call.server.forge.cancel(&visible(call, options.plan_id.as_deref())?.id)?;
+    jobs::cancel(call, options.plan_id.as_deref().ok_or(Fault::missing("plan_id"))?)?;
     status(call, options)
 }
 
