@@ -16,12 +16,13 @@ impl Forge {
     pub fn halt(&self, by: String) -> Result<(), ForgeError> {
         self.folders.create()?;
         self.halt.switch_on().map_err(ForgeError::state(&self.folders.state))?;
-        Ok(self.vault()?.record(Event::Halt { by }).map(drop)?)
+        self.vault()?.record(Event::Halt { by })?;
+        self.halt.settle(true).map_err(ForgeError::state(&self.folders.state))
     }
 
     pub fn resume(&self, by: String) -> Result<(), ForgeError> {
         self.vault()?.record(Event::Resume { by })?;
-        self.halt.switch_off().map_err(ForgeError::state(&self.folders.state))
+        self.halt.settle(false).map_err(ForgeError::state(&self.folders.state))
     }
 
     /// Lets the project's policy files loosen, as they now stand, or takes that back. Returns the files.

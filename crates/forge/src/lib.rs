@@ -50,9 +50,9 @@ pub use aforge_judge::{
     screen_reply, screen_request,
 };
 pub use aforge_vault::{
-    Answer, Break, Durability, Format, Head, ImportReport, Importer, Note, Proof, Proven, StoredTask, Ticket,
-    TicketError, TicketStatus, Unproven, Unwitnessed, Vault, VaultError, Verified, Verifier, Witness, WitnessKey,
-    Writer, ledger_key, new_id, open_database, own_key,
+    Answer, Break, Cell, Database, DatabaseUrl, Durability, Format, Head, ImportReport, Importer, Note, Proof, Proven,
+    StoredTask, Ticket, TicketError, TicketStatus, Unproven, Unwitnessed, Vault, VaultError, Verified, Verifier,
+    Witness, WitnessKey, Writer, cells, ledger_key, new_id, open_database, own_key,
 };
 pub use agents::{Agent, AgentCall, FileEdit, FoundServer, Installation, Intent, Launcher, Level, Reply};
 pub use approvals::{Waited, local_approver};
@@ -81,6 +81,8 @@ pub struct Forge {
     pub folders: Folders,
     pub sandbox: Sandbox,
     pub jobs: Jobs,
+    /// Where the vault and the plans are, if not in files.
+    pub database: Option<DatabaseUrl>,
     halt: Halt,
     snapshots: Snapshots,
     judge: Arc<OnceLock<Judge>>,
@@ -100,6 +102,7 @@ impl Forge {
         Self {
             sandbox: Sandbox::new(wanted, &folders.state),
             jobs: Jobs::new(&folders.state),
+            database: None,
             halt,
             snapshots,
             folders,
@@ -116,7 +119,24 @@ impl Forge {
         let wanted = wanted.map(|name| name.parse().map_err(|_| ForgeError::UnknownTier(name))).transpose()?;
         let upstream =
             std::env::var("ARIFOS_MCP_URL").ok().map(|url| url.trim().to_owned()).filter(|url| !url.is_empty());
-        Ok(Self { upstream, ..Self::new(Folders::locate()?, wanted) })
+        let forge = Self { upstream, ..Self::new(Folders::locate()?, wanted) };
+        match std::env::var_os(DatabaseUrl::VARIABLE).filter(|url| !url.is_empty()) {
+            Some(url) => Ok(forge.sharing(DatabaseUrl::parse(&url.to_string_lossy())?)),
+            None => Ok(forge),
+        }
+    }
+
+    fn sharing(self, url: DatabaseUrl) -> Self {
+        let forge = Self { database: Some(url), ..self };
+        let asked = forge.clone();
+        let ask = move || asked.vault().ok()?.is_halted().ok();
+        Self { halt: forge.halt.clone().also_asking(ask), ..forge }
+    }
+
+    /// The same with its own files, whatever database is named.
+    #[must_use]
+    pub fn unshared(&self) -> Self {
+        Self { database: None, ..self.clone() }
     }
 
     pub fn with_models(&self, named: impl IntoIterator<Item = String>) -> Self {
@@ -125,7 +145,7 @@ impl Forge {
 
     pub fn vault(&self) -> Result<Vault, ForgeError> {
         self.folders.create()?;
-        Ok(Vault::open(&self.folders.state.join("vault.db"))?)
+        Ok(Vault::open_in(self.database.as_ref(), &self.folders.state.join("vault.db"))?)
     }
 
     /// It has a key and a memory of its own, and needs no ledger here.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Decision, Digest, Ending, Event, Evidence, Output, Preview, Ruling, Tier};
 use aforge_exec::{
@@ -11,11 +11,14 @@ use aforge_exec::{
     Streams, standing_objections,
 };
 use aforge_judge::Judgement;
-use aforge_vault::{Durability, Ticket, Vault};
+use aforge_vault::{Durability, Ticket, Vault, VaultError};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::previews::Held;
 use crate::{Forge, ForgeError, Workplace};
+
+/// How long an outcome waits for a database that is down.
+const RESTART_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How an entrance wants an action carried out. None of it can loosen anything.
 pub struct Manner<'a> {
@@ -268,8 +271,14 @@ impl Forge {
 
 /// The intent is already on the disk, so the outcome need not wait for a sync of its own.
 fn record_outcome(vault: &mut Vault, event: Event, ran: Ran) -> Result<Ran, ForgeError> {
-    match vault.write(Durability::WithNextWrite, |writer| writer.append(event)) {
-        Ok(_) => Ok(ran),
-        Err(source) => Err(ForgeError::Unrecorded { exit: ran.outcome.exit, source }),
+    let started = Instant::now();
+    loop {
+        match vault.write(Durability::WithNextWrite, |writer| writer.append(event.clone())) {
+            Ok(_) => return Ok(ran),
+            Err(VaultError::Unreachable(_)) if started.elapsed() < RESTART_PATIENCE => {
+                std::thread::sleep(RESTART_PATIENCE / 100)
+            }
+            Err(source) => return Err(ForgeError::Unrecorded { exit: ran.outcome.exit, source }),
+        }
     }
 }

@@ -14,10 +14,8 @@ pub enum PlanError {
     #[error("{0}")]
     Host(String),
     #[error("the plan's state cannot be kept: {0}; check that the disk has room")]
-    Store(#[from] rusqlite::Error),
-    #[error("the plan's state cannot be kept: {0}; check that the disk has room")]
     Disk(#[from] std::io::Error),
-    #[error("plans.db holds a record that cannot be read: {0}")]
+    #[error("a plan's record cannot be read: {0}")]
     Unreadable(#[from] serde_json::Error),
     #[error(transparent)]
     Forge(#[from] ForgeError),

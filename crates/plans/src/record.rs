@@ -19,6 +19,8 @@ pub struct Record {
     /// Also the session of its steps.
     pub id: String,
     pub name: String,
+    /// Tells apart the machines that share a database.
+    pub machine: String,
     pub folder: PathBuf,
     pub project: Option<PathBuf>,
     pub actor: String,

@@ -1,24 +1,26 @@
-//! `plans.db`. Each change is on the disk before the work that follows it begins.
+//! Where plans are kept. Each change is stored before the work that follows it begins.
 //!
-//! Whoever works on a plan holds a lock on a file of its own, so a plan that is running and not locked was killed.
+//! Whoever works on a plan holds a lock on a file of its own, so a plan that is running and not locked was killed. The
+//! lock, the project and its snapshots are one machine's, so no other machine takes a plan up.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aforge_core::Digest;
-use aforge_forge::{Durability, Forge, TicketStatus, open_database};
+use aforge_forge::{Cell, Database, Durability, Forge, TicketStatus, VaultError, cells, own_key};
 use jiff::Timestamp;
-use rusqlite::{Connection, Params};
 
 use crate::{Plan, PlanError, Record, Status, StepState};
 
-/// Each format's changes to the one before it.
+/// Each format's changes to the one before it, in SQLite.
 const FORMATS: [&str; 1] = ["
     CREATE TABLE plans (
-        seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, folder TEXT NOT NULL, digest TEXT NOT NULL, record TEXT NOT NULL
+        id TEXT PRIMARY KEY, created INTEGER NOT NULL, folder TEXT NOT NULL, actor TEXT NOT NULL, digest TEXT NOT NULL,
+        record TEXT NOT NULL
     );
     CREATE INDEX plans_by_digest ON plans (digest);
+    CREATE INDEX plans_by_time ON plans (created);
     CREATE TABLE manifests (digest TEXT PRIMARY KEY, manifest TEXT NOT NULL);
     CREATE TABLE steps (plan TEXT NOT NULL, place INTEGER NOT NULL, state TEXT NOT NULL, output TEXT, PRIMARY KEY (plan, place));"];
 const MOST_LISTED: u32 = 100;
@@ -26,7 +28,8 @@ const MOST_LISTED: u32 = 100;
 const LOCK_TRIES: u32 = 20;
 
 pub struct Store {
-    connection: Connection,
+    database: Database,
+    machine: String,
     locks: PathBuf,
 }
 
@@ -42,21 +45,29 @@ pub(crate) struct Journal {
 impl Store {
     pub fn open(forge: &Forge) -> Result<Self, PlanError> {
         forge.folders.create()?;
-        let connection = open_database(&forge.folders.state.join("plans.db"), &FORMATS)?;
-        connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")?;
-        Ok(Self { connection, locks: forge.folders.state.join("plan-locks") })
+        let state = &forge.folders.state;
+        let database = Database::open(forge.database.as_ref(), &state.join("plans.db"), &FORMATS)?;
+        database.leave_no_trace()?;
+        let machine = Digest::of_bytes(own_key(&state.join("machine.key"))?.verifying_key().as_bytes());
+        Ok(Self { database, machine: format!("{:.16}", machine.as_str()), locks: state.join("plan-locks") })
+    }
+
+    /// Copies the plans in this machine's file to the shared database.
+    pub fn move_in(forge: &Forge) -> Result<(), PlanError> {
+        let (own, shared) = (Self::open(&forge.unshared())?.database, Self::open(forge)?.database);
+        Ok(shared.write(Durability::Now, || own.copy_to(&shared, &["plans", "manifests", "steps"]))?)
     }
 
     /// The newest in and beneath a folder, newest first, without their steps.
     pub fn list(&self, folder: &Path, actor: Option<&str>) -> Result<Vec<Record>, PlanError> {
-        let filter = "instr(folder || '/', ?1 || '/') = 1 AND (?2 IS NULL OR record ->> 'actor' = ?2)";
-        self.select(filter, (folder.to_string_lossy().trim_end_matches('/'), actor))
+        let filter = "substr(folder || '/', 1, length(?1) + 1) = ?1 || '/' AND (?2 IS NULL OR actor = ?2)";
+        self.select(filter, cells![folder.to_string_lossy().trim_end_matches('/'), actor])
     }
 
     pub fn find(&self, prefix: &str) -> Result<Record, PlanError> {
         let typed = prefix.trim().to_lowercase();
         let digits = typed.strip_prefix("plan-").unwrap_or(&typed);
-        let mut found = self.select("?1 != '' AND instr(id, 'plan-' || ?1) = 1", [digits])?;
+        let mut found = self.select("?1 != '' AND substr(id, 6, length(?1)) = ?1", cells![digits])?;
         match found.pop() {
             None => Err(PlanError::NotFound(format!("there is no plan {typed:.80}; `aforge plan status` lists them"))),
             Some(record) if found.is_empty() => self.with_steps(record),
@@ -66,29 +77,43 @@ impl Store {
 
     pub(crate) fn plan_of(&self, id: &str) -> Result<Plan, PlanError> {
         let query = "SELECT manifest FROM manifests JOIN plans USING (digest) WHERE id = ?1";
-        Plan::checked(serde_json::from_str(&self.connection.query_row(query, [id], |row| row.get::<_, String>(0))?)?)
+        Plan::checked(self.database.row(query, cells![id], |row| row.json(0))?.ok_or(VaultError::Malformed)?)
     }
 
     /// The last run of the same plan, in the same folder and by the same actor.
     pub(crate) fn last_like(&self, digest: &Digest, like: &Record) -> Result<Option<Record>, PlanError> {
-        let filter = "digest = ?1 AND folder = ?2 AND record ->> 'actor' = ?3";
-        let found = self.select(filter, (digest.as_str(), like.folder.to_string_lossy(), &like.actor))?;
-        found.into_iter().next().map(|record| self.with_steps(record)).transpose()
+        let (filter, folder) = ("digest = ?1 AND folder = ?2 AND actor = ?3", like.folder.to_string_lossy());
+        let found = self.select(filter, cells![digest.as_str(), &folder, &like.actor])?;
+        found
+            .into_iter()
+            .find(|record| record.machine == self.machine)
+            .map(|record| self.with_steps(record))
+            .transpose()
     }
 
-    pub(crate) fn add(mut self, plan: &Plan, digest: &Digest, record: Record) -> Result<Journal, PlanError> {
-        let (lock, transaction) = (self.lock(&record.id)?, self.connection.transaction()?);
-        let manifest = (digest.as_str(), serde_json::to_string(&plan.manifest)?);
-        transaction.execute("INSERT OR IGNORE INTO manifests VALUES (?1, ?2)", manifest)?;
-        let row = (&record.id, record.folder.to_string_lossy(), digest.as_str(), serde_json::to_string(&record)?);
-        transaction.execute("INSERT INTO plans (id, folder, digest, record) VALUES (?1, ?2, ?3, ?4)", row)?;
-        record.steps.iter().enumerate().try_for_each(|step| write_step(&transaction, &record.id, step))?;
-        transaction.commit()?;
+    pub(crate) fn add(self, plan: &Plan, digest: &Digest, record: Record) -> Result<Journal, PlanError> {
+        let (lock, record) = (self.lock(&record.id)?, Record { machine: self.machine.clone(), ..record });
+        let (manifest, json) = (serde_json::to_string(&plan.manifest)?, serde_json::to_string(&record)?);
+        self.database.write(Durability::Now, || {
+            let (created, folder) = (record.created.as_microsecond(), record.folder.to_string_lossy());
+            self.database.insert("manifests", "ON CONFLICT DO NOTHING", cells![digest.as_str(), &manifest])?;
+            self.database.insert(
+                "plans",
+                "",
+                cells![&record.id, created, &folder, &record.actor, digest.as_str(), &json],
+            )?;
+            record.steps.iter().enumerate().try_for_each(|step| self.write_step(&record.id, step))
+        })?;
         Ok(Journal { store: self, record, death: None, lock })
     }
 
     pub(crate) fn take(self, id: &str) -> Result<Journal, PlanError> {
         let (lock, record) = (self.lock(id)?, self.find(id)?);
+        if record.machine != self.machine {
+            return Err(PlanError::Conflict(format!(
+                "{id} was started on another machine, and only that one can go on with it"
+            )));
+        }
         let death = (record.status == Status::Running)
             .then(|| Timestamp::try_from(lock.metadata().ok()?.modified().ok()?).ok());
         Ok(Journal { store: self, record, death: death.flatten(), lock })
@@ -126,22 +151,23 @@ impl Store {
         Err(PlanError::Conflict(format!("{id} is under way in another process; `aforge plan status {id}` shows it")))
     }
 
-    fn select(&self, filter: &str, params: impl Params) -> Result<Vec<Record>, PlanError> {
-        let sql = format!("SELECT record FROM plans WHERE {filter} ORDER BY seq DESC LIMIT {MOST_LISTED}");
-        let mut query = self.connection.prepare(&sql)?;
-        let rows = query.query_map(params, |row| row.get::<_, String>(0))?;
-        rows.map(|row| self.as_it_stands(serde_json::from_str(&row?)?)).collect()
+    fn select(&self, filter: &str, cells: &[Cell<'_>]) -> Result<Vec<Record>, PlanError> {
+        let sql = format!("SELECT record FROM plans WHERE {filter} ORDER BY created DESC LIMIT {MOST_LISTED}");
+        self.database
+            .rows(&sql, cells, |row| row.json(0))?
+            .into_iter()
+            .map(|record| self.as_it_stands(record))
+            .collect()
     }
 
     fn as_it_stands(&self, record: Record) -> Result<Record, PlanError> {
         let is_locked = || File::open(self.locks.join(&record.id)).is_ok_and(|file| file.try_lock_shared().is_err());
-        if record.status != Status::Running || is_locked() {
+        if record.status != Status::Running || record.machine != self.machine || is_locked() {
             return Ok(record);
         }
         // It may have ended since it was read.
         let query = "SELECT record FROM plans WHERE id = ?1";
-        let text: String = self.connection.query_row(query, [&record.id], |row| row.get(0))?;
-        Ok(match serde_json::from_str(&text)? {
+        Ok(match self.database.row(query, cells![&record.id], |row| row.json(0))?.unwrap_or(record) {
             killed @ Record { status: Status::Running, .. } => {
                 Record { status: Status::Interrupted, reasons: vec!["its process died".to_owned()], ..killed }
             }
@@ -150,19 +176,18 @@ impl Store {
     }
 
     fn with_steps(&self, record: Record) -> Result<Record, PlanError> {
-        let mut query = self.connection.prepare("SELECT state, output FROM steps WHERE plan = ?1 ORDER BY place")?;
-        let rows = query.query_map([&record.id], |row| Ok((row.get::<_, String>(0)?, row.get(1)?)))?;
-        let steps = rows.map(|row| {
-            let (state, output) = row?;
-            Ok(StepState { output, ..serde_json::from_str(&state)? })
-        });
-        Ok(Record { steps: steps.collect::<Result<_, PlanError>>()?, ..record })
+        let query = "SELECT state, output FROM steps WHERE plan = ?1 ORDER BY place";
+        let steps = self.database.rows(query, cells![&record.id], |row| {
+            Ok(StepState { output: row.text(1).ok().map(str::to_owned), ..row.json(0)? })
+        })?;
+        Ok(Record { steps, ..record })
     }
-}
 
-fn write_step(connection: &Connection, plan: &str, (place, state): (usize, &StepState)) -> Result<(), PlanError> {
-    let row = (plan, place as i64, serde_json::to_string(state)?, &state.output);
-    Ok(connection.prepare_cached("INSERT OR REPLACE INTO steps VALUES (?1, ?2, ?3, ?4)")?.execute(row).map(drop)?)
+    fn write_step(&self, plan: &str, (place, state): (usize, &StepState)) -> Result<(), PlanError> {
+        let on_conflict = "ON CONFLICT (plan, place) DO UPDATE SET state = excluded.state, output = excluded.output";
+        let json = serde_json::to_string(state)?;
+        Ok(self.database.insert("steps", on_conflict, cells![plan, place as i64, &json, state.output.as_deref()])?)
+    }
 }
 
 impl Journal {
@@ -173,14 +198,15 @@ impl Journal {
 
     pub(crate) fn change(&mut self, change: impl FnOnce(&mut Record)) -> Result<(), PlanError> {
         change(&mut self.record);
-        let (record, transaction) = (&mut self.record, self.store.connection.transaction()?);
-        transaction
-            .execute("UPDATE plans SET record = ?2 WHERE id = ?1", (&record.id, serde_json::to_string(record)?))?;
+        let Self { store, record, .. } = self;
         if record.is_over() {
             record.steps.iter_mut().for_each(|step| step.output = None);
         }
-        record.steps.iter().enumerate().try_for_each(|step| write_step(&transaction, &record.id, step))?;
-        transaction.commit()?;
+        store.database.write(Durability::Now, || {
+            let json = serde_json::to_string(record)?;
+            store.database.execute("UPDATE plans SET record = ?2 WHERE id = ?1", cells![&record.id, &json])?;
+            record.steps.iter().enumerate().try_for_each(|step| store.write_step(&record.id, step))
+        })?;
         if record.is_over() {
             // Whoever takes it next finds nothing to do, so it needs no lock.
             let _ = std::fs::remove_file(self.store.locks.join(&record.id));
@@ -193,9 +219,13 @@ impl Journal {
         place: usize,
         change: impl FnOnce(&mut StepState),
     ) -> Result<StepState, PlanError> {
-        let lost = || PlanError::NotFound(format!("plans.db has lost step {}; run the plan afresh", place + 1));
+        let lost =
+            || PlanError::NotFound(format!("the plan's record has lost step {}; run the plan afresh", place + 1));
         let state = self.record.steps.get_mut(place).ok_or_else(lost)?;
         change(state);
-        write_step(&self.store.connection, &self.record.id, (place, state)).map(|()| state.clone())
+        // A power cut may take back a step that can be repeated, as it may that step's files.
+        let durability = if state.is_irreversible { Durability::Now } else { Durability::WithNextWrite };
+        self.store.database.write(durability, || self.store.write_step(&self.record.id, (place, state)))?;
+        Ok(state.clone())
     }
 }

@@ -2,16 +2,17 @@
 
 use aforge_core::{Event, Receipt};
 use jiff::Timestamp;
-use rusqlite::{Connection, Params};
 use tlog_tiles::record_hash;
 
 use crate::entry::LedgerKey;
 use crate::store::as_id;
-use crate::tree::Tree;
-use crate::{Durability, Head, Vault, VaultError, Verified, Writer};
+use crate::{Cell, Database, Durability, Head, Vault, VaultError, Verified, Writer, cells};
 
 /// What the entries that retire a key are linked to.
 pub(crate) const KEYS: &str = "keys";
+/// And those that begin and end a halt.
+const HALTS: &str = "halts";
+const PAGE: i64 = 256;
 
 /// An entry as it is stored.
 pub(crate) struct Stored {
@@ -33,13 +34,13 @@ impl Writer<'_> {
             event,
         };
         let entry = key.seal(seq, prev, &receipt)?;
-        let mut insert = self.transaction.prepare_cached("INSERT INTO entries VALUES (?1, ?2, ?3)")?;
-        insert.execute((seq, &receipt.id, &entry))?;
+        self.database.insert("entries", "", cells![seq, &receipt.id, &entry])?;
         if let Some(about) = link_of(&receipt.event) {
-            self.transaction.prepare_cached("INSERT OR IGNORE INTO links VALUES (?1, ?2)")?.execute((about, seq))?;
+            self.database.insert("links", "ON CONFLICT DO NOTHING", cells![about, seq])?;
         }
-        self.end.set((seq + 1, record_hash(entry.as_bytes())));
-        Tree(&self.transaction).grow(seq + 1)?;
+        let leaf = record_hash(entry.as_bytes());
+        self.end.set((seq + 1, leaf));
+        self.tree.add_leaf(seq, leaf);
         Ok(receipt)
     }
 
@@ -53,28 +54,30 @@ fn link_of(event: &Event) -> Option<&str> {
     match event {
         Event::Intent { .. } | Event::Decision { .. } => None,
         Event::Retire { .. } => Some(KEYS),
+        Event::Halt { .. } | Event::Resume { .. } => Some(HALTS),
         Event::Imported(record) => Some(&record.sha256),
         _ => event.ticket().or(event.outcome().map(|(run, _)| run)),
     }
 }
 
-fn select(connection: &Connection, rest: &str, params: impl Params) -> Result<Vec<Stored>, VaultError> {
-    let mut query = connection.prepare_cached(&format!("SELECT seq, entry FROM entries {rest}"))?;
-    let rows = query.query_and_then(params, |row| {
-        let text: String = row.get(1)?;
-        Ok(Stored { seq: row.get(0)?, receipt: serde_json::from_str(&text)?, text })
-    })?;
-    rows.collect()
+fn select(database: &Database, rest: &str, cells: &[Cell<'_>]) -> Result<Vec<Stored>, VaultError> {
+    database.rows(&format!("SELECT seq, entry FROM entries {rest}"), cells, |row| {
+        Ok(Stored { seq: row.integer(0)?, receipt: row.json(1)?, text: row.text(1)?.to_owned() })
+    })
 }
 
 /// Two are enough to tell that a prefix is ambiguous.
-pub(crate) fn starting_with(connection: &Connection, prefix: &str) -> Result<Vec<Stored>, VaultError> {
-    select(connection, "WHERE ?1 != '' AND id >= ?1 AND id < ?1 || '~' LIMIT 2", [prefix])
+pub(crate) fn starting_with(database: &Database, prefix: &str) -> Result<Vec<Stored>, VaultError> {
+    select(database, "WHERE ?1 != '' AND id >= ?1 AND id < ?1 || '~' LIMIT 2", cells![prefix])
 }
 
 /// Oldest first: a run's outcomes, or a ticket's refusals and answers.
-pub(crate) fn linked_to(connection: &Connection, about: &str, most: u32) -> Result<Vec<Stored>, VaultError> {
-    select(connection, "JOIN links USING (seq) WHERE about = ?1 ORDER BY links.seq LIMIT ?2", (about, most))
+pub(crate) fn linked_to(database: &Database, about: &str, most: u32) -> Result<Vec<Stored>, VaultError> {
+    select(
+        database,
+        "JOIN links USING (seq) WHERE about = ?1 ORDER BY links.seq LIMIT ?2",
+        cells![about, i64::from(most)],
+    )
 }
 
 fn receipts(stored: Vec<Stored>) -> Vec<Receipt> {
@@ -92,30 +95,38 @@ impl Vault {
 
     /// At most two.
     pub fn receipts_starting_with(&self, prefix: &str) -> Result<Vec<Receipt>, VaultError> {
-        starting_with(&self.connection, prefix).map(receipts)
+        starting_with(&self.database, prefix).map(receipts)
     }
 
     /// The first of a run's outcomes, or of a ticket's refusals and answers.
     pub fn receipts_about(&self, id: &str, most: u32) -> Result<Vec<Receipt>, VaultError> {
-        linked_to(&self.connection, id, most).map(receipts)
+        linked_to(&self.database, id, most).map(receipts)
     }
 
     pub fn size(&self) -> Result<i64, VaultError> {
-        Ok(self.connection.query_row("SELECT coalesce(max(seq) + 1, 0) FROM entries", [], |row| row.get(0))?)
+        self.database.number("SELECT coalesce(max(seq) + 1, 0) FROM entries", &[])
     }
 
-    /// Calls `visit` with each stored line from position `first` on.
+    /// Whether the last word on the ledger is a halt.
+    pub fn is_halted(&self) -> Result<bool, VaultError> {
+        let last = select(&self.database, "WHERE seq = (SELECT max(seq) FROM links WHERE about = ?1)", cells![HALTS])?;
+        Ok(last.iter().any(|entry| matches!(entry.receipt.event, Event::Halt { .. })))
+    }
+
+    /// Calls `visit` with each stored line from position `first` on, up to the last that there is now.
     pub fn each_entry<E: From<VaultError>>(
         &self,
         first: i64,
         mut visit: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let sql = "SELECT entry FROM entries WHERE seq >= ?1 ORDER BY seq";
-        let mut query = self.connection.prepare(sql).map_err(VaultError::from)?;
-        let mut rows = query.query([first]).map_err(VaultError::from)?;
-        while let Some(row) = rows.next().map_err(VaultError::from)? {
-            // A row that is not text was not written by aforge. The verifier reports it as unreadable.
-            visit(row.get_ref(0).map_err(VaultError::from)?.as_bytes().unwrap_or(b"null"))?;
+        let sql = "SELECT seq, entry FROM entries WHERE seq >= ?1 AND seq < ?2 ORDER BY seq LIMIT ?3";
+        let (mut next, end) = (Some(first), self.size()?);
+        while let Some(first) = next.take() {
+            self.database.each(sql, cells![first, end, PAGE], |row| {
+                next = Some(row.integer(0)? + 1);
+                // A row that is not text was not written by aforge. The verifier reports it as unreadable.
+                visit(row.bytes(1).unwrap_or(b"null")).map(|()| true)
+            })?;
         }
         Ok(())
     }
@@ -126,20 +137,23 @@ impl Vault {
         end: i64,
         mut visit: impl FnMut(i64, Receipt) -> Result<bool, VaultError>,
     ) -> Result<(), VaultError> {
-        let mut query = self.connection.prepare("SELECT seq, entry FROM entries WHERE seq < ?1 ORDER BY seq DESC")?;
-        let mut rows = query.query([end])?;
-        while let Some(row) = rows.next()?
-            && visit(row.get(0)?, serde_json::from_str(&row.get::<_, String>(1)?)?)?
-        {}
+        let (sql, mut next) = ("SELECT seq, entry FROM entries WHERE seq < ?1 ORDER BY seq DESC LIMIT ?2", Some(end));
+        while let Some(end) = next.take() {
+            self.database.each(sql, cells![end, PAGE], |row| {
+                let seq = row.integer(0)?;
+                next = visit(seq, row.json(1)?)?.then_some(seq);
+                Ok::<_, VaultError>(next.is_some())
+            })?;
+        }
         Ok(())
     }
 
     /// How many entries the ledger had with this one, and the leaf hash that covers them all.
     pub fn position_of(&self, id: &str) -> Result<(i64, String), VaultError> {
-        let read = |row: &rusqlite::Row<'_>| {
-            Ok((row.get::<_, i64>(0)? + 1, record_hash(row.get_ref(1)?.as_bytes()?).to_string()))
-        };
-        Ok(self.connection.query_row("SELECT seq, entry FROM entries WHERE id = ?1", [id], read)?)
+        let read = |row: crate::Row<'_>| Ok((row.integer(0)? + 1, record_hash(row.bytes(1)?).to_string()));
+        self.database
+            .row("SELECT seq, entry FROM entries WHERE id = ?1", cells![id], read)?
+            .ok_or(VaultError::Malformed)
     }
 
     pub fn public_key(&self) -> &str {
@@ -149,7 +163,7 @@ impl Vault {
     /// A checkpoint of what a verification has found to be intact, or with none, of the tree as it is stored.
     pub fn checkpoint(&mut self, verified: Option<&Verified>) -> Result<Head, VaultError> {
         let note = self.write(Durability::WithNextWrite, |writer| {
-            let (tree, size) = (Tree(&writer.transaction), verified.map_or(writer.size(), Verified::entries));
+            let (tree, size) = (&writer.tree, verified.map_or(writer.size(), Verified::entries));
             let stored = tree.root(size)?;
             let root = verified.map_or(stored, |verified| verified.root);
             if root != stored {
@@ -164,6 +178,6 @@ impl Vault {
 
     /// The hashes which show that the first `size` entries begin with the first `old`.
     pub fn consistency(&mut self, old: u64, size: u64) -> Result<Vec<String>, VaultError> {
-        self.write(Durability::WithNextWrite, |writer| Tree(&writer.transaction).consistency(old, size))
+        self.write(Durability::WithNextWrite, |writer| writer.tree.consistency(old, size))
     }
 }

@@ -4,11 +4,14 @@
 //! edit, a removal or a reordering shows. A cut-off tail shows only against a checkpoint or a witness elsewhere.
 
 mod canonical;
+mod database;
 mod entry;
+mod error;
 mod head;
 mod key_file;
 mod ledger;
 mod model_calls;
+mod moving;
 mod notes;
 mod outbox;
 mod pins;
@@ -24,13 +27,15 @@ mod upstream;
 mod verify;
 mod witness;
 
+pub use database::{Cell, Database, DatabaseUrl, Durability, Row, is_writing, open_database};
+pub use error::VaultError;
 pub use head::{Head, WitnessKey, ledger_key};
 pub use key_file::own_key;
 pub use notes::Note;
 pub use outbox::{Delivery, News, Notice};
 pub use plans::Share;
 pub use proof::{Proof, Proven, Unproven};
-pub use store::{Durability, Vault, VaultError, Writer, new_id, open_database};
+pub use store::{Vault, Writer, new_id};
 pub use tasks::StoredTask;
 pub use tickets::{Answer, Approval, Approver, Ticket, TicketError, TicketStatus};
 pub use upstream::{Format, ImportReport, Importer};

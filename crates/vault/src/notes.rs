@@ -14,18 +14,13 @@ pub struct Note {
 impl Vault {
     /// The notes go from here once `keep` has stored them.
     pub fn move_notes<E: From<VaultError>>(&self, keep: impl FnOnce(Vec<Note>) -> Result<(), E>) -> Result<(), E> {
-        let read = || -> rusqlite::Result<Vec<Note>> {
-            let mut query = self.connection.prepare("SELECT actor, id, content, time FROM notes ORDER BY rowid")?;
-            let notes = query.query_map([], |row| {
-                let time = Timestamp::from_second(row.get(3)?).unwrap_or_default();
-                Ok(Note { actor: row.get(0)?, id: row.get(1)?, content: row.get(2)?, time })
-            })?;
-            notes.collect()
-        };
-        let notes = read().map_err(VaultError::from)?;
+        let notes = self.database.rows("SELECT actor, id, content, time FROM notes ORDER BY time", &[], |row| {
+            let (actor, id, content) = (row.text(0)?.to_owned(), row.text(1)?.to_owned(), row.text(2)?.to_owned());
+            Ok(Note { actor, id, content, time: Timestamp::from_second(row.integer(3)?).unwrap_or_default() })
+        })?;
         if !notes.is_empty() {
             keep(notes)?;
-            self.connection.execute_batch("PRAGMA secure_delete = ON; DELETE FROM notes").map_err(VaultError::from)?;
+            self.database.leave_no_trace().and_then(|()| self.database.execute("DELETE FROM notes", &[]))?;
         }
         Ok(())
     }

@@ -6,11 +6,10 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
-use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use crate::{Ticket, Vault, VaultError, Writer};
+use crate::{Ticket, Vault, VaultError, Writer, cells};
 
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
 
@@ -55,40 +54,40 @@ impl Writer<'_> {
         let is_settled = "ticket NOT IN (SELECT id FROM tickets WHERE status = 'open')";
         let oldest = "SELECT seq FROM notices ORDER BY seq LIMIT 100";
         let forget = format!("DELETE FROM notices WHERE seq IN ({oldest}) AND time < ?1 AND {is_settled}");
-        self.transaction.execute(&forget, [now - KEPT_FOR.as_secs()])?;
-        Ok(self
-            .transaction
-            .execute("INSERT INTO notices VALUES (NULL, ?1, ?2, ?3)", (now, &ticket.id, json))
-            .map(drop)?)
+        self.database.execute(&forget, cells![now - KEPT_FOR.as_secs()])?;
+        self.database.insert("notices (time, ticket, notice)", "", cells![now, &ticket.id, &json])
     }
 
     pub fn store_delivery(&self, channel: &str, delivery: &Delivery) -> Result<(), VaultError> {
-        let row = (channel, serde_json::to_string(delivery)?);
-        Ok(self.transaction.execute("INSERT OR REPLACE INTO channels VALUES (?1, ?2)", row).map(drop)?)
+        let sql = "INSERT INTO channels VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET progress = ?2";
+        self.database.execute(sql, cells![channel, &serde_json::to_string(delivery)?])
     }
 }
 
 impl Vault {
     /// A channel that is new starts at the oldest ticket which is still open.
     pub fn delivery(&self, channel: &str) -> Result<(Delivery, bool), VaultError> {
-        let mut query = self.connection.prepare_cached("SELECT progress FROM channels WHERE id = ?1")?;
-        if let Some(json) = query.query_row([channel], |row| row.get::<_, String>(0)).optional()? {
-            return Ok((serde_json::from_str(&json)?, false));
+        if let Some(known) =
+            self.database.row("SELECT progress FROM channels WHERE id = ?1", cells![channel], |row| row.json(0))?
+        {
+            return Ok((known, false));
         }
         let open = "SELECT min(seq) - 1 FROM notices WHERE ticket IN (SELECT id FROM tickets WHERE status = 'open')";
         let sql = format!("SELECT coalesce(({open}), (SELECT max(seq) FROM notices), 0)");
-        Ok((Delivery { done: self.connection.query_row(&sql, [], |row| row.get(0))?, ..Delivery::default() }, true))
+        Ok((Delivery { done: self.database.number(&sql, &[])?, ..Delivery::default() }, true))
     }
 
     /// The next notice, with its position.
     pub fn notice_after(&self, done: i64) -> Result<Option<(i64, Notice)>, VaultError> {
-        let mut query =
-            self.connection.prepare_cached("SELECT seq, notice FROM notices WHERE seq > ?1 ORDER BY seq")?;
-        let row: Option<(i64, String)> = query.query_row([done], |row| Ok((row.get(0)?, row.get(1)?))).optional()?;
-        row.map(|(seq, json)| Ok((seq, serde_json::from_str(&json)?))).transpose()
+        let sql = "SELECT seq, notice FROM notices WHERE seq > ?1 ORDER BY seq LIMIT 1";
+        self.database.row(sql, cells![done], |row| Ok((row.integer(0)?, row.json(1)?)))
     }
 
     pub fn notices_after(&self, done: i64) -> Result<u32, VaultError> {
-        Ok(self.connection.query_row("SELECT count(*) FROM notices WHERE seq > ?1", [done], |row| row.get(0))?)
+        Ok(self
+            .database
+            .number("SELECT count(*) FROM notices WHERE seq > ?1", cells![done])?
+            .try_into()
+            .unwrap_or(u32::MAX))
     }
 }

@@ -2,19 +2,23 @@
 
 use std::collections::HashMap;
 
-use crate::{Vault, VaultError, Writer};
+use crate::{Vault, VaultError, Writer, cells};
 
 impl Writer<'_> {
     /// Without `replaces`, a pin that another process has just made stands. Says whether this one was stored.
     pub fn pin(&self, server: &str, tool: &str, definition: &str, replaces: bool) -> Result<bool, VaultError> {
-        let sql = format!("INSERT OR {} INTO pins VALUES (?1, ?2, ?3)", if replaces { "REPLACE" } else { "IGNORE" });
-        Ok(self.transaction.prepare_cached(&sql)?.execute((server, tool, definition))? > 0)
+        let on_conflict = if replaces { "UPDATE SET definition = ?3" } else { "NOTHING" };
+        let sql =
+            format!("INSERT INTO pins VALUES (?1, ?2, ?3) ON CONFLICT (server, tool) DO {on_conflict} RETURNING tool");
+        Ok(self.database.row(&sql, cells![server, tool, definition], |_| Ok(()))?.is_some())
     }
 }
 
 impl Vault {
     pub fn pins(&self, server: &str) -> Result<HashMap<String, String>, VaultError> {
-        let mut query = self.connection.prepare_cached("SELECT tool, definition FROM pins WHERE server = ?1")?;
-        Ok(query.query_map([server], |row| Ok((row.get(0)?, row.get(1)?)))?.collect::<Result<_, _>>()?)
+        let read = |row: crate::Row<'_>| Ok((row.text(0)?.to_owned(), row.text(1)?.to_owned()));
+        self.database
+            .rows("SELECT tool, definition FROM pins WHERE server = ?1", cells![server], read)
+            .map(HashMap::from_iter)
     }
 }

@@ -27,7 +27,7 @@ impl Writer<'_> {
         (step, judge): (&Claims, &VerifyingKey),
         now: Timestamp,
     ) -> Result<Option<Share>, VaultError> {
-        let found = starting_with(&self.transaction, plan)?.pop().filter(|entry| entry.receipt.id == plan);
+        let found = starting_with(self.database, plan)?.pop().filter(|entry| entry.receipt.id == plan);
         let Some(entry) = found else { return Ok(None) };
         let Event::Intent { request, grant, ticket: Some(ticket), .. } = entry.receipt.event else { return Ok(None) };
         let (fields, expires) = (serde_json::from_str(&entry.text)?, entry.receipt.time.checked_add(APPROVAL_LASTS));

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use aforge_core::{Decision, Event, Receipt};
-use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tlog_tiles::record_hash;
@@ -11,8 +10,7 @@ use tlog_tiles::record_hash;
 use crate::canonical::Canonical;
 use crate::entry::is_signed_by;
 use crate::ledger::{KEYS, Stored, linked_to, starting_with};
-use crate::tree::Tree;
-use crate::{Break, Durability, Head, Vault, VaultError};
+use crate::{Break, Database, Durability, Head, Vault, VaultError};
 
 const PROOF_VERSION: u32 = 1;
 
@@ -71,17 +69,17 @@ impl Vault {
     /// A proof is checked before it is given out, so a damaged vault vouches for nothing.
     pub fn prove(&mut self, prefix: Option<&str>, head: &Head, since: Option<&Head>) -> Result<Proof, Unproven> {
         let proof = self.write(Durability::WithNextWrite, |writer| {
-            let (connection, tree) = (&writer.transaction, Tree(&writer.transaction));
+            let (database, tree) = (writer.database, &writer.tree);
             if let Some(longer) = [(since, head.size), (Some(head), writer.size())]
                 .into_iter()
                 .find_map(|(older, found)| Some((older.filter(|older| older.size > found)?.size, found)))
             {
                 return Err(Break::Truncated { covered: longer.0, found: longer.1 }.into());
             }
-            let own = prefix.map(|prefix| named(connection, prefix, head)).transpose()?;
+            let own = prefix.map(|prefix| named(database, prefix, head)).transpose()?;
             let receipt = own.as_ref().map(|own| own.receipt.id.clone());
-            let stored = own.map(|own| story_of(connection, own)).transpose()?.into_iter().flatten();
-            let stored = stored.chain(linked_to(connection, KEYS, u32::MAX)?);
+            let stored = own.map(|own| story_of(database, own)).transpose()?.into_iter().flatten();
+            let stored = stored.chain(linked_to(database, KEYS, u32::MAX)?);
             let texts: BTreeMap<u64, String> = stored.map(|entry| (entry.seq.cast_unsigned(), entry.text)).collect();
             let entries = texts.into_iter().filter(|(index, _)| *index < head.size).map(|(index, entry)| {
                 Ok::<_, VaultError>(Included { index, entry, inclusion: tree.inclusion(index, head.size)? })
@@ -106,10 +104,10 @@ impl Vault {
 }
 
 /// A ticket's id stands for the refusal that raised it.
-fn named(connection: &Connection, prefix: &str, head: &Head) -> Result<Stored, Unproven> {
-    let mut found = starting_with(connection, prefix)?;
+fn named(database: &Database, prefix: &str, head: &Head) -> Result<Stored, Unproven> {
+    let mut found = starting_with(database, prefix)?;
     if found.is_empty() && prefix != KEYS {
-        found = linked_to(connection, prefix, 1)?;
+        found = linked_to(database, prefix, 1)?;
     }
     match found.pop() {
         None => Err(Unproven::Missing(prefix.to_owned())),
@@ -120,15 +118,15 @@ fn named(connection: &Connection, prefix: &str, head: &Head) -> Result<Stored, U
 }
 
 /// The entry, its run's intent and outcomes, and its ticket's first refusal and answers, or those of its plan.
-fn story_of(connection: &Connection, own: Stored) -> Result<Vec<Stored>, VaultError> {
+fn story_of(database: &Database, own: Stored) -> Result<Vec<Stored>, VaultError> {
     let run = own.receipt.event.outcome().map_or(own.receipt.id.as_str(), |(run, _)| run).to_owned();
-    let mut story = starting_with(connection, &run)?;
-    story.extend(linked_to(connection, &run, u32::MAX)?.into_iter().chain([own]));
+    let mut story = starting_with(database, &run)?;
+    story.extend(linked_to(database, &run, u32::MAX)?.into_iter().chain([own]));
     if let Some(plan) = story.iter().find_map(|entry| entry.receipt.event.plan()) {
-        story.extend(starting_with(connection, plan)?);
+        story.extend(starting_with(database, plan)?);
     }
     if let Some(ticket) = story.iter().find_map(|entry| entry.receipt.event.ticket()) {
-        let about = linked_to(connection, ticket, u32::MAX)?.into_iter().enumerate();
+        let about = linked_to(database, ticket, u32::MAX)?.into_iter().enumerate();
         let wanted = about.filter(|(place, entry)| *place == 0 || entry.receipt.event.request().is_none());
         story.extend(wanted.map(|(_, entry)| entry));
     }

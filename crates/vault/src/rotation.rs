@@ -16,7 +16,7 @@ pub(crate) fn waiting_key(key_path: &Path) -> PathBuf {
 impl Vault {
     /// Returns the new public key. The old secret key is erased.
     pub fn rotate(&mut self, by: &str) -> Result<String, VaultError> {
-        let waiting = waiting_key(&self.key_path);
+        let waiting = waiting_key(&self.path);
         self.write(Durability::Now, |writer| {
             // It is there only if an earlier rotation was cut short.
             let _ = std::fs::remove_file(&waiting);

@@ -2,9 +2,8 @@
 
 use aforge_core::Conduct;
 use jiff::Timestamp;
-use rusqlite::OptionalExtension;
 
-use crate::{Vault, VaultError, Writer};
+use crate::{Vault, VaultError, Writer, cells};
 
 impl Writer<'_> {
     pub fn mark_session(
@@ -13,17 +12,15 @@ impl Writer<'_> {
         conduct: &Conduct,
         (now, expires): (Timestamp, Timestamp),
     ) -> Result<(), VaultError> {
-        self.transaction.execute("DELETE FROM marked_sessions WHERE expires < ?1", [now.as_second()])?;
-        let row = (id, serde_json::to_string(conduct)?, expires.as_second());
-        Ok(self.transaction.execute("INSERT OR REPLACE INTO marked_sessions VALUES (?1, ?2, ?3)", row).map(drop)?)
+        self.database
+            .execute("DELETE FROM marked_sessions WHERE expires < ?1 OR id = ?2", cells![now.as_second(), id])?;
+        self.database.insert("marked_sessions", "", cells![id, &serde_json::to_string(conduct)?, expires.as_second()])
     }
 }
 
 impl Vault {
     pub fn marked_session(&self, id: &str, now: Timestamp) -> Result<Option<Conduct>, VaultError> {
-        let mut query =
-            self.connection.prepare_cached("SELECT conduct FROM marked_sessions WHERE id = ?1 AND expires >= ?2")?;
-        let stored: Option<String> = query.query_row((id, now.as_second()), |row| row.get(0)).optional()?;
-        Ok(stored.map(|json| serde_json::from_str(&json)).transpose()?)
+        let sql = "SELECT conduct FROM marked_sessions WHERE id = ?1 AND expires >= ?2";
+        self.database.row(sql, cells![id, now.as_second()], |row| row.json(0))
     }
 }

@@ -7,13 +7,12 @@ mod answers;
 
 use aforge_core::{Claims, Digest, Preview, Request, Rights};
 use jiff::Timestamp;
-use rusqlite::{Connection, Params};
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
 pub use self::answers::{Answer, Approver, TicketError};
 use crate::store::new_id;
-use crate::{News, Vault, VaultError, Writer};
+use crate::{Cell, Database, News, Vault, VaultError, Writer, cells};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
@@ -67,16 +66,17 @@ impl Ticket {
 }
 
 /// The lease that covers a grant, or else the ticket that is waiting, or answered and unused, for its subject.
-fn live(connection: &Connection, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
+fn live(database: &Database, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
     let filter = "subject IN (?1, ?2) AND status NOT IN ('closed', 'expired') AND expires > ?3";
-    let tickets = select(connection, filter, (claims.subject.as_str(), claims.lease.as_str(), now.as_millisecond()))?;
+    let tickets =
+        select(database, filter, cells![claims.subject.as_str(), claims.lease.as_str(), now.as_millisecond()])?;
     Ok(tickets.into_iter().max_by_key(|ticket| ticket.status == TicketStatus::Leased))
 }
 
 impl Writer<'_> {
     pub fn live_ticket(&self, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
         self.deny_expired(now)?;
-        live(&self.transaction, claims, now)
+        live(self.database, claims, now)
     }
 
     pub fn open_ticket(
@@ -106,38 +106,36 @@ impl Writer<'_> {
         let status: &str = ticket.status.into();
         let expires = ticket.expires.as_millisecond();
         let subject = if ticket.status == TicketStatus::Leased { &ticket.lease } else { &ticket.subject };
-        let row = (&ticket.id, subject.as_str(), status, expires, serde_json::to_string(ticket)?);
-        self.transaction.execute("INSERT OR REPLACE INTO tickets VALUES (?1, ?2, ?3, ?4, ?5)", row)?;
-        Ok(())
+        let sql = "INSERT INTO tickets VALUES (?1, ?2, ?3, ?4, ?5)
+            ON CONFLICT (id) DO UPDATE SET subject = ?2, status = ?3, expires = ?4, ticket = ?5";
+        self.database
+            .execute(sql, cells![&ticket.id, subject.as_str(), status, expires, &serde_json::to_string(ticket)?])
     }
 }
 
 impl Vault {
     pub fn live_ticket(&self, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
-        live(&self.connection, claims, now)
+        live(&self.database, claims, now)
     }
 
     pub fn open_tickets(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
-        select(&self.connection, "status = 'open' AND expires > ?1", [now.as_millisecond()])
+        select(&self.database, "status = 'open' AND expires > ?1", cells![now.as_millisecond()])
     }
 
     /// The newest `most`, whatever their state.
     pub fn tickets(&self, most: u32) -> Result<Vec<Ticket>, VaultError> {
-        select(&self.connection, "id IN (SELECT id FROM tickets ORDER BY expires DESC LIMIT ?1)", [most])
+        select(&self.database, "id IN (SELECT id FROM tickets ORDER BY expires DESC LIMIT ?1)", cells![i64::from(most)])
     }
 
     pub fn ticket(&self, id: &str) -> Result<Option<Ticket>, VaultError> {
-        Ok(select(&self.connection, "id = ?1", [id])?.pop())
+        Ok(select(&self.database, "id = ?1", cells![id])?.pop())
     }
 
     pub fn leases(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
-        select(&self.connection, "status = 'leased' AND expires > ?1", [now.as_millisecond()])
+        select(&self.database, "status = 'leased' AND expires > ?1", cells![now.as_millisecond()])
     }
 }
 
-fn select(connection: &Connection, filter: &str, params: impl Params) -> Result<Vec<Ticket>, VaultError> {
-    let mut query =
-        connection.prepare_cached(&format!("SELECT ticket FROM tickets WHERE {filter} ORDER BY expires"))?;
-    let rows = query.query_map(params, |row| row.get::<_, String>(0))?;
-    rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
+fn select(database: &Database, filter: &str, cells: &[Cell<'_>]) -> Result<Vec<Ticket>, VaultError> {
+    database.rows(&format!("SELECT ticket FROM tickets WHERE {filter} ORDER BY expires"), cells, |row| row.json(0))
 }

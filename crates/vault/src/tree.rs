@@ -3,26 +3,46 @@
 //! The hashes of its larger subtrees are stored, so a proof reads a few rows however long the ledger is. They are only
 //! an index: whatever is missing is worked out again from the entries.
 
-use rusqlite::{Connection, OptionalExtension};
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use tlog_tiles::{Hash, HashReader, node_hash, record_hash, split_stored_hash_index};
 
-use crate::VaultError;
+use crate::{Cell, Database, VaultError, cells};
 
 /// Subtrees of fewer than 2⁴ entries are not stored.
 const LOWEST_STORED: u8 = 4;
 
-/// Over a connection that holds the write lock.
-pub(crate) struct Tree<'a>(pub &'a Connection);
+/// For one transaction, which holds the write lock.
+pub(crate) struct Tree<'a> {
+    database: &'a Database,
+    /// The ledger's size when the transaction began.
+    size_before: i64,
+    /// By their places: the new leaves, and the subtrees that have been worked out.
+    known: RefCell<HashMap<i64, Hash>>,
+    /// By their positions: the leaves that were last read, which are those of one of the smallest stored subtrees.
+    leaves: RefCell<Vec<(i64, Hash)>>,
+}
 
-impl Tree<'_> {
-    /// Stores the subtrees that the newest entry has completed.
-    pub(crate) fn grow(&self, size: i64) -> rusqlite::Result<()> {
-        (LOWEST_STORED..=size.trailing_zeros() as u8)
-            .try_for_each(|level| self.join(level, (size >> level) - 1).map(drop))
+impl<'a> Tree<'a> {
+    pub(crate) fn new(database: &'a Database, size_before: i64) -> Self {
+        Self { database, size_before, known: RefCell::default(), leaves: RefCell::default() }
     }
 
-    pub(crate) fn forget(&self) -> rusqlite::Result<()> {
-        self.0.execute("DELETE FROM subtrees", []).map(drop)
+    pub(crate) fn add_leaf(&self, position: i64, hash: Hash) {
+        self.known.borrow_mut().insert(place(0, position), hash);
+    }
+
+    /// Stores the subtrees that the new leaves have completed.
+    pub(crate) fn grow(&self, size: i64) -> Result<(), VaultError> {
+        (self.size_before + 1..=size).try_for_each(|size| {
+            (LOWEST_STORED..=size.trailing_zeros() as u8)
+                .try_for_each(|level| self.hash(level, (size >> level) - 1).map(drop))
+        })
+    }
+
+    pub(crate) fn forget(&self) -> Result<(), VaultError> {
+        self.database.execute("DELETE FROM subtrees", &[])
     }
 
     pub(crate) fn root(&self, size: u64) -> Result<Hash, VaultError> {
@@ -39,23 +59,38 @@ impl Tree<'_> {
         Ok(hashes.iter().map(Hash::to_string).collect())
     }
 
-    fn hash(&self, level: u8, position: i64) -> rusqlite::Result<Hash> {
-        if level == 0 {
-            let mut query = self.0.prepare_cached("SELECT entry FROM entries WHERE seq = ?1")?;
-            return query.query_row([position], |row| Ok(record_hash(row.get_ref(0)?.as_bytes()?)));
+    fn hash(&self, level: u8, position: i64) -> Result<Hash, VaultError> {
+        if let Some(hash) = self.known.borrow().get(&place(level, position)) {
+            return Ok(*hash);
+        } else if level == 0 {
+            return self.leaf(position);
         }
-        let stored = (level >= LOWEST_STORED).then(|| {
-            let mut query = self.0.prepare_cached("SELECT hash FROM subtrees WHERE place = ?1")?;
-            query.query_row([place(level, position)], |row| row.get(0).map(Hash)).optional()
+        let may_be_stored = level >= LOWEST_STORED && (position + 1) << level <= self.size_before;
+        let stored = may_be_stored.then(|| {
+            let read = |row: crate::Row<'_>| row.bytes(0)?.try_into().map(Hash).or(Err(VaultError::Malformed));
+            self.database.row("SELECT hash FROM subtrees WHERE place = ?1", cells![place(level, position)], read)
         });
         stored.transpose()?.flatten().map_or_else(|| self.join(level, position), Ok)
     }
 
-    fn join(&self, level: u8, position: i64) -> rusqlite::Result<Hash> {
+    fn leaf(&self, position: i64) -> Result<Hash, VaultError> {
+        let find = || self.leaves.borrow().iter().find_map(|(seq, hash)| (*seq == position).then_some(*hash));
+        if find().is_none() {
+            let first = position >> LOWEST_STORED << LOWEST_STORED;
+            let (sql, end) =
+                ("SELECT seq, entry FROM entries WHERE seq >= ?1 AND seq < ?2", first + (1 << LOWEST_STORED));
+            let read = |row: crate::Row<'_>| Ok((row.integer(0)?, record_hash(row.bytes(1)?)));
+            self.leaves.replace(self.database.rows(sql, cells![first, end.min(self.size_before)], read)?);
+        }
+        find().ok_or(VaultError::Malformed)
+    }
+
+    fn join(&self, level: u8, position: i64) -> Result<Hash, VaultError> {
         let hash = node_hash(self.hash(level - 1, 2 * position)?, self.hash(level - 1, 2 * position + 1)?);
         if level >= LOWEST_STORED {
-            let mut store = self.0.prepare_cached("INSERT OR REPLACE INTO subtrees VALUES (?1, ?2)")?;
-            store.execute((place(level, position), hash.0))?;
+            let row = [place(level, position).into(), Cell::Bytes(&hash.0)];
+            self.database.insert("subtrees", "ON CONFLICT (place) DO UPDATE SET hash = excluded.hash", &row)?;
+            self.known.borrow_mut().insert(place(level, position), hash);
         }
         Ok(hash)
     }

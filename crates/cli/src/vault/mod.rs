@@ -1,5 +1,6 @@
 //! `aforge vault`.
 
+mod database;
 mod import;
 pub(crate) mod verify;
 
@@ -33,6 +34,14 @@ pub(crate) enum Command {
     Rotate,
     /// Verify one of upstream's VAULT999 files, and take it into the ledger. Exits 1 if it has breaks
     Import(import::Arguments),
+    /// Make or upgrade the tables in the PostgreSQL that AFORGE_DATABASE_URL names. Run it as that database's owner
+    Setup {
+        /// Let this role use them, but neither change nor remove a receipt
+        #[arg(long)]
+        role: Option<String>,
+    },
+    /// Move this machine's vault and plans to that database. Old proofs and checkpoints stay good
+    Migrate,
 }
 
 #[derive(Args)]
@@ -54,6 +63,8 @@ pub(crate) struct Prove {
 
 pub(crate) fn vault(forge: &Forge, command: &Command) -> Status {
     match command {
+        Command::Setup { role } => database::set_up(forge, role.as_deref()),
+        Command::Migrate => database::migrate(forge),
         Command::Export => export(forge),
         Command::Key => say(forge.vault()?.public_key()),
         Command::Verify(arguments) => verify::verify(forge, arguments),

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-const NOBODY: u32 = 65534;
+pub(crate) const NOBODY: u32 = 65534;
 const SAMPLE: &str = r#"
     mkdir -p .ssh notes && echo not-a-real-key > .ssh/id_ed25519 && echo notes > notes/a.md
     printf '[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n' > .gitconfig
@@ -80,7 +80,7 @@ pub(crate) fn on_one_sandbox(test: impl FnOnce(&Machine)) {
 }
 
 #[expect(clippy::disallowed_methods, reason = "tests drive the binary from outside")]
-fn can_switch_user() -> bool {
+pub(crate) fn can_switch_user() -> bool {
     rustix::process::geteuid().is_root() && Command::new("true").uid(NOBODY).status().is_ok()
 }
 
@@ -150,6 +150,10 @@ impl Machine {
             );
         }
         machine.shell(&format!("set -e; cd; {SAMPLE}")).exits(0);
+        machine
+            .variables
+            .borrow_mut()
+            .extend(crate::database::for_every_test().map(|url| ("AFORGE_DATABASE_URL", url)));
         machine
     }
 

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::{Ending, Limits, Rights, Tier, is_secret_variable, split_port};
+use aforge_vault::DatabaseUrl;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -135,7 +136,7 @@ fn environment(rights: &Rights, tier: Tier, layout: &Layout, proxy: Option<&Prox
         let is_withheld = is_among(&rights.concealed) || (is_secret_variable(name) && !is_among(&rights.variables));
         let is_other_proxy = proxy.is_some() && name.to_ascii_lowercase().ends_with("_proxy");
         let runs_code = STARTUP_VARIABLES.contains(&name) || name.starts_with("BASH_FUNC_");
-        !(runs_code || is_other_proxy || (is_withheld && tier != Tier::Uncontained))
+        !(runs_code || is_other_proxy || name == DatabaseUrl::VARIABLE || (is_withheld && tier != Tier::Uncontained))
     };
     let callers = std::env::vars_os().filter(|(name, _)| passes(&name.to_string_lossy()));
     if tier == Tier::Uncontained {

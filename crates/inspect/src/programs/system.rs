@@ -87,7 +87,7 @@ pub(super) fn aforge(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     let steers = |name: &String| name.starts_with("AFORGE_") || name.starts_with("XDG_") || name == "HOME";
     let redirected = walk.scope.variables.keys().any(steers);
     let is_control = match args.operand(0) {
-        Some("vault") => args.operand(1).is_some_and(|command| among(command, "rotate import")),
+        Some("vault") => args.operand(1).is_some_and(|command| among(command, "rotate import setup migrate")),
         Some("plan") => args.has("--done"),
         command => command == Some("holds") && args.has("--watch -w"),
     };

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{Approval, Ticket, TicketStatus, select};
 use crate::entry::is_signed_by;
 use crate::ledger::starting_with;
-use crate::{Durability, News, Vault, VaultError, Writer};
+use crate::{Durability, News, Vault, VaultError, Writer, cells};
 
 const EXPIRED: &str = "status = 'open' AND expires <= ?1";
 
@@ -60,7 +60,7 @@ impl Vault {
         self.deny_expired(now)?;
         self.write(Durability::Now, |writer| {
             let mut ticket =
-                select(&writer.transaction, "id = ?1", [id])?.pop().ok_or(TicketError::Missing(id.into()))?;
+                select(writer.database, "id = ?1", cells![id])?.pop().ok_or(TicketError::Missing(id.into()))?;
             let (id, by) = (ticket.id.clone(), approver.name.clone());
             let news = match (ticket.status, answer) {
                 _ if ticket.has_lapsed(now) => return Err(TicketError::Expired { id, at: ticket.expires }),
@@ -85,7 +85,7 @@ impl Vault {
 
     pub fn ticket_starting_with(&self, prefix: &str) -> Result<Ticket, TicketError> {
         let prefix = prefix.trim().to_lowercase();
-        let mut found = select(&self.connection, "?1 != '' AND id >= ?1 AND id < ?1 || '~'", [&prefix])?;
+        let mut found = select(&self.database, "?1 != '' AND id >= ?1 AND id < ?1 || '~'", cells![&prefix])?;
         match found.pop() {
             Some(_) if !found.is_empty() => Err(TicketError::Ambiguous(prefix)),
             only => only.ok_or(TicketError::Missing(prefix)),
@@ -94,7 +94,7 @@ impl Vault {
 
     /// Writes only if there is any such ticket.
     pub fn deny_expired(&mut self, now: Timestamp) -> Result<(), VaultError> {
-        match select(&self.connection, EXPIRED, [now.as_millisecond()])?.is_empty() {
+        match select(&self.database, EXPIRED, cells![now.as_millisecond()])?.is_empty() {
             true => Ok(()),
             false => self.write(Durability::Now, |writer| writer.deny_expired(now)),
         }
@@ -131,7 +131,7 @@ impl Writer<'_> {
     pub fn is_approved(&self, ticket: &Ticket, claims: &Claims, now: Timestamp) -> Result<bool, VaultError> {
         let (mut approvers, keys) = (BTreeSet::new(), self.key.publics());
         for approval in &ticket.approvals {
-            let Some(entry) = starting_with(&self.transaction, &approval.receipt)?.pop() else { continue };
+            let Some(entry) = starting_with(self.database, &approval.receipt)?.pop() else { continue };
             let Event::Approve { ticket: id, approver, subject, until, .. } = entry.receipt.event else { continue };
             let covers = match until {
                 Some(until) => now < until && subject.as_ref() == Some(&claims.lease),
@@ -146,7 +146,7 @@ impl Writer<'_> {
     }
 
     pub(super) fn deny_expired(&self, now: Timestamp) -> Result<(), VaultError> {
-        let expired = select(&self.transaction, EXPIRED, [now.as_millisecond()])?;
+        let expired = select(self.database, EXPIRED, cells![now.as_millisecond()])?;
         expired.iter().try_for_each(|ticket| self.end(ticket, TicketStatus::Expired, News::Expired, "its expiry"))
     }
 

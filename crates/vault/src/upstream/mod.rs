@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 pub use self::formats::Format;
 use self::formats::{Chain, Found};
 use self::python_json::{Fields, Json};
-use crate::{Durability, Vault, VaultError};
+use crate::{Durability, Vault, VaultError, cells};
 
 const MOST_LISTED: usize = 1000;
 const SUMMARY_LENGTH: usize = 300;
@@ -151,9 +151,11 @@ impl<'a> Importer<'a> {
         self.waiting_bytes = 0;
         vault.write(Durability::Now, |writer| {
             for record in self.waiting.drain(..) {
-                let mut known =
-                    writer.transaction.prepare_cached("SELECT 1 FROM links WHERE about = ?1 AND seq < ?2")?;
-                if !known.exists((&record.sha256, *self.began_at.get_or_insert(writer.end.get().0)))? {
+                let (sql, began_at) = (
+                    "SELECT seq FROM links WHERE about = ?1 AND seq < ?2",
+                    *self.began_at.get_or_insert(writer.end.get().0),
+                );
+                if writer.database.row(sql, cells![&record.sha256, began_at], |_| Ok(()))?.is_none() {
                     writer.append(Event::Imported(record.into()))?;
                     self.report.taken_in += 1;
                 }

@@ -55,12 +55,12 @@ fn every_entry_and_every_earlier_checkpoint_can_be_proved_with_or_without_the_st
     }
     let head = heads.last().unwrap();
     assert_eq!(verify(&lines_of(&vault), None).unwrap().root, head.root);
-    vault.connection.execute("DELETE FROM subtrees WHERE place % 2", []).unwrap();
+    vault.database.execute("DELETE FROM subtrees WHERE place % 2", &[]).unwrap();
     for (id, since) in ids.iter().zip(heads.iter().cycle()).step_by(4) {
         let proven = vault.prove(Some(id), head, Some(since)).unwrap().check(vault.public_key()).unwrap();
         assert!(proven.receipts.iter().any(|it| it.id == *id) && proven.since.unwrap().size == since.size);
     }
-    vault.connection.execute("UPDATE entries SET entry = replace(entry, 'run 3', 'run 4') WHERE seq = 4", []).unwrap();
+    vault.database.execute("UPDATE entries SET entry = replace(entry, 'run 3', 'run 4') WHERE seq = 4", &[]).unwrap();
     assert!(vault.prove(Some(&ids[4]), head, None).is_err());
 }
 

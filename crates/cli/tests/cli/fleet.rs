@@ -1,0 +1,198 @@
+//! Several machines with one vault in PostgreSQL.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
+use serde_json::{Value, json};
+
+use crate::database::{Postgres, sql};
+use crate::machine::{Machine, eventually, finish, on_one_sandbox};
+use crate::plans::{run_plan, write_plan};
+use crate::served::{OPERATOR, Served};
+
+const STATE: &str = ".local/state/aforge";
+
+fn share(machine: &Machine, url: &str) {
+    machine.variables.borrow_mut().push(("AFORGE_DATABASE_URL", url.to_owned()));
+}
+
+/// Another machine, with the first one's key to the ledger.
+fn join(first: &Machine, url: &str) -> Machine {
+    let other = Machine::ordinary("auto");
+    first.aforge(&["vault", "key"]).exits(0);
+    other.shell(&format!("mkdir -p ~/{STATE} && cp {}/{STATE}/vault.key ~/{STATE}", first.home.display())).exits(0);
+    share(&other, url);
+    other
+}
+
+#[test]
+fn a_vault_moves_with_its_proofs_tickets_and_plans_and_cannot_fork() {
+    let Some(postgres) = Postgres::start() else { return };
+    on_one_sandbox(|machine| {
+        let held = "echo a >> ~/notes/a.md";
+        write_plan(
+            machine,
+            (0..20)
+                .map(|step| json!({"name": format!("s{step}"), "run": "test -e ready", "optional": step < 19}))
+                .collect(),
+        );
+        run_plan(machine, &["--keep"]).exits(1);
+        machine.approve(&machine.hold(held)).exits(0);
+        let run = machine.last_receipt("intent")["id"].take();
+        let prove = format!("aforge vault prove {}", run.as_str().unwrap());
+        machine.shell(&format!("aforge vault checkpoint > ~/old && {prove} --checkpoint ~/old > ~/proof && aforge vault export > ~/export")).exits(0);
+
+        share(machine, &postgres.pooled_url(&postgres.new_database()));
+        machine.run("true").exits(125).says("aforge vault migrate");
+        for _ in 0..2 {
+            machine.aforge(&["vault", "migrate"]).exits(0).says("moved");
+        }
+        machine
+            .shell(&format!("aforge vault export | cmp - ~/export && {prove} --checkpoint ~/old | cmp - ~/proof"))
+            .exits(0);
+        machine.run(held).exits(0);
+        machine.run(held).exits(75);
+        machine.write("ready", "");
+        machine.aforge(&["plan", "resume"]).exits(0);
+        machine.shell("aforge vault verify --checkpoint ~/old && aforge vault prove --since ~/old > ~/new && aforge vault verify ~/new").exits(0);
+        machine
+            .shell("env -u AFORGE_DATABASE_URL aforge run -c 'touch unrecorded'")
+            .exits(125)
+            .says("has moved to PostgreSQL");
+
+        let stranger = Machine::ordinary("auto");
+        stranger.run("true").exits(0);
+        share(&stranger, &machine.variables.borrow().last().unwrap().1);
+        stranger.aforge(&["vault", "migrate"]).exits(1).says("another ledger");
+        stranger.run("true").exits(125).says("a server that shares this vault");
+    });
+}
+
+#[test]
+fn the_connection_is_checked_its_role_cannot_rewrite_and_no_command_sees_it() {
+    let Some(postgres) = Postgres::start() else { return };
+    on_one_sandbox(|machine| {
+        share(machine, &postgres.url(&postgres.empty_database()));
+        machine.run("true").exits(125).says("aforge vault setup");
+        let (database, root) = (postgres.new_database(), postgres.folder.join("root.pem"));
+        let (url, secure) = (postgres.url(&database), format!("?sslmode=verify-full&sslrootcert={}", root.display()));
+        let refused = [
+            format!("{url}?sslmode=require"),
+            url.replace("localhost", "127.0.0.1") + &secure,
+            url.replace("its-", "wrong-"),
+        ];
+        for url in refused {
+            share(machine, &url);
+            assert!(!machine.run("touch made").exits(125).says("cannot reach").err.contains("-password"));
+        }
+        assert!(!machine.path("made").exists());
+        share(machine, &format!("{url}{secure}"));
+        assert!(!machine.run_unseen("env").exits(0).out.contains("its-password"));
+        machine.run("sleep 1 &").exits(0).says("left a background job");
+        eventually("the job's end is recorded", || machine.receipts().last().unwrap()["kind"] == "job_ended");
+
+        for change in ["UPDATE aforge.entries SET entry = ''", "DELETE FROM aforge.entries", "TRUNCATE aforge.entries"]
+        {
+            sql(&url, change).exits(1).says("permission denied");
+            sql(&postgres.owners_url(&database), change).exits(1).says("append-only");
+        }
+        sql(&url, "DROP TRIGGER append_only ON aforge.entries").exits(1);
+        sql(&postgres.owners_url(&database), "INSERT INTO aforge.formats VALUES (2)").exits(0);
+        machine.run("true").exits(125).says("upgrade aforge");
+    });
+}
+
+#[test]
+fn a_ticket_and_a_halt_reach_every_machine_and_a_plan_stays_with_its_own() {
+    let Some(postgres) = Postgres::start() else { return };
+    on_one_sandbox(|first| {
+        let url = postgres.pooled_url(&postgres.new_database());
+        share(first, &url);
+        let second = join(first, &url);
+        let (here, there) = (Served::start(first, &[]), Served::start(&second, &[]));
+        let held = here.shell("echo a >> ~/notes/a.md");
+        assert_eq!(there.answer(OPERATOR, &held["ticket_id"], "APPROVE"), 200);
+        assert_eq!(here.shell("echo a >> ~/notes/a.md")["exit_code"], 0);
+
+        write_plan(first, json!([{"name": "a", "run": "touch begun; sleep 600"}]));
+        let running = first.start(&["plan", "run", "../plan.json", "--json"]);
+        eventually("it runs", || first.path("begun").exists());
+        second.aforge(&["halt"]).exits(0);
+        let plan = finish(running).exits(130).json_lines().remove(0);
+        eventually("the server is halted", || here.shell("true")["status"] == "held");
+        first.aforge(&["resume"]).exits(0);
+        second.run("true").exits(0);
+        let id = plan["id"].as_str().unwrap();
+        second.aforge(&["plan", "status", id]).exits(0).says("interrupted");
+        second.aforge(&["plan", "resume", id]).exits(1).says("another machine");
+    });
+}
+
+/// The run's id, if the server answered that the command had run.
+fn acknowledged(served: &(String, String), number: u32) -> Option<String> {
+    let client: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
+    let request =
+        client.post(format!("{}/tools/shell", served.0)).header("authorization", format!("Bearer {}", served.1));
+    let mut answer = request.send_json(json!({"command": format!("echo {number} >> ran")})).ok()?;
+    Some(answer.body_mut().read_json::<Value>().ok()?["result"]["run_id"].as_str()?.to_owned())
+}
+
+#[test]
+fn under_load_a_killed_server_or_database_loses_no_receipt_and_service_resumes() {
+    let Some(mut postgres) = Postgres::start() else { return };
+    on_one_sandbox(|first| {
+        let database = postgres.new_database();
+        share(first, &postgres.url(&database));
+        let (second, third) = (join(first, &postgres.pooled_url(&database)), join(first, &postgres.url(&database)));
+        let machines = [first, &second, &third];
+        let mut servers = Vec::from(machines.map(|machine| Served::start(machine, &[])));
+        let (answered, next, is_over) =
+            ([(); 3].map(|()| Mutex::new(Vec::new())), AtomicU32::new(0), AtomicBool::new(false));
+        let await_more = |count: usize| {
+            for runs in answered.iter().take(count) {
+                let before = runs.lock().unwrap().len();
+                eventually("a server answers", || runs.lock().unwrap().len() > before + 3);
+            }
+        };
+        std::thread::scope(|scope| {
+            for (served, runs) in servers.iter().zip(&answered).flat_map(|pair| [pair; 2]) {
+                let (address, next, is_over) = ((served.url.clone(), served.key.clone()), &next, &is_over);
+                scope.spawn(move || {
+                    // The limit ends the load if the test fails.
+                    while !is_over.load(Ordering::Relaxed) && next.load(Ordering::Relaxed) < 5000 {
+                        match acknowledged(&address, next.fetch_add(1, Ordering::Relaxed)) {
+                            Some(run) => runs.lock().unwrap().push(run),
+                            None => std::thread::sleep(std::time::Duration::from_millis(100)),
+                        }
+                    }
+                });
+            }
+            await_more(3);
+            servers.pop();
+            await_more(2);
+            postgres.order("kill");
+            first.run("touch unrecorded").exits(125);
+            postgres.order("start");
+            await_more(2);
+            is_over.store(true, Ordering::Relaxed);
+        });
+
+        first.aforge(&["vault", "verify"]).exits(0);
+        let receipts = first.receipts();
+        let field = |kind: &str, pointer: &str| -> Vec<&str> {
+            let of_kind = receipts.iter().filter(|receipt| receipt["kind"] == kind);
+            of_kind.map(|receipt| receipt.pointer(pointer).unwrap().as_str().unwrap()).collect()
+        };
+        let (commands, ended, nonces) =
+            (field("intent", "/command"), field("outcome", "/run"), field("intent", "/grant/claims/nonce"));
+        assert!(answered.iter().all(|runs| runs.lock().unwrap().iter().all(|run| ended.contains(&run.as_str()))));
+        let ran = machines.map(|machine| machine.read("ran")).concat();
+        assert!(ran.lines().all(|number| commands.contains(&format!("echo {number} >> ran").as_str())));
+        assert_eq!(ran.lines().collect::<HashSet<_>>().len(), ran.lines().count());
+        assert_eq!(
+            (nonces.iter().collect::<HashSet<_>>().len(), first.path("unrecorded").exists()),
+            (nonces.len(), false)
+        );
+    });
+}

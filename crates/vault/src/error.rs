@@ -1,0 +1,56 @@
+//! The ways in which the vault can fail.
+
+use std::path::{Path, PathBuf};
+
+use aforge_core::EncodeError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum VaultError {
+    #[error("cannot use {path}: {source}; check that it is writable and that the disk has room")]
+    Open { path: PathBuf, source: rusqlite::Error },
+    #[error("{path} has format {found}, which is newer than this aforge reads; upgrade aforge")]
+    Newer { path: PathBuf, found: u32 },
+    #[error("the vault cannot be read or written: {0}; check that it is writable and that the disk has room")]
+    Store(#[from] rusqlite::Error),
+    #[error("AFORGE_DATABASE_URL cannot be used: {0}; it is such as postgres://USER:PASSWORD@HOST/DATABASE")]
+    Address(String),
+    /// Nothing was sent, so it is safe to try again.
+    #[error("cannot reach the vault's database: {0}; check it, and AFORGE_DATABASE_URL")]
+    Unreachable(String),
+    #[error("the vault's database failed: {0}")]
+    Postgres(String),
+    #[error(
+        "the vault's tables could not be made or upgraded ({0}); run `aforge vault setup --role ROLE` as the database's owner"
+    )]
+    NotSetUp(Box<Self>),
+    #[error("the database is empty, and {} has a ledger with the same key; run `aforge vault migrate`, or use another AFORGE_HOME", .0.display())]
+    NotMoved(PathBuf),
+    #[error("the database already holds another ledger; name an empty one in AFORGE_DATABASE_URL")]
+    OtherLedger,
+    #[error("the vault has a row missing, or one that aforge did not write; run `aforge vault verify`")]
+    Malformed,
+    #[error("the vault could not be synced to the disk: {0}; check the disk")]
+    Sync(std::io::Error),
+    #[error("the vault holds a record that cannot be read: {0}; run `aforge vault verify`")]
+    Unreadable(#[from] serde_json::Error),
+    #[error(transparent)]
+    Encode(#[from] EncodeError),
+    #[error("the system gave no random bytes for an id: {0}")]
+    Random(#[from] getrandom::Error),
+    #[error("could not sign with the vault's key: {0}")]
+    Sign(String),
+    #[error("the ledger's tree cannot be read ({0}); run `aforge vault verify`")]
+    Tree(#[from] tlog_tiles::Error),
+    #[error("cannot use the key {}: {source}; check that its folder is writable", path.display())]
+    KeyFile { path: PathBuf, source: std::io::Error },
+    #[error("{} is not a key that this aforge reads; restore it from a backup, or upgrade aforge", .0.display())]
+    Key(PathBuf),
+    #[error("{} did not sign the ledger's last entry; copy that key from a backup or from a server that shares this vault, or move vault.db* aside to start a new ledger", .0.display())]
+    OtherKey(PathBuf),
+}
+
+impl VaultError {
+    pub(crate) fn key_file(path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |source| Self::KeyFile { path: path.to_owned(), source }
+    }
+}
