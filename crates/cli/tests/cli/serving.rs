@@ -78,7 +78,8 @@ fn every_route_that_changes_anything_or_shows_receipts_refuses_a_caller_without_
         let (paths, before) = (served.ask("", "/openapi.json", None).1["paths"].take(), machine.tree());
         for (path, operations) in paths.as_object().unwrap() {
             let (body, path) = (operations.get("post").map(|_| json!({})), path.replace("{id}", "a"));
-            if path.starts_with("/a2a") {
+            // These show a caller only what is its own.
+            if path.starts_with("/a2a") || path.starts_with("/jobs") {
                 assert_eq!(["", "wrong"].map(|key| served.ask(key, &path, body.as_ref()).0), [401, 401], "{path}");
             } else if !open.split(' ').any(|open| open == path) && !path.starts_with("/tools/") {
                 let statuses = ["", "wrong", &observer].map(|key| served.ask(key, &path, body.as_ref()).0);
@@ -87,6 +88,7 @@ fn every_route_that_changes_anything_or_shows_receipts_refuses_a_caller_without_
                 assert_eq!(served.ask(&served.key, &path, body.as_ref()).0 != 403, is_for_agents, "{path}");
             }
         }
+        assert_eq!(served.ask(&observer, "/jobs/a/cancel", Some(&json!({}))).0, 403);
         let hash = served.judge("touch a")["judge_state_hash"].take();
         let changes = [
             ("shell", json!({"command": "touch a"})),
