@@ -1,8 +1,8 @@
-"""Fetches the two small models that tests and benchmarks use, and writes the chat model in llama.cpp's format.
+"""Fetches the models that tests and benchmarks use, and writes the chat model in llama.cpp's format.
 
 Usage: models.py FOLDER
 
-It leaves FOLDER/chat.gguf and FOLDER/embedder. llama.cpp's own converter would need PyTorch.
+It leaves FOLDER/chat.gguf, FOLDER/embedder and FOLDER/small-embedder. llama.cpp's own converter would need PyTorch.
 """
 
 import json
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 Weights = NDArray[numpy.float32]
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+EMBEDDERS = {"embedder": "all-mpnet-base-v2", "small-embedder": "all-MiniLM-L6-v2"}
 
 
 def tensors(path: Path) -> Iterator[tuple[str, Weights]]:
@@ -83,7 +83,8 @@ def convert(source: Path, target: Path) -> None:
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    for file in ("config.json", "vocab.txt", "model.safetensors"):
-        hf_hub_download(EMBEDDER, file, local_dir=folder / "embedder")
+    for name, model in EMBEDDERS.items():
+        for file in ("config.json", "vocab.txt", "model.safetensors"):
+            hf_hub_download(f"sentence-transformers/{model}", file, local_dir=folder / name)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         convert(Path(scratch), folder / "chat.gguf")

@@ -95,6 +95,10 @@ impl Budget {
 }
 
 impl Tab<'_> {
+    pub(crate) fn tokens(&self) -> aforge_core::Tokens {
+        aforge_core::Tokens { input: self.counted.0, output: self.counted.1 }
+    }
+
     /// An error says that the budget is now spent.
     pub(crate) fn add_output(&mut self, tokens: u64) -> Result<(), String> {
         self.correct(None, Some(self.counted.1 + tokens));

@@ -19,6 +19,7 @@ mod scoreboard;
 mod work;
 mod workers;
 
+use aforge_forge::variable;
 pub use budget::{Budget, Spent};
 pub use conversation::{Conversation, Saved};
 pub use embedding::{download_embedder, embedder_folder};
@@ -34,10 +35,6 @@ pub use scoreboard::{Outcome, Run};
 pub use work::{Agent, Host, Limits};
 
 /// A variable that is set and not blank.
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
 pub fn new_id(prefix: &str) -> Result<String, AgentError> {
     Ok(format!("{prefix}{:012x}", getrandom::u64()? >> 16))
 }

@@ -4,14 +4,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use aforge_core::{Action, Actor, Asks, Operation, shell_quote};
+use aforge_core::{Action, Actor, Asks, Operation, Order, shell_quote};
 use aforge_forge::{Agent, Workplace};
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use jiff::{Span, SpanRelativeTo, Timestamp};
 
 use crate::federation::{self, McpAction};
 use crate::serve::{Actors, Serve, Surface};
-use crate::{audit, channels, chat, code, jobs, log, memory, plan, vault, well, witness};
+use crate::{audit, channels, chat, code, jobs, log, memory, plan, team, vault, well, witness};
 
 /// A governed shell for AI agents: each command is judged, contained, undoable and recorded.
 #[derive(Parser)]
@@ -25,7 +25,9 @@ pub(crate) struct Arguments {
     pub command: Command,
 }
 
+// Only the arguments of the one that is called are built, which saves a third of a decision's time.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub(crate) enum Command {
     /// Judge a command, and if it is allowed, run it contained and undoable
     Run(Run),
@@ -204,9 +206,23 @@ pub(crate) enum Command {
     /// Print the public key that a forge needs to use this aforge as its judge
     JudgeKey,
     /// Stop every running command, and start no more
-    Halt,
+    Halt {
+        /// On a machine that has joined a team: every machine, and not only this one
+        #[arg(long)]
+        team: bool,
+    },
     /// End a halt
-    Resume,
+    Resume {
+        /// On a machine that has joined a team: the halt of every machine
+        #[arg(long)]
+        team: bool,
+    },
+    /// Use a team's judge, policy, queue and ledger
+    Join(team::Join),
+    /// Go back to this machine's own
+    Leave,
+    /// Run the commands and plan steps that a team sends through NATS
+    Worker(team::Work),
     /// Verify, export or checkpoint the ledger, prove a receipt, or import upstream's vaults
     #[command(subcommand)]
     Vault(vault::Command),
@@ -345,6 +361,9 @@ pub(crate) struct Run {
     /// Stop the command after this long
     #[arg(long, value_name = "SECS", value_parser = seconds)]
     pub timeout: Option<Duration>,
+    /// Run it on a worker with this label, in that worker's folder and with no input
+    #[arg(long, value_name = "LABEL", value_parser = Order::label)]
+    pub on: Option<String>,
     /// Say what would be decided, as `check` does
     #[arg(long)]
     pub dry_run: bool,

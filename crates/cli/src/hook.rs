@@ -8,13 +8,13 @@ use std::path::Path;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
-use aforge_core::{Action, Actor, Decision, Ending, Operation, shell_quote};
+use aforge_core::{Action, Actor, Decision, Ending, Operation, STACK_BYTES, shell_quote};
 use aforge_forge::{
     Agent, AgentCall, Forge, Intent, Launcher, Manner, Performed, Refusal, Reply, Waited, Workplace, literal_words,
 };
 use clap::Parser;
 
-use crate::arguments::{Arguments, Command, Proposed};
+use crate::arguments::{Arguments, Command, Proposed, Run};
 use crate::check::write_json;
 use crate::{Failure, Status, jobs, plan};
 
@@ -26,7 +26,6 @@ const DECIDING_TIME: Duration = Duration::from_secs(9);
 const SNAPSHOT_TIME: Duration = Duration::from_secs(500);
 /// The installed time-out is an hour.
 const LONGEST_WAIT: Duration = Duration::from_secs(3000);
-const STACK_BYTES: usize = 16 << 20;
 const CHANGE_FOLDER: &str = " && { cd -- ";
 
 enum Message {
@@ -144,11 +143,15 @@ impl Hook<'_> {
         let (mut proposed, mut extra) = (Proposed::of_script(script), Vec::new());
         let own_words = words_of_aforge(script, &launcher, &self.forge.folders.home);
         match own_words.as_ref().map(|words| (Arguments::try_parse_from(words).map(|parsed| parsed.command), words)) {
+            // Only its worker can tell what it would do.
+            Some((Ok(Command::Run(Run { on: Some(label), proposed, dry_run: false, timeout, wait })), _)) => {
+                let workplace = self.workplace(&proposed.folder.cwd)?;
+                let extra = [time_flags(timeout, wait), vec![format!("--on={label}")]].concat();
+                let words = run_words(&self.signed(proposed.action(&workplace, proposed.operation())), &extra);
+                return Ok(Reply::Run(launcher.line(words.iter().map(String::as_str))));
+            }
             Some((Ok(Command::Run(run)), _)) if !run.dry_run => {
-                let times = [("timeout", run.timeout), ("wait", run.wait)];
-                extra.extend(
-                    times.iter().filter_map(|(flag, time)| Some(format!("--{flag}={}", (*time)?.as_secs_f64()))),
-                );
+                extra = time_flags(run.timeout, run.wait);
                 proposed = run.proposed;
             }
             Some((command, words)) if let Some(flag) = self.flag_for_own_command(command.as_ref().ok()) => {
@@ -290,4 +293,9 @@ fn for_the_model(refusal: &Refusal) -> String {
         ruling.verdict,
         safer.unwrap_or_default()
     )
+}
+
+fn time_flags(timeout: Option<Duration>, wait: Option<Duration>) -> Vec<String> {
+    let flag = |(flag, time): (&str, Option<Duration>)| Some(format!("--{flag}={}", time?.as_secs_f64()));
+    [("timeout", timeout), ("wait", wait)].into_iter().filter_map(flag).collect()
 }

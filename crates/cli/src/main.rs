@@ -26,6 +26,7 @@ mod scoreboard;
 mod scratch;
 mod serve;
 mod shell;
+mod team;
 mod terminal;
 mod tickets;
 mod undo;
@@ -60,6 +61,8 @@ enum Failure {
     Agent(#[from] aforge_agent::AgentError),
     #[error(transparent)]
     Plan(#[from] aforge_plans::PlanError),
+    #[error(transparent)]
+    Fleet(#[from] aforge_fleet::FleetError),
     #[error("could not write: {0}")]
     Output(#[from] std::io::Error),
     #[error("{0}")]
@@ -116,7 +119,7 @@ fn main() -> ExitCode {
 }
 
 fn dispatch(command: Command) -> Status {
-    let forge = &Forge::from_environment()?;
+    let forge = &Forge::from_environment(matches!(&command, Command::Serve(serve) if serve.upstream_env))?;
     match command {
         Command::Hook { agent, after } => hook::hook(forge.clone(), agent, after),
         Command::Install { placement, exempt } => install::change(forge, &placement, Some(exempt)),
@@ -152,8 +155,11 @@ fn dispatch(command: Command) -> Status {
         Command::Deny { id } | Command::Leases { action: Some(Leases::Revoke { id }), .. } => {
             tickets::answer(forge, &id, Answer::Deny)
         }
-        Command::Halt => tickets::halt(forge),
-        Command::Resume => tickets::resume(forge),
+        Command::Halt { team } => tickets::halt(forge, team),
+        Command::Resume { team } => tickets::resume(forge, team),
+        Command::Join(arguments) => team::join(forge, arguments),
+        Command::Leave => team::leave(forge),
+        Command::Worker(arguments) => team::work(forge, arguments),
         Command::Vault(command) => vault::vault(forge, &command),
         Command::Policy(command) => policy::policy(forge, &command),
         Command::Trust { folder, revoke } => policy::trust(forge, &folder, revoke),

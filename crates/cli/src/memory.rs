@@ -91,7 +91,7 @@ pub(crate) fn memory(forge: &Forge, action: Option<Action>, json: bool) -> Statu
         return Err(Failure::Other(mistake.clone()));
     }
     if matches!(action, Some(Action::Index)) && embedder_folder(forge, &workplace).is_none() {
-        tell(GOOD, "fetching", "sentence-transformers/all-MiniLM-L6-v2, 91 MB");
+        tell(GOOD, "fetching", "sentence-transformers/all-mpnet-base-v2, 438 MB");
         aforge_server::run(async { Ok(download_embedder(forge).await?) })?;
     }
     act(&Memory::open(forge, &workplace)?, action.unwrap_or(Action::List { tier: None, most: 50 }), json)

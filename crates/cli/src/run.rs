@@ -12,7 +12,7 @@ use aforge_forge::{
 use crate::arguments::Run;
 use crate::report::report;
 use crate::terminal::{BAD, CAUTION, counted, progress_bar, tell, tell_styled};
-use crate::{Failure, Status, check, explain};
+use crate::{Failure, Status, check, explain, team};
 
 pub(crate) struct Attempt<'a> {
     pub cwd: &'a Path,
@@ -20,6 +20,8 @@ pub(crate) struct Attempt<'a> {
     pub build: &'a dyn Fn(&Workplace) -> Action,
     pub streams: Streams,
     pub timeout: Option<Duration>,
+    /// The label of the workers to run it on.
+    pub on: Option<&'a str>,
 }
 
 pub(crate) struct Ended {
@@ -44,6 +46,7 @@ pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
         build: &build,
         streams: Streams::Inherited,
         timeout: arguments.timeout,
+        on: arguments.on.as_deref(),
     };
     let (mut waited, mut began) = (None, None);
     let ended = attempt.carry_out(forge, &mut |workplace, refusal| {
@@ -84,12 +87,17 @@ impl Attempt<'_> {
             on_hold: tell_of_hold,
             ..Manner::QUIET
         };
-        let mut is_first = true;
+        let (mut is_first, sender) = (true, self.on.map(|_| team::Sender::new(forge)).transpose()?);
         loop {
             // After a wait everything is looked at afresh, since the files and the policy may have changed.
             let workplace = forge.workplace_for(self.cwd, self.actor)?;
             let action = (self.build)(&workplace);
-            let refusal = if self.streams == Streams::Inherited && workplace.may_detach(&action) {
+            let refusal = if let Some((label, sender)) = self.on.zip(sender.as_ref()) {
+                match team::run_on((forge, sender), &workplace, action, (label, self.timeout))? {
+                    Ok(status) => return Ok(Ended { status, has_run: true, run_with_changes: None }),
+                    Err(refusal) => refusal,
+                }
+            } else if self.streams == Streams::Inherited && workplace.may_detach(&action) {
                 match forge.screen(&workplace, action.clone())? {
                     Some(refusal) => refusal,
                     None => {

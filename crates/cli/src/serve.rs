@@ -25,6 +25,9 @@ pub(crate) struct Serve {
     /// 0 picks a free one [default: 7071; 51001 for mind; 51002 for memory]
     #[arg(long, env = "AF_FORGE_PORT")]
     port: Option<u16>,
+    /// The address and the port together, such as 127.0.0.1:7071
+    #[arg(long, value_name = "ADDRESS:PORT", conflicts_with = "host", value_parser = address_and_port)]
+    listen: Option<SocketAddr>,
     /// all; judge, which runs nothing; forge, which asks the [judge] in aforge.toml; or mind or memory, for that verb alone
     #[arg(long, default_value = "all", value_parser = |name: &str| name.parse::<Role>().or(Err("give all, judge, forge, mind or memory")))]
     role: Role,
@@ -40,6 +43,12 @@ pub(crate) struct Serve {
     /// The most requests a second from one actor
     #[arg(long, value_name = "N", default_value_t = USUAL_RATE)]
     rate: NonZeroU32,
+    /// Print one line of JSON for each receipt
+    #[arg(long)]
+    log: bool,
+    /// Also read upstream's names for stores and sinks, such as DATABASE_URL and NATS_URL
+    #[arg(long)]
+    pub upstream_env: bool,
 }
 
 #[derive(Args)]
@@ -69,20 +78,26 @@ pub(crate) fn address(text: &str) -> Result<IpAddr, &'static str> {
     text.parse().or(Err("give an IP address, such as 127.0.0.1"))
 }
 
+fn address_and_port(text: &str) -> Result<SocketAddr, &'static str> {
+    let parts = text.rsplit_once(':').and_then(|(host, port)| address(host).ok().zip(port.parse().ok()));
+    parts.map(SocketAddr::from).ok_or("give an IP address and a port, such as 127.0.0.1:7071")
+}
+
 pub(crate) fn serve(forge: &Forge, arguments: Serve) -> Status {
-    let Serve { surface, host, port, role, tls_cert, tls_key, name: names, rate } = arguments;
+    let Serve { surface, host, port, role, tls_cert, tls_key, name: names, rate, listen, log, .. } = arguments;
     let listening = Listening {
-        address: SocketAddr::new(host, port.unwrap_or(role.usual_port())),
+        address: listen.unwrap_or(SocketAddr::new(host, port.unwrap_or(role.usual_port()))),
         tls: tls_cert.zip(tls_key),
         names,
         rate,
     };
     let server = Server::new(forge, &surface.folder.cwd, role, surface.list_aliases)?;
-    let channels = channels::start_quietly(forge, true)?;
+    let (channels, sinks) = (channels::start_quietly(forge, true)?, server.telemetry.start(log)?);
     let on_ready = |url: &str| {
         let next = "to act, a caller needs a key from `aforge actors add NAME`; `aforge open` shows the cockpit";
         tell(GOOD, "serving", &format!("{url} with MCP at /mcp; {next}"));
         channels.iter().for_each(|name| tell(GOOD, "asking", &format!("tickets also go to {name}")));
+        sinks.iter().for_each(|name| tell(GOOD, "telemetry", &format!("receipts also go to {name}")));
     };
     server.serve_http(&listening, on_ready)?;
     Ok(0)
@@ -117,6 +132,7 @@ pub(crate) fn mcp(forge: &Forge, surface: &Surface, actor: &str) -> Status {
 }
 
 pub(crate) fn actors(forge: &Forge, change: Option<Actors>) -> Status {
+    forge.membership().map_or(Ok(()), |_| Err(aforge_forge::VaultError::OnTheServer))?;
     match change {
         Some(Actors::Add { name, band }) => {
             let key = forge.add_actor(&name, band)?;

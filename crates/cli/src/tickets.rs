@@ -157,17 +157,27 @@ pub(crate) fn leases(forge: &Forge, json: bool) -> Status {
     }
 }
 
-pub(crate) fn halt(forge: &Forge) -> Status {
-    forge.halt(person())?;
-    say(&format!(
-        "{BAD}halted:{BAD:#} running commands are stopped, and none starts until `aforge resume`; undo still works"
-    ))
+pub(crate) fn halt(forge: &Forge, is_for_team: bool) -> Status {
+    let (place, flag) = match (is_for_team && forge.database.is_none(), forge.membership()) {
+        (true, _) => forge.halt_team(true).map(|()| (" on every machine", " --team"))?,
+        (_, member) => forge.halt(person()).map(|()| (member.map_or("", |_| " on this machine"), ""))?,
+    };
+    let until = format!("none starts until `aforge resume{flag}`; undo still works");
+    say(&format!("{BAD}halted:{BAD:#} running commands are stopped{place}, and {until}"))
 }
 
-pub(crate) fn resume(forge: &Forge) -> Status {
+pub(crate) fn resume(forge: &Forge, is_for_team: bool) -> Status {
     if !forge.is_halted() {
         return say("aforge is not halted.");
+    } else if is_for_team && forge.database.is_none() {
+        forge.halt_team(false)?;
+    } else {
+        forge.resume(person())?;
+        if forge.is_team_halted() {
+            return Err(Failure::Other(
+                "the whole team is halted; an approver can run `aforge resume --team`".to_owned(),
+            ));
+        }
     }
-    forge.resume(person())?;
     say(&format!("{GOOD}resumed:{GOOD:#} commands run again"))
 }

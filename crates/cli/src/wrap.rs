@@ -41,6 +41,7 @@ pub(crate) fn wrap(forge: &Forge, arguments: &Wrap) -> Status {
         action
     };
     let attempt = Attempt {
+        on: None,
         cwd: &proposed.folder.cwd,
         actor: "wrap",
         build: &build,

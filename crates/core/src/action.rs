@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
-use crate::{Cover, Digest, EncodeError, ModelCall, Profile, ServerCall};
+use crate::{Cover, Digest, EncodeError, ModelCall, Order, Profile, ServerCall};
 
 pub const MAX_COMMAND_BYTES: usize = 1 << 20;
 
@@ -22,6 +22,9 @@ pub struct Action {
     /// Variables that a plan gives its step. One with no value is the output of a step that has yet to run.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub inputs: BTreeMap<String, Option<String>>,
+    /// In a team, the member that it runs on, or `@` and the label of its workers. No approval carries over to another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +68,8 @@ pub enum Operation {
         digest: Digest,
         covers: Vec<Cover>,
     },
+    /// Hands a command to a worker, where it is judged again and run.
+    Order(Box<Order>),
     /// A program that runs apart from the user's files, the network and other programs.
     Code {
         language: Language,
@@ -154,6 +159,12 @@ pub struct Asks {
 }
 
 impl Action {
+    /// By a person at the command line.
+    pub fn new(operation: Operation, cwd: impl Into<PathBuf>) -> Self {
+        let (asks, inputs) = Default::default();
+        Self { operation, cwd: cwd.into(), actor: Actor::named("cli"), session: None, asks, inputs, machine: None }
+    }
+
     pub fn digest(&self) -> Result<Digest, EncodeError> {
         Digest::of_json(self)
     }
@@ -172,13 +183,14 @@ impl Operation {
                 | Self::Business(_)
                 | Self::Words { .. }
                 | Self::Plan { .. }
+                | Self::Order(_)
         )
     }
 
     /// The name by which a model's card grants it.
     pub fn tool(&self) -> Option<&str> {
         match self {
-            Self::Shell { .. } | Self::Program { .. } => Some("shell"),
+            Self::Shell { .. } | Self::Program { .. } | Self::Order(_) => Some("shell"),
             Self::Undo { .. } => Some("undo"),
             Self::Code { .. } => Some("code_engine"),
             Self::Tool { name, .. } => Some(name),
@@ -202,6 +214,7 @@ impl Operation {
                 .iter()
                 .fold(name.clone(), |line, step| format!("{line} {}", shell_quote(step.object().as_bytes()))),
             Self::Call(call) => format!("{} {}", call.name, call.arguments),
+            Self::Order(order) => format!("send-to-worker {} {}", order.label, shell_quote(order.script.as_bytes())),
             Self::Ask(call) => format!("ask-model {}", call.host),
             Self::Connect { during: text, .. } | Self::Words { text } | Self::Plan { text, .. } => text.clone(),
             Self::Code { language, source } => format!("run-code {language}\n{source}"),

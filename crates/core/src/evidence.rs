@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
-use crate::Finding;
+use crate::{Finding, Ordered};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Evidence {
@@ -21,6 +21,9 @@ pub struct Evidence {
     /// For a step, the run that began its plan. The judge ignores it, and the gate looks it up in the ledger.
     #[serde(skip)]
     pub plan: Option<String>,
+    /// The same, for what a worker runs.
+    #[serde(skip)]
+    pub order: Option<Box<Ordered>>,
 }
 
 /// What the caller says of its own action.
@@ -36,7 +39,7 @@ pub struct Declared {
 }
 
 /// The session so far.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Conduct {
     pub requests: u64,
     pub denied: u64,

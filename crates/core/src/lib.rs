@@ -9,6 +9,7 @@ mod evidence;
 mod grant;
 mod hosts;
 mod model;
+mod order;
 mod preview;
 mod receipt;
 mod rights;
@@ -24,12 +25,17 @@ pub use evidence::{Band, Conduct, Declared, Evidence, FloorResult, FloorStatus};
 pub use grant::{Claims, Grant, GrantError};
 pub use hosts::{host_matches, is_loopback, is_public_source, split_port, takes_no_uploads, wildcard};
 pub use model::{ModelCall, ModelCard, Profile, Provider};
+pub use order::{Order, Ordered};
 pub use preview::{FilePreview, Preview};
 pub use receipt::{
     Ending, Event, FileChanges, Foreign, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,
+    Tokens,
 };
 pub use rights::{Capability, Cover, Credential, Limits, Network, Rights, TokenSource};
 pub use secrets::{is_secret_variable, mask_certain_secrets, mask_secrets, may_be_secret};
 pub use server_call::{Callee, Hints, Reach, ServerCall};
 pub use text::{plain, plain_json, some_of, start_of};
 pub use verdict::{Decision, Finding, Ruling, Verdict};
+
+/// As much as the inspector needs for the deepest command that it accepts.
+pub const STACK_BYTES: usize = 16 << 20;

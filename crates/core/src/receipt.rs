@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString};
+use strum::{Display, EnumString, IntoStaticStr};
 
 use crate::secrets::masker_for;
 use crate::{Action, Actor, Band, Digest, EncodeError, FloorStatus, Grant, Ruling, mask_secrets};
@@ -17,6 +17,9 @@ const RECORDED_ITEMS: usize = 200;
 pub struct Receipt {
     pub id: String,
     pub time: Timestamp,
+    /// The laptop or worker that had a team's server record it, by the name of its key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub member: Option<String>,
     #[serde(flatten)]
     pub event: Event,
 }
@@ -35,6 +38,9 @@ pub enum Event {
         /// In place of a ticket, the run that began the approved plan which covers it.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         plan: Option<String>,
+        /// On a worker, the run that ordered it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        order: Option<String>,
     },
     Outcome {
         run: String,
@@ -63,6 +69,9 @@ pub enum Event {
     Actor {
         name: String,
         band: Option<Band>,
+        /// The digest of its key, where servers share the ledger and learn of keys from it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        key: Option<Digest>,
         by: String,
     },
     /// The last process that a run left behind has gone.
@@ -226,12 +235,25 @@ pub struct Request {
     pub project: Option<PathBuf>,
     pub actor: Actor,
     pub session: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool: Option<String>,
     pub action: Digest,
     #[serde(flatten)]
     pub ruling: Ruling,
 }
 
 impl Request {
+    /// The folder, after the machine if that is one of a team's.
+    pub fn place(&self) -> String {
+        format!(
+            "{}{}",
+            self.machine.as_ref().map(|machine| format!("{machine}:")).unwrap_or_default(),
+            self.cwd.display()
+        )
+    }
+
     pub fn new(action: &Action, project: Option<PathBuf>, ruling: &Ruling) -> Result<Self, EncodeError> {
         let mut ruling = ruling.clone();
         ruling.findings.truncate(RECORDED_ITEMS);
@@ -254,6 +276,8 @@ impl Request {
             project,
             actor: action.actor.clone(),
             session: action.session.clone(),
+            machine: action.machine.clone(),
+            tool: action.operation.tool().map(str::to_owned),
             action: action.digest()?,
             ruling,
         })
@@ -320,10 +344,20 @@ pub struct Outcome {
     pub strays: u32,
     /// Whether such processes go on as a background job instead.
     pub detached: bool,
+    /// Of a call to a model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<Tokens>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tokens {
+    pub input: u64,
+    pub output: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Ending {
     Exited(u8),
     Signalled(u8),
@@ -371,6 +405,10 @@ impl std::fmt::Display for FileChanges {
 impl Ending {
     pub const FAILURE_STATUS: u8 = 125;
 
+    pub fn name(&self) -> &'static str {
+        self.into()
+    }
+
     /// A command that aforge killed reports SIGKILL, as a shell would show it.
     pub fn exit_status(&self) -> u8 {
         match self {
@@ -400,6 +438,7 @@ impl Outcome {
             hosts: Vec::new(),
             strays: 0,
             detached: false,
+            tokens: None,
         }
     }
 }

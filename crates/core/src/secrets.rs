@@ -131,8 +131,15 @@ pub fn is_secret_variable(name: &str) -> bool {
     const WORDS: [&str; 10] =
         ["SECRET", "SECRETS", "PASS", "PASSPHRASE", "CREDENTIAL", "CREDENTIALS", "KEY", "AUTH", "PAT", "COOKIE"];
     const ENDINGS: [&str; 6] = ["WEBHOOK", "TOKEN", "PASSWORD", "PASSWD", "APIKEY", "SECRET"];
-    const NAMES: [&str; 5] =
-        ["AFORGE_DATABASE_URL", "MYSQL_PWD", "DBUS_SESSION_BUS_ADDRESS", "GPG_AGENT_INFO", "BW_SESSION"];
+    const NAMES: [&str; 7] = [
+        "AFORGE_DATABASE_URL",
+        "AFORGE_NATS_URL",
+        "AFORGE_OTLP_HEADERS",
+        "MYSQL_PWD",
+        "DBUS_SESSION_BUS_ADDRESS",
+        "GPG_AGENT_INFO",
+        "BW_SESSION",
+    ];
     let name = name.to_ascii_uppercase();
     // Git reads a numbered list of settings from the first of these, and fails if one is missing.
     if name.starts_with("GIT_CONFIG_KEY_")

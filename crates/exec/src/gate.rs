@@ -5,22 +5,26 @@
 
 mod approval;
 mod cards;
+mod turnstile;
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 
 use aforge_core::{
-    Action, Capability, Claims, Decision, Effect, EffectKind, Event, Finding, Grant, Layer, LayerResult, LayerStatus,
-    Operation, Preview, Reach, Request, Rights, Ruling, Tier, Verdict,
+    Action, Capability, Claims, Effect, EffectKind, Finding, Grant, Layer, LayerResult, LayerStatus, Operation,
+    Ordered, Preview, Reach, Rights, Ruling, Tier, Verdict,
 };
 use aforge_inspect::{Catalog, Site};
-use aforge_vault::{Durability, Share, Ticket, TicketStatus, Vault, VaultError, Writer};
+use aforge_vault::{Durability, Ticket, Vault, VaultError, Writer};
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
 
 pub use self::approval::LEASE_RULE;
-use self::approval::{approval_layer, standing_ticket};
 use self::cards::Cards;
 pub use self::cards::{DEGRADED_RULE, RATE_RULE};
+use self::turnstile::{Aim, Crossed};
+pub use self::turnstile::{Crossing, TAKEN_RULE, Turnstile};
 use crate::Halt;
 
 pub struct Gate<'a> {
@@ -33,6 +37,7 @@ pub struct Gate<'a> {
     pub ticket_lifetime: SignedDuration,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Proposal {
     pub action: Action,
     /// Kept for the record. The gate believes only the grant.
@@ -42,6 +47,17 @@ pub struct Proposal {
     pub preview: Preview,
     /// For a step, the run that began its plan.
     pub plan: Option<String>,
+    pub order: Option<Box<Ordered>>,
+}
+
+impl Proposal {
+    pub fn new(action: Action, ruling: Ruling, grant: Option<Grant>) -> Self {
+        Self { action, ruling, grant, preview: Preview::default(), plan: None, order: None }
+    }
+
+    fn claims(&self, judge: &VerifyingKey, now: Timestamp) -> Option<&Claims> {
+        self.grant.as_ref()?.verify(judge, &self.action.digest().ok()?, now).ok()
+    }
 }
 
 #[must_use]
@@ -68,28 +84,21 @@ pub struct Cleared {
 #[must_use]
 pub struct Trial(pub(crate) Cleared);
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Refusal {
     pub ruling: Ruling,
     pub ticket: Option<Box<Ticket>>,
+    /// Empty if a team's server could not be reached to record it.
     pub receipt: String,
 }
 
-/// What all four layers have passed.
-struct Admitted<'a> {
-    claims: &'a Claims,
-    grant: &'a Grant,
-    request: Request,
-    gate: Vec<LayerResult>,
-    ticket: Option<Ticket>,
-    share: Option<Share>,
-}
-
 /// The layers' results so far, and the findings of those that failed.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Inspection {
     results: Vec<LayerResult>,
     objections: Vec<Finding>,
+    /// Whether the model reaches further than it may by itself.
+    model_needs_person: bool,
 }
 
 impl Inspection {
@@ -105,32 +114,15 @@ impl Inspection {
 
 impl Gate<'_> {
     pub fn clear(&self, vault: &mut Vault, proposal: Proposal, now: Timestamp) -> Result<Passage, VaultError> {
-        let (looked, awaits_sync) = (self.look(&proposal), is_local_read(&proposal));
-        vault
-            .write(if awaits_sync { Durability::WithNextWrite } else { Durability::Now }, |writer| {
-                self.pass(writer, &proposal, looked, now, |admitted| {
-                    let Admitted { claims, grant, request, gate, ticket, share } = admitted;
-                    writer.spend(&claims.nonce, claims.expires, now)?;
-                    ticket.iter().try_for_each(|ticket| writer.use_approval(ticket))?;
-                    share.iter().try_for_each(|share| writer.spend_share(share, now))?;
-                    if let Some((model, _)) = cards::rate_limit(&proposal.action, self.models) {
-                        writer.count_model_call(model, now)?;
-                    }
-                    let operation = &proposal.action.operation;
-                    let is_sandboxed_server =
-                        matches!(operation, Operation::Call(call) if !call.callee.folders.is_empty());
-                    let tier = if claims.rights.uncontained || (operation.is_delegated() && !is_sandboxed_server) {
-                        Tier::Uncontained
-                    } else {
-                        self.tier
-                    };
-                    let (grant, ticket) = (Box::new(grant.clone()), ticket.map(|ticket| ticket.id));
-                    let plan = share.map(|share| share.plan);
-                    let run = writer.append(Event::Intent { request, gate, grant, tier, ticket, plan })?.id;
-                    Ok(Cleared { awaits_sync, ..Cleared::new(run, &proposal, claims, tier) })
-                })
-            })
-            .map(|passage| passage.map_or_else(Passage::Refused, Passage::Cleared))
+        let awaits_sync = is_local_read(&proposal);
+        let durability = if awaits_sync { Durability::WithNextWrite } else { Durability::Now };
+        match self.cross(vault, durability, &proposal, Aim::Run, now)? {
+            Crossed::Recorded { run, tier, claims } => {
+                Ok(Passage::Cleared(Cleared { awaits_sync, ..Cleared::new(run, &proposal, &claims, tier) }))
+            }
+            Crossed::Refused(refusal) => Ok(Passage::Refused(refusal)),
+            _ => Err(VaultError::Malformed),
+        }
     }
 
     /// Spends nothing. `None` if a layer other than the fourth objects.
@@ -140,22 +132,22 @@ impl Gate<'_> {
         proposal: &Proposal,
         now: Timestamp,
     ) -> Result<Option<Trial>, VaultError> {
-        let (mut inspection, ..) = self.look(proposal);
-        vault.write(Durability::Now, |writer| {
-            let claims = self.grant_layer(writer, proposal, now, &mut inspection)?;
-            let Some(claims) = claims.filter(|_| inspection.objections.is_empty()) else { return Ok(None) };
-            inspection.note(Layer::Approval, LayerStatus::NotApplicable, "all that it writes is thrown away");
-            let request = Request::new(&proposal.action, claims.project.clone(), &proposal.ruling)?;
-            let run = writer.append(Event::Trial { request, gate: inspection.results })?.id;
-            Ok(Some(Trial(Cleared::new(run, proposal, claims, Tier::Bubblewrap))))
+        Ok(match self.cross(vault, Durability::Now, proposal, Aim::Trial, now)? {
+            Crossed::Recorded { run, tier, claims } => Some(Trial(Cleared::new(run, proposal, &claims, tier))),
+            _ => None,
         })
+    }
+
+    /// Whether its plan's approval would let it run, so that nobody needs a preview.
+    pub fn is_covered(&self, vault: &mut Vault, proposal: &Proposal, now: Timestamp) -> Result<bool, VaultError> {
+        let crossed =
+            proposal.plan.as_ref().map(|_| self.cross(vault, Durability::WithNextWrite, proposal, Aim::Share, now));
+        Ok(matches!(crossed.transpose()?, Some(Crossed::WouldPass(_))))
     }
 
     /// The ticket that the fourth layer would look at.
     pub fn ticket_for(&self, vault: &Vault, proposal: &Proposal, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
-        let digest = proposal.action.digest()?;
-        let claims = proposal.grant.as_ref().and_then(|grant| grant.verify(&self.judge, &digest, now).ok());
-        claims.map_or(Ok(None), |claims| vault.live_ticket(claims, now))
+        proposal.claims(&self.judge, now).map_or(Ok(None), |claims| vault.live_ticket(claims, now))
     }
 
     /// Refuses, records and opens a ticket as [`Self::clear`] would. An action that would pass is left as it is, with
@@ -166,66 +158,58 @@ impl Gate<'_> {
         proposal: &Proposal,
         now: Timestamp,
     ) -> Result<Result<Option<Ticket>, Refusal>, VaultError> {
-        self.pass(writer, proposal, self.look(proposal), now, |admitted| Ok(admitted.ticket))
-    }
-
-    /// The first two layers. Also says whether one stopped the action, and whether the second needs a person.
-    fn look(&self, proposal: &Proposal) -> (Inspection, bool, bool) {
-        let mut inspection = Inspection::default();
-        // The gate looks for itself, so that a wrong or stale ruling cannot let a catastrophe through.
-        let effects = aforge_inspect::inspect(&proposal.action, self.site, self.tools);
-        self.catastrophe_layer(&proposal.action, &effects, &mut inspection);
-        let model_needs_person = self.model_layer(&proposal.action, &effects, &mut inspection);
-        let is_stopped = inspection.objections.iter().any(cards::is_final);
-        (inspection, is_stopped, model_needs_person)
-    }
-
-    fn pass<T>(
-        &self,
-        writer: &Writer<'_>,
-        proposal: &Proposal,
-        (mut inspection, mut is_stopped, model_needs_person): (Inspection, bool, bool),
-        now: Timestamp,
-        admit: impl FnOnce(Admitted<'_>) -> Result<T, VaultError>,
-    ) -> Result<Result<T, Refusal>, VaultError> {
-        if let Some(objection) = cards::rate_objection(writer, &proposal.action, self.models, now)? {
-            inspection.results.retain(|result| result.layer != Layer::ModelCapability);
-            inspection.fail(Layer::ModelCapability, objection);
-            is_stopped = true;
-        }
-        let claims = self.grant_layer(writer, proposal, now, &mut inspection)?.filter(|_| !is_stopped);
-        let needs_person =
-            claims.is_some_and(|claims| model_needs_person || claims.verdict.decision() == Decision::Hold);
-        let asked = claims.filter(|_| needs_person);
-        let share = asked.map(|claims| self.share_for(writer, proposal, claims, now)).transpose()?.flatten();
-        let asked = asked.filter(|_| share.is_none());
-        let ticket = asked.map(|claims| standing_ticket(writer, claims, proposal, now, &mut inspection));
-        let ticket = ticket.transpose()?.flatten();
-        let passes = approval_layer(claims.is_some(), needs_person, (ticket.as_ref(), share.as_ref()), &mut inspection);
-        if let Some(denied) = ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Denied) {
-            writer.close_ticket(denied)?;
-        }
-
-        // The judge's own refusal explains itself better than the gate's echo of it.
-        let judge_refused = proposal.grant.is_none() && proposal.ruling.decision != Decision::Allow;
-        let objections = inspection.objections.into_iter().filter(|_| !judge_refused);
-        let ruling = objections.fold(proposal.ruling.clone(), Ruling::with);
-        let project = self.site.project.as_ref().map(|project| project.root.clone());
-        let (request, gate) = (Request::new(&proposal.action, project, &ruling)?, inspection.results);
-        if let (true, Some(claims), Some(grant)) = (passes, claims, &proposal.grant) {
-            return admit(Admitted { claims, grant, request, gate, ticket, share }).map(Ok);
-        }
-        let ticket = match (ticket, claims) {
-            (None, Some(claims)) => {
-                let lifetime = (now, now.saturating_add(self.ticket_lifetime).unwrap_or(now));
-                Some(writer.open_ticket(claims, (request.clone(), proposal.preview.clone()), lifetime)?)
-            }
-            (ticket, _) => ticket,
+        let crossing = self.approach(proposal, Aim::Screen);
+        let crossed = match writer.team {
+            Some(team) => team.call("gate", &crossing)?,
+            None => self.turnstile().cross(writer, &crossing, now)?,
         };
-        let receipt = writer
-            .append(Event::Refusal { request, gate, ticket: ticket.as_ref().map(|ticket| ticket.id.clone()) })?
-            .id;
-        Ok(Err(Refusal { ruling, ticket: ticket.map(Box::new), receipt }))
+        match crossed {
+            Crossed::WouldPass(ticket) => Ok(Ok(ticket.map(|ticket| *ticket))),
+            Crossed::Refused(refusal) => Ok(Err(refusal)),
+            _ => Err(VaultError::Malformed),
+        }
+    }
+
+    fn cross(
+        &self,
+        vault: &mut Vault,
+        durability: Durability,
+        proposal: &Proposal,
+        aim: Aim,
+        now: Timestamp,
+    ) -> Result<Crossed, VaultError> {
+        let crossing = self.approach(proposal, aim);
+        let Some(team) = vault.team() else {
+            return vault.write(durability, |writer| self.turnstile().cross(writer, &crossing, now));
+        };
+        match team.call("gate", &crossing)? {
+            // The server is believed about the ledger, and not about what this machine can see for itself.
+            Crossed::Recorded { claims, tier, .. }
+                if proposal.claims(&self.judge, Timestamp::MIN) != Some(&claims)
+                    || tier != crossing.tier_for(&claims)
+                    || crossing.inspection.objections.iter().any(cards::is_final) =>
+            {
+                Err(VaultError::Team("it let through what the judge did not grant".to_owned()))
+            }
+            crossed => Ok(crossed),
+        }
+    }
+
+    fn turnstile(&self) -> Turnstile<'_> {
+        Turnstile { judge: self.judge, models: self.models, ticket_lifetime: self.ticket_lifetime }
+    }
+
+    /// The first two layers, which need this machine's files and no ledger.
+    fn approach<'p>(&self, proposal: &'p Proposal, aim: Aim) -> Crossing<'p> {
+        let mut inspection = Inspection::default();
+        if aim != Aim::Share {
+            // The gate looks for itself, so that a wrong or stale ruling cannot let a catastrophe through.
+            let effects = aforge_inspect::inspect(&proposal.action, self.site, self.tools);
+            self.catastrophe_layer(&proposal.action, &effects, &mut inspection);
+            self.model_layer(&proposal.action, &effects, &mut inspection);
+        }
+        let project = self.site.project.as_ref().map(|project| project.root.clone());
+        Crossing { proposal: Cow::Borrowed(proposal), aim, inspection, project, tier: self.tier }
     }
 
     fn catastrophe_layer(&self, action: &Action, effects: &[Effect], inspection: &mut Inspection) {
@@ -244,10 +228,9 @@ impl Gate<'_> {
         }
     }
 
-    /// Says whether the model reaches further than it may without a person.
-    fn model_layer(&self, action: &Action, effects: &[Effect], inspection: &mut Inspection) -> bool {
+    fn model_layer(&self, action: &Action, effects: &[Effect], inspection: &mut Inspection) {
         let objection = cards::objection(action, effects, self.models);
-        let needs_person = objection.is_some();
+        inspection.model_needs_person = objection.is_some();
         match (objection, &action.actor.model) {
             (Some(objection), _) => inspection.fail(Layer::ModelCapability, objection),
             (None, Some(model)) => {
@@ -258,46 +241,6 @@ impl Gate<'_> {
                 inspection.note(Layer::ModelCapability, LayerStatus::NotApplicable, "the caller named no model")
             }
         }
-        needs_person
-    }
-
-    fn grant_layer<'p>(
-        &self,
-        writer: &Writer<'_>,
-        proposal: &'p Proposal,
-        now: Timestamp,
-        inspection: &mut Inspection,
-    ) -> Result<Option<&'p Claims>, VaultError> {
-        let digest = proposal.action.digest()?;
-        let project = self.site.project.as_ref().map(|project| &project.root);
-        let problem = match proposal.grant.as_ref().map(|grant| grant.verify(&self.judge, &digest, now)) {
-            None => "the judge gave no grant".to_owned(),
-            Some(Err(error)) => error.to_string(),
-            Some(Ok(claims)) if claims.verdict == Verdict::Void => "the grant carries a denial".to_owned(),
-            Some(Ok(claims)) if writer.is_spent(&claims.nonce)? => {
-                "the grant has already been used; propose the action again".to_owned()
-            }
-            Some(Ok(claims)) if claims.project.as_ref() != project => {
-                "the grant is for another project; propose the action again".to_owned()
-            }
-            Some(Ok(claims))
-                if self.tier == Tier::Uncontained
-                    && !claims.rights.uncontained
-                    && !proposal.action.operation.is_delegated() =>
-            {
-                "the grant counts on a sandbox, and there is none; run `aforge doctor`".to_owned()
-            }
-            Some(Ok(claims)) => {
-                inspection.note(
-                    Layer::Grant,
-                    LayerStatus::Pass,
-                    format!("signed {} for this action, and unspent", claims.verdict),
-                );
-                return Ok(Some(claims));
-            }
-        };
-        inspection.fail(Layer::Grant, Finding::new(Verdict::Void, "gate.grant", problem));
-        Ok(None)
     }
 }
 

@@ -21,7 +21,8 @@ pub use browser::show_in_browser;
 pub use detaching::Detached;
 pub use executor::{Connection, Executor, Given, LiveJob, OpenCall, Ran, Tried};
 pub use gate::{
-    Cleared, DEGRADED_RULE, Gate, LEASE_RULE, Passage, Proposal, RATE_RULE, Refusal, Trial, standing_objections,
+    Cleared, Crossing, DEGRADED_RULE, Gate, LEASE_RULE, Passage, Proposal, RATE_RULE, Refusal, TAKEN_RULE, Trial,
+    Turnstile, standing_objections,
 };
 pub use halt::Halt;
 pub use jobs::{Job, Jobs, Listed};

@@ -11,10 +11,8 @@ pub(crate) const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 const IDLE_CONNECTION_LASTS: Duration = Duration::from_secs(3);
 
 /// It follows no redirect, since it may carry a token, and sends nothing twice.
-#[expect(deprecated, reason = "ring has no post-quantum exchange, but builds in a fraction of the other's time")]
 pub fn http_client(url: &Url) -> ClientBuilder {
-    // It is an error only if that has already been done.
-    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+    aforge_forge::choose_tls_provider();
     let mut builder = Client::builder().redirect(reqwest::redirect::Policy::none()).retry(reqwest::retry::never());
     if url.host_str().is_some_and(is_loopback) {
         builder = builder.no_proxy();

@@ -126,7 +126,7 @@ impl Addressed {
         notices.extend(reading.advice);
 
         let close = move |desk: &mut Desk| {
-            desk.forge.close_call((&mut desk.vault, &desk.workplace), open, (reading.ending, reading.output))
+            desk.forge.close_call((&mut desk.vault, &desk.workplace), open, (reading.ending, reading.output, None))
         };
         let mut changes = FileChanges::default();
         if has_snapshot {

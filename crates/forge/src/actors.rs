@@ -1,34 +1,47 @@
 //! The callers that the server knows. Only a digest of each one's API key is kept.
 
-use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use aforge_core::{Band, Digest, Event};
-use aforge_vault::Durability;
-use serde::{Deserialize, Serialize};
+use aforge_vault::{Durability, KnownActor};
 
 use crate::controls::person;
-use crate::{Forge, ForgeError, read_text};
+use crate::text_file::{read_json, replace_json};
+use crate::{Forge, ForgeError};
 
 /// These name callers that have no key.
 const RESERVED_NAMES: [&str; 7] = ["anonymous", "operator", "cockpit", "cli", "mcp", "wrap", "federation"];
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct KnownActor {
-    pub name: String,
-    pub band: Band,
-    pub key: Digest,
-}
+/// Tells one state of the keys from the next.
+pub type ActorsVersion = Option<(u64, i64, i64)>;
 
 impl Forge {
-    pub fn actors_file(&self) -> PathBuf {
+    fn actors_file(&self) -> PathBuf {
         self.folders.state.join("actors-v1.json")
     }
 
+    pub fn actors_version(&self) -> Result<ActorsVersion, ForgeError> {
+        Ok(match self.database {
+            Some(_) => Some((0, 0, self.vault()?.actors_version()?)),
+            None => self.actors_file().metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec())),
+        })
+    }
+
+    /// Servers that share a ledger share these too.
     pub fn actors(&self) -> Result<Vec<KnownActor>, ForgeError> {
+        match self.database {
+            Some(_) => Ok(self.vault()?.actors()?),
+            None => Ok(read_json(&self.actors_file())?.unwrap_or_default()),
+        }
+    }
+
+    /// Puts the keys in this machine's file on the shared ledger, and then takes the file away.
+    pub fn share_actors(&self) -> Result<(), ForgeError> {
+        let own = self.unshared().actors()?;
+        own.iter().try_for_each(|actor| self.set_actor(&actor.name, Some(actor.clone())))?;
         let file = self.actors_file();
-        let text = if file.exists() { read_text(&file)? } else { "[]".to_owned() };
-        serde_json::from_str(&text).map_err(|error| ForgeError::read(&file)(error.into()))
+        if own.is_empty() { Ok(()) } else { std::fs::remove_file(&file).map_err(ForgeError::state(&file)) }
     }
 
     /// Returns the new API key, which replaces any that the actor had.
@@ -54,20 +67,15 @@ impl Forge {
 
     /// The vault's lock keeps two changes from losing each other.
     fn set_actor(&self, name: &str, actor: Option<KnownActor>) -> Result<(), ForgeError> {
+        let (is_shared, band) = (self.database.is_some(), actor.as_ref().map(|actor| actor.band));
+        let key = actor.as_ref().filter(|_| is_shared).map(|actor| actor.key.clone());
         self.vault()?.write(Durability::Now, |writer| {
-            writer.append(Event::Actor {
-                name: name.to_owned(),
-                band: actor.as_ref().map(|actor| actor.band),
-                by: person(),
-            })?;
+            writer.append(Event::Actor { name: name.to_owned(), band, key, by: person() })?;
+            if is_shared {
+                return Ok(());
+            }
             let others = self.actors()?.into_iter().filter(|other| other.name != name);
-            let text = serde_json::json!(others.chain(actor).collect::<Vec<_>>()).to_string();
-            let replace = || {
-                let mut file = tempfile::NamedTempFile::new_in(&self.folders.state)?;
-                file.write_all(text.as_bytes()).and_then(|()| file.as_file().sync_all())?;
-                Ok(file.persist(self.actors_file()).map(drop)?)
-            };
-            replace().map_err(ForgeError::state(&self.actors_file()))
+            replace_json(&self.actors_file(), &others.chain(actor).collect::<Vec<_>>())
         })
     }
 

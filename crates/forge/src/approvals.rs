@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use aforge_judge::Oversight;
+use aforge_judge::{Oversight, Settings};
 use aforge_vault::{Answer, Approver, Ticket, TicketError, TicketStatus, Vault};
 use jiff::Timestamp;
 
@@ -43,6 +43,9 @@ impl Forge {
         answer: Answer,
         (id, name): (&str, String),
     ) -> Result<Ticket, ForgeError> {
+        if let Some(team) = vault.team() {
+            return Ok(team.call("answer", &(prefix, answer))?);
+        }
         let (ticket, mut id) = (vault.ticket_starting_with(prefix)?, id.to_owned());
         if answer != Answer::Deny {
             let people = self.oversight()?;
@@ -64,8 +67,11 @@ impl Forge {
     pub fn wait_for(&self, ticket: &Ticket, patience: Duration) -> Result<Waited, ForgeError> {
         let (mut vault, started) = (self.vault()?, Instant::now());
         loop {
-            vault.deny_expired(Timestamp::now())?;
-            match vault.ticket(&ticket.id)?.map(|ticket| ticket.status) {
+            let status = match vault.deny_expired(Timestamp::now()).and_then(|()| vault.ticket(&ticket.id)) {
+                Err(error) if error.is_passing() => Some(TicketStatus::Open),
+                found => found?.map(|ticket| ticket.status),
+            };
+            match status {
                 Some(TicketStatus::Open) if started.elapsed() >= patience || self.is_halted() => {
                     return Ok(Waited::Unanswered);
                 }
@@ -79,10 +85,14 @@ impl Forge {
         }
     }
 
-    /// From the user's own settings, whatever the project.
     pub(crate) fn oversight(&self) -> Result<Oversight, ForgeError> {
+        Ok(self.own_settings()?.oversight)
+    }
+
+    /// From the user's own aforge.toml, whatever the project.
+    pub(crate) fn own_settings(&self) -> Result<Settings, ForgeError> {
         let mut files = PolicyFiles::of_user(&self.folders, None)?;
         files.rules.retain(|source| source.path.extension().is_some_and(|ending| ending == "toml"));
-        Ok(aforge_judge::Policy::new(&files.rules, &self.folders.home)?.settings.oversight)
+        Ok(aforge_judge::Policy::new(&files.rules, &self.folders.home)?.settings)
     }
 }

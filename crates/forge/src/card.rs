@@ -51,7 +51,7 @@ impl Card {
         let outside: Vec<String> = preview.outside.iter().map(|path| path.display().to_string()).collect();
         let facts = [
             ("safer", held().find_map(|finding| finding.instead.clone())),
-            ("in", Some(request.cwd.display().to_string())),
+            ("in", Some(request.place())),
             ("from", Some(who.into_iter().flatten().cloned().collect::<Vec<_>>().join(", "))),
             ("may", Some(ticket.rights.to_string())),
             ("undo", is_undoable.then(|| format!("a snapshot will hold {}", aforge_core::some_of(&outside)))),

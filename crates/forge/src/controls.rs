@@ -12,17 +12,29 @@ use crate::{Forge, ForgeError, Workplace};
 const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Forge {
-    /// Stops first and records afterwards, so that a broken vault cannot keep anything running.
+    /// Stops first and records afterwards, so that a broken vault cannot keep anything running. On a member of a team it
+    /// stops only that machine.
     pub fn halt(&self, by: String) -> Result<(), ForgeError> {
         self.folders.create()?;
         self.halt.switch_on().map_err(ForgeError::state(&self.folders.state))?;
+        if self.joined.is_some() {
+            return self.note_in_team("halt");
+        }
         self.vault()?.record(Event::Halt { by })?;
         self.halt.settle(true).map_err(ForgeError::state(&self.folders.state))
     }
 
     pub fn resume(&self, by: String) -> Result<(), ForgeError> {
-        self.vault()?.record(Event::Resume { by })?;
+        match self.joined {
+            Some(_) => self.note_in_team("resume")?,
+            None => drop(self.vault()?.record(Event::Resume { by })?),
+        }
         self.halt.settle(false).map_err(ForgeError::state(&self.folders.state))
+    }
+
+    /// From a member, for every machine.
+    pub fn halt_team(&self, is_on: bool) -> Result<(), ForgeError> {
+        Ok(self.joined.as_ref().ok_or(ForgeError::NoTeam)?.team.call("halt", &is_on)?)
     }
 
     /// Lets the project's policy files loosen, as they now stand, or takes that back. Returns the files.

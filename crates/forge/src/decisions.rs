@@ -54,7 +54,8 @@ impl Forge {
                 (action, ruled, (acts_alone, Some(evidence)), None)
             }
             Question::Referred(referral) => {
-                let judgement = referral.judged_at(workplace, self.is_halted());
+                let judgement =
+                    referral.judged_by(workplace.mistake.clone().map_or(Ok(&workplace.policy), Err), self.is_halted());
                 let grant = self.own_judge()?.grant(&referral.action, &judgement, Timestamp::now())?;
                 (referral.action, (judgement, grant), (false, None), Some(referral.project))
             }
@@ -70,8 +71,8 @@ impl Forge {
         let request = Request::new(&action, project.unwrap_or(workplace.project().map(Into::into)), &judgement.ruling)?;
         let mut preview = Preview::default();
         if !is_referred && grant.is_some() && judgement.ruling.decision == Decision::Hold {
-            let (action, ruling, grant) = (action.clone(), judgement.ruling.clone(), grant.clone());
-            let (gate, proposal) = (&self.gate(workplace)?, &Proposal { action, ruling, grant, preview, plan: None });
+            let proposal = &Proposal::new(action.clone(), judgement.ruling.clone(), grant.clone());
+            let gate = &self.gate(workplace)?;
             let manner = &Manner { evidence: evidence.as_ref(), ..Manner::QUIET };
             preview = Held { forge: self, workplace, gate, proposal, rights: &judgement.rights, manner }
                 .preview(&mut self.vault()?)?;
@@ -100,13 +101,8 @@ impl Forge {
             verdict.judgement.ruling.decision == Decision::Hold && verdict.grant.is_some() && !is_referred;
         let mut ticket = None;
         if needs_person {
-            let proposal = Proposal {
-                action,
-                ruling: verdict.judgement.ruling.clone(),
-                grant: verdict.grant.clone(),
-                preview,
-                plan: None,
-            };
+            let proposal =
+                Proposal { preview, ..Proposal::new(action, verdict.judgement.ruling.clone(), verdict.grant.clone()) };
             match self.gate(workplace)?.screen(writer, &proposal, Timestamp::now())? {
                 Ok(approval) => ticket = approval.map(Box::new),
                 Err(refusal) => {
@@ -162,7 +158,7 @@ impl Forge {
         };
         // If it does not verify, the gate says why.
         if let Ok(claims) = grant.verify(&self.judges_key(workplace)?, &action.digest()?, Timestamp::now()) {
-            let is_own_policy = workplace.policy.settings.judge.is_none();
+            let is_own_policy = workplace.remote_judge().is_none();
             if claims.effects != aforge_core::Effect::digest_of(&now.ruling.effects)? {
                 return refuse("what the action would do has changed since it was judged", now);
             } else if now.ruling.decision > claims.verdict.decision() || now.is_in_abeyance() {

@@ -58,6 +58,14 @@ pub enum ForgeError {
     Reconfigured(String),
     #[error("its settings name ${{{0}}}, which is not set where aforge runs; set that variable")]
     Unset(String),
+    #[error("this machine has not joined a team; `aforge join URL --token KEY` does that")]
+    NoTeam,
+    #[error("cannot join: {0}")]
+    Join(String),
+    #[error(
+        "a machine either has the team's database or joins its server; unset AFORGE_DATABASE_URL, or use another AFORGE_HOME"
+    )]
+    ServerAndMember,
     #[error(transparent)]
     Policy(#[from] PolicyError),
     #[error(transparent)]

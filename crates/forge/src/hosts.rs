@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use aforge_core::{Action, Asks, Credential, Decision, Operation};
+use aforge_core::{Action, Credential, Decision, Operation};
 use aforge_exec::{HostQuestion, HostReferee};
 use aforge_vault::Ticket;
 
@@ -32,14 +32,9 @@ impl Forge {
         Arc::new(move |question| {
             let operation =
                 Operation::Connect { host: question.host.clone(), sends: question.sends, during: during.clone() };
-            let action = Action {
-                operation,
-                cwd: root.clone(),
-                actor: actor.clone(),
-                session: session.clone(),
-                asks: Asks::default(),
-                inputs: Default::default(),
-            };
+            let machine = forge.membership().map(|membership| membership.name.clone());
+            let action =
+                Action { actor: actor.clone(), session: session.clone(), machine, ..Action::new(operation, &root) };
             forge.ask_for_host(&action, &question, on_hold).map_err(|error| error.to_string()).flatten()
         })
     }

@@ -5,10 +5,21 @@ use std::time::Duration;
 use aforge_core::is_loopback;
 use ureq::config::ConfigBuilder;
 use ureq::http::Uri;
+use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Call this before any client is made. Every TLS library in the binary then uses the one provider.
+#[expect(deprecated, reason = "ring has no post-quantum exchange, but builds in a fraction of the other's time")]
+pub fn choose_tls_provider() {
+    // It fails only if it has been done already.
+    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+}
 
 /// It follows no redirect, since it may carry a token.
 pub(crate) fn configuration(patience: Duration) -> ConfigBuilder<AgentScope> {
+    choose_tls_provider();
     ureq::Agent::config_builder().timeout_global(Some(patience)).max_redirects(0).http_status_as_error(false)
 }
 
@@ -22,4 +33,14 @@ pub fn client_for(url: &str, patience: Duration) -> ureq::Agent {
 pub fn host_of(url: &str) -> Option<String> {
     let uri = url.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")))?;
     Some(format!("{}{}", uri.host()?, uri.port().map(|port| format!(":{port}")).unwrap_or_default()))
+}
+
+/// It uses no proxy. `authorities`, as PEM, stand in for the public ones.
+pub(crate) fn client_with_token(patience: Duration, authorities: Option<&str>) -> ureq::Agent {
+    let certificates = |pem: &str| {
+        let items = ureq::tls::parse_pem(pem.as_bytes()).flatten();
+        items.filter_map(|item| if let PemItem::Certificate(it) = item { Some(it) } else { None }).into()
+    };
+    let tls = TlsConfig::builder().root_certs(authorities.map_or(RootCerts::WebPki, certificates)).build();
+    configuration(patience).timeout_connect(Some(CONNECT_PATIENCE)).proxy(None).tls_config(tls).build().into()
 }

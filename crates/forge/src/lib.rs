@@ -15,12 +15,14 @@ mod history;
 mod hosts;
 mod http;
 mod judges;
+mod orders;
 mod path;
 mod policy_files;
 mod previews;
 mod review;
 mod servers;
 mod sign_in;
+mod team;
 mod text_file;
 mod timeline;
 mod verification;
@@ -36,11 +38,11 @@ use aforge_core::Tier;
 use aforge_exec::{Halt, Jobs, Sandbox, Snapshots};
 use aforge_judge::Judge;
 
-pub use actors::KnownActor;
+pub use actors::ActorsVersion;
 pub use aforge_exec::{
     Change, Cleared, Collected, Connection, DEGRADED_RULE, Detached, Given, Job, Keeper, LEASE_RULE, Listed, LiveJob,
-    Node, OpenCall, Progress, RATE_RULE, Ran, Record, Refusal, Side, SnapshotError, Store, Streams, UndoPlan,
-    WARDEN_ARGUMENT, show_in_browser, warden_main,
+    Node, OpenCall, Progress, RATE_RULE, Ran, Record, Refusal, Side, SnapshotError, Store, Streams, TAKEN_RULE,
+    UndoPlan, WARDEN_ARGUMENT, show_in_browser, warden_main,
 };
 pub use aforge_inspect::{
     Aftermath, LeftVariable, injection_signs, is_unfinished, kind_by_name, literal_words, real_path, words_of,
@@ -50,9 +52,9 @@ pub use aforge_judge::{
     screen_reply, screen_request,
 };
 pub use aforge_vault::{
-    Answer, Break, Cell, Database, DatabaseUrl, Durability, Format, Head, ImportReport, Importer, Note, Proof, Proven,
-    StoredTask, Ticket, TicketError, TicketStatus, Unproven, Unwitnessed, Vault, VaultError, Verified, Verifier,
-    Witness, WitnessKey, Writer, cells, ledger_key, new_id, open_database, own_key,
+    Answer, Break, Cell, Database, DatabaseUrl, Durability, Format, Head, ImportReport, Importer, KnownActor, Member,
+    Note, Proof, Proven, StoredTask, Taking, Ticket, TicketError, TicketStatus, Unproven, Unwitnessed, Vault,
+    VaultError, Verified, Verifier, Witness, WitnessKey, Writer, cells, ledger_key, new_id, open_database, own_key,
 };
 pub use agents::{Agent, AgentCall, FileEdit, FoundServer, Installation, Intent, Launcher, Level, Reply};
 pub use approvals::{Waited, local_approver};
@@ -63,18 +65,25 @@ pub use decisions::{Decided, Draft, Question, decision_named};
 pub use error::ForgeError;
 pub use folders::Folders;
 pub use history::PastRun;
-pub use http::{client_for, host_of};
-pub use judges::{Referral, Verdict};
+pub use http::{choose_tls_provider, client_for, host_of};
+pub use judges::{Referral, UNREACHABLE_RULE, Verdict};
+pub use orders::SignedOrder;
 pub use path::{Foreseen, Manner, Performed};
 pub use review::{ExampleResult, Replayed, Suggestion};
 pub use servers::{Launch, expand_variables, secrets_of};
 pub use sign_in::SignIn;
+pub use team::Membership;
 pub use text_file::{read_text, read_text_up_to};
 pub use timeline::{Filter, Line, Tally, each_matching, lasting, local_time, moment};
 pub use verification::Unverified;
 pub use well::Well;
 pub use witnesses::{KnownWitness, NotCosigned};
 pub use workplace::Workplace;
+
+/// `None` if it is unset or blank.
+pub fn variable(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
 
 #[derive(Clone)]
 pub struct Forge {
@@ -83,6 +92,9 @@ pub struct Forge {
     pub jobs: Jobs,
     /// Where the vault and the plans are, if not in files.
     pub database: Option<DatabaseUrl>,
+    joined: Option<Arc<team::Joined>>,
+    /// Whether upstream's names for stores and sinks count too.
+    reads_upstream_names: bool,
     halt: Halt,
     snapshots: Snapshots,
     judge: Arc<OnceLock<Judge>>,
@@ -103,6 +115,8 @@ impl Forge {
             sandbox: Sandbox::new(wanted, &folders.state),
             jobs: Jobs::new(&folders.state),
             database: None,
+            joined: None,
+            reads_upstream_names: false,
             halt,
             snapshots,
             folders,
@@ -113,17 +127,24 @@ impl Forge {
         }
     }
 
-    pub fn from_environment() -> Result<Self, ForgeError> {
+    pub fn from_environment(reads_upstream_names: bool) -> Result<Self, ForgeError> {
         let wanted = std::env::var_os("AFORGE_SANDBOX").map(|name| name.to_string_lossy().trim().to_owned());
         let wanted = wanted.filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case("auto"));
         let wanted = wanted.map(|name| name.parse().map_err(|_| ForgeError::UnknownTier(name))).transpose()?;
-        let upstream =
-            std::env::var("ARIFOS_MCP_URL").ok().map(|url| url.trim().to_owned()).filter(|url| !url.is_empty());
-        let forge = Self { upstream, ..Self::new(Folders::locate()?, wanted) };
-        match std::env::var_os(DatabaseUrl::VARIABLE).filter(|url| !url.is_empty()) {
-            Some(url) => Ok(forge.sharing(DatabaseUrl::parse(&url.to_string_lossy())?)),
-            None => Ok(forge),
+        let upstream = variable("ARIFOS_MCP_URL");
+        let forge = Self { upstream, reads_upstream_names, ..Self::new(Folders::locate()?, wanted) };
+        let database = forge.variable(DatabaseUrl::VARIABLE, &["POSTGRES_URL", "DATABASE_URL"]);
+        match (database, team::Joined::load(&forge.folders)?) {
+            (Some(_), Some(_)) => Err(ForgeError::ServerAndMember),
+            (Some(url), None) => Ok(forge.sharing(DatabaseUrl::parse(&url)?)),
+            (None, Some(joined)) => Ok(forge.in_team(joined)),
+            (None, None) => Ok(forge),
         }
+    }
+
+    /// Upstream's names are generic, and so are taken to be those of the user's own application unless asked for.
+    pub fn variable(&self, own: &str, upstreams: &[&str]) -> Option<String> {
+        variable(own).or_else(|| upstreams.iter().filter(|_| self.reads_upstream_names).find_map(|name| variable(name)))
     }
 
     fn sharing(self, url: DatabaseUrl) -> Self {
@@ -145,7 +166,8 @@ impl Forge {
 
     pub fn vault(&self) -> Result<Vault, ForgeError> {
         self.folders.create()?;
-        Ok(Vault::open_in(self.database.as_ref(), &self.folders.state.join("vault.db"))?)
+        let team = self.joined.as_ref().map(|joined| joined.team.clone());
+        Ok(Vault::open_in(self.database.as_ref(), &self.folders.state.join("vault.db"))?.in_team(team))
     }
 
     /// It has a key and a memory of its own, and needs no ledger here.

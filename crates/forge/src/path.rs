@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use aforge_core::{Action, Decision, Digest, Ending, Event, Evidence, Output, Preview, Ruling, Tier};
+use aforge_core::{Action, Decision, Digest, Ending, Event, Evidence, Finding, Output, Ruling, Tier, Tokens, Verdict};
 use aforge_exec::{
     Cleared, Connection, Executor, Gate, LiveJob, OpenCall, Passage, Progress, Proposal, Ran, Refusal, Retention,
     Streams, standing_objections,
@@ -15,9 +15,9 @@ use aforge_vault::{Durability, Ticket, Vault, VaultError};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::previews::Held;
-use crate::{Forge, ForgeError, Workplace};
+use crate::{Forge, ForgeError, UNREACHABLE_RULE, Workplace};
 
-/// How long an outcome waits for a database that is down.
+/// How long an outcome waits for a database or a server that is down.
 const RESTART_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How an entrance wants an action carried out. None of it can loosen anything.
@@ -115,8 +115,11 @@ impl Forge {
     ) -> Result<Option<Refusal>, ForgeError> {
         let (mut vault, manner) = (self.vault_for(workplace)?, Manner { evidence: Some(evidence), ..Manner::QUIET });
         let (gate, proposal, _) = self.propose(&mut vault, workplace, action, &manner)?;
-        let screened = vault.write(Durability::Now, |writer| gate.screen(writer, &proposal, Timestamp::now()))?;
-        Ok(screened.err().map(|refusal| self.announced(refusal)))
+        let screened = vault.write(Durability::Now, |writer| gate.screen(writer, &proposal, Timestamp::now()));
+        Ok(screened
+            .or_else(|error| unrecorded(proposal.ruling, error).map(Err))?
+            .err()
+            .map(|refusal| self.announced(refusal)))
     }
 
     pub fn perform(&self, workplace: &Workplace, action: Action, manner: &Manner<'_>) -> Result<Performed, ForgeError> {
@@ -167,10 +170,11 @@ impl Forge {
         &self,
         (vault, workplace): (&mut Vault, &Workplace),
         open: OpenCall,
-        (ending, reply): (Ending, Option<Output>),
+        (ending, reply, tokens): (Ending, Option<Output>, Option<Tokens>),
     ) -> Result<Ran, ForgeError> {
-        let (run, ran) =
+        let (run, mut ran) =
             (open.run().to_owned(), self.executor(workplace, &Manner::QUIET).close_call(open, ending, reply));
+        ran.outcome.tokens = tokens;
         record_outcome(vault, Event::Outcome { run, outcome: ran.outcome.clone() }, ran)
     }
 
@@ -200,7 +204,8 @@ impl Forge {
         manner: &Manner<'_>,
     ) -> Result<Result<(Cleared, Judgement), Refusal>, ForgeError> {
         let (gate, proposal, judgement) = self.propose(vault, workplace, action, manner)?;
-        Ok(match gate.clear(vault, proposal, Timestamp::now())? {
+        let passage = gate.clear(vault, proposal, Timestamp::now());
+        Ok(match passage.or_else(|error| unrecorded(judgement.ruling.clone(), error).map(Passage::Refused))? {
             Passage::Cleared(cleared) => Ok((cleared, judgement)),
             Passage::Refused(refusal) => Err(self.announced(refusal)),
         })
@@ -231,7 +236,8 @@ impl Forge {
             },
         };
         let (gate, ruling) = (self.gate(workplace)?, judgement.ruling.clone());
-        let mut proposal = Proposal { action, ruling, grant, preview: Preview::default(), plan: evidence.plan };
+        let mut proposal =
+            Proposal { plan: evidence.plan, order: evidence.order, ..Proposal::new(action, ruling, grant) };
         let held = Held { forge: self, workplace, gate: &gate, proposal: &proposal, rights: &judgement.rights, manner };
         proposal.preview = held.preview(vault)?;
         Ok((gate, proposal, judgement))
@@ -269,13 +275,26 @@ impl Forge {
     }
 }
 
+/// A member whose server is away or will not have it can only say so.
+fn unrecorded(ruling: Ruling, error: VaultError) -> Result<Refusal, VaultError> {
+    let (VaultError::TeamUnreachable(_) | VaultError::Team(_)) = error else { return Err(error) };
+    let ruling = match ruling.decision == Decision::Deny || ruling.findings.iter().any(|it| it.rule == UNREACHABLE_RULE)
+    {
+        true => ruling,
+        false => {
+            Ruling::new(vec![Finding::new(Verdict::Hold, UNREACHABLE_RULE, error.to_string())], ruling.effects, "")
+        }
+    };
+    Ok(Refusal { ruling, ticket: None, receipt: String::new() })
+}
+
 /// The intent is already on the disk, so the outcome need not wait for a sync of its own.
 fn record_outcome(vault: &mut Vault, event: Event, ran: Ran) -> Result<Ran, ForgeError> {
     let started = Instant::now();
     loop {
-        match vault.write(Durability::WithNextWrite, |writer| writer.append(event.clone())) {
+        match vault.record_with(Durability::WithNextWrite, event.clone()) {
             Ok(_) => return Ok(ran),
-            Err(VaultError::Unreachable(_)) if started.elapsed() < RESTART_PATIENCE => {
+            Err(error) if error.is_passing() && started.elapsed() < RESTART_PATIENCE => {
                 std::thread::sleep(RESTART_PATIENCE / 100)
             }
             Err(source) => return Err(ForgeError::Unrecorded { exit: ran.outcome.exit, source }),

@@ -15,7 +15,7 @@ const TRUST_HEADER: &str = "aforge trust v1";
 #[derive(Default, Clone)]
 pub(crate) struct PolicyFiles {
     pub rules: Vec<Source>,
-    tools: Vec<Source>,
+    pub tools: Vec<Source>,
 }
 
 impl PolicyFiles {

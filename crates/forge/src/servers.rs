@@ -76,7 +76,7 @@ impl Workplace {
         let (operation, actor) = (Operation::Serve { name: name.to_owned(), argv }, Actor::named("federation"));
         let mut folders = [named, vec![cwd.clone()]].concat();
         folders.dedup();
-        let action = Action { operation, cwd, actor, session: None, asks, inputs: BTreeMap::new() };
+        let action = Action { cwd, actor, asks, ..self.action(operation) };
         Ok(Launch {
             action,
             given: Given { variables, secret_words },

@@ -24,3 +24,20 @@ pub fn read_text_up_to(path: &Path, mib: u64) -> Result<String, ForgeError> {
     }
     .map_err(ForgeError::read(path))
 }
+
+/// For aforge's own files. `None` if there is none.
+pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<Option<T>, ForgeError> {
+    let parse = || serde_json::from_str(&read_text(path)?).map_err(|error| ForgeError::read(path)(error.into()));
+    path.exists().then(parse).transpose()
+}
+
+/// Whole or not at all, and only its owner can read it.
+pub(crate) fn replace_json(path: &Path, value: &impl serde::Serialize) -> Result<(), ForgeError> {
+    let replace = || {
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        std::io::Write::write_all(&mut file, &serde_json::to_vec(value)?)?;
+        file.as_file().sync_all()?;
+        Ok(file.persist(path).map(drop)?)
+    };
+    replace().map_err(ForgeError::state(path))
+}

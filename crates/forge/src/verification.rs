@@ -18,6 +18,7 @@ pub enum Unverified {
 impl Forge {
     pub fn verify_vault(&self, key: Option<&str>, checkpoint: Option<Head>) -> Result<Verified, Unverified> {
         let vault = self.vault()?;
+        vault.insist_on_own_ledger()?;
         let mut verifier = Verifier::new(key.or(Some(vault.public_key())), checkpoint);
         vault.each_entry(0, |entry| Ok::<_, Unverified>(verifier.feed(entry)?))?;
         Ok(verifier.finish()?)

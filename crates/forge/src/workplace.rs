@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aforge_core::{
-    Action, Actor, Asks, Digest, Effect, EffectKind, Evidence, ModelCard, Operation, TokenSource, is_secret_variable,
-    may_be_secret,
+    Action, Digest, Effect, EffectKind, Evidence, ModelCard, Operation, TokenSource, is_secret_variable, may_be_secret,
 };
 use aforge_inspect::{Aftermath, Catalog, Guarded, Site};
 use aforge_judge::{Case, Chat, Deployment, Judgement, Policy};
 
 use crate::policy_files::PolicyFiles;
+use crate::team::Joined;
 use crate::{Agent, Forge, ForgeError, Well, agents, read_text};
 
 /// How long a server may go on using what it has seen of a project. Whatever it then runs is looked at afresh.
@@ -28,6 +29,7 @@ pub struct Workplace {
     pub mistake: Option<String>,
     /// Data that cannot be read counts as none, and `aforge well` says why.
     pub(crate) well: Option<Well>,
+    joined: Option<Arc<Joined>>,
     surveyed: Instant,
     /// Of the policy files as they were read.
     files: Option<Digest>,
@@ -95,12 +97,24 @@ impl Forge {
             site.jobs.ports.extend(job.ports());
         }
         let well = self.well().ok().flatten();
-        Ok(Workplace { cwd, site, tools, policy, mistake, well, surveyed: Instant::now(), files: digest })
+        Ok(Workplace {
+            cwd,
+            site,
+            tools,
+            policy,
+            mistake,
+            well,
+            joined: self.joined.clone(),
+            surveyed: Instant::now(),
+            files: digest,
+        })
     }
 
     fn policy_files(&self, project: Option<&Path>) -> Result<PolicyFiles, ForgeError> {
         let projects = project.map(|root| PolicyFiles::of_project(root, &self.folders));
-        Ok(PolicyFiles::of_user(&self.folders, project)?.and(projects.transpose()?.unwrap_or_default()))
+        let teams = self.joined.as_ref().map(|joined| joined.policy().files(project.unwrap_or(&self.folders.home)));
+        let users = teams.unwrap_or_default().and(PolicyFiles::of_user(&self.folders, project)?);
+        Ok(users.and(projects.transpose()?.unwrap_or_default()))
     }
 
     /// Whether a workplace is fresh enough to rule in. An edit to the policy counts at once.
@@ -193,7 +207,8 @@ impl Workplace {
 
     /// The address of the judge, if that is another process.
     pub fn remote_judge(&self) -> Option<&str> {
-        self.policy.settings.judge.as_ref().map(|judge| judge.url.as_str())
+        let named = || self.policy.settings.judge.as_ref().map(|judge| &judge.url);
+        self.joined.as_ref().and_then(|joined| joined.membership.urls.first()).or_else(named).map(String::as_str)
     }
 
     /// Whether a path lies in the project, or in a folder that the policy makes writable.
@@ -219,14 +234,8 @@ impl Workplace {
 
     /// An action here, by a person at the command line.
     pub fn action(&self, operation: Operation) -> Action {
-        Action {
-            operation,
-            cwd: self.cwd.clone(),
-            actor: Actor::named("cli"),
-            session: None,
-            asks: Asks::default(),
-            inputs: Default::default(),
-        }
+        let machine = self.joined.as_ref().map(|joined| joined.membership.name.clone());
+        Action { machine, ..Action::new(operation, &self.cwd) }
     }
 
     pub(crate) fn inspect(&self, action: &Action) -> Vec<Effect> {

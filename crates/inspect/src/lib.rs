@@ -44,8 +44,9 @@ pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
         walk.assign(name, vec![value.as_deref().unwrap_or(text::UNKNOWN).to_owned()], true);
     }
     match &action.operation {
-        // Each step of a plan is inspected by itself, and isolated code can reach nothing.
+        // Each step of a plan is inspected by itself, and an order by its worker, and isolated code can reach nothing.
         Operation::Plan { .. } => walk.inert(&["begin-plan"]),
+        Operation::Order(order) => walk.inert(&["send-to-worker", &order.label]),
         Operation::Code { language, .. } => walk.inert(&["run-code", &language.to_string()]),
         _ if command.len() > MAX_COMMAND_BYTES => walk.unreadable("is longer than the limit of 1 MiB"),
         _ if command.contains(['\0', '\u{1}', '\u{2}']) => {

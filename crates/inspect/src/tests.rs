@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Action, Actor, Asks, Effect, EffectKind, Operation};
+use aforge_core::{Action, Effect, EffectKind, Operation};
 
 use crate::tools::Tool;
 use crate::{Catalog, Site, inspect, real_path};
@@ -54,18 +54,7 @@ impl Sample {
         let env = BTreeMap::from([("GH_TOKEN".to_owned(), "secret".to_owned())]);
         let site = Site::survey(&cwd, &self.home, &[self.home.join(".local/state/aforge")], env);
         let operation = Operation::Shell { script: script.to_owned() };
-        inspect(
-            &Action {
-                operation,
-                cwd,
-                actor: Actor::default(),
-                session: None,
-                asks: Asks::default(),
-                inputs: Default::default(),
-            },
-            &site,
-            &self.tools,
-        )
+        inspect(&Action::new(operation, cwd), &site, &self.tools)
     }
 
     /// Such as `delete src (project)`, with the catastrophe after a `!`.

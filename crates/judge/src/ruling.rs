@@ -107,6 +107,8 @@ impl Policy {
             "it asks a model, and no rule objects to what is asked"
         } else if matches!(case.action.operation, Operation::Plan { .. }) {
             "no step of it needs a person"
+        } else if matches!(case.action.operation, Operation::Order(_)) {
+            "it goes to a worker, where it is judged again"
         } else if case.effects.iter().any(|effect| effect.kind == EffectKind::Refund) {
             "it is a refund within the ceiling"
         } else if matches!(case.action.operation, Operation::Business(_) | Operation::Call(_))

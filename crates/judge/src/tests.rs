@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Actor, Asks, EffectKind, Evidence, Operation, Place, Verdict};
+use aforge_core::{Actor, EffectKind, Evidence, Operation, Place, Verdict};
 use aforge_inspect::{Catalog, Site};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -63,14 +63,7 @@ impl Sample {
         evidence: &Evidence,
     ) -> Judgement {
         let cwd = self.site.home.join("project");
-        let action = Action {
-            operation,
-            cwd,
-            actor: Actor::default(),
-            session: None,
-            asks: Asks::default(),
-            inputs: Default::default(),
-        };
+        let action = Action::new(operation, cwd);
         let effects = aforge_inspect::inspect(&action, &self.site, &self.tools);
         policy.judge(Case {
             action: &action,

@@ -4,8 +4,9 @@ use std::io::Read;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use aforge_core::{Action, Decision, Ending, Evidence, mask_secrets, some_of};
-use aforge_forge::{Connection, Given, LiveJob, Manner, Performed, Ran, Refusal, Streams, Workplace};
+use aforge_core::{Action, Decision, Ending, Evidence, Outcome, mask_secrets, some_of};
+use aforge_fleet::{Bus, FleetError, Sent};
+use aforge_forge::{Connection, Given, LiveJob, Manner, Performed, Refusal, Streams, Workplace};
 use jiff::Timestamp;
 
 use crate::course::{Inputs, filled};
@@ -95,6 +96,9 @@ impl<'a> Hand<'a> {
         let (workplace, data) = (course.workplace()?, step.agent.as_ref().map(|_| as_data(&inputs)));
         let (action, evidence) = course.proposal(&workplace, (step, part), inputs)?;
         let evidence = Evidence { plan: terms.begun_by.clone(), ..evidence };
+        if step.on.is_some() {
+            return self.send(&workplace, (action, evidence), &terms);
+        }
         let is_report = step.prints.is_some() && part == Part::Run;
         let started = self.perform(&workplace, (action, &evidence), &terms, is_report)?;
         Ok(match step.agent.as_ref().zip(data).filter(|_| part == Part::Run && started.fate == Fate::Done) {
@@ -140,11 +144,33 @@ impl<'a> Hand<'a> {
             Performed::Ran { run, judgement, ran } => (run, judgement.ruling, ran),
         };
         ran.job.take().into_iter().try_for_each(|job| self.keep(&run, job))?;
-        let (fate, exit) = (fate_of(&ran, terms.stop.is_cancelled()), Some(ran.outcome.exit));
+        let (fate, exit) = (fate_of(&ran.outcome, terms.stop.is_cancelled()), Some(ran.outcome.exit));
         let (output, complaints) =
             (if is_report { report } else { ran.heard.output.clone() }, ran.heard.complaints.clone());
         course.host.note(&ruling, Some(&format!("{}\n\n{complaints}", ran.heard.output)))?;
         Ok(Attempt { fate, run: Some(run), exit, output, complaints, conversation: None })
+    }
+
+    fn send(&self, workplace: &Workplace, order: (Action, Evidence), terms: &Terms<'_>) -> Result<Attempt, PlanError> {
+        let (course, is_stopping) = (&self.runner.course, || terms.stop.is_cancelled());
+        let send = |bus| aforge_fleet::send((&course.forge, &bus), workplace, order, (&is_stopping, &|| {}));
+        Ok(match Bus::open(&course.forge, false).and_then(send) {
+            Ok(Sent::Refused(refusal)) => {
+                course.host.note(&refusal.ruling, None).map(|()| fate_of_refusal(refusal))?.into()
+            }
+            Ok(Sent::Done(done)) => {
+                let ruling = aforge_core::Ruling::new(Vec::new(), Vec::new(), "");
+                course.host.note(&ruling, Some(&format!("{}\n\n{}", done.output, done.complaints)))?;
+                let (fate, exit) = (fate_of(&done.outcome, is_stopping()), Some(done.outcome.exit));
+                Attempt { run: Some(done.run), exit, output: done.output, complaints: done.complaints, ..fate.into() }
+            }
+            Ok(Sent::Cancelled) => Fate::Stopped.into(),
+            Err(error @ (FleetError::NoBus | FleetError::NoWorker(_) | FleetError::Invalid(_))) => {
+                Fate::Failed(error.to_string()).into()
+            }
+            // It may have taken effect, so only a person has it run again.
+            Err(error) => Attempt { complaints: error.to_string(), ..Fate::Stopped.into() },
+        })
     }
 
     fn keep(&mut self, run: &str, job: LiveJob) -> Result<(), PlanError> {
@@ -186,9 +212,9 @@ pub(crate) fn fate_of_refusal(refusal: Refusal) -> Fate {
     }
 }
 
-fn fate_of(ran: &Ran, is_cancelled: bool) -> Fate {
-    let refused = &ran.outcome.refused_connections;
-    Fate::Failed(match &ran.outcome.ending {
+fn fate_of(outcome: &Outcome, is_cancelled: bool) -> Fate {
+    let refused = &outcome.refused_connections;
+    Fate::Failed(match &outcome.ending {
         Ending::Exited(0) | Ending::Delegated => return Fate::Done,
         Ending::TimedOut => return Fate::TimedOut,
         ending if is_cancelled || *ending == Ending::Halted => return Fate::Stopped,

@@ -64,7 +64,7 @@ impl Judged {
         let is_command = part != Part::Run || step.run.is_some();
         let escapes_snapshot =
             (rights.uncontained && is_command) || !(rights.write.is_empty() && rights.replace.is_empty());
-        let is_declared = part == Part::Run && (step.irreversible || step.agent.is_some());
+        let is_declared = part == Part::Run && (step.irreversible || step.agent.is_some() || step.on.is_some());
         Self {
             step: step.name.clone(),
             part,
@@ -74,6 +74,8 @@ impl Judged {
             reason: mask_secrets(&ruling.reason),
             rights: if step.agent.is_some() && part == Part::Run {
                 "each of its calls is judged by itself".to_owned()
+            } else if step.on.is_some() {
+                "it is judged again on its worker".to_owned()
             } else {
                 rights.to_string()
             },
@@ -141,10 +143,11 @@ impl Course {
             Finding::new(Verdict::Hold888, LEASE_RULE, "this step takes a lease, which `aforge approve --for` gives")
         });
         let action = self.action(workplace, Operation::Shell { script: text });
-        Ok((
-            Action { session: Some(self.session(part)), asks: step.asks(), inputs, ..action },
-            self.evidence(objection)?,
-        ))
+        let action = Action { session: Some(self.session(part)), asks: step.asks(), inputs, ..action };
+        Ok(match step.label() {
+            Some(label) => self.forge.order_for(workplace, action, (&label, step.time_limit()), self.evidence(None)?),
+            None => (action, self.evidence(objection)?),
+        })
     }
 
     pub(crate) fn judge(

@@ -21,6 +21,7 @@ mod sarif;
 mod store;
 mod turns;
 
+use aforge_core::STACK_BYTES;
 pub use course::{Judged, check};
 pub use error::PlanError;
 pub use findings::{Audit, Scanned};
@@ -31,6 +32,3 @@ pub use recipes::{Kind, audit_plan, build_plan, deploy_plan};
 pub use record::{Record, Stage, Status, StepState};
 pub use runner::Runner;
 pub use store::Store;
-
-/// As much as the inspector needs for the deepest command that it accepts.
-pub const STACK_BYTES: usize = 16 << 20;

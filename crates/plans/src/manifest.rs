@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use aforge_core::{Asks, Profile, start_of};
+use aforge_core::{Asks, Order, Profile, start_of};
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -57,6 +57,9 @@ pub(crate) struct Step {
     pub optional: bool,
     pub irreversible: bool,
     pub lease: bool,
+    /// The label of the workers that run its commands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on: Option<String>,
     pub allow_read: Vec<String>,
     pub allow_write: Vec<String>,
     pub allow_host: Vec<String>,
@@ -246,6 +249,11 @@ impl Step {
                 (self.prints.is_some() || self.lease) && self.run.is_none(),
                 "has `prints` or `lease`, which go only with `run`",
             ),
+            (
+                self.on.is_some() && (self.run.is_none() || self.prints.is_some() || self.lease),
+                "has `on`, which goes only with `run`, and not with `prints` or `lease`",
+            ),
+            (self.on.is_some() && self.label().is_none(), "needs an `on` of up to 64 letters, digits, - and _"),
             (self.retry > MOST_RETRIES, "has a `retry` over the limit of 20"),
             (
                 self.timeout.is_some() && self.time_limit().is_none(),
@@ -307,6 +315,10 @@ impl Step {
             Length::Words(words) => words.trim().parse::<SignedDuration>().ok()?.try_into().ok(),
         };
         limit.filter(|limit| !limit.is_zero())
+    }
+
+    pub(crate) fn label(&self) -> Option<String> {
+        Order::label(self.on.as_ref()?).ok()
     }
 
     pub(crate) fn asks(&self) -> Asks {

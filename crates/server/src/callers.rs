@@ -1,12 +1,12 @@
 //! Who is calling: API keys, the operator's token, and signed session tokens.
 
 use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use aforge_core::{Actor, Band, Digest};
 use aforge_federation::{Authority, Following};
-use aforge_forge::{Forge, KnownActor, local_approver, person};
+use aforge_forge::{ActorsVersion, Forge, KnownActor, local_approver, person};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use hmac::{Hmac, Mac};
 use jiff::{SignedDuration, Timestamp};
@@ -17,6 +17,8 @@ use strum::VariantArray;
 use crate::Fault;
 
 pub(crate) const SESSION_LASTS: SignedDuration = SignedDuration::from_hours(8);
+/// How long a server that shares a database goes by what it last read there.
+pub(crate) const SHARED_READING_LASTS: Duration = Duration::from_millis(500);
 const TOKEN_PREFIX: &str = "act_v1.";
 const COCKPIT_PREFIX: &str = "afc_";
 const SHORTEST_OPERATOR_TOKEN: usize = 8;
@@ -64,14 +66,18 @@ pub(crate) struct SessionClaims {
     kid: Option<String>,
 }
 
-/// Tells one state of a file from the next.
-type FileStamp = Option<(u64, i64, i64)>;
+#[derive(Default)]
+struct Actors {
+    all: Vec<KnownActor>,
+    version: ActorsVersion,
+    asked: Option<Instant>,
+}
 
 pub(crate) struct Keys {
     forge: Forge,
     signer: Hmac<sha2::Sha256>,
     operator: Option<Digest>,
-    actors: Mutex<(FileStamp, Vec<KnownActor>)>,
+    actors: Mutex<Actors>,
     /// The cockpit's sessions, and when each ends. They die with this process, whose port another may take.
     people: Mutex<Vec<(Digest, Timestamp)>>,
 }
@@ -201,14 +207,19 @@ impl Keys {
         Ok(self.operator.is_some() || self.actor(|_| true)?.is_some())
     }
 
-    /// A key that is added or withdrawn counts from the next request.
+    /// A key that is added counts from the next request. So does its withdrawal, or with a database within a moment.
     fn actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, Fault> {
-        let stamp = self.forge.actors_file().metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
         let mut known = self.actors.lock().unwrap_or_else(PoisonError::into_inner);
-        if known.0 != stamp {
-            *known = (stamp, self.forge.actors()?);
+        let is_fresh =
+            self.forge.database.is_some() && known.asked.is_some_and(|it| it.elapsed() < SHARED_READING_LASTS);
+        if !is_fresh || !known.all.iter().any(&is_wanted) {
+            let version = self.forge.actors_version()?;
+            if known.version != version {
+                (known.all, known.version) = (self.forge.actors()?, version);
+            }
+            known.asked = Some(Instant::now());
         }
-        Ok(known.1.iter().find(|actor| is_wanted(actor)).cloned())
+        Ok(known.all.iter().find(|actor| is_wanted(actor)).cloned())
     }
 
     pub(crate) fn bearer(&self, token: &str) -> Result<Caller, Fault> {

@@ -2,6 +2,7 @@
 
 use aforge_agent::AgentError;
 use aforge_core::EncodeError;
+use aforge_fleet::FleetError;
 use aforge_forge::{ForgeError, SnapshotError, TicketError, VaultError};
 use aforge_plans::PlanError;
 
@@ -56,6 +57,7 @@ impl From<ForgeError> for Fault {
             ForgeError::NoSuchRun(_) | ForgeError::NothingToUndo => Self::NotFound(error.to_string()),
             ForgeError::AmbiguousRun(_) | ForgeError::Folder { .. } => Self::Invalid(error.to_string()),
             ForgeError::NoSuchJob(_) => Self::Conflict("it is not running as a job of its own".to_owned()),
+            ForgeError::Vault(error) => error.into(),
             ForgeError::Reconfigured(_) => Self::Unavailable(error.to_string()),
             _ => Self::Internal(error.to_string()),
         }
@@ -110,6 +112,28 @@ impl From<SnapshotError> for Fault {
     }
 }
 
+impl From<VaultError> for Fault {
+    fn from(error: VaultError) -> Self {
+        match error {
+            VaultError::NotAMembers(_) => Self::Forbidden(error.to_string()),
+            _ if error.is_passing() => Self::Unavailable(error.to_string()),
+            _ => Self::Internal(error.to_string()),
+        }
+    }
+}
+
+impl From<FleetError> for Fault {
+    fn from(error: FleetError) -> Self {
+        match error {
+            FleetError::Forge(error) => error.into(),
+            FleetError::Vault(error) => error.into(),
+            FleetError::NoBus | FleetError::Invalid(_) | FleetError::NoWorker(_) => Self::Invalid(error.to_string()),
+            FleetError::Bus(_) => Self::Unavailable(error.to_string()),
+            FleetError::Lost { .. } | FleetError::Failed { .. } => Self::Conflict(error.to_string()),
+        }
+    }
+}
+
 macro_rules! internal {
     ($($error:ty),*) => {$(
         impl From<$error> for Fault {
@@ -121,7 +145,6 @@ macro_rules! internal {
 }
 
 internal!(
-    VaultError,
     EncodeError,
     std::io::Error,
     getrandom::Error,

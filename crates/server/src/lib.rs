@@ -26,10 +26,10 @@ use std::sync::{Arc, Once, OnceLock};
 use std::time::Instant;
 
 use aforge_agent::{Choice, Models};
-use aforge_core::Band;
+use aforge_core::{Band, STACK_BYTES};
 use aforge_federation::Federation;
+use aforge_fleet::Telemetry;
 use aforge_forge::Forge;
-use aforge_plans::STACK_BYTES;
 use serde_json::Value;
 use strum::{Display, EnumString};
 use tokio::signal::unix::{SignalKind, signal};
@@ -94,6 +94,7 @@ pub struct Server {
     under_way: under_way::UnderWay,
     /// Ends the streams that would otherwise never end.
     closing: CancellationToken,
+    pub telemetry: Telemetry,
     started: Instant,
 }
 
@@ -128,6 +129,7 @@ impl Server {
             conducts: Conducts::default(),
             deciders: Deciders::start(forge, &workplace.cwd)?,
             readiness: http::Readiness::default(),
+            telemetry: Telemetry::new(forge),
             started: Instant::now(),
             forge: forge.clone(),
             cwd: workplace.cwd,

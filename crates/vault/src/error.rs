@@ -17,6 +17,15 @@ pub enum VaultError {
     /// Nothing was sent, so it is safe to try again.
     #[error("cannot reach the vault's database: {0}; check it, and AFORGE_DATABASE_URL")]
     Unreachable(String),
+    /// What was asked may have been done.
+    #[error("the team's server cannot be reached ({0}); nothing runs until it can")]
+    TeamUnreachable(String),
+    #[error("the team's server refused: {0}")]
+    Team(String),
+    #[error("{0}")]
+    NotAMembers(String),
+    #[error("this machine has joined a team, whose server has the ledger; run this there")]
+    OnTheServer,
     #[error("the vault's database failed: {0}")]
     Postgres(String),
     #[error(
@@ -50,6 +59,11 @@ pub enum VaultError {
 }
 
 impl VaultError {
+    /// Whether a database or a server is away, and may come back.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Unreachable(_) | Self::TeamUnreachable(_))
+    }
+
     pub(crate) fn key_file(path: &Path) -> impl FnOnce(std::io::Error) -> Self {
         move |source| Self::KeyFile { path: path.to_owned(), source }
     }

@@ -3,7 +3,9 @@
 //! When [`Vault::record`] returns, the entry survives a crash. Every entry is signed and covers all before it, so an
 //! edit, a removal or a reordering shows. A cut-off tail shows only against a checkpoint or a witness elsewhere.
 
+mod actors;
 mod canonical;
+mod cursors;
 mod database;
 mod entry;
 mod error;
@@ -13,6 +15,7 @@ mod ledger;
 mod model_calls;
 mod moving;
 mod notes;
+mod orders;
 mod outbox;
 mod pins;
 mod plans;
@@ -21,22 +24,26 @@ mod rotation;
 mod sessions;
 mod store;
 mod tasks;
+mod team;
 mod tickets;
 mod tree;
 mod upstream;
 mod verify;
 mod witness;
 
+pub use actors::KnownActor;
 pub use database::{Cell, Database, DatabaseUrl, Durability, Row, is_writing, open_database};
 pub use error::VaultError;
 pub use head::{Head, WitnessKey, ledger_key};
 pub use key_file::own_key;
 pub use notes::Note;
+pub use orders::Unordered;
 pub use outbox::{Delivery, News, Notice};
 pub use plans::Share;
 pub use proof::{Proof, Proven, Unproven};
 pub use store::{Vault, Writer, new_id};
 pub use tasks::StoredTask;
+pub use team::{Member, Query, Taking, Team};
 pub use tickets::{Answer, Approval, Approver, Ticket, TicketError, TicketStatus};
 pub use upstream::{Format, ImportReport, Importer};
 pub use verify::{Break, Verified, Verifier};

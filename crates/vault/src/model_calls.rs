@@ -22,7 +22,10 @@ impl Writer<'_> {
 
 impl Vault {
     pub fn wait_for_model(&self, model: &str, most: u32, now: Timestamp) -> Result<Option<SignedDuration>, VaultError> {
-        wait(&self.database, model, most, now)
+        match &self.team {
+            Some(team) => team.ask(crate::Query::ModelWait(model.to_owned(), most)),
+            None => wait(&self.database, model, most, now),
+        }
     }
 }
 

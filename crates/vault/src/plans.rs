@@ -4,8 +4,6 @@ use aforge_core::{Claims, Event};
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
 
-use crate::entry::is_signed_by;
-use crate::ledger::starting_with;
 use crate::{VaultError, Writer};
 
 /// From when the plan begins.
@@ -27,15 +25,13 @@ impl Writer<'_> {
         (step, judge): (&Claims, &VerifyingKey),
         now: Timestamp,
     ) -> Result<Option<Share>, VaultError> {
-        let found = starting_with(self.database, plan)?.pop().filter(|entry| entry.receipt.id == plan);
-        let Some(entry) = found else { return Ok(None) };
-        let Event::Intent { request, grant, ticket: Some(ticket), .. } = entry.receipt.event else { return Ok(None) };
-        let (fields, expires) = (serde_json::from_str(&entry.text)?, entry.receipt.time.checked_add(APPROVAL_LASTS));
-        let is_signed = self.key.publics().iter().any(|key| is_signed_by(&fields, key));
+        let Some(receipt) = self.signed_receipt(plan)? else { return Ok(None) };
+        let Event::Intent { request, grant, ticket: Some(ticket), .. } = receipt.event else { return Ok(None) };
+        let expires = receipt.time.checked_add(APPROVAL_LASTS);
         let (Ok(claims), Ok(expires)) = (grant.verify(judge, &request.action, Timestamp::MIN), expires) else {
             return Ok(None);
         };
-        let times = if is_signed && now < expires { claims.times_covered(step) } else { 0 };
+        let times = if now < expires { claims.times_covered(step) } else { 0 };
         for nonce in (0..times).map(|time| format!("{plan} {} {time}.", step.lease.as_str())) {
             if !self.is_spent(&nonce)? {
                 return Ok(Some(Share { plan: plan.to_owned(), ticket, nonce, expires }));

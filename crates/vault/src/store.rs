@@ -8,7 +8,7 @@ use tlog_tiles::{EMPTY_HASH, Hash, record_hash};
 
 use crate::entry::LedgerKey;
 use crate::tree::Tree;
-use crate::{Database, DatabaseUrl, Durability, VaultError, cells, key_file, rotation};
+use crate::{Database, DatabaseUrl, Durability, Team, VaultError, cells, key_file, rotation};
 
 /// Each format's changes to the one before it, in SQLite.
 const FORMATS: [&str; 4] = ["
@@ -40,6 +40,8 @@ pub struct Vault {
     pub(crate) key: LedgerKey,
     /// Of its file, whether or not that is used.
     pub(crate) path: PathBuf,
+    pub(crate) team: Option<Team>,
+    pub(crate) member: Option<String>,
 }
 
 /// Changes that are stored together or not at all.
@@ -47,6 +49,9 @@ pub struct Writer<'a> {
     pub(crate) database: &'a Database,
     pub(crate) tree: Tree<'a>,
     pub(crate) key: &'a LedgerKey,
+    /// With one, a receipt or a ticket's change goes there at once, whatever becomes of the rest.
+    pub team: Option<&'a Team>,
+    pub(crate) member: Option<&'a str>,
     /// One transaction's receipts have neighbouring ids, so that they dirty one page of the index and not one each.
     pub(crate) next_id: Cell<u64>,
     /// The next entry's position, and the hash of the last.
@@ -61,7 +66,8 @@ impl Vault {
     /// In the shared database, or else in the file. Either way its key is beside the file, with the extension `key`.
     pub fn open_in(shared: Option<&DatabaseUrl>, path: &Path) -> Result<Self, VaultError> {
         let key = LedgerKey::new(key_file::read_or_create(&path.with_extension("key"))?);
-        let mut vault = Self { database: Database::open(shared, path, &FORMATS)?, key, path: path.to_owned() };
+        let database = Database::open(shared, path, &FORMATS)?;
+        let mut vault = Self { database, key, path: path.to_owned(), team: None, member: None };
         if rotation::waiting_key(path).exists() {
             vault.write(Durability::WithNextWrite, |_| Ok::<_, VaultError>(()))?;
         }
@@ -70,7 +76,7 @@ impl Vault {
 
     /// Puts on the disk whatever was written [`Durability::WithNextWrite`].
     pub fn sync(&self) -> Result<(), VaultError> {
-        self.database.sync()
+        if self.team.is_some() { Ok(()) } else { self.database.sync() }
     }
 
     pub fn write<T, E: From<VaultError>>(
@@ -78,7 +84,7 @@ impl Vault {
         durability: Durability,
         changes: impl FnOnce(&Writer<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let Self { database, key, path } = self;
+        let Self { database, key, path, team, member } = self;
         database.write(durability, || {
             let last = "SELECT seq, entry FROM entries ORDER BY seq DESC LIMIT 1";
             let end = match database.row(last, &[], |row| Ok((row.integer(0)?, row.bytes(1)?.to_vec())))? {
@@ -97,6 +103,8 @@ impl Vault {
                 database,
                 tree: Tree::new(database, end.0),
                 key,
+                team: team.as_ref(),
+                member: member.as_deref(),
                 next_id: new_number()?.into(),
                 end: end.into(),
             };

@@ -12,7 +12,7 @@ use strum::{Display, IntoStaticStr};
 
 pub use self::answers::{Answer, Approver, TicketError};
 use crate::store::new_id;
-use crate::{Cell, Database, News, Vault, VaultError, Writer, cells};
+use crate::{Cell, Database, News, Query, Vault, VaultError, Writer, cells};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
@@ -95,7 +95,15 @@ impl Writer<'_> {
 
     /// A lease is not used up.
     pub fn use_approval(&self, ticket: &Ticket) -> Result<(), VaultError> {
-        if ticket.status == TicketStatus::Approved { self.close_ticket(ticket) } else { Ok(()) }
+        match self.team {
+            _ if ticket.status != TicketStatus::Approved => Ok(()),
+            Some(team) => team.ask(Query::UseApproval(ticket.id.clone())),
+            None => self.close_ticket(ticket),
+        }
+    }
+
+    pub(crate) fn ticket(&self, id: &str) -> Result<Option<Ticket>, VaultError> {
+        Ok(select(self.database, "id = ?1", cells![id])?.pop())
     }
 
     pub fn close_ticket(&self, ticket: &Ticket) -> Result<(), VaultError> {
@@ -115,24 +123,37 @@ impl Writer<'_> {
 
 impl Vault {
     pub fn live_ticket(&self, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
-        live(&self.database, claims, now)
+        match &self.team {
+            Some(team) => team.ask(Query::LiveTicket(claims.clone().into())),
+            None => live(&self.database, claims, now),
+        }
     }
 
     pub fn open_tickets(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
-        select(&self.database, "status = 'open' AND expires > ?1", cells![now.as_millisecond()])
+        match &self.team {
+            Some(team) => team.ask(Query::OpenTickets),
+            None => select(&self.database, "status = 'open' AND expires > ?1", cells![now.as_millisecond()]),
+        }
     }
 
     /// The newest `most`, whatever their state.
     pub fn tickets(&self, most: u32) -> Result<Vec<Ticket>, VaultError> {
+        self.insist_on_own_ledger()?;
         select(&self.database, "id IN (SELECT id FROM tickets ORDER BY expires DESC LIMIT ?1)", cells![i64::from(most)])
     }
 
     pub fn ticket(&self, id: &str) -> Result<Option<Ticket>, VaultError> {
-        Ok(select(&self.database, "id = ?1", cells![id])?.pop())
+        match &self.team {
+            Some(team) => team.ask(Query::Ticket(id.to_owned())),
+            None => Ok(select(&self.database, "id = ?1", cells![id])?.pop()),
+        }
     }
 
     pub fn leases(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
-        select(&self.database, "status = 'leased' AND expires > ?1", cells![now.as_millisecond()])
+        match &self.team {
+            Some(team) => team.ask(Query::Leases),
+            None => select(&self.database, "status = 'leased' AND expires > ?1", cells![now.as_millisecond()]),
+        }
     }
 }
 

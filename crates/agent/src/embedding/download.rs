@@ -11,18 +11,18 @@ use sha2::{Digest, Sha256};
 
 use crate::{AgentError, variable};
 
-const REVISION: &str = "sentence-transformers/all-MiniLM-L6-v2/resolve/1110a243fdf4706b3f48f1d95db1a4f5529b4d41";
+const REVISION: &str = "sentence-transformers/all-mpnet-base-v2/resolve/e8c3b32edf5434bc2275fc9bab85f82640a19130";
 /// The weights come last, since their being there says that the model is.
 const FILES: [(&str, &str); 3] = [
-    ("config.json", "953f9c0d463486b10a6871cc2fd59f223b2c70184f49815e7efbcab5d8908b41"),
-    ("vocab.txt", "07eced375cec144d27c900241f3e339478dec958f92fddbc551f295c992038a3"),
-    (super::WEIGHTS_FILE, "53aa51172d142c89d9012cce15ae4d6cc0ca6895895114379cacb4fab128d9db"),
+    ("config.json", "d46a3e04ded82bba22528424480697d394eeda6a27484e08c5bb2bdf5906cfa0"),
+    ("vocab.txt", "dbd90cb94e2247bd4d4ccaecbf616d2290e66691d7d5e5bb81f063c2d0649ada"),
+    (super::WEIGHTS_FILE, "78c0197b6159d92658e319bc1d72e4c73a9a03dd03815e70e555c5ef05615658"),
 ];
-const LARGEST_FILE: usize = 100 << 20;
+const LARGEST_FILE: usize = 500 << 20;
 const PATIENCE: Duration = Duration::from_secs(300);
 
 pub(super) fn folder(forge: &Forge) -> PathBuf {
-    forge.folders.state.join("all-MiniLM-L6-v2")
+    forge.folders.state.join("all-mpnet-base-v2")
 }
 
 pub async fn download_embedder(forge: &Forge) -> Result<(), AgentError> {

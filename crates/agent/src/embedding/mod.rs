@@ -1,9 +1,10 @@
-//! Sentence embeddings, computed in this process by a BERT model from sentence-transformers.
+//! Sentence embeddings, computed in this process by a BERT or MPNet model from sentence-transformers.
 //!
 //! The general inference libraries would add megabytes to a binary whose size every `aforge run` pays for.
 
 mod bert;
 mod download;
+mod linear;
 mod nearness;
 mod pieces;
 mod weights;
@@ -14,7 +15,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use aforge_core::Digest;
 use aforge_forge::{Forge, Workplace};
 
-use self::bert::Bert;
+use self::bert::{Bert, Shape};
 pub use self::download::download_embedder;
 pub(crate) use self::nearness::{cosine, crowding, nearest};
 use self::pieces::Vocabulary;
@@ -53,10 +54,12 @@ impl Embedder {
 
     fn load(folder: &Path) -> Result<Self, String> {
         let text = |name| std::fs::read_to_string(folder.join(name)).map_err(|error| format!("{name}: {error}"));
-        let shape = serde_json::from_str(&text("config.json")?).map_err(|error| format!("config.json: {error}"))?;
-        let bert = Bert::new(&shape, Weights::open(&folder.join(WEIGHTS_FILE))?)?;
+        let shape: Shape =
+            serde_json::from_str(&text("config.json")?).map_err(|error| format!("config.json: {error}"))?;
+        let vocabulary = Vocabulary::new(&text("vocab.txt")?, shape.is_mpnet())?;
+        let bert = Bert::new(shape, Weights::open(&folder.join(WEIGHTS_FILE))?)?;
         let id = Digest::of_bytes(bert.fingerprint()).as_str().chars().take(12).collect();
-        Ok(Self { folder: folder.to_owned(), id, vocabulary: Vocabulary::new(&text("vocab.txt")?)?, bert })
+        Ok(Self { folder: folder.to_owned(), id, vocabulary, bert })
     }
 
     pub(crate) fn embed(&self, texts: &[&str]) -> Result<Vec<Vector>, AgentError> {

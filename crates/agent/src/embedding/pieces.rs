@@ -15,10 +15,11 @@ pub(super) struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub(super) fn new(lines: &str) -> Result<Self, String> {
+    pub(super) fn new(lines: &str, is_mpnet: bool) -> Result<Self, String> {
         let ids: HashMap<String, usize> = lines.lines().map(str::to_owned).zip(0..).collect();
         let id = |name: &str| ids.get(name).copied().ok_or(format!("vocab.txt has no {name}"));
-        Ok(Self { start: id("[CLS]")?, end: id("[SEP]")?, unknown: id("[UNK]")?, ids })
+        let (start, end) = if is_mpnet { ("<s>", "</s>") } else { ("[CLS]", "[SEP]") };
+        Ok(Self { start: id(start)?, end: id(end)?, unknown: id("[UNK]")?, ids })
     }
 
     pub(super) fn encode(&self, text: &str, longest: usize) -> Vec<usize> {
@@ -58,7 +59,7 @@ impl Vocabulary {
 mod tests {
     #[test]
     fn words_lose_case_and_accents_and_split_into_the_longest_pieces() {
-        let vocabulary = super::Vocabulary::new("[CLS]\n[SEP]\n[UNK]\ncafe\n##s\nca\n!\n中").unwrap();
+        let vocabulary = super::Vocabulary::new("[CLS]\n[SEP]\n[UNK]\ncafe\n##s\nca\n!\n中", false).unwrap();
         assert_eq!(vocabulary.encode("CAFÉS!中 cafex\u{200b}", 16), [0, 3, 4, 6, 7, 2, 1]);
         assert_eq!(vocabulary.encode("ca ca ca ca", 4), [0, 5, 5, 1]);
     }

@@ -1,4 +1,4 @@
-//! Reads tensors from a safetensors file one at a time, since half of a small model is a table that is hardly read.
+//! Reads from a safetensors file just the numbers that are wanted.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -26,6 +26,10 @@ struct Tensor {
     data_offsets: (u64, u64),
 }
 
+/// Where in the file a tensor's bytes start, and where they end.
+#[derive(Clone, Copy)]
+pub(super) struct Place(u64, u64);
+
 impl Weights {
     pub(super) fn open(path: &Path) -> Result<Self, String> {
         let read = || {
@@ -39,35 +43,34 @@ impl Weights {
         read().map_err(|error| format!("{}: {error}", super::WEIGHTS_FILE))
     }
 
+    pub(super) fn place(&self, name: &str, shape: &[usize]) -> Result<Place, String> {
+        let tensor = self.tensors.get(name).filter(|tensor| tensor.dtype == "F32" && tensor.shape == shape);
+        let tensor = tensor.ok_or_else(|| format!("it has no 32-bit {name} of the shape that config.json gives"))?;
+        let start = self.data.0.saturating_add(tensor.data_offsets.0);
+        let end =
+            start.saturating_add(shape.iter().fold(FLOAT_BYTES, |bytes, side| bytes.saturating_mul(*side as u64)));
+        if end <= self.data.1 { Ok(Place(start, end)) } else { Err(format!("{} is cut short", super::WEIGHTS_FILE)) }
+    }
+
     pub(super) fn vector(&self, name: &str, length: usize) -> Result<Array1<f32>, String> {
-        self.floats(name, |shape| shape == [length], (0, length)).map(Array1::from)
+        self.row(self.place(name, &[length])?, 0, length)
     }
 
     pub(super) fn matrix(&self, name: &str, (rows, columns): (usize, usize)) -> Result<Array2<f32>, String> {
-        let floats = self.floats(name, |shape| shape == [rows, columns], (0, rows.saturating_mul(columns)))?;
-        Array2::from_shape_vec((rows, columns), floats).map_err(|error| error.to_string())
+        let floats = self.row(self.place(name, &[rows, columns])?, 0, rows * columns)?;
+        floats.into_shape_with_order((rows, columns)).map_err(|error| error.to_string())
     }
 
-    pub(super) fn row(&self, name: &str, row: usize, width: usize) -> Result<Array1<f32>, String> {
-        let has_row = |shape: &[usize]| matches!(shape, [rows, columns] if row < *rows && *columns == width);
-        self.floats(name, has_row, (row.saturating_mul(width), width)).map(Array1::from)
+    pub(super) fn row(&self, table: Place, row: usize, width: usize) -> Result<Array1<f32>, String> {
+        let mut floats = vec![0.0; width];
+        self.read(table, row * width, &mut floats).map(|()| floats.into())
     }
 
-    fn floats(
-        &self,
-        name: &str,
-        fits: impl Fn(&[usize]) -> bool,
-        (skip, count): (usize, usize),
-    ) -> Result<Vec<f32>, String> {
-        let tensor = self.tensors.get(name).filter(|tensor| tensor.dtype == "F32" && fits(&tensor.shape));
-        let tensor = tensor.ok_or_else(|| format!("it has no 32-bit {name} of the shape that config.json gives"))?;
-        let bytes = |floats: usize| (floats as u64).saturating_mul(FLOAT_BYTES);
-        let start = self.data.0.saturating_add(tensor.data_offsets.0).saturating_add(bytes(skip));
-        if start.saturating_add(bytes(count)) > self.data.1 {
-            return Err(format!("{} is cut short", super::WEIGHTS_FILE));
+    pub(super) fn read(&self, Place(start, end): Place, skip: usize, floats: &mut [f32]) -> Result<(), String> {
+        if start + (skip + floats.len()) as u64 * FLOAT_BYTES > end {
+            return Err("vocab.txt has more pieces than the model".to_owned());
         }
-        let mut floats = vec![0f32; count];
-        self.file.read_exact_at(bytemuck::cast_slice_mut(&mut floats), start).map_err(|error| error.to_string())?;
-        Ok(floats)
+        let at = start + skip as u64 * FLOAT_BYTES;
+        self.file.read_exact_at(bytemuck::cast_slice_mut(floats), at).map_err(|error| error.to_string())
     }
 }

@@ -31,7 +31,7 @@ pub struct Memory {
 impl Memory {
     pub fn open(forge: &Forge, workplace: &Workplace) -> Result<Self, AgentError> {
         let (records, masker) = (Records::open(forge)?, Masker::new(workplace));
-        let qdrant = Qdrant::from_environment(&records)?;
+        let qdrant = Qdrant::from_environment(forge, &records)?;
         let memory = Self { records, masker, embedder: embedder_folder(forge, workplace), qdrant };
         if memory.purge(Timestamp::now())? {
             forge.vault()?.move_notes(|notes| memory.take_in(notes))?;

@@ -22,8 +22,10 @@ pub(super) struct Qdrant {
 }
 
 impl Qdrant {
-    pub(super) fn from_environment(records: &Records) -> Result<Option<Self>, AgentError> {
-        let Some(url) = variable("AFORGE_QDRANT_URL").map(|url| url.trim_end_matches('/').to_owned()) else {
+    pub(super) fn from_environment(forge: &aforge_forge::Forge, records: &Records) -> Result<Option<Self>, AgentError> {
+        let Some(url) =
+            forge.variable("AFORGE_QDRANT_URL", &["QDRANT_URL"]).map(|url| url.trim_end_matches('/').to_owned())
+        else {
             return Ok(None);
         };
         host_of(&url)

@@ -65,6 +65,7 @@ impl Sending<'_> {
             Err(Trouble::Stop(Stop::Halted)) => (Ending::Halted, None),
             Err(trouble) => (Ending::Failed(trouble.to_string()), None),
         };
+        let outcome = (outcome.0, outcome.1, Some(tab.tokens()));
         forge.close_call((&mut vault, self.workplace), open, outcome).map_err(AgentError::from)?;
         reply
     }

@@ -58,6 +58,14 @@ pub(crate) fn doctor(forge: &Forge) -> Status {
     say(&format!("\n{STRONG}This installation{STRONG:#}"))?;
     let (state, settings) = (forge.folders.state.display(), forge.folders.settings.display());
     match forge.verify_vault(None, None) {
+        _ if let Some(member) = forge.membership() => {
+            let trouble = forge.band_in_team().err().map(|error| format!(": {error}")).unwrap_or_default();
+            report.line(
+                trouble.is_empty(),
+                true,
+                &format!("the team's server knows this machine as {}{trouble}", member.name),
+            )?
+        }
         Ok(verified) => {
             report.line(true, true, &format!("the vault in {state} verifies ({} entries)", verified.entries()))?
         }

@@ -100,8 +100,14 @@ impl Shell<'_> {
             session: Some(self.session.clone()),
             ..workplace.action(Operation::Shell { script: script.clone() })
         };
-        let attempt =
-            Attempt { cwd: &before.cwd, actor: "cli", build: &build, streams: Streams::Inherited, timeout: None };
+        let attempt = Attempt {
+            cwd: &before.cwd,
+            actor: "cli",
+            build: &build,
+            streams: Streams::Inherited,
+            timeout: None,
+            on: None,
+        };
         let ended = attempt.carry_out(self.forge, &mut |workplace, refusal| self.ask_person(workplace, refusal))?;
         if !ended.has_run {
             return Ok(ended.status);

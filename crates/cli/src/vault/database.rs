@@ -29,6 +29,7 @@ pub(super) fn migrate(forge: &Forge) -> Status {
     Store::move_in(forge)?;
     let damaged = |cause| Failure::Other(format!("the copy does not verify: {cause}; vault.db still has every entry"));
     forge.verify_vault(None, Some(checkpoint)).map_err(damaged)?;
+    forge.share_actors()?;
     let next = "vault.db takes no more, so set AFORGE_DATABASE_URL wherever aforge runs here";
     say(&format!("{GOOD}moved:{GOOD:#} {}, which verify there; {next}", counted(moved, "receipt")))
 }

@@ -62,6 +62,9 @@ pub(crate) struct Prove {
 }
 
 pub(crate) fn vault(forge: &Forge, command: &Command) -> Status {
+    if forge.membership().is_some() && !matches!(command, Command::Verify(_)) {
+        return Err(aforge_forge::VaultError::OnTheServer.into());
+    }
     match command {
         Command::Setup { role } => database::set_up(forge, role.as_deref()),
         Command::Migrate => database::migrate(forge),

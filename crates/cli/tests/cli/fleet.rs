@@ -1,10 +1,6 @@
 //! Several machines with one vault in PostgreSQL.
 
-use std::collections::HashSet;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::database::{Postgres, sql};
 use crate::machine::{Machine, eventually, finish, on_one_sandbox};
@@ -13,15 +9,15 @@ use crate::served::{OPERATOR, Served};
 
 const STATE: &str = ".local/state/aforge";
 
-fn share(machine: &Machine, url: &str) {
+pub(crate) fn share(machine: &Machine, url: &str) {
     machine.variables.borrow_mut().push(("AFORGE_DATABASE_URL", url.to_owned()));
 }
 
-/// Another machine, with the first one's key to the ledger.
-fn join(first: &Machine, url: &str) -> Machine {
+/// Another machine, with the first one's keys.
+pub(crate) fn another_server(first: &Machine, url: &str) -> Machine {
     let other = Machine::ordinary("auto");
-    first.aforge(&["vault", "key"]).exits(0);
-    other.shell(&format!("mkdir -p ~/{STATE} && cp {}/{STATE}/vault.key ~/{STATE}", first.home.display())).exits(0);
+    drop(Served::with_key(first, &[], first.aforge(&["judge-key"]).exits(0).out));
+    other.shell(&format!("mkdir -p ~/{STATE} && cp {}/{STATE}/*.key ~/{STATE}", first.home.display())).exits(0);
     share(&other, url);
     other
 }
@@ -109,8 +105,11 @@ fn a_ticket_and_a_halt_reach_every_machine_and_a_plan_stays_with_its_own() {
     on_one_sandbox(|first| {
         let url = postgres.pooled_url(&postgres.new_database());
         share(first, &url);
-        let second = join(first, &url);
-        let (here, there) = (Served::start(first, &[]), Served::start(&second, &[]));
+        let second = another_server(first, &url);
+        let here = Served::start(first, &[]);
+        let there = Served::with_key(&second, &[], here.key.clone());
+        let session = here.call("arif_init", json!({"intent": "work"}))["session_token"].take();
+        assert_eq!(there.call_as(session.as_str().unwrap(), "shell", json!({"command": "true"}))["exit_code"], 0);
         let held = here.shell("echo a >> ~/notes/a.md");
         assert_eq!(there.answer(OPERATOR, &held["ticket_id"], "APPROVE"), 200);
         assert_eq!(here.shell("echo a >> ~/notes/a.md")["exit_code"], 0);
@@ -126,73 +125,5 @@ fn a_ticket_and_a_halt_reach_every_machine_and_a_plan_stays_with_its_own() {
         let id = plan["id"].as_str().unwrap();
         second.aforge(&["plan", "status", id]).exits(0).says("interrupted");
         second.aforge(&["plan", "resume", id]).exits(1).says("another machine");
-    });
-}
-
-/// The run's id, if the server answered that the command had run.
-fn acknowledged(served: &(String, String), number: u32) -> Option<String> {
-    let client: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
-    let request =
-        client.post(format!("{}/tools/shell", served.0)).header("authorization", format!("Bearer {}", served.1));
-    let mut answer = request.send_json(json!({"command": format!("echo {number} >> ran")})).ok()?;
-    Some(answer.body_mut().read_json::<Value>().ok()?["result"]["run_id"].as_str()?.to_owned())
-}
-
-#[test]
-fn under_load_a_killed_server_or_database_loses_no_receipt_and_service_resumes() {
-    let Some(mut postgres) = Postgres::start() else { return };
-    on_one_sandbox(|first| {
-        let database = postgres.new_database();
-        share(first, &postgres.url(&database));
-        let (second, third) = (join(first, &postgres.pooled_url(&database)), join(first, &postgres.url(&database)));
-        let machines = [first, &second, &third];
-        let mut servers = Vec::from(machines.map(|machine| Served::start(machine, &[])));
-        let (answered, next, is_over) =
-            ([(); 3].map(|()| Mutex::new(Vec::new())), AtomicU32::new(0), AtomicBool::new(false));
-        let await_more = |count: usize| {
-            for runs in answered.iter().take(count) {
-                let before = runs.lock().unwrap().len();
-                eventually("a server answers", || runs.lock().unwrap().len() > before + 3);
-            }
-        };
-        std::thread::scope(|scope| {
-            for (served, runs) in servers.iter().zip(&answered).flat_map(|pair| [pair; 2]) {
-                let (address, next, is_over) = ((served.url.clone(), served.key.clone()), &next, &is_over);
-                scope.spawn(move || {
-                    // The limit ends the load if the test fails.
-                    while !is_over.load(Ordering::Relaxed) && next.load(Ordering::Relaxed) < 5000 {
-                        match acknowledged(&address, next.fetch_add(1, Ordering::Relaxed)) {
-                            Some(run) => runs.lock().unwrap().push(run),
-                            None => std::thread::sleep(std::time::Duration::from_millis(100)),
-                        }
-                    }
-                });
-            }
-            await_more(3);
-            servers.pop();
-            await_more(2);
-            postgres.order("kill");
-            first.run("touch unrecorded").exits(125);
-            postgres.order("start");
-            await_more(2);
-            is_over.store(true, Ordering::Relaxed);
-        });
-
-        first.aforge(&["vault", "verify"]).exits(0);
-        let receipts = first.receipts();
-        let field = |kind: &str, pointer: &str| -> Vec<&str> {
-            let of_kind = receipts.iter().filter(|receipt| receipt["kind"] == kind);
-            of_kind.map(|receipt| receipt.pointer(pointer).unwrap().as_str().unwrap()).collect()
-        };
-        let (commands, ended, nonces) =
-            (field("intent", "/command"), field("outcome", "/run"), field("intent", "/grant/claims/nonce"));
-        assert!(answered.iter().all(|runs| runs.lock().unwrap().iter().all(|run| ended.contains(&run.as_str()))));
-        let ran = machines.map(|machine| machine.read("ran")).concat();
-        assert!(ran.lines().all(|number| commands.contains(&format!("echo {number} >> ran").as_str())));
-        assert_eq!(ran.lines().collect::<HashSet<_>>().len(), ran.lines().count());
-        assert_eq!(
-            (nonces.iter().collect::<HashSet<_>>().len(), first.path("unrecorded").exists()),
-            (nonces.len(), false)
-        );
     });
 }

@@ -80,7 +80,7 @@ fn the_memory_service_keeps_actors_apart_and_takes_in_older_notes() {
 
 #[test]
 fn the_embedding_model_is_checked_and_gives_its_published_similarities() {
-    let Some(folder) = real("embedder") else { return };
+    let Some((folder, small)) = real("embedder").zip(real("small-embedder")) else { return };
     on_one_sandbox(|machine| {
         let index_from = |folder: &str| {
             let hub = Listening::start(machine, PYTHON, HUB, folder);
@@ -93,16 +93,20 @@ fn the_embedding_model_is_checked_and_gives_its_published_similarities() {
         assert!(memory(machine, &["recall", "sunny outside"]).is_empty());
         index_from(".").exits(1).says("hash");
         index_from(folder.to_str().unwrap()).exits(0);
-        let found = memory(machine, &["recall", "It's so sunny outside!"]);
-        assert_eq!((found.len(), &found[0]["content"]), (1, &json!("The weather is lovely today.")));
-        // The figure in sentence-transformers' own quick start.
-        assert!((found[0]["score"].as_f64().unwrap() - 0.666).abs() < 0.005, "{found:?}");
+        // The figures in sentence-transformers' own documentation, for MPNet and for a BERT model.
+        for (settings, published) in [(String::new(), 0.6817), (format!("[chat]\nembedding_model = {small:?}"), 0.666)]
+        {
+            machine.set_user_settings(&settings);
+            let found = memory(machine, &["recall", "It's so sunny outside!"]);
+            assert_eq!((found.len(), &found[0]["content"]), (1, &json!("The weather is lovely today.")));
+            assert!((found[0]["score"].as_f64().unwrap() - published).abs() < 0.005, "{found:?}");
+        }
     });
 }
 
 #[test]
 fn qdrant_gets_vectors_and_no_text_and_its_outage_loses_nothing() {
-    let Some((folder, peers)) = real("embedder").zip(installed()) else { return };
+    let Some((folder, peers)) = real("small-embedder").zip(installed()) else { return };
     on_one_sandbox(|machine| {
         let qdrant = Listening::start(machine, &format!("{peers}/bin/python"), include_str!("peers/qdrant.py"), "key");
         machine

@@ -139,6 +139,7 @@ impl Executor<'_> {
             | Operation::Ask(_)
             | Operation::Business(_)
             | Operation::Plan { .. }
+            | Operation::Order(_)
             | Operation::Words { .. } => self.delegate(&cleared, &[], &mut ran),
             Operation::Tool { steps, .. } => self.delegate(&cleared, steps, &mut ran),
             operation => Signals::hold(self.streams).map_err(Failure::from).and_then(|held| {

@@ -1,36 +1,15 @@
 //! The fourth layer: a person's approval, from a ticket, a lease or a plan.
 
 use aforge_core::{Claims, Finding, Layer, LayerStatus, Verdict};
-use aforge_vault::{Durability, Share, Ticket, TicketStatus, Vault, VaultError, Writer};
+use aforge_vault::{Share, Ticket, TicketStatus, VaultError, Writer};
 use jiff::Timestamp;
 
-use super::{Gate, Inspection, Proposal};
+use super::{Inspection, Proposal};
 
 /// Only a lease lifts a finding with this rule.
 pub const LEASE_RULE: &str = "plan.lease";
 
-impl Gate<'_> {
-    /// Whether its plan's approval would let it run, so that nobody needs a preview.
-    pub fn is_covered(&self, vault: &mut Vault, proposal: &Proposal, now: Timestamp) -> Result<bool, VaultError> {
-        let digest = proposal.action.digest()?;
-        let grant = proposal.grant.as_ref().filter(|_| proposal.plan.is_some());
-        let Some(Ok(claims)) = grant.map(|grant| grant.verify(&self.judge, &digest, now)) else { return Ok(false) };
-        vault.write(Durability::WithNextWrite, |writer| Ok(self.share_for(writer, proposal, claims, now)?.is_some()))
-    }
-
-    pub(super) fn share_for(
-        &self,
-        writer: &Writer<'_>,
-        proposal: &Proposal,
-        claims: &Claims,
-        now: Timestamp,
-    ) -> Result<Option<Share>, VaultError> {
-        let plan = proposal.plan.as_ref().filter(|_| !needs_lease(proposal));
-        plan.map_or(Ok(None), |plan| writer.share_of(plan, (claims, &self.judge), now))
-    }
-}
-
-fn needs_lease(proposal: &Proposal) -> bool {
+pub(super) fn needs_lease(proposal: &Proposal) -> bool {
     proposal.ruling.findings.iter().any(|finding| finding.rule == LEASE_RULE)
 }
 

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use aforge_core::{Actor, Asks, Digest, ModelCard};
+use aforge_core::{Actor, Digest, Event, ModelCard};
 use aforge_vault::{Answer, Approver};
 use ed25519_dalek::SigningKey;
 
@@ -30,14 +30,7 @@ impl Bench {
 
     fn action(&self, script: &str) -> Action {
         let (operation, cwd) = (Operation::Shell { script: script.to_owned() }, self.folder.path().join("project"));
-        Action {
-            operation,
-            cwd,
-            actor: Actor::default(),
-            session: None,
-            asks: Asks::default(),
-            inputs: Default::default(),
-        }
+        Action::new(operation, cwd)
     }
 
     fn grant(&self, action: &Action, verdict: Verdict, nonce: &str) -> Grant {
@@ -72,13 +65,7 @@ impl Bench {
             tier: self.tier,
             ticket_lifetime: MINUTE,
         };
-        let proposal = Proposal {
-            action: action.clone(),
-            plan: None,
-            ruling: Ruling::new(vec![], vec![], "fine"),
-            grant: Some(grant.clone()),
-            preview: Preview::default(),
-        };
+        let proposal = Proposal::new(action.clone(), Ruling::new(vec![], vec![], "fine"), Some(grant.clone()));
         match gate.clear(&mut self.vault, proposal, self.now).unwrap() {
             Passage::Cleared(_) => Ok(()),
             Passage::Refused(refusal) => Err(refusal.ticket.map_or(refusal.ruling.reason, |ticket| ticket.id)),

@@ -9,14 +9,10 @@ use super::telegram::{Bot, Chat};
 use super::webhook::Webhook;
 use super::{Channel, Courier};
 use crate::http::host_of;
-use crate::{Forge, ForgeError, read_text};
+use crate::{Forge, ForgeError, read_text, variable};
 
 const TELEGRAM_API: &str = "https://api.telegram.org";
 const SHORTEST_SECRET: usize = 16;
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
 
 fn checked(what: &str, url: Option<String>) -> Result<Option<String>, ForgeError> {
     match url.map(|url| url.trim().to_owned()) {

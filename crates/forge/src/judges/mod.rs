@@ -5,16 +5,16 @@
 mod remote;
 mod upstream;
 
-use std::time::Duration;
-
 use aforge_core::{Action, Decision, Evidence, Grant, Operation};
 use aforge_judge::{Judge, Judgement};
 use ed25519_dalek::VerifyingKey;
 use jiff::Timestamp;
-use ureq::tls::{RootCerts, TlsConfig};
 
 pub use self::remote::{Referral, Verdict};
 use crate::{Forge, ForgeError, Workplace};
+
+/// A judge or a team's server gave no answer.
+pub const UNREACHABLE_RULE: &str = "judge.unreachable";
 
 impl Forge {
     /// The ruling, and a grant if a judge elsewhere gave one. Touches nothing on the disk.
@@ -42,17 +42,17 @@ impl Forge {
             evidence.objections.extend(upstream::objection(url, action));
             own = workplace.judge(action, own.ruling.effects, contained, &evidence);
         }
-        let Some(judge) = &workplace.policy.settings.judge else { return (own, None) };
+        let Some(url) = workplace.remote_judge() else { return (own, None) };
         evidence.objections = own.ruling.findings;
-        match remote::refer(
-            judge,
-            &self.folders.settings,
-            Referral::new(workplace, action, &own.ruling.effects, contained, evidence),
-        ) {
+        let referral = Referral::new(workplace, action, &own.ruling.effects, contained, evidence);
+        match self.refer(workplace, &referral) {
             Ok(Verdict { judgement, grant }) => (judgement, grant),
             Err(cause) => {
-                let reason = format!("the judge at {} gave no ruling: {cause}; nothing runs until it does", judge.url);
-                (Judgement::in_abeyance("judge.unreachable", reason, own.ruling.effects), None)
+                let reason = match self.joined {
+                    Some(_) => cause.to_string(),
+                    None => format!("the judge at {url} gave no ruling: {cause}; nothing runs until it does"),
+                };
+                (Judgement::in_abeyance(UNREACHABLE_RULE, reason, own.ruling.effects), None)
             }
         }
     }
@@ -67,7 +67,7 @@ impl Forge {
         let (judgement, mut grant) = self.rule(workplace, action, contained, evidence);
         // A policy with a mistake may be the one that names the judge, so then no key is made either.
         let is_unsigned = workplace.mistake.is_some() && !matches!(action.operation, Operation::Undo { .. });
-        if workplace.policy.settings.judge.is_none() && !is_unsigned {
+        if workplace.remote_judge().is_none() && !is_unsigned {
             grant = self.own_judge()?.grant(action, &judgement, Timestamp::now())?;
         }
         Ok((judgement, grant))
@@ -82,10 +82,17 @@ impl Forge {
         Ok(self.judge.get_or_init(|| Judge::new(key)))
     }
 
+    /// What a worker checks before it takes an order's word for anything.
+    pub fn is_granted(&self, workplace: &Workplace, action: &Action, grant: &Grant) -> bool {
+        let (key, digest) = (self.judges_key(workplace).ok(), action.digest().ok());
+        key.zip(digest).is_some_and(|(key, digest)| grant.verify(&key, &digest, Timestamp::MIN).is_ok())
+    }
+
     /// The key that the gate checks grants against. The default one verifies nothing.
     pub(crate) fn judges_key(&self, workplace: &Workplace) -> Result<VerifyingKey, ForgeError> {
-        match &workplace.policy.settings.judge {
-            Some(judge) => Ok(remote::parse_key(&judge.key).unwrap_or_default()),
+        let named = || workplace.policy.settings.judge.as_ref().map(|judge| &judge.key);
+        match self.membership().map(|membership| &membership.judge_key).or_else(named) {
+            Some(key) => Ok(remote::parse_key(key).unwrap_or_default()),
             None if workplace.mistake.is_some() && self.judge.get().is_none() => Ok(VerifyingKey::default()),
             None => Ok(self.own_judge()?.public_key()),
         }
@@ -95,10 +102,4 @@ impl Forge {
     pub fn public_judge_key(&self) -> Result<String, ForgeError> {
         Ok(remote::show_key(&self.own_judge()?.public_key()))
     }
-}
-
-/// It uses no proxy, since it carries a token.
-fn client(patience: Duration, roots: RootCerts) -> ureq::Agent {
-    let tls = TlsConfig::builder().root_certs(roots).build();
-    crate::http::configuration(patience).proxy(None).tls_config(tls).build().into()
 }

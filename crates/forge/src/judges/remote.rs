@@ -1,18 +1,19 @@
 //! A judge in another process. It cannot see this machine's files, so it is sent the effects that were found here.
 
+use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aforge_core::{Action, Caller, Decision, Effect, Evidence, Grant};
-use aforge_judge::{Case, Judgement, RemoteJudge};
+use aforge_core::{Action, Caller, Decision, Effect, Evidence, Grant, Operation};
+use aforge_judge::{Case, Judgement, Policy, RemoteJudge};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ed25519_dalek::VerifyingKey;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use ureq::tls::{PemItem, RootCerts};
 
-use crate::{Workplace, read_text};
+use crate::http::client_with_token;
+use crate::{Forge, Workplace, read_text};
 
 /// Within the time that an agent's hook has to decide.
 const PATIENCE: Duration = Duration::from_secs(4);
@@ -23,7 +24,7 @@ pub struct Referral {
     pub action: Action,
     effects: Vec<SeenEffect>,
     pub project: Option<PathBuf>,
-    home: PathBuf,
+    pub(crate) home: PathBuf,
     contained: bool,
     evidence: Evidence,
 }
@@ -59,8 +60,8 @@ impl Referral {
         Self { action: action.clone(), effects: effects.iter().map(seen).collect(), project, home, contained, evidence }
     }
 
-    /// The judge's side, under its own policy.
-    pub(crate) fn judged_at(&self, court: &Workplace, is_halted: bool) -> Judgement {
+    /// The judge's side, under its own policy or with the mistake in that.
+    pub(crate) fn judged_by(&self, policy: Result<&Policy, String>, is_halted: bool) -> Judgement {
         let with_callers = |seen: &SeenEffect| {
             let caller = seen
                 .callers
@@ -78,16 +79,18 @@ impl Referral {
                 .find(|seen| (seen.effect.kind, &seen.effect.target) == (effect.kind, &effect.target));
             same.map(|seen| seen.paths_within.clone()).unwrap_or_default()
         };
-        let obstacle = court.mistake.clone().or(is_halted.then(|| "a person has halted it".to_owned()));
-        if let Some(obstacle) = obstacle {
-            return Judgement::in_abeyance(
-                "judge.stopped",
-                format!("the judge allows nothing at present: {obstacle}"),
-                effects,
-            );
-        }
+        let is_stopped = is_halted && !matches!(self.action.operation, Operation::Undo { .. });
+        let policy = match policy
+            .and_then(|policy| if is_stopped { Err("a person has halted it".into()) } else { Ok(policy) })
+        {
+            Ok(policy) => policy,
+            Err(obstacle) => {
+                let reason = format!("the judge allows nothing at present: {obstacle}");
+                return Judgement::in_abeyance("judge.stopped", reason, effects);
+            }
+        };
         let (action, project, home) = (&self.action, self.project.as_deref(), &self.home);
-        court.policy.judge(Case {
+        policy.judge(Case {
             action,
             effects,
             project,
@@ -107,39 +110,36 @@ pub(super) fn parse_key(text: &str) -> Option<VerifyingKey> {
     VerifyingKey::try_from(BASE64_STANDARD.decode(text.trim()).ok()?.as_slice()).ok()
 }
 
-/// An answer that allows anything is believed only if it comes with a grant signed by the judge's key.
-pub(super) fn refer(
-    judge: &RemoteJudge,
-    settings: &Path,
-    referral: Referral,
-) -> Result<Verdict, Box<dyn std::error::Error>> {
-    let key = parse_key(&judge.key)
-        .ok_or("`judge.key` in aforge.toml is not a key; copy it from `aforge judge-key` there")?;
+impl Forge {
+    /// An answer that allows anything is believed only if it comes with a grant signed by the judge's key.
+    pub(super) fn refer(&self, workplace: &Workplace, referral: &Referral) -> Result<Verdict, Box<dyn Error>> {
+        let verdict: Verdict = match (&self.joined, &workplace.policy.settings.judge) {
+            (Some(joined), _) => joined.team.call("referral", referral)?,
+            (None, judge) => ask(judge.as_ref().ok_or("none is named")?, &self.folders.settings, referral)?,
+        };
+        let (ruling, key, action) = (&verdict.judgement.ruling, self.judges_key(workplace)?, referral.action.digest()?);
+        let signed =
+            verdict.grant.as_ref().map(|grant| grant.verify(&key, &action, Timestamp::now()).map(|it| it.verdict));
+        match signed.transpose()? {
+            Some(signed) if signed == ruling.verdict && ruling.decision == signed.decision() => Ok(verdict),
+            None if ruling.verdict.decision() != Decision::Allow && ruling.decision != Decision::Allow => Ok(verdict),
+            _ => Err("its answer is not the one that it signed".into()),
+        }
+    }
+}
+
+fn ask(judge: &RemoteJudge, settings: &Path, referral: &Referral) -> Result<Verdict, Box<dyn Error>> {
+    parse_key(&judge.key).ok_or("`judge.key` in aforge.toml is not a key; copy it from `aforge judge-key` there")?;
     let url: ureq::http::Uri = format!("{}/judge/referrals", judge.url.trim().trim_end_matches('/')).parse()?;
     if url.scheme_str() != Some("https") && !url.host().is_some_and(aforge_core::is_loopback) {
         return Err("a judge on another machine needs an https address".into());
     }
-    let mut roots = RootCerts::WebPki;
-    if let Some(file) = &judge.certificate_file {
-        let text = read_text(&settings.join(file))?;
-        let items = ureq::tls::parse_pem(text.as_bytes()).flatten();
-        roots = items
-            .filter_map(|item| if let PemItem::Certificate(certificate) = item { Some(certificate) } else { None })
-            .into();
-    }
+    let authorities = judge.certificate_file.as_ref().map(|file| read_text(&settings.join(file))).transpose()?;
     let login = format!("Bearer {}", read_text(&settings.join(&judge.token_file))?.trim());
-    let mut answer = super::client(PATIENCE, roots).post(url).header("authorization", login).send_json(&referral)?;
+    let request = client_with_token(PATIENCE, authorities.as_deref()).post(url).header("authorization", login);
+    let mut answer = request.send_json(referral)?;
     if !answer.status().is_success() {
         return Err(format!("it answered {}", answer.status()).into());
     }
-    let verdict: Verdict = answer.body_mut().with_config().limit(LARGEST_ANSWER).read_json()?;
-    let ruling = &verdict.judgement.ruling;
-    let signed = verdict.grant.as_ref().map(|grant| {
-        Ok::<_, Box<dyn std::error::Error>>(grant.verify(&key, &referral.action.digest()?, Timestamp::now())?.verdict)
-    });
-    match signed.transpose()? {
-        Some(signed) if signed == ruling.verdict && ruling.decision == signed.decision() => Ok(verdict),
-        None if ruling.verdict.decision() != Decision::Allow && ruling.decision != Decision::Allow => Ok(verdict),
-        _ => Err("its answer is not the one that it signed".into()),
-    }
+    Ok(answer.body_mut().with_config().limit(LARGEST_ANSWER).read_json()?)
 }

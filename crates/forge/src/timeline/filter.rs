@@ -96,7 +96,7 @@ impl Filter {
     /// The position from which the ledger has `count` such receipts.
     pub fn start_of_last(&self, vault: &Vault, count: u32) -> Result<i64, VaultError> {
         let (mut first, mut found) = (vault.size()?, 0);
-        if *self == Self::default() || count == 0 {
+        if (*self == Self::default() && vault.team().is_none()) || count == 0 {
             return Ok(first - i64::from(count));
         }
         vault.each_before(first, |position, receipt| {

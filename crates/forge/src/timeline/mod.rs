@@ -46,8 +46,8 @@ impl Line {
             Event::Seal { actor, session, summary, .. } => {
                 Self { session: session.clone().unwrap_or_default(), ..control("sealed", summary.clone(), &actor.name) }
             }
-            Event::Actor { name, band: Some(band), by } => control("added", format!("actor {name} ({band})"), by),
-            Event::Actor { name, band: None, by } => control("removed", format!("actor {name}"), by),
+            Event::Actor { name, band: Some(band), by, .. } => control("added", format!("actor {name} ({band})"), by),
+            Event::Actor { name, band: None, by, .. } => control("removed", format!("actor {name}"), by),
             Event::Approve { ticket, by, until: None, .. } => control("approved", format!("ticket {ticket}"), by),
             Event::Approve { ticket, by, until: Some(until), .. } => {
                 control("leased", format!("ticket {ticket} {}", lasting(*until)), by)
@@ -98,7 +98,7 @@ impl Line {
             session: request.session.clone().unwrap_or_default(),
             verdict: request.ruling.verdict.to_string(),
             reason: request.ruling.reason.clone(),
-            cwd: request.cwd.display().to_string(),
+            cwd: request.place(),
             ..Self::default()
         }
     }

@@ -82,7 +82,7 @@ pub(super) fn aforge(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         "run check log report holds jobs diff doctor demo vault policy help plan build audit deploy code";
     let args = Args::parse(
         call.words,
-        "-c --cwd --wait --timeout --batch --checkpoint --key --allow-read --allow-write --allow-host --allow-env --actor --model --session",
+        "-c --cwd --on --wait --timeout --batch --checkpoint --key --allow-read --allow-write --allow-host --allow-env --actor --model --session",
     );
     let steers = |name: &String| name.starts_with("AFORGE_") || name.starts_with("XDG_") || name == "HOME";
     let redirected = walk.scope.variables.keys().any(steers);

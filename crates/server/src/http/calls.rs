@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use a2a::{A2AError, Task, error_code};
-use aforge_forge::Question;
+use aforge_forge::{Member, Question};
 use axum::http::StatusCode;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -101,4 +101,10 @@ pub(super) async fn refer(server: &Arc<Server>, caller: &Caller, asked: Asked) -
     }
     let referral = parse(&asked.input)?;
     Ok(json!(server.deciders.decide(|_| Ok(Question::Referred(referral))).await?.verdict))
+}
+
+pub(super) async fn member(server: Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, Fault> {
+    let member = Member { name: caller.name, band: caller.band };
+    let answer = tokio::task::spawn_blocking(move || server.forge.serve_member(&member, &asked.id, asked.input));
+    Ok(json!({"answer": answer.await??}))
 }

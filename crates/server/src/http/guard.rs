@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::time::Instant;
 
 use aforge_core::is_loopback;
 use axum::Json;
@@ -87,7 +88,14 @@ impl Guard {
     }
 }
 
-pub(super) async fn pass(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Result<Response, Fault> {
+pub(super) async fn pass(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    let (started, method) = (Instant::now(), request.method().clone());
+    let response = answer(&guard, request, next).await.into_response();
+    guard.server.telemetry.note_request(method.as_str(), response.status().as_u16(), started.elapsed());
+    response
+}
+
+async fn answer(guard: &Guard, request: Request, next: Next) -> Result<Response, Fault> {
     let (mut parts, body) = request.into_parts();
     let caller = guard.admit(&parts)?;
     let body = tokio::time::timeout(PATIENCE, to_bytes(body, LARGEST_BODY))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use aforge_core::is_loopback;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Query, RawPathParams};
-use axum::http::header::CACHE_CONTROL;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, on};
@@ -27,6 +27,9 @@ use crate::reply::merged;
 use crate::{Fault, Server, a2a, jobs};
 
 pub(super) const CARD_PATH: &str = "/.well-known/agent-card.json";
+
+const METRICS_PATH: &str = "/metrics";
+const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub(super) struct Asked {
     /// The one parameter in the path, if the route has any.
@@ -55,6 +58,8 @@ enum Handler {
     Execute,
     Evaluate,
     Refer,
+    Member,
+    Metrics,
     Tools,
     Probe,
     Route,
@@ -93,12 +98,13 @@ const fn listing(path: &'static str, list: fn(&Call, Asked) -> Result<Value, Fau
 }
 
 #[rustfmt::skip]
-const ROUTES: [Route; 40] = {
+const ROUTES: [Route; 42] = {
     use Handler::{A2a, Blocking, CancelTask, Card, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
     use Right::{Act, Anyone, ByTool, Key, Oversee};
     [
         get("/health", Anyone, Quick(status::health), "Whether the server is up"),
         get("/ready", Anyone, Ready, "Tries the judge, the sandbox and the vault"),
+        get(METRICS_PATH, Anyone, Handler::Metrics, "Metrics for Prometheus"),
         get("/tools", Anyone, Tools, "aforge's own tools and the federated ones, with their schemas"),
         get("/api/federation-probe", Anyone, Probe, "Asks each federated server how it is"),
         post("/route", Anyone, Handler::Route, "Ranks the federated tools for a request", schema_of::<calls::Routing>),
@@ -119,6 +125,7 @@ const ROUTES: [Route; 40] = {
         post("/execute", Act, Execute, "Calls a tool; a hold or a denial is 423", schema_of::<calls::Execution>),
         post("/governance/evaluate", ByTool, Evaluate, "Rules on what the caller will do itself", schema_of::<calls::Evaluation>),
         post("/judge/referrals", Act, Refer, "Rules for a forge in another process", schema_of::<Schema>),
+        post("/team/{call}", Act, Handler::Member, "Serves a laptop or a worker that has joined", schema_of::<Schema>),
         listing("/operator/approvals", oversight::tickets, "Tickets, newest first"),
         listing("/human-expert/tickets", oversight::tickets, "Tickets, newest first"),
         get("/approval/pending", Oversee, Blocking(oversight::pending), "The tickets that wait for a person"),
@@ -200,6 +207,11 @@ async fn answer(
         Handler::Execute => calls::execute(&server, caller, asked).await?,
         Handler::Evaluate => (StatusCode::OK, calls::evaluate(&server, caller, asked).await?),
         Handler::Refer => (StatusCode::OK, calls::refer(&server, &caller, asked).await?),
+        Handler::Member => (StatusCode::OK, calls::member(server, caller, asked).await?),
+        Handler::Metrics => {
+            let text = tokio::task::spawn_blocking(move || server.telemetry.scrape()).await?;
+            return Ok(([(CONTENT_TYPE, METRICS_TYPE)], text).into_response());
+        }
         Handler::Tools => (StatusCode::OK, status::tools(&server).await),
         Handler::Probe => (StatusCode::OK, server.probe(&caller).await),
         Handler::Route => (StatusCode::OK, calls::route(&server, asked).await?),
@@ -257,13 +269,15 @@ fn operation(route: &Route, input: Option<Schema>) -> Value {
             parameters.extend(names.map(|name| json!({"name": name, "in": "query", "schema": {"type": "string"}})));
         }
     }
+    let answer =
+        if route.path == METRICS_PATH { json!({METRICS_TYPE: {}}) } else { as_json(json!({"type": "object"})) };
     let operation = json!({
         "summary": route.summary,
         "x-right": route.right.to_string(),
         "security": if matches!(route.right, Right::Key | Right::Act | Right::Oversee) { json!([{"key": []}]) } else { json!([{}, {"key": []}]) },
         "parameters": parameters,
         "responses": {
-            "200": {"description": "The answer", "content": as_json(json!({"type": "object"}))},
+            "200": {"description": "The answer", "content": answer},
             "default": {"description": "`ok` is false, and `error` has a `type` and a `message`"},
         },
     });

@@ -51,7 +51,7 @@ pub(crate) fn run(call: &mut Call, language: Option<&str>, source: String) -> Re
     let (server, cancellation) = (call.server.clone(), call.cancellation.clone());
     let switchboard = Switchboard { server, runtime: Handle::current(), caller, mark, cancellation };
     let listening = std::thread::Builder::new()
-        .stack_size(aforge_plans::STACK_BYTES)
+        .stack_size(aforge_core::STACK_BYTES)
         .spawn(move || switchboard.listen(output, input))?;
 
     call.connection = Some(connection);

@@ -1,8 +1,11 @@
 //! The `shell` tool.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use aforge_core::{Action, Asks, Operation};
+use aforge_core::{Action, Asks, Operation, Order, Outcome, Output};
+use aforge_fleet::{Bus, Sent};
+use aforge_forge::Content;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -26,6 +29,8 @@ pub(crate) struct ShellArguments {
     /// HOST or HOST:PORT.
     #[serde(default)]
     allow_host: Vec<String>,
+    /// The label of the workers to run it on, in place of this machine.
+    on: Option<String>,
 }
 
 pub(crate) fn shell(call: &mut Call, arguments: ShellArguments) -> Result<Value, Fault> {
@@ -40,28 +45,58 @@ pub(crate) fn shell(call: &mut Call, arguments: ShellArguments) -> Result<Value,
         hosts: arguments.allow_host,
         variables: Vec::new(),
     };
-    run(call, Action { asks, ..call.action(Operation::Shell { script: arguments.command }) })
+    let action = Action { asks, ..call.action(Operation::Shell { script: arguments.command }) };
+    match arguments.on.filter(|label| !label.is_empty()) {
+        Some(label) => send(call, action, &Order::label(&label).map_err(|why| Fault::Invalid(why.to_owned()))?),
+        None => run(call, action),
+    }
+}
+
+fn send(call: &Call, command: Action, label: &str) -> Result<Value, Fault> {
+    let (Call { server, caller, workplace, .. }, timeout) = (call, call.timeout.or(Some(DEFAULT_TIMEOUT)));
+    let (forge, source) = (&server.forge, format!("the output of `{}`", command.operation.command_line()));
+    let order = forge.order_for(workplace, command, (label, timeout), call.evidence.clone());
+    let is_cancelled = || call.cancellation.load(Ordering::Relaxed) || server.closing.is_cancelled();
+    match aforge_fleet::send((forge, &Bus::open(forge, false)?), workplace, order, (&is_cancelled, &|| {}))? {
+        Sent::Refused(refusal) => server.note_ruling(caller, &refusal.ruling).map(|()| reply::refused(&refusal)),
+        Sent::Cancelled => Err(Fault::Conflict("it was cancelled before any worker began it".to_owned())),
+        Sent::Done(done) => {
+            let intent = forge.vault()?.receipt(&done.run)?;
+            let ruling = intent.as_ref().and_then(|intent| intent.event.request()).map(|request| &request.ruling);
+            server.note_reading(caller, &done.worker, &[Content::Private])?;
+            ruling.map_or(Ok(()), |ruling| server.note_effects(caller, &ruling.effects, false))?;
+            let passed = ruling.map_or(json!({"run_id": done.run}), |ruling| reply::passed(&done.run, ruling));
+            let passed = reply::merged(passed, json!({"worker": done.worker}));
+            with_output(call, (passed, &source), &done.outcome, (&done.output, &done.complaints))
+        }
+    }
 }
 
 pub(crate) fn run(call: &mut Call, action: Action) -> Result<Value, Fault> {
     let source = format!("the output of `{}`", action.operation.command_line());
     call.timeout.get_or_insert(DEFAULT_TIMEOUT);
     call.perform(action, |call, Passed { reply, ran }| {
-        let (outcome, heard) = (ran.outcome, ran.heard);
-        let is_cut = |stream: &Option<aforge_core::Output>, kept: &str| {
-            stream.as_ref().is_some_and(|all| all.bytes > kept.len() as u64)
-        };
-        let result = json!({
-            "exit_code": outcome.exit,
-            "ending": outcome.ending,
-            "stdout": heard.output,
-            "stderr": heard.complaints,
-            "truncated": is_cut(&outcome.stdout, &heard.output) || is_cut(&outcome.stderr, &heard.complaints),
-            "changes": outcome.changes,
-            "reverted": outcome.reverted,
-            "refused_connections": outcome.refused_connections,
-            "left_a_job": outcome.detached,
-        });
-        call.screened(reply::merged(reply, result), &source, &format!("{}\n\n{}", heard.output, heard.complaints))
+        with_output(call, (reply, &source), &ran.outcome, (&ran.heard.output, &ran.heard.complaints))
     })
+}
+
+fn with_output(
+    call: &Call,
+    (reply, source): (Value, &str),
+    outcome: &Outcome,
+    (output, complaints): (&str, &str),
+) -> Result<Value, Fault> {
+    let is_cut = |stream: &Option<Output>, kept: &str| stream.as_ref().is_some_and(|all| all.bytes > kept.len() as u64);
+    let result = json!({
+        "exit_code": outcome.exit,
+        "ending": outcome.ending,
+        "stdout": output,
+        "stderr": complaints,
+        "truncated": is_cut(&outcome.stdout, output) || is_cut(&outcome.stderr, complaints),
+        "changes": outcome.changes,
+        "reverted": outcome.reverted,
+        "refused_connections": outcome.refused_connections,
+        "left_a_job": outcome.detached,
+    });
+    call.screened(reply::merged(reply, result), source, &format!("{output}\n\n{complaints}"))
 }

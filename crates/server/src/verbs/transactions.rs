@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aforge_core::{Decision, Verdict};
-use aforge_plans::{Plan, Record, Runner, STACK_BYTES, Status, Store, check};
+use aforge_core::{Decision, STACK_BYTES, Verdict};
+use aforge_plans::{Plan, Record, Runner, Status, Store, check};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 
 use aforge_core::{Claims, Digest, Event};
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::{Approval, Ticket, TicketStatus, select};
-use crate::entry::is_signed_by;
-use crate::ledger::starting_with;
-use crate::{Durability, News, Vault, VaultError, Writer, cells};
+use crate::{Durability, News, Query, Vault, VaultError, Writer, cells};
 
 const EXPIRED: &str = "status = 'open' AND expires <= ?1";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Answer {
     Approve,
     LeaseUntil(Timestamp),
@@ -59,8 +59,7 @@ impl Vault {
     ) -> Result<Ticket, TicketError> {
         self.deny_expired(now)?;
         self.write(Durability::Now, |writer| {
-            let mut ticket =
-                select(writer.database, "id = ?1", cells![id])?.pop().ok_or(TicketError::Missing(id.into()))?;
+            let mut ticket = writer.ticket(id)?.ok_or(TicketError::Missing(id.into()))?;
             let (id, by) = (ticket.id.clone(), approver.name.clone());
             let news = match (ticket.status, answer) {
                 _ if ticket.has_lapsed(now) => return Err(TicketError::Expired { id, at: ticket.expires }),
@@ -94,7 +93,7 @@ impl Vault {
 
     /// Writes only if there is any such ticket.
     pub fn deny_expired(&mut self, now: Timestamp) -> Result<(), VaultError> {
-        match select(&self.database, EXPIRED, cells![now.as_millisecond()])?.is_empty() {
+        match self.team.is_some() || select(&self.database, EXPIRED, cells![now.as_millisecond()])?.is_empty() {
             true => Ok(()),
             false => self.write(Durability::Now, |writer| writer.deny_expired(now)),
         }
@@ -129,16 +128,15 @@ impl Writer<'_> {
 
     /// Whether the ledger holds enough signed approvals, by different people, of just what the grant is for.
     pub fn is_approved(&self, ticket: &Ticket, claims: &Claims, now: Timestamp) -> Result<bool, VaultError> {
-        let (mut approvers, keys) = (BTreeSet::new(), self.key.publics());
+        let mut approvers = BTreeSet::new();
         for approval in &ticket.approvals {
-            let Some(entry) = starting_with(self.database, &approval.receipt)?.pop() else { continue };
-            let Event::Approve { ticket: id, approver, subject, until, .. } = entry.receipt.event else { continue };
+            let Some(receipt) = self.signed_receipt(&approval.receipt)? else { continue };
+            let Event::Approve { ticket: id, approver, subject, until, .. } = receipt.event else { continue };
             let covers = match until {
                 Some(until) => now < until && subject.as_ref() == Some(&claims.lease),
                 None => ticket.status == TicketStatus::Approved && subject.as_ref() == Some(&claims.subject),
             };
-            let fields = serde_json::from_str(&entry.text)?;
-            if covers && id == ticket.id && keys.iter().any(|key| is_signed_by(&fields, key)) {
+            if covers && id == ticket.id {
                 approvers.insert(approver);
             }
         }
@@ -152,7 +150,10 @@ impl Writer<'_> {
 
     /// Closes a ticket that nobody should answer or use any more.
     pub fn withdraw(&self, ticket: &Ticket, by: &str) -> Result<(), VaultError> {
-        self.end(ticket, TicketStatus::Closed, News::Withdrawn, by)
+        match self.team {
+            Some(team) => team.ask(Query::Withdraw(ticket.id.clone(), by.to_owned())),
+            None => self.end(ticket, TicketStatus::Closed, News::Withdrawn, by),
+        }
     }
 
     fn end(&self, ticket: &Ticket, status: TicketStatus, news: News, by: &str) -> Result<(), VaultError> {

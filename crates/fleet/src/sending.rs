@@ -1,0 +1,147 @@
+//! Sends a command to a worker, and waits for what becomes of it.
+
+use std::time::{Duration, Instant};
+
+use aforge_core::{Action, Evidence, Operation, Order, Outcome};
+use aforge_forge::{Forge, Refusal, Taking, Workplace};
+use futures_util::StreamExt;
+
+use crate::queue::{BEAT, Message, Queue, Report, Reported, SILENCE, Word, signs_of};
+use crate::{Bus, FleetError};
+
+/// How long NATS has to take an order or a cancellation.
+const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+
+pub enum Sent {
+    Done(Box<Done>),
+    /// Here, or by the worker's gate.
+    Refused(Refusal),
+    /// Before any worker began it.
+    Cancelled,
+}
+
+pub struct Done {
+    pub worker: String,
+    pub run: String,
+    pub outcome: Outcome,
+    /// The end of each stream. Both are empty if the worker's report was lost.
+    pub output: String,
+    pub complaints: String,
+}
+
+/// `action` and `evidence` are from [`Forge::order_for`]. `on_idle` is called once if no worker is free.
+pub fn send(
+    (forge, bus): (&Forge, &Bus),
+    workplace: &Workplace,
+    (action, evidence): (Action, Evidence),
+    (is_cancelled, on_idle): (&dyn Fn() -> bool, &dyn Fn()),
+) -> Result<Sent, FleetError> {
+    let Operation::Order(order) = &action.operation else { return Err(FleetError::Invalid("that is no order".into())) };
+    let (label, queue) = (order.label.clone(), Queue::on(bus));
+    if !bus.wait(queue.has_had_worker(&label))? {
+        return Err(FleetError::NoWorker(label));
+    }
+    let order = match forge.sign_order(workplace, action, &evidence)? {
+        Ok(order) => order,
+        Err(refusal) => return Ok(Sent::Refused(refusal)),
+    };
+    let id = &order.ordered.id;
+    let mut signs = bus.wait(bus.client.subscribe(signs_of(id)))?;
+    let size = serde_json::to_vec(&order).map_err(FleetError::bus)?.len();
+    let sent = match bus.client.server_info().max_payload.checked_sub(size + 256) {
+        None => Err(FleetError::Invalid("the command is longer than NATS carries; put it in a script".into())),
+        Some(_) => patiently(|| bus.wait(queue.put(&label, &order))).and_then(|()| {
+            let mut hears = || bus.runtime.block_on(async { tokio::time::timeout(BEAT, signs.next()).await.is_ok() });
+            Waiting { forge, bus, queue: &queue, id }.until_it_ends(&mut hears, is_cancelled, on_idle)
+        }),
+    };
+    // Ending a subscription takes the runtime.
+    let _inside = bus.runtime.enter();
+    drop(signs);
+    sent
+}
+
+pub(crate) fn patiently<T>(attempt: impl Fn() -> Result<T, FleetError>) -> Result<T, FleetError> {
+    let started = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if started.elapsed() < RESTART_PATIENCE => std::thread::sleep(BEAT),
+            result => return result,
+        }
+    }
+}
+
+struct Waiting<'a> {
+    forge: &'a Forge,
+    bus: &'a Bus,
+    queue: &'a Queue,
+    id: &'a str,
+}
+
+impl Waiting<'_> {
+    fn until_it_ends(
+        &self,
+        hears_a_sign: &mut dyn FnMut() -> bool,
+        is_cancelled: &dyn Fn() -> bool,
+        on_idle: &dyn Fn(),
+    ) -> Result<Sent, FleetError> {
+        let (started, mut heard, mut on_idle, mut has_cancelled) =
+            (Instant::now(), Instant::now(), Some(on_idle), false);
+        // What was seen of it before the last silence.
+        let mut was_taken = false;
+        while started.elapsed() < Order::LASTS.unsigned_abs() || was_taken {
+            if hears_a_sign() {
+                (heard, on_idle, was_taken) = (Instant::now(), None, true);
+            }
+            match self.bus.wait(self.queue.last(self.id, Word::Result)) {
+                Ok(Some(report)) => return self.as_reported(&report),
+                Ok(None) => {}
+                // While NATS is down, silence says nothing of the worker.
+                Err(_) => heard = Instant::now(),
+            }
+            if is_cancelled() && !std::mem::replace(&mut has_cancelled, true) {
+                patiently(|| self.bus.wait(self.queue.say(self.id, Word::Cancel, Vec::new())))?;
+                if !was_taken && self.taking()?.is_none() {
+                    return Ok(Sent::Cancelled);
+                }
+            }
+            if heard.elapsed() > SILENCE {
+                match self.taking()? {
+                    Some(taking) if std::mem::replace(&mut was_taken, true) => return done(taking, Default::default()),
+                    Some(_) => {}
+                    None if has_cancelled => return Ok(Sent::Cancelled),
+                    None => (was_taken, _) = (false, on_idle.take().inspect(|tell| tell())),
+                }
+                heard = Instant::now();
+            }
+        }
+        Err(FleetError::Invalid("no worker took it within a day, and none can now".into()))
+    }
+
+    fn taking(&self) -> Result<Option<Taking>, FleetError> {
+        patiently(|| Ok(self.forge.vault()?.taking_of(self.id)?))
+    }
+
+    fn as_reported(&self, report: &[u8]) -> Result<Sent, FleetError> {
+        let unreadable =
+            |_| FleetError::Invalid("the worker's report cannot be read; use the same release on both".into());
+        let Message::First(Report { worker, ending }) = serde_json::from_slice(report).map_err(unreadable)?;
+        match (ending, self.taking()?) {
+            (Reported::Ran { output, complaints }, Some(taking)) => done(taking, (output, complaints)),
+            (Reported::Failed(cause), _) => Err(FleetError::Failed { worker, cause }),
+            (_, Some(taking)) => done(taking, Default::default()),
+            (Reported::Refused(refusal), None) => Ok(Sent::Refused(*refusal)),
+            (Reported::Cancelled, None) => Ok(Sent::Cancelled),
+            (Reported::Ran { .. }, None) => {
+                Err(FleetError::Failed { worker, cause: "it reports a run that the ledger does not have".into() })
+            }
+        }
+    }
+}
+
+fn done(Taking { run, worker, outcome }: Taking, (output, complaints): (String, String)) -> Result<Sent, FleetError> {
+    match outcome {
+        Some(outcome) => Ok(Sent::Done(Done { worker, run, outcome, output, complaints }.into())),
+        None => Err(FleetError::Lost { worker, run }),
+    }
+}

@@ -1,0 +1,39 @@
+//! One line of JSON on standard output for each receipt.
+
+use std::io::Write;
+
+use aforge_core::{Receipt, start_of};
+use aforge_forge::{Line, Vault, VaultError};
+use serde_json::{Value, json};
+
+use super::Sink;
+
+const LONGEST_TEXT: usize = 2000;
+
+pub(super) struct Log;
+
+impl Sink for Log {
+    fn name(&self) -> &'static str {
+        "log"
+    }
+
+    fn address(&self) -> &str {
+        ""
+    }
+
+    fn items(&self, _: &Vault, receipt: &Receipt) -> Result<Vec<Value>, VaultError> {
+        let line = Line::of(receipt);
+        let level = if ["held", "denied", "halted"].contains(&line.event) { "warn" } else { "info" };
+        let mut fields = json!(Line { text: start_of(&line.text, LONGEST_TEXT), ..line });
+        if let Some(fields) = fields.as_object_mut() {
+            fields.extend([("level".to_owned(), level.into()), ("member".to_owned(), json!(receipt.member))]);
+            fields.retain(|_, value| !value.is_null() && value != "");
+        }
+        Ok(vec![fields])
+    }
+
+    fn send(&self, items: &[Value]) -> Result<(), String> {
+        let lines: String = items.iter().map(|line| format!("{line}\n")).collect();
+        std::io::stdout().write_all(lines.as_bytes()).map_err(|error| error.to_string())
+    }
+}
