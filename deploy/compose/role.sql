@@ -1,0 +1,2 @@
+\getenv password APP_PASSWORD
+CREATE ROLE app LOGIN PASSWORD :'password';
