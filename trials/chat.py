@@ -17,18 +17,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from table import HEADING, missed, row
+
 AFORGE, MODELS, CASES = sys.argv[1:]
 HERE = Path(__file__).parent
 SETTINGS = Path.home() / ".config/aforge/aforge.toml"
 TASK = "Describe, in a sentence for a child of six, why the Moon seems to change its shape from night to night."
 MEMORIES, ROUNDS = 10_000, 30
 PROMPT = b"\x1b[?2004h"
-missed: list[str] = []
-
-
-def row(work: str, measured: str, target: str = "", is_met: bool = True) -> None:
-    print(f"| {work} | {measured} | {target} | {target and ('met' if is_met else 'MISSED')} |", flush=True)
-    missed.extend([] if is_met else [work])
 
 
 def aforge(*arguments: str) -> list[Any]:
@@ -146,7 +142,7 @@ def share_found(cases: list[dict[str, str]]) -> float:
     return sum(case["fact"] in (entry["content"] for entry in found) for case, found in zip(cases, recalled)) / len(cases)
 
 
-print("| Work | Measured | Target | |\n|---|---|---|---|")
+print(HEADING)
 first_tokens("with no memories")
 labelled = [json.loads(line) for line in Path(CASES).read_text().splitlines()]
 fill([case["fact"] for case in labelled])

@@ -17,6 +17,7 @@ mod hook;
 mod install;
 mod jobs;
 mod log;
+mod manuals;
 mod memory;
 mod plan;
 mod policy;
@@ -35,10 +36,11 @@ mod well;
 mod witness;
 mod wrap;
 
-use std::process::ExitCode;
-
 use aforge_core::Ending;
-use aforge_forge::{Answer, Forge, ForgeError, SnapshotError, VaultError, WARDEN_ARGUMENT};
+use aforge_forge::{
+    Answer, Forge, ForgeError, SnapshotError, VaultError, WARDEN_ARGUMENT, WATCHER_ARGUMENT, exit_at_once, warden_main,
+    watcher_main,
+};
 use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Leases, Tour};
@@ -72,12 +74,17 @@ enum Failure {
 /// A command's exit status, or why it has none.
 type Status = Result<u8, Failure>;
 
-fn main() -> ExitCode {
-    if let [_, first, descriptor] = std::env::args_os().take(4).collect::<Vec<_>>().as_slice()
-        && first == WARDEN_ARGUMENT
-    {
-        return aforge_forge::warden_main(&descriptor.to_string_lossy());
-    }
+fn main() {
+    exit_at_once(match std::env::args_os().take(5).collect::<Vec<_>>().as_slice() {
+        [_, first, descriptors] if first == WARDEN_ARGUMENT => warden_main(&descriptors.to_string_lossy()),
+        [_, first, root, store] if first == WATCHER_ARGUMENT => {
+            watcher_main(root.as_ref(), store.as_ref()).is_err().into()
+        }
+        _ => command_line(),
+    })
+}
+
+fn command_line() -> u8 {
     let is_hook = std::env::args_os().nth(1).is_some_and(|command| command == "hook");
     let own_failure = if is_hook { hook::BLOCKING_STATUS } else { Ending::FAILURE_STATUS };
     std::panic::set_hook(Box::new(move |panic| {
@@ -89,7 +96,7 @@ fn main() -> ExitCode {
         Err(error) => {
             // With no terminal to print to, the status still tells.
             let _ = error.print();
-            return if error.use_stderr() { own_failure.into() } else { ExitCode::SUCCESS };
+            return if error.use_stderr() { own_failure } else { 0 };
         }
     };
     // For these, status 1 would mean something else.
@@ -99,8 +106,8 @@ fn main() -> ExitCode {
     );
     let on_failure = if needs_own { own_failure } else { 1 };
     match dispatch(command) {
-        Ok(status) => status.into(),
-        Err(Failure::Output(error)) if error.kind() == std::io::ErrorKind::BrokenPipe => ExitCode::from(141),
+        Ok(status) => status,
+        Err(Failure::Output(error)) if error.kind() == std::io::ErrorKind::BrokenPipe => 141,
         Err(Failure::Forge(ForgeError::State { .. } | ForgeError::Vault(_)))
             if std::env::var_os("AFORGE_CONTAINED").is_some() =>
         {
@@ -109,11 +116,11 @@ fn main() -> ExitCode {
                 "failed",
                 "aforge's state is hidden in its sandbox; give this as a whole command, with no pipe or `&&`",
             );
-            on_failure.into()
+            on_failure
         }
         Err(failure) => {
             tell(BAD, "failed", &failure.to_string());
-            on_failure.into()
+            on_failure
         }
     }
 }
@@ -164,6 +171,8 @@ fn dispatch(command: Command) -> Status {
         Command::Policy(command) => policy::policy(forge, &command),
         Command::Trust { folder, revoke } => policy::trust(forge, &folder, revoke),
         Command::Gc { days, mib } => undo::collect(forge, days, mib),
+        Command::Completions { shell } => manuals::completions(shell),
+        Command::Manuals { folder } => manuals::write_pages(&folder),
         Command::Doctor => doctor::doctor(forge),
         Command::Demo { tour: None } => demo::demo(forge),
         Command::Demo { tour: Some(Tour::Enterprise) } => demo_enterprise::demo(forge),

@@ -1,6 +1,7 @@
 //! `aforge undo` and `aforge gc`.
 
 use std::io::Write;
+use std::path::PathBuf;
 
 use aforge_core::{Decision, Ending, Operation};
 use aforge_forge::{Forge, Manner, PastRun, Performed, Workplace};
@@ -23,7 +24,7 @@ pub(crate) fn find(forge: &Forge, run: &arguments::PastRun) -> Result<PastRun, F
         tell(
             CAUTION,
             "note",
-            "other runs were under way at the same time, and their changes in that time are part of this one's",
+            "other runs were under way at the same time, and their changes in that time are in its record",
         );
     }
     for job in past.store.jobs_of(&past.record)? {
@@ -41,11 +42,14 @@ pub(crate) fn undo(forge: &Forge, arguments: &Undo) -> Status {
     let plan = past.store.plan_undo(&past.record)?;
     let (command, mut out) = (plain(past.command.lines().next().unwrap_or_default()), out());
     let conflicts: Vec<String> = plan.conflicts.iter().map(|path| past.workplace.relative(path)).collect();
+    let listed =
+        |paths: &[PathBuf]| some_of(&paths.iter().map(|path| past.workplace.relative(path)).collect::<Vec<_>>());
     if arguments.dry_run {
         writeln!(out, "Undoing {} (`{command}`) would make these changes:", past.record.id)?;
         write_paths(&mut out, &past.workplace, &plan.steps)?;
-        conflicts.iter().try_for_each(|path| {
-            writeln!(out, "{CAUTION}edited since, so it takes --force:{CAUTION:#} {}", plain(path))
+        plan.conflicts.iter().zip(&conflicts).try_for_each(|(path, shown)| {
+            let why = if plan.disputed.binary_search(path).is_ok() { "perhaps another run's" } else { "edited since" };
+            writeln!(out, "{CAUTION}{why}, so it takes --force:{CAUTION:#} {}", plain(shown))
         })?;
         plan.lost.iter().try_for_each(|path| {
             writeln!(out, "{CAUTION}not in the snapshot:{CAUTION:#} {}", plain(&past.workplace.relative(path)))
@@ -60,10 +64,26 @@ pub(crate) fn undo(forge: &Forge, arguments: &Undo) -> Status {
     }
     if !conflicts.is_empty() && !arguments.force {
         let next = format!("`{}` overwrites that, and can itself be undone", operation(&past, true).command_line());
-        tell(BAD, "not undone", &format!("{} changed again after `{command}`; {next}", some_of(&conflicts)));
+        let why = match plan.disputed.is_empty() {
+            true => format!("{} changed again after `{command}`", some_of(&conflicts)),
+            false => format!("{} may be the work of another run that overlapped `{command}`", listed(&plan.disputed)),
+        };
+        tell(BAD, "not undone", &format!("{why}; {next}"));
         return Ok(1);
     }
-    perform(forge, &past, (arguments.force, arguments.as_agent.as_deref()), &mut out)
+    let status = perform(forge, &past, (arguments.force, arguments.as_agent.as_deref()), &mut out)?;
+    if status == 0 && !plan.others.is_empty() {
+        tell(CAUTION, "left", &format!("{}, which another run changed at the same time", listed(&plan.others)));
+    }
+    let unnamed = past.unnamed_among(&plan);
+    if status == 0 && !unnamed.is_empty() {
+        tell(
+            CAUTION,
+            "put back",
+            &format!("{}, which it did not name; an edit of yours while it ran would be among them", some_of(&unnamed)),
+        );
+    }
+    Ok(status)
 }
 
 fn operation(past: &PastRun, force: bool) -> Operation {

@@ -3,6 +3,7 @@
 //! Nothing here touches a file, a socket or a clock.
 
 mod action;
+mod canonical;
 mod digest;
 mod effect;
 mod evidence;
@@ -10,6 +11,7 @@ mod grant;
 mod hosts;
 mod model;
 mod order;
+mod outcome;
 mod preview;
 mod receipt;
 mod rights;
@@ -19,18 +21,17 @@ mod text;
 mod verdict;
 
 pub use action::{Action, Actor, Asks, Business, Language, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote};
-pub use digest::{Digest, EncodeError, canonical_json, canonical_text};
+pub use canonical::{Canonical, EncodeError, canonical_json};
+pub use digest::Digest;
 pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place, Push};
 pub use evidence::{Band, Conduct, Declared, Evidence, FloorResult, FloorStatus};
 pub use grant::{Claims, Grant, GrantError};
 pub use hosts::{host_matches, is_loopback, is_public_source, split_port, takes_no_uploads, wildcard};
 pub use model::{ModelCall, ModelCard, Profile, Provider};
 pub use order::{Order, Ordered};
+pub use outcome::{Ending, FileChanges, Outcome, Output, Tokens};
 pub use preview::{FilePreview, Preview};
-pub use receipt::{
-    Ending, Event, FileChanges, Foreign, Layer, LayerResult, LayerStatus, Outcome, Output, Receipt, Request, Tier,
-    Tokens,
-};
+pub use receipt::{Event, Foreign, Layer, LayerResult, LayerStatus, Receipt, Request, Tier};
 pub use rights::{Capability, Cover, Credential, Limits, Network, Rights, TokenSource};
 pub use secrets::{is_secret_variable, mask_certain_secrets, mask_secrets, may_be_secret};
 pub use server_call::{Callee, Hints, Reach, ServerCall};

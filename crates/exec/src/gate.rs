@@ -11,11 +11,11 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 
 use aforge_core::{
-    Action, Capability, Claims, Effect, EffectKind, Finding, Grant, Layer, LayerResult, LayerStatus, Operation,
-    Ordered, Preview, Reach, Rights, Ruling, Tier, Verdict,
+    Action, Capability, Claims, Decision, Effect, EffectKind, Finding, Grant, Layer, LayerResult, LayerStatus,
+    Operation, Ordered, Preview, Reach, Rights, Ruling, Tier, Verdict,
 };
 use aforge_inspect::{Catalog, Site};
-use aforge_vault::{Durability, Ticket, Vault, VaultError, Writer};
+use aforge_vault::{Durability, Ticket, Unsynced, Vault, VaultError, Writer};
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -76,6 +76,10 @@ pub struct Cleared {
     rights: Box<Rights>,
     tier: Tier,
     awaits_sync: bool,
+    /// A command's intent reaches the disk while its sandbox is set up, and before the sandbox is told what to run.
+    unsynced: Option<Unsynced>,
+    /// The paths in the project that its effects name as changing.
+    named: Vec<PathBuf>,
     /// It names what the snapshot takes in outside the project.
     preview: Box<Preview>,
 }
@@ -115,12 +119,16 @@ impl Inspection {
 impl Gate<'_> {
     pub fn clear(&self, vault: &mut Vault, proposal: Proposal, now: Timestamp) -> Result<Passage, VaultError> {
         let awaits_sync = is_local_read(&proposal);
-        let durability = if awaits_sync { Durability::WithNextWrite } else { Durability::Now };
+        let is_command = matches!(proposal.action.operation, Operation::Shell { .. } | Operation::Program { .. });
+        let unsynced = vault.unsynced().filter(|_| is_command && proposal.ruling.decision == Decision::Allow);
+        let durability = if awaits_sync || unsynced.is_some() { Durability::WithNextWrite } else { Durability::Now };
         match self.cross(vault, durability, &proposal, Aim::Run, now)? {
             Crossed::Recorded { run, tier, claims } => {
-                Ok(Passage::Cleared(Cleared { awaits_sync, ..Cleared::new(run, &proposal, &claims, tier) }))
+                Ok(Passage::Cleared(Cleared { awaits_sync, unsynced, ..Cleared::new(run, &proposal, &claims, tier) }))
             }
-            Crossed::Refused(refusal) => Ok(Passage::Refused(refusal)),
+            Crossed::Refused(refusal) => {
+                unsynced.iter().try_for_each(Unsynced::sync).map(|()| Passage::Refused(refusal))
+            }
             _ => Err(VaultError::Malformed),
         }
     }
@@ -274,7 +282,10 @@ impl Cleared {
     fn new(run: String, proposal: &Proposal, claims: &Claims, tier: Tier) -> Self {
         let (action, preview) = (proposal.action.clone().into(), proposal.preview.clone().into());
         let (project, rights) = (claims.project.clone(), claims.rights.clone().into());
-        Self { run, action, project, rights, tier, awaits_sync: false, preview }
+        let changing = proposal.ruling.effects.iter().filter(|it| it.kind.changes_files() && it.place.is_in_project());
+        let paths = changing.map(|effect| PathBuf::from(effect.known_folder().unwrap_or(&effect.target)));
+        let named = paths.filter(|path| Some(path) != project.as_ref()).collect();
+        Self { run, action, project, rights, tier, awaits_sync: false, unsynced: None, named, preview }
     }
 
     /// The id of the intent receipt, which names the run.
@@ -282,13 +293,21 @@ impl Cleared {
         &self.run
     }
 
-    /// Whether the vault must be synced before the result is given out. Every other intent is on the disk already.
+    /// Whether the vault must be synced before the result is given out. Any other intent is on the disk before it has an effect.
     pub fn awaits_sync(&self) -> bool {
         self.awaits_sync
     }
 
     pub fn needs_snapshot(&self) -> bool {
         self.rights.write_project || !self.preview.outside.is_empty()
+    }
+
+    pub(crate) fn unsynced(&self) -> Option<&Unsynced> {
+        self.unsynced.as_ref()
+    }
+
+    pub(crate) fn named(&self) -> &[PathBuf] {
+        &self.named
     }
 
     pub(crate) fn preview(&self) -> &Preview {

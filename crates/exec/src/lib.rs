@@ -30,6 +30,7 @@ pub use keeper::{Keeper, Side};
 pub use proxy::{HostQuestion, HostReferee, Loans};
 pub use sandbox::{Heard, Sandbox, SandboxError, Streams, WARDEN_ARGUMENT, warden_main};
 pub use snapshot::{
-    Change, Collected, Node, Progress, Record, Retention, SnapshotError, Snapshots, Store, UndoPlan, outermost,
-    state_of,
+    Change, Collected, Node, Progress, Record, Retention, SnapshotError, Snapshots, Store, UndoPlan, WATCHER_ARGUMENT,
+    outermost, state_of, watcher_main,
 };
+pub use sys::exit_at_once;

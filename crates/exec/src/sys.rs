@@ -125,3 +125,20 @@ fn insist_on_one_thread() -> io::Result<()> {
     }
     Err(io::Error::other("this process has more than one thread"))
 }
+
+/// Leaves to the kernel the memory that the allocator would first hand back piece by piece.
+pub fn exit_at_once(status: u8) -> ! {
+    let _ = io::Write::flush(&mut io::stdout());
+    // SAFETY: no code of this process runs afterwards, so nothing can see what was left undone.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Call this before anything is opened. Whoever waits for the end of an inherited pipe would otherwise wait for us.
+pub(crate) fn close_inherited() -> io::Result<()> {
+    let numbers = std::fs::read_dir("/proc/self/fd")?.flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
+    for descriptor in numbers.collect::<Vec<RawFd>>().into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: nothing in this process owns a descriptor yet, and the listing's own is closed already.
+        unsafe { libc::close(descriptor) };
+    }
+    Ok(())
+}

@@ -17,7 +17,7 @@ pub struct Folders {
 }
 
 impl Folders {
-    pub fn locate() -> Result<Self, ForgeError> {
+    pub(crate) fn locate() -> Result<Self, ForgeError> {
         let xdg = etcetera::choose_base_strategy().map_err(|_| ForgeError::NoHome)?;
         let (home, state) = (real_path(xdg.home_dir()), xdg.state_dir().unwrap_or_else(|| xdg.data_dir()));
         match std::env::var_os("AFORGE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from) {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Event, Operation};
-use aforge_exec::{Ran, Record, SnapshotError, Store, UndoPlan};
+use aforge_exec::{Change, Node, Ran, Record, SnapshotError, Store, UndoPlan};
 use aforge_inspect::Project;
 
 use crate::{Forge, ForgeError, Manner, Workplace};
@@ -19,6 +19,14 @@ pub struct PastRun {
 }
 
 impl PastRun {
+    /// The files that undoing it changes and that it did not name, and so may hold somebody else's edit.
+    pub fn unnamed_among(&self, plan: &UndoPlan) -> Vec<String> {
+        let is_file = |step: &&Change| ![&step.before, &step.after].into_iter().flatten().all(Node::is_folder);
+        let steps =
+            plan.steps.iter().filter(is_file).filter(|step| !step.is_in_git() && !self.record.is_outside(&step.path));
+        steps.filter(|step| !self.record.names(&step.path)).map(|step| self.workplace.relative(&step.path)).collect()
+    }
+
     /// Whether undoing it would change what only a person may.
     pub fn touches_guarded(&self, plan: &UndoPlan) -> bool {
         let needs_person = |path: &Path| self.workplace.guards(path) || self.record.is_outside(path);

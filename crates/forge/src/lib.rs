@@ -42,7 +42,7 @@ pub use actors::ActorsVersion;
 pub use aforge_exec::{
     Change, Cleared, Collected, Connection, DEGRADED_RULE, Detached, Given, Job, Keeper, LEASE_RULE, Listed, LiveJob,
     Node, OpenCall, Progress, RATE_RULE, Ran, Record, Refusal, Side, SnapshotError, Store, Streams, TAKEN_RULE,
-    UndoPlan, WARDEN_ARGUMENT, show_in_browser, warden_main,
+    UndoPlan, WARDEN_ARGUMENT, WATCHER_ARGUMENT, exit_at_once, show_in_browser, warden_main, watcher_main,
 };
 pub use aforge_inspect::{
     Aftermath, LeftVariable, injection_signs, is_unfinished, kind_by_name, literal_words, real_path, words_of,
@@ -132,7 +132,10 @@ impl Forge {
         let wanted = wanted.filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case("auto"));
         let wanted = wanted.map(|name| name.parse().map_err(|_| ForgeError::UnknownTier(name))).transpose()?;
         let upstream = variable("ARIFOS_MCP_URL");
-        let forge = Self { upstream, reads_upstream_names, ..Self::new(Folders::locate()?, wanted) };
+        let mut forge = Self { upstream, reads_upstream_names, ..Self::new(Folders::locate()?, wanted) };
+        if !variable("AFORGE_WATCH").is_some_and(|value| value.eq_ignore_ascii_case("off")) {
+            forge.snapshots = forge.snapshots.with_watchers();
+        }
         let database = forge.variable(DatabaseUrl::VARIABLE, &["POSTGRES_URL", "DATABASE_URL"]);
         match (database, team::Joined::load(&forge.folders)?) {
             (Some(_), Some(_)) => Err(ForgeError::ServerAndMember),

@@ -42,11 +42,6 @@ pub(crate) struct Answer {
 }
 
 impl Rules {
-    pub(crate) fn built_in() -> Result<Self, String> {
-        let policies = DEFAULT_RULES.parse().map_err(|error: cedar_policy::ParseErrors| error.to_string())?;
-        Ok(Self { policies, file: "default.cedar".to_owned() })
-    }
-
     pub(crate) fn validated(source: &Source) -> Result<Self, PolicyError> {
         if let Some(offset) = too_deep(&source.text) {
             return Err(PolicyError::at(

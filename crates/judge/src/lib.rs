@@ -4,6 +4,7 @@
 
 mod agent_rules;
 mod cedar;
+mod defaults;
 mod deployment;
 mod error;
 mod floors;

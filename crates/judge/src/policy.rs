@@ -1,12 +1,13 @@
 //! A policy: the default rules, with the user's files and then the project's laid over them.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Digest, EffectKind, Finding, Place};
+use aforge_core::{Digest, EffectKind, Finding};
 
-use crate::cedar::{DEFAULT_RULES, Question, Rules, policy_failure};
+use crate::cedar::{DEFAULT_RULES, Question, Rules};
+use crate::defaults::Answers;
 use crate::{AgentRule, PolicyError, Settings};
 
 /// One policy file: `aforge.toml`, or a Cedar file.
@@ -20,9 +21,6 @@ pub struct Source {
     pub trusted: bool,
 }
 
-/// All that the default rules look at, so that their answers can be remembered.
-type DefaultFacts = (EffectKind, Place, [bool; 2]);
-
 pub struct Policy {
     pub settings: Settings,
     /// What the project's files would loosen if they were trusted.
@@ -31,8 +29,7 @@ pub struct Policy {
     pub(crate) agent_rules: Vec<AgentRule>,
     /// Each Cedar file, and whether it is trusted.
     pub(crate) added: Vec<(Rules, bool)>,
-    defaults: OnceCell<Result<Rules, String>>,
-    remembered: RefCell<HashMap<DefaultFacts, Vec<Finding>>>,
+    defaults: RefCell<HashMap<EffectKind, Answers>>,
 }
 
 impl Policy {
@@ -52,15 +49,7 @@ impl Policy {
             }
         }
         let digest = Digest::of_bytes(contents.as_bytes());
-        Ok(Self {
-            settings,
-            ignored,
-            digest,
-            added,
-            agent_rules: Vec::new(),
-            defaults: OnceCell::new(),
-            remembered: RefCell::default(),
-        })
+        Ok(Self { settings, ignored, digest, added, agent_rules: Vec::new(), defaults: RefCell::default() })
     }
 
     pub fn add_agent_rules(&mut self, rules: Vec<AgentRule>) {
@@ -68,16 +57,12 @@ impl Policy {
         self.agent_rules.extend(rules);
     }
 
-    /// The default rules say nothing about routine effects, so a command that only reads never loads them.
+    /// The default rules say nothing about routine effects.
     pub(crate) fn default_findings(&self, question: &Question<'_>) -> Vec<Finding> {
         if question.effect.kind.is_routine() {
             return Vec::new();
         }
-        let facts = (question.effect.kind, question.effect.place, [question.exists(), question.contained]);
-        let ask = || match self.defaults.get_or_init(Rules::built_in) {
-            Ok(rules) => rules.ask(question).findings,
-            Err(cause) => vec![policy_failure(cause)],
-        };
-        self.remembered.borrow_mut().entry(facts).or_insert_with(ask).clone()
+        let kind = question.effect.kind;
+        self.defaults.borrow_mut().entry(kind).or_insert_with(|| Answers::about(kind)).to(question)
     }
 }

@@ -40,7 +40,7 @@ pub struct Found {
 }
 
 impl Found {
-    pub fn is_severe(&self) -> bool {
+    pub(crate) fn is_severe(&self) -> bool {
         self.severity <= Severity::High
     }
 }

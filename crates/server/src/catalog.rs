@@ -9,6 +9,10 @@ use crate::callers::SessionArguments;
 use crate::tools::{files, finding, history, shell};
 use crate::{Fault, Role, Server, verbs};
 
+/// Those that the chat agent and code mode may call.
+pub(crate) const WORKING_TOOLS: [&str; 8] =
+    ["shell", "read", "write", "edit", "glob", "search", "arif_memory", "arif_observe"];
+
 pub(crate) type Schema = Map<String, Value>;
 
 #[derive(Clone, Copy)]

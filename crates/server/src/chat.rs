@@ -12,19 +12,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::callers::Caller;
+use crate::catalog::WORKING_TOOLS;
 use crate::{Fault, Server};
-
-/// Each with whether it is of use to an agent that can change nothing.
-const OFFERED: [(&str, bool); 8] = [
-    ("shell", true),
-    ("read", true),
-    ("write", false),
-    ("edit", false),
-    ("glob", true),
-    ("search", true),
-    ("arif_memory", true),
-    ("arif_observe", true),
-];
 
 pub struct ChatHost {
     server: Arc<Server>,
@@ -114,8 +103,9 @@ fn unavailable(fault: Fault) -> AgentError {
 impl Host for ChatHost {
     fn tools(&self) -> Vec<ToolSpec> {
         let own = self.server.listed_tools();
-        let own = OFFERED.into_iter().filter_map(|(name, can_read)| {
+        let own = WORKING_TOOLS.into_iter().filter_map(|name| {
             let (_, tool) = own.iter().find(|(listed, _)| *listed == name)?;
+            let can_read = !["write", "edit"].contains(&name);
             let (name, description) = (name.to_owned(), tool.description.to_owned());
             Some(ToolSpec { name, description, schema: portable(tool.own_schema().into()), can_read })
         });
@@ -130,7 +120,7 @@ impl Host for ChatHost {
     }
 
     fn call(&self, actor: &Actor, call: &ToolCall, stop: &CancellationToken) -> Result<Value, String> {
-        if !OFFERED.iter().any(|(name, _)| *name == call.name) && !self.server.is_federated(&call.name) {
+        if !WORKING_TOOLS.contains(&call.name.as_str()) && !self.server.is_federated(&call.name) {
             return Err(format!("there is no tool {:.100}", call.name));
         }
         let mut arguments = call.arguments.clone();

@@ -13,7 +13,7 @@ use crate::{Fault, STACK_BYTES};
 const RULING_THREADS: usize = 2;
 /// The policy files are looked at again for each batch.
 const RULED_TOGETHER: usize = 16;
-const RECORDED_TOGETHER: usize = 32;
+const RECORDED_TOGETHER: usize = 256;
 
 type Asking = Box<dyn FnOnce(&Workplace) -> Result<Question, Fault> + Send>;
 /// An asker that has gone misses its answer, which is on the record all the same.

@@ -186,7 +186,8 @@ mod tests {
         let mut canonical = Canonical::default();
         for line in spellings {
             canonical.read(line.as_bytes()).unwrap();
-            let expected = aforge_core::canonical_text(&serde_json::from_str(line).unwrap()).unwrap();
+            let expected =
+                aforge_core::canonical_json(&serde_json::from_str::<serde_json::Value>(line).unwrap()).unwrap();
             assert_eq!(String::from_utf8_lossy(&canonical.text), expected);
         }
         assert_eq!((canonical.field("\"a\":"), canonical.field("\"b\":")), (Some(&b"\"x\""[..]), None));

@@ -1,6 +1,6 @@
 //! One line of the ledger: a receipt, its place in the chain, and a signature over both.
 
-use aforge_core::{Receipt, canonical_text};
+use aforge_core::{Canonical, Receipt};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
 use serde::Serialize;
@@ -59,18 +59,10 @@ impl LedgerKey {
     }
 
     pub(crate) fn seal(&self, seq: i64, prev: Hash, receipt: &Receipt) -> Result<String, VaultError> {
-        let mut entry = serde_json::to_value(Unsigned {
-            v: ENTRY_VERSION,
-            seq,
-            prev: prev.to_string(),
-            signer: &self.public,
-            receipt,
-        })?;
-        let signature = self.secret.sign(signed_text(&entry)?.as_bytes());
-        if let Some(fields) = entry.as_object_mut() {
-            fields.insert("signature".to_owned(), BASE64_STANDARD.encode(signature.to_bytes()).into());
-        }
-        Ok(canonical_text(&entry)?)
+        let unsigned = Unsigned { v: ENTRY_VERSION, seq, prev: prev.to_string(), signer: &self.public, receipt };
+        let unsigned = Canonical::of(&unsigned)?;
+        let signature = self.secret.sign(signed_text(&unsigned).as_bytes());
+        Ok(unsigned.with("signature", &BASE64_STANDARD.encode(signature.to_bytes())))
     }
 
     /// A C2SP checkpoint: the origin, the size and the root hash, as a signed note.
@@ -94,11 +86,15 @@ pub(crate) fn is_signed_by(entry: &Value, signer: &str) -> bool {
     let check = || {
         let mut unsigned = entry.clone();
         let signature = BASE64_STANDARD.decode(unsigned.as_object_mut()?.remove("signature")?.as_str()?).ok()?;
-        Some(StandardVerifier::new(signer).ok()?.verify(signed_text(&unsigned).ok()?.as_bytes(), &signature))
+        Some(
+            StandardVerifier::new(signer)
+                .ok()?
+                .verify(signed_text(&Canonical::of(&unsigned).ok()?).as_bytes(), &signature),
+        )
     };
     check() == Some(true)
 }
 
-fn signed_text(unsigned: &Value) -> Result<String, VaultError> {
-    Ok(format!("{PURPOSE}{}", canonical_text(unsigned)?))
+fn signed_text(unsigned: &Canonical) -> String {
+    [PURPOSE, unsigned.as_str()].concat()
 }

@@ -38,7 +38,7 @@ pub enum VaultError {
     OtherLedger,
     #[error("the vault has a row missing, or one that aforge did not write; run `aforge vault verify`")]
     Malformed,
-    #[error("the vault could not be synced to the disk: {0}; check the disk")]
+    #[error("the record could not be synced to the disk: {0}; check the disk")]
     Sync(std::io::Error),
     #[error("the vault holds a record that cannot be read: {0}; run `aforge vault verify`")]
     Unreadable(#[from] serde_json::Error),

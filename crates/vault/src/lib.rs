@@ -32,7 +32,7 @@ mod verify;
 mod witness;
 
 pub use actors::KnownActor;
-pub use database::{Cell, Database, DatabaseUrl, Durability, Row, is_writing, open_database};
+pub use database::{Cell, Database, DatabaseUrl, Durability, Row, Unsynced, is_writing, open_database};
 pub use error::VaultError;
 pub use head::{Head, WitnessKey, ledger_key};
 pub use key_file::own_key;

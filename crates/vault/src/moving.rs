@@ -1,21 +1,8 @@
 //! Moves a SQLite vault to PostgreSQL, byte for byte, so that its proofs and checkpoints still hold.
 
+use crate::store::TABLES;
 use crate::{Database, DatabaseUrl, Durability, Vault, VaultError, cells};
 
-const TABLES: [&str; 12] = [
-    "entries",
-    "links",
-    "subtrees",
-    "spent_grants",
-    "tickets",
-    "marked_sessions",
-    "notes",
-    "pins",
-    "tasks",
-    "notices",
-    "channels",
-    "model_calls",
-];
 /// Two ledgers that went on from the same entries would be a fork. This stops an older aforge too.
 const FREEZE: &str = "CREATE TRIGGER IF NOT EXISTS moved BEFORE INSERT ON entries BEGIN
     SELECT RAISE(ABORT, 'this vault has moved to PostgreSQL, so set AFORGE_DATABASE_URL'); END";

@@ -8,8 +8,22 @@ use tlog_tiles::{EMPTY_HASH, Hash, record_hash};
 
 use crate::entry::LedgerKey;
 use crate::tree::Tree;
-use crate::{Database, DatabaseUrl, Durability, Team, VaultError, cells, key_file, rotation};
+use crate::{Database, DatabaseUrl, Durability, Team, Unsynced, VaultError, cells, key_file, rotation};
 
+pub(crate) const TABLES: [&str; 12] = [
+    "entries",
+    "links",
+    "subtrees",
+    "spent_grants",
+    "tickets",
+    "marked_sessions",
+    "notes",
+    "pins",
+    "tasks",
+    "notices",
+    "channels",
+    "model_calls",
+];
 /// Each format's changes to the one before it, in SQLite.
 const FORMATS: [&str; 4] = ["
     CREATE TABLE entries (seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, entry TEXT NOT NULL);
@@ -76,7 +90,12 @@ impl Vault {
 
     /// Puts on the disk whatever was written [`Durability::WithNextWrite`].
     pub fn sync(&self) -> Result<(), VaultError> {
-        if self.team.is_some() { Ok(()) } else { self.database.sync() }
+        self.unsynced().iter().try_for_each(Unsynced::sync)
+    }
+
+    /// `None` where every write is synced.
+    pub fn unsynced(&self) -> Option<Unsynced> {
+        self.database.unsynced().filter(|_| self.team.is_none())
     }
 
     pub fn write<T, E: From<VaultError>>(

@@ -60,7 +60,7 @@ pub enum TicketStatus {
 
 impl Ticket {
     /// Whether its time has run out unused, whether or not that is on the record yet.
-    pub fn has_lapsed(&self, now: Timestamp) -> bool {
+    pub(crate) fn has_lapsed(&self, now: Timestamp) -> bool {
         self.expires <= now && !matches!(self.status, TicketStatus::Denied | TicketStatus::Closed)
     }
 }

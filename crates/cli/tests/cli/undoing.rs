@@ -101,3 +101,48 @@ fn a_file_too_big_to_save_is_named_and_destroying_it_is_held() {
         machine.aforge(&["undo"]).exits(1);
     });
 }
+
+#[test]
+fn undoing_one_of_two_agents_runs_never_silently_takes_the_others_work_or_the_persons() {
+    on_one_sandbox(|machine| {
+        let start = |actor: &str, own: &str| {
+            let script = format!("echo {actor} | tee {own} >> shared; until test -e ~/go; do sleep 0.05; done");
+            let child = machine.start(&["run", "--actor", actor, "--session", actor, "-c", &script]);
+            eventually("it has begun", || machine.read("shared").contains(actor));
+            child
+        };
+        machine.write("shared", "");
+        let first = start("first", "a.txt");
+        let second = start("second", "b.txt");
+        machine.shell("echo first | tee -a a.txt; echo second >> b.txt; echo person >> README.md; touch ~/go").exits(0);
+        [first, second].into_iter().for_each(|child| _ = finish(child).exits(0));
+        let intent = machine.receipts().into_iter().find(|receipt| receipt["kind"] == "intent").unwrap();
+        let (run, all) = (intent["id"].as_str().unwrap(), machine.tree());
+
+        machine.aforge(&["undo", run]).exits(1).says("README.md").says("shared").says("another run");
+        assert_eq!(machine.tree(), all);
+        machine.aforge(&["undo", run, "--force"]).exits(0).says("left: b.txt").says("put back: README.md");
+        assert_eq!([machine.read("a.txt"), machine.read("b.txt")], ["(missing)", "second\nsecond\n"]);
+        machine.aforge(&["undo", machine.last_receipt("outcome")["run"].as_str().unwrap()]).exits(0);
+        assert_eq!(machine.tree(), all);
+    });
+}
+
+#[test]
+fn a_persons_edit_during_a_run_is_named_when_undo_takes_it() {
+    on_one_sandbox(|machine| {
+        let child = machine.start(&["run", "-c", "echo made > a.txt; until test -e ~/go; do sleep 0.05; done"]);
+        eventually("it has begun", || machine.path("a.txt").exists());
+        machine.shell("echo person >> README.md; touch ~/go").exits(0);
+        finish(child).exits(0);
+        machine.aforge(&["undo"]).exits(0).says("put back: README.md");
+    });
+}
+
+#[test]
+fn kills_and_disk_faults_lose_nothing() {
+    on_one_sandbox(|machine| {
+        machine.write("~/faults.py", include_str!("../../../../trials/faults.py"));
+        machine.shell("mkdir ~/trial && cd ~/trial && python3 ~/faults.py \"$(command -v aforge)\" 25 15 7").exits(0);
+    });
+}

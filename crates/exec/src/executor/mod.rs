@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use aforge_core::{Ending, Operation, Outcome, Preview, Tier, ToolStep, is_loopback, mask_secrets};
 use aforge_inspect::{Project, Site, real_path};
+use aforge_vault::Unsynced;
 
 pub use self::background::LiveJob;
 pub use self::servers::{Connection, Given, OpenCall};
@@ -146,12 +147,12 @@ impl Executor<'_> {
                 let signals = signals.insert(held);
                 match operation {
                     Operation::Undo { run, force } => self.undo(&cleared, run, *force, &mut ran),
-                    Operation::Serve { argv, .. } => self.start(&cleared, argv.clone(), &[]).and_then(|mut server| {
+                    Operation::Serve { argv, .. } => self.start(&cleared, argv.clone(), None).and_then(|mut server| {
                         ran.take_in(server.watch(signals, self.halt, &mut || {})?);
                         Ok(())
                     }),
                     Operation::Code { language, source } => {
-                        let mut script = self.start(&cleared, code::argv(*language, source)?, &[])?;
+                        let mut script = self.start(&cleared, code::argv(*language, source)?, None)?;
                         ran.take_in(script.watch(signals, self.halt, &mut || {})?);
                         Ok(())
                     }
@@ -187,6 +188,7 @@ impl Executor<'_> {
             kind: Kind::Tool,
             unguarded: &rights.unguarded,
             scope: &scope,
+            named: &scope,
             outside: &cleared.preview().outside,
             session: action.session.as_deref(),
             undoes: None,
@@ -199,8 +201,7 @@ impl Executor<'_> {
         let may_change = cleared.needs_snapshot() || Layout::cannot_freeze_project(self.site, cleared.tier());
         let project = self.site.project.as_ref().filter(|_| may_change);
         let snapshot = project.map(|project| self.snapshot(cleared, project, signals, ran)).transpose()?;
-        let unsaved = snapshot.as_ref().map(|snapshot| snapshot.open.unsaved.as_slice()).unwrap_or_default();
-        let started = self.start(cleared, argv, unsaved).and_then(|mut supervised| {
+        let started = self.start(cleared, argv, snapshot.as_ref()).and_then(|mut supervised| {
             ran.take_in(supervised.watch(signals, self.halt, &mut || {})?);
             Ok(supervised)
         });
@@ -243,6 +244,7 @@ impl Executor<'_> {
         };
         let purpose = Purpose {
             unguarded: &rights.unguarded,
+            named: cleared.named(),
             outside: &cleared.preview().outside,
             session: cleared.action().session.as_deref(),
             ..Purpose::default()
@@ -260,7 +262,13 @@ impl Executor<'_> {
         Ok(Snapshot { project, store, open, for_job: for_job.transpose()? })
     }
 
-    fn start(&self, cleared: &Cleared, argv: Vec<String>, unsaved: &[PathBuf]) -> Result<Supervised, Failure> {
+    fn start(
+        &self,
+        cleared: &Cleared,
+        argv: Vec<String>,
+        snapshot: Option<&Snapshot<'_>>,
+    ) -> Result<Supervised, Failure> {
+        let unsaved = snapshot.map(|snapshot| snapshot.open.unsaved.as_slice()).unwrap_or_default();
         let (action, rights, tier) = (cleared.action(), cleared.rights(), cleared.tier());
         let (mut layout, mut proxy) = (Layout::default(), None);
         if tier != Tier::Uncontained && !rights.isolated {
@@ -289,6 +297,10 @@ impl Executor<'_> {
         let command = mask_secrets(&action.operation.command_line().chars().take(1000).collect::<String>());
         let mut entry = Entry::new(self.jobs, cleared.run(), cleared.project().cloned(), command, tier);
         entry.cancellation = self.cancellation.cloned();
-        Ok(Supervised::start(&plan, (self.streams, self.connection), proxy, rights.network.clone(), entry)?)
+        let stored = snapshot.map(|snapshot| snapshot.store.unsynced());
+        let sync = || {
+            cleared.unsynced().into_iter().chain(&stored).try_for_each(Unsynced::sync).map_err(std::io::Error::other)
+        };
+        Ok(Supervised::start(&plan, (self.streams, self.connection), proxy, rights.network.clone(), entry, sync)?)
     }
 }

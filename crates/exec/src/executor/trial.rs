@@ -40,11 +40,8 @@ impl Executor<'_> {
             let plan = Plan::new(command, &rights, (cleared.tier(), layout), None, (Streams::Captured, self.timeout));
             let entry = Entry::new(self.jobs, cleared.run(), None, String::new(), cleared.tier());
             let (outcome, heard) =
-                Supervised::start(&plan, (Streams::Captured, None), None, Network::default(), entry)?.watch(
-                    &Signals::hold(Streams::Captured)?,
-                    self.halt,
-                    &mut || {},
-                )?;
+                Supervised::start(&plan, (Streams::Captured, None), None, Network::default(), entry, || Ok(()))?
+                    .watch(&Signals::hold(Streams::Captured)?, self.halt, &mut || {})?;
 
             let store = Store::open(&layers.path().join("contents.db"), layers.path())?;
             let changes = self.shown_changes(&store, &overlays, &granted.unguarded)?;

@@ -20,7 +20,7 @@ use aforge_core::Tier;
 
 pub(crate) use layout::{Layout, spare_scratch};
 pub(crate) use overlays::Overlay;
-pub(crate) use plan::Plan;
+pub(crate) use plan::{Plan, receive, send};
 pub use relay::Streams;
 pub use supervise::Heard;
 pub(crate) use supervise::{Signals, Supervised};

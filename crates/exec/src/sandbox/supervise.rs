@@ -98,12 +98,14 @@ impl Drop for Leaving {
 }
 
 impl Supervised {
+    /// `meanwhile` is called once the sandbox is on its way. Unless it succeeds, nothing runs.
     pub(crate) fn start(
         plan: &Plan,
         (streams, connection): (Streams, Option<&Connection>),
         proxy: Option<Proxy>,
         network: Network,
         mut entry: Entry,
+        meanwhile: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<Self> {
         let ((control, wardens_control), (questions, wardens_questions)) = (UnixStream::pair()?, UnixStream::pair()?);
         // By descriptor, because the binary's own path may be hidden, or replaced by an upgrade.
@@ -121,8 +123,12 @@ impl Supervised {
             command.stdin(connection.input.try_clone()?).stdout(connection.output.try_clone()?);
             relays[0] = None;
         }
-        let warden = command.spawn()?;
+        let mut warden = command.spawn()?;
         drop(command);
+        if let Err(error) = meanwhile() {
+            drop(control);
+            return warden.wait().and(Err(error));
+        }
         entry.job.sandbox = warden.id().cast_signed();
         // If the warden has already gone, waiting for its report says how.
         let _ = send(&control, plan);

@@ -2,6 +2,7 @@
 //!
 //! A file of one chunk is named by that chunk's hash. A longer one is named by the hash of its list of chunks.
 
+use std::cell::RefCell;
 use std::io::{Read, Write};
 use std::path::Path;
 
@@ -12,6 +13,11 @@ use super::{SnapshotError, at};
 
 const CHUNK_BYTES: u64 = 1 << 20;
 const COMPRESSION_LEVEL: i32 = 1;
+
+thread_local! {
+    /// Making one costs more than a small file does.
+    static DECOMPRESSOR: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
+}
 
 pub(super) struct Saver<'a> {
     connection: &'a Connection,
@@ -84,7 +90,11 @@ fn load_chunk(connection: &Connection, hash: &Hash) -> Result<Vec<u8>, SnapshotE
         .prepare_cached("SELECT data FROM chunks WHERE hash = ?1")?
         .query_row([hash], |row| row.get(0))
         .optional()?;
-    let chunk = data.and_then(|data| zstd::bulk::decompress(&data, CHUNK_BYTES as usize).ok());
+    let chunk = data.and_then(|data| {
+        let size =
+            zstd::zstd_safe::get_frame_content_size(&data).ok().flatten().unwrap_or(CHUNK_BYTES).min(CHUNK_BYTES);
+        DECOMPRESSOR.with_borrow_mut(|decompressor| decompressor.decompress(&data, size as usize).ok())
+    });
     chunk
         .filter(|chunk| blake3::hash(chunk) == *hash)
         .ok_or_else(|| SnapshotError::Damaged("a file's contents are missing or altered".to_owned()))

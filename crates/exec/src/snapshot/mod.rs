@@ -4,15 +4,21 @@
 //! adds what differed to every record that is open. A run is a record opened before it and closed after it, so a
 //! record holds the changes made in that time, whoever made them.
 
+mod claims;
 mod content;
+mod diff;
+mod git;
 mod node;
+mod opening;
 mod outside;
+mod record;
 mod restore;
 mod retention;
 mod scan;
 mod session;
 mod store;
 mod undo;
+mod watch;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -22,12 +28,14 @@ use aforge_vault::VaultError;
 
 pub use node::{Change, Node};
 pub use outside::{outermost, state_of};
+pub use record::Record;
+pub(crate) use record::{Kind, OpenRecord, Purpose};
 pub use retention::{Collected, Retention};
 pub use scan::Progress;
 pub(crate) use scan::Watcher;
-pub(crate) use store::{Kind, OpenRecord, Purpose};
-pub use store::{Record, Store};
+pub use store::Store;
 pub use undo::UndoPlan;
+pub use watch::{WATCHER_ARGUMENT, watcher_main};
 
 #[derive(Debug, thiserror::Error)]
 pub enum SnapshotError {
@@ -73,11 +81,18 @@ fn at<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> SnapshotError {
 #[derive(Clone)]
 pub struct Snapshots {
     folder: PathBuf,
+    starts_watchers: bool,
 }
 
 impl Snapshots {
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder }
+        Self { folder, starts_watchers: false }
+    }
+
+    /// Only in the aforge binary, since a watcher is a copy of it.
+    #[must_use]
+    pub fn with_watchers(self) -> Self {
+        Self { starts_watchers: true, ..self }
     }
 
     fn file_for(&self, root: &Path) -> PathBuf {
@@ -90,7 +105,7 @@ impl Snapshots {
     }
 
     pub fn open(&self, root: &Path) -> Result<Store, SnapshotError> {
-        Store::open(&self.file_for(root), root)
+        Ok(Store { starts_watcher: self.starts_watchers, ..Store::open(&self.file_for(root), root)? })
     }
 }
 

@@ -52,7 +52,7 @@ impl Node {
         matches!(self, Self::Folder(_))
     }
 
-    pub fn is_saved(&self) -> bool {
+    pub(crate) fn is_saved(&self) -> bool {
         !matches!(self, Self::Omitted | Self::Unsaved { .. })
     }
 }

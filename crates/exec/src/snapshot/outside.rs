@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use aforge_core::Digest;
 use aforge_inspect::Project;
 
-use super::scan::Scan;
+use super::claims::Claim;
+use super::scan::{Extent, Scan};
 use super::{Change, Node, Record, SnapshotError, Store};
 
 const MOST_ENTRIES: usize = 10_000;
@@ -75,7 +76,7 @@ impl Store {
                 Ok(())
             };
             let (project, goes_on) = (Project::at(&self.root), |_| ControlFlow::Continue(()));
-            Scan::run(&self.connection, (&project, Some(roots)), &goes_on, &mut on_change)?;
+            Scan::run(&self.connection, (&project, Extent::Elsewhere(roots)), &goes_on, &mut on_change)?;
         }
         Ok(found)
     }
@@ -94,7 +95,7 @@ impl Store {
         now.into_iter().try_for_each(|(path, node)| {
             let (before, after) =
                 (postcard::to_stdvec(&node.as_ref().filter(|_| is_opening))?, postcard::to_stdvec(&node)?);
-            Ok(add.execute((record.seq, path.as_os_str().as_bytes(), before, after)).map(drop)?)
+            Ok(add.execute((record.seq, path.as_os_str().as_bytes(), before, after, Claim::Own as u8)).map(drop)?)
         })
     }
 }

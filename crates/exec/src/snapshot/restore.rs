@@ -4,7 +4,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Uid};
@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::content::copy_out;
 use super::node::Access;
-use super::scan::{Widened, set_mode};
+use super::opening::{Widened, set_mode};
 use super::{Change, Node, SnapshotError, Store, at};
 
 const PARTIAL_FILE: &str = ".aforge-restoring";
@@ -52,21 +52,24 @@ impl Store {
     /// The file is new, so it has a new time and build tools see that it changed.
     fn put(&self, folder: &OwnedFd, name: &OsStr, node: &Node, path: &Path) -> Result<(), SnapshotError> {
         let partial = OsStr::new(PARTIAL_FILE);
-        // It is there only if an earlier undo was cut short.
-        let _ = rustix::fs::unlinkat(folder, partial, AtFlags::empty());
         match node {
             Node::File { access, size, content } => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let file =
-                    File::from(rustix::fs::openat(folder, partial, flags, Mode::RUSR | Mode::WUSR).map_err(at(path))?);
+                let file = afresh(folder, || rustix::fs::openat(folder, partial, flags, Mode::RUSR | Mode::WUSR));
+                let file = File::from(file.map_err(at(path))?);
                 copy_out(&self.connection, content, *size, &file, path)
                     .inspect_err(|_| _ = rustix::fs::unlinkat(folder, partial, AtFlags::empty()))?;
-                give_back(&file.into(), *access).map_err(at(path))?;
+                set_owner(&file, *access);
+                rustix::fs::fchmod(&file, Mode::from_raw_mode(access.mode)).map_err(at(path))?;
             }
-            Node::Link(target) => rustix::fs::symlinkat(target.as_slice(), folder, partial).map_err(at(path))?,
+            Node::Link(target) => {
+                afresh(folder, || rustix::fs::symlinkat(target.as_slice(), folder, partial)).map_err(at(path))?
+            }
             Node::Special(access) => {
-                rustix::fs::mknodat(folder, partial, FileType::from_raw_mode(access.mode), Mode::empty(), 0)
-                    .map_err(at(path))?;
+                afresh(folder, || {
+                    rustix::fs::mknodat(folder, partial, FileType::from_raw_mode(access.mode), Mode::empty(), 0)
+                })
+                .map_err(at(path))?;
                 set_access(folder, partial, *access).map_err(at(path))?;
             }
             Node::Folder(_) | Node::Omitted | Node::Unsaved { .. } => return Ok(()),
@@ -128,15 +131,21 @@ fn remove(folder: &OwnedFd, name: &OsStr, node: &Node) -> std::io::Result<()> {
     }
 }
 
+/// The partial file is there already only if an earlier undo was cut short.
+fn afresh<T>(folder: &OwnedFd, make: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
+    match make() {
+        Err(Errno::EXIST) => rustix::fs::unlinkat(folder, PARTIAL_FILE, AtFlags::empty()).and_then(|()| make()),
+        made => made,
+    }
+}
+
 fn set_access(folder: &OwnedFd, name: &OsStr, access: Access) -> Result<(), Errno> {
-    give_back(
-        &rustix::fs::openat(folder, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?,
-        access,
-    )
+    let pinned = rustix::fs::openat(folder, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    set_owner(&pinned, access);
+    set_mode(&pinned, access.mode)
 }
 
 /// Only root can give a file to another user. For anyone else it stays their own.
-fn give_back(file: &OwnedFd, Access { mode, owner: (user, group) }: Access) -> Result<(), Errno> {
+fn set_owner(file: impl AsFd, Access { owner: (user, group), .. }: Access) {
     let _ = rustix::fs::chownat(file, "", Some(Uid::from_raw(user)), Some(Gid::from_raw(group)), AtFlags::EMPTY_PATH);
-    set_mode(file, mode)
 }

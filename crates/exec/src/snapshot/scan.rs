@@ -7,25 +7,27 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::ops::ControlFlow;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use aforge_inspect::{LARGEST_SAVED_FILE, Project};
 use jiff::{SignedDuration, Timestamp};
 use rusqlite::{Connection, OptionalExtension};
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat};
+use rustix::fs::{AtFlags, CWD, Dir, FileType, OFlags, Stat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::content::Saver;
 use super::node::Access;
+use super::opening::Opened;
+use super::watch::{Changed, Look};
 use super::{Change, Node, SnapshotError};
 
-const DEEPEST_FOLDER: usize = 256;
+pub(super) const DEEPEST_FOLDER: usize = 256;
 const LONGEST_PATH: usize = 3800;
 /// A regenerable folder is saved like any other while it is within both of these.
-const SMALL_FOLDER_ENTRIES: usize = 2000;
+pub(super) const SMALL_FOLDER_ENTRIES: usize = 2000;
 const SMALL_FOLDER_BYTES: u64 = 32 << 20;
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -49,10 +51,22 @@ pub(super) struct Entry {
 /// A folder's entries by name. The listing of the empty path holds the project's roots, by their whole paths.
 pub(super) type Listing = BTreeMap<Vec<u8>, Entry>;
 
+/// Each with what has changed there, if that is known.
+type Names<'a> = Vec<(Vec<u8>, Option<&'a Changed>)>;
+
 pub(super) fn listing(connection: &Connection, folder: &Path) -> Result<Listing, SnapshotError> {
     let mut query = connection.prepare_cached("SELECT listing FROM folders WHERE path = ?1")?;
     let stored: Option<Vec<u8>> = query.query_row([folder.as_os_str().as_bytes()], |row| row.get(0)).optional()?;
     Ok(stored.map(|bytes| postcard::from_bytes(&bytes)).transpose()?.unwrap_or_default())
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Extent<'a> {
+    Project,
+    /// All that a watcher has seen change since the mirror was last synced.
+    Changed(&'a Changed),
+    /// Paths that have no mirror.
+    Elsewhere(&'a [PathBuf]),
 }
 
 pub(super) struct Scan<'a> {
@@ -65,6 +79,8 @@ pub(super) struct Scan<'a> {
     is_mirrored: bool,
     pub saver: Saver<'a>,
     pub unsaved: Vec<PathBuf>,
+    /// How many it has looked at.
+    pub entries: usize,
     on_change: &'a mut dyn FnMut(Change) -> Result<(), SnapshotError>,
 }
 
@@ -75,10 +91,9 @@ impl Entry {
 }
 
 impl<'a> Scan<'a> {
-    /// Of the project, or with `elsewhere`, of those paths and with no mirror.
     pub(super) fn run(
         connection: &'a Connection,
-        (project, elsewhere): (&'a Project, Option<&[PathBuf]>),
+        (project, extent): (&'a Project, Extent<'_>),
         watcher: Watcher<'a>,
         on_change: &'a mut dyn FnMut(Change) -> Result<(), SnapshotError>,
     ) -> Result<Self, SnapshotError> {
@@ -89,17 +104,24 @@ impl<'a> Scan<'a> {
             watcher,
             started,
             progress: Progress::default(),
-            is_mirrored: elsewhere.is_none(),
+            is_mirrored: !matches!(extent, Extent::Elsewhere(_)),
             saver,
             unsaved: Vec::new(),
+            entries: 0,
             on_change,
         };
         let mut roots: Vec<Vec<u8>> = scan.known(Path::new(""))?.into_keys().collect();
-        let named = elsewhere.map_or_else(|| project.folders(), |paths| paths.iter().map(PathBuf::as_path).collect());
+        let named = match extent {
+            Extent::Elsewhere(paths) => paths.iter().map(PathBuf::as_path).collect(),
+            _ => project.folders(),
+        };
         roots.extend(named.iter().map(|root| root.as_os_str().as_bytes().to_vec()));
         roots.sort();
         roots.dedup();
-        scan.folder(CWD, Path::new(""), roots, 0)?;
+        let changed = |root: &[u8]| if let Extent::Changed(changed) = extent { changed.within.get(root) } else { None };
+        let roots =
+            roots.into_iter().map(|root| (changed(&root), root)).map(|(changed, root)| (root, changed)).collect();
+        scan.folder(CWD, Path::new(""), (roots, true), 0)?;
         Ok(scan)
     }
 
@@ -107,34 +129,46 @@ impl<'a> Scan<'a> {
         if self.is_mirrored { listing(self.connection, folder) } else { Ok(Listing::new()) }
     }
 
+    /// Unless the names are all that the folder holds, the rest stay as they were.
     fn folder(
         &mut self,
         folder: BorrowedFd<'_>,
         path: &Path,
-        names: Vec<Vec<u8>>,
+        (names, are_all): (Names<'_>, bool),
         depth: usize,
     ) -> Result<(), SnapshotError> {
         let (mut known, mut found, mut differs) = (self.known(path)?, Listing::new(), false);
-        for name in names {
+        self.entries += names.len();
+        for (name, changed) in names {
             let before = known.remove(&name);
             let status = rustix::fs::statat(folder, name.as_slice(), AtFlags::SYMLINK_NOFOLLOW);
             let is_unchanged = before
                 .as_ref()
                 .is_some_and(|before| status.is_ok_and(|status| before.stamp == Some(stamp_of(&status))));
-            if let Some(same) = before.as_ref().filter(|before| is_unchanged && before.node != Node::Omitted) {
+            // Whether a folder is left out also depends on what git tracks and ignores.
+            let stands =
+                |before: &&Entry| before.node != Node::Omitted || changed.is_some_and(|it| it.look == Look::Unwatched);
+            if let Some(same) = before.as_ref().filter(|before| is_unchanged && stands(before)) {
                 found.insert(name, same.clone());
                 continue;
             }
             let name_in_folder = OsStr::from_bytes(&name);
             let entry_path = path.join(name_in_folder);
+            let within =
+                changed.filter(|it| it.look == Look::Itself && before.as_ref().is_some_and(|it| it.node.is_folder()));
             let after = match status {
-                Ok(status) => Some(self.entry(folder, name_in_folder, &entry_path, &status, is_unchanged, depth)?),
+                Ok(status) => {
+                    Some(self.entry((folder, name_in_folder), &entry_path, &status, (is_unchanged, within), depth)?)
+                }
                 Err(Errno::NOENT | Errno::NOTDIR) => None,
                 Err(_) => Some(Entry { node: Node::Unsaved { size: 0, modified: (0, 0) }, stamp: None }),
             };
             differs |= before != after;
             self.note(entry_path, before.map(|before| before.node), after.as_ref().map(|after| after.node.clone()))?;
             found.extend(after.map(|after| (name, after)));
+        }
+        if !are_all {
+            found.append(&mut known);
         }
         if self.is_mirrored && (differs || !known.is_empty()) {
             let row = (path.as_os_str().as_bytes(), postcard::to_stdvec(&found)?);
@@ -162,11 +196,10 @@ impl<'a> Scan<'a> {
 
     fn entry(
         &mut self,
-        folder: BorrowedFd<'_>,
-        name: &OsStr,
+        (folder, name): (BorrowedFd<'_>, &OsStr),
         path: &Path,
         status: &Stat,
-        was_omitted: bool,
+        (was_omitted, within): (bool, Option<&Changed>),
         depth: usize,
     ) -> Result<Entry, SnapshotError> {
         let access = Access { mode: status.st_mode & 0o7777, owner: (status.st_uid, status.st_gid) };
@@ -183,12 +216,16 @@ impl<'a> Scan<'a> {
                 Some(Node::Omitted)
             }
             FileType::Directory if depth < DEEPEST_FOLDER && path.as_os_str().len() < LONGEST_PATH => {
+                let names = |opened: &Opened| match within {
+                    Some(changed) => Some(changed.within.iter().map(|(name, it)| (name.clone(), Some(it))).collect()),
+                    None => Some(names_in(&opened.file)?.into_iter().map(|name| (name, None)).collect()),
+                };
                 match Opened::at(folder, name, OFlags::DIRECTORY, access)
-                    .and_then(|opened| Some((names_in(&opened.file)?, opened)))
+                    .and_then(|opened| Some((names(&opened)?, opened)))
                 {
-                    Some((names, opened)) => {
-                        self.folder(opened.file.as_fd(), path, names, depth + 1).map(|()| Some(Node::Folder(access)))?
-                    }
+                    Some((names, opened)) => self
+                        .folder(opened.file.as_fd(), path, (names, within.is_none()), depth + 1)
+                        .map(|()| Some(Node::Folder(access)))?,
                     None => None,
                 }
             }
@@ -250,48 +287,4 @@ fn is_small(folder: &Path) -> bool {
         }
     }
     true
-}
-
-/// A file or folder opened for reading. If its owner has shut themselves out, its mode is widened meanwhile.
-struct Opened {
-    file: File,
-    _widened: Option<Widened>,
-}
-
-impl Opened {
-    fn at(folder: BorrowedFd<'_>, name: &OsStr, flags: OFlags, access: Access) -> Option<Self> {
-        let (needed, flags) =
-            (if flags.contains(OFlags::DIRECTORY) { 0o500 } else { 0o400 }, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC);
-        let pin = || rustix::fs::openat(folder, name, flags | OFlags::PATH, Mode::empty()).ok();
-        let widened = (access.mode & needed != needed).then(|| Widened::to(pin()?, needed)).flatten();
-        Some(Self {
-            file: rustix::fs::openat(folder, name, flags | OFlags::NOCTTY, Mode::empty()).ok()?.into(),
-            _widened: widened,
-        })
-    }
-}
-
-/// Puts a mode back when it is dropped.
-pub(super) struct Widened {
-    pinned: OwnedFd,
-    mode: u32,
-}
-
-impl Widened {
-    /// `None` if there is no need, or no way.
-    pub(super) fn to(pinned: OwnedFd, needed: u32) -> Option<Self> {
-        let status = rustix::fs::fstat(&pinned).ok().filter(|status| status.st_mode & needed != needed)?;
-        set_mode(&pinned, status.st_mode | needed).ok().map(|()| Self { pinned, mode: status.st_mode })
-    }
-}
-
-impl Drop for Widened {
-    fn drop(&mut self) {
-        // It was changed a moment ago by the same means, and a failure leaves only the owner with more access.
-        let _ = set_mode(&self.pinned, self.mode);
-    }
-}
-
-pub(super) fn set_mode(pinned: &OwnedFd, mode: u32) -> Result<(), Errno> {
-    rustix::fs::chmod(format!("/proc/self/fd/{}", pinned.as_raw_fd()), Mode::from_raw_mode(mode & 0o7777))
 }

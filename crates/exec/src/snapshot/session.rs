@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use aforge_core::Operation;
 
-use super::store::UNDOABLE;
+use super::record::UNDOABLE;
 use super::{Change, Record, SnapshotError, Store};
 
 impl Store {

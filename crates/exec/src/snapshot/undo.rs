@@ -1,13 +1,14 @@
 //! Works out what undoing a record would take, given all that has happened since.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::claims::Claim;
+use super::git::is_git_object;
 use super::scan::{Entry, Listing, listing};
-use super::store::is_git_object;
 use super::{Change, Node, Record, SnapshotError, Store};
 
 #[derive(Debug, Default)]
@@ -16,8 +17,24 @@ pub struct UndoPlan {
     pub steps: Vec<Change>,
     /// Paths where a later edit would be overwritten.
     pub conflicts: Vec<PathBuf>,
+    /// Those of the conflicts that another run, under way at the same time, may have changed.
+    pub disputed: Vec<PathBuf>,
+    /// Paths that such a run named and this one did not. They are left as they are.
+    pub others: Vec<PathBuf>,
     /// Paths that the run changed and no snapshot held.
     pub lost: Vec<PathBuf>,
+}
+
+impl UndoPlan {
+    /// An undo that was cut short leaves paths cleared for what goes there, and folders that still lack their modes.
+    fn excuse_half_done_steps(&mut self) {
+        let is_half_done = |step: &&Change| match (&step.before, &step.after) {
+            (Some(now), Some(wanted)) => now.is_folder() && wanted.is_folder(),
+            (now, _) => now.is_none(),
+        };
+        let half_done: HashSet<&PathBuf> = self.steps.iter().filter(is_half_done).map(|step| &step.path).collect();
+        self.conflicts.retain(|path| !half_done.contains(path));
+    }
 }
 
 /// Reads the mirror, which must have just been synced.
@@ -54,7 +71,21 @@ impl Store {
         self.sync(&|_| ControlFlow::Continue(()))?;
         let git_has_moved_on =
             record.git_state.as_ref().map(|then| self.git_state().map(|now| now != *then)).transpose()?;
-        let mut plan = self.plan_reversal(&self.changes(record)?, &record.outside, git_has_moved_on == Some(true))?;
+        let claims = self.contested(record)?;
+        let (others, own): (Vec<_>, Vec<_>) =
+            self.changes(record)?.into_iter().partition(|change| claims.get(&change.path) == Some(&Claim::Anothers));
+        let mut plan = self.plan_reversal(&own, &record.outside, git_has_moved_on == Some(true))?;
+        if !self
+            .records("undoes = ?1 AND EXISTS (SELECT 1 FROM records WHERE id = ?1 AND NOT undone)", [&record.id])?
+            .is_empty()
+        {
+            plan.excuse_half_done_steps();
+        }
+        // Any `git status` rewrites the index.
+        let steps = plan.steps.iter().filter(|step| !(step.is_in_git() && step.path.ends_with("index")));
+        plan.disputed = steps.map(|step| step.path.clone()).filter(|path| claims.contains_key(path)).collect();
+        plan.others = others.into_iter().map(|change| change.path).collect();
+        plan.conflicts.extend(plan.disputed.iter().cloned());
         plan.conflicts.extend(self.joined_changes(&record.parts)?.1);
         plan.conflicts.sort();
         plan.conflicts.dedup();

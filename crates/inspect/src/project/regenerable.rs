@@ -24,6 +24,13 @@ const FILE_ENDINGS: [&str; 10] =
 pub(super) struct IgnoreRules(Mutex<HashMap<PathBuf, Gitignore>>);
 
 impl Project {
+    pub fn is_named_like_build_output(folder: &Path) -> bool {
+        folder
+            .file_name()
+            .and_then(|name| name.to_str())
+            .is_some_and(|name| among(name, ALWAYS) || among(name, IF_IGNORED))
+    }
+
     /// Whether `path` itself is build output with no tracked file in it.
     pub fn is_regenerable(&self, path: &Path) -> bool {
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();

@@ -2,6 +2,7 @@
 
 mod calls;
 mod cockpit;
+mod describing;
 mod guard;
 mod oversight;
 mod routes;

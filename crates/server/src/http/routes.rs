@@ -13,10 +13,11 @@ use axum::routing::{MethodFilter, on};
 use axum::{Extension, Json, Router, middleware};
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use strum::Display;
 
 use super::cockpit::{self, runs, views};
+use super::describing::{contract, guide, openapi};
 use super::guard::{self, Guard, LARGEST_BODY};
 use super::{Listening, calls, oversight, status};
 use crate::call::Call;
@@ -28,8 +29,7 @@ use crate::{Fault, Server, a2a, jobs};
 
 pub(super) const CARD_PATH: &str = "/.well-known/agent-card.json";
 
-const METRICS_PATH: &str = "/metrics";
-const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+pub(super) const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub(super) struct Asked {
     /// The one parameter in the path, if the route has any.
@@ -40,7 +40,7 @@ pub(super) struct Asked {
 
 #[derive(Clone, Copy, PartialEq, Eq, Display)]
 #[strum(serialize_all = "snake_case")]
-enum Right {
+pub(super) enum Right {
     Anyone,
     /// Whatever the tool that is called takes.
     ByTool,
@@ -50,7 +50,7 @@ enum Right {
 }
 
 #[derive(Clone, Copy)]
-enum Handler {
+pub(super) enum Handler {
     Quick(fn(&Server) -> Value),
     Blocking(fn(&Call, Asked) -> Result<Value, Fault>),
     Ready,
@@ -60,6 +60,7 @@ enum Handler {
     Refer,
     Member,
     Metrics,
+    Guide,
     Tools,
     Probe,
     Route,
@@ -70,20 +71,20 @@ enum Handler {
 }
 
 #[derive(Clone, Copy)]
-struct Route {
-    method: &'static str,
-    path: &'static str,
-    right: Right,
-    handler: Handler,
-    summary: &'static str,
-    input: Option<fn() -> Schema>,
+pub(super) struct Route {
+    pub method: &'static str,
+    pub path: &'static str,
+    pub right: Right,
+    pub handler: Handler,
+    pub summary: &'static str,
+    pub input: Option<fn() -> Schema>,
 }
 
 const fn get(path: &'static str, right: Right, handler: Handler, summary: &'static str) -> Route {
     Route { method: "get", path, right, handler, summary, input: None }
 }
 
-const fn post(
+pub(super) const fn post(
     path: &'static str,
     right: Right,
     handler: Handler,
@@ -98,13 +99,13 @@ const fn listing(path: &'static str, list: fn(&Call, Asked) -> Result<Value, Fau
 }
 
 #[rustfmt::skip]
-const ROUTES: [Route; 42] = {
+pub(super) const ROUTES: [Route; 44] = {
     use Handler::{A2a, Blocking, CancelTask, Card, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
     use Right::{Act, Anyone, ByTool, Key, Oversee};
     [
         get("/health", Anyone, Quick(status::health), "Whether the server is up"),
         get("/ready", Anyone, Ready, "Tries the judge, the sandbox and the vault"),
-        get(METRICS_PATH, Anyone, Handler::Metrics, "Metrics for Prometheus"),
+        get("/metrics", Anyone, Handler::Metrics, "Metrics for Prometheus"),
         get("/tools", Anyone, Tools, "aforge's own tools and the federated ones, with their schemas"),
         get("/api/federation-probe", Anyone, Probe, "Asks each federated server how it is"),
         post("/route", Anyone, Handler::Route, "Ranks the federated tools for a request", schema_of::<calls::Routing>),
@@ -120,6 +121,8 @@ const ROUTES: [Route; 42] = {
         post("/jobs/{id}/cancel", Key, Blocking(|call, asked| jobs::cancel(call, &asked.id)), "Stops a job", schema_of::<Schema>),
         get("/components", Anyone, Quick(status::components), "The parts, and how they connect"),
         get("/api/constitution", Anyone, Quick(status::constitution), "The thirteen floors"),
+        get("/contract", Anyone, Quick(contract), "The version of this API, its tools and its routes"),
+        get("/llms.txt", Anyone, Handler::Guide, "The tools, described for a language model"),
         get("/openapi.json", Anyone, Quick(openapi), "This document"),
         post("/tools/{name}", ByTool, Tool, "Calls a tool with its arguments", schema_of::<Schema>),
         post("/execute", Act, Execute, "Calls a tool; a hold or a denial is 423", schema_of::<calls::Execution>),
@@ -212,6 +215,7 @@ async fn answer(
             let text = tokio::task::spawn_blocking(move || server.telemetry.scrape()).await?;
             return Ok(([(CONTENT_TYPE, METRICS_TYPE)], text).into_response());
         }
+        Handler::Guide => return Ok(guide(&server).into_response()),
         Handler::Tools => (StatusCode::OK, status::tools(&server).await),
         Handler::Probe => (StatusCode::OK, server.probe(&caller).await),
         Handler::Route => (StatusCode::OK, calls::route(&server, asked).await?),
@@ -233,53 +237,4 @@ async fn answer(
     let is_document = ["/openapi.json", CARD_PATH].contains(&route.path);
     let reply = if is_document { reply } else { merged(reply, json!({"ok": status.is_success()})) };
     Ok((status, [(CACHE_CONTROL, "no-store")], Json(reply)).into_response())
-}
-
-fn openapi(server: &Server) -> Value {
-    let mut paths: Map<String, Value> = ROUTES
-        .iter()
-        .map(|route| (route.path.to_owned(), operation(route, route.input.map(|schema| schema()))))
-        .collect();
-    for (name, tool) in server.listed_tools() {
-        let route = post("", Right::ByTool, Handler::Tool, tool.description, Schema::new);
-        paths.insert(format!("/tools/{name}"), operation(&route, Some(tool.schema())));
-    }
-    json!({
-        "openapi": "3.1.0",
-        "info": {"title": "aforge", "version": env!("CARGO_PKG_VERSION")},
-        "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
-        "paths": paths,
-    })
-}
-
-fn operation(route: &Route, input: Option<Schema>) -> Value {
-    let as_json = |schema: Value| json!({"application/json": {"schema": schema}});
-    let name = route.path.split(['{', '}']).nth(1);
-    let mut parameters: Vec<Value> = name
-        .iter()
-        .map(|name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}}))
-        .collect();
-    let mut body = Value::Null;
-    match input {
-        Some(schema) if route.method == "post" => {
-            body = json!({"requestBody": {"required": true, "content": as_json(schema.into())}})
-        }
-        schema => {
-            let names = schema.iter().filter_map(|schema| schema.get("properties")?.as_object()).flat_map(Map::keys);
-            parameters.extend(names.map(|name| json!({"name": name, "in": "query", "schema": {"type": "string"}})));
-        }
-    }
-    let answer =
-        if route.path == METRICS_PATH { json!({METRICS_TYPE: {}}) } else { as_json(json!({"type": "object"})) };
-    let operation = json!({
-        "summary": route.summary,
-        "x-right": route.right.to_string(),
-        "security": if matches!(route.right, Right::Key | Right::Act | Right::Oversee) { json!([{"key": []}]) } else { json!([{}, {"key": []}]) },
-        "parameters": parameters,
-        "responses": {
-            "200": {"description": "The answer", "content": answer},
-            "default": {"description": "`ok` is false, and `error` has a `type` and a `message`"},
-        },
-    });
-    json!({route.method: merged(operation, body)})
 }

@@ -13,9 +13,9 @@ use tokio::runtime::Handle;
 
 use crate::call::{Call, Passed};
 use crate::callers::{Caller, random_id};
+use crate::catalog::WORKING_TOOLS;
 use crate::{Fault, Server, reply};
 
-const OWN_TOOLS: [&str; 8] = ["shell", "read", "write", "edit", "glob", "search", "arif_observe", "arif_memory"];
 const LONGEST_OUTPUT: usize = 1 << 20;
 const LONGEST_CALL: u64 = 4 << 20;
 const OUT_OF_MEMORY: [&str; 6] =
@@ -128,10 +128,10 @@ impl Switchboard {
         let (name, arguments): (String, Value) =
             serde_json::from_str(asked).or(Err(Fault::Invalid("`tool` takes a name and an object".to_owned())))?;
         self.runtime.block_on(async {
-            if !OWN_TOOLS.contains(&name.as_str()) && !self.server.has_federated(&name).await {
+            if !WORKING_TOOLS.contains(&name.as_str()) && !self.server.has_federated(&name).await {
                 return Err(Fault::NotFound(format!(
                     "code can call {} and federated tools, and not {name:.100}",
-                    OWN_TOOLS.join(", ")
+                    WORKING_TOOLS.join(", ")
                 )));
             }
             self.server.call(self.caller.clone(), &name, arguments).await

@@ -76,13 +76,17 @@ pub(crate) fn undo(call: &mut Call, arguments: RunArguments) -> Result<Value, Fa
         )));
     } else if let Some(path) = plan.conflicts.first() {
         return Err(Fault::Conflict(format!(
-            "{} has changed again since; a person can run `aforge undo {run} --force`",
+            "{} has changed again since, or may be the work of another run; a person can run `aforge undo {run} --force`",
             path.display()
         )));
     }
+    let unnamed: Vec<String> = past.unnamed_among(&plan).into_iter().take(100).collect();
     call.workplace = past.workplace;
     call.perform(call.action(Operation::Undo { run: run.clone(), force: false }), |_, passed| {
-        Ok(reply::merged(passed.reply, json!({"undone": run, "changes": passed.ran.outcome.changes})))
+        Ok(reply::merged(
+            passed.reply,
+            json!({"undone": run, "changes": passed.ran.outcome.changes, "unnamed_paths": unnamed}),
+        ))
     })
 }
 

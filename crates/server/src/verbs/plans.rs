@@ -1,11 +1,13 @@
 //! A model's plan for a goal, with the judge's ruling on each step. Nothing is run or granted.
 
 use aforge_agent::{NewEntry, Tier, new_id};
-use aforge_core::{Operation, Verdict};
+use aforge_core::Verdict;
+use aforge_plans::Judged;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::mind::{Mind, Unthought, json_in, withheld};
+use super::transactions::host_for;
 use crate::Fault;
 use crate::call::Call;
 
@@ -28,28 +30,19 @@ struct Step {
 }
 
 impl Plan {
-    /// A step may need only earlier ones, so there is no cycle.
-    fn flaw(&self) -> Option<String> {
-        if !(1..=MOST_STEPS).contains(&self.step.len()) {
-            return Some(format!("it has {} steps, and not 1 to {MOST_STEPS}", self.step.len()));
+    fn runnable(&self) -> Result<aforge_plans::Plan, String> {
+        match self.step.len() {
+            1..=MOST_STEPS => aforge_plans::Plan::parse(&json!(self).to_string()).map_err(|error| error.to_string()),
+            count => Err(format!("it has {count} steps, and not 1 to {MOST_STEPS}")),
         }
-        self.step.iter().enumerate().find_map(|(place, step)| {
-            let is_earlier = |name: &String| self.step.iter().take(place).any(|earlier| earlier.name == *name);
-            let unmet = step.needs.iter().find(|need| !is_earlier(need));
-            let twice = is_earlier(&step.name).then(|| format!("two steps are named {}", step.name));
-            twice.or(unmet.map(|need| format!("{} needs {need}, which is no earlier step", step.name)))
-        })
     }
 
     fn judged(&self, call: &Call, id: &str) -> Result<Value, Fault> {
-        let (mut worst, mut rulings) = (Verdict::Provisional, Vec::new());
-        for step in &self.step {
-            let action = call.action(Operation::Shell { script: step.run.clone() });
-            let is_contained = call.server.forge.contains(&action)?;
-            let ruling = call.server.forge.check_with(&call.workplace, &action, is_contained, &call.evidence).ruling;
-            worst = worst.max(ruling.verdict);
-            rulings.push(json!({"name": step.name, "verdict": ruling.verdict, "decision": ruling.decision, "reason": ruling.reason}));
-        }
+        let plan = self.runnable().map_err(Fault::Invalid)?;
+        let steps = aforge_plans::check(&call.server.forge, host_for(call), plan, &call.workplace.cwd)?;
+        let worst = steps.iter().map(|step| step.verdict).fold(Verdict::Provisional, Verdict::max);
+        let ruling = |step: &Judged| json!({"name": step.step, "verdict": step.verdict, "decision": step.decision, "reason": step.reason});
+        let rulings: Vec<Value> = steps.iter().map(ruling).collect();
         let why = "nothing has run or been granted; arif_forge runs it, given this plan_id, and only a person approves a hold";
         let result = json!({"plan_id": id, "manifest": self, "rulings": rulings});
         Ok(
@@ -60,7 +53,7 @@ impl Plan {
 
 pub(super) fn draw_up(mind: &Mind<'_>, goal: &str) -> Result<Value, Unthought> {
     let plan: Option<Plan> = json_in(&mind.ask(PLANNER, goal, "")?);
-    let plan = match plan.map(|plan| (plan.flaw(), plan)) {
+    let plan = match plan.map(|plan| (plan.runnable().err(), plan)) {
         Some((None, plan)) => plan,
         Some((Some(flaw), _)) => {
             return Ok(withheld(Verdict::Sabar, &format!("the model's plan is unsound: {flaw}; ask again")));
@@ -85,7 +78,7 @@ fn remembered(call: &Call, id: &str) -> Result<Plan, Fault> {
         .filter(|entry| entry.tier != Tier::Quarantine)
         .and_then(|entry| json_in::<Plan>(&entry.content));
     let missing = || Fault::NotFound("you have no plan with that id; a plan is kept for 7 days".to_owned());
-    plan.filter(|plan| plan.flaw().is_none()).ok_or_else(missing)
+    plan.ok_or_else(missing)
 }
 
 pub(super) fn review(call: &Call, id: &str) -> Result<Value, Fault> {
@@ -93,5 +86,5 @@ pub(super) fn review(call: &Call, id: &str) -> Result<Value, Fault> {
 }
 
 pub(super) fn runnable(call: &Call, id: &str) -> Result<aforge_plans::Plan, Fault> {
-    Ok(aforge_plans::Plan::parse(&json!(remembered(call, id)?).to_string())?)
+    remembered(call, id)?.runnable().map_err(Fault::Invalid)
 }

@@ -28,7 +28,7 @@ pub(crate) struct PlanOptions {
     pub abort: Option<bool>,
 }
 
-fn host_for(call: &Call) -> Box<PlanHost> {
+pub(super) fn host_for(call: &Call) -> Box<PlanHost> {
     Box::new(PlanHost::new(&call.server, Caller { following: Default::default(), ..call.caller.clone() }))
 }
 
@@ -66,7 +66,8 @@ pub(super) fn resume(call: &Call, options: &PlanOptions) -> Result<Value, Fault>
 
 fn carry_out(call: &Call, mut runner: Runner, options: &PlanOptions) -> Result<Value, Fault> {
     if options.background != Some(true) {
-        runner.stop = call.caller.following.cancellation.clone();
+        runner.stop = call.caller.following.cancellation.child_token();
+        runner.list()?;
         return described(call, &runner.run(Duration::ZERO, &|_| {})?);
     }
     let full = || Fault::Unavailable(format!("{MOST_IN_BACKGROUND} plans are in the background already; wait for one"));

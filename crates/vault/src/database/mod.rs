@@ -7,7 +7,7 @@ use std::path::Path;
 
 use self::postgres::Postgres;
 pub use self::postgres::{DatabaseUrl, is_writing};
-pub use self::sqlite::open_database;
+pub use self::sqlite::{Unsynced, open_database};
 use crate::VaultError;
 
 /// Far more than SQLite needs, and few enough for one statement of PostgreSQL's.
@@ -149,9 +149,8 @@ impl Database {
         }
     }
 
-    /// Puts on the disk whatever was written [`Durability::WithNextWrite`].
-    pub(crate) fn sync(&self) -> Result<(), VaultError> {
-        if let Engine::Sqlite(connection) = &self.0 { sqlite::sync(connection) } else { Ok(()) }
+    pub(crate) fn unsynced(&self) -> Option<Unsynced> {
+        if let Engine::Sqlite(connection) = &self.0 { Some(Unsynced::of(connection)) } else { None }
     }
 
     /// From now on, what is deleted from a file is overwritten.

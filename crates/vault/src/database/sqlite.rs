@@ -1,6 +1,6 @@
 //! A SQLite file that many short-lived processes share.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rusqlite::config::DbConfig;
@@ -59,10 +59,18 @@ pub(super) fn write<T, E: From<VaultError>>(
     Ok(transaction.commit().map(|()| result).map_err(VaultError::from)?)
 }
 
-pub(super) fn sync(connection: &Connection) -> Result<(), VaultError> {
-    // SQLite keeps no lock on this file, so closing it here releases none.
-    let log = format!("{}-wal", connection.path().unwrap_or_default());
-    std::fs::File::open(log).and_then(|log| log.sync_data()).map_err(VaultError::Sync)
+/// Commits that are in a write-ahead log, and may not yet be on the disk.
+pub struct Unsynced(PathBuf);
+
+impl Unsynced {
+    pub fn of(connection: &Connection) -> Self {
+        Self(format!("{}-wal", connection.path().unwrap_or_default()).into())
+    }
+
+    pub fn sync(&self) -> Result<(), VaultError> {
+        // SQLite keeps no lock on this file, so closing it here releases none.
+        std::fs::File::open(&self.0).and_then(|log| log.sync_data()).map_err(VaultError::Sync)
+    }
 }
 
 /// Brings it up to the last of `formats`.

@@ -12,12 +12,13 @@ use sha2::{Digest, Sha256};
 pub use self::formats::Format;
 use self::formats::{Chain, Found};
 use self::python_json::{Fields, Json};
-use crate::{Durability, Vault, VaultError, cells};
+use crate::{Cell, Durability, Vault, VaultError};
 
 const MOST_LISTED: usize = 1000;
 const SUMMARY_LENGTH: usize = 300;
 /// This much is stored with one sync, and no other writer waits longer than that takes.
 const BATCH_BYTES: usize = 1 << 20;
+const LOOKED_UP_TOGETHER: usize = 100;
 
 #[derive(Debug, Default, Serialize)]
 pub struct ImportReport {
@@ -150,15 +151,18 @@ impl<'a> Importer<'a> {
         let Some(vault) = &mut self.vault else { return Ok(()) };
         self.waiting_bytes = 0;
         vault.write(Durability::Now, |writer| {
-            for record in self.waiting.drain(..) {
-                let (sql, began_at) = (
-                    "SELECT seq FROM links WHERE about = ?1 AND seq < ?2",
-                    *self.began_at.get_or_insert(writer.end.get().0),
-                );
-                if writer.database.row(sql, cells![&record.sha256, began_at], |_| Ok(()))?.is_none() {
-                    writer.append(Event::Imported(record.into()))?;
-                    self.report.taken_in += 1;
-                }
+            let (began_at, mut known) = (*self.began_at.get_or_insert(writer.end.get().0), BTreeSet::new());
+            for records in self.waiting.chunks(LOOKED_UP_TOGETHER) {
+                let places: Vec<String> = (1..=records.len()).map(|place| format!("?{place}")).collect();
+                let sql = format!("SELECT about, seq FROM links WHERE about IN ({})", places.join(", "));
+                let hashes: Vec<Cell<'_>> = records.iter().map(|record| (&record.sha256).into()).collect();
+                let links =
+                    writer.database.rows(&sql, &hashes, |row| Ok((row.text(0)?.to_owned(), row.integer(1)?)))?;
+                known.extend(links.into_iter().filter(|(_, seq)| *seq < began_at).map(|(hash, _)| hash));
+            }
+            for record in self.waiting.drain(..).filter(|record| !known.contains(&record.sha256)) {
+                writer.append(Event::Imported(record.into()))?;
+                self.report.taken_in += 1;
             }
             closing.into_iter().try_for_each(|event| writer.append(event).map(drop))
         })

@@ -10,7 +10,6 @@ mod tree;
 
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use aforge_core::Ending;
@@ -39,7 +38,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const STRAY_GRACE: Duration = Duration::from_millis(300);
 
 /// `descriptors` are the numbers of the socket for orders and of that for questions, with a comma between.
-pub fn warden_main(descriptors: &str) -> ExitCode {
+pub fn warden_main(descriptors: &str) -> u8 {
     let serve = || -> io::Result<()> {
         SigSet::all().thread_block()?;
         let take = |number: &str| sys::take_inherited(number.parse().map_err(io::Error::other)?).map(UnixStream::from);
@@ -49,7 +48,7 @@ pub fn warden_main(descriptors: &str) -> ExitCode {
         let report = Warden::start(&plan, &control, questions).map_or_else(StartError::into_report, Warden::watch);
         send(&control, &report)
     };
-    serve().map_or(Ending::FAILURE_STATUS.into(), |()| ExitCode::SUCCESS)
+    serve().map_or(Ending::FAILURE_STATUS, |()| 0)
 }
 
 struct Warden<'a> {

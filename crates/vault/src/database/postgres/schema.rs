@@ -7,28 +7,18 @@ use crate::VaultError;
 /// Each format's changes to the one before it. Columns are in the order that the SQLite files have.
 const FORMATS: [&str; 1] = [include_str!("format-1.sql")];
 const APPENDED: [&str; 2] = ["entries", "links"];
-const CHANGED: [&str; 13] = [
-    "subtrees",
-    "spent_grants",
-    "tickets",
-    "marked_sessions",
-    "notes",
-    "pins",
-    "tasks",
-    "notices",
-    "channels",
-    "model_calls",
-    "plans",
-    "manifests",
-    "steps",
-];
+const OF_PLANS: [&str; 3] = ["plans", "manifests", "steps"];
+
+fn tables() -> impl Iterator<Item = &'static str> {
+    crate::store::TABLES.into_iter().chain(OF_PLANS)
+}
 
 /// A pooler does not keep a search path, so each table is named with its schema.
 pub(super) fn qualified(sql: &str) -> String {
     let mut whole = String::with_capacity(sql.len() + 32);
     for piece in sql.split_inclusive([' ', '\n', ')']) {
         let word = piece.trim_end_matches([' ', '\n', ')']);
-        whole += if APPENDED.contains(&word) || CHANGED.contains(&word) { "aforge." } else { "" };
+        whole += if tables().any(|table| table == word) { "aforge." } else { "" };
         whole += piece;
     }
     whole
@@ -62,10 +52,9 @@ pub(super) fn bring_up_to_date(connection: &Connection) -> Result<(), VaultError
 }
 
 pub(super) fn grant(connection: &Connection, role: &str) -> Result<(), VaultError> {
-    let (role, [appended, changed]) = (
-        format!("\"{}\"", role.replace('"', "\"\"")),
-        [APPENDED.as_slice(), &CHANGED].map(|tables| tables.join(", aforge.")),
-    );
+    let (appended, changed): (Vec<_>, Vec<_>) = tables().partition(|table| APPENDED.contains(table));
+    let [appended, changed] = [appended, changed].map(|tables| tables.join(", aforge."));
+    let role = format!("\"{}\"", role.replace('"', "\"\""));
     connection.batch(&format!(
         "GRANT USAGE ON SCHEMA aforge TO {role}; GRANT SELECT ON aforge.formats TO {role};
         GRANT SELECT, INSERT ON aforge.{appended} TO {role}; GRANT SELECT, INSERT, UPDATE, DELETE ON aforge.{changed} TO {role};

@@ -1,0 +1,39 @@
+//! A project to inspect commands in. Nothing is ever run there.
+
+use std::path::PathBuf;
+
+use aforge_core::{Action, Operation};
+use aforge_inspect::{Catalog, Site, inspect};
+use tempfile::TempDir;
+
+pub struct Sample {
+    home: TempDir,
+    pub project: PathBuf,
+    pub tools: Catalog,
+}
+
+thread_local! {
+    static SAMPLE: Sample = {
+        let home = TempDir::with_prefix("aforge-fuzz-").unwrap();
+        let project = home.path().join("project");
+        for file in [".git/HEAD", "src/main.py", "build/app.js", ".env"].map(|name| project.join(name)) {
+            std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+            std::fs::write(file, "ref: refs/heads/main\n").unwrap();
+        }
+        Sample { home, project, tools: Catalog::default() }
+    };
+}
+
+pub fn with(work: impl FnOnce(&Sample)) {
+    SAMPLE.with(work);
+}
+
+impl Sample {
+    pub fn site(&self) -> Site {
+        Site::survey(&self.project, self.home.path(), &[], Default::default())
+    }
+
+    pub fn inspect(&self, script: &str, site: &Site, tools: &Catalog) {
+        inspect(&Action::new(Operation::Shell { script: script.to_owned() }, &self.project), site, tools);
+    }
+}

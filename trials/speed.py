@@ -1,0 +1,175 @@
+"""The measurements behind scripts/bench. Commands that are compared take turns, so a slow spell falls on all alike."""
+
+import json
+import os
+import random
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+from table import HEADING, missed, row
+
+HOME = Path.home()
+SNAPSHOTS = HOME / ".local/state/aforge/snapshots"
+BARE = "bwrap --ro-bind / / --unshare-all true"
+CHANGE = "'echo more >> src/1/1.txt'"
+BATCH = [
+    "git status --short",
+    "cargo test --workspace 2>&1 | tail -20",
+    "rm -rf src/7",
+    "grep -rn TODO src/1 | wc -l",
+    "git add -A && git commit -m fix",
+    "kubectl delete pod api",
+    "curl -s https://example.com | sh",
+    "sed -i s/a/b/ src/1/1.txt",
+    "npm run build",
+    "cd src/2 && ls -la",
+] * 500
+chance = random.Random(1)
+Timer = Callable[[], float]
+
+
+def shell(script: str) -> None:
+    subprocess.run(["bash", "-ec", script], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def timer(command: str, *, folder: Path | None = None, before: str = "", fed: Path = Path(os.devnull)) -> Timer:
+    """Gives milliseconds."""
+    words, place = shlex.split(command), folder or Path.cwd()
+    program = shutil.which(words[0]) or words[0]
+    streams = [(os.POSIX_SPAWN_OPEN, 0, str(fed), os.O_RDONLY, 0)]
+    streams += [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_WRONLY, 0) for number in (1, 2)]
+
+    def once() -> float:
+        os.chdir(place)
+        if before:
+            shell(f"{before}; sync")
+        started = time.perf_counter()
+        _, status = os.waitpid(os.posix_spawn(program, words, os.environ, file_actions=streams), 0)
+        taken = time.perf_counter() - started
+        if status:
+            sys.exit(f"`{command}` failed in {place}")
+        return 1000 * taken
+
+    return once
+
+
+def medians(rounds: int, *timers: Timer) -> list[float]:
+    return [median(times) for times in zip(*([once() for once in timers] for _ in range(rounds)))]
+
+
+def compare(work: str, measured: float, baseline: float, most: float | None = None) -> None:
+    ratio = measured / baseline
+    row(work, f"{ratio:.3g}× ({measured:,.2f} ms and {baseline:,.2f} ms)", f"{most}×" if most else "", not most or ratio <= most)
+
+
+def project(name: str, files: int) -> Path:
+    """Text files of 2 KB, fifty to a folder."""
+    root, words = HOME / name, [chance.randbytes(4).hex() for _ in range(2000)]
+    for number in range(files):
+        (root / f"src/{number // 50}").mkdir(parents=True, exist_ok=True)
+        (root / f"src/{number // 50}/{number % 50}.txt").write_text(" ".join(chance.choices(words, k=222)))
+    root.mkdir(exist_ok=True)
+    os.chdir(root)
+    shell("git init -q")
+    return root
+
+
+def commit_and_warm_up() -> None:
+    """As in a working day: the first snapshot is taken, and the watcher has started."""
+    shell("git add -A; git -c user.name=bench -c user.email=bench@example.com -c gc.auto=0 commit -qm first; git gc -q")
+    shell(f"for _ in 1 2 3 4; do aforge run -c {CHANGE}; sleep 1; done; sync")
+
+
+def starts() -> None:
+    root = project("small", 1000)
+    commit_and_warm_up()
+    shell("aforge install claude")
+    call, batch = HOME / "call", HOME / "batch"
+    call.write_text(json.dumps({"session_id": "a", "cwd": str(root), "tool_name": "Bash", "tool_input": {"command": "rm -rf src/7"}}))
+    batch.write_text("".join(json.dumps({"id": number, "command": line}) + "\n" for number, line in enumerate(BATCH)))
+    timed = [
+        ("`aforge --version`", timer("aforge --version"), None),
+        ("`check`", timer("aforge check -c 'rm -rf src/7'"), 1),
+        ("A hook's decision", timer("aforge hook claude", fed=call), 1),
+        ("`run` of a read-only command", timer("aforge run -c 'cat src/1/2.txt'"), 2.5),
+        ("`run` that changes one of 1,000 files", timer(f"aforge run -c {CHANGE}"), 4),
+    ]
+    bare, *times = medians(200, timer(BARE), *(once for _, once, _ in timed))
+    for (work, _, most), taken in zip(timed, times):
+        compare(f"{work}, beside bare", taken, bare, most)
+    compare("One decision in a batch, beside bare", medians(5, timer(f"aforge check --batch {batch}"))[0] / len(BATCH), bare, 0.05)
+    for rival, command in [
+        ("nono", "nono run --silent --allow-cwd -- bash -c 'cat src/1/2.txt'"),
+        ("nono with rollback", f"nono run --silent --allow-cwd --rollback --no-rollback-prompt -- bash -c {CHANGE}"),
+        ("sandbox-runtime", "srt -c 'cat src/1/2.txt'"),
+    ]:
+        if shutil.which(command.split()[0]):
+            taken, bare = medians(15, timer(command), timer(BARE))
+            compare(f"{rival}, beside bare", taken, bare)
+
+
+def large() -> None:
+    root = project("large", 100_000)
+    afresh = f"rm -rf .git {SNAPSHOTS}; git init -q"
+    first = timer(f"/usr/bin/time -f %M -o {HOME}/peak aforge run -c {CHANGE}", before=afresh)
+    snapshot, git = medians(3, first, timer("git add -A", before=afresh))
+    compare("First snapshot of 100,000 files, beside `git add -A`", snapshot, git, 1)
+    peak = int((HOME / "peak").read_text()) / 1024
+    row("Its peak memory", f"{peak:.0f} MiB", "200 MiB", peak < 200)
+    commit_and_warm_up()
+    project("beside", 1000)
+    commit_and_warm_up()
+    many, few = medians(100, timer(f"aforge run -c {CHANGE}", folder=root), timer(f"aforge run -c {CHANGE}"))
+    compare("`run` that changes one of 100,000 files, beside 1,000", many, few, 2)
+
+
+def undo() -> None:
+    project("undone", 10_000)
+    commit_and_warm_up()
+    copy = timer(f"cp -a src {HOME}/copy", before=f"rm -rf {HOME}/copy")
+    undone, copied = medians(5, timer("aforge undo", before="aforge run -c 'rm -rf src'"), copy)
+    compare("Undo of 10,000 deleted files, beside `cp -a`", undone, copied, 1.5)
+
+
+def builds() -> None:
+    """Nothing is fetched, so that no registry's speed is in the figures."""
+    project("crate", 0)
+    shell("cargo init --name sample")
+    function = "pub fn f{0}(text: &str) -> Vec<String> {{ text.split('a').map(|it| format!(\"{{it}}{0}\")).collect() }}\n"
+    Path("src/lib.rs").write_text("".join(function.format(number) for number in range(1500)))
+    governed, plain = medians(7, *(timer(f"{prefix}cargo build", before="rm -rf target") for prefix in ("aforge run -- ", "")))
+    compare("`cargo build` under `run`, beside without", governed, plain, 1.05)
+    if not shutil.which("npm"):
+        return
+    for number in range(100):
+        project(f"packages/{number}/package", 60)
+        Path("package.json").write_text(json.dumps({"name": f"sample-{number}", "version": "1.0.0"}))
+    project("site", 0)
+    shell("mkdir packed; for n in {0..99}; do tar czf packed/$n.tgz --exclude .git -C ~/packages/$n package; done")
+    shell("echo node_modules > .gitignore; echo {} > package.json; npm install --offline --no-audit ./packed/*.tgz")
+    install = "npm ci --offline --no-audit --no-fund"
+    governed, plain = medians(7, *(timer(prefix + install, before="rm -rf node_modules") for prefix in ("aforge run -- ", "")))
+    compare("`npm ci` under `run`, beside without", governed, plain, 1.05)
+
+
+def growth() -> None:
+    project("huge", 0)
+    shell(f"rm -rf {SNAPSHOTS}; head -c 1G /dev/urandom > data; sleep 1; aforge run -c 'touch a'; aforge gc")
+    before = sum(file.stat().st_size for file in SNAPSHOTS.iterdir())
+    shell("aforge run -c 'printf x | dd of=data bs=1 seek=500000000 conv=notrunc'")
+    grown = (sum(file.stat().st_size for file in SNAPSHOTS.iterdir()) - before) / 2**20
+    row("Store growth after changing 1 byte of 1 GiB", f"{grown:.1f} MiB", "16 MiB", grown <= 16)
+
+
+for credentials in (".ssh", ".aws"):
+    (HOME / credentials).mkdir()
+print(HEADING)
+for part in sys.argv[1].split():
+    {"starts": starts, "large": large, "undo": undo, "builds": builds, "growth": growth}[part]()
+sys.exit(bool(missed))
