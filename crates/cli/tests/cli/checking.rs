@@ -45,3 +45,15 @@ fn a_batch_answers_every_line_in_order_and_never_allows_a_bad_one() {
         );
     });
 }
+
+#[test]
+fn a_repository_file_that_is_a_pipe_or_huge_neither_hangs_a_ruling_nor_loosens_it() {
+    on_one_sandbox(|machine| {
+        for spoil in ["mkfifo", "truncate -s 100G"] {
+            let files = ".git/HEAD .git/index .git/config .git/packed-refs .gitignore";
+            machine.shell(&format!("mkdir -p build; touch build/a; rm -f {files}; {spoil} {files}"));
+            machine.aforge(&["check", "-c", "git checkout main; rm -r build; git push --force"]).exits(75);
+            machine.aforge(&["check", "--uncontained", "-c", "git reset --hard"]).exits(75);
+        }
+    });
+}

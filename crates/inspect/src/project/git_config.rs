@@ -22,8 +22,7 @@ pub(crate) struct GitConfig(Vec<(String, String)>);
 
 impl GitConfig {
     pub(crate) fn read(path: &Path) -> Self {
-        let text = path.is_file().then(|| std::fs::read_to_string(path).ok()).flatten();
-        text.and_then(|text| Self::parse(&text)).unwrap_or_default()
+        super::reading::text(path).and_then(|text| Self::parse(&text)).unwrap_or_default()
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<&str> {

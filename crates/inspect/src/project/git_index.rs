@@ -6,6 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+/// Over two million files.
+const LARGEST: u64 = 256 << 20;
+
 const EXTENDED_FLAGS: u16 = 0x4000;
 
 #[derive(Debug, Default)]
@@ -27,9 +30,9 @@ impl GitIndex {
     pub(super) fn read(path: &Path, sha256: bool) -> Option<Self> {
         let file = match path.metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => return Some(Self::default()),
-            file => file.ok().filter(|file| file.is_file())?,
+            file => file.ok()?,
         };
-        let entries = parse(&std::fs::read(path).ok()?, if sha256 { 32 } else { 20 })?;
+        let entries = parse(&super::reading::bytes_up_to(path, LARGEST)?, if sha256 { 32 } else { 20 })?;
         Some(Self { entries, written: (file.mtime() as u32, file.mtime_nsec() as u32) })
     }
 

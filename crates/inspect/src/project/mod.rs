@@ -3,6 +3,7 @@
 mod git_config;
 mod git_index;
 mod guarded;
+mod reading;
 mod regenerable;
 
 use std::path::{Path, PathBuf};
@@ -151,17 +152,13 @@ impl Project {
 
     pub(crate) fn has_branch(&self, name: &str) -> bool {
         let (Some(git), reference) = (&self.git, format!("refs/heads/{name}")) else { return false };
-        let packed = || {
-            Some(git.common.join("packed-refs"))
-                .filter(|file| file.is_file())
-                .and_then(|file| std::fs::read_to_string(file).ok())
-        };
+        let packed = || reading::text(&git.common.join("packed-refs"));
         git.common.join(&reference).is_file()
             || packed().is_some_and(|packed| packed.lines().any(|line| line.ends_with(&reference)))
     }
 
     pub(crate) fn branch(&self) -> Option<String> {
-        let head = std::fs::read_to_string(self.git.as_ref()?.own.join("HEAD")).ok()?;
+        let head = reading::text(&self.git.as_ref()?.own.join("HEAD"))?;
         head.trim().strip_prefix("ref: refs/heads/").map(str::to_owned)
     }
 }
@@ -175,8 +172,7 @@ impl GitFolders {
             return Some(Self { own: entry.clone(), common: entry });
         }
         let follow = |folder: &Path, file: &str| {
-            let file = Some(folder.join(file)).filter(|file| file.is_file())?;
-            let text = std::fs::read_to_string(file).ok()?;
+            let text = reading::text(&folder.join(file))?;
             Some(real_path(&folder.join(text.trim().trim_start_matches("gitdir: "))))
         };
         let own = follow(root, ".git")?;

@@ -62,8 +62,7 @@ impl Project {
 
 /// Only the lines that could name a build folder are compiled: a stock `.gitignore` has hundreds of others.
 fn rules_in(folder: &Path) -> Gitignore {
-    let file = Some(folder.join(".gitignore")).filter(|file| file.is_file());
-    let text = file.and_then(|file| std::fs::read_to_string(file).ok()).unwrap_or_default();
+    let text = super::reading::text(&folder.join(".gitignore")).unwrap_or_default();
     let mut builder = GitignoreBuilder::new(folder);
     for line in text.trim_start_matches('\u{feff}').lines() {
         if line.starts_with('!') || IF_IGNORED.split(' ').any(|name| line.contains(name)) {

@@ -7,7 +7,9 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from google.protobuf.json_format import ParseDict
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+)
 
 
 def spans(body):
@@ -25,9 +27,9 @@ class Sink(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         if self.path.startswith("/stuck"):
             time.sleep(600)
+        items = spans(body) if self.path.endswith("/v1/traces") else body
         with open(os.environ["CALLS"], "a") as calls:
-            for item in spans(body) if self.path.endswith("/v1/traces") else body:
-                calls.write(json.dumps({"path": self.path, "login": self.headers["authorization"], **item}) + "\n")
+            calls.writelines(json.dumps({"path": self.path, "login": self.headers["authorization"], **item}) + "\n" for item in items)
         self.send_response(200)
         self.end_headers()
 
