@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use crate::database::Postgres;
 use crate::machine::{Machine, finish, on_one_sandbox};
 use crate::scripted::{Scripted, says};
 use crate::served::{OPERATOR, Served};
@@ -134,6 +135,10 @@ fn every_released_command_flag_field_route_and_tool_is_still_there() {
 /// What `scripts/sample-state` left.
 const USES: &str = r#"
     set -ex; cd ~/project
+    if [[ -e ~/kept/database.sql ]]; then
+        export AFORGE_DATABASE_URL=$1
+        psql -Xq -v ON_ERROR_STOP=1 -f ~/kept/database.sql "$1"
+    fi
     aforge vault export | cmp - ~/kept/ledger
     aforge vault verify --checkpoint ~/kept/checkpoint
     aforge vault verify ~/kept/proof --key "$(< ~/kept/key)"
@@ -159,14 +164,16 @@ fn all_that_each_release_stored_still_opens_whole() {
     let files = Path::new(RELEASED).read_dir().unwrap().map(|entry| entry.unwrap().path());
     let samples: Vec<_> = files.filter(|file| file.extension().unwrap() == "gz").collect();
     assert!(!samples.is_empty());
+    let Some(postgres) = Postgres::start() else { return };
     for sample in samples {
         on_one_sandbox(|machine| {
             let model = Scripted::start(machine, json!({"main": [says("At ten.")]}));
             machine.write("~/sample.tar.gz", std::fs::read(sample).unwrap());
             let script = r#"mkdir ~/sample && tar -xpzf ~/sample.tar.gz --no-same-owner -C ~/sample &&
                 bwrap --dev-bind / / --tmpfs /mnt --bind ~/sample /mnt/sample --unshare-user --uid 1000 --gid 1000 \
-                env HOME=/mnt/sample bash -c "$0""#;
-            finish(machine.command("bash").args(["-c", script, USES]).spawn().unwrap()).exits(0);
+                env HOME=/mnt/sample bash -c "$0" uses "$1""#;
+            let database = postgres.owners_url(&postgres.empty_database());
+            finish(machine.command("bash").args(["-c", script, USES, &database]).spawn().unwrap()).exits(0);
             assert!(model.requests().last().unwrap().to_string().contains("At six."));
         });
     }

@@ -85,15 +85,8 @@ fn every_command_that_the_manual_shows_has_only_flags_that_exist() {
         .flat_map(|page| blocks(page, "sh"))
         .flat_map(|block| block.lines().map(str::to_owned).collect::<Vec<_>>())
     {
-        let Some((_, command)) = line
-            .split(" #")
-            .next()
-            .unwrap()
-            .split_once("aforge ")
-            .filter(|(before, _)| !before.contains(['/', '-']) || before.contains('='))
-        else {
-            continue;
-        };
+        let code = format!(" {}", line.split(" #").next().unwrap().replace("$(", " "));
+        let Some((_, command)) = code.split_once(" aforge ") else { continue };
         let command = command.replace("jobs start", "run");
         let mut words = command.split([' ', ')']).filter(|word| !word.is_empty()).take_while(|word| *word != "--");
         let named: Vec<&str> =

@@ -74,7 +74,7 @@ fn schemathesis_finds_no_server_error() {
 fn every_route_that_changes_anything_or_shows_receipts_refuses_a_caller_without_the_right() {
     on_one_sandbox(|machine| {
         let (served, observer) = (Served::start(machine, &[]), new_key(machine, "observer", "observe_only"));
-        let open = "/health /ready /tools /components /api/constitution /openapi.json /governance/evaluate /route /api/federation-probe /.well-known/agent-card.json";
+        let open = "/health /ready /metrics /contract /llms.txt /tools /components /api/constitution /openapi.json /governance/evaluate /route /api/federation-probe /.well-known/agent-card.json";
         let (paths, before) = (served.ask("", "/openapi.json", None).1["paths"].take(), machine.tree());
         for (path, operations) in paths.as_object().unwrap() {
             let (body, path) = (operations.get("post").map(|_| json!({})), path.replace("{id}", "a"));
