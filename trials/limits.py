@@ -76,14 +76,16 @@ def files() -> None:
     with_file(rules, many, "Cedar rules of 1 MiB", '"allow"', *check)
     with_file(rules, rule.format("(" * 60 + "true" + ")" * 60), "Cedar brackets 60 deep", '"allow"', *check)
     with_file(rules, rule.format("(" * 400_000 + "true" + ")" * 400_000), "Cedar brackets 400,000 deep", '"hold"', *check)
-    with_file(rules, rule.format("true && " * 100_000 + "true"), "A Cedar rule of 100,000 terms", '"decision"', *check)
+    with_file(rules, rule.format("true && " * 100_000 + "true"), "A Cedar rule of 100,000 terms", "split it", *check)
+    with_file(rules, rule.format("1+" * 3900 + "1 == 1"), "A Cedar rule of 3,900 terms", '"decision"', *check)
     plan = Path("plan.toml")
-    for steps, awaited in [(1000, "s999"), (20_000, "1,000")]:
+    for steps, awaited in [(1000, "s999"), (20_000, "limit of 1000")]:
         text = "".join(f'[[step]]\nname = "s{number}"\nrun = "true"\n' for number in range(steps))
         with_file(plan, text, f"A plan of {steps:,} steps", awaited, "plan", "check", str(plan))
     huge = "a" * 400 * MIB
     with_file(plan, huge, "A plan of 400 MiB", "1 MiB", "plan", "check", str(plan))
-    with_file(Path("a.py"), huge, "Code of 400 MiB", "100 KiB", "code", "a.py")
+    with_file(Path("a.py"), "a" * 200_000, "Code of 200 KB", "100 KiB", "code", "a.py")
+    with_file(Path("a.py"), huge, "Code of 400 MiB", "larger than the limit", "code", "a.py")
     with_file(Path("a.txt"), huge, "Memories of 400 MiB", "64 MiB", "memory", "import", "a.txt")
     with_file(Path("a.jsonl"), huge, "An imported line of 400 MiB", "8 MiB", "vault", "import", "--format", "a-forge", "a.jsonl")
     with_file(Path("a.jsonl"), huge, "A ledger's line of 400 MiB", "line 1", "vault", "verify", "a.jsonl")

@@ -16,8 +16,9 @@ use crate::{PolicyError, Source};
 
 pub const SCHEMA: &str = include_str!("../policy/schema.cedarschema");
 pub(crate) const DEFAULT_RULES: &str = include_str!("../policy/default.cedar");
-/// Cedar's parser recurses on brackets.
+/// Cedar recurses on brackets, and on each operator of a chain.
 const MAX_NESTING: usize = 64;
+const LONGEST_RULE: usize = 8000;
 
 pub(crate) struct Rules {
     policies: PolicySet,
@@ -43,12 +44,8 @@ pub(crate) struct Answer {
 
 impl Rules {
     pub(crate) fn validated(source: &Source) -> Result<Self, PolicyError> {
-        if let Some(offset) = too_deep(&source.text) {
-            return Err(PolicyError::at(
-                source,
-                offset,
-                format!("brackets nest deeper than the limit of {MAX_NESTING}"),
-            ));
+        if let Some((offset, problem)) = too_intricate(&source.text) {
+            return Err(PolicyError::at(source, offset, problem));
         }
         let policies: PolicySet = source.text.parse().map_err(|error| located(source, &error))?;
         let (schema, _) =
@@ -113,12 +110,33 @@ fn verdict_of(policy: &cedar_policy::Policy) -> Result<Verdict, &str> {
     name.to_uppercase().parse().ok().filter(|verdict| (*verdict >= Verdict::Sabar) == forbids).ok_or(name)
 }
 
-fn too_deep(text: &str) -> Option<usize> {
-    let mut depth = 0_usize;
-    text.find(|c: char| {
-        depth = (depth + usize::from("([{".contains(c))).saturating_sub(usize::from(")]}".contains(c)));
-        depth > MAX_NESTING
-    })
+fn too_intricate(text: &str) -> Option<(usize, String)> {
+    let (mut depth, mut length, mut rest) = (0_usize, 0, text.char_indices().peekable());
+    while let Some((offset, character)) = rest.next() {
+        match character {
+            '"' => {
+                while let Some((_, '\\')) = rest.find(|(_, next)| "\"\\".contains(*next)) {
+                    rest.next();
+                }
+            }
+            '/' if rest.next_if(|(_, next)| *next == '/').is_some() => {
+                rest.find(|(_, next)| "\r\n".contains(*next));
+            }
+            '(' | '[' | '{' => depth += 1,
+            ')' | ']' | '}' => depth = depth.saturating_sub(1),
+            ';' => length = 0,
+            _ => length += usize::from(!character.is_whitespace()),
+        }
+        if depth > MAX_NESTING {
+            return Some((offset, format!("brackets nest deeper than the limit of {MAX_NESTING}")));
+        } else if length > LONGEST_RULE {
+            return Some((
+                offset,
+                format!("this rule's code is over the limit of {LONGEST_RULE} characters; split it"),
+            ));
+        }
+    }
+    None
 }
 
 fn located(source: &Source, error: &impl Diagnostic) -> PolicyError {

@@ -227,6 +227,12 @@ fn a_mistake_comes_with_its_line_and_a_suggestion() {
         ("a.cedar", "\nforbid (principal, action resource);", "a.cedar:2: unexpected token"),
         ("a.cedar", "@verdict(\"SEAL\") forbid (principal, action, resource);", "not a verdict for this policy"),
         ("a.cedar", &"(".repeat(100_000), "limit of 64"),
+        ("a.cedar", &"(\"\\\")\" // )\n".repeat(100_000), "limit of 64"),
+        (
+            "a.cedar",
+            &format!("forbid (principal, action, resource) when {{ {}", "\";\" + ".repeat(100_000)),
+            "split it",
+        ),
     ] {
         let error = Policy::new(&[source(name, text, true)], Path::new("/home/dev")).err().unwrap().to_string();
         assert!(error.contains(expected), "{error}");

@@ -57,6 +57,8 @@ struct Warden<'a> {
     child_signals: SignalFd,
     tree: Tree,
     mediator: Option<Mediator>,
+    /// The listener hangs up as the last process begins to exit, and would then end every wait at once.
+    may_be_called: bool,
     /// Set when the whole tree must go at once.
     stop: Option<Ending>,
     interrupted: Option<(Instant, i32)>,
@@ -69,7 +71,7 @@ impl<'a> Warden<'a> {
             SignalFd::with_flags(&Signal::SIGCHLD.into(), flags).map_err(|error| StartError::Warden(error.into()))?;
         let (tree, listener) = start::start(plan)?;
         let mediator = listener.map(|listener| Mediator::new(listener, plan, questions));
-        Ok(Self { plan, control, child_signals, tree, mediator, stop: None, interrupted: None })
+        Ok(Self { plan, control, child_signals, tree, mediator, may_be_called: true, stop: None, interrupted: None })
     }
 
     fn watch(mut self) -> Report {
@@ -140,13 +142,15 @@ impl<'a> Warden<'a> {
     fn serve(&mut self) {
         let mut watched =
             vec![PollFd::new(self.control, PollFlags::IN), PollFd::new(&self.child_signals, PollFlags::IN)];
-        watched.extend(self.mediator.iter().map(|mediator| PollFd::new(mediator.listener(), PollFlags::IN)));
+        let listening = self.mediator.iter().filter(|_| self.may_be_called);
+        watched.extend(listening.map(|mediator| PollFd::new(mediator.listener(), PollFlags::IN)));
         // A failed wait reports nothing as ready, and the caller comes back.
         let _ = rustix::event::poll(&mut watched, Some(&TICK));
         let is_ready =
             |index: usize, events| watched.get(index).is_some_and(|watched| watched.revents().intersects(events));
         let (has_order, has_child, has_call) =
             (is_ready(0, PollFlags::all()), is_ready(1, PollFlags::IN), is_ready(2, PollFlags::IN));
+        self.may_be_called &= !is_ready(2, PollFlags::HUP);
         if let Some(mediator) = self.mediator.as_mut().filter(|_| has_call) {
             mediator.answer_one();
         }
