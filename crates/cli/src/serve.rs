@@ -10,7 +10,7 @@ use aforge_server::{Listening, Role, Server};
 use clap::{Args, Subcommand};
 
 use crate::arguments::Folder;
-use crate::terminal::{GOOD, say, tell};
+use crate::terminal::{CAUTION, GOOD, say, tell};
 use crate::{Status, channels};
 
 const USUAL_RATE: NonZeroU32 = NonZeroU32::MIN.saturating_add(19_999);
@@ -132,7 +132,9 @@ pub(crate) fn mcp(forge: &Forge, surface: &Surface, actor: &str) -> Status {
 }
 
 pub(crate) fn actors(forge: &Forge, change: Option<Actors>) -> Status {
-    forge.membership().map_or(Ok(()), |_| Err(aforge_forge::VaultError::OnTheServer))?;
+    if forge.membership().is_some() {
+        tell(CAUTION, "note", "these keys open only this machine's `aforge serve`; the team's are on its server");
+    }
     match change {
         Some(Actors::Add { name, band }) => {
             let key = forge.add_actor(&name, band)?;

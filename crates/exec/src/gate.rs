@@ -114,6 +114,11 @@ impl Inspection {
         self.note(layer, LayerStatus::Fail, aforge_core::mask_secrets(&objection.reason));
         self.objections.push(objection);
     }
+
+    fn overrule_model_layer(&mut self, objection: Finding) {
+        self.results.retain(|result| result.layer != Layer::ModelCapability);
+        self.fail(Layer::ModelCapability, objection);
+    }
 }
 
 impl Gate<'_> {

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 const ANSWER_LASTS: Duration = Duration::from_millis(250);
@@ -39,6 +39,15 @@ impl Halt {
         self.has_flag() || self.shared.as_deref().is_some_and(Shared::is_on)
     }
 
+    /// For a loop that a silent server must not hold up. What the server says now counts at a later call.
+    pub fn was_seen_on(&self) -> bool {
+        if let Some(shared) = self.shared.clone().filter(|shared| shared.turn_to_ask().is_some()) {
+            // If no thread starts, the next call tries again.
+            let _ = std::thread::Builder::new().spawn(move || shared.is_on());
+        }
+        self.has_flag() || self.shared.as_ref().is_some_and(|shared| shared.answer.load(Ordering::Relaxed))
+    }
+
     pub fn switch_on(&self) -> io::Result<()> {
         std::fs::File::create(&self.flag)?.sync_all()
     }
@@ -55,11 +64,12 @@ impl Halt {
 }
 
 impl Shared {
+    fn turn_to_ask(&self) -> Option<MutexGuard<'_, Instant>> {
+        self.stale_from.try_lock().ok().filter(|stale_from| **stale_from <= Instant::now())
+    }
+
     fn is_on(&self) -> bool {
-        if !aforge_vault::is_writing()
-            && let Ok(mut stale_from) = self.stale_from.try_lock()
-            && *stale_from <= Instant::now()
-        {
+        if let Some(mut stale_from) = self.turn_to_ask().filter(|_| !aforge_vault::is_writing()) {
             let answer = (self.ask)().inspect(|answer| self.answer.store(*answer, Ordering::Relaxed));
             *stale_from = Instant::now() + if answer.is_some() { ANSWER_LASTS } else { FAILURE_LASTS };
         }

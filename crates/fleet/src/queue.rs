@@ -28,6 +28,8 @@ pub(crate) struct Queue(Context);
 #[strum(serialize_all = "lowercase")]
 pub(crate) enum Word {
     Result,
+    /// A worker says this and then looks for `Cancel`. A sender does the reverse, so at least one sees the other's.
+    Begun,
     Cancel,
 }
 

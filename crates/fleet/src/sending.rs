@@ -55,6 +55,10 @@ pub fn send(
             Waiting { forge, bus, queue: &queue, id }.until_it_ends(&mut hears, is_cancelled, on_idle)
         }),
     };
+    if sent.is_err() {
+        // Nobody is left to wait for it, so it must not run later.
+        let _ = bus.wait(queue.say(id, Word::Cancel, Vec::new()));
+    }
     // Ending a subscription takes the runtime.
     let _inside = bus.runtime.enter();
     drop(signs);
@@ -101,7 +105,7 @@ impl Waiting<'_> {
             }
             if is_cancelled() && !std::mem::replace(&mut has_cancelled, true) {
                 patiently(|| self.bus.wait(self.queue.say(self.id, Word::Cancel, Vec::new())))?;
-                if !was_taken && self.taking()?.is_none() {
+                if patiently(|| self.bus.wait(self.queue.last(self.id, Word::Begun)))?.is_none() {
                     return Ok(Sent::Cancelled);
                 }
             }

@@ -115,7 +115,8 @@ impl Shift<'_> {
     fn see_through(&self, message: &jetstream::Message, order: SignedOrder) -> AckKind {
         let (id, cancellation) = (order.ordered.id.clone(), Arc::new(AtomicBool::new(false)));
         let beating = self.bus.runtime.spawn(self.beat(message.clone(), id.clone(), cancellation.clone()));
-        let next = match self.bus.wait(self.queue.last(&id, Word::Cancel)) {
+        let begun = self.bus.wait(self.queue.say(&id, Word::Begun, Vec::new()));
+        let next = match begun.and_then(|()| self.bus.wait(self.queue.last(&id, Word::Cancel))) {
             Ok(None) => self
                 .carry_out(order, &cancellation)
                 .unwrap_or_else(|error| Next::Report(Reported::Failed(error.to_string()))),

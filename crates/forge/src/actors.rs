@@ -7,6 +7,7 @@ use aforge_core::{Band, Digest, Event};
 use aforge_vault::{Durability, KnownActor};
 
 use crate::controls::person;
+use crate::team::local_note;
 use crate::text_file::{read_json, replace_json};
 use crate::{Forge, ForgeError};
 
@@ -23,7 +24,7 @@ impl Forge {
 
     pub fn actors_version(&self) -> Result<ActorsVersion, ForgeError> {
         Ok(match self.database {
-            Some(_) => Some((0, 0, self.vault()?.actors_version()?)),
+            Some(_) => Some(self.vault()?.actors_version()?).map(|(keys, last)| (keys as u64, last, 0)),
             None => self.actors_file().metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec())),
         })
     }
@@ -70,7 +71,11 @@ impl Forge {
         let (is_shared, band) = (self.database.is_some(), actor.as_ref().map(|actor| actor.band));
         let key = actor.as_ref().filter(|_| is_shared).map(|actor| actor.key.clone());
         self.vault()?.write(Durability::Now, |writer| {
-            writer.append(Event::Actor { name: name.to_owned(), band, key, by: person() })?;
+            writer.append(match self.joined {
+                // Such a key opens only this machine's server.
+                Some(_) => local_note("actors", &format!("{} the key of {name}", band.map_or("withdrew", |_| "made"))),
+                None => Event::Actor { name: name.to_owned(), band, key, by: person() },
+            })?;
             if is_shared {
                 return Ok(());
             }

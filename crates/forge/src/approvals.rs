@@ -44,17 +44,25 @@ impl Forge {
         (id, name): (&str, String),
     ) -> Result<Ticket, ForgeError> {
         if let Some(team) = vault.team() {
-            return Ok(team.call("answer", &(prefix, answer))?);
+            return Ok(team.call("answer", &(prefix, answer, id, name))?);
         }
-        let (ticket, mut id) = (vault.ticket_starting_with(prefix)?, id.to_owned());
-        if answer != Answer::Deny {
-            let people = self.oversight()?;
-            id = people.person_behind(&id);
-            if id == people.person_behind(&format!("actor:{}", ticket.request.actor.name)) {
-                return Err(TicketError::OwnTicket(ticket.request.actor.name).into());
-            }
-        }
+        let ticket = vault.ticket_starting_with(prefix)?;
+        let id = self.approver_of(&ticket, answer, id)?;
         Ok(vault.answer(&ticket.id, answer, &Approver { id, name }, Timestamp::now())?)
+    }
+
+    /// The person behind an id, unless they would be approving their own action.
+    pub(crate) fn approver_of(&self, ticket: &Ticket, answer: Answer, id: &str) -> Result<String, ForgeError> {
+        if answer == Answer::Deny {
+            return Ok(id.to_owned());
+        }
+        let (people, asker) = (self.oversight()?, &ticket.request.actor.name);
+        match people.person_behind(id) {
+            person if person == people.person_behind(&format!("actor:{asker}")) => {
+                Err(TicketError::OwnTicket(asker.clone()).into())
+            }
+            person => Ok(person),
+        }
     }
 
     pub fn open_tickets(&self) -> Result<Vec<Ticket>, ForgeError> {

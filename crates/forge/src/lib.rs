@@ -190,4 +190,9 @@ impl Forge {
     pub fn is_halted(&self) -> bool {
         self.halt.is_on()
     }
+
+    /// Never waits for a server, so it suits a loop that asks again and again.
+    pub fn was_seen_halted(&self) -> bool {
+        self.halt.was_seen_on()
+    }
 }

@@ -290,14 +290,10 @@ fn unrecorded(ruling: Ruling, error: VaultError) -> Result<Refusal, VaultError> 
 
 /// The intent is already on the disk, so the outcome need not wait for a sync of its own.
 fn record_outcome(vault: &mut Vault, event: Event, ran: Ran) -> Result<Ran, ForgeError> {
-    let started = Instant::now();
-    loop {
-        match vault.record_with(Durability::WithNextWrite, event.clone()) {
-            Ok(_) => return Ok(ran),
-            Err(error) if error.is_passing() && started.elapsed() < RESTART_PATIENCE => {
-                std::thread::sleep(RESTART_PATIENCE / 100)
-            }
-            Err(source) => return Err(ForgeError::Unrecorded { exit: ran.outcome.exit, source }),
-        }
+    let (started, mut recorded) = (Instant::now(), vault.record_with(Durability::WithNextWrite, event.clone()));
+    while recorded.as_ref().is_err_and(VaultError::is_passing) && started.elapsed() < RESTART_PATIENCE {
+        std::thread::sleep(RESTART_PATIENCE / 100);
+        recorded = vault.record_once(event.clone());
     }
+    recorded.map_err(|source| ForgeError::Unrecorded { exit: ran.outcome.exit, source }).map(|_| ran)
 }

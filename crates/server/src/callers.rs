@@ -1,7 +1,7 @@
 //! Who is calling: API keys, the operator's token, and signed session tokens.
 
 use std::net::SocketAddr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Actor, Band, Digest};
@@ -186,6 +186,10 @@ fn identity_of(actor: &KnownActor) -> String {
     actor.key.as_str().chars().take(16).collect()
 }
 
+fn caller_with_key(actor: KnownActor) -> Caller {
+    Caller { identity: Some(identity_of(&actor)), name: actor.name, band: actor.band, ..Caller::anonymous() }
+}
+
 impl Keys {
     pub(crate) fn load(forge: &Forge) -> Result<Self, Fault> {
         let token = std::env::var("OPERATOR_API_TOKEN").unwrap_or_default();
@@ -209,17 +213,39 @@ impl Keys {
 
     /// A key that is added counts from the next request. So does its withdrawal, or with a database within a moment.
     fn actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, Fault> {
-        let mut known = self.actors.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_fresh =
-            self.forge.database.is_some() && known.asked.is_some_and(|it| it.elapsed() < SHARED_READING_LASTS);
-        if !is_fresh || !known.all.iter().any(&is_wanted) {
-            let version = self.forge.actors_version()?;
-            if known.version != version {
-                (known.all, known.version) = (self.forge.actors()?, version);
-            }
-            known.asked = Some(Instant::now());
+        if let Some(actor) = self.remembered(SHARED_READING_LASTS, &is_wanted) {
+            return Ok(Some(actor));
+        }
+        // No lock is held while the database is asked.
+        let (asked, version) = (Instant::now(), self.forge.actors_version()?);
+        let is_changed = self.known().version != version;
+        let changed = is_changed.then(|| self.forge.actors()).transpose()?;
+        let mut known = self.known();
+        if known.asked <= Some(asked) {
+            known.asked = Some(asked);
+            changed.into_iter().for_each(|all| (known.all, known.version) = (all, version));
         }
         Ok(known.all.iter().find(|actor| is_wanted(actor)).cloned())
+    }
+
+    fn known(&self) -> MutexGuard<'_, Actors> {
+        self.actors.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn remembered(&self, within: Duration, is_wanted: impl Fn(&KnownActor) -> bool) -> Option<KnownActor> {
+        let known = self.known();
+        let is_fresh = self.forge.database.is_some() && known.asked.is_some_and(|it| it.elapsed() < within);
+        known.all.iter().find(|actor| is_fresh && is_wanted(actor)).cloned()
+    }
+
+    /// What [`Self::bearer`] would say, unless that takes a database whose last answer is older than `within`.
+    pub(crate) fn at_hand(&self, token: &str, within: Duration) -> Option<Result<Caller, Fault>> {
+        let digest = Digest::of_bytes(token.as_bytes());
+        if self.forge.database.is_none() || token.starts_with(COCKPIT_PREFIX) || self.operator.as_ref() == Some(&digest)
+        {
+            return Some(self.bearer(token));
+        }
+        self.remembered(within, |actor| actor.key == digest).map(|actor| Ok(caller_with_key(actor)))
     }
 
     pub(crate) fn bearer(&self, token: &str) -> Result<Caller, Fault> {
@@ -238,13 +264,7 @@ impl Keys {
         } else {
             let unknown =
                 || Fault::Unauthorized("that key is not known here; `aforge actors add` makes one".to_owned());
-            let actor = self.actor(|actor| actor.key == digest)?.ok_or_else(unknown)?;
-            Ok(Caller {
-                identity: Some(identity_of(&actor)),
-                name: actor.name,
-                band: actor.band,
-                ..Caller::anonymous()
-            })
+            self.actor(|actor| actor.key == digest)?.map(caller_with_key).ok_or_else(unknown)
         }
     }
 

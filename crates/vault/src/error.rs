@@ -26,6 +26,9 @@ pub enum VaultError {
     NotAMembers(String),
     #[error("this machine has joined a team, whose server has the ledger; run this there")]
     OnTheServer,
+    /// What was sent may have been done.
+    #[error("the connection to the vault's database was lost: {0}")]
+    Lost(String),
     #[error("the vault's database failed: {0}")]
     Postgres(String),
     #[error(
@@ -61,7 +64,7 @@ pub enum VaultError {
 impl VaultError {
     /// Whether a database or a server is away, and may come back.
     pub fn is_passing(&self) -> bool {
-        matches!(self, Self::Unreachable(_) | Self::TeamUnreachable(_))
+        matches!(self, Self::Unreachable(_) | Self::Lost(_) | Self::TeamUnreachable(_))
     }
 
     pub(crate) fn key_file(path: &Path) -> impl FnOnce(std::io::Error) -> Self {

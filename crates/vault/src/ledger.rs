@@ -116,6 +116,16 @@ impl Vault {
         }
     }
 
+    /// For a run's ending that is sent again because its answer was lost. Only the first counts.
+    pub fn record_once(&mut self, event: Event) -> Result<Receipt, VaultError> {
+        self.write(Durability::Now, |writer| {
+            let earlier = event.outcome().map(|(run, _)| linked_to(writer.database, run, 8)).transpose()?;
+            let is_same_kind = |it: &Receipt| std::mem::discriminant(&it.event) == std::mem::discriminant(&event);
+            let earlier = earlier.into_iter().flatten().map(|stored| stored.receipt).find(is_same_kind);
+            earlier.map_or_else(|| writer.append(event), Ok)
+        })
+    }
+
     fn receipts(&self, stored: Vec<Stored>) -> Vec<Receipt> {
         let receipts = stored.into_iter().map(|entry| entry.receipt);
         receipts.filter(|receipt| self.member.is_none() || receipt.member == self.member).collect()

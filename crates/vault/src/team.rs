@@ -172,6 +172,7 @@ impl Vault {
                 matches!(self.receipt(run)?, Some(Receipt { event: Event::Intent { .. }, .. }))
             }
             Event::Decision { request, .. } => request.machine.as_ref() == Some(&member.name),
+            Event::Seal { decision: Some(ruling), .. } => self.receipt(ruling)?.is_some(),
             Event::Seal { .. } | Event::Pin { .. } | Event::Trust { .. } => true,
             _ => false,
         };
@@ -179,12 +180,6 @@ impl Vault {
             let why = format!("{}, in the {} band, cannot record that; do it on the server", member.name, member.band);
             return Err(VaultError::NotAMembers(why));
         }
-        self.write(Durability::Now, |writer| {
-            // An ending is sent again if its answer was lost, and only the first counts.
-            let earlier = event.outcome().map(|(run, _)| linked_to(writer.database, run, 8)).transpose()?;
-            let is_same_kind = |it: &Receipt| std::mem::discriminant(&it.event) == std::mem::discriminant(&event);
-            let earlier = earlier.into_iter().flatten().map(|stored| stored.receipt).find(is_same_kind);
-            earlier.map_or_else(|| writer.append(event), Ok)
-        })
+        self.record_once(event)
     }
 }

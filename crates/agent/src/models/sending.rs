@@ -142,7 +142,7 @@ impl Sending<'_> {
                 event = events.next() => event,
                 () = question.stop.cancelled() => return Err(Trouble::Stop(Stop::Interrupted)),
                 _ = ticks.tick() => match heard.elapsed() > patience {
-                    _ if self.models.forge.is_halted() => return Err(Trouble::Stop(Stop::Halted)),
+                    _ if self.models.forge.was_seen_halted() => return Err(Trouble::Stop(Stop::Halted)),
                     true => return Err(Trouble::passing(format!("it sent nothing for {} seconds", patience.as_secs()))),
                     false => continue,
                 },

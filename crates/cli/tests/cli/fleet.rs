@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::database::{Postgres, sql};
 use crate::machine::{Machine, eventually, finish, on_one_sandbox};
 use crate::plans::{run_plan, write_plan};
-use crate::served::{OPERATOR, Served};
+use crate::served::{OPERATOR, Served, new_key};
 
 const STATE: &str = ".local/state/aforge";
 
@@ -125,5 +125,30 @@ fn a_ticket_and_a_halt_reach_every_machine_and_a_plan_stays_with_its_own() {
         let id = plan["id"].as_str().unwrap();
         second.aforge(&["plan", "status", id]).exits(0).says("interrupted");
         second.aforge(&["plan", "resume", id]).exits(1).says("another machine");
+    });
+}
+
+#[test]
+fn a_withdrawal_counts_across_a_rotation_and_a_scrape_reports_a_dead_database() {
+    let Some(mut postgres) = Postgres::start() else { return };
+    on_one_sandbox(|first| {
+        let url = postgres.url(&postgres.new_database());
+        share(first, &url);
+        let (second, leaked) = (another_server(first, &url), new_key(first, "leaked", "full"));
+        let there = Served::with_key(&second, &[], new_key(first, "kept", "full"));
+        assert_eq!(there.ask(&leaked, "/jobs", None).0, 200);
+        first.aforge(&["vault", "rotate"]).exits(0);
+        first.aforge(&["actors", "remove", "leaked"]).exits(0);
+        let added = new_key(first, "added", "full");
+        assert_eq!([&added, &leaked].map(|key| there.ask(key, "/jobs", None).0), [401, 401]);
+        let ledgers_key = "~/.local/state/aforge/vault.key";
+        second.write(ledgers_key, std::fs::read(first.path(ledgers_key)).unwrap());
+        assert_eq!([&added, &leaked].map(|key| there.ask(key, "/jobs", None).0), [200, 401]);
+
+        postgres.order("kill");
+        eventually("keys cannot be checked", || there.ask(&added, "/jobs", None).0 == 503);
+        let scrape = format!("curl -sH 'authorization: Bearer {added}' {}/metrics", there.url);
+        second.shell(&scrape).says("aforge_vault_up 0");
+        postgres.order("start");
     });
 }

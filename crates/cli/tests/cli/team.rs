@@ -138,3 +138,38 @@ fn a_members_key_records_nothing_in_anothers_name() {
         assert_eq!((status, &answer["error"]["message"]), (403, &json!("that action is not agent's")));
     });
 }
+
+#[test]
+fn a_members_own_server_and_cards_give_it_no_more_than_the_team_does() {
+    on_one_sandbox(|server| {
+        server.set_user_settings("models.small = 'read'");
+        let team = Served::start(server, &[]);
+        let lead = member(server, &[&team], "lead", "sovereign");
+        lead.set_user_settings("models.small = 'outward'\nmodels.own = 'outward'");
+        lead.aforge(&["run", "--model", "small", "-c", "touch made"]).exits(75).says("has the read capability");
+        lead.aforge(&["run", "--model", "own", "-c", "touch made"]).exits(0);
+
+        let own = Served::with_key(&lead, &[], new_key(&lead, "bot", "sovereign"));
+        let ticket = own.shell(HELD)["ticket_id"].take();
+        assert_ne!(own.answer(&own.key, &ticket, "APPROVE"), 200);
+        assert_eq!(own.answer(OPERATOR, &ticket, "APPROVE"), 200);
+        assert!(server.last_receipt("approve")["by"].as_str().unwrap().starts_with("lead: operator"));
+        lead.aforge(&["actors", "remove", "bot"]).exits(0);
+        assert_eq!(own.status_of(&own.key, "shell", json!({"command": "true"})), 401);
+    });
+}
+
+#[test]
+fn a_silent_server_does_not_delay_a_halt_on_this_machine() {
+    on_one_sandbox(|server| {
+        let served = Served::start(server, &[]);
+        let ana = member(server, &[&served], "ana", "full");
+        let running = ana.start(&["run", "-c", "touch begun; sleep 5; touch finished"]);
+        eventually("it runs", || ana.path("begun").exists());
+        server.shell(&format!("kill -STOP {}; sleep 1", served.process.id())).exits(0);
+        ana.aforge(&["halt"]);
+        server.shell(&format!("kill -CONT {}", served.process.id())).exits(0);
+        finish(running).exits(137);
+        assert!(!ana.path("finished").exists());
+    });
+}

@@ -52,11 +52,10 @@ fn commands_and_plan_steps_go_to_their_label_and_an_order_runs_once() {
             .for_each(|message| orders.publish(&subject, message));
         orders.publish("aforge.orders.test", &order);
         assert_eq!(served.call("shell", json!({"command": "cat ran", "on": "build"}))["stdout"], "once\n");
-        let refusals = server.aforge(&["log", "--verdict", "deny", "--json"]).out;
-        assert!(
-            refusals.contains("already been taken") && refusals.contains("no order for this command"),
-            "{refusals}"
-        );
+        eventually("the copy and the renamed order are refused", || {
+            let refusals = server.aforge(&["log", "--verdict", "deny", "--json"]).out;
+            refusals.contains("already been taken") && refusals.contains("no order for this command")
+        });
         assert!(builder.read("~/said").contains("judge did not sign") && !tester.path("ran").exists());
 
         let held = "echo a >> ~/notes/a.md";

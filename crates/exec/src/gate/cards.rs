@@ -15,9 +15,19 @@ pub(super) type Cards = BTreeMap<String, ModelCard>;
 
 /// The worst that the card of the model, or of its coordinator, has against the action.
 pub(super) fn objection(action: &Action, effects: &[Effect], cards: &Cards) -> Option<Finding> {
+    let each = bound_models(action).filter_map(|model| objection_of(model, cards.get(model), action, effects));
+    each.max_by_key(|found| found.verdict)
+}
+
+/// The same where the ledger is. A member of a team may have cards of its own for further models.
+pub(super) fn objection_of_known(action: &Action, effects: &[Effect], cards: &Cards) -> Option<Finding> {
+    let each = bound_models(action).filter_map(|model| objection_of(model, Some(cards.get(model)?), action, effects));
+    each.max_by_key(|found| found.verdict)
+}
+
+fn bound_models(action: &Action) -> impl Iterator<Item = &String> {
     let is_ask = matches!(action.operation, Operation::Ask(_));
-    let bound = action.actor.model.iter().chain(action.actor.coordinator.iter().filter(|_| !is_ask));
-    bound.filter_map(|model| objection_of(model, cards.get(model), action, effects)).max_by_key(|found| found.verdict)
+    action.actor.model.iter().chain(action.actor.coordinator.iter().filter(move |_| !is_ask))
 }
 
 pub(super) fn is_final(objection: &Finding) -> bool {

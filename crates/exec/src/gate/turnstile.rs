@@ -73,6 +73,11 @@ impl Crossing<'_> {
 impl Turnstile<'_> {
     pub fn cross(&self, writer: &Writer<'_>, crossing: &Crossing<'_>, now: Timestamp) -> Result<Crossed, VaultError> {
         let (proposal, mut inspection) = (&*crossing.proposal, crossing.inspection.clone());
+        let carded = cards::objection_of_known(&proposal.action, &proposal.ruling.effects, self.models);
+        if let Some(objection) = carded.filter(|objection| !inspection.objections.contains(objection)) {
+            inspection.model_needs_person = true;
+            inspection.overrule_model_layer(objection);
+        }
         match crossing.aim {
             Aim::Run | Aim::Screen => self.pass(writer, crossing, inspection, now),
             Aim::Share => {
@@ -102,8 +107,7 @@ impl Turnstile<'_> {
     ) -> Result<Crossed, VaultError> {
         let proposal = &*crossing.proposal;
         if let Some(objection) = cards::rate_objection(writer, &proposal.action, self.models, now)? {
-            inspection.results.retain(|result| result.layer != Layer::ModelCapability);
-            inspection.fail(Layer::ModelCapability, objection);
+            inspection.overrule_model_layer(objection);
         }
         let is_stopped = inspection.objections.iter().any(cards::is_final);
         let claims = self.grant_layer(writer, crossing, now, &mut inspection)?.filter(|_| !is_stopped);

@@ -218,7 +218,7 @@ impl Supervised {
                     Order::Interrupt { signal, forward: !(from_terminal && self.has_terminal) }
                 }
                 None if self.entry.take_cancellation() => Order::Interrupt { signal: libc::SIGTERM, forward: true },
-                None if halt.is_on() => Order::Stop(Ending::Halted),
+                None if halt.was_seen_on() => Order::Stop(Ending::Halted),
                 None if meter.is_over() => Order::Stop(Ending::OutputLimit),
                 None => continue,
             };

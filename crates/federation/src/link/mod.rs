@@ -232,7 +232,7 @@ impl Link {
         let halted = async {
             while {
                 sleep(HALT_POLL).await;
-                !forge.is_halted()
+                !forge.was_seen_halted()
             } {}
         };
         let stopped = async {

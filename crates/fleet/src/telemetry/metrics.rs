@@ -154,6 +154,8 @@ impl Metrics {
     pub(super) fn catch_up(&self, forge: &Forge) -> Result<(), ForgeError> {
         let (vault, mut next) = (forge.vault()?, self.next.lock().unwrap_or_else(PoisonError::into_inner));
         let size = vault.size()?;
+        // A member's receipts are counted by its team's server.
+        next.take_if(|_| vault.team().is_some());
         let next = next.get_or_insert(size);
         let skipped = (size - *next - LONGEST_BACKLOG).max(0);
         self.note_sink("metrics", 0, skipped.unsigned_abs());

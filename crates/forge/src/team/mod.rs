@@ -139,13 +139,14 @@ impl Forge {
         std::fs::remove_file(&file).map_err(ForgeError::state(&file)).map(|()| is_recorded)
     }
 
-    /// For what a person does to this machine alone.
     pub(crate) fn note_in_team(&self, purpose: &str) -> Result<(), ForgeError> {
-        let (actor, summary) = (Actor::named(person()), format!("{purpose}, on this machine"));
-        let (purpose, payload) = (purpose.to_owned(), Digest::of_bytes(summary.as_bytes()));
-        Ok(self
-            .vault()?
-            .record(Event::Seal { actor, session: None, purpose, payload, summary, decision: None })
-            .map(drop)?)
+        Ok(self.vault()?.record(local_note(purpose, purpose)).map(drop)?)
     }
+}
+
+/// For what a person does to this machine alone.
+pub(crate) fn local_note(purpose: &str, deed: &str) -> Event {
+    let (actor, summary) = (Actor::named(person()), format!("{deed}, on this machine"));
+    let (purpose, payload) = (purpose.to_owned(), Digest::of_bytes(summary.as_bytes()));
+    Event::Seal { actor, session: None, purpose, payload, summary, decision: None }
 }

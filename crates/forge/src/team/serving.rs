@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aforge_core::{Action, Digest};
+use aforge_core::{Action, Digest, start_of};
 use aforge_exec::{Crossing, Turnstile};
 use aforge_judge::Policy;
 use aforge_vault::{Answer, Durability, Member, VaultError};
@@ -57,7 +57,10 @@ impl Forge {
                 member.name, member.band
             ))),
             "answer" => {
-                let (ticket, answer): (String, Answer) = parse(body)?;
+                // Whoever answered there counts as the member, and must not be the asker either.
+                let (ticket, answer, id, name): (String, Answer, String, String) = parse(body)?;
+                self.approver_of(&self.vault()?.ticket_starting_with(&ticket)?, answer, &id)?;
+                let by = format!("{}: {}", member.name, start_of(&name, 200));
                 Ok(json!(self.answer_as(&ticket, answer, (&format!("actor:{}", member.name), by))?))
             }
             "halt" => Ok(json!(if parse(body)? { self.halt(by)? } else { self.resume(by)? })),

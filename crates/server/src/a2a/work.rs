@@ -179,7 +179,7 @@ impl Server {
     /// Waits for any answer that the task needs, and then tries it. Says whether it is held.
     async fn attempt(self: &Arc<Self>, id: &str, cancellation: &CancellationToken) -> Result<bool, Fault> {
         if let Some(ticket) = self.tasks.get(id).await?.and_then(|record| record.ticket) {
-            while self.tasks.awaits(&ticket, self.forge.is_halted()).await? {
+            while self.tasks.awaits(&ticket, self.forge.was_seen_halted()).await? {
                 if self.closing.run_until_cancelled(sleep(POLL)).await.is_none() || cancellation.is_cancelled() {
                     return Ok(false);
                 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aforge_core::is_loopback;
 use axum::Json;
@@ -20,12 +20,13 @@ use serde_json::json;
 
 use super::routes::CARD_PATH;
 use super::{Listening, PATIENCE, cockpit};
-use crate::callers::Caller;
+use crate::callers::{Caller, SHARED_READING_LASTS};
 use crate::{Fault, Server};
 
 pub(super) const LARGEST_BODY: usize = 4 << 20;
 /// For all callers without a good key together, so that they cannot crowd out the others.
 const STRANGERS_RATE: NonZeroU32 = NonZeroU32::MIN.saturating_add(499);
+const KEY_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Guard {
     server: Arc<Server>,
@@ -33,6 +34,8 @@ pub(super) struct Guard {
     names: Vec<String>,
     known: DefaultKeyedRateLimiter<String>,
     strangers: DefaultDirectRateLimiter,
+    /// One request at a time asks the database about keys.
+    asking: tokio::sync::Mutex<()>,
 }
 
 impl Guard {
@@ -43,10 +46,11 @@ impl Guard {
             names: listening.names.clone(),
             known: RateLimiter::keyed(Quota::per_second(listening.rate)),
             strangers: RateLimiter::direct(Quota::per_second(listening.rate.min(STRANGERS_RATE))),
+            asking: tokio::sync::Mutex::default(),
         })
     }
 
-    fn admit(&self, request: &Parts) -> Result<Caller, Fault> {
+    async fn admit(&self, request: &Parts) -> Result<Caller, Fault> {
         let header = |name: HeaderName| request.headers.get(name).map(|value| value.to_str().unwrap_or("?"));
         let (host, ends) = (header(HOST).unwrap_or_default(), request.extensions.get::<[SocketAddr; 2]>().copied());
         if !host.parse().is_ok_and(|host: Authority| self.is_own_name(host.host(), ends)) {
@@ -60,7 +64,7 @@ impl Guard {
         }
         let caller = match header(AUTHORIZATION).map(|login| login.trim().split_once(' ')) {
             Some(Some((scheme, token))) if scheme.eq_ignore_ascii_case("bearer") => {
-                self.server.keys.bearer(token.trim())
+                self.bearer(token.trim(), request.uri.path()).await
             }
             Some(_) => Err(Fault::Unauthorized("send the key as `Authorization: Bearer KEY`".to_owned())),
             None => Ok(Caller::anonymous()),
@@ -76,6 +80,30 @@ impl Guard {
             ["/health", CARD_PATH].contains(&request.uri.path()) || cockpit::is_front_door(request.uri.path());
         caller.needs(!is_exposed || !caller.is_anonymous() || is_open, "this server takes a key")?;
         Ok(caller)
+    }
+
+    /// A silent database holds up only the requests that need it.
+    async fn bearer(&self, token: &str, path: &str) -> Result<Caller, Fault> {
+        let keys = &self.server.keys;
+        if let Some(caller) = keys.at_hand(token, SHARED_READING_LASTS) {
+            return caller;
+        }
+        let (server, owned) = (self.server.clone(), token.to_owned());
+        let asking = async {
+            let _turn = self.asking.lock().await;
+            match keys.at_hand(token, SHARED_READING_LASTS) {
+                Some(caller) => caller,
+                None => tokio::task::spawn_blocking(move || server.keys.bearer(&owned)).await?,
+            }
+        };
+        let silent = || Fault::Unavailable("the vault's database does not answer".to_owned());
+        match tokio::time::timeout(KEY_PATIENCE, asking).await.unwrap_or_else(|_| Err(silent())) {
+            // The scrape is what reports that the database is down.
+            Err(down @ Fault::Unavailable(_)) if path == "/metrics" => {
+                keys.at_hand(token, Duration::MAX).unwrap_or(Err(down))
+            }
+            caller => caller,
+        }
     }
 
     fn is_own_name(&self, host: &str, ends: Option<[SocketAddr; 2]>) -> bool {
@@ -97,7 +125,7 @@ pub(super) async fn pass(State(guard): State<Arc<Guard>>, request: Request, next
 
 async fn answer(guard: &Guard, request: Request, next: Next) -> Result<Response, Fault> {
     let (mut parts, body) = request.into_parts();
-    let caller = guard.admit(&parts)?;
+    let caller = guard.admit(&parts).await?;
     let body = tokio::time::timeout(PATIENCE, to_bytes(body, LARGEST_BODY))
         .await
         .ok()

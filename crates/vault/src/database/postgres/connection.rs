@@ -158,15 +158,20 @@ impl Connection {
     ) -> Result<T, VaultError> {
         let cause = match self.driver.wait(ANSWER_PATIENCE, work) {
             Some(Ok(answer)) => return Ok(answer),
-            Some(Err(error)) if error.as_db_error().is_some_and(|it| it.severity() == "ERROR") => {
+            Some(Err(error)) if error.as_db_error().is_some_and(leaves_connection) => {
                 return Err(VaultError::Postgres(in_words(&error)));
             }
             Some(Err(error)) => in_words(&error),
             None => "it did not answer".to_owned(),
         };
         self.give_up();
-        Err(VaultError::Postgres(format!("the connection was lost: {cause}")))
+        Err(VaultError::Lost(cause))
     }
+}
+
+/// A pooler reports its own lost connection as an error of class 08.
+fn leaves_connection(error: &tokio_postgres::error::DbError) -> bool {
+    error.severity() == "ERROR" && !error.code().code().starts_with("08")
 }
 
 impl Statement {
