@@ -6,7 +6,10 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::thread;
 
+use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
 use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Uid};
 use rustix::io::Errno;
 
@@ -16,6 +19,11 @@ use super::opening::{Widened, set_mode};
 use super::{Change, Node, SnapshotError, Store, at};
 
 const PARTIAL_FILE: &str = ".aforge-restoring";
+const FILES_FOR_A_HELPER: usize = 200;
+const MOST_HELPERS: usize = 7;
+
+/// What is to be put in one folder.
+type Files<'a> = &'a [(&'a Path, &'a Node)];
 
 impl Store {
     pub(crate) fn restore(&self, steps: &[Change]) -> Result<(), SnapshotError> {
@@ -31,14 +39,20 @@ impl Store {
                 remove(folder, name, node).map_err(at(&step.path))?;
             }
         }
+        let mut files = Vec::new();
         for (step, node) in steps.iter().filter_map(|step| Some((step, step.after.as_ref()?))) {
-            let (folder, name) = place.enter(&step.path)?;
             match node {
                 Node::Folder(_) if is_folder(&step.before) => {}
-                Node::Folder(_) => rustix::fs::mkdirat(folder, name, Mode::RWXU).map_err(at(&step.path))?,
-                _ => self.put(folder, name, node, &step.path)?,
+                Node::Folder(_) => {
+                    let (folder, name) = place.enter(&step.path)?;
+                    rustix::fs::mkdirat(folder, name, Mode::RWXU).map_err(at(&step.path))?;
+                }
+                _ => files.push((step.path.as_path(), node)),
             }
         }
+        place = Place::default();
+        files.sort_by_cached_key(|(path, _)| path.parent().map(Path::as_os_str));
+        self.put_all(&files)?;
         // Last, and from the inside out, because a folder's own mode may shut everyone out.
         for step in steps.iter().rev() {
             if let Some(Node::Folder(access)) = step.after {
@@ -49,33 +63,68 @@ impl Store {
         Ok(())
     }
 
-    /// The file is new, so it has a new time and build tools see that it changed.
-    fn put(&self, folder: &OwnedFd, name: &OsStr, node: &Node, path: &Path) -> Result<(), SnapshotError> {
-        let partial = OsStr::new(PARTIAL_FILE);
-        match node {
-            Node::File { access, size, content } => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let file = afresh(folder, || rustix::fs::openat(folder, partial, flags, Mode::RUSR | Mode::WUSR));
-                let file = File::from(file.map_err(at(path))?);
-                copy_out(&self.connection, content, *size, &file, path)
-                    .inspect_err(|_| _ = rustix::fs::unlinkat(folder, partial, AtFlags::empty()))?;
-                set_owner(&file, *access);
-                rustix::fs::fchmod(&file, Mode::from_raw_mode(access.mode)).map_err(at(path))?;
-            }
-            Node::Link(target) => {
-                afresh(folder, || rustix::fs::symlinkat(target.as_slice(), folder, partial)).map_err(at(path))?
-            }
-            Node::Special(access) => {
-                afresh(folder, || {
-                    rustix::fs::mknodat(folder, partial, FileType::from_raw_mode(access.mode), Mode::empty(), 0)
-                })
-                .map_err(at(path))?;
-                set_access(folder, partial, *access).map_err(at(path))?;
-            }
-            Node::Folder(_) | Node::Omitted | Node::Unsaved { .. } => return Ok(()),
-        }
-        rustix::fs::renameat(folder, partial, folder, name).map_err(at(path))
+    /// Making a file is mostly the kernel's work, which it does for different folders at once.
+    fn put_all(&self, files: Files<'_>) -> Result<(), SnapshotError> {
+        let (folders, store) = (Mutex::new(files.chunk_by(|a, b| a.0.parent() == b.0.parent())), &self.file);
+        let help = || put_folders(&Connection::open_with_flags(store, OpenFlags::SQLITE_OPEN_READ_ONLY)?, &folders);
+        let spare_cores = thread::available_parallelism().map_or(0, |cores| cores.get() - 1);
+        thread::scope(|scope| {
+            let helpers: Vec<_> = (0..spare_cores.min(MOST_HELPERS).min(files.len() / FILES_FOR_A_HELPER))
+                .filter_map(|_| thread::Builder::new().spawn_scoped(scope, help).ok())
+                .collect();
+            put_folders(&self.connection, &folders)?;
+            helpers.into_iter().try_for_each(|helper| helper.join().unwrap_or(Err(SnapshotError::Interrupted)))
+        })
     }
+}
+
+fn put_folders<'a>(
+    connection: &Connection,
+    folders: &Mutex<impl Iterator<Item = Files<'a>>>,
+) -> Result<(), SnapshotError> {
+    let reading = Transaction::new_unchecked(connection, TransactionBehavior::Deferred)?;
+    loop {
+        let mut waiting = folders.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(files @ [(first, _), ..]) = waiting.next() else { return Ok(()) };
+        let mut place = Place::default();
+        place.enter(first)?;
+        // Another thread would take a widened mode for the folder's own, so it waits until that is put back.
+        let alone = (!place.widened.is_empty()).then_some(waiting);
+        let done = files.iter().try_for_each(|(path, node)| {
+            let (folder, name) = place.enter(path)?;
+            put(&reading, folder, name, node, path)
+        });
+        drop((place, alone));
+        done?;
+    }
+}
+
+/// The file is new, so it has a new time and build tools see that it changed.
+fn put(connection: &Connection, folder: &OwnedFd, name: &OsStr, node: &Node, path: &Path) -> Result<(), SnapshotError> {
+    let partial = OsStr::new(PARTIAL_FILE);
+    match node {
+        Node::File { access, size, content } => {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let file = afresh(folder, || rustix::fs::openat(folder, partial, flags, Mode::RUSR | Mode::WUSR));
+            let file = File::from(file.map_err(at(path))?);
+            copy_out(connection, content, *size, &file, path)
+                .inspect_err(|_| _ = rustix::fs::unlinkat(folder, partial, AtFlags::empty()))?;
+            set_owner(&file, *access);
+            rustix::fs::fchmod(&file, Mode::from_raw_mode(access.mode)).map_err(at(path))?;
+        }
+        Node::Link(target) => {
+            afresh(folder, || rustix::fs::symlinkat(target.as_slice(), folder, partial)).map_err(at(path))?
+        }
+        Node::Special(access) => {
+            afresh(folder, || {
+                rustix::fs::mknodat(folder, partial, FileType::from_raw_mode(access.mode), Mode::empty(), 0)
+            })
+            .map_err(at(path))?;
+            set_access(folder, partial, *access).map_err(at(path))?;
+        }
+        Node::Folder(_) | Node::Omitted | Node::Unsaved { .. } => return Ok(()),
+    }
+    rustix::fs::renameat(folder, partial, folder, name).map_err(at(path))
 }
 
 /// The folder being worked in. Steps come in order, so it is mostly the same as for the step before.

@@ -244,3 +244,27 @@ fn collecting_forgets_by_size_and_by_age_and_keeps_the_rest_undoable() {
     let by_age = collect(&sample, None, 8 * 24);
     assert!(by_age.forgotten_runs == 2 && by_age.kept_bytes < 100 << 10, "{by_age:?}");
 }
+
+#[test]
+fn many_files_come_back_whole_among_folders_that_shut_their_owner_out() {
+    let (mut sample, folders) = (Sample::new(), || (0..40).map(|number| format!("{}/{number}", number % 4)));
+    let files = || folders().flat_map(|folder| (0..20).map(move |number| format!("{folder}/{number}")));
+    let set_modes = |sample: &Sample, mode: u32| {
+        for folder in folders().step_by(3).chain(["0".to_owned(), "1".to_owned()]) {
+            fs::set_permissions(sample.root.join(folder), fs::Permissions::from_mode(mode)).unwrap();
+        }
+    };
+    files().for_each(|file| sample.write(&file, &file));
+    set_modes(&sample, 0);
+    let before = sample.tree();
+    let run = sample.record(|sample| {
+        let open = |folder: &str| fs::set_permissions(sample.root.join(folder), fs::Permissions::from_mode(0o700));
+        ["0", "1"].map(open).into_iter().for_each(Result::unwrap);
+        set_modes(sample, 0o700);
+        files().for_each(|file| fs::remove_file(sample.root.join(file)).unwrap());
+        set_modes(sample, 0);
+    });
+    assert_ne!(sample.tree(), before);
+    sample.undo(&run);
+    assert_eq!(sample.tree(), before);
+}
