@@ -60,6 +60,21 @@ fn the_file_tools_keep_to_the_project_and_away_from_secrets() {
 }
 
 #[test]
+fn a_search_heeds_ignore_files_and_outlives_those_that_never_end() {
+    on_one_sandbox(|machine| {
+        let served = Served::start(machine, &[]);
+        let folders = "mkdir -p a/piped a/endless a/out && cd a && touch {.,piped,endless,out}/{x,y}.dat";
+        let rules = "echo x.dat > ../.gitignore && printf 'out/\\r\\n' > .gitignore && echo '!x.dat' > piped/.ignore";
+        machine.shell(&format!("{folders} && {rules} && mkfifo piped/.gitignore")).exits(0);
+        std::os::unix::fs::symlink("/dev/zero", machine.path("a/endless/.gitignore")).unwrap();
+        assert_eq!(
+            served.call("glob", json!({"pattern": "**/*.dat", "path": "a"}))["paths"],
+            json!(["a/endless/y.dat", "a/piped/x.dat", "a/piped/y.dat", "a/y.dat"])
+        );
+    });
+}
+
+#[test]
 fn a_job_outlives_its_call_and_a_slow_command_is_stopped() {
     on_one_sandbox(|machine| {
         let served = Served::start(machine, &[]);

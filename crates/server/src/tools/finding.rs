@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::files::{governed, open_text};
+use super::walk::unignored_files;
 use crate::Fault;
 use crate::call::Call;
 
@@ -80,14 +81,7 @@ fn files_under(workplace: &Workplace, root: &Path, glob: &str) -> Result<impl It
     if !root.exists() {
         return Err(Fault::NotFound(format!("there is no {}", root.display())));
     }
-    let mut walk = ignore::WalkBuilder::new(root);
-    walk.hidden(false).sort_by_file_name(Ord::cmp).filter_entry(|entry| entry.file_name() != ".git");
-    let files = walk
-        .build()
-        .flatten()
-        .filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()))
-        .map(ignore::DirEntry::into_path);
-    let wanted = files
+    let wanted = unignored_files(workplace, root)
         .filter(move |path| !workplace.hides(path) && path.strip_prefix(root).is_ok_and(|rest| glob.is_match(rest)));
     Ok(wanted.map(|path| path.strip_prefix(&workplace.cwd).unwrap_or(&path).to_owned()))
 }

@@ -5,3 +5,4 @@ pub(crate) mod files;
 pub(crate) mod finding;
 pub(crate) mod history;
 pub(crate) mod shell;
+mod walk;
