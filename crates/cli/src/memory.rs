@@ -77,7 +77,7 @@ pub(crate) enum Action {
     Forget { id: String },
     /// Remember each line of a text file, as canon
     Import { file: PathBuf },
-    /// Turn on recall by meaning: fetch the embedding model (91 MB) if there is none, and embed every memory
+    /// Turn on recall by meaning: fetch the embedding model (438 MB) if there is none, and embed every memory
     Index,
 }
 

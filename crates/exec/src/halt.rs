@@ -58,7 +58,7 @@ impl Halt {
         if self.has_flag() && (!is_on || self.shared.is_some()) { std::fs::remove_file(&self.flag) } else { Ok(()) }
     }
 
-    fn has_flag(&self) -> bool {
+    pub fn has_flag(&self) -> bool {
         self.flag.symlink_metadata().is_ok()
     }
 }

@@ -103,7 +103,7 @@ impl Waiting<'_> {
                 // While NATS is down, silence says nothing of the worker.
                 Err(_) => heard = Instant::now(),
             }
-            if is_cancelled() && !std::mem::replace(&mut has_cancelled, true) {
+            if (is_cancelled() || self.forge.is_halted_alone()) && !std::mem::replace(&mut has_cancelled, true) {
                 patiently(|| self.bus.wait(self.queue.say(self.id, Word::Cancel, Vec::new())))?;
                 if patiently(|| self.bus.wait(self.queue.last(self.id, Word::Begun)))?.is_none() {
                     return Ok(Sent::Cancelled);

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use aforge_core::{Band, Digest, Event};
-use aforge_vault::{Durability, KnownActor};
+use aforge_vault::{Durability, KnownActor, VaultError};
 
 use crate::controls::person;
 use crate::team::local_note;
@@ -33,7 +33,10 @@ impl Forge {
     pub fn actors(&self) -> Result<Vec<KnownActor>, ForgeError> {
         match self.database {
             Some(_) => Ok(self.vault()?.actors()?),
-            None => Ok(read_json(&self.actors_file())?.unwrap_or_default()),
+            None => match read_json(&self.actors_file())? {
+                None if self.has_lost_its_vault() => Err(VaultError::Moved.into()),
+                found => Ok(found.unwrap_or_default()),
+            },
         }
     }
 

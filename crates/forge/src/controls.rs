@@ -17,19 +17,23 @@ impl Forge {
     pub fn halt(&self, by: String) -> Result<(), ForgeError> {
         self.folders.create()?;
         self.halt.switch_on().map_err(ForgeError::state(&self.folders.state))?;
+        self.record_halt("halt", Event::Halt { by }).map_err(|cause| ForgeError::HaltUnrecorded(cause.into()))?;
         if self.joined.is_some() {
-            return self.note_in_team("halt");
+            return Ok(());
         }
-        self.vault()?.record(Event::Halt { by })?;
         self.halt.settle(true).map_err(ForgeError::state(&self.folders.state))
     }
 
     pub fn resume(&self, by: String) -> Result<(), ForgeError> {
-        match self.joined {
-            Some(_) => self.note_in_team("resume")?,
-            None => drop(self.vault()?.record(Event::Resume { by })?),
-        }
+        self.record_halt("resume", Event::Resume { by }).map_err(|cause| ForgeError::StillHalted(cause.into()))?;
         self.halt.settle(false).map_err(ForgeError::state(&self.folders.state))
+    }
+
+    fn record_halt(&self, purpose: &str, event: Event) -> Result<(), ForgeError> {
+        match self.joined {
+            Some(_) => self.note_in_team(purpose),
+            None => Ok(self.vault()?.record(event).map(drop)?),
+        }
     }
 
     /// From a member, for every machine.

@@ -50,6 +50,10 @@ pub enum ForgeError {
     AmbiguousRun(String),
     #[error("the command ended with status {exit}, but that could not be recorded: {source}")]
     Unrecorded { exit: u8, source: VaultError },
+    #[error("this machine is halted until `aforge resume`, but that could not be recorded: {0}")]
+    HaltUnrecorded(Box<Self>),
+    #[error("the halt stays until its end can be recorded: {0}")]
+    StillHalted(Box<Self>),
     #[error("the call was not sent: {}", if let Ending::Failed(cause) = .0 { cause } else { "it was stopped" })]
     Unsent(Ending),
     #[error(

@@ -92,6 +92,8 @@ pub struct Forge {
     pub jobs: Jobs,
     /// Where the vault and the plans are, if not in files.
     pub database: Option<DatabaseUrl>,
+    /// Whether a vault file is opened even when it has moved, and so is out of date.
+    opens_moved_vault: bool,
     joined: Option<Arc<team::Joined>>,
     /// Whether upstream's names for stores and sinks count too.
     reads_upstream_names: bool,
@@ -115,6 +117,7 @@ impl Forge {
             sandbox: Sandbox::new(wanted, &folders.state),
             jobs: Jobs::new(&folders.state),
             database: None,
+            opens_moved_vault: false,
             joined: None,
             reads_upstream_names: false,
             halt,
@@ -160,7 +163,7 @@ impl Forge {
     /// The same with its own files, whatever database is named.
     #[must_use]
     pub fn unshared(&self) -> Self {
-        Self { database: None, ..self.clone() }
+        Self { database: None, opens_moved_vault: true, ..self.clone() }
     }
 
     pub fn with_models(&self, named: impl IntoIterator<Item = String>) -> Self {
@@ -170,7 +173,15 @@ impl Forge {
     pub fn vault(&self) -> Result<Vault, ForgeError> {
         self.folders.create()?;
         let team = self.joined.as_ref().map(|joined| joined.team.clone());
-        Ok(Vault::open_in(self.database.as_ref(), &self.folders.state.join("vault.db"))?.in_team(team))
+        let vault = Vault::open_in(self.database.as_ref(), &self.folders.state.join("vault.db"))?;
+        let needs_own = self.database.is_none() && team.is_none() && !self.opens_moved_vault;
+        if needs_own && vault.has_moved()? { Err(VaultError::Moved.into()) } else { Ok(vault.in_team(team)) }
+    }
+
+    /// Whether the vault is in a database that this process was not told of. Makes no vault where there is none.
+    pub fn has_lost_its_vault(&self) -> bool {
+        self.folders.state.join("vault.db").exists()
+            && matches!(self.vault(), Err(ForgeError::Vault(VaultError::Moved)))
     }
 
     /// It has a key and a memory of its own, and needs no ledger here.
@@ -189,6 +200,11 @@ impl Forge {
 
     pub fn is_halted(&self) -> bool {
         self.halt.is_on()
+    }
+
+    /// Whether this member has halted itself, which no worker knows of.
+    pub fn is_halted_alone(&self) -> bool {
+        self.joined.is_some() && self.halt.has_flag()
     }
 
     /// Never waits for a server, so it suits a loop that asks again and again.

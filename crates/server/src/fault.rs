@@ -58,6 +58,9 @@ impl From<ForgeError> for Fault {
             ForgeError::AmbiguousRun(_) | ForgeError::Folder { .. } => Self::Invalid(error.to_string()),
             ForgeError::NoSuchJob(_) => Self::Conflict("it is not running as a job of its own".to_owned()),
             ForgeError::Vault(error) => error.into(),
+            ForgeError::HaltUnrecorded(ref cause) | ForgeError::StillHalted(ref cause) if matches!(&**cause, ForgeError::Vault(cause) if cause.is_passing()) => {
+                Self::Unavailable(error.to_string())
+            }
             ForgeError::Reconfigured(_) => Self::Unavailable(error.to_string()),
             _ => Self::Internal(error.to_string()),
         }

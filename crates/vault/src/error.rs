@@ -37,6 +37,8 @@ pub enum VaultError {
     NotSetUp(Box<Self>),
     #[error("the database is empty, and {} has a ledger with the same key; run `aforge vault migrate`, or use another AFORGE_HOME", .0.display())]
     NotMoved(PathBuf),
+    #[error("this machine's vault has moved to PostgreSQL; set AFORGE_DATABASE_URL")]
+    Moved,
     #[error("the database already holds another ledger; name an empty one in AFORGE_DATABASE_URL")]
     OtherLedger,
     #[error("the vault has a row missing, or one that aforge did not write; run `aforge vault verify`")]

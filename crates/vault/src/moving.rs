@@ -8,6 +8,11 @@ const FREEZE: &str = "CREATE TRIGGER IF NOT EXISTS moved BEFORE INSERT ON entrie
     SELECT RAISE(ABORT, 'this vault has moved to PostgreSQL, so set AFORGE_DATABASE_URL'); END";
 
 impl Vault {
+    /// Only for a vault in a file.
+    pub fn has_moved(&self) -> Result<bool, VaultError> {
+        Ok(self.database.number("SELECT count(*) FROM sqlite_master WHERE name = 'moved'", &[])? > 0)
+    }
+
     /// Returns how many entries there are. If it is cut short, it can be run again.
     pub fn move_to(&mut self, url: &DatabaseUrl) -> Result<i64, VaultError> {
         let (own, shared) = (&self.database, Database::open(Some(url), &self.path, &[])?);

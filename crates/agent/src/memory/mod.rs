@@ -111,6 +111,9 @@ impl Memory {
     /// One's own comes before another's with the same id, which is then named as `OWNER/ID`.
     pub fn get(&self, hand: &Hand, id: &str) -> Result<Option<Entry>, AgentError> {
         let mut found = self.find(hand, id)?;
+        if found.is_empty() && hand.is_person() {
+            return self.beginning_with(hand, id);
+        }
         match found.iter().position(|entry| entry.owner == hand.owner) {
             Some(own) => Ok(Some(found.swap_remove(own))),
             None if found.len() < 2 => Ok(found.pop()),
@@ -118,6 +121,21 @@ impl Memory {
                 let names: Vec<String> = found.iter().map(|entry| format!("{}/{id}", entry.owner)).collect();
                 Err(AgentError::Invalid(format!("several have that id; give one of {}", names.join(", "))))
             }
+        }
+    }
+
+    /// Only an id that aforge made can be cut short, since one chosen key may be the start of another.
+    fn beginning_with(&self, hand: &Hand, start: &str) -> Result<Option<Entry>, AgentError> {
+        if !start
+            .strip_prefix("mem-")
+            .is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_hexdigit()))
+        {
+            return Ok(None);
+        }
+        let mut found = self.select("owner = ?1 AND id GLOB ?2 || '*' LIMIT 2", (&hand.owner, start))?;
+        match found.len() {
+            ..2 => Ok(found.pop()),
+            _ => Err(AgentError::Invalid(format!("more than one memory begins with {start}; give more of the id"))),
         }
     }
 

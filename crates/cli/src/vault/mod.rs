@@ -65,6 +65,11 @@ pub(crate) fn vault(forge: &Forge, command: &Command) -> Status {
     if forge.membership().is_some() && !matches!(command, Command::Verify(_)) {
         return Err(aforge_forge::VaultError::OnTheServer.into());
     }
+    let left_behind = forge.has_lost_its_vault().then(|| forge.unshared());
+    if left_behind.is_some() {
+        tell(CAUTION, "note", &format!("{}, or see only what vault.db had then", aforge_forge::VaultError::Moved));
+    }
+    let forge = left_behind.as_ref().unwrap_or(forge);
     match command {
         Command::Setup { role } => database::set_up(forge, role.as_deref()),
         Command::Migrate => database::migrate(forge),

@@ -52,10 +52,14 @@ fn a_vault_moves_with_its_proofs_tickets_and_plans_and_cannot_fork() {
         machine.write("ready", "");
         machine.aforge(&["plan", "resume"]).exits(0);
         machine.shell("aforge vault verify --checkpoint ~/old && aforge vault prove --since ~/old > ~/new && aforge vault verify ~/new").exits(0);
-        machine
-            .shell("env -u AFORGE_DATABASE_URL aforge run -c 'touch unrecorded'")
-            .exits(125)
-            .says("has moved to PostgreSQL");
+        let untold = |command| machine.shell(&format!("env -u AFORGE_DATABASE_URL aforge {command}"));
+        untold("run -c 'touch unrecorded'").exits(125).says("has moved to PostgreSQL");
+        for command in ["holds", "log", "actors", "actors remove ana"] {
+            untold(command).exits(1).says("has moved to PostgreSQL");
+        }
+        untold("vault export | cmp - ~/export").exits(0).says("has moved to PostgreSQL");
+        untold("halt").exits(1).says("this machine is halted");
+        untold("resume").exits(1).says("the halt stays");
 
         let stranger = Machine::ordinary("auto");
         stranger.run("true").exits(0);

@@ -32,6 +32,15 @@ fn the_persons_memory_has_tiers_and_what_is_forgotten_leaves_the_disk() {
         assert_eq!(memory(machine, &["recall", "gates \"OR* ("])[0]["source"], "the person");
         machine.aforge(&["memory", "forget", "gate"]).exits(0);
         machine.shell("grep -rl zanzibar ~/.local").exits(1);
+        for key in ["mem-00a1", "mem-00b2", "harbour"] {
+            remember("A fact", key);
+        }
+        machine.aforge(&["memory", "forget", "mem-00"]).exits(1).says("more than one");
+        machine.aforge(&["memory", "forget", "har"]).exits(1).says("no memory");
+        assert_eq!(memory(machine, &["show", "mem-00b"])[0]["memory_id"], "mem-00b2");
+        for id in ["mem-00a", "mem-00", "harbour"] {
+            machine.aforge(&["memory", "forget", id]).exits(0);
+        }
         memory(machine, &["remember", "Fleeting", "--key", "brief", "--ttl", "1"]);
         eventually("it expires", || machine.aforge(&["memory", "show", "brief"]).status == 1);
     });

@@ -81,6 +81,17 @@ fn commands_and_plan_steps_go_to_their_label_and_an_order_runs_once() {
         finish(running).exits(143);
         tester.aforge(&["undo"]).exits(0);
         assert!(!tester.path("begun").exists());
+
+        let pushed =
+            "git init -q --bare remote && git commit -qm one --allow-empty && git commit -qm two --allow-empty";
+        builder.shell(&format!("{pushed} && git push -q ./remote HEAD:work && git reset -q HEAD^")).exits(0);
+        on("build", "git push --force ./remote HEAD:work").exits(75);
+        ana.aforge(&["holds"]).says("would lose 1 commit from work");
+
+        let running = ana.start(&["run", "--on", "test", "-c", "touch begun; sleep 600"]);
+        eventually("it runs", || tester.path("begun").exists());
+        ana.aforge(&["halt"]).exits(0);
+        finish(running).exits(143);
     });
 }
 

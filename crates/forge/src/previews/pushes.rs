@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use aforge_core::{
-    Action, Decision, Effect, EffectKind, Operation, Preview, Push, mask_secrets, shell_quote, start_of,
+    Action, Decision, Effect, EffectKind, Evidence, Operation, Preview, Push, mask_secrets, shell_quote, start_of,
 };
 use aforge_exec::Streams;
 
@@ -103,7 +103,8 @@ impl Held<'_> {
         let workplace = forge.workplace_for(&push.repository, &held.actor.name)?;
         let action = workplace.action(Operation::Shell { script: format!("{script} # for a preview") });
         let action = Action { actor: held.actor.clone(), session: held.session.clone(), ..action };
-        let evidence = self.manner.evidence.cloned().unwrap_or_default();
+        // A worker's order is for the held command alone.
+        let evidence = Evidence { order: None, ..self.manner.evidence.cloned().unwrap_or_default() };
         let ruling = forge.check_with(&workplace, &action, forge.contains(&action)?, &evidence).ruling;
         if ruling.decision != Decision::Allow {
             return Ok(Err("reading from it is not allowed either".to_owned()));
