@@ -147,6 +147,7 @@ first_tokens("with no memories")
 labelled = [json.loads(line) for line in Path(CASES).read_text().splitlines()]
 fill([case["fact"] for case in labelled])
 row("The fact is in the top five, by words alone", f"{share_found(labelled):.1%}")
+first_tokens("recalling by words among 10,000")
 SETTINGS.parent.mkdir(parents=True, exist_ok=True)
 SETTINGS.write_text(f"[chat]\nembedding_model = '{MODELS}/embedder'")
 aforge("memory", "index")
