@@ -74,11 +74,13 @@ impl Canonical {
 
 /// By their UTF-16 code units. Each is as it was written, with its quotes.
 fn compare_keys(one: &[u8], other: &[u8]) -> Ordering {
-    let is_plain = |key: &[u8]| key.is_ascii() && !key.contains(&b'\\');
     let units =
         |key: &[u8]| serde_json::from_slice::<String>(key).unwrap_or_default().encode_utf16().collect::<Vec<_>>();
-    match (one.split_last(), other.split_last()) {
-        (Some((_, one)), Some((_, other))) if is_plain(one) && is_plain(other) => one.cmp(other),
+    let is_plain = |byte: &u8| byte.is_ascii() && *byte != b'\\';
+    // A quote that follows no backslash ends its key, which then comes first.
+    let rank = |byte: &u8| (*byte != b'"', *byte);
+    match one.iter().zip(other).find(|(mine, theirs)| mine != theirs || !is_plain(mine)) {
+        Some((mine, theirs)) if is_plain(mine) && is_plain(theirs) => rank(mine).cmp(&rank(theirs)),
         _ => units(one).cmp(&units(other)),
     }
 }
@@ -190,8 +192,7 @@ mod tests {
     fn canonical_json_is_what_the_canonicalizer_writes() {
         let text: String = ('\0'..='\u{a0}').chain(['\u{2028}', '😀']).collect();
         let numbers = json!([0, -1, 1.0, -0.0, 1e21, 1e-7, 0.1, 1u64 << 53, (1u64 << 53) + 1, u64::MAX, i64::MIN]);
-        let value =
-            json!({"b": [{"z": null, "": true}], "😀": numbers, "\u{ff61}": text, "\n": {}, "a!": 1, "a ": 2, "a": []});
+        let value = json!({"b": [{"z": null, "": true}], "😀": numbers, "\u{ff61}": text, "\n": {}, "a!": 1, "a ": 2, "a": [], "a\"": 3, "a\\": 4, "a#": 5, "aé": 6});
         assert_eq!(canonical_json(&value).unwrap(), serde_json_canonicalizer::to_string(&value).unwrap());
     }
 

@@ -60,7 +60,9 @@ fn format_of(file: &Path, given: Option<Format>) -> Result<Format, Failure> {
         return Err(Failure::Other(format!("{name} is not a file; name each of the vault's .jsonl files")));
     }
     each_line(file, |_, line| {
-        found = Format::of_line(line).filter(|shown| found.is_none() || given == Some(*shown)).or(found);
+        if found.is_none() || given.is_some_and(|given| found != Some(given)) {
+            found = Format::of_line(line).filter(|shown| found.is_none() || given == Some(*shown)).or(found);
+        }
         Ok(())
     })?;
     if let Some((given, found)) = given.zip(found).filter(|(given, found)| given != found) {

@@ -196,5 +196,9 @@ fn set_access(folder: &OwnedFd, name: &OsStr, access: Access) -> Result<(), Errn
 
 /// Only root can give a file to another user. For anyone else it stays their own.
 fn set_owner(file: impl AsFd, Access { owner: (user, group), .. }: Access) {
+    // Asking is cheaper than a change, which is journalled and wakes the watcher.
+    if rustix::fs::fstat(&file).is_ok_and(|now| (now.st_uid, now.st_gid) == (user, group)) {
+        return;
+    }
     let _ = rustix::fs::chownat(file, "", Some(Uid::from_raw(user)), Some(Gid::from_raw(group)), AtFlags::EMPTY_PATH);
 }

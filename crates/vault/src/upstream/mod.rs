@@ -153,12 +153,14 @@ impl<'a> Importer<'a> {
         vault.write(Durability::Now, |writer| {
             let (began_at, mut known) = (*self.began_at.get_or_insert(writer.end.get().0), BTreeSet::new());
             for records in self.waiting.chunks(LOOKED_UP_TOGETHER) {
-                let places: Vec<String> = (1..=records.len()).map(|place| format!("?{place}")).collect();
-                let sql = format!("SELECT about, seq FROM links WHERE about IN ({})", places.join(", "));
+                let places: Vec<String> = (1..=records.len()).map(|place| format!("(?{place})")).collect();
+                // For a long IN list, PostgreSQL would read every link of a table that is growing faster than its statistics.
+                let first = "coalesce((SELECT min(seq) FROM links WHERE about = column1), -1)";
+                let sql = format!("SELECT column1, {first} FROM (VALUES {}) AS wanted", places.join(", "));
                 let hashes: Vec<Cell<'_>> = records.iter().map(|record| (&record.sha256).into()).collect();
                 let links =
                     writer.database.rows(&sql, &hashes, |row| Ok((row.text(0)?.to_owned(), row.integer(1)?)))?;
-                known.extend(links.into_iter().filter(|(_, seq)| *seq < began_at).map(|(hash, _)| hash));
+                known.extend(links.into_iter().filter(|(_, seq)| (0..began_at).contains(seq)).map(|(hash, _)| hash));
             }
             for record in self.waiting.drain(..).filter(|record| !known.contains(&record.sha256)) {
                 writer.append(Event::Imported(record.into()))?;
