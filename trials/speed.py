@@ -106,7 +106,7 @@ def starts() -> None:
     compare("One decision in a batch, beside bare", medians(5, timer(f"aforge check --batch {batch}"))[0] / len(BATCH), bare, 0.05)
     for rival, command in [
         ("nono", "nono run --silent --allow-cwd -- bash -c 'cat src/1/2.txt'"),
-        ("nono with rollback", f"nono run --silent --allow-cwd --rollback --no-rollback-prompt -- bash -c {CHANGE}"),
+        ("nono with rollback", f"nono run --silent --allow . --rollback --no-rollback-prompt -- bash -c {CHANGE}"),
         ("sandbox-runtime", "srt -c 'cat src/1/2.txt'"),
     ]:
         if shutil.which(command.split()[0]):
