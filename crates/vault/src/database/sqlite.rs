@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rusqlite::config::DbConfig;
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, ErrorCode, ToSql, Transaction, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, MAIN_DB, ToSql, Transaction, TransactionBehavior};
 
 use super::{Cell, Durability, Row};
 use crate::VaultError;
@@ -91,8 +91,12 @@ fn connect(path: &Path, formats: &[&str]) -> rusqlite::Result<(Connection, u32)>
     let stored_version =
         |connection: &Connection| connection.pragma_query_value(None, "user_version", |row| row.get(0));
     let found: u32 = stored_version(&connection)?;
-    if (found as usize) < formats.len() {
+    // Not only a new file can lack the log: so does a copy by `VACUUM INTO`.
+    let has_log = connection.pragma_query_value(None, "journal_mode", |row| Ok(row.get::<_, String>(0)? == "wal"))?;
+    if !has_log && found as usize <= formats.len() && !connection.is_readonly(MAIN_DB)? {
         use_write_ahead_log(&connection)?;
+    }
+    if (found as usize) < formats.len() {
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         for (version, changes) in (1..).zip(formats).skip(stored_version(&transaction)? as usize) {
             transaction.execute_batch(changes)?;
@@ -112,7 +116,9 @@ fn connect(path: &Path, formats: &[&str]) -> rusqlite::Result<(Connection, u32)>
 fn use_write_ahead_log(connection: &Connection) -> rusqlite::Result<()> {
     let started = std::time::Instant::now();
     loop {
-        match connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL") {
+        // The change commits after its row is returned, and only `pragma` reads on far enough to see that fail.
+        let switch = |()| connection.pragma(None, "journal_mode", "WAL", |_| Ok(()));
+        match connection.pragma_update(None, "auto_vacuum", "INCREMENTAL").and_then(switch) {
             Err(error)
                 if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) && started.elapsed() < LOCK_PATIENCE =>
             {
@@ -120,5 +126,23 @@ fn use_write_ahead_log(connection: &Connection) -> rusqlite::Result<()> {
             }
             result => return result,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_database_that_lacks_its_log_gets_one_and_keeps_its_rows() {
+        let (folder, formats) = (tempfile::tempdir().unwrap(), ["CREATE TABLE rows (n); INSERT INTO rows VALUES (1)"]);
+        let path = folder.path().join("any.db");
+        open_database(&path, &formats).unwrap().pragma(None, "journal_mode", "DELETE", |_| Ok(())).unwrap();
+        assert!(!path.with_extension("db-wal").exists());
+
+        let connection = open_database(&path, &formats).unwrap();
+        connection.execute_batch("INSERT INTO rows VALUES (2)").unwrap();
+        Unsynced::of(&connection).sync().unwrap();
+        assert_eq!(connection.query_row("SELECT sum(n) FROM rows", [], |row| row.get(0)), Ok(3));
     }
 }
