@@ -30,6 +30,8 @@ pub(crate) struct Caller {
     pub session: Option<String>,
     /// Names the API key or the stdio connection. An anonymous caller has none, and nor has the operator.
     pub identity: Option<String>,
+    /// Whether it rests on an API key, which can be withdrawn.
+    pub has_key: bool,
     pub is_operator: bool,
     /// Whether it is this machine's user, in the cockpit. That is an operator too.
     pub is_person: bool,
@@ -103,6 +105,7 @@ impl Caller {
             band: Band::ObserveOnly,
             session: None,
             identity: None,
+            has_key: false,
             is_operator: false,
             is_person: false,
             expires: None,
@@ -187,7 +190,13 @@ fn identity_of(actor: &KnownActor) -> String {
 }
 
 fn caller_with_key(actor: KnownActor) -> Caller {
-    Caller { identity: Some(identity_of(&actor)), name: actor.name, band: actor.band, ..Caller::anonymous() }
+    Caller {
+        identity: Some(identity_of(&actor)),
+        has_key: true,
+        name: actor.name,
+        band: actor.band,
+        ..Caller::anonymous()
+    }
 }
 
 impl Keys {
@@ -213,9 +222,13 @@ impl Keys {
 
     /// A key that is added counts from the next request. So does its withdrawal, or with a database within a moment.
     fn actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, Fault> {
-        if let Some(actor) = self.remembered(SHARED_READING_LASTS, &is_wanted) {
-            return Ok(Some(actor));
+        match self.remembered(SHARED_READING_LASTS, &is_wanted) {
+            None => self.current_actor(is_wanted),
+            remembered => Ok(remembered),
         }
+    }
+
+    fn current_actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, Fault> {
         // No lock is held while the database is asked.
         let (asked, version) = (Instant::now(), self.forge.actors_version()?);
         let is_changed = self.known().version != version;
@@ -284,17 +297,11 @@ impl Keys {
         band: Band,
         expires: Option<i64>,
     ) -> Result<Caller, Fault> {
-        let actor = self.actor(|actor| identity == Some(&identity_of(actor)))?;
+        let actor = self.current_actor(|actor| identity == Some(&identity_of(actor)))?;
         let actor = actor.filter(|_| expires.is_none_or(|expires| expires >= Timestamp::now().as_second()));
         let actor =
             actor.ok_or(Fault::Unauthorized("the key or the token that asked for this no longer counts".to_owned()))?;
-        Ok(Caller {
-            name: actor.name,
-            band: actor.band.narrowed_to(band),
-            identity: identity.map(str::to_owned),
-            expires,
-            ..Caller::anonymous()
-        })
+        Ok(Caller { band: actor.band.narrowed_to(band), expires, ..caller_with_key(actor) })
     }
 
     pub(crate) fn in_session(&self, caller: Caller, arguments: SessionArguments) -> Result<Caller, Fault> {
@@ -360,7 +367,7 @@ impl Keys {
             let actor = self
                 .actor(|actor| claims.kid == Some(identity_of(actor)))?
                 .ok_or_else(|| refuse("rests on a key that is gone"))?;
-            Ok(Caller { name: actor.name, band: claims.auth, session, identity: claims.kid, ..caller })
+            Ok(Caller { name: actor.name, band: claims.auth, session, identity: claims.kid, has_key: true, ..caller })
         }
     }
 }

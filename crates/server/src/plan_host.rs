@@ -28,7 +28,6 @@ pub struct PlanHost {
     caller: Caller,
     /// Such a caller has the user's own authority, and no model reads what its commands print.
     is_person: bool,
-    has_key: bool,
 }
 
 /// Keeps the ticket of the last call that was held.
@@ -76,8 +75,7 @@ impl Server {
 impl PlanHost {
     /// Only on a thread of the runtime.
     pub(crate) fn new(server: &Arc<Server>, caller: Caller) -> Self {
-        let has_key = server.keys.still_known(caller.identity.as_deref(), caller.band, None).is_ok();
-        Self { server: server.clone(), runtime: Handle::current(), caller, is_person: false, has_key }
+        Self { server: server.clone(), runtime: Handle::current(), caller, is_person: false }
     }
 
     pub fn call(&self, tool: &str, arguments: Value) -> Result<Value, Fault> {
@@ -87,7 +85,7 @@ impl PlanHost {
     /// A plan can outlast the key that started it.
     fn current_evidence(&self) -> Result<Evidence, Fault> {
         let Caller { identity, band, expires, .. } = &self.caller;
-        if self.has_key {
+        if self.caller.has_key {
             self.server.keys.still_known(identity.as_deref(), *band, *expires)?;
         }
         if self.is_person { Ok(Evidence::default()) } else { self.server.evidence_of(&self.caller) }
