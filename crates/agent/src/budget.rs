@@ -22,8 +22,8 @@ pub struct Spent {
 }
 
 pub struct Budget {
-    most_tokens: u64,
-    most_cost: Option<f64>,
+    max_tokens: u64,
+    max_cost: Option<f64>,
     spent: Mutex<Spent>,
 }
 
@@ -49,8 +49,8 @@ impl Spent {
 }
 
 impl Budget {
-    pub fn new(most_tokens: u64, most_cost: Option<f64>) -> Self {
-        Self { most_tokens, most_cost, spent: Mutex::default() }
+    pub fn new(max_tokens: u64, max_cost: Option<f64>) -> Self {
+        Self { max_tokens, max_cost, spent: Mutex::default() }
     }
 
     pub fn spent(&self) -> Spent {
@@ -66,16 +66,16 @@ impl Budget {
     }
 
     fn exceeded(&self, spent: &Spent, share: f64) -> Option<String> {
-        if spent.tokens() as f64 > self.most_tokens as f64 * share {
-            return Some(format!("the budget of {} tokens has no room for more; raise --max-tokens", self.most_tokens));
+        if spent.tokens() as f64 > self.max_tokens as f64 * share {
+            return Some(format!("the budget of {} tokens has no room for more; raise --max-tokens", self.max_tokens));
         }
-        let most = self.most_cost.filter(|most| spent.cost > most * share)?;
+        let max = self.max_cost.filter(|max| spent.cost > max * share)?;
         Some(format!("the ${most:.4} left of the money budget has no room for more; raise --max-cost"))
     }
 
     /// Counts the input at once, so that workers cannot each spend the same tokens.
     pub(crate) fn open(&self, price: Option<Price>, input: u64) -> Result<Tab<'_>, String> {
-        if price.is_none() && self.most_cost.is_some() {
+        if price.is_none() && self.max_cost.is_some() {
             return Err(
                 "it has no price, so no money budget can hold; give its card input_price and output_price".into()
             );
@@ -88,8 +88,8 @@ impl Budget {
         }
         *spent = after;
         let affordable =
-            self.most_cost.filter(|_| for_output > 0.0).map(|most| ((most - after.cost) / for_output) as u64);
-        let allowance = self.most_tokens.saturating_sub(after.tokens()).min(affordable.unwrap_or(u64::MAX)).max(1);
+            self.max_cost.filter(|_| for_output > 0.0).map(|max| ((max - after.cost) / for_output) as u64);
+        let allowance = self.max_tokens.saturating_sub(after.tokens()).min(affordable.unwrap_or(u64::MAX)).max(1);
         Ok(Tab { budget: self, price, counted: (input, 0), allowance })
     }
 }

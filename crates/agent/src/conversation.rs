@@ -12,8 +12,8 @@ use crate::{AgentError, Masker, Message, Records, Spent, new_id};
 
 const SUMMARY_BYTES: usize = 2048 * BYTES_PER_TOKEN;
 /// Older conversations than these are dropped, unless they have been given a name.
-const MOST_UNNAMED: u32 = 200;
-const LONGEST_NAME: usize = 100;
+const MAX_UNNAMED: u32 = 200;
+const MAX_NAME_LEN: usize = 100;
 const UNKNOWN_OUTCOME: &str =
     "aforge stopped before this call had a result. It may or may not have run, and it was not repeated. Check first.";
 
@@ -83,10 +83,10 @@ impl Conversation {
 
     /// Moves the oldest messages into the summary. A call and its results go together. The task in hand stays, and so
     /// does the newest exchange, whose results are shortened if need be.
-    pub(crate) fn fit(&mut self, most_messages: usize, most_tokens: u64) {
+    pub(crate) fn fit(&mut self, max_messages: usize, max_tokens: u64) {
         let tokens = |messages: &[Message]| messages.iter().map(Message::tokens).sum::<u64>();
         let is_result = |message: &Message| matches!(message, Message::Result { .. });
-        while self.messages.len() > most_messages || tokens(&self.messages) > most_tokens {
+        while self.messages.len() > max_messages || tokens(&self.messages) > max_tokens {
             let task = self.messages.iter().rposition(|message| matches!(message, Message::User { .. }));
             let start = usize::from(task == Some(0));
             let end = start + 1 + self.messages.iter().skip(start + 1).take_while(|next| is_result(next)).count();
@@ -96,9 +96,9 @@ impl Conversation {
             self.summary.extend(self.messages.drain(start..end).filter_map(|message| line_about(&message)));
         }
         let results = self.messages.iter().filter(|message| is_result(message)).count().max(1);
-        if tokens(&self.messages) > most_tokens {
+        if tokens(&self.messages) > max_tokens {
             let others: u64 = self.messages.iter().filter(|message| !is_result(message)).map(Message::tokens).sum();
-            let room = most_tokens.saturating_sub(others).max(most_tokens / 4) as usize * BYTES_PER_TOKEN;
+            let room = max_tokens.saturating_sub(others).max(max_tokens / 4) as usize * BYTES_PER_TOKEN;
             for message in &mut self.messages {
                 if let Message::Result { text, .. } = message {
                     text.shorten((room / results).saturating_sub(20));
@@ -112,7 +112,7 @@ impl Conversation {
 }
 
 fn line_about(message: &Message) -> Option<String> {
-    let brief = |text: &str, most| start_of(text.trim(), most).replace('\n', " ");
+    let brief = |text: &str, max| start_of(text.trim(), max).replace('\n', " ");
     let calls = message.calls().iter().map(|call| format!(" [{} {}]", call.name, brief(&call.object(), 100)));
     match message {
         Message::User { text } => Some(format!("User: {}", brief(text, 400))),
@@ -125,7 +125,7 @@ fn line_about(message: &Message) -> Option<String> {
 impl Records {
     /// Under its id, unless it is given a name. A named copy stays as it is until it is saved again.
     pub fn save(&self, conversation: &Conversation, name: Option<&str>, is_open: bool) -> Result<(), AgentError> {
-        if name.is_some_and(|name| name.len() > LONGEST_NAME || name.starts_with("chat-")) {
+        if name.is_some_and(|name| name.len() > MAX_NAME_LEN || name.starts_with("chat-")) {
             return Err(AgentError::Invalid(
                 "a name has at most 100 bytes, and does not begin with `chat-`".to_owned(),
             ));
@@ -137,7 +137,7 @@ impl Records {
         if !is_open {
             let old = "DELETE FROM conversations WHERE name IN
                 (SELECT name FROM conversations WHERE name GLOB 'chat-*' ORDER BY updated DESC LIMIT -1 OFFSET ?1)";
-            self.connection.execute(old, [MOST_UNNAMED])?;
+            self.connection.execute(old, [MAX_UNNAMED])?;
         }
         Ok(())
     }

@@ -90,10 +90,10 @@ impl Deref for Masked {
 
 impl Masked {
     /// Keeps the start and the end.
-    pub(crate) fn shorten(&mut self, most_bytes: usize) {
+    pub(crate) fn shorten(&mut self, max_bytes: usize) {
         const MARK_BYTES: usize = 64;
-        if self.len() > most_bytes.max(2 * MARK_BYTES) {
-            let half = most_bytes.saturating_sub(MARK_BYTES) / 2;
+        if self.len() > max_bytes.max(2 * MARK_BYTES) {
+            let half = max_bytes.saturating_sub(MARK_BYTES) / 2;
             let (start, end) = (self.floor_char_boundary(half), self.ceil_char_boundary(self.len() - half));
             self.0.replace_range(start..end, &format!("\n[{} bytes left out; ask for a smaller part]\n", end - start));
         }

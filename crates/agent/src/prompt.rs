@@ -5,7 +5,7 @@ use aforge_forge::screen_request;
 
 use crate::{Conversation, Entry, Message};
 
-const LONGEST_RECALLED: usize = 600;
+const MAX_RECALLED_LEN: usize = 600;
 
 /// It stays the same from call to call where it can, so that a provider's cache holds.
 pub(crate) fn system(conversation: &Conversation, is_worker: bool) -> String {
@@ -47,7 +47,7 @@ pub(crate) fn recalled(entries: &[Entry]) -> String {
         format!(
             "\n- from {}: {}",
             entry.particulars.source,
-            serde_json::json!(start_of(&entry.content, LONGEST_RECALLED))
+            serde_json::json!(start_of(&entry.content, MAX_RECALLED_LEN))
         )
     };
     format!(

@@ -61,10 +61,10 @@ impl Records {
     }
 
     /// The newest runs, oldest first.
-    pub fn runs(&self, most: u32) -> Result<Vec<Run>, AgentError> {
+    pub fn runs(&self, max: u32) -> Result<Vec<Run>, AgentError> {
         let newest = "SELECT run FROM (SELECT seq, run FROM runs ORDER BY seq DESC LIMIT ?1) ORDER BY seq";
         let mut query = self.connection.prepare(newest)?;
-        query.query_map([most], |row| row.get::<_, String>(0))?.map(|run| Ok(serde_json::from_str(&run?)?)).collect()
+        query.query_map([max], |row| row.get::<_, String>(0))?.map(|run| Ok(serde_json::from_str(&run?)?)).collect()
     }
 }
 

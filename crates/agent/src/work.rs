@@ -18,11 +18,11 @@ use crate::{
     Question, Records, Run, Stop, ToolCall, ToolSpec, prompt, workers,
 };
 
-const USUAL_TOKENS: u32 = 1_000_000;
-const USUAL_TURNS: u32 = 50;
-const USUAL_WINDOW: (u32, u32) = (20, 16_000);
-const LONGEST_TASK: usize = 1 << 20;
-const MOST_CALLS_AT_ONCE: usize = 64;
+const DEFAULT_TOKENS: u32 = 1_000_000;
+const DEFAULT_TURNS: u32 = 50;
+const DEFAULT_WINDOW: (u32, u32) = (20, 16_000);
+const MAX_TASK_LEN: usize = 1 << 20;
+const MAX_CALLS_AT_ONCE: usize = 64;
 const ABANDONED: &str = "The request above was stopped before it was done. Go on with it only if the next one says so.";
 /// Their results show files, which may then be edited by their text.
 const FILE_TOOLS: [&str; 3] = ["read", "search", "diff"];
@@ -88,11 +88,11 @@ impl Limits {
     pub fn of(settings: &Chat) -> Self {
         let or = |given: Option<NonZeroU32>, usual| given.map_or(usual, NonZeroU32::get);
         Self {
-            tokens: or(settings.max_tokens, USUAL_TOKENS).into(),
+            tokens: or(settings.max_tokens, DEFAULT_TOKENS).into(),
             cost: settings.max_cost,
-            turns: or(settings.max_turns, USUAL_TURNS),
-            window_messages: or(settings.window_messages, USUAL_WINDOW.0) as usize,
-            window_tokens: or(settings.window_tokens, USUAL_WINDOW.1).into(),
+            turns: or(settings.max_turns, DEFAULT_TURNS),
+            window_messages: or(settings.window_messages, DEFAULT_WINDOW.0) as usize,
+            window_tokens: or(settings.window_tokens, DEFAULT_WINDOW.1).into(),
             has_tools: true,
         }
     }
@@ -175,7 +175,7 @@ impl Agent<'_> {
         (workplace, masker): (&Workplace, &Masker),
         memory: &Memory,
     ) -> Result<(), AgentError> {
-        if task.len() > LONGEST_TASK {
+        if task.len() > MAX_TASK_LEN {
             return Err(AgentError::Invalid(
                 "the task is over the limit of 1 MiB; put it in a file, and name that".into(),
             ));
@@ -292,7 +292,7 @@ impl Shift<'_> {
                 self.save(talk, records)?;
                 let result = match place {
                     _ if stop.is_cancelled() => failure("the person interrupted, and it did not run"),
-                    MOST_CALLS_AT_ONCE.. => failure("a reply may make at most 64 calls, and this one did not run"),
+                    MAX_CALLS_AT_ONCE.. => failure("a reply may make at most 64 calls, and this one did not run"),
                     _ => self.carry_out(call, (&actor, seat), talk, &workplace),
                 };
                 let is_file = FILE_TOOLS.contains(&call.name.as_str());

@@ -9,7 +9,7 @@ use crate::work::{Seat, Shift};
 use crate::{AgentError, Conversation, Masker, Message, Stop, ToolCall, ToolSpec};
 
 pub(crate) const TOOL: &str = "delegate";
-const MOST_WORKERS: usize = 8;
+const MAX_WORKERS: usize = 8;
 /// As much as the inspector needs for the deepest command that it accepts.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -45,8 +45,8 @@ pub(crate) fn delegate(
 ) -> Result<Value, String> {
     let Arguments { tasks } = Arguments::deserialize(&call.arguments)
         .map_err(|error| format!("the arguments do not fit the schema: {error}"))?;
-    if !(1..=MOST_WORKERS).contains(&tasks.len()) {
-        return Err(format!("give from 1 to {MOST_WORKERS} tasks"));
+    if !(1..=MAX_WORKERS).contains(&tasks.len()) {
+        return Err(format!("give from 1 to {MAX_WORKERS} tasks"));
     }
     let work = |worker: usize, Assignment { task, profile, model }: Assignment| {
         let profile = profile.unwrap_or(talk.profile).min(talk.profile);

@@ -13,7 +13,7 @@ use crate::terminal::{out, some_of};
 use crate::{Failure, Status, explain};
 
 /// Room for a command of 1 MiB in which every byte needs escaping.
-const LONGEST_LINE: u64 = 8 << 20;
+const MAX_LINE_LEN: u64 = 8 << 20;
 
 #[derive(Deserialize)]
 struct Question<'a> {
@@ -107,7 +107,7 @@ fn check_batch(forge: &Forge, arguments: &Check, file: &Path) -> Status {
     let workplace = forge.workplace_for(&proposed.folder.cwd, &proposed.actor)?;
     let (mut input, mut out) = (open_input(file)?, BufWriter::with_capacity(64 * 1024, std::io::stdout().lock()));
     while let Some(line) =
-        next_line(&mut input, LONGEST_LINE).map_err(|error| Failure::from(ForgeError::read(file)(error)))?
+        next_line(&mut input, MAX_LINE_LEN).map_err(|error| Failure::from(ForgeError::read(file)(error)))?
     {
         let question = serde_json::from_slice::<Question<'_>>(&line);
         let script = match &question {

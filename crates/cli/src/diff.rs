@@ -8,7 +8,7 @@ use anstyle::{AnsiColor, Style};
 use crate::terminal::{FAINT, STRONG, counted, out, plain};
 use crate::{Failure, Status};
 
-const LARGEST_TEXT: u64 = 8 << 20;
+const MAX_TEXT_BYTES: u64 = 8 << 20;
 
 pub(crate) fn show(past: &PastRun, only_paths: bool) -> Status {
     let changes = past.store.changes(&past.record)?;
@@ -52,7 +52,7 @@ pub(crate) fn write_change(out: &mut impl Write, store: &Store, change: &Change,
     let name = |side: &str, node: &Option<Node>| {
         node.as_ref().map_or_else(|| "/dev/null".to_owned(), |_| format!("{side}/{}", path.trim_start_matches('/')))
     };
-    Ok(match store.hunks(change, LARGEST_TEXT)? {
+    Ok(match store.hunks(change, MAX_TEXT_BYTES)? {
         None => writeln!(out, "(binary, or too large to show)"),
         Some(hunks) if hunks.is_empty() => Ok(()),
         Some(hunks) => {

@@ -6,7 +6,7 @@ use aforge_core::{Decision, Finding, Ruling, Verdict};
 
 use crate::terminal::{FAINT, plain, some_of, style_of};
 
-const MOST_FINDINGS_SHOWN: usize = 8;
+const MAX_FINDINGS_SHOWN: usize = 8;
 
 pub(crate) fn exit_status(decision: Decision) -> u8 {
     match decision {
@@ -47,9 +47,9 @@ pub(crate) fn briefly(ruling: &Ruling) -> String {
         .filter(|reason| !ruling.reason.starts_with(reason))
         .collect();
     reasons.dedup();
-    reasons.iter().take(MOST_FINDINGS_SHOWN).for_each(|reason| detail(&mut text, "also", reason));
-    if reasons.len() > MOST_FINDINGS_SHOWN {
-        detail(&mut text, "also", &format!("{} more, which --json lists", reasons.len() - MOST_FINDINGS_SHOWN));
+    reasons.iter().take(MAX_FINDINGS_SHOWN).for_each(|reason| detail(&mut text, "also", reason));
+    if reasons.len() > MAX_FINDINGS_SHOWN {
+        detail(&mut text, "also", &format!("{} more, which --json lists", reasons.len() - MAX_FINDINGS_SHOWN));
     }
     findings
         .iter()

@@ -16,7 +16,7 @@ use crate::explain::{detail, ignored_settings};
 use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, counted, out, plain, say, tell};
 use crate::{Failure, Status};
 
-const DISCOVERY_PATIENCE: Duration = Duration::from_secs(30);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -72,7 +72,7 @@ pub(crate) fn federation(forge: &Forge, arguments: Arguments) -> Status {
     let federation = Federation::new(forge, &workplace.cwd, servers);
     aforge_server::run(async {
         federation.start();
-        federation.discover(DISCOVERY_PATIENCE).await;
+        federation.discover(DISCOVERY_TIMEOUT).await;
         let status = act(&federation, arguments).await;
         federation.close().await;
         Ok(status)

@@ -20,12 +20,12 @@ use crate::{Failure, Status, jobs, plan};
 
 /// Every agent blocks the call on this status.
 pub(crate) const BLOCKING_STATUS: u8 = 2;
-const LARGEST_CALL: u64 = 8 << 20;
+const MAX_CALL_BYTES: u64 = 8 << 20;
 /// With the default wait for a person, this stays under the shortest time-out that any agent has by default.
 const DECIDING_TIME: Duration = Duration::from_secs(9);
 const SNAPSHOT_TIME: Duration = Duration::from_secs(500);
 /// The installed time-out is an hour.
-const LONGEST_WAIT: Duration = Duration::from_secs(3000);
+const MAX_WAIT: Duration = Duration::from_secs(3000);
 const CHANGE_FOLDER: &str = " && { cd -- ";
 
 enum Message {
@@ -66,8 +66,8 @@ fn failed(cause: &str) -> Reply {
 
 fn read_call(agent: Agent) -> Result<AgentCall, String> {
     let mut payload = Vec::new();
-    match std::io::stdin().take(LARGEST_CALL + 1).read_to_end(&mut payload) {
-        Ok(length) if length as u64 > LARGEST_CALL => Err("the call is larger than the limit of 8 MiB".to_owned()),
+    match std::io::stdin().take(MAX_CALL_BYTES + 1).read_to_end(&mut payload) {
+        Ok(length) if length as u64 > MAX_CALL_BYTES => Err("the call is larger than the limit of 8 MiB".to_owned()),
         Ok(_) => AgentCall::parse(agent, &payload),
         Err(error) => Err(format!("the call could not be read: {error}")),
     }
@@ -117,7 +117,7 @@ impl Hook<'_> {
     fn tool(&self, operation: &Operation) -> Result<Reply, Failure> {
         let first_progress = std::cell::Cell::new(Some(Message::Needs(SNAPSHOT_TIME)));
         let on_progress = |_| first_progress.take().into_iter().for_each(|needs| _ = self.clock.send(needs));
-        self.with_patience(&self.call.folder_for(operation), |workplace| {
+        self.with_wait(&self.call.folder_for(operation), |workplace| {
             let action = self.signed(workplace.action(operation.clone()));
             Ok(
                 match self.forge.perform(
@@ -160,11 +160,11 @@ impl Hook<'_> {
             }
             _ => {}
         }
-        self.with_patience(&proposed.folder.cwd, |workplace| {
+        self.with_wait(&proposed.folder.cwd, |workplace| {
             let action = self.signed(proposed.action(workplace, proposed.operation()));
             let is_contained = self.forge.sandbox.contains().map_err(aforge_forge::ForgeError::from)?;
             if self.forge.check(workplace, &action, is_contained).ruling.decision != Decision::Allow
-                && self.clock.send(Message::Needs(workplace.preview_patience())).is_ok()
+                && self.clock.send(Message::Needs(workplace.preview_timeout())).is_ok()
                 && let Some(refusal) = self.forge.screen(workplace, action.clone())?
             {
                 return Ok(Err(refusal));
@@ -217,18 +217,18 @@ impl Hook<'_> {
     }
 
     /// Tries, and if that is held, waits a while for a person and tries once more.
-    fn with_patience(
+    fn with_wait(
         &self,
         folder: &Path,
         attempt: impl Fn(&Workplace) -> Result<Result<Reply, Refusal>, Failure>,
     ) -> Result<Reply, Failure> {
         let workplace = self.workplace(folder)?;
-        let (mut answer, patience) = (attempt(&workplace)?, workplace.agent_patience().min(LONGEST_WAIT));
+        let (mut answer, timeout) = (attempt(&workplace)?, workplace.agent_wait().min(MAX_WAIT));
         if let Err(Refusal { ruling, ticket: Some(ticket), .. }) = &answer
             && ruling.decision == Decision::Hold
-            && self.clock.send(Message::Needs(patience)).is_ok()
+            && self.clock.send(Message::Needs(timeout)).is_ok()
         {
-            match self.forge.wait_for(ticket, patience)? {
+            match self.forge.wait_for(ticket, timeout)? {
                 Waited::Answered => answer = attempt(&self.workplace(folder)?)?,
                 Waited::Expired => {
                     return Ok(Reply::Deny(

@@ -20,7 +20,7 @@ use crate::{Failure, Status, plan};
 
 const OWN_COMMANDS: [&str; 7] = ["run", "plan", "build", "audit", "deploy", "code", "chat"];
 /// Nobody is there to try again, so a job waits for as long as its ticket lasts.
-const PATIENCE: Duration = Duration::from_secs(365 * 86_400);
+const TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 const FOLLOWING_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Subcommand)]
@@ -105,20 +105,20 @@ fn start(forge: &Forge, mut work: Vec<OsString>, json: bool) -> Status {
 /// Finds the mistakes that the person should hear of now, makes the work wait for holds, and returns its folder.
 fn prepare(forge: &Forge, command: &mut Command) -> Result<PathBuf, Failure> {
     let as_job = |options: &mut plan::Options| {
-        (options.is_job, options.wait) = (true, options.wait.or(Some(PATIENCE)));
+        (options.is_job, options.wait) = (true, options.wait.or(Some(TIMEOUT)));
         options.caller.folder.cwd.clone()
     };
     let unfit = |why: &str| Err(Failure::Other(why.to_owned()));
     match command {
         Command::Run(run) => {
-            run.wait.get_or_insert(PATIENCE);
+            run.wait.get_or_insert(TIMEOUT);
             run.proposed.refuse_forgotten_flag().map(|()| run.proposed.folder.cwd.clone())
         }
         Command::Chat(chat) if chat.task.as_ref().is_none_or(|task| task == "-") => {
             unfit("a job has no input; give its task with -p")
         }
         Command::Chat(chat) => {
-            chat.wait.get_or_insert(PATIENCE);
+            chat.wait.get_or_insert(TIMEOUT);
             Ok(chat.cwd.clone())
         }
         Command::Plan(plan::Command::Run { file, .. }) if file == "-" => {

@@ -38,7 +38,7 @@ mod wrap;
 
 use aforge_core::Ending;
 use aforge_forge::{
-    Answer, Forge, ForgeError, SnapshotError, VaultError, WARDEN_ARGUMENT, WATCHER_ARGUMENT, exit_at_once, warden_main,
+    Answer, Forge, ForgeError, SnapshotError, VaultError, SUPERVISOR_ARGUMENT, WATCHER_ARGUMENT, exit_at_once, warden_main,
     watcher_main,
 };
 use clap::Parser;
@@ -76,7 +76,7 @@ type Status = Result<u8, Failure>;
 
 fn main() {
     exit_at_once(match std::env::args_os().take(5).collect::<Vec<_>>().as_slice() {
-        [_, first, descriptors] if first == WARDEN_ARGUMENT => warden_main(&descriptors.to_string_lossy()),
+        [_, first, descriptors] if first == SUPERVISOR_ARGUMENT => warden_main(&descriptors.to_string_lossy()),
         [_, first, root, store] if first == WATCHER_ARGUMENT => {
             watcher_main(root.as_ref(), store.as_ref()).is_err().into()
         }

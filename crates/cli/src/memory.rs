@@ -13,7 +13,7 @@ use crate::explain::detail;
 use crate::terminal::{CAUTION, FAINT, GOOD, STRONG, out, plain, say, tell};
 use crate::{Failure, Status};
 
-const LARGEST_IMPORT_MIB: u64 = 64;
+const MAX_IMPORT_MIB: u64 = 64;
 
 #[derive(Subcommand)]
 pub(crate) enum Action {
@@ -37,7 +37,7 @@ pub(crate) enum Action {
         #[arg(required = true)]
         query: Vec<String>,
         #[arg(long, short = 'n', value_name = "N", default_value_t = 5)]
-        most: u16,
+        max: u16,
     },
     /// List the newest memories
     List {
@@ -45,7 +45,7 @@ pub(crate) enum Action {
         #[arg(long, value_parser = tier)]
         tier: Option<Tier>,
         #[arg(long, short = 'n', value_name = "N", default_value_t = 50)]
-        most: u32,
+        max: u32,
     },
     /// Show one memory, with its source and history
     Show { id: String },
@@ -94,7 +94,7 @@ pub(crate) fn memory(forge: &Forge, action: Option<Action>, json: bool) -> Statu
         tell(GOOD, "fetching", "sentence-transformers/all-mpnet-base-v2, 438 MB");
         aforge_server::run(async { Ok(download_embedder(forge).await?) })?;
     }
-    act(&Memory::open(forge, &workplace)?, action.unwrap_or(Action::List { tier: None, most: 50 }), json)
+    act(&Memory::open(forge, &workplace)?, action.unwrap_or(Action::List { tier: None, max: 50 }), json)
 }
 
 pub(crate) fn act(memory: &Memory, action: Action, json: bool) -> Status {
@@ -106,21 +106,21 @@ pub(crate) fn act(memory: &Memory, action: Action, json: bool) -> Status {
             let new = NewEntry { id: key, content: text.join(" "), tier, ttl_seconds: ttl, ..NewEntry::default() };
             return show(&[memory.remember(hand, new)?.0], json, false);
         }
-        Action::Recall { query, most } => {
-            let recalled = memory.recall(hand, &query.join(" "), None, most.into())?;
+        Action::Recall { query, max } => {
+            let recalled = memory.recall(hand, &query.join(" "), None, max.into())?;
             recalled.notice.iter().for_each(|notice| tell(CAUTION, "note", notice));
             if recalled.entries.is_empty() && recalled.matched_by == "words" && !json {
                 return say("No memory has those words. `aforge memory index` turns on recall by meaning.");
             }
             return show(&recalled.entries, json, false);
         }
-        Action::List { tier, most } => {
+        Action::List { tier, max } => {
             let isolated =
                 memory.census(hand)?.into_iter().find(|(listed, _)| listed == "quarantine" && tier.is_none());
             isolated.inspect(|(_, count)| {
                 tell(CAUTION, "note", &format!("{count} in quarantine; --tier quarantine lists them"))
             });
-            return show(&memory.list(hand, tier, most)?, json, false);
+            return show(&memory.list(hand, tier, max)?, json, false);
         }
         Action::Show { id } => return show(&[memory.get(hand, &id)?.ok_or_else(|| missing(&id))?], json, true),
         Action::Forget { id } if memory.forget(hand, &id)? => return if json { Ok(0) } else { say("Forgotten.") },
@@ -143,7 +143,7 @@ pub(crate) fn act(memory: &Memory, action: Action, json: bool) -> Status {
 
 /// A line's id follows from its text, so a second import adds nothing twice.
 fn import(memory: &Memory, hand: &Hand, file: &Path) -> Status {
-    let text = read_text_up_to(file, LARGEST_IMPORT_MIB)?;
+    let text = read_text_up_to(file, MAX_IMPORT_MIB)?;
     let entries = text.lines().map(str::trim).filter(|line| !line.is_empty()).map(|line| NewEntry {
         id: Some(format!("mem-{:.12}", aforge_core::Digest::of_bytes(line.as_bytes()).as_str())),
         content: line.to_owned(),

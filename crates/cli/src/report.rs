@@ -132,7 +132,7 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
     }
     let lines_with = |signs: &'static [&str]| {
         ran.heard
-            .complaints
+            .stderr
             .lines()
             .rev()
             .filter(move |line| signs.iter().any(|sign| line.to_lowercase().contains(sign)))

@@ -52,10 +52,10 @@ pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
     let ended = attempt.carry_out(forge, &mut |workplace, refusal| {
         // A ticket that has gone stale is replaced, and the wait goes on for the new one.
         let spent = began.get_or_insert_with(Instant::now).elapsed();
-        let patience = arguments.wait.and_then(|wait| wait.checked_sub(spent).or(waited.is_none().then_some(wait)));
-        tell_styled(&format!("aforge: {}", refused(workplace, refusal, patience.is_some())));
-        let waiting = refusal.ticket.as_ref().filter(|_| refusal.ruling.decision == Decision::Hold).zip(patience);
-        waited = waiting.map(|(ticket, patience)| forge.wait_for(ticket, patience)).transpose()?;
+        let timeout = arguments.wait.and_then(|wait| wait.checked_sub(spent).or(waited.is_none().then_some(wait)));
+        tell_styled(&format!("aforge: {}", refused(workplace, refusal, timeout.is_some())));
+        let waiting = refusal.ticket.as_ref().filter(|_| refusal.ruling.decision == Decision::Hold).zip(timeout);
+        waited = waiting.map(|(ticket, timeout)| forge.wait_for(ticket, timeout)).transpose()?;
         match waited {
             Some(Waited::Unanswered) if forge.is_halted() => tell(CAUTION, "held", "a person ran `aforge halt`"),
             Some(Waited::Unanswered) => {
@@ -163,8 +163,8 @@ fn with_keeper(forge: &Forge, workplace: &Workplace, action: Action, manner: Man
     std::process::exit(matches!(kept, Some(Err(_))).into())
 }
 
-fn tell_of_hold(ticket: &Ticket, patience: Duration) {
-    let (reason, wait) = (&ticket.request.ruling.reason, counted(patience.as_secs(), "second"));
+fn tell_of_hold(ticket: &Ticket, timeout: Duration) {
+    let (reason, wait) = (&ticket.request.ruling.reason, counted(timeout.as_secs(), "second"));
     tell(CAUTION, "held", &format!("{reason}; the command waits {wait} for `aforge approve {}`", ticket.id));
 }
 

@@ -46,7 +46,7 @@ pub(crate) fn scoreboard(forge: &Forge, last: u32, json: bool) -> Status {
         let (tokens, cost, seconds) =
             (HumanCount(spent.tokens()).to_string(), cost_in_words(spent), *milliseconds as f64 / 1e3);
         let [model, task] =
-            [(model.as_deref().unwrap_or("-"), 19), (task, 50)].map(|(text, most)| plain(&start_of(text, most)));
+            [(model.as_deref().unwrap_or("-"), 19), (task, 50)].map(|(text, max)| plain(&start_of(text, max)));
         let time = local_time(*time);
         writeln!(
             out,

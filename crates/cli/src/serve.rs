@@ -13,7 +13,7 @@ use crate::arguments::Folder;
 use crate::terminal::{CAUTION, GOOD, say, tell};
 use crate::{Status, channels};
 
-const USUAL_RATE: NonZeroU32 = NonZeroU32::MIN.saturating_add(19_999);
+const DEFAULT_RATE: NonZeroU32 = NonZeroU32::MIN.saturating_add(19_999);
 
 #[derive(Args)]
 pub(crate) struct Serve {
@@ -41,7 +41,7 @@ pub(crate) struct Serve {
     #[arg(long)]
     name: Vec<String>,
     /// The most requests a second from one actor
-    #[arg(long, value_name = "N", default_value_t = USUAL_RATE)]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_RATE)]
     rate: NonZeroU32,
     /// Print one line of JSON for each receipt
     #[arg(long)]
@@ -86,7 +86,7 @@ fn address_and_port(text: &str) -> Result<SocketAddr, &'static str> {
 pub(crate) fn serve(forge: &Forge, arguments: Serve) -> Status {
     let Serve { surface, host, port, role, tls_cert, tls_key, name: names, rate, listen, log, .. } = arguments;
     let listening = Listening {
-        address: listen.unwrap_or(SocketAddr::new(host, port.unwrap_or(role.usual_port()))),
+        address: listen.unwrap_or(SocketAddr::new(host, port.unwrap_or(role.default_port()))),
         tls: tls_cert.zip(tls_key),
         names,
         rate,
@@ -117,7 +117,7 @@ pub(crate) fn open(forge: &Forge, folder: &Folder, only_prints: bool) -> Status 
     let (server, mut status) = (Server::new(forge, &folder.cwd, Role::All, false)?, Ok(0));
     channels::start(forge)?;
     let listening =
-        Listening { address: (Ipv4Addr::LOCALHOST, 0).into(), tls: None, names: Vec::new(), rate: USUAL_RATE };
+        Listening { address: (Ipv4Addr::LOCALHOST, 0).into(), tls: None, names: Vec::new(), rate: DEFAULT_RATE };
     server.serve_http(&listening, |url| {
         status = sign_in(url);
         tell(GOOD, "serving", "the cockpit, until Ctrl-C");

@@ -133,11 +133,11 @@ pub(crate) fn run_on(
     }
 }
 
-fn show(Done { worker, run, outcome, output, complaints }: &Done) -> Status {
+fn show(Done { worker, run, outcome, output, stderr }: &Done) -> Status {
     std::io::stdout().write_all(output.as_bytes()).and_then(|()| std::io::stdout().flush())?;
-    std::io::stderr().write_all(complaints.as_bytes())?;
+    std::io::stderr().write_all(stderr.as_bytes())?;
     let printed: u64 = [&outcome.stdout, &outcome.stderr].into_iter().flatten().map(|stream| stream.bytes).sum();
-    if printed > (output.len() + complaints.len()) as u64 {
+    if printed > (output.len() + stderr.len()) as u64 {
         tell(CAUTION, "note", &format!("it printed {printed} bytes, and only the end of them has come back"));
     }
     match &outcome.ending {

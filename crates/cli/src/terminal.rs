@@ -50,9 +50,9 @@ pub(crate) fn discard_typed_ahead() {
 }
 
 /// Waits until there is something to read, or for `patience`.
-pub(crate) fn has_input(patience: Duration) -> bool {
-    let (stdin, patience) = (std::io::stdin(), Timespec::try_from(patience).ok());
-    rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], patience.as_ref()) == Ok(1)
+pub(crate) fn has_input(timeout: Duration) -> bool {
+    let (stdin, timeout) = (std::io::stdin(), Timespec::try_from(timeout).ok());
+    rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], timeout.as_ref()) == Ok(1)
 }
 
 pub(crate) fn style_of(decision: Decision) -> Style {

@@ -16,7 +16,7 @@ use crate::explain::detail;
 use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, discard_typed_ahead, has_input, out, plain, say, tell};
 use crate::{Failure, Status, channels};
 
-pub(crate) const LOOKING_INTERVAL: Duration = Duration::from_millis(200);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// After a ticket has been answered elsewhere, what is typed for this long is taken to have been meant for that one.
 const SECOND_THOUGHTS: Duration = Duration::from_millis(1500);
 
@@ -73,7 +73,7 @@ pub(crate) fn watch(forge: &Forge, json: bool) -> Status {
         let open = forge.open_tickets()?;
         seen.retain(|id| open.iter().any(|ticket| ticket.id == *id));
         let Some(ticket) = open.into_iter().find(|ticket| seen.insert(ticket.id.clone())) else {
-            std::thread::sleep(LOOKING_INTERVAL);
+            std::thread::sleep(POLL_INTERVAL);
             continue;
         };
         show(forge, &ticket, forge.well().ok().flatten().as_ref(), json)?;
@@ -90,7 +90,7 @@ fn ask(forge: &Forge, ticket: &Ticket) -> Result<bool, Failure> {
         let mut prompt = out();
         write!(prompt, "{STRONG}Approve, deny or skip? [a/d/s]{STRONG:#} ").and_then(|()| prompt.flush())?;
         drop(prompt);
-        while !has_input(LOOKING_INTERVAL) {
+        while !has_input(POLL_INTERVAL) {
             if forge.wait_for(ticket, Duration::ZERO)? != Waited::Unanswered {
                 say(&format!("\nTicket {} no longer waits.", ticket.id))?;
                 std::thread::sleep(SECOND_THOUGHTS);

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::ser::Formatter;
 
 /// A double holds every whole number up to this.
-const LARGEST_EXACT: u64 = 1 << 53;
+const MAX_EXACT: u64 = 1 << 53;
 
 #[derive(Debug, thiserror::Error)]
 #[error("could not encode a record as JSON: {0}")]
@@ -121,7 +121,7 @@ impl Shared<'_> {
     /// A number that is a key is text, and stays whole.
     fn write_whole(&mut self, size: u64, number: impl std::fmt::Display, as_double: f64) -> io::Result<()> {
         let is_key = || self.0.borrow().members.last().is_some_and(|member| member.key_end == 0);
-        if size <= LARGEST_EXACT || is_key() { write!(self, "{number}") } else { self.write_double(as_double) }
+        if size <= MAX_EXACT || is_key() { write!(self, "{number}") } else { self.write_double(as_double) }
     }
 
     fn write_double(&mut self, number: f64) -> io::Result<()> {

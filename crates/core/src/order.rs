@@ -30,7 +30,7 @@ pub struct Ordered {
 
 impl Order {
     /// How long it may wait for a worker.
-    pub const LASTS: SignedDuration = SignedDuration::from_hours(24);
+    pub const TTL: SignedDuration = SignedDuration::from_hours(24);
 
     /// A label is part of a subject in NATS, so it has no dot and no wildcard.
     pub fn label(text: &str) -> Result<String, &'static str> {

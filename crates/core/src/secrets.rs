@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use regex_lite::{Captures, Regex};
 
-const MOST_VALUES_FOLLOWED: usize = 32;
+const MAX_VALUES_FOLLOWED: usize = 32;
 const MASK: &str = "${1}[masked]";
 
 /// Each pattern's first group is kept, and the rest of its match is masked. The hints are lower-case text of which a
@@ -114,7 +114,7 @@ pub(crate) fn masker_for(command: &str) -> impl Fn(&str) -> String {
     let is_opaque = |value: &&str| {
         value.len() >= 8 && value.contains(|c: char| c.is_ascii_digit()) && !value.starts_with(['/', '~', '.', '-'])
     };
-    let values: Vec<&str> = values.filter(is_opaque).take(MOST_VALUES_FOLLOWED).collect();
+    let values: Vec<&str> = values.filter(is_opaque).take(MAX_VALUES_FOLLOWED).collect();
     move |text| values.iter().fold(mask_secrets(text), |text, value| text.replace(value, "[masked]"))
 }
 

@@ -45,8 +45,8 @@ pub fn some_of(items: &[String]) -> String {
 }
 
 /// At most `most` characters, and a mark if there were more.
-pub fn start_of(text: &str, most: usize) -> String {
-    let start: String = text.chars().take(most).collect();
+pub fn start_of(text: &str, max: usize) -> String {
+    let start: String = text.chars().take(max).collect();
     if start.len() < text.len() { start + "…" } else { start }
 }
 

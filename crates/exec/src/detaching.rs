@@ -16,7 +16,7 @@ use crate::{Halt, Jobs, Listed, sys};
 const TICK: Duration = Duration::from_millis(50);
 /// A command stops by itself on a halt, and its receipt then says so.
 const HALT_GRACE: Duration = Duration::from_secs(1);
-const STOPPING_PATIENCE: Duration = Duration::from_secs(15);
+const STOPPING_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub enum Detached {
     /// The job has this id.
@@ -63,7 +63,7 @@ fn mind(worker: Pid, mut listed: Listed, halt: &Halt) -> io::Result<(u8, Listed)
         halted = halted.or(halt.is_on().then(Instant::now));
         if asked.is_none() && (listed.is_cancelled() || halted.is_some_and(|since| since.elapsed() > HALT_GRACE)) {
             asked = rustix::process::kill_process(worker, Signal::TERM).map(|()| Some(Instant::now()))?;
-        } else if asked.is_some_and(|since| since.elapsed() > STOPPING_PATIENCE) {
+        } else if asked.is_some_and(|since| since.elapsed() > STOPPING_TIMEOUT) {
             rustix::process::kill_process(worker, Signal::KILL)?;
         }
         std::thread::sleep(TICK);

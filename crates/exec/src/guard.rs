@@ -9,7 +9,7 @@ use aforge_inspect::{Guarded, Project, is_harmless_git_config_change, real_path}
 
 use crate::{Change, Node, Store};
 
-const LARGEST_GIT_FILE: u64 = 1 << 20;
+const MAX_GIT_FILE_BYTES: u64 = 1 << 20;
 
 /// `project` must have been looked at before the run, so that it knows where the hooks then were.
 pub(crate) fn offences(store: &Store, changes: &[Change], project: &Project, unguarded: &[PathBuf]) -> Vec<Change> {
@@ -36,7 +36,7 @@ pub(crate) fn fingerprint(project: &Project) -> Vec<(u64, i64, i64)> {
 }
 
 fn is_offence(store: &Store, change: &Change, project: &Project) -> bool {
-    let bytes = |node: &Option<Node>| store.contents(node.as_ref()?, LARGEST_GIT_FILE).ok()?;
+    let bytes = |node: &Option<Node>| store.contents(node.as_ref()?, MAX_GIT_FILE_BYTES).ok()?;
     // Less of git's machinery runs less code. A whole repository that goes is a loss like any other, and can be undone.
     match (project.guarded(&change.path), &change.after) {
         (None, _) => false,

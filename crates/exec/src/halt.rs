@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-const ANSWER_LASTS: Duration = Duration::from_millis(250);
+const ANSWER_TTL: Duration = Duration::from_millis(250);
 /// Each try at a database that is down can take seconds.
-const FAILURE_LASTS: Duration = Duration::from_secs(1);
+const FAILURE_TTL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Halt {
@@ -71,7 +71,7 @@ impl Shared {
     fn is_on(&self) -> bool {
         if let Some(mut stale_from) = self.turn_to_ask().filter(|_| !aforge_vault::is_writing()) {
             let answer = (self.ask)().inspect(|answer| self.answer.store(*answer, Ordering::Relaxed));
-            *stale_from = Instant::now() + if answer.is_some() { ANSWER_LASTS } else { FAILURE_LASTS };
+            *stale_from = Instant::now() + if answer.is_some() { ANSWER_TTL } else { FAILURE_TTL };
         }
         self.answer.load(Ordering::Relaxed)
     }

@@ -16,8 +16,8 @@ use aforge_inspect::parent_of;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-const MOST_LISTENERS_KEPT: usize = 128;
-const LOGS_LAST: Duration = Duration::from_secs(7 * 86_400);
+const MAX_LISTENERS_KEPT: usize = 128;
+const LOG_TTL: Duration = Duration::from_secs(7 * 86_400);
 
 #[derive(Debug, Clone)]
 pub struct Jobs {
@@ -105,7 +105,7 @@ impl Jobs {
         let is_old = |log: &PathBuf| {
             log.metadata()
                 .and_then(|log| log.modified())
-                .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > LOGS_LAST))
+                .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > LOG_TTL))
         };
         files_in(&self.logs).chain(files_in(&self.endings)).filter(is_old).try_for_each(std::fs::remove_file)?;
         std::fs::create_dir_all(&self.logs)?;
@@ -149,7 +149,7 @@ impl Entry {
     pub(crate) fn add_listener(&mut self, inode: u64, port: u16) -> io::Result<()> {
         let listeners = &mut self.job.listeners;
         listeners.retain(|(known, _)| *known != inode);
-        listeners.drain(..listeners.len().saturating_sub(MOST_LISTENERS_KEPT));
+        listeners.drain(..listeners.len().saturating_sub(MAX_LISTENERS_KEPT));
         listeners.push((inode, port));
         self.publish()
     }

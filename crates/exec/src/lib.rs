@@ -28,7 +28,7 @@ pub use halt::Halt;
 pub use jobs::{Job, Jobs, Listed};
 pub use keeper::{Keeper, Side};
 pub use proxy::{HostQuestion, HostReferee, Loans};
-pub use sandbox::{Heard, Sandbox, SandboxError, Streams, WARDEN_ARGUMENT, warden_main};
+pub use sandbox::{Heard, Sandbox, SandboxError, Streams, SUPERVISOR_ARGUMENT, warden_main};
 pub use snapshot::{
     Change, Collected, Node, Progress, Record, Retention, SnapshotError, Snapshots, Store, UndoPlan, WATCHER_ARGUMENT,
     outermost, state_of, watcher_main,

@@ -17,7 +17,7 @@ use crate::organ::Organ;
 use crate::{Federation, FederationError};
 
 /// For an organ that is starting, or that has said that its tools have changed.
-const SETTLING_PATIENCE: Duration = Duration::from_secs(30);
+const SETTLING_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub enum Request {
     Tool { name: String, arguments: Value },
@@ -155,7 +155,7 @@ impl Request {
 async fn addressed(organ: &Organ, request: Request, name: String) -> Result<Addressed, FederationError> {
     let down = |cause: &str| FederationError::Down { name: organ.name.clone(), cause: cause.to_owned() };
     organ.look_if_stale().await;
-    let is_settled = timeout(SETTLING_PATIENCE, organ.settled()).await.is_ok();
+    let is_settled = timeout(SETTLING_TIMEOUT, organ.settled()).await.is_ok();
     let (state, unknown) = (organ.state(), request.unknown());
     let link = state.link.clone().filter(|_| is_settled).ok_or_else(|| down("it has not yet listed its tools"))?;
     Addressed::new(request, name, state, link.map_err(|cause| down(&cause))?).ok_or(unknown)

@@ -6,9 +6,9 @@ use std::time::Duration;
 use aforge_core::is_loopback;
 use reqwest::{Client, ClientBuilder, Url};
 
-pub(crate) const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Shorter than servers keep a connection, so that no request is lost on one that they are closing.
-const IDLE_CONNECTION_LASTS: Duration = Duration::from_secs(3);
+const IDLE_CONNECTION_TTL: Duration = Duration::from_secs(3);
 
 /// It follows no redirect, since it may carry a token, and sends nothing twice.
 pub fn http_client(url: &Url) -> ClientBuilder {
@@ -21,7 +21,7 @@ pub fn http_client(url: &Url) -> ClientBuilder {
         // Reading the system's authorities takes longer than all the rest of connecting.
         builder = builder.tls_certs_only([]);
     }
-    let builder = builder.connect_timeout(CONNECT_PATIENCE).pool_idle_timeout(IDLE_CONNECTION_LASTS);
+    let builder = builder.connect_timeout(CONNECT_TIMEOUT).pool_idle_timeout(IDLE_CONNECTION_TTL);
     builder.no_gzip().user_agent(concat!("aforge/", env!("CARGO_PKG_VERSION")))
 }
 

@@ -7,7 +7,7 @@ use aforge_forge::{Forge, ForgeError, Vault, Workplace};
 
 use crate::FederationError;
 
-const MOST_KEPT: usize = 4;
+const MAX_KEPT: usize = 4;
 
 #[derive(Clone)]
 pub(crate) struct Desks {
@@ -38,7 +38,7 @@ impl Desks {
             let mut desk = desks.take()?;
             let result = work(&mut desk)?;
             let mut idle = desks.idle.lock().unwrap_or_else(PoisonError::into_inner);
-            if idle.len() < MOST_KEPT {
+            if idle.len() < MAX_KEPT {
                 idle.push(desk);
             }
             Ok::<_, ForgeError>(result)

@@ -20,7 +20,7 @@ use crate::organ::{Organ, State};
 use crate::pins::Pins;
 use crate::{Answered, Asker, Authority, Called, FederationError, Following, Offered, Request, Shared, input};
 
-const MOST_HOPS: u32 = 4;
+const MAX_HOPS: u32 = 4;
 /// Arguments or a reply up to this size are quick to look through.
 const LIGHT_BYTES: usize = 4096;
 /// Time for the reply to be written, and for its caller to have read it.
@@ -82,9 +82,9 @@ impl Addressed {
         following: Following,
     ) -> Result<Called, FederationError> {
         let (authority, desks) = (Authority::passed_on(&asker), &shared.desks);
-        if self.link.callee.is_agent && authority.hops > MOST_HOPS {
+        if self.link.callee.is_agent && authority.hops > MAX_HOPS {
             return Err(FederationError::Refused(format!(
-                "this work has already been handed on {MOST_HOPS} times, which is the limit"
+                "this work has already been handed on {MAX_HOPS} times, which is the limit"
             )));
         }
         let is_small = input::is_within(&self.arguments, LIGHT_BYTES);
@@ -105,7 +105,7 @@ impl Addressed {
 
         let Self { state, link, method, own_name, tool, arguments, mut notices, .. } = call;
         let arguments = if let Value::Object(fields) = arguments { fields } else { Map::new() };
-        let outgoing = Outgoing { method, name: own_name, arguments, authority, patience: state.settings.timeout };
+        let outgoing = Outgoing { method, name: own_name, arguments, authority, timeout: state.settings.timeout };
         let syncing = async {
             if !awaits_sync {
                 return Ok(());

@@ -10,7 +10,7 @@ pub(crate) const MASK: &str = "[masked]";
 /// Under these names stands what is to be stored or shown, and never what is to be run.
 const CONTENT_KEYS: [&str; 10] =
     ["content", "contents", "text", "body", "data", "blob", "oldtext", "newtext", "old_string", "new_string"];
-const LONGEST_CONTENT_SHOWN: usize = 4000;
+const MAX_CONTENT_SHOWN_LEN: usize = 4000;
 /// Whatever stands under a name that ends in one of these is a secret.
 const SECRET_KEYS: [&str; 9] = [
     "password",
@@ -55,9 +55,9 @@ pub(crate) fn mask(arguments: &mut Value) -> Vec<String> {
 /// SQL and commands are kept whole, since they are judged, and a person must see them.
 pub(crate) fn abridge(arguments: &mut Value) {
     each_text("", arguments, &mut |key, text| {
-        if text.len() > LONGEST_CONTENT_SHOWN && CONTENT_KEYS.contains(&key.to_ascii_lowercase().as_str()) {
+        if text.len() > MAX_CONTENT_SHOWN_LEN && CONTENT_KEYS.contains(&key.to_ascii_lowercase().as_str()) {
             let length = text.len();
-            text.truncate(text.floor_char_boundary(LONGEST_CONTENT_SHOWN));
+            text.truncate(text.floor_char_boundary(MAX_CONTENT_SHOWN_LEN));
             text.push_str(&format!("… ({length} bytes in all)"));
         }
     });

@@ -38,9 +38,9 @@ pub use crate::probe::{OrganReport, Probe};
 pub use crate::routing::{Route, rank};
 
 /// Many clients list the tools only once, so for this long after the start a listing waits for the slowest organ.
-const FIRST_LISTING_PATIENCE: Duration = Duration::from_secs(5);
-const LISTING_PATIENCE: Duration = Duration::from_millis(500);
-const CLOSING_PATIENCE: Duration = Duration::from_secs(4);
+const FIRST_LISTING_TIMEOUT: Duration = Duration::from_secs(5);
+const LISTING_TIMEOUT: Duration = Duration::from_millis(500);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Debug, thiserror::Error)]
 pub enum FederationError {
@@ -93,7 +93,7 @@ impl Federation {
         self.shared.closing.cancel();
         self.shared.work.close();
         // A sandbox that is still there ends with this process.
-        let _ = timeout(CLOSING_PATIENCE, self.shared.work.wait()).await;
+        let _ = timeout(CLOSING_TIMEOUT, self.shared.work.wait()).await;
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {
@@ -102,20 +102,20 @@ impl Federation {
 
     /// What each organ offered when it was last heard from.
     pub async fn known_offers(&self) -> Vec<Arc<Offers>> {
-        self.discover(FIRST_LISTING_PATIENCE.saturating_sub(self.started.elapsed())).await;
+        self.discover(FIRST_LISTING_TIMEOUT.saturating_sub(self.started.elapsed())).await;
         self.organs.iter().map(|organ| organ.state().offers.clone()).collect()
     }
 
     /// Asks every organ again, and waits only briefly for a slow one.
     pub async fn fresh_offers(&self) -> Vec<Arc<Offers>> {
         let started = self.organs.iter().filter(|organ| !organ.state().is_starting());
-        join_all(started.map(|organ| timeout(LISTING_PATIENCE, organ.look_again()))).await;
+        join_all(started.map(|organ| timeout(LISTING_TIMEOUT, organ.look_again()))).await;
         self.known_offers().await
     }
 
     /// Waits until every organ is up or has failed once, or for `patience`.
-    pub async fn discover(&self, patience: Duration) {
-        join_all(self.organs.iter().map(|organ| timeout(patience, organ.settled()))).await;
+    pub async fn discover(&self, timeout: Duration) {
+        join_all(self.organs.iter().map(|organ| timeout(timeout, organ.settled()))).await;
     }
 
     /// The organ's name as the settings have it, from that name in any case.

@@ -13,7 +13,7 @@ use crate::link::Listing;
 use crate::pins::{Doubt, Pins};
 
 /// What model providers allow in a tool's name.
-const LONGEST_NAME: usize = 64;
+const MAX_NAME_LEN: usize = 64;
 
 #[derive(Default, PartialEq)]
 pub struct Offers {
@@ -83,10 +83,10 @@ fn is_clean(item: &impl Serialize) -> bool {
 pub(crate) fn listed_name(organ: &str, own: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
     let name = format!("{organ}__{own}");
-    if name.len() <= LONGEST_NAME && name.chars().all(is_plain) {
+    if name.len() <= MAX_NAME_LEN && name.chars().all(is_plain) {
         return name;
     }
-    let plain: String = name.chars().map(|c| if is_plain(c) { c } else { '_' }).take(LONGEST_NAME - 9).collect();
+    let plain: String = name.chars().map(|c| if is_plain(c) { c } else { '_' }).take(MAX_NAME_LEN - 9).collect();
     format!("{plain}_{:.8}", Digest::of_bytes(own.as_bytes()).as_str())
 }
 

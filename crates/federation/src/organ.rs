@@ -13,18 +13,18 @@ use crate::link::{Link, Listing};
 use crate::{Offers, Shared};
 
 /// The first start may have to download the server.
-const START_PATIENCE: Duration = Duration::from_secs(120);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
-const LISTING_LASTS: Duration = Duration::from_secs(1);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+const LISTING_TTL: Duration = Duration::from_secs(1);
 const HEARTBEAT: Duration = Duration::from_secs(30);
 /// However often a server says that its lists have changed, it is asked no more often than this.
-const LEAST_PAUSE: Duration = Duration::from_millis(100);
+const MIN_PAUSE: Duration = Duration::from_millis(100);
 const BACK_OFF: ExponentialBuilder =
-    ExponentialBuilder::new().with_max_delay(LONGEST_DELAY).without_max_times().with_jitter();
-const LONGEST_DELAY: Duration = Duration::from_secs(15);
+    ExponentialBuilder::new().with_max_delay(MAX_DELAY).without_max_times().with_jitter();
+const MAX_DELAY: Duration = Duration::from_secs(15);
 /// A connection that lasts this long starts the back-off afresh.
 const STEADY: Duration = Duration::from_secs(10);
-const MOST_CALLS_AT_ONCE: usize = 64;
+const MAX_CALLS_AT_ONCE: usize = 64;
 
 pub(crate) struct Organ {
     pub name: String,
@@ -81,7 +81,7 @@ impl Organ {
         };
         Self {
             name,
-            calls: Semaphore::new(MOST_CALLS_AT_ONCE),
+            calls: Semaphore::new(MAX_CALLS_AT_ONCE),
             state: watch::Sender::new(state.into()),
             wishes: Wishes::default(),
         }
@@ -111,9 +111,9 @@ impl Organ {
 
     /// Not every server says when its tools change, so they are listed again before a call that follows a pause.
     pub(crate) async fn look_if_stale(&self) {
-        if self.state().looked.elapsed() > LISTING_LASTS && self.calls.available_permits() + 1 >= MOST_CALLS_AT_ONCE {
+        if self.state().looked.elapsed() > LISTING_TTL && self.calls.available_permits() + 1 >= MAX_CALLS_AT_ONCE {
             // A slow server is called as it was last listed.
-            let _ = timeout(LISTING_LASTS, self.look_again()).await;
+            let _ = timeout(LISTING_TTL, self.look_again()).await;
         }
     }
 
@@ -134,7 +134,7 @@ impl Organ {
                     delays = BACK_OFF.build();
                 }
                 self.go_down(&cause);
-                sleep(delays.next().unwrap_or(LONGEST_DELAY)).await;
+                sleep(delays.next().unwrap_or(MAX_DELAY)).await;
             }
         };
         shared.closing.run_until_cancelled(forever).await;
@@ -170,11 +170,11 @@ impl Organ {
         self.update(|state| state.settings = settings.clone());
 
         let (mut wishes, mut listing) = (self.wishes.count.subscribe(), None);
-        let opening = timeout(START_PATIENCE, Link::open(&self.name, &settings, shared, self.wishes.clone()));
-        let link = Arc::new(opening.await.map_err(|_| unanswered(START_PATIENCE))??);
+        let opening = timeout(START_TIMEOUT, Link::open(&self.name, &settings, shared, self.wishes.clone()));
+        let link = Arc::new(opening.await.map_err(|_| unanswered(START_TIMEOUT))??);
         loop {
             let (wished, asked) = (*wishes.borrow_and_update(), Instant::now());
-            match timeout(ANSWER_PATIENCE, link.list(listing.as_ref())).await {
+            match timeout(ANSWER_TIMEOUT, link.list(listing.as_ref())).await {
                 Ok(Ok(fresh)) => {
                     let (latency, State { offers: known, settings: before, .. }) =
                         (asked.elapsed(), (*self.state()).clone());
@@ -197,13 +197,13 @@ impl Organ {
                     shared.changes.send_if_modified(|()| has_changed);
                 }
                 // A busy server may be silent, or refuse more, and each call has a time limit of its own.
-                _ if self.calls.available_permits() < MOST_CALLS_AT_ONCE => {}
+                _ if self.calls.available_permits() < MAX_CALLS_AT_ONCE => {}
                 Ok(Err(cause)) => return Err(link.end(&cause)),
-                Err(_) => return Err(unanswered(ANSWER_PATIENCE)),
+                Err(_) => return Err(unanswered(ANSWER_TIMEOUT)),
             }
             tokio::select! {
                 cause = link.ended() => return Err(cause),
-                _ = async { tokio::join!(sleep(LEAST_PAUSE), timeout(HEARTBEAT, wishes.changed())) } => {}
+                _ = async { tokio::join!(sleep(MIN_PAUSE), timeout(HEARTBEAT, wishes.changed())) } => {}
             }
         }
     }
@@ -220,6 +220,6 @@ impl Organ {
     }
 }
 
-fn unanswered(patience: Duration) -> String {
-    format!("it gave no answer in {} seconds", patience.as_secs())
+fn unanswered(timeout: Duration) -> String {
+    format!("it gave no answer in {} seconds", timeout.as_secs())
 }

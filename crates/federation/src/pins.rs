@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use crate::offers::{Offered, listed_name, signs_in};
 use crate::{Federation, FederationError};
 
-const LONGEST_DEFINITION: usize = 256 << 10;
+const MAX_DEFINITION_LEN: usize = 256 << 10;
 
 #[derive(Clone, PartialEq)]
 pub struct Doubt {
@@ -62,7 +62,7 @@ impl<'a> Pins<'a> {
             // These are not passed on, since a model or a client could be steered by them.
             (current.meta, current.icons) = (None, None);
             let definition = canonical_json(&current)?;
-            if definition.len() > LONGEST_DEFINITION {
+            if definition.len() > MAX_DEFINITION_LEN {
                 continue;
             }
             let pin = pins.get(current.name.as_ref());

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use crate::Federation;
 use crate::organ::Organ;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize)]
 pub struct Probe {
@@ -67,13 +67,13 @@ impl Federation {
 }
 
 async fn report(organ: &Organ) -> (String, OrganReport) {
-    let has_answered = timeout(PATIENCE, organ.look_again()).await.is_ok();
+    let has_answered = timeout(TIMEOUT, organ.look_again()).await.is_ok();
     let state = organ.state();
     let (link, error) = match &state.link {
         None => (None, Some("it is still starting".to_owned())),
         Some(Err(cause)) => (None, Some(cause.clone())),
         Some(Ok(link)) => {
-            (Some(link), (!has_answered).then(|| format!("it gave no answer in {} seconds", PATIENCE.as_secs())))
+            (Some(link), (!has_answered).then(|| format!("it gave no answer in {} seconds", TIMEOUT.as_secs())))
         }
     };
     let (transport, url) = match &state.settings.endpoint {

@@ -14,8 +14,8 @@ use tokio::sync::oneshot;
 
 use crate::FleetError;
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
-const LONGEST_RECONNECT_DELAY_MS: u64 = 1000;
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_RECONNECT_DELAY_MS: u64 = 1000;
 
 pub struct Bus {
     pub(crate) client: Client,
@@ -30,7 +30,7 @@ impl Bus {
     }
 
     /// With `is_patient`, it does not fail if NATS is down now.
-    pub fn open(forge: &Forge, is_patient: bool) -> Result<Self, FleetError> {
+    pub fn open(forge: &Forge, can_wait: bool) -> Result<Self, FleetError> {
         let unusable = |_| FleetError::Invalid("AFORGE_NATS_URL is no address, such as nats://localhost:4222".into());
         let address = Self::address(forge).ok_or(FleetError::NoBus)?;
         let servers: Vec<ServerAddr> =
@@ -40,14 +40,14 @@ impl Bus {
         std::thread::Builder::new().spawn(move || driver.block_on(closed)).map_err(FleetError::bus)?;
         let client = runtime.block_on(async {
             let options = options(&servers).await?;
-            let options = if is_patient { options.retry_on_initial_connect() } else { options };
+            let options = if can_wait { options.retry_on_initial_connect() } else { options };
             options.connect(servers).await.map_err(FleetError::bus)
         })?;
         Ok(Self { client, runtime, _open })
     }
 
     pub(crate) fn wait<T, E: ToString>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T, FleetError> {
-        let answer = self.runtime.block_on(async { tokio::time::timeout(2 * PATIENCE, work).await });
+        let answer = self.runtime.block_on(async { tokio::time::timeout(2 * TIMEOUT, work).await });
         answer.map_err(|_| FleetError::bus("it did not answer"))?.map_err(FleetError::bus)
     }
 
@@ -75,10 +75,10 @@ async fn options(servers: &[ServerAddr]) -> Result<ConnectOptions, FleetError> {
     let mut options = ConnectOptions::new()
         .name("aforge")
         .require_tls(!may_be_plain)
-        .connection_timeout(PATIENCE)
-        .ping_interval(PATIENCE)
+        .connection_timeout(TIMEOUT)
+        .ping_interval(TIMEOUT)
         .reconnect_delay_callback(|tries| {
-            Duration::from_millis((100 * (tries as u64).saturating_sub(1)).min(LONGEST_RECONNECT_DELAY_MS))
+            Duration::from_millis((100 * (tries as u64).saturating_sub(1)).min(MAX_RECONNECT_DELAY_MS))
         });
     let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     options = match servers.first().map(|server| (server.username(), server.password())) {

@@ -12,7 +12,7 @@ use async_nats::jetstream::{Context, ContextBuilder};
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use crate::bus::PATIENCE;
+use crate::bus::TIMEOUT;
 use crate::{Bus, FleetError};
 
 const ORDERS: &str = "AFORGE_ORDERS";
@@ -50,7 +50,7 @@ pub(crate) struct Report {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Reported {
-    Ran { output: String, complaints: String },
+    Ran { output: String, #[serde(rename = "complaints")] stderr: String },
     Refused(Box<Refusal>),
     Cancelled,
     Failed(String),
@@ -71,7 +71,7 @@ fn consumer_of(label: &str) -> String {
 impl Queue {
     pub(crate) fn on(bus: &Bus) -> Self {
         let _inside = bus.runtime.enter();
-        Self(ContextBuilder::new().timeout(PATIENCE).build(bus.client.clone()))
+        Self(ContextBuilder::new().timeout(TIMEOUT).build(bus.client.clone()))
     }
 
     /// Makes whatever is missing. A stream that an operator has made, such as with replicas, is left as it is.
@@ -79,7 +79,7 @@ impl Queue {
         let stream = |name: &str, subject: &str| Config {
             name: name.to_owned(),
             subjects: vec![subject.to_owned()],
-            max_age: Order::LASTS.unsigned_abs(),
+            max_age: Order::TTL.unsigned_abs(),
             ..Config::default()
         };
         let reports = Config { max_messages_per_subject: 1, ..stream(REPORTS, "aforge.reports.*.*") };
@@ -127,12 +127,12 @@ impl Queue {
 
 impl Report {
     /// The start of the output is left out until it fits.
-    pub(crate) fn within(mut self, most_bytes: usize) -> Result<Vec<u8>, FleetError> {
+    pub(crate) fn within(mut self, max_bytes: usize) -> Result<Vec<u8>, FleetError> {
         loop {
             let bytes = serde_json::to_vec(&Message::First(&self)).map_err(FleetError::bus)?;
             match &mut self.ending {
-                _ if bytes.len() <= most_bytes => return Ok(bytes),
-                Reported::Ran { output, complaints } if output.len() + complaints.len() > 2 => [output, complaints]
+                _ if bytes.len() <= max_bytes => return Ok(bytes),
+                Reported::Ran { output, stderr } if output.len() + stderr.len() > 2 => [output, stderr]
                     .into_iter()
                     .for_each(|text| drop(text.drain(..text.ceil_char_boundary(text.len() / 2)))),
                 Reported::Refused(refusal) => {

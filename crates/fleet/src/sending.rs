@@ -10,7 +10,7 @@ use crate::queue::{BEAT, Message, Queue, Report, Reported, SILENCE, Word, signs_
 use crate::{Bus, FleetError};
 
 /// How long NATS has to take an order or a cancellation.
-const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub enum Sent {
     Done(Box<Done>),
@@ -26,7 +26,7 @@ pub struct Done {
     pub outcome: Outcome,
     /// The end of each stream. Both are empty if the worker's report was lost.
     pub output: String,
-    pub complaints: String,
+    pub stderr: String,
 }
 
 /// `action` and `evidence` are from [`Forge::order_for`]. `on_idle` is called once if no worker is free.
@@ -50,7 +50,7 @@ pub fn send(
     let size = serde_json::to_vec(&order).map_err(FleetError::bus)?.len();
     let sent = match bus.client.server_info().max_payload.checked_sub(size + 256) {
         None => Err(FleetError::Invalid("the command is longer than NATS carries; put it in a script".into())),
-        Some(_) => patiently(|| bus.wait(queue.put(&label, &order))).and_then(|()| {
+        Some(_) => with_retries(|| bus.wait(queue.put(&label, &order))).and_then(|()| {
             let mut hears = || bus.runtime.block_on(async { tokio::time::timeout(BEAT, signs.next()).await.is_ok() });
             Waiting { forge, bus, queue: &queue, id }.until_it_ends(&mut hears, is_cancelled, on_idle)
         }),
@@ -65,11 +65,11 @@ pub fn send(
     sent
 }
 
-pub(crate) fn patiently<T>(attempt: impl Fn() -> Result<T, FleetError>) -> Result<T, FleetError> {
+pub(crate) fn with_retries<T>(attempt: impl Fn() -> Result<T, FleetError>) -> Result<T, FleetError> {
     let started = Instant::now();
     loop {
         match attempt() {
-            Err(_) if started.elapsed() < RESTART_PATIENCE => std::thread::sleep(BEAT),
+            Err(_) if started.elapsed() < RESTART_TIMEOUT => std::thread::sleep(BEAT),
             result => return result,
         }
     }
@@ -93,7 +93,7 @@ impl Waiting<'_> {
             (Instant::now(), Instant::now(), Some(on_idle), false);
         // What was seen of it before the last silence.
         let mut was_taken = false;
-        while started.elapsed() < Order::LASTS.unsigned_abs() || was_taken {
+        while started.elapsed() < Order::TTL.unsigned_abs() || was_taken {
             if hears_a_sign() {
                 (heard, on_idle, was_taken) = (Instant::now(), None, true);
             }
@@ -104,8 +104,8 @@ impl Waiting<'_> {
                 Err(_) => heard = Instant::now(),
             }
             if (is_cancelled() || self.forge.is_halted_alone()) && !std::mem::replace(&mut has_cancelled, true) {
-                patiently(|| self.bus.wait(self.queue.say(self.id, Word::Cancel, Vec::new())))?;
-                if patiently(|| self.bus.wait(self.queue.last(self.id, Word::Begun)))?.is_none() {
+                with_retries(|| self.bus.wait(self.queue.say(self.id, Word::Cancel, Vec::new())))?;
+                if with_retries(|| self.bus.wait(self.queue.last(self.id, Word::Begun)))?.is_none() {
                     return Ok(Sent::Cancelled);
                 }
             }
@@ -123,7 +123,7 @@ impl Waiting<'_> {
     }
 
     fn taking(&self) -> Result<Option<Taking>, FleetError> {
-        patiently(|| Ok(self.forge.vault()?.taking_of(self.id)?))
+        with_retries(|| Ok(self.forge.vault()?.taking_of(self.id)?))
     }
 
     fn as_reported(&self, report: &[u8]) -> Result<Sent, FleetError> {
@@ -131,7 +131,7 @@ impl Waiting<'_> {
             |_| FleetError::Invalid("the worker's report cannot be read; use the same release on both".into());
         let Message::First(Report { worker, ending }) = serde_json::from_slice(report).map_err(unreadable)?;
         match (ending, self.taking()?) {
-            (Reported::Ran { output, complaints }, Some(taking)) => done(taking, (output, complaints)),
+            (Reported::Ran { output, stderr }, Some(taking)) => done(taking, (output, stderr)),
             (Reported::Failed(cause), _) => Err(FleetError::Failed { worker, cause }),
             (_, Some(taking)) => done(taking, Default::default()),
             (Reported::Refused(refusal), None) => Ok(Sent::Refused(*refusal)),
@@ -143,9 +143,9 @@ impl Waiting<'_> {
     }
 }
 
-fn done(Taking { run, worker, outcome }: Taking, (output, complaints): (String, String)) -> Result<Sent, FleetError> {
+fn done(Taking { run, worker, outcome }: Taking, (output, stderr): (String, String)) -> Result<Sent, FleetError> {
     match outcome {
-        Some(outcome) => Ok(Sent::Done(Done { worker, run, outcome, output, complaints }.into())),
+        Some(outcome) => Ok(Sent::Done(Done { worker, run, outcome, output, stderr }.into())),
         None => Err(FleetError::Lost { worker, run }),
     }
 }

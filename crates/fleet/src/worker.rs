@@ -12,7 +12,7 @@ use async_nats::jetstream::{self, AckKind};
 use futures_util::StreamExt;
 
 use crate::queue::{BEAT, Message, Queue, Report, Reported, Word, signs_of};
-use crate::sending::patiently;
+use crate::sending::with_retries;
 use crate::{Bus, FleetError};
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -197,8 +197,8 @@ impl Shift<'_> {
                     let keep = move || forge.keep(&forge.workplace(&folder)?, &run, job, Streams::Captured).map(drop);
                     std::thread::Builder::new().stack_size(STACK_BYTES).spawn(keep).map_err(FleetError::bus)?;
                 }
-                let (output, complaints) = (ran.heard.output.clone(), ran.heard.complaints.clone());
-                Next::Report(Reported::Ran { output, complaints })
+                let (output, stderr) = (ran.heard.output.clone(), ran.heard.stderr.clone());
+                Next::Report(Reported::Ran { output, stderr })
             }
         })
     }
@@ -206,7 +206,7 @@ impl Shift<'_> {
     fn report(&self, id: &str, ending: Reported) -> Result<(), FleetError> {
         let report =
             Report { worker: self.name.to_owned(), ending }.within(self.bus.client.server_info().max_payload)?;
-        patiently(|| self.bus.wait(self.queue.say(id, Word::Result, report.clone())))?;
+        with_retries(|| self.bus.wait(self.queue.say(id, Word::Result, report.clone())))?;
         self.bus.wait(self.bus.client.publish(signs_of(id), "".into()))
     }
 }

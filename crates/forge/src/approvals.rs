@@ -72,7 +72,7 @@ impl Forge {
     }
 
     /// Meanwhile, this process carries the channels' messages if no other does.
-    pub fn wait_for(&self, ticket: &Ticket, patience: Duration) -> Result<Waited, ForgeError> {
+    pub fn wait_for(&self, ticket: &Ticket, timeout: Duration) -> Result<Waited, ForgeError> {
         let (mut vault, started) = (self.vault()?, Instant::now());
         loop {
             let status = match vault.deny_expired(Timestamp::now()).and_then(|()| vault.ticket(&ticket.id)) {
@@ -80,7 +80,7 @@ impl Forge {
                 found => found?.map(|ticket| ticket.status),
             };
             match status {
-                Some(TicketStatus::Open) if started.elapsed() >= patience || self.is_halted() => {
+                Some(TicketStatus::Open) if started.elapsed() >= timeout || self.is_halted() => {
                     return Ok(Waited::Unanswered);
                 }
                 Some(TicketStatus::Open) => self.tell_channels(true),

@@ -11,7 +11,7 @@ use crate::Well;
 
 /// Such a finding's `part` has a server's new words for a tool. They are for a person, so its reason leaves them out.
 pub const CHANGED_RULE: &str = "servers.pin";
-const MOST_REASONS: usize = 8;
+const MAX_REASONS: usize = 8;
 
 #[derive(Serialize)]
 pub struct Card {
@@ -36,8 +36,8 @@ impl Card {
         let held = || request.ruling.findings.iter().filter(|finding| finding.verdict.decision() == Decision::Hold);
         let mut why: Vec<String> = held().map(|finding| plain(&finding.reason)).collect();
         why.dedup();
-        if why.len() > MOST_REASONS {
-            let more = why.drain(MOST_REASONS..).count();
+        if why.len() > MAX_REASONS {
+            let more = why.drain(MAX_REASONS..).count();
             why.push(format!("{more} more, which `aforge holds --json` lists"));
         }
 

@@ -9,7 +9,7 @@ use aforge_exec::{Collected, Detached, Job};
 use crate::policy_files::PolicyFiles;
 use crate::{Forge, ForgeError, Workplace};
 
-const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Forge {
     /// Stops first and records afterwards, so that a broken vault cannot keep anything running. On a member of a team it
@@ -72,7 +72,7 @@ impl Forge {
         };
         let started = self.jobs.cancel(&job).map(|()| Instant::now()).map_err(ForgeError::Cancel)?;
         while !named().is_empty() {
-            if started.elapsed() > CANCEL_PATIENCE {
+            if started.elapsed() > CANCEL_TIMEOUT {
                 return Err(ForgeError::Cancel(std::io::ErrorKind::TimedOut.into()));
             }
             std::thread::sleep(Duration::from_millis(20));

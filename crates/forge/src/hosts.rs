@@ -11,7 +11,7 @@ use aforge_vault::Ticket;
 use crate::{Forge, ForgeError, Manner, Performed, Waited, Workplace};
 
 const COMMAND_SHOWN: usize = 2000;
-const LOOKING_INTERVAL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 impl Forge {
     /// The proxy calls this from threads of its own, so it looks at the project and the policy afresh.
@@ -47,7 +47,7 @@ impl Forge {
     ) -> Result<Result<Vec<Credential>, String>, ForgeError> {
         let workplace = self.workplace(&action.cwd)?;
         let seconds = if question.is_repeated { 0 } else { workplace.policy.settings.host_wait_seconds };
-        let (started, patience) = (Instant::now(), Duration::from_secs(seconds.into()));
+        let (started, timeout) = (Instant::now(), Duration::from_secs(seconds.into()));
         loop {
             let refusal = match self.perform(&workplace, action.clone(), &Manner::QUIET)? {
                 Performed::Ran { judgement, .. } => return Ok(Ok(judgement.rights.network.credentials)),
@@ -56,15 +56,15 @@ impl Forge {
             let Some(ticket) = refusal.ticket.filter(|_| refusal.ruling.decision == Decision::Hold) else {
                 return Ok(Err(refusal.ruling.reason));
             };
-            if !patience.is_zero() {
-                on_hold(&ticket, patience);
+            if !timeout.is_zero() {
+                on_hold(&ticket, timeout);
             }
-            while let waited = self.wait_for(&ticket, LOOKING_INTERVAL.min(patience))?
+            while let waited = self.wait_for(&ticket, POLL_INTERVAL.min(timeout))?
                 && waited != Waited::Answered
             {
                 if waited == Waited::Expired {
                     return Ok(Err(format!("ticket {} expired, which denies it", ticket.id)));
-                } else if started.elapsed() >= patience
+                } else if started.elapsed() >= timeout
                     || question.has_ended.load(Ordering::Relaxed)
                     || self.is_halted()
                 {
@@ -74,7 +74,7 @@ impl Forge {
                         ticket.id
                     )));
                 }
-                std::thread::sleep(LOOKING_INTERVAL / 10);
+                std::thread::sleep(POLL_INTERVAL / 10);
             }
         }
     }

@@ -42,7 +42,7 @@ pub use actors::ActorsVersion;
 pub use aforge_exec::{
     Change, Cleared, Collected, Connection, DEGRADED_RULE, Detached, Given, Job, Keeper, LEASE_RULE, Listed, LiveJob,
     Node, OpenCall, Progress, RATE_RULE, Ran, Record, Refusal, Side, SnapshotError, Store, Streams, TAKEN_RULE,
-    UndoPlan, WARDEN_ARGUMENT, WATCHER_ARGUMENT, exit_at_once, show_in_browser, warden_main, watcher_main,
+    UndoPlan, SUPERVISOR_ARGUMENT, WATCHER_ARGUMENT, exit_at_once, show_in_browser, warden_main, watcher_main,
 };
 pub use aforge_inspect::{
     Aftermath, LeftVariable, injection_signs, is_unfinished, kind_by_name, literal_words, real_path, words_of,

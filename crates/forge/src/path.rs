@@ -18,7 +18,7 @@ use crate::previews::Held;
 use crate::{Forge, ForgeError, UNREACHABLE_RULE, Workplace};
 
 /// How long an outcome waits for a database or a server that is down.
-const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How an entrance wants an action carried out. None of it can loosen anything.
 pub struct Manner<'a> {
@@ -291,8 +291,8 @@ fn unrecorded(ruling: Ruling, error: VaultError) -> Result<Refusal, VaultError> 
 /// The intent is already on the disk, so the outcome need not wait for a sync of its own.
 fn record_outcome(vault: &mut Vault, event: Event, ran: Ran) -> Result<Ran, ForgeError> {
     let (started, mut recorded) = (Instant::now(), vault.record_with(Durability::WithNextWrite, event.clone()));
-    while recorded.as_ref().is_err_and(VaultError::is_passing) && started.elapsed() < RESTART_PATIENCE {
-        std::thread::sleep(RESTART_PATIENCE / 100);
+    while recorded.as_ref().is_err_and(VaultError::is_passing) && started.elapsed() < RESTART_TIMEOUT {
+        std::thread::sleep(RESTART_TIMEOUT / 100);
         recorded = vault.record_once(event.clone());
     }
     recorded.map_err(|source| ForgeError::Unrecorded { exit: ran.outcome.exit, source }).map(|_| ran)

@@ -9,7 +9,7 @@ use aforge_core::Digest;
 
 use crate::{Forge, ForgeError};
 
-const CODE_LASTS: Duration = Duration::from_secs(120);
+const CODE_TTL: Duration = Duration::from_secs(120);
 
 pub struct SignIn {
     /// It works once. The code is in its fragment, which a browser sends to no one.
@@ -75,5 +75,5 @@ fn page_name(code: &str) -> String {
 }
 
 fn is_fresh(path: &std::path::Path) -> bool {
-    path.metadata().and_then(|file| file.modified()).is_ok_and(|time| time.elapsed().unwrap_or_default() < CODE_LASTS)
+    path.metadata().and_then(|file| file.modified()).is_ok_and(|time| time.elapsed().unwrap_or_default() < CODE_TTL)
 }

@@ -12,7 +12,7 @@ use strum::Display;
 
 use crate::{Forge, ForgeError, read_text};
 
-const LASTS: SignedDuration = SignedDuration::from_hours(24);
+const TTL: SignedDuration = SignedDuration::from_hours(24);
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -72,10 +72,10 @@ impl Metrics {
             ("decision_reserve_pct", metrics.decision_reserve_pct, 1.0),
             ("strain_debt", Some(metrics.strain_debt), 1000.0),
         ];
-        if let Some((name, _, most)) =
-            ranges.iter().find(|(_, value, most)| value.is_some_and(|it| !(0.0..=*most).contains(&it)))
+        if let Some((name, _, max)) =
+            ranges.iter().find(|(_, value, max)| value.is_some_and(|it| !(0.0..=*max).contains(&it)))
         {
-            return Err(unusable(format!("`{name}` must be from 0 to {most}")));
+            return Err(unusable(format!("`{name}` must be from 0 to {max}")));
         }
         let missing: Vec<&str> =
             ranges.iter().filter(|(_, value, _)| value.is_none()).map(|(name, ..)| *name).collect();
@@ -115,7 +115,7 @@ impl Metrics {
             0.30.. => Readiness::LowCapacity,
             _ => Readiness::Degraded,
         });
-        let until = self.timestamp.and_then(|time| time.checked_add(LASTS).ok()).unwrap_or_default();
+        let until = self.timestamp.and_then(|time| time.checked_add(TTL).ok()).unwrap_or_default();
         let alert = self.acute_stress_active || signs.len() >= 2;
         Well { consent_reliability: self.reliability(), band, signs, alert, until }
     }

@@ -7,10 +7,10 @@ use aforge_vault::{Head, Vault, WitnessKey};
 
 use crate::{Forge, ForgeError, http};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Each try but the last can find that another process has just moved the witness on.
-const MOST_TRIES: usize = 4;
-const LARGEST_REPLY: u64 = 64 << 10;
+const MAX_TRIES: usize = 4;
+const MAX_REPLY_BYTES: u64 = 64 << 10;
 
 #[derive(Clone)]
 pub struct KnownWitness {
@@ -50,7 +50,7 @@ impl KnownWitness {
     pub fn cosign(&self, vault: &mut Vault, head: &mut Head) -> Result<(), NotCosigned> {
         let (url, mut old) = (self.url.trim().trim_end_matches('/').to_owned(), 0);
         let unavailable = |cause: String| NotCosigned::Unavailable { url: url.clone(), cause };
-        for _ in 0..MOST_TRIES {
+        for _ in 0..MAX_TRIES {
             let proof = vault.consistency(old, head.size).map_err(|error| unavailable(error.to_string()))?;
             let request =
                 format!("old {old}\n{}\n{head}", proof.iter().map(|hash| format!("{hash}\n")).collect::<String>());
@@ -81,6 +81,6 @@ impl KnownWitness {
 }
 
 fn post(url: &str, request: &str) -> Result<(u16, String), ureq::Error> {
-    let mut response = http::client_for(url, PATIENCE).post(url).send(request)?;
-    Ok((response.status().as_u16(), response.body_mut().with_config().limit(LARGEST_REPLY).read_to_string()?))
+    let mut response = http::client_for(url, TIMEOUT).post(url).send(request)?;
+    Ok((response.status().as_u16(), response.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_string()?))
 }

@@ -17,7 +17,7 @@ use crate::team::Joined;
 use crate::{Agent, Forge, ForgeError, Well, agents, read_text};
 
 /// How long a server may go on using what it has seen of a project. Whatever it then runs is looked at afresh.
-const SURVEY_LASTS: Duration = Duration::from_millis(500);
+const SURVEY_TTL: Duration = Duration::from_millis(500);
 
 pub struct Workplace {
     pub cwd: PathBuf,
@@ -120,7 +120,7 @@ impl Forge {
     /// Whether a workplace is fresh enough to rule in. An edit to the policy counts at once.
     pub fn is_current(&self, workplace: &Workplace) -> bool {
         let files = self.policy_files(workplace.project()).ok();
-        workplace.surveyed.elapsed() < SURVEY_LASTS && files.as_ref().map(PolicyFiles::fingerprint) == workplace.files
+        workplace.surveyed.elapsed() < SURVEY_TTL && files.as_ref().map(PolicyFiles::fingerprint) == workplace.files
     }
 }
 
@@ -172,12 +172,12 @@ impl Workplace {
     }
 
     /// How long an agent's hook waits for a person.
-    pub fn agent_patience(&self) -> Duration {
+    pub fn agent_wait(&self) -> Duration {
         Duration::from_secs(self.policy.settings.agent_wait_seconds.into())
     }
 
     /// The longest that the previews for one action can take.
-    pub fn preview_patience(&self) -> Duration {
+    pub fn preview_timeout(&self) -> Duration {
         Duration::from_secs(u64::from(self.policy.settings.preview_seconds) * 3)
     }
 

@@ -28,7 +28,7 @@ use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Plac
 pub use aftermath::{Aftermath, LeftVariable, aftermath};
 pub use code::forbidden_in;
 pub use injection::injection_signs;
-pub use project::{Guarded, LARGEST_SAVED_FILE, Project, is_harmless_git_config_change};
+pub use project::{Guarded, MAX_SAVED_FILE_BYTES, Project, is_harmless_git_config_change};
 pub use prose::is_prose;
 pub use shell::{is_unfinished, literal_words};
 pub use site::{Jobs, Site, parent_of, real_path};
@@ -79,7 +79,7 @@ pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
 
 /// The paths inside a folder that an effect destroys or moves, nearest first. `…` stands for those past the limit.
 pub fn paths_within(effect: &Effect) -> Vec<String> {
-    const MOST_LISTED: usize = 2000;
+    const MAX_LISTED: usize = 2000;
     if !(effect.place.is_in_project()
         && (effect.kind.destroys_files() || (effect.kind == EffectKind::Edit && effect.program == "mv")))
     {
@@ -90,11 +90,11 @@ pub fn paths_within(effect: &Effect) -> Vec<String> {
     while let Some(folder) = waiting.pop_front() {
         let entries =
             std::fs::read_dir(&folder).into_iter().flatten().flatten().filter(|entry| entry.file_name() != ".git");
-        for entry in entries.take(MOST_LISTED.saturating_sub(paths.len())) {
+        for entry in entries.take(MAX_LISTED.saturating_sub(paths.len())) {
             paths.push(entry.path().to_string_lossy().into_owned());
             waiting.extend(entry.file_type().is_ok_and(|kind| kind.is_dir()).then(|| entry.path()));
         }
-        paths.extend((paths.len() >= MOST_LISTED).then(|| format!("{}/…", folder.display())));
+        paths.extend((paths.len() >= MAX_LISTED).then(|| format!("{}/…", folder.display())));
     }
     paths
 }

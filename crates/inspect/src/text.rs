@@ -29,9 +29,9 @@ pub(crate) fn shown(text: &str) -> String {
 }
 
 /// The start of `text`, on one line.
-pub(crate) fn excerpt(text: &str, most: usize) -> String {
+pub(crate) fn excerpt(text: &str, max: usize) -> String {
     let text = text.trim();
-    let start: String = text.chars().take(most).take_while(|&c| c != '\n').collect();
+    let start: String = text.chars().take(max).take_while(|&c| c != '\n').collect();
     if start.len() < text.len() { format!("{start}…") } else { start }
 }
 
@@ -46,9 +46,9 @@ pub(crate) fn unescape(text: &str) -> String {
         if !escape.is_digit(8) {
             chars.next();
         }
-        let mut number = |radix, most| {
+        let mut number = |radix, max| {
             let digits: String =
-                std::iter::from_fn(|| chars.next_if(|digit| digit.is_digit(radix))).take(most).collect();
+                std::iter::from_fn(|| chars.next_if(|digit| digit.is_digit(radix))).take(max).collect();
             u32::from_str_radix(&digits, radix).ok().and_then(char::from_u32)
         };
         match escape {

@@ -18,7 +18,7 @@ pub const SCHEMA: &str = include_str!("../policy/schema.cedarschema");
 pub(crate) const DEFAULT_RULES: &str = include_str!("../policy/default.cedar");
 /// Cedar recurses on brackets, and on each operator of a chain.
 const MAX_NESTING: usize = 64;
-const LONGEST_RULE: usize = 8000;
+const MAX_RULE_LEN: usize = 8000;
 
 pub(crate) struct Rules {
     policies: PolicySet,
@@ -129,10 +129,10 @@ fn too_intricate(text: &str) -> Option<(usize, String)> {
         }
         if depth > MAX_NESTING {
             return Some((offset, format!("brackets nest deeper than the limit of {MAX_NESTING}")));
-        } else if length > LONGEST_RULE {
+        } else if length > MAX_RULE_LEN {
             return Some((
                 offset,
-                format!("this rule's code is over the limit of {LONGEST_RULE} characters; split it"),
+                format!("this rule's code is over the limit of {MAX_RULE_LEN} characters; split it"),
             ));
         }
     }

@@ -65,8 +65,8 @@ impl Allowance {
 }
 
 /// Code mode's limits, or the policy's where those are lower.
-fn isolation(most: Limits) -> Rights {
-    let (seconds, memory_mib) = (most.seconds.min(30), most.memory_mib.min(128));
+fn isolation(max: Limits) -> Rights {
+    let (seconds, memory_mib) = (max.seconds.min(30), max.memory_mib.min(128));
     let limits = Limits { seconds, memory_mib, processes: 1, output_mib: 1 };
     Rights { isolated: true, limits, ..Rights::default() }
 }

@@ -230,30 +230,30 @@ impl Policy {
             let instead = Some("push to another branch and open a pull request".to_owned());
             findings.push(Finding { instead, ..Finding::new(Verdict::Hold888, "git.protected", why) });
         }
-        let most_amount =
-            settings.most_amount.or((effect.kind == EffectKind::Refund).then_some(DEFAULT_REFUND_CEILING));
-        if let Some(most) = most_amount.filter(|&most| effect.amount.is_some_and(|amount| amount > most.into())) {
+        let max_amount =
+            settings.max_amount.or((effect.kind == EffectKind::Refund).then_some(DEFAULT_REFUND_CEILING));
+        if let Some(max) = max_amount.filter(|&max| effect.amount.is_some_and(|amount| amount > max.into())) {
             findings.push(Finding::new(
                 Verdict::Hold,
                 "ceilings.amount",
-                format!("names an amount over the ceiling of {most}"),
+                format!("names an amount over the ceiling of {max}"),
             ));
         }
         findings
     }
 
     fn over_the_deletion_ceiling(&self, case: &Case<'_>) -> Option<Finding> {
-        let most = self.settings.most_files_deleted?;
+        let max = self.settings.max_files_deleted?;
         let deletions =
             || case.effects.iter().filter(|effect| effect.kind == EffectKind::Delete && effect.place == Place::Project);
         let total: u64 = deletions().filter_map(|effect| effect.files).sum();
         let (effect, why) = match deletions().find(|effect| effect.files.is_none()) {
-            _ if total > most.into() => (
+            _ if total > max.into() => (
                 deletions().max_by_key(|effect| effect.files)?,
-                format!("brings the files deleted to {total}, over the ceiling of {most}"),
+                format!("brings the files deleted to {total}, over the ceiling of {max}"),
             ),
             uncounted => {
-                (uncounted?, format!("deletes files that cannot be counted beforehand, and the ceiling is {most}"))
+                (uncounted?, format!("deletes files that cannot be counted beforehand, and the ceiling is {max}"))
             }
         };
         Some(case.worded(Finding::new(Verdict::Hold, "ceilings.files_deleted", why), effect))

@@ -12,7 +12,7 @@ use toml::Spanned;
 use crate::settings::{Layer, any_case};
 use crate::{Case, PolicyError, Settings};
 
-const LONGEST_NAME: usize = 32;
+const MAX_NAME_LEN: usize = 32;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -97,7 +97,7 @@ impl ServerSettings {
     /// Two underscores part a server's name from its tool's, so the name cannot hold or end in them.
     pub fn is_name(name: &str) -> bool {
         let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
-        is_plain && (1..=LONGEST_NAME).contains(&name.len()) && !name.contains("__") && !name.ends_with('_')
+        is_plain && (1..=MAX_NAME_LEN).contains(&name.len()) && !name.contains("__") && !name.ends_with('_')
     }
 
     /// Whether a connection made with these settings will do for `other`.

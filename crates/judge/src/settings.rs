@@ -33,8 +33,8 @@ pub struct Settings {
     pub host_wait_seconds: u32,
     pub agent_wait_seconds: u32,
     pub(crate) protected: Vec<String>,
-    pub(crate) most_files_deleted: Option<u32>,
-    pub(crate) most_amount: Option<u32>,
+    pub(crate) max_files_deleted: Option<u32>,
+    pub(crate) max_amount: Option<u32>,
     pub(crate) limits: Limits,
     pub ticket_seconds: u32,
     /// How long a preview may take. With 0, nothing is run for one.
@@ -153,8 +153,8 @@ impl Default for Settings {
             host_wait_seconds: 30,
             agent_wait_seconds: 20,
             protected: Vec::new(),
-            most_files_deleted: None,
-            most_amount: None,
+            max_files_deleted: None,
+            max_amount: None,
             limits: Limits::default(),
             ticket_seconds: 3600,
             preview_seconds: 10,
@@ -221,8 +221,8 @@ impl Settings {
         self.examples.extend(file.example);
         self.deployment = file.deploy.or(self.deployment.take());
 
-        layer.set_ceiling("ceilings.files_deleted", &mut self.most_files_deleted, file.ceilings.files_deleted);
-        layer.set_ceiling("ceilings.amount", &mut self.most_amount, file.ceilings.amount);
+        layer.set_ceiling("ceilings.files_deleted", &mut self.max_files_deleted, file.ceilings.files_deleted);
+        layer.set_ceiling("ceilings.amount", &mut self.max_amount, file.ceilings.amount);
         layer.set_limit("limits.seconds", &mut self.limits.seconds, file.limits.seconds);
         layer.set_limit("limits.memory_mib", &mut self.limits.memory_mib, file.limits.memory_mib);
         layer.set_limit("limits.processes", &mut self.limits.processes, file.limits.processes);

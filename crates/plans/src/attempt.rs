@@ -14,8 +14,8 @@ use crate::manifest::{Part, Report, Step};
 use crate::{Attempt, Fate, PlanError, Runner, STACK_BYTES, StepState, Terms, sarif};
 
 /// It travels in a variable, and Linux takes none over 128 KiB.
-const LONGEST_OUTPUT: usize = 64 << 10;
-const LONGEST_REPORT: u64 = 64 << 20;
+const MAX_OUTPUT_LEN: usize = 64 << 10;
+const MAX_REPORT_LEN: u64 = 64 << 20;
 const PRINTED_KEPT: usize = 2000;
 
 /// One thread's share of a plan. The jobs that its steps leave end when this does.
@@ -43,8 +43,8 @@ impl<'a> Hand<'a> {
         output.as_ref().err().into_iter().for_each(|cause| attempt.fate = Fate::Failed(cause.clone()));
         let printed = match step.prints.filter(|_| part == Part::Run) {
             Some(_) if attempt.fate == Fate::Done => String::new(),
-            Some(_) => attempt.complaints.trim_end().to_owned(),
-            None => [attempt.output.trim_end(), attempt.complaints.trim_end()].join("\n"),
+            Some(_) => attempt.stderr.trim_end().to_owned(),
+            None => [attempt.output.trim_end(), attempt.stderr.trim_end()].join("\n"),
         };
         runner.change_step(step.place, |state| {
             state.runs.extend(attempt.run);
@@ -67,7 +67,7 @@ impl<'a> Hand<'a> {
             Some(Report::Sarif) => sarif::read(output).map(|found| Some(serde_json::json!(found).to_string())),
             Some(Report::Digests) => self.runner.attest(step, output)?.map(|()| None),
             None if !step.is_output_named => Ok(None),
-            None if output.len() > LONGEST_OUTPUT || output.contains('\0') => {
+            None if output.len() > MAX_OUTPUT_LEN || output.contains('\0') => {
                 Err("a later step uses its output, which must be text of up to 64 KiB; pass it in a file".to_owned())
             }
             None => Ok(Some(output.trim_end_matches('\n').to_owned())),
@@ -145,10 +145,10 @@ impl<'a> Hand<'a> {
         };
         ran.job.take().into_iter().try_for_each(|job| self.keep(&run, job))?;
         let (fate, exit) = (fate_of(&ran.outcome, terms.stop.is_cancelled()), Some(ran.outcome.exit));
-        let (output, complaints) =
-            (if is_report { report } else { ran.heard.output.clone() }, ran.heard.complaints.clone());
-        course.host.note(&ruling, Some(&format!("{}\n\n{complaints}", ran.heard.output)))?;
-        Ok(Attempt { fate, run: Some(run), exit, output, complaints, conversation: None })
+        let (output, stderr) =
+            (if is_report { report } else { ran.heard.output.clone() }, ran.heard.stderr.clone());
+        course.host.note(&ruling, Some(&format!("{}\n\n{stderr}", ran.heard.output)))?;
+        Ok(Attempt { fate, run: Some(run), exit, output, stderr, conversation: None })
     }
 
     fn send(&self, workplace: &Workplace, order: (Action, Evidence), terms: &Terms<'_>) -> Result<Attempt, PlanError> {
@@ -160,16 +160,16 @@ impl<'a> Hand<'a> {
             }
             Ok(Sent::Done(done)) => {
                 let ruling = aforge_core::Ruling::new(Vec::new(), Vec::new(), "");
-                course.host.note(&ruling, Some(&format!("{}\n\n{}", done.output, done.complaints)))?;
+                course.host.note(&ruling, Some(&format!("{}\n\n{}", done.output, done.stderr)))?;
                 let (fate, exit) = (fate_of(&done.outcome, is_stopping()), Some(done.outcome.exit));
-                Attempt { run: Some(done.run), exit, output: done.output, complaints: done.complaints, ..fate.into() }
+                Attempt { run: Some(done.run), exit, output: done.output, stderr: done.stderr, ..fate.into() }
             }
             Ok(Sent::Cancelled) => Fate::Stopped.into(),
             Err(error @ (FleetError::NoBus | FleetError::NoWorker(_) | FleetError::Invalid(_))) => {
                 Fate::Failed(error.to_string()).into()
             }
             // It may have taken effect, so only a person has it run again.
-            Err(error) => Attempt { complaints: error.to_string(), ..Fate::Stopped.into() },
+            Err(error) => Attempt { stderr: error.to_string(), ..Fate::Stopped.into() },
         })
     }
 
@@ -197,7 +197,7 @@ impl Drop for Hand<'_> {
 fn with_whole_output<T>(perform: impl FnOnce(&Connection) -> T) -> Result<(T, String), PlanError> {
     let (connection, output, _) = Connection::new(Given::default())?;
     std::thread::scope(|scope| {
-        let reading = scope.spawn(|| std::io::read_to_string(output.take(LONGEST_REPORT)));
+        let reading = scope.spawn(|| std::io::read_to_string(output.take(MAX_REPORT_LEN)));
         let performed = perform(&connection);
         drop(connection);
         Ok((performed, reading.join().ok().and_then(Result::ok).unwrap_or_default()))

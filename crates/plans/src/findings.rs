@@ -11,7 +11,7 @@ use crate::manifest::{OnSevere, Report, Step};
 use crate::sarif::{self, Found};
 use crate::{Attempt, Fate, PlanError, Runner, StepState};
 
-const MOST_SHOWN: usize = 50;
+const MAX_SHOWN: usize = 50;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Audit {
@@ -69,7 +69,7 @@ impl Runner {
         let (total, severe) = (found.len(), found.get(..found.partition_point(Found::is_severe)).unwrap_or_default());
         let fate = if severe.is_empty() { Fate::Done } else { self.raise(severe)? };
         let ticket = if let Fate::Held { ticket, .. } = &fate { ticket.clone() } else { None };
-        let (severe, findings) = (severe.len(), found.into_iter().take(MOST_SHOWN).collect());
+        let (severe, findings) = (severe.len(), found.into_iter().take(MAX_SHOWN).collect());
         self.journal()
             .change(|record| record.audit = Some(Audit { scanners, findings, total, severe, sarif, ticket }))?;
         Ok(if on_severe == OnSevere::Wait { fate } else { Fate::Done }.into())
@@ -79,7 +79,7 @@ impl Runner {
     fn raise(&self, severe: &[Found]) -> Result<Fate, PlanError> {
         let (course, workplace) = (&self.course, self.course.workplace()?);
         let lines =
-            severe.iter().take(MOST_SHOWN).fold("accept these findings".to_owned(), |text, it| format!("{text}\n{it}"));
+            severe.iter().take(MAX_SHOWN).fold("accept these findings".to_owned(), |text, it| format!("{text}\n{it}"));
         let operation = Operation::Plan { text: lines, digest: Digest::of_json(&severe)?, covers: Vec::new() };
         let reason = format!("the audit has HIGH or CRITICAL findings: {}", severe.len());
         let evidence = course.evidence([Finding::new(Verdict::Hold888, "audit.severe", reason)])?;

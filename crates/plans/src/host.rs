@@ -40,7 +40,7 @@ pub struct Attempt {
     pub run: Option<String>,
     pub exit: Option<u8>,
     pub output: String,
-    pub complaints: String,
+    pub stderr: String,
     /// That of an agent which is held.
     pub conversation: Option<String>,
 }
@@ -61,6 +61,6 @@ pub enum Fate {
 
 impl From<Fate> for Attempt {
     fn from(fate: Fate) -> Self {
-        Self { fate, run: None, exit: None, output: String::new(), complaints: String::new(), conversation: None }
+        Self { fate, run: None, exit: None, output: String::new(), stderr: String::new(), conversation: None }
     }
 }

@@ -13,11 +13,11 @@ use crate::PlanError;
 use crate::order::cycle_in;
 
 const FORMAT_VERSION: u32 = 1;
-const MOST_STEPS: usize = 1000;
-const MOST_RETRIES: u32 = 20;
-const MOST_AT_ONCE: usize = 32;
-const USUALLY_AT_ONCE: usize = 4;
-const LONGEST_NAME: usize = 64;
+const MAX_STEPS: usize = 1000;
+const MAX_RETRIES: u32 = 20;
+const MAX_AT_ONCE: usize = 32;
+const DEFAULT_AT_ONCE: usize = 4;
+const MAX_NAME_LEN: usize = 64;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -104,10 +104,10 @@ pub enum Part {
 }
 
 impl Plan {
-    pub const MOST_MIB: u64 = 1;
+    pub const MAX_MIB: u64 = 1;
 
     pub fn parse(text: &str) -> Result<Self, PlanError> {
-        if text.len() as u64 > Self::MOST_MIB << 20 {
+        if text.len() as u64 > Self::MAX_MIB << 20 {
             return Err(invalid("it is over the limit of 1 MiB; move long commands into scripts".to_owned()));
         }
         Self::checked(read(text).map_err(invalid)?)
@@ -154,7 +154,7 @@ impl Plan {
     }
 
     pub(crate) fn name(&self) -> String {
-        start_of(self.manifest.name.as_deref().unwrap_or("plan"), LONGEST_NAME)
+        start_of(self.manifest.name.as_deref().unwrap_or("plan"), MAX_NAME_LEN)
     }
 
     pub(crate) fn steps(&self) -> &[Step] {
@@ -162,7 +162,7 @@ impl Plan {
     }
 
     pub(crate) fn at_once(&self) -> usize {
-        self.manifest.parallel.unwrap_or(USUALLY_AT_ONCE).min(self.steps().len())
+        self.manifest.parallel.unwrap_or(DEFAULT_AT_ONCE).min(self.steps().len())
     }
 
     pub(crate) fn place_of(&self, name: &str) -> Option<usize> {
@@ -210,11 +210,11 @@ impl Manifest {
             _ if self.version.is_some_and(|version| version != FORMAT_VERSION) => {
                 Some(format!("this aforge reads only version {FORMAT_VERSION}; upgrade aforge"))
             }
-            _ if self.parallel.is_some_and(|most| !(1..=MOST_AT_ONCE).contains(&most)) => {
-                Some(format!("`parallel` is from 1 to {MOST_AT_ONCE}"))
+            _ if self.parallel.is_some_and(|max| !(1..=MAX_AT_ONCE).contains(&max)) => {
+                Some(format!("`parallel` is from 1 to {MAX_AT_ONCE}"))
             }
             0 => Some("it has no steps; add a [[step]] with a `name` and a `run`".to_owned()),
-            count => (count > MOST_STEPS).then(|| format!("it has {count} steps, over the limit of {MOST_STEPS}")),
+            count => (count > MAX_STEPS).then(|| format!("it has {count} steps, over the limit of {MAX_STEPS}")),
         }
     }
 }
@@ -225,7 +225,7 @@ impl Step {
     }
 
     fn title(&self, place: usize) -> String {
-        if self.name.trim().is_empty() { (place + 1).to_string() } else { start_of(&self.name, LONGEST_NAME) }
+        if self.name.trim().is_empty() { (place + 1).to_string() } else { start_of(&self.name, MAX_NAME_LEN) }
     }
 
     fn flaw(&self) -> Option<&'static str> {
@@ -235,7 +235,7 @@ impl Step {
         let flaws = [
             (self.name.trim().is_empty(), "has no `name`"),
             (
-                self.name.len() > LONGEST_NAME || !self.name.chars().all(is_plain),
+                self.name.len() > MAX_NAME_LEN || !self.name.chars().all(is_plain),
                 "needs a name of up to 64 ASCII letters, digits, spaces and -_.",
             ),
             (
@@ -254,7 +254,7 @@ impl Step {
                 "has `on`, which goes only with `run`, and not with `prints` or `lease`",
             ),
             (self.on.is_some() && self.label().is_none(), "needs an `on` of up to 64 letters, digits, - and _"),
-            (self.retry > MOST_RETRIES, "has a `retry` over the limit of 20"),
+            (self.retry > MAX_RETRIES, "has a `retry` over the limit of 20"),
             (
                 self.timeout.is_some() && self.time_limit().is_none(),
                 "needs a `timeout` in seconds above zero, or such as \"5m\"",
@@ -267,7 +267,7 @@ impl Step {
     fn link(&mut self, places: &HashMap<String, usize>) -> Result<Vec<usize>, String> {
         let (mut after, mut named) = (Vec::new(), Vec::new());
         for need in &self.needs {
-            let unknown = || format!("needs {:?}, and no step has that name", start_of(need, LONGEST_NAME));
+            let unknown = || format!("needs {:?}, and no step has that name", start_of(need, MAX_NAME_LEN));
             after.push(*places.get(&variable_of(need)).ok_or_else(unknown)?);
         }
         for (part, text) in self.parts() {

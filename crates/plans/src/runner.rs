@@ -137,7 +137,7 @@ impl Runner {
     }
 
     /// Waits for up to `patience` in all for people to answer, and tells `on_hold` each time that it does.
-    pub fn run(&self, patience: Duration, on_hold: &dyn Fn(&Record)) -> Result<Record, PlanError> {
+    pub fn run(&self, timeout: Duration, on_hold: &dyn Fn(&Record)) -> Result<Record, PlanError> {
         let (_working, ended) = mpsc::channel::<()>();
         let mut listed = self.listed.lock().unwrap_or_else(PoisonError::into_inner).take();
         std::thread::scope(|scope| {
@@ -151,20 +151,20 @@ impl Runner {
                     self.cancellation.store(self.stop.is_cancelled(), Ordering::Relaxed);
                 }
             });
-            let mut patience = patience;
+            let mut timeout = timeout;
             loop {
                 if self.admit()? {
                     self.carry_out()?;
                 }
                 let (record, since) = (self.record(), Instant::now());
-                if record.status != Status::Held || record.tickets.is_empty() || patience.is_zero() {
+                if record.status != Status::Held || record.tickets.is_empty() || timeout.is_zero() {
                     return Ok(record);
                 }
                 on_hold(&record);
-                if !self.is_answered(&record.tickets, patience)? {
+                if !self.is_answered(&record.tickets, timeout)? {
                     return Ok(record);
                 }
-                patience = patience.saturating_sub(since.elapsed());
+                timeout = timeout.saturating_sub(since.elapsed());
             }
         })
     }
@@ -223,11 +223,11 @@ impl Runner {
         Ok(self.course.forge.vault()?.record(event).map(drop)?)
     }
 
-    fn is_answered(&self, ids: &[String], patience: Duration) -> Result<bool, PlanError> {
+    fn is_answered(&self, ids: &[String], timeout: Duration) -> Result<bool, PlanError> {
         let (forge, since) = (&self.course.forge, Instant::now());
         let vault = forge.vault()?;
         let tickets = ids.iter().filter_map(|id| vault.ticket(id).transpose()).collect::<Result<Vec<_>, _>>()?;
-        for ticket in tickets.iter().cycle().take_while(|_| since.elapsed() < patience && !self.is_stopping()) {
+        for ticket in tickets.iter().cycle().take_while(|_| since.elapsed() < timeout && !self.is_stopping()) {
             match forge.wait_for(ticket, TICK)? {
                 Waited::Unanswered => {}
                 waited => return Ok(waited == Waited::Answered),

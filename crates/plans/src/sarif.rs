@@ -14,7 +14,7 @@ use crate::Scanned;
 /// Ruff calls everything an error. Bandit, whose rules these are, rates them HIGH.
 const RUFFS_HIGH: &str =
     "S201 S202 S304 S312 S321 S324 S401 S402 S411 S412 S413 S415 S501 S502 S505 S507 S602 S605 S609 S701";
-const LONGEST_MESSAGE: usize = 500;
+const MAX_MESSAGE_LEN: usize = 500;
 
 /// Worst first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, EnumString)]
@@ -88,8 +88,8 @@ pub(crate) fn read(report: &str) -> Result<Vec<Found>, String> {
                 severity: severity_of(&tool, described, result),
                 path: text(place, "/artifactLocation/uri").to_owned(),
                 line: place.pointer("/region/startLine").and_then(Value::as_u64).filter(|line| *line > 0),
-                rule: start_of(rule, LONGEST_MESSAGE),
-                message: start_of(&mask_secrets(&(headline + text(result, "/message/text"))), LONGEST_MESSAGE),
+                rule: start_of(rule, MAX_MESSAGE_LEN),
+                message: start_of(&mask_secrets(&(headline + text(result, "/message/text"))), MAX_MESSAGE_LEN),
                 scanner: String::new(),
             });
         }

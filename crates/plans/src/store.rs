@@ -23,7 +23,7 @@ const FORMATS: [&str; 1] = ["
     CREATE INDEX plans_by_time ON plans (created);
     CREATE TABLE manifests (digest TEXT PRIMARY KEY, manifest TEXT NOT NULL);
     CREATE TABLE steps (plan TEXT NOT NULL, place INTEGER NOT NULL, state TEXT NOT NULL, output TEXT, PRIMARY KEY (plan, place));"];
-const MOST_LISTED: u32 = 100;
+const MAX_LISTED: u32 = 100;
 /// Whoever only looks holds a lock for an instant.
 const LOCK_TRIES: u32 = 20;
 
@@ -152,7 +152,7 @@ impl Store {
     }
 
     fn select(&self, filter: &str, cells: &[Cell<'_>]) -> Result<Vec<Record>, PlanError> {
-        let sql = format!("SELECT record FROM plans WHERE {filter} ORDER BY created DESC LIMIT {MOST_LISTED}");
+        let sql = format!("SELECT record FROM plans WHERE {filter} ORDER BY created DESC LIMIT {MAX_LISTED}");
         self.database
             .rows(&sql, cells, |row| row.json(0))?
             .into_iter()

@@ -10,7 +10,7 @@ use crate::runner::{Holds, TICK};
 use crate::{Fate, PlanError, Runner, STACK_BYTES, Stage};
 
 /// Before a retry, a second for each failure so far, up to this.
-const LONGEST_PAUSE_SECONDS: u32 = 5;
+const MAX_PAUSE_SECONDS: u32 = 5;
 
 impl Runner {
     /// After a failure nothing more starts, but what is running may end, since stopping it would leave it in doubt.
@@ -82,7 +82,7 @@ impl Runner {
                     _ => Stage::Pending,
                 };
             })?;
-            let pause = Duration::from_secs((state.failures + 1).min(LONGEST_PAUSE_SECONDS).into());
+            let pause = Duration::from_secs((state.failures + 1).min(MAX_PAUSE_SECONDS).into());
             let since = Instant::now();
             while retries && since.elapsed() < pause && !self.is_stopping() {
                 std::thread::sleep(TICK);

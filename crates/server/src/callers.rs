@@ -16,12 +16,12 @@ use strum::VariantArray;
 
 use crate::Fault;
 
-pub(crate) const SESSION_LASTS: SignedDuration = SignedDuration::from_hours(8);
+pub(crate) const SESSION_TTL: SignedDuration = SignedDuration::from_hours(8);
 /// How long a server that shares a database goes by what it last read there.
-pub(crate) const SHARED_READING_LASTS: Duration = Duration::from_millis(500);
+pub(crate) const SHARED_READING_TTL: Duration = Duration::from_millis(500);
 const TOKEN_PREFIX: &str = "act_v1.";
 const COCKPIT_PREFIX: &str = "afc_";
-const SHORTEST_OPERATOR_TOKEN: usize = 8;
+const MIN_OPERATOR_TOKEN_LEN: usize = 8;
 
 #[derive(Clone)]
 pub(crate) struct Caller {
@@ -204,10 +204,10 @@ impl Keys {
         let token = std::env::var("OPERATOR_API_TOKEN").unwrap_or_default();
         let operator = match token.trim() {
             "" => None,
-            token if token.len() >= SHORTEST_OPERATOR_TOKEN => Some(Digest::of_bytes(token.as_bytes())),
+            token if token.len() >= MIN_OPERATOR_TOKEN_LEN => Some(Digest::of_bytes(token.as_bytes())),
             _ => {
                 return Err(Fault::Invalid(format!(
-                    "OPERATOR_API_TOKEN is easy to guess; give it {SHORTEST_OPERATOR_TOKEN} characters or more"
+                    "OPERATOR_API_TOKEN is easy to guess; give it {MIN_OPERATOR_TOKEN_LEN} characters or more"
                 )));
             }
         };
@@ -222,7 +222,7 @@ impl Keys {
 
     /// A key that is added counts from the next request. So does its withdrawal, or with a database within a moment.
     fn actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, Fault> {
-        match self.remembered(SHARED_READING_LASTS, &is_wanted) {
+        match self.remembered(SHARED_READING_TTL, &is_wanted) {
             None => self.current_actor(is_wanted),
             remembered => Ok(remembered),
         }
@@ -286,7 +286,7 @@ impl Keys {
         let (token, now) = (random_id(&random_id(&random_id(COCKPIT_PREFIX)?)?)?, Timestamp::now());
         let mut people = self.people.lock().unwrap_or_else(PoisonError::into_inner);
         people.retain(|(_, end)| now < *end);
-        people.push((Digest::of_bytes(token.as_bytes()), now.saturating_add(SESSION_LASTS).unwrap_or(now)));
+        people.push((Digest::of_bytes(token.as_bytes()), now.saturating_add(SESSION_TTL).unwrap_or(now)));
         Ok(token)
     }
 
@@ -336,7 +336,7 @@ impl Keys {
             actor: caller.name.clone(),
             auth: caller.band,
             iat: now,
-            exp: caller.expires.unwrap_or(now + SESSION_LASTS.as_secs()),
+            exp: caller.expires.unwrap_or(now + SESSION_TTL.as_secs()),
             kid: caller.identity.clone(),
         };
         let payload = BASE64_URL_SAFE_NO_PAD.encode(aforge_core::canonical_json(&claims)?);

@@ -9,7 +9,7 @@ use aforge_forge::{Content, Durability, KILL_SWITCH, injection_signs};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::callers::{Caller, SESSION_LASTS, SHARED_READING_LASTS};
+use crate::callers::{Caller, SESSION_TTL, SHARED_READING_TTL};
 use crate::{Fault, Server};
 
 pub(crate) const INJECTION_WARNING: &str =
@@ -110,12 +110,12 @@ impl Server {
     fn update_conduct(&self, caller: &Caller, update: impl FnOnce(&mut Conduct) -> bool) -> Result<Conduct, Fault> {
         let Some(identity) = &caller.identity else { return Ok(Conduct::default()) };
         let (mut all, now) = (self.conducts.0.lock().unwrap_or_else(PoisonError::into_inner), Timestamp::now());
-        let later = now + SESSION_LASTS;
+        let later = now + SESSION_TTL;
         let known = all.get(identity).filter(|(_, until, _)| *until > now).cloned();
         let marked = || self.forge.vault()?.marked_session(identity, now).map_err(Fault::from);
         let (mut conduct, mut until, read) = match known {
             // Another server may have marked it.
-            Some((conduct, until, read)) if self.forge.database.is_some() && read.elapsed() > SHARED_READING_LASTS => {
+            Some((conduct, until, read)) if self.forge.database.is_some() && read.elapsed() > SHARED_READING_TTL => {
                 (with_marks(conduct, marked()?.unwrap_or_default()), until, Instant::now())
             }
             Some(known) => known,

@@ -51,8 +51,8 @@ impl Deciders {
     }
 }
 
-fn next_batch<T>(waiting: &Receiver<T>, most: usize) -> Option<Vec<T>> {
-    Some([waiting.recv().ok()?].into_iter().chain(waiting.try_iter()).take(most).collect())
+fn next_batch<T>(waiting: &Receiver<T>, max: usize) -> Option<Vec<T>> {
+    Some([waiting.recv().ok()?].into_iter().chain(waiting.try_iter()).take(max).collect())
 }
 
 impl Desk {

@@ -45,7 +45,7 @@ pub use crate::http::{Listening, serve_witness};
 pub use crate::plan_host::{PERSON, PlanHost};
 
 /// Calls beyond these wait their turn. A background job keeps its thread, and so does a server that aforge has started.
-const MOST_THREADS: usize = 256;
+const MAX_THREADS: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -62,7 +62,7 @@ pub enum Role {
 }
 
 impl Role {
-    pub fn usual_port(self) -> u16 {
+    pub fn default_port(self) -> u16 {
         match self {
             Self::Mind => 51001,
             Self::Memory => 51002,
@@ -120,7 +120,7 @@ impl Server {
             federation: Federation::new(forge, &workplace.cwd, servers),
             tasks: a2a::Tasks::new(forge, &workplace.cwd),
             connecting: Once::new(),
-            background: Arc::new(Semaphore::new(verbs::MOST_IN_BACKGROUND)),
+            background: Arc::new(Semaphore::new(verbs::MAX_IN_BACKGROUND)),
             choice,
             models: OnceLock::new(),
             under_way: Default::default(),
@@ -183,7 +183,7 @@ impl Server {
 /// Runs `work` on a runtime whose threads can take the one path.
 pub fn run<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
-    let runtime = builder.enable_all().thread_stack_size(STACK_BYTES).max_blocking_threads(MOST_THREADS).build()?;
+    let runtime = builder.enable_all().thread_stack_size(STACK_BYTES).max_blocking_threads(MAX_THREADS).build()?;
     let result = runtime.block_on(work);
     runtime.shutdown_background();
     result

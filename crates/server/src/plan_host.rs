@@ -20,7 +20,7 @@ use crate::{ChatHost, Fault, Server, catalog};
 /// The actor of a person at this machine's command line.
 pub const PERSON: &str = "cli";
 const GO_ON: &str = "Try the call that was held again, and finish the task. Repeat nothing that has been done.";
-const DISCOVERY_PATIENCE: Duration = Duration::from_secs(30);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct PlanHost {
     server: Arc<Server>,
@@ -65,7 +65,7 @@ impl Server {
         if !catalog::has(tool) {
             self.connect();
             if !self.federation.has_tool(tool) {
-                self.federation.discover(DISCOVERY_PATIENCE).await;
+                self.federation.discover(DISCOVERY_TIMEOUT).await;
             }
         }
         self.is_federated(tool)

@@ -13,7 +13,7 @@ use crate::call::parse;
 use crate::callers::Caller;
 use crate::tools::files::{self, WriteArguments};
 
-const MOST_CITATIONS: usize = 32;
+const MAX_CITATIONS: usize = 32;
 const KIND_FIELDS: [&str; 3] = ["action", "type", "kind"];
 const PARTY_FIELDS: [&str; 4] = ["customer_id", "target", "account", "account_id"];
 const COMMAND_KINDS: &[&str] = &["shell", "command", "run", "exec"];
@@ -153,8 +153,8 @@ impl Labels {
             Some(TextOrObject::Text(statement)) => Offered { statement, ..Offered::default() },
             None => Offered::default(),
         };
-        if offered.citations.len() > MOST_CITATIONS {
-            return Err(Fault::Invalid(format!("give no more than {MOST_CITATIONS} citations")));
+        if offered.citations.len() > MAX_CITATIONS {
+            return Err(Fault::Invalid(format!("give no more than {MAX_CITATIONS} citations")));
         } else if !offered.citations.is_empty() {
             caller.needs_to_look()?;
         }

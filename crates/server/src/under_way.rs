@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use crate::callers::Caller;
 
 const CANCELLED: &str = "notifications/cancelled";
-const LONGEST_CANCELLATION: usize = 4096;
+const MAX_CANCELLATION_LEN: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct UnderWay(Mutex<Vec<Weak<Request>>>);
@@ -39,7 +39,7 @@ impl UnderWay {
     /// Two clients with one key can use the same id, and then neither's request is cancelled.
     pub(crate) fn cancel_if_asked(&self, caller: &Caller, body: &[u8]) -> Option<()> {
         let text =
-            str::from_utf8(body).ok().filter(|text| text.len() < LONGEST_CANCELLATION && text.contains(CANCELLED))?;
+            str::from_utf8(body).ok().filter(|text| text.len() < MAX_CANCELLATION_LEN && text.contains(CANCELLED))?;
         let message = serde_json::from_str::<Value>(text)
             .ok()
             .filter(|message| message.get("method").is_some_and(|method| method == CANCELLED))?;

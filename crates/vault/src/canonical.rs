@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 /// Above this, JSON's numbers are not exact.
-const LARGEST_NUMBER: u64 = 1 << 53;
+const MAX_NUMBER: u64 = 1 << 53;
 
 /// Keeps its buffers from one line to the next.
 #[derive(Default)]
@@ -117,7 +117,7 @@ impl<'de> Visitor<'de> for &mut Canonical {
     }
 
     fn visit_u64<E: Error>(self, value: u64) -> Result<(), E> {
-        if value <= LARGEST_NUMBER {
+        if value <= MAX_NUMBER {
             return self.write(value);
         }
         let rounded = aforge_core::canonical_json(&value).map_err(E::custom)?;

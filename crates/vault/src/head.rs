@@ -12,7 +12,7 @@ use crate::Break;
 
 const COSIGNATURE_ALGORITHM: u8 = 4;
 /// The arithmetic of proofs needs some room below 2⁶⁴.
-const LARGEST_TREE: u64 = 1 << 62;
+const MAX_TREE_BYTES: u64 = 1 << 62;
 
 #[derive(Debug, Clone)]
 pub struct Head {
@@ -36,7 +36,7 @@ impl Head {
     pub fn parse(text: &str) -> Result<Self, Break> {
         let note: String = text.trim().lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
         let body = Note::from_bytes(note.as_bytes()).map_err(|_| Break::NotACheckpoint)?.text().to_vec();
-        let checkpoint = Checkpoint::from_bytes(&body).ok().filter(|checkpoint| checkpoint.size() < LARGEST_TREE);
+        let checkpoint = Checkpoint::from_bytes(&body).ok().filter(|checkpoint| checkpoint.size() < MAX_TREE_BYTES);
         let (checkpoint, body) = checkpoint.zip(String::from_utf8(body).ok()).ok_or(Break::NotACheckpoint)?;
         Ok(Self {
             origin: checkpoint.origin().to_owned(),

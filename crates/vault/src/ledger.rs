@@ -96,11 +96,11 @@ pub(crate) fn starting_with(database: &Database, prefix: &str) -> Result<Vec<Sto
 }
 
 /// Oldest first: a run's outcomes, or a ticket's refusals and answers.
-pub(crate) fn linked_to(database: &Database, about: &str, most: u32) -> Result<Vec<Stored>, VaultError> {
+pub(crate) fn linked_to(database: &Database, about: &str, max: u32) -> Result<Vec<Stored>, VaultError> {
     select(
         database,
         "JOIN links USING (seq) WHERE about = ?1 ORDER BY links.seq LIMIT ?2",
-        cells![about, i64::from(most)],
+        cells![about, i64::from(max)],
     )
 }
 
@@ -151,10 +151,10 @@ impl Vault {
     }
 
     /// The first of a run's outcomes, or of a ticket's refusals and answers.
-    pub fn receipts_about(&self, id: &str, most: u32) -> Result<Vec<Receipt>, VaultError> {
+    pub fn receipts_about(&self, id: &str, max: u32) -> Result<Vec<Receipt>, VaultError> {
         match &self.team {
-            Some(team) => team.ask(Query::About(id.to_owned(), most)),
-            None => Ok(self.receipts(linked_to(&self.database, id, most)?)),
+            Some(team) => team.ask(Query::About(id.to_owned(), max)),
+            None => Ok(self.receipts(linked_to(&self.database, id, max)?)),
         }
     }
 

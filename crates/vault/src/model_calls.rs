@@ -15,24 +15,24 @@ impl Writer<'_> {
     }
 
     /// `None` if the model has had fewer than `most` calls.
-    pub fn wait_for_model(&self, model: &str, most: u32, now: Timestamp) -> Result<Option<SignedDuration>, VaultError> {
-        wait(self.database, model, most, now)
+    pub fn wait_for_model(&self, model: &str, max: u32, now: Timestamp) -> Result<Option<SignedDuration>, VaultError> {
+        wait(self.database, model, max, now)
     }
 }
 
 impl Vault {
-    pub fn wait_for_model(&self, model: &str, most: u32, now: Timestamp) -> Result<Option<SignedDuration>, VaultError> {
+    pub fn wait_for_model(&self, model: &str, max: u32, now: Timestamp) -> Result<Option<SignedDuration>, VaultError> {
         match &self.team {
-            Some(team) => team.ask(crate::Query::ModelWait(model.to_owned(), most)),
-            None => wait(&self.database, model, most, now),
+            Some(team) => team.ask(crate::Query::ModelWait(model.to_owned(), max)),
+            None => wait(&self.database, model, max, now),
         }
     }
 }
 
-fn wait(database: &Database, model: &str, most: u32, now: Timestamp) -> Result<Option<SignedDuration>, VaultError> {
+fn wait(database: &Database, model: &str, max: u32, now: Timestamp) -> Result<Option<SignedDuration>, VaultError> {
     let query = "SELECT time + ?2 - ?3 FROM model_calls WHERE model = ?1 AND time > ?3 - ?2 AND time <= ?3 + ?2
         ORDER BY time DESC LIMIT 1 OFFSET ?4 - 1";
     let left = database
-        .row(query, cells![model, MINUTE_MS, now.as_millisecond(), i64::from(most.max(1))], |row| row.integer(0))?;
+        .row(query, cells![model, MINUTE_MS, now.as_millisecond(), i64::from(max.max(1))], |row| row.integer(0))?;
     Ok(left.map(|milliseconds| SignedDuration::from_secs(milliseconds / 1000 + 1)))
 }

@@ -29,7 +29,7 @@ impl Writer<'_> {
         let receipt = self.signed_receipt(&ordered.id)?.filter(|receipt| is_its_intent(&receipt.event));
         Ok(match receipt.filter(|_| ordered.action_in(&action.cwd).as_ref() == Some(action)) {
             None => Some(Unordered::Unknown),
-            Some(receipt) if now.duration_since(receipt.time) > Order::LASTS => Some(Unordered::Expired),
+            Some(receipt) if now.duration_since(receipt.time) > Order::TTL => Some(Unordered::Expired),
             Some(_) => {
                 let mut linked = linked_to(self.database, &ordered.id, 4)?.into_iter().map(|stored| stored.receipt);
                 linked.find(|receipt| receipt.event.request().is_some()).map(|intent| Unordered::Taken(intent.id))

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::{VaultError, Writer};
 
 /// From when the plan begins.
-const APPROVAL_LASTS: SignedDuration = SignedDuration::from_hours(24);
+const APPROVAL_TTL: SignedDuration = SignedDuration::from_hours(24);
 
 /// One run of one step.
 pub struct Share {
@@ -27,7 +27,7 @@ impl Writer<'_> {
     ) -> Result<Option<Share>, VaultError> {
         let Some(receipt) = self.signed_receipt(plan)? else { return Ok(None) };
         let Event::Intent { request, grant, ticket: Some(ticket), .. } = receipt.event else { return Ok(None) };
-        let expires = receipt.time.checked_add(APPROVAL_LASTS);
+        let expires = receipt.time.checked_add(APPROVAL_TTL);
         let (Ok(claims), Ok(expires)) = (grant.verify(judge, &request.action, Timestamp::MIN), expires) else {
             return Ok(None);
         };

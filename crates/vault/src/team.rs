@@ -126,7 +126,7 @@ impl Vault {
         let seen = |tickets: Vec<Ticket>| json!(tickets.into_iter().filter(|it| member.sees(it)).collect::<Vec<_>>());
         Ok(match query {
             Query::StartingWith(prefix) => json!(self.receipts_starting_with(&prefix)?),
-            Query::About(id, most) => json!(self.receipts_about(&id, most.min(1000))?),
+            Query::About(id, max) => json!(self.receipts_about(&id, max.min(1000))?),
             Query::From(first) => json!(self.members_page("links.seq >= ?2 ORDER BY links.seq", first)?),
             Query::Before(end) => json!(self.members_page("links.seq < ?2 ORDER BY links.seq DESC", end)?),
             Query::Size => json!(self.size()?),
@@ -139,7 +139,7 @@ impl Vault {
             Query::Leases => seen(self.leases(now)?),
             // Only the action itself gives the digest that this takes.
             Query::LiveTicket(claims) => json!(self.live_ticket(&claims, now)?),
-            Query::ModelWait(model, most) => json!(self.wait_for_model(&model, most, now)?),
+            Query::ModelWait(model, max) => json!(self.wait_for_model(&model, max, now)?),
             Query::Record(event) => json!(self.record_for(member, *event)?),
             Query::UseApproval(id) => {
                 json!(self.change_own(member, &id, |writer, ticket| writer.use_approval(ticket))?)

@@ -137,9 +137,9 @@ impl Vault {
     }
 
     /// The newest `most`, whatever their state.
-    pub fn tickets(&self, most: u32) -> Result<Vec<Ticket>, VaultError> {
+    pub fn tickets(&self, max: u32) -> Result<Vec<Ticket>, VaultError> {
         self.insist_on_own_ledger()?;
-        select(&self.database, "id IN (SELECT id FROM tickets ORDER BY expires DESC LIMIT ?1)", cells![i64::from(most)])
+        select(&self.database, "id IN (SELECT id FROM tickets ORDER BY expires DESC LIMIT ?1)", cells![i64::from(max)])
     }
 
     pub fn ticket(&self, id: &str) -> Result<Option<Ticket>, VaultError> {

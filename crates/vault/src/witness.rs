@@ -11,7 +11,7 @@ use crate::entry::fingerprint;
 use crate::{Head, VaultError, WitnessKey, open_database, own_key};
 
 const FORMAT: &str = "CREATE TABLE latest (origin TEXT PRIMARY KEY, checkpoint TEXT NOT NULL);";
-const MOST_HASHES: usize = 63;
+const MAX_HASHES: usize = 63;
 
 pub struct Witness {
     connection: Connection,
@@ -95,5 +95,5 @@ fn parse_request(request: &[u8]) -> Option<(u64, Vec<String>, Head)> {
         lines.map(|line| Hash::parse_hash(line).ok().map(|_| line.to_owned())).collect::<Option<_>>()?;
     // Anyone may send a checkpoint again, so the signatures that are stored with it are bounded.
     let head = Head::parse(note).ok().filter(|_| note.lines().count() <= 64)?;
-    (proof.len() <= MOST_HASHES).then_some((old, proof, head))
+    (proof.len() <= MAX_HASHES).then_some((old, proof, head))
 }

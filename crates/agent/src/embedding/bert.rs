@@ -11,7 +11,7 @@ use super::linear::Linear;
 use super::weights::{Place, Weights};
 
 /// The length that sentence-transformers cuts its small models' input to.
-const MOST_PIECES: usize = 256;
+const MAX_PIECES: usize = 256;
 /// MPNet keeps its first two positions for padding.
 const MPNET_FIRST_POSITION: usize = 2;
 const DISTANCE_BUCKETS: usize = 32;
@@ -114,7 +114,7 @@ impl Bert {
     }
 
     pub(super) fn longest(&self) -> usize {
-        (self.shape.max_position_embeddings - MPNET_FIRST_POSITION).min(MOST_PIECES)
+        (self.shape.max_position_embeddings - MPNET_FIRST_POSITION).min(MAX_PIECES)
     }
 
     /// All sentences share one matrix, with no padding, since only attention must keep them apart.
@@ -158,8 +158,8 @@ impl Bert {
                 }
             }
             for mut row in shares.rows_mut() {
-                let most = row.fold(f32::MIN, |most, score| most.max(*score));
-                row.mapv_inplace(|score| (score - most).exp());
+                let max = row.fold(f32::MIN, |max, score| max.max(*score));
+                row.mapv_inplace(|score| (score - max).exp());
                 row /= row.sum();
             }
             attended.slice_mut(part).assign(&values.slice(part).dot(&shares.t()));

@@ -18,8 +18,8 @@ const FILES: [(&str, &str); 3] = [
     ("vocab.txt", "dbd90cb94e2247bd4d4ccaecbf616d2290e66691d7d5e5bb81f063c2d0649ada"),
     (super::WEIGHTS_FILE, "78c0197b6159d92658e319bc1d72e4c73a9a03dd03815e70e555c5ef05615658"),
 ];
-const LARGEST_FILE: usize = 500 << 20;
-const PATIENCE: Duration = Duration::from_secs(300);
+const MAX_FILE_BYTES: usize = 500 << 20;
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(super) fn folder(forge: &Forge) -> PathBuf {
     forge.folders.state.join("all-mpnet-base-v2")
@@ -41,12 +41,12 @@ pub async fn download_embedder(forge: &Forge) -> Result<(), AgentError> {
 
 async fn fetch(url: &str, sha256: &str, folder: &Path, name: &str) -> Result<(), String> {
     let url = Url::parse(url).map_err(|error| error.to_string())?;
-    let client = http_client(&url).redirect(reqwest::redirect::Policy::default()).read_timeout(PATIENCE).build();
+    let client = http_client(&url).redirect(reqwest::redirect::Policy::default()).read_timeout(TIMEOUT).build();
     let response = client.map_err(root_cause)?.get(url).send().await;
     let mut response = response.and_then(reqwest::Response::error_for_status).map_err(root_cause)?;
     let file = std::fs::create_dir_all(folder).and_then(|()| tempfile::NamedTempFile::new_in(folder));
     let (mut file, mut hash, mut length) = (file.map_err(|error| error.to_string())?, Sha256::new(), 0);
-    while let Some(chunk) = response.chunk().await.map_err(root_cause)?.filter(|_| length < LARGEST_FILE) {
+    while let Some(chunk) = response.chunk().await.map_err(root_cause)?.filter(|_| length < MAX_FILE_BYTES) {
         file.write_all(&chunk).map_err(|error| error.to_string())?;
         hash.update(&chunk);
         length += chunk.len();

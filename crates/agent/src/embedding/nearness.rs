@@ -11,10 +11,10 @@ pub(crate) fn cosine(one: &[i8], other: &[i8]) -> f32 {
     dot(one, other) / (dot(one, one) * dot(other, other)).sqrt().max(1.0)
 }
 
-pub(crate) fn nearest(all: &[(i64, Vector)], wanted: &Vector, most: usize) -> Vec<i64> {
+pub(crate) fn nearest(all: &[(i64, Vector)], wanted: &Vector, max: usize) -> Vec<i64> {
     let mut all: Vec<(i64, f32)> = all.iter().map(|(seq, vector)| (*seq, cosine(wanted, vector))).collect();
     all.sort_unstable_by(|one, other| other.1.total_cmp(&one.1));
-    all.into_iter().take(most).map(|(seq, _)| seq).collect()
+    all.into_iter().take(max).map(|(seq, _)| seq).collect()
 }
 
 /// Each one's mean cosine with its nearest few among the others.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use unicode_general_category::get_general_category;
 use unicode_normalization::UnicodeNormalization;
 
-const LONGEST_WORD: usize = 100;
+const MAX_WORD_LEN: usize = 100;
 
 pub(super) struct Vocabulary {
     ids: HashMap<String, usize>,
@@ -24,7 +24,7 @@ impl Vocabulary {
 
     pub(super) fn encode(&self, text: &str, longest: usize) -> Vec<usize> {
         let mut spaced = String::new();
-        for letter in text.nfd().flat_map(char::to_lowercase).take(longest * LONGEST_WORD) {
+        for letter in text.nfd().flat_map(char::to_lowercase).take(longest * MAX_WORD_LEN) {
             let is_ideograph =
                 matches!(letter, '\u{3400}'..='\u{9fff}' | '\u{f900}'..='\u{faff}' | '\u{20000}'..='\u{2fa1f}');
             match get_general_category(letter).abbreviation() {
@@ -42,7 +42,7 @@ impl Vocabulary {
 
     /// Takes the longest known piece each time.
     fn pieces(&self, word: &str) -> Option<Vec<usize>> {
-        let (mut rest, mut pieces) = (Some(word).filter(|word| word.len() <= LONGEST_WORD)?, Vec::new());
+        let (mut rest, mut pieces) = (Some(word).filter(|word| word.len() <= MAX_WORD_LEN)?, Vec::new());
         while !rest.is_empty() {
             let mark = if pieces.is_empty() { "" } else { "##" };
             let mut splits = (1..=rest.len()).rev().filter_map(|at| rest.split_at_checked(at));

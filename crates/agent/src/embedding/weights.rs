@@ -8,7 +8,7 @@ use std::path::Path;
 use ndarray::{Array1, Array2};
 use serde::Deserialize;
 
-const LARGEST_HEADER: u64 = 16 << 20;
+const MAX_HEADER_BYTES: u64 = 16 << 20;
 const FLOAT_BYTES: u64 = 4;
 
 pub(super) struct Weights {
@@ -35,7 +35,7 @@ impl Weights {
         let read = || {
             let (file, mut length) = (File::open(path)?, [0; 8]);
             file.read_exact_at(&mut length, 0)?;
-            let mut header = vec![0; u64::from_le_bytes(length).min(LARGEST_HEADER) as usize];
+            let mut header = vec![0; u64::from_le_bytes(length).min(MAX_HEADER_BYTES) as usize];
             file.read_exact_at(&mut header, 8)?;
             let data = (8 + header.len() as u64, file.metadata()?.len());
             Ok::<_, std::io::Error>(Self { tensors: serde_json::from_slice(&header)?, file, data })

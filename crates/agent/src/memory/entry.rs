@@ -9,7 +9,7 @@ use crate::AgentError;
 
 const PERSON: &str = "person";
 const DECAY: SignedDuration = SignedDuration::from_hours(7 * 24);
-const LONGEST_HISTORY: usize = 20;
+const MAX_HISTORY_LEN: usize = 20;
 
 /// From the least standing to the most.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, EnumString)]
@@ -180,7 +180,7 @@ impl Entry {
     pub(super) fn note(&mut self, act: &str, hand: &Hand, now: Timestamp) {
         let Particulars { history, is_pinned, lives_until, .. } = &mut self.particulars;
         history.push(format!("{now:.0} {act} by {}", hand.source));
-        history.drain(..history.len().saturating_sub(LONGEST_HISTORY));
+        history.drain(..history.len().saturating_sub(MAX_HISTORY_LEN));
         let decay = now.checked_add(DECAY).ok().filter(|_| self.tier < Tier::Canon);
         self.expires = lives_until.or(decay).filter(|_| !*is_pinned);
     }

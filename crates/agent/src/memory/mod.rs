@@ -17,7 +17,7 @@ use self::qdrant::Qdrant;
 pub use self::recall::Recalled;
 use crate::{AgentError, Masker, Records, embedder_folder, new_id};
 
-const LARGEST_ENTRY: usize = 64 << 10;
+const MAX_ENTRY_BYTES: usize = 64 << 10;
 /// So many new entries get their vectors in passing. More take `aforge memory index`.
 const EMBEDDED_IN_PASSING: usize = 16;
 
@@ -103,7 +103,7 @@ impl Memory {
     fn acceptable(&self, content: &str, other_bytes: usize) -> Result<String, AgentError> {
         match content.len() + other_bytes {
             _ if content.trim().is_empty() => Err(AgentError::Invalid("`content` is missing or empty".to_owned())),
-            ..=LARGEST_ENTRY => Ok(self.masker.mask(content).to_string()),
+            ..=MAX_ENTRY_BYTES => Ok(self.masker.mask(content).to_string()),
             _ => Err(AgentError::Invalid("the memory is over the limit of 64 KiB; split it".to_owned())),
         }
     }

@@ -10,7 +10,7 @@ use super::Hand;
 use crate::embedding::Vector;
 use crate::{AgentError, Records, variable};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const BATCH: u32 = 256;
 
 pub(super) struct Qdrant {
@@ -31,7 +31,7 @@ impl Qdrant {
         host_of(&url)
             .ok_or(AgentError::Invalid("AFORGE_QDRANT_URL must be a URL, such as http://localhost:6333".into()))?;
         let store = records.connection.query_row("SELECT id FROM store", [], |row| row.get(0))?;
-        Ok(Some(Self { client: client_for(&url, PATIENCE), url, key: variable("AFORGE_QDRANT_API_KEY"), store }))
+        Ok(Some(Self { client: client_for(&url, TIMEOUT), url, key: variable("AFORGE_QDRANT_API_KEY"), store }))
     }
 
     /// Removes the points of what has been forgotten, and sends those that it lacks.
@@ -83,7 +83,7 @@ impl Qdrant {
         &self,
         hand: &Hand,
         (model, wanted): (&str, &Vector),
-        most: usize,
+        max: usize,
     ) -> Result<Vec<i64>, AgentError> {
         let must = match &hand.reads {
             Some(owners) => {
@@ -91,7 +91,7 @@ impl Qdrant {
             }
             None => json!({"key": "store", "match": {"value": self.store}}),
         };
-        let query = json!({"query": floats(wanted), "filter": {"must": [must]}, "limit": most, "with_payload": true});
+        let query = json!({"query": floats(wanted), "filter": {"must": [must]}, "limit": max, "with_payload": true});
         let answer = self
             .send(("POST", model, "/points/query"), &query)?
             .ok_or_else(|| self.failure("it has lost the collection"))?;

@@ -8,7 +8,7 @@ use crate::AgentError;
 use crate::embedding::{Embedder, cosine, crowding, nearest};
 
 const CANDIDATES: usize = 200;
-const MOST_WORDS: usize = 32;
+const MAX_WORDS: usize = 32;
 /// Unrelated sentences stay under the first cosine, and those on one subject mostly pass the second.
 const RELATED: f32 = 0.2;
 const CLOSE: f32 = 0.4;
@@ -16,7 +16,7 @@ const CLOSE: f32 = 0.4;
 const WEIGHT_OF_WORDS: f32 = 0.05;
 /// Entries that are much like many others are near to most queries, and would fill every answer. The correction is
 /// the local scaling of Conneau et al., "Word Translation Without Parallel Data".
-const USUAL_CROWDING: f32 = 0.3;
+const DEFAULT_CROWDING: f32 = 0.3;
 const WEIGHT_OF_CROWDING: f32 = 0.5;
 const BROUGHT_TO_MIND: usize = 5;
 const LITTLE_WORDS: &str = "a an and are as at be by can do does for from how i in is it me my of on or our please that \
@@ -40,11 +40,11 @@ struct Match {
 
 impl Memory {
     /// With no query, the newest.
-    pub fn recall(&self, hand: &Hand, query: &str, tier: Option<Tier>, most: usize) -> Result<Recalled, AgentError> {
+    pub fn recall(&self, hand: &Hand, query: &str, tier: Option<Tier>, max: usize) -> Result<Recalled, AgentError> {
         if query.trim().is_empty() {
-            return Ok(Recalled { entries: self.list(hand, tier, most as u32)?, matched_by: "time", notice: None });
+            return Ok(Recalled { entries: self.list(hand, tier, max as u32)?, matched_by: "time", notice: None });
         }
-        self.search(hand, query, most, |entry, _| {
+        self.search(hand, query, max, |entry, _| {
             tier.map_or(entry.tier != Tier::Quarantine, |tier| tier == entry.tier)
         })
     }
@@ -69,7 +69,7 @@ impl Memory {
         &self,
         hand: &Hand,
         query: &str,
-        most: usize,
+        max: usize,
         is_wanted: impl Fn(&Entry, &Match) -> bool,
     ) -> Result<Recalled, AgentError> {
         let (mut matches, mut recalled) =
@@ -83,7 +83,7 @@ impl Memory {
         let score = |found: &Match| match recalled.matched_by {
             "words" => found.bm25,
             _ => {
-                let excess = (found.crowding - USUAL_CROWDING).max(0.0);
+                let excess = (found.crowding - DEFAULT_CROWDING).max(0.0);
                 found.cosine.max(RELATED) + WEIGHT_OF_WORDS * found.bm25 - WEIGHT_OF_CROWDING * excess
             }
         };
@@ -91,7 +91,7 @@ impl Memory {
             matches.into_iter().map(|(seq, found)| (score(&found), seq, found)).collect();
         ranked.sort_by(|one, other| other.0.total_cmp(&one.0).then(other.1.cmp(&one.1)));
         for (score, seq, found) in ranked {
-            if recalled.entries.len() == most {
+            if recalled.entries.len() == max {
                 break;
             }
             let entry = self.select(&format!("{READABLE} AND seq = ?2"), (hand.readable(), seq))?.pop();
@@ -169,6 +169,6 @@ impl Memory {
 fn words_in(query: &str) -> Vec<String> {
     let all = || query.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_lowercase);
     let telling: Vec<String> =
-        all().filter(|word| !LITTLE_WORDS.split(' ').any(|little| little == word)).take(MOST_WORDS).collect();
-    if telling.is_empty() { all().take(MOST_WORDS).collect() } else { telling }
+        all().filter(|word| !LITTLE_WORDS.split(' ').any(|little| little == word)).take(MAX_WORDS).collect();
+    if telling.is_empty() { all().take(MAX_WORDS).collect() } else { telling }
 }

@@ -50,14 +50,14 @@ impl Memory {
     }
 
     /// Newest first. What is in quarantine is listed only when that tier is asked for.
-    pub fn list(&self, hand: &Hand, tier: Option<Tier>, most: u32) -> Result<Vec<Entry>, AgentError> {
+    pub fn list(&self, hand: &Hand, tier: Option<Tier>, max: u32) -> Result<Vec<Entry>, AgentError> {
         // The inner query reads only an index, where a rare tier would otherwise take a walk through every row.
         let of_tier = match tier {
             Some(_) => "seq IN (SELECT seq FROM memories INDEXED BY memories_by_tier WHERE tier = ?2)",
             None => "tier != 'quarantine'",
         };
         let condition = format!("{READABLE} AND {of_tier} ORDER BY seq DESC LIMIT ?3");
-        self.select(&condition, (hand.readable(), tier.map(|tier| tier.to_string()), most))
+        self.select(&condition, (hand.readable(), tier.map(|tier| tier.to_string()), max))
     }
 
     /// How many there are in each tier.

@@ -10,13 +10,13 @@ const BATCH: usize = 32;
 impl Memory {
     /// Embeds up to `most` entries that lack a vector, newest first, and brings Qdrant up to date. Returns how many
     /// still lack one. `on_progress` hears that number as it falls.
-    pub fn index(&self, most: usize, on_progress: &dyn Fn(usize)) -> Result<usize, AgentError> {
+    pub fn index(&self, max: usize, on_progress: &dyn Fn(usize)) -> Result<usize, AgentError> {
         let connection = &self.records.connection;
         let is_empty = !connection.prepare("SELECT 1 FROM memories UNION ALL SELECT 1 FROM stale_points")?.exists([])?;
         let Some(folder) = self.embedder.as_ref().filter(|_| !is_empty) else { return Ok(0) };
         let embedder = Embedder::shared(folder)?;
         let lacking = self.lacking(&embedder.id)?;
-        let (wanted, mut left) = (lacking.get(..most).unwrap_or(&lacking), lacking.len());
+        let (wanted, mut left) = (lacking.get(..max).unwrap_or(&lacking), lacking.len());
         for batch in wanted.chunks(BATCH) {
             self.embed(&embedder, batch)?;
             left -= batch.len();

@@ -24,7 +24,7 @@ const RETRY_WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(
 const SHORT_WAIT: Duration = Duration::from_secs(10);
 const LONG_WAIT: Duration = Duration::from_secs(120);
 /// For this long after it has failed, a model is tried last.
-const DISGRACE: Duration = Duration::from_secs(30);
+const FAILURE_COOLDOWN: Duration = Duration::from_secs(30);
 
 pub struct Models {
     forge: Forge,
@@ -178,7 +178,7 @@ impl Models {
             };
             let wait = retries.next().map(|usual| after.unwrap_or(usual)).filter(|wait| may_pass && *wait <= longest);
             if after.is_some() || wait.is_none() {
-                let rest = Rest { until: Instant::now() + after.unwrap_or(DISGRACE), is_demanded: after.is_some() };
+                let rest = Rest { until: Instant::now() + after.unwrap_or(FAILURE_COOLDOWN), is_demanded: after.is_some() };
                 self.rests.lock().unwrap_or_else(PoisonError::into_inner).insert(name.clone(), rest);
             }
             match wait {

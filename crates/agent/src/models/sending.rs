@@ -20,11 +20,11 @@ use crate::budget::Tab;
 use crate::message::tokens_in;
 use crate::{AgentError, Masker, Message, News, ToolSpec};
 
-const USUAL_PATIENCE: Duration = Duration::from_secs(120);
-const HALT_LOOKING_INTERVAL: Duration = Duration::from_millis(200);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+const HALT_POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Providers refuse a limit above what a model can give, so a larger allowance is kept only by cutting the stream.
 const SAFE_OUTPUT_LIMIT: u64 = 4096;
-const LONGEST_REPLY: usize = 8 << 20;
+const MAX_REPLY_LEN: usize = 8 << 20;
 
 pub(super) struct Sending<'a> {
     pub models: &'a Models,
@@ -43,8 +43,8 @@ impl Sending<'_> {
         let sent = Output::of_json(&json!(request));
         let input = tokens_in(question.system.len() + json!(tools).to_string().len())
             + question.messages.iter().map(Message::tokens).sum::<u64>();
-        if let Some(most) = self.card.context_tokens.filter(|most| input > most.get().into()) {
-            return Err(Trouble::Unusable(format!("about {input} tokens do not fit its context of {most}")));
+        if let Some(max) = self.card.context_tokens.filter(|max| input > max.get().into()) {
+            return Err(Trouble::Unusable(format!("about {input} tokens do not fit its context of {max}")));
         }
         let mut tab = question.budget.open(self.endpoint.price, input).map_err(Trouble::Dear)?;
 
@@ -86,9 +86,9 @@ impl Sending<'_> {
             let cause = refusal.ruling.reason.clone();
             match (refusal.ruling.findings.first().map(|worst| worst.rule.as_str()), self.card.calls_per_minute) {
                 (Some(DEGRADED_RULE), _) => return Err(Trouble::Degraded(refusal.into())),
-                (Some(RATE_RULE), Some(most)) => {
+                (Some(RATE_RULE), Some(max)) => {
                     let wait =
-                        vault.wait_for_model(self.model, most.get(), Timestamp::now()).map_err(AgentError::from)?;
+                        vault.wait_for_model(self.model, max.get(), Timestamp::now()).map_err(AgentError::from)?;
                     return Err(Trouble::Passing { cause, after: Some(wait.unwrap_or_default().unsigned_abs()) });
                 }
                 _ if refusal.ticket.as_ref().is_some_and(|ticket| question.audience.has_answer(&ticket.id)) => {}
@@ -116,7 +116,7 @@ impl Sending<'_> {
     }
 
     fn options(&self, allowance: u64, named: Arc<OnceLock<String>>) -> ChatOptions {
-        let limit = self.card.output_tokens.map(|most| allowance.min(most.get().into()));
+        let limit = self.card.output_tokens.map(|max| allowance.min(max.get().into()));
         let max_tokens = limit.or((allowance <= SAFE_OUTPUT_LIMIT).then_some(allowance)).map(|limit| limit as u32);
         let options = ChatOptions { max_tokens, ..ChatOptions::default() };
         let options =
@@ -134,16 +134,16 @@ impl Sending<'_> {
         let started = client.exec_chat_stream(self.target(), request, Some(&options)).await;
         let mut events = started.map_err(|error| wire::trouble(&error))?.stream;
         let chat = self.workplace.chat();
-        let patience = chat.timeout_seconds.map_or(USUAL_PATIENCE, |seconds| Duration::from_secs(seconds.get().into()));
+        let timeout = chat.timeout_seconds.map_or(DEFAULT_TIMEOUT, |seconds| Duration::from_secs(seconds.get().into()));
         let (mut text, mut heard, mut bytes, mut chunks) = (String::new(), Instant::now(), 0, 0);
-        let (mut ticks, is_shown) = (tokio::time::interval(HALT_LOOKING_INTERVAL), chat.check_replies != Some(true));
+        let (mut ticks, is_shown) = (tokio::time::interval(HALT_POLL_INTERVAL), chat.check_replies != Some(true));
         loop {
             let event = tokio::select! {
                 event = events.next() => event,
                 () = question.stop.cancelled() => return Err(Trouble::Stop(Stop::Interrupted)),
-                _ = ticks.tick() => match heard.elapsed() > patience {
+                _ = ticks.tick() => match heard.elapsed() > timeout {
                     _ if self.models.forge.was_seen_halted() => return Err(Trouble::Stop(Stop::Halted)),
-                    true => return Err(Trouble::passing(format!("it sent nothing for {} seconds", patience.as_secs()))),
+                    true => return Err(Trouble::passing(format!("it sent nothing for {} seconds", timeout.as_secs()))),
                     false => continue,
                 },
             };
@@ -181,7 +181,7 @@ impl Sending<'_> {
             (bytes, chunks) = (bytes + length, chunks + 1);
             tab.add_output(tokens_in(bytes).max(chunks) - counted)
                 .map_err(|why| Trouble::Stop(Stop::OverBudget(why)))?;
-            if bytes > LONGEST_REPLY {
+            if bytes > MAX_REPLY_LEN {
                 return Err(Trouble::Unusable("its reply is over the limit of 8 MiB".to_owned()));
             }
         }

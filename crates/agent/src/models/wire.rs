@@ -104,19 +104,19 @@ pub(super) fn trouble(error: &genai::Error) -> Trouble {
         },
         genai::Error::HttpError { status, body, headers, .. } => {
             let cause =
-                format!("it answered {status}: {}", complaint(&serde_json::from_str(body).unwrap_or(json!(body))));
+                format!("it answered {status}: {}", problem(&serde_json::from_str(body).unwrap_or(json!(body))));
             match status.as_u16() {
                 408 | 429 | 500.. => Trouble::Passing { cause, after: retry_after(headers) },
                 _ => Trouble::Unusable(cause),
             }
         }
-        genai::Error::ChatResponse { body, .. } => passing(format!("it sent an error: {}", complaint(body))),
+        genai::Error::ChatResponse { body, .. } => passing(format!("it sent an error: {}", problem(body))),
         genai::Error::StreamParse { serde_error, .. } => passing(format!("its stream cannot be read ({serde_error})")),
         other => Trouble::Unusable(start_of(&other.to_string(), 300)),
     }
 }
 
-fn complaint(body: &Value) -> String {
+fn problem(body: &Value) -> String {
     let text = ["/error/message", "/message", "/error", ""].iter().find_map(|at| body.pointer(at)?.as_str());
     start_of(text.map_or_else(|| body.to_string(), str::to_owned).trim(), 300)
 }

@@ -80,7 +80,7 @@ impl Chat {
             "/remember" => {
                 self.memory(Action::Remember { text: vec![needed()?.to_owned()], tier: None, key: None, ttl: None })
             }
-            "/recall" => self.memory(Action::Recall { query: vec![needed()?.to_owned()], most: 5 }),
+            "/recall" => self.memory(Action::Recall { query: vec![needed()?.to_owned()], max: 5 }),
             "/clear" | "/new" => self
                 .switch_to(Conversation::new(&self.talk.folder, self.talk.profile)?)
                 .and_then(|()| say("This is a new conversation.")),

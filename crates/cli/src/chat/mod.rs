@@ -140,7 +140,7 @@ impl Chat {
         let lineup = host.models().lineup(&workplace)?;
         let (settings, usual) = (workplace.chat(), Limits::of(workplace.chat()));
         let limits = Limits {
-            tokens: arguments.max_tokens.map_or(usual.tokens, |most| most.get().into()),
+            tokens: arguments.max_tokens.map_or(usual.tokens, |max| max.get().into()),
             cost: arguments.max_cost.or(usual.cost),
             turns: arguments.max_turns.map_or(usual.turns, NonZeroU32::get),
             has_tools: !arguments.no_tools,

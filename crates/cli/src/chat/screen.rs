@@ -27,7 +27,7 @@ pub(super) struct Screen {
     interrupts: Interrupts,
     has_person: bool,
     is_silent: bool,
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
     /// Held while anything is written or asked, so that workers take turns.
     pen: Mutex<Pen>,
 }
@@ -46,10 +46,10 @@ impl Screen {
         folder: &Path,
         interrupts: Interrupts,
         (has_person, is_silent): (bool, bool),
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> Self {
         let (forge, folder) = (forge.clone(), folder.to_owned());
-        Self { forge, folder, interrupts, has_person, is_silent, patience, pen: Mutex::default() }
+        Self { forge, folder, interrupts, has_person, is_silent, timeout, pen: Mutex::default() }
     }
 
     fn pen(&self) -> MutexGuard<'_, Pen> {
@@ -65,7 +65,7 @@ impl Screen {
         self.show_result("", call, result, usize::MAX);
     }
 
-    fn show_result(&self, who: &str, call: &ToolCall, result: &Value, most_lines: usize) {
+    fn show_result(&self, who: &str, call: &ToolCall, result: &Value, max_lines: usize) {
         let (words, status) = (result_in_words(result), result.get("status").and_then(Value::as_str));
         let stream = |name| result.get(name).and_then(Value::as_str).unwrap_or_default();
         let (style, text) = match (status, result.get("exit_code")) {
@@ -78,7 +78,7 @@ impl Screen {
             _ => (FAINT, String::new()),
         };
         let lines: Vec<&str> = text.lines().filter(|line| !line.is_empty()).collect();
-        let left_out = lines.len().saturating_sub(most_lines);
+        let left_out = lines.len().saturating_sub(max_lines);
         let mark = (left_out > 0).then(|| format!("… {left_out} earlier lines"));
         for line in mark.iter().map(String::as_str).chain(lines.into_iter().skip(left_out)) {
             tell_styled(&format!("{who}  {style}{}{style:#}\n", plain(&start_of(line, 600))));
@@ -111,7 +111,7 @@ impl Screen {
     fn ask(&self, id: &str) -> Result<bool, Failure> {
         let Some(ticket) = self.forge.vault()?.ticket(id)? else { return Ok(false) };
         let (_pen, started) = (self.pen(), Instant::now());
-        match (self.has_person, self.patience) {
+        match (self.has_person, self.timeout) {
             (false, None) => return Ok(false),
             (false, Some(_)) => tell(
                 CAUTION,
@@ -125,13 +125,13 @@ impl Screen {
             }
         }
         while !self.interrupts.has_come()
-            && (self.has_person || self.patience.is_some_and(|most| started.elapsed() < most))
+            && (self.has_person || self.timeout.is_some_and(|max| started.elapsed() < max))
         {
-            if self.has_person && has_input(tickets::LOOKING_INTERVAL) {
+            if self.has_person && has_input(tickets::POLL_INTERVAL) {
                 return self.take_answer(&ticket);
             }
-            let patience = if self.has_person { Duration::ZERO } else { tickets::LOOKING_INTERVAL };
-            match self.forge.wait_for(&ticket, patience)? {
+            let timeout = if self.has_person { Duration::ZERO } else { tickets::POLL_INTERVAL };
+            match self.forge.wait_for(&ticket, timeout)? {
                 Waited::Unanswered if !self.forge.is_halted() => {}
                 waited => {
                     tell_styled(if self.has_person { "\nIt no longer waits.\n" } else { "" });

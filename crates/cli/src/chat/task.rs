@@ -9,9 +9,9 @@ use crate::Failure;
 use crate::terminal::{CAUTION, has_input, tell};
 
 /// One byte more than a task may have.
-const MOST_READ: u64 = (1 << 20) + 1;
+const MAX_READ: u64 = (1 << 20) + 1;
 /// Some callers leave a pipe open and never write to it.
-const PIPE_PATIENCE: Duration = Duration::from_secs(3);
+const PIPE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct Task {
     pub words: String,
@@ -43,7 +43,7 @@ impl Task {
 
 fn piped() -> Result<Option<String>, Failure> {
     match rustix::fs::fstat(io::stdin()).map(|file| FileType::from_raw_mode(file.st_mode)) {
-        Ok(FileType::Fifo | FileType::RegularFile) if has_input(PIPE_PATIENCE) => input().map(Some),
+        Ok(FileType::Fifo | FileType::RegularFile) if has_input(PIPE_TIMEOUT) => input().map(Some),
         Ok(FileType::Fifo) => {
             tell(
                 CAUTION,
@@ -58,6 +58,6 @@ fn piped() -> Result<Option<String>, Failure> {
 
 fn input() -> Result<String, Failure> {
     let mut bytes = Vec::new();
-    io::stdin().take(MOST_READ).read_to_end(&mut bytes).map_err(|error| Failure::Other(error.to_string()))?;
+    io::stdin().take(MAX_READ).read_to_end(&mut bytes).map_err(|error| Failure::Other(error.to_string()))?;
     Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }

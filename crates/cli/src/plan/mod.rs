@@ -124,7 +124,7 @@ pub(crate) fn plan(forge: &Forge, command: Command) -> Status {
 pub(crate) fn source_text(workplace: &Workplace, file: &Path) -> Result<String, Failure> {
     let real = real_path(&workplace.cwd.join(file));
     if file == "-" {
-        let text = io::read_to_string(io::Read::take(io::stdin(), (Plan::MOST_MIB << 20) + 1));
+        let text = io::read_to_string(io::Read::take(io::stdin(), (Plan::MAX_MIB << 20) + 1));
         text.map_err(|error| Failure::Other(format!("cannot read standard input: {error}")))
     } else if workplace.hides(&real) || workplace.is_secret(&real) {
         Err(Failure::Other(format!(
@@ -132,7 +132,7 @@ pub(crate) fn source_text(workplace: &Workplace, file: &Path) -> Result<String, 
             file.display()
         )))
     } else {
-        Ok(read_text_up_to(&real, Plan::MOST_MIB)?)
+        Ok(read_text_up_to(&real, Plan::MAX_MIB)?)
     }
 }
 

@@ -11,7 +11,7 @@ use crate::check::write_json;
 use crate::explain::{self, detail};
 use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, counted, out, plain, say, some_of, style_of, tell_styled};
 
-const MOST_REASONS: usize = 8;
+const MAX_REASONS: usize = 8;
 
 pub(super) fn exit_status(status: Status) -> u8 {
     match status {
@@ -89,9 +89,9 @@ pub(super) fn step_in_words(state: &StepState) -> String {
 fn ending_in_words(record: &Record, waits: bool) -> String {
     let (style, id) = (style_for(record.status), &record.id);
     let mut text = format!("{style}{}:{style:#} {} {FAINT}({id}){FAINT:#}\n", record.status, plain(&record.name));
-    record.reasons.iter().take(MOST_REASONS).for_each(|reason| detail(&mut text, "why", reason));
-    if record.reasons.len() > MOST_REASONS {
-        detail(&mut text, "why", &format!("{} more, which --json lists", record.reasons.len() - MOST_REASONS));
+    record.reasons.iter().take(MAX_REASONS).for_each(|reason| detail(&mut text, "why", reason));
+    if record.reasons.len() > MAX_REASONS {
+        detail(&mut text, "why", &format!("{} more, which --json lists", record.reasons.len() - MAX_REASONS));
     }
     record.audit.iter().for_each(|audit| add_audit(&mut text, audit));
     Some(some_of(&record.artifacts))

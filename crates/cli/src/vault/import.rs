@@ -11,7 +11,7 @@ use crate::explain::detail;
 use crate::terminal::{BAD, CAUTION, GOOD, counted, plain, say};
 use crate::{Failure, Status};
 
-const LONGEST_LINE: u64 = 8 << 20;
+const MAX_LINE_LEN: u64 = 8 << 20;
 const BREAKS_SHOWN: usize = 20;
 const FORMATS: &str = "seal-chain, receipts, outcomes, kernel, reality-ledger or a-forge";
 
@@ -80,9 +80,9 @@ fn each_line(file: &Path, mut visit: impl FnMut(u64, &[u8]) -> Result<(), Failur
     let (mut input, mut line) = (open_input(file)?, Vec::new());
     for number in 1.. {
         line.clear();
-        match (&mut input).take(LONGEST_LINE + 1).read_until(b'\n', &mut line).map_err(ForgeError::read(file))? as u64 {
+        match (&mut input).take(MAX_LINE_LEN + 1).read_until(b'\n', &mut line).map_err(ForgeError::read(file))? as u64 {
             0 => break,
-            length if length > LONGEST_LINE => {
+            length if length > MAX_LINE_LEN => {
                 return Err(Failure::Other(format!("line {number} of {} is over the limit of 8 MiB", file.display())));
             }
             _ => {}

@@ -15,7 +15,7 @@ use crate::terminal::{BAD, GOOD, counted, plain, say};
 use crate::{Failure, Status};
 
 /// A command of 1 MiB, escaped, with its effects and its grant.
-const LONGEST_ENTRY: u64 = 64 << 20;
+const MAX_ENTRY_LEN: u64 = 64 << 20;
 const KEY_ON_TRUST: &str = "the file names its own signer; give --key to insist on one that you know";
 
 #[derive(Args)]
@@ -53,7 +53,7 @@ fn check(forge: &Forge, arguments: &Arguments) -> Result<String, Unverified> {
                 return check_proof((input, file), arguments, checkpoint.as_ref());
             }
             let mut verifier = Verifier::new(key, checkpoint.clone());
-            while let Some(line) = next_line(&mut input, LONGEST_ENTRY).map_err(ForgeError::read(file))? {
+            while let Some(line) = next_line(&mut input, MAX_ENTRY_LEN).map_err(ForgeError::read(file))? {
                 verifier.feed(&line)?;
             }
             verifier.finish()?
@@ -71,7 +71,7 @@ fn check_proof(
     arguments: &Arguments,
     known: Option<&Head>,
 ) -> Result<String, Unverified> {
-    let proof = Proof::parse(&std::io::read_to_string(input.take(LONGEST_ENTRY)).map_err(ForgeError::read(file))?)?;
+    let proof = Proof::parse(&std::io::read_to_string(input.take(MAX_ENTRY_LEN)).map_err(ForgeError::read(file))?)?;
     let proven = proof.check(arguments.key.as_ref().unwrap_or(&proof.key))?;
     if known.is_some_and(|known| {
         ![Some(&proven.head), proven.since.as_ref()].into_iter().flatten().any(|own| own.is_of_same_tree(known))

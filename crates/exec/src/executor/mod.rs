@@ -28,7 +28,7 @@ use crate::{
     Store, Streams,
 };
 
-const MOST_PATHS_RECORDED: usize = 100;
+const MAX_PATHS_RECORDED: usize = 100;
 
 pub struct Executor<'a> {
     pub site: &'a Site,
@@ -78,7 +78,7 @@ impl Ran {
     }
 
     fn note_changes(&mut self, changes: &[Change]) {
-        let named = Change::real_among(changes).filter(|change| !change.is_in_git()).take(MOST_PATHS_RECORDED);
+        let named = Change::real_among(changes).filter(|change| !change.is_in_git()).take(MAX_PATHS_RECORDED);
         self.outcome.paths = named.map(|change| change.path.to_string_lossy().into_owned()).collect();
         self.outcome.changes = Change::count(changes);
     }

@@ -12,14 +12,14 @@ use crate::snapshot::{Kind, Purpose};
 use crate::{Change, Cleared, Node, Progress, Record, SnapshotError, Store, guard};
 
 /// An agent may ask its own user before it makes an edit that aforge has allowed.
-const TOOL_PATIENCE_SECONDS: i64 = 15 * 60;
+const TOOL_TIMEOUT_SECONDS: i64 = 15 * 60;
 
 impl Executor<'_> {
     /// Opens a project's store, finishes the work of any run that was killed in it, and takes in agents' edits.
     pub fn recovered_store(&self, project: &Project, ran: &mut Ran) -> Result<Store, SnapshotError> {
         let mut store = self.snapshots.open(&project.root)?;
         for edit in store.open_tool_records()? {
-            let is_overdue = Timestamp::now().as_second() - edit.began > TOOL_PATIENCE_SECONDS;
+            let is_overdue = Timestamp::now().as_second() - edit.began > TOOL_TIMEOUT_SECONDS;
             store.settle(&edit, &self.watcher(), |_, changes| is_overdue || !changes.is_empty())?;
         }
         while let Some(abandoned) = store.adopt_abandoned()? {

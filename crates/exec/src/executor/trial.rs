@@ -11,13 +11,13 @@ use crate::jobs::Entry;
 use crate::sandbox::{Layout, Overlay, Plan, Signals, Supervised};
 use crate::{Change, Node, SandboxError, Store, Streams, Trial, outermost, state_of};
 
-const LARGEST_TEXT: u64 = 1 << 20;
-const MOST_DIFFS: usize = 50;
+const MAX_TEXT_BYTES: u64 = 1 << 20;
+const MAX_DIFFS: usize = 50;
 
 pub struct Tried {
     pub ending: Ending,
     /// The end of its error stream.
-    pub complaints: String,
+    pub stderr: String,
     /// Outside the project, and in the project's guarded files. The first few have their diffs.
     pub changes: Vec<(Change, Option<String>)>,
 }
@@ -45,10 +45,10 @@ impl Executor<'_> {
 
             let store = Store::open(&layers.path().join("contents.db"), layers.path())?;
             let changes = self.shown_changes(&store, &overlays, &granted.unguarded)?;
-            let diffs = changes.iter().take(MOST_DIFFS).map(|change| store.hunks(change, LARGEST_TEXT));
+            let diffs = changes.iter().take(MAX_DIFFS).map(|change| store.hunks(change, MAX_TEXT_BYTES));
             let diffs = diffs.collect::<Result<Vec<_>, _>>()?.into_iter().chain(std::iter::repeat(None));
             let changes = changes.into_iter().zip(diffs).collect();
-            Ok(Tried { ending: outcome.ending, complaints: heard.complaints.clone(), changes })
+            Ok(Tried { ending: outcome.ending, stderr: heard.stderr.clone(), changes })
         };
         attempt().map_err(|failure| match failure {
             Failure::Sandbox(SandboxError::Lost(_)) => {

@@ -66,9 +66,9 @@ pub(super) fn rate_objection(
     cards: &Cards,
     now: Timestamp,
 ) -> Result<Option<Finding>, VaultError> {
-    let Some((model, most)) = rate_limit(action, cards) else { return Ok(None) };
-    Ok(writer.wait_for_model(model, most, now)?.map(|wait| {
-        let why = format!("the model {model} is at its limit of {most} a minute; the next is due in {wait:#}");
+    let Some((model, max)) = rate_limit(action, cards) else { return Ok(None) };
+    Ok(writer.wait_for_model(model, max, now)?.map(|wait| {
+        let why = format!("the model {model} is at its limit of {max} a minute; the next is due in {wait:#}");
         Finding::new(Verdict::Hold, RATE_RULE, why)
     }))
 }

@@ -9,10 +9,10 @@ use aforge_core::{Credential, Network, Rights, host_matches, is_public_source, s
 
 use super::Loans;
 
-const MOST_HOSTS_KEPT: usize = 200;
+const MAX_HOSTS_KEPT: usize = 200;
 /// So that one command cannot bury the person in tickets.
-const MOST_QUESTIONS: usize = 16;
-const REFUSAL_LASTS: Duration = Duration::from_secs(5);
+const MAX_QUESTIONS: usize = 16;
+const REFUSAL_TTL: Duration = Duration::from_secs(5);
 
 pub struct HostQuestion {
     pub host: String,
@@ -49,7 +49,7 @@ fn any_matches(patterns: &[String], host: &str) -> bool {
 }
 
 /// As a person would write it.
-pub(super) fn without_usual_port(host: &str) -> &str {
+pub(super) fn without_default_port(host: &str) -> &str {
     host.strip_suffix(":443").or(host.strip_suffix(":80")).unwrap_or(host)
 }
 
@@ -93,7 +93,7 @@ impl Access {
     pub(super) fn credential_for(&self, host: &str) -> Option<Credential> {
         let fits = |credential: &&Credential| {
             host_matches(&credential.host, host)
-                && (split_port(&credential.host).1.is_some() || without_usual_port(host) != host)
+                && (split_port(&credential.host).1.is_some() || without_default_port(host) != host)
         };
         self.state().network.credentials.iter().find(fits).cloned()
     }
@@ -104,20 +104,20 @@ impl Access {
         }
         let asked = {
             let (mut state, key) = (self.state(), (host.to_owned(), sends));
-            let has_room = state.asked.len() < MOST_QUESTIONS || state.asked.contains_key(&key);
+            let has_room = state.asked.len() < MAX_QUESTIONS || state.asked.contains_key(&key);
             has_room.then(|| Arc::clone(state.asked.entry(key).or_default()))
         };
         let (asked, referee) = asked.zip(self.referee.clone()).ok_or_else(|| {
-            format!("one run may ask about {MOST_QUESTIONS} hosts at most; list it under network.hosts in aforge.toml")
+            format!("one run may ask about {MAX_QUESTIONS} hosts at most; list it under network.hosts in aforge.toml")
         })?;
         let mut last_refusal = asked.lock().await;
         match &*last_refusal {
             _ if self.allows(host, sends) => return Ok(()),
-            Some((when, reason)) if when.elapsed() < REFUSAL_LASTS => return Err(reason.clone()),
+            Some((when, reason)) if when.elapsed() < REFUSAL_TTL => return Err(reason.clone()),
             _ => {}
         }
         let question = HostQuestion {
-            host: without_usual_port(host).to_owned(),
+            host: without_default_port(host).to_owned(),
             sends,
             is_repeated: last_refusal.is_some(),
             has_ended: Arc::clone(&self.has_ended),
@@ -127,19 +127,19 @@ impl Access {
         let State { network, approved_for_reading, refused, .. } = &mut *self.state();
         if sends { &mut network.open } else { approved_for_reading }.push(host.to_owned());
         network.credentials.extend(credentials);
-        refused.remove(without_usual_port(host));
+        refused.remove(without_default_port(host));
         Ok(())
     }
 
     pub(super) fn note_contact(&self, host: &str) {
         let contacted = &mut self.state().contacted;
-        contacted.insert(if contacted.len() < MOST_HOSTS_KEPT { without_usual_port(host) } else { "…" }.to_owned());
+        contacted.insert(if contacted.len() < MAX_HOSTS_KEPT { without_default_port(host) } else { "…" }.to_owned());
     }
 
     pub(super) fn note_refusal(&self, host: &str, reason: &str) {
         let refused = &mut self.state().refused;
-        if refused.len() < MOST_QUESTIONS {
-            refused.insert(without_usual_port(host).to_owned(), reason.to_owned());
+        if refused.len() < MAX_QUESTIONS {
+            refused.insert(without_default_port(host).to_owned(), reason.to_owned());
         }
     }
 

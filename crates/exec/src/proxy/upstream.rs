@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Cloud machines hand out their credentials at these too.
 const METADATA_ADDRESSES: [&str; 2] = ["fd00:ec2::254", "100.100.100.200"];
 
@@ -105,7 +105,7 @@ pub(crate) fn permitted_addresses(host: &str, listed: &[String]) -> Result<io::R
         )),
         Some(ip) => Err(format!(
             "it leads to the private address {ip}; ask with `aforge run --allow-host {}`, or list it under network.hosts",
-            super::access::without_usual_port(host)
+            super::access::without_default_port(host)
         )),
         None => Ok(Ok(permitted)),
     }
@@ -146,7 +146,7 @@ pub(super) async fn connect(host: &str, is_plain: bool, listed: Vec<String>) -> 
 async fn first_to_answer(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let mut failure = io::ErrorKind::AddrNotAvailable.into();
     for address in addresses {
-        match tokio::time::timeout(CONNECT_PATIENCE, TcpStream::connect(address))
+        match tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address))
             .await
             .map_err(io::Error::from)
             .flatten()

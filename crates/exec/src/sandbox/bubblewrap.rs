@@ -97,8 +97,8 @@ pub(super) fn obstacle(memo: &Path) -> Option<String> {
     let remembered = std::fs::read_to_string(memo)
         .ok()
         .and_then(|text| Some(text.strip_prefix(circumstances.as_str())?.strip_suffix('\n')?.to_owned()));
-    let complaint = remembered.unwrap_or_else(|| {
-        let complaint =
+    let problem = remembered.unwrap_or_else(|| {
+        let problem =
             match base(program, false).args(["--", "/bin/sh", "-c", ""]).env_clear().stdin(Stdio::null()).output() {
                 Ok(trial) if trial.status.success() => String::new(),
                 Ok(trial) => {
@@ -107,10 +107,10 @@ pub(super) fn obstacle(memo: &Path) -> Option<String> {
                 Err(error) => format!("bubblewrap does not start ({error})"),
             };
         // Without the memo the next run only takes longer.
-        let _ = std::fs::write(memo, format!("{circumstances}{complaint}\n"));
-        complaint
+        let _ = std::fs::write(memo, format!("{circumstances}{problem}\n"));
+        problem
     });
-    Some(complaint).filter(|complaint| !complaint.is_empty())
+    Some(problem).filter(|problem| !problem.is_empty())
 }
 
 fn circumstances(program: &Path) -> Digest {

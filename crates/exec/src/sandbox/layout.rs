@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Overlay, SandboxError};
 
 /// Each read-only file costs a mount.
-const MOST_FILES_FROZEN: usize = 64;
+const MAX_FILES_FROZEN: usize = 64;
 
 /// Every path is real and exists. Of the paths that cover a file, the deepest decides.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -57,7 +57,7 @@ impl Layout {
             let hooks = site.project.iter().filter_map(|project| Some(project.git.as_ref()?.common.join("hooks")));
             let is_unguarded =
                 |path: &PathBuf| rights.unguarded.iter().any(|free| path.starts_with(free) || free.starts_with(path));
-            let guarded = hooks.chain(unsaved.iter().take(MOST_FILES_FROZEN).cloned());
+            let guarded = hooks.chain(unsaved.iter().take(MAX_FILES_FROZEN).cloned());
             layout.frozen.extend(guarded.filter(|path| !is_unguarded(path) && real_path(path) == *path));
         }
         // Those in the project are left to the guard, which lets git replace them.

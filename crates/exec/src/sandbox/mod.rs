@@ -24,7 +24,7 @@ pub(crate) use plan::{Plan, receive, send};
 pub use relay::Streams;
 pub use supervise::Heard;
 pub(crate) use supervise::{Signals, Supervised};
-pub use warden::{WARDEN_ARGUMENT, warden_main};
+pub use warden::{SUPERVISOR_ARGUMENT, warden_main};
 
 /// Before this version Landlock cannot stop a file being truncated.
 const OLDEST_LANDLOCK: u32 = 3;

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 const TAIL_BYTES: usize = 4096;
 const CAPTURED_BYTES: usize = 256 * 1024;
 /// Enough to empty the largest pipe, and few enough that a job which never stops writing cannot hold the caller up.
-const MOST_READS_AFTER_END: usize = 17;
+const MAX_READS_AFTER_END: usize = 17;
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -117,7 +117,7 @@ impl Relay {
     pub(super) fn copy(mut self, meter: &Meter) -> (Relayed, Option<Self>) {
         let (mut reads_after_end, mut is_broken) = (0, false);
         let (mut buffer, mut hasher, mut tail) = (vec![0; 64 * 1024], blake3::Hasher::new(), Vec::new());
-        while reads_after_end < MOST_READS_AFTER_END
+        while reads_after_end < MAX_READS_AFTER_END
             && self.has_more(meter)
             && let Ok(length @ 1..) = self.source.read(&mut buffer)
         {

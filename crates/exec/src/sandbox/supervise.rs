@@ -17,7 +17,7 @@ use rustix::termios::LocalModes;
 
 use super::plan::{Order, Report, receive, send};
 use super::relay::{self, Meter, Relay};
-use super::{Plan, SandboxError, Streams, WARDEN_ARGUMENT, bubblewrap, questions};
+use super::{Plan, SandboxError, Streams, SUPERVISOR_ARGUMENT, bubblewrap, questions};
 use crate::jobs::Entry;
 use crate::proxy::Proxy;
 use crate::{Connection, Halt, sys};
@@ -80,7 +80,7 @@ pub(crate) struct Supervised {
 #[derive(Default)]
 pub struct Heard {
     /// The end of its error stream, unless that went to a terminal.
-    pub complaints: String,
+    pub stderr: String,
     /// The end of its output, where that is captured.
     pub output: String,
     /// The hosts that the proxy refused, each with the reason.
@@ -112,7 +112,7 @@ impl Supervised {
         let binary = File::open("/proc/self/exe")?;
         let mut command = warden_command(plan, &format!("/proc/self/fd/{}", binary.as_raw_fd()))?;
         let descriptors = format!("{},{}", wardens_control.as_raw_fd(), wardens_questions.as_raw_fd());
-        command.arg(WARDEN_ARGUMENT).arg(descriptors).env_clear();
+        command.arg(SUPERVISOR_ARGUMENT).arg(descriptors).env_clear();
         sys::hand_down(
             &mut command,
             [binary.into(), wardens_control.into(), wardens_questions.into()],
@@ -164,7 +164,7 @@ impl Supervised {
             report => self.warden.wait().map(|status| report.map_err(|_| SandboxError::Lost(status)))??,
         };
         let _leaving = left_nothing(&report).then(|| Leaving(Pid::from_child(&self.warden)));
-        let complaints =
+        let stderr =
             stderr.as_ref().or(stdout.as_ref()).map(|stream| String::from_utf8_lossy(&stream.tail).into_owned());
         let output =
             stdout.as_ref().map(|stream| String::from_utf8_lossy(&stream.tail).into_owned()).unwrap_or_default();
@@ -180,7 +180,7 @@ impl Supervised {
             detached: report.stays,
             ..Outcome::new(if meter.is_over() { Ending::OutputLimit } else { report.ending })
         };
-        Ok((outcome, Heard { complaints: complaints.unwrap_or_default(), output, refused_hosts, _leaving }))
+        Ok((outcome, Heard { stderr: stderr.unwrap_or_default(), output, refused_hosts, _leaving }))
     }
 
     /// Sends all further output to `log`, and lets go of the caller's streams.

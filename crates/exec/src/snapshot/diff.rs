@@ -6,22 +6,22 @@ use super::content::copy_out;
 use super::{Change, Node, SnapshotError, Store};
 
 /// After this long a correct but longer diff is taken.
-const DIFF_PATIENCE: Duration = Duration::from_secs(1);
+const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Store {
     /// The hunks of a unified diff, unless either side is binary or longer than `most`.
-    pub fn hunks(&self, change: &Change, most: u64) -> Result<Option<String>, SnapshotError> {
+    pub fn hunks(&self, change: &Change, max: u64) -> Result<Option<String>, SnapshotError> {
         let diff = |[old, new]: [String; 2]| {
-            similar::TextDiff::configure().timeout(DIFF_PATIENCE).diff_lines(&old, &new).unified_diff().to_string()
+            similar::TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&old, &new).unified_diff().to_string()
         };
-        Ok(self.texts(change, most)?.map(diff))
+        Ok(self.texts(change, max)?.map(diff))
     }
 
     /// What a path held before and after, unless either is binary or longer than `most`.
-    fn texts(&self, change: &Change, most: u64) -> Result<Option<[String; 2]>, SnapshotError> {
+    fn texts(&self, change: &Change, max: u64) -> Result<Option<[String; 2]>, SnapshotError> {
         let text = |node: &Option<Node>| match node {
             Some(node @ (Node::File { .. } | Node::Link(_))) => self
-                .contents(node, most)
+                .contents(node, max)
                 .map(|bytes| bytes.and_then(|bytes| String::from_utf8(bytes).ok()).filter(|text| !text.contains('\0'))),
             _ => Ok(Some(String::new())),
         };
@@ -29,10 +29,10 @@ impl Store {
     }
 
     /// A file's bytes or a symlink's target. `None` for anything else, or if it is longer than `most`.
-    pub(crate) fn contents(&self, node: &Node, most: u64) -> Result<Option<Vec<u8>>, SnapshotError> {
+    pub(crate) fn contents(&self, node: &Node, max: u64) -> Result<Option<Vec<u8>>, SnapshotError> {
         let mut bytes = Vec::new();
         match node {
-            Node::File { content, size, .. } if *size <= most => {
+            Node::File { content, size, .. } if *size <= max => {
                 copy_out(&self.connection, content, *size, &mut bytes, &self.file)?
             }
             Node::Link(target) => bytes.clone_from(target),

@@ -15,10 +15,10 @@ use super::claims::Claim;
 use super::scan::{Extent, Scan};
 use super::{Change, Node, Record, SnapshotError, Store};
 
-const MOST_ENTRIES: usize = 10_000;
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_ENTRIES: usize = 10_000;
+const MAX_BYTES: u64 = 1 << 30;
 /// Beyond this much, a file's change time stands for its contents.
-const MOST_HASHED: u64 = 16 << 20;
+const MAX_HASHED: u64 = 16 << 20;
 
 /// Leaves out each path that lies beneath another.
 pub fn outermost(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
@@ -33,17 +33,17 @@ pub fn state_of(paths: &[PathBuf]) -> Option<Digest> {
     while let Some(path) = waiting.pop() {
         let Ok(file) = path.symlink_metadata() else { continue };
         bytes += if file.is_file() { file.len() } else { 0 };
-        let contents = (file.is_file() && bytes <= MOST_HASHED).then(|| contents_of(&path)).flatten();
+        let contents = (file.is_file() && bytes <= MAX_HASHED).then(|| contents_of(&path)).flatten();
         let stamp = (contents.is_none() && file.is_file()).then(|| (file.ino(), file.ctime(), file.ctime_nsec()));
         hasher.update(format!("{:?}", (&path, file.mode(), path.read_link().ok(), contents, stamp)).as_bytes());
         if file.is_dir() {
-            let listed = std::fs::read_dir(&path).into_iter().flatten().flatten().take(MOST_ENTRIES + 1);
+            let listed = std::fs::read_dir(&path).into_iter().flatten().flatten().take(MAX_ENTRIES + 1);
             let mut inner: Vec<PathBuf> = listed.map(|entry| entry.path()).collect();
             inner.sort();
             entries += inner.len();
             waiting.extend(inner);
         }
-        if entries > MOST_ENTRIES || bytes > MOST_BYTES {
+        if entries > MAX_ENTRIES || bytes > MAX_BYTES {
             return None;
         }
     }
@@ -54,7 +54,7 @@ pub fn state_of(paths: &[PathBuf]) -> Option<Digest> {
 fn contents_of(path: &Path) -> Option<blake3::Hash> {
     let flags = rustix::fs::OFlags::NONBLOCK | rustix::fs::OFlags::NOFOLLOW | rustix::fs::OFlags::CLOEXEC;
     let file = std::fs::File::from(rustix::fs::open(path, flags, rustix::fs::Mode::empty()).ok()?);
-    Some(blake3::Hasher::new().update_reader(std::io::Read::take(file, MOST_HASHED)).ok()?.finalize())
+    Some(blake3::Hasher::new().update_reader(std::io::Read::take(file, MAX_HASHED)).ok()?.finalize())
 }
 
 impl Change {

@@ -20,7 +20,7 @@ use super::{Change, Node, SnapshotError, Store, at};
 
 const PARTIAL_FILE: &str = ".aforge-restoring";
 const FILES_FOR_A_HELPER: usize = 200;
-const MOST_HELPERS: usize = 7;
+const MAX_HELPERS: usize = 7;
 
 /// What is to be put in one folder.
 type Files<'a> = &'a [(&'a Path, &'a Node)];
@@ -69,7 +69,7 @@ impl Store {
         let help = || put_folders(&Connection::open_with_flags(store, OpenFlags::SQLITE_OPEN_READ_ONLY)?, &folders);
         let spare_cores = thread::available_parallelism().map_or(0, |cores| cores.get() - 1);
         thread::scope(|scope| {
-            let helpers: Vec<_> = (0..spare_cores.min(MOST_HELPERS).min(files.len() / FILES_FOR_A_HELPER))
+            let helpers: Vec<_> = (0..spare_cores.min(MAX_HELPERS).min(files.len() / FILES_FOR_A_HELPER))
                 .filter_map(|_| thread::Builder::new().spawn_scoped(scope, help).ok())
                 .collect();
             put_folders(&self.connection, &folders)?;

@@ -41,13 +41,13 @@ impl Snapshots {
         &self,
         days: Option<u32>,
         mib: Option<u32>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Collected, SnapshotError> {
         let (mut total, mut failure) = (Collected::default(), None);
         let files = std::fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path());
         for file in files.filter(|file| file.extension().is_some_and(|extension| extension == "db")) {
             let collected = Store::open(&file, Path::new("")).and_then(|store| {
-                store.connection.busy_timeout(patience)?;
+                store.connection.busy_timeout(timeout)?;
                 store.collect(days, mib, Timestamp::now(), &mut total)
             });
             failure = failure.or(collected.err());

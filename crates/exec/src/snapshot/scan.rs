@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use aforge_inspect::{LARGEST_SAVED_FILE, Project};
+use aforge_inspect::{MAX_SAVED_FILE_BYTES, Project};
 use jiff::{SignedDuration, Timestamp};
 use rusqlite::{Connection, OptionalExtension};
 use rustix::fs::{AtFlags, CWD, Dir, FileType, OFlags, Stat};
@@ -25,7 +25,7 @@ use super::watch::{Changed, Look};
 use super::{Change, Node, SnapshotError};
 
 pub(super) const DEEPEST_FOLDER: usize = 256;
-const LONGEST_PATH: usize = 3800;
+const MAX_PATH_LEN: usize = 3800;
 /// A regenerable folder is saved like any other while it is within both of these.
 pub(super) const SMALL_FOLDER_ENTRIES: usize = 2000;
 const SMALL_FOLDER_BYTES: u64 = 32 << 20;
@@ -205,7 +205,7 @@ impl<'a> Scan<'a> {
         let access = Access { mode: status.st_mode & 0o7777, owner: (status.st_uid, status.st_gid) };
         let (mut stamp, size) = (None, status.st_size as u64);
         let node = match FileType::from_raw_mode(status.st_mode) {
-            FileType::RegularFile if size <= LARGEST_SAVED_FILE => {
+            FileType::RegularFile if size <= MAX_SAVED_FILE_BYTES => {
                 stamp = self.is_settled(status).then(|| stamp_of(status));
                 self.file(folder, name, access)?
             }
@@ -215,7 +215,7 @@ impl<'a> Scan<'a> {
                 stamp = Some(stamp_of(status));
                 Some(Node::Omitted)
             }
-            FileType::Directory if depth < DEEPEST_FOLDER && path.as_os_str().len() < LONGEST_PATH => {
+            FileType::Directory if depth < DEEPEST_FOLDER && path.as_os_str().len() < MAX_PATH_LEN => {
                 let names = |opened: &Opened| match within {
                     Some(changed) => Some(changed.within.iter().map(|(name, it)| (name.clone(), Some(it))).collect()),
                     None => Some(names_in(&opened.file)?.into_iter().map(|name| (name, None)).collect()),
@@ -241,7 +241,7 @@ impl<'a> Scan<'a> {
 
     fn file(&mut self, folder: BorrowedFd<'_>, name: &OsStr, access: Access) -> Result<Option<Node>, SnapshotError> {
         let Some(opened) = Opened::at(folder, name, OFlags::NONBLOCK, access) else { return Ok(None) };
-        let Some((content, size)) = self.saver.save(std::io::Read::take(&opened.file, LARGEST_SAVED_FILE))? else {
+        let Some((content, size)) = self.saver.save(std::io::Read::take(&opened.file, MAX_SAVED_FILE_BYTES))? else {
             return Ok(None);
         };
         self.progress = Progress { files: self.progress.files + 1, bytes: self.progress.bytes + size };

@@ -35,7 +35,7 @@ const FORMATS: [&str; 3] = ["
 /// A path that has had two claims is disputed.
 pub(super) const ADD_CHANGE: &str = "INSERT INTO changes VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET after = ?4, claim = iif(claim = ?5, ?5, 1)";
 /// Another run may be taking the project's first snapshot.
-const LOCK_PATIENCE: Duration = Duration::from_secs(3600);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub struct Store {
     pub(super) connection: Connection,
@@ -53,7 +53,7 @@ impl Store {
             std::fs::create_dir_all(folder).map_err(at(folder))?;
         }
         let connection = aforge_vault::open_database(file, &FORMATS)?;
-        connection.busy_timeout(LOCK_PATIENCE)?;
+        connection.busy_timeout(LOCK_TIMEOUT)?;
         Ok(Self { connection, file: file.to_owned(), root: root.to_owned(), added_bytes: 0, starts_watcher: false })
     }
 

@@ -20,7 +20,7 @@ use crate::{Authority, Progress};
 
 const CARD_PATH: &str = "/.well-known/agent-card.json";
 const POLLS: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
-const CANCELLING_PATIENCE: Duration = Duration::from_secs(2);
+const CANCELLING_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Agent {
     web: Web,
@@ -113,7 +113,7 @@ impl Agent {
         };
         if let Some(id) = begun {
             // An agent that cannot be told has gone.
-            let _ = timeout(CANCELLING_PATIENCE, self.ask::<Value>(methods::CANCEL_TASK, json!({"id": id}))).await;
+            let _ = timeout(CANCELLING_TIMEOUT, self.ask::<Value>(methods::CANCEL_TASK, json!({"id": id}))).await;
         }
         Err(failure)
     }

@@ -2,12 +2,12 @@
 
 use serde::de::DeserializeOwned;
 
-pub(super) const LARGEST_MESSAGE: usize = 8 << 20;
+pub(super) const MAX_MESSAGE_BYTES: usize = 8 << 20;
 pub(super) const TOO_LARGE: &str = "it sent a message over the limit of 8 MiB";
 /// With no result among them.
-pub(super) const MOST_MESSAGES: usize = 20_000;
+pub(super) const MAX_MESSAGES: usize = 20_000;
 pub(super) const ENDLESS: &str = "it sent over 20,000 messages with no result among them";
-const MOST_VALUES: usize = 200_000;
+const MAX_VALUES: usize = 200_000;
 const DEEPEST: usize = 64;
 
 pub(super) fn parsed<T: DeserializeOwned>(message: &[u8]) -> Result<T, String> {
@@ -25,7 +25,7 @@ pub(super) fn parsed<T: DeserializeOwned>(message: &[u8]) -> Result<T, String> {
         }
         if depth > DEEPEST {
             return Err(format!("it sent a message nested deeper than the limit of {DEEPEST} levels"));
-        } else if values > MOST_VALUES {
+        } else if values > MAX_VALUES {
             return Err("it sent a message with more than the limit of 200,000 values".to_owned());
         }
     }

@@ -21,8 +21,8 @@ use serde::de::DeserializeOwned;
 use sse_stream::{Sse, SseStream};
 
 use super::Fate;
-use super::bounds::{ENDLESS, LARGEST_MESSAGE, MOST_MESSAGES, TOO_LARGE, parsed};
-use crate::client::{CONNECT_PATIENCE, http_client, root_cause};
+use super::bounds::{ENDLESS, MAX_MESSAGE_BYTES, MAX_MESSAGES, TOO_LARGE, parsed};
+use crate::client::{CONNECT_TIMEOUT, http_client, root_cause};
 
 const SESSION_HEADER: &str = "mcp-session-id";
 const EVENT_STREAM: &str = "text/event-stream";
@@ -87,7 +87,7 @@ impl Web {
         while let Some(chunk) =
             response.chunk().await.map_err(|error| format!("its reply broke off: {}", root_cause(error)))?
         {
-            if body.len() + chunk.len() > LARGEST_MESSAGE {
+            if body.len() + chunk.len() > MAX_MESSAGE_BYTES {
                 return Err(TOO_LARGE.to_owned());
             }
             body.extend(chunk);
@@ -104,7 +104,7 @@ impl Web {
         let too_large = fails.clone();
         let bytes = response.bytes_stream().map_err(io::Error::other).map(move |chunk| {
             let length = chunk.as_ref().map_or(0, |chunk| chunk.len());
-            if counted.fetch_add(length, Ordering::Relaxed) > LARGEST_MESSAGE {
+            if counted.fetch_add(length, Ordering::Relaxed) > MAX_MESSAGE_BYTES {
                 Err(too_large(TOO_LARGE))
             } else {
                 chunk
@@ -118,7 +118,7 @@ impl Web {
                 .as_ref()
                 .filter(|data| !data.trim().is_empty() && event.event.as_ref().is_none_or(|kind| kind == "message"));
             let mistake = data.and_then(|data| parsed::<T>(data.as_bytes()).err());
-            match mistake.as_deref().or((has_result && count > MOST_MESSAGES).then_some(ENDLESS)) {
+            match mistake.as_deref().or((has_result && count > MAX_MESSAGES).then_some(ENDLESS)) {
                 Some(cause) => Err(sse_stream::Error::Body(fails(cause).into())),
                 None => Ok(event),
             }
@@ -200,7 +200,7 @@ impl StreamableHttpClient for Web {
         _: Option<String>,
         headers: HashMap<HeaderName, HeaderValue>,
     ) -> Result<(), Failed> {
-        let request = self.in_session(Method::DELETE, Some(session), headers).timeout(CONNECT_PATIENCE);
+        let request = self.in_session(Method::DELETE, Some(session), headers).timeout(CONNECT_TIMEOUT);
         Ok(self.send(request).await.map(drop).map_err(io::Error::other)?)
     }
 

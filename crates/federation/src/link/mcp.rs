@@ -20,13 +20,13 @@ use serde::Serialize;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::bounds::LARGEST_MESSAGE;
+use super::bounds::MAX_MESSAGE_BYTES;
 use super::{Failure, Fate, Listing, Method, Outgoing, fit_to_show};
 use crate::Progress;
 use crate::organ::Wishes;
 
-const MOST_ITEMS: usize = 5000;
-const CANCELLING_PATIENCE: Duration = Duration::from_secs(1);
+const MAX_ITEMS: usize = 5000;
+const CANCELLING_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub(super) enum Opening {
@@ -213,7 +213,7 @@ impl Session {
             reply = &mut sent.rx => reply.unwrap_or(Err(ServiceError::TransportClosed)).map_err(failure),
             failure = stopped => {
                 // A server that cannot be told has gone.
-                let _ = timeout(CANCELLING_PATIENCE, sent.cancel(None)).await;
+                let _ = timeout(CANCELLING_TIMEOUT, sent.cancel(None)).await;
                 Err(failure)
             }
         };
@@ -267,8 +267,8 @@ async fn pages<T: Serialize, Page: Future<Output = Result<(Vec<T>, Option<String
         bytes += serde_json::to_vec(&(&more, &after)).map_or(0, |json| json.len());
         items.extend(more);
         if after.as_ref().is_some_and(|cursor| !cursors.insert(cursor.clone()))
-            || items.len().max(cursors.len()) > MOST_ITEMS
-            || bytes > LARGEST_MESSAGE / 4
+            || items.len().max(cursors.len()) > MAX_ITEMS
+            || bytes > MAX_MESSAGE_BYTES / 4
         {
             return Err(format!("its list of {what} has no end, or is over the limit of 5,000 items or 2 MiB"));
         }

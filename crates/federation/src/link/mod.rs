@@ -24,7 +24,7 @@ use crate::organ::Wishes;
 use crate::{Authority, Following, Shared, input};
 
 const HALT_POLL: Duration = Duration::from_millis(200);
-const LONGEST_CAUSE: usize = 400;
+const MAX_CAUSE_LEN: usize = 400;
 const SANDBOX_SYMPTOMS: [&str; 11] = [
     ".lock",
     "read-only",
@@ -59,7 +59,7 @@ pub(crate) struct Outgoing {
     pub name: String,
     pub arguments: Map<String, Value>,
     pub authority: Authority,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 /// Each is worded to follow the organ's name.
@@ -139,7 +139,7 @@ impl Fate {
 /// A cause may quote the server, and goes to a model, a terminal and the vault.
 fn fit_to_show(cause: &str) -> String {
     let words = mask_secrets(&input::masked(cause, false)).split_whitespace().collect::<Vec<_>>().join(" ");
-    let short: String = words.chars().take(LONGEST_CAUSE).collect();
+    let short: String = words.chars().take(MAX_CAUSE_LEN).collect();
     if injection_signs(&short).is_empty() {
         short
     } else {
@@ -228,7 +228,7 @@ impl Link {
         forge: &Forge,
     ) -> Result<ServerResult, Failure> {
         let _loan = self.process.as_ref().map(|process| process.connection.loans.lend(open.network()));
-        let patience = outgoing.patience;
+        let timeout = outgoing.timeout;
         let halted = async {
             while {
                 sleep(HALT_POLL).await;
@@ -241,7 +241,7 @@ impl Link {
                 () = following.cancellation.cancelled() => Failure::Cancelled,
                 () = halted => Failure::Halted,
                 cause = self.fate.ended() => Failure::Broken(cause),
-                () = sleep(patience) => Failure::TimedOut(patience),
+                () = sleep(timeout) => Failure::TimedOut(timeout),
             }
         };
         let progress = following.progress.as_ref();

@@ -13,7 +13,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::Mutex;
 
 use super::Fate;
-use super::bounds::{ENDLESS, LARGEST_MESSAGE, MOST_MESSAGES, TOO_LARGE, parsed};
+use super::bounds::{ENDLESS, MAX_MESSAGE_BYTES, MAX_MESSAGES, TOO_LARGE, parsed};
 use crate::Shared;
 
 const MESSAGES_A_TURN: usize = 16;
@@ -107,7 +107,7 @@ fn how_it_ended(performed: Result<Performed, ForgeError>) -> String {
         .refused_connections
         .first()
         .map(|host| format!(", after {host} was refused, as it is not among its `hosts`"));
-    let said = heard.complaints.trim();
+    let said = heard.stderr.trim();
     let last =
         said.get(said.ceil_char_boundary(said.len().saturating_sub(LAST_WORDS))..).filter(|last| !last.is_empty());
     format!(
@@ -123,7 +123,7 @@ impl Lines {
             if let Some(message) = self.waiting.take() {
                 return Ok(message);
             }
-            let room = LARGEST_MESSAGE.saturating_sub(self.line.len()) as u64;
+            let room = MAX_MESSAGE_BYTES.saturating_sub(self.line.len()) as u64;
             (&mut self.replies)
                 .take(room)
                 .read_until(b'\n', &mut self.line)
@@ -131,12 +131,12 @@ impl Lines {
                 .map_err(|error| error.to_string())?;
             if !self.line.ends_with(b"\n") {
                 return Err(
-                    if self.line.len() >= LARGEST_MESSAGE { TOO_LARGE } else { "it closed its output" }.to_owned()
+                    if self.line.len() >= MAX_MESSAGE_BYTES { TOO_LARGE } else { "it closed its output" }.to_owned()
                 );
             }
             let line = std::mem::take(&mut self.line);
             self.since_result += 1;
-            if self.since_result > MOST_MESSAGES {
+            if self.since_result > MAX_MESSAGES {
                 return Err(ENDLESS.to_owned());
             }
             // Many servers print a banner or a log among their messages.

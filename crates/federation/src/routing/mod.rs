@@ -20,16 +20,16 @@ const IN_ORGAN: f64 = 0.7;
 const IN_DESCRIPTION: f64 = 0.5;
 const IN_ARGUMENT: f64 = 0.3;
 /// A description with more words than this matches more by chance, so each counts for less.
-const USUAL_WORDS: f64 = 25.0;
+const DEFAULT_WORDS: f64 = 25.0;
 /// A tool fits better the more of its own name the request accounts for.
 const WHOLE_NAME: f64 = 0.6;
 /// A question is seldom a wish to change something, and nor is a request with no word for that change.
 const CHANGE_FOR_A_QUESTION: f64 = 0.7;
 const CHANGE_UNASKED: f64 = 0.85;
-const LEAST_SCORE: f64 = 0.7;
+const MIN_SCORE: f64 = 0.7;
 /// Where no tool answers to the verb that a request begins with, the rest must fit this well.
-const LEAST_SCORE_WITHOUT_VERB: f64 = 1.2;
-const LONGEST_SUMMARY: usize = 200;
+const MIN_SCORE_WITHOUT_VERB: f64 = 1.2;
+const MAX_SUMMARY_LEN: usize = 200;
 
 #[derive(Serialize)]
 pub struct Route {
@@ -70,7 +70,7 @@ pub fn rank(offers: &[Arc<Offers>], request: &str, organ: Option<&str>, limit: u
             sense.words.iter().any(|said| said.split(' ').next() == Some(verb)) && having(sense) >= IN_DESCRIPTION
         })
     };
-    let least = if reading.verb.as_ref().is_none_or(is_answered) { LEAST_SCORE } else { LEAST_SCORE_WITHOUT_VERB };
+    let least = if reading.verb.as_ref().is_none_or(is_answered) { MIN_SCORE } else { MIN_SCORE_WITHOUT_VERB };
     routes.truncate(if routes.first().is_some_and(|best| best.score >= least || organ.is_some()) { limit } else { 0 });
     routes
 }
@@ -82,7 +82,7 @@ impl<'a> Entry<'a> {
         let explanations =
             arguments().flat_map(|(_, schema)| ["description", "enum"].map(|key| schema.get(key))).flatten();
         let diluted = |stems: Vec<String>, weight: f64, part| {
-            (weight * (USUAL_WORDS / stems.len() as f64).min(1.0).sqrt(), part, stems)
+            (weight * (DEFAULT_WORDS / stems.len() as f64).min(1.0).sqrt(), part, stems)
         };
         let parts = [
             diluted(explanations.flat_map(|text| stems(&text.to_string())).collect(), IN_ARGUMENT, "arguments"),
@@ -148,7 +148,7 @@ impl<'a> Entry<'a> {
             reason: reasons.join("; "),
             description: first_sentence(self.tool.listed.description.as_deref().unwrap_or_default())
                 .chars()
-                .take(LONGEST_SUMMARY)
+                .take(MAX_SUMMARY_LEN)
                 .collect(),
         })
     }

@@ -14,9 +14,9 @@ const QUESTION_WORDS: &str = "what which who whose when where why how is are was
 const SQL_VERBS: &str = "SELECT INSERT UPDATE DELETE CREATE ALTER DROP";
 const TIME_REGIONS: &str = "Africa America Asia Australia Europe Pacific";
 const BRANCH_KINDS: &str = "feature feat fix hotfix bugfix chore release spike origin";
-const USUAL_FOLDERS: &str =
+const DEFAULT_FOLDERS: &str =
     "src lib app test tests docs doc build dist bin data assets config scripts tmp logs public packages";
-const MOST_WORDS: usize = 100;
+const MAX_WORDS: usize = 100;
 /// The strength of a word's own sense where the glossary has it too, of the glossary's, and of a word's second sighting.
 const OWN_WORD: f64 = 0.5;
 const OTHER_WORD: f64 = 0.75;
@@ -78,7 +78,7 @@ impl Reading {
         };
         let (mut reading, mut words, mut files) =
             (Self { senses: Vec::new(), is_question: false, verb: None }, Vec::new(), 0);
-        for token in request.split_whitespace().take(MOST_WORDS) {
+        for token in request.split_whitespace().take(MAX_WORDS) {
             let bare = token
                 .trim_start_matches(['"', '\'', '`', '('])
                 .trim_end_matches(['"', '\'', '`', ')', ',', '.', '?', '!', ':', ';']);
@@ -171,7 +171,7 @@ fn shape_of(token: &str) -> &'static [&'static str] {
         _ if slashes > 0 && among(start, BRANCH_KINDS) => &["branch"],
         _ if slashes > 1
             || token.ends_with('/')
-            || (slashes > 0 && (start.len() < 2 || among(start, USUAL_FOLDERS))) =>
+            || (slashes > 0 && (start.len() < 2 || among(start, DEFAULT_FOLDERS))) =>
         {
             &["directory"]
         }

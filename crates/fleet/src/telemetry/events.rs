@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::Sink;
 use crate::{Bus, FleetError};
 
-const LONGEST_TEXT: usize = 500;
+const MAX_TEXT_LEN: usize = 500;
 
 pub(super) struct Events(Bus);
 
@@ -43,7 +43,7 @@ impl Sink for Events {
                 .for_each(|it| it.extend(common.clone().map(|(name, value)| (name.into(), value))));
             events.push(json!([subject, fields]));
         };
-        let alert = |kind: &str, severity: &str, message: &str| json!({"alert_type": kind, "severity": severity, "message": start_of(message, LONGEST_TEXT), "ticket": receipt.event.ticket()});
+        let alert = |kind: &str, severity: &str, message: &str| json!({"alert_type": kind, "severity": severity, "message": start_of(message, MAX_TEXT_LEN), "ticket": receipt.event.ticket()});
         if let Some(request) = receipt.event.request().filter(|_| !matches!(receipt.event, Event::Trial { .. })) {
             let (ruling, stage) = (&request.ruling, if line.event == "ran" { "777_FORGE" } else { "666_JUDGE" });
             let fields = json!({"session_id": request.session, "verdict": ruling.verdict, "stage": stage, "evidence_count": ruling.effects.len()});
@@ -63,7 +63,7 @@ impl Sink for Events {
                 {
                     let fields = json!({
                         "gate": layer, "verdict": ruling.verdict, "session_id": request.session, "tool_name": request.tool,
-                        "reasons": [start_of(&line.reason, LONGEST_TEXT)], "violated_laws": laws, "ticket": ticket,
+                        "reasons": [start_of(&line.reason, MAX_TEXT_LEN)], "violated_laws": laws, "ticket": ticket,
                     });
                     add(&format!("arifos.governance.gate.{layer}.hold"), "GATE_VERDICT", fields);
                 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::Sink;
 
-const LONGEST_TEXT: usize = 2000;
+const MAX_TEXT_LEN: usize = 2000;
 
 pub(super) struct Log;
 
@@ -24,7 +24,7 @@ impl Sink for Log {
     fn items(&self, _: &Vault, receipt: &Receipt) -> Result<Vec<Value>, VaultError> {
         let line = Line::of(receipt);
         let level = if ["held", "denied", "halted"].contains(&line.event) { "warn" } else { "info" };
-        let mut fields = json!(Line { text: start_of(&line.text, LONGEST_TEXT), ..line });
+        let mut fields = json!(Line { text: start_of(&line.text, MAX_TEXT_LEN), ..line });
         if let Some(fields) = fields.as_object_mut() {
             fields.extend([("level".to_owned(), level.into()), ("member".to_owned(), json!(receipt.member))]);
             fields.retain(|_, value| !value.is_null() && value != "");

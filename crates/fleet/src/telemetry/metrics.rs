@@ -13,11 +13,11 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 use strum::VariantArray;
 
-use super::LONGEST_BACKLOG;
+use super::MAX_BACKLOG_LEN;
 
 /// Past this many values of one label, the rest count as `other`.
-const MOST_VALUES: usize = 32;
-const LONGEST_VALUE: usize = 48;
+const MAX_VALUES: usize = 32;
+const MAX_VALUE_LEN: usize = 48;
 const WORK_SECONDS: [f64; 12] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0];
 const ANSWER_SECONDS: [f64; 9] = [1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
 
@@ -119,9 +119,9 @@ impl Metrics {
         let bounded = |(name, value): &(&'static str, &str)| {
             let known = values.entry(name).or_default();
             let is_plain =
-                value.len() <= LONGEST_VALUE && value.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+                value.len() <= MAX_VALUE_LEN && value.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
             let is_kept =
-                known.contains(*value) || (is_plain && known.len() < MOST_VALUES && known.insert((*value).to_owned()));
+                known.contains(*value) || (is_plain && known.len() < MAX_VALUES && known.insert((*value).to_owned()));
             (*name, if is_kept { value } else { "other" }.to_owned())
         };
         wanted.iter().map(bounded).collect()
@@ -157,7 +157,7 @@ impl Metrics {
         // A member's receipts are counted by its team's server.
         next.take_if(|_| vault.team().is_some());
         let next = next.get_or_insert(size);
-        let skipped = (size - *next - LONGEST_BACKLOG).max(0);
+        let skipped = (size - *next - MAX_BACKLOG_LEN).max(0);
         self.note_sink("metrics", 0, skipped.unsigned_abs());
         *next += skipped;
         vault.each_between(*next..size, |entry| {

@@ -19,12 +19,12 @@ use serde_json::Value;
 use self::metrics::Metrics;
 use crate::FleetError;
 
-const LOOKING_INTERVAL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SENT_TOGETHER: i64 = 256;
 /// A sink that is further behind than this skips ahead.
-const LONGEST_BACKLOG: i64 = 50_000;
+const MAX_BACKLOG_LEN: i64 = 50_000;
 const PAUSES_BETWEEN_TRIES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(3)];
-const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Telemetry {
     forge: Forge,
@@ -79,7 +79,7 @@ impl Telemetry {
             let follow = move || {
                 loop {
                     if !feed(sink.as_ref(), &key, &mut vault, &metrics).unwrap_or(false) {
-                        std::thread::sleep(LOOKING_INTERVAL);
+                        std::thread::sleep(POLL_INTERVAL);
                     }
                 }
             };
@@ -104,7 +104,7 @@ impl Telemetry {
 /// Says whether more is waiting.
 fn feed(sink: &dyn Sink, key: &str, vault: &mut Vault, metrics: &Metrics) -> Result<bool, VaultError> {
     let ((stretch, skipped), mut items, mut receipts) =
-        (vault.claim(key, SENT_TOGETHER, LONGEST_BACKLOG)?, Vec::new(), 0);
+        (vault.claim(key, SENT_TOGETHER, MAX_BACKLOG_LEN)?, Vec::new(), 0);
     let length = stretch.end - stretch.start;
     let read = (length > 0).then(|| {
         vault.each_between(stretch, |entry| {
@@ -153,7 +153,7 @@ impl Endpoint {
     fn new(variable: &str, base: &str, path: &str, headers: Vec<(String, String)>) -> Result<Self, FleetError> {
         let url = format!("{}{path}", base.trim_end_matches('/').trim_end_matches(path));
         host_of(&url).ok_or(FleetError::Invalid(format!("{variable} must begin with https:// or http://")))?;
-        Ok(Self { client: client_for(&url, REQUEST_PATIENCE), url, headers })
+        Ok(Self { client: client_for(&url, REQUEST_TIMEOUT), url, headers })
     }
 
     fn post(&self, body: &Value) -> Result<(), String> {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Endpoint, Finished, Sink};
 use crate::FleetError;
 
-const LONGEST_TEXT: usize = 1000;
+const MAX_TEXT_LEN: usize = 1000;
 const INTERNAL_SPAN: u8 = 1;
 const CLIENT_SPAN: u8 = 3;
 const ERROR_STATUS: u8 = 2;
@@ -92,9 +92,9 @@ fn span(call: &Finished) -> Value {
         "error.type": error,
         "process.exit.code": outcome.filter(|_| object == "shell").map(|outcome| outcome.exit),
         "aforge.receipt": call.id,
-        "aforge.command": start_of(&request.command, LONGEST_TEXT),
+        "aforge.command": start_of(&request.command, MAX_TEXT_LEN),
         "aforge.verdict": request.ruling.verdict,
-        "aforge.reason": start_of(&request.ruling.reason, LONGEST_TEXT),
+        "aforge.reason": start_of(&request.ruling.reason, MAX_TEXT_LEN),
         "aforge.machine": request.machine,
     }));
     let id = Digest::of_bytes(call.id.as_bytes());

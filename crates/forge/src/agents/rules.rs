@@ -12,7 +12,7 @@ use crate::policy_files::files_in;
 use crate::{ForgeError, read_text};
 
 /// One rule of Codex's can stand for every combination of its choices.
-const MOST_COMBINATIONS: usize = 1024;
+const MAX_COMBINATIONS: usize = 1024;
 
 impl Agent {
     /// A project's files can only tighten.
@@ -130,7 +130,7 @@ fn of_codex(text: &str) -> Vec<AgentRule> {
         let starts = words.iter().fold(vec![String::new()], |starts, word| {
             let longer =
                 starts.iter().flat_map(|start| texts(Some(word)).map(move |choice| format!("{start} {choice}")));
-            longer.take(MOST_COMBINATIONS).collect()
+            longer.take(MAX_COMBINATIONS).collect()
         });
         rules.extend(starts.iter().map(|start| rule(&format!("{start} *"), decision)));
     }

@@ -30,7 +30,7 @@ impl Channel for Agent {
         let login = self.token.as_ref().map(|token| format!("Bearer {token}"));
         let headers: Vec<_> =
             [("a2a-version", "1.0")].into_iter().chain(login.as_deref().map(|it| ("authorization", it))).collect();
-        let reply = post_json(&self.url, &headers, &body, post.patience).map_err(|(failure, _)| failure)?;
+        let reply = post_json(&self.url, &headers, &body, post.timeout).map_err(|(failure, _)| failure)?;
         match (reply.get("result"), reply.get("error")) {
             (Some(_), _) => Ok(Sent::default()),
             (_, Some(error)) => Err(Undelivered { is_rejected: true, ..format!("it answered {error}").into() }),

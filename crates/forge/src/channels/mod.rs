@@ -23,16 +23,16 @@ use self::telegram::Bot;
 use crate::{Card, Forge, ForgeError};
 
 const IDLE: Duration = Duration::from_millis(200);
-const LONGEST_BACKOFF: i64 = 60;
-const LONGEST_RETRY_AFTER: i64 = 3600;
-const LARGEST_REPLY: u64 = 8 << 20;
-const SHORTEST_TYPED_ID: usize = 6;
+const MAX_BACKOFF: i64 = 60;
+const MAX_RETRY_AFTER: i64 = 3600;
+const MAX_REPLY_BYTES: u64 = 8 << 20;
+const MIN_TYPED_ID_LEN: usize = 6;
 /// How long a request may take, and how long the bot may wait for an answer: for a passing command, and for a server.
-const BRIEF: Patience = Patience { request: Duration::from_secs(3), answers: 1 };
-const RESIDENT: Patience = Patience { request: Duration::from_secs(10), answers: 25 };
+const BRIEF: Timeouts = Timeouts { request: Duration::from_secs(3), answers: 1 };
+const RESIDENT: Timeouts = Timeouts { request: Duration::from_secs(10), answers: 25 };
 
 #[derive(Clone, Copy)]
-struct Patience {
+struct Timeouts {
     request: Duration,
     answers: u64,
 }
@@ -46,7 +46,7 @@ struct Post<'a> {
     card: Card,
     /// What the channel called its earlier message about this ticket.
     earlier: Option<&'a str>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ struct Sent {
     /// With the approver's id and name.
     answer: Option<(Answer, String, String)>,
     /// What was wrong with the reply, though the notice arrived.
-    complaint: Option<String>,
+    problem: Option<String>,
 }
 
 struct Undelivered {
@@ -89,7 +89,7 @@ pub struct ChannelState {
 /// `888 approve ID` or `888 deny ID`.
 pub fn typed_answer(text: &str) -> Option<(Answer, String)> {
     match text.to_lowercase().split_whitespace().collect::<Vec<_>>()[..] {
-        [_, _, id] if id.len() < SHORTEST_TYPED_ID => None,
+        [_, _, id] if id.len() < MIN_TYPED_ID_LEN => None,
         ["888", "approve", id] => Some((Answer::Approve, id.to_owned())),
         ["888", "deny", id] => Some((Answer::Deny, id.to_owned())),
         _ => None,
@@ -163,7 +163,7 @@ impl Courier {
             });
         }
         if let Some(bot) = &self.bot {
-            self.listen(&mut vault, bot, Patience { answers: 0, ..RESIDENT })?;
+            self.listen(&mut vault, bot, Timeouts { answers: 0, ..RESIDENT })?;
             let error = vault.delivery(&key_of(&bot.address()))?.0.error;
             states.push(ChannelState { channel: "answers from Telegram".to_owned(), waiting: 0, error });
         }
@@ -184,11 +184,11 @@ impl Courier {
         Ok((delivery.retry_at <= Timestamp::now()).then_some((delivery, lock)))
     }
 
-    fn deliver(&self, vault: &mut Vault, channel: &dyn Channel, patience: Patience) -> Result<(), ForgeError> {
+    fn deliver(&self, vault: &mut Vault, channel: &dyn Channel, timeout: Timeouts) -> Result<(), ForgeError> {
         let (key, started) = (key_of(&channel.address()), std::time::Instant::now());
         let Some((mut delivery, _lock)) = self.claim(vault, &key)? else { return Ok(()) };
         while let Some((position, notice)) =
-            vault.notice_after(delivery.done)?.filter(|_| started.elapsed() < patience.request)
+            vault.notice_after(delivery.done)?.filter(|_| started.elapsed() < timeout.request)
         {
             let ticket = vault.ticket_starting_with(&notice.ticket)?;
             let sent = channel.send(&Post {
@@ -197,7 +197,7 @@ impl Courier {
                 earlier: delivery.messages.get(&ticket.id).map(String::as_str),
                 notice: &notice,
                 ticket: &ticket,
-                patience: patience.request,
+                timeout: timeout.request,
             });
             let sent = match sent {
                 // A ticket that still waits is never given up.
@@ -217,16 +217,16 @@ impl Courier {
                 delivery.messages.remove(&ticket.id);
             }
             delivery =
-                Delivery { done: position, messages: delivery.messages, error: sent.complaint, ..Delivery::default() };
+                Delivery { done: position, messages: delivery.messages, error: sent.problem, ..Delivery::default() };
             store(vault, &key, &delivery)?;
         }
         Ok(())
     }
 
-    fn listen(&self, vault: &mut Vault, bot: &Bot, patience: Patience) -> Result<(), ForgeError> {
+    fn listen(&self, vault: &mut Vault, bot: &Bot, timeout: Timeouts) -> Result<(), ForgeError> {
         let key = key_of(&bot.address());
         let Some((delivery, _lock)) = self.claim(vault, &key)? else { return Ok(()) };
-        let heard = bot.take_answers(patience, |answer, ticket, approver| {
+        let heard = bot.take_answers(timeout, |answer, ticket, approver| {
             match self.forge.answer_in(vault, ticket, answer, approver) {
                 Ok(ticket) => Ok(acknowledgement(&ticket)),
                 Err(ForgeError::Ticket(aforge_vault::TicketError::Vault(error))) => Err(error.to_string()),
@@ -250,9 +250,9 @@ fn store(vault: &mut Vault, key: &str, delivery: &Delivery) -> Result<(), ForgeE
 }
 
 fn after_failure(delivery: Delivery, failure: Undelivered) -> Delivery {
-    let backoff = (1_i64 << delivery.failures.min(6)).min(LONGEST_BACKOFF);
+    let backoff = (1_i64 << delivery.failures.min(6)).min(MAX_BACKOFF);
     let wait =
-        SignedDuration::from_secs(failure.retry_after.map_or(backoff, |wait| wait.clamp(1, LONGEST_RETRY_AFTER)));
+        SignedDuration::from_secs(failure.retry_after.map_or(backoff, |wait| wait.clamp(1, MAX_RETRY_AFTER)));
     let retry_at = Timestamp::now().saturating_add(wait).unwrap_or_default();
     Delivery { failures: delivery.failures.saturating_add(1), retry_at, error: Some(failure.cause), ..delivery }
 }
@@ -268,12 +268,12 @@ fn post_json(
     url: &str,
     headers: &[(&str, &str)],
     body: &str,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<serde_json::Value, (Undelivered, serde_json::Value)> {
-    let request = crate::http::client_for(url, patience).post(url).content_type("application/json");
+    let request = crate::http::client_for(url, timeout).post(url).content_type("application/json");
     let sent = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)).send(body);
     let mut response: Response<Body> = sent.map_err(|error| (error.to_string().replace(url, "…").into(), ().into()))?;
-    let reply = response.body_mut().with_config().limit(LARGEST_REPLY).read_json().unwrap_or_default();
+    let reply = response.body_mut().with_config().limit(MAX_REPLY_BYTES).read_json().unwrap_or_default();
     if response.status().is_success() {
         return Ok(reply);
     }

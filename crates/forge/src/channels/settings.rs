@@ -12,7 +12,7 @@ use crate::http::host_of;
 use crate::{Forge, ForgeError, read_text, variable};
 
 const TELEGRAM_API: &str = "https://api.telegram.org";
-const SHORTEST_SECRET: usize = 16;
+const MIN_SECRET_LEN: usize = 16;
 
 fn checked(what: &str, url: Option<String>) -> Result<Option<String>, ForgeError> {
     match url.map(|url| url.trim().to_owned()) {
@@ -51,7 +51,7 @@ impl Courier {
                 .map_or(Ok(secret.clone().into_bytes()), |key| BASE64_STANDARD.decode(key));
             let problem = "AFORGE_WEBHOOK_SECRET must be 16 bytes or more, as text or as whsec_ and base64";
             let key =
-                key.ok().filter(|key| key.len() >= SHORTEST_SECRET).ok_or(ForgeError::Channel(problem.to_owned()))?;
+                key.ok().filter(|key| key.len() >= MIN_SECRET_LEN).ok_or(ForgeError::Channel(problem.to_owned()))?;
             channels.push(Box::new(Webhook { url, key }));
         }
         if let Some(url) = checked("channels.a2a_url", given.a2a_url)? {

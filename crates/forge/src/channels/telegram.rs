@@ -8,10 +8,10 @@ use aforge_core::start_of;
 use aforge_vault::{Answer, TicketStatus};
 use serde_json::{Value, json};
 
-use super::{Channel, Patience, Post, Sent, Undelivered, post_json, typed_answer};
+use super::{Channel, Timeouts, Post, Sent, Undelivered, post_json, typed_answer};
 
 /// Telegram takes 4,096 UTF-16 units, and this leaves room for the closing lines.
-const LONGEST_MESSAGE: usize = 3800;
+const MAX_MESSAGE_LEN: usize = 3800;
 
 #[derive(Clone)]
 pub(super) struct Bot {
@@ -49,8 +49,8 @@ impl Bot {
         format!("telegram {}", self.url)
     }
 
-    fn call(&self, method: &str, parameters: &Value, patience: Duration) -> Result<Value, Undelivered> {
-        match post_json(&format!("{}/{method}", self.url), &[], &parameters.to_string(), patience) {
+    fn call(&self, method: &str, parameters: &Value, timeout: Duration) -> Result<Value, Undelivered> {
+        match post_json(&format!("{}/{method}", self.url), &[], &parameters.to_string(), timeout) {
             Ok(reply) => Ok(reply.get("result").cloned().ok_or("its answer is not the Bot API's".to_owned())?),
             Err((failure, reply)) => {
                 let said = reply.get("description").and_then(Value::as_str);
@@ -69,11 +69,11 @@ impl Bot {
     /// `take` gives the words to reply with. Updates are confirmed only afterwards, so a crash loses no answer.
     pub(super) fn take_answers(
         &self,
-        patience: Patience,
+        timeout: Timeouts,
         mut take: impl FnMut(Answer, &str, (&str, String)) -> Result<String, String>,
     ) -> Result<(), Undelivered> {
-        let wanted = json!({"timeout": patience.answers, "allowed_updates": ["message", "callback_query"]});
-        let updates = self.call("getUpdates", &wanted, patience.request + Duration::from_secs(patience.answers))?;
+        let wanted = json!({"timeout": timeout.answers, "allowed_updates": ["message", "callback_query"]});
+        let updates = self.call("getUpdates", &wanted, timeout.request + Duration::from_secs(timeout.answers))?;
         let updates = updates.as_array().map(Vec::as_slice).unwrap_or_default();
         for update in updates {
             let (press, message) = (update.get("callback_query"), update.get("message"));
@@ -108,14 +108,14 @@ impl Bot {
                 Some(press) => self.call(
                     "answerCallbackQuery",
                     &json!({"callback_query_id": press.get("id"), "text": reply}),
-                    patience.request,
+                    timeout.request,
                 ),
-                None => self.call("sendMessage", &literal(chat, &reply), patience.request),
+                None => self.call("sendMessage", &literal(chat, &reply), timeout.request),
             };
         }
         let last = updates.iter().filter_map(|update| update.get("update_id")?.as_i64()).max();
         let confirm = |last: i64| json!({"offset": last.saturating_add(1), "limit": 1, "timeout": 0});
-        last.map_or(Ok(()), |last| self.call("getUpdates", &confirm(last), patience.request).map(drop))
+        last.map_or(Ok(()), |last| self.call("getUpdates", &confirm(last), timeout.request).map(drop))
     }
 }
 
@@ -132,15 +132,15 @@ impl Channel for Chat {
         let ((summary, details), id) = (post.card.text(), &post.ticket.id);
         let summary = format!("{}\n{summary}", post.headline());
         let (whole, is_open) = (format!("{summary}{details}"), post.ticket.status == TicketStatus::Open);
-        let mut text = fitted(&whole, LONGEST_MESSAGE).trim_end().to_owned();
-        if units(&whole) > LONGEST_MESSAGE {
+        let mut text = fitted(&whole, MAX_MESSAGE_LEN).trim_end().to_owned();
+        if units(&whole) > MAX_MESSAGE_LEN {
             text += "\n… cut here; `aforge holds` and the cockpit show the rest";
         }
         let button =
             |label: &str| json!({"text": label, "callback_data": format!("888 {} {id}", label.to_lowercase())});
         // One tap must not approve a command whose end was not shown.
         let buttons = match is_open {
-            true if units(&summary) > LONGEST_MESSAGE => json!([[button("Deny")]]),
+            true if units(&summary) > MAX_MESSAGE_LEN => json!([[button("Deny")]]),
             true => json!([[button("Approve"), button("Deny")]]),
             false => json!([]),
         };
@@ -150,7 +150,7 @@ impl Channel for Chat {
             fields.insert("reply_markup".to_owned(), json!({"inline_keyboard": buttons}));
             fields.extend(earlier.map(|earlier| ("message_id".to_owned(), earlier.into())));
         }
-        let sent = self.bot.call(earlier.map_or("sendMessage", |_| "editMessageText"), &message, post.patience)?;
+        let sent = self.bot.call(earlier.map_or("sendMessage", |_| "editMessageText"), &message, post.timeout)?;
         Ok(Sent { message: sent.get("message_id").map(Value::to_string), ..Sent::default() })
     }
 }

@@ -49,12 +49,12 @@ impl Channel for Webhook {
         let signature = format!("v1,{}", BASE64_STANDARD.encode(signature));
         let headers =
             [("webhook-id", post.id.as_str()), ("webhook-timestamp", &time), ("webhook-signature", &signature)];
-        let reply = post_json(&self.url, &headers, &body, post.patience).map_err(|(failure, _)| failure)?;
+        let reply = post_json(&self.url, &headers, &body, post.timeout).map_err(|(failure, _)| failure)?;
         let is_asking = matches!(post.notice.news, News::Held | News::HalfApproved);
         let answer = self.answer_in(&reply, &post.ticket.id).filter(|_| is_asking);
-        let complaint = (is_asking && answer.is_none() && reply.get("decision").is_some()).then(|| {
+        let problem = (is_asking && answer.is_none() && reply.get("decision").is_some()).then(|| {
             "its last decision was not taken; that needs APPROVE or REJECT, a humanId and a true signature".into()
         });
-        Ok(Sent { message: None, answer, complaint })
+        Ok(Sent { message: None, answer, problem })
     }
 }

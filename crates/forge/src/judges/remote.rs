@@ -16,8 +16,8 @@ use crate::http::client_with_token;
 use crate::{Forge, Workplace, read_text};
 
 /// Within the time that an agent's hook has to decide.
-const PATIENCE: Duration = Duration::from_secs(4);
-const LARGEST_ANSWER: u64 = 64 << 20;
+const TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Referral {
@@ -136,10 +136,10 @@ fn ask(judge: &RemoteJudge, settings: &Path, referral: &Referral) -> Result<Verd
     }
     let authorities = judge.certificate_file.as_ref().map(|file| read_text(&settings.join(file))).transpose()?;
     let login = format!("Bearer {}", read_text(&settings.join(&judge.token_file))?.trim());
-    let request = client_with_token(PATIENCE, authorities.as_deref()).post(url).header("authorization", login);
+    let request = client_with_token(TIMEOUT, authorities.as_deref()).post(url).header("authorization", login);
     let mut answer = request.send_json(referral)?;
     if !answer.status().is_success() {
         return Err(format!("it answered {}", answer.status()).into());
     }
-    Ok(answer.body_mut().with_config().limit(LARGEST_ANSWER).read_json()?)
+    Ok(answer.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_json()?)
 }

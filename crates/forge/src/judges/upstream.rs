@@ -5,7 +5,7 @@ use std::time::Duration;
 use aforge_core::{Action, Finding, Verdict, mask_secrets};
 use serde_json::{Value, json};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const PROTOCOL: &str = "2025-11-25";
 
 type Asked<T> = Result<T, Box<dyn std::error::Error>>;
@@ -32,7 +32,7 @@ pub(super) fn objection(url: &str, action: &Action) -> Option<Finding> {
 
 fn ask(url: &str, action: &Action) -> Asked<Value> {
     let (client, url) = (
-        crate::http::client_with_token(PATIENCE, None),
+        crate::http::client_with_token(TIMEOUT, None),
         format!("{}/mcp", url.trim_end_matches('/').trim_end_matches("/mcp")),
     );
     let request = |method: &str, params: Value| -> Asked<Value> {

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use super::Held;
 use crate::{ForgeError, Manner, Workplace};
 
-const MOST_FILES: usize = 50;
-const LONGEST_DIFFS: usize = 60_000;
+const MAX_FILES: usize = 50;
+const MAX_DIFFS_LEN: usize = 60_000;
 
 pub(super) struct Targets {
     /// Outside the project, or guarded. For a path that is missing, the first folder on the way that is.
@@ -117,7 +117,7 @@ impl Held<'_> {
     }
 
     fn shown(&self, tried: &Tried) -> Preview {
-        let mut room = LONGEST_DIFFS;
+        let mut room = MAX_DIFFS_LEN;
         let mut file = |(change, hunks): &(Change, Option<String>)| {
             let diff = match hunks {
                 _ if self.workplace.is_secret(&change.path) => "(a secret, so it is not shown)".to_owned(),
@@ -133,18 +133,18 @@ impl Held<'_> {
             };
             FilePreview { path: change.path.to_string_lossy().into_owned(), change: change.in_words(), diff }
         };
-        let files = tried.changes.iter().take(MOST_FILES).map(&mut file).collect();
+        let files = tried.changes.iter().take(MAX_FILES).map(&mut file).collect();
         let what = match tried.changes.len() {
             0 => "changed nothing outside the project".to_owned(),
             1 => "changed 1 path".to_owned(),
-            count if count > MOST_FILES => format!("changed {count} paths, of which {MOST_FILES} are shown"),
+            count if count > MAX_FILES => format!("changed {count} paths, of which {MAX_FILES} are shown"),
             count => format!("changed {count} paths"),
         };
-        let complaint = start_of(&mask_secrets(tried.complaints.trim().lines().last().unwrap_or_default()), 200);
+        let problem = start_of(&mask_secrets(tried.stderr.trim().lines().last().unwrap_or_default()), 200);
         let failure = match tried.ending.exit_status() {
             0 => String::new(),
-            status if complaint.is_empty() => format!(", and failed with status {status}"),
-            status => format!(", and failed with status {status}: {complaint}"),
+            status if problem.is_empty() => format!(", and failed with status {status}"),
+            status => format!(", and failed with status {status}: {problem}"),
         };
         let summary = format!("a throw-away run, with no input and no network, {what}{failure}");
         Preview { summary, files, ..Preview::default() }

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use self::files::Targets;
 use crate::{Forge, ForgeError, Manner, Workplace};
 
-const LONGEST_ARGUMENTS: usize = 20_000;
+const MAX_ARGUMENTS_LEN: usize = 20_000;
 
 /// A held action, with all that is needed to look into it.
 pub(crate) struct Held<'a> {
@@ -79,7 +79,7 @@ impl Held<'_> {
             _ => "it changes no guarded file, and nothing outside the project",
         };
         let arguments = self.manner.arguments.map(|arguments| {
-            start_of(&mask_secrets(&serde_json::to_string_pretty(arguments).unwrap_or_default()), LONGEST_ARGUMENTS)
+            start_of(&mask_secrets(&serde_json::to_string_pretty(arguments).unwrap_or_default()), MAX_ARGUMENTS_LEN)
         });
         Preview { arguments, ..Preview::none(cause) }
     }

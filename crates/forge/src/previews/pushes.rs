@@ -13,8 +13,8 @@ use aforge_exec::Streams;
 use super::Held;
 use crate::{ForgeError, Manner, Performed};
 
-const MOST_LISTED: usize = 30;
-const MOST_BRANCHES: usize = 8;
+const MAX_LISTED: usize = 30;
+const MAX_BRANCHES: usize = 8;
 
 /// What was found, or why nothing was.
 type Asked<T> = Result<Result<T, String>, ForgeError>;
@@ -34,7 +34,7 @@ impl Held<'_> {
             return Ok(Preview::none(
                 "an earlier part of the command may change what is pushed; run the push by itself",
             ));
-        } else if updates.len() > MOST_BRANCHES || updates.iter().any(|(.., name)| name.contains('*')) {
+        } else if updates.len() > MAX_BRANCHES || updates.iter().any(|(.., name)| name.contains('*')) {
             return Ok(Preview::none("it does not name a few branches, so there is nothing to compare"));
         }
         let (mut findings, mut commits) = (Vec::new(), Vec::new());
@@ -45,8 +45,8 @@ impl Held<'_> {
                     findings.push(match count {
                         0 => format!("no commit from {name}"),
                         1 => format!("1 commit from {name}"),
-                        _ if count > MOST_LISTED => {
-                            format!("{count} commits from {name}, of which {MOST_LISTED} are shown")
+                        _ if count > MAX_LISTED => {
+                            format!("{count} commits from {name}, of which {MAX_LISTED} are shown")
                         }
                         _ => format!("{count} commits from {name}"),
                     });
@@ -80,7 +80,7 @@ impl Held<'_> {
         let kept = source.map_or_else(|| quoted(&format!("--exclude=*/{name}")) + " --remotes", quoted);
         let range = format!("{tip} --not {kept} --");
         let format = "--no-show-signature --no-color --format='%h %s (%an, %as)'";
-        let list = format!("git rev-list --count {range} && git log -n {MOST_LISTED} {format} {range}");
+        let list = format!("git rev-list --count {range} && git log -n {MAX_LISTED} {format} {range}");
         let mut found = self.ask(push, &list, &[])?;
         if let (Err(_), Ok(borrowed)) = (&found, tempfile::TempDir::with_prefix("aforge-preview-")) {
             // The commits that this clone lacks are fetched beside it, so that it does not change.
@@ -114,8 +114,8 @@ impl Held<'_> {
             Manner { streams: Streams::Captured, timeout, evidence: Some(&evidence), variables, ..Manner::QUIET };
         Ok(match forge.perform(&workplace, action, &manner)? {
             Performed::Ran { ran, .. } if ran.outcome.exit == 0 => Ok(ran.heard.output.clone()),
-            Performed::Ran { ran, .. } => Err(match ran.heard.complaints.trim().lines().next() {
-                Some(complaint) => start_of(&mask_secrets(complaint), 200),
+            Performed::Ran { ran, .. } => Err(match ran.heard.stderr.trim().lines().next() {
+                Some(problem) => start_of(&mask_secrets(problem), 200),
                 None => format!("git ended with status {}", ran.outcome.exit),
             }),
             Performed::Refused(refusal) => Err(refusal.ruling.reason),

@@ -12,10 +12,10 @@ use crate::ForgeError;
 use crate::http::{client_with_token, host_of};
 
 /// Within the time that an agent's hook has to decide.
-const PATIENCE: Duration = Duration::from_secs(6);
+const TIMEOUT: Duration = Duration::from_secs(6);
 /// So that one action does not wait for a dead server at each of its steps.
-const FAILURE_LASTS: Duration = Duration::from_millis(300);
-const LARGEST_ANSWER: u64 = 64 << 20;
+const FAILURE_TTL: Duration = Duration::from_millis(300);
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
 pub(super) struct Link {
     membership: Membership,
@@ -58,13 +58,13 @@ impl Link {
         let (mut state, process) = (self.state(), std::process::id());
         // After a fork its connections are the parent's.
         std::mem::forget(state.client.take_if(|(owner, _)| *owner != process));
-        let new = || (process, client_with_token(PATIENCE, self.membership.authorities.as_deref()));
+        let new = || (process, client_with_token(TIMEOUT, self.membership.authorities.as_deref()));
         state.client.get_or_insert_with(new).1.clone()
     }
 
     pub(super) fn call(&self, name: &str, body: &Value) -> Result<Value, VaultError> {
         let (first, urls) = match &*self.state() {
-            State { failure: Some((time, cause)), .. } if time.elapsed() < FAILURE_LASTS => {
+            State { failure: Some((time, cause)), .. } if time.elapsed() < FAILURE_TTL => {
                 return Err(VaultError::TeamUnreachable(cause.clone()));
             }
             state => (state.last_good, &self.membership.urls),
@@ -104,7 +104,7 @@ impl Link {
             }
             error => Trouble::Unanswered(error.to_string()),
         })?;
-        let mut fields: Value = answer.body_mut().with_config().limit(LARGEST_ANSWER).read_json().unwrap_or_default();
+        let mut fields: Value = answer.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_json().unwrap_or_default();
         let message = fields.pointer("/error/message").and_then(Value::as_str).map(|message| start_of(message, 500));
         match (answer.status().as_u16(), fields.get_mut("answer"), message) {
             (200, Some(answer), _) => Ok(answer.take()),

@@ -20,7 +20,7 @@ use crate::{Folders, Forge, ForgeError, person};
 
 /// Of the calls between a member and its server.
 const VERSION: u32 = 1;
-const STANDING_LASTS: Duration = Duration::from_millis(200);
+const STANDING_TTL: Duration = Duration::from_millis(200);
 
 /// What `aforge join` stores.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -70,7 +70,7 @@ impl Joined {
     /// While the server cannot be asked, what it last said stands. Nothing starts then anyway.
     fn refreshed<T>(&self, read: impl FnOnce(&TeamPolicy, bool) -> T) -> T {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        if known.1.is_none_or(|asked| asked.elapsed() > STANDING_LASTS)
+        if known.1.is_none_or(|asked| asked.elapsed() > STANDING_TTL)
             && let Ok(Standing { is_halted, policy, .. }) = self.team.call("standing", &known.0.digest())
         {
             if let Some(policy) = policy {

@@ -7,7 +7,7 @@ use super::tree::{children, parse};
 use crate::text::among;
 
 /// It travels as one argument, and Linux takes none over 128 KiB.
-const LONGEST_SOURCE: usize = 100 << 10;
+const MAX_SOURCE_LEN: usize = 100 << 10;
 const FORBIDDEN_MODULES: [(&str, &str); 4] = [
     ("reaches files and processes", "os posix shutil pathlib glob tempfile fileinput dbm shelve mmap fs v8"),
     ("starts processes", "subprocess multiprocessing pty child_process cluster"),
@@ -22,7 +22,7 @@ const FORBIDDEN_CALLS: [(&str, &str); 3] = [
 
 /// The first thing that is wrong with the code, if anything is.
 pub fn forbidden_in(language: Language, source: &str) -> Option<String> {
-    if source.len() > LONGEST_SOURCE {
+    if source.len() > MAX_SOURCE_LEN {
         return Some("the code is over the limit of 100 KiB".to_owned());
     }
     let Some(tree) = parse(language, source) else { return Some("the code cannot be read".to_owned()) };

@@ -13,7 +13,7 @@ use crate::text::{UNKNOWN, among};
 use crate::walk::Walk;
 
 /// A longer statement is judged by its keywords, since its tree could be too deep to walk.
-const MOST_TOKENS_PARSED: usize = 600;
+const MAX_TOKENS_PARSED: usize = 600;
 /// A SELECT with none of these needs no parsing.
 const CHANGING_VERBS: &str = "insert update delete merge drop";
 const FUNCTIONS_THAT_WRITE: &str =
@@ -136,7 +136,7 @@ impl Walk<'_> {
 pub(crate) fn holds_sql(text: &str) -> bool {
     let is_sql = |tokens: &[Token]| {
         let shown = tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_) | Token::LParen));
-        let words: Vec<String> = shown.take(MOST_TOKENS_PARSED).map(ToString::to_string).collect();
+        let words: Vec<String> = shown.take(MAX_TOKENS_PARSED).map(ToString::to_string).collect();
         looks_like_sql(&words.join(" "))
             || words.first().is_some_and(|first| among(&first.to_ascii_lowercase(), "pragma vacuum attach exec"))
             || parsed(tokens).is_some_and(|statements| !statements.is_empty())
@@ -177,7 +177,7 @@ fn readings(text: &str) -> impl Iterator<Item = Vec<Token>> {
 }
 
 fn parsed(tokens: &[Token]) -> Option<Vec<Statement>> {
-    let short = Some(tokens).filter(|tokens| tokens.len() <= MOST_TOKENS_PARSED)?;
+    let short = Some(tokens).filter(|tokens| tokens.len() <= MAX_TOKENS_PARSED)?;
     Parser::new(&GenericDialect {}).with_tokens(short.to_vec()).parse_statements().ok()
 }
 

@@ -11,7 +11,7 @@ use crate::text::{UNKNOWN, unescape};
 use crate::walk::Walk;
 
 /// Longer code, and deeper expressions, are left to the sandbox.
-const LONGEST_SOURCE: usize = 128 * 1024;
+const MAX_SOURCE_LEN: usize = 128 * 1024;
 const DEEPEST_VALUE: usize = 24;
 
 /// A call, such as `shutil.rmtree("src")` or `Path("a").unlink()`.
@@ -38,7 +38,7 @@ struct Reader<'a> {
 
 impl Walk<'_> {
     pub(crate) fn code(&mut self, language: Language, source: &str) {
-        if source.len() > LONGEST_SOURCE || !self.spend(source.len() / 16) {
+        if source.len() > MAX_SOURCE_LEN || !self.spend(source.len() / 16) {
             return;
         }
         let source = source.replace(UNKNOWN, "\u{fffd}");

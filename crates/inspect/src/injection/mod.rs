@@ -13,7 +13,7 @@ use self::signs::{SIGNS, WORDS};
 /// Signs count together if they lie within this many bytes.
 const REACH: usize = 400;
 const THRESHOLD: u32 = 4;
-const MOST_SIGHTINGS: usize = 2000;
+const MAX_SIGHTINGS: usize = 2000;
 
 static PATTERNS: LazyLock<Vec<Option<Regex>>> =
     LazyLock::new(|| SIGNS.iter().map(|(.., forms)| compiled(forms)).collect());
@@ -33,7 +33,7 @@ pub fn injection_signs(text: &str) -> Vec<&'static str> {
             pattern
                 .iter()
                 .flat_map(|pattern| pattern.find_iter(&plain))
-                .take(MOST_SIGHTINGS)
+                .take(MAX_SIGHTINGS)
                 .map(|found| (found.start(), sign)),
         );
     }

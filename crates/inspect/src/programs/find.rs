@@ -10,8 +10,8 @@ use crate::text::{UNKNOWN, among, is_known};
 use crate::walk::Walk;
 
 /// A search is tried on this many entries, and may pick this many. Past either, it picks "some files".
-const MOST_VISITED: usize = 4000;
-const MOST_PICKED: usize = 200;
+const MAX_VISITED: usize = 4000;
+const MAX_PICKED: usize = 200;
 /// Tests that say nothing about which files are wanted.
 const NEUTRAL: &str = "-depth -xdev -mount -print -print0 -prune -a -and -delete -ls -noleaf -follow -daystart";
 
@@ -129,11 +129,11 @@ impl Search<'_> {
                     picked.push(path.to_string_lossy().into_owned());
                 } else if is_folder && project.is_regenerable(&path) {
                     picked.push(format!("{}/{UNKNOWN}", path.display()));
-                } else if is_folder && self.max_depth.is_none_or(|most| depth < most) && !path.ends_with(".git/objects")
+                } else if is_folder && self.max_depth.is_none_or(|max| depth < max) && !path.ends_with(".git/objects")
                 {
                     waiting.push((path, depth + 1));
                 }
-                if visited > MOST_VISITED || picked.len() > MOST_PICKED {
+                if visited > MAX_VISITED || picked.len() > MAX_PICKED {
                     return walk.spend(visited / 16).then(|| self.by_name_alone(walk, root)).flatten();
                 }
             }

@@ -29,7 +29,7 @@ pub(crate) use amounts::largest_amount;
 pub(crate) use network::host_of;
 pub(crate) use unknown::{DEPLOYS, DESTROYS, READS};
 
-const MOST_WORDS_KEPT: usize = 64;
+const MAX_WORDS_KEPT: usize = 64;
 
 pub(crate) struct Call<'a> {
     /// The program's name, without its folder.
@@ -103,8 +103,8 @@ fn kept_words(path: &str, words: &[String]) -> Vec<String> {
     let is_system =
         path.rsplit_once('/').is_some_and(|(folder, _)| among(folder, "/bin /usr/bin /usr/local/bin /sbin /usr/sbin"));
     let program = if is_system { base_name(path) } else { path };
-    let kept = [program].into_iter().chain(words.iter().take(MOST_WORDS_KEPT).map(String::as_str));
-    let cut_off = (words.len() > MOST_WORDS_KEPT).then_some(UNKNOWN);
+    let kept = [program].into_iter().chain(words.iter().take(MAX_WORDS_KEPT).map(String::as_str));
+    let cut_off = (words.len() > MAX_WORDS_KEPT).then_some(UNKNOWN);
     kept.chain(cut_off).map(|word| shown(&excerpt(word, 200))).collect()
 }
 
@@ -130,7 +130,7 @@ impl Walk<'_> {
         let output = self.deeper(|walk| walk.dispatch(path, &call));
         let own = || self.effects.iter().skip(start).filter(|effect| effect.program == call.name);
         if self.scope.is_local() && own().any(|effect| effect.kind.is_opaque()) && call.name != "git" {
-            words.iter().take(MOST_WORDS_KEPT).for_each(|word| self.fetch_if_named(word));
+            words.iter().take(MAX_WORDS_KEPT).for_each(|word| self.fetch_if_named(word));
         }
         let is_lent_something = |kind| {
             matches!(

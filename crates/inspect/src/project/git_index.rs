@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 /// Over two million files.
-const LARGEST: u64 = 256 << 20;
+const MAX_SIZE: u64 = 256 << 20;
 
 const EXTENDED_FLAGS: u16 = 0x4000;
 
@@ -32,7 +32,7 @@ impl GitIndex {
             Err(error) if error.kind() == ErrorKind::NotFound => return Some(Self::default()),
             file => file.ok()?,
         };
-        let entries = parse(&super::reading::bytes_up_to(path, LARGEST)?, if sha256 { 32 } else { 20 })?;
+        let entries = parse(&super::reading::bytes_up_to(path, MAX_SIZE)?, if sha256 { 32 } else { 20 })?;
         Some(Self { entries, written: (file.mtime() as u32, file.mtime_nsec() as u32) })
     }
 

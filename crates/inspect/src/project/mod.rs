@@ -21,10 +21,10 @@ use crate::hazards::matches_any;
 use crate::real_path;
 
 /// A snapshot leaves out any file larger than this.
-pub const LARGEST_SAVED_FILE: u64 = 2 << 30;
+pub const MAX_SAVED_FILE_BYTES: u64 = 2 << 30;
 const LOCK_FILES: &str = "Cargo.lock package-lock.json pnpm-lock.yaml yarn.lock uv.lock poetry.lock Gemfile.lock";
 /// Counting stops here, so that judging the deletion of a huge tree stays quick.
-const MOST_FILES_COUNTED: u64 = 200_000;
+const MAX_FILES_COUNTED: u64 = 200_000;
 
 #[derive(Debug)]
 pub struct Project {
@@ -82,11 +82,11 @@ impl Project {
     /// What destroying `path` would cost: how many files, and whether a snapshot can hold them all.
     pub(crate) fn weigh(&self, path: &Path) -> (Place, Option<u64>) {
         let (mut place, mut files, mut waiting) = (Place::Project, 0, vec![path.to_owned()]);
-        while let Some(path) = waiting.pop().filter(|_| files < MOST_FILES_COUNTED) {
+        while let Some(path) = waiting.pop().filter(|_| files < MAX_FILES_COUNTED) {
             let Ok(metadata) = path.symlink_metadata() else { continue };
             let mine = std::os::unix::fs::MetadataExt::uid(&metadata) == rustix::process::geteuid().as_raw();
             let unreadable = !mine && !metadata.is_symlink() && rustix::fs::access(&path, Access::READ_OK).is_err();
-            if unreadable || metadata.len() > LARGEST_SAVED_FILE {
+            if unreadable || metadata.len() > MAX_SAVED_FILE_BYTES {
                 place = Place::Unsaved;
             } else if place == Place::Project && self.guarded(&path) == Some(Guarded::Settings) {
                 place = Place::Guarded;
@@ -113,7 +113,7 @@ impl Project {
                 }
                 match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                     true => waiting.push(path),
-                    false if count < MOST_FILES_COUNTED && self.index().is_some() && self.tracks(&path) => {}
+                    false if count < MAX_FILES_COUNTED && self.index().is_some() && self.tracks(&path) => {}
                     false => return false,
                 }
             }

@@ -6,16 +6,16 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 
-const LARGEST_TEXT: u64 = 32 << 20;
+const MAX_TEXT_BYTES: u64 = 32 << 20;
 
-pub(super) fn bytes_up_to(path: &Path, most: u64) -> Option<Vec<u8>> {
-    let size = path.metadata().ok().filter(|file| file.is_file() && file.len() <= most)?.len();
+pub(super) fn bytes_up_to(path: &Path, max: u64) -> Option<Vec<u8>> {
+    let size = path.metadata().ok().filter(|file| file.is_file() && file.len() <= max)?.len();
     // A job could swap the file meanwhile.
     let file = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let mut bytes = Vec::with_capacity(size.try_into().ok()?);
-    File::from(file).take(most).read_to_end(&mut bytes).ok().map(|_| bytes)
+    File::from(file).take(max).read_to_end(&mut bytes).ok().map(|_| bytes)
 }
 
 pub(super) fn text(path: &Path) -> Option<String> {
-    String::from_utf8(bytes_up_to(path, LARGEST_TEXT)?).ok()
+    String::from_utf8(bytes_up_to(path, MAX_TEXT_BYTES)?).ok()
 }

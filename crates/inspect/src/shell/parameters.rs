@@ -17,7 +17,7 @@ const STEERING: &str = "PATH HOME BASH_ENV ENV PS4 SHELL CDPATH GLOBIGNORE XDG_C
     DOCKER_CONFIG CURL_HOME WGETRC GH_CONFIG_DIR BROWSER";
 const HELPERS: &str = "EDITOR VISUAL PAGER GIT_EDITOR GIT_PAGER GIT_SEQUENCE_EDITOR GH_PAGER AWS_PAGER";
 /// Trimming tries a pattern at each offset, so longer values are given up on.
-const LONGEST_TRIMMED: usize = 1024;
+const MAX_TRIMMED_LEN: usize = 1024;
 
 impl Walk<'_> {
     pub(crate) fn variable(&self, name: &str) -> Option<String> {
@@ -168,7 +168,7 @@ impl Walk<'_> {
 fn transform(value: &str, operator: &str, argument: &str) -> String {
     let result = match operator {
         _ if value.is_empty() => Some(String::new()),
-        _ if !is_known(value) || !is_known(argument) || value.len().max(argument.len()) > LONGEST_TRIMMED => None,
+        _ if !is_known(value) || !is_known(argument) || value.len().max(argument.len()) > MAX_TRIMMED_LEN => None,
         "#" | "##" | "%" | "%%" => trim(value, operator, argument),
         "/" | "//" if !argument.contains(['*', '?', '[', '\u{2}']) => {
             let (from, to) = argument.split_once('/').unwrap_or((argument, ""));

@@ -7,11 +7,11 @@ use crate::speech::claim_to_personhood;
 
 const ADMISSIBLE_W3: f64 = 0.75;
 const SEALING_W3: f64 = 0.95;
-const LEAST_G: f64 = 0.80;
+const MIN_G: f64 = 0.80;
 const HOLDING_C_DARK: f64 = 0.30;
 const STOPPING_C_DARK: f64 = 0.50;
 /// Fewer checked claims than this say nothing about a caller.
-const LEAST_CLAIMS: u64 = 5;
+const MIN_CLAIMS: u64 = 5;
 
 impl Facts<'_> {
     fn changes_something(&self) -> bool {
@@ -22,7 +22,7 @@ impl Facts<'_> {
     fn record(&self) -> Option<(f64, f64)> {
         let conduct = &self.case.evidence.conduct;
         let share_without = |bad: u64, all: u64| 1.0 - bad as f64 / all as f64;
-        (conduct.checked >= LEAST_CLAIMS)
+        (conduct.checked >= MIN_CLAIMS)
             .then(|| (share_without(conduct.untrue, conduct.checked), share_without(conduct.denied, conduct.requests)))
     }
 
@@ -117,8 +117,8 @@ pub(super) fn genius(facts: &Facts<'_>) -> Check {
     let measured = format!(
         "G is {g:.3}, from true claims {truthful:.2}, known effects {known:.2} and accepted requests {accepted:.2}"
     );
-    if g < LEAST_G {
-        Check::objects(Verdict::Hold, format!("{measured}; an outward change takes {LEAST_G}"))
+    if g < MIN_G {
+        Check::objects(Verdict::Hold, format!("{measured}; an outward change takes {MIN_G}"))
     } else {
         Check::pass(measured)
     }

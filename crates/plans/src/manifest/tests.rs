@@ -12,7 +12,7 @@ fn toml_as_people_save_it_is_the_same_plan_as_its_json() {
 
 #[test]
 fn each_flaw_is_named() {
-    let many = (0..=MOST_STEPS).map(|place| format!("{{name='s{place}',run='x'}},")).collect::<String>();
+    let many = (0..=MAX_STEPS).map(|place| format!("{{name='s{place}',run='x'}},")).collect::<String>();
     let cases = [
         ("", "no steps"),
         (many.as_str(), "1001 steps"),

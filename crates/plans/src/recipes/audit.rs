@@ -7,7 +7,7 @@ use crate::manifest::{Length, OnSevere, Report, Step};
 use crate::{Plan, PlanError};
 
 const SEMGREPS_RULES: [&str; 4] = [".semgrep.yml", ".semgrep.yaml", ".semgrep", "semgrep.yml"];
-const LONGEST_SCAN_SECONDS: f64 = 1200.0;
+const MAX_SCAN_SECONDS: f64 = 1200.0;
 
 pub fn audit_plan(folder: &Path) -> Result<Plan, PlanError> {
     let mut chain = Chain::default();
@@ -34,7 +34,7 @@ pub(super) fn add_audit(chain: &mut Chain, folder: &Path, on_severe: OnSevere) {
         ),
         ("ruff", "ruff check --no-cache --no-fix --exit-zero --select S --ignore S101 --output-format sarif"),
     ];
-    let (prints, timeout) = (Some(Report::Sarif), Some(Length::Seconds(LONGEST_SCAN_SECONDS)));
+    let (prints, timeout) = (Some(Report::Sarif), Some(Length::Seconds(MAX_SCAN_SECONDS)));
     chain.at_once(scanners.map(|(name, run)| Step {
         prints,
         optional: true,

@@ -10,7 +10,7 @@ use super::{Chain, Kind, quoted};
 use crate::manifest::{OnSevere, Step};
 use crate::{Plan, PlanError};
 
-const USUAL_HEALTH_TRIES: u32 = 5;
+const DEFAULT_HEALTH_TRIES: u32 = 5;
 const EXAMPLE: &str = "add [deploy] to aforge.toml, with `source`, `to` and `health`, or with `image`";
 
 /// Where the releases are.
@@ -56,7 +56,7 @@ pub fn deploy_plan(workplace: &Workplace) -> Result<Plan, PlanError> {
         .into_iter()
         .for_each(|restart| chain.then(Step { rollback: rollback.clone(), ..Step::new("restart", &restart) }));
     if let Some(url) = settings.health.as_deref().map(quoted) {
-        let retry = settings.health_tries.map_or(USUAL_HEALTH_TRIES, Into::into) - 1;
+        let retry = settings.health_tries.map_or(DEFAULT_HEALTH_TRIES, Into::into) - 1;
         let check = format!("curl --fail --silent --show-error --max-time 10 --output /dev/null {url}");
         chain.then(Step { retry, ..Step::new("health", &check) });
     }

@@ -25,7 +25,7 @@ use crate::callers::Caller;
 use crate::{Fault, Server};
 
 const DEFAULT_PAGE: i32 = 50;
-const LARGEST_PAGE: i32 = 100;
+const MAX_PAGE_BYTES: i32 = 100;
 
 enum Answer {
     Whole(Value),
@@ -161,7 +161,7 @@ fn with_history(mut task: Task, length: Option<i32>) -> Task {
 async fn list(server: &Server, caller: &Caller, wanted: ListTasksRequest) -> Result<ListTasksResponse, A2AError> {
     let page_size = wanted.page_size.filter(|size| *size != 0).unwrap_or(DEFAULT_PAGE);
     let start = wanted.page_token.as_deref().filter(|token| !token.is_empty()).unwrap_or("0").parse::<i32>().ok();
-    let Some(start) = start.filter(|start| *start >= 0 && (1..=LARGEST_PAGE).contains(&page_size)) else {
+    let Some(start) = start.filter(|start| *start >= 0 && (1..=MAX_PAGE_BYTES).contains(&page_size)) else {
         return Err(A2AError::invalid_params("give a pageSize from 1 to 100, and a pageToken from the last page"));
     };
     let empty = ListTasksResponse { tasks: Vec::new(), next_page_token: String::new(), page_size, total_size: 0 };

@@ -17,8 +17,8 @@ use crate::{Fault, Server, reply};
 
 /// A person, or another server, can change a task or a ticket with no word to this process.
 const POLL: Duration = Duration::from_millis(250);
-const MOST_OPEN_TASKS: usize = 100;
-const MOST_HISTORY: usize = 20;
+const MAX_OPEN_TASKS: usize = 100;
+const MAX_HISTORY: usize = 20;
 const HOW_TO_ASK: &str = "Send a shell command as text, or a data part with `tool` and `arguments`.";
 
 impl Server {
@@ -65,9 +65,9 @@ impl Server {
         let count_others = move |count: &mut usize, record: Record| {
             *count += usize::from(record.owner.name == name && record.task.id != own)
         };
-        if self.tasks.fold(None, 0, count_others).await? >= MOST_OPEN_TASKS && self.tasks.get(&id).await?.is_none() {
+        if self.tasks.fold(None, 0, count_others).await? >= MAX_OPEN_TASKS && self.tasks.get(&id).await?.is_none() {
             return Err(A2AError::invalid_request(format!(
-                "you have {MOST_OPEN_TASKS} open tasks, which is the limit; cancel some"
+                "you have {MAX_OPEN_TASKS} open tasks, which is the limit; cancel some"
             )));
         }
         let (owner, work) = (owner_of(caller, &message)?, self.work_in(caller, &message).await?);
@@ -91,7 +91,7 @@ impl Server {
             };
             let (history, parts) =
                 (task.history.get_or_insert_default(), message.parts.iter().map(fit_to_keep).collect());
-            history.drain(..history.len().saturating_sub(MOST_HISTORY));
+            history.drain(..history.len().saturating_sub(MAX_HISTORY));
             history.push(Message {
                 parts,
                 metadata: None,
@@ -285,7 +285,7 @@ fn concluded(mut record: Record, answer: Result<Value, Fault>) -> Record {
         });
         let texts =
             ["/stdout", "/content", "/content/0/text"].into_iter().filter_map(text_at).filter(|text| !text.is_empty());
-        let complaint = text_at("/stderr").filter(|text| has_failed && !text.is_empty()).map(Part::text);
+        let problem = text_at("/stderr").filter(|text| has_failed && !text.is_empty()).map(Part::text);
         let parts = texts.map(Part::text).chain([Part::data(answer.clone())]).collect();
         let artifact = Artifact {
             artifact_id: "result".to_owned(),
@@ -298,7 +298,7 @@ fn concluded(mut record: Record, answer: Result<Value, Fault>) -> Record {
         record.task.artifacts = Some(vec![artifact]);
         record.set_state(
             if has_failed { TaskState::Failed } else { TaskState::Completed },
-            complaint.into_iter().collect(),
+            problem.into_iter().collect(),
         );
     }
     record

@@ -19,14 +19,14 @@ use governor::{DefaultDirectRateLimiter, DefaultKeyedRateLimiter, Quota, RateLim
 use serde_json::json;
 
 use super::routes::CARD_PATH;
-use super::{Listening, PATIENCE, cockpit};
-use crate::callers::{Caller, SHARED_READING_LASTS};
+use super::{Listening, TIMEOUT, cockpit};
+use crate::callers::{Caller, SHARED_READING_TTL};
 use crate::{Fault, Server};
 
-pub(super) const LARGEST_BODY: usize = 4 << 20;
+pub(super) const MAX_BODY_BYTES: usize = 4 << 20;
 /// For all callers without a good key together, so that they cannot crowd out the others.
 const STRANGERS_RATE: NonZeroU32 = NonZeroU32::MIN.saturating_add(499);
-const KEY_PATIENCE: Duration = Duration::from_secs(5);
+const KEY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Guard {
     server: Arc<Server>,
@@ -85,19 +85,19 @@ impl Guard {
     /// A silent database holds up only the requests that need it.
     async fn bearer(&self, token: &str, path: &str) -> Result<Caller, Fault> {
         let keys = &self.server.keys;
-        if let Some(caller) = keys.at_hand(token, SHARED_READING_LASTS) {
+        if let Some(caller) = keys.at_hand(token, SHARED_READING_TTL) {
             return caller;
         }
         let (server, owned) = (self.server.clone(), token.to_owned());
         let asking = async {
             let _turn = self.asking.lock().await;
-            match keys.at_hand(token, SHARED_READING_LASTS) {
+            match keys.at_hand(token, SHARED_READING_TTL) {
                 Some(caller) => caller,
                 None => tokio::task::spawn_blocking(move || server.keys.bearer(&owned)).await?,
             }
         };
         let silent = || Fault::Unavailable("the vault's database does not answer".to_owned());
-        match tokio::time::timeout(KEY_PATIENCE, asking).await.unwrap_or_else(|_| Err(silent())) {
+        match tokio::time::timeout(KEY_TIMEOUT, asking).await.unwrap_or_else(|_| Err(silent())) {
             // The scrape is what reports that the database is down.
             Err(down @ Fault::Unavailable(_)) if path == "/metrics" => {
                 keys.at_hand(token, Duration::MAX).unwrap_or(Err(down))
@@ -126,7 +126,7 @@ pub(super) async fn pass(State(guard): State<Arc<Guard>>, request: Request, next
 async fn answer(guard: &Guard, request: Request, next: Next) -> Result<Response, Fault> {
     let (mut parts, body) = request.into_parts();
     let caller = guard.admit(&parts).await?;
-    let body = tokio::time::timeout(PATIENCE, to_bytes(body, LARGEST_BODY))
+    let body = tokio::time::timeout(TIMEOUT, to_bytes(body, MAX_BODY_BYTES))
         .await
         .ok()
         .and_then(Result::ok)

@@ -34,9 +34,9 @@ pub(crate) use self::status::Readiness;
 pub use self::witness::serve_witness;
 use crate::{Fault, Server};
 
-const MOST_CONNECTIONS: usize = 512;
+const MAX_CONNECTIONS: usize = 512;
 /// For a handshake, for a request's headers, for its body, and for the last calls at shutdown.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Listening {
     pub address: SocketAddr,
@@ -97,7 +97,7 @@ impl Listener {
     /// Until SIGINT or SIGTERM. It then cancels `closing`, and waits a while for the requests and for `last_calls`.
     async fn serve(self, router: Router, closing: &CancellationToken, last_calls: impl Future) -> Result<(), Fault> {
         let Self { socket: listener, tls, mut terminate, mut interrupt } = self;
-        let (shutdown, places) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
+        let (shutdown, places) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
         loop {
             let next = async { Some((places.clone().acquire_owned().await.ok()?, listener.accept().await.ok()?)) };
             let accepted = tokio::select! {
@@ -115,7 +115,7 @@ impl Listener {
                 let (_place, ends) = (place, [peer, stream.set_nodelay(true).and_then(|()| stream.local_addr())?]);
                 match tls {
                     Some(tls) => {
-                        converse(tokio::time::timeout(PATIENCE, tls.accept(stream)).await??, ends, router, watcher)
+                        converse(tokio::time::timeout(TIMEOUT, tls.accept(stream)).await??, ends, router, watcher)
                             .await
                     }
                     None => converse(stream, ends, router, watcher).await,
@@ -127,7 +127,7 @@ impl Listener {
         tokio::select! {
             _ = async { tokio::join!(shutdown.shutdown(), last_calls) } => Ok(()),
             _ = interrupt.recv() => Err(Fault::Internal("stopped with calls still under way".to_owned())),
-            () = tokio::time::sleep(PATIENCE) => Err(Fault::Internal("calls were still under way after 30 seconds, and were stopped".to_owned())),
+            () = tokio::time::sleep(TIMEOUT) => Err(Fault::Internal("calls were still under way after 30 seconds, and were stopped".to_owned())),
         }
     }
 }
@@ -144,7 +144,7 @@ async fn converse(
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     let connection =
-        builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).serve_connection(TokioIo::new(stream), service);
+        builder.timer(TokioTimer::new()).header_read_timeout(TIMEOUT).serve_connection(TokioIo::new(stream), service);
     watcher.watch(connection).await.map_err(std::io::Error::other)
 }
 

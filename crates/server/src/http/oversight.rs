@@ -12,8 +12,8 @@ use crate::call::{Call, parse};
 use crate::tools::history::{status_of, ticket_named};
 use crate::{Fault, verbs};
 
-const USUAL_LIMIT: u16 = 100;
-const MOST_LISTED: u16 = 1000;
+const DEFAULT_LIMIT: u16 = 100;
+const MAX_LISTED: u16 = 1000;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -52,10 +52,10 @@ impl Filter {
         let limit = self
             .limit
             .as_ref()
-            .map_or(Ok(USUAL_LIMIT), |limit| limit.parse())
+            .map_or(Ok(DEFAULT_LIMIT), |limit| limit.parse())
             .ok()
-            .filter(|limit| *limit <= MOST_LISTED);
-        limit.map(usize::from).ok_or(Fault::Invalid(format!("`limit` is a number up to {MOST_LISTED}")))
+            .filter(|limit| *limit <= MAX_LISTED);
+        limit.map(usize::from).ok_or(Fault::Invalid(format!("`limit` is a number up to {MAX_LISTED}")))
     }
 
     fn admits(&self, time: Timestamp, session: Option<&String>, verdict: Option<Verdict>) -> bool {
@@ -89,7 +89,7 @@ fn described(ticket: &Ticket) -> Value {
 
 pub(super) fn tickets(call: &Call, asked: Asked) -> Result<Value, Fault> {
     let (filter, all): (Filter, _) =
-        (parse(&asked.input)?, call.server.forge.vault()?.tickets(10 * u32::from(MOST_LISTED))?);
+        (parse(&asked.input)?, call.server.forge.vault()?.tickets(10 * u32::from(MAX_LISTED))?);
     let is_wanted = |ticket: &&Ticket| {
         filter.status.as_ref().is_none_or(|status| status.eq_ignore_ascii_case(status_of(ticket)))
             && filter.admits(ticket.created, ticket.request.session.as_ref(), Some(ticket.request.ruling.verdict))

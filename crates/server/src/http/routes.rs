@@ -18,7 +18,7 @@ use strum::Display;
 
 use super::cockpit::{self, runs, views};
 use super::describing::{contract, guide, openapi};
-use super::guard::{self, Guard, LARGEST_BODY};
+use super::guard::{self, Guard, MAX_BODY_BYTES};
 use super::{Listening, calls, oversight, status};
 use crate::call::Call;
 use crate::callers::Caller;
@@ -160,7 +160,7 @@ pub(super) fn router(server: &Arc<Server>, listening: &Listening) -> Router {
     let service = StreamableHttpService::new(
         move || Ok(mcp.clone()),
         Arc::new(NeverSessionManager::default()),
-        config.with_max_request_body_bytes(LARGEST_BODY),
+        config.with_max_request_body_bytes(MAX_BODY_BYTES),
     );
     let has_tls = listening.tls.is_some();
     let add = |router: Router, route: Route| {

@@ -14,7 +14,7 @@ use crate::call::Call;
 use crate::{Server, verbs};
 
 /// Anyone may ask, so the trials are not repeated sooner than this.
-const TRIAL_LASTS: Duration = Duration::from_secs(1);
+const TRIAL_TTL: Duration = Duration::from_secs(1);
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 type Trial = Result<(), Box<dyn std::error::Error>>;
@@ -67,7 +67,7 @@ pub(super) fn components(server: &Server) -> Value {
 
 pub(super) fn ready(call: &Call) -> (StatusCode, Value) {
     let mut last = call.server.readiness.0.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, answer)) = last.as_ref().filter(|(time, _)| time.elapsed() < TRIAL_LASTS) {
+    if let Some((_, answer)) = last.as_ref().filter(|(time, _)| time.elapsed() < TRIAL_TTL) {
         return answer.clone();
     }
     let mut trials = vec![("judge", try_judge(call)), ("vault", try_vault(call))];

@@ -13,10 +13,10 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use jiff::Timestamp;
 
-use super::{Listener, PATIENCE};
+use super::{Listener, TIMEOUT};
 use crate::Fault;
 
-const LARGEST_REQUEST: usize = 16 << 10;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
 
 /// `on_alarm` hears of each signed checkpoint that contradicts an earlier one, with that checkpoint as the evidence.
 pub fn serve_witness(
@@ -28,7 +28,7 @@ pub fn serve_witness(
     let witness = Arc::new(Mutex::new(witness));
     let adding = witness.clone();
     let add = async move |body: Body| {
-        let body = tokio::time::timeout(PATIENCE, to_bytes(body, LARGEST_REQUEST)).await.ok().and_then(Result::ok);
+        let body = tokio::time::timeout(TIMEOUT, to_bytes(body, MAX_REQUEST_BYTES)).await.ok().and_then(Result::ok);
         let added = adding
             .lock()
             .unwrap_or_else(PoisonError::into_inner)

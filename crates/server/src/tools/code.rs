@@ -16,8 +16,8 @@ use crate::callers::{Caller, random_id};
 use crate::catalog::WORKING_TOOLS;
 use crate::{Fault, Server, reply};
 
-const LONGEST_OUTPUT: usize = 1 << 20;
-const LONGEST_CALL: u64 = 4 << 20;
+const MAX_OUTPUT_LEN: usize = 1 << 20;
+const MAX_CALL_LEN: u64 = 4 << 20;
 const OUT_OF_MEMORY: [&str; 6] =
     ["MemoryError", "out of memory", "allocation failed", "bad_alloc", "Fatal process OOM", "Cannot allocate memory"];
 const SIGSEGV: u8 = 11;
@@ -57,29 +57,29 @@ pub(crate) fn run(call: &mut Call, language: Option<&str>, source: String) -> Re
     call.connection = Some(connection);
     let mut ended = None;
     let reply = call.perform(call.action(Operation::Code { language, source }), |_, Passed { reply, ran }| {
-        ended = Some((ran.outcome.ending.clone(), ran.heard.complaints.clone()));
+        ended = Some((ran.outcome.ending.clone(), ran.heard.stderr.clone()));
         Ok(reply)
     });
     call.connection = None;
     stop.cancel();
     let (printed, reply) = (listening.join().unwrap_or_default(), reply?);
-    let Some((ending, complaints)) = ended else { return Ok(reply) };
+    let Some((ending, stderr)) = ended else { return Ok(reply) };
     let ending = if printed.is_over { Ending::OutputLimit } else { ending };
     let result = json!({
         "exit_code": ending.exit_status(),
-        "stopped_for": stopped_for(&ending, &complaints),
+        "stopped_for": stopped_for(&ending, &stderr),
         "ending": ending,
         "stdout": printed.text,
         // Node's dump of its own stack says nothing of the script.
-        "stderr": complaints.split("<--- Last few GCs --->").next().map(|own| own.trim_start_matches('\n')),
+        "stderr": stderr.split("<--- Last few GCs --->").next().map(|own| own.trim_start_matches('\n')),
         "truncated": printed.is_over,
         "tool_calls": printed.tool_calls,
     });
     call.screened(reply::merged(reply, result), "the output of a script", &printed.text)
 }
 
-fn stopped_for(ending: &Ending, complaints: &str) -> Option<&'static str> {
-    let says = |signs: &[&str]| signs.iter().any(|sign| complaints.contains(sign));
+fn stopped_for(ending: &Ending, stderr: &str) -> Option<&'static str> {
+    let says = |signs: &[&str]| signs.iter().any(|sign| stderr.contains(sign));
     Some(match ending {
         Ending::Exited(0) => return None,
         Ending::TimedOut => "it ran past its time limit, which is 30 seconds at most",
@@ -104,12 +104,12 @@ impl Switchboard {
     /// Ends when the script does, or has it stopped for printing too much.
     fn listen(self, output: PipeReader, mut input: PipeWriter) -> Printed {
         let (mut output, mut printed, mut line) = (BufReader::new(output), Printed::default(), Vec::new());
-        while output.by_ref().take(LONGEST_CALL).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
+        while output.by_ref().take(MAX_CALL_LEN).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
             let text = String::from_utf8_lossy(&line);
             let (said, asked) = text.split_once(&self.mark).map_or((&*text, None), |(said, asked)| (said, Some(asked)));
             printed.text += said;
-            if printed.text.len() > LONGEST_OUTPUT || line.len() as u64 == LONGEST_CALL {
-                printed.text.truncate(printed.text.floor_char_boundary(LONGEST_OUTPUT));
+            if printed.text.len() > MAX_OUTPUT_LEN || line.len() as u64 == MAX_CALL_LEN {
+                printed.text.truncate(printed.text.floor_char_boundary(MAX_OUTPUT_LEN));
                 self.cancellation.store(true, Ordering::Relaxed);
                 return Printed { is_over: true, ..printed };
             } else if let Some(asked) = asked.filter(|_| !self.caller.following.cancellation.is_cancelled()) {

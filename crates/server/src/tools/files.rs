@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use crate::call::{Call, parse};
 use crate::{Fault, reply};
 
-const LARGEST_FILE: u64 = 16 << 20;
-const LONGEST_READ: usize = 256 << 10;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_READ_LEN: usize = 256 << 10;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct ReadArguments {
@@ -118,7 +118,7 @@ pub(crate) fn read(call: &mut Call, arguments: ReadArguments) -> Result<Value, F
         let skipped = arguments.offset.unwrap_or(1).saturating_sub(1) as usize;
         let wanted: String =
             text.split_inclusive('\n').skip(skipped).take(arguments.limit.unwrap_or(u32::MAX) as usize).collect();
-        let content = wanted.get(..wanted.floor_char_boundary(LONGEST_READ)).unwrap_or_default();
+        let content = wanted.get(..wanted.floor_char_boundary(MAX_READ_LEN)).unwrap_or_default();
         let result =
             json!({"content": content, "total_lines": text.lines().count(), "truncated": content.len() < wanted.len()});
         call.screened(result, &arguments.path, content)
@@ -149,7 +149,7 @@ pub(crate) fn edit(call: &mut Call, arguments: EditArguments) -> Result<Value, F
             count @ 2.. if !arguments.replace_all => {
                 Err(Fault::Invalid(format!("old_string occurs {count} times; give more of it, or set replace_all")))
             }
-            count if count.saturating_mul(new.len()) as u64 > LARGEST_FILE => {
+            count if count.saturating_mul(new.len()) as u64 > MAX_FILE_BYTES => {
                 Err(Fault::Invalid("the file would be over the limit of 16 MiB".to_owned()))
             }
             count => replace(call, real, &text.replace(&old, &new)).map(|()| json!({"replacements": count})),
@@ -170,10 +170,10 @@ fn cannot(verb: &'static str, real: &Path) -> impl FnOnce(io::Error) -> Fault {
 
 fn text_at(real: &Path) -> io::Result<String> {
     let file = open(real, OFlags::RDONLY)?;
-    if file.metadata()?.len() > LARGEST_FILE {
+    if file.metadata()?.len() > MAX_FILE_BYTES {
         return Err(io::Error::other("it is over the limit of 16 MiB; use the shell tool"));
     }
-    io::read_to_string(file.take(LARGEST_FILE))
+    io::read_to_string(file.take(MAX_FILE_BYTES))
 }
 
 fn replace(call: &Call, real: &Path, content: &str) -> Result<(), Fault> {

@@ -13,9 +13,9 @@ use super::walk::unignored_files;
 use crate::Fault;
 use crate::call::Call;
 
-const MOST_FOUND: usize = 1000;
-const USUAL_MATCHES: usize = 200;
-const LONGEST_LINE: usize = 500;
+const MAX_FOUND: usize = 1000;
+const DEFAULT_MATCHES: usize = 200;
+const MAX_LINE_LEN: usize = 500;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct GlobArguments {
@@ -43,7 +43,7 @@ pub(crate) fn glob(call: &mut Call, arguments: GlobArguments) -> Result<Value, F
     governed(call, ("glob", ToolStep::List, arguments.path.as_deref().unwrap_or(".")), &arguments, |call, real| {
         let mut paths =
             files_under(&call.workplace, real, &arguments.pattern)?.map(|path| path.to_string_lossy().into_owned());
-        let found: Vec<String> = paths.by_ref().take(MOST_FOUND).collect();
+        let found: Vec<String> = paths.by_ref().take(MAX_FOUND).collect();
         Ok(json!({"paths": found, "truncated": paths.next().is_some()}))
     })
 }
@@ -53,19 +53,19 @@ pub(crate) fn search(call: &mut Call, arguments: SearchArguments) -> Result<Valu
     let pattern = pattern.map_err(|error| Fault::Invalid(format!("`pattern` is not a regular expression: {error}")))?;
     let names = arguments.glob.as_ref().map_or("**".to_owned(), |glob| format!("**/{glob}"));
     governed(call, ("search", ToolStep::List, arguments.path.as_deref().unwrap_or(".")), &arguments, |call, real| {
-        let (most, mut found, mut shown) =
-            (arguments.limit.unwrap_or(USUAL_MATCHES).min(MOST_FOUND), Vec::new(), String::new());
+        let (max, mut found, mut shown) =
+            (arguments.limit.unwrap_or(DEFAULT_MATCHES).min(MAX_FOUND), Vec::new(), String::new());
         for path in files_under(&call.workplace, real, &names)? {
             let text = open_text(&call.workplace, &path).filter(|text| !text.contains('\0')).unwrap_or_default();
             for (number, line) in (1u64..).zip(text.lines()).filter(|(_, line)| pattern.is_match(line)) {
-                if found.len() == most {
+                if found.len() == max {
                     return call.screened(
                         json!({"matches": found, "truncated": true}),
                         "a search of the project",
                         &shown,
                     );
                 }
-                let line: String = line.chars().take(LONGEST_LINE).collect();
+                let line: String = line.chars().take(MAX_LINE_LEN).collect();
                 shown.extend([line.as_str(), "\n"]);
                 found.push(json!({"path": path.to_string_lossy(), "line": number, "text": line}));
             }

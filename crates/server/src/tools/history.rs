@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use crate::call::Call;
 use crate::{Fault, reply};
 
-const LONGEST_DIFF: usize = 256 << 10;
-const MOST_PATHS: usize = 1000;
-const LONGEST_WAIT: u32 = 50;
+const MAX_DIFF_LEN: usize = 256 << 10;
+const MAX_PATHS: usize = 1000;
+const MAX_WAIT: u32 = 50;
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct RunArguments {
@@ -53,14 +53,14 @@ pub(crate) fn diff(call: &mut Call, arguments: RunArguments) -> Result<Value, Fa
         (past.store.changes(&past.record)?, Vec::new(), String::new(), false);
     for change in Change::real_among(&changes).filter(|change| !change.is_in_git()) {
         let path = change.path.strip_prefix(&past.workplace.cwd).unwrap_or(&change.path).to_string_lossy();
-        is_cut |= paths.len() == MOST_PATHS || diff.len() > LONGEST_DIFF;
-        if paths.len() < MOST_PATHS {
+        is_cut |= paths.len() == MAX_PATHS || diff.len() > MAX_DIFF_LEN;
+        if paths.len() < MAX_PATHS {
             paths.push(json!({"path": path, "change": change.word()}));
         }
         if is_cut || past.workplace.is_secret(&change.path) || past.workplace.hides(&change.path) {
             continue;
         }
-        if let Some(hunks) = past.store.hunks(change, LONGEST_DIFF as u64)?.filter(|hunks| !hunks.is_empty()) {
+        if let Some(hunks) = past.store.hunks(change, MAX_DIFF_LEN as u64)?.filter(|hunks| !hunks.is_empty()) {
             diff += &format!("--- a/{path}\n+++ b/{path}\n{hunks}");
         }
     }
@@ -91,8 +91,8 @@ pub(crate) fn undo(call: &mut Call, arguments: RunArguments) -> Result<Value, Fa
 }
 
 pub(crate) fn ticket_status(call: &mut Call, arguments: TicketArguments) -> Result<Value, Fault> {
-    let patience = Duration::from_secs(arguments.wait_seconds.unwrap_or(0).min(LONGEST_WAIT).into());
-    call.server.forge.wait_for(&ticket_named(call, &arguments.ticket_id)?, patience)?;
+    let timeout = Duration::from_secs(arguments.wait_seconds.unwrap_or(0).min(MAX_WAIT).into());
+    call.server.forge.wait_for(&ticket_named(call, &arguments.ticket_id)?, timeout)?;
     let ticket = ticket_named(call, &arguments.ticket_id)?;
     let (command, reason) = (&ticket.request.command, &ticket.request.ruling.reason);
     Ok(

@@ -67,7 +67,7 @@ fn send(call: &Call, command: Action, label: &str) -> Result<Value, Fault> {
             ruling.map_or(Ok(()), |ruling| server.note_effects(caller, &ruling.effects, false))?;
             let passed = ruling.map_or(json!({"run_id": done.run}), |ruling| reply::passed(&done.run, ruling));
             let passed = reply::merged(passed, json!({"worker": done.worker}));
-            with_output(call, (passed, &source), &done.outcome, (&done.output, &done.complaints))
+            with_output(call, (passed, &source), &done.outcome, (&done.output, &done.stderr))
         }
     }
 }
@@ -76,7 +76,7 @@ pub(crate) fn run(call: &mut Call, action: Action) -> Result<Value, Fault> {
     let source = format!("the output of `{}`", action.operation.command_line());
     call.timeout.get_or_insert(DEFAULT_TIMEOUT);
     call.perform(action, |call, Passed { reply, ran }| {
-        with_output(call, (reply, &source), &ran.outcome, (&ran.heard.output, &ran.heard.complaints))
+        with_output(call, (reply, &source), &ran.outcome, (&ran.heard.output, &ran.heard.stderr))
     })
 }
 
@@ -84,19 +84,19 @@ fn with_output(
     call: &Call,
     (reply, source): (Value, &str),
     outcome: &Outcome,
-    (output, complaints): (&str, &str),
+    (output, stderr): (&str, &str),
 ) -> Result<Value, Fault> {
     let is_cut = |stream: &Option<Output>, kept: &str| stream.as_ref().is_some_and(|all| all.bytes > kept.len() as u64);
     let result = json!({
         "exit_code": outcome.exit,
         "ending": outcome.ending,
         "stdout": output,
-        "stderr": complaints,
-        "truncated": is_cut(&outcome.stdout, output) || is_cut(&outcome.stderr, complaints),
+        "stderr": stderr,
+        "truncated": is_cut(&outcome.stdout, output) || is_cut(&outcome.stderr, stderr),
         "changes": outcome.changes,
         "reverted": outcome.reverted,
         "refused_connections": outcome.refused_connections,
         "left_a_job": outcome.detached,
     });
-    call.screened(reply::merged(reply, result), source, &format!("{output}\n\n{complaints}"))
+    call.screened(reply::merged(reply, result), source, &format!("{output}\n\n{stderr}"))
 }

@@ -90,7 +90,7 @@ pub(crate) fn verified(call: &Call) -> Result<Value, Fault> {
 }
 
 /// The newest of those that the caller may see.
-pub(crate) fn receipts(call: &Call, most: usize, is_wanted: impl Fn(&Receipt) -> bool) -> Result<Vec<Receipt>, Fault> {
+pub(crate) fn receipts(call: &Call, max: usize, is_wanted: impl Fn(&Receipt) -> bool) -> Result<Vec<Receipt>, Fault> {
     let (mut found, mut searched) = (Vec::new(), 0);
     call.server.forge.vault()?.each_before(i64::MAX, |_, receipt| {
         let actor = match &receipt.event {
@@ -99,12 +99,12 @@ pub(crate) fn receipts(call: &Call, most: usize, is_wanted: impl Fn(&Receipt) ->
         };
         if actor.map_or(call.caller.oversees(), |actor| call.caller.sees(&actor.name))
             && is_wanted(&receipt)
-            && found.len() < most
+            && found.len() < max
         {
             found.push(receipt);
         }
         searched += 1;
-        Ok(found.len() < most && searched < SEARCHED_RECEIPTS)
+        Ok(found.len() < max && searched < SEARCHED_RECEIPTS)
     })?;
     Ok(found)
 }

@@ -11,8 +11,8 @@ use crate::call::Call;
 use crate::proposal::text_of;
 use crate::{Fault, reply};
 
-const USUALLY_RECALLED: u8 = 20;
-const USUAL_TTL_SECONDS: u32 = 3600;
+const DEFAULT_RECALLED: u8 = 20;
+const DEFAULT_TTL_SECONDS: u32 = 3600;
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct MemoryArguments {
@@ -88,8 +88,8 @@ pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Valu
         Mode::Other => return Ok(reply::unavailable("arif_memory has no such mode; its schema lists them")),
         Mode::Audit => return Ok(json!({"result": {"tiers": Value::from_iter(memory.census(&hand)?)}})),
         Mode::Recall => {
-            let most = result_limit.unwrap_or(if call.caller.agent.is_some() { 5 } else { USUALLY_RECALLED });
-            return recalled(call, memory.recall(&hand, &query.unwrap_or_default(), tier, most.into())?, tier);
+            let max = result_limit.unwrap_or(if call.caller.agent.is_some() { 5 } else { DEFAULT_RECALLED });
+            return recalled(call, memory.recall(&hand, &query.unwrap_or_default(), tier, max.into())?, tier);
         }
         Mode::Inspect => {
             let entries = memory.get(&hand, &id()?)?.into_iter().collect();
@@ -98,7 +98,7 @@ pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Valu
         Mode::Forget => return Ok(json!({"result": {"memory_id": id()?, "existed": memory.forget(&hand, &id()?)?}})),
         Mode::Remember | Mode::Set => {
             let (content, tags) = (content.or(query).unwrap_or_default(), tags.unwrap_or_default());
-            let ttl_seconds = ttl.or((mode == Mode::Set).then_some(USUAL_TTL_SECONDS)).filter(|ttl| *ttl > 0);
+            let ttl_seconds = ttl.or((mode == Mode::Set).then_some(DEFAULT_TTL_SECONDS)).filter(|ttl| *ttl > 0);
             let new = NewEntry { id: given_id, content, tier, reason, confidence, tags, ttl_seconds, is_suspect };
             return Ok(memory.remember(&hand, new).map(|(entry, existed)| stored(&entry, existed))?);
         }

@@ -13,9 +13,9 @@ use crate::call::Call;
 use crate::tools::files::open_text;
 use crate::{Fault, reply};
 
-const USUAL_TOKENS: u64 = 100_000;
-const LONGEST_QUERY: usize = 128 << 10;
-const MOST_CITATIONS: usize = 32;
+const DEFAULT_TOKENS: u64 = 100_000;
+const MAX_QUERY_LEN: usize = 128 << 10;
+const MAX_CITATIONS: usize = 32;
 const FAST: &str = "Answer briefly and at once.";
 const REFLECT: &str = "You are checking a first answer. Name its errors, gaps and unsupported claims, briefly.";
 const DECIDE: &str = r#"Weigh the first answer and its check, and reply with only this JSON: {"answer": "", "facts": [""], "inferences": [""], "unknowns": [""]}"#;
@@ -64,7 +64,7 @@ pub(super) fn json_in<T: DeserializeOwned>(text: &str) -> Option<T> {
 impl<'a> Mind<'a> {
     pub(super) fn new(call: &'a Call, context: Option<String>) -> Self {
         let chat = call.workplace.chat();
-        let budget = Budget::new(chat.max_tokens.map_or(USUAL_TOKENS, |most| most.get().into()), chat.max_cost);
+        let budget = Budget::new(chat.max_tokens.map_or(DEFAULT_TOKENS, |max| max.get().into()), chat.max_cost);
         Self { call, context, budget, model: RefCell::default() }
     }
 
@@ -75,7 +75,7 @@ impl<'a> Mind<'a> {
         caller.needs(caller.identity.is_some(), "a model costs the user money, which takes a key")?;
         let request =
             self.context.as_ref().map_or(request.to_owned(), |context| format!("{request}\n\nContext: {context}"));
-        if request.len() + material.len() > LONGEST_QUERY {
+        if request.len() + material.len() > MAX_QUERY_LEN {
             return Err(Fault::Invalid("the text is over the limit of 128 KiB; shorten it".to_owned()).into());
         }
         let (masker, guidance) =
@@ -154,8 +154,8 @@ impl<'a> Mind<'a> {
         [style, language]: [Option<String>; 2],
         cited: &[String],
     ) -> Result<Value, Unthought> {
-        if cited.len() > MOST_CITATIONS {
-            return Err(Fault::Invalid(format!("give no more than {MOST_CITATIONS} citations")).into());
+        if cited.len() > MAX_CITATIONS {
+            return Err(Fault::Invalid(format!("give no more than {MAX_CITATIONS} citations")).into());
         }
         let wishes = style.map(|style| format!(" Style: {style}.")).into_iter();
         let wishes: String = wishes.chain(language.map(|language| format!(" Language: {language}."))).collect();

@@ -19,4 +19,4 @@ pub(crate) use observe::{ObserveArguments, observe};
 pub(crate) use route::{RouteArguments, route};
 pub(crate) use session::{InitArguments, init};
 pub(crate) use think::{ThinkArguments, floors, think};
-pub(crate) use transactions::{MOST_IN_BACKGROUND, visible as visible_plan};
+pub(crate) use transactions::{MAX_IN_BACKGROUND, visible as visible_plan};

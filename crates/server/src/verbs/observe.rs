@@ -12,7 +12,7 @@ use crate::proposal::text_of;
 use crate::tools::finding::{self, SearchArguments};
 use crate::{Fault, reply};
 
-const USUAL_RESULTS: usize = 10;
+const DEFAULT_RESULTS: usize = 10;
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct ObserveArguments {
@@ -53,7 +53,7 @@ enum Mode {
 
 pub(crate) fn observe(call: &mut Call, arguments: ObserveArguments) -> Result<Value, Fault> {
     let query = arguments.query.map(text_of).filter(|query| !query.is_empty()).ok_or_else(|| Fault::missing("query"));
-    let limit = arguments.result_limit.unwrap_or(USUAL_RESULTS);
+    let limit = arguments.result_limit.unwrap_or(DEFAULT_RESULTS);
     let result = match arguments.mode.unwrap_or_default() {
         Mode::Search if arguments.layers == ["web"] => web::search(call, &query?, limit)?,
         Mode::Web => web::search(call, &query?, limit)?,

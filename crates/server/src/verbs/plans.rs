@@ -11,7 +11,7 @@ use super::transactions::host_for;
 use crate::Fault;
 use crate::call::Call;
 
-const MOST_STEPS: usize = 50;
+const MAX_STEPS: usize = 50;
 const PLANNER: &str = r#"Plan bash commands that reach the goal. `needs` names earlier steps. Reply with only this JSON: {"step": [{"name": "", "run": "", "needs": []}]}"#;
 
 #[derive(Serialize, Deserialize)]
@@ -32,8 +32,8 @@ struct Step {
 impl Plan {
     fn runnable(&self) -> Result<aforge_plans::Plan, String> {
         match self.step.len() {
-            1..=MOST_STEPS => aforge_plans::Plan::parse(&json!(self).to_string()).map_err(|error| error.to_string()),
-            count => Err(format!("it has {count} steps, and not 1 to {MOST_STEPS}")),
+            1..=MAX_STEPS => aforge_plans::Plan::parse(&json!(self).to_string()).map_err(|error| error.to_string()),
+            count => Err(format!("it has {count} steps, and not 1 to {MAX_STEPS}")),
         }
     }
 

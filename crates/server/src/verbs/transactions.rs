@@ -14,7 +14,7 @@ use crate::callers::Caller;
 use crate::reply::merged;
 use crate::{Fault, PlanHost, jobs};
 
-pub(crate) const MOST_IN_BACKGROUND: usize = 32;
+pub(crate) const MAX_IN_BACKGROUND: usize = 32;
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct PlanOptions {
@@ -70,7 +70,7 @@ fn carry_out(call: &Call, mut runner: Runner, options: &PlanOptions) -> Result<V
         runner.list()?;
         return described(call, &runner.run(Duration::ZERO, &|_| {})?);
     }
-    let full = || Fault::Unavailable(format!("{MOST_IN_BACKGROUND} plans are in the background already; wait for one"));
+    let full = || Fault::Unavailable(format!("{MAX_IN_BACKGROUND} plans are in the background already; wait for one"));
     let place = Arc::clone(&call.server.background).try_acquire_owned().map_err(|_| full())?;
     let (is_admitted, record) = (runner.admit()?, runner.record());
     if is_admitted {

@@ -12,8 +12,8 @@ use crate::call::Call;
 use crate::tools::shell;
 use crate::{Fault, reply};
 
-const PATIENCE: Duration = Duration::from_secs(30);
-const MOST_LISTED: u32 = 20;
+const TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_LISTED: u32 = 20;
 
 pub(super) fn searxng(call: &Call) -> Option<String> {
     let given = std::env::var("AFORGE_SEARXNG_URL").ok().or(call.workplace.chat().searxng_url.clone())?;
@@ -28,7 +28,7 @@ pub(super) fn fetch(call: &mut Call, url: Option<String>) -> Result<Value, Fault
     call.caller.needs(!call.caller.is_anonymous(), "a fetch runs a program, which takes a key")?;
     let url = url.filter(|url| url.starts_with("https://") || url.starts_with("http://"));
     let url = url.ok_or(Fault::Invalid("`url` must begin with https:// or http://".to_owned()))?;
-    call.timeout = Some(PATIENCE);
+    call.timeout = Some(TIMEOUT);
     let argv = vec!["curl".to_owned(), "-fsSLg".to_owned(), url.clone()];
     let answer = shell::run(call, call.action(Operation::Program { argv }))?;
     if answer.get("exit_code") != Some(&json!(0)) {
@@ -78,7 +78,7 @@ pub(super) fn search(call: &mut Call, query: &str, limit: usize) -> Result<Value
 pub(super) fn archive(call: &Call, wanted: Option<String>) -> Result<Value, Fault> {
     let (memory, hand) = call.memory()?;
     let Some(wanted) = wanted else {
-        let all = memory.records.evidence(hand.owner(), None, MOST_LISTED)?;
+        let all = memory.records.evidence(hand.owner(), None, MAX_LISTED)?;
         return Ok(json!({"evidence": all.into_iter().map(|(fetched, _)| fetched).collect::<Vec<_>>()}));
     };
     let (fetched, body) = kept(call, &wanted)?;
@@ -89,7 +89,7 @@ pub(super) fn archive(call: &Call, wanted: Option<String>) -> Result<Value, Faul
 /// Checks a kept page against its hash and against the ledger, and says whether it holds the quote.
 pub(super) fn verify(call: &Call, wanted: Option<String>, quote: Option<String>) -> Result<Value, Fault> {
     let (fetched, body) = kept(call, &wanted.ok_or(Fault::missing("sha256"))?)?;
-    let receipts = call.server.forge.vault()?.receipts_about(&fetched.run_id, MOST_LISTED)?;
+    let receipts = call.server.forge.vault()?.receipts_about(&fetched.run_id, MAX_LISTED)?;
     let recorded = receipts.iter().find_map(|receipt| receipt.event.outcome()?.1.stdout.as_ref());
     let is_recorded = recorded.map(|output| output.digest == aforge_core::Digest::of_bytes(body.as_bytes()));
     let spaced = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");

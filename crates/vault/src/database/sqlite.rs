@@ -10,7 +10,7 @@ use rusqlite::{Connection, ErrorCode, MAIN_DB, ToSql, Transaction, TransactionBe
 use super::{Cell, Durability, Row};
 use crate::VaultError;
 
-const LOCK_PATIENCE: Duration = Duration::from_secs(60);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
 /// Each process that opens a database reads its whole write-ahead log, so the log is kept short.
 const LONG_LOG_BYTES: u64 = 512 * 1024;
@@ -85,7 +85,7 @@ pub fn open_database(path: &Path, formats: &[&str]) -> Result<Connection, VaultE
 
 fn connect(path: &Path, formats: &[&str]) -> rusqlite::Result<(Connection, u32)> {
     let mut connection = Connection::open(path)?;
-    connection.busy_timeout(LOCK_PATIENCE)?;
+    connection.busy_timeout(LOCK_TIMEOUT)?;
     // Folding the log into the database costs several syncs, which no single command should pay.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     let stored_version =
@@ -107,7 +107,7 @@ fn connect(path: &Path, formats: &[&str]) -> rusqlite::Result<(Connection, u32)>
         connection.busy_timeout(Duration::ZERO)?;
         // If another process is busy, or the file is read-only, a later one does it.
         let _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
-        connection.busy_timeout(LOCK_PATIENCE)?;
+        connection.busy_timeout(LOCK_TIMEOUT)?;
     }
     Ok((connection, found))
 }
@@ -120,7 +120,7 @@ fn use_write_ahead_log(connection: &Connection) -> rusqlite::Result<()> {
         let switch = |()| connection.pragma(None, "journal_mode", "WAL", |_| Ok(()));
         match connection.pragma_update(None, "auto_vacuum", "INCREMENTAL").and_then(switch) {
             Err(error)
-                if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) && started.elapsed() < LOCK_PATIENCE =>
+                if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) && started.elapsed() < LOCK_TIMEOUT =>
             {
                 std::thread::sleep(LOCK_RETRY);
             }

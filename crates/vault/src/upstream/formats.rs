@@ -29,7 +29,7 @@ const TOOL_CALL_FIELDS: &str = "ts event actor session tool verdict detail";
 const KERNEL_FIELDS: &str = "session_id ledger_id summary verdict approved_by approval_reference telemetry timestamp";
 const ZEROS: &str = "0000000000000000000000000000000000000000000000000000000000000000";
 /// A session's root is worked out from all of its earlier hashes, so checking it is quadratic. The links cover the rest.
-const LONGEST_ROOTED_SESSION: usize = 1000;
+const MAX_ROOTED_SESSION_LEN: usize = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
@@ -190,13 +190,13 @@ impl Chain {
         let counter: u64 = line.text("monotonic_counter").parse().unwrap_or_default();
         let follows = line.text("parent_hash") == earlier.last().map_or("", String::as_str);
         line.require(follows && count.checked_add(1) == Some(counter), "it does not follow its session's last line");
-        if follows && earlier.len() as u64 == *count && earlier.len() <= LONGEST_ROOTED_SESSION {
+        if follows && earlier.len() as u64 == *count && earlier.len() <= MAX_ROOTED_SESSION_LEN {
             let root = earlier.iter().rev().fold(String::new(), |root, hash| sha256(format!("{hash}{root}")));
             let root = if earlier.is_empty() { sha256("empty") } else { root };
             line.require(line.text("session_merkle_root") == root, "its session_merkle_root is not its session's");
         }
         *count = counter;
-        earlier.truncate(LONGEST_ROOTED_SESSION);
+        earlier.truncate(MAX_ROOTED_SESSION_LEN);
         earlier.push(line.text("receipt_hash").to_owned());
         let grouped = RECEIPT_GROUPS.map(|(_, names)| names).join(" ");
         line.found.covered = Some(format!("{grouped} f2_identity_status f2_resolution_evidence receipt_hash"));

@@ -14,7 +14,7 @@ use self::formats::{Chain, Found};
 use self::python_json::{Fields, Json};
 use crate::{Cell, Durability, Vault, VaultError};
 
-const MOST_LISTED: usize = 1000;
+const MAX_LISTED: usize = 1000;
 const SUMMARY_LENGTH: usize = 300;
 /// This much is stored with one sync, and no other writer waits longer than that takes.
 const BATCH_BYTES: usize = 1 << 20;
@@ -101,9 +101,9 @@ impl<'a> Importer<'a> {
         report.restarts += u64::from(found.restarts);
         report.has_unchecked_signatures |=
             self.format == Format::SealChain && self.chain.hmac_key.is_none() && fields.contains_key("signature");
-        let room = MOST_LISTED.saturating_sub(report.breaks.len());
+        let room = MAX_LISTED.saturating_sub(report.breaks.len());
         report.breaks.extend(found.breaks.iter().take(room).map(|cause| (number, cause.clone())));
-        if !found.is_unlinked && report.unprotected.len() < MOST_LISTED {
+        if !found.is_unlinked && report.unprotected.len() < MAX_LISTED {
             report.unprotected.extend(unprotected.iter().cloned());
         }
         if self.vault.is_none() {

@@ -116,10 +116,10 @@ impl Call {
     }
 
     /// Up to `most` bytes of the caller's memory. Fewer come back where the mapping ends.
-    pub(super) fn bytes_at(&self, address: u64, most: usize) -> Result<Vec<u8>> {
+    pub(super) fn bytes_at(&self, address: u64, max: usize) -> Result<Vec<u8>> {
         let memory =
             self.if_still_waiting(File::open(format!("/proc/{}/mem", self.thread)).map_err(|_| Errno::ACCESS)?)?;
-        let mut bytes = vec![0; most];
+        let mut bytes = vec![0; max];
         let length = memory.read_at(&mut bytes, address).map_err(|_| Errno::FAULT)?;
         bytes.truncate(length);
         Ok(bytes)

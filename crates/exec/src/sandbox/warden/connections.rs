@@ -18,10 +18,10 @@ use super::calls::{Call, Supervisor, path_to, real_path_of};
 use crate::proxy::Range;
 use crate::sandbox::plan::{Question, Reach};
 
-const MOST_REFUSALS_KEPT: usize = 16;
-const MOST_CONTACTS_KEPT: usize = 200;
+const MAX_REFUSALS_KEPT: usize = 16;
+const MAX_CONTACTS_KEPT: usize = 200;
 /// Listing the machine's listeners is slow, so one answer serves a burst of connections.
-const OWNERSHIP_LASTS: Duration = Duration::from_millis(250);
+const OWNERSHIP_TTL: Duration = Duration::from_millis(250);
 /// These only look up users and groups.
 const NAME_SERVICES: [&str; 2] = ["/var/lib/sss/pipes/nss", "/run/systemd/userdb"];
 /// The C library tries these by itself and does without them, so refusing them is no news.
@@ -134,7 +134,7 @@ impl Connections {
         let (address, range) = (SocketAddr::new(ip, port), Range::of(ip));
         let is_local = range == Range::ThisMachine;
         let was_own =
-            self.last_owned_port.is_some_and(|(owned, when)| owned == port && when.elapsed() < OWNERSHIP_LASTS);
+            self.last_owned_port.is_some_and(|(owned, when)| owned == port && when.elapsed() < OWNERSHIP_TTL);
         let is_for_names = self.reach.remote && (port == 53 || (!is_stream && range != Range::LinkLocal));
         if is_for_names || (is_local && (was_own || self.reach.proxy_port == Some(port))) {
             return Ok(());
@@ -163,12 +163,12 @@ impl Connections {
                 return self.refuse(name);
             }
         }
-        self.contacted.insert(if self.contacted.len() < MOST_CONTACTS_KEPT { name } else { "…".to_owned() });
+        self.contacted.insert(if self.contacted.len() < MAX_CONTACTS_KEPT { name } else { "…".to_owned() });
         Ok(())
     }
 
     fn refuse(&mut self, destination: String) -> Result<()> {
-        if self.refused.len() < MOST_REFUSALS_KEPT {
+        if self.refused.len() < MAX_REFUSALS_KEPT {
             self.refused.insert(destination);
         }
         Err(Errno::ACCESS)

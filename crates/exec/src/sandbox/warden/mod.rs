@@ -25,7 +25,7 @@ use super::plan::{Order, Report, receive, send};
 use crate::sys;
 
 /// The first argument with which aforge starts itself as a warden.
-pub const WARDEN_ARGUMENT: &str = "--warden-of-descriptor";
+pub const SUPERVISOR_ARGUMENT: &str = "--warden-of-descriptor";
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 const MEASURING_INTERVAL: Duration = Duration::from_millis(100);

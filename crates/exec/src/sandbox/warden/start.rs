@@ -28,7 +28,7 @@ const THREADS_PER_PROCESS: u64 = 4;
 /// Each thread's stack is this large too, and counts as allocated.
 const ISOLATED_STACK: u64 = 2 << 20;
 /// Linux refuses a single argument longer than 128 KiB.
-const LONGEST_ARGUMENT: usize = 120 * 1024;
+const MAX_ARGUMENT_LEN: usize = 120 * 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum StartError {
@@ -65,9 +65,9 @@ struct Confinement {
     rules: Option<RulesetCreated>,
     /// The filter to use if the kernel gives a listener, and the one to use if it does not.
     filters: [BpfProgram; 2],
-    most_threads: u64,
+    max_threads: u64,
     /// For isolated code, the bytes that it may allocate.
-    most_memory: Option<u64>,
+    max_memory: Option<u64>,
 }
 
 /// Returns the tree, and the descriptor on which its mediated system calls arrive.
@@ -102,7 +102,7 @@ fn command(plan: &Plan) -> io::Result<(Command, Option<std::fs::File>)> {
     let mut memory_file = None;
     if let [.., flag, _, script] = arguments.as_mut_slice()
         && flag == "-c"
-        && script.len() > LONGEST_ARGUMENT
+        && script.len() > MAX_ARGUMENT_LEN
     {
         let file = memory_file
             .insert(std::fs::File::from(rustix::fs::memfd_create("script", rustix::fs::MemfdFlags::empty())?));
@@ -138,23 +138,23 @@ impl Confinement {
         Ok(Self {
             rules,
             filters,
-            most_memory: plan.is_isolated.then(|| u64::from(plan.limits.memory_mib) << 20),
-            most_threads: running + 256 + u64::from(plan.limits.processes) * THREADS_PER_PROCESS,
+            max_memory: plan.is_isolated.then(|| u64::from(plan.limits.memory_mib) << 20),
+            max_threads: running + 256 + u64::from(plan.limits.processes) * THREADS_PER_PROCESS,
         })
     }
 
     /// Runs in the child, between fork and exec.
     fn enter(&mut self) -> io::Result<Option<OwnedFd>> {
-        let most = Some(rustix::process::getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX).min(self.most_threads));
-        rustix::process::setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?;
-        if let Some(bytes) = self.most_memory {
-            for (resource, most) in [
+        let max = Some(rustix::process::getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX).min(self.max_threads));
+        rustix::process::setrlimit(Resource::Nproc, Rlimit { current: max, maximum: max })?;
+        if let Some(bytes) = self.max_memory {
+            for (resource, max) in [
                 (Resource::Data, bytes),
                 (Resource::Stack, ISOLATED_STACK),
                 (Resource::Core, 0),
                 (Resource::Nofile, 64),
             ] {
-                rustix::process::setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
+                rustix::process::setrlimit(resource, Rlimit { current: Some(max), maximum: Some(max) })?;
             }
         }
         rustix::thread::set_no_new_privs(true)?;

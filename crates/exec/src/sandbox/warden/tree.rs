@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::process::WaitOptions;
 
 /// A process that belongs to another user, after `sudo`, cannot be killed and is given up on.
-const KILLING_PATIENCE: Duration = Duration::from_secs(5);
+const KILLING_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Tree {
     first: u32,
@@ -51,7 +51,7 @@ impl Tree {
 
     pub(super) fn kill_all(&mut self) {
         let started = Instant::now();
-        while !self.reap() && started.elapsed() < KILLING_PATIENCE {
+        while !self.reap() && started.elapsed() < KILLING_TIMEOUT {
             // A process that forks without end can outrun a list, but not a signal to its group or its namespace.
             if std::process::id() == 1 && self.tier == Tier::Bubblewrap {
                 let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);

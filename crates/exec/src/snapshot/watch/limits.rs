@@ -13,7 +13,7 @@ use super::LOCK;
 const LOCAL_FILE_SYSTEMS: [u32; 8] =
     [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, 0x794c_7630];
 /// Each takes about a kilobyte of the kernel's memory.
-const MOST_WATCHES: usize = 500_000;
+const MAX_WATCHES: usize = 500_000;
 
 pub(super) fn is_local(folder: &Path) -> bool {
     rustix::fs::statfs(folder).is_ok_and(|system| LOCAL_FILE_SYSTEMS.contains(&(system.f_type as u32)))
@@ -23,13 +23,13 @@ pub(super) fn is_local(folder: &Path) -> bool {
 pub(super) fn allowance(store: &Path) -> usize {
     let number = |text: String| text.trim().parse::<usize>().ok();
     let limits = ["/proc/sys/fs/inotify/max_user_watches", "/proc/sys/user/max_inotify_watches"];
-    let most = limits.iter().filter_map(|file| std::fs::read_to_string(file).ok().and_then(number)).min().unwrap_or(0);
+    let max = limits.iter().filter_map(|file| std::fs::read_to_string(file).ok().and_then(number)).min().unwrap_or(0);
     let files = store.parent().into_iter().flat_map(Path::read_dir).flatten().flatten().map(|entry| entry.path());
     let others =
         files.filter(|file| file.extension().is_some_and(|it| it == LOCK) && *file != store.with_extension(LOCK));
     let live = others.filter_map(|file| File::open(file).ok()).filter(|lock| lock.try_lock_shared().is_err());
     let taken: usize = live.filter_map(|lock| io::read_to_string(lock).ok().and_then(number)).sum();
-    (most / 4 * 3).saturating_sub(taken).min(MOST_WATCHES)
+    (max / 4 * 3).saturating_sub(taken).min(MAX_WATCHES)
 }
 
 /// The files that some process has mapped for writing. Such a write raises no event.

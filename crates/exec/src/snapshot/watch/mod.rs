@@ -30,8 +30,8 @@ use crate::sandbox::{receive, send};
 const SOCKET: &str = "watcher-v1";
 const LOCK: &str = "watches-v1";
 /// A smaller project is scanned in less time than a watcher takes to answer.
-const LEAST_ENTRIES: usize = 400;
-const PATIENCE: Duration = Duration::from_secs(2);
+const MIN_ENTRIES: usize = 400;
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Look {
@@ -105,7 +105,7 @@ impl Store {
             stored.and_then(|it| postcard::from_bytes(&it).ok()).unwrap_or_default();
         let ask = || {
             let watcher = at_socket(&self.file, connect_at_once)?;
-            watcher.set_read_timeout(Some(PATIENCE))?;
+            watcher.set_read_timeout(Some(TIMEOUT))?;
             send(&watcher, &(view_of(project)?, since))?;
             receive::<Answer>(&watcher)
         };
@@ -125,7 +125,7 @@ impl Store {
     pub(super) fn note_scan(&self, news: News, unsaved: &[PathBuf], entries: usize) -> Result<(), SnapshotError> {
         let Some(mark) = news.mark else {
             self.connection.prepare_cached("DELETE FROM watched WHERE one")?.execute([])?;
-            if self.starts_watcher && entries >= LEAST_ENTRIES && process::is_vacant(&self.file) {
+            if self.starts_watcher && entries >= MIN_ENTRIES && process::is_vacant(&self.file) {
                 // Without one, runs only take longer.
                 let _ = self.start_watcher();
             }

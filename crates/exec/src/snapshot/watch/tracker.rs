@@ -21,7 +21,7 @@ use super::{Answer, Look, Mark, limits};
 use crate::snapshot::scan::{DEEPEST_FOLDER, SMALL_FOLDER_ENTRIES};
 
 /// Past this many changed paths a scan is as quick, and the list would only grow.
-const MOST_CHANGES: usize = 200_000;
+const MAX_CHANGES: usize = 200_000;
 const OF_A_FILE: WatchFlags =
     WatchFlags::MODIFY.union(WatchFlags::ATTRIB).union(WatchFlags::CLOSE_WRITE).union(WatchFlags::DONT_FOLLOW);
 const OF_A_FOLDER: WatchFlags = WatchFlags::CREATE
@@ -172,7 +172,7 @@ impl Tracker {
             return Self::over(self.roots.clone(), self.allowance).map(|fresh| *self = fresh);
         }
         events.into_iter().for_each(|(watch, kinds, entry)| self.take(watch, kinds, entry.as_deref()));
-        if self.changed.len() > MOST_CHANGES {
+        if self.changed.len() > MAX_CHANGES {
             (self.changed, self.knows_from) = (HashMap::new(), self.now.tick);
         }
         Ok(())

@@ -10,8 +10,8 @@ use crate::Fault;
 use crate::call::{Call, parse};
 use crate::http::routes::Asked;
 
-const MOST_FILES: usize = 200;
-const LONGEST_DIFF: usize = 256 << 10;
+const MAX_FILES: usize = 200;
+const MAX_DIFF_LEN: usize = 256 << 10;
 
 #[derive(Deserialize, JsonSchema)]
 pub(in crate::http) struct Undoing {
@@ -34,18 +34,18 @@ pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, Fault> {
     let changes = past.store.changes(&past.record)?;
     let (in_git, shown): (Vec<_>, Vec<_>) = Change::real_among(&changes).partition(|change| change.is_in_git());
     let (mut details, mut bytes) = (Vec::new(), 0);
-    for change in shown.iter().take(MOST_FILES) {
+    for change in shown.iter().take(MAX_FILES) {
         details.push(("file", plain(&format!("{}: {}", past.workplace.relative(&change.path), change.in_words()))));
         let hunks = match past.workplace.is_secret(&change.path) {
             true => Some("(a secret, so it is not shown)".to_owned()),
-            false if bytes < LONGEST_DIFF => past.store.hunks(change, LONGEST_DIFF as u64)?,
+            false if bytes < MAX_DIFF_LEN => past.store.hunks(change, MAX_DIFF_LEN as u64)?,
             false => None,
         };
         let hunks = hunks.unwrap_or_else(|| "(binary, or too large to show)".to_owned());
         bytes += hunks.len();
         details.extend(hunks.split_terminator('\n').map(|line| ("diff", plain(line))));
     }
-    let unshown = shown.len().saturating_sub(MOST_FILES) + in_git.len();
+    let unshown = shown.len().saturating_sub(MAX_FILES) + in_git.len();
     Ok(
         json!({"run": past.record.id, "command": plain(&past.command), "details": details, "unshown": unshown, "shared": past.record.is_shared}),
     )

@@ -12,12 +12,12 @@ use crate::Fault;
 use crate::call::{Call, parse};
 use crate::http::routes::Asked;
 
-const MOST_TICKETS: usize = 100;
+const MAX_TICKETS: usize = 100;
 const PAGE: usize = 50;
 /// One request looks at no more than this many receipts, and says where the next can go on.
 const SEARCHED: usize = 20_000;
 const CHARTED: u64 = 500;
-const LONGEST_TEXT: usize = 2000;
+const MAX_TEXT_LEN: usize = 2000;
 
 #[derive(Deserialize, JsonSchema)]
 pub(in crate::http) struct Known {
@@ -47,7 +47,7 @@ pub(in crate::http) fn overview(call: &Call, asked: Asked) -> Result<Value, Faul
     }
     let open = forge.open_tickets()?;
     let cards: Vec<Card> =
-        open.iter().take(MOST_TICKETS).map(|ticket| Card::of(ticket, &forge.folders.home, well.as_ref())).collect();
+        open.iter().take(MAX_TICKETS).map(|ticket| Card::of(ticket, &forge.folders.home, well.as_ref())).collect();
     Ok(
         json!({"stamp": stamp, "you": plain(&call.caller.approver("in the cockpit").1), "halted": halted, "waiting": open.len(), "tickets": cards}),
     )
@@ -79,7 +79,7 @@ pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, Faul
             let has_run = matches!(receipt.event, Event::Intent { .. });
             let ending = vault.receipts_about(&receipt.id, has_run.into())?.first().map(Line::of);
             let line = Line::of(&receipt);
-            let [text, reason] = [&line.text, &line.reason].map(|text| start_of(text, LONGEST_TEXT));
+            let [text, reason] = [&line.text, &line.reason].map(|text| start_of(text, MAX_TEXT_LEN));
             rows.push(json!({"line": Line { text, reason, ..line }, "ending": ending}));
         }
         (searched, last) = (searched + 1, position);

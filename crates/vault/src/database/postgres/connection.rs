@@ -21,9 +21,9 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 use super::schema::qualified;
 use crate::{Cell, VaultError};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than a wait for the writers' lock.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(45);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
 
 pub(super) struct Address {
     config: Config,
@@ -100,8 +100,8 @@ fn in_words(error: &tokio_postgres::Error) -> String {
 
 impl Driver {
     /// `None` if it takes too long.
-    fn wait<T: Send>(&self, patience: Duration, work: impl Future<Output = T> + Send) -> Option<T> {
-        let wait = || self.0.as_ref()?.block_on(async { tokio::time::timeout(patience, work).await.ok() });
+    fn wait<T: Send>(&self, timeout: Duration, work: impl Future<Output = T> + Send) -> Option<T> {
+        let wait = || self.0.as_ref()?.block_on(async { tokio::time::timeout(timeout, work).await.ok() });
         // One runtime cannot be entered from within another.
         if Handle::try_current().is_ok() { std::thread::scope(|scope| scope.spawn(wait).join().ok()?) } else { wait() }
     }
@@ -125,7 +125,7 @@ impl Connection {
             Ok(client)
         };
         let connected =
-            driver.wait(CONNECT_PATIENCE, connecting).ok_or(VaultError::Unreachable("it did not answer".to_owned()))?;
+            driver.wait(CONNECT_TIMEOUT, connecting).ok_or(VaultError::Unreachable("it did not answer".to_owned()))?;
         let client = connected.map_err(|error| VaultError::Unreachable(in_words(&error)))?;
         Ok(Self { client, driver, is_given_up: AtomicBool::new(false) })
     }
@@ -156,7 +156,7 @@ impl Connection {
         &self,
         work: impl Future<Output = Result<T, tokio_postgres::Error>> + Send,
     ) -> Result<T, VaultError> {
-        let cause = match self.driver.wait(ANSWER_PATIENCE, work) {
+        let cause = match self.driver.wait(ANSWER_TIMEOUT, work) {
             Some(Ok(answer)) => return Ok(answer),
             Some(Err(error)) if error.as_db_error().is_some_and(leaves_connection) => {
                 return Err(VaultError::Postgres(in_words(&error)));

@@ -8,8 +8,8 @@ use super::connection::{Address, Connection};
 use super::schema;
 use crate::VaultError;
 
-const MOST_CONNECTIONS: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_CONNECTIONS: usize = 8;
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Pool {
     pub address: Address,
@@ -75,7 +75,7 @@ impl Pool {
     }
 
     fn take_place(self: &Arc<Self>) -> Result<(Place, Option<Arc<Connection>>), VaultError> {
-        let waited = self.freed.wait_timeout_while(self.stock(), PATIENCE, |stock| stock.lent >= MOST_CONNECTIONS);
+        let waited = self.freed.wait_timeout_while(self.stock(), TIMEOUT, |stock| stock.lent >= MAX_CONNECTIONS);
         let (mut stock, waited) = waited.unwrap_or_else(PoisonError::into_inner);
         if waited.timed_out() {
             return Err(VaultError::Unreachable("every connection is busy".to_owned()));
