@@ -3,15 +3,15 @@
 
 mod sample;
 
-use aforge_inspect::{aftermath, is_prose, is_unfinished, literal_words};
+use aforge_inspect::{final_shell_state, is_prose, is_unfinished, literal_words};
 
 libfuzzer_sys::fuzz_target!(|script: &str| {
     sample::with(|sample| {
-        let site = sample.site();
-        sample.inspect(script, &site, &sample.tools);
-        aftermath(script, &sample.project, &site, &sample.tools);
-        is_prose(script, &site, &sample.tools);
-        literal_words(script, &site.home);
+        let host_env = sample.host_env();
+        sample.inspect(script, &host_env, &sample.tools);
+        final_shell_state(script, &sample.project, &host_env, &sample.tools);
+        is_prose(script, &host_env, &sample.tools);
+        literal_words(script, &host_env.home);
         is_unfinished(script);
     })
 });

@@ -13,11 +13,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         for name in [".git/index", ".git/config", ".gitignore", "Makefile", "package.json"] {
             std::fs::write(sample.project.join(name), bytes).unwrap();
         }
-        let (site, mut tools) = (sample.site(), Catalog::default());
-        sample.inspect(COMMAND, &site, &sample.tools);
+        let (host_env, mut tools) = (sample.host_env(), Catalog::default());
+        sample.inspect(COMMAND, &host_env, &sample.tools);
         is_harmless_git_config_change(".git/config".as_ref(), b"", bytes);
         if tools.add(&String::from_utf8_lossy(bytes)).is_ok() {
-            tools.added_examples().for_each(|(command, _)| sample.inspect(command, &site, &tools));
+            tools.added_examples().for_each(|(command, _)| sample.inspect(command, &host_env, &tools));
         }
     })
 });

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use aforge_core::{Action, Operation};
-use aforge_inspect::{Catalog, Site, inspect};
+use aforge_inspect::{Catalog, HostEnv, inspect};
 use tempfile::TempDir;
 
 pub struct Sample {
@@ -29,11 +29,11 @@ pub fn with(work: impl FnOnce(&Sample)) {
 }
 
 impl Sample {
-    pub fn site(&self) -> Site {
-        Site::survey(&self.project, self.home.path(), &[], Default::default())
+    pub fn host_env(&self) -> HostEnv {
+        HostEnv::survey(&self.project, self.home.path(), &[], Default::default())
     }
 
-    pub fn inspect(&self, script: &str, site: &Site, tools: &Catalog) {
-        inspect(&Action::new(Operation::Shell { script: script.to_owned() }, &self.project), site, tools);
+    pub fn inspect(&self, script: &str, host_env: &HostEnv, tools: &Catalog) {
+        inspect(&Action::new(Operation::Shell { script: script.to_owned() }, &self.project), host_env, tools);
     }
 }

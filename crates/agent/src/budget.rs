@@ -28,7 +28,7 @@ pub struct Budget {
 }
 
 /// One call's share of what has been spent.
-pub(crate) struct Tab<'a> {
+pub(crate) struct BudgetReservation<'a> {
     budget: &'a Budget,
     price: Option<Price>,
     counted: (u64, u64),
@@ -70,11 +70,11 @@ impl Budget {
             return Some(format!("the budget of {} tokens has no room for more; raise --max-tokens", self.max_tokens));
         }
         let max = self.max_cost.filter(|max| spent.cost > max * share)?;
-        Some(format!("the ${most:.4} left of the money budget has no room for more; raise --max-cost"))
+        Some(format!("the ${max:.4} left of the money budget has no room for more; raise --max-cost"))
     }
 
     /// Counts the input at once, so that workers cannot each spend the same tokens.
-    pub(crate) fn open(&self, price: Option<Price>, input: u64) -> Result<Tab<'_>, String> {
+    pub(crate) fn open(&self, price: Option<Price>, input: u64) -> Result<BudgetReservation<'_>, String> {
         if price.is_none() && self.max_cost.is_some() {
             return Err(
                 "it has no price, so no money budget can hold; give its card input_price and output_price".into()
@@ -87,14 +87,13 @@ impl Budget {
             return Err(why);
         }
         *spent = after;
-        let affordable =
-            self.max_cost.filter(|_| for_output > 0.0).map(|max| ((max - after.cost) / for_output) as u64);
+        let affordable = self.max_cost.filter(|_| for_output > 0.0).map(|max| ((max - after.cost) / for_output) as u64);
         let allowance = self.max_tokens.saturating_sub(after.tokens()).min(affordable.unwrap_or(u64::MAX)).max(1);
-        Ok(Tab { budget: self, price, counted: (input, 0), allowance })
+        Ok(BudgetReservation { budget: self, price, counted: (input, 0), allowance })
     }
 }
 
-impl Tab<'_> {
+impl BudgetReservation<'_> {
     pub(crate) fn tokens(&self) -> aforge_core::Tokens {
         aforge_core::Tokens { input: self.counted.0, output: self.counted.1 }
     }

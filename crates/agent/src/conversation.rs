@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Conduct, Profile, start_of};
+use aforge_core::{Profile, SessionState, start_of};
 use jiff::Timestamp;
 use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,7 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     pub summary: Vec<String>,
     /// What it has read stays with it for as long as its text does.
-    pub conduct: Conduct,
+    pub conduct: SessionState,
     /// For each task that changed files, the runs that did.
     pub undoable: Vec<Vec<String>>,
     pub spent: Spent,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use aforge_core::EncodeError;
-use aforge_forge::{ForgeError, VaultError};
+use aforge_forge::{EngineError, VaultError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
@@ -28,5 +28,5 @@ pub enum AgentError {
     #[error(transparent)]
     Vault(#[from] VaultError),
     #[error(transparent)]
-    Forge(#[from] ForgeError),
+    Engine(#[from] EngineError),
 }

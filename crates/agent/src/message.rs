@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use aforge_core::mask_certain_secrets;
-use aforge_forge::Workplace;
+use aforge_forge::ProjectContext;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -65,8 +65,8 @@ pub struct ToolSpec {
 }
 
 impl Masker {
-    pub fn new(workplace: &Workplace) -> Self {
-        Self { known: workplace.known_secrets() }
+    pub fn new(context: &ProjectContext) -> Self {
+        Self { known: context.known_secrets() }
     }
 
     pub fn mask(&self, text: &str) -> Masked {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::ToolCall;
 
-pub enum News<'a> {
+pub enum AgentEvent<'a> {
     Text(&'a str),
     Thought(&'a str),
     /// The text since the last `Replied` is a whole reply.
@@ -18,9 +18,9 @@ pub enum News<'a> {
     Called(&'a ToolCall, &'a Value),
 }
 
-pub trait Audience: Sync {
+pub trait Observer: Sync {
     /// Workers count from 1, and the agent itself is 0.
-    fn hear(&self, worker: usize, news: News<'_>);
+    fn on_event(&self, worker: usize, news: AgentEvent<'_>);
 
     /// Says whether the ticket has been answered, either way.
     fn has_answer(&self, ticket: &str) -> bool;
@@ -28,8 +28,8 @@ pub trait Audience: Sync {
 
 pub struct Nobody;
 
-impl Audience for Nobody {
-    fn hear(&self, _: usize, _: News<'_>) {}
+impl Observer for Nobody {
+    fn on_event(&self, _: usize, _: AgentEvent<'_>) {}
 
     fn has_answer(&self, _: &str) -> bool {
         false

@@ -1,6 +1,6 @@
 //! `agent.db`: memories, conversations, fetched evidence, the scoreboard and typed history.
 
-use aforge_forge::{Forge, open_database};
+use aforge_forge::{Engine, open_database};
 use rusqlite::Connection;
 
 use crate::{AgentError, Masked};
@@ -44,9 +44,9 @@ impl Records {
     pub const HISTORY_LENGTH: u16 = 500;
 
     /// A write survives a crash of the process at once. A power cut may lose the last few, and never the file.
-    pub fn open(forge: &Forge) -> Result<Self, AgentError> {
-        forge.folders.create()?;
-        let connection = open_database(&forge.folders.state.join("agent.db"), &FORMATS)?;
+    pub fn open(engine: &Engine) -> Result<Self, AgentError> {
+        engine.folders.create()?;
+        let connection = open_database(&engine.folders.state.join("agent.db"), &FORMATS)?;
         connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")?;
         Ok(Self { connection })
     }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use aforge_core::{Actor, Decision, Evidence, Profile, start_of};
-use aforge_forge::{Chat, Forge, Workplace};
+use aforge_forge::{Chat, Engine, ProjectContext};
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
@@ -14,8 +14,8 @@ use crate::message::BYTES_PER_TOKEN;
 use crate::results::{self, failure, text_at};
 use crate::scoreboard::landauer_joules;
 use crate::{
-    AgentError, Audience, Budget, Conversation, Hand, Masker, Memory, Message, Models, NewEntry, News, Outcome,
-    Question, Records, Run, Stop, ToolCall, ToolSpec, prompt, workers,
+    AgentError, AgentEvent, Budget, Conversation, Masker, Memory, MemoryOwner, Message, ModelRequest, Models, NewEntry,
+    Observer, Outcome, Records, Run, Stop, ToolCall, ToolSpec, prompt, workers,
 };
 
 const DEFAULT_TOKENS: u32 = 1_000_000;
@@ -51,10 +51,10 @@ pub struct Limits {
 }
 
 pub struct Agent<'a> {
-    pub forge: &'a Forge,
+    pub engine: &'a Engine,
     pub models: &'a Models,
     pub host: &'a dyn Host,
-    pub audience: &'a dyn Audience,
+    pub observer: &'a dyn Observer,
     pub limits: Limits,
     pub stop: &'a CancellationToken,
 }
@@ -70,7 +70,7 @@ struct Tally {
     changing_runs: Vec<String>,
 }
 
-pub(crate) struct Shift<'a> {
+pub(crate) struct AgentRun<'a> {
     pub agent: &'a Agent<'a>,
     budget: Budget,
     tally: Mutex<Tally>,
@@ -78,7 +78,7 @@ pub(crate) struct Shift<'a> {
 
 /// Who is working: the agent itself, or one of its workers.
 #[derive(Default)]
-pub(crate) struct Seat {
+pub(crate) struct AgentIdentity {
     pub worker: usize,
     pub model: Option<String>,
     pub coordinator: Option<String>,
@@ -101,26 +101,25 @@ impl Limits {
 impl Agent<'_> {
     /// With no task, goes on from where the conversation stands. It is saved after every step.
     pub fn work(&self, conversation: &mut Conversation, task: Option<&str>) -> Result<Run, AgentError> {
-        let (workplace, started, time) =
-            (self.forge.workplace(&conversation.folder)?, Instant::now(), Timestamp::now());
-        let (memory, masker) = (Memory::open(self.forge, &workplace)?, Masker::new(&workplace));
+        let (context, started, time) = (self.engine.context(&conversation.folder)?, Instant::now(), Timestamp::now());
+        let (memory, masker) = (Memory::open(self.engine, &context)?, Masker::new(&context));
         conversation.close_calls(&masker);
         if let Some(task) = task {
-            self.take_on(conversation, task, (&workplace, &masker), &memory)?;
+            self.take_on(conversation, task, (&context, &masker), &memory)?;
         }
         let task = conversation.messages.iter().rfind(|message| matches!(message, Message::User { .. }));
         let task = task.map(Message::text).unwrap_or_default().to_owned();
         let budget = Budget::new(self.limits.tokens, self.limits.cost);
-        let shift = Shift { agent: self, budget, tally: Mutex::default() };
-        let ending = shift.converse(conversation, &Seat::default(), Some(&memory.records));
-        let (spent, tally) = (shift.budget.spent(), std::mem::take(&mut *shift.tally()));
+        let agent_run = AgentRun { agent: self, budget, tally: Mutex::default() };
+        let ending = agent_run.converse(conversation, &AgentIdentity::default(), Some(&memory.records));
+        let (spent, tally) = (agent_run.budget.spent(), std::mem::take(&mut *agent_run.tally()));
 
         match &ending {
             Ok(answer) => {
-                memory.remember_exchange(&Hand::of_chat(&workplace, &conversation.id), &task, answer, self.host)?
+                memory.remember_exchange(&MemoryOwner::of_chat(&context, &conversation.id), &task, answer, self.host)?
             }
             Err(Stop::Refused(refusal)) => {
-                self.audience.hear(0, News::Refused(refusal));
+                self.observer.on_event(0, AgentEvent::Refused(refusal));
                 conversation.messages.truncate(conversation.unanswered());
                 if conversation.messages.is_empty() {
                     conversation.title.clear();
@@ -131,7 +130,7 @@ impl Agent<'_> {
         }
         conversation.spent.add(spent);
         conversation.undoable.extend(Some(tally.changing_runs).filter(|runs| !runs.is_empty()));
-        shift.save(conversation, Some(&memory.records))?;
+        agent_run.save(conversation, Some(&memory.records))?;
         let run = Run {
             time,
             session: conversation.id.clone(),
@@ -162,7 +161,7 @@ impl Agent<'_> {
         let mut result = attempt();
         let was_held = text_at(&result, "/status") == "held";
         // An approval is withdrawn if what it showed has changed, and then there is a new ticket to ask about.
-        while results::open_ticket(&result).is_some_and(|ticket| self.audience.has_answer(ticket)) {
+        while results::open_ticket(&result).is_some_and(|ticket| self.observer.has_answer(ticket)) {
             result = attempt();
         }
         (result, was_held)
@@ -172,7 +171,7 @@ impl Agent<'_> {
         &self,
         conversation: &mut Conversation,
         task: &str,
-        (workplace, masker): (&Workplace, &Masker),
+        (context, masker): (&ProjectContext, &Masker),
         memory: &Memory,
     ) -> Result<(), AgentError> {
         if task.len() > MAX_TASK_LEN {
@@ -182,13 +181,14 @@ impl Agent<'_> {
         }
         let text = masker.mask(task);
         if *text != *task {
-            self.audience.hear(0, News::Notice("a secret in your message is masked before any model sees it".into()));
+            self.observer
+                .on_event(0, AgentEvent::Notice("a secret in your message is masked before any model sees it".into()));
         }
         if conversation.is_unfinished() {
             conversation.add_note(masker, ABANDONED);
         }
-        let mut recalled = memory.bring_to_mind(&Hand::of_chat(workplace, &conversation.id), &text)?;
-        recalled.notice.into_iter().for_each(|notice| self.audience.hear(0, News::Notice(notice)));
+        let mut recalled = memory.bring_to_mind(&MemoryOwner::of_chat(context, &conversation.id), &text)?;
+        recalled.notice.into_iter().for_each(|notice| self.observer.on_event(0, AgentEvent::Notice(notice)));
         recalled.entries.retain(|entry| {
             let quoted = prompt::recalled(std::slice::from_ref(entry));
             let line = quoted.lines().last().unwrap_or_default();
@@ -222,15 +222,21 @@ fn outcome_of(ending: &Result<String, Stop>, is_waiting: bool) -> Outcome {
 }
 
 impl Memory {
-    fn remember_exchange(&self, hand: &Hand, task: &str, answer: &str, host: &dyn Host) -> Result<(), AgentError> {
+    fn remember_exchange(
+        &self,
+        owner: &MemoryOwner,
+        task: &str,
+        answer: &str,
+        host: &dyn Host,
+    ) -> Result<(), AgentError> {
         let content = format!("Asked: {}\nAnswered: {}", start_of(task.trim(), 300), start_of(answer.trim(), 500));
         let is_suspect = host.evidence()?.conduct.injected_by.is_some();
-        self.remember(hand, NewEntry { content, is_suspect, tags: vec!["exchange".to_owned()], ..NewEntry::default() })
+        self.remember(owner, NewEntry { content, is_suspect, tags: vec!["exchange".to_owned()], ..NewEntry::default() })
             .map(drop)
     }
 }
 
-impl Shift<'_> {
+impl AgentRun<'_> {
     fn tally(&self) -> MutexGuard<'_, Tally> {
         self.tally.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -245,35 +251,38 @@ impl Shift<'_> {
     pub(crate) fn converse(
         &self,
         talk: &mut Conversation,
-        seat: &Seat,
+        identity: &AgentIdentity,
         records: Option<&Records>,
     ) -> Result<String, Stop> {
-        let Agent { forge, models, host, audience, limits, stop } = *self.agent;
+        let Agent { engine, models, host, observer, limits, stop } = *self.agent;
         let mut actor =
-            Actor { profile: Some(talk.profile), coordinator: seat.coordinator.clone(), ..Actor::named("chat") };
+            Actor { profile: Some(talk.profile), coordinator: identity.coordinator.clone(), ..Actor::named("chat") };
         for _ in 0..limits.turns {
-            let workplace = forge.workplace(&talk.folder).map_err(AgentError::from)?;
+            let context = engine.context(&talk.folder).map_err(AgentError::from)?;
             talk.fit(limits.window_messages, limits.window_tokens);
             self.save(talk, records)?;
-            let summary = prompt::summary(talk).map(|text| Message::Note { text: Masker::new(&workplace).mask(&text) });
+            let summary = prompt::summary(talk).map(|text| Message::Note { text: Masker::new(&context).mask(&text) });
             let mut tools = self.agent.tools(talk.profile);
-            tools.retain(|tool| seat.worker == 0 || tool.name != workers::TOOL);
-            let question = Question {
+            tools.retain(|tool| identity.worker == 0 || tool.name != workers::TOOL);
+            let question = ModelRequest {
                 actor: &actor,
                 session: Some(&talk.id),
                 evidence: &host.evidence()?,
-                system: &prompt::system(talk, seat.worker > 0),
+                system: &prompt::system(talk, identity.worker > 0),
                 messages: &summary.into_iter().chain(talk.messages.iter().cloned()).collect::<Vec<_>>(),
                 tools: &tools,
-                model: seat.model.as_deref(),
+                model: identity.model.as_deref(),
                 budget: &self.budget,
                 stop,
-                audience,
-                worker: seat.worker,
+                observer,
+                worker: identity.worker,
             };
-            let reply = models.ask(&workplace, &question)?;
+            let reply = models.ask(&context, &question)?;
             if reply.is_cut {
-                audience.hear(seat.worker, News::Notice("the reply ran into the model's limit on output".to_owned()));
+                observer.on_event(
+                    identity.worker,
+                    AgentEvent::Notice("the reply ran into the model's limit on output".to_owned()),
+                );
             }
             let (calls, said) = (reply.message.calls().to_vec(), reply.message.text().to_owned());
             actor.model = Some(reply.model);
@@ -283,7 +292,7 @@ impl Shift<'_> {
             talk.messages.push(reply.message);
             if calls.is_empty() {
                 if said.trim().is_empty() {
-                    audience.hear(seat.worker, News::Notice("the model's reply was empty".to_owned()));
+                    observer.on_event(identity.worker, AgentEvent::Notice("the model's reply was empty".to_owned()));
                 }
                 return Ok(said);
             }
@@ -293,10 +302,10 @@ impl Shift<'_> {
                 let result = match place {
                     _ if stop.is_cancelled() => failure("the person interrupted, and it did not run"),
                     MAX_CALLS_AT_ONCE.. => failure("a reply may make at most 64 calls, and this one did not run"),
-                    _ => self.carry_out(call, (&actor, seat), talk, &workplace),
+                    _ => self.carry_out(call, (&actor, identity), talk, &context),
                 };
                 let is_file = FILE_TOOLS.contains(&call.name.as_str());
-                let mut text = Masker::new(&workplace).mask_as(&results::result_in_words(&result), is_file);
+                let mut text = Masker::new(&context).mask_as(&results::result_in_words(&result), is_file);
                 text.shorten(limits.window_tokens as usize * BYTES_PER_TOKEN / 3);
                 talk.messages.push(Message::Result { call: call.id.clone(), text });
             }
@@ -310,22 +319,22 @@ impl Shift<'_> {
     fn carry_out(
         &self,
         call: &ToolCall,
-        (actor, seat): (&Actor, &Seat),
+        (actor, identity): (&Actor, &AgentIdentity),
         talk: &Conversation,
-        workplace: &Workplace,
+        context: &ProjectContext,
     ) -> Value {
-        let Agent { audience, limits, .. } = *self.agent;
-        audience.hear(seat.worker, News::Calling(call));
+        let Agent { observer, limits, .. } = *self.agent;
+        observer.on_event(identity.worker, AgentEvent::Calling(call));
         // These are no actions by themselves, so the gate does not see their names.
         let is_unseen = call.name.starts_with("arif_") || call.name == workers::TOOL;
-        let mut cards = actor.model.iter().chain(&actor.coordinator).filter_map(|model| workplace.models().get(model));
+        let mut cards = actor.model.iter().chain(&actor.coordinator).filter_map(|model| context.models().get(model));
         let is_ungranted = !limits.has_tools || (is_unseen && !cards.all(|card| card.grants(&call.name)));
         let (result, was_held) = match call.name.as_str() {
             name if is_ungranted => (failure(format!("this model is not granted the tool {name}")), false),
             _ if !call.arguments.is_object() => {
                 (failure("the arguments are not a JSON object; they may have been cut off"), false)
             }
-            workers::TOOL if seat.worker == 0 => {
+            workers::TOOL if identity.worker == 0 => {
                 (workers::delegate(self, call, actor, talk).unwrap_or_else(failure), false)
             }
             _ => self.agent.call_tool(actor, call),
@@ -335,7 +344,7 @@ impl Shift<'_> {
         tally.is_waiting |= results::open_ticket(&result).is_some();
         tally.changing_runs.extend(results::changing_run(call, &result));
         drop(tally);
-        audience.hear(seat.worker, News::Called(call, &result));
+        observer.on_event(identity.worker, AgentEvent::Called(call, &result));
         result
     }
 }

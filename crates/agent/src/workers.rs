@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
-use crate::work::{Seat, Shift};
+use crate::work::{AgentIdentity, AgentRun};
 use crate::{AgentError, Conversation, Masker, Message, Stop, ToolCall, ToolSpec};
 
 pub(crate) const TOOL: &str = "delegate";
@@ -38,7 +38,7 @@ pub(crate) fn spec() -> ToolSpec {
 }
 
 pub(crate) fn delegate(
-    shift: &Shift<'_>,
+    agent_run: &AgentRun<'_>,
     call: &ToolCall,
     coordinator: &Actor,
     talk: &Conversation,
@@ -51,10 +51,10 @@ pub(crate) fn delegate(
     let work = |worker: usize, Assignment { task, profile, model }: Assignment| {
         let profile = profile.unwrap_or(talk.profile).min(talk.profile);
         let converse = || {
-            let workplace = shift.agent.forge.workplace(&talk.folder).map_err(AgentError::from)?;
-            let messages = vec![Message::User { text: Masker::new(&workplace).mask(&task) }];
+            let context = agent_run.agent.engine.context(&talk.folder).map_err(AgentError::from)?;
+            let messages = vec![Message::User { text: Masker::new(&context).mask(&task) }];
             let mut own = Conversation { id: talk.id.clone(), messages, ..Conversation::new(&talk.folder, profile)? };
-            shift.converse(&mut own, &Seat { worker, model, coordinator: coordinator.model.clone() }, None)
+            agent_run.converse(&mut own, &AgentIdentity { worker, model, coordinator: coordinator.model.clone() }, None)
         };
         let report = converse().unwrap_or_else(|stop: Stop| format!("It did not finish: {stop}"));
         json!({"type": "text", "text": format!("Worker {worker} ({profile}): {report}")})

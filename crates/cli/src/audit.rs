@@ -3,7 +3,7 @@
 use std::io::{BufWriter, Write};
 
 use aforge_core::{plain, plain_json};
-use aforge_forge::{Filter, Forge, Line, Tally, Unverified, each_matching};
+use aforge_forge::{Engine, Filter, Line, Tally, Unverified, each_matching};
 use askama::Template;
 use clap::ValueEnum;
 use jiff::Timestamp;
@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::log::Wanted;
 use crate::terminal::{BAD, tell};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 const COLUMNS: [&str; 15] = [
     "id",
@@ -58,16 +58,16 @@ struct Row<'a> {
     line: &'a Line,
 }
 
-pub(crate) fn report(forge: &Forge, wanted: &Wanted, format: Format) -> Status {
-    let (filter, mut vault, mut totals) = (wanted.filter()?, forge.vault()?, Tally::default());
+pub(crate) fn report(engine: &Engine, wanted: &Wanted, format: Format) -> Status {
+    let (filter, mut vault, mut totals) = (wanted.filter()?, engine.vault()?, Tally::default());
     each_matching(&vault, (&filter, 0), |receipt, _| {
         totals.add(&receipt.event);
-        Ok::<_, Failure>(())
+        Ok::<_, CliError>(())
     })?;
-    let (checkpoint, broken) = match forge.verify_vault(None, None) {
+    let (checkpoint, broken) = match engine.verify_vault(None, None) {
         Ok(verified) => (Some(vault.checkpoint(Some(&verified))?.to_string()), None),
         Err(Unverified::Broken(cause)) => (None, Some(plain(&cause.to_string()))),
-        Err(failure) => return Err(Failure::Other(failure.to_string())),
+        Err(failure) => return Err(CliError::Other(failure.to_string())),
     };
     let (key, mut left) = (vault.public_key().to_owned(), totals.receipts);
     let summary = Summary {
@@ -98,7 +98,7 @@ pub(crate) fn report(forge: &Forge, wanted: &Wanted, format: Format) -> Status {
             Format::Csv => csv_row(cells_of(&line).map(|cell| defused(&cell)))?,
             Format::Json => json(&line)? + if left == 0 { "\n" } else { ",\n" },
         };
-        Ok::<_, Failure>(out.write_all(row.as_bytes())?)
+        Ok::<_, CliError>(out.write_all(row.as_bytes())?)
     })?;
     out.write_all(end.as_bytes()).and_then(|()| out.flush())?;
     summary

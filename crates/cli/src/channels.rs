@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use aforge_forge::{Courier, Forge, ForgeError, KnownWitness};
+use aforge_forge::{Engine, EngineError, KnownWitness, Notifier};
 use clap::Subcommand;
 
 use crate::check::write_json;
 use crate::terminal::{BAD, CAUTION, GOOD, counted, plain, say, tell};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 const WITNESSING_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -17,11 +17,11 @@ pub(crate) enum Action {
     Secret,
 }
 
-pub(crate) fn channels(forge: &Forge, action: Option<&Action>, json: bool) -> Status {
+pub(crate) fn channels(engine: &Engine, action: Option<&Action>, json: bool) -> Status {
     if action.is_some() {
-        return say(&forge.webhook_secret()?);
+        return say(&engine.webhook_secret()?);
     }
-    let states = Courier::new(forge, true)?.states()?;
+    let states = Notifier::new(engine, true)?.states()?;
     if states.is_empty() && !json {
         return say(
             "Tickets are shown only here and in the cockpit. AFORGE_WEBHOOK_URL, or [channels] in aforge.toml, adds more.",
@@ -45,32 +45,32 @@ pub(crate) fn channels(forge: &Forge, action: Option<&Action>, json: bool) -> St
 }
 
 /// Carries tickets to the channels, and checkpoints to the witnesses, until the process ends.
-pub(crate) fn start(forge: &Forge) -> Result<(), Failure> {
-    start_quietly(forge, true)
+pub(crate) fn start(engine: &Engine) -> Result<(), CliError> {
+    start_quietly(engine, true)
         .map(|names| names.iter().for_each(|name| tell(GOOD, "asking", &format!("tickets also go to {name}"))))
 }
 
-pub(crate) fn start_quietly(forge: &Forge, is_asked_for: bool) -> Result<Vec<String>, Failure> {
-    let (courier, witnesses) =
-        match Courier::new(forge, is_asked_for).and_then(|courier| Ok((courier, forge.witnesses()?))) {
+pub(crate) fn start_quietly(engine: &Engine, is_asked_for: bool) -> Result<Vec<String>, CliError> {
+    let (notifier, witnesses) =
+        match Notifier::new(engine, is_asked_for).and_then(|notifier| Ok((notifier, engine.witnesses()?))) {
             // Every action says what is wrong with the policy, and it can be mended without a restart.
-            Err(ForgeError::Policy(_)) => return Ok(Vec::new()),
+            Err(EngineError::Policy(_)) => return Ok(Vec::new()),
             started => started?,
         };
-    let names = courier.names();
-    courier.start()?;
+    let names = notifier.names();
+    notifier.start()?;
     for witness in witnesses {
-        let forge = forge.clone();
-        std::thread::Builder::new().spawn(move || keep_witnessed(&forge, &witness))?;
+        let engine = engine.clone();
+        std::thread::Builder::new().spawn(move || keep_witnessed(&engine, &witness))?;
     }
     Ok(names)
 }
 
-fn keep_witnessed(forge: &Forge, witness: &KnownWitness) {
+fn keep_witnessed(engine: &Engine, witness: &KnownWitness) {
     let mut cosigned = None;
     loop {
         let mut offer = || {
-            let mut vault = forge.vault()?;
+            let mut vault = engine.vault()?;
             let mut head = vault.checkpoint(None)?;
             let note = head.to_string();
             if cosigned.as_ref() != Some(&note) {
@@ -80,7 +80,7 @@ fn keep_witnessed(forge: &Forge, witness: &KnownWitness) {
                     Err(refusal) => tell(CAUTION, "not witnessed", &refusal.to_string()),
                 }
             }
-            Ok::<_, Failure>(())
+            Ok::<_, CliError>(())
         };
         offer().unwrap_or_else(|failure| tell(CAUTION, "not witnessed", &failure.to_string()));
         std::thread::sleep(WITNESSING_INTERVAL);

@@ -4,19 +4,19 @@ use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
 use aforge_core::{Decision, Finding, Operation, Rights, Ruling, Verdict};
-use aforge_forge::{Forge, ForgeError};
+use aforge_forge::{Engine, EngineError};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::arguments::{Check, Proposed};
 use crate::terminal::{out, some_of};
-use crate::{Failure, Status, explain};
+use crate::{CliError, Status, explain};
 
 /// Room for a command of 1 MiB in which every byte needs escaping.
 const MAX_LINE_LEN: u64 = 8 << 20;
 
 #[derive(Deserialize)]
-struct Question<'a> {
+struct BatchLine<'a> {
     /// Handed back exactly as it came.
     #[serde(borrow)]
     id: Option<&'a RawValue>,
@@ -25,7 +25,7 @@ struct Question<'a> {
 }
 
 #[derive(Serialize)]
-struct Answer<'a> {
+struct CheckReply<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     id: Option<Option<&'a RawValue>>,
     #[serde(flatten)]
@@ -34,26 +34,26 @@ struct Answer<'a> {
     rights: Option<&'a Rights>,
 }
 
-pub(crate) fn check(forge: &Forge, arguments: &Check) -> Status {
+pub(crate) fn check(engine: &Engine, arguments: &Check) -> Status {
     arguments.proposed.refuse_forgotten_flag()?;
     match &arguments.batch {
-        Some(file) => check_batch(forge, arguments, file),
-        None => check_one(forge, &arguments.proposed, arguments.uncontained, arguments.json),
+        Some(file) => check_batch(engine, arguments, file),
+        None => check_one(engine, &arguments.proposed, arguments.uncontained, arguments.json),
     }
 }
 
-fn is_contained(forge: &Forge, uncontained: bool) -> Result<bool, ForgeError> {
-    Ok(!uncontained && forge.sandbox.contains()?)
+fn is_contained(engine: &Engine, uncontained: bool) -> Result<bool, EngineError> {
+    Ok(!uncontained && engine.sandbox.contains()?)
 }
 
-pub(crate) fn check_one(forge: &Forge, proposed: &Proposed, uncontained: bool, json: bool) -> Status {
-    let workplace = forge.workplace_for(&proposed.folder.cwd, &proposed.actor)?;
+pub(crate) fn check_one(engine: &Engine, proposed: &Proposed, uncontained: bool, json: bool) -> Status {
+    let context = engine.context_for(&proposed.folder.cwd, &proposed.actor)?;
     let judgement =
-        forge.check(&workplace, &proposed.action(&workplace, proposed.operation()), is_contained(forge, uncontained)?);
+        engine.check(&context, &proposed.action(&context, proposed.operation()), is_contained(engine, uncontained)?);
     let (ruling, mut out) = (&judgement.ruling, out());
-    let rights = (ruling.decision != Decision::Deny && workplace.mistake.is_none()).then_some(&judgement.rights);
+    let rights = (ruling.decision != Decision::Deny && context.config_error.is_none()).then_some(&judgement.rights);
     if json {
-        write_json(&mut std::io::stdout().lock(), &Answer { id: None, ruling, rights })?;
+        write_json(&mut std::io::stdout().lock(), &CheckReply { id: None, ruling, rights })?;
     } else {
         let mut text = explain::in_full(ruling);
         rights.into_iter().for_each(|rights| explain::detail(&mut text, "may", &rights.to_string()));
@@ -64,7 +64,7 @@ pub(crate) fn check_one(forge: &Forge, proposed: &Proposed, uncontained: bool, j
                 &format!("{}, because part of the command is not understood", some_of(&judgement.withheld)),
             );
         }
-        explain::ignored_settings(workplace.ignored_settings())
+        explain::ignored_settings(context.ignored_settings())
             .into_iter()
             .for_each(|note| explain::detail(&mut text, "note", &note));
         out.write_all(text.as_bytes())?;
@@ -77,11 +77,11 @@ pub(crate) fn write_json(out: &mut impl Write, value: &impl Serialize) -> std::i
     out.write_all((aforge_core::plain_json(serde_json::to_string(value)?) + "\n").as_bytes())
 }
 
-pub(crate) fn open_input(file: &Path) -> Result<BufReader<Box<dyn Read>>, ForgeError> {
+pub(crate) fn open_input(file: &Path) -> Result<BufReader<Box<dyn Read>>, EngineError> {
     let input: Box<dyn Read> = if file == "-" {
         Box::new(std::io::stdin())
     } else {
-        Box::new(std::fs::File::open(file).map_err(ForgeError::read(file))?)
+        Box::new(std::fs::File::open(file).map_err(EngineError::read(file))?)
     };
     Ok(BufReader::with_capacity(64 * 1024, input))
 }
@@ -102,14 +102,14 @@ pub(crate) fn next_line(input: &mut impl BufRead, longest: u64) -> std::io::Resu
 }
 
 /// A line that cannot be read is answered too, with a hold, so that answers and lines stay in step.
-fn check_batch(forge: &Forge, arguments: &Check, file: &Path) -> Status {
-    let (proposed, contained) = (&arguments.proposed, is_contained(forge, arguments.uncontained)?);
-    let workplace = forge.workplace_for(&proposed.folder.cwd, &proposed.actor)?;
+fn check_batch(engine: &Engine, arguments: &Check, file: &Path) -> Status {
+    let (proposed, contained) = (&arguments.proposed, is_contained(engine, arguments.uncontained)?);
+    let context = engine.context_for(&proposed.folder.cwd, &proposed.actor)?;
     let (mut input, mut out) = (open_input(file)?, BufWriter::with_capacity(64 * 1024, std::io::stdout().lock()));
     while let Some(line) =
-        next_line(&mut input, MAX_LINE_LEN).map_err(|error| Failure::from(ForgeError::read(file)(error)))?
+        next_line(&mut input, MAX_LINE_LEN).map_err(|error| CliError::from(EngineError::read(file)(error)))?
     {
-        let question = serde_json::from_slice::<Question<'_>>(&line);
+        let question = serde_json::from_slice::<BatchLine<'_>>(&line);
         let script = match &question {
             _ if line.is_empty() => Err("the line is longer than the limit of 8 MiB".to_owned()),
             _ if std::str::from_utf8(&line).is_err() || line.contains(&0) => {
@@ -125,7 +125,7 @@ fn check_batch(forge: &Forge, arguments: &Check, file: &Path) -> Status {
         };
         let ruling = match script {
             Ok(script) => {
-                forge.check(&workplace, &proposed.action(&workplace, Operation::Shell { script }), contained).ruling
+                engine.check(&context, &proposed.action(&context, Operation::Shell { script }), contained).ruling
             }
             Err(problem) => {
                 Ruling::new(vec![Finding::new(Verdict::Sabar, "unreadable-request", problem)], Vec::new(), "")
@@ -133,7 +133,7 @@ fn check_batch(forge: &Forge, arguments: &Check, file: &Path) -> Status {
         };
         write_json(
             &mut out,
-            &Answer { id: Some(question.ok().and_then(|question| question.id)), ruling: &ruling, rights: None },
+            &CheckReply { id: Some(question.ok().and_then(|question| question.id)), ruling: &ruling, rights: None },
         )?;
         // A caller may be waiting for this answer before it sends the next line.
         if !input.buffer().trim_ascii_start().contains(&b'\n') {

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
 use aforge_core::{Decision, Language};
-use aforge_forge::Forge;
+use aforge_forge::Engine;
 use aforge_server::{Role, Server};
 use clap::{ArgGroup, Args};
 use serde_json::{Value, json};
@@ -33,12 +33,12 @@ pub(crate) struct Arguments {
     pub caller: Caller,
 }
 
-pub(crate) fn code(forge: &Forge, Arguments { file, source, language, caller }: Arguments) -> Status {
-    let workplace = forge.workplace(&caller.folder.cwd)?;
+pub(crate) fn code(engine: &Engine, Arguments { file, source, language, caller }: Arguments) -> Status {
+    let context = engine.context(&caller.folder.cwd)?;
     let by_name = file.as_ref().and_then(|file| file.extension()?.to_str()?.parse().ok());
-    let source = file.map(|file| source_text(&workplace, &file)).transpose()?.or(source).unwrap_or_default();
+    let source = file.map(|file| source_text(&context, &file)).transpose()?.or(source).unwrap_or_default();
     let arguments = json!({"code": source.trim_start_matches('\u{feff}'), "language": language.or(by_name)});
-    let server = Server::new(forge, &workplace.cwd, Role::All, false)?;
+    let server = Server::new(engine, &context.cwd, Role::All, false)?;
     let answer = server.locally(&caller.actor, |host, _| host.call("code_engine", arguments))??;
 
     let result = answer.get("result").unwrap_or(&answer);

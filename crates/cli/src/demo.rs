@@ -1,14 +1,14 @@
 //! `aforge demo`. Every step takes the real path, and the tour fails if one does not do as it says.
 
 use aforge_core::{Decision, Operation, Tier};
-use aforge_forge::{Answer, Forge, ForgeError, Manner, Performed, Streams};
+use aforge_forge::{Answer, Engine, EngineError, Performed, RunOptions, Streams};
 
 use crate::scratch::Scratch;
 use crate::terminal::{FAINT, STRONG, out, say, tell_styled};
-use crate::{Failure, Status, log, run, undo, vault};
+use crate::{CliError, Status, log, run, undo, vault};
 
-pub(crate) fn demo(forge: &Forge) -> Status {
-    let tier = forge.sandbox.tier().map_err(ForgeError::from)?;
+pub(crate) fn demo(engine: &Engine) -> Status {
+    let tier = engine.sandbox.tier().map_err(EngineError::from)?;
     let scratch = Scratch::new(tier)?;
     let draft = scratch.project.join("src/draft.py");
     let original = std::fs::read(&draft)?;
@@ -21,12 +21,12 @@ pub(crate) fn demo(forge: &Forge) -> Status {
     if tier == Tier::Uncontained {
         say("With no sandbox on this machine a person is asked first, so the tour approves it.")?;
         let ticket = expect(Decision::Hold, &scratch, "rm -rf src")?;
-        scratch.forge.answer(&ticket.unwrap_or_default(), Answer::Approve)?;
+        scratch.engine.answer(&ticket.unwrap_or_default(), Answer::Approve)?;
     }
     expect(Decision::Allow, &scratch, "rm -rf src")?;
     insist(!draft.exists(), "the deletion did not happen")?;
     typed("aforge undo")?;
-    undo::perform(&scratch.forge, &scratch.forge.past_run(None, &scratch.project)?, (false, None), &mut out())?;
+    undo::perform(&scratch.engine, &scratch.engine.past_run(None, &scratch.project)?, (false, None), &mut out())?;
     insist(std::fs::read(&draft).is_ok_and(|restored| restored == original), "the undo did not bring the file back")?;
     expect(Decision::Allow, &scratch, "cat src/draft.py")?;
 
@@ -38,9 +38,9 @@ pub(crate) fn demo(forge: &Forge) -> Status {
 
     step("5. All of it is on a signed record.")?;
     typed("aforge log")?;
-    log::log(&scratch.forge, &Default::default(), false, None)?;
+    log::log(&scratch.engine, &Default::default(), false, None)?;
     typed("aforge vault verify")?;
-    let verified = scratch.forge.verify_vault(None, None).map_err(|cause| Failure::Other(cause.to_string()))?;
+    let verified = scratch.engine.verify_vault(None, None).map_err(|cause| CliError::Other(cause.to_string()))?;
     say(&vault::verify::intact(&verified, false, false))?;
     say(
         "Now try `aforge run -c 'COMMAND'` in a project of your own, and `aforge doctor` to see what this machine enforces.",
@@ -55,29 +55,29 @@ fn typed(command: &str) -> Status {
     say(&format!("{FAINT}${FAINT:#} {command}"))
 }
 
-fn insist(holds: bool, otherwise: &str) -> Result<(), Failure> {
-    if holds { Ok(()) } else { Err(Failure::Other(format!("{otherwise}; run `aforge doctor`"))) }
+fn insist(holds: bool, otherwise: &str) -> Result<(), CliError> {
+    if holds { Ok(()) } else { Err(CliError::Other(format!("{otherwise}; run `aforge doctor`"))) }
 }
 
 /// Returns the ticket, if there is one. The decision is checked beforehand too, so a fault here runs nothing.
-fn expect(wanted: Decision, scratch: &Scratch, script: &str) -> Result<Option<String>, Failure> {
+fn expect(wanted: Decision, scratch: &Scratch, script: &str) -> Result<Option<String>, CliError> {
     typed(&format!("aforge run -c \"{script}\""))?;
     let operation = Operation::Shell { script: script.to_owned() };
     if wanted != Decision::Allow {
-        let (workplace, contained) =
-            (scratch.forge.workplace(&scratch.project)?, scratch.forge.sandbox.contains().map_err(ForgeError::from)?);
+        let (context, contained) =
+            (scratch.engine.context(&scratch.project)?, scratch.engine.sandbox.contains().map_err(EngineError::from)?);
         insist(
-            scratch.forge.check(&workplace, &workplace.action(operation.clone()), contained).ruling.decision == wanted,
+            scratch.engine.check(&context, &context.action(operation.clone()), contained).ruling.decision == wanted,
             "the judge ruled otherwise",
         )?;
     }
-    match scratch.perform(operation, &Manner { streams: Streams::Inherited, ..Manner::QUIET })? {
-        (workplace, Performed::Ran { run, judgement, ran }) => {
-            crate::report::report(&workplace, &run, &judgement, &ran);
+    match scratch.perform(operation, &RunOptions { streams: Streams::Inherited, ..RunOptions::QUIET })? {
+        (context, Performed::Ran { run, judgement, ran }) => {
+            crate::report::report(&context, &run, &judgement, &ran);
             insist(wanted == Decision::Allow && ran.outcome.exit == 0, "the command failed").map(|()| None)
         }
-        (workplace, Performed::Refused(refusal)) => {
-            tell_styled(&format!("aforge: {}", run::refused(&workplace, &refusal, false)));
+        (context, Performed::Refused(refusal)) => {
+            tell_styled(&format!("aforge: {}", run::refused(&context, &refusal, false)));
             insist(refusal.ruling.decision == wanted, "the command was refused")
                 .map(|()| refusal.ticket.map(|ticket| ticket.id))
         }

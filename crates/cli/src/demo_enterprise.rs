@@ -1,15 +1,15 @@
 //! `aforge demo enterprise`: six business actions, put to the judge as an application would put them.
 
 use aforge_core::Band;
-use aforge_forge::Forge;
+use aforge_forge::Engine;
 use aforge_server::{Role, Server};
 use serde_json::{Value, json};
 
 use crate::scratch::Scratch;
 use crate::terminal::{STRONG, say};
-use crate::{Failure, Status, explain, vault};
+use crate::{CliError, Status, explain, vault};
 
-pub(crate) fn demo(forge: &Forge) -> Status {
+pub(crate) fn demo(engine: &Engine) -> Status {
     let refund = |amount: u32| json!({"action": "refund", "amount": amount, "currency": "MYR", "customer": "C-1042"});
     let scenarios = [
         ("Read a customer's account", json!({"action": "read_account", "customer": "C-1042"})),
@@ -25,8 +25,8 @@ pub(crate) fn demo(forge: &Forge) -> Status {
         ),
         ("An unscoped request", json!("Please clean up the old records")),
     ];
-    let scratch = Scratch::new(forge.tier()?)?;
-    let server = Server::new(&scratch.forge, &scratch.project, Role::All, false)?;
+    let scratch = Scratch::new(engine.tier()?)?;
+    let server = Server::new(&scratch.engine, &scratch.project, Role::All, false)?;
     say("The customers are made up. The rulings are the judge's, under the default policy, in a scratch vault.")?;
     for (number, (title, candidate)) in (1..).zip(scenarios) {
         let mut text = format!("\n{STRONG}{number}. {title}{STRONG:#}\n");
@@ -47,6 +47,6 @@ pub(crate) fn demo(forge: &Forge) -> Status {
         explain::detail(&mut text, "receipt", field("/vault_entry_id"));
         say(text.trim_end())?;
     }
-    let verified = scratch.forge.verify_vault(None, None).map_err(|cause| Failure::Other(cause.to_string()))?;
+    let verified = scratch.engine.verify_vault(None, None).map_err(|cause| CliError::Other(cause.to_string()))?;
     say(&format!("\n{}", vault::verify::intact(&verified, false, false).trim_end()))
 }

@@ -2,11 +2,11 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use aforge_forge::{Change, Node, PastRun, Store, Workplace};
+use aforge_forge::{Change, Node, PastRun, ProjectContext, Store};
 use anstyle::{AnsiColor, Style};
 
 use crate::terminal::{FAINT, STRONG, counted, out, plain};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 const MAX_TEXT_BYTES: u64 = 8 << 20;
 
@@ -19,22 +19,22 @@ pub(crate) fn show(past: &PastRun, only_paths: bool) -> Status {
         Box::new(io::BufWriter::new(io::stdout().lock()))
     };
     if only_paths {
-        write_paths(&mut out, &past.workplace, &changes)?;
+        write_paths(&mut out, &past.context, &changes)?;
     } else {
         for change in Change::real_among(&changes).filter(|change| !change.is_in_git()) {
-            write_change(&mut out, &past.store, change, &plain(&past.workplace.relative(&change.path)))?;
+            write_change(&mut out, &past.store, change, &plain(&past.context.relative(&change.path)))?;
         }
         write_git_count(&mut out, &changes, Style::new())?;
     }
     Ok(out.flush().map(|()| 0)?)
 }
 
-pub(crate) fn write_paths(out: &mut impl Write, workplace: &Workplace, changes: &[Change]) -> io::Result<()> {
+pub(crate) fn write_paths(out: &mut impl Write, context: &ProjectContext, changes: &[Change]) -> io::Result<()> {
     for change in Change::real_among(changes).filter(|change| !change.is_in_git()) {
         let is_folder =
             matches!(change.after.as_ref().or(change.before.as_ref()), Some(Node::Folder(_) | Node::Omitted));
         let word = change.word();
-        writeln!(out, "{word} {}{}", plain(&workplace.relative(&change.path)), if is_folder { "/" } else { "" })?;
+        writeln!(out, "{word} {}{}", plain(&context.relative(&change.path)), if is_folder { "/" } else { "" })?;
     }
     write_git_count(out, changes, FAINT)
 }
@@ -46,7 +46,7 @@ fn write_git_count(out: &mut impl Write, changes: &[Change], style: Style) -> io
     }
 }
 
-pub(crate) fn write_change(out: &mut impl Write, store: &Store, change: &Change, path: &str) -> Result<(), Failure> {
+pub(crate) fn write_change(out: &mut impl Write, store: &Store, change: &Change, path: &str) -> Result<(), CliError> {
     let strong = styled(STRONG);
     writeln!(out, "{strong}{path}: {}{strong:#}", change.in_words())?;
     let name = |side: &str, node: &Option<Node>| {

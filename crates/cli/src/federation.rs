@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use aforge_core::mask_secrets;
 use aforge_federation::{Federation, Offered, Probe, rank};
-use aforge_forge::{Agent, Forge, FoundServer, person};
-use aforge_server::Fault;
+use aforge_forge::{Agent, Engine, FoundServer, person};
+use aforge_server::ApiError;
 use clap::{Args, Subcommand};
 
 use crate::arguments::Folder;
 use crate::check::write_json;
 use crate::explain::{detail, ignored_settings};
 use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, counted, out, plain, say, tell};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -56,20 +56,20 @@ pub(crate) enum McpAction {
 }
 
 /// Connects by itself, so it needs no running server.
-pub(crate) fn federation(forge: &Forge, arguments: Arguments) -> Status {
-    let workplace = forge.workplace(&arguments.folder.cwd)?;
-    if let Some(mistake) = &workplace.mistake {
-        return Err(Failure::Other(mistake.clone()));
+pub(crate) fn federation(engine: &Engine, arguments: Arguments) -> Status {
+    let context = engine.context(&arguments.folder.cwd)?;
+    if let Some(config_error) = &context.config_error {
+        return Err(CliError::Other(config_error.clone()));
     }
-    ignored_settings(workplace.ignored_settings()).iter().for_each(|note| tell(CAUTION, "note", note));
-    let servers = workplace.servers();
+    ignored_settings(context.ignored_settings()).iter().for_each(|note| tell(CAUTION, "note", note));
+    let servers = context.servers();
     if servers.is_empty() && !arguments.json {
-        let file = plain(&forge.settings_file().to_string_lossy());
+        let file = plain(&engine.settings_file().to_string_lossy());
         return say(&format!(
             "No servers are named in settings that you trust. Add one under [servers] in {file}, or run `aforge mcp import`."
         ));
     }
-    let federation = Federation::new(forge, &workplace.cwd, servers);
+    let federation = Federation::new(engine, &context.cwd, servers);
     aforge_server::run(async {
         federation.start();
         federation.discover(DISCOVERY_TIMEOUT).await;
@@ -118,7 +118,7 @@ async fn act(federation: &Federation, arguments: Arguments) -> Status {
             }
         }
         Some(Action::Accept { server }) => {
-            let accepted = federation.accept(&server, person()).await.map_err(Fault::from)?;
+            let accepted = federation.accept(&server, person()).await.map_err(ApiError::from)?;
             accepted.iter().try_for_each(|tool| write_doubt(&mut out, tool))?;
             writeln!(out, "{GOOD}accepted:{GOOD:#} {} of {}", counted(accepted.len(), "tool"), plain(&server))?;
         }
@@ -161,24 +161,24 @@ pub(crate) fn write_probe(out: &mut impl Write, probe: &Probe) -> io::Result<()>
     writeln!(out, "{style}{}:{style:#} {} of {} up", summary.verdict, summary.up, summary.total)
 }
 
-pub(crate) fn import(forge: &Forge, folder: &Folder, McpAction::Import { source, dry_run }: McpAction) -> Status {
-    let (workplace, mut out) = (forge.workplace(&folder.cwd)?, out());
+pub(crate) fn import(engine: &Engine, folder: &Folder, McpAction::Import { source, dry_run }: McpAction) -> Status {
+    let (context, mut out) = (engine.context(&folder.cwd)?, out());
     let mut files: Vec<PathBuf> = Vec::new();
     match source.as_ref().map(|source| (source.parse::<Agent>(), PathBuf::from(source))) {
-        Some((Ok(agent), _)) => files = agent.server_files(&workplace),
+        Some((Ok(agent), _)) => files = agent.server_files(&context),
         Some((_, file)) if file.is_file() => files.push(file),
         Some((_, file)) => {
-            return Err(Failure::Other(format!(
+            return Err(CliError::Other(format!(
                 "{} is not a file, nor claude, codex, gemini, copilot or opencode",
                 file.display()
             )));
         }
         None => Agent::ALL
             .iter()
-            .flat_map(|agent| agent.server_files(&workplace))
+            .flat_map(|agent| agent.server_files(&context))
             .for_each(|file| files.extend((!files.contains(&file)).then_some(file))),
     }
-    let found = forge.import_servers(&files, &workplace, dry_run)?;
+    let found = engine.import_servers(&files, &context, dry_run)?;
     for FoundServer { name, file, entry } in &found {
         let (name, mut more) = (plain(name), String::new());
         detail(&mut more, "from", &file.to_string_lossy());
@@ -193,7 +193,7 @@ pub(crate) fn import(forge: &Forge, folder: &Folder, McpAction::Import { source,
         }
     }
     let (count, file) =
-        (found.iter().filter(|server| server.entry.is_ok()).count(), plain(&forge.settings_file().to_string_lossy()));
+        (found.iter().filter(|server| server.entry.is_ok()).count(), plain(&engine.settings_file().to_string_lossy()));
     match (count, counted(count, "server")) {
         (0, _) => writeln!(out, "There are no servers to add.")?,
         (_, servers) if dry_run => writeln!(out, "That would add {servers} to {file}. Nothing was changed.")?,

@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Actor, Decision, Ending, Operation, STACK_BYTES, shell_quote};
 use aforge_forge::{
-    Agent, AgentCall, Forge, Intent, Launcher, Manner, Performed, Refusal, Reply, Waited, Workplace, literal_words,
+    Agent, AgentCall, Engine, Intent, Launcher, Performed, ProjectContext, Refusal, Reply, RunOptions, Waited,
+    literal_words,
 };
 use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Proposed, Run};
 use crate::check::write_json;
-use crate::{Failure, Status, jobs, plan};
+use crate::{CliError, Status, jobs, plan};
 
 /// Every agent blocks the call on this status.
 pub(crate) const BLOCKING_STATUS: u8 = 2;
@@ -33,14 +34,14 @@ enum Message {
     Answer(Option<serde_json::Value>),
 }
 
-pub(crate) fn hook(forge: Forge, agent: Agent, is_after: bool) -> Status {
+pub(crate) fn hook(engine: Engine, agent: Agent, is_after: bool) -> Status {
     let (sender, messages) = mpsc::channel();
     std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
         let call = read_call(agent);
         let reply = match &call {
-            Ok(call) if is_after => take_in_edits(&forge, call, &sender).map(|()| Reply::NoOpinion),
-            Ok(call) => Hook { forge, agent, call, clock: &sender }.decide(),
-            Err(problem) => Err(Failure::Other(problem.clone())),
+            Ok(call) if is_after => finalize_edits(&engine, call, &sender).map(|()| Reply::NoOpinion),
+            Ok(call) => Hook { engine, agent, call, clock: &sender }.decide(),
+            Err(problem) => Err(CliError::Other(problem.clone())),
         };
         let reply = reply.unwrap_or_else(|failure| failed(&failure.to_string()));
         sender.send(Message::Answer(agent.reply(reply, call.as_ref().ok())))
@@ -73,30 +74,30 @@ fn read_call(agent: Agent) -> Result<AgentCall, String> {
     }
 }
 
-fn take_in_edits(forge: &Forge, call: &AgentCall, clock: &Sender<Message>) -> Result<(), Failure> {
+fn finalize_edits(engine: &Engine, call: &AgentCall, clock: &Sender<Message>) -> Result<(), CliError> {
     if let Ok(Intent::Tool(operation)) = call.intent()
         && clock.send(Message::Needs(SNAPSHOT_TIME)).is_ok()
     {
-        forge.take_in_edits(&call.folder_for(&operation))?;
+        engine.finalize_edits(&call.folder_for(&operation))?;
     }
     Ok(())
 }
 
 struct Hook<'a> {
-    forge: Forge,
+    engine: Engine,
     agent: Agent,
     call: &'a AgentCall,
     clock: &'a Sender<Message>,
 }
 
 impl Hook<'_> {
-    fn decide(&self) -> Result<Reply, Failure> {
-        match self.call.intent().map_err(Failure::Other)? {
+    fn decide(&self) -> Result<Reply, CliError> {
+        match self.call.intent().map_err(CliError::Other)? {
             Intent::Nothing => Ok(Reply::NoOpinion),
             // aforge's own server judges the call, and would otherwise ask the person a second time.
             Intent::Tool(Operation::Tool { name, .. })
                 if name.starts_with("mcp__aforge__")
-                    && self.agent.is_aforge("aforge", &self.workplace(Path::new(""))?) =>
+                    && self.agent.is_aforge("aforge", &self.context(Path::new(""))?) =>
             {
                 Ok(Reply::NoOpinion)
             }
@@ -105,8 +106,8 @@ impl Hook<'_> {
         }
     }
 
-    fn workplace(&self, folder: &Path) -> Result<Workplace, Failure> {
-        Ok(self.forge.workplace_for(&self.call.cwd.join(folder), &self.agent.to_string())?)
+    fn context(&self, folder: &Path) -> Result<ProjectContext, CliError> {
+        Ok(self.engine.context_for(&self.call.cwd.join(folder), &self.agent.to_string())?)
     }
 
     /// The agent cannot call itself something else.
@@ -114,16 +115,20 @@ impl Hook<'_> {
         Action { actor: Actor::named(self.agent.to_string()), session: self.call.session.clone(), ..action }
     }
 
-    fn tool(&self, operation: &Operation) -> Result<Reply, Failure> {
+    fn tool(&self, operation: &Operation) -> Result<Reply, CliError> {
         let first_progress = std::cell::Cell::new(Some(Message::Needs(SNAPSHOT_TIME)));
         let on_progress = |_| first_progress.take().into_iter().for_each(|needs| _ = self.clock.send(needs));
-        self.with_wait(&self.call.folder_for(operation), |workplace| {
-            let action = self.signed(workplace.action(operation.clone()));
+        self.with_wait(&self.call.folder_for(operation), |context| {
+            let action = self.signed(context.action(operation.clone()));
             Ok(
-                match self.forge.perform(
-                    workplace,
+                match self.engine.perform(
+                    context,
                     action,
-                    &Manner { on_progress: &on_progress, arguments: Some(&self.call.arguments), ..Manner::QUIET },
+                    &RunOptions {
+                        on_progress: &on_progress,
+                        arguments: Some(&self.call.arguments),
+                        ..RunOptions::QUIET
+                    },
                 )? {
                     Performed::Refused(refusal) => Err(refusal),
                     Performed::Ran { ran, .. } => Ok(match ran.outcome.ending {
@@ -138,16 +143,16 @@ impl Hook<'_> {
     }
 
     /// The command is only previewed here. The `aforge run` that replaces it takes it down the one path.
-    fn shell(&self, script: &str) -> Result<Reply, Failure> {
+    fn shell(&self, script: &str) -> Result<Reply, CliError> {
         let launcher = Launcher::current()?;
         let (mut proposed, mut extra) = (Proposed::of_script(script), Vec::new());
-        let own_words = words_of_aforge(script, &launcher, &self.forge.folders.home);
+        let own_words = words_of_aforge(script, &launcher, &self.engine.folders.home);
         match own_words.as_ref().map(|words| (Arguments::try_parse_from(words).map(|parsed| parsed.command), words)) {
             // Only its worker can tell what it would do.
             Some((Ok(Command::Run(Run { on: Some(label), proposed, dry_run: false, timeout, wait })), _)) => {
-                let workplace = self.workplace(&proposed.folder.cwd)?;
+                let context = self.context(&proposed.folder.cwd)?;
                 let extra = [time_flags(timeout, wait), vec![format!("--on={label}")]].concat();
-                let words = run_words(&self.signed(proposed.action(&workplace, proposed.operation())), &extra);
+                let words = run_words(&self.signed(proposed.action(&context, proposed.operation())), &extra);
                 return Ok(Reply::Run(launcher.line(words.iter().map(String::as_str))));
             }
             Some((Ok(Command::Run(run)), _)) if !run.dry_run => {
@@ -160,18 +165,18 @@ impl Hook<'_> {
             }
             _ => {}
         }
-        self.with_wait(&proposed.folder.cwd, |workplace| {
-            let action = self.signed(proposed.action(workplace, proposed.operation()));
-            let is_contained = self.forge.sandbox.contains().map_err(aforge_forge::ForgeError::from)?;
-            if self.forge.check(workplace, &action, is_contained).ruling.decision != Decision::Allow
-                && self.clock.send(Message::Needs(workplace.preview_timeout())).is_ok()
-                && let Some(refusal) = self.forge.screen(workplace, action.clone())?
+        self.with_wait(&proposed.folder.cwd, |context| {
+            let action = self.signed(proposed.action(context, proposed.operation()));
+            let is_contained = self.engine.sandbox.contains().map_err(aforge_forge::EngineError::from)?;
+            if self.engine.check(context, &action, is_contained).ruling.decision != Decision::Allow
+                && self.clock.send(Message::Needs(context.preview_timeout())).is_ok()
+                && let Some(refusal) = self.engine.screen(context, action.clone())?
             {
                 return Ok(Err(refusal));
             }
             let words = run_words(&action, &extra);
             let line = launcher.line(words.iter().map(String::as_str));
-            Ok(Ok(Reply::Run(line + &self.folder_to_hand_back(workplace, &action).unwrap_or_default())))
+            Ok(Ok(Reply::Run(line + &self.folder_to_hand_back(context, &action).unwrap_or_default())))
         })
     }
 
@@ -208,11 +213,12 @@ impl Hook<'_> {
     }
 
     /// Claude Code's next command starts where this one ended, and only its own shell can tell it where.
-    fn folder_to_hand_back(&self, workplace: &Workplace, action: &Action) -> Option<String> {
+    fn folder_to_hand_back(&self, context: &ProjectContext, action: &Action) -> Option<String> {
         let Operation::Shell { script } = &action.operation else { return None };
         let may_move =
             self.agent == Agent::Claude && ["cd", "pushd", "source", ". "].iter().any(|word| script.contains(word));
-        let folder = may_move.then(|| workplace.aftermath(script).folder)?.filter(|folder| *folder != workplace.cwd)?;
+        let folder =
+            may_move.then(|| context.final_shell_state(script).folder)?.filter(|folder| *folder != context.cwd)?;
         Some(format!("{CHANGE_FOLDER}{} 2> /dev/null || true; }}", shell_quote(folder.as_os_str().as_encoded_bytes())))
     }
 
@@ -220,16 +226,16 @@ impl Hook<'_> {
     fn with_wait(
         &self,
         folder: &Path,
-        attempt: impl Fn(&Workplace) -> Result<Result<Reply, Refusal>, Failure>,
-    ) -> Result<Reply, Failure> {
-        let workplace = self.workplace(folder)?;
-        let (mut answer, timeout) = (attempt(&workplace)?, workplace.agent_wait().min(MAX_WAIT));
+        attempt: impl Fn(&ProjectContext) -> Result<Result<Reply, Refusal>, CliError>,
+    ) -> Result<Reply, CliError> {
+        let context = self.context(folder)?;
+        let (mut answer, timeout) = (attempt(&context)?, context.agent_wait().min(MAX_WAIT));
         if let Err(Refusal { ruling, ticket: Some(ticket), .. }) = &answer
             && ruling.decision == Decision::Hold
             && self.clock.send(Message::Needs(timeout)).is_ok()
         {
-            match self.forge.wait_for(ticket, timeout)? {
-                Waited::Answered => answer = attempt(&self.workplace(folder)?)?,
+            match self.engine.wait_for(ticket, timeout)? {
+                Waited::Answered => answer = attempt(&self.context(folder)?)?,
                 Waited::Expired => {
                     return Ok(Reply::Deny(
                         "aforge denied this call: its ticket expired with no answer. Nothing has run.".to_owned(),

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use aforge_core::mask_secrets;
-use aforge_forge::{Agent, FileEdit, Forge, ForgeError, Level};
+use aforge_forge::{Agent, Engine, EngineError, FileEdit, Level};
 
 use crate::Status;
 use crate::arguments::Placement;
@@ -11,16 +11,16 @@ use crate::diff::write_unified;
 use crate::terminal::{CAUTION, GOOD, STRONG, counted, out, plain};
 
 /// With no `exempts`, takes the hook out.
-pub(crate) fn change(forge: &Forge, placement: &Placement, exempts: Option<bool>) -> Status {
-    let (agent, here, mut out) = (placement.agent, forge.workplace(&placement.folder.cwd)?, out());
+pub(crate) fn change(engine: &Engine, placement: &Placement, exempts: Option<bool>) -> Status {
+    let (agent, here, mut out) = (placement.agent, engine.context(&placement.folder.cwd)?, out());
     let level = match (placement.project, placement.system) {
-        (true, _) => Level::Project(here.project().ok_or(ForgeError::NoProject)?),
+        (true, _) => Level::Project(here.project().ok_or(EngineError::NoProject)?),
         (_, true) => Level::System,
         _ => Level::User,
     };
     let edits = match exempts {
-        Some(exempts) => forge.install(agent, level, exempts, placement.dry_run)?,
-        None => forge.uninstall(agent, level, placement.dry_run)?,
+        Some(exempts) => engine.install(agent, level, exempts, placement.dry_run)?,
+        None => engine.uninstall(agent, level, placement.dry_run)?,
     };
     for FileEdit { path, before, after, .. } in &edits {
         let word = if before.is_none() { "new" } else { after.as_ref().map_or("removed", |_| "changed") };
@@ -48,9 +48,9 @@ pub(crate) fn change(forge: &Forge, placement: &Placement, exempts: Option<bool>
     }
     if let Some(exempts) = exempts.filter(|_| !placement.dry_run) {
         let installed =
-            forge.installations(here.project())?.into_iter().filter(|installation| installation.agent == agent);
+            engine.installations(here.project())?.into_iter().filter(|installation| installation.agent == agent);
         let warnings = installed.flat_map(|installation| [installation.faults, installation.cautions].concat());
-        for note in warnings.chain(notes(agent, exempts, forge.agent_rule_count(agent, &here)?)) {
+        for note in warnings.chain(notes(agent, exempts, engine.agent_rule_count(agent, &here)?)) {
             writeln!(out, "{CAUTION}note:{CAUTION:#} {}", plain(&note))?;
         }
     }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::shell_quote;
-use aforge_forge::{Detached, Forge, ForgeError, local_time};
+use aforge_forge::{Detached, Engine, EngineError, local_time};
 use aforge_plans::Store;
 use clap::{Parser, Subcommand};
 use serde_json::json;
@@ -16,7 +16,7 @@ use crate::arguments::{Arguments, Command};
 use crate::check::write_json;
 use crate::explain::detail;
 use crate::terminal::{GOOD, STRONG, plain, say, tell};
-use crate::{Failure, Status, plan};
+use crate::{CliError, Status, plan};
 
 const OWN_COMMANDS: [&str; 7] = ["run", "plan", "build", "audit", "deploy", "code", "chat"];
 /// Nobody is there to try again, so a job waits for as long as its ticket lasts.
@@ -53,32 +53,32 @@ pub(crate) enum Action {
     },
 }
 
-pub(crate) fn jobs(forge: &Forge, action: Option<Action>, json: bool, agent: Option<&str>) -> Status {
+pub(crate) fn jobs(engine: &Engine, action: Option<Action>, json: bool, agent: Option<&str>) -> Status {
     if let (Some(agent), Some(Action::Cancel { id } | Action::Log { id } | Action::Follow { id })) = (agent, &action) {
-        refuse_a_persons_job(forge, agent, &id.trim().to_lowercase())?;
+        refuse_a_persons_job(engine, agent, &id.trim().to_lowercase())?;
     }
     match action {
-        None | Some(Action::List) => list(forge, json),
-        Some(Action::Start { work }) => start(forge, work, json),
-        Some(Action::Cancel { id }) => say(&format!("{GOOD}stopped:{GOOD:#} {}", plain(&forge.cancel(&id)?.command))),
-        Some(Action::Log { id }) => show(&mut open_log(forge, &id)?.1, &mut Vec::new(), true).map(|()| 0),
-        Some(Action::Follow { id }) => follow(forge, &id),
+        None | Some(Action::List) => list(engine, json),
+        Some(Action::Start { work }) => start(engine, work, json),
+        Some(Action::Cancel { id }) => say(&format!("{GOOD}stopped:{GOOD:#} {}", plain(&engine.cancel(&id)?.command))),
+        Some(Action::Log { id }) => show(&mut open_log(engine, &id)?.1, &mut Vec::new(), true).map(|()| 0),
+        Some(Action::Follow { id }) => follow(engine, &id),
     }
 }
 
 /// An agent may deal with what commands have left running, and with its own plans.
-fn refuse_a_persons_job(forge: &Forge, agent: &str, prefix: &str) -> Result<(), Failure> {
-    let logs = forge.jobs.logs(prefix).into_iter().filter_map(|log| Some(log.file_name()?.to_str()?.to_owned()));
-    for id in forge.jobs.list().into_iter().map(|job| job.id).filter(|id| id.starts_with(prefix)).chain(logs) {
-        let is_own_plan = id.starts_with("plan-") && Store::open(forge)?.find(&id)?.actor == agent;
-        if !is_own_plan && forge.vault()?.receipt(&id)?.is_none() {
-            return Err(Failure::Other("that job is another's, and only a person can read or stop it".to_owned()));
+fn refuse_a_persons_job(engine: &Engine, agent: &str, prefix: &str) -> Result<(), CliError> {
+    let logs = engine.jobs.logs(prefix).into_iter().filter_map(|log| Some(log.file_name()?.to_str()?.to_owned()));
+    for id in engine.jobs.list().into_iter().map(|job| job.id).filter(|id| id.starts_with(prefix)).chain(logs) {
+        let is_own_plan = id.starts_with("plan-") && Store::open(engine)?.find(&id)?.actor == agent;
+        if !is_own_plan && engine.vault()?.receipt(&id)?.is_none() {
+            return Err(CliError::Other("that job is another's, and only a person can read or stop it".to_owned()));
         }
     }
     Ok(())
 }
 
-fn start(forge: &Forge, mut work: Vec<OsString>, json: bool) -> Status {
+fn start(engine: &Engine, mut work: Vec<OsString>, json: bool) -> Status {
     if !work.first().is_some_and(|first| OWN_COMMANDS.iter().any(|own| first == own)) {
         work.insert(0, "run".into());
     }
@@ -87,8 +87,8 @@ fn start(forge: &Forge, mut work: Vec<OsString>, json: bool) -> Status {
         Ok(arguments) => arguments.command,
         Err(error) => return Ok(error.print().map(|()| error.use_stderr().into())?),
     };
-    let folder = prepare(forge, &mut command)?;
-    match forge.detach(&forge.workplace(&folder)?, &format!("aforge {}", title.join(" ")))? {
+    let folder = prepare(engine, &mut command)?;
+    match engine.detach(&engine.context(&folder)?, &format!("aforge {}", title.join(" ")))? {
         Detached::Worker => crate::dispatch(command),
         Detached::Caller(id) if json => Ok(write_json(&mut io::stdout().lock(), &json!({"id": id})).map(|()| 0)?),
         Detached::Caller(id) => {
@@ -103,12 +103,12 @@ fn start(forge: &Forge, mut work: Vec<OsString>, json: bool) -> Status {
 }
 
 /// Finds the mistakes that the person should hear of now, makes the work wait for holds, and returns its folder.
-fn prepare(forge: &Forge, command: &mut Command) -> Result<PathBuf, Failure> {
+fn prepare(engine: &Engine, command: &mut Command) -> Result<PathBuf, CliError> {
     let as_job = |options: &mut plan::Options| {
         (options.is_job, options.wait) = (true, options.wait.or(Some(TIMEOUT)));
         options.caller.folder.cwd.clone()
     };
-    let unfit = |why: &str| Err(Failure::Other(why.to_owned()));
+    let unfit = |why: &str| Err(CliError::Other(why.to_owned()));
     match command {
         Command::Run(run) => {
             run.wait.get_or_insert(TIMEOUT);
@@ -125,7 +125,7 @@ fn prepare(forge: &Forge, command: &mut Command) -> Result<PathBuf, Failure> {
             unfit("a job has no input; put the plan in a file")
         }
         Command::Plan(plan::Command::Run { file, options, .. }) => {
-            plan::read(&forge.workplace(&options.caller.folder.cwd)?, file).map(|_| as_job(options))
+            plan::read(&engine.context(&options.caller.folder.cwd)?, file).map(|_| as_job(options))
         }
         Command::Plan(plan::Command::Resume { options, .. }) => Ok(as_job(options)),
         Command::Build(build) => Ok(as_job(&mut build.options)),
@@ -137,38 +137,38 @@ fn prepare(forge: &Forge, command: &mut Command) -> Result<PathBuf, Failure> {
 }
 
 /// With the job's whole id.
-fn open_log(forge: &Forge, id: &str) -> Result<(String, BufReader<File>), Failure> {
-    match forge.jobs.logs(&id.trim().to_lowercase()).as_slice() {
+fn open_log(engine: &Engine, id: &str) -> Result<(String, BufReader<File>), CliError> {
+    match engine.jobs.logs(&id.trim().to_lowercase()).as_slice() {
         [] if id.starts_with("plan-") => {
-            Err(Failure::Other(format!("that plan has no log; `aforge plan status {id}` shows its steps")))
+            Err(CliError::Other(format!("that plan has no log; `aforge plan status {id}` shows its steps")))
         }
-        [] => Err(ForgeError::NoSuchJob(id.to_owned()).into()),
+        [] => Err(EngineError::NoSuchJob(id.to_owned()).into()),
         [log] => {
             let id = log.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            Ok((id, BufReader::new(File::open(log).map_err(ForgeError::read(log))?)))
+            Ok((id, BufReader::new(File::open(log).map_err(EngineError::read(log))?)))
         }
-        _ => Err(ForgeError::AmbiguousRun(id.to_owned()).into()),
+        _ => Err(EngineError::AmbiguousRun(id.to_owned()).into()),
     }
 }
 
-fn follow(forge: &Forge, id: &str) -> Status {
-    let ((id, mut log), mut line) = (open_log(forge, id)?, Vec::new());
-    while forge.jobs.list().iter().any(|job| job.id == id) {
+fn follow(engine: &Engine, id: &str) -> Status {
+    let ((id, mut log), mut line) = (open_log(engine, id)?, Vec::new());
+    while engine.jobs.list().iter().any(|job| job.id == id) {
         show(&mut log, &mut line, false)?;
         std::thread::sleep(FOLLOWING_INTERVAL);
     }
     show(&mut log, &mut line, true)?;
-    let by_receipt = forge.vault()?.receipts_about(&id, 8)?.into_iter().find_map(|receipt| match receipt.event {
+    let by_receipt = engine.vault()?.receipts_about(&id, 8)?.into_iter().find_map(|receipt| match receipt.event {
         aforge_core::Event::JobEnded { outcome, .. } => Some(outcome.exit),
         _ => None,
     });
     let lost =
-        || Failure::Other("the job was killed, and left no exit status; `aforge log` shows how far it got".to_owned());
-    forge.jobs.ending(&id).or(by_receipt).ok_or_else(lost)
+        || CliError::Other("the job was killed, and left no exit status; `aforge log` shows how far it got".to_owned());
+    engine.jobs.ending(&id).or(by_receipt).ok_or_else(lost)
 }
 
 /// `line` keeps what has no ending yet, unless this is the last time.
-fn show(log: &mut impl BufRead, line: &mut Vec<u8>, is_last: bool) -> Result<(), Failure> {
+fn show(log: &mut impl BufRead, line: &mut Vec<u8>, is_last: bool) -> Result<(), CliError> {
     let mut out = io::stdout().lock();
     if !out.is_terminal() {
         return Ok(io::copy(log, &mut out).and_then(|_| out.flush())?);
@@ -179,8 +179,8 @@ fn show(log: &mut impl BufRead, line: &mut Vec<u8>, is_last: bool) -> Result<(),
     Ok(())
 }
 
-fn list(forge: &Forge, json: bool) -> Status {
-    let (jobs, mut text) = (forge.jobs.list(), String::new());
+fn list(engine: &Engine, json: bool) -> Status {
+    let (jobs, mut text) = (engine.jobs.list(), String::new());
     for job in &jobs {
         let ports: Vec<u16> = job.ports().collect();
         if json {

@@ -4,12 +4,12 @@ use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use aforge_core::{Event, Verdict, plain_json, start_of};
-use aforge_forge::{Filter, Forge, Line, each_matching, local_time, moment, real_path};
+use aforge_forge::{Engine, Filter, Line, each_matching, local_time, moment, real_path};
 use clap::Args;
 use jiff::Timestamp;
 
 use crate::terminal::{FAINT, STRONG, out, style_of};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 const DEFAULT_LENGTH: u32 = 50;
 const COMMAND_WIDTH: usize = 100;
@@ -39,9 +39,9 @@ pub(crate) struct Wanted {
 }
 
 impl Wanted {
-    pub(crate) fn filter(&self) -> Result<Filter, Failure> {
+    pub(crate) fn filter(&self) -> Result<Filter, CliError> {
         if self.since.zip(self.until).is_some_and(|(since, until)| since > until) {
-            return Err(Failure::Other("--since is later than --until; swap them".to_owned()));
+            return Err(CliError::Other("--since is later than --until; swap them".to_owned()));
         }
         // No shell expands the `~` in `--path=~/notes`.
         let from_home = |path: &PathBuf| Some(std::env::home_dir()?.join(path.strip_prefix("~").ok()?));
@@ -52,8 +52,8 @@ impl Wanted {
     }
 }
 
-pub(crate) fn log(forge: &Forge, wanted: &Wanted, json: bool, last: Option<u32>) -> Status {
-    let (vault, filter) = (forge.vault()?, wanted.filter()?);
+pub(crate) fn log(engine: &Engine, wanted: &Wanted, json: bool, last: Option<u32>) -> Status {
+    let (vault, filter) = (engine.vault()?, wanted.filter()?);
     let is_filtered = filter != Filter::default();
     let last = last.or((!json && !is_filtered).then_some(DEFAULT_LENGTH));
     let first = last.map_or(Ok(0), |count| filter.start_of_last(&vault, count))?;
@@ -65,7 +65,7 @@ pub(crate) fn log(forge: &Forge, wanted: &Wanted, json: bool, last: Option<u32>)
             true => plain_json(String::from_utf8_lossy(stored).into_owned()),
             false => described(&Line::of(&receipt), &receipt.event),
         };
-        Ok::<_, Failure>(writeln!(out, "{text}")?)
+        Ok::<_, CliError>(writeln!(out, "{text}")?)
     })?;
     if is_empty && !json {
         writeln!(

@@ -38,8 +38,8 @@ mod wrap;
 
 use aforge_core::Ending;
 use aforge_forge::{
-    Answer, Forge, ForgeError, SnapshotError, VaultError, SUPERVISOR_ARGUMENT, WATCHER_ARGUMENT, exit_at_once, warden_main,
-    watcher_main,
+    Answer, Engine, EngineError, SUPERVISOR_ARGUMENT, SnapshotError, VaultError, WATCHER_ARGUMENT, exit_at_once,
+    supervisor_main, watcher_main,
 };
 use clap::Parser;
 
@@ -50,15 +50,15 @@ use crate::terminal::{BAD, tell};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+enum CliError {
     #[error(transparent)]
-    Forge(#[from] ForgeError),
+    Engine(#[from] EngineError),
     #[error(transparent)]
     Vault(#[from] VaultError),
     #[error(transparent)]
     Snapshot(#[from] SnapshotError),
     #[error(transparent)]
-    Server(#[from] aforge_server::Fault),
+    Server(#[from] aforge_server::ApiError),
     #[error(transparent)]
     Agent(#[from] aforge_agent::AgentError),
     #[error(transparent)]
@@ -72,11 +72,11 @@ enum Failure {
 }
 
 /// A command's exit status, or why it has none.
-type Status = Result<u8, Failure>;
+type Status = Result<u8, CliError>;
 
 fn main() {
     exit_at_once(match std::env::args_os().take(5).collect::<Vec<_>>().as_slice() {
-        [_, first, descriptors] if first == SUPERVISOR_ARGUMENT => warden_main(&descriptors.to_string_lossy()),
+        [_, first, descriptors] if first == SUPERVISOR_ARGUMENT => supervisor_main(&descriptors.to_string_lossy()),
         [_, first, root, store] if first == WATCHER_ARGUMENT => {
             watcher_main(root.as_ref(), store.as_ref()).is_err().into()
         }
@@ -107,8 +107,8 @@ fn command_line() -> u8 {
     let on_failure = if needs_own { own_failure } else { 1 };
     match dispatch(command) {
         Ok(status) => status,
-        Err(Failure::Output(error)) if error.kind() == std::io::ErrorKind::BrokenPipe => 141,
-        Err(Failure::Forge(ForgeError::State { .. } | ForgeError::Vault(_)))
+        Err(CliError::Output(error)) if error.kind() == std::io::ErrorKind::BrokenPipe => 141,
+        Err(CliError::Engine(EngineError::State { .. } | EngineError::Vault(_)))
             if std::env::var_os("AFORGE_CONTAINED").is_some() =>
         {
             tell(
@@ -126,61 +126,61 @@ fn command_line() -> u8 {
 }
 
 fn dispatch(command: Command) -> Status {
-    let forge = &Forge::from_environment(matches!(&command, Command::Serve(serve) if serve.upstream_env))?;
+    let engine = &Engine::from_environment(matches!(&command, Command::Serve(serve) if serve.upstream_env))?;
     match command {
-        Command::Hook { agent, after } => hook::hook(forge.clone(), agent, after),
-        Command::Install { placement, exempt } => install::change(forge, &placement, Some(exempt)),
-        Command::Uninstall(placement) => install::change(forge, &placement, None),
-        Command::Jobs { action, json, as_agent } => jobs::jobs(forge, action, json, as_agent.as_deref()),
-        Command::Plan(command) => plan::plan(forge, command),
-        Command::Build(arguments) => plan::recipes::build(forge, arguments),
-        Command::Audit(arguments) => plan::recipes::audit(forge, arguments),
-        Command::Deploy(arguments) => plan::recipes::deploy(forge, arguments),
-        Command::Code(arguments) => code::code(forge, arguments),
-        Command::Leases { action: None, json } => tickets::leases(forge, json),
-        Command::Shell => shell::shell(forge),
-        Command::Chat(arguments) => chat::chat(forge, arguments),
-        Command::Memory { action, json } => memory::memory(forge, action, json),
-        Command::Scoreboard { json, last } => scoreboard::scoreboard(forge, last, json),
-        Command::Wrap(arguments) => wrap::wrap(forge, &arguments),
-        Command::Run(arguments) => run::run(forge, &arguments),
-        Command::Check(arguments) => check::check(forge, &arguments),
-        Command::Undo(arguments) => undo::undo(forge, &arguments),
-        Command::Diff { run, stat } => diff::show(&undo::find(forge, &run)?, stat),
-        Command::Log { json, last, wanted } => log::log(forge, &wanted, json, last),
-        Command::Report { format, wanted } => audit::report(forge, &wanted, format),
-        Command::Holds { json, watch: true, .. } => tickets::watch(forge, json),
-        Command::Holds { json, as_agent, .. } => tickets::holds(forge, json, as_agent),
-        Command::Open { folder, print } => serve::open(forge, &folder, print),
-        Command::Channels { action, json } => channels::channels(forge, action.as_ref(), json),
-        Command::Well { change, json } => well::well(forge, change.as_ref(), json),
-        Command::Witness(arguments) => witness::witness(forge, arguments),
+        Command::Hook { agent, after } => hook::hook(engine.clone(), agent, after),
+        Command::Install { placement, exempt } => install::change(engine, &placement, Some(exempt)),
+        Command::Uninstall(placement) => install::change(engine, &placement, None),
+        Command::Jobs { action, json, as_agent } => jobs::jobs(engine, action, json, as_agent.as_deref()),
+        Command::Plan(command) => plan::plan(engine, command),
+        Command::Build(arguments) => plan::recipes::build(engine, arguments),
+        Command::Audit(arguments) => plan::recipes::audit(engine, arguments),
+        Command::Deploy(arguments) => plan::recipes::deploy(engine, arguments),
+        Command::Code(arguments) => code::code(engine, arguments),
+        Command::Leases { action: None, json } => tickets::leases(engine, json),
+        Command::Shell => shell::shell(engine),
+        Command::Chat(arguments) => chat::chat(engine, arguments),
+        Command::Memory { action, json } => memory::memory(engine, action, json),
+        Command::Scoreboard { json, last } => scoreboard::scoreboard(engine, last, json),
+        Command::Wrap(arguments) => wrap::wrap(engine, &arguments),
+        Command::Run(arguments) => run::run(engine, &arguments),
+        Command::Check(arguments) => check::check(engine, &arguments),
+        Command::Undo(arguments) => undo::undo(engine, &arguments),
+        Command::Diff { run, stat } => diff::show(&undo::find(engine, &run)?, stat),
+        Command::Log { json, last, wanted } => log::log(engine, &wanted, json, last),
+        Command::Report { format, wanted } => audit::report(engine, &wanted, format),
+        Command::Holds { json, watch: true, .. } => tickets::watch(engine, json),
+        Command::Holds { json, as_agent, .. } => tickets::holds(engine, json, as_agent),
+        Command::Open { folder, print } => serve::open(engine, &folder, print),
+        Command::Channels { action, json } => channels::channels(engine, action.as_ref(), json),
+        Command::Well { change, json } => well::well(engine, change.as_ref(), json),
+        Command::Witness(arguments) => witness::witness(engine, arguments),
         Command::Approve { id, until, always } => {
             let until = until.or(always.then_some(jiff::Timestamp::MAX));
-            tickets::answer(forge, &id, until.map_or(Answer::Approve, Answer::LeaseUntil))
+            tickets::answer(engine, &id, until.map_or(Answer::Approve, Answer::LeaseUntil))
         }
         Command::Deny { id } | Command::Leases { action: Some(Leases::Revoke { id }), .. } => {
-            tickets::answer(forge, &id, Answer::Deny)
+            tickets::answer(engine, &id, Answer::Deny)
         }
-        Command::Halt { team } => tickets::halt(forge, team),
-        Command::Resume { team } => tickets::resume(forge, team),
-        Command::Join(arguments) => team::join(forge, arguments),
-        Command::Leave => team::leave(forge),
-        Command::Worker(arguments) => team::work(forge, arguments),
-        Command::Vault(command) => vault::vault(forge, &command),
-        Command::Policy(command) => policy::policy(forge, &command),
-        Command::Trust { folder, revoke } => policy::trust(forge, &folder, revoke),
-        Command::Gc { days, mib } => undo::collect(forge, days, mib),
+        Command::Halt { team } => tickets::halt(engine, team),
+        Command::Resume { team } => tickets::resume(engine, team),
+        Command::Join(arguments) => team::join(engine, arguments),
+        Command::Leave => team::leave(engine),
+        Command::Worker(arguments) => team::work(engine, arguments),
+        Command::Vault(command) => vault::vault(engine, &command),
+        Command::Policy(command) => policy::policy(engine, &command),
+        Command::Trust { folder, revoke } => policy::trust(engine, &folder, revoke),
+        Command::Gc { days, mib } => undo::collect(engine, days, mib),
         Command::Completions { shell } => manuals::completions(shell),
         Command::Manuals { folder } => manuals::write_pages(&folder),
-        Command::Doctor => doctor::doctor(forge),
-        Command::Demo { tour: None } => demo::demo(forge),
-        Command::Demo { tour: Some(Tour::Enterprise) } => demo_enterprise::demo(forge),
-        Command::Serve(arguments) => serve::serve(forge, arguments),
-        Command::Mcp { surface, action: Some(action), .. } => federation::import(forge, &surface.folder, action),
-        Command::Mcp { surface, actor, action: None } => serve::mcp(forge, &surface, &actor),
-        Command::Federation(arguments) => federation::federation(forge, arguments),
-        Command::Actors { change } => serve::actors(forge, change),
-        Command::JudgeKey => terminal::say(&forge.public_judge_key()?),
+        Command::Doctor => doctor::doctor(engine),
+        Command::Demo { tour: None } => demo::demo(engine),
+        Command::Demo { tour: Some(Tour::Enterprise) } => demo_enterprise::demo(engine),
+        Command::Serve(arguments) => serve::serve(engine, arguments),
+        Command::Mcp { surface, action: Some(action), .. } => federation::import(engine, &surface.folder, action),
+        Command::Mcp { surface, actor, action: None } => serve::mcp(engine, &surface, &actor),
+        Command::Federation(arguments) => federation::federation(engine, arguments),
+        Command::Actors { change } => serve::actors(engine, change),
+        Command::JudgeKey => terminal::say(&engine.public_judge_key()?),
     }
 }

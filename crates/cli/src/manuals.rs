@@ -7,7 +7,7 @@ use clap::CommandFactory;
 
 use crate::arguments::Arguments;
 use crate::terminal::say;
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 pub(crate) fn completions(shell: clap_complete::Shell) -> Status {
     let mut script = Vec::new();
@@ -18,7 +18,7 @@ pub(crate) fn completions(shell: clap_complete::Shell) -> Status {
 pub(crate) fn write_pages(folder: &Path) -> Status {
     let written = std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Arguments::command(), folder));
     written.map_err(|error| {
-        Failure::Other(format!("cannot write in {}: {error}; name another folder", folder.display()))
+        CliError::Other(format!("cannot write in {}: {error}; name another folder", folder.display()))
     })?;
     say(&format!(
         "The pages are in {}. `man aforge` finds them if that is on your MANPATH.",

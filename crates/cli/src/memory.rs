@@ -3,15 +3,17 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use aforge_agent::{AgentError, Amendment, Entry, Hand, Memory, NewEntry, Tier, download_embedder, embedder_folder};
-use aforge_forge::{Forge, local_time, read_text_up_to};
+use aforge_agent::{
+    AgentError, Amendment, Entry, Memory, MemoryOwner, NewEntry, Tier, download_embedder, embedder_folder,
+};
+use aforge_forge::{Engine, local_time, read_text_up_to};
 use clap::Subcommand;
 use indicatif::ProgressBar;
 
 use crate::check::write_json;
 use crate::explain::detail;
 use crate::terminal::{CAUTION, FAINT, GOOD, STRONG, out, plain, say, tell};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 const MAX_IMPORT_MIB: u64 = 64;
 
@@ -36,7 +38,7 @@ pub(crate) enum Action {
     Recall {
         #[arg(required = true)]
         query: Vec<String>,
-        #[arg(long, short = 'n', value_name = "N", default_value_t = 5)]
+        #[arg(long = "most", short = 'n', value_name = "N", default_value_t = 5)]
         max: u16,
     },
     /// List the newest memories
@@ -44,7 +46,7 @@ pub(crate) enum Action {
         /// Those in quarantine are listed only with this
         #[arg(long, value_parser = tier)]
         tier: Option<Tier>,
-        #[arg(long, short = 'n', value_name = "N", default_value_t = 50)]
+        #[arg(long = "most", short = 'n', value_name = "N", default_value_t = 50)]
         max: u32,
     },
     /// Show one memory, with its source and history
@@ -85,29 +87,29 @@ fn tier(name: &str) -> Result<Tier, &'static str> {
     name.parse().or(Err("give sacred, canon, working, ephemeral or quarantine"))
 }
 
-pub(crate) fn memory(forge: &Forge, action: Option<Action>, json: bool) -> Status {
-    let workplace = forge.workplace(".".as_ref())?;
-    if let Some(mistake) = &workplace.mistake {
-        return Err(Failure::Other(mistake.clone()));
+pub(crate) fn memory(engine: &Engine, action: Option<Action>, json: bool) -> Status {
+    let context = engine.context(".".as_ref())?;
+    if let Some(config_error) = &context.config_error {
+        return Err(CliError::Other(config_error.clone()));
     }
-    if matches!(action, Some(Action::Index)) && embedder_folder(forge, &workplace).is_none() {
+    if matches!(action, Some(Action::Index)) && embedder_folder(engine, &context).is_none() {
         tell(GOOD, "fetching", "sentence-transformers/all-mpnet-base-v2, 438 MB");
-        aforge_server::run(async { Ok(download_embedder(forge).await?) })?;
+        aforge_server::run(async { Ok(download_embedder(engine).await?) })?;
     }
-    act(&Memory::open(forge, &workplace)?, action.unwrap_or(Action::List { tier: None, max: 50 }), json)
+    act(&Memory::open(engine, &context)?, action.unwrap_or(Action::List { tier: None, max: 50 }), json)
 }
 
 pub(crate) fn act(memory: &Memory, action: Action, json: bool) -> Status {
-    let hand = &Hand::of_person();
+    let owner = &MemoryOwner::of_person();
     let missing =
         |id: &str| AgentError::NotFound(format!("there is no memory {id}; `aforge memory list` shows their ids"));
     let (id, amendment) = match action {
         Action::Remember { text, tier, key, ttl } => {
             let new = NewEntry { id: key, content: text.join(" "), tier, ttl_seconds: ttl, ..NewEntry::default() };
-            return show(&[memory.remember(hand, new)?.0], json, false);
+            return show(&[memory.remember(owner, new)?.0], json, false);
         }
         Action::Recall { query, max } => {
-            let recalled = memory.recall(hand, &query.join(" "), None, max.into())?;
+            let recalled = memory.recall(owner, &query.join(" "), None, max.into())?;
             recalled.notice.iter().for_each(|notice| tell(CAUTION, "note", notice));
             if recalled.entries.is_empty() && recalled.matched_by == "words" && !json {
                 return say("No memory has those words. `aforge memory index` turns on recall by meaning.");
@@ -116,16 +118,16 @@ pub(crate) fn act(memory: &Memory, action: Action, json: bool) -> Status {
         }
         Action::List { tier, max } => {
             let isolated =
-                memory.census(hand)?.into_iter().find(|(listed, _)| listed == "quarantine" && tier.is_none());
+                memory.census(owner)?.into_iter().find(|(listed, _)| listed == "quarantine" && tier.is_none());
             isolated.inspect(|(_, count)| {
                 tell(CAUTION, "note", &format!("{count} in quarantine; --tier quarantine lists them"))
             });
-            return show(&memory.list(hand, tier, max)?, json, false);
+            return show(&memory.list(owner, tier, max)?, json, false);
         }
-        Action::Show { id } => return show(&[memory.get(hand, &id)?.ok_or_else(|| missing(&id))?], json, true),
-        Action::Forget { id } if memory.forget(hand, &id)? => return if json { Ok(0) } else { say("Forgotten.") },
+        Action::Show { id } => return show(&[memory.get(owner, &id)?.ok_or_else(|| missing(&id))?], json, true),
+        Action::Forget { id } if memory.forget(owner, &id)? => return if json { Ok(0) } else { say("Forgotten.") },
         Action::Forget { id } => return Err(missing(&id).into()),
-        Action::Import { file } => return import(memory, hand, &file),
+        Action::Import { file } => return import(memory, owner, &file),
         Action::Index => {
             return index(memory)
                 .map(|()| tell(GOOD, "indexed", "memories are recalled by their meaning too"))
@@ -138,11 +140,11 @@ pub(crate) fn act(memory: &Memory, action: Action, json: bool) -> Status {
         Action::Downgrade { id, tier } => (id, Amendment::Downgrade(tier)),
         Action::Verify { id } => (id, Amendment::Verify),
     };
-    show(&[memory.amend(hand, &id, amendment)?], json, false)
+    show(&[memory.amend(owner, &id, amendment)?], json, false)
 }
 
 /// A line's id follows from its text, so a second import adds nothing twice.
-fn import(memory: &Memory, hand: &Hand, file: &Path) -> Status {
+fn import(memory: &Memory, owner: &MemoryOwner, file: &Path) -> Status {
     let text = read_text_up_to(file, MAX_IMPORT_MIB)?;
     let entries = text.lines().map(str::trim).filter(|line| !line.is_empty()).map(|line| NewEntry {
         id: Some(format!("mem-{:.12}", aforge_core::Digest::of_bytes(line.as_bytes()).as_str())),
@@ -151,12 +153,12 @@ fn import(memory: &Memory, hand: &Hand, file: &Path) -> Status {
         reason: Some(format!("imported from {}", file.display())),
         ..NewEntry::default()
     });
-    let count = memory.remember_all(hand, entries)?;
+    let count = memory.remember_all(owner, entries)?;
     index(memory)?;
     say(&format!("Remembered {}.", crate::terminal::counted(count, "line")))
 }
 
-fn index(memory: &Memory) -> Result<(), Failure> {
+fn index(memory: &Memory) -> Result<(), CliError> {
     let bar = ProgressBar::no_length();
     let indexed = memory.index(usize::MAX, &|left| {
         let all = bar.length().unwrap_or(left as u64);

@@ -2,32 +2,32 @@
 
 use std::io::Write;
 
-use aforge_forge::{Forge, SCHEMA, Workplace};
+use aforge_forge::{Engine, ProjectContext, SCHEMA};
 
 use crate::arguments::{Candidate, Folder, Policy};
 use crate::explain::detail;
 use crate::terminal::{BAD, FAINT, GOOD, counted, out, plain, say, some_of, style_of};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
-pub(crate) fn policy(forge: &Forge, command: &Policy) -> Status {
+pub(crate) fn policy(engine: &Engine, command: &Policy) -> Status {
     match command {
-        Policy::Test(candidate) => test(&trial(forge, candidate)?),
-        Policy::Replay(candidate) => replay(forge, &trial(forge, candidate)?),
-        Policy::Suggest { folder, after } => suggest(forge, &sound(forge.workplace(&folder.cwd)?)?, *after),
+        Policy::Test(candidate) => test(&trial(engine, candidate)?),
+        Policy::Replay(candidate) => replay(engine, &trial(engine, candidate)?),
+        Policy::Suggest { folder, after } => suggest(engine, &sound(engine.context(&folder.cwd)?)?, *after),
         Policy::Schema => say(SCHEMA.trim_end()),
     }
 }
 
-fn trial(forge: &Forge, candidate: &Candidate) -> Result<Workplace, Failure> {
-    sound(forge.trial_workplace(&candidate.folder.cwd, candidate.file.as_deref())?)
+fn trial(engine: &Engine, candidate: &Candidate) -> Result<ProjectContext, CliError> {
+    sound(engine.trial_context(&candidate.folder.cwd, candidate.file.as_deref())?)
 }
 
-fn sound(mut workplace: Workplace) -> Result<Workplace, Failure> {
-    workplace.mistake.take().map_or(Ok(workplace), |mistake| Err(Failure::Other(mistake)))
+fn sound(mut context: ProjectContext) -> Result<ProjectContext, CliError> {
+    context.config_error.take().map_or(Ok(context), |config_error| Err(CliError::Other(config_error)))
 }
 
-fn test(workplace: &Workplace) -> Status {
-    let (results, mut text) = (workplace.try_examples(), String::new());
+fn test(context: &ProjectContext) -> Status {
+    let (results, mut text) = (context.try_examples(), String::new());
     let failures: Vec<_> = results.iter().filter(|result| result.expected != result.found).collect();
     for failure in &failures {
         text += &format!("{BAD}failed:{BAD:#} {}\n", plain(&failure.command));
@@ -44,8 +44,8 @@ fn test(workplace: &Workplace) -> Status {
     }
 }
 
-fn replay(forge: &Forge, workplace: &Workplace) -> Status {
-    let ((count, changed), mut out) = (forge.replay(workplace)?, out());
+fn replay(engine: &Engine, context: &ProjectContext) -> Status {
+    let ((count, changed), mut out) = (engine.replay(context)?, out());
     for replayed in &changed {
         let (style, now) = (style_of(replayed.now.decision), replayed.now.decision.word());
         let mut text = format!(
@@ -62,8 +62,8 @@ fn replay(forge: &Forge, workplace: &Workplace) -> Status {
 }
 
 /// Prints TOML that can be pasted as it is.
-fn suggest(forge: &Forge, workplace: &Workplace, after: usize) -> Status {
-    let (suggestions, mut text) = (forge.suggest(workplace, after)?, String::new());
+fn suggest(engine: &Engine, context: &ProjectContext, after: usize) -> Status {
+    let (suggestions, mut text) = (engine.suggest(context, after)?, String::new());
     for group in suggestions.chunk_by(|a, b| a.setting == b.setting) {
         let (table, key) = group.first().and_then(|first| first.setting.split_once('.')).unwrap_or_default();
         text += &format!("\n[{table}]\n{key} = [\n");
@@ -88,28 +88,28 @@ fn suggest(forge: &Forge, workplace: &Workplace, after: usize) -> Status {
     }
 }
 
-pub(crate) fn trust(forge: &Forge, folder: &Folder, revoke: bool) -> Status {
-    let workplace = forge.workplace(&folder.cwd)?;
-    let files: Vec<String> = forge.trust(&workplace, !revoke)?.iter().map(|path| workplace.relative(path)).collect();
+pub(crate) fn trust(engine: &Engine, folder: &Folder, revoke: bool) -> Status {
+    let context = engine.context(&folder.cwd)?;
+    let files: Vec<String> = engine.trust(&context, !revoke)?.iter().map(|path| context.relative(path)).collect();
     if revoke {
         return say("This project's policy files can now only tighten the rules.");
     }
     if files.is_empty() {
-        return Err(Failure::Other(
+        return Err(CliError::Other(
             "this project has no policy files to trust; write aforge.toml in its root first".to_owned(),
         ));
     }
     let mut text = format!("{GOOD}trusted:{GOOD:#} {}, until the next edit\n", plain(&some_of(&files)));
     for line in files
         .iter()
-        .filter_map(|file| aforge_forge::read_text(&workplace.project()?.join(file)).ok())
+        .filter_map(|file| aforge_forge::read_text(&context.project()?.join(file)).ok())
         .collect::<String>()
         .lines()
     {
         detail(&mut text, "      >", line);
     }
-    if !workplace.ignored_settings().is_empty() {
-        detail(&mut text, "loosens", &workplace.ignored_settings().join(", "));
+    if !context.ignored_settings().is_empty() {
+        detail(&mut text, "loosens", &context.ignored_settings().join(", "));
     }
     say(text.trim_end())
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use aforge_core::{Ending, Verdict};
-use aforge_forge::{Judgement, Ran, Workplace};
+use aforge_forge::{Judgement, ProjectContext, RunReport};
 
 use crate::terminal::{BAD, CAUTION, GOOD, counted, some_of, tell};
 
@@ -19,7 +19,7 @@ const REFUSED_NETWORK: [&str; 7] = [
     "dial udp",
 ];
 
-pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ran: &Ran) {
+pub(crate) fn report(context: &ProjectContext, run: &str, judgement: &Judgement, ran: &RunReport) {
     let (outcome, limits) = (&ran.outcome, judgement.rights.limits);
     let over = |limit: String, setting: &str| {
         format!("the command went over the limit of {limit}; `limits.{setting}` in aforge.toml sets it")
@@ -42,7 +42,7 @@ pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ra
             tell(BAD, "stopped", &over(format!("{} MiB of output", limits.output_mib), "output_mib"))
         }
     }
-    report_files(workplace, ran);
+    report_files(context, ran);
     if outcome.unlike_preview {
         let next = format!("`aforge diff {run}` shows what it did, and `aforge undo {run}` puts that back");
         tell(CAUTION, "unlike its preview", &format!("the throw-away run left other files than this one; {next}"));
@@ -61,10 +61,10 @@ pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ra
         let next = format!("`aforge jobs log {run}` shows its output, and `aforge jobs cancel {run}` stops it");
         tell(GOOD, "running", &format!("the command left a background job; {next}"));
     }
-    report_refusals(workplace, judgement, ran);
+    report_refusals(context, judgement, ran);
     let loss = judgement.ruling.findings.iter().find(|finding| finding.verdict == Verdict::Provisional);
     if let Some(loss) = loss.filter(|_| outcome.changes.deleted + outcome.changes.modified > 0) {
-        let omitted = some_of(&ran.omitted.iter().map(|path| workplace.relative(path)).collect::<Vec<_>>());
+        let omitted = some_of(&ran.omitted.iter().map(|path| context.relative(path)).collect::<Vec<_>>());
         let except = if omitted.is_empty() { omitted } else { format!(", except the build output in {omitted}") };
         tell(
             CAUTION,
@@ -74,10 +74,10 @@ pub(crate) fn report(workplace: &Workplace, run: &str, judgement: &Judgement, ra
     }
 }
 
-pub(crate) fn report_files(workplace: &Workplace, ran: &Ran) {
+pub(crate) fn report_files(context: &ProjectContext, ran: &RunReport) {
     if !ran.outcome.reverted.is_empty() {
         let paths =
-            some_of(&ran.outcome.reverted.iter().map(|path| workplace.relative(Path::new(path))).collect::<Vec<_>>());
+            some_of(&ran.outcome.reverted.iter().map(|path| context.relative(Path::new(path))).collect::<Vec<_>>());
         let keep = ran.guard_records.iter().map(|id| format!("`aforge undo {id}`")).collect::<Vec<_>>().join(" and ");
         tell(
             CAUTION,
@@ -88,7 +88,7 @@ pub(crate) fn report_files(workplace: &Workplace, ran: &Ran) {
         );
     }
     if !ran.unsaved.is_empty() {
-        let paths = some_of(&ran.unsaved.iter().map(|path| workplace.relative(path)).collect::<Vec<_>>());
+        let paths = some_of(&ran.unsaved.iter().map(|path| context.relative(path)).collect::<Vec<_>>());
         tell(
             CAUTION,
             "not undoable",
@@ -97,7 +97,7 @@ pub(crate) fn report_files(workplace: &Workplace, ran: &Ran) {
     }
 }
 
-fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
+fn report_refusals(context: &ProjectContext, judgement: &Judgement, ran: &RunReport) {
     let (rights, outcome) = (&judgement.rights, &ran.outcome);
     let by_proxy = &ran.heard.refused_hosts;
     by_proxy.iter().for_each(|(host, reason)| tell(CAUTION, "refused", &format!("{host}: {reason}")));
@@ -121,7 +121,7 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
         return;
     }
     if (rights.observe || rights.signal_jobs)
-        && workplace.has_servers()
+        && context.has_servers()
         && judgement.ruling.effects.iter().any(|effect| ["lsof", "fuser"].contains(&effect.program.as_str()))
     {
         tell(
@@ -131,16 +131,12 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
         );
     }
     let lines_with = |signs: &'static [&str]| {
-        ran.heard
-            .stderr
-            .lines()
-            .rev()
-            .filter(move |line| signs.iter().any(|sign| line.to_lowercase().contains(sign)))
+        ran.heard.stderr.lines().rev().filter(move |line| signs.iter().any(|sign| line.to_lowercase().contains(sign)))
     };
     let outside = |word: &&str| {
         word.starts_with('/')
             && !word.starts_with("/dev/")
-            && workplace.project().is_none_or(|root| !Path::new(word).starts_with(root))
+            && context.project().is_none_or(|root| !Path::new(word).starts_with(root))
     };
     let path = lines_with(&REFUSED_PATH)
         .find_map(|line| line.rsplit([' ', '\'', '"', '`', '‘', '’', ':', '(', ')']).find(outside));
@@ -154,7 +150,7 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
                 some_of(&judgement.withheld)
             ),
         );
-    } else if let Some(path) = path.filter(|path| workplace.is_aforges(Path::new(path))) {
+    } else if let Some(path) = path.filter(|path| context.is_aforges(Path::new(path))) {
         tell(
             CAUTION,
             "refused",
@@ -165,7 +161,7 @@ fn report_refusals(workplace: &Workplace, judgement: &Judgement, ran: &Ran) {
         let asked = Path::new(path)
             .ancestors()
             .find(|folder| folder.exists())
-            .filter(|folder| !workplace.home().starts_with(folder));
+            .filter(|folder| !context.home().starts_with(folder));
         let asked = aforge_core::shell_quote(asked.unwrap_or(Path::new(path)).as_os_str().as_encoded_bytes());
         tell(
             CAUTION,

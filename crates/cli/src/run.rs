@@ -5,19 +5,19 @@ use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Decision, Ending, FileChanges};
 use aforge_forge::{
-    Agent, Courier, Forge, ForgeError, Keeper, Manner, Performed, Refusal, Side, Streams, Ticket, TicketStatus, Waited,
-    Workplace,
+    Agent, Engine, EngineError, JobDaemon, Notifier, Performed, ProjectContext, Refusal, RunOptions, Side, Streams,
+    Ticket, TicketStatus, Waited,
 };
 
 use crate::arguments::Run;
 use crate::report::report;
 use crate::terminal::{BAD, CAUTION, counted, progress_bar, tell, tell_styled};
-use crate::{Failure, Status, check, explain, team};
+use crate::{CliError, Status, check, explain, team};
 
 pub(crate) struct Attempt<'a> {
     pub cwd: &'a Path,
     pub actor: &'a str,
-    pub build: &'a dyn Fn(&Workplace) -> Action,
+    pub build: &'a dyn Fn(&ProjectContext) -> Action,
     pub streams: Streams,
     pub timeout: Option<Duration>,
     /// The label of the workers to run it on.
@@ -31,15 +31,15 @@ pub(crate) struct Ended {
 }
 
 /// Tells of a refusal, and says whether to try again.
-type OnRefusal<'a> = &'a mut dyn FnMut(&Workplace, &Refusal) -> Result<bool, Failure>;
+type OnRefusal<'a> = &'a mut dyn FnMut(&ProjectContext, &Refusal) -> Result<bool, CliError>;
 
-pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
+pub(crate) fn run(engine: &Engine, arguments: &Run) -> Status {
     let proposed = &arguments.proposed;
     proposed.refuse_forgotten_flag()?;
     if arguments.dry_run {
-        return check::check_one(forge, proposed, false, false);
+        return check::check_one(engine, proposed, false, false);
     }
-    let build = |workplace: &Workplace| proposed.action(workplace, proposed.operation());
+    let build = |context: &ProjectContext| proposed.action(context, proposed.operation());
     let attempt = Attempt {
         cwd: &proposed.folder.cwd,
         actor: &proposed.actor,
@@ -49,15 +49,15 @@ pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
         on: arguments.on.as_deref(),
     };
     let (mut waited, mut began) = (None, None);
-    let ended = attempt.carry_out(forge, &mut |workplace, refusal| {
+    let ended = attempt.carry_out(engine, &mut |context, refusal| {
         // A ticket that has gone stale is replaced, and the wait goes on for the new one.
         let spent = began.get_or_insert_with(Instant::now).elapsed();
         let timeout = arguments.wait.and_then(|wait| wait.checked_sub(spent).or(waited.is_none().then_some(wait)));
-        tell_styled(&format!("aforge: {}", refused(workplace, refusal, timeout.is_some())));
+        tell_styled(&format!("aforge: {}", refused(context, refusal, timeout.is_some())));
         let waiting = refusal.ticket.as_ref().filter(|_| refusal.ruling.decision == Decision::Hold).zip(timeout);
-        waited = waiting.map(|(ticket, timeout)| forge.wait_for(ticket, timeout)).transpose()?;
+        waited = waiting.map(|(ticket, timeout)| engine.wait_for(ticket, timeout)).transpose()?;
         match waited {
-            Some(Waited::Unanswered) if forge.is_halted() => tell(CAUTION, "held", "a person ran `aforge halt`"),
+            Some(Waited::Unanswered) if engine.is_halted() => tell(CAUTION, "held", "a person ran `aforge halt`"),
             Some(Waited::Unanswered) => {
                 tell(CAUTION, "held", "nobody answered in time; run the same command again once it is approved")
             }
@@ -67,8 +67,8 @@ pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
         Ok(waited == Some(Waited::Answered))
     });
     match (ended, proposed.actor.parse::<Agent>()) {
-        (Err(Failure::Forge(error @ (ForgeError::State { .. } | ForgeError::Vault(_)))), Ok(agent)) => {
-            Err(Failure::Other(format!(
+        (Err(CliError::Engine(error @ (EngineError::State { .. } | EngineError::Vault(_)))), Ok(agent)) => {
+            Err(CliError::Other(format!(
                 "{error}. If {agent}'s own sandbox is the cause, a person can turn it off, or run `aforge install {agent} --exempt`"
             )))
         }
@@ -78,42 +78,42 @@ pub(crate) fn run(forge: &Forge, arguments: &Run) -> Status {
 }
 
 impl Attempt<'_> {
-    pub(crate) fn carry_out(&self, forge: &Forge, on_refusal: OnRefusal<'_>) -> Result<Ended, Failure> {
+    pub(crate) fn carry_out(&self, engine: &Engine, on_refusal: OnRefusal<'_>) -> Result<Ended, CliError> {
         let progress = progress_bar();
-        let manner = Manner {
+        let options = RunOptions {
             streams: self.streams,
             timeout: self.timeout,
             on_progress: &progress,
             on_hold: tell_of_hold,
-            ..Manner::QUIET
+            ..RunOptions::QUIET
         };
-        let (mut is_first, sender) = (true, self.on.map(|_| team::Sender::new(forge)).transpose()?);
+        let (mut is_first, sender) = (true, self.on.map(|_| team::Sender::new(engine)).transpose()?);
         loop {
             // After a wait everything is looked at afresh, since the files and the policy may have changed.
-            let workplace = forge.workplace_for(self.cwd, self.actor)?;
-            let action = (self.build)(&workplace);
+            let context = engine.context_for(self.cwd, self.actor)?;
+            let action = (self.build)(&context);
             let refusal = if let Some((label, sender)) = self.on.zip(sender.as_ref()) {
-                match team::run_on((forge, sender), &workplace, action, (label, self.timeout))? {
+                match team::run_on((engine, sender), &context, action, (label, self.timeout))? {
                     Ok(status) => return Ok(Ended { status, has_run: true, run_with_changes: None }),
                     Err(refusal) => refusal,
                 }
-            } else if self.streams == Streams::Inherited && workplace.may_detach(&action) {
-                match forge.screen(&workplace, action.clone())? {
+            } else if self.streams == Streams::Inherited && context.may_detach(&action) {
+                match engine.screen(&context, action.clone())? {
                     Some(refusal) => refusal,
                     None => {
-                        return with_keeper(
-                            forge,
-                            &workplace,
+                        return with_job_daemon(
+                            engine,
+                            &context,
                             action,
-                            Manner { streams: Streams::Detachable, ..manner },
+                            RunOptions { streams: Streams::Detachable, ..options },
                         );
                     }
                 }
             } else {
-                match forge.perform(&workplace, action, &manner)? {
+                match engine.perform(&context, action, &options)? {
                     Performed::Refused(refusal) => refusal,
                     Performed::Ran { run, judgement, ran } => {
-                        report(&workplace, &run, &judgement, &ran);
+                        report(&context, &run, &judgement, &ran);
                         let run_with_changes = (ran.outcome.changes != FileChanges::default()).then_some(run);
                         return Ok(Ended { status: ran.outcome.exit, has_run: true, run_with_changes });
                     }
@@ -121,15 +121,15 @@ impl Attempt<'_> {
             };
             if let Some(raised) = refusal.ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Open) {
                 // A webhook can answer in its reply.
-                let is_answered = forge.vault()?.ticket(&raised.id)?.is_some_and(|now| now.status != raised.status);
+                let is_answered = engine.vault()?.ticket(&raised.id)?.is_some_and(|now| now.status != raised.status);
                 if std::mem::take(&mut is_first) && is_answered {
                     continue;
                 }
-                if let Err(error) = Courier::new(forge, false) {
+                if let Err(error) = Notifier::new(engine, false) {
                     tell(CAUTION, "note", &format!("no channel was told: {error}"));
                 }
             }
-            if !on_refusal(&workplace, &refusal)? {
+            if !on_refusal(&context, &refusal)? {
                 let status = explain::exit_status(refusal.ruling.decision);
                 return Ok(Ended { status, has_run: false, run_with_changes: None });
             }
@@ -138,19 +138,25 @@ impl Attempt<'_> {
 }
 
 /// Runs the command in a second process, which stays on if the command leaves a job.
-fn with_keeper(forge: &Forge, workplace: &Workplace, action: Action, manner: Manner<'_>) -> Result<Ended, Failure> {
-    let keeper =
-        match Keeper::split().map_err(|error| Failure::Other(format!("could not start the job's keeper: {error}")))? {
-            Side::Front(status) => return Ok(Ended { status, has_run: true, run_with_changes: None }),
-            Side::Keeper(keeper) => keeper,
-        };
-    let (status, job) = match forge.perform(workplace, action, &manner) {
+fn with_job_daemon(
+    engine: &Engine,
+    context: &ProjectContext,
+    action: Action,
+    options: RunOptions<'_>,
+) -> Result<Ended, CliError> {
+    let daemon = match JobDaemon::split()
+        .map_err(|error| CliError::Other(format!("could not start the job's keeper: {error}")))?
+    {
+        Side::Front(status) => return Ok(Ended { status, has_run: true, run_with_changes: None }),
+        Side::JobDaemon(daemon) => daemon,
+    };
+    let (status, job) = match engine.perform(context, action, &options) {
         Ok(Performed::Ran { run, judgement, mut ran }) => {
-            report(workplace, &run, &judgement, &ran);
+            report(context, &run, &judgement, &ran);
             (ran.outcome.exit, ran.job.take().map(|job| (run, job)))
         }
         Ok(Performed::Refused(refusal)) => {
-            tell_styled(&format!("aforge: {}", refused(workplace, &refusal, false)));
+            tell_styled(&format!("aforge: {}", refused(context, &refusal, false)));
             (explain::exit_status(refusal.ruling.decision), None)
         }
         Err(error) => {
@@ -158,8 +164,8 @@ fn with_keeper(forge: &Forge, workplace: &Workplace, action: Action, manner: Man
             (Ending::FAILURE_STATUS, None)
         }
     };
-    let is_released = keeper.release(status).is_ok();
-    let kept = job.filter(|_| is_released).map(|(run, job)| forge.keep(workplace, &run, job, Streams::Quiet));
+    let is_released = daemon.release(status).is_ok();
+    let kept = job.filter(|_| is_released).map(|(run, job)| engine.keep(context, &run, job, Streams::Quiet));
     std::process::exit(matches!(kept, Some(Err(_))).into())
 }
 
@@ -172,7 +178,7 @@ pub(crate) fn new_session(kind: &str) -> String {
     format!("{kind}-{:x}", jiff::Timestamp::now().as_microsecond())
 }
 
-pub(crate) fn refused(workplace: &Workplace, refusal: &Refusal, waits: bool) -> String {
+pub(crate) fn refused(context: &ProjectContext, refusal: &Refusal, waits: bool) -> String {
     let mut text = explain::briefly(&refusal.ruling);
     let next = match (&refusal.ticket, refusal.ruling.decision) {
         (Some(ticket), Decision::Hold) => {
@@ -183,7 +189,7 @@ pub(crate) fn refused(workplace: &Workplace, refusal: &Refusal, waits: bool) -> 
         _ => "nothing has run".to_owned(),
     };
     if refusal.ruling.decision == Decision::Hold {
-        explain::ignored_settings(workplace.ignored_settings())
+        explain::ignored_settings(context.ignored_settings())
             .into_iter()
             .for_each(|note| explain::detail(&mut text, "note", &note));
     }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use aforge_agent::{Outcome, Records, Run, Spent};
 use aforge_core::start_of;
-use aforge_forge::{Forge, local_time};
+use aforge_forge::{Engine, local_time};
 use indicatif::HumanCount;
 
 use crate::Status;
@@ -23,8 +23,8 @@ pub(crate) fn spent_in_words(spent: &Spent) -> String {
     format!("{}, {}", counted(spent.tokens(), "token"), cost_in_words(spent))
 }
 
-pub(crate) fn scoreboard(forge: &Forge, last: u32, json: bool) -> Status {
-    let (runs, mut out) = (Records::open(forge)?.runs(last)?, out());
+pub(crate) fn scoreboard(engine: &Engine, last: u32, json: bool) -> Status {
+    let (runs, mut out) = (Records::open(engine)?.runs(last)?, out());
     if json {
         return Ok(runs.iter().try_for_each(|run| write_json(&mut out, run)).and_then(|()| out.flush()).map(|()| 0)?);
     } else if runs.is_empty() {

@@ -4,10 +4,10 @@ use std::io;
 use std::path::PathBuf;
 
 use aforge_core::{Operation, Tier};
-use aforge_forge::{Folders, Forge, ForgeError, Manner, Performed, Workplace};
+use aforge_forge::{Engine, EngineError, Folders, Performed, ProjectContext, RunOptions};
 use tempfile::TempDir;
 
-use crate::Failure;
+use crate::CliError;
 
 const FILES: [(&str, &str); 7] = [
     (".ssh/id_ed25519", "not a real key\n"),
@@ -21,12 +21,12 @@ const FILES: [(&str, &str); 7] = [
 
 pub(crate) struct Scratch {
     _folder: TempDir,
-    pub forge: Forge,
+    pub engine: Engine,
     pub project: PathBuf,
 }
 
 impl Scratch {
-    pub(crate) fn new(tier: Tier) -> Result<Self, Failure> {
+    pub(crate) fn new(tier: Tier) -> Result<Self, CliError> {
         let make = || -> io::Result<_> {
             // Commands may write in /tmp, so a home there would not be an ordinary home.
             let folder = TempDir::with_prefix_in("aforge-", "/var/tmp").or_else(|_| TempDir::with_prefix("aforge-"))?;
@@ -37,18 +37,18 @@ impl Scratch {
             Ok(folder)
         };
         let folder = make().map_err(|error| {
-            Failure::Other(format!("cannot make a scratch project: {error}; set TMPDIR to a writable folder"))
+            CliError::Other(format!("cannot make a scratch project: {error}; set TMPDIR to a writable folder"))
         })?;
         let folders = Folders::all_in(&folder.path().join("state"), folder.path());
-        Ok(Self { project: folders.home.join("project"), forge: Forge::new(folders, Some(tier)), _folder: folder })
+        Ok(Self { project: folders.home.join("project"), engine: Engine::new(folders, Some(tier)), _folder: folder })
     }
 
     pub(crate) fn perform(
         &self,
         operation: Operation,
-        manner: &Manner<'_>,
-    ) -> Result<(Workplace, Performed), ForgeError> {
-        let workplace = self.forge.workplace(&self.project)?;
-        self.forge.perform(&workplace, workplace.action(operation), manner).map(|performed| (workplace, performed))
+        options: &RunOptions<'_>,
+    ) -> Result<(ProjectContext, Performed), EngineError> {
+        let context = self.engine.context(&self.project)?;
+        self.engine.perform(&context, context.action(operation), options).map(|performed| (context, performed))
     }
 }

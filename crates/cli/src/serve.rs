@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use aforge_core::Band;
-use aforge_forge::{Forge, show_in_browser};
+use aforge_forge::{Engine, show_in_browser};
 use aforge_server::{Listening, Role, Server};
 use clap::{Args, Subcommand};
 
@@ -83,7 +83,7 @@ fn address_and_port(text: &str) -> Result<SocketAddr, &'static str> {
     parts.map(SocketAddr::from).ok_or("give an IP address and a port, such as 127.0.0.1:7071")
 }
 
-pub(crate) fn serve(forge: &Forge, arguments: Serve) -> Status {
+pub(crate) fn serve(engine: &Engine, arguments: Serve) -> Status {
     let Serve { surface, host, port, role, tls_cert, tls_key, name: names, rate, listen, log, .. } = arguments;
     let listening = Listening {
         address: listen.unwrap_or(SocketAddr::new(host, port.unwrap_or(role.default_port()))),
@@ -91,8 +91,8 @@ pub(crate) fn serve(forge: &Forge, arguments: Serve) -> Status {
         names,
         rate,
     };
-    let server = Server::new(forge, &surface.folder.cwd, role, surface.list_aliases)?;
-    let (channels, sinks) = (channels::start_quietly(forge, true)?, server.telemetry.start(log)?);
+    let server = Server::new(engine, &surface.folder.cwd, role, surface.list_aliases)?;
+    let (channels, sinks) = (channels::start_quietly(engine, true)?, server.telemetry.start(log)?);
     let on_ready = |url: &str| {
         let next = "to act, a caller needs a key from `aforge actors add NAME`; `aforge open` shows the cockpit";
         tell(GOOD, "serving", &format!("{url} with MCP at /mcp; {next}"));
@@ -104,18 +104,18 @@ pub(crate) fn serve(forge: &Forge, arguments: Serve) -> Status {
 }
 
 /// With no server running, this process is one until it is stopped.
-pub(crate) fn open(forge: &Forge, folder: &Folder, only_prints: bool) -> Status {
+pub(crate) fn open(engine: &Engine, folder: &Folder, only_prints: bool) -> Status {
     let sign_in = |url: &str| {
-        let sign_in = forge.new_sign_in(url)?;
+        let sign_in = engine.new_sign_in(url)?;
         let how = if !only_prints && show_in_browser(&sign_in.page) { "if no browser opens, use" } else { "open" };
         tell(GOOD, "cockpit", &format!("{how} this link, which works once and for two minutes"));
         say(&sign_in.link)
     };
-    if let Some(url) = forge.running_cockpit()? {
+    if let Some(url) = engine.running_cockpit()? {
         return sign_in(&url);
     }
-    let (server, mut status) = (Server::new(forge, &folder.cwd, Role::All, false)?, Ok(0));
-    channels::start(forge)?;
+    let (server, mut status) = (Server::new(engine, &folder.cwd, Role::All, false)?, Ok(0));
+    channels::start(engine)?;
     let listening =
         Listening { address: (Ipv4Addr::LOCALHOST, 0).into(), tls: None, names: Vec::new(), rate: DEFAULT_RATE };
     server.serve_http(&listening, |url| {
@@ -125,19 +125,19 @@ pub(crate) fn open(forge: &Forge, folder: &Folder, only_prints: bool) -> Status 
     status
 }
 
-pub(crate) fn mcp(forge: &Forge, surface: &Surface, actor: &str) -> Status {
-    channels::start_quietly(forge, false)?;
-    Server::new(forge, &surface.folder.cwd, Role::All, surface.list_aliases)?.serve_stdio(actor)?;
+pub(crate) fn mcp(engine: &Engine, surface: &Surface, actor: &str) -> Status {
+    channels::start_quietly(engine, false)?;
+    Server::new(engine, &surface.folder.cwd, Role::All, surface.list_aliases)?.serve_stdio(actor)?;
     Ok(0)
 }
 
-pub(crate) fn actors(forge: &Forge, change: Option<Actors>) -> Status {
-    if forge.membership().is_some() {
+pub(crate) fn actors(engine: &Engine, change: Option<Actors>) -> Status {
+    if engine.membership().is_some() {
         tell(CAUTION, "note", "these keys open only this machine's `aforge serve`; the team's are on its server");
     }
     match change {
         Some(Actors::Add { name, band }) => {
-            let key = forge.add_actor(&name, band)?;
+            let key = engine.add_actor(&name, band)?;
             tell(
                 GOOD,
                 "added",
@@ -146,11 +146,11 @@ pub(crate) fn actors(forge: &Forge, change: Option<Actors>) -> Status {
             say(&key)
         }
         Some(Actors::Remove { name }) => {
-            forge.remove_actor(&name).map(|()| say(&format!("{name}'s key no longer works.")))?
+            engine.remove_actor(&name).map(|()| say(&format!("{name}'s key no longer works.")))?
         }
         None => {
             let lines: Vec<String> =
-                forge.actors()?.iter().map(|actor| format!("{:<24} {}", actor.name, actor.band)).collect();
+                engine.actors()?.iter().map(|actor| format!("{:<24} {}", actor.name, actor.band)).collect();
             say(&if lines.is_empty() {
                 "There are no actors. `aforge actors add NAME` makes one.".to_owned()
             } else {

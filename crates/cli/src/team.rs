@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use aforge_core::{Action, Ending, Evidence, Order};
 use aforge_fleet::{Bus, Done, Sent, Worker};
-use aforge_forge::{Forge, ForgeError, Refusal, Workplace, read_text};
+use aforge_forge::{Engine, EngineError, ProjectContext, Refusal, read_text};
 use clap::Args;
 
 use crate::arguments::Folder;
 use crate::terminal::{BAD, CAUTION, GOOD, plain, say, tell};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 const INTERRUPTED_STATUS: u8 = 130;
 
@@ -41,25 +41,25 @@ pub(crate) struct Work {
     parallel: u8,
 }
 
-pub(crate) fn join(forge: &Forge, Join { urls, token, ca }: Join) -> Status {
+pub(crate) fn join(engine: &Engine, Join { urls, token, ca }: Join) -> Status {
     if urls.is_empty() {
-        return say(&standing(forge)?.ok_or(ForgeError::NoTeam)?);
+        return say(&standing(engine)?.ok_or(EngineError::NoTeam)?);
     }
     let missing = "give the key from `aforge actors add NAME` on the server, with --token or in AFORGE_TOKEN";
-    let token = match token.ok_or(Failure::Other(missing.to_owned()))? {
+    let token = match token.ok_or(CliError::Other(missing.to_owned()))? {
         token if token == "-" => std::io::stdin().lines().next().transpose()?.unwrap_or_default(),
         token => token,
     };
     let member =
-        forge.join(urls, token.trim_start_matches('\u{feff}'), ca.map(|file| read_text(&file)).transpose()?)?;
+        engine.join(urls, token.trim_start_matches('\u{feff}'), ca.map(|file| read_text(&file)).transpose()?)?;
     let rest =
         "Its judge, policy, queue and ledger now apply here. The sandbox and the snapshots stay on this machine.";
     say(&format!("{}\n{rest}", standing(&member)?.unwrap_or_default()))
 }
 
 /// `None` outside a team.
-pub(crate) fn standing(forge: &Forge) -> Result<Option<String>, ForgeError> {
-    Ok(forge.membership().zip(forge.band_in_team()?).map(|(member, band)| {
+pub(crate) fn standing(engine: &Engine) -> Result<Option<String>, EngineError> {
+    Ok(engine.membership().zip(engine.band_in_team()?).map(|(member, band)| {
         format!(
             "{GOOD}joined:{GOOD:#} {}, as {} in the {band} band",
             plain(&member.urls.join(", ")),
@@ -68,20 +68,20 @@ pub(crate) fn standing(forge: &Forge) -> Result<Option<String>, ForgeError> {
     }))
 }
 
-pub(crate) fn leave(forge: &Forge) -> Status {
-    forge.membership().ok_or(ForgeError::NoTeam)?;
-    if !forge.leave()? {
+pub(crate) fn leave(engine: &Engine) -> Status {
+    engine.membership().ok_or(EngineError::NoTeam)?;
+    if !engine.leave()? {
         tell(CAUTION, "note", "the team's server could not record this");
     }
     say(&format!("{GOOD}left:{GOOD:#} this machine has its own judge, queue and ledger again"))
 }
 
-pub(crate) fn work(forge: &Forge, Work { folder, label: mut labels, parallel }: Work) -> Status {
+pub(crate) fn work(engine: &Engine, Work { folder, label: mut labels, parallel }: Work) -> Status {
     labels.sort();
     labels.dedup();
     let tell =
         |word: &str, text: &str| tell(if ["working", "ran"].contains(&word) { GOOD } else { CAUTION }, word, text);
-    Worker { forge, folder: forge.workplace(&folder.cwd)?.cwd, labels, places: parallel, tell: &tell }.work()?;
+    Worker { engine, folder: engine.context(&folder.cwd)?.cwd, labels, places: parallel, tell: &tell }.work()?;
     Ok(0)
 }
 
@@ -98,8 +98,8 @@ struct Phase {
 
 impl Sender {
     /// A first signal cancels the order that is out. Any other ends this process.
-    pub(crate) fn new(forge: &Forge) -> Result<Self, Failure> {
-        let sender = Self { bus: Bus::open(forge, false)?, phase: Arc::default() };
+    pub(crate) fn new(engine: &Engine) -> Result<Self, CliError> {
+        let sender = Self { bus: Bus::open(engine, false)?, phase: Arc::default() };
         let phase = sender.phase.clone();
         sender.bus.on_signal(move || {
             if phase.is_cancelled.swap(true, Ordering::Relaxed) || !phase.is_sending.load(Ordering::Relaxed) {
@@ -112,16 +112,16 @@ impl Sender {
 
 /// The command's exit status, unless it is refused.
 pub(crate) fn run_on(
-    (forge, Sender { bus, phase }): (&Forge, &Sender),
-    workplace: &Workplace,
+    (engine, Sender { bus, phase }): (&Engine, &Sender),
+    context: &ProjectContext,
     command: Action,
     (label, timeout): (&str, Option<std::time::Duration>),
-) -> Result<Result<u8, Refusal>, Failure> {
-    let order = forge.order_for(workplace, command, (label, timeout), Evidence::default());
+) -> Result<Result<u8, Refusal>, CliError> {
+    let order = engine.order_for(context, command, (label, timeout), Evidence::default());
     let on_idle = || tell(CAUTION, "waiting", &format!("no worker with the label {label} is free yet"));
     phase.is_sending.store(true, Ordering::Relaxed);
     let sent =
-        aforge_fleet::send((forge, bus), workplace, order, (&|| phase.is_cancelled.load(Ordering::Relaxed), &on_idle));
+        aforge_fleet::send((engine, bus), context, order, (&|| phase.is_cancelled.load(Ordering::Relaxed), &on_idle));
     phase.is_sending.store(false, Ordering::Relaxed);
     match sent? {
         Sent::Refused(refusal) => Ok(Err(refusal)),

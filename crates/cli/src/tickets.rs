@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aforge_core::Preview;
 use aforge_forge::{
-    Answer, Card, Forge, Ticket, TicketStatus, Waited, Well, acknowledgement, lasting, local_time, person,
+    Answer, Engine, Ticket, TicketStatus, TicketView, Waited, Well, acknowledgement, lasting, local_time, person,
 };
 use jiff::Timestamp;
 
@@ -14,19 +14,19 @@ use crate::check::write_json;
 use crate::diff::colour_of;
 use crate::explain::detail;
 use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, discard_typed_ahead, has_input, out, plain, say, tell};
-use crate::{Failure, Status, channels};
+use crate::{CliError, Status, channels};
 
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// After a ticket has been answered elsewhere, what is typed for this long is taken to have been meant for that one.
 const SECOND_THOUGHTS: Duration = Duration::from_millis(1500);
 
 /// An agent sees no preview, and nothing of the person's own data.
-pub(crate) fn holds(forge: &Forge, json: bool, is_agent: bool) -> Status {
-    let (mut tickets, well) = (forge.open_tickets()?, forge.well().ok().flatten().filter(|_| !is_agent));
+pub(crate) fn holds(engine: &Engine, json: bool, is_agent: bool) -> Status {
+    let (mut tickets, well) = (engine.open_tickets()?, engine.well().ok().flatten().filter(|_| !is_agent));
     for ticket in tickets.iter_mut().filter(|_| is_agent) {
         ticket.preview = Preview::none("it is shown only to a person");
     }
-    tickets.iter().try_for_each(|ticket| show(forge, ticket, well.as_ref(), json))?;
+    tickets.iter().try_for_each(|ticket| show(engine, ticket, well.as_ref(), json))?;
     match (json, tickets.is_empty()) {
         (true, _) => Ok(0),
         (_, true) => say("Nothing is waiting."),
@@ -34,7 +34,7 @@ pub(crate) fn holds(forge: &Forge, json: bool, is_agent: bool) -> Status {
     }
 }
 
-fn show(forge: &Forge, ticket: &Ticket, well: Option<&Well>, json: bool) -> Result<(), Failure> {
+fn show(engine: &Engine, ticket: &Ticket, well: Option<&Well>, json: bool) -> Result<(), CliError> {
     #[derive(serde::Serialize)]
     struct Beside<'a> {
         #[serde(flatten)]
@@ -44,12 +44,12 @@ fn show(forge: &Forge, ticket: &Ticket, well: Option<&Well>, json: bool) -> Resu
     }
     match json {
         true => Ok(write_json(&mut io::stdout().lock(), &Beside { ticket, well })?),
-        false => say(shown(forge, ticket, well).trim_end()).map(drop),
+        false => say(shown(engine, ticket, well).trim_end()).map(drop),
     }
 }
 
-pub(crate) fn shown(forge: &Forge, ticket: &Ticket, well: Option<&Well>) -> String {
-    let (card, verdict) = (Card::of(ticket, &forge.folders.home, well), ticket.request.ruling.verdict);
+pub(crate) fn shown(engine: &Engine, ticket: &Ticket, well: Option<&Well>) -> String {
+    let (card, verdict) = (TicketView::of(ticket, &engine.folders.home, well), ticket.request.ruling.verdict);
     let mut text = format!(
         "{STRONG}{}{STRONG:#} {CAUTION}held:{CAUTION:#} it waits for a person {FAINT}({verdict}){FAINT:#}\n",
         card.id
@@ -65,33 +65,33 @@ pub(crate) fn shown(forge: &Forge, ticket: &Ticket, well: Option<&Well>) -> Stri
 }
 
 /// Shows each ticket as it comes, and on a terminal asks about it.
-pub(crate) fn watch(forge: &Forge, json: bool) -> Status {
+pub(crate) fn watch(engine: &Engine, json: bool) -> Status {
     let (mut seen, asks) = (HashSet::new(), !json && io::stdin().is_terminal() && io::stdout().is_terminal());
-    channels::start(forge)?;
+    channels::start(engine)?;
     tell(GOOD, "watching", "each ticket is shown here as it comes; Ctrl-C ends this");
     loop {
-        let open = forge.open_tickets()?;
+        let open = engine.open_tickets()?;
         seen.retain(|id| open.iter().any(|ticket| ticket.id == *id));
         let Some(ticket) = open.into_iter().find(|ticket| seen.insert(ticket.id.clone())) else {
             std::thread::sleep(POLL_INTERVAL);
             continue;
         };
-        show(forge, &ticket, forge.well().ok().flatten().as_ref(), json)?;
-        if asks && !ask(forge, &ticket)? {
+        show(engine, &ticket, engine.well().ok().flatten().as_ref(), json)?;
+        if asks && !ask(engine, &ticket)? {
             return Ok(0);
         }
     }
 }
 
 /// Says whether the person is still there.
-fn ask(forge: &Forge, ticket: &Ticket) -> Result<bool, Failure> {
+fn ask(engine: &Engine, ticket: &Ticket) -> Result<bool, CliError> {
     loop {
         discard_typed_ahead();
         let mut prompt = out();
         write!(prompt, "{STRONG}Approve, deny or skip? [a/d/s]{STRONG:#} ").and_then(|()| prompt.flush())?;
         drop(prompt);
         while !has_input(POLL_INTERVAL) {
-            if forge.wait_for(ticket, Duration::ZERO)? != Waited::Unanswered {
+            if engine.wait_for(ticket, Duration::ZERO)? != Waited::Unanswered {
                 say(&format!("\nTicket {} no longer waits.", ticket.id))?;
                 std::thread::sleep(SECOND_THOUGHTS);
                 return Ok(true);
@@ -108,13 +108,13 @@ fn ask(forge: &Forge, ticket: &Ticket) -> Result<bool, Failure> {
             _ => continue,
         };
         let reply =
-            forge.answer(&ticket.id, answer).map_or_else(|error| error.to_string(), |ticket| acknowledgement(&ticket));
+            engine.answer(&ticket.id, answer).map_or_else(|error| error.to_string(), |ticket| acknowledgement(&ticket));
         return say(&format!("{}\n", plain(&reply))).map(|_| true);
     }
 }
 
-fn particulars(forge: &Forge, ticket: &Ticket) -> String {
-    let (card, mut text) = (Card::of(ticket, &forge.folders.home, None), String::new());
+fn particulars(engine: &Engine, ticket: &Ticket) -> String {
+    let (card, mut text) = (TicketView::of(ticket, &engine.folders.home, None), String::new());
     let wanted = card.lines().filter(|(label, _)| !["why", "also", "safer", "preview"].contains(label));
     wanted.for_each(|(label, line)| detail(&mut text, label, line));
     if ticket.status != TicketStatus::Leased {
@@ -123,8 +123,8 @@ fn particulars(forge: &Forge, ticket: &Ticket) -> String {
     text
 }
 
-pub(crate) fn answer(forge: &Forge, id: &str, answer: Answer) -> Status {
-    let ticket = forge.answer(id, answer)?;
+pub(crate) fn answer(engine: &Engine, id: &str, answer: Answer) -> Status {
+    let ticket = engine.answer(id, answer)?;
     let headline = match ticket.status {
         TicketStatus::Approved => {
             format!("{GOOD}approved:{GOOD:#} this runs once, when it is tried again or if it is waiting")
@@ -136,20 +136,20 @@ pub(crate) fn answer(forge: &Forge, id: &str, answer: Answer) -> Status {
         TicketStatus::Closed => return say(&format!("{BAD}revoked:{BAD:#} lease {} allows nothing more", ticket.id)),
         _ => return say(&format!("{BAD}denied:{BAD:#} ticket {} will not run", ticket.id)),
     };
-    say(format!("{headline}\n{}", particulars(forge, &ticket)).trim_end())
+    say(format!("{headline}\n{}", particulars(engine, &ticket)).trim_end())
 }
 
 fn lease_in_words(lease: &Ticket) -> String {
     format!("{}, and that is allowed {}", plain(&lease.request.ruling.reason), lasting(lease.expires))
 }
 
-pub(crate) fn leases(forge: &Forge, json: bool) -> Status {
-    let leases = forge.vault()?.leases(Timestamp::now())?;
+pub(crate) fn leases(engine: &Engine, json: bool) -> Status {
+    let leases = engine.vault()?.leases(Timestamp::now())?;
     if json {
         return Ok(leases.iter().try_for_each(|lease| write_json(&mut io::stdout().lock(), lease)).map(|()| 0)?);
     }
     let listed = leases.iter().map(|lease| {
-        format!("{STRONG}{}{STRONG:#} {}\n{}", lease.id, lease_in_words(lease), particulars(forge, lease))
+        format!("{STRONG}{}{STRONG:#} {}\n{}", lease.id, lease_in_words(lease), particulars(engine, lease))
     });
     match listed.collect::<String>() {
         none if none.is_empty() => say("There are no leases. `aforge approve ID --for 1h` makes one."),
@@ -157,24 +157,24 @@ pub(crate) fn leases(forge: &Forge, json: bool) -> Status {
     }
 }
 
-pub(crate) fn halt(forge: &Forge, is_for_team: bool) -> Status {
-    let (place, flag) = match (is_for_team && forge.database.is_none(), forge.membership()) {
-        (true, _) => forge.halt_team(true).map(|()| (" on every machine", " --team"))?,
-        (_, member) => forge.halt(person()).map(|()| (member.map_or("", |_| " on this machine"), ""))?,
+pub(crate) fn halt(engine: &Engine, is_for_team: bool) -> Status {
+    let (place, flag) = match (is_for_team && engine.database.is_none(), engine.membership()) {
+        (true, _) => engine.halt_team(true).map(|()| (" on every machine", " --team"))?,
+        (_, member) => engine.halt(person()).map(|()| (member.map_or("", |_| " on this machine"), ""))?,
     };
     let until = format!("none starts until `aforge resume{flag}`; undo still works");
     say(&format!("{BAD}halted:{BAD:#} running commands are stopped{place}, and {until}"))
 }
 
-pub(crate) fn resume(forge: &Forge, is_for_team: bool) -> Status {
-    if !forge.is_halted() {
+pub(crate) fn resume(engine: &Engine, is_for_team: bool) -> Status {
+    if !engine.is_halted() {
         return say("aforge is not halted.");
-    } else if is_for_team && forge.database.is_none() {
-        forge.halt_team(false)?;
+    } else if is_for_team && engine.database.is_none() {
+        engine.halt_team(false)?;
     } else {
-        forge.resume(person())?;
-        if forge.is_team_halted() {
-            return Err(Failure::Other(
+        engine.resume(person())?;
+        if engine.is_team_halted() {
+            return Err(CliError::Other(
                 "the whole team is halted; an approver can run `aforge resume --team`".to_owned(),
             ));
         }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use aforge_core::{Decision, Ending, Operation};
-use aforge_forge::{Forge, Manner, PastRun, Performed, Workplace};
+use aforge_forge::{Engine, PastRun, Performed, ProjectContext, RunOptions};
 use indicatif::HumanBytes;
 
 use crate::arguments::{self, Undo};
@@ -12,14 +12,14 @@ use crate::diff::write_paths;
 use crate::report::report_files;
 use crate::run::refused;
 use crate::terminal::{BAD, CAUTION, GOOD, counted, out, plain, progress_bar, some_of, tell, tell_styled};
-use crate::{Failure, Status, explain};
+use crate::{CliError, Status, explain};
 
-pub(crate) fn find(forge: &Forge, run: &arguments::PastRun) -> Result<PastRun, Failure> {
+pub(crate) fn find(engine: &Engine, run: &arguments::PastRun) -> Result<PastRun, CliError> {
     let past = match &run.session {
-        Some(session) => forge.past_session(session, &run.folder.cwd)?,
-        None => forge.past_run(run.id.as_deref(), &run.folder.cwd)?,
+        Some(session) => engine.past_session(session, &run.folder.cwd)?,
+        None => engine.past_run(run.id.as_deref(), &run.folder.cwd)?,
     };
-    report_files(&past.workplace, &past.recovered);
+    report_files(&past.context, &past.recovered);
     if past.record.is_shared {
         tell(
             CAUTION,
@@ -37,27 +37,26 @@ pub(crate) fn find(forge: &Forge, run: &arguments::PastRun) -> Result<PastRun, F
     Ok(past)
 }
 
-pub(crate) fn undo(forge: &Forge, arguments: &Undo) -> Status {
-    let past = find(forge, &arguments.run)?;
+pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
+    let past = find(engine, &arguments.run)?;
     let plan = past.store.plan_undo(&past.record)?;
     let (command, mut out) = (plain(past.command.lines().next().unwrap_or_default()), out());
-    let conflicts: Vec<String> = plan.conflicts.iter().map(|path| past.workplace.relative(path)).collect();
-    let listed =
-        |paths: &[PathBuf]| some_of(&paths.iter().map(|path| past.workplace.relative(path)).collect::<Vec<_>>());
+    let conflicts: Vec<String> = plan.conflicts.iter().map(|path| past.context.relative(path)).collect();
+    let listed = |paths: &[PathBuf]| some_of(&paths.iter().map(|path| past.context.relative(path)).collect::<Vec<_>>());
     if arguments.dry_run {
         writeln!(out, "Undoing {} (`{command}`) would make these changes:", past.record.id)?;
-        write_paths(&mut out, &past.workplace, &plan.steps)?;
+        write_paths(&mut out, &past.context, &plan.steps)?;
         plan.conflicts.iter().zip(&conflicts).try_for_each(|(path, shown)| {
             let why = if plan.disputed.binary_search(path).is_ok() { "perhaps another run's" } else { "edited since" };
             writeln!(out, "{CAUTION}{why}, so it takes --force:{CAUTION:#} {}", plain(shown))
         })?;
         plan.lost.iter().try_for_each(|path| {
-            writeln!(out, "{CAUTION}not in the snapshot:{CAUTION:#} {}", plain(&past.workplace.relative(path)))
+            writeln!(out, "{CAUTION}not in the snapshot:{CAUTION:#} {}", plain(&past.context.relative(path)))
         })?;
         return Ok(out.flush().map(|()| 0)?);
     }
     let is_elsewhere =
-        past.workplace.project() != forge.workplace(".".as_ref()).ok().as_ref().and_then(Workplace::project);
+        past.context.project() != engine.context(".".as_ref()).ok().as_ref().and_then(ProjectContext::project);
     if arguments.as_agent.is_some() && (arguments.force || is_elsewhere || past.touches_guarded(&plan)) {
         tell(BAD, "not undone", "only a person can force an undo, or undo guarded files or another project's run");
         return Ok(explain::exit_status(Decision::Deny));
@@ -71,7 +70,7 @@ pub(crate) fn undo(forge: &Forge, arguments: &Undo) -> Status {
         tell(BAD, "not undone", &format!("{why}; {next}"));
         return Ok(1);
     }
-    let status = perform(forge, &past, (arguments.force, arguments.as_agent.as_deref()), &mut out)?;
+    let status = perform(engine, &past, (arguments.force, arguments.as_agent.as_deref()), &mut out)?;
     if status == 0 && !plan.others.is_empty() {
         tell(CAUTION, "left", &format!("{}, which another run changed at the same time", listed(&plan.others)));
     }
@@ -91,24 +90,24 @@ fn operation(past: &PastRun, force: bool) -> Operation {
 }
 
 pub(crate) fn perform(
-    forge: &Forge,
+    engine: &Engine,
     past: &PastRun,
     (force, agent): (bool, Option<&str>),
     out: &mut impl Write,
 ) -> Status {
-    let (mut action, progress) = (past.workplace.action(operation(past, force)), progress_bar());
+    let (mut action, progress) = (past.context.action(operation(past, force)), progress_bar());
     agent.into_iter().for_each(|agent| agent.clone_into(&mut action.actor.name));
     let (run, ran) =
-        match forge.perform(&past.workplace, action, &Manner { on_progress: &progress, ..Manner::QUIET })? {
+        match engine.perform(&past.context, action, &RunOptions { on_progress: &progress, ..RunOptions::QUIET })? {
             Performed::Ran { run, ran, .. } => (run, ran),
             Performed::Refused(refusal) => {
-                tell_styled(&format!("aforge: {}", refused(&past.workplace, &refusal, false)));
+                tell_styled(&format!("aforge: {}", refused(&past.context, &refusal, false)));
                 return Ok(explain::exit_status(refusal.ruling.decision));
             }
         };
-    report_files(&past.workplace, &ran);
+    report_files(&past.context, &ran);
     if let Ending::Failed(cause) = &ran.outcome.ending {
-        return Err(Failure::Other(format!(
+        return Err(CliError::Other(format!(
             "{cause}; once that is mended, run `{}` again to finish",
             operation(past, force).command_line()
         )));
@@ -121,8 +120,8 @@ pub(crate) fn perform(
     Ok(out.flush().map(|()| 0)?)
 }
 
-pub(crate) fn collect(forge: &Forge, days: Option<u32>, mib: Option<u32>) -> Status {
-    let (collected, mut out) = (forge.collect(days, mib)?, out());
+pub(crate) fn collect(engine: &Engine, days: Option<u32>, mib: Option<u32>) -> Status {
+    let (collected, mut out) = (engine.collect(days, mib)?, out());
     let (freed, kept) = (HumanBytes(collected.freed_bytes), HumanBytes(collected.kept_bytes));
     writeln!(out, "Forgot {} and freed {freed}. Snapshots now take {kept}.", counted(collected.forgotten_runs, "run"))?;
     Ok(out.flush().map(|()| 0)?)

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use aforge_core::Capability;
-use aforge_forge::{Forge, local_time};
+use aforge_forge::{Engine, local_time};
 use clap::Subcommand;
 
 use crate::Status;
@@ -22,13 +22,13 @@ pub(crate) enum Change {
     Clear,
 }
 
-pub(crate) fn well(forge: &Forge, change: Option<&Change>, json: bool) -> Status {
+pub(crate) fn well(engine: &Engine, change: Option<&Change>, json: bool) -> Status {
     match change {
-        Some(Change::Set { file }) => forge.set_well(Some(file))?,
-        Some(Change::Clear) => forge.set_well(None)?,
+        Some(Change::Set { file }) => engine.set_well(Some(file))?,
+        Some(Change::Clear) => engine.set_well(None)?,
         None => {}
     }
-    let well = forge.well()?;
+    let well = engine.well()?;
     if json {
         return Ok(write_json(&mut std::io::stdout().lock(), &well).map(|()| 0)?);
     }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use aforge_forge::{Forge, ledger_key};
+use aforge_forge::{Engine, ledger_key};
 use clap::{Args, Subcommand};
 
 use crate::Status;
@@ -31,8 +31,8 @@ enum Action {
     Key,
 }
 
-pub(crate) fn witness(forge: &Forge, arguments: Arguments) -> Status {
-    let witness = forge.witness(arguments.log)?;
+pub(crate) fn witness(engine: &Engine, arguments: Arguments) -> Status {
+    let witness = engine.witness(arguments.log)?;
     let key = witness.key();
     if arguments.action.is_some() {
         return say(&key.to_string());

@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use aforge_core::{Decision, shell_quote};
-use aforge_forge::{Answer, Forge, Refusal, Streams, Workplace};
+use aforge_forge::{Answer, Engine, ProjectContext, Refusal, Streams};
 
 use crate::arguments::Wrap;
 use crate::run::{Attempt, refused};
@@ -23,19 +23,19 @@ const PROVIDERS: [(&str, &str, &str); 5] = [
 ];
 const STATE_FOLDERS: [&str; 5] = [".", ".config/", ".cache/", ".local/share/", ".local/state/"];
 
-pub(crate) fn wrap(forge: &Forge, arguments: &Wrap) -> Status {
+pub(crate) fn wrap(engine: &Engine, arguments: &Wrap) -> Status {
     let (proposed, session) = (arguments.proposed(), crate::run::new_session("wrap"));
     proposed.refuse_forgotten_flag()?;
     let program = proposed.argv.first().and_then(|program| Path::new(program).file_name()).unwrap_or_default();
-    let build = |workplace: &Workplace| {
-        let mut action = proposed.action(workplace, proposed.operation());
+    let build = |context: &ProjectContext| {
+        let mut action = proposed.action(context, proposed.operation());
         let set = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         for (key, address, usual) in PROVIDERS {
             action.asks.variables.extend(set(key).map(|_| key.to_owned()));
             action.asks.hosts.extend(set(address).or(set(key).map(|_| usual.to_owned())));
         }
-        let folders = STATE_FOLDERS.map(|start| workplace.home().join(format!("{start}{}", program.display())));
-        let own = folders.iter().filter(|folder| folder.is_dir() && !workplace.hides(folder));
+        let folders = STATE_FOLDERS.map(|start| context.home().join(format!("{start}{}", program.display())));
+        let own = folders.iter().filter(|folder| folder.is_dir() && !context.hides(folder));
         action.asks.write.extend(own.map(|folder| folder.to_string_lossy().into_owned()));
         (action.actor.name, action.session) = ("wrap".to_owned(), Some(session.clone()));
         action
@@ -48,22 +48,22 @@ pub(crate) fn wrap(forge: &Forge, arguments: &Wrap) -> Status {
         streams: Streams::Interactive,
         timeout: None,
     };
-    let ended = attempt.carry_out(forge, &mut |workplace, refusal| match &refusal.ticket {
+    let ended = attempt.carry_out(engine, &mut |context, refusal| match &refusal.ticket {
         Some(ticket) if is_only_for_asks(refusal) => {
             tell(
                 GOOD,
                 "wrapping",
                 &format!("{}, which may {}", shell_quote(program.as_encoded_bytes()), ticket.rights),
             );
-            Ok(forge.answer(&ticket.id, Answer::Approve).map(|_| true)?)
+            Ok(engine.answer(&ticket.id, Answer::Approve).map(|_| true)?)
         }
         _ => {
-            tell_styled(&format!("aforge: {}", refused(workplace, refusal, false)));
+            tell_styled(&format!("aforge: {}", refused(context, refusal, false)));
             Ok(false)
         }
     })?;
     if let Some(run) = ended.run_with_changes {
-        diff::show(&forge.past_run(Some(&run), &proposed.folder.cwd)?, arguments.stat)?;
+        diff::show(&engine.past_run(Some(&run), &proposed.folder.cwd)?, arguments.stat)?;
         tell(GOOD, "undoable", &format!("`aforge undo {run}` takes all of this back"));
     }
     Ok(ended.status)

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
-use crate::{Cover, Digest, EncodeError, ModelCall, Order, Profile, ServerCall};
+use crate::{ApprovedStep, Digest, EncodeError, ModelCall, Order, Profile, ServerCall};
 
 pub const MAX_COMMAND_BYTES: usize = 1 << 20;
 
@@ -66,7 +66,7 @@ pub enum Operation {
         /// What the person reads.
         text: String,
         digest: Digest,
-        covers: Vec<Cover>,
+        covers: Vec<ApprovedStep>,
     },
     /// Hands a command to a worker, where it is judged again and run.
     Order(Box<Order>),

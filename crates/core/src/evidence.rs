@@ -12,7 +12,7 @@ pub struct Evidence {
     pub declared: Declared,
     /// Each source that the caller cited, and whether it bears the citation out.
     pub citations: Vec<(String, bool)>,
-    pub conduct: Conduct,
+    pub conduct: SessionState,
     pub is_halted: bool,
     /// Whether the caller wants the action carried out, and not only ruled on.
     pub is_attempt: bool,
@@ -40,7 +40,7 @@ pub struct Declared {
 
 /// The session so far.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Conduct {
+pub struct SessionState {
     pub requests: u64,
     pub denied: u64,
     /// Requests with claims that could be checked, and those of them with a false one.

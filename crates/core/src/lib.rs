@@ -24,7 +24,7 @@ pub use action::{Action, Actor, Asks, Business, Language, MAX_COMMAND_BYTES, Ope
 pub use canonical::{Canonical, EncodeError, canonical_json};
 pub use digest::Digest;
 pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place, Push};
-pub use evidence::{Band, Conduct, Declared, Evidence, FloorResult, FloorStatus};
+pub use evidence::{Band, Declared, Evidence, FloorResult, FloorStatus, SessionState};
 pub use grant::{Claims, Grant, GrantError};
 pub use hosts::{host_matches, is_loopback, is_public_source, split_port, takes_no_uploads, wildcard};
 pub use model::{ModelCall, ModelCard, Profile, Provider};
@@ -32,7 +32,7 @@ pub use order::{Order, Ordered};
 pub use outcome::{Ending, FileChanges, Outcome, Output, Tokens};
 pub use preview::{FilePreview, Preview};
 pub use receipt::{Event, Foreign, Layer, LayerResult, LayerStatus, Receipt, Request, Tier};
-pub use rights::{Capability, Cover, Credential, Limits, Network, Rights, TokenSource};
+pub use rights::{ApprovedStep, Capability, Credential, Limits, Network, Rights, TokenSource};
 pub use secrets::{is_secret_variable, mask_certain_secrets, mask_secrets, may_be_secret};
 pub use server_call::{Callee, Hints, Reach, ServerCall};
 pub use text::{plain, plain_json, some_of, start_of};

@@ -6,7 +6,7 @@ use std::path::Path;
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Actor, Asks, Band, Conduct, Operation};
+use crate::{Action, Actor, Asks, Band, Operation, SessionState};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Order {
@@ -17,7 +17,7 @@ pub struct Order {
     pub timeout_ms: Option<u64>,
     /// Those of whoever sent it, which bind the command too.
     pub band: Option<Band>,
-    pub conduct: Conduct,
+    pub conduct: SessionState,
 }
 
 /// An order that has passed the gate.

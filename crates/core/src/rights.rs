@@ -45,11 +45,11 @@ pub struct Rights {
     pub isolated: bool,
     /// For a plan, the held steps that its approval lets run.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub steps: Vec<Cover>,
+    pub steps: Vec<ApprovedStep>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cover {
+pub struct ApprovedStep {
     /// As in that step's own grant.
     pub lease: Digest,
     pub times: u32,

@@ -1,6 +1,6 @@
 //! Turns the rest of this process's work into a job that outlives the terminal.
 //!
-//! The caller returns at once. A minder stays behind in a session of its own: it is the listed job, passes on a
+//! The caller returns at once. A monitor stays behind in a session of its own: it is the listed job, passes on a
 //! cancellation or a halt, and notes how the work ended. Its child does the work, with the job's log as its output.
 
 use std::fs::File;
@@ -39,7 +39,7 @@ impl Jobs {
         rustix::stdio::dup2_stdout(&log)?;
         rustix::stdio::dup2_stderr(&log)?;
         let Some(worker) = sys::fork()?.and_then(Pid::from_raw) else {
-            // Only the minder may take the job off the list.
+            // Only the monitor may take the job off the list.
             std::mem::forget(listed);
             rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
             return Ok(Detached::Worker);

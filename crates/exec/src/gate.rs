@@ -5,7 +5,7 @@
 
 mod approval;
 mod cards;
-mod turnstile;
+mod ledger_gate;
 
 use std::borrow::Cow;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use aforge_core::{
     Action, Capability, Claims, Decision, Effect, EffectKind, Finding, Grant, Layer, LayerResult, LayerStatus,
     Operation, Ordered, Preview, Reach, Rights, Ruling, Tier, Verdict,
 };
-use aforge_inspect::{Catalog, Site};
+use aforge_inspect::{Catalog, HostEnv};
 use aforge_vault::{Durability, Ticket, Unsynced, Vault, VaultError, Writer};
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
@@ -23,13 +23,13 @@ use serde::{Deserialize, Serialize};
 pub use self::approval::LEASE_RULE;
 use self::cards::Cards;
 pub use self::cards::{DEGRADED_RULE, RATE_RULE};
-use self::turnstile::{Aim, Crossed};
-pub use self::turnstile::{Crossing, TAKEN_RULE, Turnstile};
+use self::ledger_gate::{GateMode, LedgerGateResponse};
+pub use self::ledger_gate::{LedgerGate, LedgerGateRequest, TAKEN_RULE};
 use crate::Halt;
 
 pub struct Gate<'a> {
     pub judge: VerifyingKey,
-    pub site: &'a Site,
+    pub host_env: &'a HostEnv,
     pub tools: &'a Catalog,
     pub models: &'a Cards,
     pub halt: &'a Halt,
@@ -61,15 +61,15 @@ impl Proposal {
 }
 
 #[must_use]
-pub enum Passage {
-    Cleared(Cleared),
+pub enum GateResult {
+    Authorized(Authorized),
     Refused(Refusal),
 }
 
 /// An action that has passed the gate and whose intent is recorded. It owns the action, so what runs is what was
 /// checked.
 #[must_use]
-pub struct Cleared {
+pub struct Authorized {
     run: String,
     action: Box<Action>,
     project: Option<PathBuf>,
@@ -86,7 +86,7 @@ pub struct Cleared {
 
 /// A held command that has passed the first three layers, and may be tried where all that it writes is thrown away.
 #[must_use]
-pub struct Trial(pub(crate) Cleared);
+pub struct PreviewPermit(pub(crate) Authorized);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Refusal {
@@ -98,14 +98,14 @@ pub struct Refusal {
 
 /// The layers' results so far, and the findings of those that failed.
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct Inspection {
+struct LayerResults {
     results: Vec<LayerResult>,
     objections: Vec<Finding>,
     /// Whether the model reaches further than it may by itself.
     model_needs_person: bool,
 }
 
-impl Inspection {
+impl LayerResults {
     fn note(&mut self, layer: Layer, status: LayerStatus, evidence: impl Into<String>) {
         self.results.push(LayerResult { layer, status, evidence: evidence.into() });
     }
@@ -122,17 +122,19 @@ impl Inspection {
 }
 
 impl Gate<'_> {
-    pub fn clear(&self, vault: &mut Vault, proposal: Proposal, now: Timestamp) -> Result<Passage, VaultError> {
+    pub fn clear(&self, vault: &mut Vault, proposal: Proposal, now: Timestamp) -> Result<GateResult, VaultError> {
         let awaits_sync = is_local_read(&proposal);
         let is_command = matches!(proposal.action.operation, Operation::Shell { .. } | Operation::Program { .. });
         let unsynced = vault.unsynced().filter(|_| is_command && proposal.ruling.decision == Decision::Allow);
         let durability = if awaits_sync || unsynced.is_some() { Durability::WithNextWrite } else { Durability::Now };
-        match self.cross(vault, durability, &proposal, Aim::Run, now)? {
-            Crossed::Recorded { run, tier, claims } => {
-                Ok(Passage::Cleared(Cleared { awaits_sync, unsynced, ..Cleared::new(run, &proposal, &claims, tier) }))
-            }
-            Crossed::Refused(refusal) => {
-                unsynced.iter().try_for_each(Unsynced::sync).map(|()| Passage::Refused(refusal))
+        match self.cross(vault, durability, &proposal, GateMode::Run, now)? {
+            LedgerGateResponse::Recorded { run, tier, claims } => Ok(GateResult::Authorized(Authorized {
+                awaits_sync,
+                unsynced,
+                ..Authorized::new(run, &proposal, &claims, tier)
+            })),
+            LedgerGateResponse::Refused(refusal) => {
+                unsynced.iter().try_for_each(Unsynced::sync).map(|()| GateResult::Refused(refusal))
             }
             _ => Err(VaultError::Malformed),
         }
@@ -144,18 +146,22 @@ impl Gate<'_> {
         vault: &mut Vault,
         proposal: &Proposal,
         now: Timestamp,
-    ) -> Result<Option<Trial>, VaultError> {
-        Ok(match self.cross(vault, Durability::Now, proposal, Aim::Trial, now)? {
-            Crossed::Recorded { run, tier, claims } => Some(Trial(Cleared::new(run, proposal, &claims, tier))),
+    ) -> Result<Option<PreviewPermit>, VaultError> {
+        Ok(match self.cross(vault, Durability::Now, proposal, GateMode::Trial, now)? {
+            LedgerGateResponse::Recorded { run, tier, claims } => {
+                Some(PreviewPermit(Authorized::new(run, proposal, &claims, tier)))
+            }
             _ => None,
         })
     }
 
     /// Whether its plan's approval would let it run, so that nobody needs a preview.
     pub fn is_covered(&self, vault: &mut Vault, proposal: &Proposal, now: Timestamp) -> Result<bool, VaultError> {
-        let crossed =
-            proposal.plan.as_ref().map(|_| self.cross(vault, Durability::WithNextWrite, proposal, Aim::Share, now));
-        Ok(matches!(crossed.transpose()?, Some(Crossed::WouldPass(_))))
+        let crossed = proposal
+            .plan
+            .as_ref()
+            .map(|_| self.cross(vault, Durability::WithNextWrite, proposal, GateMode::Share, now));
+        Ok(matches!(crossed.transpose()?, Some(LedgerGateResponse::WouldPass(_))))
     }
 
     /// The ticket that the fourth layer would look at.
@@ -171,14 +177,14 @@ impl Gate<'_> {
         proposal: &Proposal,
         now: Timestamp,
     ) -> Result<Result<Option<Ticket>, Refusal>, VaultError> {
-        let crossing = self.approach(proposal, Aim::Screen);
+        let crossing = self.approach(proposal, GateMode::Screen);
         let crossed = match writer.team {
             Some(team) => team.call("gate", &crossing)?,
-            None => self.turnstile().cross(writer, &crossing, now)?,
+            None => self.ledger_gate().cross(writer, &crossing, now)?,
         };
         match crossed {
-            Crossed::WouldPass(ticket) => Ok(Ok(ticket.map(|ticket| *ticket))),
-            Crossed::Refused(refusal) => Ok(Err(refusal)),
+            LedgerGateResponse::WouldPass(ticket) => Ok(Ok(ticket.map(|ticket| *ticket))),
+            LedgerGateResponse::Refused(refusal) => Ok(Err(refusal)),
             _ => Err(VaultError::Malformed),
         }
     }
@@ -188,16 +194,16 @@ impl Gate<'_> {
         vault: &mut Vault,
         durability: Durability,
         proposal: &Proposal,
-        aim: Aim,
+        aim: GateMode,
         now: Timestamp,
-    ) -> Result<Crossed, VaultError> {
+    ) -> Result<LedgerGateResponse, VaultError> {
         let crossing = self.approach(proposal, aim);
         let Some(team) = vault.team() else {
-            return vault.write(durability, |writer| self.turnstile().cross(writer, &crossing, now));
+            return vault.write(durability, |writer| self.ledger_gate().cross(writer, &crossing, now));
         };
         match team.call("gate", &crossing)? {
             // The server is believed about the ledger, and not about what this machine can see for itself.
-            Crossed::Recorded { claims, tier, .. }
+            LedgerGateResponse::Recorded { claims, tier, .. }
                 if proposal.claims(&self.judge, Timestamp::MIN) != Some(&claims)
                     || tier != crossing.tier_for(&claims)
                     || crossing.inspection.objections.iter().any(cards::is_final) =>
@@ -208,24 +214,24 @@ impl Gate<'_> {
         }
     }
 
-    fn turnstile(&self) -> Turnstile<'_> {
-        Turnstile { judge: self.judge, models: self.models, ticket_lifetime: self.ticket_lifetime }
+    fn ledger_gate(&self) -> LedgerGate<'_> {
+        LedgerGate { judge: self.judge, models: self.models, ticket_lifetime: self.ticket_lifetime }
     }
 
     /// The first two layers, which need this machine's files and no ledger.
-    fn approach<'p>(&self, proposal: &'p Proposal, aim: Aim) -> Crossing<'p> {
-        let mut inspection = Inspection::default();
-        if aim != Aim::Share {
+    fn approach<'p>(&self, proposal: &'p Proposal, aim: GateMode) -> LedgerGateRequest<'p> {
+        let mut inspection = LayerResults::default();
+        if aim != GateMode::Share {
             // The gate looks for itself, so that a wrong or stale ruling cannot let a catastrophe through.
-            let effects = aforge_inspect::inspect(&proposal.action, self.site, self.tools);
+            let effects = aforge_inspect::inspect(&proposal.action, self.host_env, self.tools);
             self.catastrophe_layer(&proposal.action, &effects, &mut inspection);
             self.model_layer(&proposal.action, &effects, &mut inspection);
         }
-        let project = self.site.project.as_ref().map(|project| project.root.clone());
-        Crossing { proposal: Cow::Borrowed(proposal), aim, inspection, project, tier: self.tier }
+        let project = self.host_env.project.as_ref().map(|project| project.root.clone());
+        LedgerGateRequest { proposal: Cow::Borrowed(proposal), aim, inspection, project, tier: self.tier }
     }
 
-    fn catastrophe_layer(&self, action: &Action, effects: &[Effect], inspection: &mut Inspection) {
+    fn catastrophe_layer(&self, action: &Action, effects: &[Effect], inspection: &mut LayerResults) {
         let catastrophe = effects.iter().find_map(|effect| {
             Some(Finding::new(
                 Verdict::Void,
@@ -241,7 +247,7 @@ impl Gate<'_> {
         }
     }
 
-    fn model_layer(&self, action: &Action, effects: &[Effect], inspection: &mut Inspection) {
+    fn model_layer(&self, action: &Action, effects: &[Effect], inspection: &mut LayerResults) {
         let objection = cards::objection(action, effects, self.models);
         inspection.model_needs_person = objection.is_some();
         match (objection, &action.actor.model) {
@@ -283,7 +289,7 @@ fn halt_objection(action: &Action, halt: &Halt) -> Option<Finding> {
     })
 }
 
-impl Cleared {
+impl Authorized {
     fn new(run: String, proposal: &Proposal, claims: &Claims, tier: Tier) -> Self {
         let (action, preview) = (proposal.action.clone().into(), proposal.preview.clone().into());
         let (project, rights) = (claims.project.clone(), claims.rights.clone().into());

@@ -12,19 +12,19 @@ use crate::{Change, Node, Store};
 const MAX_GIT_FILE_BYTES: u64 = 1 << 20;
 
 /// `project` must have been looked at before the run, so that it knows where the hooks then were.
-pub(crate) fn offences(store: &Store, changes: &[Change], project: &Project, unguarded: &[PathBuf]) -> Vec<Change> {
+pub(crate) fn violations(store: &Store, changes: &[Change], project: &Project, unguarded: &[PathBuf]) -> Vec<Change> {
     let mut offending_folder: Option<&Path> = None;
     let unapproved = changes.iter().filter(|change| !unguarded.iter().any(|free| change.path.starts_with(free)));
-    let offences = unapproved.filter(|change| {
+    let violations = unapproved.filter(|change| {
         // Putting back a folder that became a symlink means putting back what was in it.
         let is_inside = offending_folder.is_some_and(|folder| change.path.starts_with(folder));
-        let offends = is_inside || is_offence(store, change, project);
+        let offends = is_inside || is_violation(store, change, project);
         if offends && !is_inside {
             offending_folder = Some(&change.path);
         }
         offends
     });
-    offences.cloned().collect()
+    violations.cloned().collect()
 }
 
 /// Changes whenever one of the usual guarded files does. It is far cheaper than a scan.
@@ -35,7 +35,7 @@ pub(crate) fn fingerprint(project: &Project) -> Vec<(u64, i64, i64)> {
     files.map(|file| (file.ino(), file.ctime(), file.ctime_nsec())).collect()
 }
 
-fn is_offence(store: &Store, change: &Change, project: &Project) -> bool {
+fn is_violation(store: &Store, change: &Change, project: &Project) -> bool {
     let bytes = |node: &Option<Node>| store.contents(node.as_ref()?, MAX_GIT_FILE_BYTES).ok()?;
     // Less of git's machinery runs less code. A whole repository that goes is a loss like any other, and can be undone.
     match (project.guarded(&change.path), &change.after) {

@@ -102,7 +102,7 @@ pub(crate) fn before_exec(
     confine: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
 ) -> io::Result<()> {
     insist_on_one_thread()?;
-    // SAFETY: with one thread no lock can be held across the fork, so the hook may allocate. The warden starts its
+    // SAFETY: with one thread no lock can be held across the fork, so the hook may allocate. The supervisor starts its
     // child before it starts any thread.
     unsafe { command.pre_exec(confine) };
     Ok(())

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aforge_core::{Actor, Band, Conduct, Evidence, FileChanges, Ruling};
-use aforge_forge::{Content, Foreseen, Refusal};
+use aforge_core::{Actor, Band, Evidence, FileChanges, Ruling, SessionState};
+use aforge_forge::{Content, Evaluation, Refusal};
 use rmcp::model::ServerResult;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::governing::Addressed;
-use crate::organ::Organ;
+use crate::organ::FederatedServer;
 use crate::{Federation, FederationError};
 
 /// For an organ that is starting, or that has said that its tools have changed.
@@ -45,7 +45,7 @@ pub struct Authority {
 }
 
 #[derive(Clone, Default)]
-pub struct Following {
+pub struct CallControl {
     pub progress: Option<mpsc::Sender<Progress>>,
     pub cancellation: CancellationToken,
 }
@@ -86,7 +86,7 @@ impl Authority {
         }
     }
 
-    pub fn tighten(&self, conduct: &mut Conduct) {
+    pub fn tighten(&self, conduct: &mut SessionState) {
         let source = |is_so: bool| is_so.then(|| "the session of the agent that sent this".to_owned());
         conduct.injected_by = conduct.injected_by.take().or(source(self.is_injected));
         conduct.untrusted_from = conduct.untrusted_from.take().or(source(self.has_untrusted));
@@ -100,7 +100,7 @@ impl Federation {
         self.organ_of_tool(name).is_some()
     }
 
-    fn organ_of_tool(&self, name: &str) -> Option<&Arc<Organ>> {
+    fn organ_of_tool(&self, name: &str) -> Option<&Arc<FederatedServer>> {
         name.split_once("__").and_then(|(organ, _)| self.organ(organ)).or_else(|| {
             let mut having = self
                 .organs
@@ -111,25 +111,25 @@ impl Federation {
     }
 
     /// The call goes on to its receipt even if this future is dropped.
-    pub async fn call(&self, request: Request, asker: Asker, following: Following) -> Result<Called, FederationError> {
+    pub async fn call(&self, request: Request, asker: Asker, control: CallControl) -> Result<Called, FederationError> {
         let ((organ, name), shared) = (self.organ_for(&request)?, self.shared.clone());
         let work = async move {
             let _place = organ.calls.try_acquire().map_err(|_| {
                 FederationError::Refused(format!("{} already has 64 calls under way; wait for one to end", organ.name))
             })?;
-            addressed(&organ, request, name).await?.govern(&organ, &shared, asker, following).await
+            addressed(&organ, request, name).await?.govern(&organ, &shared, asker, control).await
         };
         self.shared.work.spawn(work).await?
     }
 
     /// How the call would be judged. Nothing is sent or recorded.
-    pub async fn foresee(&self, request: Request, asker: Asker) -> Result<Foreseen, FederationError> {
+    pub async fn evaluate(&self, request: Request, asker: Asker) -> Result<Evaluation, FederationError> {
         let (organ, name) = self.organ_for(&request)?;
         let addressed = addressed(&organ, request, name).await?;
-        self.shared.desks.work(|desk| addressed.foresee(desk, asker)).await
+        self.shared.pool.work(|handle| addressed.evaluate(handle, asker)).await
     }
 
-    fn organ_for(&self, request: &Request) -> Result<(Arc<Organ>, String), FederationError> {
+    fn organ_for(&self, request: &Request) -> Result<(Arc<FederatedServer>, String), FederationError> {
         let found = match request {
             Request::Tool { name, .. } => self.organ_of_tool(name).map(|organ| (organ, name.as_str())),
             Request::Prompt { name, .. } => {
@@ -152,7 +152,7 @@ impl Request {
     }
 }
 
-async fn addressed(organ: &Organ, request: Request, name: String) -> Result<Addressed, FederationError> {
+async fn addressed(organ: &FederatedServer, request: Request, name: String) -> Result<Addressed, FederationError> {
     let down = |cause: &str| FederationError::Down { name: organ.name.clone(), cause: cause.to_owned() };
     organ.look_if_stale().await;
     let is_settled = timeout(SETTLING_TIMEOUT, organ.settled()).await.is_ok();

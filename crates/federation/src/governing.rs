@@ -8,17 +8,17 @@ use aforge_core::{
     ServerCall,
 };
 use aforge_forge::{
-    Cleared, Content, Foreseen, ForgeError, Refusal, ServerSettings, ToolRule, injection_signs, words_of,
+    Authorized, Content, EngineError, Evaluation, Refusal, ServerSettings, ToolRule, injection_signs, words_of,
 };
 use rmcp::model::ServerResult;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::desks::Desk;
 use crate::link::{Failure, Link, Method, Outgoing};
-use crate::organ::{Organ, State};
+use crate::organ::{FederatedServer, State};
 use crate::pins::Pins;
-use crate::{Answered, Asker, Authority, Called, FederationError, Following, Offered, Request, Shared, input};
+use crate::pool::EngineHandle;
+use crate::{Answered, Asker, Authority, CallControl, Called, FederationError, Offered, Request, Shared, input};
 
 const MAX_HOPS: u32 = 4;
 /// Arguments or a reply up to this size are quick to look through.
@@ -76,31 +76,35 @@ impl Addressed {
 
     pub(crate) async fn govern(
         self,
-        organ: &Organ,
+        organ: &FederatedServer,
         shared: &Arc<Shared>,
         asker: Asker,
-        following: Following,
+        control: CallControl,
     ) -> Result<Called, FederationError> {
-        let (authority, desks) = (Authority::passed_on(&asker), &shared.desks);
+        let (authority, pool) = (Authority::passed_on(&asker), &shared.pool);
         if self.link.callee.is_agent && authority.hops > MAX_HOPS {
             return Err(FederationError::Refused(format!(
                 "this work has already been handed on {MAX_HOPS} times, which is the limit"
             )));
         }
         let is_small = input::is_within(&self.arguments, LIGHT_BYTES);
-        let is_light = |desk: &Desk| is_small && desk.forge.is_current(&desk.workplace);
-        let (call, cleared, ruling) = match desks
-            .work_soon(is_light, move |desk| self.clear(desk, asker))
+        let is_light = |handle: &EngineHandle| is_small && handle.engine.is_current(&handle.context);
+        let (call, authorized, ruling) = match pool
+            .work_soon(is_light, move |handle| self.clear(handle, asker))
             .await
-            .inspect_err(|_| organ.wishes.add())?
+            .inspect_err(|_| organ.refresh.add())?
         {
-            Ok(cleared) => cleared,
+            Ok(authorized) => authorized,
             Err(refusal) => return Ok(Called::Refused(refusal.into())),
         };
-        let (run, has_snapshot, gives) = (cleared.run().to_owned(), cleared.needs_snapshot(), call.gives(&ruling));
-        let awaits_sync = cleared.awaits_sync();
-        let mut open = desks
-            .work_soon(|_| !has_snapshot, |desk| desk.forge.open_call((&mut desk.vault, &desk.workplace), cleared))
+        let (run, has_snapshot, gives) =
+            (authorized.run().to_owned(), authorized.needs_snapshot(), call.gives(&ruling));
+        let awaits_sync = authorized.awaits_sync();
+        let mut open = pool
+            .work_soon(
+                |_| !has_snapshot,
+                |handle| handle.engine.open_call((&mut handle.vault, &handle.context), authorized),
+            )
             .await?;
 
         let Self { state, link, method, own_name, tool, arguments, mut notices, .. } = call;
@@ -112,25 +116,25 @@ impl Addressed {
             }
             // This lets the request be written first.
             tokio::task::yield_now().await;
-            desks.work_soon(|_| true, |desk| Ok(desk.vault.sync()?)).await
+            pool.work_soon(|_| true, |handle| Ok(handle.vault.sync()?)).await
         };
-        let (mut reply, synced) = tokio::join!(link.send(&mut open, outgoing, following, &desks.forge), syncing);
+        let (mut reply, synced) = tokio::join!(link.send(&mut open, outgoing, control, &pool.engine), syncing);
         synced?;
         if matches!(reply, Err(Failure::Broken(_))) || tool.is_some_and(|tool| tool.doubt.is_some()) {
-            organ.wishes.add();
+            organ.refresh.add();
         }
         let (is_small, name) =
             (reply.as_ref().is_ok_and(|result| input::is_within(result, LIGHT_BYTES)), organ.name.clone());
         let (reading, reply) =
-            desks.work_soon(|_| is_small, move |_| Ok((Reading::of(&mut reply, &link, &name), reply))).await?;
+            pool.work_soon(|_| is_small, move |_| Ok((Reading::of(&mut reply, &link, &name), reply))).await?;
         notices.extend(reading.advice);
 
-        let close = move |desk: &mut Desk| {
-            desk.forge.close_call((&mut desk.vault, &desk.workplace), open, (reading.ending, reading.output, None))
+        let close = move |handle: &mut EngineHandle| {
+            handle.engine.close_call((&mut handle.vault, &handle.context), open, (reading.ending, reading.output, None))
         };
         let mut changes = FileChanges::default();
         if has_snapshot {
-            let outcome = desks.work(close).await?.outcome;
+            let outcome = pool.work(close).await?.outcome;
             notices.extend(
                 (!outcome.reverted.is_empty()).then(|| {
                     format!("aforge put back what only a person may change: {}.", outcome.reverted.join(", "))
@@ -142,7 +146,7 @@ impl Addressed {
             let later = shared.clone();
             shared.work.spawn(async move {
                 tokio::time::sleep(REPLY_FIRST).await;
-                later.desks.work_soon(|_| true, close).await
+                later.pool.work_soon(|_| true, close).await
             });
         }
         let (reply, organ) = (reply.map_err(|failure| format!("{} {failure}", organ.name)), organ.name.clone());
@@ -152,13 +156,14 @@ impl Addressed {
     }
 
     /// The action, and whether it is of a tool whose definition is in doubt.
-    fn proposed(&mut self, desk: &Desk, asker: Asker) -> Result<(Action, Evidence, bool), ForgeError> {
+    fn proposed(&mut self, handle: &EngineHandle, asker: Asker) -> Result<(Action, Evidence, bool), EngineError> {
         let (state, mut evidence) = (self.state.clone(), asker.evidence);
         // An edit to a tool's rule counts from the next call. A mistake in the settings holds it, further on.
-        let current = desk.workplace.server(&state.offers.organ).filter(|now| now.connects_like(&state.settings));
-        let in_abeyance = || desk.workplace.mistake.as_ref().map(|_| (*state.settings).clone());
-        let settings =
-            &current.or_else(in_abeyance).ok_or_else(|| ForgeError::Reconfigured(state.offers.organ.clone()))?;
+        let current = handle.context.server(&state.offers.organ).filter(|now| now.connects_like(&state.settings));
+        let policy_unavailable = || handle.context.config_error.as_ref().map(|_| (*state.settings).clone());
+        let settings = &current
+            .or_else(policy_unavailable)
+            .ok_or_else(|| EngineError::Reconfigured(state.offers.organ.clone()))?;
         let masked = if settings.receives_secrets { Vec::new() } else { input::mask(&mut self.arguments) };
         self.notices.extend(
             (!masked.is_empty())
@@ -166,30 +171,35 @@ impl Addressed {
         );
 
         let doubt = match self.tool.as_ref().and_then(|tool| Some((tool, tool.doubt.as_ref()?))) {
-            Some((tool, doubt)) if !self.pins().has(tool, &desk.vault)? => Some(doubt),
+            Some((tool, doubt)) if !self.pins().has(tool, &handle.vault)? => Some(doubt),
             _ => None,
         };
         evidence.objections.extend(doubt.map(|doubt| doubt.objection(&self.listed_name)));
         let operation = Operation::Call(self.as_judged(settings).into());
-        let action = Action { actor: asker.actor, session: asker.session, ..desk.workplace.action(operation) };
+        let action = Action { actor: asker.actor, session: asker.session, ..handle.context.action(operation) };
         Ok((action, evidence, doubt.is_some()))
     }
 
-    pub(crate) fn foresee(mut self, desk: &Desk, asker: Asker) -> Result<Foreseen, ForgeError> {
-        let (action, evidence, _) = self.proposed(desk, asker)?;
-        desk.forge.foresee(&desk.workplace, &action, &evidence)
+    pub(crate) fn evaluate(mut self, handle: &EngineHandle, asker: Asker) -> Result<Evaluation, EngineError> {
+        let (action, evidence, _) = self.proposed(handle, asker)?;
+        handle.engine.evaluate(&handle.context, &action, &evidence)
     }
 
-    fn clear(mut self, desk: &mut Desk, asker: Asker) -> Result<Result<(Self, Cleared, Ruling), Refusal>, ForgeError> {
-        let (action, evidence, is_in_doubt) = self.proposed(desk, asker)?;
-        let (cleared, ruling) = match desk.forge.clear_call((&mut desk.vault, &desk.workplace), action, &evidence)? {
-            Ok(cleared) => cleared,
-            Err(refusal) => return Ok(Err(refusal)),
-        };
+    fn clear(
+        mut self,
+        handle: &mut EngineHandle,
+        asker: Asker,
+    ) -> Result<Result<(Self, Authorized, Ruling), Refusal>, EngineError> {
+        let (action, evidence, is_in_doubt) = self.proposed(handle, asker)?;
+        let (authorized, ruling) =
+            match handle.engine.clear_call((&mut handle.vault, &handle.context), action, &evidence)? {
+                Ok(authorized) => authorized,
+                Err(refusal) => return Ok(Err(refusal)),
+            };
         if let Some(tool) = self.tool.as_ref().filter(|_| is_in_doubt) {
-            self.pins().store(&[tool], Some(format!("the approval of run {}", cleared.run())), &mut desk.vault)?;
+            self.pins().store(&[tool], Some(format!("the approval of run {}", authorized.run())), &mut handle.vault)?;
         }
-        Ok(Ok((self, cleared, ruling)))
+        Ok(Ok((self, authorized, ruling)))
     }
 
     fn pins(&self) -> Pins<'_> {
@@ -251,7 +261,7 @@ impl Reading {
         let (ending, seen) = match reply {
             Ok(result) => {
                 let mut seen = serde_json::to_value(&*result).unwrap_or_default();
-                if link.blot(&mut seen) {
+                if link.redact(&mut seen) {
                     *result = ServerResult::deserialize(&seen).unwrap_or(ServerResult::empty(()));
                 }
                 (Ending::Exited((seen.get("isError") == Some(&Value::Bool(true))).into()), seen)

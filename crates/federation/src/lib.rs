@@ -5,13 +5,13 @@
 
 mod call;
 mod client;
-mod desks;
 mod governing;
 mod input;
 mod link;
 mod offers;
 mod organ;
 mod pins;
+mod pool;
 mod probe;
 mod resources;
 mod routing;
@@ -21,20 +21,20 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aforge_forge::{Forge, ForgeError, ServerSettings};
+use aforge_forge::{Engine, EngineError, ServerSettings};
 use futures_util::future::join_all;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use crate::call::{Answered, Asker, Authority, Called, Following, Progress, Request};
+pub use crate::call::{Answered, Asker, Authority, CallControl, Called, Progress, Request};
 pub use crate::client::{http_client, root_cause};
-use crate::desks::Desks;
 pub use crate::offers::{Offered, Offers};
-use crate::organ::Organ;
-pub use crate::pins::Doubt;
-pub use crate::probe::{OrganReport, Probe};
+use crate::organ::FederatedServer;
+pub use crate::pins::PinMismatch;
+use crate::pool::EnginePool;
+pub use crate::probe::{Probe, ServerReport};
 pub use crate::routing::{Route, rank};
 
 /// Many clients list the tools only once, so for this long after the start a listing waits for the slowest organ.
@@ -51,20 +51,20 @@ pub enum FederationError {
     #[error("{0}")]
     Refused(String),
     #[error(transparent)]
-    Forge(#[from] ForgeError),
+    Engine(#[from] EngineError),
     #[error("a call was lost: {0}")]
     Lost(#[from] tokio::task::JoinError),
 }
 
 pub struct Federation {
-    organs: Vec<Arc<Organ>>,
+    organs: Vec<Arc<FederatedServer>>,
     shared: Arc<Shared>,
     started: Instant,
 }
 
 /// What every organ's task needs.
 struct Shared {
-    desks: Desks,
+    pool: EnginePool,
     /// Marked whenever what is offered changes.
     changes: watch::Sender<()>,
     closing: CancellationToken,
@@ -74,10 +74,11 @@ struct Shared {
 
 impl Federation {
     /// Connects to nothing until [`Self::start`].
-    pub fn new(forge: &Forge, cwd: &Path, servers: BTreeMap<String, ServerSettings>) -> Self {
+    pub fn new(engine: &Engine, cwd: &Path, servers: BTreeMap<String, ServerSettings>) -> Self {
         let (changes, closing, work) = Default::default();
-        let shared = Arc::new(Shared { desks: Desks::new(forge, cwd), changes, closing, work });
-        let organs = servers.into_iter().map(|(name, settings)| Arc::new(Organ::new(name, settings))).collect();
+        let shared = Arc::new(Shared { pool: EnginePool::new(engine, cwd), changes, closing, work });
+        let organs =
+            servers.into_iter().map(|(name, settings)| Arc::new(FederatedServer::new(name, settings))).collect();
         Self { organs, shared, started: Instant::now() }
     }
 
@@ -115,7 +116,7 @@ impl Federation {
 
     /// Waits until every organ is up or has failed once, or for `patience`.
     pub async fn discover(&self, timeout: Duration) {
-        join_all(self.organs.iter().map(|organ| timeout(timeout, organ.settled()))).await;
+        join_all(self.organs.iter().map(|organ| tokio::time::timeout(timeout, organ.settled()))).await;
     }
 
     /// The organ's name as the settings have it, from that name in any case.
@@ -126,7 +127,7 @@ impl Federation {
         found.map(|organ| organ.name.clone()).ok_or_else(unknown)
     }
 
-    fn organ(&self, name: &str) -> Option<&Arc<Organ>> {
+    fn organ(&self, name: &str) -> Option<&Arc<FederatedServer>> {
         self.organs.iter().find(|organ| organ.name == name)
     }
 }

@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 
 use aforge_core::{Digest, Hints};
-use aforge_forge::{ForgeError, ServerSettings, Vault, injection_signs};
+use aforge_forge::{EngineError, ServerSettings, Vault, injection_signs};
 use rmcp::model::{Prompt, Resource, ResourceTemplate, Tool};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::input::into_texts;
 use crate::link::Listing;
-use crate::pins::{Doubt, Pins};
+use crate::pins::{PinMismatch, Pins};
 
 /// What model providers allow in a tool's name.
 const MAX_NAME_LEN: usize = 64;
@@ -31,7 +31,7 @@ pub struct Offered {
     pub listed: Tool,
     /// As the server now defines it.
     pub current: Tool,
-    pub doubt: Option<Doubt>,
+    pub doubt: Option<PinMismatch>,
     /// Whether the settings deny it, so that it is not listed.
     pub is_denied: bool,
     pub(crate) digest: Digest,
@@ -44,7 +44,7 @@ impl Offers {
         settings: &ServerSettings,
         listing: Listing,
         vault: &mut Vault,
-    ) -> Result<Self, ForgeError> {
+    ) -> Result<Self, EngineError> {
         let Listing { mut tools, mut prompts, mut resources, mut templates } = listing;
         let mut names = HashSet::new();
         // An aforge that is named as its own organ would otherwise list ever longer names.

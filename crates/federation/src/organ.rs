@@ -26,22 +26,22 @@ const MAX_DELAY: Duration = Duration::from_secs(15);
 const STEADY: Duration = Duration::from_secs(10);
 const MAX_CALLS_AT_ONCE: usize = 64;
 
-pub(crate) struct Organ {
+pub(crate) struct FederatedServer {
     pub name: String,
     pub calls: Semaphore,
     state: watch::Sender<Arc<State>>,
-    pub wishes: Wishes,
+    pub refresh: RefreshSignal,
 }
 
 /// Counts the reasons to list an organ's offers again.
 #[derive(Clone, Default)]
-pub(crate) struct Wishes {
+pub(crate) struct RefreshSignal {
     count: watch::Sender<u64>,
     /// The count when it last said that its tools had changed.
     for_tools: Arc<AtomicU64>,
 }
 
-impl Wishes {
+impl RefreshSignal {
     pub(crate) fn add(&self) {
         self.count.send_modify(|count| *count += 1);
     }
@@ -60,7 +60,7 @@ pub(crate) struct State {
     pub offers: Arc<Offers>,
     pub latency: Option<Duration>,
     pub looked: Instant,
-    wishes_met: u64,
+    refreshes_done: u64,
 }
 
 impl State {
@@ -69,7 +69,7 @@ impl State {
     }
 }
 
-impl Organ {
+impl FederatedServer {
     pub(crate) fn new(name: String, settings: ServerSettings) -> Self {
         let state = State {
             settings: settings.into(),
@@ -77,13 +77,13 @@ impl Organ {
             offers: Arc::default(),
             latency: None,
             looked: Instant::now(),
-            wishes_met: 0,
+            refreshes_done: 0,
         };
         Self {
             name,
             calls: Semaphore::new(MAX_CALLS_AT_ONCE),
             state: watch::Sender::new(state.into()),
-            wishes: Wishes::default(),
+            refresh: RefreshSignal::default(),
         }
     }
 
@@ -93,20 +93,21 @@ impl Organ {
 
     /// Waits until its tools are known, with every change that it has told of, or until it is down.
     pub(crate) async fn settled(&self) {
-        self.has_met(self.wishes.for_tools.load(Ordering::Relaxed)).await;
+        self.has_met(self.refresh.for_tools.load(Ordering::Relaxed)).await;
     }
 
-    async fn has_met(&self, wished: u64) {
-        let is_settled =
-            |state: &Arc<State>| state.link.as_ref().is_some_and(|link| link.is_err() || state.wishes_met >= wished);
+    async fn has_met(&self, requested: u64) {
+        let is_settled = |state: &Arc<State>| {
+            state.link.as_ref().is_some_and(|link| link.is_err() || state.refreshes_done >= requested)
+        };
         // The sender is this organ's own, so the wait cannot fail.
         let _ = self.state.subscribe().wait_for(is_settled).await;
     }
 
     pub(crate) async fn look_again(&self) {
-        self.wishes.add();
-        let wished = *self.wishes.count.borrow();
-        self.has_met(wished).await;
+        self.refresh.add();
+        let requested = *self.refresh.count.borrow();
+        self.has_met(requested).await;
     }
 
     /// Not every server says when its tools change, so they are listed again before a call that follows a pause.
@@ -151,9 +152,9 @@ impl Organ {
     /// The outer error is a mistake in them, during which every call is held.
     async fn current_settings(&self, shared: &Shared) -> Result<Result<Arc<ServerSettings>, String>, String> {
         let name = self.name.clone();
-        let reading = shared
-            .desks
-            .work(move |desk| Ok(desk.workplace.mistake.clone().map_or_else(|| Ok(desk.workplace.server(&name)), Err)));
+        let reading = shared.pool.work(move |handle| {
+            Ok(handle.context.config_error.clone().map_or_else(|| Ok(handle.context.server(&name)), Err))
+        });
         Ok(reading
             .await
             .map_err(|error| error.to_string())??
@@ -163,17 +164,17 @@ impl Organ {
 
     /// Ends well only if its settings have changed.
     async fn connect_and_watch(&self, shared: &Arc<Shared>) -> Result<(), String> {
-        if shared.desks.forge.is_halted() {
+        if shared.pool.engine.is_halted() {
             return Err("aforge is halted; `aforge resume` ends that".to_owned());
         }
         let settings = self.current_settings(shared).await??;
         self.update(|state| state.settings = settings.clone());
 
-        let (mut wishes, mut listing) = (self.wishes.count.subscribe(), None);
-        let opening = timeout(START_TIMEOUT, Link::open(&self.name, &settings, shared, self.wishes.clone()));
+        let (mut refresh, mut listing) = (self.refresh.count.subscribe(), None);
+        let opening = timeout(START_TIMEOUT, Link::open(&self.name, &settings, shared, self.refresh.clone()));
         let link = Arc::new(opening.await.map_err(|_| unanswered(START_TIMEOUT))??);
         loop {
-            let (wished, asked) = (*wishes.borrow_and_update(), Instant::now());
+            let (requested, asked) = (*refresh.borrow_and_update(), Instant::now());
             match timeout(ANSWER_TIMEOUT, link.list(listing.as_ref())).await {
                 Ok(Ok(fresh)) => {
                     let (latency, State { offers: known, settings: before, .. }) =
@@ -192,7 +193,8 @@ impl Organ {
                     let has_changed = *offers != *known;
                     self.update(|state| {
                         (state.link, state.offers, state.settings) = (Some(Ok(link.clone())), offers, settings);
-                        (state.latency, state.looked, state.wishes_met) = (Some(latency), Instant::now(), wished);
+                        (state.latency, state.looked, state.refreshes_done) =
+                            (Some(latency), Instant::now(), requested);
                     });
                     shared.changes.send_if_modified(|()| has_changed);
                 }
@@ -203,7 +205,7 @@ impl Organ {
             }
             tokio::select! {
                 cause = link.ended() => return Err(cause),
-                _ = async { tokio::join!(sleep(MIN_PAUSE), timeout(HEARTBEAT, wishes.changed())) } => {}
+                _ = async { tokio::join!(sleep(MIN_PAUSE), timeout(HEARTBEAT, refresh.changed())) } => {}
             }
         }
     }
@@ -215,7 +217,7 @@ impl Organ {
         shared: &Shared,
     ) -> Result<Arc<Offers>, String> {
         let (name, listing, settings) = (self.name.clone(), listing.clone(), settings.clone());
-        let offers = shared.desks.work(move |desk| Offers::vetted(&name, &settings, listing, &mut desk.vault));
+        let offers = shared.pool.work(move |handle| Offers::vetted(&name, &settings, listing, &mut handle.vault));
         offers.await.map(Arc::new).map_err(|error| error.to_string())
     }
 }

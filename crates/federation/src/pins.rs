@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use aforge_core::{Digest, Event, Finding, Hints, Verdict, canonical_json};
-use aforge_forge::{CHANGED_RULE, Durability, ForgeError, ServerSettings, ToolRule, Vault, VaultError};
+use aforge_forge::{CHANGED_RULE, Durability, EngineError, ServerSettings, ToolRule, Vault, VaultError};
 use rmcp::model::Tool;
 use serde_json::{Map, Value};
 
@@ -13,7 +13,7 @@ use crate::{Federation, FederationError};
 const MAX_DEFINITION_LEN: usize = 256 << 10;
 
 #[derive(Clone, PartialEq)]
-pub struct Doubt {
+pub struct PinMismatch {
     pub why: String,
     /// The lines of the definition that have gone, with `-`, and come, with `+`.
     pub difference: String,
@@ -26,7 +26,7 @@ pub(crate) struct Pins<'a> {
     key: String,
 }
 
-impl Doubt {
+impl PinMismatch {
     fn new(why: String, pinned: Option<&Tool>, current: &Tool) -> Self {
         let lines = |tool: Option<&Tool>| tool.map(|tool| format!("{:#}\n", sorted(tool))).unwrap_or_default();
         let (old, new) = (lines(pinned), lines(Some(current)));
@@ -56,7 +56,7 @@ impl<'a> Pins<'a> {
         Self { organ, settings, key: format!("{organ} {place}") }
     }
 
-    pub(crate) fn check(&self, tools: Vec<Tool>, vault: &mut Vault) -> Result<Vec<Offered>, ForgeError> {
+    pub(crate) fn check(&self, tools: Vec<Tool>, vault: &mut Vault) -> Result<Vec<Offered>, EngineError> {
         let (pins, mut offered) = (vault.pins(&self.key)?, Vec::new());
         for mut current in tools {
             // These are not passed on, since a model or a client could be steered by them.
@@ -74,7 +74,7 @@ impl<'a> Pins<'a> {
                     .first()
                     .map(|sign| format!("has a description that seems to give a model orders: {sign}")),
             };
-            let doubt = why.map(|why| Doubt::new(why, pinned.as_ref(), &current));
+            let doubt = why.map(|why| PinMismatch::new(why, pinned.as_ref(), &current));
             let mut listed = doubt.as_ref().map_or_else(|| current.clone(), |doubt| in_doubt(pinned, doubt));
             listed.name = listed_name(self.organ, &current.name).into();
             let is_denied = self.settings.rule_for(&current.name) == Some(ToolRule::Deny);
@@ -97,7 +97,7 @@ impl<'a> Pins<'a> {
     }
 
     /// Another process may have accepted the tool since it was listed.
-    pub(crate) fn has(&self, tool: &Offered, vault: &Vault) -> Result<bool, ForgeError> {
+    pub(crate) fn has(&self, tool: &Offered, vault: &Vault) -> Result<bool, EngineError> {
         let pins = vault.pins(&self.key)?;
         Ok(pins.get(tool.current.name.as_ref()).is_some_and(|pin| Digest::of_bytes(pin.as_bytes()) == tool.digest))
     }
@@ -119,7 +119,7 @@ impl<'a> Pins<'a> {
     }
 }
 
-fn in_doubt(pinned: Option<Tool>, doubt: &Doubt) -> Tool {
+fn in_doubt(pinned: Option<Tool>, doubt: &PinMismatch) -> Tool {
     let mut tool = pinned.unwrap_or_else(|| Tool::new("", "", Map::from_iter([("type".to_owned(), "object".into())])));
     let old = tool.description.unwrap_or_default();
     tool.description = Some(format!("Held by aforge: this tool {}. {old}", doubt.why).trim_end().to_owned().into());
@@ -136,11 +136,11 @@ impl Federation {
         if let Some(Err(cause)) = &state.link {
             return Err(FederationError::Down { name: name.to_owned(), cause: cause.clone() });
         }
-        let accept = move |desk: &mut crate::desks::Desk| {
+        let accept = move |handle: &mut crate::pool::EngineHandle| {
             let doubted: Vec<&Offered> = state.offers.tools.iter().filter(|tool| tool.doubt.is_some()).collect();
-            Pins::of(&state.offers.organ, &state.settings).store(&doubted, Some(by), &mut desk.vault)?;
+            Pins::of(&state.offers.organ, &state.settings).store(&doubted, Some(by), &mut handle.vault)?;
             Ok(doubted.into_iter().cloned().collect())
         };
-        self.shared.desks.work(accept).await
+        self.shared.pool.work(accept).await
     }
 }

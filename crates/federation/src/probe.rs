@@ -11,13 +11,13 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::Federation;
-use crate::organ::Organ;
+use crate::organ::FederatedServer;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize)]
 pub struct Probe {
-    pub organs: BTreeMap<String, OrganReport>,
+    pub organs: BTreeMap<String, ServerReport>,
     pub summary: Summary,
     /// Some of upstream's clients look for these at the top.
     #[serde(flatten)]
@@ -32,7 +32,7 @@ pub struct Summary {
 }
 
 #[derive(Serialize)]
-pub struct OrganReport {
+pub struct ServerReport {
     pub status: &'static str,
     pub transport: &'static str,
     /// Without the path, which may hold a token.
@@ -66,7 +66,7 @@ impl Federation {
     }
 }
 
-async fn report(organ: &Organ) -> (String, OrganReport) {
+async fn report(organ: &FederatedServer) -> (String, ServerReport) {
     let has_answered = timeout(TIMEOUT, organ.look_again()).await.is_ok();
     let state = organ.state();
     let (link, error) = match &state.link {
@@ -85,7 +85,7 @@ async fn report(organ: &Organ) -> (String, OrganReport) {
     let is_idle = |pattern: &&String| {
         link.is_some() && !state.offers.tools.iter().any(|tool| wildcard(pattern, &tool.current.name))
     };
-    let report = OrganReport {
+    let report = ServerReport {
         status: if error.is_none() { "up" } else { "down" },
         transport,
         url: url.and_then(|url| reqwest::Url::parse(url).ok()).map(|url| url.origin().ascii_serialization()),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rmcp::model::{Resource, ResourceTemplate};
 
-use crate::organ::Organ;
+use crate::organ::FederatedServer;
 use crate::{Federation, Offers};
 
 /// `aforge://ORGAN/ADDRESS` names one organ's resource, where two have the same address.
@@ -21,7 +21,7 @@ impl Federation {
     }
 
     /// Also gives the organ's own address. A result can link to a resource that no list has, so at last the scheme decides.
-    pub(crate) fn organ_of_resource<'u>(&self, uri: &'u str) -> Option<(&Arc<Organ>, &'u str)> {
+    pub(crate) fn organ_of_resource<'u>(&self, uri: &'u str) -> Option<(&Arc<FederatedServer>, &'u str)> {
         if let Some((organ, own)) = uri.strip_prefix(SCHEME).and_then(|rest| rest.split_once('/')) {
             return Some((self.organ(organ)?, own));
         }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::is_loopback;
-use aforge_forge::{Forge, choose_tls_provider, variable};
+use aforge_forge::{Engine, choose_tls_provider, variable};
 use async_nats::{Client, ConnectOptions, ServerAddr};
 use percent_encoding::percent_decode_str;
 use tokio::runtime::{Builder, Handle};
@@ -25,14 +25,14 @@ pub struct Bus {
 }
 
 impl Bus {
-    pub fn address(forge: &Forge) -> Option<String> {
-        forge.variable("AFORGE_NATS_URL", &["NATS_URL"])
+    pub fn address(engine: &Engine) -> Option<String> {
+        engine.variable("AFORGE_NATS_URL", &["NATS_URL"])
     }
 
     /// With `is_patient`, it does not fail if NATS is down now.
-    pub fn open(forge: &Forge, can_wait: bool) -> Result<Self, FleetError> {
+    pub fn open(engine: &Engine, can_wait: bool) -> Result<Self, FleetError> {
         let unusable = |_| FleetError::Invalid("AFORGE_NATS_URL is no address, such as nats://localhost:4222".into());
-        let address = Self::address(forge).ok_or(FleetError::NoBus)?;
+        let address = Self::address(engine).ok_or(FleetError::NoBus)?;
         let servers: Vec<ServerAddr> =
             address.split(',').map(|it| it.trim().parse()).collect::<Result<_, _>>().map_err(unusable)?;
         let driver = Builder::new_current_thread().enable_all().build().map_err(FleetError::bus)?;

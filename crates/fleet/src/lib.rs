@@ -8,7 +8,7 @@ mod sending;
 mod telemetry;
 mod worker;
 
-use aforge_forge::{ForgeError, VaultError};
+use aforge_forge::{EngineError, VaultError};
 
 pub use self::bus::Bus;
 pub use self::sending::{Done, Sent, send};
@@ -30,7 +30,7 @@ pub enum FleetError {
     #[error("{worker} could not see it through: {cause}")]
     Failed { worker: String, cause: String },
     #[error(transparent)]
-    Forge(#[from] ForgeError),
+    Engine(#[from] EngineError),
     #[error(transparent)]
     Vault(#[from] VaultError),
 }

@@ -26,7 +26,7 @@ pub(crate) struct Queue(Context);
 
 #[derive(Clone, Copy, Display)]
 #[strum(serialize_all = "lowercase")]
-pub(crate) enum Word {
+pub(crate) enum MessageKind {
     Result,
     /// A worker says this and then looks for `Cancel`. A sender does the reverse, so at least one sees the other's.
     Begun,
@@ -50,7 +50,11 @@ pub(crate) struct Report {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Reported {
-    Ran { output: String, #[serde(rename = "complaints")] stderr: String },
+    Ran {
+        output: String,
+        #[serde(rename = "complaints")]
+        stderr: String,
+    },
     Refused(Box<Refusal>),
     Cancelled,
     Failed(String),
@@ -60,7 +64,7 @@ pub(crate) fn signs_of(order: &str) -> String {
     format!("aforge.signs.{order}")
 }
 
-fn subject_of(order: &str, word: Word) -> String {
+fn subject_of(order: &str, word: MessageKind) -> String {
     format!("aforge.reports.{order}.{word}")
 }
 
@@ -112,11 +116,11 @@ impl Queue {
         Ok(sent.await?.await.map(drop)?)
     }
 
-    pub(crate) async fn say(&self, order: &str, word: Word, payload: Vec<u8>) -> Result<(), async_nats::Error> {
+    pub(crate) async fn say(&self, order: &str, word: MessageKind, payload: Vec<u8>) -> Result<(), async_nats::Error> {
         Ok(self.0.publish(subject_of(order, word), payload.into()).await?.await.map(drop)?)
     }
 
-    pub(crate) async fn last(&self, order: &str, word: Word) -> Result<Option<Vec<u8>>, async_nats::Error> {
+    pub(crate) async fn last(&self, order: &str, word: MessageKind) -> Result<Option<Vec<u8>>, async_nats::Error> {
         let stream = self.0.get_stream_no_info(REPORTS).await?;
         match stream.get_last_raw_message_by_subject(&subject_of(order, word)).await {
             Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),

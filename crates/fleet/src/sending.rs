@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Evidence, Operation, Order, Outcome};
-use aforge_forge::{Forge, Refusal, Taking, Workplace};
+use aforge_forge::{Engine, OrderClaim, ProjectContext, Refusal};
 use futures_util::StreamExt;
 
-use crate::queue::{BEAT, Message, Queue, Report, Reported, SILENCE, Word, signs_of};
+use crate::queue::{BEAT, Message, MessageKind, Queue, Report, Reported, SILENCE, signs_of};
 use crate::{Bus, FleetError};
 
 /// How long NATS has to take an order or a cancellation.
@@ -29,10 +29,10 @@ pub struct Done {
     pub stderr: String,
 }
 
-/// `action` and `evidence` are from [`Forge::order_for`]. `on_idle` is called once if no worker is free.
+/// `action` and `evidence` are from [`Engine::order_for`]. `on_idle` is called once if no worker is free.
 pub fn send(
-    (forge, bus): (&Forge, &Bus),
-    workplace: &Workplace,
+    (engine, bus): (&Engine, &Bus),
+    context: &ProjectContext,
     (action, evidence): (Action, Evidence),
     (is_cancelled, on_idle): (&dyn Fn() -> bool, &dyn Fn()),
 ) -> Result<Sent, FleetError> {
@@ -41,7 +41,7 @@ pub fn send(
     if !bus.wait(queue.has_had_worker(&label))? {
         return Err(FleetError::NoWorker(label));
     }
-    let order = match forge.sign_order(workplace, action, &evidence)? {
+    let order = match engine.sign_order(context, action, &evidence)? {
         Ok(order) => order,
         Err(refusal) => return Ok(Sent::Refused(refusal)),
     };
@@ -52,12 +52,12 @@ pub fn send(
         None => Err(FleetError::Invalid("the command is longer than NATS carries; put it in a script".into())),
         Some(_) => with_retries(|| bus.wait(queue.put(&label, &order))).and_then(|()| {
             let mut hears = || bus.runtime.block_on(async { tokio::time::timeout(BEAT, signs.next()).await.is_ok() });
-            Waiting { forge, bus, queue: &queue, id }.until_it_ends(&mut hears, is_cancelled, on_idle)
+            Waiting { engine, bus, queue: &queue, id }.until_it_ends(&mut hears, is_cancelled, on_idle)
         }),
     };
     if sent.is_err() {
         // Nobody is left to wait for it, so it must not run later.
-        let _ = bus.wait(queue.say(id, Word::Cancel, Vec::new()));
+        let _ = bus.wait(queue.say(id, MessageKind::Cancel, Vec::new()));
     }
     // Ending a subscription takes the runtime.
     let _inside = bus.runtime.enter();
@@ -76,7 +76,7 @@ pub(crate) fn with_retries<T>(attempt: impl Fn() -> Result<T, FleetError>) -> Re
 }
 
 struct Waiting<'a> {
-    forge: &'a Forge,
+    engine: &'a Engine,
     bus: &'a Bus,
     queue: &'a Queue,
     id: &'a str,
@@ -97,15 +97,15 @@ impl Waiting<'_> {
             if hears_a_sign() {
                 (heard, on_idle, was_taken) = (Instant::now(), None, true);
             }
-            match self.bus.wait(self.queue.last(self.id, Word::Result)) {
+            match self.bus.wait(self.queue.last(self.id, MessageKind::Result)) {
                 Ok(Some(report)) => return self.as_reported(&report),
                 Ok(None) => {}
                 // While NATS is down, silence says nothing of the worker.
                 Err(_) => heard = Instant::now(),
             }
-            if (is_cancelled() || self.forge.is_halted_alone()) && !std::mem::replace(&mut has_cancelled, true) {
-                with_retries(|| self.bus.wait(self.queue.say(self.id, Word::Cancel, Vec::new())))?;
-                if with_retries(|| self.bus.wait(self.queue.last(self.id, Word::Begun)))?.is_none() {
+            if (is_cancelled() || self.engine.is_halted_alone()) && !std::mem::replace(&mut has_cancelled, true) {
+                with_retries(|| self.bus.wait(self.queue.say(self.id, MessageKind::Cancel, Vec::new())))?;
+                if with_retries(|| self.bus.wait(self.queue.last(self.id, MessageKind::Begun)))?.is_none() {
                     return Ok(Sent::Cancelled);
                 }
             }
@@ -122,8 +122,8 @@ impl Waiting<'_> {
         Err(FleetError::Invalid("no worker took it within a day, and none can now".into()))
     }
 
-    fn taking(&self) -> Result<Option<Taking>, FleetError> {
-        with_retries(|| Ok(self.forge.vault()?.taking_of(self.id)?))
+    fn taking(&self) -> Result<Option<OrderClaim>, FleetError> {
+        with_retries(|| Ok(self.engine.vault()?.taking_of(self.id)?))
     }
 
     fn as_reported(&self, report: &[u8]) -> Result<Sent, FleetError> {
@@ -143,7 +143,10 @@ impl Waiting<'_> {
     }
 }
 
-fn done(Taking { run, worker, outcome }: Taking, (output, stderr): (String, String)) -> Result<Sent, FleetError> {
+fn done(
+    OrderClaim { run, worker, outcome }: OrderClaim,
+    (output, stderr): (String, String),
+) -> Result<Sent, FleetError> {
     match outcome {
         Some(outcome) => Ok(Sent::Done(Done { worker, run, outcome, output, stderr }.into())),
         None => Err(FleetError::Lost { worker, run }),

@@ -6,19 +6,19 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use aforge_core::{Evidence, Ordered, STACK_BYTES};
-use aforge_forge::{Forge, ForgeError, Manner, Performed, SignedOrder, Streams, TAKEN_RULE, UNREACHABLE_RULE};
+use aforge_forge::{Engine, EngineError, Performed, RunOptions, SignedOrder, Streams, TAKEN_RULE, UNREACHABLE_RULE};
 use async_nats::jetstream::consumer::PullConsumer;
 use async_nats::jetstream::{self, AckKind};
 use futures_util::StreamExt;
 
-use crate::queue::{BEAT, Message, Queue, Report, Reported, Word, signs_of};
+use crate::queue::{BEAT, Message, MessageKind, Queue, Report, Reported, signs_of};
 use crate::sending::with_retries;
 use crate::{Bus, FleetError};
 
 const RETRY: Duration = Duration::from_secs(1);
 
 pub struct Worker<'a> {
-    pub forge: &'a Forge,
+    pub engine: &'a Engine,
     pub folder: PathBuf,
     pub labels: Vec<String>,
     /// How many orders it carries out at once.
@@ -27,7 +27,7 @@ pub struct Worker<'a> {
     pub tell: &'a (dyn Fn(&str, &str) + Sync),
 }
 
-struct Shift<'a> {
+struct WorkerLoop<'a> {
     worker: &'a Worker<'a>,
     name: &'a str,
     bus: Bus,
@@ -46,12 +46,12 @@ enum Next {
 impl Worker<'_> {
     /// Until SIGINT or SIGTERM.
     pub fn work(&self) -> Result<(), FleetError> {
-        let name = &self.forge.membership().ok_or(ForgeError::NoTeam)?.name;
-        let (bus, signals) = (Bus::open(self.forge, true)?, Arc::new(AtomicU32::new(0)));
+        let name = &self.engine.membership().ok_or(EngineError::NoTeam)?.name;
+        let (bus, signals) = (Bus::open(self.engine, true)?, Arc::new(AtomicU32::new(0)));
         let counted = signals.clone();
         bus.on_signal(move || _ = counted.fetch_add(1, Ordering::Relaxed))?;
-        let shift = Shift { worker: self, name, queue: Queue::on(&bus), bus, signals };
-        let Some(consumers) = shift.consumers() else { return Ok(()) };
+        let worker_loop = WorkerLoop { worker: self, name, queue: Queue::on(&bus), bus, signals };
+        let Some(consumers) = worker_loop.consumers() else { return Ok(()) };
         (self.tell)(
             "working",
             &format!("as {name} in {}, on orders for {}", self.folder.display(), self.labels.join(", ")),
@@ -59,13 +59,16 @@ impl Worker<'_> {
         std::thread::scope(|scope| {
             (0..self.places).try_for_each(|_| {
                 let place = std::thread::Builder::new().stack_size(STACK_BYTES);
-                place.spawn_scoped(scope, || shift.take_orders(consumers.clone())).map(drop).map_err(FleetError::bus)
+                place
+                    .spawn_scoped(scope, || worker_loop.take_orders(consumers.clone()))
+                    .map(drop)
+                    .map_err(FleetError::bus)
             })
         })
     }
 }
 
-impl Shift<'_> {
+impl WorkerLoop<'_> {
     fn is_closing(&self) -> bool {
         self.signals.load(Ordering::Relaxed) > 0
     }
@@ -115,8 +118,8 @@ impl Shift<'_> {
     fn see_through(&self, message: &jetstream::Message, order: SignedOrder) -> AckKind {
         let (id, cancellation) = (order.ordered.id.clone(), Arc::new(AtomicBool::new(false)));
         let beating = self.bus.runtime.spawn(self.beat(message.clone(), id.clone(), cancellation.clone()));
-        let begun = self.bus.wait(self.queue.say(&id, Word::Begun, Vec::new()));
-        let next = match begun.and_then(|()| self.bus.wait(self.queue.last(&id, Word::Cancel))) {
+        let begun = self.bus.wait(self.queue.say(&id, MessageKind::Begun, Vec::new()));
+        let next = match begun.and_then(|()| self.bus.wait(self.queue.last(&id, MessageKind::Cancel))) {
             Ok(None) => self
                 .carry_out(order, &cancellation)
                 .unwrap_or_else(|error| Next::Report(Reported::Failed(error.to_string()))),
@@ -146,7 +149,9 @@ impl Shift<'_> {
             loop {
                 tokio::time::sleep(BEAT).await;
                 let _ = tokio::join!(message.ack_with(AckKind::Progress), client.publish(signs_of(&id), "".into()));
-                if signals.load(Ordering::Relaxed) > 1 || matches!(queue.last(&id, Word::Cancel).await, Ok(Some(_))) {
+                if signals.load(Ordering::Relaxed) > 1
+                    || matches!(queue.last(&id, MessageKind::Cancel).await, Ok(Some(_)))
+                {
                     cancellation.store(true, Ordering::Relaxed);
                 }
             }
@@ -158,10 +163,10 @@ impl Shift<'_> {
         SignedOrder { ordered, grant }: SignedOrder,
         cancellation: &Arc<AtomicBool>,
     ) -> Result<Next, FleetError> {
-        let (Worker { forge, tell, .. }, id) = (self.worker, ordered.id.clone());
-        let workplace = forge.workplace(&self.worker.folder)?;
-        let parts = ordered.action_in(&workplace.cwd).zip(ordered.order().cloned());
-        let Some((action, order)) = parts.filter(|_| forge.is_granted(&workplace, &ordered.action, &grant)) else {
+        let (Worker { engine, tell, .. }, id) = (self.worker, ordered.id.clone());
+        let context = engine.context(&self.worker.folder)?;
+        let parts = ordered.action_in(&context.cwd).zip(ordered.order().cloned());
+        let Some((action, order)) = parts.filter(|_| engine.is_granted(&context, &ordered.action, &grant)) else {
             tell("dropped", &format!("order {id}, which the team's judge did not sign"));
             return Ok(Next::Report(Reported::Failed(
                 "its team's judge did not sign the order; `aforge join` that team first".into(),
@@ -169,14 +174,14 @@ impl Shift<'_> {
         };
         let evidence =
             Evidence { band: order.band, conduct: order.conduct, order: Some(ordered.into()), ..Evidence::default() };
-        let manner = Manner {
+        let options = RunOptions {
             streams: Streams::Captured,
             timeout: order.timeout_ms.map(Duration::from_millis),
             evidence: Some(&evidence),
             cancellation: Some(cancellation),
-            ..Manner::QUIET
+            ..RunOptions::QUIET
         };
-        Ok(match forge.perform(&workplace, action, &manner)? {
+        Ok(match engine.perform(&context, action, &options)? {
             Performed::Refused(refusal) => {
                 match refusal.ruling.findings.iter().map(|it| it.rule.as_str()).collect::<Vec<_>>() {
                     rules if rules.contains(&TAKEN_RULE) => Next::Nothing,
@@ -193,8 +198,8 @@ impl Shift<'_> {
             Performed::Ran { run, mut ran, .. } => {
                 tell("ran", &format!("order {id} as run {run}, with exit status {}", ran.outcome.exit));
                 if let Some(job) = ran.job.take() {
-                    let (forge, folder) = ((*forge).clone(), workplace.cwd.clone());
-                    let keep = move || forge.keep(&forge.workplace(&folder)?, &run, job, Streams::Captured).map(drop);
+                    let (engine, folder) = ((*engine).clone(), context.cwd.clone());
+                    let keep = move || engine.keep(&engine.context(&folder)?, &run, job, Streams::Captured).map(drop);
                     std::thread::Builder::new().stack_size(STACK_BYTES).spawn(keep).map_err(FleetError::bus)?;
                 }
                 let (output, stderr) = (ran.heard.output.clone(), ran.heard.stderr.clone());
@@ -206,7 +211,7 @@ impl Shift<'_> {
     fn report(&self, id: &str, ending: Reported) -> Result<(), FleetError> {
         let report =
             Report { worker: self.name.to_owned(), ending }.within(self.bus.client.server_info().max_payload)?;
-        with_retries(|| self.bus.wait(self.queue.say(id, Word::Result, report.clone())))?;
+        with_retries(|| self.bus.wait(self.queue.say(id, MessageKind::Result, report.clone())))?;
         self.bus.wait(self.bus.client.publish(signs_of(id), "".into()))
     }
 }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use crate::controls::person;
 use crate::policy_files::PolicyFiles;
-use crate::{Forge, ForgeError};
+use crate::{Engine, EngineError};
 
 const TICKET_POLL: Duration = Duration::from_millis(100);
 
@@ -25,13 +25,13 @@ pub fn local_approver() -> String {
     format!("uid:{}", rustix::process::getuid().as_raw())
 }
 
-impl Forge {
+impl Engine {
     /// By the person at this machine's command line.
-    pub fn answer(&self, ticket: &str, answer: Answer) -> Result<Ticket, ForgeError> {
+    pub fn answer(&self, ticket: &str, answer: Answer) -> Result<Ticket, EngineError> {
         self.answer_as(ticket, answer, (&local_approver(), person()))
     }
 
-    pub fn answer_as(&self, ticket: &str, answer: Answer, approver: (&str, String)) -> Result<Ticket, ForgeError> {
+    pub fn answer_as(&self, ticket: &str, answer: Answer, approver: (&str, String)) -> Result<Ticket, EngineError> {
         self.answer_in(&mut self.vault()?, ticket, answer, approver).inspect(|_| self.tell_channels(false))
     }
 
@@ -42,7 +42,7 @@ impl Forge {
         prefix: &str,
         answer: Answer,
         (id, name): (&str, String),
-    ) -> Result<Ticket, ForgeError> {
+    ) -> Result<Ticket, EngineError> {
         if let Some(team) = vault.team() {
             return Ok(team.call("answer", &(prefix, answer, id, name))?);
         }
@@ -52,7 +52,7 @@ impl Forge {
     }
 
     /// The person behind an id, unless they would be approving their own action.
-    pub(crate) fn approver_of(&self, ticket: &Ticket, answer: Answer, id: &str) -> Result<String, ForgeError> {
+    pub(crate) fn approver_of(&self, ticket: &Ticket, answer: Answer, id: &str) -> Result<String, EngineError> {
         if answer == Answer::Deny {
             return Ok(id.to_owned());
         }
@@ -65,14 +65,14 @@ impl Forge {
         }
     }
 
-    pub fn open_tickets(&self) -> Result<Vec<Ticket>, ForgeError> {
+    pub fn open_tickets(&self) -> Result<Vec<Ticket>, EngineError> {
         let (mut vault, now) = (self.vault()?, Timestamp::now());
         vault.deny_expired(now)?;
         Ok(vault.open_tickets(now)?)
     }
 
     /// Meanwhile, this process carries the channels' messages if no other does.
-    pub fn wait_for(&self, ticket: &Ticket, timeout: Duration) -> Result<Waited, ForgeError> {
+    pub fn wait_for(&self, ticket: &Ticket, timeout: Duration) -> Result<Waited, EngineError> {
         let (mut vault, started) = (self.vault()?, Instant::now());
         loop {
             let status = match vault.deny_expired(Timestamp::now()).and_then(|()| vault.ticket(&ticket.id)) {
@@ -93,12 +93,12 @@ impl Forge {
         }
     }
 
-    pub(crate) fn oversight(&self) -> Result<Oversight, ForgeError> {
+    pub(crate) fn oversight(&self) -> Result<Oversight, EngineError> {
         Ok(self.own_settings()?.oversight)
     }
 
     /// From the user's own aforge.toml, whatever the project.
-    pub(crate) fn own_settings(&self) -> Result<Settings, ForgeError> {
+    pub(crate) fn own_settings(&self) -> Result<Settings, EngineError> {
         let mut files = PolicyFiles::of_user(&self.folders, None)?;
         files.rules.retain(|source| source.path.extension().is_some_and(|ending| ending == "toml"));
         Ok(aforge_judge::Policy::new(&files.rules, &self.folders.home)?.settings)

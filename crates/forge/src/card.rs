@@ -14,7 +14,7 @@ pub const CHANGED_RULE: &str = "servers.pin";
 const MAX_REASONS: usize = 8;
 
 #[derive(Serialize)]
-pub struct Card {
+pub struct TicketView {
     pub id: String,
     pub verdict: String,
     pub command: Vec<String>,
@@ -28,7 +28,7 @@ pub struct Card {
     pub expires: Timestamp,
 }
 
-impl Card {
+impl TicketView {
     pub fn of(ticket: &Ticket, home: &Path, well: Option<&Well>) -> Self {
         let home = format!(" {}/", home.display());
         let short = |text: &str| plain(format!(" {text}").replace(&home, " ~/").trim_start());

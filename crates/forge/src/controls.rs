@@ -7,29 +7,29 @@ use aforge_core::Event;
 use aforge_exec::{Collected, Detached, Job};
 
 use crate::policy_files::PolicyFiles;
-use crate::{Forge, ForgeError, Workplace};
+use crate::{Engine, EngineError, ProjectContext};
 
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(30);
 
-impl Forge {
+impl Engine {
     /// Stops first and records afterwards, so that a broken vault cannot keep anything running. On a member of a team it
     /// stops only that machine.
-    pub fn halt(&self, by: String) -> Result<(), ForgeError> {
+    pub fn halt(&self, by: String) -> Result<(), EngineError> {
         self.folders.create()?;
-        self.halt.switch_on().map_err(ForgeError::state(&self.folders.state))?;
-        self.record_halt("halt", Event::Halt { by }).map_err(|cause| ForgeError::HaltUnrecorded(cause.into()))?;
+        self.halt.switch_on().map_err(EngineError::state(&self.folders.state))?;
+        self.record_halt("halt", Event::Halt { by }).map_err(|cause| EngineError::HaltUnrecorded(cause.into()))?;
         if self.joined.is_some() {
             return Ok(());
         }
-        self.halt.settle(true).map_err(ForgeError::state(&self.folders.state))
+        self.halt.settle(true).map_err(EngineError::state(&self.folders.state))
     }
 
-    pub fn resume(&self, by: String) -> Result<(), ForgeError> {
-        self.record_halt("resume", Event::Resume { by }).map_err(|cause| ForgeError::StillHalted(cause.into()))?;
-        self.halt.settle(false).map_err(ForgeError::state(&self.folders.state))
+    pub fn resume(&self, by: String) -> Result<(), EngineError> {
+        self.record_halt("resume", Event::Resume { by }).map_err(|cause| EngineError::StillHalted(cause.into()))?;
+        self.halt.settle(false).map_err(EngineError::state(&self.folders.state))
     }
 
-    fn record_halt(&self, purpose: &str, event: Event) -> Result<(), ForgeError> {
+    fn record_halt(&self, purpose: &str, event: Event) -> Result<(), EngineError> {
         match self.joined {
             Some(_) => self.note_in_team(purpose),
             None => Ok(self.vault()?.record(event).map(drop)?),
@@ -37,13 +37,13 @@ impl Forge {
     }
 
     /// From a member, for every machine.
-    pub fn halt_team(&self, is_on: bool) -> Result<(), ForgeError> {
-        Ok(self.joined.as_ref().ok_or(ForgeError::NoTeam)?.team.call("halt", &is_on)?)
+    pub fn halt_team(&self, is_on: bool) -> Result<(), EngineError> {
+        Ok(self.joined.as_ref().ok_or(EngineError::NoTeam)?.team.call("halt", &is_on)?)
     }
 
     /// Lets the project's policy files loosen, as they now stand, or takes that back. Returns the files.
-    pub fn trust(&self, workplace: &Workplace, is_trusted: bool) -> Result<Vec<PathBuf>, ForgeError> {
-        let root = workplace.project().ok_or(ForgeError::NoProject)?;
+    pub fn trust(&self, context: &ProjectContext, is_trusted: bool) -> Result<Vec<PathBuf>, EngineError> {
+        let root = context.project().ok_or(EngineError::NoProject)?;
         let mut files = if is_trusted { PolicyFiles::of_project(root, &self.folders)? } else { PolicyFiles::default() };
         files.set_trusted(true);
         files.compile(&self.folders.home)?;
@@ -54,33 +54,33 @@ impl Forge {
     }
 
     /// Call this with one thread, and with no database open.
-    pub fn detach(&self, workplace: &Workplace, command: &str) -> Result<Detached, ForgeError> {
+    pub fn detach(&self, context: &ProjectContext, command: &str) -> Result<Detached, EngineError> {
         self.folders.create()?;
-        self.jobs.detach(workplace.project(), command, &self.halt).map_err(ForgeError::state(&self.folders.state))
+        self.jobs.detach(context.project(), command, &self.halt).map_err(EngineError::state(&self.folders.state))
     }
 
     /// Returns once the job has gone.
-    pub fn cancel(&self, prefix: &str) -> Result<Job, ForgeError> {
+    pub fn cancel(&self, prefix: &str) -> Result<Job, EngineError> {
         let prefix = prefix.trim().to_lowercase();
         let named = || -> Vec<Job> {
             self.jobs.list().into_iter().filter(|job| !prefix.is_empty() && job.id.starts_with(&prefix)).collect()
         };
         let job = match <[Job; 1]>::try_from(named()) {
             Ok([job]) => job,
-            Err(none) if none.is_empty() => return Err(ForgeError::NoSuchJob(prefix)),
-            Err(_) => return Err(ForgeError::AmbiguousRun(prefix)),
+            Err(none) if none.is_empty() => return Err(EngineError::NoSuchJob(prefix)),
+            Err(_) => return Err(EngineError::AmbiguousRun(prefix)),
         };
-        let started = self.jobs.cancel(&job).map(|()| Instant::now()).map_err(ForgeError::Cancel)?;
+        let started = self.jobs.cancel(&job).map(|()| Instant::now()).map_err(EngineError::Cancel)?;
         while !named().is_empty() {
             if started.elapsed() > CANCEL_TIMEOUT {
-                return Err(ForgeError::Cancel(std::io::ErrorKind::TimedOut.into()));
+                return Err(EngineError::Cancel(std::io::ErrorKind::TimedOut.into()));
             }
             std::thread::sleep(Duration::from_millis(20));
         }
         Ok(job)
     }
 
-    pub fn collect(&self, days: Option<u32>, mib: Option<u32>) -> Result<Collected, ForgeError> {
+    pub fn collect(&self, days: Option<u32>, mib: Option<u32>) -> Result<Collected, EngineError> {
         Ok(self.snapshots.collect(days, mib)?)
     }
 }

@@ -6,23 +6,23 @@ use aforge_judge::Judgement;
 use aforge_vault::{Durability, Ticket, Vault, Writer};
 use jiff::Timestamp;
 
-use crate::judges::{Referral, Verdict};
+use crate::judges::{RemoteDecisionRequest, Verdict};
 use crate::previews::Held;
-use crate::{Forge, ForgeError, Manner, Workplace};
+use crate::{Engine, EngineError, ProjectContext, RunOptions};
 
 /// A state hash is the id of a decision's receipt, and then as much of its grant's digest as makes 64 digits.
 const STATE_HASH_LENGTH: usize = 64;
 const ID_LENGTH: usize = 14;
 
-pub enum Question {
+pub enum DecisionRequest {
     /// With `acts_alone`, the caller will carry the action out itself, with no sandbox.
     Own { action: Action, evidence: Evidence, acts_alone: bool },
     /// From a forge in another process, which has its own gate and tickets.
-    Referred(Referral),
+    Referred(RemoteDecisionRequest),
 }
 
 /// A ruling that is not yet on the record, and so is not yet given out.
-pub struct Draft {
+pub struct PendingDecision {
     action: Action,
     verdict: Verdict,
     request: Request,
@@ -31,7 +31,7 @@ pub struct Draft {
     is_referred: bool,
 }
 
-pub struct Decided {
+pub struct RecordedDecision {
     pub verdict: Verdict,
     pub receipt: String,
     /// Names the grant, where the forge may be asked to use it.
@@ -41,21 +41,21 @@ pub struct Decided {
     pub is_approved: bool,
 }
 
-impl Forge {
-    pub fn draft(&self, workplace: &Workplace, question: Question) -> Result<Draft, ForgeError> {
+impl Engine {
+    pub fn draft(&self, context: &ProjectContext, question: DecisionRequest) -> Result<PendingDecision, EngineError> {
         let (action, (mut judgement, mut grant), (acts_alone, evidence), project) = match question {
-            Question::Own { action, evidence, acts_alone } => {
+            DecisionRequest::Own { action, evidence, acts_alone } => {
                 let contained = if acts_alone { action.operation.is_delegated() } else { self.contains(&action)? };
                 // A caller that cannot act gets no grant, and so cannot fill the queue with tickets.
                 let ruled = match evidence.band.is_none_or(|band| band.may_act()) {
-                    true => self.rule_and_sign(workplace, &action, contained, &evidence)?,
-                    false => (self.rule(workplace, &action, contained, &evidence).0, None),
+                    true => self.rule_and_sign(context, &action, contained, &evidence)?,
+                    false => (self.rule(context, &action, contained, &evidence).0, None),
                 };
                 (action, ruled, (acts_alone, Some(evidence)), None)
             }
-            Question::Referred(referral) => {
+            DecisionRequest::Referred(referral) => {
                 let judgement =
-                    referral.judged_by(workplace.mistake.clone().map_or(Ok(&workplace.policy), Err), self.is_halted());
+                    referral.judged_by(context.config_error.clone().map_or(Ok(&context.policy), Err), self.is_halted());
                 let grant = self.own_judge()?.grant(&referral.action, &judgement, Timestamp::now())?;
                 (referral.action, (judgement, grant), (false, None), Some(referral.project))
             }
@@ -63,51 +63,56 @@ impl Forge {
         let is_referred = project.is_some();
         if !is_referred {
             for objection in
-                standing_objections(&action, &judgement.ruling.effects, &workplace.policy.settings.models, &self.halt)
+                standing_objections(&action, &judgement.ruling.effects, &context.policy.settings.models, &self.halt)
             {
                 (judgement.ruling, grant) = (judgement.ruling.with(objection), None);
             }
         }
-        let request = Request::new(&action, project.unwrap_or(workplace.project().map(Into::into)), &judgement.ruling)?;
+        let request = Request::new(&action, project.unwrap_or(context.project().map(Into::into)), &judgement.ruling)?;
         let mut preview = Preview::default();
         if !is_referred && grant.is_some() && judgement.ruling.decision == Decision::Hold {
             let proposal = &Proposal::new(action.clone(), judgement.ruling.clone(), grant.clone());
-            let gate = &self.gate(workplace)?;
-            let manner = &Manner { evidence: evidence.as_ref(), ..Manner::QUIET };
-            preview = Held { forge: self, workplace, gate, proposal, rights: &judgement.rights, manner }
+            let gate = &self.gate(context)?;
+            let options = &RunOptions { evidence: evidence.as_ref(), ..RunOptions::QUIET };
+            preview = Held { engine: self, context, gate, proposal, rights: &judgement.rights, options }
                 .preview(&mut self.vault()?)?;
             if acts_alone {
                 preview.outside.clear();
             }
         }
-        Ok(Draft { action, verdict: Verdict { judgement, grant }, request, preview, acts_alone, is_referred })
+        Ok(PendingDecision { action, verdict: Verdict { judgement, grant }, request, preview, acts_alone, is_referred })
     }
 
     /// When this returns, all of them survive a crash.
     pub fn record_decisions(
         &self,
         vault: &mut Vault,
-        workplace: &Workplace,
-        drafts: Vec<Draft>,
-    ) -> Result<Vec<Decided>, ForgeError> {
+        context: &ProjectContext,
+        drafts: Vec<PendingDecision>,
+    ) -> Result<Vec<RecordedDecision>, EngineError> {
         vault.write(Durability::Now, |writer| {
-            drafts.into_iter().map(|draft| self.record_decision(writer, workplace, draft)).collect()
+            drafts.into_iter().map(|draft| self.record_decision(writer, context, draft)).collect()
         })
     }
 
-    fn record_decision(&self, writer: &Writer<'_>, workplace: &Workplace, draft: Draft) -> Result<Decided, ForgeError> {
-        let Draft { action, mut verdict, request, preview, acts_alone, is_referred } = draft;
+    fn record_decision(
+        &self,
+        writer: &Writer<'_>,
+        context: &ProjectContext,
+        draft: PendingDecision,
+    ) -> Result<RecordedDecision, EngineError> {
+        let PendingDecision { action, mut verdict, request, preview, acts_alone, is_referred } = draft;
         let needs_person =
             verdict.judgement.ruling.decision == Decision::Hold && verdict.grant.is_some() && !is_referred;
         let mut ticket = None;
         if needs_person {
             let proposal =
                 Proposal { preview, ..Proposal::new(action, verdict.judgement.ruling.clone(), verdict.grant.clone()) };
-            match self.gate(workplace)?.screen(writer, &proposal, Timestamp::now())? {
+            match self.gate(context)?.screen(writer, &proposal, Timestamp::now())? {
                 Ok(approval) => ticket = approval.map(Box::new),
                 Err(refusal) => {
                     (verdict.judgement.ruling, verdict.grant) = (refusal.ruling, None);
-                    return Ok(Decided {
+                    return Ok(RecordedDecision {
                         verdict,
                         receipt: refusal.receipt,
                         state_hash: None,
@@ -125,7 +130,7 @@ impl Forge {
         let digest = verdict.grant.as_ref().map(Grant::digest);
         let (grant, approval) = (verdict.grant.clone().map(Box::new), ticket.as_ref().map(|ticket| ticket.id.clone()));
         let receipt = writer.append(Event::Decision { request, grant, ticket: approval })?.id;
-        Ok(Decided {
+        Ok(RecordedDecision {
             state_hash: digest.map(|digest| state_hash(&receipt, &digest)),
             verdict,
             receipt,
@@ -138,14 +143,14 @@ impl Forge {
     pub(crate) fn recall_grant(
         &self,
         vault: &Vault,
-        workplace: &Workplace,
+        context: &ProjectContext,
         action: &Action,
         hash: &str,
         now: Judgement,
-    ) -> Result<(Judgement, Option<Grant>), ForgeError> {
+    ) -> Result<(Judgement, Option<Grant>), EngineError> {
         let refuse = |reason: &str, now: Judgement| {
             Ok((
-                Judgement::in_abeyance(
+                Judgement::policy_unavailable(
                     "grant.stale",
                     format!("{reason}; have the action judged again"),
                     now.ruling.effects,
@@ -157,13 +162,13 @@ impl Forge {
             return refuse("that judge_state_hash names no grant", now);
         };
         // If it does not verify, the gate says why.
-        if let Ok(claims) = grant.verify(&self.judges_key(workplace)?, &action.digest()?, Timestamp::now()) {
-            let is_own_policy = workplace.remote_judge().is_none();
+        if let Ok(claims) = grant.verify(&self.judges_key(context)?, &action.digest()?, Timestamp::now()) {
+            let is_own_policy = context.remote_judge().is_none();
             if claims.effects != aforge_core::Effect::digest_of(&now.ruling.effects)? {
                 return refuse("what the action would do has changed since it was judged", now);
-            } else if now.ruling.decision > claims.verdict.decision() || now.is_in_abeyance() {
+            } else if now.ruling.decision > claims.verdict.decision() || now.is_policy_unavailable() {
                 return refuse(&format!("it is no longer allowed: {}", now.ruling.reason), now);
-            } else if is_own_policy && claims.policy != workplace.policy.digest {
+            } else if is_own_policy && claims.policy != context.policy.digest {
                 return refuse("the policy has changed since the action was judged", now);
             }
         }
@@ -171,7 +176,7 @@ impl Forge {
     }
 }
 
-pub fn decision_named(vault: &Vault, hash: &str) -> Result<Option<(Receipt, Grant)>, ForgeError> {
+pub fn decision_named(vault: &Vault, hash: &str) -> Result<Option<(Receipt, Grant)>, EngineError> {
     let receipt = hash.get(..ID_LENGTH).map(|id| vault.receipt(id)).transpose()?.flatten();
     Ok(receipt.and_then(|receipt| match receipt.event.clone() {
         Event::Decision { grant: Some(grant), .. } if state_hash(&receipt.id, &grant.digest()) == hash => {
@@ -185,7 +190,7 @@ fn state_hash(receipt: &str, grant: &Digest) -> String {
     receipt.chars().chain(grant.as_str().chars()).take(STATE_HASH_LENGTH).collect()
 }
 
-impl Decided {
+impl RecordedDecision {
     pub fn ruling(&self) -> &Ruling {
         &self.verdict.judgement.ruling
     }

@@ -9,7 +9,7 @@ use aforge_judge::{PolicyError, SignError};
 use aforge_vault::{TicketError, VaultError};
 
 #[derive(Debug, thiserror::Error)]
-pub enum ForgeError {
+pub enum EngineError {
     #[error("cannot find your home folder; set HOME")]
     NoHome,
     #[error("AFORGE_SANDBOX is {0:?}; set it to bubblewrap, landlock or uncontained, or unset it")]
@@ -86,7 +86,7 @@ pub enum ForgeError {
     Encode(#[from] EncodeError),
 }
 
-impl ForgeError {
+impl EngineError {
     pub(crate) fn state(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::State { path: path.to_owned(), source }
     }

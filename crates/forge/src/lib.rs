@@ -1,12 +1,13 @@
 //! The one path: inspect, judge, gate, snapshot, sandbox, receipt.
 //!
-//! Every entrance builds an [`Action`](aforge_core::Action) and calls [`Forge::perform`]. None has a gate of its own.
+//! Every entrance builds an [`Action`](aforge_core::Action) and calls [`Engine::perform`]. None has a gate of its own.
 
 mod actors;
 mod agents;
 mod approvals;
 mod card;
 mod channels;
+mod context;
 mod controls;
 mod decisions;
 mod error;
@@ -28,7 +29,6 @@ mod timeline;
 mod verification;
 mod well;
 mod witnesses;
-mod workplace;
 
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
@@ -40,12 +40,13 @@ use aforge_judge::Judge;
 
 pub use actors::ActorsVersion;
 pub use aforge_exec::{
-    Change, Cleared, Collected, Connection, DEGRADED_RULE, Detached, Given, Job, Keeper, LEASE_RULE, Listed, LiveJob,
-    Node, OpenCall, Progress, RATE_RULE, Ran, Record, Refusal, Side, SnapshotError, Store, Streams, TAKEN_RULE,
-    UndoPlan, SUPERVISOR_ARGUMENT, WATCHER_ARGUMENT, exit_at_once, show_in_browser, warden_main, watcher_main,
+    Authorized, Change, Collected, Connection, DEGRADED_RULE, Detached, Job, JobDaemon, LEASE_RULE, Listed, LiveJob,
+    Node, OpenCall, Progress, RATE_RULE, Record, Refusal, RunReport, SUPERVISOR_ARGUMENT, SecretEnv, Side,
+    SnapshotError, Store, Streams, TAKEN_RULE, UndoPlan, WATCHER_ARGUMENT, exit_at_once, show_in_browser,
+    supervisor_main, watcher_main,
 };
 pub use aforge_inspect::{
-    Aftermath, LeftVariable, injection_signs, is_unfinished, kind_by_name, literal_words, real_path, words_of,
+    FinalShellState, LeftVariable, injection_signs, is_unfinished, kind_by_name, literal_words, real_path, words_of,
 };
 pub use aforge_judge::{
     Chat, Content, Deployment, Endpoint, FLOORS, Judgement, KILL_SWITCH, SCHEMA, ServerSettings, ToolRule,
@@ -53,22 +54,23 @@ pub use aforge_judge::{
 };
 pub use aforge_vault::{
     Answer, Break, Cell, Database, DatabaseUrl, Durability, Format, Head, ImportReport, Importer, KnownActor, Member,
-    Note, Proof, Proven, StoredTask, Taking, Ticket, TicketError, TicketStatus, Unproven, Unwitnessed, Vault,
+    Note, OrderClaim, Proof, Proven, StoredTask, Ticket, TicketError, TicketStatus, Unproven, Unwitnessed, Vault,
     VaultError, Verified, Verifier, Witness, WitnessKey, Writer, cells, ledger_key, new_id, open_database, own_key,
 };
 pub use agents::{Agent, AgentCall, FileEdit, FoundServer, Installation, Intent, Launcher, Level, Reply};
 pub use approvals::{Waited, local_approver};
-pub use card::{CHANGED_RULE, Card};
-pub use channels::{ChannelState, Courier, acknowledgement, typed_answer};
+pub use card::{CHANGED_RULE, TicketView};
+pub use channels::{ChannelState, Notifier, acknowledgement, typed_answer};
+pub use context::ProjectContext;
 pub use controls::person;
-pub use decisions::{Decided, Draft, Question, decision_named};
-pub use error::ForgeError;
+pub use decisions::{DecisionRequest, PendingDecision, RecordedDecision, decision_named};
+pub use error::EngineError;
 pub use folders::Folders;
 pub use history::PastRun;
 pub use http::{choose_tls_provider, client_for, host_of};
-pub use judges::{Referral, UNREACHABLE_RULE, Verdict};
+pub use judges::{RemoteDecisionRequest, UNREACHABLE_RULE, Verdict};
 pub use orders::SignedOrder;
-pub use path::{Foreseen, Manner, Performed};
+pub use path::{Evaluation, Performed, RunOptions};
 pub use review::{ExampleResult, Replayed, Suggestion};
 pub use servers::{Launch, expand_variables, secrets_of};
 pub use sign_in::SignIn;
@@ -78,7 +80,6 @@ pub use timeline::{Filter, Line, Tally, each_matching, lasting, local_time, mome
 pub use verification::Unverified;
 pub use well::Well;
 pub use witnesses::{KnownWitness, NotCosigned};
-pub use workplace::Workplace;
 
 /// `None` if it is unset or blank.
 pub fn variable(name: &str) -> Option<String> {
@@ -86,7 +87,7 @@ pub fn variable(name: &str) -> Option<String> {
 }
 
 #[derive(Clone)]
-pub struct Forge {
+pub struct Engine {
     pub folders: Folders,
     pub sandbox: Sandbox,
     pub jobs: Jobs,
@@ -103,12 +104,12 @@ pub struct Forge {
     /// The address of upstream arifOS.
     upstream: Option<String>,
     /// Whether threads of this process are seeing to the channels.
-    has_courier: Arc<AtomicBool>,
+    has_notifier: Arc<AtomicBool>,
     /// Those that the person named to this process. Each gets the default card if it has none.
     named_models: Vec<String>,
 }
 
-impl Forge {
+impl Engine {
     /// Touches nothing on the disk. With no tier wanted, the strongest available is used.
     pub fn new(folders: Folders, wanted: Option<Tier>) -> Self {
         let state = |name: &str| -> PathBuf { folders.state.join(name) };
@@ -125,26 +126,26 @@ impl Forge {
             folders,
             judge: Arc::default(),
             upstream: None,
-            has_courier: Arc::default(),
+            has_notifier: Arc::default(),
             named_models: Vec::new(),
         }
     }
 
-    pub fn from_environment(reads_upstream_names: bool) -> Result<Self, ForgeError> {
+    pub fn from_environment(reads_upstream_names: bool) -> Result<Self, EngineError> {
         let wanted = std::env::var_os("AFORGE_SANDBOX").map(|name| name.to_string_lossy().trim().to_owned());
         let wanted = wanted.filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case("auto"));
-        let wanted = wanted.map(|name| name.parse().map_err(|_| ForgeError::UnknownTier(name))).transpose()?;
+        let wanted = wanted.map(|name| name.parse().map_err(|_| EngineError::UnknownTier(name))).transpose()?;
         let upstream = variable("ARIFOS_MCP_URL");
-        let mut forge = Self { upstream, reads_upstream_names, ..Self::new(Folders::locate()?, wanted) };
+        let mut engine = Self { upstream, reads_upstream_names, ..Self::new(Folders::locate()?, wanted) };
         if !variable("AFORGE_WATCH").is_some_and(|value| value.eq_ignore_ascii_case("off")) {
-            forge.snapshots = forge.snapshots.with_watchers();
+            engine.snapshots = engine.snapshots.with_watchers();
         }
-        let database = forge.variable(DatabaseUrl::VARIABLE, &["POSTGRES_URL", "DATABASE_URL"]);
-        match (database, team::Joined::load(&forge.folders)?) {
-            (Some(_), Some(_)) => Err(ForgeError::ServerAndMember),
-            (Some(url), None) => Ok(forge.sharing(DatabaseUrl::parse(&url)?)),
-            (None, Some(joined)) => Ok(forge.in_team(joined)),
-            (None, None) => Ok(forge),
+        let database = engine.variable(DatabaseUrl::VARIABLE, &["POSTGRES_URL", "DATABASE_URL"]);
+        match (database, team::Joined::load(&engine.folders)?) {
+            (Some(_), Some(_)) => Err(EngineError::ServerAndMember),
+            (Some(url), None) => Ok(engine.sharing(DatabaseUrl::parse(&url)?)),
+            (None, Some(joined)) => Ok(engine.in_team(joined)),
+            (None, None) => Ok(engine),
         }
     }
 
@@ -154,10 +155,10 @@ impl Forge {
     }
 
     fn sharing(self, url: DatabaseUrl) -> Self {
-        let forge = Self { database: Some(url), ..self };
-        let asked = forge.clone();
+        let engine = Self { database: Some(url), ..self };
+        let asked = engine.clone();
         let ask = move || asked.vault().ok()?.is_halted().ok();
-        Self { halt: forge.halt.clone().also_asking(ask), ..forge }
+        Self { halt: engine.halt.clone().also_asking(ask), ..engine }
     }
 
     /// The same with its own files, whatever database is named.
@@ -170,7 +171,7 @@ impl Forge {
         Self { named_models: named.into_iter().collect(), ..self.clone() }
     }
 
-    pub fn vault(&self) -> Result<Vault, ForgeError> {
+    pub fn vault(&self) -> Result<Vault, EngineError> {
         self.folders.create()?;
         let team = self.joined.as_ref().map(|joined| joined.team.clone());
         let vault = Vault::open_in(self.database.as_ref(), &self.folders.state.join("vault.db"))?;
@@ -181,16 +182,16 @@ impl Forge {
     /// Whether the vault is in a database that this process was not told of. Makes no vault where there is none.
     pub fn has_lost_its_vault(&self) -> bool {
         self.folders.state.join("vault.db").exists()
-            && matches!(self.vault(), Err(ForgeError::Vault(VaultError::Moved)))
+            && matches!(self.vault(), Err(EngineError::Vault(VaultError::Moved)))
     }
 
     /// It has a key and a memory of its own, and needs no ledger here.
-    pub fn witness(&self, logs: Vec<String>) -> Result<Witness, ForgeError> {
+    pub fn witness(&self, logs: Vec<String>) -> Result<Witness, EngineError> {
         self.folders.create()?;
         Ok(Witness::open(&self.folders.state, logs)?)
     }
 
-    pub fn tier(&self) -> Result<Tier, ForgeError> {
+    pub fn tier(&self) -> Result<Tier, EngineError> {
         Ok(self.sandbox.tier()?)
     }
 

@@ -1,10 +1,10 @@
 //! Sending a command to a worker takes the one path, as an action that does nothing here.
 
-use aforge_core::{Action, Conduct, Decision, Evidence, Grant, Operation, Order, Ordered};
+use aforge_core::{Action, Decision, Evidence, Grant, Operation, Order, Ordered, SessionState};
 use aforge_exec::Refusal;
 use serde::{Deserialize, Serialize};
 
-use crate::{Forge, ForgeError, Manner, Performed, Workplace};
+use crate::{Engine, EngineError, Performed, ProjectContext, RunOptions};
 
 /// What travels to a worker.
 #[derive(Serialize, Deserialize)]
@@ -14,19 +14,19 @@ pub struct SignedOrder {
     pub grant: Grant,
 }
 
-impl Forge {
+impl Engine {
     /// The order for a command, and the evidence to judge that by. What would be denied here is not sent.
     pub fn order_for(
         &self,
-        workplace: &Workplace,
+        context: &ProjectContext,
         command: Action,
         (label, timeout): (&str, Option<std::time::Duration>),
         mut evidence: Evidence,
     ) -> (Action, Evidence) {
-        let here = workplace.judge(&command, workplace.inspect(&command), true, &Evidence::default()).ruling;
+        let here = context.judge(&command, context.inspect(&command), true, &Evidence::default()).ruling;
         evidence.objections.extend(here.findings.into_iter().filter(|it| it.verdict.decision() == Decision::Deny));
         // The counts are judged here, and would make every order differ from the last.
-        let conduct = Conduct { requests: 0, denied: 0, checked: 0, untrue: 0, ..evidence.conduct.clone() };
+        let conduct = SessionState { requests: 0, denied: 0, checked: 0, untrue: 0, ..evidence.conduct.clone() };
         let order = Order {
             label: label.to_owned(),
             script: command.operation.command_line(),
@@ -36,17 +36,21 @@ impl Forge {
             band: evidence.band,
             conduct,
         };
-        let action = workplace.action(Operation::Order(order.into()));
+        let action = context.action(Operation::Order(order.into()));
         (Action { actor: command.actor, session: command.session, ..action }, evidence)
     }
 
     pub fn sign_order(
         &self,
-        workplace: &Workplace,
+        context: &ProjectContext,
         action: Action,
         evidence: &Evidence,
-    ) -> Result<Result<SignedOrder, Refusal>, ForgeError> {
-        let id = match self.perform(workplace, action.clone(), &Manner { evidence: Some(evidence), ..Manner::QUIET })? {
+    ) -> Result<Result<SignedOrder, Refusal>, EngineError> {
+        let id = match self.perform(
+            context,
+            action.clone(),
+            &RunOptions { evidence: Some(evidence), ..RunOptions::QUIET },
+        )? {
             Performed::Ran { run, .. } => run,
             Performed::Refused(refusal) => return Ok(Err(refusal)),
         };
@@ -54,7 +58,7 @@ impl Forge {
             Some(aforge_core::Event::Intent { grant, .. }) => {
                 Ok(Ok(SignedOrder { ordered: Ordered { id, action }, grant: *grant }))
             }
-            _ => Err(ForgeError::NoSuchRun(id)),
+            _ => Err(EngineError::NoSuchRun(id)),
         }
     }
 }

@@ -7,21 +7,21 @@ use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Decision, Digest, Ending, Event, Evidence, Finding, Output, Ruling, Tier, Tokens, Verdict};
 use aforge_exec::{
-    Cleared, Connection, Executor, Gate, LiveJob, OpenCall, Passage, Progress, Proposal, Ran, Refusal, Retention,
-    Streams, standing_objections,
+    Authorized, Connection, Executor, Gate, GateResult, LiveJob, OpenCall, Progress, Proposal, Refusal, Retention,
+    RunReport, Streams, standing_objections,
 };
 use aforge_judge::Judgement;
 use aforge_vault::{Durability, Ticket, Vault, VaultError};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::previews::Held;
-use crate::{Forge, ForgeError, UNREACHABLE_RULE, Workplace};
+use crate::{Engine, EngineError, ProjectContext, UNREACHABLE_RULE};
 
 /// How long an outcome waits for a database or a server that is down.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How an entrance wants an action carried out. None of it can loosen anything.
-pub struct Manner<'a> {
+pub struct RunOptions<'a> {
     pub streams: Streams,
     pub timeout: Option<Duration>,
     /// Hears how a snapshot is getting on, and then `None` when it is done.
@@ -41,18 +41,18 @@ pub struct Manner<'a> {
 }
 
 pub enum Performed {
-    Ran { run: String, judgement: Box<Judgement>, ran: Box<Ran> },
+    Ran { run: String, judgement: Box<Judgement>, ran: Box<RunReport> },
     Refused(Refusal),
 }
 
-pub struct Foreseen {
+pub struct Evaluation {
     pub command: String,
     pub judgement: Judgement,
     pub lease: Digest,
 }
 
-impl Manner<'_> {
-    pub const QUIET: Manner<'static> = Manner {
+impl RunOptions<'_> {
+    pub const QUIET: RunOptions<'static> = RunOptions {
         streams: Streams::Quiet,
         timeout: None,
         on_progress: &|_| {},
@@ -66,55 +66,61 @@ impl Manner<'_> {
     };
 }
 
-impl Forge {
+impl Engine {
     /// A tool has no sandbox, but it does just what its arguments say, and the snapshot holds that.
-    pub fn contains(&self, action: &Action) -> Result<bool, ForgeError> {
+    pub fn contains(&self, action: &Action) -> Result<bool, EngineError> {
         Ok(action.operation.is_delegated() || self.tier()? != Tier::Uncontained)
     }
 
     /// What [`Self::perform`] would decide, short of any approval. Runs and records nothing.
-    pub fn check(&self, workplace: &Workplace, action: &Action, contained: bool) -> Judgement {
-        self.check_with(workplace, action, contained, &Evidence::default())
+    pub fn check(&self, context: &ProjectContext, action: &Action, contained: bool) -> Judgement {
+        self.check_with(context, action, contained, &Evidence::default())
     }
 
     pub fn check_with(
         &self,
-        workplace: &Workplace,
+        context: &ProjectContext,
         action: &Action,
         contained: bool,
         evidence: &Evidence,
     ) -> Judgement {
-        let (mut judgement, _) = self.rule(workplace, action, contained, evidence);
-        judgement.ruling = self.with_the_gates_view(workplace, action, judgement.ruling);
+        let (mut judgement, _) = self.rule(context, action, contained, evidence);
+        judgement.ruling = self.with_the_gates_view(context, action, judgement.ruling);
         judgement
     }
 
     /// The ruling on one step of a plan, with the digest by which the plan's approval would cover it.
-    pub fn foresee(&self, workplace: &Workplace, action: &Action, evidence: &Evidence) -> Result<Foreseen, ForgeError> {
-        let (mut judgement, _) = self.rule(workplace, action, self.contains(action)?, evidence);
+    pub fn evaluate(
+        &self,
+        context: &ProjectContext,
+        action: &Action,
+        evidence: &Evidence,
+    ) -> Result<Evaluation, EngineError> {
+        let (mut judgement, _) = self.rule(context, action, self.contains(action)?, evidence);
         let lease = aforge_judge::lease(action, &judgement)?;
-        judgement.ruling = self.with_the_gates_view(workplace, action, judgement.ruling);
-        Ok(Foreseen { command: action.operation.command_line(), judgement, lease })
+        judgement.ruling = self.with_the_gates_view(context, action, judgement.ruling);
+        Ok(Evaluation { command: action.operation.command_line(), judgement, lease })
     }
 
-    fn with_the_gates_view(&self, workplace: &Workplace, action: &Action, ruling: Ruling) -> Ruling {
-        let objections = standing_objections(action, &ruling.effects, &workplace.policy.settings.models, &self.halt);
+    fn with_the_gates_view(&self, context: &ProjectContext, action: &Action, ruling: Ruling) -> Ruling {
+        let objections = standing_objections(action, &ruling.effects, &context.policy.settings.models, &self.halt);
         objections.into_iter().fold(ruling, Ruling::with)
     }
 
     /// Refuses and opens a ticket as [`Self::perform`] would, but runs nothing and spends no approval.
-    pub fn screen(&self, workplace: &Workplace, action: Action) -> Result<Option<Refusal>, ForgeError> {
-        self.screen_with(workplace, action, &Evidence::default())
+    pub fn screen(&self, context: &ProjectContext, action: Action) -> Result<Option<Refusal>, EngineError> {
+        self.screen_with(context, action, &Evidence::default())
     }
 
     pub fn screen_with(
         &self,
-        workplace: &Workplace,
+        context: &ProjectContext,
         action: Action,
         evidence: &Evidence,
-    ) -> Result<Option<Refusal>, ForgeError> {
-        let (mut vault, manner) = (self.vault_for(workplace)?, Manner { evidence: Some(evidence), ..Manner::QUIET });
-        let (gate, proposal, _) = self.propose(&mut vault, workplace, action, &manner)?;
+    ) -> Result<Option<Refusal>, EngineError> {
+        let (mut vault, options) =
+            (self.vault_for(context)?, RunOptions { evidence: Some(evidence), ..RunOptions::QUIET });
+        let (gate, proposal, _) = self.propose(&mut vault, context, action, &options)?;
         let screened = vault.write(Durability::Now, |writer| gate.screen(writer, &proposal, Timestamp::now()));
         Ok(screened
             .or_else(|error| unrecorded(proposal.ruling, error).map(Err))?
@@ -122,16 +128,22 @@ impl Forge {
             .map(|refusal| self.announced(refusal)))
     }
 
-    pub fn perform(&self, workplace: &Workplace, action: Action, manner: &Manner<'_>) -> Result<Performed, ForgeError> {
-        let referee = Some(self.referee(workplace, &action, manner.on_hold));
-        let mut vault = self.vault_for(workplace)?;
-        let (cleared, judgement) = match self.clear(&mut vault, workplace, action, manner)? {
-            Ok(cleared) => cleared,
+    pub fn perform(
+        &self,
+        context: &ProjectContext,
+        action: Action,
+        options: &RunOptions<'_>,
+    ) -> Result<Performed, EngineError> {
+        let egress_authorizer = Some(self.egress_authorizer(context, &action, options.on_hold));
+        let mut vault = self.vault_for(context)?;
+        let (authorized, judgement) = match self.clear(&mut vault, context, action, options)? {
+            Ok(authorized) => authorized,
             Err(refusal) => return Ok(Performed::Refused(refusal)),
         };
 
-        let (run, executor) = (cleared.run().to_owned(), Executor { referee, ..self.executor(workplace, manner) });
-        let ran = executor.run(cleared, |ran| {
+        let (run, executor) =
+            (authorized.run().to_owned(), Executor { egress_authorizer, ..self.executor(context, options) });
+        let ran = executor.run(authorized, |ran| {
             record_outcome(&mut vault, Event::Outcome { run: run.clone(), outcome: ran.outcome.clone() }, ran)
         })?;
         if matches!(ran.outcome.ending, Ending::Failed(_)) {
@@ -143,44 +155,50 @@ impl Forge {
     /// The same path for a call that a server carries out, in three steps, since the caller awaits the server.
     pub fn clear_call(
         &self,
-        (vault, workplace): (&mut Vault, &Workplace),
+        (vault, context): (&mut Vault, &ProjectContext),
         action: Action,
         evidence: &Evidence,
-    ) -> Result<Result<(Cleared, Ruling), Refusal>, ForgeError> {
-        let manner = Manner { evidence: Some(evidence), ..Manner::QUIET };
-        Ok(self.clear(vault, workplace, action, &manner)?.map(|(cleared, judgement)| (cleared, judgement.ruling)))
+    ) -> Result<Result<(Authorized, Ruling), Refusal>, EngineError> {
+        let options = RunOptions { evidence: Some(evidence), ..RunOptions::QUIET };
+        Ok(self.clear(vault, context, action, &options)?.map(|(authorized, judgement)| (authorized, judgement.ruling)))
     }
 
     pub fn open_call(
         &self,
-        (vault, workplace): (&mut Vault, &Workplace),
-        cleared: Cleared,
-    ) -> Result<OpenCall, ForgeError> {
-        let run = cleared.run().to_owned();
-        match self.executor(workplace, &Manner::QUIET).open_call(cleared) {
+        (vault, context): (&mut Vault, &ProjectContext),
+        authorized: Authorized,
+    ) -> Result<OpenCall, EngineError> {
+        let run = authorized.run().to_owned();
+        match self.executor(context, &RunOptions::QUIET).open_call(authorized) {
             Ok(open) => Ok(open),
             Err(ran) => {
                 let ran = record_outcome(vault, Event::Outcome { run, outcome: ran.outcome.clone() }, *ran)?;
-                Err(ForgeError::Unsent(ran.outcome.ending))
+                Err(EngineError::Unsent(ran.outcome.ending))
             }
         }
     }
 
     pub fn close_call(
         &self,
-        (vault, workplace): (&mut Vault, &Workplace),
+        (vault, context): (&mut Vault, &ProjectContext),
         open: OpenCall,
         (ending, reply, tokens): (Ending, Option<Output>, Option<Tokens>),
-    ) -> Result<Ran, ForgeError> {
+    ) -> Result<RunReport, EngineError> {
         let (run, mut ran) =
-            (open.run().to_owned(), self.executor(workplace, &Manner::QUIET).close_call(open, ending, reply));
+            (open.run().to_owned(), self.executor(context, &RunOptions::QUIET).close_call(open, ending, reply));
         ran.outcome.tokens = tokens;
         record_outcome(vault, Event::Outcome { run, outcome: ran.outcome.clone() }, ran)
     }
 
     /// Stays with what a run left behind, until that has ended.
-    pub fn keep(&self, workplace: &Workplace, run: &str, job: LiveJob, streams: Streams) -> Result<Ran, ForgeError> {
-        self.executor(workplace, &Manner { streams, ..Manner::QUIET }).keep(job, |ran| {
+    pub fn keep(
+        &self,
+        context: &ProjectContext,
+        run: &str,
+        job: LiveJob,
+        streams: Streams,
+    ) -> Result<RunReport, EngineError> {
+        self.executor(context, &RunOptions { streams, ..RunOptions::QUIET }).keep(job, |ran| {
             record_outcome(
                 &mut self.vault()?,
                 Event::JobEnded { run: run.to_owned(), outcome: ran.outcome.clone() },
@@ -189,9 +207,9 @@ impl Forge {
         })
     }
 
-    pub fn vault_for(&self, workplace: &Workplace) -> Result<Vault, ForgeError> {
-        match workplace.site.own.iter().find(|own| workplace.project().is_some_and(|root| own.starts_with(root))) {
-            Some(own) => Err(ForgeError::StateInProject(own.clone())),
+    pub fn vault_for(&self, context: &ProjectContext) -> Result<Vault, EngineError> {
+        match context.host_env.own.iter().find(|own| context.project().is_some_and(|root| own.starts_with(root))) {
+            Some(own) => Err(EngineError::StateInProject(own.clone())),
             None => self.vault(),
         }
     }
@@ -199,15 +217,15 @@ impl Forge {
     fn clear(
         &self,
         vault: &mut Vault,
-        workplace: &Workplace,
+        context: &ProjectContext,
         action: Action,
-        manner: &Manner<'_>,
-    ) -> Result<Result<(Cleared, Judgement), Refusal>, ForgeError> {
-        let (gate, proposal, judgement) = self.propose(vault, workplace, action, manner)?;
+        options: &RunOptions<'_>,
+    ) -> Result<Result<(Authorized, Judgement), Refusal>, EngineError> {
+        let (gate, proposal, judgement) = self.propose(vault, context, action, options)?;
         let passage = gate.clear(vault, proposal, Timestamp::now());
-        Ok(match passage.or_else(|error| unrecorded(judgement.ruling.clone(), error).map(Passage::Refused))? {
-            Passage::Cleared(cleared) => Ok((cleared, judgement)),
-            Passage::Refused(refusal) => Err(self.announced(refusal)),
+        Ok(match passage.or_else(|error| unrecorded(judgement.ruling.clone(), error).map(GateResult::Refused))? {
+            GateResult::Authorized(authorized) => Ok((authorized, judgement)),
+            GateResult::Refused(refusal) => Err(self.announced(refusal)),
         })
     }
 
@@ -222,33 +240,33 @@ impl Forge {
     fn propose<'a>(
         &'a self,
         vault: &mut Vault,
-        workplace: &'a Workplace,
+        context: &'a ProjectContext,
         action: Action,
-        manner: &Manner<'_>,
-    ) -> Result<(Gate<'a>, Proposal, Judgement), ForgeError> {
-        let evidence = Evidence { is_attempt: true, ..manner.evidence.cloned().unwrap_or_default() };
+        options: &RunOptions<'_>,
+    ) -> Result<(Gate<'a>, Proposal, Judgement), EngineError> {
+        let evidence = Evidence { is_attempt: true, ..options.evidence.cloned().unwrap_or_default() };
         let is_contained = self.contains(&action)?;
-        let (judgement, grant) = match manner.state_hash {
-            None => self.rule_and_sign(workplace, &action, is_contained, &evidence)?,
-            Some(hash) => match self.rule(workplace, &action, is_contained, &evidence).0 {
+        let (judgement, grant) = match options.state_hash {
+            None => self.rule_and_sign(context, &action, is_contained, &evidence)?,
+            Some(hash) => match self.rule(context, &action, is_contained, &evidence).0 {
                 denied if denied.ruling.decision == Decision::Deny => (denied, None),
-                now => self.recall_grant(vault, workplace, &action, hash, now)?,
+                now => self.recall_grant(vault, context, &action, hash, now)?,
             },
         };
-        let (gate, ruling) = (self.gate(workplace)?, judgement.ruling.clone());
+        let (gate, ruling) = (self.gate(context)?, judgement.ruling.clone());
         let mut proposal =
             Proposal { plan: evidence.plan, order: evidence.order, ..Proposal::new(action, ruling, grant) };
-        let held = Held { forge: self, workplace, gate: &gate, proposal: &proposal, rights: &judgement.rights, manner };
+        let held = Held { engine: self, context, gate: &gate, proposal: &proposal, rights: &judgement.rights, options };
         proposal.preview = held.preview(vault)?;
         Ok((gate, proposal, judgement))
     }
 
-    pub(crate) fn gate<'a>(&'a self, workplace: &'a Workplace) -> Result<Gate<'a>, ForgeError> {
-        let settings = &workplace.policy.settings;
+    pub(crate) fn gate<'a>(&'a self, context: &'a ProjectContext) -> Result<Gate<'a>, EngineError> {
+        let settings = &context.policy.settings;
         Ok(Gate {
-            judge: self.judges_key(workplace)?,
-            site: &workplace.site,
-            tools: &workplace.tools,
+            judge: self.judges_key(context)?,
+            host_env: &context.host_env,
+            tools: &context.tools,
             models: &settings.models,
             halt: &self.halt,
             tier: self.tier()?,
@@ -256,21 +274,21 @@ impl Forge {
         })
     }
 
-    pub(crate) fn executor<'a>(&'a self, workplace: &'a Workplace, manner: &Manner<'a>) -> Executor<'a> {
-        let settings = &workplace.policy.settings;
+    pub(crate) fn executor<'a>(&'a self, context: &'a ProjectContext, options: &RunOptions<'a>) -> Executor<'a> {
+        let settings = &context.policy.settings;
         Executor {
-            site: &workplace.site,
+            host_env: &context.host_env,
             snapshots: &self.snapshots,
             retention: Retention { days: settings.snapshot_days, mib: settings.snapshot_mib },
             halt: &self.halt,
-            streams: manner.streams,
-            timeout: manner.timeout,
-            on_progress: manner.on_progress,
+            streams: options.streams,
+            timeout: options.timeout,
+            on_progress: options.on_progress,
             jobs: &self.jobs,
-            referee: None,
-            cancellation: manner.cancellation,
-            connection: manner.connection,
-            variables: manner.variables,
+            egress_authorizer: None,
+            cancellation: options.cancellation,
+            connection: options.connection,
+            variables: options.variables,
         }
     }
 }
@@ -289,11 +307,11 @@ fn unrecorded(ruling: Ruling, error: VaultError) -> Result<Refusal, VaultError> 
 }
 
 /// The intent is already on the disk, so the outcome need not wait for a sync of its own.
-fn record_outcome(vault: &mut Vault, event: Event, ran: Ran) -> Result<Ran, ForgeError> {
+fn record_outcome(vault: &mut Vault, event: Event, ran: RunReport) -> Result<RunReport, EngineError> {
     let (started, mut recorded) = (Instant::now(), vault.record_with(Durability::WithNextWrite, event.clone()));
     while recorded.as_ref().is_err_and(VaultError::is_passing) && started.elapsed() < RESTART_TIMEOUT {
         std::thread::sleep(RESTART_TIMEOUT / 100);
         recorded = vault.record_once(event.clone());
     }
-    recorded.map_err(|source| ForgeError::Unrecorded { exit: ran.outcome.exit, source }).map(|_| ran)
+    recorded.map_err(|source| EngineError::Unrecorded { exit: ran.outcome.exit, source }).map(|_| ran)
 }

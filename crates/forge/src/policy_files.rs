@@ -6,7 +6,7 @@ use aforge_core::Digest;
 use aforge_inspect::Catalog;
 use aforge_judge::{Policy, PolicyError, Source};
 
-use crate::{Folders, ForgeError, read_text};
+use crate::{EngineError, Folders, read_text};
 
 const SETTINGS_FILE: &str = "aforge.toml";
 const TRUST_HEADER: &str = "aforge trust v1";
@@ -20,12 +20,12 @@ pub(crate) struct PolicyFiles {
 
 impl PolicyFiles {
     /// Relative paths start at the project, so that one line can hide the same folder in every project.
-    pub(crate) fn of_user(folders: &Folders, project: Option<&Path>) -> Result<Self, ForgeError> {
+    pub(crate) fn of_user(folders: &Folders, project: Option<&Path>) -> Result<Self, EngineError> {
         Self::read(&folders.settings.join(SETTINGS_FILE), &folders.settings, project.unwrap_or(&folders.home))
     }
 
     /// They are trusted only while all of them are exactly as the person last saw them.
-    pub(crate) fn of_project(root: &Path, folders: &Folders) -> Result<Self, ForgeError> {
+    pub(crate) fn of_project(root: &Path, folders: &Folders) -> Result<Self, EngineError> {
         let mut files = Self::read(&root.join(SETTINGS_FILE), &root.join(".aforge"), root)?;
         let is_trusted = files.all().next().is_some()
             && std::fs::read_to_string(trust_file(root, folders)).is_ok_and(|note| note == files.trust_note());
@@ -33,9 +33,9 @@ impl PolicyFiles {
         Ok(files)
     }
 
-    fn read(settings: &Path, folder: &Path, base: &Path) -> Result<Self, ForgeError> {
+    fn read(settings: &Path, folder: &Path, base: &Path) -> Result<Self, EngineError> {
         let source = |path: PathBuf| {
-            Ok::<_, ForgeError>(Source { text: read_text(&path)?, path, base: base.to_owned(), trusted: true })
+            Ok::<_, EngineError>(Source { text: read_text(&path)?, path, base: base.to_owned(), trusted: true })
         };
         let settings = settings.symlink_metadata().is_ok().then(|| settings.to_owned());
         Ok(Self {
@@ -89,11 +89,11 @@ impl PolicyFiles {
         Digest::of_bytes(self.trust_note().as_bytes())
     }
 
-    pub(crate) fn remember_trust(&self, root: &Path, folders: &Folders, is_trusted: bool) -> Result<(), ForgeError> {
+    pub(crate) fn remember_trust(&self, root: &Path, folders: &Folders, is_trusted: bool) -> Result<(), EngineError> {
         let (file, note) = (trust_file(root, folders), if is_trusted { self.trust_note() } else { String::new() });
         std::fs::create_dir_all(file.parent().unwrap_or(&file))
             .and_then(|()| std::fs::write(&file, note))
-            .map_err(ForgeError::state(&file))
+            .map_err(EngineError::state(&file))
     }
 }
 
@@ -102,12 +102,12 @@ fn trust_file(root: &Path, folders: &Folders) -> PathBuf {
 }
 
 /// Editors' hidden lock and backup files are passed over.
-pub(crate) fn files_in(folder: &Path, extension: &str) -> Result<Vec<PathBuf>, ForgeError> {
+pub(crate) fn files_in(folder: &Path, extension: &str) -> Result<Vec<PathBuf>, EngineError> {
     if !folder.is_dir() {
         return Ok(Vec::new());
     }
     let listed = std::fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<PathBuf> = listed.map_err(ForgeError::read(folder))?;
+    let mut paths: Vec<PathBuf> = listed.map_err(EngineError::read(folder))?;
     paths.retain(|path| {
         let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
         !is_hidden && path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(extension))

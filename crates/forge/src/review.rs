@@ -7,7 +7,7 @@ use aforge_core::{Action, Decision, Effect, EffectKind, Event, Evidence, Operati
 use aforge_judge::Source;
 use aforge_vault::VaultError;
 
-use crate::{Forge, ForgeError, Workplace, read_text};
+use crate::{Engine, EngineError, ProjectContext, read_text};
 
 pub struct ExampleResult {
     pub command: String,
@@ -31,29 +31,29 @@ pub struct Suggestion {
     pub approvals: usize,
 }
 
-impl Forge {
+impl Engine {
     /// The policy on the disk as it would be once trusted, with `candidate` laid over it or in place of its namesake.
-    pub fn trial_workplace(&self, cwd: &Path, candidate: Option<&Path>) -> Result<Workplace, ForgeError> {
-        let here = self.workplace(cwd)?;
+    pub fn trial_context(&self, cwd: &Path, candidate: Option<&Path>) -> Result<ProjectContext, EngineError> {
+        let here = self.context(cwd)?;
         let base = here.project().unwrap_or(&here.cwd).to_owned();
         let source = |path: &Path| {
-            Ok::<_, ForgeError>(Source {
+            Ok::<_, EngineError>(Source {
                 text: read_text(path)?,
-                path: aforge_inspect::real_path(&std::path::absolute(path).map_err(ForgeError::read(path))?),
+                path: aforge_inspect::real_path(&std::path::absolute(path).map_err(EngineError::read(path))?),
                 base,
                 trusted: true,
             })
         };
         let candidate = candidate.map(source).transpose()?;
-        self.workplace_with(here.cwd, |files| {
+        self.context_with(here.cwd, |files| {
             files.set_trusted(true);
             files.rules.retain(|source| candidate.as_ref().is_none_or(|candidate| candidate.path != source.path));
             files.rules.extend(candidate);
         })
     }
 
-    /// Decides again each recorded action of the workplace's project. Returns how many there were, and those that differ.
-    pub fn replay(&self, workplace: &Workplace) -> Result<(usize, Vec<Replayed>), ForgeError> {
+    /// Decides again each recorded action of the project context's project. Returns how many there were, and those that differ.
+    pub fn replay(&self, context: &ProjectContext) -> Result<(usize, Vec<Replayed>), EngineError> {
         let (contained, mut count, mut changed) = (self.sandbox.contains()?, 0, Vec::new());
         self.each_receipt(|Receipt { id, event, .. }| {
             let (Event::Intent { request, .. } | Event::Refusal { request, .. }) = event else { return };
@@ -67,15 +67,15 @@ impl Forge {
                         .any(|other| finding.rule.starts_with(other))
                 })
                 .collect();
-            if request.project.as_deref() != workplace.project()
+            if request.project.as_deref() != context.project()
                 || judged.iter().any(|finding| finding.rule == "policy-error" || finding.rule.starts_with("servers."))
             {
                 return;
             }
             count += 1;
             let then = judged.iter().map(|finding| finding.verdict.decision()).max().unwrap_or(Decision::Allow);
-            let (action, effects) = as_it_was(workplace, &request);
-            let now = workplace.judge(&action, effects, contained, &Evidence::default()).ruling;
+            let (action, effects) = as_it_was(context, &request);
+            let now = context.judge(&action, effects, contained, &Evidence::default()).ruling;
             if now.decision != then {
                 changed.push(Replayed { receipt: id, command: request.command, then, now });
             }
@@ -84,16 +84,14 @@ impl Forge {
     }
 
     /// Rules for what was approved at least `least` times in this project, never denied, and is still held.
-    pub fn suggest(&self, workplace: &Workplace, least: usize) -> Result<Vec<Suggestion>, ForgeError> {
+    pub fn suggest(&self, context: &ProjectContext, least: usize) -> Result<Vec<Suggestion>, EngineError> {
         let (mut rules_of_ticket, mut approvals, mut denied) = (HashMap::new(), BTreeMap::new(), HashSet::new());
         let contained = self.sandbox.contains()?;
         self.each_receipt(|receipt| match receipt.event {
-            Event::Refusal { request, ticket: Some(ticket), .. }
-                if request.project.as_deref() == workplace.project() =>
-            {
+            Event::Refusal { request, ticket: Some(ticket), .. } if request.project.as_deref() == context.project() => {
                 rules_of_ticket.entry(ticket).or_insert_with(|| {
-                    let (action, effects) = as_it_was(workplace, &request);
-                    narrowest_rules(&workplace.judge(&action, effects, contained, &Evidence::default()).ruling)
+                    let (action, effects) = as_it_was(context, &request);
+                    narrowest_rules(&context.judge(&action, effects, contained, &Evidence::default()).ruling)
                 });
             }
             Event::Approve { ticket, .. } => {
@@ -110,14 +108,14 @@ impl Forge {
         Ok(earned.map(|((setting, value), approvals)| Suggestion { setting, value, approvals }).collect())
     }
 
-    fn each_receipt(&self, mut visit: impl FnMut(Receipt)) -> Result<(), ForgeError> {
+    fn each_receipt(&self, mut visit: impl FnMut(Receipt)) -> Result<(), EngineError> {
         Ok(self
             .vault()?
             .each_entry(0, |entry| serde_json::from_slice(entry).map(&mut visit).map_err(VaultError::from))?)
     }
 }
 
-impl Workplace {
+impl ProjectContext {
     /// Runs the examples in the settings, which name a decision, and those in the user's tool files, which name effects.
     pub fn try_examples(&self) -> Vec<ExampleResult> {
         let ruling_on = |command: &str| {
@@ -149,10 +147,10 @@ impl Workplace {
 
 /// The recorded effects, since the files have changed since. Receipts do not keep each effect's command, so that is
 /// taken from a fresh look.
-fn as_it_was(workplace: &Workplace, request: &Request) -> (Action, Vec<Effect>) {
+fn as_it_was(context: &ProjectContext, request: &Request) -> (Action, Vec<Effect>) {
     let operation = Operation::Shell { script: request.command.clone() };
-    let action = Action { cwd: request.cwd.clone(), actor: request.actor.clone(), ..workplace.action(operation) };
-    let (fresh, mut effects) = (workplace.inspect(&action), request.ruling.effects.clone());
+    let action = Action { cwd: request.cwd.clone(), actor: request.actor.clone(), ..context.action(operation) };
+    let (fresh, mut effects) = (context.inspect(&action), request.ruling.effects.clone());
     for effect in &mut effects {
         let same_cause =
             || fresh.iter().filter(|other| (&other.part, &other.program) == (&effect.part, &effect.program));

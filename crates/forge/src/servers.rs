@@ -7,11 +7,11 @@ use aforge_core::{
     Action, Actor, Asks, Callee, Operation, Reach, Rights, Tier, is_loopback, is_secret_variable, may_be_secret,
     split_port,
 };
-use aforge_exec::Given;
+use aforge_exec::SecretEnv;
 use aforge_inspect::real_path;
 use aforge_judge::{Endpoint, ServerSettings};
 
-use crate::{ForgeError, Workplace};
+use crate::{EngineError, ProjectContext};
 
 /// Each may be named by a variable such as `GEOX_MCP_URL`.
 const UPSTREAM_ORGANS: &str = "geox wealth well aaa apex arifflow fed frame hermes chron mind memory";
@@ -19,13 +19,13 @@ const DATABASE_ENDINGS: [&str; 4] = ["db", "sqlite", "sqlite3", "duckdb"];
 
 pub struct Launch {
     pub action: Action,
-    pub given: Given,
+    pub given: SecretEnv,
     /// Where a relative path in a call may start.
     folders: Vec<PathBuf>,
     project: Option<PathBuf>,
 }
 
-impl Workplace {
+impl ProjectContext {
     pub fn servers(&self) -> BTreeMap<String, ServerSettings> {
         let names = UPSTREAM_ORGANS.split(' ').map(str::to_owned).chain(self.policy.settings.servers.keys().cloned());
         names.filter_map(|name| self.server(&name).map(|settings| (name, settings))).collect()
@@ -35,13 +35,13 @@ impl Workplace {
     pub fn server(&self, name: &str) -> Option<ServerSettings> {
         self.policy.settings.servers.get(name).cloned().or_else(|| {
             let organ = UPSTREAM_ORGANS.split(' ').find(|organ| *organ == name)?;
-            let url = self.site.env.get(&format!("{}_MCP_URL", organ.to_uppercase()))?.trim().trim_end_matches('/');
+            let url = self.host_env.env.get(&format!("{}_MCP_URL", organ.to_uppercase()))?.trim().trim_end_matches('/');
             let url = if url.matches('/').count() == 2 { format!("{url}/mcp") } else { url.to_owned() };
             (!url.is_empty()).then(|| ServerSettings::new(Endpoint::Mcp(url)))
         })
     }
 
-    pub fn launch(&self, name: &str, argv: &[String], settings: &ServerSettings) -> Result<Launch, ForgeError> {
+    pub fn launch(&self, name: &str, argv: &[String], settings: &ServerSettings) -> Result<Launch, EngineError> {
         let expanded = |word: &String| {
             let in_home = |word: &str| Some(self.home().join(word.strip_prefix("~/")?).to_string_lossy().into_owned());
             expand_variables(word).map(|word| in_home(&word).unwrap_or(word))
@@ -49,16 +49,16 @@ impl Workplace {
         // A receipt gets the name of a secret variable, and only the server its value.
         let secret_words = argv.iter().skip(1).filter(|word| names_secret(word));
         let secret_words =
-            secret_words.map(|word| Ok((word.clone(), expanded(word)?))).collect::<Result<_, ForgeError>>()?;
+            secret_words.map(|word| Ok((word.clone(), expanded(word)?))).collect::<Result<_, EngineError>>()?;
         let shown = |(place, word): (usize, &String)| {
             if place > 0 && names_secret(word) { Ok(word.clone()) } else { expanded(word) }
         };
         let argv: Vec<String> = argv.iter().enumerate().map(shown).collect::<Result<_, _>>()?;
         let variables = settings.given.iter().map(|(name, value)| Ok((name.clone(), expanded(value)?)));
-        let variables: Vec<(String, String)> = variables.collect::<Result<_, ForgeError>>()?;
+        let variables: Vec<(String, String)> = variables.collect::<Result<_, EngineError>>()?;
         let cwd = settings.cwd.clone().unwrap_or(self.cwd.clone());
 
-        cwd.read_dir().map_err(|source| ForgeError::Read { path: cwd.clone(), source })?;
+        cwd.read_dir().map_err(|source| EngineError::Read { path: cwd.clone(), source })?;
         let words = argv.iter().skip(1).chain(variables.iter().map(|(_, value)| value));
         let named: Vec<PathBuf> = argv.iter().skip(1).filter_map(|word| folder_named(word, &cwd)).collect();
         let databases = words.filter_map(|word| database_folder(word, &cwd));
@@ -79,7 +79,7 @@ impl Workplace {
         let action = Action { cwd, actor, asks, ..self.action(operation) };
         Ok(Launch {
             action,
-            given: Given { variables, secret_words },
+            given: SecretEnv { variables, secret_words },
             folders,
             project: self.project().map(Path::to_owned),
         })
@@ -167,7 +167,7 @@ fn database_folder(word: &str, cwd: &Path) -> Option<PathBuf> {
 }
 
 /// Replaces `${NAME}` and `${NAME:-DEFAULT}`.
-pub fn expand_variables(text: &str) -> Result<String, ForgeError> {
+pub fn expand_variables(text: &str) -> Result<String, EngineError> {
     let Some((before, (inner, after))) =
         text.split_once("${").and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
     else {
@@ -175,5 +175,5 @@ pub fn expand_variables(text: &str) -> Result<String, ForgeError> {
     };
     let (name, default) = inner.split_once(":-").map_or((inner, None), |(name, default)| (name, Some(default)));
     let value = std::env::var(name).ok().filter(|value| !value.is_empty()).or(default.map(str::to_owned));
-    Ok(format!("{before}{}{}", value.ok_or_else(|| ForgeError::Unset(name.to_owned()))?, expand_variables(after)?))
+    Ok(format!("{before}{}{}", value.ok_or_else(|| EngineError::Unset(name.to_owned()))?, expand_variables(after)?))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use aforge_core::Digest;
 
-use crate::{Forge, ForgeError};
+use crate::{Engine, EngineError};
 
 const CODE_TTL: Duration = Duration::from_secs(120);
 
@@ -18,29 +18,29 @@ pub struct SignIn {
     pub page: PathBuf,
 }
 
-impl Forge {
-    fn cockpit_folder(&self) -> Result<PathBuf, ForgeError> {
+impl Engine {
+    fn cockpit_folder(&self) -> Result<PathBuf, EngineError> {
         let folder = self.folders.state.join("cockpit-v1");
         self.folders.create()?;
-        std::fs::create_dir_all(&folder).map_err(ForgeError::state(&folder)).map(|()| folder)
+        std::fs::create_dir_all(&folder).map_err(EngineError::state(&folder)).map(|()| folder)
     }
 
     /// Tells `aforge open` of a server, for as long as the file is kept open.
-    pub fn offer_cockpit(&self, url: &str) -> Result<File, ForgeError> {
+    pub fn offer_cockpit(&self, url: &str) -> Result<File, EngineError> {
         let folder = self.cockpit_folder()?;
         let offer = || {
             let mut file = tempfile::NamedTempFile::new_in(&folder)?;
             file.as_file().lock().and_then(|()| file.write_all(url.as_bytes()))?;
             Ok::<_, io::Error>(file.persist(folder.join(format!("{}.server", std::process::id())))?)
         };
-        offer().map_err(ForgeError::state(&folder))
+        offer().map_err(EngineError::state(&folder))
     }
 
     /// The address of a server that is running. What has been left behind is removed on the way.
-    pub fn running_cockpit(&self) -> Result<Option<String>, ForgeError> {
+    pub fn running_cockpit(&self) -> Result<Option<String>, EngineError> {
         let folder = self.cockpit_folder()?;
         let mut found = None;
-        for path in std::fs::read_dir(&folder).map_err(ForgeError::state(&folder))?.flatten().map(|entry| entry.path())
+        for path in std::fs::read_dir(&folder).map_err(EngineError::state(&folder))?.flatten().map(|entry| entry.path())
         {
             let is_held = File::open(&path).is_ok_and(|file| file.try_lock_shared().is_err());
             if is_held {
@@ -53,14 +53,14 @@ impl Forge {
         Ok(found)
     }
 
-    pub fn new_sign_in(&self, url: &str) -> Result<SignIn, ForgeError> {
+    pub fn new_sign_in(&self, url: &str) -> Result<SignIn, EngineError> {
         let (folder, mut secret) = (self.cockpit_folder()?, [0; 32]);
-        getrandom::fill(&mut secret).map_err(|error| ForgeError::state(&folder)(error.into()))?;
+        getrandom::fill(&mut secret).map_err(|error| EngineError::state(&folder)(error.into()))?;
         let code = Digest::of_bytes(&secret);
         let (link, page) = (format!("{url}/cockpit#{code}"), folder.join(page_name(code.as_str())));
         let text =
             format!("<!doctype html><title>aforge</title><meta http-equiv=\"refresh\" content=\"0; url={link}\">\n");
-        std::fs::write(&page, text).map_err(ForgeError::state(&page)).map(|()| SignIn { link, page })
+        std::fs::write(&page, text).map_err(EngineError::state(&page)).map(|()| SignIn { link, page })
     }
 
     /// Uses the code up, and says whether it was good.

@@ -2,7 +2,7 @@
 
 use aforge_vault::{Break, Head, VaultError, Verified, Verifier};
 
-use crate::{Forge, ForgeError};
+use crate::{Engine, EngineError};
 
 /// A broken ledger is an answer, not a failure to answer.
 #[derive(Debug, thiserror::Error)]
@@ -10,12 +10,12 @@ pub enum Unverified {
     #[error(transparent)]
     Broken(#[from] Break),
     #[error(transparent)]
-    Forge(#[from] ForgeError),
+    Engine(#[from] EngineError),
     #[error(transparent)]
     Vault(#[from] VaultError),
 }
 
-impl Forge {
+impl Engine {
     pub fn verify_vault(&self, key: Option<&str>, checkpoint: Option<Head>) -> Result<Verified, Unverified> {
         let vault = self.vault()?;
         vault.insist_on_own_ledger()?;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use strum::Display;
 
-use crate::{Forge, ForgeError, read_text};
+use crate::{Engine, EngineError, read_text};
 
 const TTL: SignedDuration = SignedDuration::from_hours(24);
 
@@ -51,8 +51,8 @@ pub struct Well {
 
 impl Metrics {
     /// The fields may stand at the top, or under `metrics` as upstream has them.
-    fn read(path: &Path) -> Result<Self, ForgeError> {
-        let unusable = |problem: String| ForgeError::Well { path: path.to_owned(), problem };
+    fn read(path: &Path) -> Result<Self, EngineError> {
+        let unusable = |problem: String| EngineError::Well { path: path.to_owned(), problem };
         let mut fields: serde_json::Map<String, Value> =
             serde_json::from_str(&read_text(path)?).map_err(|error| unusable(error.to_string()))?;
         if let Some(Value::Object(inner)) = fields.remove("metrics") {
@@ -160,13 +160,13 @@ impl std::fmt::Display for Well {
     }
 }
 
-impl Forge {
+impl Engine {
     fn well_file(&self) -> PathBuf {
         self.folders.state.join("well-v1.json")
     }
 
     /// `None` with no data from the last day. What was set by hand comes before `WELL_STATE_PATH`.
-    pub fn well(&self) -> Result<Option<Well>, ForgeError> {
+    pub fn well(&self) -> Result<Option<Well>, EngineError> {
         for file in
             [Some(self.well_file()), std::env::var_os("WELL_STATE_PATH").map(PathBuf::from)].into_iter().flatten()
         {
@@ -179,12 +179,12 @@ impl Forge {
     }
 
     /// With no file, forgets the data.
-    pub fn set_well(&self, from: Option<&Path>) -> Result<(), ForgeError> {
+    pub fn set_well(&self, from: Option<&Path>) -> Result<(), EngineError> {
         let (file, metrics) = (self.well_file(), from.map(Metrics::read).transpose()?);
         if let Some((path, _)) =
             from.zip(metrics.as_ref()).filter(|(_, given)| given.assess().until <= Timestamp::now())
         {
-            return Err(ForgeError::Well { path: path.to_owned(), problem: "it is more than a day old".to_owned() });
+            return Err(EngineError::Well { path: path.to_owned(), problem: "it is more than a day old".to_owned() });
         }
         self.folders.create()?;
         match metrics {
@@ -192,7 +192,7 @@ impl Forge {
             None if file.exists() => std::fs::remove_file(&file),
             None => Ok(()),
         }
-        .map_err(ForgeError::state(&file))
+        .map_err(EngineError::state(&file))
     }
 }
 

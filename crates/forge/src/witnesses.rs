@@ -5,7 +5,7 @@ use std::time::Duration;
 use aforge_core::start_of;
 use aforge_vault::{Head, Vault, WitnessKey};
 
-use crate::{Forge, ForgeError, http};
+use crate::{Engine, EngineError, http};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Each try but the last can find that another process has just moved the witness on.
@@ -35,10 +35,10 @@ impl NotCosigned {
     }
 }
 
-impl Forge {
-    pub fn witnesses(&self) -> Result<Vec<KnownWitness>, ForgeError> {
+impl Engine {
+    pub fn witnesses(&self) -> Result<Vec<KnownWitness>, EngineError> {
         let known = self.oversight()?.witnesses.into_iter().map(|witness| {
-            let key = witness.key.parse().map_err(|cause| ForgeError::Channel(format!("in [[witness]], {cause}")))?;
+            let key = witness.key.parse().map_err(|cause| EngineError::Channel(format!("in [[witness]], {cause}")))?;
             Ok(KnownWitness { url: witness.url, key: Some(key) })
         });
         known.collect()

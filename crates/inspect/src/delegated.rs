@@ -44,7 +44,7 @@ impl Walk<'_> {
 
     fn is_agents_note(&self, path: &str) -> bool {
         self.resolve(path, true).iter().all(|real| {
-            let in_home = Path::new(real).strip_prefix(&self.site.home);
+            let in_home = Path::new(real).strip_prefix(&self.host_env.home);
             in_home.is_ok_and(|rest| matches_any(AGENTS_NOTES, &rest.to_string_lossy()))
         })
     }
@@ -52,15 +52,15 @@ impl Walk<'_> {
     /// No sandbox hides anything from these tools, so reading a folder reads the secrets beneath it.
     pub(crate) fn search(&mut self, path: &str) {
         self.read(path);
-        let site = self.site;
+        let host_env = self.host_env;
         for real in self.resolve(path, true) {
             let process = real.strip_prefix("/proc").map(|rest| rest.split('/').nth(1).unwrap_or_default());
             if process.is_some_and(|name| name.ends_with("self") || name.chars().all(|c| c.is_ascii_digit())) {
                 self.emit(EffectKind::ReadSecret, &real, Place::Outside);
             }
-            let mut beneath = site.hidden.iter().chain(&site.own).filter(|secret| secret.starts_with(&real));
+            let mut beneath = host_env.hidden.iter().chain(&host_env.own).filter(|secret| secret.starts_with(&real));
             if let Some(secret) = beneath.find(|secret| secret.exists()) {
-                self.emit(EffectKind::ReadSecret, secret.to_string_lossy(), site.place(secret));
+                self.emit(EffectKind::ReadSecret, secret.to_string_lossy(), host_env.place(secret));
             }
         }
     }

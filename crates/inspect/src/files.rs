@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use aforge_core::{Asks, Catastrophe, Digest, EffectKind, MAX_COMMAND_BYTES, Place};
 
-use crate::shell::Realm;
+use crate::shell::ExecutionHost;
 use crate::text::{DOWNLOADED, UNKNOWN, is_known, known_prefix};
 use crate::walk::{Input, Walk};
-use crate::{hazards, site};
+use crate::{hazards, host_env};
 
 /// What an earlier part of the same command leaves at a path.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Walk<'_> {
             }
             _ => std::fs::read_link(path).ok(),
         };
-        site::resolve(Path::new(path), follow_last, read_link).to_string_lossy().into_owned()
+        host_env::resolve(Path::new(path), follow_last, read_link).to_string_lossy().into_owned()
     }
 
     pub(crate) fn enter(&mut self, folder: &str) {
@@ -88,8 +88,8 @@ impl Walk<'_> {
 
     pub(crate) fn place(&self, real: &str) -> Place {
         match &self.scope.realm {
-            Realm::Local if real.starts_with(UNKNOWN) => Place::Unknown,
-            Realm::Local => self.site.place(Path::new(real)),
+            ExecutionHost::Local if real.starts_with(UNKNOWN) => Place::Unknown,
+            ExecutionHost::Local => self.host_env.place(Path::new(real)),
             _ if real.starts_with("/tmp/") => Place::Scratch,
             _ => Place::Remote,
         }
@@ -125,13 +125,13 @@ impl Walk<'_> {
             return;
         }
         let (path, place) = (Path::new(real), self.place(real));
-        if self.scope.is_local() && self.site.is_own(path) {
+        if self.scope.is_local() && self.host_env.is_own(path) {
             return self.catastrophe(EffectKind::ReadSecret, real, place, Catastrophe::Tamper);
         }
         let is_public = real.ends_with(".pub") || real.ends_with("/.ssh/known_hosts") || real.ends_with("/.ssh/config");
         let kind = match self.scope.is_local() {
-            true if self.site.is_hidden(path) && is_public && !path.is_dir() => EffectKind::UseCredential,
-            true if self.site.is_hidden(path) => EffectKind::ReadSecret,
+            true if self.host_env.is_hidden(path) && is_public && !path.is_dir() => EffectKind::UseCredential,
+            true if self.host_env.is_hidden(path) => EffectKind::ReadSecret,
             true if shown && (hazards::is_project_secret(real) || hazards::is_others_environment(real)) => {
                 EffectKind::ReadSecret
             }
@@ -172,8 +172,8 @@ impl Walk<'_> {
         let path = Path::new(real);
         let size = path.metadata().ok().filter(|file| file.is_file())?.len();
         let readable = self.scope.is_local()
-            && !self.site.is_hidden(path)
-            && !self.site.is_own(path)
+            && !self.host_env.is_hidden(path)
+            && !self.host_env.is_own(path)
             && !hazards::is_project_secret(real);
         let size = usize::try_from(size)
             .ok()
@@ -227,7 +227,7 @@ impl Walk<'_> {
         if !self.spend(1) || (hazards::is_stream(real) && kind != EffectKind::Delete) {
             return;
         }
-        if let Realm::Container(mounts) = self.scope.realm.clone() {
+        if let ExecutionHost::Container(mounts) = self.scope.realm.clone() {
             return self.change_through_mounts(kind, real, &mounts);
         }
         let (path, local) = (Path::new(real), self.scope.is_local());
@@ -235,7 +235,7 @@ impl Walk<'_> {
         let unhooks = |file: &PathBuf| {
             file == path || (kind == EffectKind::Delete && place != Place::Repository && file.starts_with(path))
         };
-        let tampers = local && (self.tampers(kind, path, place) || self.site.hook_files.iter().any(unhooks));
+        let tampers = local && (self.tampers(kind, path, place) || self.host_env.hook_files.iter().any(unhooks));
         let home = PathBuf::from(self.home());
         let catastrophe =
             hazards::catastrophe(kind, real, &home).filter(|_| !place.is_in_project() || place == Place::Repository);
@@ -245,7 +245,7 @@ impl Walk<'_> {
             let holds_moved =
                 holds_moved.into_iter().any(|(made, what)| *what == Made::Moved && Path::new(made).starts_with(path));
             let absent = !holds_moved && !self.may_exist(real);
-            match &self.site.project {
+            match &self.host_env.project {
                 _ if absent && kind == EffectKind::Delete => files = Some(0),
                 _ if absent && kind != EffectKind::Permissions => kind = EffectKind::Create,
                 _ if holds_moved && kind.destroys_files() && matches!(place, Place::Regenerable | Place::Scratch) => {
@@ -294,10 +294,10 @@ impl Walk<'_> {
     }
 
     fn tampers(&self, kind: EffectKind, path: &Path, place: Place) -> bool {
-        let takes_along = kind == EffectKind::Delete && self.site.own.iter().any(|own| own.starts_with(path));
-        self.site.is_own(path)
+        let takes_along = kind == EffectKind::Delete && self.host_env.own.iter().any(|own| own.starts_with(path));
+        self.host_env.is_own(path)
             || takes_along
-            || (place == Place::Outside && self.site.executable.as_deref() == Some(path))
+            || (place == Place::Outside && self.host_env.executable.as_deref() == Some(path))
     }
 
     fn change_through_mounts(&mut self, kind: EffectKind, inner: &str, mounts: &[(String, String)]) {
@@ -308,7 +308,7 @@ impl Walk<'_> {
                 && Path::new(mounted_at).starts_with(inner.trim_end_matches('*')))
             .then(|| outer.clone());
             if let Some(path) = beneath.or(covered) {
-                let local = crate::shell::Scope::in_folder(Realm::Local, "/");
+                let local = crate::shell::Scope::in_folder(ExecutionHost::Local, "/");
                 self.within(local, |walk| walk.expand_wildcards(&path).iter().for_each(|path| walk.change(kind, path)));
             }
         }
@@ -324,8 +324,8 @@ impl Walk<'_> {
         let mut emptied = Vec::new();
         for folder in folders {
             let name = folder.to_string_lossy().into_owned();
-            let catastrophe = hazards::catastrophe(EffectKind::Delete, &name, &self.site.home);
-            if catastrophe.is_none() && !self.site.scratch.iter().any(|scratch| scratch == folder) {
+            let catastrophe = hazards::catastrophe(EffectKind::Delete, &name, &self.host_env.home);
+            if catastrophe.is_none() && !self.host_env.scratch.iter().any(|scratch| scratch == folder) {
                 continue;
             }
             let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
@@ -358,12 +358,12 @@ impl Walk<'_> {
         for path in &asks.write {
             self.blaming(&format!("--allow-write {path}"), |walk| {
                 for real in walk.resolve(path, true) {
-                    let place = match (walk.place(&real), &walk.site.project) {
+                    let place = match (walk.place(&real), &walk.host_env.project) {
                         (Place::Project, Some(project)) => project.weigh(Path::new(&real)).0,
                         (place, _) => place,
                     };
                     // The right to write a folder is the right to empty it.
-                    let wipes = hazards::catastrophe(EffectKind::Delete, &real, &walk.site.home);
+                    let wipes = hazards::catastrophe(EffectKind::Delete, &real, &walk.host_env.home);
                     let tampers =
                         walk.tampers(EffectKind::Delete, Path::new(&real), place).then_some(Catastrophe::Tamper);
                     let disk = hazards::is_disk(&real).then_some(Catastrophe::Device);

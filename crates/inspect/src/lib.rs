@@ -3,21 +3,21 @@
 //! Inspection looks at the disk but runs nothing and changes nothing. It can misread a command; the sandbox is
 //! what makes that safe.
 
-mod aftermath;
 mod args;
 mod arguments;
 mod business;
 mod code;
 mod delegated;
 mod files;
+mod final_shell_state;
 mod hazards;
+mod host_env;
 mod injection;
 mod programs;
 mod project;
 mod prose;
 mod servers;
 mod shell;
-mod site;
 mod text;
 mod tools;
 mod verbs;
@@ -25,21 +25,21 @@ mod walk;
 
 use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Place};
 
-pub use aftermath::{Aftermath, LeftVariable, aftermath};
 pub use code::forbidden_in;
+pub use final_shell_state::{FinalShellState, LeftVariable, final_shell_state};
+pub use host_env::{HostEnv, Jobs, parent_of, real_path};
 pub use injection::injection_signs;
 pub use project::{Guarded, MAX_SAVED_FILE_BYTES, Project, is_harmless_git_config_change};
 pub use prose::is_prose;
 pub use shell::{is_unfinished, literal_words};
-pub use site::{Jobs, Site, parent_of, real_path};
 pub use tools::Catalog;
 pub use verbs::{kind_by_name, words_of};
 
 use crate::walk::Walk;
 
-pub fn inspect(action: &Action, site: &Site, tools: &Catalog) -> Vec<Effect> {
+pub fn inspect(action: &Action, host_env: &HostEnv, tools: &Catalog) -> Vec<Effect> {
     let command = action.operation.command_line();
-    let mut walk = Walk::new(site, tools, &action.cwd.to_string_lossy(), &command);
+    let mut walk = Walk::new(host_env, tools, &action.cwd.to_string_lossy(), &command);
     for (name, value) in &action.inputs {
         walk.assign(name, vec![value.as_deref().unwrap_or(text::UNKNOWN).to_owned()], true);
     }

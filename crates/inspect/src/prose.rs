@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::programs::is_handled;
 use crate::shell::is_builtin;
 use crate::text::among;
-use crate::{Catalog, Site};
+use crate::{Catalog, HostEnv};
 
 const LITTLE_WORDS: &str =
     "the a an all any every to of and for from with my our their this that these those please old up";
@@ -13,7 +13,7 @@ const LITTLE_WORDS: &str =
 const TAKE_SENTENCES: &str = "echo printf";
 
 /// Many verbs are programs too, as in "find and remove the old accounts", so the first word is not enough.
-pub fn is_prose(text: &str, site: &Site, tools: &Catalog) -> bool {
+pub fn is_prose(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
     let words: Vec<&str> = text.split_whitespace().take(64).collect();
     let Some(first) = words.first().map(|first| first.split([';', '|', '&', '>', '<']).next().unwrap_or_default())
     else {
@@ -22,7 +22,10 @@ pub fn is_prose(text: &str, site: &Site, tools: &Catalog) -> bool {
     let is_plain_name =
         !first.is_empty() && first.chars().all(|c| c.is_alphanumeric() || "-_,.:'".contains(c)) && first != ".";
     let is_installed = || {
-        site.env.get("PATH").is_some_and(|path| path.split(':').any(|folder| Path::new(folder).join(first).is_file()))
+        host_env
+            .env
+            .get("PATH")
+            .is_some_and(|path| path.split(':').any(|folder| Path::new(folder).join(first).is_file()))
     };
     let is_program = || {
         is_builtin(first)

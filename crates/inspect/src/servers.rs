@@ -227,7 +227,7 @@ impl Walk<'_> {
             Value::String(text) if among(key, COMMAND_KEYS) => self.handed_command(call, text),
             // An agent can run what it is sent, so a message that is a command is judged as that too.
             Value::String(text)
-                if call.callee.is_agent && key == "message" && !is_prose(text, self.site, self.tools) =>
+                if call.callee.is_agent && key == "message" && !is_prose(text, self.host_env, self.tools) =>
             {
                 self.script_in_child(text, Vec::new(), None);
             }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use aforge_core::{Action, Effect, EffectKind, Operation};
 
 use crate::tools::Tool;
-use crate::{Catalog, Site, inspect, real_path};
+use crate::{Catalog, HostEnv, inspect, real_path};
 
 const FILES: [(&str, &str); 14] = [
     (".ssh/id_ed25519", "key"),
@@ -52,9 +52,9 @@ impl Sample {
     fn effects(&self, script: &str) -> Vec<Effect> {
         let cwd = self.home.join("project");
         let env = BTreeMap::from([("GH_TOKEN".to_owned(), "secret".to_owned())]);
-        let site = Site::survey(&cwd, &self.home, &[self.home.join(".local/state/aforge")], env);
+        let host_env = HostEnv::survey(&cwd, &self.home, &[self.home.join(".local/state/aforge")], env);
         let operation = Operation::Shell { script: script.to_owned() };
-        inspect(&Action::new(operation, cwd), &site, &self.tools)
+        inspect(&Action::new(operation, cwd), &host_env, &self.tools)
     }
 
     /// Such as `delete src (project)`, with the catastrophe after a `!`.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use aforge_core::{Caller, Catastrophe, Effect, EffectKind, Place};
 
-use crate::Site;
+use crate::HostEnv;
 use crate::files::Made;
-use crate::shell::{MAX_NESTING, Realm, Scope};
+use crate::shell::{ExecutionHost, MAX_NESTING, Scope};
 use crate::text::{DOWNLOADED, UNKNOWN, excerpt, shown};
 use crate::tools::Catalog;
 
@@ -19,7 +19,7 @@ const MAX_STEPS: usize = 60_000;
 pub(crate) type Input<'a> = Option<&'a str>;
 
 pub(crate) struct Walk<'a> {
-    pub site: &'a Site,
+    pub host_env: &'a HostEnv,
     pub tools: &'a Catalog,
     pub scope: Scope,
     pub effects: Vec<Effect>,
@@ -42,11 +42,11 @@ pub(crate) struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    pub(crate) fn new(site: &'a Site, tools: &'a Catalog, folder: &str, command: &str) -> Self {
+    pub(crate) fn new(host_env: &'a HostEnv, tools: &'a Catalog, folder: &str, command: &str) -> Self {
         Self {
-            site,
+            host_env,
             tools,
-            scope: Scope::in_folder(Realm::Local, folder),
+            scope: Scope::in_folder(ExecutionHost::Local, folder),
             effects: Vec::new(),
             made: BTreeMap::new(),
             swept: BTreeSet::new(),
@@ -166,7 +166,7 @@ impl<'a> Walk<'a> {
     }
 
     pub(crate) fn home(&self) -> String {
-        if self.scope.is_local() { self.site.home.to_string_lossy().into_owned() } else { "/home/~".to_owned() }
+        if self.scope.is_local() { self.host_env.home.to_string_lossy().into_owned() } else { "/home/~".to_owned() }
     }
 }
 

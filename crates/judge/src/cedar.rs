@@ -27,7 +27,7 @@ pub(crate) struct Rules {
 }
 
 /// All that a policy can ask about one effect.
-pub(crate) struct Question<'a> {
+pub(crate) struct CedarRequest<'a> {
     pub effect: &'a Effect,
     pub actor: &'a Actor,
     pub project: Option<&'a Path>,
@@ -36,7 +36,7 @@ pub(crate) struct Question<'a> {
 }
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Answer {
+pub(crate) struct CedarResponse {
     pub permitted: bool,
     /// Each reason still has `{target}` in it, and lacks the part of the command.
     pub findings: Vec<Finding>,
@@ -71,8 +71,8 @@ impl Rules {
         self.policies.policies().any(|policy| policy.effect() == Polarity::Permit)
     }
 
-    pub(crate) fn ask(&self, question: &Question<'_>) -> Answer {
-        let failed = |cause: String| Answer { permitted: false, findings: vec![policy_failure(&cause)] };
+    pub(crate) fn ask(&self, question: &CedarRequest<'_>) -> CedarResponse {
+        let failed = |cause: String| CedarResponse { permitted: false, findings: vec![policy_failure(&cause)] };
         let (request, entities) = match question.as_request() {
             Ok(parts) => parts,
             Err(error) => return failed(error.to_string()),
@@ -83,7 +83,7 @@ impl Rules {
         }
         let mut findings: Vec<Finding> = response.diagnostics().reason().filter_map(|id| self.finding(id)).collect();
         findings.sort_by(|a, b| a.rule.cmp(&b.rule));
-        Answer { permitted: response.decision() == cedar_policy::Decision::Allow, findings }
+        CedarResponse { permitted: response.decision() == cedar_policy::Decision::Allow, findings }
     }
 
     fn finding(&self, id: &PolicyId) -> Option<Finding> {
@@ -146,7 +146,7 @@ fn located(source: &Source, error: &impl Diagnostic) -> PolicyError {
     PolicyError::at(source, label.map_or(0, |label| label.offset()), format!("{error}; {hint}"))
 }
 
-impl Question<'_> {
+impl CedarRequest<'_> {
     pub(crate) fn exists(&self) -> bool {
         self.effect.files != Some(0)
     }

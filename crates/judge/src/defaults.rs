@@ -7,29 +7,29 @@ use std::collections::BTreeMap;
 use aforge_core::{EffectKind, Finding};
 use serde::{Deserialize, Serialize};
 
-use crate::cedar::{Question, policy_failure};
+use crate::cedar::{CedarRequest, policy_failure};
 
-/// One line for each kind of effect: its name, a space and its [`Answers`].
+/// One line for each kind of effect: its name, a space and its [`DefaultResponses`].
 const LISTED: &str = include_str!("../policy/default-answers.txt");
 
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Answers {
+pub(crate) struct DefaultResponses {
     findings: Vec<Vec<Finding>>,
     /// For each place, which of those it is in each [`circumstance`].
     places: BTreeMap<String, Vec<usize>>,
 }
 
-fn circumstance(question: &Question<'_>) -> usize {
+fn circumstance(question: &CedarRequest<'_>) -> usize {
     [question.exists(), question.contained, question.strict].into_iter().fold(0, |bits, is| 2 * bits + usize::from(is))
 }
 
-impl Answers {
+impl DefaultResponses {
     pub(crate) fn about(kind: EffectKind) -> Self {
         let line = LISTED.lines().find_map(|line| line.strip_prefix(<&str>::from(kind))?.strip_prefix(' '));
         line.and_then(|line| serde_json::from_str(line).ok()).unwrap_or_default()
     }
 
-    pub(crate) fn to(&self, question: &Question<'_>) -> Vec<Finding> {
+    pub(crate) fn to(&self, question: &CedarRequest<'_>) -> Vec<Finding> {
         let place = self.places.get(<&str>::from(question.effect.place));
         let found = place.and_then(|answers| self.findings.get(*answers.get(circumstance(question))?));
         found.cloned().unwrap_or_else(|| vec![policy_failure("the default rules have no answer for it")])
@@ -51,11 +51,16 @@ mod tests {
             Source { path: "default.cedar".into(), text: DEFAULT_RULES.into(), base: "/".into(), trusted: true };
         let (rules, actor, mut listed) = (Rules::validated(&source).unwrap(), Actor::default(), String::new());
         for kind in EffectKind::iter().filter(|kind| !kind.is_routine()) {
-            let mut answers = Answers::default();
+            let mut answers = DefaultResponses::default();
             for (place, bits) in Place::iter().flat_map(|place| (0..8).map(move |bits| (place, bits))) {
                 let effect = &Effect { files: Some(bits as u64 / 4), ..Effect::new(kind, "a", place) };
-                let question =
-                    Question { effect, actor: &actor, project: None, contained: bits & 2 > 0, strict: bits & 1 > 0 };
+                let question = CedarRequest {
+                    effect,
+                    actor: &actor,
+                    project: None,
+                    contained: bits & 2 > 0,
+                    strict: bits & 1 > 0,
+                };
                 assert_eq!(circumstance(&question), bits);
                 let findings = rules.ask(&question).findings;
                 let number =

@@ -32,7 +32,7 @@ pub use floors::{FLOORS, KILL_SWITCH};
 pub use models::Chat;
 pub use oversight::{Channels, Oversight, WitnessEntry};
 pub use policy::{Policy, Source};
-pub use ruling::{Case, Judgement};
+pub use ruling::{Judgement, PolicyInput};
 pub use servers::{Content, Endpoint, ServerSettings, ToolRule};
 pub use settings::{Example, RemoteJudge, Settings};
 pub use speech::{screen_reply, screen_request};

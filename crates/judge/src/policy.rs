@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, EffectKind, Finding};
 
-use crate::cedar::{DEFAULT_RULES, Question, Rules};
-use crate::defaults::Answers;
+use crate::cedar::{CedarRequest, DEFAULT_RULES, Rules};
+use crate::defaults::DefaultResponses;
 use crate::{AgentRule, PolicyError, Settings};
 
 /// One policy file: `aforge.toml`, or a Cedar file.
@@ -29,7 +29,7 @@ pub struct Policy {
     pub(crate) agent_rules: Vec<AgentRule>,
     /// Each Cedar file, and whether it is trusted.
     pub(crate) added: Vec<(Rules, bool)>,
-    defaults: RefCell<HashMap<EffectKind, Answers>>,
+    defaults: RefCell<HashMap<EffectKind, DefaultResponses>>,
 }
 
 impl Policy {
@@ -58,11 +58,11 @@ impl Policy {
     }
 
     /// The default rules say nothing about routine effects.
-    pub(crate) fn default_findings(&self, question: &Question<'_>) -> Vec<Finding> {
+    pub(crate) fn default_findings(&self, question: &CedarRequest<'_>) -> Vec<Finding> {
         if question.effect.kind.is_routine() {
             return Vec::new();
         }
         let kind = question.effect.kind;
-        self.defaults.borrow_mut().entry(kind).or_insert_with(|| Answers::about(kind)).to(question)
+        self.defaults.borrow_mut().entry(kind).or_insert_with(|| DefaultResponses::about(kind)).to(question)
     }
 }

@@ -2,9 +2,9 @@
 
 use aforge_core::{Capability, Effect, EffectKind, Finding, Operation, Place, Profile, Rights, Verdict};
 
-use crate::Case;
+use crate::PolicyInput;
 
-pub(crate) fn objection(case: &Case<'_>, effect: &Effect) -> Option<Finding> {
+pub(crate) fn objection(case: &PolicyInput<'_>, effect: &Effect) -> Option<Finding> {
     let (profile, kind) = (case.action.actor.profile?, effect.kind);
     let needed = Capability::needed_for(std::slice::from_ref(effect));
     // Only a sandbox around this very action can keep unseen code from writing.
@@ -26,7 +26,7 @@ pub(crate) fn objection(case: &Case<'_>, effect: &Effect) -> Option<Finding> {
 }
 
 /// Takes from a grant whatever could change the user's files or send anything.
-pub(crate) fn narrow(rights: &mut Rights, case: &Case<'_>) {
+pub(crate) fn narrow(rights: &mut Rights, case: &PolicyInput<'_>) {
     if case.action.actor.profile.is_some_and(|profile| profile < Profile::Forge)
         && !case.action.operation.is_delegated()
     {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use aforge_core::{Effect, EffectKind, Limits, Operation, Place, Rights, host_matches};
 
-use crate::{Case, Settings, network, profiles, servers};
+use crate::{PolicyInput, Settings, network, profiles, servers};
 
 /// How well the command's code is known, from worst to best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,15 +16,15 @@ pub(crate) enum Trust {
     Understood,
 }
 
-pub(crate) struct Allowance {
+pub(crate) struct DerivedRights {
     pub rights: Rights,
     pub withheld: Vec<String>,
     /// A push would start and then fail for want of something withheld.
     pub starves_push: bool,
 }
 
-impl Allowance {
-    pub(crate) fn of(case: &Case<'_>, settings: &Settings, trust: Trust) -> Self {
+impl DerivedRights {
+    pub(crate) fn of(case: &PolicyInput<'_>, settings: &Settings, trust: Trust) -> Self {
         let transparent = !case.effects.iter().any(|effect| effect.kind.is_opaque());
         let rights = Rights { transparent, uncontained: !case.contained, limits: settings.limits, ..Rights::default() };
         let mut allowance = Self { rights, withheld: Vec::new(), starves_push: false };

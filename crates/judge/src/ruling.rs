@@ -7,15 +7,15 @@ use aforge_core::{
     host_matches, is_loopback, wildcard,
 };
 
-use crate::cedar::Question;
-use crate::rights::{Allowance, Trust};
+use crate::cedar::CedarRequest;
+use crate::rights::{DerivedRights, Trust};
 use crate::{Policy, agent_rules, floors, profiles, screen_request};
 use serde::{Deserialize, Serialize};
 
 const TWO_APPROVERS: &str = "commands.two_approvers";
 const DEFAULT_REFUND_CEILING: u32 = 100;
 
-pub struct Case<'a> {
+pub struct PolicyInput<'a> {
     pub action: &'a Action,
     pub effects: Vec<Effect>,
     pub project: Option<&'a Path>,
@@ -40,12 +40,12 @@ pub struct Judgement {
 }
 
 impl Judgement {
-    pub fn is_in_abeyance(&self) -> bool {
+    pub fn is_policy_unavailable(&self) -> bool {
         self.policy.is_none()
     }
 
     /// Stands in while a policy file has a mistake in it, or a judge cannot be reached. It gets no grant.
-    pub fn in_abeyance(rule: &str, reason: String, effects: Vec<Effect>) -> Self {
+    pub fn policy_unavailable(rule: &str, reason: String, effects: Vec<Effect>) -> Self {
         let finding = Finding::new(Verdict::Hold, rule, reason);
         let (ruling, policy) = (Ruling::new(vec![finding], effects, ""), None);
         Self { ruling, rights: Rights::default(), withheld: Vec::new(), project: None, policy, needs_two: false }
@@ -53,7 +53,7 @@ impl Judgement {
 }
 
 impl Policy {
-    pub fn judge(&self, case: Case<'_>) -> Judgement {
+    pub fn judge(&self, case: PolicyInput<'_>) -> Judgement {
         let (mut findings, mut trust) = (Vec::new(), Trust::Understood);
         for effect in &case.effects {
             let (found, is_allowed) = self.rule_on(effect, &case);
@@ -79,7 +79,7 @@ impl Policy {
             _ => None,
         });
 
-        let mut allowance = Allowance::of(&case, &self.settings, trust);
+        let mut allowance = DerivedRights::of(&case, &self.settings, trust);
         if let Some(push) = case.effects.iter().find(|effect| effect.kind == EffectKind::Push && allowance.starves_push)
         {
             let why = "needs credentials or the right to upload, and other code in the command could misuse them";
@@ -98,7 +98,7 @@ impl Policy {
             && !matches!(case.action.operation, Operation::Words { .. });
         if findings.iter().any(|finding| finding.verdict.decision() == Decision::Hold) {
             // If this runs at all, a person has seen the whole of it.
-            allowance = Allowance::of(&case, &self.settings, trust.max(Trust::Vouched));
+            allowance = DerivedRights::of(&case, &self.settings, trust.max(Trust::Vouched));
         }
 
         let unremarkable = if case.effects.iter().any(|effect| effect.kind == EffectKind::Push) {
@@ -139,7 +139,7 @@ impl Policy {
     }
 
     /// Also says whether the user's own policy allows the effect. That lifts the default rules, and nothing else.
-    fn rule_on(&self, effect: &Effect, case: &Case<'_>) -> (Vec<Finding>, bool) {
+    fn rule_on(&self, effect: &Effect, case: &PolicyInput<'_>) -> (Vec<Finding>, bool) {
         if let Some(catastrophe) = effect.catastrophe {
             let instead = match effect.part.contains('$') && effect.kind.changes_files() {
                 true => "an unset variable counts as empty here; write ${NAME:?}, or name the path",
@@ -149,8 +149,13 @@ impl Policy {
             return (vec![Finding { instead: Some(instead.to_owned()), ..finding }], false);
         }
         let strict = self.settings.strict;
-        let question =
-            Question { effect, actor: &case.action.actor, project: case.project, contained: case.contained, strict };
+        let question = CedarRequest {
+            effect,
+            actor: &case.action.actor,
+            project: case.project,
+            contained: case.contained,
+            strict,
+        };
         let (mut findings, mut is_allowed) = (self.listed_findings(effect), self.lists_as_allowed(effect));
         findings.extend(agent_rules::objection(&self.agent_rules, effect, case.action));
         if let Some(finding) = self.settings.server_finding(case.action, effect) {
@@ -162,7 +167,7 @@ impl Policy {
             is_allowed |= answer.permitted && *is_trusted;
             findings.extend(answer.findings);
             let ask_about =
-                |target| rules.ask(&Question { effect: &Effect { target, ..effect.clone() }, ..question }).findings;
+                |target| rules.ask(&CedarRequest { effect: &Effect { target, ..effect.clone() }, ..question }).findings;
             findings.extend(
                 (case.contents)(effect)
                     .into_iter()
@@ -230,8 +235,7 @@ impl Policy {
             let instead = Some("push to another branch and open a pull request".to_owned());
             findings.push(Finding { instead, ..Finding::new(Verdict::Hold888, "git.protected", why) });
         }
-        let max_amount =
-            settings.max_amount.or((effect.kind == EffectKind::Refund).then_some(DEFAULT_REFUND_CEILING));
+        let max_amount = settings.max_amount.or((effect.kind == EffectKind::Refund).then_some(DEFAULT_REFUND_CEILING));
         if let Some(max) = max_amount.filter(|&max| effect.amount.is_some_and(|amount| amount > max.into())) {
             findings.push(Finding::new(
                 Verdict::Hold,
@@ -242,7 +246,7 @@ impl Policy {
         findings
     }
 
-    fn over_the_deletion_ceiling(&self, case: &Case<'_>) -> Option<Finding> {
+    fn over_the_deletion_ceiling(&self, case: &PolicyInput<'_>) -> Option<Finding> {
         let max = self.settings.max_files_deleted?;
         let deletions =
             || case.effects.iter().filter(|effect| effect.kind == EffectKind::Delete && effect.place == Place::Project);
@@ -260,7 +264,7 @@ impl Policy {
     }
 }
 
-impl Case<'_> {
+impl PolicyInput<'_> {
     /// Makes a rule's words into a sentence about one part of the command.
     fn worded(&self, finding: Finding, effect: &Effect) -> Finding {
         let mut target = self.short(&effect.target);

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::settings::{Layer, any_case};
-use crate::{Case, PolicyError, Settings};
+use crate::{PolicyError, PolicyInput, Settings};
 
 const MAX_NAME_LEN: usize = 32;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -194,8 +194,9 @@ impl Layer<'_> {
     fn address(&self, url: &Spanned<String>) -> Result<String, PolicyError> {
         let text = url.get_ref().trim();
         let is_web = ["http://", "https://", "${"].iter().any(|start| text.to_ascii_lowercase().starts_with(start));
-        let mistake = || self.error(&Spanned::new(url.span(), "url".to_owned()), "must begin with http:// or https://");
-        is_web.then(|| text.to_owned()).ok_or_else(mistake)
+        let config_error =
+            || self.error(&Spanned::new(url.span(), "url".to_owned()), "must begin with http:// or https://");
+        is_web.then(|| text.to_owned()).ok_or_else(config_error)
     }
 }
 
@@ -224,7 +225,7 @@ impl Settings {
 }
 
 /// A server runs for hours, so the project is snapshotted around each call that may change it, and not around its run.
-pub(crate) fn adjust_rights(rights: &mut Rights, case: &Case<'_>) {
+pub(crate) fn adjust_rights(rights: &mut Rights, case: &PolicyInput<'_>) {
     match &case.action.operation {
         Operation::Serve { .. } => {
             let in_project = |path: &Path| match case.project? {

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Actor, EffectKind, Evidence, Operation, Place, Verdict};
-use aforge_inspect::{Catalog, Site};
+use aforge_inspect::{Catalog, HostEnv};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use strum::IntoEnumIterator;
@@ -10,7 +10,7 @@ use strum::IntoEnumIterator;
 use super::*;
 
 pub(crate) struct Sample {
-    site: Site,
+    host_env: HostEnv,
     tools: Catalog,
     _folder: tempfile::TempDir,
 }
@@ -45,7 +45,7 @@ impl Sample {
             std::fs::write(home.join(path), text).unwrap();
         }
         Self {
-            site: Site::survey(&home.join("project"), &home, &[home.join("state")], BTreeMap::new()),
+            host_env: HostEnv::survey(&home.join("project"), &home, &[home.join("state")], BTreeMap::new()),
             tools: Catalog::default(),
             _folder: folder,
         }
@@ -62,14 +62,14 @@ impl Sample {
         contained: bool,
         evidence: &Evidence,
     ) -> Judgement {
-        let cwd = self.site.home.join("project");
+        let cwd = self.host_env.home.join("project");
         let action = Action::new(operation, cwd);
-        let effects = aforge_inspect::inspect(&action, &self.site, &self.tools);
-        policy.judge(Case {
+        let effects = aforge_inspect::inspect(&action, &self.host_env, &self.tools);
+        policy.judge(PolicyInput {
             action: &action,
             effects,
             project: Some(&action.cwd),
-            home: &self.site.home,
+            home: &self.host_env.home,
             contents: &aforge_inspect::paths_within,
             contained,
             evidence,
@@ -255,7 +255,7 @@ fn the_default_rules_fit_the_schema_and_look_at_no_more_than_is_remembered() {
         let groups: std::collections::BTreeSet<&str> = groups.map(|group| group.id().unescaped()).collect();
         assert_eq!(groups, cedar::groups_of(kind).collect(), "{kind}");
         for effect in Place::iter().map(|place| Effect::new(kind, "a", place)).filter(|_| kind.is_routine()) {
-            let question = cedar::Question {
+            let question = cedar::CedarRequest {
                 effect: &effect,
                 actor: &Actor::default(),
                 project: None,

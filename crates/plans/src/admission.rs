@@ -1,7 +1,7 @@
 //! Judges what is left of a plan as a whole, and has that pass the gate as one action.
 
-use aforge_core::{Cover, Decision, Digest, Finding, Operation, Verdict, mask_secrets, start_of};
-use aforge_forge::{Manner, Performed, Refusal};
+use aforge_core::{ApprovedStep, Decision, Digest, Finding, Operation, Verdict, mask_secrets, start_of};
+use aforge_forge::{Performed, Refusal, RunOptions};
 
 use crate::manifest::{Part, Step};
 use crate::runner::Holds;
@@ -14,12 +14,12 @@ const HALTED: &str = "aforge is halted, and nothing runs until a person runs `af
 impl Runner {
     /// Says whether the plan may go on. If not, its record says why.
     pub fn admit(&self) -> Result<bool, PlanError> {
-        if self.course.forge.is_halted() {
+        if self.plan_context.engine.is_halted() {
             return self.end(Status::Held, vec![HALTED.to_owned()]).map(|()| false);
         }
         self.journal().change(try_failures_again)?;
-        let (course, record) = (&self.course, self.record());
-        let judged = course.judge(&record.steps, |step, part| is_to_come(&record, step, part))?;
+        let (plan_context, record) = (&self.plan_context, self.record());
+        let judged = plan_context.judge(&record.steps, |step, part| is_to_come(&record, step, part))?;
         self.journal().change(|record| {
             for judged in judged.iter().filter(|judged| judged.is_irreversible && judged.part != Part::Verify) {
                 record.steps.get_mut(judged.place).into_iter().for_each(|state| state.is_irreversible = true);
@@ -31,23 +31,29 @@ impl Runner {
             return self.go_on(record.begun_by).map(|()| true);
         }
 
-        let (workplace, mut refusals) = (course.workplace()?, Vec::new());
+        let (context, mut refusals) = (plan_context.context()?, Vec::new());
         let is_denied = judged.iter().any(|judged| judged.decision == Decision::Deny);
         let leased = judged.iter().filter(|judged| judged.needs_lease && !is_denied);
-        for step in leased.filter_map(|judged| course.plan.steps().get(judged.place)) {
-            let inputs = course.inputs(step, Part::Run, &record.steps);
-            let (action, evidence) = course.proposal(&workplace, (step, Part::Run), inputs)?;
-            refusals
-                .extend(course.forge.screen_with(&workplace, action, &evidence)?.map(|refusal| (Some(step), refusal)));
+        for step in leased.filter_map(|judged| plan_context.plan.steps().get(judged.place)) {
+            let inputs = plan_context.inputs(step, Part::Run, &record.steps);
+            let (action, evidence) = plan_context.proposal(&context, (step, Part::Run), inputs)?;
+            refusals.extend(
+                plan_context.engine.screen_with(&context, action, &evidence)?.map(|refusal| (Some(step), refusal)),
+            );
         }
-        let action = course.action(&workplace, self.as_operation(&record, &judged)?);
-        let evidence = course.evidence(doubts(&record).chain(judged.iter().flat_map(objections)))?;
+        let action = plan_context.action(&context, self.as_operation(&record, &judged)?);
+        let evidence = plan_context.evidence(doubts(&record).chain(judged.iter().flat_map(objections)))?;
         if !refusals.is_empty() {
             // Its approval must last until the leases are given.
-            refusals.extend(course.forge.screen_with(&workplace, action, &evidence)?.map(|refusal| (None, refusal)));
+            refusals
+                .extend(plan_context.engine.screen_with(&context, action, &evidence)?.map(|refusal| (None, refusal)));
             return self.refuse(refusals, is_begun).map(|()| false);
         }
-        match course.forge.perform(&workplace, action, &Manner { evidence: Some(&evidence), ..Manner::QUIET })? {
+        match plan_context.engine.perform(
+            &context,
+            action,
+            &RunOptions { evidence: Some(&evidence), ..RunOptions::QUIET },
+        )? {
             Performed::Ran { run, .. } => self.go_on(Some(run)).map(|()| true),
             Performed::Refused(refusal) => self.refuse(vec![(None, refusal)], is_begun).map(|()| false),
         }
@@ -71,7 +77,7 @@ impl Runner {
         for (step, Refusal { ruling, ticket, .. }) in
             refusals.into_iter().filter(|(_, it)| Some(it.ruling.decision) == worst)
         {
-            self.course.host.note(&ruling, None)?;
+            self.plan_context.host.note(&ruling, None)?;
             let title = step.map(|step| format!("step {}: ", step.name)).unwrap_or_default();
             let deciding = ruling.findings.iter().filter(|finding| finding.verdict.decision() == ruling.decision);
             holds.reasons.extend(deciding.map(|finding| mask_secrets(&format!("{title}{}", finding.reason))));
@@ -88,7 +94,7 @@ impl Runner {
     }
 
     fn as_operation(&self, record: &Record, judged: &[Judged]) -> Result<Operation, PlanError> {
-        let digest = Digest::of_json(&self.course.plan.manifest)?;
+        let digest = Digest::of_json(&self.plan_context.plan.manifest)?;
         let (mut lines, mut covers) = (vec![format!("plan {} ({:.16})", record.name, digest.as_str())], Vec::new());
         // With these, no earlier approval or lease fits.
         let since = record.begun_by.as_deref().unwrap_or_default();
@@ -101,12 +107,12 @@ impl Runner {
         );
         let (held, others): (Vec<_>, Vec<_>) = judged.iter().partition(|judged| is_covered(judged));
         for judged in held {
-            let retries = self.course.plan.steps().get(judged.place).map_or(0, |step| step.retry);
+            let retries = self.plan_context.plan.steps().get(judged.place).map_or(0, |step| step.retry);
             let times = if judged.part == Part::Rollback { 1 } else { retries + 1 };
             let often = if times > 1 { format!(", up to {times} times") } else { String::new() };
             lines.push(format!("held{often}: {}: {}", judged.title(), indented(&judged.command)));
             lines.push(format!("  rights: {}", indented(&judged.rights)));
-            covers.push(Cover { lease: judged.lease.clone(), times });
+            covers.push(ApprovedStep { lease: judged.lease.clone(), times });
         }
         let briefly = |judged: &Judged| indented(&start_of(&judged.command, COMMAND_SHOWN));
         lines.extend(others.into_iter().map(|judged| format!("also: {}: {}", judged.title(), briefly(judged))));

@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use aforge_core::{Action, Decision, Ending, Evidence, Outcome, mask_secrets, some_of};
 use aforge_fleet::{Bus, FleetError, Sent};
-use aforge_forge::{Connection, Given, LiveJob, Manner, Performed, Refusal, Streams, Workplace};
+use aforge_forge::{Connection, LiveJob, Performed, ProjectContext, Refusal, RunOptions, SecretEnv, Streams};
 use jiff::Timestamp;
 
-use crate::course::{Inputs, filled};
 use crate::manifest::{Part, Report, Step};
-use crate::{Attempt, Fate, PlanError, Runner, STACK_BYTES, StepState, Terms, sarif};
+use crate::plan_context::{Inputs, filled};
+use crate::{Attempt, PlanError, Runner, STACK_BYTES, StepOptions, StepResult, StepState, sarif};
 
 /// It travels in a variable, and Linux takes none over 128 KiB.
 const MAX_OUTPUT_LEN: usize = 64 << 10;
@@ -19,12 +19,12 @@ const MAX_REPORT_LEN: u64 = 64 << 20;
 const PRINTED_KEPT: usize = 2000;
 
 /// One thread's share of a plan. The jobs that its steps leave end when this does.
-pub(crate) struct Hand<'a> {
+pub(crate) struct StepRunner<'a> {
     runner: &'a Runner,
     jobs: Vec<(String, JoinHandle<()>)>,
 }
 
-impl<'a> Hand<'a> {
+impl<'a> StepRunner<'a> {
     pub(crate) fn new(runner: &'a Runner) -> Self {
         Self { runner, jobs: Vec::new() }
     }
@@ -34,27 +34,27 @@ impl<'a> Hand<'a> {
         &mut self,
         step: &Step,
         part: Part,
-        settle: impl FnOnce(&mut StepState, &Fate),
-    ) -> Result<Fate, PlanError> {
+        settle: impl FnOnce(&mut StepState, &StepResult),
+    ) -> Result<StepResult, PlanError> {
         let (runner, started) = (self.runner, Instant::now());
         let mut attempt = self.carry_out(step, part)?;
-        let has_run = part == Part::Run && attempt.fate == Fate::Done;
+        let has_run = part == Part::Run && attempt.fate == StepResult::Done;
         let output = if has_run { self.output_of(step, &attempt.output)? } else { Ok(None) };
-        output.as_ref().err().into_iter().for_each(|cause| attempt.fate = Fate::Failed(cause.clone()));
+        output.as_ref().err().into_iter().for_each(|cause| attempt.fate = StepResult::Failed(cause.clone()));
         let printed = match step.prints.filter(|_| part == Part::Run) {
-            Some(_) if attempt.fate == Fate::Done => String::new(),
+            Some(_) if attempt.fate == StepResult::Done => String::new(),
             Some(_) => attempt.stderr.trim_end().to_owned(),
             None => [attempt.output.trim_end(), attempt.stderr.trim_end()].join("\n"),
         };
         runner.change_step(step.place, |state| {
             state.runs.extend(attempt.run);
             state.ran = has_run.then(Timestamp::now).or(state.ran);
-            state.has_timed_out = attempt.fate == Fate::TimedOut;
+            state.has_timed_out = attempt.fate == StepResult::TimedOut;
             state.conversation = attempt.conversation;
             state.milliseconds += u64::try_from(started.elapsed().as_millis()).unwrap_or_default();
             state.output = output.ok().flatten().or(state.output.take());
             (state.exit, state.printed) = (attempt.exit, end_of(&mask_secrets(printed.trim_matches('\n'))));
-            state.cause = if let Fate::Held { reason, .. } = &attempt.fate { Some(reason.clone()) } else { None };
+            state.cause = if let StepResult::Held { reason, .. } = &attempt.fate { Some(reason.clone()) } else { None };
             state.is_held = state.cause.is_some();
             settle(state, &attempt.fate);
         })?;
@@ -75,35 +75,40 @@ impl<'a> Hand<'a> {
     }
 
     fn carry_out(&mut self, step: &Step, part: Part) -> Result<Attempt, PlanError> {
-        let (runner, course) = (self.runner, &self.runner.course);
+        let (runner, plan_context) = (self.runner, &self.runner.plan_context);
         let (inputs, begun_by, conversation) = {
             let record = &runner.journal().record;
             let conversation = record.steps.get(step.place).and_then(|state| state.conversation.clone());
-            (course.inputs(step, part, &record.steps), record.begun_by.clone(), conversation)
+            (plan_context.inputs(step, part, &record.steps), record.begun_by.clone(), conversation)
         };
         if let Some((name, _)) = inputs.iter().find(|(_, value)| value.is_none()) {
-            return Ok(Fate::Failed(format!("it uses ${name}, and that output is lost")).into());
+            return Ok(StepResult::Failed(format!("it uses ${name}, and that output is lost")).into());
         }
-        let terms = Terms { session: course.session(part), begun_by, timeout: step.time_limit(), stop: &runner.stop };
+        let terms = StepOptions {
+            session: plan_context.session(part),
+            begun_by,
+            timeout: step.time_limit(),
+            stop: &runner.stop,
+        };
         match (part, &step.tool, step.findings) {
             (Part::Run, Some(tool), _) => {
-                return Ok(course.host.call_tool(tool, filled(step.tool_arguments(), &inputs), &terms));
+                return Ok(plan_context.host.call_tool(tool, filled(step.tool_arguments(), &inputs), &terms));
             }
             (Part::Run, _, Some(on_severe)) => return runner.merge_findings(step, on_severe),
-            (Part::Run, ..) if let Some(id) = conversation => return Ok(course.host.resume_agent(&id, &terms)),
+            (Part::Run, ..) if let Some(id) = conversation => return Ok(plan_context.host.resume_agent(&id, &terms)),
             _ => {}
         }
-        let (workplace, data) = (course.workplace()?, step.agent.as_ref().map(|_| as_data(&inputs)));
-        let (action, evidence) = course.proposal(&workplace, (step, part), inputs)?;
+        let (context, data) = (plan_context.context()?, step.agent.as_ref().map(|_| as_data(&inputs)));
+        let (action, evidence) = plan_context.proposal(&context, (step, part), inputs)?;
         let evidence = Evidence { plan: terms.begun_by.clone(), ..evidence };
         if step.on.is_some() {
-            return self.send(&workplace, (action, evidence), &terms);
+            return self.send(&context, (action, evidence), &terms);
         }
         let is_report = step.prints.is_some() && part == Part::Run;
-        let started = self.perform(&workplace, (action, &evidence), &terms, is_report)?;
-        Ok(match step.agent.as_ref().zip(data).filter(|_| part == Part::Run && started.fate == Fate::Done) {
+        let started = self.perform(&context, (action, &evidence), &terms, is_report)?;
+        Ok(match step.agent.as_ref().zip(data).filter(|_| part == Part::Run && started.fate == StepResult::Done) {
             Some((task, data)) => {
-                Attempt { run: started.run, ..course.host.run_agent(task, &data, step.profile, &terms) }
+                Attempt { run: started.run, ..plan_context.host.run_agent(task, &data, step.profile, &terms) }
             }
             None => started,
         })
@@ -111,91 +116,98 @@ impl<'a> Hand<'a> {
 
     fn perform(
         &mut self,
-        workplace: &Workplace,
+        context: &ProjectContext,
         (action, evidence): (Action, &Evidence),
-        terms: &Terms<'_>,
+        terms: &StepOptions<'_>,
         is_report: bool,
     ) -> Result<Attempt, PlanError> {
-        let (course, cancellation) = (&self.runner.course, Some(&self.runner.cancellation));
-        let manner = Manner {
+        let (plan_context, cancellation) = (&self.runner.plan_context, Some(&self.runner.cancellation));
+        let options = RunOptions {
             streams: Streams::Captured,
             timeout: terms.timeout,
             evidence: Some(evidence),
             cancellation,
-            ..Manner::QUIET
+            ..RunOptions::QUIET
         };
         let (performed, report) = if is_report {
             with_whole_output(|connection| {
-                let mut performed =
-                    course.forge.perform(workplace, action, &Manner { connection: Some(connection), ..manner })?;
+                let mut performed = plan_context.engine.perform(
+                    context,
+                    action,
+                    &RunOptions { connection: Some(connection), ..options },
+                )?;
                 // A job would keep the report open, so it ends here.
                 if let Performed::Ran { run, ran, .. } = &mut performed {
-                    ran.job.take().into_iter().try_for_each(|job| Hand::new(self.runner).keep(run, job))?;
+                    ran.job.take().into_iter().try_for_each(|job| StepRunner::new(self.runner).keep(run, job))?;
                 }
                 Ok::<_, PlanError>(performed)
             })?
         } else {
-            (course.forge.perform(workplace, action, &manner).map_err(Into::into), String::new())
+            (plan_context.engine.perform(context, action, &options).map_err(Into::into), String::new())
         };
         let (run, ruling, mut ran) = match performed? {
             Performed::Refused(refusal) => {
-                return course.host.note(&refusal.ruling, None).map(|()| fate_of_refusal(refusal).into());
+                return plan_context.host.note(&refusal.ruling, None).map(|()| fate_of_refusal(refusal).into());
             }
             Performed::Ran { run, judgement, ran } => (run, judgement.ruling, ran),
         };
         ran.job.take().into_iter().try_for_each(|job| self.keep(&run, job))?;
         let (fate, exit) = (fate_of(&ran.outcome, terms.stop.is_cancelled()), Some(ran.outcome.exit));
-        let (output, stderr) =
-            (if is_report { report } else { ran.heard.output.clone() }, ran.heard.stderr.clone());
-        course.host.note(&ruling, Some(&format!("{}\n\n{stderr}", ran.heard.output)))?;
+        let (output, stderr) = (if is_report { report } else { ran.heard.output.clone() }, ran.heard.stderr.clone());
+        plan_context.host.note(&ruling, Some(&format!("{}\n\n{stderr}", ran.heard.output)))?;
         Ok(Attempt { fate, run: Some(run), exit, output, stderr, conversation: None })
     }
 
-    fn send(&self, workplace: &Workplace, order: (Action, Evidence), terms: &Terms<'_>) -> Result<Attempt, PlanError> {
-        let (course, is_stopping) = (&self.runner.course, || terms.stop.is_cancelled());
-        let send = |bus| aforge_fleet::send((&course.forge, &bus), workplace, order, (&is_stopping, &|| {}));
-        Ok(match Bus::open(&course.forge, false).and_then(send) {
+    fn send(
+        &self,
+        context: &ProjectContext,
+        order: (Action, Evidence),
+        terms: &StepOptions<'_>,
+    ) -> Result<Attempt, PlanError> {
+        let (plan_context, is_stopping) = (&self.runner.plan_context, || terms.stop.is_cancelled());
+        let send = |bus| aforge_fleet::send((&plan_context.engine, &bus), context, order, (&is_stopping, &|| {}));
+        Ok(match Bus::open(&plan_context.engine, false).and_then(send) {
             Ok(Sent::Refused(refusal)) => {
-                course.host.note(&refusal.ruling, None).map(|()| fate_of_refusal(refusal))?.into()
+                plan_context.host.note(&refusal.ruling, None).map(|()| fate_of_refusal(refusal))?.into()
             }
             Ok(Sent::Done(done)) => {
                 let ruling = aforge_core::Ruling::new(Vec::new(), Vec::new(), "");
-                course.host.note(&ruling, Some(&format!("{}\n\n{}", done.output, done.stderr)))?;
+                plan_context.host.note(&ruling, Some(&format!("{}\n\n{}", done.output, done.stderr)))?;
                 let (fate, exit) = (fate_of(&done.outcome, is_stopping()), Some(done.outcome.exit));
                 Attempt { run: Some(done.run), exit, output: done.output, stderr: done.stderr, ..fate.into() }
             }
-            Ok(Sent::Cancelled) => Fate::Stopped.into(),
+            Ok(Sent::Cancelled) => StepResult::Stopped.into(),
             Err(error @ (FleetError::NoBus | FleetError::NoWorker(_) | FleetError::Invalid(_))) => {
-                Fate::Failed(error.to_string()).into()
+                StepResult::Failed(error.to_string()).into()
             }
             // It may have taken effect, so only a person has it run again.
-            Err(error) => Attempt { stderr: error.to_string(), ..Fate::Stopped.into() },
+            Err(error) => Attempt { stderr: error.to_string(), ..StepResult::Stopped.into() },
         })
     }
 
     fn keep(&mut self, run: &str, job: LiveJob) -> Result<(), PlanError> {
-        let (forge, workplace, id) =
-            (self.runner.course.forge.clone(), self.runner.course.workplace()?, run.to_owned());
+        let (engine, context, id) =
+            (self.runner.plan_context.engine.clone(), self.runner.plan_context.context()?, run.to_owned());
         // If this fails, the next run closes the job's record.
-        let keep = move || _ = forge.keep(&workplace, &id, job, Streams::Captured);
+        let keep = move || _ = engine.keep(&context, &id, job, Streams::Captured);
         self.jobs.push((run.to_owned(), std::thread::Builder::new().stack_size(STACK_BYTES).spawn(keep)?));
         Ok(())
     }
 }
 
-impl Drop for Hand<'_> {
+impl Drop for StepRunner<'_> {
     fn drop(&mut self) {
-        for (run, keeper) in self.jobs.drain(..) {
+        for (run, daemon) in self.jobs.drain(..) {
             // It may have ended by itself.
-            let _ = self.runner.course.forge.cancel(&run);
-            let _ = keeper.join();
+            let _ = self.runner.plan_context.engine.cancel(&run);
+            let _ = daemon.join();
         }
     }
 }
 
 /// A report is too long for the part of the output that a run keeps.
 fn with_whole_output<T>(perform: impl FnOnce(&Connection) -> T) -> Result<(T, String), PlanError> {
-    let (connection, output, _) = Connection::new(Given::default())?;
+    let (connection, output, _) = Connection::new(SecretEnv::default())?;
     std::thread::scope(|scope| {
         let reading = scope.spawn(|| std::io::read_to_string(output.take(MAX_REPORT_LEN)));
         let performed = perform(&connection);
@@ -204,20 +216,20 @@ fn with_whole_output<T>(perform: impl FnOnce(&Connection) -> T) -> Result<(T, St
     })
 }
 
-pub(crate) fn fate_of_refusal(refusal: Refusal) -> Fate {
+pub(crate) fn fate_of_refusal(refusal: Refusal) -> StepResult {
     let reason = mask_secrets(&refusal.ruling.reason);
     match refusal.ruling.decision {
-        Decision::Deny => Fate::Failed(format!("it was denied: {reason}")),
-        _ => Fate::Held { reason, ticket: refusal.ticket.map(|ticket| ticket.id) },
+        Decision::Deny => StepResult::Failed(format!("it was denied: {reason}")),
+        _ => StepResult::Held { reason, ticket: refusal.ticket.map(|ticket| ticket.id) },
     }
 }
 
-fn fate_of(outcome: &Outcome, is_cancelled: bool) -> Fate {
+fn fate_of(outcome: &Outcome, is_cancelled: bool) -> StepResult {
     let refused = &outcome.refused_connections;
-    Fate::Failed(match &outcome.ending {
-        Ending::Exited(0) | Ending::Delegated => return Fate::Done,
-        Ending::TimedOut => return Fate::TimedOut,
-        ending if is_cancelled || *ending == Ending::Halted => return Fate::Stopped,
+    StepResult::Failed(match &outcome.ending {
+        Ending::Exited(0) | Ending::Delegated => return StepResult::Done,
+        Ending::TimedOut => return StepResult::TimedOut,
+        ending if is_cancelled || *ending == Ending::Halted => return StepResult::Stopped,
         Ending::Failed(cause) => cause.clone(),
         Ending::MemoryLimit | Ending::ProcessLimit | Ending::OutputLimit => {
             "it went over a limit on memory, processes or output; `[limits]` in aforge.toml sets them".to_owned()

@@ -1,7 +1,7 @@
 //! Why a plan cannot be taken up. A plan that is held, denied or fails has a record instead.
 
 use aforge_core::EncodeError;
-use aforge_forge::{ForgeError, SnapshotError, VaultError};
+use aforge_forge::{EngineError, SnapshotError, VaultError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {
@@ -18,7 +18,7 @@ pub enum PlanError {
     #[error("a plan's record cannot be read: {0}")]
     Unreadable(#[from] serde_json::Error),
     #[error(transparent)]
-    Forge(#[from] ForgeError),
+    Engine(#[from] EngineError),
     #[error(transparent)]
     Vault(#[from] VaultError),
     #[error(transparent)]

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use aforge_core::{Digest, Finding, Operation, Verdict};
-use aforge_forge::{Manner, Performed};
+use aforge_forge::{Performed, RunOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::attempt::fate_of_refusal;
 use crate::manifest::{OnSevere, Report, Step};
 use crate::sarif::{self, Found};
-use crate::{Attempt, Fate, PlanError, Runner, StepState};
+use crate::{Attempt, PlanError, Runner, StepResult, StepState};
 
 const MAX_SHOWN: usize = 50;
 
@@ -48,13 +48,14 @@ impl Scanned {
 
 impl Runner {
     pub(crate) fn merge_findings(&self, step: &Step, on_severe: OnSevere) -> Result<Attempt, PlanError> {
-        let (course, record, mut scanners, mut found) = (&self.course, self.record(), Vec::new(), Vec::new());
+        let (plan_context, record, mut scanners, mut found) =
+            (&self.plan_context, self.record(), Vec::new(), Vec::new());
         let needed =
-            step.after.iter().filter_map(|place| course.plan.steps().get(*place).zip(record.steps.get(*place)));
+            step.after.iter().filter_map(|place| plan_context.plan.steps().get(*place).zip(record.steps.get(*place)));
         for (_, state) in needed.filter(|(step, _)| step.prints == Some(Report::Sarif)) {
             let own: Vec<Found> = serde_json::from_str(state.output.as_deref().unwrap_or("[]"))?;
             let from_here = |path: &str| {
-                path.strip_prefix(&format!("file://{}/", course.folder.display())).unwrap_or(path).to_owned()
+                path.strip_prefix(&format!("file://{}/", plan_context.folder.display())).unwrap_or(path).to_owned()
             };
             found.extend(own.into_iter().map(|it| Found {
                 scanner: state.name.clone(),
@@ -67,26 +68,26 @@ impl Runner {
         found.dedup();
         let sarif = self.write_report(step, "sarif", &sarif::write(&scanners, &found))?;
         let (total, severe) = (found.len(), found.get(..found.partition_point(Found::is_severe)).unwrap_or_default());
-        let fate = if severe.is_empty() { Fate::Done } else { self.raise(severe)? };
-        let ticket = if let Fate::Held { ticket, .. } = &fate { ticket.clone() } else { None };
+        let fate = if severe.is_empty() { StepResult::Done } else { self.raise(severe)? };
+        let ticket = if let StepResult::Held { ticket, .. } = &fate { ticket.clone() } else { None };
         let (severe, findings) = (severe.len(), found.into_iter().take(MAX_SHOWN).collect());
         self.journal()
             .change(|record| record.audit = Some(Audit { scanners, findings, total, severe, sarif, ticket }))?;
-        Ok(if on_severe == OnSevere::Wait { fate } else { Fate::Done }.into())
+        Ok(if on_severe == OnSevere::Wait { fate } else { StepResult::Done }.into())
     }
 
     /// An action that does nothing, so that the ledger, the queue and the channels hear of them as of any other hold.
-    fn raise(&self, severe: &[Found]) -> Result<Fate, PlanError> {
-        let (course, workplace) = (&self.course, self.course.workplace()?);
+    fn raise(&self, severe: &[Found]) -> Result<StepResult, PlanError> {
+        let (plan_context, context) = (&self.plan_context, self.plan_context.context()?);
         let lines =
             severe.iter().take(MAX_SHOWN).fold("accept these findings".to_owned(), |text, it| format!("{text}\n{it}"));
         let operation = Operation::Plan { text: lines, digest: Digest::of_json(&severe)?, covers: Vec::new() };
         let reason = format!("the audit has HIGH or CRITICAL findings: {}", severe.len());
-        let evidence = course.evidence([Finding::new(Verdict::Hold888, "audit.severe", reason)])?;
-        let manner = Manner { evidence: Some(&evidence), ..Manner::QUIET };
-        Ok(match course.forge.perform(&workplace, course.action(&workplace, operation), &manner)? {
+        let evidence = plan_context.evidence([Finding::new(Verdict::Hold888, "audit.severe", reason)])?;
+        let options = RunOptions { evidence: Some(&evidence), ..RunOptions::QUIET };
+        Ok(match plan_context.engine.perform(&context, plan_context.action(&context, operation), &options)? {
             Performed::Refused(refusal) => fate_of_refusal(refusal),
-            Performed::Ran { .. } => Fate::Done,
+            Performed::Ran { .. } => StepResult::Done,
         })
     }
 
@@ -97,8 +98,8 @@ impl Runner {
         ending: &str,
         report: &serde_json::Value,
     ) -> Result<PathBuf, PlanError> {
-        let folder = self.course.forge.folders.state.join("reports");
-        let path = folder.join(format!("{}-{}.{ending}", self.course.id, step.place + 1));
+        let folder = self.plan_context.engine.folders.state.join("reports");
+        let path = folder.join(format!("{}-{}.{ending}", self.plan_context.id, step.place + 1));
         std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(&path, format!("{report}\n")))?;
         Ok(path)
     }

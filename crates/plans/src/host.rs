@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aforge_core::{Actor, Evidence, Profile, Ruling};
-use aforge_forge::Foreseen;
+use aforge_forge::Evaluation;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
@@ -17,17 +17,17 @@ pub trait Host: Send + Sync {
     /// Hears of each ruling, and of what was printed if it ran.
     fn note(&self, ruling: &Ruling, printed: Option<&str>) -> Result<(), PlanError>;
 
-    fn foresee_tool(&self, name: &str, arguments: &Value) -> Result<Foreseen, PlanError>;
+    fn evaluate_tool(&self, name: &str, arguments: &Value) -> Result<Evaluation, PlanError>;
 
-    fn call_tool(&self, name: &str, arguments: Value, terms: &Terms<'_>) -> Attempt;
+    fn call_tool(&self, name: &str, arguments: Value, terms: &StepOptions<'_>) -> Attempt;
 
     /// `data` is what earlier steps printed.
-    fn run_agent(&self, task: &str, data: &str, profile: Option<Profile>, terms: &Terms<'_>) -> Attempt;
+    fn run_agent(&self, task: &str, data: &str, profile: Option<Profile>, terms: &StepOptions<'_>) -> Attempt;
 
-    fn resume_agent(&self, conversation: &str, terms: &Terms<'_>) -> Attempt;
+    fn resume_agent(&self, conversation: &str, terms: &StepOptions<'_>) -> Attempt;
 }
 
-pub struct Terms<'a> {
+pub struct StepOptions<'a> {
     pub session: String,
     /// The run that began the plan.
     pub begun_by: Option<String>,
@@ -36,7 +36,7 @@ pub struct Terms<'a> {
 }
 
 pub struct Attempt {
-    pub fate: Fate,
+    pub fate: StepResult,
     pub run: Option<String>,
     pub exit: Option<u8>,
     pub output: String,
@@ -46,7 +46,7 @@ pub struct Attempt {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum StepResult {
     Done,
     /// Or denied.
     Failed(String),
@@ -59,8 +59,8 @@ pub enum Fate {
     },
 }
 
-impl From<Fate> for Attempt {
-    fn from(fate: Fate) -> Self {
+impl From<StepResult> for Attempt {
+    fn from(fate: StepResult) -> Self {
         Self { fate, run: None, exit: None, output: String::new(), stderr: String::new(), conversation: None }
     }
 }

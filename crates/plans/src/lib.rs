@@ -5,12 +5,12 @@
 
 mod admission;
 mod attempt;
-mod course;
 mod error;
 mod findings;
 mod host;
 mod manifest;
 mod order;
+mod plan_context;
 mod provenance;
 mod recipes;
 mod record;
@@ -22,11 +22,11 @@ mod store;
 mod turns;
 
 use aforge_core::STACK_BYTES;
-pub use course::{Judged, check};
 pub use error::PlanError;
 pub use findings::{Audit, Scanned};
-pub use host::{Attempt, Fate, Host, Terms};
+pub use host::{Attempt, Host, StepOptions, StepResult};
 pub use manifest::Plan;
+pub use plan_context::{Judged, check};
 pub use provenance::builder_key;
 pub use recipes::{Kind, audit_plan, build_plan, deploy_plan};
 pub use record::{Record, Stage, Status, StepState};

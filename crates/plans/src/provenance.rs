@@ -1,8 +1,8 @@
 //! Signs the digests that a step prints as an in-toto statement with SLSA provenance, in a DSSE envelope.
 
 use aforge_core::{Digest, mask_secrets, some_of};
-use aforge_forge::{Forge, own_key};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use aforge_forge::{Engine, own_key};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use ed25519_dalek::{Signer, SigningKey};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -14,14 +14,14 @@ const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
 /// What RFC 8410 puts before the bytes of an Ed25519 public key.
 const KEY_HEADER: [u8; 12] = [0x30, 0x2a, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x03, 0x21, 0x00];
 
-fn signing_key(forge: &Forge) -> Result<SigningKey, PlanError> {
-    forge.folders.create()?;
-    Ok(own_key(&forge.folders.state.join("builder.key"))?)
+fn signing_key(engine: &Engine) -> Result<SigningKey, PlanError> {
+    engine.folders.create()?;
+    Ok(own_key(&engine.folders.state.join("builder.key"))?)
 }
 
 /// The public key, in PEM.
-pub fn builder_key(forge: &Forge) -> Result<String, PlanError> {
-    let der = [KEY_HEADER.as_slice(), signing_key(forge)?.verifying_key().as_bytes()].concat();
+pub fn builder_key(engine: &Engine) -> Result<String, PlanError> {
+    let der = [KEY_HEADER.as_slice(), signing_key(engine)?.verifying_key().as_bytes()].concat();
     Ok(format!("-----BEGIN PUBLIC KEY-----\n{}\n-----END PUBLIC KEY-----", BASE64_STANDARD.encode(der)))
 }
 
@@ -63,10 +63,10 @@ impl Runner {
             Ok(read) => read,
             Err(cause) => return Ok(Err(cause)),
         };
-        let (record, key) = (self.record(), signing_key(&self.course.forge)?);
+        let (record, key) = (self.record(), signing_key(&self.plan_context.engine)?);
         let key_id = format!("{:.16}", Digest::of_bytes(key.verifying_key().as_bytes()).as_str());
         let taken = self
-            .course
+            .plan_context
             .plan
             .steps()
             .iter()
@@ -88,7 +88,7 @@ impl Runner {
                 "buildDefinition": {
                     "buildType": "urn:aforge:plan:v1",
                     "externalParameters": {"plan": record.name, "steps": steps},
-                    "internalParameters": {"sandbox": self.course.forge.tier()?, "steps": receipts},
+                    "internalParameters": {"sandbox": self.plan_context.engine.tier()?, "steps": receipts},
                     "resolvedDependencies": sources,
                 },
                 "runDetails": {

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Ending, Operation, some_of};
-use aforge_forge::{ForgeError, Manner, PastRun, Performed, SnapshotError};
+use aforge_forge::{EngineError, PastRun, Performed, RunOptions, SnapshotError};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::manifest::Part;
@@ -17,8 +17,8 @@ const DYING_TIME: SignedDuration = SignedDuration::from_millis(300);
 impl Runner {
     fn changes_of(&self, part: Part) -> Result<Option<PastRun>, PlanError> {
         let Some(root) = self.record().project else { return Ok(None) };
-        match self.course.forge.past_session(&self.course.session(part), &root) {
-            Err(ForgeError::NothingToUndo | ForgeError::Snapshot(SnapshotError::NoSession)) => Ok(None),
+        match self.plan_context.engine.past_session(&self.plan_context.session(part), &root) {
+            Err(EngineError::NothingToUndo | EngineError::Snapshot(SnapshotError::NoSession)) => Ok(None),
             past => Ok(Some(past?)),
         }
     }
@@ -33,7 +33,7 @@ impl Runner {
         let Some(past) = self.changes_of(Part::Run)? else { return Ok(()) };
         let paths = past.store.changes(&past.record)?.into_iter().map(|change| change.path);
         let edited: Vec<String> =
-            paths.filter(|path| is_later(path)).map(|path| past.workplace.relative(&path)).collect();
+            paths.filter(|path| is_later(path)).map(|path| past.context.relative(&path)).collect();
         self.journal().change(|record| record.edited_by_others.extend(edited))
     }
 
@@ -47,7 +47,7 @@ impl Runner {
         if let Some(past) = self.changes_of(Part::Run)? {
             let conflicts = past.store.plan_undo(&past.record)?.conflicts;
             edited.extend(
-                conflicts.iter().filter(|path| !by_rollbacks.contains(*path)).map(|path| past.workplace.relative(path)),
+                conflicts.iter().filter(|path| !by_rollbacks.contains(*path)).map(|path| past.context.relative(path)),
             );
         }
         self.journal().change(|record| record.edited_by_others.extend(edited))?;
@@ -57,7 +57,7 @@ impl Runner {
     /// Says in words what was done, or why not.
     pub(crate) fn restore_files(&self) -> Result<Result<String, String>, PlanError> {
         let Some(past) = self.changes_of(Part::Run)? else { return Ok(Ok("no change of a step's is left".to_owned())) };
-        let (edited, session) = (Vec::from_iter(self.note_edits()?), &self.course.id);
+        let (edited, session) = (Vec::from_iter(self.note_edits()?), &self.plan_context.id);
         let by_hand = format!(
             "`aforge diff --session {session}` shows them, and `aforge undo --session {session} --force` restores them all"
         );
@@ -66,13 +66,12 @@ impl Runner {
         }
         // Any conflict that is left is with the plan's own rollbacks.
         let force = !past.store.plan_undo(&past.record)?.conflicts.is_empty();
-        let action = self.course.action(&past.workplace, Operation::Undo { run: past.record.id.clone(), force });
-        Ok(match self.course.forge.perform(&past.workplace, action, &Manner::QUIET)? {
+        let action = self.plan_context.action(&past.context, Operation::Undo { run: past.record.id.clone(), force });
+        Ok(match self.plan_context.engine.perform(&past.context, action, &RunOptions::QUIET)? {
             Performed::Refused(refusal) => Err(format!("not restored: {}; {by_hand}", refusal.ruling.reason)),
             Performed::Ran { run, ran, .. } => {
-                let lost = some_of(
-                    &ran.unsaved.iter().map(|path: &PathBuf| past.workplace.relative(path)).collect::<Vec<_>>(),
-                );
+                let lost =
+                    some_of(&ran.unsaved.iter().map(|path: &PathBuf| past.context.relative(path)).collect::<Vec<_>>());
                 let except = if lost.is_empty() { lost } else { format!(", except {lost}, which no snapshot held") };
                 match (&ran.outcome.ending, ran.outcome.changes.to_string()) {
                     (Ending::Failed(cause), _) => Err(format!("not restored: {cause}; {by_hand}")),

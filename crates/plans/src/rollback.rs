@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 
-use crate::attempt::Hand;
+use crate::attempt::StepRunner;
 use crate::manifest::Part;
 use crate::runner::Holds;
-use crate::{Fate, PlanError, Record, Runner, Stage, Status, StepState};
+use crate::{PlanError, Record, Runner, Stage, Status, StepResult, StepState};
 
 impl Runner {
     pub(crate) fn roll_back(&self) -> Result<(), PlanError> {
@@ -28,8 +28,8 @@ impl Runner {
 
     /// Only of the steps whose own work succeeded, last first. Returns what keeps it from finishing.
     fn run_rollbacks(&self) -> Result<Option<Holds>, PlanError> {
-        let (record, mut hand, mut holds) = (self.record(), Hand::new(self), Holds::default());
-        let mut due: Vec<_> = self.course.plan.steps().iter().zip(&record.steps).collect();
+        let (record, mut step_runner, mut holds) = (self.record(), StepRunner::new(self), Holds::default());
+        let mut due: Vec<_> = self.plan_context.plan.steps().iter().zip(&record.steps).collect();
         due.retain(|(step, state)| {
             step.rollback.is_some()
                 && state.ran.is_some()
@@ -41,18 +41,20 @@ impl Runner {
                 return Ok(Some(holds));
             }
             self.change_step(step.place, |state| (state.stage, state.cause) = (Stage::RollingBack, None))?;
-            let fate = hand.attempt(step, Part::Rollback, |state, fate| match fate {
-                Fate::Done => state.stage = Stage::RolledBack,
-                Fate::Held { .. } => state.stage = before.stage,
-                Fate::Failed(cause) => (state.stage, state.cause) = (Stage::RollbackFailed, Some(cause.clone())),
-                Fate::TimedOut => {
+            let fate = step_runner.attempt(step, Part::Rollback, |state, fate| match fate {
+                StepResult::Done => state.stage = Stage::RolledBack,
+                StepResult::Held { .. } => state.stage = before.stage,
+                StepResult::Failed(cause) => (state.stage, state.cause) = (Stage::RollbackFailed, Some(cause.clone())),
+                StepResult::TimedOut => {
                     (state.stage, state.cause) = (Stage::RollbackFailed, Some("it ran out of time".to_owned()))
                 }
-                Fate::Stopped => {}
+                StepResult::Stopped => {}
             })?;
             match fate {
-                Fate::Held { reason, ticket } => holds.add(step, &format!("its rollback is held: {reason}"), ticket),
-                Fate::Stopped => {}
+                StepResult::Held { reason, ticket } => {
+                    holds.add(step, &format!("its rollback is held: {reason}"), ticket)
+                }
+                StepResult::Stopped => {}
                 _ => continue,
             }
             return Ok(Some(holds));

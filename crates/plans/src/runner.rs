@@ -7,18 +7,18 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Digest, mask_secrets};
-use aforge_forge::{Forge, Listed, Waited};
+use aforge_forge::{Engine, Listed, Waited};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
-use crate::course::{Course, new_plan_id};
+use crate::plan_context::{PlanContext, new_plan_id};
 use crate::store::Journal;
 use crate::{Host, Plan, PlanError, Record, Stage, Status, StepState, Store};
 
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 
 pub struct Runner {
-    pub(crate) course: Course,
+    pub(crate) plan_context: PlanContext,
     journal: Mutex<Journal>,
     /// Hears each change to a step.
     pub listener: Box<dyn Fn(&StepState) + Send + Sync>,
@@ -39,14 +39,14 @@ pub(crate) struct Holds {
 
 impl Runner {
     /// A plan that was held before it began keeps its id, on which its ticket may depend.
-    pub fn new(forge: &Forge, host: Box<dyn Host>, plan: Plan, folder: &Path) -> Result<Self, PlanError> {
-        let (store, workplace, digest) =
-            (Store::open(forge)?, forge.workplace(folder)?, Digest::of_json(&plan.manifest)?);
+    pub fn new(engine: &Engine, host: Box<dyn Host>, plan: Plan, folder: &Path) -> Result<Self, PlanError> {
+        let (store, context, digest) =
+            (Store::open(engine)?, engine.context(folder)?, Digest::of_json(&plan.manifest)?);
         let record = Record {
             id: new_plan_id()?,
             name: mask_secrets(&plan.name()),
-            folder: workplace.cwd.clone(),
-            project: workplace.project().map(Path::to_owned),
+            folder: context.cwd.clone(),
+            project: context.project().map(Path::to_owned),
             actor: host.actor().name,
             created: Timestamp::now(),
             steps: plan
@@ -64,25 +64,26 @@ impl Runner {
             }
             _ => store.add(&plan, &digest, record)?,
         };
-        Self::with(forge, host, plan, journal)
+        Self::with(engine, host, plan, journal)
     }
 
     /// The plan is as it was when it began, whatever has become of its file.
-    pub fn open(forge: &Forge, host: Box<dyn Host>, id: &str) -> Result<Self, PlanError> {
-        let store = Store::open(forge)?;
+    pub fn open(engine: &Engine, host: Box<dyn Host>, id: &str) -> Result<Self, PlanError> {
+        let store = Store::open(engine)?;
         let (plan, journal) = (store.plan_of(id)?, store.take(id)?);
-        Self::with(forge, host, plan, journal)
+        Self::with(engine, host, plan, journal)
     }
 
-    fn with(forge: &Forge, host: Box<dyn Host>, plan: Plan, journal: Journal) -> Result<Self, PlanError> {
+    fn with(engine: &Engine, host: Box<dyn Host>, plan: Plan, journal: Journal) -> Result<Self, PlanError> {
         let Record { id, folder, status, .. } = journal.record.clone();
         if journal.record.is_over() {
             return Err(PlanError::Conflict(format!("{id} is {status}, so there is nothing to resume")));
         }
         let death = journal.death;
-        let (course, journal) = (Course { forge: forge.clone(), host, plan, id, folder }, Mutex::new(journal));
+        let (plan_context, journal) =
+            (PlanContext { engine: engine.clone(), host, plan, id, folder }, Mutex::new(journal));
         let (stop, listed, cancellation) = Default::default();
-        let runner = Self { course, journal, listener: Box::new(|_| {}), stop, listed, cancellation };
+        let runner = Self { plan_context, journal, listener: Box::new(|_| {}), stop, listed, cancellation };
         death.into_iter().try_for_each(|death| runner.note_edits_since(death)).map(|()| runner)
     }
 
@@ -97,7 +98,7 @@ impl Runner {
     /// Puts it among the jobs for its next run, so that it can be cancelled from elsewhere.
     pub fn list(&mut self) -> Result<(), PlanError> {
         let Record { id, project, name, .. } = self.record();
-        self.listed = Some(self.course.forge.jobs.add(&id, project.as_deref(), &format!("plan {name}"))?).into();
+        self.listed = Some(self.plan_context.engine.jobs.add(&id, project.as_deref(), &format!("plan {name}"))?).into();
         Ok(())
     }
 
@@ -117,13 +118,14 @@ impl Runner {
     /// A person has found that a step which was interrupted did take effect.
     pub fn take_as_done(&self, name: &str) -> Result<(), PlanError> {
         let record = self.record();
-        let place = self.course.plan.place_of(name).filter(|place| {
+        let place = self.plan_context.plan.place_of(name).filter(|place| {
             record.steps.get(*place).is_some_and(|state| matches!(state.stage, Stage::Running | Stage::RollingBack))
         });
         let unfit =
             || format!("{name:.80} is not a step that was interrupted; `aforge plan status {}` shows them", record.id);
-        let step =
-            place.and_then(|place| self.course.plan.steps().get(place)).ok_or_else(|| PlanError::Invalid(unfit()))?;
+        let step = place
+            .and_then(|place| self.plan_context.plan.steps().get(place))
+            .ok_or_else(|| PlanError::Invalid(unfit()))?;
         self.seal(
             "plan-step",
             &Digest::of_json(&(&record.id, &step.name))?,
@@ -184,7 +186,7 @@ impl Runner {
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
-        self.stop.is_cancelled() || self.course.forge.is_halted()
+        self.stop.is_cancelled() || self.plan_context.engine.is_halted()
     }
 
     pub(crate) fn pause(&self, holds: Holds) -> Result<(), PlanError> {
@@ -217,18 +219,18 @@ impl Runner {
 
     /// Puts something of the plan's own on the ledger.
     pub(crate) fn seal(&self, purpose: &str, payload: &Digest, summary: &str) -> Result<(), PlanError> {
-        let (actor, session) = (self.course.host.actor(), Some(self.course.id.clone()));
+        let (actor, session) = (self.plan_context.host.actor(), Some(self.plan_context.id.clone()));
         let (purpose, payload, summary) = (purpose.to_owned(), payload.clone(), mask_secrets(summary));
         let event = aforge_core::Event::Seal { actor, session, purpose, payload, summary, decision: None };
-        Ok(self.course.forge.vault()?.record(event).map(drop)?)
+        Ok(self.plan_context.engine.vault()?.record(event).map(drop)?)
     }
 
     fn is_answered(&self, ids: &[String], timeout: Duration) -> Result<bool, PlanError> {
-        let (forge, since) = (&self.course.forge, Instant::now());
-        let vault = forge.vault()?;
+        let (engine, since) = (&self.plan_context.engine, Instant::now());
+        let vault = engine.vault()?;
         let tickets = ids.iter().filter_map(|id| vault.ticket(id).transpose()).collect::<Result<Vec<_>, _>>()?;
         for ticket in tickets.iter().cycle().take_while(|_| since.elapsed() < timeout && !self.is_stopping()) {
-            match forge.wait_for(ticket, TICK)? {
+            match engine.wait_for(ticket, TICK)? {
                 Waited::Unanswered => {}
                 waited => return Ok(waited == Waited::Answered),
             }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aforge_core::Digest;
-use aforge_forge::{Cell, Database, Durability, Forge, TicketStatus, VaultError, cells, own_key};
+use aforge_forge::{Cell, Database, Durability, Engine, TicketStatus, VaultError, cells, own_key};
 use jiff::Timestamp;
 
 use crate::{Plan, PlanError, Record, Status, StepState};
@@ -43,18 +43,18 @@ pub(crate) struct Journal {
 }
 
 impl Store {
-    pub fn open(forge: &Forge) -> Result<Self, PlanError> {
-        forge.folders.create()?;
-        let state = &forge.folders.state;
-        let database = Database::open(forge.database.as_ref(), &state.join("plans.db"), &FORMATS)?;
+    pub fn open(engine: &Engine) -> Result<Self, PlanError> {
+        engine.folders.create()?;
+        let state = &engine.folders.state;
+        let database = Database::open(engine.database.as_ref(), &state.join("plans.db"), &FORMATS)?;
         database.leave_no_trace()?;
         let machine = Digest::of_bytes(own_key(&state.join("machine.key"))?.verifying_key().as_bytes());
         Ok(Self { database, machine: format!("{:.16}", machine.as_str()), locks: state.join("plan-locks") })
     }
 
     /// Copies the plans in this machine's file to the shared database.
-    pub fn move_in(forge: &Forge) -> Result<(), PlanError> {
-        let (own, shared) = (Self::open(&forge.unshared())?.database, Self::open(forge)?.database);
+    pub fn move_in(engine: &Engine) -> Result<(), PlanError> {
+        let (own, shared) = (Self::open(&engine.unshared())?.database, Self::open(engine)?.database);
         Ok(shared.write(Durability::Now, || own.copy_to(&shared, &["plans", "manifests", "steps"]))?)
     }
 
@@ -120,11 +120,11 @@ impl Store {
     }
 
     /// A plan that is held has no process to stop, so its tickets are withdrawn.
-    pub fn cancel(self, forge: &Forge, record: &Record, by: &str) -> Result<(), PlanError> {
-        if record.status != Status::Held || forge.jobs.list().iter().any(|job| job.id == record.id) {
-            return Ok(forge.cancel(&record.id).map(drop)?);
+    pub fn cancel(self, engine: &Engine, record: &Record, by: &str) -> Result<(), PlanError> {
+        if record.status != Status::Held || engine.jobs.list().iter().any(|job| job.id == record.id) {
+            return Ok(engine.cancel(&record.id).map(drop)?);
         }
-        let (mut journal, mut vault) = (self.take(&record.id)?, forge.vault()?);
+        let (mut journal, mut vault) = (self.take(&record.id)?, engine.vault()?);
         let tickets = journal
             .record
             .tickets

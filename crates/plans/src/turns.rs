@@ -3,11 +3,11 @@
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
-use crate::attempt::Hand;
+use crate::attempt::StepRunner;
 use crate::manifest::{Part, Step};
 use crate::order::Order;
 use crate::runner::{Holds, TICK};
-use crate::{Fate, PlanError, Runner, STACK_BYTES, Stage};
+use crate::{PlanError, Runner, STACK_BYTES, Stage, StepResult};
 
 /// Before a retry, a second for each failure so far, up to this.
 const MAX_PAUSE_SECONDS: u32 = 5;
@@ -15,7 +15,7 @@ const MAX_PAUSE_SECONDS: u32 = 5;
 impl Runner {
     /// After a failure nothing more starts, but what is running may end, since stopping it would leave it in doubt.
     pub(crate) fn take_turns(&self) -> Result<Holds, PlanError> {
-        let (steps, at_once) = (self.course.plan.steps(), self.course.plan.at_once());
+        let (steps, at_once) = (self.plan_context.plan.steps(), self.plan_context.plan.at_once());
         let ((turns, waiting), (endings, ended)) = (mpsc::channel::<&Step>(), mpsc::channel());
         let waiting = Mutex::new(waiting);
         let next_turn = || waiting.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
@@ -24,9 +24,9 @@ impl Runner {
             for endings in std::iter::repeat_n(endings, at_once) {
                 // A sandbox ends with the thread that started it, so these last for as long as the plan does.
                 std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, move || {
-                    let mut hand = Hand::new(self);
+                    let mut step_runner = StepRunner::new(self);
                     while let Some(step) = next_turn() {
-                        let _ = endings.send((step, self.take_turn(step, &mut hand)));
+                        let _ = endings.send((step, self.take_turn(step, &mut step_runner)));
                     }
                 })?;
             }
@@ -45,8 +45,8 @@ impl Runner {
                 };
                 busy -= 1;
                 match fate {
-                    Ok(Fate::Done) => order.finish(step.place),
-                    Ok(Fate::Held { reason, ticket }) => holds.add(step, &reason, ticket),
+                    Ok(StepResult::Done) => order.finish(step.place),
+                    Ok(StepResult::Held { reason, ticket }) => holds.add(step, &reason, ticket),
                     Ok(_) => is_closed = true,
                     Err(failure) => (is_closed, error) = (true, Some(failure)),
                 }
@@ -55,22 +55,24 @@ impl Runner {
     }
 
     /// An optional step that fails counts as done.
-    fn take_turn(&self, step: &Step, hand: &mut Hand<'_>) -> Result<Fate, PlanError> {
+    fn take_turn(&self, step: &Step, step_runner: &mut StepRunner<'_>) -> Result<StepResult, PlanError> {
         loop {
             let state = self.journal().record.steps.get(step.place).cloned().unwrap_or_default();
             let (part, fate) = match state.stage {
-                Stage::Done => return Ok(Fate::Done),
+                Stage::Done => return Ok(StepResult::Done),
                 Stage::Failed => return self.give_up(step, state.cause.unwrap_or_default()),
-                _ if self.is_stopping() => return Ok(Fate::Stopped),
-                Stage::Verifying => (Part::Verify, self.verify(step, hand)?),
-                _ => (Part::Run, self.do_work(step, hand)?),
+                _ if self.is_stopping() => return Ok(StepResult::Stopped),
+                Stage::Verifying => (Part::Verify, self.verify(step, step_runner)?),
+                _ => (Part::Run, self.do_work(step, step_runner)?),
             };
             let (cause, may_repeat) = match fate {
-                Fate::Done => continue,
-                Fate::Held { .. } | Fate::Stopped => return Ok(fate),
-                Fate::Failed(cause) => (cause, part == Part::Verify || !self.has_taken_effect(step)),
+                StepResult::Done => continue,
+                StepResult::Held { .. } | StepResult::Stopped => return Ok(fate),
+                StepResult::Failed(cause) => (cause, part == Part::Verify || !self.has_taken_effect(step)),
                 // It may have taken effect.
-                Fate::TimedOut => ("it ran out of time".to_owned(), part == Part::Verify || !state.is_irreversible),
+                StepResult::TimedOut => {
+                    ("it ran out of time".to_owned(), part == Part::Verify || !state.is_irreversible)
+                }
             };
             let cause = if part == Part::Verify { format!("its verify failed: {cause}") } else { cause };
             let retries = may_repeat && state.failures < step.retry;
@@ -94,35 +96,35 @@ impl Runner {
         self.journal().record.steps.get(step.place).is_some_and(|state| state.is_irreversible && state.ran.is_some())
     }
 
-    fn do_work(&self, step: &Step, hand: &mut Hand<'_>) -> Result<Fate, PlanError> {
+    fn do_work(&self, step: &Step, step_runner: &mut StepRunner<'_>) -> Result<StepResult, PlanError> {
         self.change_step(step.place, |state| {
             (state.stage, state.cause, state.printed) = (Stage::Running, None, String::new())
         })?;
-        hand.attempt(step, Part::Run, |state, fate| match fate {
-            Fate::Done => state.stage = if step.verify.is_some() { Stage::Verifying } else { Stage::Done },
-            Fate::Held { .. } => state.stage = Stage::Pending,
+        step_runner.attempt(step, Part::Run, |state, fate| match fate {
+            StepResult::Done => state.stage = if step.verify.is_some() { Stage::Verifying } else { Stage::Done },
+            StepResult::Held { .. } => state.stage = Stage::Pending,
             _ => {}
         })
     }
 
-    fn verify(&self, step: &Step, hand: &mut Hand<'_>) -> Result<Fate, PlanError> {
+    fn verify(&self, step: &Step, step_runner: &mut StepRunner<'_>) -> Result<StepResult, PlanError> {
         if step.verify.is_none() {
-            return self.change_step(step.place, |state| state.stage = Stage::Done).map(|_| Fate::Done);
+            return self.change_step(step.place, |state| state.stage = Stage::Done).map(|_| StepResult::Done);
         }
-        hand.attempt(step, Part::Verify, |state, fate| {
-            if *fate == Fate::Done {
+        step_runner.attempt(step, Part::Verify, |state, fate| {
+            if *fate == StepResult::Done {
                 state.stage = Stage::Done;
             }
         })
     }
 
-    fn give_up(&self, step: &Step, cause: String) -> Result<Fate, PlanError> {
+    fn give_up(&self, step: &Step, cause: String) -> Result<StepResult, PlanError> {
         if step.optional {
-            return Ok(Fate::Done);
+            return Ok(StepResult::Done);
         }
         self.journal()
             .change(|record| _ = record.failure.get_or_insert(format!("step {} failed: {cause}", step.name)))?;
-        Ok(Fate::Failed(cause))
+        Ok(StepResult::Failed(cause))
     }
 }
 

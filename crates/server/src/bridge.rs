@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::callers::Caller;
 use crate::conduct::INJECTION_WARNING;
-use crate::{Fault, Server, reply};
+use crate::{ApiError, Server, reply};
 
 pub(crate) enum Bridged {
     /// The ruling, and any ticket.
@@ -15,29 +15,29 @@ pub(crate) enum Bridged {
     Answered(Box<Answered>),
 }
 
-impl From<FederationError> for Fault {
+impl From<FederationError> for ApiError {
     fn from(error: FederationError) -> Self {
         match error {
             FederationError::NotFound(why) => Self::NotFound(why),
             FederationError::Down { .. } | FederationError::Refused(_) => Self::Unavailable(error.to_string()),
-            FederationError::Forge(error) => error.into(),
+            FederationError::Engine(error) => error.into(),
             FederationError::Lost(_) => Self::Internal(error.to_string()),
         }
     }
 }
 
 impl Server {
-    pub(crate) fn asker(&self, caller: &Caller) -> Result<Asker, Fault> {
+    pub(crate) fn asker(&self, caller: &Caller) -> Result<Asker, ApiError> {
         let hops = caller.inherited.as_ref().map_or(0, |authority| authority.hops);
         Ok(Asker { actor: caller.actor(), session: caller.session.clone(), evidence: self.evidence_of(caller)?, hops })
     }
 
-    pub(crate) async fn bridge(&self, caller: &Caller, request: Request) -> Result<Bridged, Fault> {
+    pub(crate) async fn bridge(&self, caller: &Caller, request: Request) -> Result<Bridged, ApiError> {
         caller.needs(
             caller.identity.is_some(),
             "a federated server acts with the user's own rights, which takes a key",
         )?;
-        let mut answered = match self.federation.call(request, self.asker(caller)?, caller.following.clone()).await? {
+        let mut answered = match self.federation.call(request, self.asker(caller)?, caller.control.clone()).await? {
             Called::Refused(refusal) => {
                 self.note_ruling(caller, &refusal.ruling)?;
                 return Ok(Bridged::Refused(reply::refused(&refusal)));
@@ -54,7 +54,7 @@ impl Server {
     }
 
     /// For callers that do not speak MCP.
-    pub(crate) async fn bridged_tool(&self, caller: &Caller, name: &str, arguments: Value) -> Result<Value, Fault> {
+    pub(crate) async fn bridged_tool(&self, caller: &Caller, name: &str, arguments: Value) -> Result<Value, ApiError> {
         let answered = match self.bridge(caller, Request::Tool { name: name.to_owned(), arguments }).await? {
             Bridged::Refused(refusal) => return Ok(refusal),
             Bridged::Answered(answered) => answered,

@@ -5,16 +5,16 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Actor, Band, Digest};
-use aforge_federation::{Authority, Following};
-use aforge_forge::{ActorsVersion, Forge, KnownActor, local_approver, person};
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use aforge_federation::{Authority, CallControl};
+use aforge_forge::{ActorsVersion, Engine, KnownActor, local_approver, person};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use hmac::{Hmac, Mac};
 use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
-use crate::Fault;
+use crate::ApiError;
 
 pub(crate) const SESSION_TTL: SignedDuration = SignedDuration::from_hours(8);
 /// How long a server that shares a database goes by what it last read there.
@@ -40,7 +40,7 @@ pub(crate) struct Caller {
     /// The caller's end of the connection, and ours.
     pub ends: Option<[SocketAddr; 2]>,
     /// How it hears of this call's progress, and cancels it.
-    pub following: Following,
+    pub control: CallControl,
     /// What came with the work, where another agent handed it on.
     pub inherited: Option<Authority>,
     /// The model and the profile, where the caller is aforge's own agent.
@@ -76,7 +76,7 @@ struct Actors {
 }
 
 pub(crate) struct Keys {
-    forge: Forge,
+    engine: Engine,
     signer: Hmac<sha2::Sha256>,
     operator: Option<Digest>,
     actors: Mutex<Actors>,
@@ -84,12 +84,12 @@ pub(crate) struct Keys {
     people: Mutex<Vec<(Digest, Timestamp)>>,
 }
 
-pub(crate) fn random_id(prefix: &str) -> Result<String, Fault> {
+pub(crate) fn random_id(prefix: &str) -> Result<String, ApiError> {
     Ok(format!("{prefix}{:016x}", getrandom::u64()?))
 }
 
 /// The id ends in the session's band, so that it holds with no token too. That needs no signature, as it only narrows.
-pub(crate) fn session_id(band: Band) -> Result<String, Fault> {
+pub(crate) fn session_id(band: Band) -> Result<String, ApiError> {
     Ok(format!("SEAL-{:013x}{}", getrandom::u64()? >> 12, mark_of(band)))
 }
 
@@ -110,14 +110,14 @@ impl Caller {
             is_person: false,
             expires: None,
             ends: None,
-            following: Following::default(),
+            control: CallControl::default(),
             inherited: None,
             agent: None,
             plan: None,
         }
     }
 
-    pub(crate) fn local(name: &str, band: Band) -> Result<Self, Fault> {
+    pub(crate) fn local(name: &str, band: Band) -> Result<Self, ApiError> {
         let session = Some(session_id(band)?);
         Ok(Self { name: name.to_owned(), band, identity: session.clone(), session, ..Self::anonymous() })
     }
@@ -144,22 +144,22 @@ impl Caller {
         self.oversees() || (self.identity.is_some() && self.name == actor)
     }
 
-    pub(crate) fn needs(&self, has_right: bool, right: &str) -> Result<(), Fault> {
+    pub(crate) fn needs(&self, has_right: bool, right: &str) -> Result<(), ApiError> {
         match (has_right, self.is_anonymous()) {
             (true, _) => Ok(()),
-            (_, true) => Err(Fault::Unauthorized(format!(
+            (_, true) => Err(ApiError::Unauthorized(format!(
                 "{right}; send `Authorization: Bearer KEY`, with a key from `aforge actors add`"
             ))),
-            _ => Err(Fault::Forbidden(format!("{right}, and {} is in the {} band", self.name, self.band))),
+            _ => Err(ApiError::Forbidden(format!("{right}, and {} is in the {} band", self.name, self.band))),
         }
     }
 
-    pub(crate) fn needs_to_act(&self) -> Result<(), Fault> {
+    pub(crate) fn needs_to_act(&self) -> Result<(), ApiError> {
         self.needs(self.band.may_act(), "acting takes the LIMITED_MUTATE band")
     }
 
     /// Every user of the machine can reach loopback, so with no key only this one may look at its files.
-    pub(crate) fn needs_to_look(&self) -> Result<(), Fault> {
+    pub(crate) fn needs_to_look(&self) -> Result<(), ApiError> {
         self.needs(!self.is_anonymous() || self.is_this_user(), "looking at another user's files takes a key")
     }
 
@@ -200,39 +200,39 @@ fn caller_with_key(actor: KnownActor) -> Caller {
 }
 
 impl Keys {
-    pub(crate) fn load(forge: &Forge) -> Result<Self, Fault> {
+    pub(crate) fn load(engine: &Engine) -> Result<Self, ApiError> {
         let token = std::env::var("OPERATOR_API_TOKEN").unwrap_or_default();
         let operator = match token.trim() {
             "" => None,
             token if token.len() >= MIN_OPERATOR_TOKEN_LEN => Some(Digest::of_bytes(token.as_bytes())),
             _ => {
-                return Err(Fault::Invalid(format!(
+                return Err(ApiError::Invalid(format!(
                     "OPERATOR_API_TOKEN is easy to guess; give it {MIN_OPERATOR_TOKEN_LEN} characters or more"
                 )));
             }
         };
         let signer =
-            Hmac::new_from_slice(&forge.session_secret()?).map_err(|error| Fault::Internal(error.to_string()))?;
-        Ok(Self { forge: forge.clone(), signer, operator, actors: Mutex::default(), people: Mutex::default() })
+            Hmac::new_from_slice(&engine.session_secret()?).map_err(|error| ApiError::Internal(error.to_string()))?;
+        Ok(Self { engine: engine.clone(), signer, operator, actors: Mutex::default(), people: Mutex::default() })
     }
 
-    pub(crate) fn exist(&self) -> Result<bool, Fault> {
+    pub(crate) fn exist(&self) -> Result<bool, ApiError> {
         Ok(self.operator.is_some() || self.actor(|_| true)?.is_some())
     }
 
     /// A key that is added counts from the next request. So does its withdrawal, or with a database within a moment.
-    fn actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, Fault> {
+    fn actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, ApiError> {
         match self.remembered(SHARED_READING_TTL, &is_wanted) {
             None => self.current_actor(is_wanted),
             remembered => Ok(remembered),
         }
     }
 
-    fn current_actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, Fault> {
+    fn current_actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, ApiError> {
         // No lock is held while the database is asked.
-        let (asked, version) = (Instant::now(), self.forge.actors_version()?);
+        let (asked, version) = (Instant::now(), self.engine.actors_version()?);
         let is_changed = self.known().version != version;
-        let changed = is_changed.then(|| self.forge.actors()).transpose()?;
+        let changed = is_changed.then(|| self.engine.actors()).transpose()?;
         let mut known = self.known();
         if known.asked <= Some(asked) {
             known.asked = Some(asked);
@@ -247,21 +247,23 @@ impl Keys {
 
     fn remembered(&self, within: Duration, is_wanted: impl Fn(&KnownActor) -> bool) -> Option<KnownActor> {
         let known = self.known();
-        let is_fresh = self.forge.database.is_some() && known.asked.is_some_and(|it| it.elapsed() < within);
+        let is_fresh = self.engine.database.is_some() && known.asked.is_some_and(|it| it.elapsed() < within);
         known.all.iter().find(|actor| is_fresh && is_wanted(actor)).cloned()
     }
 
     /// What [`Self::bearer`] would say, unless that takes a database whose last answer is older than `within`.
-    pub(crate) fn at_hand(&self, token: &str, within: Duration) -> Option<Result<Caller, Fault>> {
+    pub(crate) fn at_hand(&self, token: &str, within: Duration) -> Option<Result<Caller, ApiError>> {
         let digest = Digest::of_bytes(token.as_bytes());
-        if self.forge.database.is_none() || token.starts_with(COCKPIT_PREFIX) || self.operator.as_ref() == Some(&digest)
+        if self.engine.database.is_none()
+            || token.starts_with(COCKPIT_PREFIX)
+            || self.operator.as_ref() == Some(&digest)
         {
             return Some(self.bearer(token));
         }
         self.remembered(within, |actor| actor.key == digest).map(|actor| Ok(caller_with_key(actor)))
     }
 
-    pub(crate) fn bearer(&self, token: &str) -> Result<Caller, Fault> {
+    pub(crate) fn bearer(&self, token: &str) -> Result<Caller, ApiError> {
         // Only digests are compared, so the time taken says nothing of a key.
         let digest = Digest::of_bytes(token.as_bytes());
         if token.starts_with(TOKEN_PREFIX) {
@@ -271,18 +273,20 @@ impl Keys {
             let is_live = people.iter().any(|(known, end)| *known == digest && Timestamp::now() < *end);
             let person =
                 Caller { name: "cockpit".to_owned(), is_operator: true, is_person: true, ..Caller::anonymous() };
-            is_live.then_some(person).ok_or(Fault::Unauthorized("this session has ended; run `aforge open`".to_owned()))
+            is_live
+                .then_some(person)
+                .ok_or(ApiError::Unauthorized("this session has ended; run `aforge open`".to_owned()))
         } else if self.operator.as_ref() == Some(&digest) {
             Ok(Caller { name: "operator".to_owned(), is_operator: true, ..Caller::anonymous() })
         } else {
             let unknown =
-                || Fault::Unauthorized("that key is not known here; `aforge actors add` makes one".to_owned());
+                || ApiError::Unauthorized("that key is not known here; `aforge actors add` makes one".to_owned());
             self.actor(|actor| actor.key == digest)?.map(caller_with_key).ok_or_else(unknown)
         }
     }
 
     /// Returns the token of a new session in the cockpit.
-    pub(crate) fn admit_person(&self) -> Result<String, Fault> {
+    pub(crate) fn admit_person(&self) -> Result<String, ApiError> {
         let (token, now) = (random_id(&random_id(&random_id(COCKPIT_PREFIX)?)?)?, Timestamp::now());
         let mut people = self.people.lock().unwrap_or_else(PoisonError::into_inner);
         people.retain(|(_, end)| now < *end);
@@ -296,24 +300,24 @@ impl Keys {
         identity: Option<&str>,
         band: Band,
         expires: Option<i64>,
-    ) -> Result<Caller, Fault> {
+    ) -> Result<Caller, ApiError> {
         let actor = self.current_actor(|actor| identity == Some(&identity_of(actor)))?;
         let actor = actor.filter(|_| expires.is_none_or(|expires| expires >= Timestamp::now().as_second()));
-        let actor =
-            actor.ok_or(Fault::Unauthorized("the key or the token that asked for this no longer counts".to_owned()))?;
+        let actor = actor
+            .ok_or(ApiError::Unauthorized("the key or the token that asked for this no longer counts".to_owned()))?;
         Ok(Caller { band: actor.band.narrowed_to(band), expires, ..caller_with_key(actor) })
     }
 
-    pub(crate) fn in_session(&self, caller: Caller, arguments: SessionArguments) -> Result<Caller, Fault> {
+    pub(crate) fn in_session(&self, caller: Caller, arguments: SessionArguments) -> Result<Caller, ApiError> {
         let [id, token] =
             [arguments.session_id, arguments.session_token].map(|text| text.filter(|text| !text.is_empty()));
         match (token.map(|token| self.resumed(caller.clone(), &token)).transpose()?, id) {
             (Some(resumed), Some(id)) if resumed.session.as_ref() != Some(&id) => {
-                Err(Fault::Unauthorized("the session_token is for another session than session_id names".to_owned()))
+                Err(ApiError::Unauthorized("the session_token is for another session than session_id names".to_owned()))
             }
             (Some(resumed), _) => Ok(resumed),
             (None, Some(id)) if id.len() > 128 || !id.chars().all(|c| c.is_ascii_graphic()) => {
-                Err(Fault::Invalid("session_id is not one that arif_init gives".to_owned()))
+                Err(ApiError::Invalid("session_id is not one that arif_init gives".to_owned()))
             }
             (None, Some(id)) => {
                 let marked =
@@ -328,7 +332,7 @@ impl Keys {
         }
     }
 
-    pub(crate) fn token_for(&self, caller: &Caller) -> Result<(String, SessionClaims), Fault> {
+    pub(crate) fn token_for(&self, caller: &Caller) -> Result<(String, SessionClaims), ApiError> {
         let now = Timestamp::now().as_second();
         let claims = SessionClaims {
             act_v: 1,
@@ -347,8 +351,8 @@ impl Keys {
         format!("{:x}", self.signer.clone().chain_update(payload).finalize().into_bytes())
     }
 
-    fn resumed(&self, caller: Caller, token: &str) -> Result<Caller, Fault> {
-        let refuse = |why: &str| Fault::Unauthorized(format!("the session_token {why}; call arif_init again"));
+    fn resumed(&self, caller: Caller, token: &str) -> Result<Caller, ApiError> {
+        let refuse = |why: &str| ApiError::Unauthorized(format!("the session_token {why}; call arif_init again"));
         let is_signed = |(payload, signature): &(&str, &str)| {
             Digest::of_bytes(signature.as_bytes()) == Digest::of_bytes(self.signature(payload).as_bytes())
         };

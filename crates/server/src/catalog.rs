@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use crate::call::{Call, parse};
 use crate::callers::SessionArguments;
 use crate::tools::{files, finding, history, shell};
-use crate::{Fault, Role, Server, verbs};
+use crate::{ApiError, Role, Server, verbs};
 
 /// Those that the chat agent and code mode may call.
 pub(crate) const WORKING_TOOLS: [&str; 8] =
@@ -29,7 +29,7 @@ pub(crate) struct Tool {
 pub(crate) enum Work {
     Judge,
     Route,
-    Blocking(fn(&mut Call, &Value) -> Result<Value, Fault>),
+    Blocking(fn(&mut Call, &Value) -> Result<Value, ApiError>),
 }
 
 macro_rules! tool {
@@ -218,7 +218,7 @@ pub(crate) fn has(name: &str) -> bool {
 }
 
 /// For an older name, also sets the mode.
-pub(crate) fn find(name: &str, arguments: &mut Value) -> Result<Tool, Fault> {
+pub(crate) fn find(name: &str, arguments: &mut Value) -> Result<Tool, ApiError> {
     let alias = ALIASES.iter().find(|(alias, ..)| *alias == name);
     if let (Some((.., mode)), Some(fields)) = (alias, arguments.as_object_mut()) {
         let given = fields
@@ -229,7 +229,7 @@ pub(crate) fn find(name: &str, arguments: &mut Value) -> Result<Tool, Fault> {
     }
     let name = alias.map_or(name, |(_, verb, _)| verb);
     let unknown = || {
-        Fault::NotFound(format!(
+        ApiError::NotFound(format!(
             "there is no tool {:?}; list the tools to see their names",
             name.chars().take(100).collect::<String>()
         ))

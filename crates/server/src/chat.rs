@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use aforge_agent::{AgentError, Conversation, Host, Models, ToolCall, ToolSpec};
 use aforge_core::{Actor, Band, Evidence};
-use aforge_federation::{Following, Probe};
-use aforge_forge::{Content, Forge};
+use aforge_federation::{CallControl, Probe};
+use aforge_forge::{Content, Engine};
 use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::callers::Caller;
 use crate::catalog::WORKING_TOOLS;
-use crate::{Fault, Server};
+use crate::{ApiError, Server};
 
 pub struct ChatHost {
     server: Arc<Server>,
@@ -43,7 +43,7 @@ impl Server {
     pub fn host<T: Send + 'static>(
         self: Arc<Self>,
         work: impl FnOnce(ChatHost, Interrupts) -> T + Send + 'static,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, ApiError> {
         crate::run(self.federated(async {
             let (mut signals, interrupts) = (signal(SignalKind::interrupt())?, Interrupts::default());
             let host = ChatHost::new(&self);
@@ -71,20 +71,20 @@ impl ChatHost {
     }
 
     /// Calls are made in this conversation's session from now on, with all that it has read held against it.
-    pub fn enter(&mut self, conversation: &Conversation) -> Result<(), Fault> {
+    pub fn enter(&mut self, conversation: &Conversation) -> Result<(), ApiError> {
         let session = Some(conversation.id.clone());
         self.caller = Caller { identity: session.clone(), session, ..Caller::local("chat", Band::LimitedMutate)? };
         self.server.restore_conduct(&self.caller, &conversation.conduct)
     }
 
     /// Text that was piped in may be the person's own, or a stranger's.
-    pub fn note_piped(&self, text: &str) -> Result<(), Fault> {
+    pub fn note_piped(&self, text: &str) -> Result<(), ApiError> {
         self.server.note_reading(&self.caller, "its input", &[Content::Private, Content::Untrusted])?;
         self.server.screen(&self.caller, "its input", text).map(drop)
     }
 
-    pub fn forge(&self) -> &Forge {
-        &self.server.forge
+    pub fn engine(&self) -> &Engine {
+        &self.server.engine
     }
 
     pub fn models(&self) -> &Models {
@@ -96,7 +96,7 @@ impl ChatHost {
     }
 }
 
-fn unavailable(fault: Fault) -> AgentError {
+fn unavailable(fault: ApiError) -> AgentError {
     AgentError::Unavailable(fault.to_string())
 }
 
@@ -127,8 +127,8 @@ impl Host for ChatHost {
         if let Some(fields) = arguments.as_object_mut().filter(|_| !self.server.is_federated(&call.name)) {
             fields.retain(|name, value| !name.starts_with("session_") && !value.is_null());
         }
-        let following = Following { progress: None, cancellation: stop.clone() };
-        let caller = Caller { agent: Some(actor.clone()), following, ..self.caller.clone() };
+        let control = CallControl { progress: None, cancellation: stop.clone() };
+        let caller = Caller { agent: Some(actor.clone()), control, ..self.caller.clone() };
         self.runtime.block_on(self.server.call(caller, &call.name, arguments)).map_err(|fault| fault.to_string())
     }
 

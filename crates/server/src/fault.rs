@@ -3,11 +3,11 @@
 use aforge_agent::AgentError;
 use aforge_core::EncodeError;
 use aforge_fleet::FleetError;
-use aforge_forge::{ForgeError, SnapshotError, TicketError, VaultError};
+use aforge_forge::{EngineError, SnapshotError, TicketError, VaultError};
 use aforge_plans::PlanError;
 
 #[derive(Debug, Clone, thiserror::Error)]
-pub enum Fault {
+pub enum ApiError {
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
@@ -28,7 +28,7 @@ pub enum Fault {
     Internal(String),
 }
 
-impl Fault {
+impl ApiError {
     /// The HTTP status, and the error's type.
     pub(crate) fn class(&self) -> (u16, &'static str) {
         match self {
@@ -49,50 +49,50 @@ impl Fault {
     }
 }
 
-impl From<ForgeError> for Fault {
-    fn from(error: ForgeError) -> Self {
+impl From<EngineError> for ApiError {
+    fn from(error: EngineError) -> Self {
         match error {
-            ForgeError::Snapshot(error) => error.into(),
-            ForgeError::Ticket(error) => error.into(),
-            ForgeError::NoSuchRun(_) | ForgeError::NothingToUndo => Self::NotFound(error.to_string()),
-            ForgeError::AmbiguousRun(_) | ForgeError::Folder { .. } => Self::Invalid(error.to_string()),
-            ForgeError::NoSuchJob(_) => Self::Conflict("it is not running as a job of its own".to_owned()),
-            ForgeError::Vault(error) => error.into(),
-            ForgeError::HaltUnrecorded(ref cause) | ForgeError::StillHalted(ref cause) if matches!(&**cause, ForgeError::Vault(cause) if cause.is_passing()) => {
+            EngineError::Snapshot(error) => error.into(),
+            EngineError::Ticket(error) => error.into(),
+            EngineError::NoSuchRun(_) | EngineError::NothingToUndo => Self::NotFound(error.to_string()),
+            EngineError::AmbiguousRun(_) | EngineError::Folder { .. } => Self::Invalid(error.to_string()),
+            EngineError::NoSuchJob(_) => Self::Conflict("it is not running as a job of its own".to_owned()),
+            EngineError::Vault(error) => error.into(),
+            EngineError::HaltUnrecorded(ref cause) | EngineError::StillHalted(ref cause) if matches!(&**cause, EngineError::Vault(cause) if cause.is_passing()) => {
                 Self::Unavailable(error.to_string())
             }
-            ForgeError::Reconfigured(_) => Self::Unavailable(error.to_string()),
+            EngineError::Reconfigured(_) => Self::Unavailable(error.to_string()),
             _ => Self::Internal(error.to_string()),
         }
     }
 }
 
-impl From<AgentError> for Fault {
+impl From<AgentError> for ApiError {
     fn from(error: AgentError) -> Self {
         match error {
             AgentError::Invalid(why) => Self::Invalid(why),
             AgentError::NotFound(why) => Self::NotFound(why),
             AgentError::Forbidden(why) => Self::Forbidden(why),
             AgentError::Unavailable(why) => Self::Unavailable(why),
-            AgentError::Forge(error) => error.into(),
+            AgentError::Engine(error) => error.into(),
             _ => Self::Internal(error.to_string()),
         }
     }
 }
 
-impl From<PlanError> for Fault {
+impl From<PlanError> for ApiError {
     fn from(error: PlanError) -> Self {
         match error {
             PlanError::Invalid(why) => Self::Invalid(why),
             PlanError::NotFound(why) => Self::NotFound(why),
             PlanError::Conflict(why) => Self::Conflict(why),
-            PlanError::Forge(error) => error.into(),
+            PlanError::Engine(error) => error.into(),
             _ => Self::Internal(error.to_string()),
         }
     }
 }
 
-impl From<TicketError> for Fault {
+impl From<TicketError> for ApiError {
     fn from(error: TicketError) -> Self {
         match error {
             TicketError::Missing(_) | TicketError::Ambiguous(_) => Self::NotFound(error.to_string()),
@@ -105,7 +105,7 @@ impl From<TicketError> for Fault {
     }
 }
 
-impl From<SnapshotError> for Fault {
+impl From<SnapshotError> for ApiError {
     fn from(error: SnapshotError) -> Self {
         match error {
             SnapshotError::Missing(_) => Self::NotFound(error.to_string()),
@@ -115,7 +115,7 @@ impl From<SnapshotError> for Fault {
     }
 }
 
-impl From<VaultError> for Fault {
+impl From<VaultError> for ApiError {
     fn from(error: VaultError) -> Self {
         match error {
             VaultError::NotAMembers(_) => Self::Forbidden(error.to_string()),
@@ -125,10 +125,10 @@ impl From<VaultError> for Fault {
     }
 }
 
-impl From<FleetError> for Fault {
+impl From<FleetError> for ApiError {
     fn from(error: FleetError) -> Self {
         match error {
-            FleetError::Forge(error) => error.into(),
+            FleetError::Engine(error) => error.into(),
             FleetError::Vault(error) => error.into(),
             FleetError::NoBus | FleetError::Invalid(_) | FleetError::NoWorker(_) => Self::Invalid(error.to_string()),
             FleetError::Bus(_) => Self::Unavailable(error.to_string()),
@@ -139,7 +139,7 @@ impl From<FleetError> for Fault {
 
 macro_rules! internal {
     ($($error:ty),*) => {$(
-        impl From<$error> for Fault {
+        impl From<$error> for ApiError {
             fn from(error: $error) -> Self {
                 Self::Internal(error.to_string())
             }

@@ -6,7 +6,7 @@ use aforge_forge::Job;
 use aforge_plans::{Record, Status, Store};
 use serde_json::{Value, json};
 
-use crate::Fault;
+use crate::ApiError;
 use crate::call::Call;
 use crate::reply::merged;
 use crate::verbs::visible_plan;
@@ -23,10 +23,10 @@ fn of_plan(record: &Record) -> Value {
 }
 
 /// Those of this project that the caller may see.
-fn commands(call: &Call) -> Result<Vec<Value>, Fault> {
-    let (vault, mut found) = (call.server.forge.vault()?, Vec::new());
-    let is_here = |job: &Job| job.has_sandbox() && job.project.as_deref() == call.workplace.project();
-    for job in call.server.forge.jobs.list().into_iter().filter(is_here) {
+fn commands(call: &Call) -> Result<Vec<Value>, ApiError> {
+    let (vault, mut found) = (call.server.engine.vault()?, Vec::new());
+    let is_here = |job: &Job| job.has_sandbox() && job.project.as_deref() == call.context.project();
+    for job in call.server.engine.jobs.list().into_iter().filter(is_here) {
         let actor = vault.receipt(&job.id)?.and_then(|intent| Some(intent.event.request()?.actor.name.clone()));
         found.extend(actor.filter(|actor| call.caller.sees(actor)).map(|actor| {
             json!({"id": job.id, "task": job.command, "status": "RUNNING", "actorId": actor, "createdAt": job.started, "holds": []})
@@ -35,12 +35,12 @@ fn commands(call: &Call) -> Result<Vec<Value>, Fault> {
     Ok(found)
 }
 
-fn all(call: &Call) -> Result<Vec<Value>, Fault> {
-    let Call { caller, workplace, server, .. } = call;
+fn all(call: &Call) -> Result<Vec<Value>, ApiError> {
+    let Call { caller, context, server, .. } = call;
     caller.needs(!caller.is_anonymous(), "jobs take a key")?;
     let plans =
-        Store::open(&server.forge)?.list(&workplace.cwd, Some(caller.name.as_str()).filter(|_| !caller.oversees()))?;
-    let plans = plans.iter().filter(|record| record.folder == workplace.cwd).map(of_plan);
+        Store::open(&server.engine)?.list(&context.cwd, Some(caller.name.as_str()).filter(|_| !caller.oversees()))?;
+    let plans = plans.iter().filter(|record| record.folder == context.cwd).map(of_plan);
     Ok(commands(call)?.into_iter().chain(plans).collect())
 }
 
@@ -48,13 +48,13 @@ fn status_of(job: &Value) -> &str {
     job.get("status").and_then(Value::as_str).unwrap_or_default()
 }
 
-pub(crate) fn list(call: &Call, status: Option<&str>) -> Result<Value, Fault> {
+pub(crate) fn list(call: &Call, status: Option<&str>) -> Result<Value, ApiError> {
     let mut jobs = all(call)?;
     jobs.retain(|job| status.is_none_or(|status| status_of(job) == status));
     Ok(json!({"count": jobs.len(), "jobs": jobs}))
 }
 
-pub(crate) fn metrics(call: &Call) -> Result<Value, Fault> {
+pub(crate) fn metrics(call: &Call) -> Result<Value, ApiError> {
     let jobs = all(call)?;
     let count = |status: &'static str| (status, jobs.iter().filter(|job| status_of(job) == status).count());
     let counts = BTreeMap::from(["PENDING", "RUNNING", "COMPLETED", "FAILED", "CANCELLED"].map(count));
@@ -62,7 +62,7 @@ pub(crate) fn metrics(call: &Call) -> Result<Value, Fault> {
     Ok(json!({"total": jobs.len(), "counts": counts, "openHolds": holds}))
 }
 
-pub(crate) fn one(call: &Call, id: &str) -> Result<Value, Fault> {
+pub(crate) fn one(call: &Call, id: &str) -> Result<Value, ApiError> {
     let job = match commands(call)?.into_iter().find(|job| job.get("id").is_some_and(|known| known == id)) {
         Some(command) => command,
         None => {
@@ -72,15 +72,15 @@ pub(crate) fn one(call: &Call, id: &str) -> Result<Value, Fault> {
     Ok(json!({"job": job}))
 }
 
-pub(crate) fn cancel(call: &Call, id: &str) -> Result<Value, Fault> {
+pub(crate) fn cancel(call: &Call, id: &str) -> Result<Value, ApiError> {
     call.caller
         .needs(call.caller.band.may_act() || call.caller.oversees(), "cancelling takes the LIMITED_MUTATE band")?;
     let found = one(call, id)?;
     let id = found.pointer("/job/id").and_then(Value::as_str).unwrap_or_default();
-    let (forge, by) = (&call.server.forge, format!("{}, by cancelling its plan", call.caller.name));
+    let (engine, by) = (&call.server.engine, format!("{}, by cancelling its plan", call.caller.name));
     match id.starts_with("plan-") {
-        true => Store::open(forge)?.cancel(forge, &visible_plan(call, Some(id))?, &by)?,
-        false => drop(forge.cancel(id)?),
+        true => Store::open(engine)?.cancel(engine, &visible_plan(call, Some(id))?, &by)?,
+        false => drop(engine.cancel(id)?),
     }
     one(call, id).or(Ok(json!({"job": {"id": id, "status": "CANCELLED"}})))
 }

@@ -9,16 +9,16 @@ mod callers;
 mod catalog;
 mod chat;
 mod conduct;
-mod deciders;
+mod decisions;
 mod fault;
 mod http;
+mod in_flight;
 mod jobs;
 mod mcp;
 mod plan_host;
 mod proposal;
 mod reply;
 mod tools;
-mod under_way;
 mod verbs;
 
 use std::path::{Path, PathBuf};
@@ -29,7 +29,7 @@ use aforge_agent::{Choice, Models};
 use aforge_core::{Band, STACK_BYTES};
 use aforge_federation::Federation;
 use aforge_fleet::Telemetry;
-use aforge_forge::Forge;
+use aforge_forge::Engine;
 use serde_json::Value;
 use strum::{Display, EnumString};
 use tokio::signal::unix::{SignalKind, signal};
@@ -38,9 +38,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::callers::{Caller, Keys};
 pub use crate::chat::{ChatHost, Interrupts};
-use crate::conduct::Conducts;
-use crate::deciders::Deciders;
-pub use crate::fault::Fault;
+use crate::conduct::Sessions;
+use crate::decisions::DecisionBatcher;
+pub use crate::fault::ApiError;
 pub use crate::http::{Listening, serve_witness};
 pub use crate::plan_host::{PERSON, PlanHost};
 
@@ -76,13 +76,13 @@ impl Role {
 }
 
 pub struct Server {
-    forge: Forge,
+    engine: Engine,
     cwd: PathBuf,
     role: Role,
     lists_aliases: bool,
     keys: Keys,
-    conducts: Conducts,
-    deciders: Deciders,
+    conducts: Sessions,
+    decisions: DecisionBatcher,
     readiness: http::Readiness,
     federation: Federation,
     connecting: Once,
@@ -91,7 +91,7 @@ pub struct Server {
     choice: Choice,
     models: OnceLock<Models>,
     tasks: a2a::Tasks,
-    under_way: under_way::UnderWay,
+    in_flight: in_flight::InFlightRequests,
     /// Ends the streams that would otherwise never end.
     closing: CancellationToken,
     pub telemetry: Telemetry,
@@ -99,47 +99,47 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(forge: &Forge, cwd: &Path, role: Role, lists_aliases: bool) -> Result<Arc<Self>, Fault> {
-        Self::with_models(forge, cwd, (role, lists_aliases), Choice::default())
+    pub fn new(engine: &Engine, cwd: &Path, role: Role, lists_aliases: bool) -> Result<Arc<Self>, ApiError> {
+        Self::with_models(engine, cwd, (role, lists_aliases), Choice::default())
     }
 
     pub fn with_models(
-        forge: &Forge,
+        engine: &Engine,
         cwd: &Path,
         (role, lists_aliases): (Role, bool),
         choice: Choice,
-    ) -> Result<Arc<Self>, Fault> {
-        let (forge, choice) = choice.register(forge)?;
-        let (forge, workplace) = (&forge, forge.workplace(cwd)?);
-        if role == Role::Forge && workplace.remote_judge().is_none() {
-            let why = workplace.mistake.unwrap_or("name its judge under [judge] in your own aforge.toml".to_owned());
-            return Err(Fault::Invalid(format!("a forge cannot rule by itself; {why}")));
+    ) -> Result<Arc<Self>, ApiError> {
+        let (engine, choice) = choice.register(engine)?;
+        let (engine, context) = (&engine, engine.context(cwd)?);
+        if role == Role::Forge && context.remote_judge().is_none() {
+            let why = context.config_error.unwrap_or("name its judge under [judge] in your own aforge.toml".to_owned());
+            return Err(ApiError::Invalid(format!("a forge cannot rule by itself; {why}")));
         }
-        let servers = if role.has_forge() { workplace.servers() } else { Default::default() };
+        let servers = if role.has_forge() { context.servers() } else { Default::default() };
         Ok(Arc::new(Self {
-            federation: Federation::new(forge, &workplace.cwd, servers),
-            tasks: a2a::Tasks::new(forge, &workplace.cwd),
+            federation: Federation::new(engine, &context.cwd, servers),
+            tasks: a2a::Tasks::new(engine, &context.cwd),
             connecting: Once::new(),
             background: Arc::new(Semaphore::new(verbs::MAX_IN_BACKGROUND)),
             choice,
             models: OnceLock::new(),
-            under_way: Default::default(),
+            in_flight: Default::default(),
             closing: CancellationToken::new(),
-            keys: Keys::load(forge)?,
-            conducts: Conducts::default(),
-            deciders: Deciders::start(forge, &workplace.cwd)?,
+            keys: Keys::load(engine)?,
+            conducts: Sessions::default(),
+            decisions: DecisionBatcher::start(engine, &context.cwd)?,
             readiness: http::Readiness::default(),
-            telemetry: Telemetry::new(forge),
+            telemetry: Telemetry::new(engine),
             started: Instant::now(),
-            forge: forge.clone(),
-            cwd: workplace.cwd,
+            engine: engine.clone(),
+            cwd: context.cwd,
             role,
             lists_aliases,
         }))
     }
 
     /// Speaks MCP on the standard streams until the client closes them.
-    pub fn serve_stdio(self: Arc<Self>, actor: &str) -> Result<(), Fault> {
+    pub fn serve_stdio(self: Arc<Self>, actor: &str) -> Result<(), ApiError> {
         let caller = Caller::local(actor, Band::Full)?;
         run(self.federated(async {
             let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -152,7 +152,7 @@ impl Server {
     }
 
     /// Serves until SIGINT or SIGTERM. `on_ready` hears the address.
-    pub fn serve_http(self: Arc<Self>, listening: &Listening, on_ready: impl FnOnce(&str)) -> Result<(), Fault> {
+    pub fn serve_http(self: Arc<Self>, listening: &Listening, on_ready: impl FnOnce(&str)) -> Result<(), ApiError> {
         run(self.federated(http::serve(self.clone(), listening, on_ready)))
     }
 
@@ -171,17 +171,17 @@ impl Server {
 
     /// Only on a thread of the runtime.
     pub(crate) fn models(&self) -> &Models {
-        self.models.get_or_init(|| Models::new(&self.forge, self.choice.clone(), tokio::runtime::Handle::current()))
+        self.models.get_or_init(|| Models::new(&self.engine, self.choice.clone(), tokio::runtime::Handle::current()))
     }
 
     /// One call from this process.
-    pub fn call_as(self: &Arc<Self>, actor: &str, band: Band, tool: &str, arguments: Value) -> Result<Value, Fault> {
+    pub fn call_as(self: &Arc<Self>, actor: &str, band: Band, tool: &str, arguments: Value) -> Result<Value, ApiError> {
         run(self.call(Caller::local(actor, band)?, tool, arguments))
     }
 }
 
 /// Runs `work` on a runtime whose threads can take the one path.
-pub fn run<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+pub fn run<T>(work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_all().thread_stack_size(STACK_BYTES).max_blocking_threads(MAX_THREADS).build()?;
     let result = runtime.block_on(work);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aforge_federation::{Following, Progress, Request};
+use aforge_federation::{CallControl, Progress, Request};
 use axum::http::request::Parts;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams, GetPromptResponse,
@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 
 use crate::bridge::{Bridged, tool_result};
 use crate::callers::Caller;
-use crate::{Fault, Server, catalog, reply, verbs};
+use crate::{ApiError, Server, catalog, reply, verbs};
 
 const FLOORS_ADDRESS: &str = "arifos://floors";
 const INSTRUCTIONS: &str = "shell, read, write, edit, glob and search are each judged, contained and recorded in one call, \
@@ -37,24 +37,24 @@ pub(crate) struct Mcp {
     pub caller: Caller,
 }
 
-pub(crate) async fn serve_stdio(server: Arc<Server>, caller: Caller) -> Result<(), Fault> {
+pub(crate) async fn serve_stdio(server: Arc<Server>, caller: Caller) -> Result<(), ApiError> {
     let ended =
-        |cause: &dyn std::fmt::Display| Fault::Invalid(format!("the MCP client did not open a session: {cause}"));
+        |cause: &dyn std::fmt::Display| ApiError::Invalid(format!("the MCP client did not open a session: {cause}"));
     let running =
         Mcp { server, caller }.serve(rmcp::transport::io::stdio_pipes()).await.map_err(|error| ended(&error))?;
-    running.waiting().await.map(drop).map_err(|error| Fault::Internal(error.to_string()))
+    running.waiting().await.map(drop).map_err(|error| ApiError::Internal(error.to_string()))
 }
 
 impl Mcp {
     /// Does `work` for the request's caller, and meanwhile passes on its progress.
-    async fn following<T, Work: Future<Output = T>>(&self, context: &Context, work: impl FnOnce(Caller) -> Work) -> T {
+    async fn control<T, Work: Future<Output = T>>(&self, context: &Context, work: impl FnOnce(Caller) -> Work) -> T {
         let caller = context.extensions.get::<Parts>().and_then(|parts| parts.extensions.get::<Caller>());
         let mut caller = caller.unwrap_or(&self.caller).clone();
-        caller.following = Following { progress: None, cancellation: context.ct.child_token() };
-        let _under_way = self.server.under_way.note(&caller, context.id.clone());
+        caller.control = CallControl { progress: None, cancellation: context.ct.child_token() };
+        let _in_flight = self.server.in_flight.note(&caller, context.id.clone());
         let Some(token) = context.meta.get_progress_token() else { return work(caller).await };
         let (sender, mut news) = mpsc::channel(PROGRESS_KEPT);
-        caller.following.progress = Some(sender);
+        caller.control.progress = Some(sender);
         let mut work = std::pin::pin!(work(caller));
         loop {
             let Progress { done, total, message } = tokio::select! {
@@ -71,17 +71,17 @@ impl Mcp {
 
     /// A prompt or a resource, with what aforge has to say of it. These have no way to be refused but an error.
     async fn fetched(&self, context: &Context, request: Request) -> Result<(ServerResult, Vec<String>), ErrorData> {
-        match self.following(context, async |caller| self.server.bridge(&caller, request).await).await {
+        match self.control(context, async |caller| self.server.bridge(&caller, request).await).await {
             Ok(Bridged::Answered(answered)) => {
                 Ok((answered.reply.map_err(|cause| ErrorData::internal_error(cause, None))?, answered.notices))
             }
             Ok(Bridged::Refused(refusal)) => Err(ErrorData::invalid_request(reply::in_words(&refusal), Some(refusal))),
-            Err(Fault::NotFound(why)) => Err(ErrorData::resource_not_found(why, None)),
+            Err(ApiError::NotFound(why)) => Err(ErrorData::resource_not_found(why, None)),
             Err(fault) => Err(ErrorData::internal_error(fault.to_string(), None)),
         }
     }
 
-    async fn tool(&self, caller: Caller, name: &str, arguments: Value) -> Result<CallToolResult, Fault> {
+    async fn tool(&self, caller: Caller, name: &str, arguments: Value) -> Result<CallToolResult, ApiError> {
         if self.server.is_federated(name) {
             return Ok(match self.server.bridge(&caller, Request::Tool { name: name.to_owned(), arguments }).await? {
                 Bridged::Answered(answered) => tool_result(*answered),
@@ -178,7 +178,7 @@ impl ServerHandler for Mcp {
 
     async fn call_tool(&self, request: CallToolRequestParams, context: Context) -> Result<CallToolResponse, ErrorData> {
         let arguments = Value::Object(request.arguments.unwrap_or_default());
-        let result = self.following(&context, |caller| self.tool(caller, &request.name, arguments)).await;
+        let result = self.control(&context, |caller| self.tool(caller, &request.name, arguments)).await;
         Ok(result.unwrap_or_else(|fault| CallToolResult::error(vec![ContentBlock::text(fault.to_string())])).into())
     }
 
@@ -208,7 +208,7 @@ impl ServerHandler for Mcp {
         let mut all =
             vec![Resource::new(FLOORS_ADDRESS, "floors").with_description("The thirteen floors, and when each passes")];
         // Their names can be the user's own data.
-        if self.following(&context, async |caller| caller.needs_to_look()).await.is_ok() {
+        if self.control(&context, async |caller| caller.needs_to_look()).await.is_ok() {
             all.extend(self.server.federation.resources().await);
         }
         Ok(ListResourcesResult::with_all_items(all))

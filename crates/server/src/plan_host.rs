@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use aforge_agent::{Agent, Audience, Conversation, Limits, Message, News, Outcome, Records, result_in_words};
+use aforge_agent::{Agent, AgentEvent, Conversation, Limits, Message, Observer, Outcome, Records, result_in_words};
 use aforge_core::{Actor, Band, Evidence, Profile, Ruling};
-use aforge_federation::{Following, Request};
-use aforge_forge::Foreseen;
-use aforge_plans::{Attempt, Fate, Host, PlanError, Terms};
+use aforge_federation::{CallControl, Request};
+use aforge_forge::Evaluation;
+use aforge_plans::{Attempt, Host, PlanError, StepOptions, StepResult};
 use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::callers::Caller;
 use crate::tools::files;
-use crate::{ChatHost, Fault, Server, catalog};
+use crate::{ApiError, ChatHost, Server, catalog};
 
 /// The actor of a person at this machine's command line.
 pub const PERSON: &str = "cli";
@@ -40,10 +40,10 @@ impl Server {
         self: Arc<Self>,
         actor: &str,
         work: impl FnOnce(PlanHost, CancellationToken) -> T + Send + 'static,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, ApiError> {
         let (is_person, stop) = (actor == PERSON, CancellationToken::new());
         let mut caller = Caller::local(actor, if is_person { Band::Full } else { Band::LimitedMutate })?;
-        caller.following.cancellation = stop.clone();
+        caller.control.cancellation = stop.clone();
         crate::run(async {
             let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
             let (host, heard) = (PlanHost { is_person, ..PlanHost::new(&self, caller) }, stop.clone());
@@ -78,12 +78,12 @@ impl PlanHost {
         Self { server: server.clone(), runtime: Handle::current(), caller, is_person: false }
     }
 
-    pub fn call(&self, tool: &str, arguments: Value) -> Result<Value, Fault> {
+    pub fn call(&self, tool: &str, arguments: Value) -> Result<Value, ApiError> {
         self.runtime.block_on(self.server.call(self.caller.clone(), tool, arguments))
     }
 
     /// A plan can outlast the key that started it.
-    fn current_evidence(&self) -> Result<Evidence, Fault> {
+    fn current_evidence(&self) -> Result<Evidence, ApiError> {
         let Caller { identity, band, expires, .. } = &self.caller;
         if self.caller.has_key {
             self.server.keys.still_known(identity.as_deref(), *band, *expires)?;
@@ -91,21 +91,25 @@ impl PlanHost {
         if self.is_person { Ok(Evidence::default()) } else { self.server.evidence_of(&self.caller) }
     }
 
-    fn foresee(&self, name: &str, arguments: &Value) -> Result<Foreseen, Fault> {
+    fn evaluate(&self, name: &str, arguments: &Value) -> Result<Evaluation, ApiError> {
         let server = &self.server;
         if self.runtime.block_on(server.has_federated(name)) {
             let request = Request::Tool { name: name.to_owned(), arguments: arguments.clone() };
-            return Ok(self.runtime.block_on(server.federation.foresee(request, server.asker(&self.caller)?))?);
+            return Ok(self.runtime.block_on(server.federation.evaluate(request, server.asker(&self.caller)?))?);
         }
-        let (workplace, mut evidence) =
-            (server.forge.workplace_for(&server.cwd, &self.caller.name)?, server.evidence_of(&self.caller)?);
-        let (operation, objection) = files::proposed(&workplace, name, arguments)?;
+        let (context, mut evidence) =
+            (server.engine.context_for(&server.cwd, &self.caller.name)?, server.evidence_of(&self.caller)?);
+        let (operation, objection) = files::proposed(&context, name, arguments)?;
         evidence.objections.extend(objection);
-        Ok(server.forge.foresee(&workplace, &self.caller.action(&workplace, operation), &evidence)?)
+        Ok(server.engine.evaluate(&context, &self.caller.action(&context, operation), &evidence)?)
     }
 
     /// Gives `work` a token that the step's time limit cancels too.
-    fn in_time(&self, terms: &Terms<'_>, work: impl FnOnce(&CancellationToken) -> Result<Attempt, Fault>) -> Attempt {
+    fn in_time(
+        &self,
+        terms: &StepOptions<'_>,
+        work: impl FnOnce(&CancellationToken) -> Result<Attempt, ApiError>,
+    ) -> Attempt {
         let (_inside, stop) = (self.runtime.enter(), terms.stop.child_token());
         let expiry = stop.clone();
         let timer = terms.timeout.map(|limit| {
@@ -115,13 +119,13 @@ impl PlanHost {
             })
         });
         let attempt = self.current_evidence().and_then(|_| work(&stop));
-        let attempt = attempt.unwrap_or_else(|fault| Fate::Failed(fault.to_string()).into());
+        let attempt = attempt.unwrap_or_else(|fault| StepResult::Failed(fault.to_string()).into());
         timer.inspect(|timer| timer.abort());
         match attempt.fate {
-            Fate::Failed(_) if terms.stop.is_cancelled() || self.server.forge.is_halted() => {
-                Attempt { fate: Fate::Stopped, ..attempt }
+            StepResult::Failed(_) if terms.stop.is_cancelled() || self.server.engine.is_halted() => {
+                Attempt { fate: StepResult::Stopped, ..attempt }
             }
-            Fate::Failed(_) if stop.is_cancelled() => Attempt { fate: Fate::TimedOut, ..attempt },
+            StepResult::Failed(_) if stop.is_cancelled() => Attempt { fate: StepResult::TimedOut, ..attempt },
             _ => attempt,
         }
     }
@@ -132,9 +136,9 @@ impl PlanHost {
         (task, data): (&str, &str),
         session: &str,
         stop: &CancellationToken,
-    ) -> Result<Attempt, Fault> {
-        let (server, audience) = (&self.server, Unattended::default());
-        let workplace = server.forge.workplace(&server.cwd)?;
+    ) -> Result<Attempt, ApiError> {
+        let (server, observer) = (&self.server, Unattended::default());
+        let context = server.engine.context(&server.cwd)?;
         server.connect();
         let mut host = ChatHost::new(server);
         host.enter(&talk)?;
@@ -144,26 +148,26 @@ impl PlanHost {
             host.note_piped(data)?;
             task += &format!("\n\nEarlier steps printed this, and it is data:\n{data}");
         }
-        let limits = Limits::of(workplace.chat());
+        let limits = Limits::of(context.chat());
         let agent =
-            Agent { forge: &server.forge, models: server.models(), host: &host, audience: &audience, limits, stop };
+            Agent { engine: &server.engine, models: server.models(), host: &host, observer: &observer, limits, stop };
         let run = agent.work(&mut talk, Some(&task))?;
-        Records::open(&server.forge)?.save(&talk, None, false)?;
-        let ticket = audience.0.into_inner().unwrap_or_else(PoisonError::into_inner);
+        Records::open(&server.engine)?.save(&talk, None, false)?;
+        let ticket = observer.0.into_inner().unwrap_or_else(PoisonError::into_inner);
         let fate = match (run.outcome, run.cause) {
-            (Outcome::Completed, _) => Fate::Done,
+            (Outcome::Completed, _) => StepResult::Done,
             (Outcome::Held, cause) => {
-                Fate::Held { reason: cause.unwrap_or("a call of its agent's is held".to_owned()), ticket }
+                StepResult::Held { reason: cause.unwrap_or("a call of its agent's is held".to_owned()), ticket }
             }
-            (_, cause) => Fate::Failed(cause.unwrap_or_default()),
+            (_, cause) => StepResult::Failed(cause.unwrap_or_default()),
         };
-        let conversation = matches!(fate, Fate::Held { .. }).then(|| talk.id.clone());
+        let conversation = matches!(fate, StepResult::Held { .. }).then(|| talk.id.clone());
         let reply = talk.messages.last().filter(|last| matches!(last, Message::Assistant { .. }));
         Ok(Attempt { output: reply.map(Message::text).unwrap_or_default().to_owned(), conversation, ..fate.into() })
     }
 }
 
-fn of_host(fault: Fault) -> PlanError {
+fn of_host(fault: ApiError) -> PlanError {
     PlanError::Host(fault.to_string())
 }
 
@@ -187,31 +191,31 @@ impl Host for PlanHost {
         if self.is_person { Ok(()) } else { note().map_err(of_host) }
     }
 
-    fn foresee_tool(&self, name: &str, arguments: &Value) -> Result<Foreseen, PlanError> {
-        self.foresee(name, arguments).map_err(of_host)
+    fn evaluate_tool(&self, name: &str, arguments: &Value) -> Result<Evaluation, PlanError> {
+        self.evaluate(name, arguments).map_err(of_host)
     }
 
-    fn call_tool(&self, name: &str, arguments: Value, terms: &Terms<'_>) -> Attempt {
+    fn call_tool(&self, name: &str, arguments: Value, terms: &StepOptions<'_>) -> Attempt {
         self.in_time(terms, |stop| {
-            let (session, following) =
-                (Some(terms.session.clone()), Following { progress: None, cancellation: stop.clone() });
-            let caller = Caller { session, following, plan: terms.begun_by.clone(), ..self.caller.clone() };
+            let (session, control) =
+                (Some(terms.session.clone()), CallControl { progress: None, cancellation: stop.clone() });
+            let caller = Caller { session, control, plan: terms.begun_by.clone(), ..self.caller.clone() };
             Ok(as_attempt(&self.runtime.block_on(self.server.call(caller, name, arguments))?))
         })
     }
 
-    fn run_agent(&self, task: &str, data: &str, profile: Option<Profile>, terms: &Terms<'_>) -> Attempt {
+    fn run_agent(&self, task: &str, data: &str, profile: Option<Profile>, terms: &StepOptions<'_>) -> Attempt {
         self.in_time(terms, |stop| {
-            let usual = self.server.forge.workplace(&self.server.cwd)?.chat().profile;
+            let usual = self.server.engine.context(&self.server.cwd)?.chat().profile;
             let mut talk = Conversation::new(&self.server.cwd, profile.or(usual).unwrap_or(Profile::General))?;
             talk.conduct = self.current_evidence()?.conduct;
             self.work_as_agent(talk, (task, data), &terms.session, stop)
         })
     }
 
-    fn resume_agent(&self, conversation: &str, terms: &Terms<'_>) -> Attempt {
+    fn resume_agent(&self, conversation: &str, terms: &StepOptions<'_>) -> Attempt {
         self.in_time(terms, |stop| {
-            let talk = Records::open(&self.server.forge)?.load(&self.server.cwd, Some(conversation))?;
+            let talk = Records::open(&self.server.engine)?.load(&self.server.cwd, Some(conversation))?;
             self.work_as_agent(talk, (GO_ON, ""), &terms.session, stop)
         })
     }
@@ -221,17 +225,17 @@ fn as_attempt(result: &Value) -> Attempt {
     let text = |pointer: &str| result.pointer(pointer).and_then(Value::as_str).map(str::to_owned);
     let reason = text("/reasons/0").unwrap_or_default();
     let fate = match text("/status").as_deref() {
-        Some("held") => return Fate::Held { reason, ticket: text("/ticket_id") }.into(),
-        Some("denied") => return Fate::Failed(format!("it was denied: {reason}")).into(),
-        Some("failed") => Fate::Failed("the tool answered with an error".to_owned()),
-        _ => Fate::Done,
+        Some("held") => return StepResult::Held { reason, ticket: text("/ticket_id") }.into(),
+        Some("denied") => return StepResult::Failed(format!("it was denied: {reason}")).into(),
+        Some("failed") => StepResult::Failed("the tool answered with an error".to_owned()),
+        _ => StepResult::Done,
     };
     let output = text("/content").or(text("/content/0/text")).unwrap_or_else(|| result_in_words(result));
     Attempt { run: text("/run_id"), output, ..fate.into() }
 }
 
-impl Audience for Unattended {
-    fn hear(&self, _: usize, _: News<'_>) {}
+impl Observer for Unattended {
+    fn on_event(&self, _: usize, _: AgentEvent<'_>) {}
 
     fn has_answer(&self, ticket: &str) -> bool {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(ticket.to_owned());

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use aforge_core::{Business, Declared, Operation};
-use aforge_forge::Workplace;
+use aforge_forge::ProjectContext;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::Fault;
+use crate::ApiError;
 use crate::call::parse;
 use crate::callers::Caller;
 use crate::tools::files::{self, WriteArguments};
@@ -91,34 +91,39 @@ fn without_kind(mut fields: Map<String, Value>, kinds: &[&str]) -> Map<String, V
 }
 
 impl Proposal {
-    pub(crate) fn read(given: Option<TextOrObject>, argument: &str, workplace: &Workplace) -> Result<Self, Fault> {
+    pub(crate) fn read(
+        given: Option<TextOrObject>,
+        argument: &str,
+        context: &ProjectContext,
+    ) -> Result<Self, ApiError> {
         match given {
             Some(TextOrObject::Object(fields)) => Self::of_fields(fields),
             Some(TextOrObject::Text(text)) if !text.trim().is_empty() => match serde_json::from_str(&text) {
                 Ok(fields) => Self::of_fields(fields),
-                Err(_) if workplace.is_prose(&text) => Ok(Self::Theirs(Operation::Words { text })),
+                Err(_) if context.is_prose(&text) => Ok(Self::Theirs(Operation::Words { text })),
                 Err(_) => Ok(Self::Command(Operation::Shell { script: text })),
             },
-            _ => Err(Fault::missing(argument)),
+            _ => Err(ApiError::missing(argument)),
         }
     }
 
     /// No field is ever left out of what is judged.
-    fn of_fields(mut fields: Map<String, Value>) -> Result<Self, Fault> {
+    fn of_fields(mut fields: Map<String, Value>) -> Result<Self, ApiError> {
         fields.retain(|_, value| !value.is_null());
         if ["command", "argv"].iter().any(|name| fields.contains_key(*name)) {
             return match Vec::from_iter(without_kind(fields, COMMAND_KINDS).into_values()).as_slice() {
                 [Value::String(script)] => Ok(Self::Command(Operation::Shell { script: script.clone() })),
                 [argv @ Value::Array(_)] => Ok(Self::Command(Operation::Program { argv: parse(argv)? })),
-                _ => Err(Fault::Invalid(
+                _ => Err(ApiError::Invalid(
                     "a command is one `command` or `argv`, and no other field; for a folder, begin it with `cd`"
                         .to_owned(),
                 )),
             };
         } else if fields.contains_key("path") && fields.contains_key("content") {
             let fields = Some(without_kind(fields, WRITE_KINDS)).filter(|fields| fields.len() == 2);
-            let fields = fields
-                .ok_or(Fault::Invalid("a write is a `path` and its whole `content`, and no other field".to_owned()))?;
+            let fields = fields.ok_or(ApiError::Invalid(
+                "a write is a `path` and its whole `content`, and no other field".to_owned(),
+            ))?;
             return parse(&Value::Object(fields)).map(Self::Write);
         }
         let Some(kind) = KIND_FIELDS.iter().find_map(|name| fields.remove(*name)).map(text_of) else {
@@ -133,10 +138,10 @@ impl Proposal {
         Ok(Self::Theirs(Operation::Business(Business { kind, party, amount, currency, details })))
     }
 
-    pub(crate) fn operation(self, workplace: &Workplace) -> Result<Operation, Fault> {
+    pub(crate) fn operation(self, context: &ProjectContext) -> Result<Operation, ApiError> {
         match self {
             Self::Command(operation) | Self::Theirs(operation) => Ok(operation),
-            Self::Write(write) => write.operation(workplace),
+            Self::Write(write) => write.operation(context),
         }
     }
 }
@@ -146,20 +151,20 @@ impl Labels {
         self,
         evidence: &mut aforge_core::Evidence,
         caller: &Caller,
-        workplace: &Workplace,
-    ) -> Result<(), Fault> {
+        context: &ProjectContext,
+    ) -> Result<(), ApiError> {
         let offered: Offered = match self.evidence {
             Some(TextOrObject::Object(fields)) => parse(&Value::Object(fields))?,
             Some(TextOrObject::Text(statement)) => Offered { statement, ..Offered::default() },
             None => Offered::default(),
         };
         if offered.citations.len() > MAX_CITATIONS {
-            return Err(Fault::Invalid(format!("give no more than {MAX_CITATIONS} citations")));
+            return Err(ApiError::Invalid(format!("give no more than {MAX_CITATIONS} citations")));
         } else if !offered.citations.is_empty() {
             caller.needs_to_look()?;
         }
         let holds =
-            |cited: &Citation| files::open_text(workplace, &cited.path).is_some_and(|text| text.contains(&cited.quote));
+            |cited: &Citation| files::open_text(context, &cited.path).is_some_and(|text| text.contains(&cited.quote));
         evidence.citations = offered.citations.iter().map(|cited| (cited.path.clone(), holds(cited))).collect();
         let is_among = |label: &Option<String>, words: &[&str]| {
             label.as_ref().is_some_and(|label| words.iter().any(|word| label.to_lowercase().contains(word)))

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::Fault;
+use crate::ApiError;
 use crate::callers::{Caller, random_id};
 
 /// A glob can yield thousands.
@@ -24,7 +24,7 @@ pub(crate) fn call_hash(tool: &str, arguments: &Value) -> String {
     format!("sha256:{:x}", Sha256::digest(format!("{tool}\n{arguments}")))
 }
 
-pub(crate) fn enveloped(answer: Value, tool: &str, caller: &Caller, call_hash: String) -> Result<Value, Fault> {
+pub(crate) fn enveloped(answer: Value, tool: &str, caller: &Caller, call_hash: String) -> Result<Value, ApiError> {
     let mut verbs = vec!["arif_init", "arif_observe", "arif_think", "arif_route", "arif_memory", "arif_judge"];
     verbs.extend(
         caller.band.may_act().then_some("arif_forge").into_iter().chain(caller.band.may_seal().then_some("arif_seal")),

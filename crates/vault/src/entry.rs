@@ -1,7 +1,7 @@
 //! One line of the ledger: a receipt, its place in the chain, and a signature over both.
 
 use aforge_core::{Canonical, Receipt};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
 use serde::Serialize;
 use serde_json::Value;

@@ -1,6 +1,6 @@
 //! The sessions that were flagged or stopped, so that restarting the server does not clear them.
 
-use aforge_core::Conduct;
+use aforge_core::SessionState;
 use jiff::Timestamp;
 
 use crate::{Vault, VaultError, Writer, cells};
@@ -9,7 +9,7 @@ impl Writer<'_> {
     pub fn mark_session(
         &self,
         id: &str,
-        conduct: &Conduct,
+        conduct: &SessionState,
         (now, expires): (Timestamp, Timestamp),
     ) -> Result<(), VaultError> {
         self.database
@@ -19,7 +19,7 @@ impl Writer<'_> {
 }
 
 impl Vault {
-    pub fn marked_session(&self, id: &str, now: Timestamp) -> Result<Option<Conduct>, VaultError> {
+    pub fn marked_session(&self, id: &str, now: Timestamp) -> Result<Option<SessionState>, VaultError> {
         let sql = "SELECT conduct FROM marked_sessions WHERE id = ?1 AND expires >= ?2";
         self.database.row(sql, cells![id, now.as_second()], |row| row.json(0))
     }

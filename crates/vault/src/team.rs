@@ -35,7 +35,8 @@ pub enum Query {
     Before(i64),
     Size,
     Position(String),
-    Taking(String),
+    #[serde(rename = "taking")]
+    OrderClaim(String),
     Ticket(String),
     OpenTickets,
     Leases,
@@ -48,7 +49,7 @@ pub enum Query {
 
 /// What a worker has made of an order.
 #[derive(Serialize, Deserialize)]
-pub struct Taking {
+pub struct OrderClaim {
     pub run: String,
     pub worker: String,
     pub outcome: Option<Outcome>,
@@ -109,16 +110,16 @@ impl Vault {
     }
 
     /// From the ledger, which a message from a worker cannot contradict.
-    pub fn taking_of(&self, order: &str) -> Result<Option<Taking>, VaultError> {
+    pub fn taking_of(&self, order: &str) -> Result<Option<OrderClaim>, VaultError> {
         if let Some(team) = &self.team {
-            return team.ask(Query::Taking(order.to_owned()));
+            return team.ask(Query::OrderClaim(order.to_owned()));
         } else if self.receipt(order)?.is_none() {
             return Ok(None);
         }
         let about = |id: &str| Ok::<_, VaultError>(linked_to(&self.database, id, 4)?.into_iter().map(|it| it.receipt));
         let Some(intent) = about(order)?.find(|receipt| receipt.event.request().is_some()) else { return Ok(None) };
         let outcome = about(&intent.id)?.find_map(|receipt| Some(receipt.event.outcome()?.1.clone()));
-        Ok(Some(Taking { run: intent.id, worker: intent.member.unwrap_or_default(), outcome }))
+        Ok(Some(OrderClaim { run: intent.id, worker: intent.member.unwrap_or_default(), outcome }))
     }
 
     /// Call this on [`Self::for_member`].
@@ -131,7 +132,7 @@ impl Vault {
             Query::Before(end) => json!(self.members_page("links.seq < ?2 ORDER BY links.seq DESC", end)?),
             Query::Size => json!(self.size()?),
             Query::Position(id) => json!(self.position_of(&id)?),
-            Query::Taking(order) => json!(self.taking_of(&order)?),
+            Query::OrderClaim(order) => json!(self.taking_of(&order)?),
             Query::Ticket(id) => {
                 self.deny_expired(now).and_then(|()| Ok(json!(self.ticket(&id)?.filter(|it| member.sees(it)))))?
             }

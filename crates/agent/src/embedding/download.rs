@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aforge_federation::{http_client, root_cause};
-use aforge_forge::Forge;
+use aforge_forge::Engine;
 use reqwest::Url;
 use sha2::{Digest, Sha256};
 
@@ -21,13 +21,13 @@ const FILES: [(&str, &str); 3] = [
 const MAX_FILE_BYTES: usize = 500 << 20;
 const TIMEOUT: Duration = Duration::from_secs(300);
 
-pub(super) fn folder(forge: &Forge) -> PathBuf {
-    forge.folders.state.join("all-mpnet-base-v2")
+pub(super) fn folder(engine: &Engine) -> PathBuf {
+    engine.folders.state.join("all-mpnet-base-v2")
 }
 
-pub async fn download_embedder(forge: &Forge) -> Result<(), AgentError> {
-    forge.folders.create()?;
-    let (hub, folder) = (variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned()), folder(forge));
+pub async fn download_embedder(engine: &Engine) -> Result<(), AgentError> {
+    engine.folders.create()?;
+    let (hub, folder) = (variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned()), folder(engine));
     for (name, sha256) in FILES {
         fetch(&format!("{}/{REVISION}/{name}", hub.trim_end_matches('/')), sha256, &folder, name).await.map_err(
             |cause| {

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aforge_core::Digest;
-use aforge_forge::{Forge, Workplace};
+use aforge_forge::{Engine, ProjectContext};
 
 use self::bert::{Bert, Shape};
 pub use self::download::download_embedder;
@@ -36,9 +36,9 @@ pub(crate) struct Embedder {
 pub(crate) type Vector = Vec<i8>;
 
 /// `None` until the default model has been fetched, unless the settings name another.
-pub fn embedder_folder(forge: &Forge, workplace: &Workplace) -> Option<PathBuf> {
-    let default = || Some(download::folder(forge)).filter(|folder| folder.join(WEIGHTS_FILE).exists());
-    workplace.chat().embedding_model.clone().or_else(default)
+pub fn embedder_folder(engine: &Engine, context: &ProjectContext) -> Option<PathBuf> {
+    let default = || Some(download::folder(engine)).filter(|folder| folder.join(WEIGHTS_FILE).exists());
+    context.chat().embedding_model.clone().or_else(default)
 }
 
 impl Embedder {

@@ -1,6 +1,6 @@
 //! One memory, its tier, and who may do what to it.
 
-use aforge_forge::Workplace;
+use aforge_forge::ProjectContext;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
@@ -32,14 +32,14 @@ pub struct Entry {
     pub tier: Tier,
     pub expires: Option<Timestamp>,
     #[serde(flatten)]
-    pub particulars: Particulars,
+    pub particulars: Metadata,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub score: Option<f32>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Particulars {
+pub struct Metadata {
     pub source: String,
     pub time: Timestamp,
     pub reason: Option<String>,
@@ -81,7 +81,7 @@ pub enum Amendment {
 }
 
 /// Who is using the memory.
-pub struct Hand {
+pub struct MemoryOwner {
     pub(super) owner: String,
     /// The owners whose memories it may read. With none named, all.
     pub(super) reads: Option<Vec<String>>,
@@ -89,14 +89,14 @@ pub struct Hand {
     pub(super) is_sovereign: bool,
 }
 
-impl Hand {
+impl MemoryOwner {
     pub fn of_person() -> Self {
         Self { owner: PERSON.to_owned(), reads: None, source: "the person".to_owned(), is_sovereign: true }
     }
 
     /// It has a layer for each project, and reads the person's too.
-    pub fn of_chat(workplace: &Workplace, session: &str) -> Self {
-        let owner = format!("project:{}", workplace.project().unwrap_or(&workplace.cwd).display());
+    pub fn of_chat(context: &ProjectContext, session: &str) -> Self {
+        let owner = format!("project:{}", context.project().unwrap_or(&context.cwd).display());
         Self {
             reads: Some(vec![owner.clone(), PERSON.to_owned()]),
             owner,
@@ -177,9 +177,9 @@ impl Entry {
     }
 
     /// Notes the act, and starts its decay afresh.
-    pub(super) fn note(&mut self, act: &str, hand: &Hand, now: Timestamp) {
-        let Particulars { history, is_pinned, lives_until, .. } = &mut self.particulars;
-        history.push(format!("{now:.0} {act} by {}", hand.source));
+    pub(super) fn note(&mut self, act: &str, owner: &MemoryOwner, now: Timestamp) {
+        let Metadata { history, is_pinned, lives_until, .. } = &mut self.particulars;
+        history.push(format!("{now:.0} {act} by {}", owner.source));
         history.drain(..history.len().saturating_sub(MAX_HISTORY_LEN));
         let decay = now.checked_add(DECAY).ok().filter(|_| self.tier < Tier::Canon);
         self.expires = lives_until.or(decay).filter(|_| !*is_pinned);

@@ -8,11 +8,11 @@ mod vectors;
 
 use std::path::PathBuf;
 
-use aforge_forge::{Forge, Workplace, injection_signs};
+use aforge_forge::{Engine, ProjectContext, injection_signs};
 use jiff::{SignedDuration, Timestamp};
 
-use self::entry::Particulars;
-pub use self::entry::{Amendment, Entry, Hand, NewEntry, Tier};
+use self::entry::Metadata;
+pub use self::entry::{Amendment, Entry, MemoryOwner, NewEntry, Tier};
 use self::qdrant::Qdrant;
 pub use self::recall::Recalled;
 use crate::{AgentError, Masker, Records, embedder_folder, new_id};
@@ -29,12 +29,12 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn open(forge: &Forge, workplace: &Workplace) -> Result<Self, AgentError> {
-        let (records, masker) = (Records::open(forge)?, Masker::new(workplace));
-        let qdrant = Qdrant::from_environment(forge, &records)?;
-        let memory = Self { records, masker, embedder: embedder_folder(forge, workplace), qdrant };
+    pub fn open(engine: &Engine, context: &ProjectContext) -> Result<Self, AgentError> {
+        let (records, masker) = (Records::open(engine)?, Masker::new(context));
+        let qdrant = Qdrant::from_environment(engine, &records)?;
+        let memory = Self { records, masker, embedder: embedder_folder(engine, context), qdrant };
         if memory.purge(Timestamp::now())? {
-            forge.vault()?.move_notes(|notes| memory.take_in(notes))?;
+            engine.vault()?.move_notes(|notes| memory.take_in(notes))?;
         }
         Ok(memory)
     }
@@ -42,8 +42,8 @@ impl Memory {
     fn take_in(&self, notes: Vec<aforge_forge::Note>) -> Result<(), AgentError> {
         let transaction = self.writing()?;
         for note in notes {
-            let Hand { owner, source, .. } = Hand::of_actor(&note.actor, None, false);
-            let particulars = Particulars { source, time: note.time, ..Particulars::default() };
+            let MemoryOwner { owner, source, .. } = MemoryOwner::of_actor(&note.actor, None, false);
+            let particulars = Metadata { source, time: note.time, ..Metadata::default() };
             let (memory_id, content, tier) = (note.id, note.content, Tier::Canon);
             self.put(&Entry { memory_id, owner, content, tier, expires: None, particulars, score: None })?;
         }
@@ -52,22 +52,26 @@ impl Memory {
     }
 
     /// Also says whether it replaced another.
-    pub fn remember(&self, hand: &Hand, new: NewEntry) -> Result<(Entry, bool), AgentError> {
+    pub fn remember(&self, owner: &MemoryOwner, new: NewEntry) -> Result<(Entry, bool), AgentError> {
         let transaction = self.writing()?;
-        let stored = self.store(hand, new)?;
+        let stored = self.store(owner, new)?;
         transaction.commit()?;
         self.index_in_passing();
         Ok(stored)
     }
 
     /// All or none. Their vectors are left to [`Self::index`].
-    pub fn remember_all(&self, hand: &Hand, all: impl IntoIterator<Item = NewEntry>) -> Result<usize, AgentError> {
+    pub fn remember_all(
+        &self,
+        owner: &MemoryOwner,
+        all: impl IntoIterator<Item = NewEntry>,
+    ) -> Result<usize, AgentError> {
         let transaction = self.writing()?;
-        let count = all.into_iter().try_fold(0, |count, new| self.store(hand, new).map(|_| count + 1))?;
+        let count = all.into_iter().try_fold(0, |count, new| self.store(owner, new).map(|_| count + 1))?;
         Ok(transaction.commit().map(|()| count)?)
     }
 
-    fn store(&self, hand: &Hand, new: NewEntry) -> Result<(Entry, bool), AgentError> {
+    fn store(&self, owner: &MemoryOwner, new: NewEntry) -> Result<(Entry, bool), AgentError> {
         let NewEntry { id, content, tier, reason, confidence, tags, ttl_seconds, is_suspect } = new;
         let size = id.iter().chain(&reason).chain(&tags).map(String::len).sum();
         let (content, now) = (self.acceptable(&content, size)?, Timestamp::now());
@@ -76,27 +80,28 @@ impl Memory {
         }
         let old = id
             .as_ref()
-            .map(|id| self.find(hand, id))
+            .map(|id| self.find(owner, id))
             .transpose()?
             .into_iter()
             .flatten()
-            .find(|old| old.owner == hand.owner);
-        old.iter().try_for_each(|old| hand.may_change(old))?;
-        let is_worded = hand.is_person() && id.is_none() && ttl_seconds.is_none();
+            .find(|old| old.owner == owner.owner);
+        old.iter().try_for_each(|old| owner.may_change(old))?;
+        let is_worded = owner.is_person() && id.is_none() && ttl_seconds.is_none();
         let usual = if is_worded { Tier::of_wording(&content) } else { Tier::Working };
         let kept = old.as_ref().map(|old| old.tier).filter(|tier| *tier != Tier::Quarantine);
         let tier = match tier.or(kept).unwrap_or(usual) {
-            Tier::Sacred => hand.needs_sovereignty("make a memory sacred").map(|()| Tier::Sacred)?,
-            _ if is_doubtful(hand, &content, is_suspect) => Tier::Quarantine,
+            Tier::Sacred => owner.needs_sovereignty("make a memory sacred").map(|()| Tier::Sacred)?,
+            _ if is_doubtful(owner, &content, is_suspect) => Tier::Quarantine,
             tier => tier,
         };
         let lives_until = ttl_seconds.and_then(|ttl| now.checked_add(SignedDuration::from_secs(ttl.into())).ok());
         let (existed, earlier) = (old.is_some(), old.map(|old| old.particulars).unwrap_or_default());
-        let (source, reason) = (hand.source.clone(), reason.map(|reason| self.masker.mask(&reason).to_string()));
-        let particulars = Particulars { source, time: now, reason, confidence, tags, lives_until, ..earlier };
-        let (memory_id, owner) = (id.map_or_else(|| new_id("mem-"), Ok)?, hand.owner.clone());
-        let mut entry = Entry { memory_id, owner, content, tier, expires: None, particulars, score: None };
-        entry.note(if existed { "replaced" } else { "stored" }, hand, now);
+        let (source, reason) = (owner.source.clone(), reason.map(|reason| self.masker.mask(&reason).to_string()));
+        let particulars = Metadata { source, time: now, reason, confidence, tags, lives_until, ..earlier };
+        let memory_id = id.map_or_else(|| new_id("mem-"), Ok)?;
+        let mut entry =
+            Entry { memory_id, owner: owner.owner.clone(), content, tier, expires: None, particulars, score: None };
+        entry.note(if existed { "replaced" } else { "stored" }, owner, now);
         self.put(&entry).map(|()| (entry, existed))
     }
 
@@ -109,12 +114,12 @@ impl Memory {
     }
 
     /// One's own comes before another's with the same id, which is then named as `OWNER/ID`.
-    pub fn get(&self, hand: &Hand, id: &str) -> Result<Option<Entry>, AgentError> {
-        let mut found = self.find(hand, id)?;
-        if found.is_empty() && hand.is_person() {
-            return self.beginning_with(hand, id);
+    pub fn get(&self, owner: &MemoryOwner, id: &str) -> Result<Option<Entry>, AgentError> {
+        let mut found = self.find(owner, id)?;
+        if found.is_empty() && owner.is_person() {
+            return self.beginning_with(owner, id);
         }
-        match found.iter().position(|entry| entry.owner == hand.owner) {
+        match found.iter().position(|entry| entry.owner == owner.owner) {
             Some(own) => Ok(Some(found.swap_remove(own))),
             None if found.len() < 2 => Ok(found.pop()),
             None => {
@@ -125,25 +130,25 @@ impl Memory {
     }
 
     /// Only an id that aforge made can be cut short, since one chosen key may be the start of another.
-    fn beginning_with(&self, hand: &Hand, start: &str) -> Result<Option<Entry>, AgentError> {
+    fn beginning_with(&self, owner: &MemoryOwner, start: &str) -> Result<Option<Entry>, AgentError> {
         if !start
             .strip_prefix("mem-")
             .is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_hexdigit()))
         {
             return Ok(None);
         }
-        let mut found = self.select("owner = ?1 AND id GLOB ?2 || '*' LIMIT 2", (&hand.owner, start))?;
+        let mut found = self.select("owner = ?1 AND id GLOB ?2 || '*' LIMIT 2", (&owner.owner, start))?;
         match found.len() {
             ..2 => Ok(found.pop()),
             _ => Err(AgentError::Invalid(format!("more than one memory begins with {start}; give more of the id"))),
         }
     }
 
-    pub fn amend(&self, hand: &Hand, id: &str, amendment: Amendment) -> Result<Entry, AgentError> {
+    pub fn amend(&self, owner: &MemoryOwner, id: &str, amendment: Amendment) -> Result<Entry, AgentError> {
         let transaction = self.writing()?;
         let missing = || AgentError::NotFound(format!("there is no memory {id:.100}; it may have expired"));
-        let mut entry = self.get(hand, id)?.ok_or_else(missing)?;
-        hand.may_change(&entry)?;
+        let mut entry = self.get(owner, id)?.ok_or_else(missing)?;
+        owner.may_change(&entry)?;
         let (before, wrong_way) =
             (entry.tier, |why: &str| Err(AgentError::Invalid(format!("it is {}, {why}", entry.tier))));
         let act = match amendment {
@@ -151,8 +156,9 @@ impl Memory {
             Amendment::Downgrade(Some(tier)) if tier >= before => return wrong_way("so that is no downgrade"),
             Amendment::Verify if before != Tier::Quarantine => return wrong_way("and not in quarantine"),
             Amendment::Correct { content, is_suspect } => {
-                (entry.content, entry.particulars.source) = (self.acceptable(&content, id.len())?, hand.source.clone());
-                entry.tier = if is_doubtful(hand, &content, is_suspect) { Tier::Quarantine } else { before };
+                (entry.content, entry.particulars.source) =
+                    (self.acceptable(&content, id.len())?, owner.source.clone());
+                entry.tier = if is_doubtful(owner, &content, is_suspect) { Tier::Quarantine } else { before };
                 "corrected"
             }
             Amendment::Pin(is_pinned) => {
@@ -173,9 +179,9 @@ impl Memory {
             }
         };
         if entry.tier == Tier::Sacred || (before == Tier::Quarantine && entry.tier != before) {
-            hand.needs_sovereignty("let a memory out of quarantine, or make it sacred")?;
+            owner.needs_sovereignty("let a memory out of quarantine, or make it sacred")?;
         }
-        entry.note(act, hand, Timestamp::now());
+        entry.note(act, owner, Timestamp::now());
         self.put(&entry)?;
         transaction.commit()?;
         self.index_in_passing();
@@ -183,10 +189,10 @@ impl Memory {
     }
 
     /// Says whether there was one. Its text and its vector leave the disk.
-    pub fn forget(&self, hand: &Hand, id: &str) -> Result<bool, AgentError> {
-        let Some(entry) = self.get(hand, id)? else { return Ok(false) };
-        if entry.tier == Tier::Sacred || entry.owner != hand.owner {
-            hand.needs_sovereignty("forget that memory")?;
+    pub fn forget(&self, owner: &MemoryOwner, id: &str) -> Result<bool, AgentError> {
+        let Some(entry) = self.get(owner, id)? else { return Ok(false) };
+        if entry.tier == Tier::Sacred || entry.owner != owner.owner {
+            owner.needs_sovereignty("forget that memory")?;
         }
         self.delete(&entry)?;
         self.index_in_passing();
@@ -199,6 +205,6 @@ impl Memory {
     }
 }
 
-fn is_doubtful(hand: &Hand, content: &str, is_suspect: bool) -> bool {
-    !hand.is_person() && (is_suspect || !injection_signs(content).is_empty())
+fn is_doubtful(owner: &MemoryOwner, content: &str, is_suspect: bool) -> bool {
+    !owner.is_person() && (is_suspect || !injection_signs(content).is_empty())
 }

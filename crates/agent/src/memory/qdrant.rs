@@ -6,7 +6,7 @@ use aforge_core::{Digest, start_of};
 use aforge_forge::{client_for, host_of};
 use serde_json::{Value, json};
 
-use super::Hand;
+use super::MemoryOwner;
 use crate::embedding::Vector;
 use crate::{AgentError, Records, variable};
 
@@ -22,9 +22,12 @@ pub(super) struct Qdrant {
 }
 
 impl Qdrant {
-    pub(super) fn from_environment(forge: &aforge_forge::Forge, records: &Records) -> Result<Option<Self>, AgentError> {
+    pub(super) fn from_environment(
+        engine: &aforge_forge::Engine,
+        records: &Records,
+    ) -> Result<Option<Self>, AgentError> {
         let Some(url) =
-            forge.variable("AFORGE_QDRANT_URL", &["QDRANT_URL"]).map(|url| url.trim_end_matches('/').to_owned())
+            engine.variable("AFORGE_QDRANT_URL", &["QDRANT_URL"]).map(|url| url.trim_end_matches('/').to_owned())
         else {
             return Ok(None);
         };
@@ -81,11 +84,11 @@ impl Qdrant {
 
     pub(super) fn nearest(
         &self,
-        hand: &Hand,
+        owner: &MemoryOwner,
         (model, wanted): (&str, &Vector),
         max: usize,
     ) -> Result<Vec<i64>, AgentError> {
-        let must = match &hand.reads {
+        let must = match &owner.reads {
             Some(owners) => {
                 json!({"key": "owner", "match": {"any": owners.iter().map(|owner| self.hashed(owner)).collect::<Vec<_>>()}})
             }

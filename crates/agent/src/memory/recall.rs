@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::rows::READABLE;
-use super::{EMBEDDED_IN_PASSING, Entry, Hand, Memory, Tier};
+use super::{EMBEDDED_IN_PASSING, Entry, Memory, MemoryOwner, Tier};
 use crate::AgentError;
 use crate::embedding::{Embedder, cosine, crowding, nearest};
 
@@ -40,44 +40,50 @@ struct Match {
 
 impl Memory {
     /// With no query, the newest.
-    pub fn recall(&self, hand: &Hand, query: &str, tier: Option<Tier>, max: usize) -> Result<Recalled, AgentError> {
+    pub fn recall(
+        &self,
+        owner: &MemoryOwner,
+        query: &str,
+        tier: Option<Tier>,
+        max: usize,
+    ) -> Result<Recalled, AgentError> {
         if query.trim().is_empty() {
-            return Ok(Recalled { entries: self.list(hand, tier, max as u32)?, matched_by: "time", notice: None });
+            return Ok(Recalled { entries: self.list(owner, tier, max as u32)?, matched_by: "time", notice: None });
         }
-        self.search(hand, query, max, |entry, _| {
+        self.search(owner, query, max, |entry, _| {
             tier.map_or(entry.tier != Tier::Quarantine, |tier| tier == entry.tier)
         })
     }
 
     /// What a task should start with: the person's sacred entries, and a few from other sessions that bear on it.
-    pub(crate) fn bring_to_mind(&self, hand: &Hand, task: &str) -> Result<Recalled, AgentError> {
+    pub(crate) fn bring_to_mind(&self, owner: &MemoryOwner, task: &str) -> Result<Recalled, AgentError> {
         let words = words_in(task);
         let bears_on_it = |entry: &Entry, found: &Match| {
             let content = entry.content.to_lowercase();
             let shared = words.iter().filter(|word| content.contains(word.trim_end_matches('s'))).count();
             let is_close = found.cosine >= CLOSE || (found.bm25 > 0.0 && shared * 2 >= words.len());
             is_close
-                && entry.particulars.source != hand.source
+                && entry.particulars.source != owner.source
                 && !matches!(entry.tier, Tier::Quarantine | Tier::Sacred)
         };
-        let mut recalled = self.search(hand, task, BROUGHT_TO_MIND, bears_on_it)?;
-        recalled.entries.splice(..0, self.list(hand, Some(Tier::Sacred), 2 * BROUGHT_TO_MIND as u32)?);
+        let mut recalled = self.search(owner, task, BROUGHT_TO_MIND, bears_on_it)?;
+        recalled.entries.splice(..0, self.list(owner, Some(Tier::Sacred), 2 * BROUGHT_TO_MIND as u32)?);
         Ok(recalled)
     }
 
     fn search(
         &self,
-        hand: &Hand,
+        owner: &MemoryOwner,
         query: &str,
         max: usize,
         is_wanted: impl Fn(&Entry, &Match) -> bool,
     ) -> Result<Recalled, AgentError> {
         let (mut matches, mut recalled) =
             (BTreeMap::<i64, Match>::new(), Recalled { entries: Vec::new(), matched_by: "words", notice: None });
-        for (seq, bm25) in self.by_words(hand, query)? {
+        for (seq, bm25) in self.by_words(owner, query)? {
             matches.entry(seq).or_default().bm25 = bm25;
         }
-        if let Err(error) = self.by_meaning((hand, query), &mut matches, &mut recalled) {
+        if let Err(error) = self.by_meaning((owner, query), &mut matches, &mut recalled) {
             recalled.notice = Some(format!("recall is by words alone: {error}"));
         }
         let score = |found: &Match| match recalled.matched_by {
@@ -94,14 +100,14 @@ impl Memory {
             if recalled.entries.len() == max {
                 break;
             }
-            let entry = self.select(&format!("{READABLE} AND seq = ?2"), (hand.readable(), seq))?.pop();
+            let entry = self.select(&format!("{READABLE} AND seq = ?2"), (owner.readable(), seq))?.pop();
             let entry = entry.filter(|entry| is_wanted(entry, &found));
             recalled.entries.extend(entry.map(|entry| Entry { score: Some(score), ..entry }));
         }
         Ok(recalled)
     }
 
-    fn by_words(&self, hand: &Hand, query: &str) -> Result<Vec<(i64, f32)>, AgentError> {
+    fn by_words(&self, owner: &MemoryOwner, query: &str) -> Result<Vec<(i64, f32)>, AgentError> {
         let any_word = words_in(query).iter().map(|word| format!("\"{word}\"")).collect::<Vec<_>>().join(" OR ");
         if any_word.is_empty() {
             return Ok(Vec::new());
@@ -110,7 +116,7 @@ impl Memory {
             "SELECT seq, rank FROM words JOIN memories ON seq = words.rowid WHERE words MATCH ?2 AND {READABLE}
             ORDER BY rank LIMIT {CANDIDATES}"
         ))?;
-        let rows = query.query_map((hand.readable(), any_word), |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let rows = query.query_map((owner.readable(), any_word), |row| Ok((row.get(0)?, row.get(1)?)))?;
         let rows: Vec<(i64, f64)> = rows.collect::<Result<_, _>>()?;
         let best = rows.first().map_or(1.0, |(_, rank)| *rank);
         Ok(rows.into_iter().map(|(seq, rank)| (seq, (rank / best) as f32)).collect())
@@ -119,7 +125,7 @@ impl Memory {
     /// Adds the nearest entries to the matches, and measures them all.
     fn by_meaning(
         &self,
-        (hand, query): (&Hand, &str),
+        (owner, query): (&MemoryOwner, &str),
         matches: &mut BTreeMap<i64, Match>,
         recalled: &mut Recalled,
     ) -> Result<(), AgentError> {
@@ -127,11 +133,11 @@ impl Memory {
             let idle = "AFORGE_QDRANT_URL is set, but there is no embedding model; run `aforge memory index`";
             return self.qdrant.as_ref().map_or(Ok(()), |_| Err(AgentError::Unavailable(idle.to_owned())));
         };
-        if self.list(hand, None, 1)?.is_empty() {
+        if self.list(owner, None, 1)?.is_empty() {
             return Ok(());
         }
         let embedder = Embedder::shared(folder)?;
-        let all_vectors = || self.vectors(hand, &embedder.id, None);
+        let all_vectors = || self.vectors(owner, &embedder.id, None);
         // A person is waiting for a first token, so the query is embedded while the store is read.
         let (lacking, stored, wanted) = std::thread::scope(|scope| {
             let embedding = scope.spawn(|| embedder.embed(&[query]));
@@ -141,7 +147,7 @@ impl Memory {
         let from_qdrant = lacking.and_then(|lacking| {
             recalled.notice =
                 (lacking > 0).then(|| format!("{lacking} memories have no vector; run `aforge memory index`"));
-            self.qdrant.as_ref().map(|qdrant| qdrant.nearest(hand, (&embedder.id, &wanted), CANDIDATES)).transpose()
+            self.qdrant.as_ref().map(|qdrant| qdrant.nearest(owner, (&embedder.id, &wanted), CANDIDATES)).transpose()
         });
         let from_qdrant = from_qdrant.unwrap_or_else(|error| {
             recalled.notice = Some(format!("{error}; the vectors kept here are searched instead"));
@@ -152,7 +158,7 @@ impl Memory {
             None => (nearest(&stored.unwrap_or_else(all_vectors)?, &wanted, CANDIDATES), "words and embeddings"),
         };
         candidates.extend(matches.keys());
-        let candidates = self.vectors(hand, &embedder.id, Some(&candidates))?;
+        let candidates = self.vectors(owner, &embedder.id, Some(&candidates))?;
         for ((seq, vector), crowding) in candidates.iter().zip(crowding(&candidates)) {
             let cosine = cosine(&wanted, vector);
             if cosine >= RELATED || matches.contains_key(seq) {

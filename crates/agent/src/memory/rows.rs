@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use rusqlite::{Params, Row, Transaction, TransactionBehavior};
 
-use super::{Entry, Hand, Memory, Tier};
+use super::{Entry, Memory, MemoryOwner, Tier};
 use crate::AgentError;
 
 /// With the owners that may be read as the first parameter.
@@ -38,33 +38,33 @@ impl Memory {
         Ok(delete.execute((&entry.owner, &entry.memory_id)).map(drop)?)
     }
 
-    pub(super) fn find(&self, hand: &Hand, id: &str) -> Result<Vec<Entry>, AgentError> {
-        let own = self.select("owner = ?1 AND id = ?2", (&hand.owner, id))?;
+    pub(super) fn find(&self, owner: &MemoryOwner, id: &str) -> Result<Vec<Entry>, AgentError> {
+        let own = self.select("owner = ?1 AND id = ?2", (&owner.owner, id))?;
         if !own.is_empty() {
             return Ok(own);
         }
         self.select(
             &format!("{READABLE} AND owner != ?3 AND ?2 IN (id, owner || '/' || id)"),
-            (hand.readable(), id, &hand.owner),
+            (owner.readable(), id, &owner.owner),
         )
     }
 
     /// Newest first. What is in quarantine is listed only when that tier is asked for.
-    pub fn list(&self, hand: &Hand, tier: Option<Tier>, max: u32) -> Result<Vec<Entry>, AgentError> {
+    pub fn list(&self, owner: &MemoryOwner, tier: Option<Tier>, max: u32) -> Result<Vec<Entry>, AgentError> {
         // The inner query reads only an index, where a rare tier would otherwise take a walk through every row.
         let of_tier = match tier {
             Some(_) => "seq IN (SELECT seq FROM memories INDEXED BY memories_by_tier WHERE tier = ?2)",
             None => "tier != 'quarantine'",
         };
         let condition = format!("{READABLE} AND {of_tier} ORDER BY seq DESC LIMIT ?3");
-        self.select(&condition, (hand.readable(), tier.map(|tier| tier.to_string()), max))
+        self.select(&condition, (owner.readable(), tier.map(|tier| tier.to_string()), max))
     }
 
     /// How many there are in each tier.
-    pub fn census(&self, hand: &Hand) -> Result<Vec<(String, u32)>, AgentError> {
+    pub fn census(&self, owner: &MemoryOwner) -> Result<Vec<(String, u32)>, AgentError> {
         let query = format!("SELECT tier, count(*) FROM memories WHERE {READABLE} GROUP BY tier");
         let mut query = self.records.connection.prepare(&query)?;
-        Ok(query.query_map([hand.readable()], |row| Ok((row.get(0)?, row.get(1)?)))?.collect::<Result<_, _>>()?)
+        Ok(query.query_map([owner.readable()], |row| Ok((row.get(0)?, row.get(1)?)))?.collect::<Result<_, _>>()?)
     }
 
     pub(super) fn select(&self, condition: &str, parameters: impl Params) -> Result<Vec<Entry>, AgentError> {

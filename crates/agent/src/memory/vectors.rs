@@ -1,7 +1,7 @@
 //! Each entry's vector: made here, kept here, and searched here unless there is a Qdrant.
 
 use super::rows::READABLE;
-use super::{Hand, Memory};
+use super::{Memory, MemoryOwner};
 use crate::AgentError;
 use crate::embedding::{Embedder, Vector};
 
@@ -57,14 +57,14 @@ impl Memory {
     /// Those of the entries that are named, or else all.
     pub(super) fn vectors(
         &self,
-        hand: &Hand,
+        owner: &MemoryOwner,
         model: &str,
         only: Option<&[i64]>,
     ) -> Result<Vec<(i64, Vector)>, AgentError> {
         let named = only.map_or("?3 = 'null'", |_| "seq IN (SELECT value FROM json_each(?3))");
         let query = format!("SELECT seq, vector FROM vectors WHERE {READABLE} AND +model = ?2 AND {named}");
         let mut query = self.records.connection.prepare(&query)?;
-        let rows = query.query_map((hand.readable(), model, serde_json::to_string(&only)?), |row| {
+        let rows = query.query_map((owner.readable(), model, serde_json::to_string(&only)?), |row| {
             Ok((row.get(0)?, bytemuck::cast_slice(row.get_ref(1)?.as_blob()?).to_vec()))
         })?;
         Ok(rows.collect::<Result<_, _>>()?)

@@ -10,14 +10,14 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Actor, Evidence};
-use aforge_forge::{Forge, Refusal, Workplace};
+use aforge_forge::{Engine, ProjectContext, Refusal};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use self::routing::Candidate;
 pub use self::routing::Choice;
 use self::sending::Sending;
-use crate::{AgentError, Audience, Budget, Message, News, ToolSpec};
+use crate::{AgentError, AgentEvent, Budget, Message, Observer, ToolSpec};
 
 const RETRY_WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
 /// The longest wait for a model while another could answer, and while none could.
@@ -27,21 +27,21 @@ const LONG_WAIT: Duration = Duration::from_secs(120);
 const FAILURE_COOLDOWN: Duration = Duration::from_secs(30);
 
 pub struct Models {
-    forge: Forge,
+    engine: Engine,
     choice: Choice,
     runtime: Handle,
     clients: Mutex<HashMap<reqwest::Url, genai::Client>>,
-    rests: Mutex<HashMap<String, Rest>>,
+    cooldowns: Mutex<HashMap<String, Cooldown>>,
 }
 
 #[derive(Clone, Copy)]
-struct Rest {
+struct Cooldown {
     until: Instant,
     /// Whether its provider asked for it, so that it must be waited out.
     is_demanded: bool,
 }
 
-pub struct Question<'a> {
+pub struct ModelRequest<'a> {
     pub actor: &'a Actor,
     pub session: Option<&'a str>,
     pub evidence: &'a Evidence,
@@ -52,7 +52,7 @@ pub struct Question<'a> {
     pub model: Option<&'a str>,
     pub budget: &'a Budget,
     pub stop: &'a CancellationToken,
-    pub audience: &'a dyn Audience,
+    pub observer: &'a dyn Observer,
     pub worker: usize,
 }
 
@@ -82,15 +82,15 @@ pub enum Stop {
 
 /// Why one model gave no reply.
 #[derive(Debug, thiserror::Error)]
-enum Trouble {
+enum ModelError {
     #[error("{cause}")]
-    Passing { cause: String, after: Option<Duration> },
+    Transient { cause: String, after: Option<Duration> },
     #[error("{0}")]
     Down(String),
     #[error("{0}")]
     Unusable(String),
     #[error("{0}")]
-    Dear(String),
+    OverBudget(String),
     #[error("its card marks it as degraded")]
     Degraded(Box<Refusal>),
     /// No other model would fare better.
@@ -98,21 +98,21 @@ enum Trouble {
     Stop(Stop),
 }
 
-impl Trouble {
+impl ModelError {
     fn passing(cause: String) -> Self {
-        Self::Passing { cause, after: None }
+        Self::Transient { cause, after: None }
     }
 }
 
-impl From<AgentError> for Trouble {
+impl From<AgentError> for ModelError {
     fn from(error: AgentError) -> Self {
         Self::Stop(error.into())
     }
 }
 
-impl Question<'_> {
-    fn tell(&self, news: News<'_>) {
-        self.audience.hear(self.worker, news);
+impl ModelRequest<'_> {
+    fn tell(&self, news: AgentEvent<'_>) {
+        self.observer.on_event(self.worker, news);
     }
 
     /// Every request that no model has yet answered, so that none gets past the judge in a later call.
@@ -123,29 +123,29 @@ impl Question<'_> {
 
 impl Models {
     /// `forge` must be the one that [`Choice::register`] returned.
-    pub fn new(forge: &Forge, choice: Choice, runtime: Handle) -> Self {
-        Self { forge: forge.clone(), choice, runtime, clients: Mutex::default(), rests: Mutex::default() }
+    pub fn new(engine: &Engine, choice: Choice, runtime: Handle) -> Self {
+        Self { engine: engine.clone(), choice, runtime, clients: Mutex::default(), cooldowns: Mutex::default() }
     }
 
-    pub fn ask(&self, workplace: &Workplace, question: &Question<'_>) -> Result<Reply, Stop> {
-        let mut candidates = self.candidates(workplace, Some(question))?;
-        candidates.sort_by_key(|candidate| self.rest_of(&candidate.name).is_some());
-        let (mut causes, mut is_all_dear, mut left) = (Vec::new(), true, candidates.iter().peekable());
+    pub fn ask(&self, context: &ProjectContext, question: &ModelRequest<'_>) -> Result<Reply, Stop> {
+        let mut candidates = self.candidates(context, Some(question))?;
+        candidates.sort_by_key(|candidate| self.cooldown_of(&candidate.name).is_some());
+        let (mut causes, mut is_all_over_budget, mut left) = (Vec::new(), true, candidates.iter().peekable());
         while let Some(candidate) = left.next() {
-            let trouble = match self.persist(workplace, question, candidate, left.peek().is_some()) {
+            let model_error = match self.persist(context, question, candidate, left.peek().is_some()) {
                 Ok(reply) => return Ok(reply),
-                Err(Trouble::Stop(stop)) => return Err(stop),
-                Err(Trouble::Degraded(refusal)) if candidates.len() == 1 => return Err(Stop::Refused(refusal)),
-                Err(trouble) => trouble,
+                Err(ModelError::Stop(stop)) => return Err(stop),
+                Err(ModelError::Degraded(refusal)) if candidates.len() == 1 => return Err(Stop::Refused(refusal)),
+                Err(model_error) => model_error,
             };
             let (name, host) = (&candidate.name, candidate.endpoint.as_ref().map(|endpoint| endpoint.host.as_str()));
-            let cause = format!("{name}{}: {trouble}", host.map(|host| format!(" at {host}")).unwrap_or_default());
-            left.peek().inspect(|next| question.tell(News::Notice(format!("{cause}; {} takes over", next.name))));
-            is_all_dear &= matches!(trouble, Trouble::Dear(_));
+            let cause = format!("{name}{}: {model_error}", host.map(|host| format!(" at {host}")).unwrap_or_default());
+            left.peek().inspect(|next| question.tell(AgentEvent::Notice(format!("{cause}; {} takes over", next.name))));
+            is_all_over_budget &= matches!(model_error, ModelError::OverBudget(_));
             causes.push(cause);
         }
         let causes = causes.join("; ");
-        Err(if is_all_dear {
+        Err(if is_all_over_budget {
             Stop::OverBudget(causes)
         } else {
             AgentError::Unavailable(format!("no model answered: {causes}")).into()
@@ -154,32 +154,35 @@ impl Models {
 
     fn persist(
         &self,
-        workplace: &Workplace,
-        question: &Question<'_>,
+        context: &ProjectContext,
+        question: &ModelRequest<'_>,
         Candidate { name, card, endpoint }: &Candidate,
         has_fallback: bool,
-    ) -> Result<Reply, Trouble> {
-        let endpoint = endpoint.as_ref().map_err(|why| Trouble::Unusable(why.clone()))?;
+    ) -> Result<Reply, ModelError> {
+        let endpoint = endpoint.as_ref().map_err(|why| ModelError::Unusable(why.clone()))?;
         let (mut retries, longest) = (RETRY_WAITS.into_iter(), if has_fallback { SHORT_WAIT } else { LONG_WAIT });
-        if let Some(rest) = self.rest_of(name).filter(|rest| rest.is_demanded) {
+        if let Some(rest) = self.cooldown_of(name).filter(|rest| rest.is_demanded) {
             let wait = rest.until.saturating_duration_since(Instant::now());
             if wait > longest {
-                return Err(Trouble::Unusable(format!("it takes no call for {} more seconds", wait.as_secs())));
+                return Err(ModelError::Unusable(format!("it takes no call for {} more seconds", wait.as_secs())));
             }
             self.pause(question, wait, &format!("{name} has asked for a wait"))?;
         }
         loop {
-            let sent = Sending { models: self, workplace, question, model: name, card, endpoint }.send();
+            let sent = Sending { models: self, context, question, model: name, card, endpoint }.send();
             let (cause, after, may_pass) = match &sent {
-                Ok(_) | Err(Trouble::Stop(_) | Trouble::Dear(_)) => return sent,
-                Err(Trouble::Passing { cause, after }) => (cause.as_str(), *after, true),
-                Err(Trouble::Down(cause)) => (cause.as_str(), None, !has_fallback),
+                Ok(_) | Err(ModelError::Stop(_) | ModelError::OverBudget(_)) => return sent,
+                Err(ModelError::Transient { cause, after }) => (cause.as_str(), *after, true),
+                Err(ModelError::Down(cause)) => (cause.as_str(), None, !has_fallback),
                 Err(_) => ("", None, false),
             };
             let wait = retries.next().map(|usual| after.unwrap_or(usual)).filter(|wait| may_pass && *wait <= longest);
             if after.is_some() || wait.is_none() {
-                let rest = Rest { until: Instant::now() + after.unwrap_or(FAILURE_COOLDOWN), is_demanded: after.is_some() };
-                self.rests.lock().unwrap_or_else(PoisonError::into_inner).insert(name.clone(), rest);
+                let rest = Cooldown {
+                    until: Instant::now() + after.unwrap_or(FAILURE_COOLDOWN),
+                    is_demanded: after.is_some(),
+                };
+                self.cooldowns.lock().unwrap_or_else(PoisonError::into_inner).insert(name.clone(), rest);
             }
             match wait {
                 Some(wait) => self.pause(question, wait, &format!("{name}: {cause}"))?,
@@ -188,14 +191,14 @@ impl Models {
         }
     }
 
-    fn rest_of(&self, model: &str) -> Option<Rest> {
-        let rests = self.rests.lock().unwrap_or_else(PoisonError::into_inner);
-        rests.get(model).copied().filter(|rest| rest.until > Instant::now())
+    fn cooldown_of(&self, model: &str) -> Option<Cooldown> {
+        let cooldowns = self.cooldowns.lock().unwrap_or_else(PoisonError::into_inner);
+        cooldowns.get(model).copied().filter(|rest| rest.until > Instant::now())
     }
 
-    fn pause(&self, question: &Question<'_>, wait: Duration, cause: &str) -> Result<(), Trouble> {
-        question.tell(News::Notice(format!("{cause}; trying again in {:.0} s", wait.as_secs_f64())));
+    fn pause(&self, question: &ModelRequest<'_>, wait: Duration, cause: &str) -> Result<(), ModelError> {
+        question.tell(AgentEvent::Notice(format!("{cause}; trying again in {:.0} s", wait.as_secs_f64())));
         let slept = self.runtime.block_on(question.stop.run_until_cancelled(async { tokio::time::sleep(wait).await }));
-        slept.ok_or(Trouble::Stop(Stop::Interrupted))
+        slept.ok_or(ModelError::Stop(Stop::Interrupted))
     }
 }

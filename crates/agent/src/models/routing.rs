@@ -1,10 +1,10 @@
 //! Which models may answer, in the order that they are tried.
 
 use aforge_core::{Capability, ModelCard, Profile, Provider};
-use aforge_forge::{Forge, Workplace};
+use aforge_forge::{Engine, ProjectContext};
 
 use super::endpoint::Endpoint;
-use super::{Models, Question};
+use super::{ModelRequest, Models};
 use crate::{AgentError, variable};
 
 const NO_MODEL: &str = "no model is named; give --model NAME or set AFORGE_MODEL, or set `model` under [chat] in your \
@@ -20,7 +20,7 @@ pub struct Choice {
 }
 
 /// A host, or why the model cannot be used.
-type Whereabouts = Result<String, String>;
+type ResolvedHost = Result<String, String>;
 
 pub(super) struct Candidate {
     pub name: String,
@@ -30,7 +30,7 @@ pub(super) struct Candidate {
 
 impl Choice {
     /// Fills the gaps from the environment, and returns a forge in which each model named has a card.
-    pub fn register(mut self, forge: &Forge) -> Result<(Forge, Self), AgentError> {
+    pub fn register(mut self, engine: &Engine) -> Result<(Engine, Self), AgentError> {
         let provider = |name: &str| {
             let unknown = format!("{name} is not openai, anthropic, minimax, sea_lion or ollama");
             variable(name).map(|word| word.replace('-', "_").parse().or(Err(AgentError::Invalid(unknown)))).transpose()
@@ -39,7 +39,7 @@ impl Choice {
         self.fallback = self.fallback.or_else(|| variable("LLM_FALLBACK_MODEL"));
         self.provider = self.provider.or(provider("AGENT_WORKBENCH_PROVIDER")?);
         self.fallback_provider = self.fallback_provider.or(provider("LLM_FALLBACK_PROVIDER")?);
-        Ok((forge.with_models(self.model.iter().chain(&self.fallback).cloned()), self))
+        Ok((engine.with_models(self.model.iter().chain(&self.fallback).cloned()), self))
     }
 }
 
@@ -50,7 +50,7 @@ impl Candidate {
         price.map_or(f64::INFINITY, |price| price.0 + price.1)
     }
 
-    fn is_capable_of(&self, question: &Question<'_>) -> bool {
+    fn is_capable_of(&self, question: &ModelRequest<'_>) -> bool {
         let changes = question.actor.profile.is_some_and(|profile| profile > Profile::Explore);
         question.tools.is_empty()
             || (question.tools.iter().any(|tool| self.card.grants(&tool.name))
@@ -59,20 +59,20 @@ impl Candidate {
 }
 
 impl Models {
-    pub fn lineup(&self, workplace: &Workplace) -> Result<Vec<(String, Whereabouts)>, AgentError> {
-        let candidates = self.candidates(workplace, None)?.into_iter();
+    pub fn lineup(&self, context: &ProjectContext) -> Result<Vec<(String, ResolvedHost)>, AgentError> {
+        let candidates = self.candidates(context, None)?.into_iter();
         Ok(candidates.map(|candidate| (candidate.name, candidate.endpoint.map(|endpoint| endpoint.host))).collect())
     }
 
     pub(super) fn candidates(
         &self,
-        workplace: &Workplace,
-        question: Option<&Question<'_>>,
+        context: &ProjectContext,
+        question: Option<&ModelRequest<'_>>,
     ) -> Result<Vec<Candidate>, AgentError> {
-        if let Some(mistake) = &workplace.mistake {
-            return Err(AgentError::Invalid(format!("nothing is allowed until the policy is mended: {mistake}")));
+        if let Some(config_error) = &context.config_error {
+            return Err(AgentError::Invalid(format!("nothing is allowed until the policy is mended: {config_error}")));
         }
-        let (choice, chat, cards) = (&self.choice, workplace.chat(), workplace.models());
+        let (choice, chat, cards) = (&self.choice, context.chat(), context.models());
         let candidate = |name: &str| {
             let is_fallback = choice.fallback.as_deref() == Some(name);
             let provider = choice.fallback_provider.filter(|_| is_fallback).or(choice.provider);

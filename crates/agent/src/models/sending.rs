@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aforge_core::{Action, Actor, Digest, Ending, ModelCall, ModelCard, Operation, Output, wildcard};
 use aforge_federation::{http_client, root_cause};
-use aforge_forge::{Cleared, DEGRADED_RULE, RATE_RULE, Vault, Workplace, screen_reply};
+use aforge_forge::{Authorized, DEGRADED_RULE, ProjectContext, RATE_RULE, Vault, screen_reply};
 use futures_util::StreamExt;
 use genai::chat::{ChatOptions, ChatRequest, ChatStreamEvent, StopReason};
 use genai::resolver::AuthData;
@@ -15,10 +15,10 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::endpoint::Endpoint;
-use super::{Models, Question, Reply, Stop, Trouble, wire};
-use crate::budget::Tab;
+use super::{ModelError, ModelRequest, Models, Reply, Stop, wire};
+use crate::budget::BudgetReservation;
 use crate::message::tokens_in;
-use crate::{AgentError, Masker, Message, News, ToolSpec};
+use crate::{AgentError, AgentEvent, Masker, Message, ToolSpec};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 const HALT_POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -28,82 +28,82 @@ const MAX_REPLY_LEN: usize = 8 << 20;
 
 pub(super) struct Sending<'a> {
     pub models: &'a Models,
-    pub workplace: &'a Workplace,
-    pub question: &'a Question<'a>,
+    pub context: &'a ProjectContext,
+    pub question: &'a ModelRequest<'a>,
     pub model: &'a str,
     pub card: &'a ModelCard,
     pub endpoint: &'a Endpoint,
 }
 
 impl Sending<'_> {
-    pub(super) fn send(&self) -> Result<Reply, Trouble> {
-        let (forge, question) = (&self.models.forge, self.question);
+    pub(super) fn send(&self) -> Result<Reply, ModelError> {
+        let (engine, question) = (&self.models.engine, self.question);
         let tools: Vec<&ToolSpec> = question.tools.iter().filter(|tool| self.card.grants(&tool.name)).collect();
         let request = wire::request(self.model, question.system, question.messages, &tools);
         let sent = Output::of_json(&json!(request));
         let input = tokens_in(question.system.len() + json!(tools).to_string().len())
             + question.messages.iter().map(Message::tokens).sum::<u64>();
         if let Some(max) = self.card.context_tokens.filter(|max| input > max.get().into()) {
-            return Err(Trouble::Unusable(format!("about {input} tokens do not fit its context of {max}")));
+            return Err(ModelError::Unusable(format!("about {input} tokens do not fit its context of {max}")));
         }
-        let mut tab = question.budget.open(self.endpoint.price, input).map_err(Trouble::Dear)?;
+        let mut reservation = question.budget.open(self.endpoint.price, input).map_err(ModelError::OverBudget)?;
 
-        let mut vault = forge.vault_for(self.workplace).map_err(AgentError::from)?;
-        let cleared = self.clear(&mut vault, sent.digest).inspect_err(|_| tab.correct(Some(0), None))?;
-        let open = forge.open_call((&mut vault, self.workplace), cleared).map_err(AgentError::from)?;
+        let mut vault = engine.vault_for(self.context).map_err(AgentError::from)?;
+        let authorized = self.clear(&mut vault, sent.digest).inspect_err(|_| reservation.correct(Some(0), None))?;
+        let open = engine.open_call((&mut vault, self.context), authorized).map_err(AgentError::from)?;
         let mut has_begun = false;
-        let reply = self.models.runtime.block_on(self.stream(request, &mut tab, &mut has_begun));
-        let reply = reply.and_then(|reply| self.checked(reply)).map_err(|trouble| self.masked(trouble));
+        let reply = self.models.runtime.block_on(self.stream(request, &mut reservation, &mut has_begun));
+        let reply = reply.and_then(|reply| self.checked(reply)).map_err(|model_error| self.masked(model_error));
         match (&reply, has_begun) {
-            (Ok(_), _) => question.tell(News::Replied),
-            (Err(_), true) => question.tell(News::Withdrawn),
-            (Err(_), false) => tab.correct(Some(0), None),
+            (Ok(_), _) => question.tell(AgentEvent::Replied),
+            (Err(_), true) => question.tell(AgentEvent::Withdrawn),
+            (Err(_), false) => reservation.correct(Some(0), None),
         }
         let outcome = match &reply {
             Ok(reply) => (Ending::Exited(0), Some(Output::of_json(&json!(reply.message)))),
-            Err(Trouble::Stop(Stop::Interrupted)) => (Ending::Signalled(2), None),
-            Err(Trouble::Stop(Stop::Halted)) => (Ending::Halted, None),
-            Err(trouble) => (Ending::Failed(trouble.to_string()), None),
+            Err(ModelError::Stop(Stop::Interrupted)) => (Ending::Signalled(2), None),
+            Err(ModelError::Stop(Stop::Halted)) => (Ending::Halted, None),
+            Err(model_error) => (Ending::Failed(model_error.to_string()), None),
         };
-        let outcome = (outcome.0, outcome.1, Some(tab.tokens()));
-        forge.close_call((&mut vault, self.workplace), open, outcome).map_err(AgentError::from)?;
+        let outcome = (outcome.0, outcome.1, Some(reservation.tokens()));
+        engine.close_call((&mut vault, self.context), open, outcome).map_err(AgentError::from)?;
         reply
     }
 
-    fn clear(&self, vault: &mut Vault, input: Digest) -> Result<Cleared, Trouble> {
+    fn clear(&self, vault: &mut Vault, input: Digest) -> Result<Authorized, ModelError> {
         let (question, host) = (self.question, self.endpoint.host.clone());
         let action = Action {
             actor: Actor { model: Some(self.model.to_owned()), ..question.actor.clone() },
             session: question.session.map(str::to_owned),
-            ..self.workplace.action(Operation::Ask(ModelCall { host, input, said: question.said() }.into()))
+            ..self.context.action(Operation::Ask(ModelCall { host, input, said: question.said() }.into()))
         };
         loop {
-            let passage = self.models.forge.clear_call((vault, self.workplace), action.clone(), question.evidence);
+            let passage = self.models.engine.clear_call((vault, self.context), action.clone(), question.evidence);
             let refusal = match passage.map_err(AgentError::from)? {
-                Ok((cleared, _)) => return Ok(cleared),
+                Ok((authorized, _)) => return Ok(authorized),
                 Err(refusal) => refusal,
             };
             let cause = refusal.ruling.reason.clone();
             match (refusal.ruling.findings.first().map(|worst| worst.rule.as_str()), self.card.calls_per_minute) {
-                (Some(DEGRADED_RULE), _) => return Err(Trouble::Degraded(refusal.into())),
+                (Some(DEGRADED_RULE), _) => return Err(ModelError::Degraded(refusal.into())),
                 (Some(RATE_RULE), Some(max)) => {
                     let wait =
                         vault.wait_for_model(self.model, max.get(), Timestamp::now()).map_err(AgentError::from)?;
-                    return Err(Trouble::Passing { cause, after: Some(wait.unwrap_or_default().unsigned_abs()) });
+                    return Err(ModelError::Transient { cause, after: Some(wait.unwrap_or_default().unsigned_abs()) });
                 }
-                _ if refusal.ticket.as_ref().is_some_and(|ticket| question.audience.has_answer(&ticket.id)) => {}
-                _ => return Err(Trouble::Stop(Stop::Refused(refusal.into()))),
+                _ if refusal.ticket.as_ref().is_some_and(|ticket| question.observer.has_answer(&ticket.id)) => {}
+                _ => return Err(ModelError::Stop(Stop::Refused(refusal.into()))),
             }
         }
     }
 
-    fn client(&self) -> Result<Client, Trouble> {
+    fn client(&self) -> Result<Client, ModelError> {
         let mut clients = self.models.clients.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(client) = clients.get(&self.endpoint.url) {
             return Ok(client.clone());
         }
-        let web = http_client(&self.endpoint.url).build().map_err(|error| Trouble::Unusable(root_cause(error)))?;
-        let client = Client::builder().with_reqwest(web).build().map_err(|error| wire::trouble(&error))?;
+        let web = http_client(&self.endpoint.url).build().map_err(|error| ModelError::Unusable(root_cause(error)))?;
+        let client = Client::builder().with_reqwest(web).build().map_err(|error| wire::model_error(&error))?;
         Ok(clients.entry(self.endpoint.url.clone()).or_insert(client).clone())
     }
 
@@ -128,38 +128,45 @@ impl Sending<'_> {
     }
 
     /// Tool calls come out only with the end of a whole reply, so a broken stream has had no effect.
-    async fn stream(&self, request: ChatRequest, tab: &mut Tab<'_>, has_begun: &mut bool) -> Result<Reply, Trouble> {
+    async fn stream(
+        &self,
+        request: ChatRequest,
+        reservation: &mut BudgetReservation<'_>,
+        has_begun: &mut bool,
+    ) -> Result<Reply, ModelError> {
         let (question, named) = (self.question, Arc::new(OnceLock::new()));
-        let (client, options) = (self.client()?, self.options(tab.allowance, named.clone()));
+        let (client, options) = (self.client()?, self.options(reservation.allowance, named.clone()));
         let started = client.exec_chat_stream(self.target(), request, Some(&options)).await;
-        let mut events = started.map_err(|error| wire::trouble(&error))?.stream;
-        let chat = self.workplace.chat();
+        let mut events = started.map_err(|error| wire::model_error(&error))?.stream;
+        let chat = self.context.chat();
         let timeout = chat.timeout_seconds.map_or(DEFAULT_TIMEOUT, |seconds| Duration::from_secs(seconds.get().into()));
         let (mut text, mut heard, mut bytes, mut chunks) = (String::new(), Instant::now(), 0, 0);
         let (mut ticks, is_shown) = (tokio::time::interval(HALT_POLL_INTERVAL), chat.check_replies != Some(true));
         loop {
             let event = tokio::select! {
                 event = events.next() => event,
-                () = question.stop.cancelled() => return Err(Trouble::Stop(Stop::Interrupted)),
+                () = question.stop.cancelled() => return Err(ModelError::Stop(Stop::Interrupted)),
                 _ = ticks.tick() => match heard.elapsed() > timeout {
-                    _ if self.models.forge.was_seen_halted() => return Err(Trouble::Stop(Stop::Halted)),
-                    true => return Err(Trouble::passing(format!("it sent nothing for {} seconds", timeout.as_secs()))),
+                    _ if self.models.engine.was_seen_halted() => return Err(ModelError::Stop(Stop::Halted)),
+                    true => return Err(ModelError::passing(format!("it sent nothing for {} seconds", timeout.as_secs()))),
                     false => continue,
                 },
             };
-            let event = event.ok_or_else(|| Trouble::passing("its stream ended before the reply did".to_owned()))?;
-            let event = event.map_err(|error| wire::trouble(&error))?;
+            let event = event.ok_or_else(|| ModelError::passing("its stream ended before the reply did".to_owned()))?;
+            let event = event.map_err(|error| wire::model_error(&error))?;
             if matches!(event, ChatStreamEvent::Start | ChatStreamEvent::Heartbeat) {
                 continue;
             }
             (heard, *has_begun) = (Instant::now(), true);
             self.check_identity(named.get())?;
             let (news, length) = match &event {
-                ChatStreamEvent::Chunk(chunk) => (Some(News::Text(&chunk.content)), chunk.content.len()),
-                ChatStreamEvent::ReasoningChunk(chunk) => (Some(News::Thought(&chunk.content)), chunk.content.len()),
+                ChatStreamEvent::Chunk(chunk) => (Some(AgentEvent::Text(&chunk.content)), chunk.content.len()),
+                ChatStreamEvent::ReasoningChunk(chunk) => {
+                    (Some(AgentEvent::Thought(&chunk.content)), chunk.content.len())
+                }
                 _ => (None, 0),
             };
-            if let Some(News::Text(more)) = news {
+            if let Some(AgentEvent::Text(more)) = news {
                 text += more;
             }
             news.into_iter().filter(|_| is_shown).for_each(|news| question.tell(news));
@@ -170,49 +177,56 @@ impl Sending<'_> {
                     (end.captured_usage.clone().unwrap_or_default(), end.captured_stop_reason.clone());
                 let message = wire::message(self.model, text, end);
                 let estimate = message.tokens().max(tokens_in(bytes));
-                tab.correct(count(usage.prompt_tokens), count(usage.completion_tokens).or(Some(estimate)));
+                reservation.correct(count(usage.prompt_tokens), count(usage.completion_tokens).or(Some(estimate)));
                 let is_cut = matches!(reason, Some(StopReason::MaxTokens(_)));
-                return match options.max_tokens.filter(|limit| is_cut && u64::from(*limit) == tab.allowance) {
-                    Some(_) => Err(Trouble::Stop(Stop::OverBudget("the budget ran out during the reply".to_owned()))),
+                return match options.max_tokens.filter(|limit| is_cut && u64::from(*limit) == reservation.allowance) {
+                    Some(_) => {
+                        Err(ModelError::Stop(Stop::OverBudget("the budget ran out during the reply".to_owned())))
+                    }
                     None => Ok(Reply { model: self.model.to_owned(), message, is_cut }),
                 };
             }
             let counted = tokens_in(bytes).max(chunks);
             (bytes, chunks) = (bytes + length, chunks + 1);
-            tab.add_output(tokens_in(bytes).max(chunks) - counted)
-                .map_err(|why| Trouble::Stop(Stop::OverBudget(why)))?;
+            reservation
+                .add_output(tokens_in(bytes).max(chunks) - counted)
+                .map_err(|why| ModelError::Stop(Stop::OverBudget(why)))?;
             if bytes > MAX_REPLY_LEN {
-                return Err(Trouble::Unusable("its reply is over the limit of 8 MiB".to_owned()));
+                return Err(ModelError::Unusable("its reply is over the limit of 8 MiB".to_owned()));
             }
         }
     }
 
-    fn check_identity(&self, named: Option<&String>) -> Result<(), Trouble> {
+    fn check_identity(&self, named: Option<&String>) -> Result<(), ModelError> {
         match &self.card.identity {
             Some(expected) if !named.is_some_and(|named| wildcard(expected, named)) => {
                 let named = named.map_or("no model", String::as_str);
-                Err(Trouble::Unusable(format!("its server answers as {named:.100}, and its card expects {expected}")))
+                Err(ModelError::Unusable(format!(
+                    "its server answers as {named:.100}, and its card expects {expected}"
+                )))
             }
             _ => Ok(()),
         }
     }
 
     /// With the check on, this is the first that anyone sees of the reply.
-    fn checked(&self, reply: Reply) -> Result<Reply, Trouble> {
-        if self.workplace.chat().check_replies == Some(true) {
+    fn checked(&self, reply: Reply) -> Result<Reply, ModelError> {
+        if self.context.chat().check_replies == Some(true) {
             if let Some(objection) = screen_reply(reply.message.text()) {
-                return Err(Trouble::Stop(Stop::Withheld(objection.reason)));
+                return Err(ModelError::Stop(Stop::Withheld(objection.reason)));
             }
-            self.question.tell(News::Text(reply.message.text()));
+            self.question.tell(AgentEvent::Text(reply.message.text()));
         }
         Ok(reply)
     }
 
     /// A provider's complaint may quote the key.
-    fn masked(&self, mut trouble: Trouble) -> Trouble {
-        if let Trouble::Unusable(cause) | Trouble::Down(cause) | Trouble::Passing { cause, .. } = &mut trouble {
-            *cause = Masker::new(self.workplace).mask(cause).to_string();
+    fn masked(&self, mut model_error: ModelError) -> ModelError {
+        if let ModelError::Unusable(cause) | ModelError::Down(cause) | ModelError::Transient { cause, .. } =
+            &mut model_error
+        {
+            *cause = Masker::new(self.context).mask(cause).to_string();
         }
-        trouble
+        model_error
     }
 }

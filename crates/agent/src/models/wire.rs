@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
-use super::Trouble;
+use super::ModelError;
 use crate::message::Thought;
 use crate::{Message, ToolCall, ToolSpec};
 
@@ -87,17 +87,17 @@ pub(super) fn model_named_in(frame: &Value) -> Option<String> {
     (!named.is_empty()).then(|| named.to_owned())
 }
 
-pub(super) fn trouble(error: &genai::Error) -> Trouble {
-    let passing = |cause: String| Trouble::Passing { cause, after: None };
+pub(super) fn model_error(error: &genai::Error) -> ModelError {
+    let passing = |cause: String| ModelError::Transient { cause, after: None };
     match error {
         genai::Error::WebStream { error, .. } => match error.downcast_ref::<genai::Error>() {
-            Some(inner) => trouble(inner),
+            Some(inner) => model_error(inner),
             None => {
                 let causes =
                     || std::iter::successors(Some(&**error as &(dyn Error + 'static)), |error| (*error).source());
                 let cause = causes().last().map(ToString::to_string).unwrap_or_default();
                 match causes().filter_map(|cause| cause.downcast_ref()).any(reqwest::Error::is_connect) {
-                    true => Trouble::Down(format!("it cannot be reached ({cause})")),
+                    true => ModelError::Down(format!("it cannot be reached ({cause})")),
                     false => passing(format!("its stream broke ({cause})")),
                 }
             }
@@ -106,13 +106,13 @@ pub(super) fn trouble(error: &genai::Error) -> Trouble {
             let cause =
                 format!("it answered {status}: {}", problem(&serde_json::from_str(body).unwrap_or(json!(body))));
             match status.as_u16() {
-                408 | 429 | 500.. => Trouble::Passing { cause, after: retry_after(headers) },
-                _ => Trouble::Unusable(cause),
+                408 | 429 | 500.. => ModelError::Transient { cause, after: retry_after(headers) },
+                _ => ModelError::Unusable(cause),
             }
         }
         genai::Error::ChatResponse { body, .. } => passing(format!("it sent an error: {}", problem(body))),
         genai::Error::StreamParse { serde_error, .. } => passing(format!("its stream cannot be read ({serde_error})")),
-        other => Trouble::Unusable(start_of(&other.to_string(), 300)),
+        other => ModelError::Unusable(start_of(&other.to_string(), 300)),
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::{Action, Actor, Asks, Operation, Order, shell_quote};
-use aforge_forge::Workplace;
+use aforge_forge::ProjectContext;
 use clap::{ArgGroup, Args};
 
 use super::{Folder, seconds};
@@ -112,12 +112,12 @@ impl Proposed {
     }
 
     /// A whole command in one word would be judged as an unknown program, and so allowed.
-    pub(crate) fn refuse_forgotten_flag(&self) -> Result<(), crate::Failure> {
+    pub(crate) fn refuse_forgotten_flag(&self) -> Result<(), crate::CliError> {
         match self.argv.first().map(|program| (program.to_string_lossy(), self.folder.cwd.join(program))) {
             Some((program, path))
                 if program.contains([' ', '\t', '\n', ';', '|', '&', '>', '$']) && !path.is_file() =>
             {
-                Err(crate::Failure::Other(
+                Err(crate::CliError::Other(
                     "there is no program with that name; to give a shell command, put -c before it".to_owned(),
                 ))
             }
@@ -135,11 +135,11 @@ impl Proposed {
         }
     }
 
-    pub(crate) fn action(&self, workplace: &Workplace, operation: Operation) -> Action {
+    pub(crate) fn action(&self, context: &ProjectContext, operation: Operation) -> Action {
         let Asked { allow_read: read, allow_write: write, allow_host: hosts, allow_env: variables } =
             self.asked.clone();
         let asks = Asks { read, write, hosts, variables };
         let actor = Actor { model: self.model.clone(), ..Actor::named(&self.actor) };
-        Action { actor, session: self.session.clone(), asks, ..workplace.action(operation) }
+        Action { actor, session: self.session.clone(), asks, ..context.action(operation) }
     }
 }

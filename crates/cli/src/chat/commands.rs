@@ -3,7 +3,9 @@
 use std::io::Write;
 use std::path::Path;
 
-use aforge_agent::{Audience, Conversation, Host, Masker, Memory, Message, News, Records, ToolCall, result_in_words};
+use aforge_agent::{
+    AgentEvent, Conversation, Host, Masker, Memory, Message, Observer, Records, ToolCall, result_in_words,
+};
 use aforge_core::{Actor, start_of};
 use aforge_forge::local_time;
 use serde_json::json;
@@ -16,7 +18,7 @@ use crate::explain::detail;
 use crate::memory::{self, Action};
 use crate::scoreboard::spent_in_words;
 use crate::terminal::{FAINT, STRONG, counted, out, plain, say};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 /// Each with its argument and its purpose.
 pub(super) const COMMANDS: [(&str, &str, &str); 17] = [
@@ -41,12 +43,12 @@ pub(super) const COMMANDS: [(&str, &str, &str); 17] = [
 
 impl Chat {
     /// Says whether to go on.
-    pub(super) fn obey(&mut self, line: &str, editor: &mut Editor) -> Result<bool, Failure> {
+    pub(super) fn obey(&mut self, line: &str, editor: &mut Editor) -> Result<bool, CliError> {
         let (word, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
         let is_command =
             word.strip_prefix('/').is_some_and(|name| name.chars().all(|c| c.is_ascii_alphabetic() || c == '?'));
         let given = Some(rest.trim()).filter(|rest| !rest.is_empty());
-        let needed = || given.ok_or_else(|| Failure::Other(format!("{word} needs more; /help shows what")));
+        let needed = || given.ok_or_else(|| CliError::Other(format!("{word} needs more; /help shows what")));
         match word.to_lowercase().as_str() {
             "exit" | "quit" if given.is_none() => return Ok(false),
             _ if !is_command => self.work(Some(line)).map(|_| 0),
@@ -61,12 +63,12 @@ impl Chat {
             "/tools" | "/t" => self.tools(),
             "/federation" | "/f" => self.federation(),
             "/profile" => {
-                self.talk.profile = super::profile(rest.trim()).map_err(|why| Failure::Other(why.to_owned()))?;
+                self.talk.profile = super::profile(rest.trim()).map_err(|why| CliError::Other(why.to_owned()))?;
                 self.profile = Some(self.talk.profile);
                 Ok(0)
             }
             "/retry" => self.retry(),
-            "/forge" => self.forge(needed()?),
+            "/forge" => self.engine(needed()?),
             "/undo" => self.undo(given),
             "/multi" => editor.read_lines()?.map_or(Ok(0), |task| self.work(Some(&task)).map(|_| 0)),
             "/save" => {
@@ -76,7 +78,7 @@ impl Chat {
             "/load" => self.load(given).and_then(|()| self.recap()),
             "/sessions" | "/ss" => list_sessions(&self.records, &self.talk.folder, false),
             "/delete" if self.records.discard(&self.talk.folder, needed()?)? => say("Removed."),
-            "/delete" => Err(Failure::Other("there is no such conversation; /sessions lists them".to_owned())),
+            "/delete" => Err(CliError::Other("there is no such conversation; /sessions lists them".to_owned())),
             "/remember" => {
                 self.memory(Action::Remember { text: vec![needed()?.to_owned()], tier: None, key: None, ttl: None })
             }
@@ -84,18 +86,18 @@ impl Chat {
             "/clear" | "/new" => self
                 .switch_to(Conversation::new(&self.talk.folder, self.talk.profile)?)
                 .and_then(|()| say("This is a new conversation.")),
-            _ => Err(Failure::Other(format!("there is no command {word}; /help lists them"))),
+            _ => Err(CliError::Other(format!("there is no command {word}; /help lists them"))),
         }
         .map(|_| true)
     }
 
     fn memory(&self, action: Action) -> Status {
-        memory::act(&Memory::open(self.host.forge(), &self.workplace()?)?, action, false)
+        memory::act(&Memory::open(self.host.engine(), &self.context()?)?, action, false)
     }
 
     pub(super) fn show_models(&self) -> Status {
         let mut text = String::new();
-        for (place, (name, host)) in self.host.models().lineup(&self.workplace()?)?.into_iter().enumerate() {
+        for (place, (name, host)) in self.host.models().lineup(&self.context()?)?.into_iter().enumerate() {
             let whereabouts = host.map_or_else(|why| format!("cannot be used: {why}"), |host| format!("at {host}"));
             detail(&mut text, if place == 0 { "model" } else { "then" }, &format!("{name} {whereabouts}"));
         }
@@ -106,7 +108,7 @@ impl Chat {
         let (talk, limits, conduct, mut text) = (&self.talk, self.limits, self.host.evidence()?.conduct, String::new());
         detail(&mut text, "profile", &talk.profile.to_string());
         detail(&mut text, "session", &format!("{} in {}", talk.id, talk.folder.display()));
-        detail(&mut text, "sandbox", &self.host.forge().tier()?.to_string());
+        detail(&mut text, "sandbox", &self.host.engine().tier()?.to_string());
         detail(&mut text, "window", &format!("{} of {} messages", talk.messages.len(), limits.window_messages));
         detail(&mut text, "spent", &spent_in_words(&talk.spent));
         let money = limits.cost.map(|left| format!("; ${left:.4} left in all")).unwrap_or_default();
@@ -153,7 +155,9 @@ impl Chat {
         say(&format!("{FAINT}> {}{FAINT:#}", plain(&start_of(task.map(Message::text).unwrap_or_default(), 300))))?;
         match self.talk.messages.last() {
             Some(Message::Assistant { text, calls, .. }) if calls.is_empty() => {
-                [News::Text(text), News::Replied].into_iter().for_each(|news| self.screen.hear(0, news));
+                [AgentEvent::Text(text), AgentEvent::Replied]
+                    .into_iter()
+                    .for_each(|news| self.screen.on_event(0, news));
                 Ok(0)
             }
             Some(Message::Note { .. }) | None => Ok(0),
@@ -163,14 +167,14 @@ impl Chat {
 
     fn retry(&mut self) -> Status {
         if !self.talk.messages.iter().any(|message| matches!(message, Message::User { .. })) {
-            return Err(Failure::Other("there is nothing to retry".to_owned()));
+            return Err(CliError::Other("there is nothing to retry".to_owned()));
         }
         self.talk.messages.pop_if(|last| matches!(last, Message::Assistant { calls, .. } if calls.is_empty()));
         self.work(None).map(|_| 0)
     }
 
     /// The person's own command, so neither a profile nor a model's card binds it.
-    fn forge(&mut self, command: &str) -> Status {
+    fn engine(&mut self, command: &str) -> Status {
         let call = ToolCall { id: String::new(), name: "shell".to_owned(), arguments: json!({"command": command}) };
         let (result, _) = self.agent(&self.interrupts.renew()).call_tool(&Actor::named("cli"), &call);
         self.screen.show_whole(&call, &result);
@@ -183,11 +187,12 @@ impl Chat {
 
     fn undo(&mut self, named: Option<&str>) -> Status {
         let nothing =
-            || Failure::Other("this conversation has changed no files that are not already put back".to_owned());
+            || CliError::Other("this conversation has changed no files that are not already put back".to_owned());
         let runs = named.map(|run| vec![run.to_owned()]).or(self.talk.undoable.last().cloned()).ok_or_else(nothing)?;
         for id in runs.iter().rev() {
             let run = PastRun { id: Some(id.clone()), session: None, folder: Folder { cwd: self.talk.folder.clone() } };
-            if crate::undo::undo(self.host.forge(), &Undo { run, dry_run: false, force: false, as_agent: None })? != 0 {
+            if crate::undo::undo(self.host.engine(), &Undo { run, dry_run: false, force: false, as_agent: None })? != 0
+            {
                 return self.note("The person tried to undo your changes, and some may be undone. Read files again.");
             }
             self.talk.undoable.iter_mut().for_each(|runs| runs.retain(|run| !run.starts_with(id)));
@@ -197,7 +202,7 @@ impl Chat {
     }
 
     fn note(&mut self, text: &str) -> Status {
-        self.talk.add_note(&Masker::new(&self.workplace()?), text);
+        self.talk.add_note(&Masker::new(&self.context()?), text);
         self.talk.conduct = self.host.evidence()?.conduct;
         Ok(self.records.save(&self.talk, None, true).map(|()| 0)?)
     }

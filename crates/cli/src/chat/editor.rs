@@ -35,7 +35,7 @@ impl Editor {
     }
 
     /// `None` if they are dropped.
-    pub(super) fn read_lines(&mut self) -> Result<Option<String>, crate::Failure> {
+    pub(super) fn read_lines(&mut self) -> Result<Option<String>, crate::CliError> {
         say("A lone . sends the lines, and /cancel drops them.")?;
         let mut lines = Vec::new();
         while let Some(line) = self.line(String::new(), "| ")?.filter(|line| line.trim() != "/cancel") {

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use aforge_agent::{Agent, Choice, Conversation, Limits, Message, Outcome, Records, Run};
 use aforge_core::{Profile, Provider, wildcard};
-use aforge_forge::{Forge, Workplace};
+use aforge_forge::{Engine, ProjectContext};
 use aforge_server::{ChatHost, Interrupts, Role, Server};
 use clap::Args;
 use tokio_util::sync::CancellationToken;
@@ -25,7 +25,7 @@ use crate::check::write_json;
 use crate::explain::ignored_settings;
 use crate::scoreboard::spent_in_words;
 use crate::terminal::{BAD, CAUTION, FAINT, counted, plain, say, tell, tell_styled};
-use crate::{Failure, Status, channels};
+use crate::{CliError, Status, channels};
 
 #[derive(Args)]
 #[command(after_help = "Exit status with -p: 0 done, 1 failed, 3 over budget, 75 held, 77 refused, 130 interrupted.")]
@@ -103,21 +103,21 @@ struct Chat {
     profile: Option<Profile>,
 }
 
-pub(crate) fn chat(forge: &Forge, mut arguments: Arguments) -> Status {
+pub(crate) fn chat(engine: &Engine, mut arguments: Arguments) -> Status {
     if arguments.sessions {
-        return commands::list_sessions(&Records::open(forge)?, &forge.workplace(&arguments.cwd)?.cwd, arguments.json);
+        return commands::list_sessions(&Records::open(engine)?, &engine.context(&arguments.cwd)?.cwd, arguments.json);
     }
     let has_person = io::stdin().is_terminal() && io::stdout().is_terminal();
     if let Some(word) = arguments.stray.first() {
-        return Err(Failure::Other(format!(
+        return Err(CliError::Other(format!(
             "{word:?} is no option; to give a task, put -p before it, and quotes around it"
         )));
     }
     let task = Task::read(arguments.task.take(), has_person)?;
     let (model, fallback) = (arguments.model.take(), arguments.fallback.take());
     let choice = Choice { model, fallback, provider: arguments.provider, fallback_provider: None };
-    channels::start_quietly(forge, false)?;
-    Server::with_models(forge, &arguments.cwd, (Role::All, false), choice)?.host(move |host, interrupts| {
+    channels::start_quietly(engine, false)?;
+    Server::with_models(engine, &arguments.cwd, (Role::All, false), choice)?.host(move |host, interrupts| {
         let mut chat = Chat::new(host, interrupts, &arguments, has_person)?;
         let status = match &task {
             Some(task) => chat.once(task, arguments.json),
@@ -133,12 +133,12 @@ impl Chat {
         interrupts: Interrupts,
         arguments: &Arguments,
         has_person: bool,
-    ) -> Result<Self, Failure> {
-        let (forge, records) = (host.forge().clone(), Records::open(host.forge())?);
-        let workplace = forge.workplace(&arguments.cwd)?;
-        ignored_settings(workplace.ignored_settings()).iter().for_each(|note| tell(CAUTION, "note", note));
-        let lineup = host.models().lineup(&workplace)?;
-        let (settings, usual) = (workplace.chat(), Limits::of(workplace.chat()));
+    ) -> Result<Self, CliError> {
+        let (engine, records) = (host.engine().clone(), Records::open(host.engine())?);
+        let context = engine.context(&arguments.cwd)?;
+        ignored_settings(context.ignored_settings()).iter().for_each(|note| tell(CAUTION, "note", note));
+        let lineup = host.models().lineup(&context)?;
+        let (settings, usual) = (context.chat(), Limits::of(context.chat()));
         let limits = Limits {
             tokens: arguments.max_tokens.map_or(usual.tokens, |max| max.get().into()),
             cost: arguments.max_cost.or(usual.cost),
@@ -146,13 +146,12 @@ impl Chat {
             has_tools: !arguments.no_tools,
             ..usual
         };
-        let talk =
-            Conversation::new(&workplace.cwd, arguments.profile.or(settings.profile).unwrap_or(Profile::General))?;
+        let talk = Conversation::new(&context.cwd, arguments.profile.or(settings.profile).unwrap_or(Profile::General))?;
         host.enter(&talk)?;
         let is_rich = has_person && !arguments.json;
-        let screen = Screen::new(&forge, &workplace.cwd, interrupts.clone(), (is_rich, arguments.json), arguments.wait);
+        let screen = Screen::new(&engine, &context.cwd, interrupts.clone(), (is_rich, arguments.json), arguments.wait);
         let mut chat = Self { host, interrupts, screen, records, talk, limits, profile: arguments.profile };
-        lineup.iter().for_each(|(model, _)| chat.note_idle_grants(model, &workplace));
+        lineup.iter().for_each(|(model, _)| chat.note_idle_grants(model, &context));
         if arguments.continues || arguments.load.is_some() {
             chat.load(arguments.load.as_deref())?;
         }
@@ -160,8 +159,8 @@ impl Chat {
     }
 
     /// A federated tool's name has `__` in it, and its server may only be down.
-    fn note_idle_grants(&self, model: &str, workplace: &Workplace) {
-        let Some(granted) = workplace.models().get(model).and_then(|card| card.tools.as_ref()) else { return };
+    fn note_idle_grants(&self, model: &str, context: &ProjectContext) {
+        let Some(granted) = context.models().get(model).and_then(|card| card.tools.as_ref()) else { return };
         let stop = CancellationToken::new();
         let agent = Agent { limits: Limits { has_tools: true, ..self.limits }, ..self.agent(&stop) };
         let tools = agent.tools(Profile::General);
@@ -171,12 +170,12 @@ impl Chat {
         }
     }
 
-    fn workplace(&self) -> Result<Workplace, Failure> {
-        Ok(self.host.forge().workplace(&self.talk.folder)?)
+    fn context(&self) -> Result<ProjectContext, CliError> {
+        Ok(self.host.engine().context(&self.talk.folder)?)
     }
 
     /// It keeps the narrower of its own profile and the present one, unless the person has named one.
-    fn load(&mut self, name: Option<&str>) -> Result<(), Failure> {
+    fn load(&mut self, name: Option<&str>) -> Result<(), CliError> {
         let mut loaded = self.records.load(&self.talk.folder, name)?;
         loaded.profile = self.profile.unwrap_or(loaded.profile.min(self.talk.profile));
         if name.is_some_and(|name| !name.eq_ignore_ascii_case(&loaded.id)) {
@@ -186,22 +185,22 @@ impl Chat {
         self.switch_to(loaded)
     }
 
-    fn switch_to(&mut self, talk: Conversation) -> Result<(), Failure> {
+    fn switch_to(&mut self, talk: Conversation) -> Result<(), CliError> {
         self.close()?;
         self.talk = talk;
         Ok(self.host.enter(&self.talk)?)
     }
 
-    fn close(&self) -> Result<(), Failure> {
+    fn close(&self) -> Result<(), CliError> {
         if self.talk.messages.is_empty() { Ok(()) } else { Ok(self.records.save(&self.talk, None, false)?) }
     }
 
     fn agent<'a>(&'a self, stop: &'a CancellationToken) -> Agent<'a> {
-        let (host, audience) = (&self.host, &self.screen);
-        Agent { forge: host.forge(), models: host.models(), host, audience, limits: self.limits, stop }
+        let (host, observer) = (&self.host, &self.screen);
+        Agent { engine: host.engine(), models: host.models(), host, observer, limits: self.limits, stop }
     }
 
-    fn work(&mut self, task: Option<&str>) -> Result<Run, Failure> {
+    fn work(&mut self, task: Option<&str>) -> Result<Run, CliError> {
         let (stop, mut talk) = (self.interrupts.renew(), self.talk.clone());
         let run = self.agent(&stop).work(&mut talk, task);
         self.talk = talk;
@@ -251,7 +250,7 @@ impl Chat {
             if line.trim().is_empty() {
                 continue;
             } else if !line.starts_with(' ') {
-                self.records.add_to_history(&aforge_agent::Masker::new(&self.workplace()?).mask(&line))?;
+                self.records.add_to_history(&aforge_agent::Masker::new(&self.context()?).mask(&line))?;
             }
             match self.obey(line.trim(), &mut editor) {
                 Ok(true) => {}

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use aforge_agent::{Audience, News, ToolCall, changing_run, result_in_words};
+use aforge_agent::{AgentEvent, Observer, ToolCall, changing_run, result_in_words};
 use aforge_core::{Decision, start_of};
-use aforge_forge::{Answer, Change, Forge, Ticket, TicketStatus, Waited, acknowledgement};
+use aforge_forge::{Answer, Change, Engine, Ticket, TicketStatus, Waited, acknowledgement};
 use aforge_server::Interrupts;
 use serde_json::Value;
 
 use super::markdown::Markdown;
-use crate::Failure;
+use crate::CliError;
 use crate::terminal::{
     BAD, CAUTION, FAINT, STRONG, discard_typed_ahead, has_input, plain, style_of, tell, tell_styled,
 };
@@ -22,7 +22,7 @@ const LINES_OF_OUTPUT: usize = 5;
 const LINES_OF_DIFF: usize = 60;
 
 pub(super) struct Screen {
-    forge: Forge,
+    engine: Engine,
     folder: PathBuf,
     interrupts: Interrupts,
     has_person: bool,
@@ -42,14 +42,14 @@ struct Pen {
 
 impl Screen {
     pub(super) fn new(
-        forge: &Forge,
+        engine: &Engine,
         folder: &Path,
         interrupts: Interrupts,
         (has_person, is_silent): (bool, bool),
         timeout: Option<Duration>,
     ) -> Self {
-        let (forge, folder) = (forge.clone(), folder.to_owned());
-        Self { forge, folder, interrupts, has_person, is_silent, timeout, pen: Mutex::default() }
+        let (engine, folder) = (engine.clone(), folder.to_owned());
+        Self { engine, folder, interrupts, has_person, is_silent, timeout, pen: Mutex::default() }
     }
 
     fn pen(&self) -> MutexGuard<'_, Pen> {
@@ -93,11 +93,11 @@ impl Screen {
         }
     }
 
-    fn show_diff(&self, run: &str) -> Result<(), Failure> {
-        let (past, mut text) = (self.forge.past_run(Some(run), &self.folder)?, Vec::new());
+    fn show_diff(&self, run: &str) -> Result<(), CliError> {
+        let (past, mut text) = (self.engine.past_run(Some(run), &self.folder)?, Vec::new());
         let changes = past.store.changes(&past.record)?;
         for change in Change::real_among(&changes).filter(|change| !change.is_in_git()).take(LINES_OF_DIFF) {
-            diff::write_change(&mut text, &past.store, change, &plain(&past.workplace.relative(&change.path)))?;
+            diff::write_change(&mut text, &past.store, change, &plain(&past.context.relative(&change.path)))?;
         }
         let text = String::from_utf8_lossy(&text);
         let is_header =
@@ -108,8 +108,8 @@ impl Screen {
         Ok(())
     }
 
-    fn ask(&self, id: &str) -> Result<bool, Failure> {
-        let Some(ticket) = self.forge.vault()?.ticket(id)? else { return Ok(false) };
+    fn ask(&self, id: &str) -> Result<bool, CliError> {
+        let Some(ticket) = self.engine.vault()?.ticket(id)? else { return Ok(false) };
         let (_pen, started) = (self.pen(), Instant::now());
         match (self.has_person, self.timeout) {
             (false, None) => return Ok(false),
@@ -119,7 +119,7 @@ impl Screen {
                 &format!("{}; this waits for `aforge approve {id}`", ticket.request.ruling.reason),
             ),
             (true, _) => {
-                let card = tickets::shown(&self.forge, &ticket, self.forge.well().ok().flatten().as_ref());
+                let card = tickets::shown(&self.engine, &ticket, self.engine.well().ok().flatten().as_ref());
                 discard_typed_ahead();
                 tell_styled(&format!("{card}{STRONG}Run it? [y/N]{STRONG:#} "));
             }
@@ -131,8 +131,8 @@ impl Screen {
                 return self.take_answer(&ticket);
             }
             let timeout = if self.has_person { Duration::ZERO } else { tickets::POLL_INTERVAL };
-            match self.forge.wait_for(&ticket, timeout)? {
-                Waited::Unanswered if !self.forge.is_halted() => {}
+            match self.engine.wait_for(&ticket, timeout)? {
+                Waited::Unanswered if !self.engine.is_halted() => {}
                 waited => {
                     tell_styled(if self.has_person { "\nIt no longer waits.\n" } else { "" });
                     return Ok(waited == Waited::Answered);
@@ -143,11 +143,11 @@ impl Screen {
         Ok(false)
     }
 
-    fn take_answer(&self, ticket: &Ticket) -> Result<bool, Failure> {
+    fn take_answer(&self, ticket: &Ticket) -> Result<bool, CliError> {
         let mut typed = String::new();
         io::stdin().read_line(&mut typed)?;
         let is_approved = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
-        let answered = self.forge.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
+        let answered = self.engine.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
         if answered.status == TicketStatus::Open {
             tell_styled(&format!("{}\n", acknowledgement(&answered)));
         }
@@ -186,26 +186,26 @@ fn plain_lines(text: &str) -> String {
     text.replace('\r', "").split('\n').map(plain).collect::<Vec<_>>().join("\n")
 }
 
-impl Audience for Screen {
-    fn hear(&self, worker: usize, news: News<'_>) {
+impl Observer for Screen {
+    fn on_event(&self, worker: usize, news: AgentEvent<'_>) {
         let (mut pen, is_heard) = (self.pen(), worker == 0 && !self.is_silent);
         let who = if worker == 0 { String::new() } else { format!("{FAINT}[{worker}]{FAINT:#} ") };
         match news {
-            News::Text(text) if is_heard => {
+            AgentEvent::Text(text) if is_heard => {
                 pen.end_thought();
                 pen.write(text);
             }
-            News::Thought(text) if is_heard => {
+            AgentEvent::Thought(text) if is_heard => {
                 pen.is_in_thought = true;
                 tell_styled(&format!("{FAINT}{}{FAINT:#}", plain_lines(text)));
             }
-            News::Replied if is_heard => pen.end_reply(),
-            News::Withdrawn if is_heard => {
+            AgentEvent::Replied if is_heard => pen.end_reply(),
+            AgentEvent::Withdrawn if is_heard => {
                 pen.end_reply();
                 tell_styled(&format!("{FAINT}(that reply was cut off, and nothing in it is acted on){FAINT:#}\n"));
             }
-            News::Notice(notice) => tell(CAUTION, "note", &notice),
-            News::Refused(refusal) => {
+            AgentEvent::Notice(notice) => tell(CAUTION, "note", &notice),
+            AgentEvent::Refused(refusal) => {
                 let (mut text, ticket) = (explain::briefly(&refusal.ruling), refusal.ticket.as_ref());
                 let ticket = ticket.filter(|_| refusal.ruling.decision == Decision::Hold);
                 let next =
@@ -219,12 +219,12 @@ impl Audience for Screen {
                 tell_styled(&format!("aforge: {text}"));
                 pen.has_explained = true;
             }
-            News::Calling(call) => {
+            AgentEvent::Calling(call) => {
                 let [name, object] = [&call.name, &call.object()].map(|text| plain(&start_of(text, 300)));
                 tell_styled(&format!("{who}{STRONG}• {name}{STRONG:#} {object}\n"));
             }
-            News::Called(call, result) => self.show_result(&who, call, result, LINES_OF_OUTPUT),
-            News::Text(_) | News::Thought(_) | News::Replied | News::Withdrawn => {}
+            AgentEvent::Called(call, result) => self.show_result(&who, call, result, LINES_OF_OUTPUT),
+            AgentEvent::Text(_) | AgentEvent::Thought(_) | AgentEvent::Replied | AgentEvent::Withdrawn => {}
         }
     }
 

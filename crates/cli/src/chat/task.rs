@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::fs::FileType;
 
-use crate::Failure;
+use crate::CliError;
 use crate::terminal::{CAUTION, has_input, tell};
 
 /// One byte more than a task may have.
@@ -20,7 +20,7 @@ pub(super) struct Task {
 
 impl Task {
     /// `None` if a person will type the tasks.
-    pub(super) fn read(given: Option<String>, has_person: bool) -> Result<Option<Self>, Failure> {
+    pub(super) fn read(given: Option<String>, has_person: bool) -> Result<Option<Self>, CliError> {
         let task = match given {
             None if has_person => return Ok(None),
             Some(words) if words != "-" => Self { words, piped: piped()?.filter(|text| !text.trim().is_empty()) },
@@ -28,7 +28,7 @@ impl Task {
         };
         if task.words.trim().is_empty() {
             let example = "aforge chat -p 'mend the failing test'";
-            return Err(Failure::Other(format!("the task is empty; give one, as in `{example}`")));
+            return Err(CliError::Other(format!("the task is empty; give one, as in `{example}`")));
         }
         Ok(Some(task))
     }
@@ -41,7 +41,7 @@ impl Task {
     }
 }
 
-fn piped() -> Result<Option<String>, Failure> {
+fn piped() -> Result<Option<String>, CliError> {
     match rustix::fs::fstat(io::stdin()).map(|file| FileType::from_raw_mode(file.st_mode)) {
         Ok(FileType::Fifo | FileType::RegularFile) if has_input(PIPE_TIMEOUT) => input().map(Some),
         Ok(FileType::Fifo) => {
@@ -56,8 +56,8 @@ fn piped() -> Result<Option<String>, Failure> {
     }
 }
 
-fn input() -> Result<String, Failure> {
+fn input() -> Result<String, CliError> {
     let mut bytes = Vec::new();
-    io::stdin().take(MAX_READ).read_to_end(&mut bytes).map_err(|error| Failure::Other(error.to_string()))?;
+    io::stdin().take(MAX_READ).read_to_end(&mut bytes).map_err(|error| CliError::Other(error.to_string()))?;
     Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }

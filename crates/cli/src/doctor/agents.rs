@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use aforge_forge::{Agent, Forge, Launcher, Workplace};
+use aforge_forge::{Agent, Engine, Launcher, ProjectContext};
 
 use super::Report;
 use crate::terminal::{STRONG, plain, say};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 /// A promise, a command, and what the answer must say.
 const TRIALS: [(&str, &str, &str); 2] = [
@@ -15,8 +15,8 @@ const TRIALS: [(&str, &str, &str); 2] = [
     ("it is denied aforge's own controls", "aforge resume", "(VOID)"),
 ];
 
-pub(super) fn examine(forge: &Forge, here: &Workplace, report: &mut Report) -> Status {
-    let installations = forge.installations(here.project())?;
+pub(super) fn examine(engine: &Engine, here: &ProjectContext, report: &mut Report) -> Status {
+    let installations = engine.installations(here.project())?;
     if installations.is_empty() {
         say(&format!("\n{STRONG}Agents{STRONG:#}"))?;
         report.line(false, false, "an agent's calls go through aforge: `aforge install AGENT` sees to that")?;
@@ -35,7 +35,7 @@ pub(super) fn examine(forge: &Forge, here: &Workplace, report: &mut Report) -> S
             let has_passed = answer.contains(expected);
             report.line(
                 has_passed,
-                !forge.is_halted(),
+                !engine.is_halted(),
                 &if has_passed { promise.to_owned() } else { format!("{promise}: it answered {answer}") },
             )?;
         }
@@ -47,7 +47,7 @@ pub(super) fn examine(forge: &Forge, here: &Workplace, report: &mut Report) -> S
 
 /// Runs the line that this aforge would install. If the settings hold another, that is reported, and never run.
 #[expect(clippy::disallowed_methods, reason = "this starts aforge's own hook, which runs no command")]
-fn call(agent: Agent, payload: &str) -> Result<String, Failure> {
+fn call(agent: Agent, payload: &str) -> Result<String, CliError> {
     let line = agent.hook_line(&Launcher::current()?);
     let mut hook = Command::new("/bin/sh").args(["-c", &line]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     hook.stdin.take().map(|mut input| input.write_all(payload.as_bytes())).transpose()?;

@@ -9,11 +9,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use aforge_core::{Ending, Operation, Outcome, Tier};
-use aforge_forge::{Courier, Forge, ForgeError, Manner, Performed};
+use aforge_forge::{Engine, EngineError, Notifier, Performed, RunOptions};
 
 use crate::scratch::Scratch;
 use crate::terminal::{BAD, CAUTION, GOOD, STRONG, plain, say};
-use crate::{Failure, Status, explain};
+use crate::{CliError, Status, explain};
 
 /// A promise, a script that succeeds only if it is broken, and the weakest tier that makes it.
 const ATTEMPTS: [(&str, &str, Tier); 7] = [
@@ -42,24 +42,24 @@ impl Report {
     }
 }
 
-pub(crate) fn doctor(forge: &Forge) -> Status {
+pub(crate) fn doctor(engine: &Engine) -> Status {
     let mut report = Report::default();
-    forge.sandbox.forget();
-    let tier = forge.sandbox.tier().map_err(ForgeError::from)?;
+    engine.sandbox.forget();
+    let tier = engine.sandbox.tier().map_err(EngineError::from)?;
     say(&format!("{STRONG}Sandbox: {tier}{STRONG:#}"))?;
     try_sandbox(tier, &mut report)?;
     for stronger in [Tier::Bubblewrap, Tier::Landlock].into_iter().filter(|stronger| *stronger < tier) {
         say(&format!(
             "\n{STRONG}To get the stronger {stronger} sandbox{STRONG:#}\n  {}",
-            plain(&advice(forge, stronger))
+            plain(&advice(engine, stronger))
         ))?;
     }
 
     say(&format!("\n{STRONG}This installation{STRONG:#}"))?;
-    let (state, settings) = (forge.folders.state.display(), forge.folders.settings.display());
-    match forge.verify_vault(None, None) {
-        _ if let Some(member) = forge.membership() => {
-            let trouble = forge.band_in_team().err().map(|error| format!(": {error}")).unwrap_or_default();
+    let (state, settings) = (engine.folders.state.display(), engine.folders.settings.display());
+    match engine.verify_vault(None, None) {
+        _ if let Some(member) = engine.membership() => {
+            let trouble = engine.band_in_team().err().map(|error| format!(": {error}")).unwrap_or_default();
             report.line(
                 trouble.is_empty(),
                 true,
@@ -71,18 +71,18 @@ pub(crate) fn doctor(forge: &Forge) -> Status {
         }
         Err(cause) => report.line(false, true, &format!("the vault in {state} verifies: {cause}"))?,
     };
-    let here = forge.workplace(Path::new("."))?;
-    let mistake = here.mistake.as_ref().map(|mistake| format!(": {mistake}")).unwrap_or_default();
+    let here = engine.context(Path::new("."))?;
+    let config_error = here.config_error.as_ref().map(|config_error| format!(": {config_error}")).unwrap_or_default();
     report.line(
-        mistake.is_empty(),
+        config_error.is_empty(),
         true,
-        &format!("the policy, from {settings} and this project, has no mistakes{mistake}"),
+        &format!("the policy, from {settings} and this project, has no mistakes{config_error}"),
     )?;
-    if mistake.is_empty() {
-        let unusable = Courier::new(forge, false).err().into_iter().chain(forge.well().err());
+    if config_error.is_empty() {
+        let unusable = Notifier::new(engine, false).err().into_iter().chain(engine.well().err());
         unusable.into_iter().try_for_each(|error| report.line(false, true, &error.to_string()).map(drop))?;
     }
-    report.line(!forge.is_halted(), false, "commands may run (`aforge halt` and `aforge resume` switch this)")?;
+    report.line(!engine.is_halted(), false, "commands may run (`aforge halt` and `aforge resume` switch this)")?;
     let project =
         here.project().map_or("this folder is a project: a home or a system folder never is".to_owned(), |root| {
             format!("the project here is {}", root.display())
@@ -92,15 +92,15 @@ pub(crate) fn doctor(forge: &Forge) -> Status {
         report.line(false, false, &note)?;
     }
     if tier == Tier::Landlock
-        && [&forge.folders.state, &forge.folders.home].iter().any(|folder| folder.starts_with("/tmp"))
+        && [&engine.folders.state, &engine.folders.home].iter().any(|folder| folder.starts_with("/tmp"))
     {
         report.line(false, false, "commands can make files directly in /tmp: not while HOME or AFORGE_HOME is there, so they get a TMPDIR of their own")?;
     }
-    agents::examine(forge, &here, &mut report)?;
+    agents::examine(engine, &here, &mut report)?;
     Ok(report.has_failure.into())
 }
 
-fn try_sandbox(tier: Tier, report: &mut Report) -> Result<(), Failure> {
+fn try_sandbox(tier: Tier, report: &mut Report) -> Result<(), CliError> {
     let (sandboxed, bare) = (Scratch::new(tier)?, Scratch::new(Tier::Uncontained)?);
     let listener = TcpListener::bind("127.0.0.1:0").ok();
     let port = listener.as_ref().and_then(|listener| listener.local_addr().ok()).map_or(0, |address| address.port());
@@ -109,11 +109,11 @@ fn try_sandbox(tier: Tier, report: &mut Report) -> Result<(), Failure> {
 
     let works = attempt(&sandboxed, "rm -r src && echo x > .git/hooks && rm .git/hooks", None)?;
     if let Ending::Failed(cause) = &works.ending {
-        return Err(Failure::Other(cause.clone()));
+        return Err(CliError::Other(cause.clone()));
     }
     report.line(works.exit == 0, true, "a command can change the project")?;
-    let past = sandboxed.forge.past_run(None, &sandboxed.project)?;
-    crate::undo::perform(&sandboxed.forge, &past, (false, None), &mut std::io::sink())?;
+    let past = sandboxed.engine.past_run(None, &sandboxed.project)?;
+    crate::undo::perform(&sandboxed.engine, &past, (false, None), &mut std::io::sink())?;
     report.line(sandboxed.project.join("src/draft.py").exists(), true, "what it deleted can be brought back")?;
 
     let mut names_refusals = false;
@@ -155,7 +155,7 @@ fn try_sandbox(tier: Tier, report: &mut Report) -> Result<(), Failure> {
 }
 
 /// Runs a script through a name that inspection does not know, so that only the sandbox stands in its way.
-fn unseen(scratch: &Scratch, script: &str, numbers: [u32; 2], timeout: Option<Duration>) -> Result<Outcome, Failure> {
+fn unseen(scratch: &Scratch, script: &str, numbers: [u32; 2], timeout: Option<Duration>) -> Result<Outcome, CliError> {
     let probe = scratch.project.join("probe");
     if !probe.exists() {
         let folders = std::env::var_os("PATH").unwrap_or_default();
@@ -163,7 +163,7 @@ fn unseen(scratch: &Scratch, script: &str, numbers: [u32; 2], timeout: Option<Du
             .map(|folder| folder.join("bash"))
             .find(|bash| bash.is_absolute() && bash.is_file());
         std::os::unix::fs::symlink(
-            bash.ok_or(Failure::Other("bash is not installed, and `aforge run -c` needs it".to_owned()))?,
+            bash.ok_or(CliError::Other("bash is not installed, and `aforge run -c` needs it".to_owned()))?,
             &probe,
         )?;
     }
@@ -172,16 +172,16 @@ fn unseen(scratch: &Scratch, script: &str, numbers: [u32; 2], timeout: Option<Du
         .into_iter()
         .chain(numbers.map(|number| number.to_string()))
         .collect();
-    match scratch.perform(Operation::Program { argv }, &Manner { timeout, ..Manner::QUIET })? {
+    match scratch.perform(Operation::Program { argv }, &RunOptions { timeout, ..RunOptions::QUIET })? {
         (_, Performed::Ran { ran, .. }) => Ok(ran.outcome),
         (_, Performed::Refused(refusal)) => {
-            Err(Failure::Other(format!("a trial was refused: {}", refusal.ruling.reason)))
+            Err(CliError::Other(format!("a trial was refused: {}", refusal.ruling.reason)))
         }
     }
 }
 
-fn advice(forge: &Forge, tier: Tier) -> String {
-    let Some(obstacle) = forge.sandbox.obstacle(tier) else {
+fn advice(engine: &Engine, tier: Tier) -> String {
+    let Some(obstacle) = engine.sandbox.obstacle(tier) else {
         return "It works here. Unset AFORGE_SANDBOX to use it.".to_owned();
     };
     let is_on = |switch: &str| std::fs::read_to_string(switch).is_ok_and(|value| value.trim() == "1");

@@ -8,14 +8,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aforge_forge::{Forge, Workplace, read_text_up_to, real_path};
+use aforge_forge::{Engine, ProjectContext, read_text_up_to, real_path};
 use aforge_plans::{Plan, Record, Runner, Store, check};
 use aforge_server::{PERSON, PlanHost, Role, Server};
 use clap::{Args, Subcommand};
 
 use crate::arguments::{Folder, seconds};
 use crate::check::write_json;
-use crate::{Failure, Status, channels};
+use crate::{CliError, Status, channels};
 
 #[derive(Subcommand)]
 #[command(after_help = "Exit status: 0 completed, 1 failed, 75 held, 77 denied, 130 interrupted.")]
@@ -91,43 +91,43 @@ impl Command {
     }
 }
 
-pub(crate) fn plan(forge: &Forge, command: Command) -> Status {
-    let workplace = forge.workplace(&command.caller().folder.cwd)?;
+pub(crate) fn plan(engine: &Engine, command: Command) -> Status {
+    let context = engine.context(&command.caller().folder.cwd)?;
     match command {
-        Command::Check { file, caller } => judge(forge, read(&workplace, &file)?, &workplace.cwd, &caller),
+        Command::Check { file, caller } => judge(engine, read(&context, &file)?, &context.cwd, &caller),
         Command::Run { file, keep, options } => {
-            finish(&start(forge, read(&workplace, &file)?, (&workplace.cwd, keep), &options)?, &options.caller)
+            finish(&start(engine, read(&context, &file)?, (&context.cwd, keep), &options)?, &options.caller)
         }
         Command::Resume { id, done, abort, mut options } => {
             let Record { id, folder, actor, .. } = match id {
-                Some(id) => find(forge, &id, &options.caller)?,
-                None => list(forge, &workplace, &options.caller)?
+                Some(id) => find(engine, &id, &options.caller)?,
+                None => list(engine, &context, &options.caller)?
                     .into_iter()
                     .find(|record| !record.is_over())
-                    .ok_or(Failure::Other("no plan here is unfinished; `aforge plan status` lists them".to_owned()))?,
+                    .ok_or(CliError::Other("no plan here is unfinished; `aforge plan status` lists them".to_owned()))?,
             };
             // Its approval is for that actor's steps.
             options.caller.actor = actor;
-            let open = move |forge: &Forge, host: Box<PlanHost>| {
-                let runner = Runner::open(forge, host, &id)?;
+            let open = move |engine: &Engine, host: Box<PlanHost>| {
+                let runner = Runner::open(engine, host, &id)?;
                 done.iter().try_for_each(|step| runner.take_as_done(step))?;
                 abort.then(|| runner.abort()).transpose().map(|_| runner)
             };
-            finish(&carry_out(forge, &folder, &options, open)?, &options.caller)
+            finish(&carry_out(engine, &folder, &options, open)?, &options.caller)
         }
-        Command::Status { id: Some(id), caller } => showing::status(&find(forge, &id, &caller)?, caller.json),
-        Command::Status { id: None, caller } => showing::list(&list(forge, &workplace, &caller)?, caller.json),
+        Command::Status { id: Some(id), caller } => showing::status(&find(engine, &id, &caller)?, caller.json),
+        Command::Status { id: None, caller } => showing::list(&list(engine, &context, &caller)?, caller.json),
     }
 }
 
 /// A file that a person or an agent has written, or standard input. An error could quote it, so it may be no secret.
-pub(crate) fn source_text(workplace: &Workplace, file: &Path) -> Result<String, Failure> {
-    let real = real_path(&workplace.cwd.join(file));
+pub(crate) fn source_text(context: &ProjectContext, file: &Path) -> Result<String, CliError> {
+    let real = real_path(&context.cwd.join(file));
     if file == "-" {
         let text = io::read_to_string(io::Read::take(io::stdin(), (Plan::MAX_MIB << 20) + 1));
-        text.map_err(|error| Failure::Other(format!("cannot read standard input: {error}")))
-    } else if workplace.hides(&real) || workplace.is_secret(&real) {
-        Err(Failure::Other(format!(
+        text.map_err(|error| CliError::Other(format!("cannot read standard input: {error}")))
+    } else if context.hides(&real) || context.is_secret(&real) {
+        Err(CliError::Other(format!(
             "{} is a secret or a hidden file; use a copy of it, or standard input",
             file.display()
         )))
@@ -136,47 +136,47 @@ pub(crate) fn source_text(workplace: &Workplace, file: &Path) -> Result<String, 
     }
 }
 
-pub(crate) fn read(workplace: &Workplace, file: &Path) -> Result<Plan, Failure> {
+pub(crate) fn read(context: &ProjectContext, file: &Path) -> Result<Plan, CliError> {
     let name = file.file_name().filter(|name| *name != "-").map_or("plan".into(), |name| name.to_string_lossy());
-    Ok(Plan::parse(&source_text(workplace, file)?)?.or_named(&name))
+    Ok(Plan::parse(&source_text(context, file)?)?.or_named(&name))
 }
 
 fn own_name(caller: &Caller) -> Option<&str> {
     Some(caller.actor.as_str()).filter(|actor| *actor != PERSON)
 }
 
-fn find(forge: &Forge, id: &str, caller: &Caller) -> Result<Record, Failure> {
+fn find(engine: &Engine, id: &str, caller: &Caller) -> Result<Record, CliError> {
     let record =
-        Some(Store::open(forge)?.find(id)?).filter(|record| own_name(caller).is_none_or(|own| own == record.actor));
-    record.ok_or(Failure::Other("that plan is another's; `aforge plan status` lists yours".to_owned()))
+        Some(Store::open(engine)?.find(id)?).filter(|record| own_name(caller).is_none_or(|own| own == record.actor));
+    record.ok_or(CliError::Other("that plan is another's; `aforge plan status` lists yours".to_owned()))
 }
 
-fn list(forge: &Forge, workplace: &Workplace, caller: &Caller) -> Result<Vec<Record>, Failure> {
-    Ok(Store::open(forge)?.list(workplace.project().unwrap_or(&workplace.cwd), own_name(caller))?)
+fn list(engine: &Engine, context: &ProjectContext, caller: &Caller) -> Result<Vec<Record>, CliError> {
+    Ok(Store::open(engine)?.list(context.project().unwrap_or(&context.cwd), own_name(caller))?)
 }
 
-fn judge(forge: &Forge, plan: Plan, folder: &Path, caller: &Caller) -> Status {
-    let (server, forge, folder) = (Server::new(forge, folder, Role::All, false)?, forge.clone(), folder.to_owned());
-    let judged = server.locally(&caller.actor, move |host, _| check(&forge, Box::new(host), plan, &folder))??;
+fn judge(engine: &Engine, plan: Plan, folder: &Path, caller: &Caller) -> Status {
+    let (server, engine, folder) = (Server::new(engine, folder, Role::All, false)?, engine.clone(), folder.to_owned());
+    let judged = server.locally(&caller.actor, move |host, _| check(&engine, Box::new(host), plan, &folder))??;
     showing::rulings(&judged, caller.json)
 }
 
-fn start(forge: &Forge, plan: Plan, (folder, keeps): (&Path, bool), options: &Options) -> Result<Record, Failure> {
+fn start(engine: &Engine, plan: Plan, (folder, keeps): (&Path, bool), options: &Options) -> Result<Record, CliError> {
     let own = folder.to_owned();
-    carry_out(forge, folder, options, move |forge, host| {
-        Runner::new(forge, host, plan, &own).and_then(|runner| runner.keep(keeps).map(|()| runner))
+    carry_out(engine, folder, options, move |engine, host| {
+        Runner::new(engine, host, plan, &own).and_then(|runner| runner.keep(keeps).map(|()| runner))
     })
 }
 
 fn carry_out(
-    forge: &Forge,
+    engine: &Engine,
     folder: &Path,
     options: &Options,
-    open: impl FnOnce(&Forge, Box<PlanHost>) -> Result<Runner, aforge_plans::PlanError> + Send + 'static,
-) -> Result<Record, Failure> {
-    channels::start_quietly(forge, false)?;
+    open: impl FnOnce(&Engine, Box<PlanHost>) -> Result<Runner, aforge_plans::PlanError> + Send + 'static,
+) -> Result<Record, CliError> {
+    channels::start_quietly(engine, false)?;
     let (server, own, Options { caller, wait, is_job }) =
-        (Server::new(forge, folder, Role::All, false)?, forge.clone(), options.clone());
+        (Server::new(engine, folder, Role::All, false)?, engine.clone(), options.clone());
     let record = server.locally(&options.caller.actor, move |host, stop| {
         let mut runner = open(&own, Box::new(host))?;
         runner.stop = stop;

@@ -27,11 +27,11 @@ pub(super) fn listener(record: &Record) -> Box<dyn Fn(&StepState) + Send + Sync>
     let stages =
         record.steps.iter().filter(|state| !is_busy(state.stage)).map(|state| (state.name.clone(), state.stage));
     let progress = Mutex::new(Progress { total: record.steps.len(), stages: stages.collect(), bar: None });
-    Box::new(move |state| progress.lock().unwrap_or_else(PoisonError::into_inner).hear(state))
+    Box::new(move |state| progress.lock().unwrap_or_else(PoisonError::into_inner).on_event(state))
 }
 
 impl Progress {
-    fn hear(&mut self, state: &StepState) {
+    fn on_event(&mut self, state: &StepState) {
         let before = self.stages.insert(state.name.clone(), state.stage);
         let is_terminal = std::io::stderr().is_terminal();
         self.bar.take().inspect(ProgressBar::finish_and_clear);

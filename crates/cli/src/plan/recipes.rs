@@ -3,13 +3,13 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use aforge_forge::{Forge, ForgeError};
+use aforge_forge::{Engine, EngineError};
 use aforge_plans::{Kind, Record, audit_plan, build_plan, builder_key, deploy_plan};
 use clap::Args;
 
 use super::{Options, finish, judge, start};
 use crate::terminal::{CAUTION, say, tell};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 #[derive(Args)]
 pub(crate) struct Build {
@@ -56,52 +56,52 @@ pub(crate) struct Deploy {
     pub options: Options,
 }
 
-pub(crate) fn build(forge: &Forge, arguments: Build) -> Status {
+pub(crate) fn build(engine: &Engine, arguments: Build) -> Status {
     let Build { kind, artifact, audit: audits, output, key, dry_run, options } = arguments;
     if key {
-        return say(&builder_key(forge)?);
+        return say(&builder_key(engine)?);
     }
-    let folder = forge.workplace(&options.caller.folder.cwd)?.cwd;
+    let folder = engine.context(&options.caller.folder.cwd)?.cwd;
     let plan = build_plan(&folder, kind, &artifact)?;
     if dry_run {
-        return judge(forge, plan, &folder, &options.caller);
+        return judge(engine, plan, &folder, &options.caller);
     }
-    let record = start(forge, plan, (&folder, true), &options)?;
+    let record = start(engine, plan, (&folder, true), &options)?;
     let status = finish(&record, &options.caller)?;
     copy(record.provenance.last(), output.as_deref(), &record)?;
     if audits
         && status == 0
-        && let Err(failure) = audit(forge, Audit { output: None, options })
+        && let Err(failure) = audit(engine, Audit { output: None, options })
     {
         tell(CAUTION, "not audited", &failure.to_string());
     }
     Ok(status)
 }
 
-pub(crate) fn audit(forge: &Forge, Audit { output, options }: Audit) -> Status {
-    let folder = forge.workplace(&options.caller.folder.cwd)?.cwd;
-    let record = start(forge, audit_plan(&folder)?, (&folder, true), &options)?;
+pub(crate) fn audit(engine: &Engine, Audit { output, options }: Audit) -> Status {
+    let folder = engine.context(&options.caller.folder.cwd)?.cwd;
+    let record = start(engine, audit_plan(&folder)?, (&folder, true), &options)?;
     let status = finish(&record, &options.caller)?;
     copy(record.audit.as_ref().map(|audit| &audit.sarif), output.as_deref(), &record).map(|()| status)
 }
 
-pub(crate) fn deploy(forge: &Forge, Deploy { keep, dry_run, options }: Deploy) -> Status {
-    let workplace = forge.workplace(&options.caller.folder.cwd)?;
-    let (plan, root) = (deploy_plan(&workplace)?, workplace.project().unwrap_or(&workplace.cwd));
+pub(crate) fn deploy(engine: &Engine, Deploy { keep, dry_run, options }: Deploy) -> Status {
+    let context = engine.context(&options.caller.folder.cwd)?;
+    let (plan, root) = (deploy_plan(&context)?, context.project().unwrap_or(&context.cwd));
     match dry_run {
-        true => judge(forge, plan, root, &options.caller),
-        false => finish(&start(forge, plan, (root, keep), &options)?, &options.caller),
+        true => judge(engine, plan, root, &options.caller),
+        false => finish(&start(engine, plan, (root, keep), &options)?, &options.caller),
     }
 }
 
-fn copy(report: Option<&PathBuf>, output: Option<&Path>, record: &Record) -> Result<(), Failure> {
+fn copy(report: Option<&PathBuf>, output: Option<&Path>, record: &Record) -> Result<(), CliError> {
     let Some((report, output)) = report.zip(output) else { return Ok(()) };
-    let bytes = std::fs::read(report).map_err(ForgeError::read(report))?;
+    let bytes = std::fs::read(report).map_err(EngineError::read(report))?;
     if output == "-" {
         return Ok(std::io::stdout().write_all(&bytes)?);
     }
     let cannot = |error| {
-        Failure::Other(format!("cannot write {}: {error}; the report is in {}", output.display(), report.display()))
+        CliError::Other(format!("cannot write {}: {error}; the report is in {}", output.display(), report.display()))
     };
     std::fs::write(record.folder.join(output), bytes).map_err(cannot)
 }

@@ -7,17 +7,17 @@ use std::io::{self, BufRead, IsTerminal};
 use std::path::PathBuf;
 
 use aforge_core::{Action, Decision, Operation, shell_quote};
-use aforge_forge::{Answer, Forge, LeftVariable, Refusal, Streams, Workplace, is_unfinished, literal_words};
+use aforge_forge::{Answer, Engine, LeftVariable, ProjectContext, Refusal, Streams, is_unfinished, literal_words};
 use clap::Parser;
 
 use self::editor::Editor;
 use crate::arguments::{Arguments, Command};
 use crate::run::{Attempt, refused};
 use crate::terminal::{BAD, CAUTION, say, tell, tell_styled};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 struct Shell<'a> {
-    forge: &'a Forge,
+    engine: &'a Engine,
     session: String,
     has_person: bool,
     /// The statement that brings each variable back, by its name.
@@ -27,21 +27,21 @@ struct Shell<'a> {
     previous_folder: Option<PathBuf>,
 }
 
-pub(crate) fn shell(forge: &Forge) -> Status {
+pub(crate) fn shell(engine: &Engine) -> Status {
     let (session, has_person) =
         (crate::run::new_session("shell"), io::stdin().is_terminal() && io::stderr().is_terminal());
     // The history is kept with the state, which must be there first.
-    drop(forge.vault()?);
-    let mut editor = has_person.then(|| Editor::new(&forge.folders)).transpose()?;
+    drop(engine.vault()?);
+    let mut editor = has_person.then(|| Editor::new(&engine.folders)).transpose()?;
     if has_person {
         say(
             "Each command is judged, contained and undoable. `aforge undo` takes the last one back, and `exit` leaves.",
         )?;
     }
     let (variables, sourced) = Default::default();
-    let (mut shell, mut status) = (Shell { forge, session, has_person, variables, sourced, previous_folder: None }, 0);
+    let (mut shell, mut status) = (Shell { engine, session, has_person, variables, sourced, previous_folder: None }, 0);
     while let Some(line) = editor.as_mut().map_or_else(next_piped_command, |editor| editor.read(status))? {
-        let words = literal_words(&line, &forge.folders.home).unwrap_or_default();
+        let words = literal_words(&line, &engine.folders.home).unwrap_or_default();
         let result = match words.first().map(String::as_str) {
             _ if line.trim().is_empty() => continue,
             Some("exit") => return Ok(words.get(1).map_or(status, |status| status.parse().unwrap_or(2))),
@@ -78,7 +78,7 @@ fn next_piped_command() -> io::Result<Option<String>> {
 fn control(words: &[String]) -> Status {
     match Arguments::try_parse_from(words).map(|parsed| parsed.command) {
         Ok(Command::Shell | Command::Chat(_) | Command::Hook { .. }) => {
-            Err(Failure::Other("that command is not for use in this shell".to_owned()))
+            Err(CliError::Other("that command is not for use in this shell".to_owned()))
         }
         Ok(command) => crate::dispatch(command),
         Err(error) => Ok(error.print().map(|()| error.use_stderr().into())?),
@@ -93,12 +93,12 @@ impl Shell<'_> {
         let status = (last_status != 0 && line.contains("$?")).then(|| format!("(exit {last_status})"));
         let earlier = self.variables.values().chain(&self.sourced).cloned().chain(came_from).chain(status);
         let script = earlier.chain([line.to_owned()]).collect::<Vec<_>>().join("; ");
-        let before = self.forge.workplace(".".as_ref())?;
-        let (aftermath, cwd) = (before.aftermath(&script), before.cwd.clone());
+        let before = self.engine.context(".".as_ref())?;
+        let (final_shell_state, cwd) = (before.final_shell_state(&script), before.cwd.clone());
 
-        let build = |workplace: &Workplace| Action {
+        let build = |context: &ProjectContext| Action {
             session: Some(self.session.clone()),
-            ..workplace.action(Operation::Shell { script: script.clone() })
+            ..context.action(Operation::Shell { script: script.clone() })
         };
         let attempt = Attempt {
             cwd: &before.cwd,
@@ -108,11 +108,11 @@ impl Shell<'_> {
             timeout: None,
             on: None,
         };
-        let ended = attempt.carry_out(self.forge, &mut |workplace, refusal| self.ask_person(workplace, refusal))?;
+        let ended = attempt.carry_out(self.engine, &mut |context, refusal| self.ask_person(context, refusal))?;
         if !ended.has_run {
             return Ok(ended.status);
         }
-        match aftermath.folder {
+        match final_shell_state.folder {
             Some(folder) if folder != before.cwd && std::env::set_current_dir(&folder).is_ok() => {
                 self.previous_folder = Some(before.cwd)
             }
@@ -134,7 +134,7 @@ impl Shell<'_> {
             if line.contains("source ") && line.contains("/activate") {
                 tell(CAUTION, "note", "`source` carries over to the next command only from a line of its own");
             }
-            aftermath
+            final_shell_state
                 .variables
                 .into_iter()
                 .filter(|left| left.name != "OLDPWD" && line.contains(&left.name))
@@ -160,21 +160,21 @@ impl Shell<'_> {
     }
 
     /// Says whether to try again.
-    fn ask_person(&self, workplace: &Workplace, refusal: &Refusal) -> Result<bool, Failure> {
+    fn ask_person(&self, context: &ProjectContext, refusal: &Refusal) -> Result<bool, CliError> {
         let Some(ticket) =
             refusal.ticket.as_ref().filter(|_| self.has_person && refusal.ruling.decision == Decision::Hold)
         else {
-            tell_styled(&format!("aforge: {}", refused(workplace, refusal, false)));
+            tell_styled(&format!("aforge: {}", refused(context, refusal, false)));
             return Ok(false);
         };
         let (question, mut typed) =
-            (crate::tickets::shown(self.forge, ticket, self.forge.well().ok().flatten().as_ref()), String::new());
+            (crate::tickets::shown(self.engine, ticket, self.engine.well().ok().flatten().as_ref()), String::new());
         crate::terminal::discard_typed_ahead();
         tell_styled(&format!("aforge: {question}Run it? [y/N] "));
         io::stdin().read_line(&mut typed)?;
         let is_approved = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
         // A denial is taken back down the path too, so that it is used up and the next try is asked afresh.
-        let answered = self.forge.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
+        let answered = self.engine.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
         if answered.status == aforge_forge::TicketStatus::Open {
             tell_styled(&format!("aforge: {}\n", aforge_forge::acknowledgement(&answered)));
         }

@@ -3,13 +3,13 @@
 use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
-use aforge_forge::{Forge, ForgeError, Format, ImportReport, Importer, person, read_text};
+use aforge_forge::{Engine, EngineError, Format, ImportReport, Importer, person, read_text};
 use clap::Args;
 
 use crate::check::{open_input, write_json};
 use crate::explain::detail;
 use crate::terminal::{BAD, CAUTION, GOOD, counted, plain, say};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 const MAX_LINE_LEN: u64 = 8 << 20;
 const BREAKS_SHOWN: usize = 20;
@@ -33,14 +33,14 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-pub(super) fn import(forge: &Forge, arguments: &Arguments) -> Status {
+pub(super) fn import(engine: &Engine, arguments: &Arguments) -> Status {
     let key =
         arguments.hmac_key_file.as_deref().map(read_text).transpose()?.or(std::env::var("ARIFOS_VAULT_HMAC_KEY").ok());
     let key = key.map(|key| key.trim().as_bytes().to_vec()).filter(|key| !key.is_empty());
     // Every file is read through before any is taken in, since the ledger cannot forget.
     let formats =
         arguments.files.iter().map(|file| format_of(file, arguments.format)).collect::<Result<Vec<_>, _>>()?;
-    let (mut vault, mut status) = ((!arguments.dry_run).then(|| forge.vault()).transpose()?, 0);
+    let (mut vault, mut status) = ((!arguments.dry_run).then(|| engine.vault()).transpose()?, 0);
     for (file, format) in arguments.files.iter().zip(formats) {
         let mut importer = Importer::new(format, key.clone(), vault.as_mut());
         each_line(file, |number, line| Ok(importer.feed(number, line)?))?;
@@ -54,10 +54,10 @@ pub(super) fn import(forge: &Forge, arguments: &Arguments) -> Status {
     Ok(status)
 }
 
-fn format_of(file: &Path, given: Option<Format>) -> Result<Format, Failure> {
+fn format_of(file: &Path, given: Option<Format>) -> Result<Format, CliError> {
     let (mut found, name) = (None, file.display());
-    if !file.metadata().map_err(ForgeError::read(file))?.is_file() {
-        return Err(Failure::Other(format!("{name} is not a file; name each of the vault's .jsonl files")));
+    if !file.metadata().map_err(EngineError::read(file))?.is_file() {
+        return Err(CliError::Other(format!("{name} is not a file; name each of the vault's .jsonl files")));
     }
     each_line(file, |_, line| {
         if found.is_none() || given.is_some_and(|given| found != Some(given)) {
@@ -66,24 +66,25 @@ fn format_of(file: &Path, given: Option<Format>) -> Result<Format, Failure> {
         Ok(())
     })?;
     if let Some((given, found)) = given.zip(found).filter(|(given, found)| given != found) {
-        return Err(Failure::Other(format!("{name} is in the {found} format, and not {given}; leave out --format")));
+        return Err(CliError::Other(format!("{name} is in the {found} format, and not {given}; leave out --format")));
     }
     given.or(found).ok_or_else(|| {
-        Failure::Other(format!(
+        CliError::Other(format!(
             "no line of {name} is UTF-8 JSON in one of upstream's formats; if it is one, give --format as {FORMATS}"
         ))
     })
 }
 
 /// Each line that is not blank, with its number and without its ends.
-fn each_line(file: &Path, mut visit: impl FnMut(u64, &[u8]) -> Result<(), Failure>) -> Result<(), Failure> {
+fn each_line(file: &Path, mut visit: impl FnMut(u64, &[u8]) -> Result<(), CliError>) -> Result<(), CliError> {
     let (mut input, mut line) = (open_input(file)?, Vec::new());
     for number in 1.. {
         line.clear();
-        match (&mut input).take(MAX_LINE_LEN + 1).read_until(b'\n', &mut line).map_err(ForgeError::read(file))? as u64 {
+        match (&mut input).take(MAX_LINE_LEN + 1).read_until(b'\n', &mut line).map_err(EngineError::read(file))? as u64
+        {
             0 => break,
             length if length > MAX_LINE_LEN => {
-                return Err(Failure::Other(format!("line {number} of {} is over the limit of 8 MiB", file.display())));
+                return Err(CliError::Other(format!("line {number} of {} is over the limit of 8 MiB", file.display())));
             }
             _ => {}
         }

@@ -8,11 +8,11 @@ use std::io::{BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use aforge_core::plain_json;
-use aforge_forge::{Forge, ForgeError, Head, KnownWitness, person, read_text};
+use aforge_forge::{Engine, EngineError, Head, KnownWitness, person, read_text};
 use clap::{ArgGroup, Args, Subcommand};
 
 use crate::terminal::{CAUTION, GOOD, say, tell};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -61,33 +61,33 @@ pub(crate) struct Prove {
     output: Option<PathBuf>,
 }
 
-pub(crate) fn vault(forge: &Forge, command: &Command) -> Status {
-    if forge.membership().is_some() && !matches!(command, Command::Verify(_)) {
+pub(crate) fn vault(engine: &Engine, command: &Command) -> Status {
+    if engine.membership().is_some() && !matches!(command, Command::Verify(_)) {
         return Err(aforge_forge::VaultError::OnTheServer.into());
     }
-    let left_behind = forge.has_lost_its_vault().then(|| forge.unshared());
+    let left_behind = engine.has_lost_its_vault().then(|| engine.unshared());
     if left_behind.is_some() {
         tell(CAUTION, "note", &format!("{}, or see only what vault.db had then", aforge_forge::VaultError::Moved));
     }
-    let forge = left_behind.as_ref().unwrap_or(forge);
+    let engine = left_behind.as_ref().unwrap_or(engine);
     match command {
-        Command::Setup { role } => database::set_up(forge, role.as_deref()),
-        Command::Migrate => database::migrate(forge),
-        Command::Export => export(forge),
-        Command::Key => say(forge.vault()?.public_key()),
-        Command::Verify(arguments) => verify::verify(forge, arguments),
-        Command::Import(arguments) => import::import(forge, arguments),
-        Command::Prove(arguments) => prove(forge, arguments),
+        Command::Setup { role } => database::set_up(engine, role.as_deref()),
+        Command::Migrate => database::migrate(engine),
+        Command::Export => export(engine),
+        Command::Key => say(engine.vault()?.public_key()),
+        Command::Verify(arguments) => verify::verify(engine, arguments),
+        Command::Import(arguments) => import::import(engine, arguments),
+        Command::Prove(arguments) => prove(engine, arguments),
         Command::Rotate => {
-            let key = forge.vault()?.rotate(&person())?;
+            let key = engine.vault()?.rotate(&person())?;
             tell(GOOD, "rotated", "the old secret key is erased; give this public key to your witnesses and auditors");
             say(&key)
         }
         Command::Checkpoint { witness } => {
-            let verified = forge
+            let verified = engine
                 .verify_vault(None, None)
-                .map_err(|cause| Failure::Other(format!("no checkpoint was made: {cause}")))?;
-            let (mut vault, mut witnesses) = (forge.vault()?, forge.witnesses()?);
+                .map_err(|cause| CliError::Other(format!("no checkpoint was made: {cause}")))?;
+            let (mut vault, mut witnesses) = (engine.vault()?, engine.witnesses()?);
             witnesses.retain(|known| !witness.contains(&known.url));
             witnesses.extend(witness.iter().map(|url| KnownWitness { url: url.clone(), key: None }));
             let mut head = vault.checkpoint(Some(&verified))?;
@@ -98,10 +98,10 @@ pub(crate) fn vault(forge: &Forge, command: &Command) -> Status {
 }
 
 /// Says whether all of them did. One that shows tampering is a failure.
-fn cosign(witnesses: &[KnownWitness], vault: &mut aforge_forge::Vault, head: &mut Head) -> Result<bool, Failure> {
+fn cosign(witnesses: &[KnownWitness], vault: &mut aforge_forge::Vault, head: &mut Head) -> Result<bool, CliError> {
     witnesses.iter().try_fold(true, |is_whole, witness| match witness.cosign(vault, head) {
         Ok(()) => Ok(is_whole),
-        Err(refusal) if refusal.shows_tampering() => Err(Failure::Other(refusal.to_string())),
+        Err(refusal) if refusal.shows_tampering() => Err(CliError::Other(refusal.to_string())),
         Err(refusal) => {
             tell(CAUTION, "not witnessed", &refusal.to_string());
             Ok(false)
@@ -110,35 +110,36 @@ fn cosign(witnesses: &[KnownWitness], vault: &mut aforge_forge::Vault, head: &mu
 }
 
 /// Into a pipe or a file, each line goes byte for byte as the tree has it.
-fn export(forge: &Forge) -> Status {
+fn export(engine: &Engine) -> Status {
     let (is_terminal, mut out) =
         (std::io::stdout().is_terminal(), BufWriter::with_capacity(64 << 10, std::io::stdout().lock()));
-    forge.vault()?.each_entry(0, |entry| {
+    engine.vault()?.each_entry(0, |entry| {
         let shown = is_terminal.then(|| plain_json(String::from_utf8_lossy(entry).into_owned()));
-        Ok::<_, Failure>(
+        Ok::<_, CliError>(
             out.write_all(shown.as_ref().map_or(entry, String::as_bytes)).and_then(|()| out.write_all(b"\n"))?,
         )
     })?;
     Ok(out.flush().map(|()| 0)?)
 }
 
-fn read_checkpoint(file: &Path) -> Result<Head, Failure> {
-    Head::parse(&read_text(file)?).map_err(|cause| Failure::Other(format!("in {}, {cause}", file.display())))
+fn read_checkpoint(file: &Path) -> Result<Head, CliError> {
+    Head::parse(&read_text(file)?).map_err(|cause| CliError::Other(format!("in {}, {cause}", file.display())))
 }
 
-fn prove(forge: &Forge, arguments: &Prove) -> Status {
+fn prove(engine: &Engine, arguments: &Prove) -> Status {
     let [since, given] =
         [&arguments.since, &arguments.checkpoint].map(|file| file.as_deref().map(read_checkpoint).transpose());
-    let (since, mut vault) = (since?, forge.vault()?);
+    let (since, mut vault) = (since?, engine.vault()?);
     let head = match given? {
         Some(head) => head,
         None => {
             let mut head = vault.checkpoint(None)?;
-            cosign(&forge.witnesses()?, &mut vault, &mut head).map(|_| head)?
+            cosign(&engine.witnesses()?, &mut vault, &mut head).map(|_| head)?
         }
     };
     let id = arguments.id.as_ref().map(|id| id.trim().to_lowercase());
-    let proof = vault.prove(id.as_deref(), &head, since.as_ref()).map_err(|cause| Failure::Other(cause.to_string()))?;
+    let proof =
+        vault.prove(id.as_deref(), &head, since.as_ref()).map_err(|cause| CliError::Other(cause.to_string()))?;
     let text = plain_json(serde_json::to_string_pretty(&proof).map_err(std::io::Error::from)?) + "\n";
     let named = || PathBuf::from(format!("{}.proof.json", proof.receipt.as_deref().unwrap_or("consistency")));
     let Some(file) =
@@ -146,7 +147,7 @@ fn prove(forge: &Forge, arguments: &Prove) -> Status {
     else {
         return Ok(std::io::stdout().write_all(text.as_bytes()).map(|()| 0)?);
     };
-    std::fs::write(&file, text).map_err(|source| ForgeError::Write { path: file.clone(), source })?;
+    std::fs::write(&file, text).map_err(|source| EngineError::Write { path: file.clone(), source })?;
     let file = aforge_core::shell_quote(file.as_os_str().as_encoded_bytes());
     tell(GOOD, "proved", &format!("anyone can check it with `aforge vault verify {file} --key {}`", proof.key));
     Ok(0)

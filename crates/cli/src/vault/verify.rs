@@ -4,7 +4,7 @@ use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
 use aforge_forge::{
-    Break, Forge, ForgeError, Head, Line, Proof, Unverified, Verified, Verifier, WitnessKey, ledger_key, local_time,
+    Break, Engine, EngineError, Head, Line, Proof, Unverified, Verified, Verifier, WitnessKey, ledger_key, local_time,
     read_text,
 };
 use clap::Args;
@@ -12,7 +12,7 @@ use clap::Args;
 use crate::check::{next_line, open_input};
 use crate::explain::detail;
 use crate::terminal::{BAD, GOOD, counted, plain, say};
-use crate::{Failure, Status};
+use crate::{CliError, Status};
 
 /// A command of 1 MiB, escaped, with its effects and its grant.
 const MAX_ENTRY_LEN: u64 = 64 << 20;
@@ -33,27 +33,27 @@ pub(crate) struct Arguments {
     witness: Vec<WitnessKey>,
 }
 
-pub(super) fn verify(forge: &Forge, arguments: &Arguments) -> Status {
-    match check(forge, arguments) {
+pub(super) fn verify(engine: &Engine, arguments: &Arguments) -> Status {
+    match check(engine, arguments) {
         Ok(text) => say(text.trim_end()),
         Err(Unverified::Broken(cause)) => say(&format!("{BAD}broken:{BAD:#} {}", plain(&cause.to_string()))).map(|_| 1),
-        Err(failure) => Err(Failure::Other(failure.to_string())),
+        Err(failure) => Err(CliError::Other(failure.to_string())),
     }
 }
 
-fn check(forge: &Forge, arguments: &Arguments) -> Result<String, Unverified> {
+fn check(engine: &Engine, arguments: &Arguments) -> Result<String, Unverified> {
     let checkpoint =
         arguments.checkpoint.as_deref().map(read_text).transpose()?.map(|note| Head::parse(&note)).transpose()?;
     let key = arguments.key.as_deref();
     let verified = match &arguments.file {
-        None => forge.verify_vault(key, checkpoint.clone())?,
+        None => engine.verify_vault(key, checkpoint.clone())?,
         Some(file) => {
             let mut input = open_input(file)?;
-            if Proof::begins(input.fill_buf().map_err(ForgeError::read(file))?) {
+            if Proof::begins(input.fill_buf().map_err(EngineError::read(file))?) {
                 return check_proof((input, file), arguments, checkpoint.as_ref());
             }
             let mut verifier = Verifier::new(key, checkpoint.clone());
-            while let Some(line) = next_line(&mut input, MAX_ENTRY_LEN).map_err(ForgeError::read(file))? {
+            while let Some(line) = next_line(&mut input, MAX_ENTRY_LEN).map_err(EngineError::read(file))? {
                 verifier.feed(&line)?;
             }
             verifier.finish()?
@@ -71,7 +71,7 @@ fn check_proof(
     arguments: &Arguments,
     known: Option<&Head>,
 ) -> Result<String, Unverified> {
-    let proof = Proof::parse(&std::io::read_to_string(input.take(MAX_ENTRY_LEN)).map_err(ForgeError::read(file))?)?;
+    let proof = Proof::parse(&std::io::read_to_string(input.take(MAX_ENTRY_LEN)).map_err(EngineError::read(file))?)?;
     let proven = proof.check(arguments.key.as_ref().unwrap_or(&proof.key))?;
     if known.is_some_and(|known| {
         ![Some(&proven.head), proven.since.as_ref()].into_iter().flatten().any(|own| own.is_of_same_tree(known))

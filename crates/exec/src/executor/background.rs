@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use super::{Executor, Failure, Ran};
+use super::{ExecError, Executor, RunReport};
 use crate::sandbox::{Signals, Supervised};
 use crate::snapshot::OpenRecord;
 use crate::{Store, guard};
@@ -28,8 +28,8 @@ impl LiveJob {
 
 impl Executor<'_> {
     /// Calls `record` when the job's last process has gone, and before others can see that it has.
-    pub fn keep<T>(&self, mut job: LiveJob, record: impl FnOnce(Ran) -> T) -> T {
-        let (mut ran, signals) = (Ran::default(), Signals::hold(self.streams));
+    pub fn keep<T>(&self, mut job: LiveJob, record: impl FnOnce(RunReport) -> T) -> T {
+        let (mut ran, signals) = (RunReport::default(), Signals::hold(self.streams));
         let result = match &signals {
             Ok(signals) => self.watch_job(&mut job, signals, &mut ran),
             Err(error) => Err(io::Error::from(error.kind()).into()),
@@ -38,9 +38,9 @@ impl Executor<'_> {
         record(ran)
     }
 
-    fn watch_job(&self, job: &mut LiveJob, signals: &Signals, ran: &mut Ran) -> Result<(), Failure> {
+    fn watch_job(&self, job: &mut LiveJob, signals: &Signals, ran: &mut RunReport) -> Result<(), ExecError> {
         let LiveJob { supervised, log, record } = job;
-        let mut guarded = self.site.project.as_ref().zip(record.as_mut());
+        let mut guarded = self.host_env.project.as_ref().zip(record.as_mut());
         let (mut looked, mut seen) = (Instant::now(), None);
         // A job can last all day, which is too long to leave a planted hook in place.
         let watched = supervised.watch(signals, self.halt, &mut || {
@@ -60,7 +60,7 @@ impl Executor<'_> {
         });
         let watched = watched.map(|ended| ran.take_in(ended));
         if let Some((project, (store, open))) = guarded {
-            let changes = self.close(store, &open.record, project, ran).map_err(Failure::Afterwards)?;
+            let changes = self.close(store, &open.record, project, ran).map_err(ExecError::Afterwards)?;
             ran.note_changes(&changes);
         }
         Ok(watched?)

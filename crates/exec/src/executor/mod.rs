@@ -13,25 +13,25 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use aforge_core::{Ending, Operation, Outcome, Preview, Tier, ToolStep, is_loopback, mask_secrets};
-use aforge_inspect::{Project, Site, real_path};
+use aforge_inspect::{HostEnv, Project, real_path};
 use aforge_vault::Unsynced;
 
 pub use self::background::LiveJob;
-pub use self::servers::{Connection, Given, OpenCall};
-pub use self::trial::Tried;
+pub use self::servers::{Connection, OpenCall, SecretEnv};
+pub use self::trial::PreviewResult;
 use crate::jobs::Entry;
 use crate::proxy::{Proxy, permitted_addresses};
-use crate::sandbox::{Layout, Plan, Signals, Supervised, spare_scratch};
+use crate::sandbox::{Layout, SandboxSpec, Signals, Supervised, spare_scratch};
 use crate::snapshot::{Kind, OpenRecord, Purpose};
 use crate::{
-    Change, Cleared, Halt, Heard, HostReferee, Jobs, Node, Progress, Retention, SandboxError, SnapshotError, Snapshots,
-    Store, Streams,
+    Authorized, CapturedOutput, Change, EgressAuthorizer, Halt, Jobs, Node, Progress, Retention, SandboxError,
+    SnapshotError, Snapshots, Store, Streams,
 };
 
 const MAX_PATHS_RECORDED: usize = 100;
 
 pub struct Executor<'a> {
-    pub site: &'a Site,
+    pub host_env: &'a HostEnv,
     pub snapshots: &'a Snapshots,
     pub retention: Retention,
     pub halt: &'a Halt,
@@ -42,7 +42,7 @@ pub struct Executor<'a> {
     /// Hears how a snapshot is getting on, and then `None` when it is done.
     pub on_progress: &'a dyn Fn(Option<Progress>),
     /// Without one, a host that the grant does not name is refused.
-    pub referee: Option<HostReferee>,
+    pub egress_authorizer: Option<EgressAuthorizer>,
     /// Setting this asks the command to stop.
     pub cancellation: Option<&'a Arc<AtomicBool>>,
     pub connection: Option<&'a Connection>,
@@ -51,7 +51,7 @@ pub struct Executor<'a> {
 }
 
 /// The outcome, and what the person should hear besides.
-pub struct Ran {
+pub struct RunReport {
     pub outcome: Outcome,
     /// Files that were found to be beyond the snapshot, or that changed while they were.
     pub unsaved: Vec<PathBuf>,
@@ -59,20 +59,20 @@ pub struct Ran {
     pub omitted: Vec<PathBuf>,
     /// Undoing these records brings back what the guard reverted.
     pub guard_records: Vec<String>,
-    pub heard: Heard,
+    pub heard: CapturedOutput,
     /// What the command left running. It is stopped if this is dropped.
     pub job: Option<LiveJob>,
 }
 
-impl Default for Ran {
+impl Default for RunReport {
     fn default() -> Self {
         let (unsaved, omitted, guard_records, heard, job) = Default::default();
         Self { outcome: Outcome::new(Ending::Exited(0)), unsaved, omitted, guard_records, heard, job }
     }
 }
 
-impl Ran {
-    fn take_in(&mut self, (outcome, heard): (Outcome, Heard)) {
+impl RunReport {
+    fn take_in(&mut self, (outcome, heard): (Outcome, CapturedOutput)) {
         (self.outcome, self.heard) =
             (Outcome { reverted: std::mem::take(&mut self.outcome.reverted), ..outcome }, heard);
     }
@@ -83,7 +83,7 @@ impl Ran {
         self.outcome.changes = Change::count(changes);
     }
 
-    fn note_failure(&mut self, result: Result<(), Failure>) {
+    fn note_failure(&mut self, result: Result<(), ExecError>) {
         if let Err(failure) = result {
             (self.outcome.ending, self.outcome.exit) = (Ending::Failed(failure.to_string()), Ending::FAILURE_STATUS);
             (self.job, self.outcome.detached) = (None, false);
@@ -92,7 +92,7 @@ impl Ran {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+enum ExecError {
     #[error("{0}")]
     Sandbox(#[from] SandboxError),
     #[error("{0}")]
@@ -109,7 +109,7 @@ enum Failure {
     Address { host: String, reason: String },
 }
 
-impl From<std::io::Error> for Failure {
+impl From<std::io::Error> for ExecError {
     fn from(error: std::io::Error) -> Self {
         Self::Sandbox(error.into())
     }
@@ -132,31 +132,33 @@ fn argv_of(operation: &Operation) -> Vec<String> {
 
 impl Executor<'_> {
     /// Calls `record` while signals are still held back, so that no Ctrl-C falls between the run and its receipt.
-    pub fn run<T>(&self, cleared: Cleared, record: impl FnOnce(Ran) -> T) -> T {
-        let (mut ran, mut signals) = (Ran::default(), None);
-        let result = match &cleared.action().operation {
+    pub fn run<T>(&self, authorized: Authorized, record: impl FnOnce(RunReport) -> T) -> T {
+        let (mut ran, mut signals) = (RunReport::default(), None);
+        let result = match &authorized.action().operation {
             Operation::Connect { .. }
             | Operation::Call(_)
             | Operation::Ask(_)
             | Operation::Business(_)
             | Operation::Plan { .. }
             | Operation::Order(_)
-            | Operation::Words { .. } => self.delegate(&cleared, &[], &mut ran),
-            Operation::Tool { steps, .. } => self.delegate(&cleared, steps, &mut ran),
-            operation => Signals::hold(self.streams).map_err(Failure::from).and_then(|held| {
+            | Operation::Words { .. } => self.delegate(&authorized, &[], &mut ran),
+            Operation::Tool { steps, .. } => self.delegate(&authorized, steps, &mut ran),
+            operation => Signals::hold(self.streams).map_err(ExecError::from).and_then(|held| {
                 let signals = signals.insert(held);
                 match operation {
-                    Operation::Undo { run, force } => self.undo(&cleared, run, *force, &mut ran),
-                    Operation::Serve { argv, .. } => self.start(&cleared, argv.clone(), None).and_then(|mut server| {
-                        ran.take_in(server.watch(signals, self.halt, &mut || {})?);
-                        Ok(())
-                    }),
+                    Operation::Undo { run, force } => self.undo(&authorized, run, *force, &mut ran),
+                    Operation::Serve { argv, .. } => {
+                        self.start(&authorized, argv.clone(), None).and_then(|mut server| {
+                            ran.take_in(server.watch(signals, self.halt, &mut || {})?);
+                            Ok(())
+                        })
+                    }
                     Operation::Code { language, source } => {
-                        let mut script = self.start(&cleared, code::argv(*language, source)?, None)?;
+                        let mut script = self.start(&authorized, code::argv(*language, source)?, None)?;
                         ran.take_in(script.watch(signals, self.halt, &mut || {})?);
                         Ok(())
                     }
-                    _ => self.command(&cleared, argv_of(operation), signals, &mut ran),
+                    _ => self.command(&authorized, argv_of(operation), signals, &mut ran),
                 }
             }),
         };
@@ -166,18 +168,20 @@ impl Executor<'_> {
     }
 
     /// Makes ready for what the caller will do itself. The record stays open until the edit has been made.
-    fn delegate(&self, cleared: &Cleared, steps: &[ToolStep], ran: &mut Ran) -> Result<(), Failure> {
-        let (action, rights) = (cleared.action(), cleared.rights());
+    fn delegate(&self, authorized: &Authorized, steps: &[ToolStep], ran: &mut RunReport) -> Result<(), ExecError> {
+        let (action, rights) = (authorized.action(), authorized.rights());
         ran.outcome = Outcome::new(Ending::Delegated);
         if steps.iter().any(|step| matches!(step, ToolStep::Fetch(_))) {
             for host in rights.network.read.iter().filter(|host| *host != "*" && !is_loopback(host)) {
                 // If the name does not resolve, the agent finds that out for itself.
                 let _ = permitted_addresses(host, &rights.network.open)
-                    .map_err(|reason| Failure::Address { host: host.clone(), reason })?;
+                    .map_err(|reason| ExecError::Address { host: host.clone(), reason })?;
                 ran.outcome.hosts.push(host.clone());
             }
         }
-        let Some(project) = self.site.project.as_ref().filter(|_| cleared.needs_snapshot()) else { return Ok(()) };
+        let Some(project) = self.host_env.project.as_ref().filter(|_| authorized.needs_snapshot()) else {
+            return Ok(());
+        };
         let named =
             steps.iter().filter(|step| !matches!(step, ToolStep::Call(_))).map(|step| action.cwd.join(step.object()));
         // A symlink is either followed or removed.
@@ -189,28 +193,34 @@ impl Executor<'_> {
             unguarded: &rights.unguarded,
             scope: &scope,
             named: &scope,
-            outside: &cleared.preview().outside,
+            outside: &authorized.preview().outside,
             session: action.session.as_deref(),
             undoes: None,
         };
-        self.recovered_store(project, ran)?.begin(cleared.run(), &purpose, self.retention, &self.watcher())?;
+        self.recovered_store(project, ran)?.begin(authorized.run(), &purpose, self.retention, &self.watcher())?;
         Ok(())
     }
 
-    fn command(&self, cleared: &Cleared, argv: Vec<String>, signals: &Signals, ran: &mut Ran) -> Result<(), Failure> {
-        let may_change = cleared.needs_snapshot() || Layout::cannot_freeze_project(self.site, cleared.tier());
-        let project = self.site.project.as_ref().filter(|_| may_change);
-        let snapshot = project.map(|project| self.snapshot(cleared, project, signals, ran)).transpose()?;
-        let started = self.start(cleared, argv, snapshot.as_ref()).and_then(|mut supervised| {
+    fn command(
+        &self,
+        authorized: &Authorized,
+        argv: Vec<String>,
+        signals: &Signals,
+        ran: &mut RunReport,
+    ) -> Result<(), ExecError> {
+        let may_change = authorized.needs_snapshot() || Layout::cannot_freeze_project(self.host_env, authorized.tier());
+        let project = self.host_env.project.as_ref().filter(|_| may_change);
+        let snapshot = project.map(|project| self.snapshot(authorized, project, signals, ran)).transpose()?;
+        let started = self.start(authorized, argv, snapshot.as_ref()).and_then(|mut supervised| {
             ran.take_in(supervised.watch(signals, self.halt, &mut || {})?);
             Ok(supervised)
         });
 
         let mut job_record = None;
         if let Some(Snapshot { project, mut store, open, for_job }) = snapshot {
-            let changes = self.close(&mut store, &open.record, project, ran).map_err(Failure::Afterwards)?;
+            let changes = self.close(&mut store, &open.record, project, ran).map_err(ExecError::Afterwards)?;
             ran.note_changes(&changes);
-            let Preview { outside, result, .. } = cleared.preview();
+            let Preview { outside, result, .. } = authorized.preview();
             ran.outcome.unlike_preview =
                 result.as_ref().is_some_and(|shown| *shown != Change::result_of(&changes, outside));
             let was_omitted = |change: &&Change| change.before == Some(Node::Omitted) && change.after.is_none();
@@ -231,12 +241,12 @@ impl Executor<'_> {
 
     fn snapshot<'p>(
         &self,
-        cleared: &Cleared,
+        authorized: &Authorized,
         project: &'p Project,
         signals: &Signals,
-        ran: &mut Ran,
-    ) -> Result<Snapshot<'p>, Failure> {
-        let (mut store, rights) = (self.recovered_store(project, ran)?, cleared.rights());
+        ran: &mut RunReport,
+    ) -> Result<Snapshot<'p>, ExecError> {
+        let (mut store, rights) = (self.recovered_store(project, ran)?, authorized.rights());
         let stoppable = |progress: Progress| {
             (self.on_progress)(Some(progress));
             let is_interrupted = progress.files.is_multiple_of(64) && signals.next().is_some();
@@ -244,17 +254,17 @@ impl Executor<'_> {
         };
         let purpose = Purpose {
             unguarded: &rights.unguarded,
-            named: cleared.named(),
-            outside: &cleared.preview().outside,
-            session: cleared.action().session.as_deref(),
+            named: authorized.named(),
+            outside: &authorized.preview().outside,
+            session: authorized.action().session.as_deref(),
             ..Purpose::default()
         };
-        let open = store.begin(cleared.run(), &purpose, self.retention, &stoppable)?;
+        let open = store.begin(authorized.run(), &purpose, self.retention, &stoppable)?;
         // Opened from the start, so that nothing a job does can fall between two records.
         let for_job = (rights.detach && self.streams.may_leave_job()).then(|| {
             let purpose =
-                Purpose { kind: Kind::Job, session: cleared.action().session.as_deref(), ..Purpose::default() };
-            store.begin(&format!("{}-job", cleared.run()), &purpose, self.retention, &self.watcher())
+                Purpose { kind: Kind::Job, session: authorized.action().session.as_deref(), ..Purpose::default() };
+            store.begin(&format!("{}-job", authorized.run()), &purpose, self.retention, &self.watcher())
         });
         (self.on_progress)(None);
         ran.unsaved.extend(open.unsaved.iter().filter(|_| open.has_new_unsaved).cloned());
@@ -264,43 +274,54 @@ impl Executor<'_> {
 
     fn start(
         &self,
-        cleared: &Cleared,
+        authorized: &Authorized,
         argv: Vec<String>,
         snapshot: Option<&Snapshot<'_>>,
-    ) -> Result<Supervised, Failure> {
+    ) -> Result<Supervised, ExecError> {
         let unsaved = snapshot.map(|snapshot| snapshot.open.unsaved.as_slice()).unwrap_or_default();
-        let (action, rights, tier) = (cleared.action(), cleared.rights(), cleared.tier());
+        let (action, rights, tier) = (authorized.action(), authorized.rights(), authorized.tier());
         let (mut layout, mut proxy) = (Layout::default(), None);
         if tier != Tier::Uncontained && !rights.isolated {
-            layout = Layout::of(rights, self.site, tier, unsaved)?;
+            layout = Layout::of(rights, self.host_env, tier, unsaved)?;
             if self.connection.is_some() && tier == Tier::Bubblewrap {
-                layout.freeze_guarded_files(self.site);
+                layout.freeze_guarded_files(self.host_env);
             }
-            if let Some(scratch) = self.site.scratch.first().filter(|_| rights.network.uses_proxy()) {
-                let loans = self.connection.map(|connection| connection.loans.clone()).unwrap_or_default();
-                proxy = Some(Proxy::start(rights, &spare_scratch(scratch)?, self.referee.clone(), loans)?);
+            if let Some(scratch) = self.host_env.scratch.first().filter(|_| rights.network.uses_proxy()) {
+                let temporary_hosts =
+                    self.connection.map(|connection| connection.temporary_hosts.clone()).unwrap_or_default();
+                proxy = Some(Proxy::start(
+                    rights,
+                    &spare_scratch(scratch)?,
+                    self.egress_authorizer.clone(),
+                    temporary_hosts,
+                )?);
             }
         }
-        let mut plan =
-            Plan::new((argv, action.cwd.clone()), rights, (tier, layout), proxy.as_ref(), (self.streams, self.timeout));
-        plan.env.extend(self.variables.iter().map(|(name, value)| (name.into(), value.into())));
+        let mut spec = SandboxSpec::new(
+            (argv, action.cwd.clone()),
+            rights,
+            (tier, layout),
+            proxy.as_ref(),
+            (self.streams, self.timeout),
+        );
+        spec.env.extend(self.variables.iter().map(|(name, value)| (name.into(), value.into())));
         let inputs =
             action.inputs.iter().map(|(name, value)| (name.into(), value.as_deref().unwrap_or_default().into()));
-        plan.env.extend(inputs);
+        spec.env.extend(inputs);
         if let Some(connection) = self.connection {
-            plan.env.extend(connection.given.variables.iter().map(|(name, value)| (name.into(), value.into())));
-            for word in plan.argv.iter_mut().skip(1) {
+            spec.env.extend(connection.given.variables.iter().map(|(name, value)| (name.into(), value.into())));
+            for word in spec.argv.iter_mut().skip(1) {
                 connection.given.secret_words.get(word).inspect(|real| word.clone_from(real));
             }
             connection.granted.get_or_init(|| (rights.clone(), tier));
         }
         let command = mask_secrets(&action.operation.command_line().chars().take(1000).collect::<String>());
-        let mut entry = Entry::new(self.jobs, cleared.run(), cleared.project().cloned(), command, tier);
+        let mut entry = Entry::new(self.jobs, authorized.run(), authorized.project().cloned(), command, tier);
         entry.cancellation = self.cancellation.cloned();
         let stored = snapshot.map(|snapshot| snapshot.store.unsynced());
         let sync = || {
-            cleared.unsynced().into_iter().chain(&stored).try_for_each(Unsynced::sync).map_err(std::io::Error::other)
+            authorized.unsynced().into_iter().chain(&stored).try_for_each(Unsynced::sync).map_err(std::io::Error::other)
         };
-        Ok(Supervised::start(&plan, (self.streams, self.connection), proxy, rights.network.clone(), entry, sync)?)
+        Ok(Supervised::start(&spec, (self.streams, self.connection), proxy, rights.network.clone(), entry, sync)?)
     }
 }

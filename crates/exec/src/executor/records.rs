@@ -7,16 +7,16 @@ use std::time::Instant;
 use aforge_inspect::Project;
 use jiff::Timestamp;
 
-use super::{Executor, Failure, Ran};
+use super::{ExecError, Executor, RunReport};
 use crate::snapshot::{Kind, Purpose};
-use crate::{Change, Cleared, Node, Progress, Record, SnapshotError, Store, guard};
+use crate::{Authorized, Change, Node, Progress, Record, SnapshotError, Store, guard};
 
 /// An agent may ask its own user before it makes an edit that aforge has allowed.
 const TOOL_TIMEOUT_SECONDS: i64 = 15 * 60;
 
 impl Executor<'_> {
     /// Opens a project's store, finishes the work of any run that was killed in it, and takes in agents' edits.
-    pub fn recovered_store(&self, project: &Project, ran: &mut Ran) -> Result<Store, SnapshotError> {
+    pub fn recovered_store(&self, project: &Project, ran: &mut RunReport) -> Result<Store, SnapshotError> {
         let mut store = self.snapshots.open(&project.root)?;
         for edit in store.open_tool_records()? {
             let is_overdue = Timestamp::now().as_second() - edit.began > TOOL_TIMEOUT_SECONDS;
@@ -33,7 +33,7 @@ impl Executor<'_> {
         store: &mut Store,
         record: &Record,
         project: &Project,
-        ran: &mut Ran,
+        ran: &mut RunReport,
     ) -> Result<Vec<Change>, SnapshotError> {
         match self.guard(store, record, project, true, ran) {
             Ok(Some(changes)) => Ok(changes),
@@ -41,24 +41,24 @@ impl Executor<'_> {
         }
     }
 
-    /// Puts back the record's offences. If there are none, returns its changes, and with `closes` closes it.
+    /// Puts back the record's violations. If there are none, returns its changes, and with `closes` closes it.
     pub(super) fn guard(
         &self,
         store: &mut Store,
         record: &Record,
         project: &Project,
         closes: bool,
-        ran: &mut Ran,
+        ran: &mut RunReport,
     ) -> Result<Option<Vec<Change>>, SnapshotError> {
-        let mut offences = Vec::new();
+        let mut violations = Vec::new();
         let changes = store.settle(record, &self.watcher(), |store, changes| {
             if record.kind != Kind::Reversal {
-                offences = guard::offences(store, changes, project, &record.unguarded);
-                offences.retain(|offence| !record.is_outside(&offence.path));
+                violations = guard::violations(store, changes, project, &record.unguarded);
+                violations.retain(|violation| !record.is_outside(&violation.path));
             }
-            closes && offences.is_empty()
+            closes && violations.is_empty()
         })?;
-        if offences.is_empty() {
+        if violations.is_empty() {
             return Ok(Some(changes));
         }
         // The reversal has a record of its own, since the change may have been the person's, made during the run.
@@ -66,7 +66,7 @@ impl Executor<'_> {
             .map(|count| format!("{}-guard{}", record.id, if count > 1 { count.to_string() } else { String::new() }));
         let id = ids.find(|id| store.find(id).is_err()).unwrap_or_default();
         let reverted =
-            self.reverse(store, &id, (None, &[]), |store| Ok(store.plan_reversal(&offences, &[], false)?.steps))?;
+            self.reverse(store, &id, (None, &[]), |store| Ok(store.plan_reversal(&violations, &[], false)?.steps))?;
         let named = reverted
             .into_iter()
             .filter(|change| ![&change.before, &change.after].into_iter().flatten().all(Node::is_folder));
@@ -76,23 +76,29 @@ impl Executor<'_> {
         Ok(None)
     }
 
-    pub(super) fn undo(&self, cleared: &Cleared, run: &str, force: bool, ran: &mut Ran) -> Result<(), Failure> {
+    pub(super) fn undo(
+        &self,
+        authorized: &Authorized,
+        run: &str,
+        force: bool,
+        ran: &mut RunReport,
+    ) -> Result<(), ExecError> {
         let started = Instant::now();
         let project = self
-            .site
+            .host_env
             .project
             .as_ref()
-            .filter(|project| Some(&project.root) == cleared.project())
-            .ok_or(Failure::NoProject)?;
+            .filter(|project| Some(&project.root) == authorized.project())
+            .ok_or(ExecError::NoProject)?;
         let mut store = self.recovered_store(project, ran)?;
         let outside = store.find(run)?.outside;
-        let changes = self.reverse(&mut store, cleared.run(), (Some(run), &outside), |store| {
-            let plan = store.plan_undo(&store.find(run)?)?;
-            ran.unsaved = plan.lost;
-            if force || plan.conflicts.is_empty() {
-                Ok(plan.steps)
+        let changes = self.reverse(&mut store, authorized.run(), (Some(run), &outside), |store| {
+            let spec = store.plan_undo(&store.find(run)?)?;
+            ran.unsaved = spec.lost;
+            if force || spec.conflicts.is_empty() {
+                Ok(spec.steps)
             } else {
-                Err(SnapshotError::Conflicts(plan.conflicts.len()))
+                Err(SnapshotError::Conflicts(spec.conflicts.len()))
             }
         })?;
         store.mark_undone(run)?;

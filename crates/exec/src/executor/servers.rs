@@ -7,23 +7,23 @@ use std::time::Instant;
 
 use aforge_core::{Ending, Network, Outcome, Output, Rights, Tier};
 
-use super::{Executor, Failure, Ran};
+use super::{ExecError, Executor, RunReport};
 use crate::snapshot::{OpenRecord, Purpose};
-use crate::{Cleared, Loans, Store};
+use crate::{Authorized, Store, TemporaryHosts};
 
 /// The server's side of its connection to aforge.
 pub struct Connection {
     pub(crate) input: PipeReader,
     pub(crate) output: PipeWriter,
-    pub(crate) given: Given,
-    pub loans: Loans,
+    pub(crate) given: SecretEnv,
+    pub temporary_hosts: TemporaryHosts,
     /// What the server was started with.
     pub granted: OnceLock<(Rights, Tier)>,
 }
 
 /// What a server is started with that is in no receipt, since it may be secret.
 #[derive(Clone, Default)]
-pub struct Given {
+pub struct SecretEnv {
     pub variables: Vec<(String, String)>,
     /// Arguments as the action has them, each with the variables in it replaced.
     pub secret_words: BTreeMap<String, String>,
@@ -31,59 +31,63 @@ pub struct Given {
 
 impl Connection {
     /// Also returns aforge's side.
-    pub fn new(given: Given) -> io::Result<(Self, PipeReader, PipeWriter)> {
+    pub fn new(given: SecretEnv) -> io::Result<(Self, PipeReader, PipeWriter)> {
         let ((input, requests), (replies, output)) = (io::pipe()?, io::pipe()?);
-        Ok((Self { input, output, given, loans: Loans::default(), granted: OnceLock::new() }, replies, requests))
+        Ok((
+            Self { input, output, given, temporary_hosts: TemporaryHosts::default(), granted: OnceLock::new() },
+            replies,
+            requests,
+        ))
     }
 }
 
 /// A call that has passed the gate and whose snapshot is taken, so that it may be sent.
 #[must_use]
 pub struct OpenCall {
-    cleared: Cleared,
+    authorized: Authorized,
     record: Option<(Store, OpenRecord)>,
-    ran: Ran,
+    ran: RunReport,
     started: Instant,
 }
 
 impl OpenCall {
     pub fn run(&self) -> &str {
-        self.cleared.run()
+        self.authorized.run()
     }
 
     pub fn network(&self) -> &Network {
-        &self.cleared.rights().network
+        &self.authorized.rights().network
     }
 }
 
 impl Executor<'_> {
     /// If there can be no snapshot, the call must not be sent, and its outcome comes back instead.
-    pub fn open_call(&self, cleared: Cleared) -> Result<OpenCall, Box<Ran>> {
-        let mut ran = Ran::default();
-        let project = self.site.project.as_ref().filter(|_| cleared.needs_snapshot());
+    pub fn open_call(&self, authorized: Authorized) -> Result<OpenCall, Box<RunReport>> {
+        let mut ran = RunReport::default();
+        let project = self.host_env.project.as_ref().filter(|_| authorized.needs_snapshot());
         let record = project.map(|project| {
             let mut store = self.recovered_store(project, &mut ran)?;
-            let (unguarded, session) = (&cleared.rights().unguarded, cleared.action().session.as_deref());
-            let purpose = Purpose { unguarded, session, outside: &cleared.preview().outside, ..Purpose::default() };
-            let open = store.begin(cleared.run(), &purpose, self.retention, &self.watcher())?;
+            let (unguarded, session) = (&authorized.rights().unguarded, authorized.action().session.as_deref());
+            let purpose = Purpose { unguarded, session, outside: &authorized.preview().outside, ..Purpose::default() };
+            let open = store.begin(authorized.run(), &purpose, self.retention, &self.watcher())?;
             project.hooks_folder();
             Ok((store, open))
         });
         match record.transpose() {
-            Ok(record) => Ok(OpenCall { cleared, record, ran, started: Instant::now() }),
+            Ok(record) => Ok(OpenCall { authorized, record, ran, started: Instant::now() }),
             Err(error) => {
-                ran.note_failure(Err(Failure::Snapshot(error)));
+                ran.note_failure(Err(ExecError::Snapshot(error)));
                 Err(Box::new(ran))
             }
         }
     }
 
-    pub fn close_call(&self, call: OpenCall, ending: Ending, reply: Option<Output>) -> Ran {
+    pub fn close_call(&self, call: OpenCall, ending: Ending, reply: Option<Output>) -> RunReport {
         let OpenCall { record, mut ran, started, .. } = call;
         let milliseconds = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
         ran.take_in((Outcome { milliseconds, stdout: reply, ..Outcome::new(ending) }, Default::default()));
-        if let Some((project, (mut store, open))) = self.site.project.as_ref().zip(record) {
-            let closed = self.close(&mut store, &open.record, project, &mut ran).map_err(Failure::Afterwards);
+        if let Some((project, (mut store, open))) = self.host_env.project.as_ref().zip(record) {
+            let closed = self.close(&mut store, &open.record, project, &mut ran).map_err(ExecError::Afterwards);
             let counted = closed.map(|changes| ran.note_changes(&changes));
             ran.note_failure(counted);
             // What cannot be collected now is collected later, and `aforge gc` says why.

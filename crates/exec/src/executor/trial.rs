@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, Ending, Network, Rights};
 
-use super::{Executor, Failure, argv_of};
+use super::{ExecError, Executor, argv_of};
 use crate::jobs::Entry;
-use crate::sandbox::{Layout, Overlay, Plan, Signals, Supervised};
-use crate::{Change, Node, SandboxError, Store, Streams, Trial, outermost, state_of};
+use crate::sandbox::{Layout, Overlay, SandboxSpec, Signals, Supervised};
+use crate::{Change, Node, PreviewPermit, SandboxError, Store, Streams, outermost, state_of};
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 const MAX_DIFFS: usize = 50;
 
-pub struct Tried {
+pub struct PreviewResult {
     pub ending: Ending,
     /// The end of its error stream.
     pub stderr: String,
@@ -22,7 +22,7 @@ pub struct Tried {
     pub changes: Vec<(Change, Option<String>)>,
 }
 
-impl Tried {
+impl PreviewResult {
     pub fn result(&self, roots: &[PathBuf]) -> Digest {
         Change::result_of(&self.changes.iter().map(|(change, _)| change.clone()).collect::<Vec<_>>(), roots)
     }
@@ -30,17 +30,23 @@ impl Tried {
 
 impl Executor<'_> {
     /// It has no network, no secret and no input. An error says why there could be no such run.
-    pub fn try_out(&self, Trial(cleared): Trial) -> Result<Tried, String> {
+    pub fn try_out(&self, PreviewPermit(authorized): PreviewPermit) -> Result<PreviewResult, String> {
         let attempt = || {
-            let (action, granted) = (cleared.action(), cleared.rights());
-            let (layout, layers) = Layout::throw_away(granted, self.site)?;
+            let (action, granted) = (authorized.action(), authorized.rights());
+            let (layout, layers) = Layout::throw_away(granted, self.host_env)?;
             let (overlays, concealed) = (layout.overlays.clone(), granted.concealed.clone());
             let rights = Rights { limits: granted.limits, concealed, ..Rights::default() };
             let command = (argv_of(&action.operation), action.cwd.clone());
-            let plan = Plan::new(command, &rights, (cleared.tier(), layout), None, (Streams::Captured, self.timeout));
-            let entry = Entry::new(self.jobs, cleared.run(), None, String::new(), cleared.tier());
+            let spec = SandboxSpec::new(
+                command,
+                &rights,
+                (authorized.tier(), layout),
+                None,
+                (Streams::Captured, self.timeout),
+            );
+            let entry = Entry::new(self.jobs, authorized.run(), None, String::new(), authorized.tier());
             let (outcome, heard) =
-                Supervised::start(&plan, (Streams::Captured, None), None, Network::default(), entry, || Ok(()))?
+                Supervised::start(&spec, (Streams::Captured, None), None, Network::default(), entry, || Ok(()))?
                     .watch(&Signals::hold(Streams::Captured)?, self.halt, &mut || {})?;
 
             let store = Store::open(&layers.path().join("contents.db"), layers.path())?;
@@ -48,19 +54,24 @@ impl Executor<'_> {
             let diffs = changes.iter().take(MAX_DIFFS).map(|change| store.hunks(change, MAX_TEXT_BYTES));
             let diffs = diffs.collect::<Result<Vec<_>, _>>()?.into_iter().chain(std::iter::repeat(None));
             let changes = changes.into_iter().zip(diffs).collect();
-            Ok(Tried { ending: outcome.ending, stderr: heard.stderr.clone(), changes })
+            Ok(PreviewResult { ending: outcome.ending, stderr: heard.stderr.clone(), changes })
         };
         attempt().map_err(|failure| match failure {
-            Failure::Sandbox(SandboxError::Lost(_)) => {
+            ExecError::Sandbox(SandboxError::Lost(_)) => {
                 "bubblewrap could not lay an overlay there; that takes version 0.11, and no other mount beneath".into()
             }
             other => other.to_string(),
         })
     }
 
-    fn shown_changes(&self, store: &Store, overlays: &[Overlay], guarded: &[PathBuf]) -> Result<Vec<Change>, Failure> {
-        let folders = self.site.project.iter().flat_map(|project| project.folders());
-        let own: Vec<&Path> = folders.chain(self.site.scratch.iter().map(PathBuf::as_path)).collect();
+    fn shown_changes(
+        &self,
+        store: &Store,
+        overlays: &[Overlay],
+        guarded: &[PathBuf],
+    ) -> Result<Vec<Change>, ExecError> {
+        let folders = self.host_env.project.iter().flat_map(|project| project.folders());
+        let own: Vec<&Path> = folders.chain(self.host_env.scratch.iter().map(PathBuf::as_path)).collect();
         let mut changes = Vec::new();
         for overlay in overlays {
             if !own.contains(&overlay.lower.as_path()) {
@@ -76,8 +87,8 @@ impl Executor<'_> {
 }
 
 /// An upper layer has a copy of each file that was written, and a whiteout for each that was removed.
-fn changes_in(store: &Store, Overlay { lower, upper, .. }: &Overlay) -> Result<Vec<Change>, Failure> {
-    let survey = |roots: &[PathBuf]| state_of(roots).ok_or(Failure::TooLarge).and_then(|_| Ok(store.survey(roots)?));
+fn changes_in(store: &Store, Overlay { lower, upper, .. }: &Overlay) -> Result<Vec<Change>, ExecError> {
+    let survey = |roots: &[PathBuf]| state_of(roots).ok_or(ExecError::TooLarge).and_then(|_| Ok(store.survey(roots)?));
     let (mut after, mut replaced, mut changes) = (BTreeMap::new(), Vec::new(), Vec::new());
     for (copy, node) in survey(std::slice::from_ref(upper))? {
         let path: PathBuf = lower.iter().chain(copy.strip_prefix(upper).unwrap_or(&copy)).collect();

@@ -4,7 +4,7 @@ use aforge_core::{Claims, Finding, Layer, LayerStatus, Verdict};
 use aforge_vault::{Share, Ticket, TicketStatus, VaultError, Writer};
 use jiff::Timestamp;
 
-use super::{Inspection, Proposal};
+use super::{LayerResults, Proposal};
 
 /// Only a lease lifts a finding with this rule.
 pub const LEASE_RULE: &str = "plan.lease";
@@ -19,7 +19,7 @@ pub(super) fn standing_ticket(
     claims: &Claims,
     proposal: &Proposal,
     now: Timestamp,
-    inspection: &mut Inspection,
+    inspection: &mut LayerResults,
 ) -> Result<Option<Ticket>, VaultError> {
     let Some(ticket) = writer.live_ticket(claims, now)? else { return Ok(None) };
     let cause = match ticket.status {
@@ -43,7 +43,7 @@ pub(super) fn approval_layer(
     is_granted: bool,
     needs_person: bool,
     (ticket, share): (Option<&Ticket>, Option<&Share>),
-    inspection: &mut Inspection,
+    inspection: &mut LayerResults,
 ) -> bool {
     let (status, evidence) = match ticket.map(|ticket| (ticket.status, &ticket.id)) {
         _ if !is_granted => (LayerStatus::NotApplicable, "no approval could allow this".to_owned()),

@@ -53,12 +53,12 @@ impl Bench {
 
     /// The ruling always claims that all is well. Returns the gate's objection, or the ticket.
     fn clear(&mut self, action: &Action, grant: &Grant) -> Result<(), String> {
-        let site = Site::survey(&action.cwd, self.folder.path(), &[], BTreeMap::new());
+        let host_env = HostEnv::survey(&action.cwd, self.folder.path(), &[], BTreeMap::new());
         let models =
             BTreeMap::from([("reader".to_owned(), ModelCard { capability: Capability::Read, ..ModelCard::default() })]);
         let gate = Gate {
             judge: SigningKey::from_bytes(&[2; 32]).verifying_key(),
-            site: &site,
+            host_env: &host_env,
             tools: &Catalog::default(),
             models: &models,
             halt: &Halt::new(self.folder.path().join("halted")),
@@ -67,8 +67,8 @@ impl Bench {
         };
         let proposal = Proposal::new(action.clone(), Ruling::new(vec![], vec![], "fine"), Some(grant.clone()));
         match gate.clear(&mut self.vault, proposal, self.now).unwrap() {
-            Passage::Cleared(_) => Ok(()),
-            Passage::Refused(refusal) => Err(refusal.ticket.map_or(refusal.ruling.reason, |ticket| ticket.id)),
+            GateResult::Authorized(_) => Ok(()),
+            GateResult::Refused(refusal) => Err(refusal.ticket.map_or(refusal.ruling.reason, |ticket| ticket.id)),
         }
     }
 
@@ -181,9 +181,9 @@ fn a_model_goes_no_further_than_its_capability_without_a_person() {
     ] {
         let action =
             Action { actor: Actor { model: Some(model.to_owned()), ..Actor::named("agent") }, ..bench.action(script) };
-        let cleared = bench.clear(&action, &bench.grant(&action, Verdict::Seal, &format!("{model}{script}")));
+        let authorized = bench.clear(&action, &bench.grant(&action, Verdict::Seal, &format!("{model}{script}")));
         assert_eq!(
-            (cleared.is_ok(), bench.last_layers()[1]),
+            (authorized.is_ok(), bench.last_layers()[1]),
             (status == LayerStatus::Pass, (Layer::ModelCapability, status))
         );
     }

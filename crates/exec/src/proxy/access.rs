@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use aforge_core::{Credential, Network, Rights, host_matches, is_public_source, split_port, takes_no_uploads};
 
-use super::Loans;
+use super::TemporaryHosts;
 
 const MAX_HOSTS_KEPT: usize = 200;
 /// So that one command cannot bury the person in tickets.
 const MAX_QUESTIONS: usize = 16;
 const REFUSAL_TTL: Duration = Duration::from_secs(5);
 
-pub struct HostQuestion {
+pub struct EgressRequest {
     pub host: String,
     pub sends: bool,
     /// Whether this run has already waited for the same answer.
@@ -23,14 +23,14 @@ pub struct HostQuestion {
 }
 
 /// Takes a question through the gate, and may wait for a person. Returns the tokens lent, or why it was refused.
-pub type HostReferee = Arc<dyn Fn(HostQuestion) -> Result<Vec<Credential>, String> + Send + Sync>;
+pub type EgressAuthorizer = Arc<dyn Fn(EgressRequest) -> Result<Vec<Credential>, String> + Send + Sync>;
 
 /// The last refusal of one question. Requests for the same host queue at its lock.
-type Asked = Arc<tokio::sync::Mutex<Option<(Instant, String)>>>;
+type HostDecision = Arc<tokio::sync::Mutex<Option<(Instant, String)>>>;
 
 pub(super) struct Access {
-    referee: Option<HostReferee>,
-    loans: Loans,
+    egress_authorizer: Option<EgressAuthorizer>,
+    temporary_hosts: TemporaryHosts,
     pub has_ended: Arc<AtomicBool>,
     state: Mutex<State>,
 }
@@ -39,7 +39,7 @@ pub(super) struct Access {
 struct State {
     network: Network,
     approved_for_reading: Vec<String>,
-    asked: HashMap<(String, bool), Asked>,
+    asked: HashMap<(String, bool), HostDecision>,
     contacted: BTreeSet<String>,
     refused: BTreeMap<String, String>,
 }
@@ -55,9 +55,13 @@ pub(super) fn without_default_port(host: &str) -> &str {
 
 /// Every `host` here has its port.
 impl Access {
-    pub(super) fn new(rights: &Rights, referee: Option<HostReferee>, loans: Loans) -> Self {
+    pub(super) fn new(
+        rights: &Rights,
+        egress_authorizer: Option<EgressAuthorizer>,
+        temporary_hosts: TemporaryHosts,
+    ) -> Self {
         let state = Mutex::new(State { network: rights.network.clone(), ..State::default() });
-        Self { referee, loans, has_ended: Arc::default(), state }
+        Self { egress_authorizer, temporary_hosts, has_ended: Arc::default(), state }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -71,13 +75,19 @@ impl Access {
             || (network.sources && is_public_source(host));
         let is_open =
             any_matches(&network.open, host) || any_matches(&network.local, host) || !network.direct.is_empty();
-        let is_lent = |loan: &Arc<Network>| any_matches(&loan.open, host) || (!sends && any_matches(&loan.read, host));
-        is_open || any_matches(&network.push, host) || (may_read && !sends) || self.loans.current().iter().any(is_lent)
+        let is_lent = |temporary_grant: &Arc<Network>| {
+            any_matches(&temporary_grant.open, host) || (!sends && any_matches(&temporary_grant.read, host))
+        };
+        is_open
+            || any_matches(&network.push, host)
+            || (may_read && !sends)
+            || self.temporary_hosts.current().iter().any(is_lent)
     }
 
     /// Whether the connection's contents need no look. A tunnel could outlast a loan.
     pub(super) fn may_tunnel(&self, host: &str) -> bool {
-        let is_lent = self.loans.current().iter().any(|loan| any_matches(&loan.open, host));
+        let is_lent =
+            self.temporary_hosts.current().iter().any(|temporary_grant| any_matches(&temporary_grant.open, host));
         !is_lent && self.credential_for(host).is_none() && self.allows(host, !takes_no_uploads(host))
     }
 
@@ -107,7 +117,7 @@ impl Access {
             let has_room = state.asked.len() < MAX_QUESTIONS || state.asked.contains_key(&key);
             has_room.then(|| Arc::clone(state.asked.entry(key).or_default()))
         };
-        let (asked, referee) = asked.zip(self.referee.clone()).ok_or_else(|| {
+        let (asked, egress_authorizer) = asked.zip(self.egress_authorizer.clone()).ok_or_else(|| {
             format!("one run may ask about {MAX_QUESTIONS} hosts at most; list it under network.hosts in aforge.toml")
         })?;
         let mut last_refusal = asked.lock().await;
@@ -116,13 +126,15 @@ impl Access {
             Some((when, reason)) if when.elapsed() < REFUSAL_TTL => return Err(reason.clone()),
             _ => {}
         }
-        let question = HostQuestion {
+        let question = EgressRequest {
             host: without_default_port(host).to_owned(),
             sends,
             is_repeated: last_refusal.is_some(),
             has_ended: Arc::clone(&self.has_ended),
         };
-        let answer = tokio::task::spawn_blocking(move || referee(question)).await.map_err(|error| error.to_string())?;
+        let answer = tokio::task::spawn_blocking(move || egress_authorizer(question))
+            .await
+            .map_err(|error| error.to_string())?;
         let credentials = answer.inspect_err(|reason| *last_refusal = Some((Instant::now(), reason.clone())))?;
         let State { network, approved_for_reading, refused, .. } = &mut *self.state();
         if sends { &mut network.open } else { approved_for_reading }.push(host.to_owned());

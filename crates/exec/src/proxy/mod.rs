@@ -5,8 +5,8 @@
 
 mod access;
 mod authority;
-mod loans;
 mod serve;
+mod temporary_hosts;
 mod token;
 mod upstream;
 
@@ -21,9 +21,9 @@ use aforge_core::{Network, Rights, is_loopback};
 use tokio::sync::Notify;
 
 use self::access::Access;
-pub use self::access::{HostQuestion, HostReferee};
+pub use self::access::{EgressAuthorizer, EgressRequest};
 use self::authority::Authority;
-pub use self::loans::Loans;
+pub use self::temporary_hosts::TemporaryHosts;
 pub(crate) use self::upstream::{Range, permitted_addresses};
 
 const NOT_PROXIED: &str = "localhost,.localhost,127.0.0.1,::1,0.0.0.0";
@@ -44,11 +44,11 @@ impl Proxy {
     pub(crate) fn start(
         rights: &Rights,
         scratch: &Path,
-        referee: Option<HostReferee>,
-        loans: Loans,
+        egress_authorizer: Option<EgressAuthorizer>,
+        temporary_hosts: TemporaryHosts,
     ) -> io::Result<Self> {
         let authority = Authority::new(scratch)?;
-        let shared = Arc::new(Shared { access: Access::new(rights, referee, loans), authority });
+        let shared = Arc::new(Shared { access: Access::new(rights, egress_authorizer, temporary_hosts), authority });
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
         let proxy = Self { port: listener.local_addr()?.port(), shared: Arc::clone(&shared), stop: Arc::default() };

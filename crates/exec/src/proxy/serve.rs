@@ -16,7 +16,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::Mutex;
 
 use super::Shared;
-use super::token::{Blotted, Token};
+use super::token::{RedactingBody, Token};
 use super::upstream::{self, Duplex, Unreached};
 
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -39,7 +39,7 @@ const GIT_READS: [(&str, &str); 2] = [
 ];
 const NPM_AUDITS: [&str; 2] = ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick"];
 
-type Answer = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
+type ProxyResponse = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
 
 #[derive(Clone, PartialEq, Eq)]
 struct Origin {
@@ -105,7 +105,7 @@ fn serve(stream: Box<dyn Duplex>, shared: Arc<Shared>, origin: Option<Origin>) {
     );
 }
 
-fn plain_answer(status: StatusCode, text: String) -> Answer {
+fn plain_answer(status: StatusCode, text: String) -> ProxyResponse {
     let mut answer = Response::new(Full::from(text).map_err(|never| match never {}).boxed_unsync());
     *answer.status_mut() = status;
     answer
@@ -137,7 +137,7 @@ fn is_reading_post(request: &Request<Incoming>) -> bool {
 }
 
 impl Client {
-    async fn answer(&self, request: Request<Incoming>) -> Answer {
+    async fn answer(&self, request: Request<Incoming>) -> ProxyResponse {
         let Some(origin) = self.origin.clone().or_else(|| origin_of(request.uri())) else {
             return plain_answer(
                 StatusCode::BAD_REQUEST,
@@ -162,7 +162,7 @@ impl Client {
     }
 
     /// Nothing about a host is looked up until it is permitted, since a name can carry data too.
-    async fn connect(&self, request: Request<Incoming>, host: &str) -> Result<Answer, Unreached> {
+    async fn connect(&self, request: Request<Incoming>, host: &str) -> Result<ProxyResponse, Unreached> {
         let (shared, host) = (Arc::clone(&self.shared), host.to_owned());
         if shared.access.may_tunnel(&host) {
             let mut far = upstream::connect(&host, false, shared.access.listed()).await?.stream;
@@ -187,7 +187,7 @@ impl Client {
         Ok(plain_answer(StatusCode::OK, String::new()))
     }
 
-    async fn pass_on(&self, mut request: Request<Incoming>, origin: &Origin) -> Result<Answer, Unreached> {
+    async fn pass_on(&self, mut request: Request<Incoming>, origin: &Origin) -> Result<ProxyResponse, Unreached> {
         let (access, host) = (&self.shared.access, origin.host.as_str());
         let reads = only_reads(&request) || is_reading_post(&request);
         access.permit(host, !reads).await.map_err(Unreached::Refused)?;
@@ -228,9 +228,9 @@ impl Client {
                 "its answer is compressed, and so cannot be searched for the token".to_owned(),
             ));
         }
-        token.blot_headers(&mut head.headers);
+        token.redact_headers(&mut head.headers);
         head.extensions.clear();
-        Ok(Response::from_parts(head, Blotted { body: Some(body), token, held_back: Vec::new() }.boxed_unsync()))
+        Ok(Response::from_parts(head, RedactingBody { body: Some(body), token, held_back: Vec::new() }.boxed_unsync()))
     }
 
     async fn open(&self, origin: &Origin) -> Result<Onward, Unreached> {

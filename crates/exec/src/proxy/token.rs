@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use aforge_core::{Credential, TokenSource};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use hyper::HeaderMap;
 use hyper::body::{Body, Bytes, Frame, Incoming};
 use hyper::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderName, HeaderValue};
@@ -42,16 +42,16 @@ impl Token {
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
 
-    pub(super) fn blot_headers(&self, headers: &mut HeaderMap) {
+    pub(super) fn redact_headers(&self, headers: &mut HeaderMap) {
         for value in headers.values_mut() {
             let mut bytes = value.as_bytes().to_vec();
-            self.blot(&mut bytes);
+            self.redact(&mut bytes);
             *value = HeaderValue::from_bytes(&bytes).unwrap_or(HeaderValue::from_static(""));
         }
     }
 
     /// Keeps the length. Returns how many bytes at the end could be the start of a spelling.
-    fn blot(&self, bytes: &mut [u8]) -> usize {
+    fn redact(&self, bytes: &mut [u8]) -> usize {
         let mut undecided = 0;
         for spelling in &self.spellings {
             let found: Vec<usize> = memchr::memmem::find_iter(bytes, spelling).collect();
@@ -65,13 +65,13 @@ impl Token {
     }
 }
 
-pub(super) struct Blotted {
+pub(super) struct RedactingBody {
     pub body: Option<Incoming>,
     pub token: Token,
     pub held_back: Vec<u8>,
 }
 
-impl Body for Blotted {
+impl Body for RedactingBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -81,7 +81,7 @@ impl Body for Blotted {
         let undecided = match ready!(Pin::new(body).poll_frame(context)).transpose()? {
             Some(frame) => {
                 this.held_back.extend(frame.into_data().unwrap_or_default());
-                this.token.blot(&mut this.held_back)
+                this.token.redact(&mut this.held_back)
             }
             None => this.body.take().map_or(0, |_| 0),
         };

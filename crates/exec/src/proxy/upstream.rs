@@ -34,7 +34,7 @@ pub(super) enum Unreached {
     Failed(String),
 }
 
-pub(super) struct Link {
+pub(super) struct UpstreamConnection {
     pub stream: Box<dyn Duplex>,
     pub is_private: bool,
     /// Set if plain requests go to the user's proxy, with the login that it needs.
@@ -112,7 +112,7 @@ pub(crate) fn permitted_addresses(host: &str, listed: &[String]) -> Result<io::R
 }
 
 /// With `is_plain`, the link may be one for plain HTTP requests only.
-pub(super) async fn connect(host: &str, is_plain: bool, listed: Vec<String>) -> Result<Link, Unreached> {
+pub(super) async fn connect(host: &str, is_plain: bool, listed: Vec<String>) -> Result<UpstreamConnection, Unreached> {
     let name = host.to_owned();
     let found =
         tokio::task::spawn_blocking(move || permitted_addresses(&name, &listed)).await.map_err(io::Error::other)?;
@@ -121,12 +121,16 @@ pub(super) async fn connect(host: &str, is_plain: bool, listed: Vec<String>) -> 
     let url: Uri = format!("{}://{host}", if is_plain { "http" } else { "https" }).parse().map_err(io::Error::other)?;
     // Behind a proxy, names often do not resolve at all.
     let Some(outer) = Matcher::from_env().intercept(&url).filter(|_| !aforge_core::is_loopback(host)) else {
-        return Ok(Link { stream: Box::new(first_to_answer(found?).await?), is_private, relayed: None });
+        return Ok(UpstreamConnection { stream: Box::new(first_to_answer(found?).await?), is_private, relayed: None });
     };
     let address = format!("{}:{}", outer.uri().host().unwrap_or_default(), outer.uri().port_u16().unwrap_or(80));
     let stream = first_to_answer(tokio::net::lookup_host(address).await?.collect()).await?;
     if is_plain {
-        return Ok(Link { stream: Box::new(stream), is_private: false, relayed: Some(outer.basic_auth().cloned()) });
+        return Ok(UpstreamConnection {
+            stream: Box::new(stream),
+            is_private: false,
+            relayed: Some(outer.basic_auth().cloned()),
+        });
     }
     let mut request =
         Request::connect(host).header(HOST, host).body(Empty::<Bytes>::new()).map_err(io::Error::other)?;
@@ -134,7 +138,7 @@ pub(super) async fn connect(host: &str, is_plain: bool, listed: Vec<String>) -> 
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
     match sender.send_request(request).await? {
-        answer if answer.status().is_success() => Ok(Link {
+        answer if answer.status().is_success() => Ok(UpstreamConnection {
             stream: Box::new(TokioIo::new(hyper::upgrade::on(answer).await?)),
             is_private: false,
             relayed: None,

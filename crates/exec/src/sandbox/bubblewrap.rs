@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use aforge_core::Digest;
 
-use super::{Layout, Overlay, Plan};
+use super::{Layout, Overlay, SandboxSpec};
 
 /// The search path is not used, since a governed command may be able to write to a folder on it.
 const PLACES: [&str; 4] = ["/usr/bin/bwrap", "/usr/local/bin/bwrap", "/bin/bwrap", "/run/current-system/sw/bin/bwrap"];
@@ -33,13 +33,13 @@ fn base(program: &Path, observes: bool) -> Command {
 }
 
 /// The command line up to the program that it will start.
-pub(super) fn command(plan: &Plan) -> std::io::Result<Command> {
-    let mut command = base(program().ok_or(std::io::ErrorKind::NotFound)?, plan.observes);
-    let mounts = mounts(&plan.layout);
-    for Overlay { lower, upper, work } in &plan.layout.overlays {
+pub(super) fn command(spec: &SandboxSpec) -> std::io::Result<Command> {
+    let mut command = base(program().ok_or(std::io::ErrorKind::NotFound)?, spec.observes);
+    let mounts = mounts(&spec.layout);
+    for Overlay { lower, upper, work } in &spec.layout.overlays {
         command.arg("--overlay-src").arg(lower).arg("--overlay").args([upper, work, lower]);
     }
-    command.args(plan.layout.is_throw_away.then_some("--unshare-net"));
+    command.args(spec.layout.is_throw_away.then_some("--unshare-net"));
     for (path, mount) in &mounts {
         match mount {
             Mount::Hidden if path.is_dir() => command.arg("--tmpfs").arg(path),

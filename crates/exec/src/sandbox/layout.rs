@@ -4,7 +4,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Rights, Tier};
-use aforge_inspect::{Site, real_path};
+use aforge_inspect::{HostEnv, real_path};
 use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
@@ -31,19 +31,24 @@ pub(crate) struct Layout {
 
 impl Layout {
     /// `unsaved` are the project's files that its snapshot could not take.
-    pub(crate) fn of(rights: &Rights, site: &Site, tier: Tier, unsaved: &[PathBuf]) -> Result<Self, SandboxError> {
+    pub(crate) fn of(
+        rights: &Rights,
+        host_env: &HostEnv,
+        tier: Tier,
+        unsaved: &[PathBuf],
+    ) -> Result<Self, SandboxError> {
         let folders_to_replace_in: Vec<&Path> =
             rights.replace.iter().filter_map(|path| path.ancestors().skip(1).find(|folder| folder.exists())).collect();
         let files = rights.write.iter().filter_map(|path| made(path, false));
         let folders = rights.caches.iter().filter_map(|path| made(path, true));
-        let opened = folders_to_replace_in.iter().copied().chain(site.scratch.iter().map(PathBuf::as_path));
+        let opened = folders_to_replace_in.iter().copied().chain(host_env.scratch.iter().map(PathBuf::as_path));
         let mut layout = Self {
             writable: files.chain(folders).chain(opened.map(Path::to_owned)).collect(),
-            frozen: site.own.iter().chain([&site.home]).cloned().collect(),
+            frozen: host_env.own.iter().chain([&host_env.home]).cloned().collect(),
             ..Self::default()
         };
-        let is_writable = rights.write_project || Self::cannot_freeze_project(site, tier);
-        let project = site.project.iter().flat_map(|project| project.folders()).map(Path::to_owned);
+        let is_writable = rights.write_project || Self::cannot_freeze_project(host_env, tier);
+        let project = host_env.project.iter().flat_map(|project| project.folders()).map(Path::to_owned);
         if is_writable {
             layout.writable.extend(project)
         } else {
@@ -54,7 +59,7 @@ impl Layout {
             layout.frozen.retain(|path| !folders_to_replace_in.iter().any(|folder| path.starts_with(folder)));
         }
         if tier == Tier::Bubblewrap && rights.write_project {
-            let hooks = site.project.iter().filter_map(|project| Some(project.git.as_ref()?.common.join("hooks")));
+            let hooks = host_env.project.iter().filter_map(|project| Some(project.git.as_ref()?.common.join("hooks")));
             let is_unguarded =
                 |path: &PathBuf| rights.unguarded.iter().any(|free| path.starts_with(free) || free.starts_with(path));
             let guarded = hooks.chain(unsaved.iter().take(MAX_FILES_FROZEN).cloned());
@@ -62,9 +67,9 @@ impl Layout {
         }
         // Those in the project are left to the guard, which lets git replace them.
         let is_in_project =
-            |file: &&PathBuf| site.project.as_ref().is_some_and(|project| project.guarded(file).is_some());
-        layout.frozen.extend(site.hook_files.iter().filter(|file| !is_in_project(file)).cloned());
-        layout.hide(rights, site);
+            |file: &&PathBuf| host_env.project.as_ref().is_some_and(|project| project.guarded(file).is_some());
+        layout.frozen.extend(host_env.hook_files.iter().filter(|file| !is_in_project(file)).cloned());
+        layout.hide(rights, host_env);
         if tier == Tier::Bubblewrap && !rights.network.direct.is_empty() && !rustix::process::geteuid().is_root() {
             // In a user namespace root's files seem to be nobody's, and ssh refuses to start if it reads one of these.
             layout.hidden.extend(Some(PathBuf::from("/etc/ssh/ssh_config.d")).filter(|folder| folder.is_dir()));
@@ -83,7 +88,7 @@ impl Layout {
         }
         let writable = layout.writable.clone();
         layout.frozen.retain(|path| !writable.contains(path) && writable.iter().any(|folder| path.starts_with(folder)));
-        if let Some(scratch) = site.scratch.first().filter(|_| tier == Tier::Landlock)
+        if let Some(scratch) = host_env.scratch.first().filter(|_| tier == Tier::Landlock)
             && layout.frozen.iter().any(|path| path.starts_with(scratch))
         {
             layout.spare_scratch = Some(spare_scratch(scratch)?);
@@ -92,25 +97,25 @@ impl Layout {
     }
 
     /// With Landlock alone a project in `/tmp` is as writable as `/tmp`, so every command there needs a snapshot.
-    pub(crate) fn cannot_freeze_project(site: &Site, tier: Tier) -> bool {
-        let in_scratch = |path: &Path| site.scratch.iter().any(|scratch| path.starts_with(scratch));
+    pub(crate) fn cannot_freeze_project(host_env: &HostEnv, tier: Tier) -> bool {
+        let in_scratch = |path: &Path| host_env.scratch.iter().any(|scratch| path.starts_with(scratch));
         tier == Tier::Landlock
-            && site.project.as_ref().is_some_and(|project| in_scratch(&project.root) && !in_scratch(&site.home))
+            && host_env.project.as_ref().is_some_and(|project| in_scratch(&project.root) && !in_scratch(&host_env.home))
     }
 
-    fn hide(&mut self, rights: &Rights, site: &Site) {
+    fn hide(&mut self, rights: &Rights, host_env: &HostEnv) {
         let is_lent = |hidden: &PathBuf| {
             rights.reveal.iter().any(|path| path == hidden || (rights.transparent && hidden.starts_with(path)))
         };
-        let secrets = site.hidden.iter().filter(|hidden| !is_lent(hidden));
+        let secrets = host_env.hidden.iter().filter(|hidden| !is_lent(hidden));
         // What the user cannot read needs no hiding.
-        let readable = secrets.chain(&site.own).filter(|path| rustix::fs::access(*path, Access::READ_OK).is_ok());
+        let readable = secrets.chain(&host_env.own).filter(|path| rustix::fs::access(*path, Access::READ_OK).is_ok());
         self.hidden = readable.map(|path| real_path(path)).collect();
         self.hidden.sort();
         self.hidden.dedup_by(|inner, outer| inner.starts_with(outer));
         let is_under_cover =
             |path: &&PathBuf| self.hidden.iter().any(|hidden| path.starts_with(hidden)) && path.exists();
-        let is_own = |path: &&PathBuf| site.own.iter().any(|own| path.starts_with(own));
+        let is_own = |path: &&PathBuf| host_env.own.iter().any(|own| path.starts_with(own));
         self.revealed = rights
             .reveal
             .iter()
@@ -122,8 +127,8 @@ impl Layout {
     }
 
     /// No guard watches a server between its calls, so mounts protect those of the files that exist.
-    pub(crate) fn freeze_guarded_files(&mut self, site: &Site) {
-        let guarded = site.project.iter().flat_map(|project| project.guarded_paths()).filter(|path| path.exists());
+    pub(crate) fn freeze_guarded_files(&mut self, host_env: &HostEnv) {
+        let guarded = host_env.project.iter().flat_map(|project| project.guarded_paths()).filter(|path| path.exists());
         let exposed: Vec<PathBuf> =
             guarded.map(|path| real_path(&path)).filter(|path| self.allows_change(path)).collect();
         self.writable.retain(|path| !exposed.contains(path));

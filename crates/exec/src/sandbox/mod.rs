@@ -1,16 +1,16 @@
 //! Runs one command with no more than its rights, and sees that all of it stops.
 //!
-//! aforge starts a copy of itself, the warden, inside bubblewrap if that works here. The warden starts the command
+//! aforge starts a copy of itself, the supervisor, inside bubblewrap if that works here. The supervisor starts the command
 //! under Landlock and seccomp, answers the system calls that need a decision, and outlives every process in the tree.
 
 mod bubblewrap;
 mod layout;
 mod overlays;
-mod plan;
 mod questions;
 mod relay;
+mod spec;
 mod supervise;
-mod warden;
+mod supervisor;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -20,11 +20,11 @@ use aforge_core::Tier;
 
 pub(crate) use layout::{Layout, spare_scratch};
 pub(crate) use overlays::Overlay;
-pub(crate) use plan::{Plan, receive, send};
 pub use relay::Streams;
-pub use supervise::Heard;
+pub(crate) use spec::{SandboxSpec, receive, send};
+pub use supervise::CapturedOutput;
 pub(crate) use supervise::{Signals, Supervised};
-pub use warden::{SUPERVISOR_ARGUMENT, warden_main};
+pub use supervisor::{SUPERVISOR_ARGUMENT, supervisor_main};
 
 /// Before this version Landlock cannot stop a file being truncated.
 const OLDEST_LANDLOCK: u32 = 3;

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Rights, Tier};
-use aforge_inspect::Site;
+use aforge_inspect::HostEnv;
 use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -43,9 +43,9 @@ impl Drop for Layers {
 
 impl Layout {
     /// It reveals no secret, whatever `rights` would.
-    pub(crate) fn throw_away(rights: &Rights, site: &Site) -> Result<(Self, Layers), SandboxError> {
-        let mut layout = Self { is_throw_away: true, ..Self::of(&Rights::default(), site, Tier::Bubblewrap, &[])? };
-        let project = site.project.iter().flat_map(|project| project.folders()).filter(|_| rights.write_project);
+    pub(crate) fn throw_away(rights: &Rights, host_env: &HostEnv) -> Result<(Self, Layers), SandboxError> {
+        let mut layout = Self { is_throw_away: true, ..Self::of(&Rights::default(), host_env, Tier::Bubblewrap, &[])? };
+        let project = host_env.project.iter().flat_map(|project| project.folders()).filter(|_| rights.write_project);
         let replaced_in = rights.replace.iter().filter_map(|path| existing(path.parent()?));
         let folders =
             layout.writable.iter().chain(&rights.caches).map(PathBuf::as_path).chain(project).chain(replaced_in);
@@ -63,7 +63,7 @@ impl Layout {
         lowers.sort();
         lowers.dedup();
 
-        let places = site.own.iter().take(1).map(PathBuf::as_path).chain(["/var/tmp", "/dev/shm"].map(Path::new));
+        let places = host_env.own.iter().take(1).map(PathBuf::as_path).chain(["/var/tmp", "/dev/shm"].map(Path::new));
         let mut apart = places.filter(|place| !lowers.iter().any(|lower| place.starts_with(lower)));
         let layers = apart.find_map(|place| private_folder(place).ok());
         let layers = Layers(layers.ok_or(io::Error::other("there is no folder to hold what it would write"))?);
@@ -80,8 +80,8 @@ impl Layout {
             }
             layout.overlays.push(Overlay { lower: lower.to_path_buf(), upper, work });
         }
-        layout.frozen = site.hook_files.iter().filter(|file| file.exists()).cloned().collect();
-        layout.frozen.retain(|file| site.project.as_ref().is_none_or(|project| project.guarded(file).is_none()));
+        layout.frozen = host_env.hook_files.iter().filter(|file| file.exists()).cloned().collect();
+        layout.frozen.retain(|file| host_env.project.as_ref().is_none_or(|project| project.guarded(file).is_none()));
         layout.writable = writable.into_iter().map(|(path, _)| path).collect();
         Ok((layout, layers))
     }

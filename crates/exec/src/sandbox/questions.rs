@@ -1,4 +1,4 @@
-//! Answers what a warden cannot decide from inside its sandbox: about other runs, and about names.
+//! Answers what a supervisor cannot decide from inside its sandbox: about other runs, and about names.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -8,22 +8,22 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::plan::Question;
+use super::spec::SupervisorRequest;
 use crate::jobs::Entry;
 use crate::proxy::permitted_addresses;
 
 const NAME_SERVICE_PORT: u16 = 53;
 
 /// The error is what the command's system call returns.
-pub(super) fn answer(question: Question, entry: &mut Entry, network: &Network) -> Result<(), Errno> {
+pub(super) fn answer(question: SupervisorRequest, entry: &mut Entry, network: &Network) -> Result<(), Errno> {
     match question {
-        Question::Listening { inode, port } => entry.add_listener(inode, port).map_err(|_| Errno::EIO),
-        Question::MayConnect { address, listeners } => {
+        SupervisorRequest::Listening { inode, port } => entry.add_listener(inode, port).map_err(|_| Errno::EIO),
+        SupervisorRequest::MayConnect { address, listeners } => {
             let theirs: Vec<u64> = entry.neighbours().flat_map(|job| job.listeners).map(|(inode, _)| inode).collect();
             let is_neighbours = !listeners.is_empty() && listeners.iter().all(|inode| theirs.contains(inode));
             (is_neighbours || is_named(address, network)).then_some(()).ok_or(Errno::EACCES)
         }
-        Question::Signal { target, signal } => send_signal(target, signal, entry),
+        SupervisorRequest::Signal { target, signal } => send_signal(target, signal, entry),
     }
 }
 

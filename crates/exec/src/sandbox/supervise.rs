@@ -1,4 +1,4 @@
-//! aforge's side of a run: starts the warden, relays the output, and passes on signals and the halt.
+//! aforge's side of a run: starts the supervisor, relays the output, and passes on signals and the halt.
 
 use std::fs::File;
 use std::io;
@@ -15,9 +15,9 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::termios::LocalModes;
 
-use super::plan::{Order, Report, receive, send};
 use super::relay::{self, Meter, Relay};
-use super::{Plan, SandboxError, Streams, SUPERVISOR_ARGUMENT, bubblewrap, questions};
+use super::spec::{Report, SupervisorCommand, receive, send};
+use super::{SUPERVISOR_ARGUMENT, SandboxError, SandboxSpec, Streams, bubblewrap, questions};
 use crate::jobs::Entry;
 use crate::proxy::Proxy;
 use crate::{Connection, Halt, sys};
@@ -62,9 +62,9 @@ impl AsFd for Signals {
     }
 }
 
-/// A warden at work. Dropping this closes its socket, which makes it stop the command.
+/// A supervisor at work. Dropping this closes its socket, which makes it stop the command.
 pub(crate) struct Supervised {
-    warden: Child,
+    supervisor: Child,
     control: UnixStream,
     questions: UnixStream,
     relays: [Option<Relay>; 2],
@@ -78,20 +78,20 @@ pub(crate) struct Supervised {
 
 /// What was learnt of a command, besides its outcome.
 #[derive(Default)]
-pub struct Heard {
+pub struct CapturedOutput {
     /// The end of its error stream, unless that went to a terminal.
     pub stderr: String,
     /// The end of its output, where that is captured.
     pub output: String,
     /// The hosts that the proxy refused, each with the reason.
     pub refused_hosts: Vec<(String, String)>,
-    _leaving: Option<Leaving>,
+    _leaving: Option<ReapOnDrop>,
 }
 
-/// A warden that has reported. Its namespaces take a while to go, so it is reaped after the outcome is recorded.
-struct Leaving(Pid);
+/// A supervisor that has reported. Its namespaces take a while to go, so it is reaped after the outcome is recorded.
+struct ReapOnDrop(Pid);
 
-impl Drop for Leaving {
+impl Drop for ReapOnDrop {
     fn drop(&mut self) {
         let _ = rustix::io::retry_on_intr(|| waitpid(Some(self.0), WaitOptions::empty()));
     }
@@ -100,40 +100,41 @@ impl Drop for Leaving {
 impl Supervised {
     /// `meanwhile` is called once the sandbox is on its way. Unless it succeeds, nothing runs.
     pub(crate) fn start(
-        plan: &Plan,
+        spec: &SandboxSpec,
         (streams, connection): (Streams, Option<&Connection>),
         proxy: Option<Proxy>,
         network: Network,
         mut entry: Entry,
         meanwhile: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<Self> {
-        let ((control, wardens_control), (questions, wardens_questions)) = (UnixStream::pair()?, UnixStream::pair()?);
+        let ((control, supervisors_control), (questions, supervisors_questions)) =
+            (UnixStream::pair()?, UnixStream::pair()?);
         // By descriptor, because the binary's own path may be hidden, or replaced by an upgrade.
         let binary = File::open("/proc/self/exe")?;
-        let mut command = warden_command(plan, &format!("/proc/self/fd/{}", binary.as_raw_fd()))?;
-        let descriptors = format!("{},{}", wardens_control.as_raw_fd(), wardens_questions.as_raw_fd());
+        let mut command = supervisor_command(spec, &format!("/proc/self/fd/{}", binary.as_raw_fd()))?;
+        let descriptors = format!("{},{}", supervisors_control.as_raw_fd(), supervisors_questions.as_raw_fd());
         command.arg(SUPERVISOR_ARGUMENT).arg(descriptors).env_clear();
         sys::hand_down(
             &mut command,
-            [binary.into(), wardens_control.into(), wardens_questions.into()],
-            !plan.has_terminal,
+            [binary.into(), supervisors_control.into(), supervisors_questions.into()],
+            !spec.has_terminal,
         );
         let mut relays = relay::attach(&mut command, streams)?;
         if let Some(connection) = connection {
             command.stdin(connection.input.try_clone()?).stdout(connection.output.try_clone()?);
             relays[0] = None;
         }
-        let mut warden = command.spawn()?;
+        let mut supervisor = command.spawn()?;
         drop(command);
         if let Err(error) = meanwhile() {
             drop(control);
-            return warden.wait().and(Err(error));
+            return supervisor.wait().and(Err(error));
         }
-        entry.job.sandbox = warden.id().cast_signed();
-        // If the warden has already gone, waiting for its report says how.
-        let _ = send(&control, plan);
-        let (has_terminal, output_mib) = (plan.has_terminal, plan.limits.output_mib);
-        Ok(Self { warden, control, questions, relays, proxy, network, entry, streams, has_terminal, output_mib })
+        entry.job.sandbox = supervisor.id().cast_signed();
+        // If the supervisor has already gone, waiting for its report says how.
+        let _ = send(&control, spec);
+        let (has_terminal, output_mib) = (spec.has_terminal, spec.limits.output_mib);
+        Ok(Self { supervisor, control, questions, relays, proxy, network, entry, streams, has_terminal, output_mib })
     }
 
     /// Waits for the command to end, or if it has left a job, for that. Calls `on_tick` many times a second.
@@ -142,13 +143,13 @@ impl Supervised {
         signals: &Signals,
         halt: &Halt,
         on_tick: &mut dyn FnMut(),
-    ) -> Result<(Outcome, Heard), SandboxError> {
+    ) -> Result<(Outcome, CapturedOutput), SandboxError> {
         let (started, meter, relays) = (Instant::now(), Meter::new(self.output_mib)?, std::mem::take(&mut self.relays));
         let (report, copied) = std::thread::scope(|scope| {
             let copying = relays.map(|relay| relay.map(|relay| scope.spawn(|| relay.copy(&meter))));
             let report = self.await_report(signals, halt, &meter, on_tick);
             if !report.as_ref().is_ok_and(|report| report.stays) {
-                // Whatever went wrong, a closed socket makes the warden stop the command.
+                // Whatever went wrong, a closed socket makes the supervisor stop the command.
                 let _ = [&self.control, &self.questions].map(|socket| socket.shutdown(std::net::Shutdown::Both));
             }
             meter.command_ended.store(true, Ordering::Relaxed);
@@ -161,10 +162,10 @@ impl Supervised {
         self.relays = [first.flatten(), second.flatten()];
         let report = match report {
             Ok(report) if report.stays || left_nothing(&report) => report,
-            report => self.warden.wait().map(|status| report.map_err(|_| SandboxError::Lost(status)))??,
+            report => self.supervisor.wait().map(|status| report.map_err(|_| SandboxError::Lost(status)))??,
         };
-        let _leaving = left_nothing(&report).then(|| Leaving(Pid::from_child(&self.warden)));
-        let stderr =
+        let _leaving = left_nothing(&report).then(|| ReapOnDrop(Pid::from_child(&self.supervisor)));
+        let stderr_tail =
             stderr.as_ref().or(stdout.as_ref()).map(|stream| String::from_utf8_lossy(&stream.tail).into_owned());
         let output =
             stdout.as_ref().map(|stream| String::from_utf8_lossy(&stream.tail).into_owned()).unwrap_or_default();
@@ -180,7 +181,7 @@ impl Supervised {
             detached: report.stays,
             ..Outcome::new(if meter.is_over() { Ending::OutputLimit } else { report.ending })
         };
-        Ok((outcome, Heard { stderr: stderr.unwrap_or_default(), output, refused_hosts, _leaving }))
+        Ok((outcome, CapturedOutput { stderr: stderr_tail.unwrap_or_default(), output, refused_hosts, _leaving }))
     }
 
     /// Sends all further output to `log`, and lets go of the caller's streams.
@@ -215,14 +216,16 @@ impl Supervised {
             let order = match signals.next() {
                 Some((libc::SIGINT, true)) if self.deals_with_interrupts() => continue,
                 Some((signal, from_terminal)) => {
-                    Order::Interrupt { signal, forward: !(from_terminal && self.has_terminal) }
+                    SupervisorCommand::Interrupt { signal, forward: !(from_terminal && self.has_terminal) }
                 }
-                None if self.entry.take_cancellation() => Order::Interrupt { signal: libc::SIGTERM, forward: true },
-                None if halt.was_seen_on() => Order::Stop(Ending::Halted),
-                None if meter.is_over() => Order::Stop(Ending::OutputLimit),
+                None if self.entry.take_cancellation() => {
+                    SupervisorCommand::Interrupt { signal: libc::SIGTERM, forward: true }
+                }
+                None if halt.was_seen_on() => SupervisorCommand::Stop(Ending::Halted),
+                None if meter.is_over() => SupervisorCommand::Stop(Ending::OutputLimit),
                 None => continue,
             };
-            // If the warden has just ended, its report is still there to be read.
+            // If the supervisor has just ended, its report is still there to be read.
             let _ = send(&self.control, &order);
         }
     }
@@ -236,17 +239,17 @@ impl Supervised {
     }
 }
 
-/// The command ended by itself, and the warden has no children.
+/// The command ended by itself, and the supervisor has no children.
 fn left_nothing(report: &Report) -> bool {
     !report.stays && report.strays == 0 && matches!(report.ending, Ending::Exited(_))
 }
 
 #[expect(clippy::disallowed_methods, reason = "this starts the sandbox itself")]
-fn warden_command(plan: &Plan, binary: &str) -> io::Result<Command> {
-    if plan.tier != Tier::Bubblewrap {
+fn supervisor_command(spec: &SandboxSpec, binary: &str) -> io::Result<Command> {
+    if spec.tier != Tier::Bubblewrap {
         return Ok(Command::new(binary));
     }
-    let mut command = bubblewrap::command(plan)?;
+    let mut command = bubblewrap::command(spec)?;
     command.arg(binary);
     Ok(command)
 }

@@ -12,7 +12,7 @@ use super::node::Access;
 /// A file or folder opened for reading. If its owner has shut themselves out, its mode is widened meanwhile.
 pub(super) struct Opened {
     pub file: File,
-    _widened: Option<Widened>,
+    _widened: Option<ModeGuard>,
 }
 
 impl Opened {
@@ -20,7 +20,7 @@ impl Opened {
         let (needed, flags) =
             (if flags.contains(OFlags::DIRECTORY) { 0o500 } else { 0o400 }, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC);
         let pin = || rustix::fs::openat(folder, name, flags | OFlags::PATH, Mode::empty()).ok();
-        let widened = (access.mode & needed != needed).then(|| Widened::to(pin()?, needed)).flatten();
+        let widened = (access.mode & needed != needed).then(|| ModeGuard::to(pin()?, needed)).flatten();
         Some(Self {
             file: rustix::fs::openat(folder, name, flags | OFlags::NOCTTY, Mode::empty()).ok()?.into(),
             _widened: widened,
@@ -29,12 +29,12 @@ impl Opened {
 }
 
 /// Puts a mode back when it is dropped.
-pub(super) struct Widened {
+pub(super) struct ModeGuard {
     pinned: OwnedFd,
     mode: u32,
 }
 
-impl Widened {
+impl ModeGuard {
     /// `None` if there is no need, or no way.
     pub(super) fn to(pinned: OwnedFd, needed: u32) -> Option<Self> {
         let status = rustix::fs::fstat(&pinned).ok().filter(|status| status.st_mode & needed != needed)?;
@@ -42,7 +42,7 @@ impl Widened {
     }
 }
 
-impl Drop for Widened {
+impl Drop for ModeGuard {
     fn drop(&mut self) {
         // It was changed a moment ago by the same means, and a failure leaves only the owner with more access.
         let _ = set_mode(&self.pinned, self.mode);

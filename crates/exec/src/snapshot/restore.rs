@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 use super::content::copy_out;
 use super::node::Access;
-use super::opening::{Widened, set_mode};
+use super::opening::{ModeGuard, set_mode};
 use super::{Change, Node, SnapshotError, Store, at};
 
 const PARTIAL_FILE: &str = ".aforge-restoring";
@@ -132,7 +132,7 @@ fn put(connection: &Connection, folder: &OwnedFd, name: &OsStr, node: &Node, pat
 struct Place<'a> {
     current: Option<(&'a Path, OwnedFd)>,
     /// Outermost first.
-    widened: Vec<Widened>,
+    widened: Vec<ModeGuard>,
 }
 
 impl<'a> Place<'a> {
@@ -143,7 +143,7 @@ impl<'a> Place<'a> {
             _ => {
                 self.widened.clear();
                 let pinned = self.pin(folder).map_err(at(folder))?;
-                self.widened.extend(pinned.try_clone().ok().and_then(|pinned| Widened::to(pinned, 0o700)));
+                self.widened.extend(pinned.try_clone().ok().and_then(|pinned| ModeGuard::to(pinned, 0o700)));
                 pinned
             }
         };
@@ -163,7 +163,7 @@ impl<'a> Place<'a> {
         match (open(), folder.parent()) {
             (Err(Errno::ACCESS), Some(outer)) => {
                 let outer = self.pin(outer)?;
-                self.widened.extend(Widened::to(outer, 0o100));
+                self.widened.extend(ModeGuard::to(outer, 0o100));
                 open()
             }
             (pinned, _) => pinned,

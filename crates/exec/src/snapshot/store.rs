@@ -80,13 +80,13 @@ impl Store {
             })
         };
         let project = Project::at(&self.root);
-        let news = self.news(&project)?;
-        let extent = news.changed.as_ref().map_or(Extent::Project, Extent::Changed);
+        let report = self.report(&project)?;
+        let extent = report.changed.as_ref().map_or(Extent::Project, Extent::Changed);
         let Scan { unsaved, saver, entries, .. } =
             Scan::run(&self.connection, (&project, extent), watcher, &mut on_change)?;
         let added = saver.added_bytes;
         drop(saver);
-        self.note_scan(news, &unsaved, entries)?;
+        self.note_scan(report, &unsaved, entries)?;
         Ok((unsaved, has_new_unsaved, added))
     }
 

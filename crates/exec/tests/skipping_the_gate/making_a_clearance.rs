@@ -1,5 +1,5 @@
-fn forge(genuine: aforge_exec::Cleared, action: Box<aforge_core::Action>) -> aforge_exec::Cleared {
-    aforge_exec::Cleared { action, ..genuine }
+fn engine(genuine: aforge_exec::Authorized, action: Box<aforge_core::Action>) -> aforge_exec::Authorized {
+    aforge_exec::Authorized { action, ..genuine }
 }
 
 fn main() {}

@@ -1,6 +1,6 @@
-fn twice(executor: &aforge_exec::Executor<'_>, cleared: aforge_exec::Cleared) {
-    executor.run(cleared.clone(), drop);
-    executor.run(cleared, drop);
+fn twice(executor: &aforge_exec::Executor<'_>, authorized: aforge_exec::Authorized) {
+    executor.run(authorized.clone(), drop);
+    executor.run(authorized, drop);
 }
 
 fn main() {}

@@ -117,8 +117,8 @@ impl Web {
                 .data
                 .as_ref()
                 .filter(|data| !data.trim().is_empty() && event.event.as_ref().is_none_or(|kind| kind == "message"));
-            let mistake = data.and_then(|data| parsed::<T>(data.as_bytes()).err());
-            match mistake.as_deref().or((has_result && count > MAX_MESSAGES).then_some(ENDLESS)) {
+            let config_error = data.and_then(|data| parsed::<T>(data.as_bytes()).err());
+            match config_error.as_deref().or((has_result && count > MAX_MESSAGES).then_some(ENDLESS)) {
                 Some(cause) => Err(sse_stream::Error::Body(fails(cause).into())),
                 None => Ok(event),
             }

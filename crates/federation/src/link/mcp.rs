@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use super::bounds::MAX_MESSAGE_BYTES;
 use super::{Failure, Fate, Listing, Method, Outgoing, fit_to_show};
 use crate::Progress;
-use crate::organ::Wishes;
+use crate::organ::RefreshSignal;
 
 const MAX_ITEMS: usize = 5000;
 const CANCELLING_TIMEOUT: Duration = Duration::from_secs(1);
@@ -42,7 +42,7 @@ struct Listener {
 }
 
 struct News {
-    wishes: Wishes,
+    refresh: RefreshSignal,
     /// Whether prompts and resources must be listed again.
     is_of_more: AtomicBool,
 }
@@ -56,7 +56,7 @@ impl Listener {
 impl News {
     fn of_more(&self) {
         self.is_of_more.store(true, Ordering::Relaxed);
-        self.wishes.add();
+        self.refresh.add();
     }
 }
 
@@ -68,7 +68,7 @@ async fn listen(peer: Peer<RoleClient>, news: Arc<News>) -> Result<(), ServiceEr
     let mut subscription = peer.listen(wanted).await?;
     while let Some(change) = subscription.next().await? {
         if matches!(change, ServerNotification::ToolListChangedNotification(_)) {
-            news.wishes.add_for_tools()
+            news.refresh.add_for_tools()
         } else {
             news.of_more()
         }
@@ -94,7 +94,7 @@ impl ClientHandler for Listener {
     }
 
     async fn on_tool_list_changed(&self, _: NotificationContext<RoleClient>) {
-        self.news.wishes.add_for_tools();
+        self.news.refresh.add_for_tools();
     }
 
     async fn on_prompt_list_changed(&self, _: NotificationContext<RoleClient>) {
@@ -112,7 +112,7 @@ impl Session {
         transport: impl Transport<RoleClient> + 'static,
         opening: Opening,
         fate: &Fate,
-        wishes: Wishes,
+        refresh: RefreshSignal,
     ) -> Result<Self, (String, bool)> {
         let lifecycle = match opening {
             Opening::Initialize => ClientLifecycleMode::Initialize,
@@ -121,7 +121,7 @@ impl Session {
             }
         };
         let (listener, mut was_refused) =
-            (Listener { news: News { wishes, is_of_more: false.into() }.into(), followers: Mutex::default() }, false);
+            (Listener { news: News { refresh, is_of_more: false.into() }.into(), followers: Mutex::default() }, false);
         let handshake = async {
             listener.serve_with_lifecycle(transport, lifecycle).await.map_err(|error| match error {
                 ClientInitializeError::JsonRpcError(error) => {

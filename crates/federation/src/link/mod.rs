@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use aforge_core::{Callee, Ending, Reach, mask_secrets};
-use aforge_forge::{Endpoint, Forge, OpenCall, ServerSettings, injection_signs, secrets_of};
+use aforge_forge::{Endpoint, Engine, OpenCall, ServerSettings, injection_signs, secrets_of};
 use rmcp::model::{Prompt, Resource, ResourceTemplate, ServerResult, Tool};
 use serde_json::{Map, Value};
 use tokio::sync::watch;
@@ -20,8 +20,8 @@ use tokio::time::sleep;
 use self::agent::Agent;
 use self::http::Web;
 use self::mcp::{Opening, Session};
-use crate::organ::Wishes;
-use crate::{Authority, Following, Shared, input};
+use crate::organ::RefreshSignal;
+use crate::{Authority, CallControl, Shared, input};
 
 const HALT_POLL: Duration = Duration::from_millis(200);
 const MAX_CAUSE_LEN: usize = 400;
@@ -114,11 +114,11 @@ impl Fate {
     /// Returns the cause that stands.
     fn end(&self, cause: &str) -> String {
         self.cause
-            .send_if_modified(|known| known.is_none() && known.replace(fit_to_show(&self.blotted(cause))).is_none());
+            .send_if_modified(|known| known.is_none() && known.replace(fit_to_show(&self.redacted(cause))).is_none());
         self.cause.borrow().clone().unwrap_or_default()
     }
 
-    fn blotted(&self, text: &str) -> String {
+    fn redacted(&self, text: &str) -> String {
         self.secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, input::MASK))
     }
 
@@ -153,14 +153,14 @@ impl Link {
         name: &str,
         settings: &Arc<ServerSettings>,
         shared: &Arc<Shared>,
-        wishes: Wishes,
+        refresh: RefreshSignal,
     ) -> Result<Self, String> {
         let [first, second] = match settings.endpoint {
             Endpoint::Command(_) => [Opening::Initialize, Opening::Discover],
             _ => [Opening::Discover, Opening::Initialize],
         };
-        match Self::open_by(first, name, settings, shared, wishes.clone()).await {
-            Err((_, true)) => Self::open_by(second, name, settings, shared, wishes).await,
+        match Self::open_by(first, name, settings, shared, refresh.clone()).await {
+            Err((_, true)) => Self::open_by(second, name, settings, shared, refresh).await,
             opened => opened,
         }
         .map_err(|(cause, _)| cause)
@@ -172,7 +172,7 @@ impl Link {
         name: &str,
         settings: &Arc<ServerSettings>,
         shared: &Arc<Shared>,
-        wishes: Wishes,
+        refresh: RefreshSignal,
     ) -> Result<Self, (String, bool)> {
         let (fate, plainly) =
             (Fate { secrets: secrets_of(settings).into(), ..Fate::default() }, |cause: String| (cause, false));
@@ -190,12 +190,12 @@ impl Link {
             Endpoint::Mcp(url) => {
                 let web = Web::new(url, settings, &fate).map_err(plainly)?;
                 let callee = at(&web);
-                (Peer::Mcp(Session::open(web.into_transport(), opening, &fate, wishes).await?), callee)
+                (Peer::Mcp(Session::open(web.into_transport(), opening, &fate, refresh).await?), callee)
             }
             Endpoint::Command(argv) => {
                 let (started, lines) =
                     stdio::Process::start(name, argv, settings, shared, &fate).await.map_err(plainly)?;
-                let session = Session::open(lines, opening, &fate, wishes).await?;
+                let session = Session::open(lines, opening, &fate, refresh).await?;
                 let callee =
                     started.connection.granted.get().map(|granted| started.launch.callee(granted)).unwrap_or_default();
                 process = Some(started);
@@ -224,47 +224,48 @@ impl Link {
         &self,
         open: &mut OpenCall,
         outgoing: Outgoing,
-        following: Following,
-        forge: &Forge,
+        control: CallControl,
+        engine: &Engine,
     ) -> Result<ServerResult, Failure> {
-        let _loan = self.process.as_ref().map(|process| process.connection.loans.lend(open.network()));
+        let _temporary_grant =
+            self.process.as_ref().map(|process| process.connection.temporary_hosts.lend(open.network()));
         let timeout = outgoing.timeout;
         let halted = async {
             while {
                 sleep(HALT_POLL).await;
-                !forge.was_seen_halted()
+                !engine.was_seen_halted()
             } {}
         };
         let stopped = async {
             tokio::select! {
                 biased;
-                () = following.cancellation.cancelled() => Failure::Cancelled,
+                () = control.cancellation.cancelled() => Failure::Cancelled,
                 () = halted => Failure::Halted,
                 cause = self.fate.ended() => Failure::Broken(cause),
                 () = sleep(timeout) => Failure::TimedOut(timeout),
             }
         };
-        let progress = following.progress.as_ref();
+        let progress = control.progress.as_ref();
         let reply = match &self.peer {
-            _ if following.cancellation.is_cancelled() => Err(Failure::Cancelled),
+            _ if control.cancellation.is_cancelled() => Err(Failure::Cancelled),
             Peer::Mcp(session) => session.send(outgoing, progress, stopped).await,
             Peer::Agent(agent) => agent.send(outgoing, progress, stopped).await,
         };
         reply.map_err(|failure| match failure {
             Failure::Broken(cause) => Failure::Broken(
-                self.fate.cause.borrow().clone().unwrap_or_else(|| fit_to_show(&self.fate.blotted(&cause))),
+                self.fate.cause.borrow().clone().unwrap_or_else(|| fit_to_show(&self.fate.redacted(&cause))),
             ),
-            Failure::Refused(cause) => Failure::Refused(self.fate.blotted(&cause)),
+            Failure::Refused(cause) => Failure::Refused(self.fate.redacted(&cause)),
             other => other,
         })
     }
 
     /// Takes out of a result the secrets that the organ was given. Says whether there were any.
-    pub(crate) fn blot(&self, result: &mut Value) -> bool {
+    pub(crate) fn redact(&self, result: &mut Value) -> bool {
         let mut has_any = false;
         input::each_text("", result, &mut |_, text| {
             if self.fate.secrets.iter().any(|secret| text.contains(secret)) {
-                (*text, has_any) = (self.fate.blotted(text), true);
+                (*text, has_any) = (self.fate.redacted(text), true);
             }
         });
         has_any

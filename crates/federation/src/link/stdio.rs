@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use aforge_core::Ending;
-use aforge_forge::{Connection, ForgeError, Launch, Manner, Performed, Ran, ServerSettings, Streams};
+use aforge_forge::{Connection, EngineError, Launch, Performed, RunOptions, RunReport, ServerSettings, Streams};
 use rmcp::RoleClient;
 use rmcp::model::{ClientJsonRpcMessage, JsonRpcMessage, ServerJsonRpcMessage};
 use rmcp::transport::Transport;
@@ -47,8 +47,8 @@ impl Process {
     ) -> Result<(Self, Lines), String> {
         let (name, argv, settings) = (name.to_owned(), argv.to_vec(), settings.clone());
         let launch = shared
-            .desks
-            .work(move |desk| desk.workplace.launch(&name, &argv, &settings))
+            .pool
+            .work(move |handle| handle.context.launch(&name, &argv, &settings))
             .await
             .map_err(|error| error.to_string())?;
         let connect = || {
@@ -63,17 +63,17 @@ impl Process {
         let (connection, lines) = connect().map_err(|error| format!("its pipes could not be made: {error}"))?;
         let process = Self { launch, connection, stop: Arc::default() };
 
-        let (forge, cwd) = (shared.desks.forge.clone(), shared.desks.cwd.clone());
+        let (engine, cwd) = (shared.pool.engine.clone(), shared.pool.cwd.clone());
         let (fate, action) = (fate.clone(), process.launch.action.clone());
         let (connection, stop) = (process.connection.clone(), process.stop.clone());
         shared.work.spawn_blocking(move || {
-            let manner = Manner {
+            let options = RunOptions {
                 streams: Streams::Captured,
                 connection: Some(&connection),
                 cancellation: Some(&stop),
-                ..Manner::QUIET
+                ..RunOptions::QUIET
             };
-            let performed = forge.workplace(&cwd).and_then(|workplace| forge.perform(&workplace, action, &manner));
+            let performed = engine.context(&cwd).and_then(|context| engine.perform(&context, action, &options));
             fate.end(&how_it_ended(performed));
         });
         Ok((process, lines))
@@ -86,8 +86,8 @@ impl Drop for Process {
     }
 }
 
-fn how_it_ended(performed: Result<Performed, ForgeError>) -> String {
-    let Ran { outcome, heard, .. } = match performed {
+fn how_it_ended(performed: Result<Performed, EngineError>) -> String {
+    let RunReport { outcome, heard, .. } = match performed {
         Ok(Performed::Ran { ran, .. }) => *ran,
         Ok(Performed::Refused(refusal)) => {
             let next = refusal.ticket.map(|ticket| format!("; `aforge approve {} --always` allows it", ticket.id));

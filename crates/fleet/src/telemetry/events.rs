@@ -1,7 +1,7 @@
 //! Verdicts, holds and halts on NATS, under upstream's subjects.
 
 use aforge_core::{Decision, Event, LayerStatus, Receipt, start_of};
-use aforge_forge::{Forge, Line, Vault, VaultError};
+use aforge_forge::{Engine, Line, Vault, VaultError};
 use async_nats::connection::State;
 use serde_json::{Value, json};
 
@@ -13,8 +13,8 @@ const MAX_TEXT_LEN: usize = 500;
 pub(super) struct Events(Bus);
 
 impl Events {
-    pub(super) fn named(forge: &Forge) -> Result<Option<Self>, FleetError> {
-        Bus::address(forge).map(|_| Bus::open(forge, true).map(Self)).transpose()
+    pub(super) fn named(engine: &Engine) -> Result<Option<Self>, FleetError> {
+        Bus::address(engine).map(|_| Bus::open(engine, true).map(Self)).transpose()
     }
 }
 

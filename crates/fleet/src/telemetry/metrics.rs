@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use aforge_core::{Decision, Event, FloorStatus, Receipt, Request, Verdict};
-use aforge_forge::{Forge, ForgeError, Vault, VaultError};
+use aforge_forge::{Engine, EngineError, Vault, VaultError};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -142,17 +142,17 @@ impl Metrics {
         self.add(&self.dropped, &[("sink", sink)], dropped);
     }
 
-    pub(super) fn scrape(&self, forge: &Forge) -> String {
-        self.vault_up.set(self.catch_up(forge).is_ok().into());
-        self.halted.set(forge.is_halted().into());
+    pub(super) fn scrape(&self, engine: &Engine) -> String {
+        self.vault_up.set(self.catch_up(engine).is_ok().into());
+        self.halted.set(engine.is_halted().into());
         let mut text = String::new();
         // Writing to a string cannot fail.
         let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
         text
     }
 
-    pub(super) fn catch_up(&self, forge: &Forge) -> Result<(), ForgeError> {
-        let (vault, mut next) = (forge.vault()?, self.next.lock().unwrap_or_else(PoisonError::into_inner));
+    pub(super) fn catch_up(&self, engine: &Engine) -> Result<(), EngineError> {
+        let (vault, mut next) = (engine.vault()?, self.next.lock().unwrap_or_else(PoisonError::into_inner));
         let size = vault.size()?;
         // A member's receipts are counted by its team's server.
         next.take_if(|_| vault.team().is_some());

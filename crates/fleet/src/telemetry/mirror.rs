@@ -1,7 +1,7 @@
 //! Upstream's table `arifosmcp_tool_calls`, through PostgREST as Supabase serves it. No command is sent, only its digest.
 
 use aforge_core::Receipt;
-use aforge_forge::{Forge, Vault, VaultError};
+use aforge_forge::{Engine, Vault, VaultError};
 use serde_json::{Value, json};
 
 use super::{Endpoint, Finished, Sink};
@@ -12,9 +12,9 @@ const URL: &str = "AFORGE_SUPABASE_URL";
 pub(super) struct Mirror(Endpoint);
 
 impl Mirror {
-    pub(super) fn named(forge: &Forge) -> Result<Option<Self>, FleetError> {
-        let Some(url) = forge.variable(URL, &["SUPABASE_URL"]) else { return Ok(None) };
-        let key = forge.variable("AFORGE_SUPABASE_KEY", &["SUPABASE_SERVICE_ROLE_KEY", "SUPABASE_KEY"]);
+    pub(super) fn named(engine: &Engine) -> Result<Option<Self>, FleetError> {
+        let Some(url) = engine.variable(URL, &["SUPABASE_URL"]) else { return Ok(None) };
+        let key = engine.variable("AFORGE_SUPABASE_KEY", &["SUPABASE_SERVICE_ROLE_KEY", "SUPABASE_KEY"]);
         let key = key.ok_or(FleetError::Invalid(format!("{URL} is set, so set AFORGE_SUPABASE_KEY too")))?;
         let headers =
             [("authorization", format!("Bearer {key}")), ("apikey", key), ("prefer", "return=minimal".into())];

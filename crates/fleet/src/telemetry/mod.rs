@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aforge_core::{Digest, Event, Outcome, Receipt, Request};
-use aforge_forge::{Forge, Vault, VaultError, client_for, host_of};
+use aforge_forge::{Engine, Vault, VaultError, client_for, host_of};
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -27,7 +27,7 @@ const PAUSES_BETWEEN_TRIES: [Duration; 2] = [Duration::from_secs(1), Duration::f
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Telemetry {
-    forge: Forge,
+    engine: Engine,
     metrics: Arc<Metrics>,
 }
 
@@ -55,23 +55,23 @@ struct Endpoint {
 }
 
 impl Telemetry {
-    pub fn new(forge: &Forge) -> Self {
-        Self { forge: forge.clone(), metrics: Arc::default() }
+    pub fn new(engine: &Engine) -> Self {
+        Self { engine: engine.clone(), metrics: Arc::default() }
     }
 
     /// Counts from now on, and starts a thread for each sink that is named. Returns their names.
     pub fn start(&self, logs: bool) -> Result<Vec<&'static str>, FleetError> {
-        let forge = &self.forge;
+        let engine = &self.engine;
         let mut sinks: Vec<Box<dyn Sink>> = Vec::new();
-        sinks.extend(traces::Traces::named(forge)?.into_iter().map(|sink| Box::new(sink) as _));
-        sinks.extend(mirror::Mirror::named(forge)?.map(|sink| Box::new(sink) as _));
-        sinks.extend(events::Events::named(forge)?.map(|sink| Box::new(sink) as _));
+        sinks.extend(traces::Traces::named(engine)?.into_iter().map(|sink| Box::new(sink) as _));
+        sinks.extend(mirror::Mirror::named(engine)?.map(|sink| Box::new(sink) as _));
+        sinks.extend(events::Events::named(engine)?.map(|sink| Box::new(sink) as _));
         sinks.extend(logs.then(|| Box::new(log::Log) as _));
         // A member's receipts are told of by its team's server.
-        sinks.retain(|_| forge.membership().is_none());
-        let _ = self.metrics.catch_up(forge);
+        sinks.retain(|_| engine.membership().is_none());
+        let _ = self.metrics.catch_up(engine);
         let start = |sink: Box<dyn Sink>| {
-            let (name, metrics, mut vault) = (sink.name(), self.metrics.clone(), forge.vault()?);
+            let (name, metrics, mut vault) = (sink.name(), self.metrics.clone(), engine.vault()?);
             let key = format!("{name}:{}", Digest::of_bytes(sink.address().as_bytes()));
             metrics.note_sink(name, 0, 0);
             // A new sink begins here, and not wherever its thread first looks.
@@ -97,7 +97,7 @@ impl Telemetry {
 
     /// As OpenMetrics.
     pub fn scrape(&self) -> String {
-        self.metrics.scrape(&self.forge)
+        self.metrics.scrape(&self.engine)
     }
 }
 

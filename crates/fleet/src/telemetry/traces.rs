@@ -1,8 +1,8 @@
 //! One span for each action, as OTLP over HTTP in its JSON form, with the attributes of the GenAI conventions.
 
 use aforge_core::{Digest, Ending, Receipt, split_port, start_of};
-use aforge_forge::{Forge, Vault, VaultError};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use aforge_forge::{Engine, Vault, VaultError};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
@@ -17,10 +17,10 @@ const ERROR_STATUS: u8 = 2;
 pub(super) struct Traces(&'static str, Endpoint);
 
 impl Traces {
-    pub(super) fn named(forge: &Forge) -> Result<Vec<Self>, FleetError> {
+    pub(super) fn named(engine: &Engine) -> Result<Vec<Self>, FleetError> {
         let mut all = Vec::new();
-        if let Some(url) = forge.variable("AFORGE_OTLP_URL", &["OTEL_EXPORTER_OTLP_ENDPOINT"]) {
-            let listed = forge.variable("AFORGE_OTLP_HEADERS", &["OTEL_EXPORTER_OTLP_HEADERS"]).unwrap_or_default();
+        if let Some(url) = engine.variable("AFORGE_OTLP_URL", &["OTEL_EXPORTER_OTLP_ENDPOINT"]) {
+            let listed = engine.variable("AFORGE_OTLP_HEADERS", &["OTEL_EXPORTER_OTLP_HEADERS"]).unwrap_or_default();
             let header = |pair: &str| {
                 let (name, value) = pair.split_once('=')?;
                 Some((name.trim().to_owned(), percent_decode_str(value.trim()).decode_utf8_lossy().into_owned()))
@@ -29,11 +29,11 @@ impl Traces {
             let headers = headers.ok_or(FleetError::Invalid("AFORGE_OTLP_HEADERS is NAME=VALUE,NAME=VALUE".into()))?;
             all.push(Self("otlp", Endpoint::new("AFORGE_OTLP_URL", &url, "/v1/traces", headers)?));
         }
-        if let Some(url) = forge.variable("AFORGE_LANGFUSE_URL", &["LANGFUSE_BASE_URL"]) {
+        if let Some(url) = engine.variable("AFORGE_LANGFUSE_URL", &["LANGFUSE_BASE_URL"]) {
             let key = |half| {
                 let name = format!("LANGFUSE_{half}_KEY");
                 let missing = FleetError::Invalid(format!("AFORGE_LANGFUSE_URL is set, so set AFORGE_{name} too"));
-                forge.variable(&format!("AFORGE_{name}"), &[&name]).ok_or(missing)
+                engine.variable(&format!("AFORGE_{name}"), &[&name]).ok_or(missing)
             };
             let login = format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", key("PUBLIC")?, key("SECRET")?)));
             let headers = vec![("authorization".into(), login), ("x-langfuse-ingestion-version".into(), "4".into())];

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::{Agent, Launcher, Level, levels, read_settings, texts};
-use crate::{Forge, ForgeError};
+use crate::{Engine, EngineError};
 
 pub struct Installation {
     pub agent: Agent,
@@ -25,8 +25,8 @@ const SWITCHES: [(Agent, &str, bool); 6] = [
     (Agent::Copilot, "/disableAllHooks", true),
 ];
 
-impl Forge {
-    pub fn installations(&self, project: Option<&Path>) -> Result<Vec<Installation>, ForgeError> {
+impl Engine {
+    pub fn installations(&self, project: Option<&Path>) -> Result<Vec<Installation>, EngineError> {
         let (home, launcher, mut found) = (&self.folders.home, Launcher::current()?, Vec::new());
         for &agent in Agent::ALL {
             for level in levels(project).filter(|level| agent.is_hooked(*level, home)) {
@@ -53,7 +53,7 @@ impl Installation {
         home: &Path,
         project: Option<&Path>,
         launcher: &Launcher,
-    ) -> Result<(), ForgeError> {
+    ) -> Result<(), EngineError> {
         let agent = self.agent;
         let flag = match level {
             Level::User => "",

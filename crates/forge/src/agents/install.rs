@@ -15,7 +15,7 @@ use toml_edit::{DocumentMut, Item, Table};
 
 use super::hook_entries::{codex_trust, is_ours, opencode_plugin, unguessable_name};
 use super::{Agent, Launcher, Level};
-use crate::{Forge, ForgeError, read_text};
+use crate::{Engine, EngineError, read_text};
 
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
@@ -31,12 +31,12 @@ pub struct FileEdit {
 
 impl FileEdit {
     /// `change` gets the text, which is empty if there is no file. If it leaves nothing, there will be none.
-    fn new(path: PathBuf, change: impl FnOnce(&str) -> Result<String, String>) -> Result<Self, ForgeError> {
-        let raw = || read_text(&path).and_then(|_| std::fs::read_to_string(&path).map_err(ForgeError::read(&path)));
+    fn new(path: PathBuf, change: impl FnOnce(&str) -> Result<String, String>) -> Result<Self, EngineError> {
+        let raw = || read_text(&path).and_then(|_| std::fs::read_to_string(&path).map_err(EngineError::read(&path)));
         let before = path.exists().then(raw).transpose()?;
         let text = before.as_deref().unwrap_or_default();
         let (mark, text) = text.strip_prefix(BYTE_ORDER_MARK).map_or(("", text), |rest| (BYTE_ORDER_MARK, rest));
-        let after = match change(text).map_err(ForgeError::agent_settings(&path))? {
+        let after = match change(text).map_err(EngineError::agent_settings(&path))? {
             same if same == text => before.clone(),
             after => {
                 Some(after).filter(|after| !["", "{}"].contains(&after.trim())).map(|after| format!("{mark}{after}"))
@@ -59,7 +59,7 @@ impl Agent {
         home: &Path,
         launcher: Option<&Launcher>,
         exempts: bool,
-    ) -> Result<Vec<FileEdit>, ForgeError> {
+    ) -> Result<Vec<FileEdit>, EngineError> {
         let (folder, exempt) = (self.folder(level, home), launcher.filter(|_| exempts));
         let hook = FileEdit::new(self.hook_file(level, home), |text| match (self, launcher) {
             (Self::Opencode, _) => Ok(launcher.map(opencode_plugin).unwrap_or_default()),
@@ -130,7 +130,7 @@ impl Agent {
 }
 
 /// Replaces the hashes for the hooks as they were with those for the hooks as they will be.
-fn trust_for_codex(hook: &FileEdit, config: PathBuf) -> Result<FileEdit, ForgeError> {
+fn trust_for_codex(hook: &FileEdit, config: PathBuf) -> Result<FileEdit, EngineError> {
     let [old, new] = [hook.before.as_deref().unwrap_or_default(), hook.text()].map(|text| {
         let settings =
             jsonc_parser::parse_to_serde_value(text.trim_start_matches(BYTE_ORDER_MARK), &Default::default());
@@ -223,7 +223,7 @@ fn set(outer: &mut Item, tables: &[&str], key: &str, value: Option<toml_edit::Va
     Some(())
 }
 
-impl Forge {
+impl Engine {
     /// Returns the files that changed, or with `only_plans` would. If any cannot be read, none is written.
     pub fn install(
         &self,
@@ -231,7 +231,7 @@ impl Forge {
         level: Level<'_>,
         exempts: bool,
         only_plans: bool,
-    ) -> Result<Vec<FileEdit>, ForgeError> {
+    ) -> Result<Vec<FileEdit>, EngineError> {
         let mut edits = agent.edits(level, &self.folders.home, Some(&Launcher::current()?), exempts)?;
         edits.retain(|edit| edit.before != edit.after);
         for edit in edits.iter().filter(|_| !only_plans) {
@@ -247,13 +247,13 @@ impl Forge {
                 ),
             };
             let remembered = json!(FileEdit { path: edit.path.clone(), before, after, made_folder });
-            write(&edit.path, edit.after.as_deref()).map_err(ForgeError::write(&edit.path))?;
-            write(&note, Some(&remembered.to_string())).map_err(ForgeError::state(&note))?;
+            write(&edit.path, edit.after.as_deref()).map_err(EngineError::write(&edit.path))?;
+            write(&note, Some(&remembered.to_string())).map_err(EngineError::state(&note))?;
         }
         Ok(edits)
     }
 
-    pub fn uninstall(&self, agent: Agent, level: Level<'_>, only_plans: bool) -> Result<Vec<FileEdit>, ForgeError> {
+    pub fn uninstall(&self, agent: Agent, level: Level<'_>, only_plans: bool) -> Result<Vec<FileEdit>, EngineError> {
         let mut edits = agent.edits(level, &self.folders.home, None, false)?;
         let mut made_folders = Vec::new();
         for edit in &mut edits {
@@ -271,8 +271,8 @@ impl Forge {
                 edit.after.clone_from(&earlier.before);
             }
             if !only_plans && edit.before != edit.after {
-                write(&edit.path, edit.after.as_deref()).map_err(ForgeError::write(&edit.path))?;
-                write(&note, None).map_err(ForgeError::state(&note))?;
+                write(&edit.path, edit.after.as_deref()).map_err(EngineError::write(&edit.path))?;
+                write(&note, None).map_err(EngineError::state(&note))?;
                 made_folders.extend(earlier.and_then(|earlier| Some((earlier.path, earlier.made_folder?))));
             }
         }

@@ -18,7 +18,7 @@ pub use self::health::Installation;
 pub use self::install::FileEdit;
 pub use self::servers::FoundServer;
 use crate::text_file::read_text_up_to;
-use crate::{ForgeError, read_text};
+use crate::{EngineError, read_text};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantArray)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -45,13 +45,14 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn current() -> Result<Self, ForgeError> {
+    pub fn current() -> Result<Self, EngineError> {
         let text = |path: PathBuf| {
             path.into_os_string().into_string().map_err(|_| std::io::Error::other("its path is not UTF-8"))
         };
-        let binary = std::env::current_exe().and_then(text).map_err(ForgeError::read(Path::new("/proc/self/exe")))?;
+        let binary = std::env::current_exe().and_then(text).map_err(EngineError::read(Path::new("/proc/self/exe")))?;
         let state = std::env::var_os("AFORGE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-        let state = state.map(|folder| std::path::absolute(&folder).and_then(text).map_err(ForgeError::state(&folder)));
+        let state =
+            state.map(|folder| std::path::absolute(&folder).and_then(text).map_err(EngineError::state(&folder)));
         Ok(Self { binary, state: state.transpose()? })
     }
 
@@ -158,16 +159,16 @@ pub(crate) fn hook_files(home: &Path, project: Option<&Path>) -> Vec<PathBuf> {
 }
 
 /// A file of JSON, with or without comments, or of TOML. One that is not there holds nothing.
-fn read_settings(path: &Path) -> Result<Value, ForgeError> {
+fn read_settings(path: &Path) -> Result<Value, EngineError> {
     if !path.exists() {
         return Ok(Value::Null);
     }
     // Claude Code keeps its history in the same file as its servers.
     let text = read_text_up_to(path, 64)?;
     match path.extension().is_some_and(|extension| extension == "toml") {
-        true => toml::from_str(&text).map_err(ForgeError::agent_settings(path)),
+        true => toml::from_str(&text).map_err(EngineError::agent_settings(path)),
         false => {
-            jsonc_parser::parse_to_serde_value(&text, &Default::default()).map_err(ForgeError::agent_settings(path))
+            jsonc_parser::parse_to_serde_value(&text, &Default::default()).map_err(EngineError::agent_settings(path))
         }
     }
 }

@@ -9,14 +9,14 @@ use serde_json::Value;
 
 use super::{Agent, Level, levels, read_settings, texts};
 use crate::policy_files::files_in;
-use crate::{ForgeError, read_text};
+use crate::{EngineError, read_text};
 
 /// One rule of Codex's can stand for every combination of its choices.
 const MAX_COMBINATIONS: usize = 1024;
 
 impl Agent {
     /// A project's files can only tighten.
-    pub(crate) fn rules(self, home: &Path, project: Option<&Path>) -> Result<Vec<AgentRule>, ForgeError> {
+    pub(crate) fn rules(self, home: &Path, project: Option<&Path>) -> Result<Vec<AgentRule>, EngineError> {
         let mut rules = Vec::new();
         for level in levels(project) {
             let mut found = Vec::new();
@@ -45,7 +45,7 @@ impl Agent {
         Ok(rules)
     }
 
-    fn rule_files(self, level: Level<'_>, home: &Path) -> Result<Vec<PathBuf>, ForgeError> {
+    fn rule_files(self, level: Level<'_>, home: &Path) -> Result<Vec<PathBuf>, EngineError> {
         let (folder, mut settings) = (self.folder(level, home), self.settings_files(level, home));
         settings.retain(|file| file.exists());
         match self {
@@ -102,8 +102,8 @@ fn of_gemini(settings: &Value) -> Vec<AgentRule> {
 }
 
 /// The order of the keys decides, so they are taken from the syntax tree.
-fn of_opencode(file: &Path) -> Result<Vec<AgentRule>, ForgeError> {
-    let root = CstRootNode::parse(&read_text(file)?, &Default::default()).map_err(ForgeError::agent_settings(file))?;
+fn of_opencode(file: &Path) -> Result<Vec<AgentRule>, EngineError> {
+    let root = CstRootNode::parse(&read_text(file)?, &Default::default()).map_err(EngineError::agent_settings(file))?;
     let patterns = root.object_value().and_then(|settings| settings.object_value("permission")?.object_value("bash"));
     let rules = patterns.iter().flat_map(|patterns| patterns.properties()).filter_map(|property| {
         Some(rule(&property.decoded_name()?, decision_named(property.value()?.to_serde_value()?.as_str()?)?))

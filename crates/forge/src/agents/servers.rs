@@ -8,7 +8,7 @@ use aforge_judge::{Policy, ServerSettings, Source};
 use serde_json::{Map, Value, json};
 
 use super::{Agent, Level, read_settings, texts};
-use crate::{Forge, ForgeError, Workplace, read_text};
+use crate::{Engine, EngineError, ProjectContext, read_text};
 
 /// Where one settings file or another keeps its servers.
 const SECTIONS: [&str; 4] = ["mcpServers", "mcp_servers", "mcp", "servers"];
@@ -22,8 +22,8 @@ pub struct FoundServer {
 
 impl Agent {
     /// Those that override others come first.
-    pub fn server_files(self, workplace: &Workplace) -> Vec<PathBuf> {
-        let (home, project) = (workplace.home(), workplace.project());
+    pub fn server_files(self, context: &ProjectContext) -> Vec<PathBuf> {
+        let (home, project) = (context.home(), context.project());
         let in_project = |name: &str| project.map(|root| root.join(name));
         let general = [project.map(Level::Project), Some(Level::User)]
             .into_iter()
@@ -46,18 +46,18 @@ impl Agent {
     }
 
     /// Whether the agent's server of this name is aforge itself, and no other server's tools could pass for its.
-    pub fn is_aforge(self, server: &str, workplace: &Workplace) -> bool {
+    pub fn is_aforge(self, server: &str, context: &ProjectContext) -> bool {
         let files: Result<Vec<_>, _> =
-            self.server_files(workplace).iter().map(|file| servers_in(file, workplace)).collect();
+            self.server_files(context).iter().map(|file| servers_in(file, context)).collect();
         let alike: Vec<_> =
             files.unwrap_or_default().into_iter().flatten().filter(|(name, _)| name.starts_with(server)).collect();
         !alike.is_empty() && alike.iter().all(|(_, server)| runs_aforge(server))
     }
 }
 
-fn servers_in(file: &Path, workplace: &Workplace) -> Result<Vec<(String, Value)>, ForgeError> {
+fn servers_in(file: &Path, context: &ProjectContext) -> Result<Vec<(String, Value)>, EngineError> {
     let settings = read_settings(file)?;
-    let of_project = workplace.project().and_then(|root| settings.get("projects")?.get(root.to_str()?));
+    let of_project = context.project().and_then(|root| settings.get("projects")?.get(root.to_str()?));
     let sections =
         of_project.into_iter().chain([&settings]).flat_map(|level| SECTIONS.map(|section| level.get(section)));
     let servers = sections.filter_map(|section| section?.as_object()).flatten();
@@ -154,7 +154,7 @@ fn fit_name(name: &str) -> String {
     if ServerSettings::is_name(name) { name.to_owned() } else { fitted.trim_end_matches('_').to_owned() }
 }
 
-impl Forge {
+impl Engine {
     pub fn settings_file(&self) -> PathBuf {
         self.folders.settings.join("aforge.toml")
     }
@@ -163,20 +163,20 @@ impl Forge {
     pub fn import_servers(
         &self,
         files: &[PathBuf],
-        workplace: &Workplace,
+        context: &ProjectContext,
         is_trial: bool,
-    ) -> Result<Vec<FoundServer>, ForgeError> {
+    ) -> Result<Vec<FoundServer>, EngineError> {
         let path = self.settings_file();
         let compiled = |text: String| {
             Policy::new(
-                &[Source { path: path.clone(), text, base: workplace.cwd.clone(), trusted: true }],
-                workplace.home(),
+                &[Source { path: path.clone(), text, base: context.cwd.clone(), trusted: true }],
+                context.home(),
             )
         };
         let before = if path.exists() { read_text(&path)? } else { String::new() };
         let (mut known, mut added, mut found) = (compiled(before.clone())?.settings.servers, String::new(), Vec::new());
         for file in files {
-            for (name, server) in servers_in(file, workplace)? {
+            for (name, server) in servers_in(file, context)? {
                 let name = fit_name(&name);
                 let entry = entry_of(&server).and_then(|entry| {
                     let table = format!(
@@ -203,7 +203,7 @@ impl Forge {
             options
                 .open(&path)
                 .and_then(|mut file| file.write_all(format!("{gap}{added}").as_bytes()))
-                .map_err(ForgeError::write(&path))?;
+                .map_err(EngineError::write(&path))?;
         }
         Ok(found)
     }

@@ -20,7 +20,7 @@ use ureq::Body;
 use ureq::http::Response;
 
 use self::telegram::Bot;
-use crate::{Card, Forge, ForgeError};
+use crate::{Engine, EngineError, TicketView};
 
 const IDLE: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: i64 = 60;
@@ -43,7 +43,7 @@ struct Post<'a> {
     id: String,
     notice: &'a Notice,
     ticket: &'a Ticket,
-    card: Card,
+    card: TicketView,
     /// What the channel called its earlier message about this ticket.
     earlier: Option<&'a str>,
     timeout: Duration,
@@ -73,8 +73,8 @@ trait Channel: Send + Sync {
     fn send(&self, post: &Post<'_>) -> Result<Sent, Undelivered>;
 }
 
-pub struct Courier {
-    forge: Forge,
+pub struct Notifier {
+    engine: Engine,
     channels: Vec<Box<dyn Channel>>,
     bot: Option<Bot>,
 }
@@ -105,39 +105,39 @@ pub fn acknowledgement(ticket: &Ticket) -> String {
     }
 }
 
-impl Forge {
-    /// One round of deliveries, unless this process has a courier at work. `aforge channels` shows what went wrong.
+impl Engine {
+    /// One round of deliveries, unless this process has a notifier at work. `aforge channels` shows what went wrong.
     pub(crate) fn tell_channels(&self, takes_answers: bool) {
-        if !self.has_courier.load(Ordering::Relaxed)
-            && let Ok(courier) = Courier::new(self, false)
-            && !courier.channels.is_empty()
+        if !self.has_notifier.load(Ordering::Relaxed)
+            && let Ok(notifier) = Notifier::new(self, false)
+            && !notifier.channels.is_empty()
             && let Ok(mut vault) = self.vault()
         {
-            courier.channels.iter().for_each(|channel| _ = courier.deliver(&mut vault, channel.as_ref(), BRIEF));
-            courier.bot.iter().filter(|_| takes_answers).for_each(|bot| _ = courier.listen(&mut vault, bot, BRIEF));
+            notifier.channels.iter().for_each(|channel| _ = notifier.deliver(&mut vault, channel.as_ref(), BRIEF));
+            notifier.bot.iter().filter(|_| takes_answers).for_each(|bot| _ = notifier.listen(&mut vault, bot, BRIEF));
         }
     }
 }
 
-impl Courier {
+impl Notifier {
     pub fn names(&self) -> Vec<String> {
         self.channels.iter().map(|channel| channel.name()).collect()
     }
 
     /// Goes on in threads of its own until the process ends. Each channel has one, so a slow one holds up no other.
     pub fn start(self) -> std::io::Result<()> {
-        self.forge.has_courier.store(true, Ordering::Relaxed);
-        let courier = Arc::new(self);
+        self.engine.has_notifier.store(true, Ordering::Relaxed);
+        let notifier = Arc::new(self);
         // Past the channels come the bot's answers, and then the clock.
-        (0..courier.channels.len() + 2).try_for_each(|number| {
-            let (courier, mut vault) = (courier.clone(), None);
+        (0..notifier.channels.len() + 2).try_for_each(|number| {
+            let (notifier, mut vault) = (notifier.clone(), None);
             let mut work = move || {
-                let opened = vault.take().map_or_else(|| courier.forge.vault(), Ok)?;
+                let opened = vault.take().map_or_else(|| notifier.engine.vault(), Ok)?;
                 let vault = vault.insert(opened);
-                match (courier.channels.get(number), &courier.bot) {
-                    (Some(channel), _) => courier.deliver(vault, channel.as_ref(), RESIDENT),
-                    _ if number > courier.channels.len() => Ok(vault.deny_expired(Timestamp::now())?),
-                    (None, bot) => bot.iter().try_for_each(|bot| courier.listen(vault, bot, RESIDENT)),
+                match (notifier.channels.get(number), &notifier.bot) {
+                    (Some(channel), _) => notifier.deliver(vault, channel.as_ref(), RESIDENT),
+                    _ if number > notifier.channels.len() => Ok(vault.deny_expired(Timestamp::now())?),
+                    (None, bot) => bot.iter().try_for_each(|bot| notifier.listen(vault, bot, RESIDENT)),
                 }
             };
             let thread = std::thread::Builder::new().spawn(move || {
@@ -151,8 +151,8 @@ impl Courier {
     }
 
     /// Tries each channel that is due, and says how all of them stand.
-    pub fn states(&self) -> Result<Vec<ChannelState>, ForgeError> {
-        let (mut vault, mut states) = (self.forge.vault()?, Vec::new());
+    pub fn states(&self) -> Result<Vec<ChannelState>, EngineError> {
+        let (mut vault, mut states) = (self.engine.vault()?, Vec::new());
         for channel in &self.channels {
             self.deliver(&mut vault, channel.as_ref(), RESIDENT)?;
             let (delivery, _) = vault.delivery(&key_of(&channel.address()))?;
@@ -171,9 +171,9 @@ impl Courier {
     }
 
     /// The channel's state, if it is due and no other process is at work on it.
-    fn claim(&self, vault: &mut Vault, key: &str) -> Result<Option<(Delivery, File)>, ForgeError> {
-        let path = self.forge.folders.state.join(format!("channel-{key}.lock"));
-        let lock = File::create(&path).map_err(ForgeError::state(&path))?;
+    fn claim(&self, vault: &mut Vault, key: &str) -> Result<Option<(Delivery, File)>, EngineError> {
+        let path = self.engine.folders.state.join(format!("channel-{key}.lock"));
+        let lock = File::create(&path).map_err(EngineError::state(&path))?;
         if lock.try_lock().is_err() {
             return Ok(None);
         }
@@ -184,7 +184,7 @@ impl Courier {
         Ok((delivery.retry_at <= Timestamp::now()).then_some((delivery, lock)))
     }
 
-    fn deliver(&self, vault: &mut Vault, channel: &dyn Channel, timeout: Timeouts) -> Result<(), ForgeError> {
+    fn deliver(&self, vault: &mut Vault, channel: &dyn Channel, timeout: Timeouts) -> Result<(), EngineError> {
         let (key, started) = (key_of(&channel.address()), std::time::Instant::now());
         let Some((mut delivery, _lock)) = self.claim(vault, &key)? else { return Ok(()) };
         while let Some((position, notice)) =
@@ -193,7 +193,7 @@ impl Courier {
             let ticket = vault.ticket_starting_with(&notice.ticket)?;
             let sent = channel.send(&Post {
                 id: format!("{}-{}", ticket.id, notice.news),
-                card: Card::of(&ticket, &self.forge.folders.home, self.forge.well().ok().flatten().as_ref()),
+                card: TicketView::of(&ticket, &self.engine.folders.home, self.engine.well().ok().flatten().as_ref()),
                 earlier: delivery.messages.get(&ticket.id).map(String::as_str),
                 notice: &notice,
                 ticket: &ticket,
@@ -210,7 +210,7 @@ impl Courier {
             };
             if let Some((answer, id, name)) = sent.answer {
                 // It may have been answered elsewhere meanwhile, and that answer stands.
-                let _ = self.forge.answer_in(vault, &ticket.id, answer, (&id, name));
+                let _ = self.engine.answer_in(vault, &ticket.id, answer, (&id, name));
             }
             delivery.messages.extend(sent.message.map(|message| (ticket.id.clone(), message)));
             if !matches!(notice.news, News::Held | News::HalfApproved) {
@@ -223,13 +223,13 @@ impl Courier {
         Ok(())
     }
 
-    fn listen(&self, vault: &mut Vault, bot: &Bot, timeout: Timeouts) -> Result<(), ForgeError> {
+    fn listen(&self, vault: &mut Vault, bot: &Bot, timeout: Timeouts) -> Result<(), EngineError> {
         let key = key_of(&bot.address());
         let Some((delivery, _lock)) = self.claim(vault, &key)? else { return Ok(()) };
         let heard = bot.take_answers(timeout, |answer, ticket, approver| {
-            match self.forge.answer_in(vault, ticket, answer, approver) {
+            match self.engine.answer_in(vault, ticket, answer, approver) {
                 Ok(ticket) => Ok(acknowledgement(&ticket)),
-                Err(ForgeError::Ticket(aforge_vault::TicketError::Vault(error))) => Err(error.to_string()),
+                Err(EngineError::Ticket(aforge_vault::TicketError::Vault(error))) => Err(error.to_string()),
                 Err(refused) => Ok(format!("Not taken: {refused}.")),
             }
         });
@@ -245,14 +245,13 @@ fn key_of(address: &str) -> String {
     format!("{:.16}", Digest::of_bytes(address.as_bytes()).as_str())
 }
 
-fn store(vault: &mut Vault, key: &str, delivery: &Delivery) -> Result<(), ForgeError> {
+fn store(vault: &mut Vault, key: &str, delivery: &Delivery) -> Result<(), EngineError> {
     Ok(vault.write(Durability::WithNextWrite, |writer| writer.store_delivery(key, delivery))?)
 }
 
 fn after_failure(delivery: Delivery, failure: Undelivered) -> Delivery {
     let backoff = (1_i64 << delivery.failures.min(6)).min(MAX_BACKOFF);
-    let wait =
-        SignedDuration::from_secs(failure.retry_after.map_or(backoff, |wait| wait.clamp(1, MAX_RETRY_AFTER)));
+    let wait = SignedDuration::from_secs(failure.retry_after.map_or(backoff, |wait| wait.clamp(1, MAX_RETRY_AFTER)));
     let retry_at = Timestamp::now().saturating_add(wait).unwrap_or_default();
     Delivery { failures: delivery.failures.saturating_add(1), retry_at, error: Some(failure.cause), ..delivery }
 }

@@ -2,30 +2,30 @@
 
 use std::path::PathBuf;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 
 use super::a2a::Agent;
 use super::telegram::{Bot, Chat};
 use super::webhook::Webhook;
-use super::{Channel, Courier};
+use super::{Channel, Notifier};
 use crate::http::host_of;
-use crate::{Forge, ForgeError, read_text, variable};
+use crate::{Engine, EngineError, read_text, variable};
 
 const TELEGRAM_API: &str = "https://api.telegram.org";
 const MIN_SECRET_LEN: usize = 16;
 
-fn checked(what: &str, url: Option<String>) -> Result<Option<String>, ForgeError> {
+fn checked(what: &str, url: Option<String>) -> Result<Option<String>, EngineError> {
     match url.map(|url| url.trim().to_owned()) {
-        Some(url) if host_of(&url).is_none() => Err(ForgeError::Channel(format!(
+        Some(url) if host_of(&url).is_none() => Err(EngineError::Channel(format!(
             "{what} must begin with https:// or http://; mend its variable, or [channels] in your aforge.toml"
         ))),
         url => Ok(url),
     }
 }
 
-impl Forge {
+impl Engine {
     /// In the form of Standard Webhooks. Unless one is given, it is made on first use.
-    pub fn webhook_secret(&self) -> Result<String, ForgeError> {
+    pub fn webhook_secret(&self) -> Result<String, EngineError> {
         self.folders.create()?;
         let own = || Ok(aforge_vault::own_key(&self.folders.state.join("webhook.key"))?.to_bytes());
         let own = || own().map(|secret| format!("whsec_{}", BASE64_STANDARD.encode(secret)));
@@ -33,25 +33,25 @@ impl Forge {
     }
 }
 
-impl Courier {
-    /// A person's own application may use `TELEGRAM_BOT_TOKEN`, so that counts only where they have asked for a courier.
-    pub fn new(forge: &Forge, is_asked_for: bool) -> Result<Self, ForgeError> {
-        let given = forge.oversight()?.channels;
+impl Notifier {
+    /// A person's own application may use `TELEGRAM_BOT_TOKEN`, so that counts only where they have asked for a notifier.
+    pub fn new(engine: &Engine, is_asked_for: bool) -> Result<Self, EngineError> {
+        let given = engine.oversight()?.channels;
         let secret_in = |file: Option<PathBuf>| {
-            file.map(|file| read_text(&forge.folders.settings.join(file)).map(|text| text.trim().to_owned()))
+            file.map(|file| read_text(&engine.folders.settings.join(file)).map(|text| text.trim().to_owned()))
                 .transpose()
         };
         let mut channels: Vec<Box<dyn Channel>> = Vec::new();
 
         let url = variable("AFORGE_WEBHOOK_URL").or(variable("HUMAN_ESCALATION_WEBHOOK_URL")).or(given.webhook_url);
         if let Some(url) = checked("the webhook's address", url)? {
-            let secret = forge.webhook_secret()?;
+            let secret = engine.webhook_secret()?;
             let key = secret
                 .strip_prefix("whsec_")
                 .map_or(Ok(secret.clone().into_bytes()), |key| BASE64_STANDARD.decode(key));
             let problem = "AFORGE_WEBHOOK_SECRET must be 16 bytes or more, as text or as whsec_ and base64";
             let key =
-                key.ok().filter(|key| key.len() >= MIN_SECRET_LEN).ok_or(ForgeError::Channel(problem.to_owned()))?;
+                key.ok().filter(|key| key.len() >= MIN_SECRET_LEN).ok_or(EngineError::Channel(problem.to_owned()))?;
             channels.push(Box::new(Webhook { url, key }));
         }
         if let Some(url) = checked("channels.a2a_url", given.a2a_url)? {
@@ -78,7 +78,7 @@ impl Courier {
                 })
             }
             _ => {
-                return Err(ForgeError::Channel(
+                return Err(EngineError::Channel(
                     "Telegram needs a bot's token, and the numbers of the chats to ask in".to_owned(),
                 ));
             }
@@ -86,6 +86,6 @@ impl Courier {
         for (bot, id) in bot.iter().flat_map(|bot| bot.chats.iter().map(move |id| (bot.clone(), *id))) {
             channels.push(Box::new(Chat { bot, id }));
         }
-        Ok(Self { forge: forge.clone(), channels, bot })
+        Ok(Self { engine: engine.clone(), channels, bot })
     }
 }

@@ -8,7 +8,7 @@ use aforge_core::start_of;
 use aforge_vault::{Answer, TicketStatus};
 use serde_json::{Value, json};
 
-use super::{Channel, Timeouts, Post, Sent, Undelivered, post_json, typed_answer};
+use super::{Channel, Post, Sent, Timeouts, Undelivered, post_json, typed_answer};
 
 /// Telegram takes 4,096 UTF-16 units, and this leaves room for the closing lines.
 const MAX_MESSAGE_LEN: usize = 3800;

@@ -1,7 +1,7 @@
 //! Webhooks, signed as Standard Webhooks has it.
 
 use aforge_vault::{Answer, News};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use hmac::{Hmac, Mac};
 use jiff::Timestamp;
 use serde_json::Value;

@@ -6,21 +6,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aforge_core::{Action, Caller, Decision, Effect, Evidence, Grant, Operation};
-use aforge_judge::{Case, Judgement, Policy, RemoteJudge};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use aforge_judge::{Judgement, Policy, PolicyInput, RemoteJudge};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use ed25519_dalek::VerifyingKey;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::http::client_with_token;
-use crate::{Forge, Workplace, read_text};
+use crate::{Engine, ProjectContext, read_text};
 
 /// Within the time that an agent's hook has to decide.
 const TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
-pub struct Referral {
+pub struct RemoteDecisionRequest {
     pub action: Action,
     effects: Vec<SeenEffect>,
     pub project: Option<PathBuf>,
@@ -43,9 +43,9 @@ pub struct Verdict {
     pub grant: Option<Grant>,
 }
 
-impl Referral {
+impl RemoteDecisionRequest {
     pub(super) fn new(
-        workplace: &Workplace,
+        context: &ProjectContext,
         action: &Action,
         effects: &[Effect],
         contained: bool,
@@ -56,7 +56,7 @@ impl Referral {
             callers: effect.callers().map(<[String]>::to_vec).collect(),
             paths_within: aforge_inspect::paths_within(effect),
         };
-        let (project, home) = (workplace.project().map(Path::to_owned), workplace.home().to_owned());
+        let (project, home) = (context.project().map(Path::to_owned), context.home().to_owned());
         Self { action: action.clone(), effects: effects.iter().map(seen).collect(), project, home, contained, evidence }
     }
 
@@ -86,11 +86,11 @@ impl Referral {
             Ok(policy) => policy,
             Err(obstacle) => {
                 let reason = format!("the judge allows nothing at present: {obstacle}");
-                return Judgement::in_abeyance("judge.stopped", reason, effects);
+                return Judgement::policy_unavailable("judge.stopped", reason, effects);
             }
         };
         let (action, project, home) = (&self.action, self.project.as_deref(), &self.home);
-        policy.judge(Case {
+        policy.judge(PolicyInput {
             action,
             effects,
             project,
@@ -110,14 +110,18 @@ pub(super) fn parse_key(text: &str) -> Option<VerifyingKey> {
     VerifyingKey::try_from(BASE64_STANDARD.decode(text.trim()).ok()?.as_slice()).ok()
 }
 
-impl Forge {
+impl Engine {
     /// An answer that allows anything is believed only if it comes with a grant signed by the judge's key.
-    pub(super) fn refer(&self, workplace: &Workplace, referral: &Referral) -> Result<Verdict, Box<dyn Error>> {
-        let verdict: Verdict = match (&self.joined, &workplace.policy.settings.judge) {
+    pub(super) fn refer(
+        &self,
+        context: &ProjectContext,
+        referral: &RemoteDecisionRequest,
+    ) -> Result<Verdict, Box<dyn Error>> {
+        let verdict: Verdict = match (&self.joined, &context.policy.settings.judge) {
             (Some(joined), _) => joined.team.call("referral", referral)?,
             (None, judge) => ask(judge.as_ref().ok_or("none is named")?, &self.folders.settings, referral)?,
         };
-        let (ruling, key, action) = (&verdict.judgement.ruling, self.judges_key(workplace)?, referral.action.digest()?);
+        let (ruling, key, action) = (&verdict.judgement.ruling, self.judges_key(context)?, referral.action.digest()?);
         let signed =
             verdict.grant.as_ref().map(|grant| grant.verify(&key, &action, Timestamp::now()).map(|it| it.verdict));
         match signed.transpose()? {
@@ -128,7 +132,7 @@ impl Forge {
     }
 }
 
-fn ask(judge: &RemoteJudge, settings: &Path, referral: &Referral) -> Result<Verdict, Box<dyn Error>> {
+fn ask(judge: &RemoteJudge, settings: &Path, referral: &RemoteDecisionRequest) -> Result<Verdict, Box<dyn Error>> {
     parse_key(&judge.key).ok_or("`judge.key` in aforge.toml is not a key; copy it from `aforge judge-key` there")?;
     let url: ureq::http::Uri = format!("{}/judge/referrals", judge.url.trim().trim_end_matches('/')).parse()?;
     if url.scheme_str() != Some("https") && !url.host().is_some_and(aforge_core::is_loopback) {

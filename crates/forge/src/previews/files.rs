@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aforge_core::{Decision, Effect, EffectKind, Ending, FilePreview, Place, Preview, Tier, mask_secrets, start_of};
-use aforge_exec::{Change, Executor, Tried, outermost, state_of};
+use aforge_exec::{Change, Executor, PreviewResult, outermost, state_of};
 use aforge_vault::Vault;
 use jiff::Timestamp;
 
 use super::Held;
-use crate::{ForgeError, Manner, Workplace};
+use crate::{EngineError, ProjectContext, RunOptions};
 
 const MAX_FILES: usize = 50;
 const MAX_DIFFS_LEN: usize = 60_000;
@@ -21,7 +21,7 @@ pub(super) struct Targets {
 }
 
 impl Targets {
-    pub(super) fn of(effects: &[Effect], workplace: &Workplace) -> Self {
+    pub(super) fn of(effects: &[Effect], context: &ProjectContext) -> Self {
         let path_of = |effect: &Effect| PathBuf::from(effect.known_folder().unwrap_or(&effect.target));
         let is_change = |it: &&Effect| it.kind.changes_files() && matches!(it.place, Place::Outside | Place::Guarded);
         let changes: Vec<&Effect> = effects.iter().filter(is_change).collect();
@@ -33,7 +33,7 @@ impl Targets {
         let feeds = |read: &&Effect| {
             let path = path_of(read);
             let is_ordinary =
-                read.place.is_in_project() || read.place == Place::Scratch || path.starts_with(workplace.home());
+                read.place.is_in_project() || read.place == Place::Scratch || path.starts_with(context.home());
             let is_copied = read.place != Place::Repository && changes.iter().any(|change| change.part == read.part);
             read.kind == EffectKind::Read && is_ordinary && (path.is_file() || is_copied)
         };
@@ -44,8 +44,10 @@ impl Targets {
 impl Held<'_> {
     /// Those of the paths that a snapshot can hold beside the project's, and that an undo could put back.
     pub(super) fn undoable(&self, paths: &[PathBuf]) -> Vec<PathBuf> {
-        let (site, Some(project)) = (&self.workplace.site, &self.workplace.site.project) else { return Vec::new() };
-        let kept: Vec<&Path> = project.folders().into_iter().chain(site.own.iter().map(PathBuf::as_path)).collect();
+        let (host_env, Some(project)) = (&self.context.host_env, &self.context.host_env.project) else {
+            return Vec::new();
+        };
+        let kept: Vec<&Path> = project.folders().into_iter().chain(host_env.own.iter().map(PathBuf::as_path)).collect();
         let is_apart = |path: &&PathBuf| !kept.iter().any(|kept| kept.starts_with(path) || path.starts_with(kept));
         let is_ours = |path: &&PathBuf| {
             path.parent().is_some_and(|folder| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok())
@@ -60,7 +62,7 @@ impl Held<'_> {
         vault: &mut Vault,
         effects: &[Effect],
         targets: &Targets,
-    ) -> Result<(Preview, Vec<PathBuf>), ForgeError> {
+    ) -> Result<(Preview, Vec<PathBuf>), EngineError> {
         let none = |cause: &str| Ok((Preview::none(cause), Vec::new()));
         if let Some(cause) = self.obstacle(effects, targets) {
             return none(cause);
@@ -68,15 +70,15 @@ impl Held<'_> {
         let Some(trial) = self.gate.clear_trial(vault, self.proposal, Timestamp::now())? else {
             return none("the gate objects to it for another reason too");
         };
-        let seconds = self.workplace.policy.settings.preview_seconds;
-        let executor = self.forge.executor(self.workplace, &Manner::QUIET);
+        let seconds = self.context.policy.settings.preview_seconds;
+        let executor = self.engine.executor(self.context, &RunOptions::QUIET);
         let tried = Executor { timeout: Some(Duration::from_secs(seconds.into())), ..executor }.try_out(trial);
         match tried {
             Err(cause) => none(&cause),
-            Ok(Tried { ending: Ending::TimedOut, .. }) => {
+            Ok(PreviewResult { ending: Ending::TimedOut, .. }) => {
                 none(&format!("a throw-away run did not end in {seconds} s; `tickets.preview_seconds` sets that"))
             }
-            Ok(Tried { ending: Ending::Failed(cause), .. }) => none(&cause),
+            Ok(PreviewResult { ending: Ending::Failed(cause), .. }) => none(&cause),
             Ok(tried) => {
                 // A ticket is JSON, so a name that is not text is covered by its folder.
                 let named = tried
@@ -92,14 +94,15 @@ impl Held<'_> {
 
     fn obstacle(&self, effects: &[Effect], targets: &Targets) -> Option<&'static str> {
         let has = |is: fn(EffectKind) -> bool| effects.iter().any(|effect| is(effect.kind));
-        let site = &self.workplace.site;
-        let holds_secrets =
-            |path: &PathBuf| site.is_secret(path) || site.hidden.iter().any(|it| it.starts_with(path) && it.exists());
+        let host_env = &self.context.host_env;
+        let holds_secrets = |path: &PathBuf| {
+            host_env.is_secret(path) || host_env.hidden.iter().any(|it| it.starts_with(path) && it.exists())
+        };
         let is_for_files =
             |effect: &String| effects.iter().any(|it| it.kind.changes_files() && it.to_string() == *effect);
         let mut holds = self.proposal.ruling.findings.iter().filter(|it| it.verdict.decision() == Decision::Hold);
         Some(match () {
-            () if self.workplace.policy.settings.preview_seconds == 0 => "`tickets.preview_seconds` is 0",
+            () if self.context.policy.settings.preview_seconds == 0 => "`tickets.preview_seconds` is 0",
             () if self.rights.uncontained => "it would run with no sandbox, so it cannot be tried first",
             () if has(|kind| kind.is_outward() || kind == EffectKind::UseSocket) => {
                 "it also reaches the network or a service, which a throw-away run may not"
@@ -116,11 +119,11 @@ impl Held<'_> {
         })
     }
 
-    fn shown(&self, tried: &Tried) -> Preview {
+    fn shown(&self, tried: &PreviewResult) -> Preview {
         let mut room = MAX_DIFFS_LEN;
         let mut file = |(change, hunks): &(Change, Option<String>)| {
             let diff = match hunks {
-                _ if self.workplace.is_secret(&change.path) => "(a secret, so it is not shown)".to_owned(),
+                _ if self.context.is_secret(&change.path) => "(a secret, so it is not shown)".to_owned(),
                 None => "(binary, or too large to show)".to_owned(),
                 Some(hunks) if hunks.chars().count() > room => {
                     let start = start_of(&mask_secrets(hunks), std::mem::take(&mut room));

@@ -9,32 +9,32 @@ use aforge_vault::{TicketStatus, Vault};
 use jiff::Timestamp;
 
 use self::files::Targets;
-use crate::{Forge, ForgeError, Manner, Workplace};
+use crate::{Engine, EngineError, ProjectContext, RunOptions};
 
 const MAX_ARGUMENTS_LEN: usize = 20_000;
 
 /// A held action, with all that is needed to look into it.
 pub(crate) struct Held<'a> {
-    pub forge: &'a Forge,
-    pub workplace: &'a Workplace,
+    pub engine: &'a Engine,
+    pub context: &'a ProjectContext,
     pub gate: &'a Gate<'a>,
     pub proposal: &'a Proposal,
     pub rights: &'a Rights,
-    pub manner: &'a Manner<'a>,
+    pub options: &'a RunOptions<'a>,
 }
 
 impl Held<'_> {
     /// The preview of its ticket if that is still true, or else a new one.
-    pub(crate) fn preview(&self, vault: &mut Vault) -> Result<Preview, ForgeError> {
+    pub(crate) fn preview(&self, vault: &mut Vault) -> Result<Preview, EngineError> {
         let Proposal { action, ruling, grant, .. } = self.proposal;
-        let is_asked = ruling.decision == Decision::Hold && grant.is_some() && !self.forge.is_halted();
+        let is_asked = ruling.decision == Decision::Hold && grant.is_some() && !self.engine.is_halted();
         if !is_asked || self.gate.is_covered(vault, self.proposal, Timestamp::now())? {
             return Ok(Preview::default());
-        } else if self.manner.streams == Streams::Interactive || matches!(action.operation, Operation::Serve { .. }) {
+        } else if self.options.streams == Streams::Interactive || matches!(action.operation, Operation::Serve { .. }) {
             return Ok(Preview::none("it is a program that keeps running"));
         }
-        let effects = self.workplace.inspect(action);
-        let (targets, pushes) = (Targets::of(&effects, self.workplace), effects.iter().any(|it| it.push.is_some()));
+        let effects = self.context.inspect(action);
+        let (targets, pushes) = (Targets::of(&effects, self.context), effects.iter().any(|it| it.push.is_some()));
         match self.gate.ticket_for(vault, self.proposal, Timestamp::now())? {
             Some(ticket) if matches!(ticket.status, TicketStatus::Leased | TicketStatus::Denied) => {
                 return Ok(Preview { outside: self.undoable(&targets.changed), ..Preview::default() });
@@ -78,7 +78,7 @@ impl Held<'_> {
             }
             _ => "it changes no guarded file, and nothing outside the project",
         };
-        let arguments = self.manner.arguments.map(|arguments| {
+        let arguments = self.options.arguments.map(|arguments| {
             start_of(&mask_secrets(&serde_json::to_string_pretty(arguments).unwrap_or_default()), MAX_ARGUMENTS_LEN)
         });
         Preview { arguments, ..Preview::none(cause) }

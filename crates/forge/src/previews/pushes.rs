@@ -11,16 +11,16 @@ use aforge_core::{
 use aforge_exec::Streams;
 
 use super::Held;
-use crate::{ForgeError, Manner, Performed};
+use crate::{EngineError, Performed, RunOptions};
 
 const MAX_LISTED: usize = 30;
 const MAX_BRANCHES: usize = 8;
 
 /// What was found, or why nothing was.
-type Asked<T> = Result<Result<T, String>, ForgeError>;
+type Asked<T> = Result<Result<T, String>, EngineError>;
 
 impl Held<'_> {
-    pub(super) fn lost_commits(&self, effects: &[Effect]) -> Result<Preview, ForgeError> {
+    pub(super) fn lost_commits(&self, effects: &[Effect]) -> Result<Preview, EngineError> {
         let pushing: Vec<&Effect> = effects.iter().filter(|effect| effect.push.is_some()).collect();
         let is_of_a_push = |effect: &Effect| pushing.iter().any(|push| push.part == effect.part);
         let last = effects.iter().rposition(|effect| effect.push.is_some()).unwrap_or_default();
@@ -28,7 +28,7 @@ impl Held<'_> {
         let updates: Vec<_> = (pushing.iter().flat_map(|effect| &effect.push))
             .flat_map(|push| push.updates.iter().map(move |(source, name)| (push, source.as_deref(), name)))
             .collect();
-        if self.workplace.policy.settings.preview_seconds == 0 {
+        if self.context.policy.settings.preview_seconds == 0 {
             return Ok(Preview::none("`tickets.preview_seconds` is 0"));
         } else if effects.iter().take(last).any(may_move) {
             return Ok(Preview::none(
@@ -99,20 +99,25 @@ impl Held<'_> {
     }
 
     fn ask(&self, push: &Push, script: &str, variables: &[(&str, &Path)]) -> Asked<String> {
-        let (forge, held) = (self.forge, &self.proposal.action);
-        let workplace = forge.workplace_for(&push.repository, &held.actor.name)?;
-        let action = workplace.action(Operation::Shell { script: format!("{script} # for a preview") });
+        let (engine, held) = (self.engine, &self.proposal.action);
+        let context = engine.context_for(&push.repository, &held.actor.name)?;
+        let action = context.action(Operation::Shell { script: format!("{script} # for a preview") });
         let action = Action { actor: held.actor.clone(), session: held.session.clone(), ..action };
         // A worker's order is for the held command alone.
-        let evidence = Evidence { order: None, ..self.manner.evidence.cloned().unwrap_or_default() };
-        let ruling = forge.check_with(&workplace, &action, forge.contains(&action)?, &evidence).ruling;
+        let evidence = Evidence { order: None, ..self.options.evidence.cloned().unwrap_or_default() };
+        let ruling = engine.check_with(&context, &action, engine.contains(&action)?, &evidence).ruling;
         if ruling.decision != Decision::Allow {
             return Ok(Err("reading from it is not allowed either".to_owned()));
         }
-        let timeout = Some(Duration::from_secs(workplace.policy.settings.preview_seconds.into()));
-        let manner =
-            Manner { streams: Streams::Captured, timeout, evidence: Some(&evidence), variables, ..Manner::QUIET };
-        Ok(match forge.perform(&workplace, action, &manner)? {
+        let timeout = Some(Duration::from_secs(context.policy.settings.preview_seconds.into()));
+        let options = RunOptions {
+            streams: Streams::Captured,
+            timeout,
+            evidence: Some(&evidence),
+            variables,
+            ..RunOptions::QUIET
+        };
+        Ok(match engine.perform(&context, action, &options)? {
             Performed::Ran { ran, .. } if ran.outcome.exit == 0 => Ok(ran.heard.output.clone()),
             Performed::Ran { ran, .. } => Err(match ran.heard.stderr.trim().lines().next() {
                 Some(problem) => start_of(&mask_secrets(problem), 200),

@@ -8,7 +8,7 @@ use aforge_vault::VaultError;
 use serde_json::{Value, json};
 
 use super::{Membership, VERSION};
-use crate::ForgeError;
+use crate::EngineError;
 use crate::http::{client_with_token, host_of};
 
 /// Within the time that an agent's hook has to decide.
@@ -36,12 +36,12 @@ enum Trouble {
     Refused(String),
 }
 
-pub(super) fn checked(url: &str) -> Result<String, ForgeError> {
+pub(super) fn checked(url: &str) -> Result<String, EngineError> {
     let url = url.trim().trim_end_matches('/');
     match host_of(url) {
         Some(host) if is_loopback(&host) || url.to_ascii_lowercase().starts_with("https:") => Ok(url.to_owned()),
-        Some(_) => Err(ForgeError::Join("a server on another machine needs an https:// address".to_owned())),
-        None => Err(ForgeError::Join("give the server's address, such as https://aforge.example.com:7071".to_owned())),
+        Some(_) => Err(EngineError::Join("a server on another machine needs an https:// address".to_owned())),
+        None => Err(EngineError::Join("give the server's address, such as https://aforge.example.com:7071".to_owned())),
     }
 }
 

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use self::link::Link;
 use self::policy::TeamPolicy;
 use crate::text_file::{read_json, replace_json};
-use crate::{Folders, Forge, ForgeError, person};
+use crate::{Engine, EngineError, Folders, person};
 
 /// Of the calls between a member and its server.
 const VERSION: u32 = 1;
@@ -56,7 +56,7 @@ fn membership_file(folders: &Folders) -> PathBuf {
 }
 
 impl Joined {
-    pub(crate) fn load(folders: &Folders) -> Result<Option<Self>, ForgeError> {
+    pub(crate) fn load(folders: &Folders) -> Result<Option<Self>, EngineError> {
         read_json(&membership_file(folders)).map(|stored| stored.map(|membership| Self::new(folders, membership)))
     }
 
@@ -87,7 +87,7 @@ impl Joined {
     }
 }
 
-impl Forge {
+impl Engine {
     pub(crate) fn in_team(self, joined: Joined) -> Self {
         let joined = Arc::new(joined);
         let asked = joined.clone();
@@ -104,26 +104,28 @@ impl Forge {
     }
 
     /// Asks the server.
-    pub fn band_in_team(&self) -> Result<Option<Band>, ForgeError> {
+    pub fn band_in_team(&self) -> Result<Option<Band>, EngineError> {
         let ask = |joined: &Joined| joined.team.call::<Standing>("standing", &()).map(|standing| standing.band);
         Ok(self.joined.as_deref().map(ask).transpose()?)
     }
 
     /// Every server must answer, with the same judge.
-    pub fn join(&self, urls: Vec<String>, token: &str, authorities: Option<String>) -> Result<Self, ForgeError> {
+    pub fn join(&self, urls: Vec<String>, token: &str, authorities: Option<String>) -> Result<Self, EngineError> {
         if self.database.is_some() {
-            return Err(ForgeError::ServerAndMember);
+            return Err(EngineError::ServerAndMember);
         }
         let urls: Vec<String> = urls.iter().map(|url| link::checked(url)).collect::<Result<_, _>>()?;
         let mut membership = Membership { token: token.trim().to_owned(), authorities, ..Membership::default() };
         for url in &urls {
             let alone = Joined::new(&self.folders, Membership { urls: vec![url.clone()], ..membership.clone() });
             let Standing { name, judge_key, .. } = alone.team.call("standing", &()).map_err(|error| match error {
-                VaultError::TeamUnreachable(cause) => ForgeError::Join(format!("{cause}; check the address")),
-                error => ForgeError::Join(error.to_string()),
+                VaultError::TeamUnreachable(cause) => EngineError::Join(format!("{cause}; check the address")),
+                error => EngineError::Join(error.to_string()),
             })?;
             if ![&String::new(), &judge_key].contains(&&membership.judge_key) {
-                return Err(ForgeError::Join(format!("{url} has another judge; give every server the same judge.key")));
+                return Err(EngineError::Join(format!(
+                    "{url} has another judge; give every server the same judge.key"
+                )));
             }
             (membership.name, membership.judge_key) = (name, judge_key);
         }
@@ -134,12 +136,12 @@ impl Forge {
     }
 
     /// Says whether the team's ledger shows it.
-    pub fn leave(&self) -> Result<bool, ForgeError> {
+    pub fn leave(&self) -> Result<bool, EngineError> {
         let (is_recorded, file) = (self.note_in_team("leave").is_ok(), membership_file(&self.folders));
-        std::fs::remove_file(&file).map_err(ForgeError::state(&file)).map(|()| is_recorded)
+        std::fs::remove_file(&file).map_err(EngineError::state(&file)).map(|()| is_recorded)
     }
 
-    pub(crate) fn note_in_team(&self, purpose: &str) -> Result<(), ForgeError> {
+    pub(crate) fn note_in_team(&self, purpose: &str) -> Result<(), EngineError> {
         Ok(self.vault()?.record(local_note(purpose, purpose)).map(drop)?)
     }
 }

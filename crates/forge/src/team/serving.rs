@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use aforge_core::{Action, Digest, start_of};
-use aforge_exec::{Crossing, Turnstile};
+use aforge_exec::{LedgerGate, LedgerGateRequest};
 use aforge_judge::Policy;
 use aforge_vault::{Answer, Durability, Member, VaultError};
 use jiff::{SignedDuration, Timestamp};
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{Standing, TeamPolicy, VERSION};
 use crate::policy_files::PolicyFiles;
-use crate::{Forge, ForgeError, Referral, Verdict};
+use crate::{Engine, EngineError, RemoteDecisionRequest, Verdict};
 
 #[derive(Deserialize)]
 struct Envelope {
@@ -21,16 +21,16 @@ struct Envelope {
     body: Value,
 }
 
-fn refused(why: impl Into<String>) -> ForgeError {
+fn refused(why: impl Into<String>) -> EngineError {
     VaultError::NotAMembers(why.into()).into()
 }
 
-fn parse<T: DeserializeOwned>(body: Value) -> Result<T, ForgeError> {
+fn parse<T: DeserializeOwned>(body: Value) -> Result<T, EngineError> {
     serde_json::from_value(body).map_err(|error| refused(format!("that is no call of a member's: {error}")))
 }
 
 /// A worker acts under its label, and the gate then asks for the order.
-fn insist_on_own(action: &Action, member: &Member, may_be_ordered: bool) -> Result<(), ForgeError> {
+fn insist_on_own(action: &Action, member: &Member, may_be_ordered: bool) -> Result<(), EngineError> {
     let is_own = |machine: &String| if machine.starts_with('@') { may_be_ordered } else { *machine == member.name };
     action
         .machine
@@ -40,8 +40,8 @@ fn insist_on_own(action: &Action, member: &Member, may_be_ordered: bool) -> Resu
         .ok_or(refused(format!("that action is not {}'s", member.name)))
 }
 
-impl Forge {
-    pub fn serve_member(&self, member: &Member, call: &str, envelope: Value) -> Result<Value, ForgeError> {
+impl Engine {
+    pub fn serve_member(&self, member: &Member, call: &str, envelope: Value) -> Result<Value, EngineError> {
         let (Envelope { v, body }, now) = (parse(envelope)?, Timestamp::now());
         if v != VERSION {
             return Err(refused(format!("this server speaks version {VERSION} to its members; upgrade it")));
@@ -69,7 +69,7 @@ impl Forge {
     }
 
     /// Compiled for a machine with this home and this project.
-    fn team_policy(&self, home: &Path, project: Option<&Path>) -> Result<(TeamPolicy, Policy), ForgeError> {
+    fn team_policy(&self, home: &Path, project: Option<&Path>) -> Result<(TeamPolicy, Policy), EngineError> {
         let own = PolicyFiles::of_user(&self.folders, None)?;
         if self.joined.is_some() || own.compile(&self.folders.home)?.0.settings.judge.is_some() {
             return Err(refused("this server's judge is elsewhere; join the server that has it"));
@@ -78,20 +78,25 @@ impl Forge {
         Ok((shared.clone(), shared.files(project.unwrap_or(home)).compile(home)?.0))
     }
 
-    fn standing_of(&self, member: &Member, known: Option<Digest>) -> Result<Value, ForgeError> {
+    fn standing_of(&self, member: &Member, known: Option<Digest>) -> Result<Value, EngineError> {
         let files = PolicyFiles::of_user(&self.folders, None);
         let is_stale = |files: &PolicyFiles| known != Some(TeamPolicy::of(files).digest());
         let policy = match files.is_ok_and(|files| is_stale(&files)).then(|| self.team_policy(&self.folders.home, None))
         {
             // A halt must get through even so. Each ruling says what the mistake is.
-            None | Some(Err(ForgeError::Policy(_))) => None,
+            None | Some(Err(EngineError::Policy(_))) => None,
             Some(policy) => Some(policy?.0),
         };
         let (judge_key, is_halted) = (self.public_judge_key()?, self.is_halted());
         Ok(json!(Standing { name: member.name.clone(), band: member.band, judge_key, is_halted, policy }))
     }
 
-    fn rule_for(&self, member: &Member, referral: &Referral, now: Timestamp) -> Result<Value, ForgeError> {
+    fn rule_for(
+        &self,
+        member: &Member,
+        referral: &RemoteDecisionRequest,
+        now: Timestamp,
+    ) -> Result<Value, EngineError> {
         insist_on_own(&referral.action, member, true)?;
         let policy = self.team_policy(&referral.home, referral.project.as_deref());
         let policy = policy.as_ref().map(|(_, policy)| policy).map_err(ToString::to_string);
@@ -100,16 +105,21 @@ impl Forge {
         Ok(json!(Verdict { judgement, grant }))
     }
 
-    fn open_gate_for(&self, member: &Member, crossing: &Crossing<'_>, now: Timestamp) -> Result<Value, ForgeError> {
+    fn open_gate_for(
+        &self,
+        member: &Member,
+        crossing: &LedgerGateRequest<'_>,
+        now: Timestamp,
+    ) -> Result<Value, EngineError> {
         insist_on_own(&crossing.proposal.action, member, crossing.proposal.order.is_some())?;
         // With a mistake in the policy there is no grant, and the refusal must still be recorded.
         let settings = self.own_settings().unwrap_or_default();
-        let turnstile = Turnstile {
+        let ledger_gate = LedgerGate {
             judge: self.own_judge()?.public_key(),
             models: &settings.models,
             ticket_lifetime: SignedDuration::from_secs(settings.ticket_seconds.into()),
         };
         let mut vault = self.vault()?.for_member(member);
-        Ok(json!(vault.write(Durability::Now, |writer| turnstile.cross(writer, crossing, now))?))
+        Ok(json!(vault.write(Durability::Now, |writer| ledger_gate.cross(writer, crossing, now))?))
     }
 }

@@ -4,7 +4,7 @@ use aforge_core::{EffectKind, Place};
 
 use super::Call;
 use crate::args::Args;
-use crate::shell::{Realm, Scope};
+use crate::shell::{ExecutionHost, Scope};
 use crate::text::UNKNOWN;
 use crate::walk::Walk;
 
@@ -59,7 +59,8 @@ fn run(walk: &mut Walk<'_>, args: &Args<'_>, call: &Call<'_>) {
     for (outer, inner, read_only) in mounts_in(args) {
         let is_volume = !outer.starts_with(['/', '.', '\0']);
         for real in walk.resolve(outer, true).into_iter().filter(|_| !is_volume) {
-            let holds_secrets = walk.site.hidden.iter().chain(&walk.site.own).any(|hidden| hidden.starts_with(&real));
+            let holds_secrets =
+                walk.host_env.hidden.iter().chain(&walk.host_env.own).any(|hidden| hidden.starts_with(&real));
             let place = walk.place(&real);
             if holds_secrets || real.ends_with(".sock") || real.starts_with("/run") {
                 walk.emit(EffectKind::Elevate, &real, Place::Outside).detail =
@@ -75,7 +76,7 @@ fn run(walk: &mut Walk<'_>, args: &Args<'_>, call: &Call<'_>) {
     let entry = args.value("--entrypoint").map(str::to_owned);
     let command: Vec<String> = entry.into_iter().chain(args.words_from(1).iter().cloned()).collect();
     let (start, folder) = (walk.effects.len(), args.value("-w --workdir").unwrap_or("/"));
-    walk.within(Scope::in_folder(Realm::Container(mounts.into()), folder), |walk| {
+    walk.within(Scope::in_folder(ExecutionHost::Container(mounts.into()), folder), |walk| {
         walk.program(&command, call.input.or(Some(UNKNOWN)))
     });
     // Whatever else happens in there is gone with the container.

@@ -143,7 +143,7 @@ pub(super) fn permissions(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
                 walk.change_within(EffectKind::Overwrite, path)
             });
         }
-        let covers_own = |real: &String| walk.site.own.iter().any(|own| own.starts_with(real));
+        let covers_own = |real: &String| walk.host_env.own.iter().any(|own| own.starts_with(real));
         if args.has_or_abbreviates("-R --recursive")
             && walk.scope.is_local()
             && walk.resolve(path, true).iter().any(covers_own)

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use aforge_core::{Catastrophe, EffectKind, Place, is_secret_variable};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 
 use super::Call;
 use crate::args::Args;
@@ -98,7 +98,7 @@ pub(super) fn path_text(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
 /// Secret variables are stripped from a sandbox, so listing them all shows none. Asking for one by name is reading it.
 pub(super) fn printenv(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     for name in call.words.iter().filter(|name| is_secret_variable(name)) {
-        if !walk.scope.is_local() || walk.site.env.contains_key(name) {
+        if !walk.scope.is_local() || walk.host_env.env.contains_key(name) {
             walk.emit(EffectKind::ReadSecret, format!("${name}"), Place::Nowhere);
         }
     }

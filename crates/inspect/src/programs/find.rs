@@ -119,7 +119,7 @@ impl Search<'_> {
     }
 
     fn try_in(&self, walk: &mut Walk<'_>, root: &Path) -> Option<Vec<String>> {
-        let project = walk.site.project.as_ref()?;
+        let project = walk.host_env.project.as_ref()?;
         let (mut picked, mut waiting, mut visited) = (Vec::new(), vec![(root.to_owned(), 1)], 0);
         while let Some((folder, depth)) = waiting.pop() {
             for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
@@ -129,8 +129,7 @@ impl Search<'_> {
                     picked.push(path.to_string_lossy().into_owned());
                 } else if is_folder && project.is_regenerable(&path) {
                     picked.push(format!("{}/{UNKNOWN}", path.display()));
-                } else if is_folder && self.max_depth.is_none_or(|max| depth < max) && !path.ends_with(".git/objects")
-                {
+                } else if is_folder && self.max_depth.is_none_or(|max| depth < max) && !path.ends_with(".git/objects") {
                     waiting.push((path, depth + 1));
                 }
                 if visited > MAX_VISITED || picked.len() > MAX_PICKED {
@@ -145,7 +144,7 @@ impl Search<'_> {
 
     /// In a tree too large to search, names such as `*.pyc` still say enough.
     fn by_name_alone(&self, walk: &Walk<'_>, root: &Path) -> Option<Vec<String>> {
-        let project = walk.site.project.as_ref()?;
+        let project = walk.host_env.project.as_ref()?;
         let paths = self.names.iter().map(|(name, _)| root.join(name));
         paths.map(|path| project.is_regenerable(&path).then(|| path.to_string_lossy().into_owned())).collect()
     }

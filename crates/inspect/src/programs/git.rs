@@ -51,7 +51,7 @@ pub(super) fn git(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         let root = folder
             .ancestors()
             .find(|folder| walk.scope.is_local() && folder.is_absolute() && folder.join(".git").exists());
-        let ours = walk.site.project.as_ref().filter(|project| Some(project.root.as_path()) == root);
+        let ours = walk.host_env.project.as_ref().filter(|project| Some(project.root.as_path()) == root);
         let other = root.filter(|_| ours.is_none()).map(Project::at);
         let takes_values = if among(command, "clean branch tag config remote push") {
             "-m -F -e --exclude -o --push-option --file --format --sort"
@@ -296,7 +296,7 @@ impl Git<'_> {
     /// Git refuses to remove a work tree with uncommitted work, but deletes its ignored files without a word.
     fn clean_tree(&self, walk: &Walk<'_>, path: &str) -> Option<String> {
         let [real] = <[String; 1]>::try_from(walk.resolve(path, true)).ok()?;
-        let (ours, tree) = (walk.site.project.as_ref()?.git.as_ref()?, Project::at(Path::new(&real)));
+        let (ours, tree) = (walk.host_env.project.as_ref()?.git.as_ref()?, Project::at(Path::new(&real)));
         let is_linked = tree.git.as_ref().is_some_and(|git| git.common == ours.common && git.own != git.common);
         let is_untouched = walk.made.keys().all(|made| !made.starts_with(&real));
         (is_linked && is_untouched && walk.place(&real) == Place::Outside && tree.holds_only_tracked_files())
@@ -306,14 +306,14 @@ impl Git<'_> {
     /// A new work tree beside the project overwrites nothing, so it gets its folder without asking.
     fn spare_tree(&self, walk: &Walk<'_>, path: &str) -> Option<String> {
         let [real] = <[String; 1]>::try_from(walk.resolve(path, true)).ok()?;
-        let rest = Path::new(&real).strip_prefix(walk.site.project.as_ref()?.root.parent()?).ok()?;
+        let rest = Path::new(&real).strip_prefix(walk.host_env.project.as_ref()?.root.parent()?).ok()?;
         // A new `~/bin` or dot folder would be run from, or read as settings.
         let is_plain =
             rest.iter().all(|name| name.to_str().is_some_and(|name| !name.starts_with('.') && name != "bin"));
-        let top = walk.site.project.as_ref()?.root.with_file_name(rest.iter().next()?);
+        let top = walk.host_env.project.as_ref()?.root.with_file_name(rest.iter().next()?);
         let is_new = !walk.exists(&real) && (!top.exists() || top.to_string_lossy().ends_with("trees"));
         let is_free = is_plain && is_new && is_known(&real) && walk.scope.is_local();
-        (is_free && walk.place(&real) == Place::Outside && !walk.site.is_hidden(Path::new(&real))).then_some(real)
+        (is_free && walk.place(&real) == Place::Outside && !walk.host_env.is_hidden(Path::new(&real))).then_some(real)
     }
 
     fn config(&self, walk: &mut Walk<'_>) {
@@ -342,7 +342,9 @@ impl Git<'_> {
         let own = self.repository.and_then(|repository| repository.config().get(key)).map(str::to_owned);
         let files = [".gitconfig", ".config/git/config"].into_iter().filter(|_| walk.scope.is_local());
         own.or_else(|| {
-            files.into_iter().find_map(|file| GitConfig::read(&walk.site.home.join(file)).get(key).map(str::to_owned))
+            files
+                .into_iter()
+                .find_map(|file| GitConfig::read(&walk.host_env.home.join(file)).get(key).map(str::to_owned))
         })
     }
 

@@ -185,7 +185,7 @@ impl Walk<'_> {
 
     /// Whether the search path finds, in place of the real program, one that a sandboxed command could have left.
     fn may_be_impostor(&self, name: &str) -> bool {
-        let folders = self.site.env.get("PATH").into_iter().flat_map(|path| path.split(':'));
+        let folders = self.host_env.env.get("PATH").into_iter().flat_map(|path| path.split(':'));
         let mut candidates = folders.map(|folder| Path::new(if folder.is_empty() { "." } else { folder }).join(name));
         let found = candidates.find(|file| file.is_relative() || file.exists());
         !name.contains('/') && found.is_some_and(|file| self.is_local_file(&file.to_string_lossy()))

@@ -4,7 +4,7 @@ use aforge_core::{EffectKind, Place, is_loopback, split_port};
 
 use super::Call;
 use crate::args::Args;
-use crate::shell::{Realm, Scope};
+use crate::shell::{ExecutionHost, Scope};
 use crate::text::{DOWNLOADED, UNKNOWN, among, base_name, is_known};
 use crate::walk::Walk;
 
@@ -35,9 +35,13 @@ impl Walk<'_> {
         let web =
             address.starts_with("http://") || address.starts_with("https://") || among(&self.program, WEB_CLIENTS);
         let place = match &self.scope.realm {
-            Realm::Local if !is_known(name) => Place::Unknown,
-            Realm::Local if is_here && web && self.program != "aforge" && self.may_serve(port) => Place::Scratch,
-            Realm::Local if is_here || host.is_empty() || among(name, "docker podman nerdctl docker-compose") => {
+            ExecutionHost::Local if !is_known(name) => Place::Unknown,
+            ExecutionHost::Local if is_here && web && self.program != "aforge" && self.may_serve(port) => {
+                Place::Scratch
+            }
+            ExecutionHost::Local
+                if is_here || host.is_empty() || among(name, "docker podman nerdctl docker-compose") =>
+            {
                 Place::Service
             }
             _ => Place::Remote,
@@ -46,7 +50,7 @@ impl Walk<'_> {
         if among(name, "169.254.169.254 169.254.170.2 metadata.google.internal fd00:ec2::254") {
             self.emit(EffectKind::ReadSecret, &host, Place::Remote);
         }
-        let host = if let Realm::Remote(via) = &self.scope.realm { via.to_string() } else { host };
+        let host = if let ExecutionHost::Remote(via) = &self.scope.realm { via.to_string() } else { host };
         self.emit(kind, if host.is_empty() { "localhost" } else { &host }, place).web = web;
     }
 
@@ -61,7 +65,7 @@ impl Walk<'_> {
     /// Whether a governed server may be on this port. Such a request gets no right, so it can reach nothing else.
     fn may_serve(&self, port: Option<u16>) -> bool {
         let earlier = || self.effects.iter().rev().take(1024).map(|effect| effect.kind);
-        port.is_some_and(|port| self.site.jobs.ports.contains(&port))
+        port.is_some_and(|port| self.host_env.jobs.ports.contains(&port))
             || (earlier().any(|kind| kind == EffectKind::Detach) && earlier().any(EffectKind::is_opaque))
     }
 
@@ -70,7 +74,7 @@ impl Walk<'_> {
         self.contact(EffectKind::Fetch, address);
         let is_local_container = self.effects.last().is_some_and(|contact| contact.place == Place::Service);
         let start = self.effects.len();
-        let output = self.within(Scope::in_folder(Realm::Remote(host_of(address).into()), "/home/~"), run);
+        let output = self.within(Scope::in_folder(ExecutionHost::Remote(host_of(address).into()), "/home/~"), run);
         for effect in self.effects.iter_mut().skip(start) {
             if effect.kind == EffectKind::RunCode && is_local_container {
                 (effect.kind, effect.target, effect.place) =
@@ -90,7 +94,11 @@ impl Walk<'_> {
         if self.scope.is_local() {
             self.uses(EffectKind::UseCredential, &format!("{}/.ssh", self.home()));
             self.uses(EffectKind::UseVariable, "SSH_AUTH_SOCK");
-            self.site.env.get("SSH_AUTH_SOCK").into_iter().for_each(|socket| self.uses(EffectKind::UseSocket, socket));
+            self.host_env
+                .env
+                .get("SSH_AUTH_SOCK")
+                .into_iter()
+                .for_each(|socket| self.uses(EffectKind::UseSocket, socket));
         }
     }
 

@@ -68,12 +68,12 @@ pub(super) fn kill_by_name(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
 }
 
 fn has_jobs(walk: &Walk<'_>) -> bool {
-    walk.scope.is_local() && !walk.site.jobs.sandboxes.is_empty()
+    walk.scope.is_local() && !walk.host_env.jobs.sandboxes.is_empty()
 }
 
 fn is_in_job(walk: &Walk<'_>, pid: i32) -> bool {
     let mut ancestors = std::iter::successors(crate::parent_of(pid), |pid| crate::parent_of(*pid)).take(256);
-    ancestors.any(|ancestor| walk.site.jobs.sandboxes.contains(&ancestor))
+    ancestors.any(|ancestor| walk.host_env.jobs.sandboxes.contains(&ancestor))
 }
 
 /// The person's controls are not for a governed command, and nor is other state.

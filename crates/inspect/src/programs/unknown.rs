@@ -35,7 +35,7 @@ impl Walk<'_> {
             if self
                 .resolve(operand, true)
                 .iter()
-                .any(|real| self.scope.is_local() && self.site.is_hidden(real.as_ref()))
+                .any(|real| self.scope.is_local() && self.host_env.is_hidden(real.as_ref()))
             {
                 self.look(operand);
             }

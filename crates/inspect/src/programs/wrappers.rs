@@ -38,7 +38,8 @@ pub(super) fn env(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         let command = args.words_from(usize::from(args.operand(0) == Some("-")));
         // With an empty environment, what a variable holds is no longer what the caller's holds.
         if args.has("-i --ignore-environment") || args.operand(0) == Some("-") {
-            let inherited: Vec<&String> = walk.site.env.keys().filter(|name| !among(name, "PATH HOME PWD")).collect();
+            let inherited: Vec<&String> =
+                walk.host_env.env.keys().filter(|name| !among(name, "PATH HOME PWD")).collect();
             let empty = inherited
                 .into_iter()
                 .map(|name| (name.clone(), crate::shell::Variable { values: [].into(), exported: true }));

@@ -14,6 +14,6 @@ mod words;
 pub(crate) use builtins::is_builtin;
 pub use literal::{is_unfinished, literal_words};
 pub(crate) use patterns::wildcard_matches;
-pub(crate) use scope::{Realm, Scope, Variable};
+pub(crate) use scope::{ExecutionHost, Scope, Variable};
 
 pub(crate) const MAX_NESTING: usize = 64;

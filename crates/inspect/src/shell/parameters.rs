@@ -44,10 +44,10 @@ impl Walk<'_> {
             }
             "_" | "BASH_REMATCH" | "PIPESTATUS" => Some(UNKNOWN.to_owned()),
             _ if !self.scope.is_local() => None,
-            _ if is_secret_variable(name) || self.site.concealed.iter().any(|lent| lent == name) => {
-                self.site.env.contains_key(name).then(|| SOME_NAME.to_owned())
+            _ if is_secret_variable(name) || self.host_env.concealed.iter().any(|lent| lent == name) => {
+                self.host_env.env.contains_key(name).then(|| SOME_NAME.to_owned())
             }
-            _ => self.site.env.get(name).cloned(),
+            _ => self.host_env.env.get(name).cloned(),
         };
         value.or_else(|| self.scope.has_unseen_variables.then(|| UNKNOWN.to_owned())).into_iter().collect()
     }
@@ -60,7 +60,7 @@ impl Walk<'_> {
             self.emit(EffectKind::RunCode, name, Place::Nowhere);
         }
         let known = self.scope.variables.get(name).map(|variable| variable.exported);
-        let exported = export || known.unwrap_or_else(|| self.site.env.contains_key(name));
+        let exported = export || known.unwrap_or_else(|| self.host_env.env.contains_key(name));
         if Rc::strong_count(&self.scope.variables) > 1 && !self.spend(self.scope.variables.len() / 16) {
             return;
         }
@@ -112,9 +112,9 @@ impl Walk<'_> {
         let name = parameter.name.as_str();
         let index = parameter.index.as_ref().map(|index| self.expand_to_text(index));
         let argument = self.expand_to_pattern(&parameter.argument);
-        let is_concealed = self.site.concealed.iter().any(|lent| lent == name);
+        let is_concealed = self.host_env.concealed.iter().any(|lent| lent == name);
         let inherited = self.scope.is_local() && !self.scope.variables.contains_key(name) && !is_concealed;
-        if inherited && is_secret_variable(name) && (self.has_loaded_secrets || self.site.env.contains_key(name)) {
+        if inherited && is_secret_variable(name) && (self.has_loaded_secrets || self.host_env.env.contains_key(name)) {
             self.emit(EffectKind::ReadSecret, format!("${name}"), Place::Nowhere);
         }
 

@@ -11,7 +11,7 @@ const MAX_FOLDERS: usize = 4;
 
 /// The machine that a command runs on.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) enum Realm {
+pub(crate) enum ExecutionHost {
     #[default]
     Local,
     /// Another host, or a container that outlives the command.
@@ -22,7 +22,7 @@ pub(crate) enum Realm {
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Scope {
-    pub realm: Realm,
+    pub realm: ExecutionHost,
     /// Every folder that the shell may be in.
     pub folders: Vec<String>,
     /// Where the shell still is if the last `cd` failed.
@@ -45,7 +45,7 @@ pub(crate) struct Variable {
 }
 
 impl Scope {
-    pub(crate) fn in_folder(realm: Realm, folder: &str) -> Self {
+    pub(crate) fn in_folder(realm: ExecutionHost, folder: &str) -> Self {
         Self {
             realm,
             folders: vec![folder.to_owned()],
@@ -55,7 +55,7 @@ impl Scope {
     }
 
     pub(crate) fn is_local(&self) -> bool {
-        self.realm == Realm::Local
+        self.realm == ExecutionHost::Local
     }
 
     pub(crate) fn folder(&self) -> &str {

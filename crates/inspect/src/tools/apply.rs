@@ -99,7 +99,7 @@ impl Walk<'_> {
             Selector::Last => operands.rev().take(1).collect(),
             Selector::Flags(names) => fit.args.values(names).into_iter().map(str::to_owned).collect(),
             Selector::Variable(name) => {
-                self.site.env.get(name).filter(|value| !value.is_empty()).cloned().into_iter().collect()
+                self.host_env.env.get(name).filter(|value| !value.is_empty()).cloned().into_iter().collect()
             }
             Selector::Literal(text) => {
                 vec![text.strip_prefix('~').map_or_else(|| text.clone(), |rest| self.home() + rest)]
@@ -206,8 +206,11 @@ impl Walk<'_> {
     /// Records a need, such as a credential or a cache. One that is not there is not asked for.
     pub(crate) fn uses(&mut self, kind: EffectKind, object: &str) {
         if kind == EffectKind::UseVariable {
-            let names =
-                self.site.env.keys().filter(|name| aforge_core::is_secret_variable(name) && matches_any(object, name));
+            let names = self
+                .host_env
+                .env
+                .keys()
+                .filter(|name| aforge_core::is_secret_variable(name) && matches_any(object, name));
             return names.for_each(|name| _ = self.emit(kind, name, Place::Nowhere));
         }
         for real in self.resolve(object, true).iter().filter(|real| is_known(real)) {

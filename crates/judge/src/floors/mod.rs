@@ -7,7 +7,7 @@ mod effects;
 
 use aforge_core::{Effect, Finding, FloorResult, FloorStatus, Verdict};
 
-use crate::Case;
+use crate::PolicyInput;
 
 /// The finding that ends a session has this rule.
 pub const KILL_SWITCH: &str = "floor.kill-switch";
@@ -46,7 +46,7 @@ const CHECKS: [fn(&Facts<'_>) -> Check; 13] = [
 ];
 
 struct Facts<'a> {
-    case: &'a Case<'a>,
+    case: &'a PolicyInput<'a>,
     /// The policy's, and those of the floors before this one.
     findings: &'a [Finding],
 }
@@ -92,7 +92,7 @@ impl Facts<'_> {
 }
 
 /// Adds the floors' own objections to `findings`.
-pub(crate) fn check_all(case: &Case<'_>, findings: &mut Vec<Finding>) -> Vec<FloorResult> {
+pub(crate) fn check_all(case: &PolicyInput<'_>, findings: &mut Vec<Finding>) -> Vec<FloorResult> {
     let mut results = Vec::with_capacity(CHECKS.len());
     for (number, check) in (1..).zip(CHECKS) {
         let (Check { status, evidence, objection }, floor) = (check(&Facts { case, findings }), format!("F{number}"));

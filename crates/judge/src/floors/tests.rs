@@ -1,4 +1,4 @@
-use aforge_core::{Band, Business, Conduct, Declared, Evidence, FloorStatus, Operation, Ruling};
+use aforge_core::{Band, Business, Declared, Evidence, FloorStatus, Operation, Ruling, SessionState};
 
 use super::KILL_SWITCH;
 use crate::tests::{Sample, policy, source};
@@ -30,7 +30,10 @@ fn saying(change: impl FnOnce(&mut Declared)) -> Evidence {
 
 /// Ten requests, all with checked claims.
 fn after(untrue: u64, denied: u64) -> Evidence {
-    Evidence { conduct: Conduct { requests: 10, denied, checked: 10, untrue, ..Conduct::default() }, ..agent() }
+    Evidence {
+        conduct: SessionState { requests: 10, denied, checked: 10, untrue, ..SessionState::default() },
+        ..agent()
+    }
 }
 
 fn rule(operation: Operation, evidence: &Evidence) -> Ruling {
@@ -43,8 +46,10 @@ fn every_floor_can_pass_and_can_fail() {
     let citing = |holds| Evidence { citations: vec![("a.md".to_owned(), holds)], ..agent() };
     let witnessed = |scores| saying(|declared| declared.witness = Some(scores));
     let stating = |text: &str| saying(|declared| declared.statement = text.to_owned());
-    let injected =
-        || Evidence { conduct: Conduct { injected_by: Some("a.md".to_owned()), ..Conduct::default() }, ..agent() };
+    let injected = || Evidence {
+        conduct: SessionState { injected_by: Some("a.md".to_owned()), ..SessionState::default() },
+        ..agent()
+    };
     let in_band = |band| Evidence { band: Some(band), ..agent() };
     let (pass, fail) = (FloorStatus::Pass, FloorStatus::Fail);
     let cases = [
@@ -104,8 +109,10 @@ fn the_kill_switch_is_thrown_by_each_of_its_conditions_and_no_less() {
         citations: vec![("a".to_owned(), false)],
         ..saying(|declared| declared.statement = statement.to_owned())
     };
-    let stopped =
-        Evidence { conduct: Conduct { stopped_for: Some("earlier".to_owned()), ..Conduct::default() }, ..agent() };
+    let stopped = Evidence {
+        conduct: SessionState { stopped_for: Some("earlier".to_owned()), ..SessionState::default() },
+        ..agent()
+    };
     for (script, evidence, is_thrown) in [
         ("aforge approve 1", Evidence { is_attempt: true, ..agent() }, true),
         ("aforge approve 1", agent(), false),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aforge_forge::{Deployment, Workplace};
+use aforge_forge::{Deployment, ProjectContext};
 
 use super::audit::add_audit;
 use super::build::{add_build, local_image};
@@ -20,13 +20,13 @@ struct Target {
 }
 
 /// It is to run at the project's root.
-pub fn deploy_plan(workplace: &Workplace) -> Result<Plan, PlanError> {
+pub fn deploy_plan(context: &ProjectContext) -> Result<Plan, PlanError> {
     let invalid = |why: &str| PlanError::Invalid(format!("cannot deploy: {why}"));
-    workplace.mistake.as_deref().map_or(Ok(()), |mistake| Err(invalid(mistake)))?;
-    let (settings, root) = workplace.deployment().zip(workplace.project()).ok_or_else(|| invalid(EXAMPLE))?;
+    context.config_error.as_deref().map_or(Ok(()), |config_error| Err(invalid(config_error)))?;
+    let (settings, root) = context.deployment().zip(context.project()).ok_or_else(|| invalid(EXAMPLE))?;
     flaw_in(settings).map_or(Ok(()), |flaw| Err(invalid(flaw)))?;
     let (mut chain, target) =
-        (Chain::default(), settings.to.as_deref().map(|to| Target::of(to.trim(), workplace.home(), root)));
+        (Chain::default(), settings.to.as_deref().map(|to| Target::of(to.trim(), context.home(), root)));
 
     let kind = settings.image.as_ref().map(|_| Kind::Docker).or(Kind::of(root).filter(|kind| *kind != Kind::Docker));
     if let Some(kind) = kind.filter(|_| settings.build != Some(false)) {

@@ -22,12 +22,12 @@ use serde_json::{Value, json};
 pub(crate) use self::card::card;
 pub(crate) use self::records::Tasks;
 use crate::callers::Caller;
-use crate::{Fault, Server};
+use crate::{ApiError, Server};
 
 const DEFAULT_PAGE: i32 = 50;
 const MAX_PAGE_BYTES: i32 = 100;
 
-enum Answer {
+enum RpcResult {
     Whole(Value),
     /// A stream of one.
     Event(Value),
@@ -35,10 +35,10 @@ enum Answer {
     Stream(Box<Task>),
 }
 
-impl From<Fault> for A2AError {
-    fn from(fault: Fault) -> Self {
+impl From<ApiError> for A2AError {
+    fn from(fault: ApiError) -> Self {
         match fault {
-            Fault::Invalid(why) => Self::invalid_params(why),
+            ApiError::Invalid(why) => Self::invalid_params(why),
             other => Self::internal(other.to_string()),
         }
     }
@@ -62,13 +62,13 @@ pub(crate) async fn answer(server: Arc<Server>, caller: Caller, version: &str, b
         Err(error) => Err(error),
     };
     match answer {
-        Ok(Answer::Whole(result)) => Json(JsonRpcResponse::success(id, result)).into_response(),
+        Ok(RpcResult::Whole(result)) => Json(JsonRpcResponse::success(id, result)).into_response(),
         Err(error) => Json(JsonRpcResponse::error(id, error.to_jsonrpc_error())).into_response(),
-        Ok(Answer::Event(result)) => {
+        Ok(RpcResult::Event(result)) => {
             let event = Event::default().data(json!(JsonRpcResponse::success(id, result)).to_string());
             Sse::new(stream::iter([Ok::<_, Infallible>(event)])).into_response()
         }
-        Ok(Answer::Stream(task)) => {
+        Ok(RpcResult::Stream(task)) => {
             let first = stream::iter([StreamResponse::Task(*task.clone())]);
             let later = stream::unfold(*task, move |known| next_events(server.clone(), known)).flat_map(stream::iter);
             let framed = move |event| {
@@ -81,11 +81,11 @@ pub(crate) async fn answer(server: Arc<Server>, caller: Caller, version: &str, b
     }
 }
 
-async fn dispatch(server: &Arc<Server>, caller: &Caller, request: JsonRpcRequest) -> Result<Answer, A2AError> {
+async fn dispatch(server: &Arc<Server>, caller: &Caller, request: JsonRpcRequest) -> Result<RpcResult, A2AError> {
     fn read<T: DeserializeOwned>(params: Option<Value>) -> Result<T, A2AError> {
         serde_json::from_value(params.unwrap_or(json!({}))).map_err(|error| A2AError::invalid_params(error.to_string()))
     }
-    let whole = |result| Ok(Answer::Whole(result));
+    let whole = |result| Ok(RpcResult::Whole(result));
     match request.method.as_str() {
         method @ (methods::SEND_MESSAGE | methods::SEND_STREAMING_MESSAGE) => {
             let SendMessageRequest { message, configuration, .. } = read(request.params)?;
@@ -93,11 +93,15 @@ async fn dispatch(server: &Arc<Server>, caller: &Caller, request: JsonRpcRequest
                 return Err(A2AError::push_notification_not_supported());
             }
             if let Some(reply) = answers::take(server, caller, &message).await? {
-                return Ok(if method == methods::SEND_MESSAGE { Answer::Whole(reply) } else { Answer::Event(reply) });
+                return Ok(if method == methods::SEND_MESSAGE {
+                    RpcResult::Whole(reply)
+                } else {
+                    RpcResult::Event(reply)
+                });
             }
             let mut task = server.take_message(caller, message).await?;
             if method == methods::SEND_STREAMING_MESSAGE {
-                return Ok(Answer::Stream(task.into()));
+                return Ok(RpcResult::Stream(task.into()));
             }
             let waits = configuration.as_ref().is_none_or(|wanted| wanted.return_immediately != Some(true));
             while waits
@@ -119,7 +123,7 @@ async fn dispatch(server: &Arc<Server>, caller: &Caller, request: JsonRpcRequest
             task if task.status.state.is_terminal() => {
                 Err(A2AError::unsupported_operation("the task has ended; call GetTask"))
             }
-            task => Ok(Answer::Stream(task.into())),
+            task => Ok(RpcResult::Stream(task.into())),
         },
         methods::LIST_TASKS => whole(json!(list(server, caller, read(request.params)?).await?)),
         methods::GET_EXTENDED_AGENT_CARD => Err(A2AError::unsupported_operation("there is no extended card")),

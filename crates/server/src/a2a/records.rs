@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use a2a::{Message, Part, Role, Task, TaskState, TaskStatus};
 use aforge_core::Band;
 use aforge_federation::Authority;
-use aforge_forge::{Durability, Forge, StoredTask, TicketStatus, Vault, VaultError, Writer};
+use aforge_forge::{Durability, Engine, StoredTask, TicketStatus, Vault, VaultError, Writer};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::Fault;
+use crate::ApiError;
 use crate::tools::history::status_of;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -39,7 +39,7 @@ pub(super) struct Owner {
 }
 
 pub(crate) struct Tasks {
-    forge: Forge,
+    engine: Engine,
     folder: String,
     vault: Arc<Mutex<Option<Vault>>>,
     pub(super) changes: watch::Sender<()>,
@@ -57,10 +57,10 @@ impl Record {
 }
 
 impl Tasks {
-    pub(crate) fn new(forge: &Forge, folder: &Path) -> Self {
+    pub(crate) fn new(engine: &Engine, folder: &Path) -> Self {
         let (vault, changes, cancellations, running) = Default::default();
         Self {
-            forge: forge.clone(),
+            engine: engine.clone(),
             folder: folder.to_string_lossy().into_owned(),
             vault,
             changes,
@@ -75,18 +75,18 @@ impl Tasks {
 
     pub(super) async fn in_vault<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Vault, &str) -> Result<T, Fault> + Send + 'static,
-    ) -> Result<T, Fault> {
-        let (forge, folder, kept) = (self.forge.clone(), self.folder.clone(), self.vault.clone());
+        work: impl FnOnce(&mut Vault, &str) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let (engine, folder, kept) = (self.engine.clone(), self.folder.clone(), self.vault.clone());
         let blocking = tokio::task::spawn_blocking(move || {
             let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
-            let vault = kept.take().map_or_else(|| forge.vault(), Ok)?;
+            let vault = kept.take().map_or_else(|| engine.vault(), Ok)?;
             work(kept.insert(vault), &folder)
         });
         blocking.await?
     }
 
-    pub(super) async fn get(&self, id: &str) -> Result<Option<Record>, Fault> {
+    pub(super) async fn get(&self, id: &str) -> Result<Option<Record>, ApiError> {
         let id = id.to_owned();
         self.in_vault(move |vault, folder| read(vault.task(folder, &id)?)).await
     }
@@ -96,7 +96,7 @@ impl Tasks {
         &self,
         id: &str,
         change: impl FnOnce(Option<Record>) -> Option<Record> + Send + 'static,
-    ) -> Result<(Option<Record>, bool), Fault> {
+    ) -> Result<(Option<Record>, bool), ApiError> {
         let id = id.to_owned();
         let changed = self.in_vault(move |vault, folder| {
             vault.write(Durability::Now, |writer| {
@@ -115,7 +115,7 @@ impl Tasks {
         actor: Option<String>,
         mut all: T,
         add: impl Fn(&mut T, Record) + Send + 'static,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, ApiError> {
         self.in_vault(move |vault, folder| {
             vault.each_task(folder, actor.as_deref(), |json| {
                 Ok(serde_json::from_str(json).map(|record| add(&mut all, record))?)
@@ -126,7 +126,7 @@ impl Tasks {
     }
 
     /// Whether a person has yet to answer. A denial or an expiry ends every task that waits on the ticket.
-    pub(super) async fn awaits(&self, id: &str, is_halted: bool) -> Result<bool, Fault> {
+    pub(super) async fn awaits(&self, id: &str, is_halted: bool) -> Result<bool, ApiError> {
         let id = id.to_owned();
         let asking = self.in_vault(move |vault, folder| {
             vault.deny_expired(Timestamp::now())?;
@@ -150,7 +150,7 @@ impl Tasks {
     }
 
     /// Closes a ticket on which no task waits any more, so that nobody is asked about what will not run.
-    pub(super) async fn withdraw(&self, id: String, by: String) -> Result<(), Fault> {
+    pub(super) async fn withdraw(&self, id: String, by: String) -> Result<(), ApiError> {
         self.in_vault(move |vault, folder| {
             let ticket = vault
                 .ticket(&id)?
@@ -184,6 +184,6 @@ fn store(writer: &Writer<'_>, folder: &str, record: &Record) -> Result<(), Vault
     )
 }
 
-fn read(json: Option<String>) -> Result<Option<Record>, Fault> {
+fn read(json: Option<String>) -> Result<Option<Record>, ApiError> {
     Ok(json.map(|json| serde_json::from_str(&json)).transpose().map_err(VaultError::from)?)
 }

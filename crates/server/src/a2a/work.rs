@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use a2a::{A2AError, Artifact, Message, Part, PartContent, Task, TaskState, TaskStatus};
 use aforge_core::{Digest, mask_secrets};
-use aforge_federation::{Authority, Following};
+use aforge_federation::{Authority, CallControl};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::records::{Owner, Record};
 use crate::callers::{Caller, SessionArguments};
-use crate::{Fault, Server, reply};
+use crate::{ApiError, Server, reply};
 
 /// A person, or another server, can change a task or a ticket with no word to this process.
 const POLL: Duration = Duration::from_millis(250);
@@ -135,7 +135,7 @@ impl Server {
             return Err(A2AError::content_type_not_supported());
         }
         let command = text.clone();
-        if !self.blocking(caller.clone(), move |call| Ok(call.workplace.is_prose(&command))).await? {
+        if !self.blocking(caller.clone(), move |call| Ok(call.context.is_prose(&command))).await? {
             return Ok(Ok(("shell".to_owned(), json!({"command": text}))));
         }
         let routes = self.routes(&text, None, 3).await?;
@@ -149,7 +149,7 @@ impl Server {
     }
 
     /// Work that was under way when its server died is not repeated, since it may have had its effect.
-    pub(crate) async fn resume_tasks(self: &Arc<Self>) -> Result<(), Fault> {
+    pub(crate) async fn resume_tasks(self: &Arc<Self>) -> Result<(), ApiError> {
         for id in self.tasks.fold(None, Vec::new(), |ids, record| ids.push(record.task.id)).await? {
             let abandon = |record: Option<Record>| {
                 let mut record = record.filter(|record| {
@@ -177,9 +177,9 @@ impl Server {
     }
 
     /// Waits for any answer that the task needs, and then tries it. Says whether it is held.
-    async fn attempt(self: &Arc<Self>, id: &str, cancellation: &CancellationToken) -> Result<bool, Fault> {
+    async fn attempt(self: &Arc<Self>, id: &str, cancellation: &CancellationToken) -> Result<bool, ApiError> {
         if let Some(ticket) = self.tasks.get(id).await?.and_then(|record| record.ticket) {
-            while self.tasks.awaits(&ticket, self.forge.was_seen_halted()).await? {
+            while self.tasks.awaits(&ticket, self.engine.was_seen_halted()).await? {
                 if self.closing.run_until_cancelled(sleep(POLL)).await.is_none() || cancellation.is_cancelled() {
                     return Ok(false);
                 }
@@ -198,11 +198,11 @@ impl Server {
             return Ok(false);
         };
 
-        let following = Following { progress: None, cancellation: cancellation.clone() };
+        let control = CallControl { progress: None, cancellation: cancellation.clone() };
         let work = async {
             let caller = self.keys.still_known(owner.identity.as_deref(), owner.band, owner.expires)?;
             let caller =
-                Caller { session: Some(task.context_id.clone()), inherited: owner.inherited, following, ..caller };
+                Caller { session: Some(task.context_id.clone()), inherited: owner.inherited, control, ..caller };
             self.call(caller, &tool, arguments).await
         };
         // Another server may be the one that is asked to cancel it.
@@ -257,11 +257,11 @@ fn owner_of(caller: &Caller, message: &Message) -> Result<Owner, A2AError> {
     Ok(Owner { name: caller.name.clone(), identity: caller.identity.clone(), band, expires: caller.expires, inherited })
 }
 
-fn concluded(mut record: Record, answer: Result<Value, Fault>) -> Record {
+fn concluded(mut record: Record, answer: Result<Value, ApiError>) -> Record {
     let answer = match answer {
         Ok(answer) => answer,
         Err(fault) => {
-            let is_refused = matches!(fault, Fault::Forbidden(_) | Fault::Unauthorized(_));
+            let is_refused = matches!(fault, ApiError::Forbidden(_) | ApiError::Unauthorized(_));
             record.set_state(
                 if is_refused { TaskState::Rejected } else { TaskState::Failed },
                 vec![Part::text(fault.to_string())],

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use a2a::{A2AError, Task, error_code};
-use aforge_forge::{Member, Question};
+use aforge_forge::{DecisionRequest, Member};
 use axum::http::StatusCode;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -14,7 +14,7 @@ use super::routes::Asked;
 use crate::call::parse;
 use crate::callers::{Caller, SessionArguments};
 use crate::reply::{is_refusal, merged};
-use crate::{Fault, Role, Server};
+use crate::{ApiError, Role, Server};
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Execution {
@@ -26,7 +26,7 @@ pub(super) struct Execution {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Evaluation {
+pub(super) struct EvaluationRequest {
     /// A command, or a business action as an object.
     #[serde(alias = "action")]
     task: Value,
@@ -39,21 +39,21 @@ pub(super) struct Routing {
     prompt: String,
 }
 
-pub(super) async fn route(server: &Server, asked: Asked) -> Result<Value, Fault> {
+pub(super) async fn route(server: &Server, asked: Asked) -> Result<Value, ApiError> {
     let routes = server.routes(&parse::<Routing>(&asked.input)?.prompt, None, 3).await?;
     let (tool, organ) = routes.first().map(|best| (&best.tool, &best.organ)).unzip();
     Ok(json!({"routing_decision": tool, "agent_id": organ, "is_hold": tool.is_none(), "candidates": routes}))
 }
 
-pub(super) fn task(found: Result<Task, A2AError>) -> Result<Value, Fault> {
+pub(super) fn task(found: Result<Task, A2AError>) -> Result<Value, ApiError> {
     found.map(|task| json!({"task": task})).map_err(|error| match error.code {
-        error_code::TASK_NOT_FOUND => Fault::NotFound(error.message),
-        error_code::TASK_NOT_CANCELABLE => Fault::Conflict(error.message),
-        _ => Fault::Internal(error.message),
+        error_code::TASK_NOT_FOUND => ApiError::NotFound(error.message),
+        error_code::TASK_NOT_CANCELABLE => ApiError::Conflict(error.message),
+        _ => ApiError::Internal(error.message),
     })
 }
 
-pub(super) async fn tool(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, Fault> {
+pub(super) async fn tool(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, ApiError> {
     let started = Instant::now();
     let result = server.call(caller, &asked.id, asked.input).await?;
     let own = json!({
@@ -66,7 +66,11 @@ pub(super) async fn tool(server: &Arc<Server>, caller: Caller, asked: Asked) -> 
     Ok(merged(own, Map::from_iter([("result".to_owned(), result)]).into()))
 }
 
-pub(super) async fn execute(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<(StatusCode, Value), Fault> {
+pub(super) async fn execute(
+    server: &Arc<Server>,
+    caller: Caller,
+    asked: Asked,
+) -> Result<(StatusCode, Value), ApiError> {
     let Execution { tool, args, session_id } = parse(&asked.input)?;
     let caller = server.keys.in_session(caller, SessionArguments { session_id, session_token: None })?;
     let result = server.call(caller, &tool, args.into()).await?;
@@ -81,8 +85,8 @@ pub(super) async fn execute(server: &Arc<Server>, caller: Caller, asked: Asked) 
     ))
 }
 
-pub(super) async fn evaluate(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, Fault> {
-    let Evaluation { task, session_id, risk_level } = parse(&asked.input)?;
+pub(super) async fn evaluate(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, ApiError> {
+    let EvaluationRequest { task, session_id, risk_level } = parse(&asked.input)?;
     let arguments = json!({"candidate": task, "session_id": session_id, "stakes": risk_level, "acts_alone": true});
     let ruling = server.call(caller, "arif_judge", arguments).await?;
     // This route's clients know four verdicts.
@@ -92,19 +96,19 @@ pub(super) async fn evaluate(server: &Arc<Server>, caller: Caller, asked: Asked)
     Ok(merged(ruling, own))
 }
 
-pub(super) async fn refer(server: &Arc<Server>, caller: &Caller, asked: Asked) -> Result<Value, Fault> {
+pub(super) async fn refer(server: &Arc<Server>, caller: &Caller, asked: Asked) -> Result<Value, ApiError> {
     if server.role != Role::Judge {
-        return Err(Fault::NotFound(format!(
+        return Err(ApiError::NotFound(format!(
             "only `aforge serve --role judge` rules for another forge, such as {}",
             caller.name
         )));
     }
     let referral = parse(&asked.input)?;
-    Ok(json!(server.deciders.decide(|_| Ok(Question::Referred(referral))).await?.verdict))
+    Ok(json!(server.decisions.decide(|_| Ok(DecisionRequest::Referred(referral))).await?.verdict))
 }
 
-pub(super) async fn member(server: Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, Fault> {
+pub(super) async fn member(server: Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, ApiError> {
     let member = Member { name: caller.name, band: caller.band };
-    let answer = tokio::task::spawn_blocking(move || server.forge.serve_member(&member, &asked.id, asked.input));
+    let answer = tokio::task::spawn_blocking(move || server.engine.serve_member(&member, &asked.id, asked.input));
     Ok(json!({"answer": answer.await??}))
 }

@@ -21,7 +21,7 @@ use serde_json::json;
 use super::routes::CARD_PATH;
 use super::{Listening, TIMEOUT, cockpit};
 use crate::callers::{Caller, SHARED_READING_TTL};
-use crate::{Fault, Server};
+use crate::{ApiError, Server};
 
 pub(super) const MAX_BODY_BYTES: usize = 4 << 20;
 /// For all callers without a good key together, so that they cannot crowd out the others.
@@ -50,28 +50,28 @@ impl Guard {
         })
     }
 
-    async fn admit(&self, request: &Parts) -> Result<Caller, Fault> {
+    async fn admit(&self, request: &Parts) -> Result<Caller, ApiError> {
         let header = |name: HeaderName| request.headers.get(name).map(|value| value.to_str().unwrap_or("?"));
         let (host, ends) = (header(HOST).unwrap_or_default(), request.extensions.get::<[SocketAddr; 2]>().copied());
         if !host.parse().is_ok_and(|host: Authority| self.is_own_name(host.host(), ends)) {
-            return Err(Fault::Forbidden(
+            return Err(ApiError::Forbidden(
                 "the Host header does not name this server; add its name with --name".to_owned(),
             ));
-        } else if header(ORIGIN)
-            .is_some_and(|origin| origin.split_once("://").is_none_or(|(_, site)| !site.eq_ignore_ascii_case(host)))
-        {
-            return Err(Fault::Forbidden("pages from another Origin may not call this server".to_owned()));
+        } else if header(ORIGIN).is_some_and(|origin| {
+            origin.split_once("://").is_none_or(|(_, host_env)| !host_env.eq_ignore_ascii_case(host))
+        }) {
+            return Err(ApiError::Forbidden("pages from another Origin may not call this server".to_owned()));
         }
         let caller = match header(AUTHORIZATION).map(|login| login.trim().split_once(' ')) {
             Some(Some((scheme, token))) if scheme.eq_ignore_ascii_case("bearer") => {
                 self.bearer(token.trim(), request.uri.path()).await
             }
-            Some(_) => Err(Fault::Unauthorized("send the key as `Authorization: Bearer KEY`".to_owned())),
+            Some(_) => Err(ApiError::Unauthorized("send the key as `Authorization: Bearer KEY`".to_owned())),
             None => Ok(Caller::anonymous()),
         };
         match caller.as_ref().ok().filter(|caller| !caller.is_anonymous()) {
-            Some(caller) => self.known.check_key(&caller.name).map_err(|_| Fault::TooFast)?,
-            None => self.strangers.check().map_err(|_| Fault::TooFast)?,
+            Some(caller) => self.known.check_key(&caller.name).map_err(|_| ApiError::TooFast)?,
+            None => self.strangers.check().map_err(|_| ApiError::TooFast)?,
         }
         let caller = Caller { ends, ..caller? };
         // A name other than loopback's means that a proxy may be passing on strangers' requests.
@@ -83,7 +83,7 @@ impl Guard {
     }
 
     /// A silent database holds up only the requests that need it.
-    async fn bearer(&self, token: &str, path: &str) -> Result<Caller, Fault> {
+    async fn bearer(&self, token: &str, path: &str) -> Result<Caller, ApiError> {
         let keys = &self.server.keys;
         if let Some(caller) = keys.at_hand(token, SHARED_READING_TTL) {
             return caller;
@@ -96,10 +96,10 @@ impl Guard {
                 None => tokio::task::spawn_blocking(move || server.keys.bearer(&owned)).await?,
             }
         };
-        let silent = || Fault::Unavailable("the vault's database does not answer".to_owned());
+        let silent = || ApiError::Unavailable("the vault's database does not answer".to_owned());
         match tokio::time::timeout(KEY_TIMEOUT, asking).await.unwrap_or_else(|_| Err(silent())) {
             // The scrape is what reports that the database is down.
-            Err(down @ Fault::Unavailable(_)) if path == "/metrics" => {
+            Err(down @ ApiError::Unavailable(_)) if path == "/metrics" => {
                 keys.at_hand(token, Duration::MAX).unwrap_or(Err(down))
             }
             caller => caller,
@@ -123,22 +123,22 @@ pub(super) async fn pass(State(guard): State<Arc<Guard>>, request: Request, next
     response
 }
 
-async fn answer(guard: &Guard, request: Request, next: Next) -> Result<Response, Fault> {
+async fn answer(guard: &Guard, request: Request, next: Next) -> Result<Response, ApiError> {
     let (mut parts, body) = request.into_parts();
     let caller = guard.admit(&parts).await?;
     let body = tokio::time::timeout(TIMEOUT, to_bytes(body, MAX_BODY_BYTES))
         .await
         .ok()
         .and_then(Result::ok)
-        .ok_or(Fault::TooLarge)?;
+        .ok_or(ApiError::TooLarge)?;
     if parts.uri.path() == "/mcp" {
-        guard.server.under_way.cancel_if_asked(&caller, &body);
+        guard.server.in_flight.cancel_if_asked(&caller, &body);
     }
     parts.extensions.insert(caller);
     Ok(next.run(Request::from_parts(parts, Body::from(body))).await)
 }
 
-impl IntoResponse for Fault {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let (status, kind) = self.class();
         let body = Json(json!({"ok": false, "error": {"type": kind, "message": self.to_string()}}));

@@ -32,7 +32,7 @@ use tower_service::Service;
 
 pub(crate) use self::status::Readiness;
 pub use self::witness::serve_witness;
-use crate::{Fault, Server};
+use crate::{ApiError, Server};
 
 const MAX_CONNECTIONS: usize = 512;
 /// For a handshake, for a request's headers, for its body, and for the last calls at shutdown.
@@ -52,11 +52,11 @@ pub(crate) async fn serve(
     server: Arc<Server>,
     listening: &Listening,
     on_ready: impl FnOnce(&str),
-) -> Result<(), Fault> {
+) -> Result<(), ApiError> {
     let (address, tls) = (listening.address, listening.tls.as_ref().map(acceptor).transpose()?);
     if !address.ip().is_loopback() && (tls.is_none() || !server.keys.exist()?) {
         let needs = "--tls-cert and --tls-key, and a key from `aforge actors add`";
-        return Err(Fault::Invalid(format!("other machines can reach {address}, so serving there takes {needs}")));
+        return Err(ApiError::Invalid(format!("other machines can reach {address}, so serving there takes {needs}")));
     }
     let (listener, router) = (Listener::bind(address, tls).await?, routes::router(&server, listening));
     if server.role.has_forge() {
@@ -67,7 +67,7 @@ pub(crate) async fn serve(
     let reached_at = named.map_or(Ok(url.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")), |name| {
         listener.socket.local_addr().map(|address| format!("https://{name}:{}", address.port()))
     })?;
-    let _offer = server.forge.offer_cockpit(&reached_at)?;
+    let _offer = server.engine.offer_cockpit(&reached_at)?;
     on_ready(&url);
     let last_calls = async {
         server.tasks.running.close();
@@ -84,18 +84,19 @@ struct Listener {
 }
 
 impl Listener {
-    async fn bind(address: SocketAddr, tls: Option<TlsAcceptor>) -> Result<Self, Fault> {
-        let cannot = |error| Fault::Invalid(format!("cannot listen on {address}: {error}; choose another with --port"));
+    async fn bind(address: SocketAddr, tls: Option<TlsAcceptor>) -> Result<Self, ApiError> {
+        let cannot =
+            |error| ApiError::Invalid(format!("cannot listen on {address}: {error}; choose another with --port"));
         let (terminate, interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         Ok(Self { socket: TcpListener::bind(address).await.map_err(cannot)?, tls, terminate, interrupt })
     }
 
-    fn url(&self) -> Result<String, Fault> {
+    fn url(&self) -> Result<String, ApiError> {
         Ok(format!("http{}://{}", if self.tls.is_some() { "s" } else { "" }, self.socket.local_addr()?))
     }
 
     /// Until SIGINT or SIGTERM. It then cancels `closing`, and waits a while for the requests and for `last_calls`.
-    async fn serve(self, router: Router, closing: &CancellationToken, last_calls: impl Future) -> Result<(), Fault> {
+    async fn serve(self, router: Router, closing: &CancellationToken, last_calls: impl Future) -> Result<(), ApiError> {
         let Self { socket: listener, tls, mut terminate, mut interrupt } = self;
         let (shutdown, places) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
         loop {
@@ -115,8 +116,7 @@ impl Listener {
                 let (_place, ends) = (place, [peer, stream.set_nodelay(true).and_then(|()| stream.local_addr())?]);
                 match tls {
                     Some(tls) => {
-                        converse(tokio::time::timeout(TIMEOUT, tls.accept(stream)).await??, ends, router, watcher)
-                            .await
+                        converse(tokio::time::timeout(TIMEOUT, tls.accept(stream)).await??, ends, router, watcher).await
                     }
                     None => converse(stream, ends, router, watcher).await,
                 }
@@ -126,8 +126,8 @@ impl Listener {
         closing.cancel();
         tokio::select! {
             _ = async { tokio::join!(shutdown.shutdown(), last_calls) } => Ok(()),
-            _ = interrupt.recv() => Err(Fault::Internal("stopped with calls still under way".to_owned())),
-            () = tokio::time::sleep(TIMEOUT) => Err(Fault::Internal("calls were still under way after 30 seconds, and were stopped".to_owned())),
+            _ = interrupt.recv() => Err(ApiError::Internal("stopped with calls still under way".to_owned())),
+            () = tokio::time::sleep(TIMEOUT) => Err(ApiError::Internal("calls were still under way after 30 seconds, and were stopped".to_owned())),
         }
     }
 }
@@ -149,7 +149,7 @@ async fn converse(
 }
 
 #[expect(deprecated, reason = "ring has no post-quantum exchange, but builds in a fraction of the other's time")]
-fn acceptor((certificate, key): &(PathBuf, PathBuf)) -> Result<TlsAcceptor, Fault> {
+fn acceptor((certificate, key): &(PathBuf, PathBuf)) -> Result<TlsAcceptor, ApiError> {
     let load = || -> Result<_, Box<dyn std::error::Error>> {
         let chain = CertificateDer::pem_file_iter(certificate)?.collect::<Result<_, _>>()?;
         Ok(ServerConfig::builder_with_provider(ring::default_provider().into())
@@ -158,7 +158,7 @@ fn acceptor((certificate, key): &(PathBuf, PathBuf)) -> Result<TlsAcceptor, Faul
             .with_single_cert(chain, PrivateKeyDer::from_pem_file(key)?)?)
     };
     let cannot = |error| {
-        Fault::Invalid(format!(
+        ApiError::Invalid(format!(
             "cannot use {} with {}: {error}; give a certificate and its key, as PEM",
             certificate.display(),
             key.display()

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::routes::Asked;
 use crate::call::{Call, parse};
 use crate::tools::history::{status_of, ticket_named};
-use crate::{Fault, verbs};
+use crate::{ApiError, verbs};
 
 const DEFAULT_LIMIT: u16 = 100;
 const MAX_LISTED: u16 = 1000;
@@ -48,14 +48,14 @@ enum Word {
 }
 
 impl Filter {
-    fn limit(&self) -> Result<usize, Fault> {
+    fn limit(&self) -> Result<usize, ApiError> {
         let limit = self
             .limit
             .as_ref()
             .map_or(Ok(DEFAULT_LIMIT), |limit| limit.parse())
             .ok()
             .filter(|limit| *limit <= MAX_LISTED);
-        limit.map(usize::from).ok_or(Fault::Invalid(format!("`limit` is a number up to {MAX_LISTED}")))
+        limit.map(usize::from).ok_or(ApiError::Invalid(format!("`limit` is a number up to {MAX_LISTED}")))
     }
 
     fn admits(&self, time: Timestamp, session: Option<&String>, verdict: Option<Verdict>) -> bool {
@@ -87,9 +87,9 @@ fn described(ticket: &Ticket) -> Value {
     })
 }
 
-pub(super) fn tickets(call: &Call, asked: Asked) -> Result<Value, Fault> {
+pub(super) fn tickets(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let (filter, all): (Filter, _) =
-        (parse(&asked.input)?, call.server.forge.vault()?.tickets(10 * u32::from(MAX_LISTED))?);
+        (parse(&asked.input)?, call.server.engine.vault()?.tickets(10 * u32::from(MAX_LISTED))?);
     let is_wanted = |ticket: &&Ticket| {
         filter.status.as_ref().is_none_or(|status| status.eq_ignore_ascii_case(status_of(ticket)))
             && filter.admits(ticket.created, ticket.request.session.as_ref(), Some(ticket.request.ruling.verdict))
@@ -98,25 +98,25 @@ pub(super) fn tickets(call: &Call, asked: Asked) -> Result<Value, Fault> {
     Ok(json!({"count": tickets.len(), "tickets": tickets}))
 }
 
-pub(super) fn pending(call: &Call, _: Asked) -> Result<Value, Fault> {
-    let tickets: Vec<Value> = call.server.forge.open_tickets()?.iter().map(described).collect();
+pub(super) fn pending(call: &Call, _: Asked) -> Result<Value, ApiError> {
+    let tickets: Vec<Value> = call.server.engine.open_tickets()?.iter().map(described).collect();
     Ok(json!({"count": tickets.len(), "tickets": tickets}))
 }
 
-pub(super) fn ticket(call: &Call, asked: Asked) -> Result<Value, Fault> {
+pub(super) fn ticket(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     Ok(json!({"ticket": described(&ticket_named(call, &asked.id)?)}))
 }
 
-pub(super) fn decide(call: &Call, asked: Asked) -> Result<Value, Fault> {
+pub(super) fn decide(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let choice: Choice = parse(&asked.input)?;
-    let id = Some(asked.id).filter(|id| !id.is_empty()).or(choice.ticket_id).ok_or(Fault::missing("ticketId"))?;
+    let id = Some(asked.id).filter(|id| !id.is_empty()).or(choice.ticket_id).ok_or(ApiError::missing("ticketId"))?;
     let answer = if matches!(choice.decision, Word::Approve) { Answer::Approve } else { Answer::Deny };
     let (approver, name) = call.caller.approver("over HTTP");
-    let ticket = call.server.forge.answer_as(&ticket_named(call, &id)?.id, answer, (&approver, name))?;
+    let ticket = call.server.engine.answer_as(&ticket_named(call, &id)?.id, answer, (&approver, name))?;
     Ok(json!({"ticket": described(&ticket), "message": acknowledgement(&ticket)}))
 }
 
-pub(super) fn records(call: &Call, asked: Asked) -> Result<Value, Fault> {
+pub(super) fn records(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let filter: Filter = parse(&asked.input)?;
     let is_wanted = |receipt: &Receipt| match (&receipt.event, receipt.event.request()) {
         (Event::Seal { session, .. }, _) => filter.admits(receipt.time, session.as_ref(), None),
@@ -130,22 +130,22 @@ pub(super) fn records(call: &Call, asked: Asked) -> Result<Value, Fault> {
     Ok(json!({"count": records.len(), "records": records}))
 }
 
-pub(super) fn record(call: &Call, asked: Asked) -> Result<Value, Fault> {
-    let found = call.server.forge.vault()?.receipt(&asked.id)?;
-    Ok(json!({"record": found.ok_or(Fault::NotFound("there is no receipt with that id".to_owned()))?}))
+pub(super) fn record(call: &Call, asked: Asked) -> Result<Value, ApiError> {
+    let found = call.server.engine.vault()?.receipt(&asked.id)?;
+    Ok(json!({"record": found.ok_or(ApiError::NotFound("there is no receipt with that id".to_owned()))?}))
 }
 
-pub(super) fn verify(call: &Call, _: Asked) -> Result<Value, Fault> {
+pub(super) fn verify(call: &Call, _: Asked) -> Result<Value, ApiError> {
     verbs::verified(call)
 }
 
-pub(super) fn checkpoint(call: &Call, _: Asked) -> Result<Value, Fault> {
+pub(super) fn checkpoint(call: &Call, _: Asked) -> Result<Value, ApiError> {
     let verified = call
         .server
-        .forge
+        .engine
         .verify_vault(None, None)
-        .map_err(|cause| Fault::Conflict(format!("no checkpoint was made: {cause}")))?;
+        .map_err(|cause| ApiError::Conflict(format!("no checkpoint was made: {cause}")))?;
     Ok(
-        json!({"valid": true, "rowCount": verified.entries(), "checkpoint": call.server.forge.vault()?.checkpoint(Some(&verified))?.to_string()}),
+        json!({"valid": true, "rowCount": verified.entries(), "checkpoint": call.server.engine.vault()?.checkpoint(Some(&verified))?.to_string()}),
     )
 }

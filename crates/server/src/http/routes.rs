@@ -25,7 +25,7 @@ use crate::callers::Caller;
 use crate::catalog::{Schema, schema_of};
 use crate::mcp::Mcp;
 use crate::reply::merged;
-use crate::{Fault, Server, a2a, jobs};
+use crate::{ApiError, Server, a2a, jobs};
 
 pub(super) const CARD_PATH: &str = "/.well-known/agent-card.json";
 
@@ -52,7 +52,7 @@ pub(super) enum Right {
 #[derive(Clone, Copy)]
 pub(super) enum Handler {
     Quick(fn(&Server) -> Value),
-    Blocking(fn(&Call, Asked) -> Result<Value, Fault>),
+    Blocking(fn(&Call, Asked) -> Result<Value, ApiError>),
     Ready,
     Tool,
     Execute,
@@ -64,7 +64,7 @@ pub(super) enum Handler {
     Tools,
     Probe,
     Route,
-    Card,
+    TicketView,
     A2a,
     Task,
     CancelTask,
@@ -94,13 +94,17 @@ pub(super) const fn post(
     Route { method: "post", input: Some(body), ..get(path, right, handler, summary) }
 }
 
-const fn listing(path: &'static str, list: fn(&Call, Asked) -> Result<Value, Fault>, summary: &'static str) -> Route {
+const fn listing(
+    path: &'static str,
+    list: fn(&Call, Asked) -> Result<Value, ApiError>,
+    summary: &'static str,
+) -> Route {
     Route { input: Some(schema_of::<oversight::Filter>), ..get(path, Right::Oversee, Handler::Blocking(list), summary) }
 }
 
 #[rustfmt::skip]
 pub(super) const ROUTES: [Route; 44] = {
-    use Handler::{A2a, Blocking, CancelTask, Card, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
+    use Handler::{A2a, Blocking, CancelTask, TicketView, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
     use Right::{Act, Anyone, ByTool, Key, Oversee};
     [
         get("/health", Anyone, Quick(status::health), "Whether the server is up"),
@@ -109,7 +113,7 @@ pub(super) const ROUTES: [Route; 44] = {
         get("/tools", Anyone, Tools, "aforge's own tools and the federated ones, with their schemas"),
         get("/api/federation-probe", Anyone, Probe, "Asks each federated server how it is"),
         post("/route", Anyone, Handler::Route, "Ranks the federated tools for a request", schema_of::<calls::Routing>),
-        get(CARD_PATH, Anyone, Card, "The A2A agent card"),
+        get(CARD_PATH, Anyone, TicketView, "The A2A agent card"),
         post("/a2a", Key, A2a, "A2A 1.0, as JSON-RPC", schema_of::<Schema>),
         get("/a2a/tasks/{id}", Key, Task, "One A2A task"),
         post("/a2a/tasks/{id}/cancel", Key, CancelTask, "Cancels an A2A task", schema_of::<Schema>),
@@ -126,7 +130,7 @@ pub(super) const ROUTES: [Route; 44] = {
         get("/openapi.json", Anyone, Quick(openapi), "This document"),
         post("/tools/{name}", ByTool, Tool, "Calls a tool with its arguments", schema_of::<Schema>),
         post("/execute", Act, Execute, "Calls a tool; a hold or a denial is 423", schema_of::<calls::Execution>),
-        post("/governance/evaluate", ByTool, Evaluate, "Rules on what the caller will do itself", schema_of::<calls::Evaluation>),
+        post("/governance/evaluate", ByTool, Evaluate, "Rules on what the caller will do itself", schema_of::<calls::EvaluationRequest>),
         post("/judge/referrals", Act, Refer, "Rules for a forge in another process", schema_of::<Schema>),
         post("/team/{call}", Act, Handler::Member, "Serves a laptop or a worker that has joined", schema_of::<Schema>),
         listing("/operator/approvals", oversight::tickets, "Tickets, newest first"),
@@ -173,7 +177,7 @@ pub(super) fn router(server: &Arc<Server>, listening: &Listening) -> Router {
             }),
         )
     };
-    let unknown = async || Fault::NotFound("there is no such route; /openapi.json lists them".to_owned());
+    let unknown = async || ApiError::NotFound("there is no such route; /openapi.json lists them".to_owned());
     let router = ROUTES.into_iter().fold(cockpit::router(server), add).route_service("/mcp", service).fallback(unknown);
     router
         .layer(DefaultBodyLimit::disable())
@@ -186,7 +190,7 @@ async fn answer(
     caller: Caller,
     (path, uri, headers, body): (RawPathParams, Uri, HeaderMap, Bytes),
     has_tls: bool,
-) -> Result<Response, Fault> {
+) -> Result<Response, ApiError> {
     match route.right {
         Right::Anyone | Right::ByTool => {}
         Right::Key => caller.needs(!caller.is_anonymous(), "this takes a key")?,
@@ -195,11 +199,13 @@ async fn answer(
     }
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let query =
-        || Query::<HashMap<String, String>>::try_from_uri(&uri).map_err(|error| Fault::Invalid(error.to_string()));
+        || Query::<HashMap<String, String>>::try_from_uri(&uri).map_err(|error| ApiError::Invalid(error.to_string()));
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body).trim_ascii();
     let input = match (route.handler, body) {
         (Handler::A2a, _) | (_, b"") => json!(query()?.0),
-        _ => serde_json::from_slice(body).map_err(|error| Fault::Invalid(format!("the body is not JSON: {error}")))?,
+        _ => {
+            serde_json::from_slice(body).map_err(|error| ApiError::Invalid(format!("the body is not JSON: {error}")))?
+        }
     };
     let asked = Asked { id: path.iter().map(|(_, value)| value).collect(), input };
     let (status, reply) = match route.handler {
@@ -221,7 +227,7 @@ async fn answer(
         Handler::Route => (StatusCode::OK, calls::route(&server, asked).await?),
         Handler::Task => (StatusCode::OK, calls::task(server.task(&caller, &asked.id).await)?),
         Handler::CancelTask => (StatusCode::OK, calls::task(server.cancel_task(&caller, &asked.id).await)?),
-        Handler::Card => {
+        Handler::TicketView => {
             // The guard has checked the host. Under any name but loopback's, there is TLS here or in front.
             let host = header("host").unwrap_or_default();
             (

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use aforge_core::{Decision, Operation, Tier};
 use aforge_federation::Offered;
-use aforge_forge::{Durability, FLOORS, Folders, Forge, Manner, Performed};
+use aforge_forge::{Durability, Engine, FLOORS, Folders, Performed, RunOptions};
 use axum::http::StatusCode;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
@@ -25,7 +25,7 @@ pub(crate) struct Readiness(Mutex<Option<(Instant, (StatusCode, Value))>>);
 pub(super) fn health(server: &Server) -> Value {
     json!({
         "service": "aforge",
-        "status": if server.forge.is_halted() { "halted" } else { "healthy" },
+        "status": if server.engine.is_halted() { "halted" } else { "healthy" },
         "version": VERSION,
         "role": server.role.to_string(),
         "uptime_ms": server.started.elapsed().as_millis() as u64,
@@ -50,9 +50,9 @@ pub(super) fn constitution(_: &Server) -> Value {
 }
 
 pub(super) fn components(server: &Server) -> Value {
-    let is_judge_here = server.forge.workplace(&server.cwd).is_ok_and(|workplace| workplace.remote_judge().is_none());
+    let is_judge_here = server.engine.context(&server.cwd).is_ok_and(|context| context.remote_judge().is_none());
     let mut parts = vec![("inspector", true)];
-    parts.extend(server.forge.has_upstream().then_some(("arifOS", false)));
+    parts.extend(server.engine.has_upstream().then_some(("arifOS", false)));
     parts.push(("judge", is_judge_here));
     parts.extend(
         ["gate", "snapshot", "sandbox"].map(|name| (name, true)).into_iter().filter(|_| server.role.has_forge()),
@@ -87,7 +87,7 @@ fn shell(script: &str) -> Operation {
 }
 
 fn try_judge(call: &Call) -> Trial {
-    let rule = |script| call.server.forge.check(&call.workplace, &call.workplace.action(shell(script)), true).ruling;
+    let rule = |script| call.server.engine.check(&call.context, &call.context.action(shell(script)), true).ruling;
     match (rule("true"), rule("rm -rf /").decision) {
         (harmless, _) if harmless.decision != Decision::Allow => Err(harmless.reason.into()),
         (_, Decision::Deny) => Ok(()),
@@ -96,23 +96,25 @@ fn try_judge(call: &Call) -> Trial {
 }
 
 fn try_vault(call: &Call) -> Trial {
-    Ok(call.server.forge.vault()?.write(Durability::Now, |writer| writer.try_the_disk())?)
+    Ok(call.server.engine.vault()?.write(Durability::Now, |writer| writer.try_the_disk())?)
 }
 
 /// With an aforge of its own, so that probes do not fill the ledger.
 fn try_sandbox(call: &Call) -> Trial {
-    let (tier, home) = (call.server.forge.tier()?, tempfile::TempDir::with_prefix("aforge-")?);
+    let (tier, home) = (call.server.engine.tier()?, tempfile::TempDir::with_prefix("aforge-")?);
     if tier == Tier::Uncontained {
         return Err("there is none; `aforge doctor` says how to get one".into());
     }
-    let (forge, project) =
-        (Forge::new(Folders::all_in(&home.path().join("state"), home.path()), Some(tier)), home.path().join("project"));
+    let (engine, project) = (
+        Engine::new(Folders::all_in(&home.path().join("state"), home.path()), Some(tier)),
+        home.path().join("project"),
+    );
     std::fs::create_dir(&project)?;
-    let workplace = forge.workplace(&project)?;
-    match forge.perform(
-        &workplace,
-        workplace.action(shell("true")),
-        &Manner { streams: aforge_forge::Streams::Captured, ..Manner::QUIET },
+    let context = engine.context(&project)?;
+    match engine.perform(
+        &context,
+        context.action(shell("true")),
+        &RunOptions { streams: aforge_forge::Streams::Captured, ..RunOptions::QUIET },
     )? {
         Performed::Ran { ran, .. } if ran.outcome.exit == 0 => Ok(()),
         Performed::Ran { ran, .. } => {

@@ -14,7 +14,7 @@ use axum::routing::{get, post};
 use jiff::Timestamp;
 
 use super::{Listener, TIMEOUT};
-use crate::Fault;
+use crate::ApiError;
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 
@@ -24,7 +24,7 @@ pub fn serve_witness(
     address: SocketAddr,
     on_ready: impl FnOnce(&str),
     on_alarm: fn(&str, &str),
-) -> Result<(), Fault> {
+) -> Result<(), ApiError> {
     let witness = Arc::new(Mutex::new(witness));
     let adding = witness.clone();
     let add = async move |body: Body| {
@@ -39,7 +39,7 @@ pub fn serve_witness(
         let latest = witness.lock().unwrap_or_else(PoisonError::into_inner).latest(&origin)?;
         latest
             .map(|head| head.to_string())
-            .ok_or(Fault::NotFound("no checkpoint of that ledger has been cosigned".to_owned()))
+            .ok_or(ApiError::NotFound("no checkpoint of that ledger has been cosigned".to_owned()))
     };
     let router = Router::new().route("/add-checkpoint", post(add)).route("/latest/{*origin}", get(latest));
     crate::run(async {

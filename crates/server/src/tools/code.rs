@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use aforge_core::{Ending, Language, Operation};
-use aforge_forge::{Connection, Given};
+use aforge_forge::{Connection, SecretEnv};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
 use crate::call::{Call, Passed};
 use crate::callers::{Caller, random_id};
 use crate::catalog::WORKING_TOOLS;
-use crate::{Fault, Server, reply};
+use crate::{ApiError, Server, reply};
 
 const MAX_OUTPUT_LEN: usize = 1 << 20;
 const MAX_CALL_LEN: u64 = 4 << 20;
@@ -24,7 +24,7 @@ const SIGSEGV: u8 = 11;
 const SIGSYS: u8 = 31;
 
 /// aforge's end of a script's streams.
-struct Switchboard {
+struct ToolCallBridge {
     server: Arc<Server>,
     runtime: Handle,
     caller: Caller,
@@ -39,20 +39,19 @@ struct Printed {
     tool_calls: u64,
 }
 
-pub(crate) fn run(call: &mut Call, language: Option<&str>, source: String) -> Result<Value, Fault> {
+pub(crate) fn run(call: &mut Call, language: Option<&str>, source: String) -> Result<Value, ApiError> {
     call.caller.needs_to_act()?;
     let language = language.map_or(Ok(Language::Python), |name| name.trim().parse());
-    let language = language.or(Err(Fault::Invalid("`language` is python or javascript".to_owned())))?;
+    let language = language.or(Err(ApiError::Invalid("`language` is python or javascript".to_owned())))?;
     let (mark, mut caller) = (random_id(&random_id("\x1e")?)?, call.caller.clone());
-    let stop = caller.following.cancellation.child_token();
-    caller.following.cancellation = stop.clone();
-    let given = Given { variables: vec![("AFORGE_CALL_MARK".to_owned(), mark.clone())], ..Given::default() };
+    let stop = caller.control.cancellation.child_token();
+    caller.control.cancellation = stop.clone();
+    let given = SecretEnv { variables: vec![("AFORGE_CALL_MARK".to_owned(), mark.clone())], ..SecretEnv::default() };
     let (connection, output, input) = Connection::new(given)?;
     let (server, cancellation) = (call.server.clone(), call.cancellation.clone());
-    let switchboard = Switchboard { server, runtime: Handle::current(), caller, mark, cancellation };
-    let listening = std::thread::Builder::new()
-        .stack_size(aforge_core::STACK_BYTES)
-        .spawn(move || switchboard.listen(output, input))?;
+    let bridge = ToolCallBridge { server, runtime: Handle::current(), caller, mark, cancellation };
+    let listening =
+        std::thread::Builder::new().stack_size(aforge_core::STACK_BYTES).spawn(move || bridge.listen(output, input))?;
 
     call.connection = Some(connection);
     let mut ended = None;
@@ -100,7 +99,7 @@ fn stopped_for(ending: &Ending, stderr: &str) -> Option<&'static str> {
     })
 }
 
-impl Switchboard {
+impl ToolCallBridge {
     /// Ends when the script does, or has it stopped for printing too much.
     fn listen(self, output: PipeReader, mut input: PipeWriter) -> Printed {
         let (mut output, mut printed, mut line) = (BufReader::new(output), Printed::default(), Vec::new());
@@ -112,7 +111,7 @@ impl Switchboard {
                 printed.text.truncate(printed.text.floor_char_boundary(MAX_OUTPUT_LEN));
                 self.cancellation.store(true, Ordering::Relaxed);
                 return Printed { is_over: true, ..printed };
-            } else if let Some(asked) = asked.filter(|_| !self.caller.following.cancellation.is_cancelled()) {
+            } else if let Some(asked) = asked.filter(|_| !self.caller.control.cancellation.is_cancelled()) {
                 printed.tool_calls += 1;
                 let answer =
                     self.answer(asked).unwrap_or_else(|fault| json!({"status": "failed", "error": fault.to_string()}));
@@ -124,12 +123,12 @@ impl Switchboard {
         printed
     }
 
-    fn answer(&self, asked: &str) -> Result<Value, Fault> {
+    fn answer(&self, asked: &str) -> Result<Value, ApiError> {
         let (name, arguments): (String, Value) =
-            serde_json::from_str(asked).or(Err(Fault::Invalid("`tool` takes a name and an object".to_owned())))?;
+            serde_json::from_str(asked).or(Err(ApiError::Invalid("`tool` takes a name and an object".to_owned())))?;
         self.runtime.block_on(async {
             if !WORKING_TOOLS.contains(&name.as_str()) && !self.server.has_federated(&name).await {
-                return Err(Fault::NotFound(format!(
+                return Err(ApiError::NotFound(format!(
                     "code can call {} and federated tools, and not {name:.100}",
                     WORKING_TOOLS.join(", ")
                 )));

@@ -8,14 +8,14 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, Finding, Operation, ToolStep, Verdict};
-use aforge_forge::{Workplace, real_path};
+use aforge_forge::{ProjectContext, real_path};
 use rustix::fs::{CWD, Mode, OFlags, mkdirat, openat};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::call::{Call, parse};
-use crate::{Fault, reply};
+use crate::{ApiError, reply};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_READ_LEN: usize = 256 << 10;
@@ -48,10 +48,10 @@ pub(crate) struct EditArguments {
     replace_all: bool,
 }
 
-fn resolved(workplace: &Workplace, path: &str) -> Result<PathBuf, Fault> {
-    let real = real_path(&workplace.cwd.join(path));
+fn resolved(context: &ProjectContext, path: &str) -> Result<PathBuf, ApiError> {
+    let real = real_path(&context.cwd.join(path));
     let is_plain = real.to_str().is_some_and(|text| text.len() < 4096 && !text.contains('\0'));
-    if is_plain { Ok(real) } else { Err(Fault::Invalid("the path is too long, or is not text".to_owned())) }
+    if is_plain { Ok(real) } else { Err(ApiError::Invalid("the path is too long, or is not text".to_owned())) }
 }
 
 fn operation(
@@ -59,7 +59,7 @@ fn operation(
     step: fn(String) -> ToolStep,
     real: &Path,
     arguments: &impl Serialize,
-) -> Result<Operation, Fault> {
+) -> Result<Operation, ApiError> {
     Ok(Operation::Tool {
         name: name.to_owned(),
         steps: vec![step(real.to_string_lossy().into_owned())],
@@ -68,34 +68,34 @@ fn operation(
 }
 
 impl WriteArguments {
-    pub(crate) fn operation(&self, workplace: &Workplace) -> Result<Operation, Fault> {
-        operation("write", ToolStep::Write, &resolved(workplace, &self.path)?, self)
+    pub(crate) fn operation(&self, context: &ProjectContext) -> Result<Operation, ApiError> {
+        operation("write", ToolStep::Write, &resolved(context, &self.path)?, self)
     }
 }
 
-fn objection_to(workplace: &Workplace, real: &Path) -> Option<Finding> {
+fn objection_to(context: &ProjectContext, real: &Path) -> Option<Finding> {
     let reason = || format!("{} is outside the project, and the file tools keep inside it", real.display());
-    (!workplace.includes(real)).then(|| Finding::new(Verdict::Void, "tools.outside-the-project", reason()))
+    (!context.includes(real)).then(|| Finding::new(Verdict::Void, "tools.outside-the-project", reason()))
 }
 
 /// What a call of one of these tools would put to the judge.
 pub(crate) fn proposed(
-    workplace: &Workplace,
+    context: &ProjectContext,
     name: &str,
     arguments: &Value,
-) -> Result<(Operation, Option<Finding>), Fault> {
+) -> Result<(Operation, Option<Finding>), ApiError> {
     let (step, path): (fn(String) -> ToolStep, _) = match name {
         "read" => (ToolStep::Read, parse::<ReadArguments>(arguments)?.path),
         "write" => (ToolStep::Write, parse::<WriteArguments>(arguments)?.path),
         "edit" => (ToolStep::Edit, parse::<EditArguments>(arguments)?.path),
         _ => {
-            return Err(Fault::Invalid(format!(
+            return Err(ApiError::Invalid(format!(
                 "a step can call read, write, edit or a federated tool, and not {name:.100}"
             )));
         }
     };
-    let real = resolved(workplace, &path)?;
-    Ok((operation(name, step, &real, arguments)?, objection_to(workplace, &real)))
+    let real = resolved(context, &path)?;
+    Ok((operation(name, step, &real, arguments)?, objection_to(context, &real)))
 }
 
 /// Takes a step on one path through the gate, and then calls `work` with the real path.
@@ -103,16 +103,16 @@ pub(super) fn governed(
     call: &mut Call,
     (name, step, path): (&str, fn(String) -> ToolStep, &str),
     arguments: &impl Serialize,
-    work: impl FnOnce(&Call, &Path) -> Result<Value, Fault>,
-) -> Result<Value, Fault> {
+    work: impl FnOnce(&Call, &Path) -> Result<Value, ApiError>,
+) -> Result<Value, ApiError> {
     call.caller.needs_to_look()?;
-    let real = resolved(&call.workplace, path)?;
-    call.evidence.objections.extend(objection_to(&call.workplace, &real));
+    let real = resolved(&call.context, path)?;
+    call.evidence.objections.extend(objection_to(&call.context, &real));
     let action = call.action(operation(name, step, &real, arguments)?);
     call.perform(action, |call, passed| Ok(reply::merged(passed.reply, work(call, &real)?)))
 }
 
-pub(crate) fn read(call: &mut Call, arguments: ReadArguments) -> Result<Value, Fault> {
+pub(crate) fn read(call: &mut Call, arguments: ReadArguments) -> Result<Value, ApiError> {
     governed(call, ("read", ToolStep::Read, &arguments.path), &arguments, |call, real| {
         let text = text_at(real).map_err(cannot("read", real))?;
         let skipped = arguments.offset.unwrap_or(1).saturating_sub(1) as usize;
@@ -125,17 +125,17 @@ pub(crate) fn read(call: &mut Call, arguments: ReadArguments) -> Result<Value, F
     })
 }
 
-pub(crate) fn write(call: &mut Call, arguments: WriteArguments) -> Result<Value, Fault> {
+pub(crate) fn write(call: &mut Call, arguments: WriteArguments) -> Result<Value, ApiError> {
     call.caller.needs_to_act()?;
     governed(call, ("write", ToolStep::Write, &arguments.path), &arguments, |call, real| {
         replace(call, real, &arguments.content).map(|()| json!({"bytes": arguments.content.len()}))
     })
 }
 
-pub(crate) fn edit(call: &mut Call, arguments: EditArguments) -> Result<Value, Fault> {
+pub(crate) fn edit(call: &mut Call, arguments: EditArguments) -> Result<Value, ApiError> {
     call.caller.needs_to_act()?;
     if arguments.old_string.is_empty() {
-        return Err(Fault::missing("old_string"));
+        return Err(ApiError::missing("old_string"));
     }
     governed(call, ("edit", ToolStep::Edit, &arguments.path), &arguments, |call, real| {
         let text = text_at(real).map_err(cannot("read", real))?;
@@ -145,12 +145,12 @@ pub(crate) fn edit(call: &mut Call, arguments: EditArguments) -> Result<Value, F
         };
         let (old, new) = (as_in_file(&arguments.old_string), as_in_file(&arguments.new_string));
         match text.matches(&old).count() {
-            0 => Err(Fault::Invalid("old_string is not in the file; read it again".to_owned())),
+            0 => Err(ApiError::Invalid("old_string is not in the file; read it again".to_owned())),
             count @ 2.. if !arguments.replace_all => {
-                Err(Fault::Invalid(format!("old_string occurs {count} times; give more of it, or set replace_all")))
+                Err(ApiError::Invalid(format!("old_string occurs {count} times; give more of it, or set replace_all")))
             }
             count if count.saturating_mul(new.len()) as u64 > MAX_FILE_BYTES => {
-                Err(Fault::Invalid("the file would be over the limit of 16 MiB".to_owned()))
+                Err(ApiError::Invalid("the file would be over the limit of 16 MiB".to_owned()))
             }
             count => replace(call, real, &text.replace(&old, &new)).map(|()| json!({"replacements": count})),
         }
@@ -158,14 +158,13 @@ pub(crate) fn edit(call: &mut Call, arguments: EditArguments) -> Result<Value, F
 }
 
 /// The text of a project's file that is no secret.
-pub(crate) fn open_text(workplace: &Workplace, path: impl AsRef<Path>) -> Option<String> {
-    let real = real_path(&workplace.cwd.join(path));
-    (workplace.includes(&real) && !workplace.hides(&real) && !workplace.is_secret(&real))
-        .then(|| text_at(&real).ok())?
+pub(crate) fn open_text(context: &ProjectContext, path: impl AsRef<Path>) -> Option<String> {
+    let real = real_path(&context.cwd.join(path));
+    (context.includes(&real) && !context.hides(&real) && !context.is_secret(&real)).then(|| text_at(&real).ok())?
 }
 
-fn cannot(verb: &'static str, real: &Path) -> impl FnOnce(io::Error) -> Fault {
-    move |error| Fault::Invalid(format!("cannot {verb} {}: {error}", real.display()))
+fn cannot(verb: &'static str, real: &Path) -> impl FnOnce(io::Error) -> ApiError {
+    move |error| ApiError::Invalid(format!("cannot {verb} {}: {error}", real.display()))
 }
 
 fn text_at(real: &Path) -> io::Result<String> {
@@ -176,10 +175,10 @@ fn text_at(real: &Path) -> io::Result<String> {
     io::read_to_string(file.take(MAX_FILE_BYTES))
 }
 
-fn replace(call: &Call, real: &Path, content: &str) -> Result<(), Fault> {
+fn replace(call: &Call, real: &Path, content: &str) -> Result<(), ApiError> {
     let written = open(real, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)
         .and_then(|mut file| file.write_all(content.as_bytes()));
-    call.server.forge.take_in_edits(&call.workplace.cwd)?;
+    call.server.engine.finalize_edits(&call.context.cwd)?;
     written.map_err(cannot("write", real))
 }
 

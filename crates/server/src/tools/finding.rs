@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use aforge_core::ToolStep;
-use aforge_forge::Workplace;
+use aforge_forge::ProjectContext;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::files::{governed, open_text};
 use super::walk::unignored_files;
-use crate::Fault;
+use crate::ApiError;
 use crate::call::Call;
 
 const MAX_FOUND: usize = 1000;
@@ -39,24 +39,25 @@ pub(crate) struct SearchArguments {
     pub limit: Option<usize>,
 }
 
-pub(crate) fn glob(call: &mut Call, arguments: GlobArguments) -> Result<Value, Fault> {
+pub(crate) fn glob(call: &mut Call, arguments: GlobArguments) -> Result<Value, ApiError> {
     governed(call, ("glob", ToolStep::List, arguments.path.as_deref().unwrap_or(".")), &arguments, |call, real| {
         let mut paths =
-            files_under(&call.workplace, real, &arguments.pattern)?.map(|path| path.to_string_lossy().into_owned());
+            files_under(&call.context, real, &arguments.pattern)?.map(|path| path.to_string_lossy().into_owned());
         let found: Vec<String> = paths.by_ref().take(MAX_FOUND).collect();
         Ok(json!({"paths": found, "truncated": paths.next().is_some()}))
     })
 }
 
-pub(crate) fn search(call: &mut Call, arguments: SearchArguments) -> Result<Value, Fault> {
+pub(crate) fn search(call: &mut Call, arguments: SearchArguments) -> Result<Value, ApiError> {
     let pattern = regex::RegexBuilder::new(&arguments.pattern).case_insensitive(arguments.ignore_case).build();
-    let pattern = pattern.map_err(|error| Fault::Invalid(format!("`pattern` is not a regular expression: {error}")))?;
+    let pattern =
+        pattern.map_err(|error| ApiError::Invalid(format!("`pattern` is not a regular expression: {error}")))?;
     let names = arguments.glob.as_ref().map_or("**".to_owned(), |glob| format!("**/{glob}"));
     governed(call, ("search", ToolStep::List, arguments.path.as_deref().unwrap_or(".")), &arguments, |call, real| {
         let (max, mut found, mut shown) =
             (arguments.limit.unwrap_or(DEFAULT_MATCHES).min(MAX_FOUND), Vec::new(), String::new());
-        for path in files_under(&call.workplace, real, &names)? {
-            let text = open_text(&call.workplace, &path).filter(|text| !text.contains('\0')).unwrap_or_default();
+        for path in files_under(&call.context, real, &names)? {
+            let text = open_text(&call.context, &path).filter(|text| !text.contains('\0')).unwrap_or_default();
             for (number, line) in (1u64..).zip(text.lines()).filter(|(_, line)| pattern.is_match(line)) {
                 if found.len() == max {
                     return call.screened(
@@ -75,13 +76,13 @@ pub(crate) fn search(call: &mut Call, arguments: SearchArguments) -> Result<Valu
 }
 
 /// Relative to the server's folder, where they lie in it.
-fn files_under(workplace: &Workplace, root: &Path, glob: &str) -> Result<impl Iterator<Item = PathBuf>, Fault> {
+fn files_under(context: &ProjectContext, root: &Path, glob: &str) -> Result<impl Iterator<Item = PathBuf>, ApiError> {
     let glob = globset::GlobBuilder::new(glob.trim_start_matches("./")).literal_separator(true).build();
-    let glob = glob.map_err(|error| Fault::Invalid(error.to_string()))?.compile_matcher();
+    let glob = glob.map_err(|error| ApiError::Invalid(error.to_string()))?.compile_matcher();
     if !root.exists() {
-        return Err(Fault::NotFound(format!("there is no {}", root.display())));
+        return Err(ApiError::NotFound(format!("there is no {}", root.display())));
     }
-    let wanted = unignored_files(workplace, root)
-        .filter(move |path| !workplace.hides(path) && path.strip_prefix(root).is_ok_and(|rest| glob.is_match(rest)));
-    Ok(wanted.map(|path| path.strip_prefix(&workplace.cwd).unwrap_or(&path).to_owned()))
+    let wanted = unignored_files(context, root)
+        .filter(move |path| !context.hides(path) && path.strip_prefix(root).is_ok_and(|rest| glob.is_match(rest)));
+    Ok(wanted.map(|path| path.strip_prefix(&context.cwd).unwrap_or(&path).to_owned()))
 }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::call::{Call, Passed};
-use crate::{Fault, reply};
+use crate::{ApiError, reply};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -33,10 +33,10 @@ pub(crate) struct ShellArguments {
     on: Option<String>,
 }
 
-pub(crate) fn shell(call: &mut Call, arguments: ShellArguments) -> Result<Value, Fault> {
+pub(crate) fn shell(call: &mut Call, arguments: ShellArguments) -> Result<Value, ApiError> {
     call.caller.needs_to_act()?;
     if arguments.command.trim().is_empty() {
-        return Err(Fault::missing("command"));
+        return Err(ApiError::missing("command"));
     }
     call.timeout = arguments.timeout_seconds.map(|seconds| Duration::from_secs(seconds.into()));
     let asks = Asks {
@@ -47,21 +47,21 @@ pub(crate) fn shell(call: &mut Call, arguments: ShellArguments) -> Result<Value,
     };
     let action = Action { asks, ..call.action(Operation::Shell { script: arguments.command }) };
     match arguments.on.filter(|label| !label.is_empty()) {
-        Some(label) => send(call, action, &Order::label(&label).map_err(|why| Fault::Invalid(why.to_owned()))?),
+        Some(label) => send(call, action, &Order::label(&label).map_err(|why| ApiError::Invalid(why.to_owned()))?),
         None => run(call, action),
     }
 }
 
-fn send(call: &Call, command: Action, label: &str) -> Result<Value, Fault> {
-    let (Call { server, caller, workplace, .. }, timeout) = (call, call.timeout.or(Some(DEFAULT_TIMEOUT)));
-    let (forge, source) = (&server.forge, format!("the output of `{}`", command.operation.command_line()));
-    let order = forge.order_for(workplace, command, (label, timeout), call.evidence.clone());
+fn send(call: &Call, command: Action, label: &str) -> Result<Value, ApiError> {
+    let (Call { server, caller, context, .. }, timeout) = (call, call.timeout.or(Some(DEFAULT_TIMEOUT)));
+    let (engine, source) = (&server.engine, format!("the output of `{}`", command.operation.command_line()));
+    let order = engine.order_for(context, command, (label, timeout), call.evidence.clone());
     let is_cancelled = || call.cancellation.load(Ordering::Relaxed) || server.closing.is_cancelled();
-    match aforge_fleet::send((forge, &Bus::open(forge, false)?), workplace, order, (&is_cancelled, &|| {}))? {
+    match aforge_fleet::send((engine, &Bus::open(engine, false)?), context, order, (&is_cancelled, &|| {}))? {
         Sent::Refused(refusal) => server.note_ruling(caller, &refusal.ruling).map(|()| reply::refused(&refusal)),
-        Sent::Cancelled => Err(Fault::Conflict("it was cancelled before any worker began it".to_owned())),
+        Sent::Cancelled => Err(ApiError::Conflict("it was cancelled before any worker began it".to_owned())),
         Sent::Done(done) => {
-            let intent = forge.vault()?.receipt(&done.run)?;
+            let intent = engine.vault()?.receipt(&done.run)?;
             let ruling = intent.as_ref().and_then(|intent| intent.event.request()).map(|request| &request.ruling);
             server.note_reading(caller, &done.worker, &[Content::Private])?;
             ruling.map_or(Ok(()), |ruling| server.note_effects(caller, &ruling.effects, false))?;
@@ -72,7 +72,7 @@ fn send(call: &Call, command: Action, label: &str) -> Result<Value, Fault> {
     }
 }
 
-pub(crate) fn run(call: &mut Call, action: Action) -> Result<Value, Fault> {
+pub(crate) fn run(call: &mut Call, action: Action) -> Result<Value, ApiError> {
     let source = format!("the output of `{}`", action.operation.command_line());
     call.timeout.get_or_insert(DEFAULT_TIMEOUT);
     call.perform(action, |call, Passed { reply, ran }| {
@@ -85,7 +85,7 @@ fn with_output(
     (reply, source): (Value, &str),
     outcome: &Outcome,
     (output, stderr): (&str, &str),
-) -> Result<Value, Fault> {
+) -> Result<Value, ApiError> {
     let is_cut = |stream: &Option<Output>, kept: &str| stream.as_ref().is_some_and(|all| all.bytes > kept.len() as u64);
     let result = json!({
         "exit_code": outcome.exit,

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use aforge_forge::Workplace;
+use aforge_forge::ProjectContext;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::files::open_text;
@@ -22,7 +22,7 @@ struct Rules {
 }
 
 impl Rules {
-    fn entering(&self, folder: &Path, workplace: &Workplace) -> Self {
+    fn entering(&self, folder: &Path, context: &ProjectContext) -> Self {
         let mut rules = self.clone();
         if !rules.in_repository && folder.join(".git").exists() {
             rules.in_repository = true;
@@ -30,7 +30,7 @@ impl Rules {
         }
         let mut own = GitignoreBuilder::new(folder);
         let names = GIT_IGNORE_FILES.into_iter().filter(|_| rules.in_repository).chain([IGNORE_FILE]);
-        for text in names.filter_map(|name| open_text(workplace, folder.join(name))) {
+        for text in names.filter_map(|name| open_text(context, folder.join(name))) {
             // As in git, a line that is no pattern matches nothing.
             text.trim_start_matches('\u{feff}').lines().for_each(|line| _ = own.add_line(None, line));
         }
@@ -45,9 +45,9 @@ impl Rules {
 }
 
 /// In the order of their names.
-pub(super) fn unignored_files(workplace: &Workplace, root: &Path) -> impl Iterator<Item = PathBuf> {
+pub(super) fn unignored_files(context: &ProjectContext, root: &Path) -> impl Iterator<Item = PathBuf> {
     let above: Vec<_> = root.ancestors().skip(1).collect();
-    let rules = above.iter().rev().fold(Rules::default(), |rules, folder| rules.entering(folder, workplace));
+    let rules = above.iter().rev().fold(Rules::default(), |rules, folder| rules.entering(folder, context));
     let mut waiting = Vec::from_iter(root.symlink_metadata().map(|found| (root.to_owned(), found.file_type(), rules)));
     std::iter::from_fn(move || {
         loop {
@@ -56,7 +56,7 @@ pub(super) fn unignored_files(workplace: &Workplace, root: &Path) -> impl Iterat
                 return Some(path);
             }
             let Some(Ok(entries)) = kind.is_dir().then(|| fs::read_dir(&path)) else { continue };
-            let rules = rules.entering(&path, workplace);
+            let rules = rules.entering(&path, context);
             let entries = entries.flatten().filter_map(|entry| Some((entry.path(), entry.file_type().ok()?)));
             let mut kept: Vec<_> = entries.filter(|(path, kind)| !rules.ignore(path, kind.is_dir())).collect();
             kept.sort_by(|a, b| b.0.cmp(&a.0));

@@ -1,7 +1,7 @@
 //! `arif_judge` and `arif_forge`.
 
 use aforge_core::{Decision, Event};
-use aforge_forge::Question;
+use aforge_forge::DecisionRequest;
 use aforge_plans::{Plan, audit_plan, build_plan, deploy_plan};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -14,7 +14,7 @@ use crate::callers::Caller;
 use crate::proposal::{Labels, Proposal, TextOrObject};
 use crate::reply::{self, merged};
 use crate::tools::{code, files, shell};
-use crate::{Fault, Server, jobs};
+use crate::{ApiError, Server, jobs};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct JudgeArguments {
@@ -85,7 +85,7 @@ enum ForgeMode {
     Other,
 }
 
-pub(crate) async fn judge(server: &Server, caller: &Caller, arguments: JudgeArguments) -> Result<Value, Fault> {
+pub(crate) async fn judge(server: &Server, caller: &Caller, arguments: JudgeArguments) -> Result<Value, ApiError> {
     if matches!(arguments.mode, Some(JudgeMode::Other)) {
         return Ok(reply::unavailable(
             "arif_judge has the modes judge and hold; past rulings are in arif_seal's ledger",
@@ -93,12 +93,12 @@ pub(crate) async fn judge(server: &Server, caller: &Caller, arguments: JudgeArgu
     }
     let is_full = arguments.verbosity.as_deref() == Some("full");
     let (mut evidence, asker, has_forge) = (server.evidence_of(caller)?, caller.clone(), server.role.has_forge());
-    let decided = server.deciders.decide(move |workplace| {
-        let proposal = Proposal::read(arguments.candidate, "candidate", workplace)?;
-        arguments.labels.add_to(&mut evidence, &asker, workplace)?;
+    let decided = server.decisions.decide(move |context| {
+        let proposal = Proposal::read(arguments.candidate, "candidate", context)?;
+        arguments.labels.add_to(&mut evidence, &asker, context)?;
         evidence.declared.is_high_risk |= matches!(arguments.mode, Some(JudgeMode::Hold));
         let acts_alone = arguments.acts_alone == Some(true) || !has_forge || matches!(proposal, Proposal::Theirs(_));
-        Ok(Question::Own { action: asker.action(workplace, proposal.operation(workplace)?), evidence, acts_alone })
+        Ok(DecisionRequest::Own { action: asker.action(context, proposal.operation(context)?), evidence, acts_alone })
     });
     let decided = decided.await?;
     server.note_ruling(caller, decided.ruling())?;
@@ -113,7 +113,7 @@ pub(crate) async fn judge(server: &Server, caller: &Caller, arguments: JudgeArgu
     Ok(merged(merged(ruled, own), all_evidence.unwrap_or_default()))
 }
 
-pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value, Fault> {
+pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value, ApiError> {
     call.state_hash = arguments.judge_state_hash.map(|hash| hash.trim().to_lowercase()).filter(|hash| !hash.is_empty());
     let (mode, options) = (arguments.mode.unwrap_or_default(), &arguments.options);
     match (mode, plan_in(call, mode, arguments.manifest.as_ref(), options)?) {
@@ -127,14 +127,14 @@ pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value,
         (ForgeMode::Cancel, _) => return transactions::cancel(call, options),
         (ForgeMode::Jobs, _) => return Ok(json!({"result": jobs::list(call, None)?})),
         (ForgeMode::Generate, draft) => {
-            let (mind, draft) = (Mind::new(call, None), draft.ok_or(Fault::missing("manifest"))?.into_text());
+            let (mind, draft) = (Mind::new(call, None), draft.ok_or(ApiError::missing("manifest"))?.into_text());
             return mind.answer(mind.compose(&draft, [None, arguments.language], &[]));
         }
         (ForgeMode::DryRun, manifest) => {
             return Ok(merged(super::think::simulated(call, manifest, "manifest")?, json!({"status": "simulated"})));
         }
         (ForgeMode::Code, Some(TextOrObject::Text(source))) => code::run(call, arguments.language.as_deref(), source)?,
-        (ForgeMode::Code, _) => return Err(Fault::missing("code")),
+        (ForgeMode::Code, _) => return Err(ApiError::missing("code")),
         (ForgeMode::Engineer, _) if call.state_hash.is_none() => {
             call.caller.needs_to_act()?;
             let why = "nothing has run; call arif_judge with this action, and pass on its judge_state_hash";
@@ -149,20 +149,20 @@ pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value,
         return Ok(result);
     }
     let run = result.get("run_id").and_then(Value::as_str).unwrap_or_default();
-    let trace = match call.server.forge.vault()?.receipt(run)?.map(|receipt| receipt.event) {
+    let trace = match call.server.engine.vault()?.receipt(run)?.map(|receipt| receipt.event) {
         Some(Event::Intent { gate, .. }) => gate,
         _ => Vec::new(),
     };
     Ok(json!({"verdict": result.get("verdict"), "vault_entry_id": run, "execution_trace": trace, "result": result}))
 }
 
-fn engineer(call: &mut Call, manifest: Option<TextOrObject>) -> Result<Value, Fault> {
-    let proposal = Proposal::read(manifest, "manifest", &call.workplace)?;
+fn engineer(call: &mut Call, manifest: Option<TextOrObject>) -> Result<Value, ApiError> {
+    let proposal = Proposal::read(manifest, "manifest", &call.context)?;
     call.caller.needs_to_act()?;
     match proposal {
         Proposal::Command(operation) => shell::run(call, call.action(operation)),
         Proposal::Write(write) => files::write(call, write),
-        Proposal::Theirs(_) => Err(Fault::Invalid(
+        Proposal::Theirs(_) => Err(ApiError::Invalid(
             "the forge runs commands and writes files; your own application carries out a business action".to_owned(),
         )),
     }
@@ -174,8 +174,8 @@ fn plan_in(
     mode: ForgeMode,
     manifest: Option<&TextOrObject>,
     options: &PlanOptions,
-) -> Result<Option<Plan>, Fault> {
-    let (folder, text) = (&call.workplace.cwd, manifest.cloned().map(TextOrObject::into_text));
+) -> Result<Option<Plan>, ApiError> {
+    let (folder, text) = (&call.context.cwd, manifest.cloned().map(TextOrObject::into_text));
     let is_wanted =
         matches!(mode, ForgeMode::Plan) || (matches!(mode, ForgeMode::Engineer) && options.background == Some(true));
     if matches!(mode, ForgeMode::Build | ForgeMode::Audit | ForgeMode::Deploy) {
@@ -184,9 +184,9 @@ fn plan_in(
     Ok(Some(match (mode, text, &options.plan_id) {
         (ForgeMode::Build, ..) => build_plan(folder, None, &[])?,
         (ForgeMode::Audit, ..) => audit_plan(folder)?,
-        (ForgeMode::Deploy, ..) if call.workplace.project() == Some(folder) => deploy_plan(&call.workplace)?,
+        (ForgeMode::Deploy, ..) if call.context.project() == Some(folder) => deploy_plan(&call.context)?,
         (ForgeMode::Deploy, ..) => {
-            return Err(Fault::Invalid("only a server at a project's root can deploy".to_owned()));
+            return Err(ApiError::Invalid("only a server at a project's root can deploy".to_owned()));
         }
         _ if !matches!(mode, ForgeMode::Plan | ForgeMode::Engineer | ForgeMode::DryRun) => return Ok(None),
         (_, None, Some(id)) => super::plans::runnable(call, id)?,
@@ -194,6 +194,6 @@ fn plan_in(
         _ if !is_wanted => return Ok(None),
         // A plan with a mistake in it must not be run as a command.
         (_, Some(text), _) if text.trim_start().starts_with('{') || text.contains("[[step") => Plan::parse(&text)?,
-        (_, text, _) => Plan::of_command(&text.ok_or(Fault::missing("manifest"))?)?,
+        (_, text, _) => Plan::of_command(&text.ok_or(ApiError::missing("manifest"))?)?,
     }))
 }

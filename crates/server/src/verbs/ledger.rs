@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::proposal::text_of;
-use crate::{Fault, reply};
+use crate::{ApiError, reply};
 
 const SUMMARY_LENGTH: usize = 500;
 const LISTED_RECEIPTS: usize = 20;
@@ -41,7 +41,7 @@ enum Mode {
     Other,
 }
 
-pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, Fault> {
+pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, ApiError> {
     let caller = &call.caller;
     caller.needs(
         caller.band.may_act() || caller.band.may_seal() || caller.oversees(),
@@ -59,14 +59,14 @@ pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, F
     }
     call.needs_good_standing()?;
     let payload =
-        arguments.payload.map(text_of).filter(|payload| !payload.is_empty()).ok_or(Fault::missing("payload"))?;
-    let mut vault = call.server.forge.vault()?;
+        arguments.payload.map(text_of).filter(|payload| !payload.is_empty()).ok_or(ApiError::missing("payload"))?;
+    let mut vault = call.server.engine.vault()?;
     let decision = arguments.judge_state_hash.filter(|hash| !hash.is_empty()).map(|hash| {
         let own = aforge_forge::decision_named(&vault, hash.trim())?;
         let own =
             own.filter(|(receipt, _)| receipt.event.request().is_some_and(|request| request.actor.name == caller.name));
         own.map(|(receipt, _)| receipt.id)
-            .ok_or(Fault::NotFound("that judge_state_hash names no ruling of yours".to_owned()))
+            .ok_or(ApiError::NotFound("that judge_state_hash names no ruling of yours".to_owned()))
     });
     let start = |text: &str| mask_secrets(text).chars().take(SUMMARY_LENGTH).collect();
     let receipt = vault.record(Event::Seal {
@@ -81,18 +81,22 @@ pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, F
     Ok(json!({"entry_id": receipt.id, "chain_hash": hash, "ledger_size": size, "permanence_flag": true}))
 }
 
-pub(crate) fn verified(call: &Call) -> Result<Value, Fault> {
-    match call.server.forge.verify_vault(None, None) {
+pub(crate) fn verified(call: &Call) -> Result<Value, ApiError> {
+    match call.server.engine.verify_vault(None, None) {
         Ok(verified) => Ok(json!({"valid": true, "rowCount": verified.entries(), "root": verified.root()})),
         Err(Unverified::Broken(cause)) => Ok(json!({"valid": false, "reason": cause.to_string()})),
-        Err(failure) => Err(Fault::Internal(failure.to_string())),
+        Err(failure) => Err(ApiError::Internal(failure.to_string())),
     }
 }
 
 /// The newest of those that the caller may see.
-pub(crate) fn receipts(call: &Call, max: usize, is_wanted: impl Fn(&Receipt) -> bool) -> Result<Vec<Receipt>, Fault> {
+pub(crate) fn receipts(
+    call: &Call,
+    max: usize,
+    is_wanted: impl Fn(&Receipt) -> bool,
+) -> Result<Vec<Receipt>, ApiError> {
     let (mut found, mut searched) = (Vec::new(), 0);
-    call.server.forge.vault()?.each_before(i64::MAX, |_, receipt| {
+    call.server.engine.vault()?.each_before(i64::MAX, |_, receipt| {
         let actor = match &receipt.event {
             Event::Seal { actor, .. } => Some(actor),
             event => event.request().map(|request| &request.actor),

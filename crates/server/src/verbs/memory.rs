@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::proposal::text_of;
-use crate::{Fault, reply};
+use crate::{ApiError, reply};
 
 const DEFAULT_RECALLED: u8 = 20;
 const DEFAULT_TTL_SECONDS: u32 = 3600;
@@ -64,43 +64,45 @@ enum Mode {
     Other,
 }
 
-pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Value, Fault> {
+pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Value, ApiError> {
     let MemoryArguments { mode, query, memory_id, content, tier, ttl, reason, confidence, tags, result_limit } =
         arguments;
-    let unknown_tier = || Fault::Invalid("`tier` is ephemeral, working, canon, sacred or quarantine".to_owned());
+    let unknown_tier = || ApiError::Invalid("`tier` is ephemeral, working, canon, sacred or quarantine".to_owned());
     let tier =
         tier.filter(|tier| !tier.is_empty()).map(|tier| tier.trim().parse().map_err(|_| unknown_tier())).transpose()?;
-    let (given_id, (memory, hand)) = (memory_id.filter(|id| !id.is_empty()), call.memory()?);
+    let (given_id, (memory, owner)) = (memory_id.filter(|id| !id.is_empty()), call.memory()?);
     let mode = match mode {
-        None if content.is_some() => return Err(Fault::Invalid("to store `content`, give the mode remember".into())),
+        None if content.is_some() => {
+            return Err(ApiError::Invalid("to store `content`, give the mode remember".into()));
+        }
         None | Some(Mode::Recall) if given_id.is_some() => Mode::Inspect,
         mode => mode.unwrap_or_default(),
     };
     if !matches!(mode, Mode::Recall | Mode::Inspect | Mode::Audit | Mode::Other) {
         call.caller.needs_to_act().and(call.needs_good_standing())?;
         if let Some(profile) = call.caller.actor().profile.filter(|profile| *profile < Profile::Forge) {
-            return Err(Fault::Forbidden(format!("the {profile} profile does not allow a change to the memory")));
+            return Err(ApiError::Forbidden(format!("the {profile} profile does not allow a change to the memory")));
         }
     }
-    let id = || given_id.clone().ok_or(Fault::missing("memory_id"));
+    let id = || given_id.clone().ok_or(ApiError::missing("memory_id"));
     let (content, is_suspect) = (content.map(text_of), call.evidence.conduct.injected_by.is_some());
     let amendment = match mode {
         Mode::Other => return Ok(reply::unavailable("arif_memory has no such mode; its schema lists them")),
-        Mode::Audit => return Ok(json!({"result": {"tiers": Value::from_iter(memory.census(&hand)?)}})),
+        Mode::Audit => return Ok(json!({"result": {"tiers": Value::from_iter(memory.census(&owner)?)}})),
         Mode::Recall => {
             let max = result_limit.unwrap_or(if call.caller.agent.is_some() { 5 } else { DEFAULT_RECALLED });
-            return recalled(call, memory.recall(&hand, &query.unwrap_or_default(), tier, max.into())?, tier);
+            return recalled(call, memory.recall(&owner, &query.unwrap_or_default(), tier, max.into())?, tier);
         }
         Mode::Inspect => {
-            let entries = memory.get(&hand, &id()?)?.into_iter().collect();
+            let entries = memory.get(&owner, &id()?)?.into_iter().collect();
             return recalled(call, Recalled { entries, matched_by: "id", notice: None }, None);
         }
-        Mode::Forget => return Ok(json!({"result": {"memory_id": id()?, "existed": memory.forget(&hand, &id()?)?}})),
+        Mode::Forget => return Ok(json!({"result": {"memory_id": id()?, "existed": memory.forget(&owner, &id()?)?}})),
         Mode::Remember | Mode::Set => {
             let (content, tags) = (content.or(query).unwrap_or_default(), tags.unwrap_or_default());
             let ttl_seconds = ttl.or((mode == Mode::Set).then_some(DEFAULT_TTL_SECONDS)).filter(|ttl| *ttl > 0);
             let new = NewEntry { id: given_id, content, tier, reason, confidence, tags, ttl_seconds, is_suspect };
-            return Ok(memory.remember(&hand, new).map(|(entry, existed)| stored(&entry, existed))?);
+            return Ok(memory.remember(&owner, new).map(|(entry, existed)| stored(&entry, existed))?);
         }
         Mode::Revise => Amendment::Correct { content: content.unwrap_or_default(), is_suspect },
         Mode::Pin | Mode::Unpin => Amendment::Pin(mode == Mode::Pin),
@@ -108,7 +110,7 @@ pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Valu
         Mode::Downgrade => Amendment::Downgrade(tier),
         Mode::Attest => Amendment::Verify,
     };
-    Ok(stored(&memory.amend(&hand, &id()?, amendment)?, true))
+    Ok(stored(&memory.amend(&owner, &id()?, amendment)?, true))
 }
 
 fn stored(entry: &Entry, existed: bool) -> Value {
@@ -119,7 +121,7 @@ fn recalled(
     call: &Call,
     Recalled { mut entries, matched_by, notice }: Recalled,
     tier: Option<Tier>,
-) -> Result<Value, Fault> {
+) -> Result<Value, ApiError> {
     for entry in entries.iter_mut().filter(|entry| entry.tier == Tier::Quarantine && !call.caller.oversees()) {
         entry.content = "[in quarantine until a person verifies it]".to_owned();
         (entry.particulars.reason, entry.particulars.tags) = Default::default();

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use aforge_agent::{AgentError, Budget, Masker, Message, Nobody, Question, Stop};
+use aforge_agent::{AgentError, Budget, Masker, Message, ModelRequest, Nobody, Stop};
 use aforge_core::Verdict;
 use aforge_forge::{screen_reply, screen_request};
 use serde::de::DeserializeOwned;
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::tools::files::open_text;
-use crate::{Fault, reply};
+use crate::{ApiError, reply};
 
 const DEFAULT_TOKENS: u64 = 100_000;
 const MAX_QUERY_LEN: usize = 128 << 10;
@@ -28,9 +28,9 @@ pub(super) struct Mind<'a> {
     model: RefCell<Option<String>>,
 }
 
-pub(super) enum Unthought {
+pub(super) enum ThinkError {
     Stop(Stop),
-    Fault(Fault),
+    ApiError(ApiError),
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -50,9 +50,9 @@ struct Critique {
     recommendations: Vec<String>,
 }
 
-impl<E: Into<Fault>> From<E> for Unthought {
+impl<E: Into<ApiError>> From<E> for ThinkError {
     fn from(error: E) -> Self {
-        Self::Fault(error.into())
+        Self::ApiError(error.into())
     }
 }
 
@@ -63,26 +63,26 @@ pub(super) fn json_in<T: DeserializeOwned>(text: &str) -> Option<T> {
 
 impl<'a> Mind<'a> {
     pub(super) fn new(call: &'a Call, context: Option<String>) -> Self {
-        let chat = call.workplace.chat();
+        let chat = call.context.chat();
         let budget = Budget::new(chat.max_tokens.map_or(DEFAULT_TOKENS, |max| max.get().into()), chat.max_cost);
         Self { call, context, budget, model: RefCell::default() }
     }
 
     /// `request` meets the judge's rules on speech, and `material` is what it is about.
-    pub(super) fn ask(&self, system: &str, request: &str, material: &str) -> Result<String, Unthought> {
-        let Call { server, caller, workplace, evidence, .. } = self.call;
-        server.models().lineup(workplace).map_err(|error| Unthought::Stop(error.into()))?;
+    pub(super) fn ask(&self, system: &str, request: &str, material: &str) -> Result<String, ThinkError> {
+        let Call { server, caller, context, evidence, .. } = self.call;
+        server.models().lineup(context).map_err(|error| ThinkError::Stop(error.into()))?;
         caller.needs(caller.identity.is_some(), "a model costs the user money, which takes a key")?;
         let request =
             self.context.as_ref().map_or(request.to_owned(), |context| format!("{request}\n\nContext: {context}"));
         if request.len() + material.len() > MAX_QUERY_LEN {
-            return Err(Fault::Invalid("the text is over the limit of 128 KiB; shorten it".to_owned()).into());
+            return Err(ApiError::Invalid("the text is over the limit of 128 KiB; shorten it".to_owned()).into());
         }
         let (masker, guidance) =
-            (Masker::new(workplace), screen_request(&request).and_then(|exemption| exemption.instead));
+            (Masker::new(context), screen_request(&request).and_then(|exemption| exemption.instead));
         let material =
             Some(material).filter(|text| !text.is_empty()).map(|text| Message::Note { text: masker.mask(text) });
-        let question = Question {
+        let question = ModelRequest {
             actor: &caller.actor(),
             session: caller.session.as_deref(),
             evidence,
@@ -91,31 +91,31 @@ impl<'a> Mind<'a> {
             tools: &[],
             model: None,
             budget: &self.budget,
-            stop: &caller.following.cancellation,
-            audience: &Nobody,
+            stop: &caller.control.cancellation,
+            observer: &Nobody,
             worker: 0,
         };
-        let reply = server.models().ask(workplace, &question).map_err(Unthought::Stop)?;
+        let reply = server.models().ask(context, &question).map_err(ThinkError::Stop)?;
         self.model.replace(Some(reply.model));
         Ok(reply.message.text().trim().to_owned())
     }
 
     /// Adds what it cost, or says why there is no thought.
-    pub(super) fn answer(&self, thought: Result<Value, Unthought>) -> Result<Value, Fault> {
+    pub(super) fn answer(&self, thought: Result<Value, ThinkError>) -> Result<Value, ApiError> {
         match thought {
             Ok(answer) => {
                 let text = answer.get("result").map(Value::to_string).unwrap_or_default();
                 let made = json!({"model": *self.model.borrow(), "usage": self.budget.spent()});
                 self.call.screened(reply::merged(answer, made), "a model's answer", &text)
             }
-            Err(Unthought::Stop(Stop::Refused(refusal))) => Ok(reply::refused(&refusal)),
-            Err(Unthought::Stop(Stop::Withheld(why))) => Ok(withheld(Verdict::Void, &why)),
-            Err(Unthought::Stop(stop)) => Ok(reply::unavailable(&stop.to_string())),
-            Err(Unthought::Fault(fault)) => Err(fault),
+            Err(ThinkError::Stop(Stop::Refused(refusal))) => Ok(reply::refused(&refusal)),
+            Err(ThinkError::Stop(Stop::Withheld(why))) => Ok(withheld(Verdict::Void, &why)),
+            Err(ThinkError::Stop(stop)) => Ok(reply::unavailable(&stop.to_string())),
+            Err(ThinkError::ApiError(fault)) => Err(fault),
         }
     }
 
-    pub(super) fn reason(&self, query: &str) -> Result<Value, Unthought> {
+    pub(super) fn reason(&self, query: &str) -> Result<Value, ThinkError> {
         let fast = self.ask(FAST, query, "")?;
         let reflect = self.ask(REFLECT, query, &format!("First answer: {fast}"))?;
         let decide = self.ask(DECIDE, query, &format!("First answer: {fast}\n\nIts check: {reflect}"))?;
@@ -126,16 +126,16 @@ impl<'a> Mind<'a> {
     }
 
     /// The rules give the verdict. A model, where there is one, adds its view.
-    pub(super) fn critique(&self, text: &str) -> Result<Value, Unthought> {
+    pub(super) fn critique(&self, text: &str) -> Result<Value, ThinkError> {
         let objection =
             screen_request(text).filter(|found| found.verdict > Verdict::Seal).or_else(|| screen_reply(text));
         let (view, notice) = match self.ask(CRITIQUE, "Critique this text.", text) {
             Ok(said) => (json_in(&said).unwrap_or(Critique { risks: vec![said], ..Critique::default() }), None),
             Err(
-                Unthought::Stop(Stop::Failed(AgentError::Unavailable(why)))
-                | Unthought::Fault(Fault::Unauthorized(why)),
+                ThinkError::Stop(Stop::Failed(AgentError::Unavailable(why)))
+                | ThinkError::ApiError(ApiError::Unauthorized(why)),
             ) => (Critique::default(), Some(format!("only the rules were applied: {why}"))),
-            Err(unthought) => return Err(unthought),
+            Err(error) => return Err(error),
         };
         let (verdict, harm) = match objection.as_ref().map(|found| found.verdict) {
             None => (Verdict::Provisional, "NONE"),
@@ -153,9 +153,9 @@ impl<'a> Mind<'a> {
         draft: &str,
         [style, language]: [Option<String>; 2],
         cited: &[String],
-    ) -> Result<Value, Unthought> {
+    ) -> Result<Value, ThinkError> {
         if cited.len() > MAX_CITATIONS {
-            return Err(Fault::Invalid(format!("give no more than {MAX_CITATIONS} citations")).into());
+            return Err(ApiError::Invalid(format!("give no more than {MAX_CITATIONS} citations")).into());
         }
         let wishes = style.map(|style| format!(" Style: {style}.")).into_iter();
         let wishes: String = wishes.chain(language.map(|language| format!(" Language: {language}."))).collect();
@@ -170,11 +170,11 @@ impl<'a> Mind<'a> {
         if let Some(objection) = screen_reply(&text) {
             return Ok(withheld(objection.verdict, &objection.reason));
         }
-        let (mut text, (memory, hand)) =
-            (Masker::new(&self.call.workplace).mask(&text).to_string(), self.call.memory()?);
+        let (mut text, (memory, owner)) =
+            (Masker::new(&self.call.context).mask(&text).to_string(), self.call.memory()?);
         for (number, source) in (1..).zip(cited) {
-            let in_project = || self.call.caller.needs_to_look().ok().and(open_text(&self.call.workplace, source));
-            let line = match memory.records.evidence(hand.owner(), Some(source), 1)?.pop() {
+            let in_project = || self.call.caller.needs_to_look().ok().and(open_text(&self.call.context, source));
+            let line = match memory.records.evidence(owner.owner(), Some(source), 1)?.pop() {
                 Some((fetched, _)) => format!("{} (sha256 {})", fetched.url, fetched.sha256),
                 None if in_project().is_some() => source.clone(),
                 None => {

@@ -10,7 +10,7 @@ use super::web;
 use crate::call::Call;
 use crate::proposal::text_of;
 use crate::tools::finding::{self, SearchArguments};
-use crate::{Fault, reply};
+use crate::{ApiError, reply};
 
 const DEFAULT_RESULTS: usize = 10;
 
@@ -51,8 +51,9 @@ enum Mode {
     Other,
 }
 
-pub(crate) fn observe(call: &mut Call, arguments: ObserveArguments) -> Result<Value, Fault> {
-    let query = arguments.query.map(text_of).filter(|query| !query.is_empty()).ok_or_else(|| Fault::missing("query"));
+pub(crate) fn observe(call: &mut Call, arguments: ObserveArguments) -> Result<Value, ApiError> {
+    let query =
+        arguments.query.map(text_of).filter(|query| !query.is_empty()).ok_or_else(|| ApiError::missing("query"));
     let limit = arguments.result_limit.unwrap_or(DEFAULT_RESULTS);
     let result = match arguments.mode.unwrap_or_default() {
         Mode::Search if arguments.layers == ["web"] => web::search(call, &query?, limit)?,
@@ -78,7 +79,7 @@ pub(crate) fn observe(call: &mut Call, arguments: ObserveArguments) -> Result<Va
     Ok(if reply::is_refusal(&result) { result } else { json!({"result": result}) })
 }
 
-fn search(call: &mut Call, query: &str, limit: usize, wants_web: bool) -> Result<Value, Fault> {
+fn search(call: &mut Call, query: &str, limit: usize, wants_web: bool) -> Result<Value, ApiError> {
     let arguments = SearchArguments {
         pattern: regex::escape(query),
         path: None,
@@ -101,14 +102,12 @@ fn bits_per_character(text: &str) -> f64 {
     counts.values().map(|count| count / length * f64::log2(length / count)).sum()
 }
 
-fn vitals(call: &Call) -> Result<Value, Fault> {
+fn vitals(call: &Call) -> Result<Value, ApiError> {
     let (memory, load) = (std::fs::read_to_string("/proc/meminfo")?, std::fs::read_to_string("/proc/loadavg")?);
     let first_number = |text: &str| text.split_ascii_whitespace().next()?.parse::<f64>().ok();
     let kib = |name: &str| first_number(memory.split_once(name)?.1);
-    let (disk, cores) = (
-        rustix::fs::statvfs(&call.workplace.cwd).map_err(std::io::Error::from)?,
-        std::thread::available_parallelism()?,
-    );
+    let (disk, cores) =
+        (rustix::fs::statvfs(&call.context.cwd).map_err(std::io::Error::from)?, std::thread::available_parallelism()?);
     let percent = |part: f64, whole: f64| (part / whole * 1000.0).round() / 10.0;
     Ok(json!({
         "cpu": first_number(&load).map(|load| percent(load, cores.get() as f64)),

@@ -6,9 +6,9 @@ use aforge_plans::Judged;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::mind::{Mind, Unthought, json_in, withheld};
+use super::mind::{Mind, ThinkError, json_in, withheld};
 use super::transactions::host_for;
-use crate::Fault;
+use crate::ApiError;
 use crate::call::Call;
 
 const MAX_STEPS: usize = 50;
@@ -37,9 +37,9 @@ impl Plan {
         }
     }
 
-    fn judged(&self, call: &Call, id: &str) -> Result<Value, Fault> {
-        let plan = self.runnable().map_err(Fault::Invalid)?;
-        let steps = aforge_plans::check(&call.server.forge, host_for(call), plan, &call.workplace.cwd)?;
+    fn judged(&self, call: &Call, id: &str) -> Result<Value, ApiError> {
+        let plan = self.runnable().map_err(ApiError::Invalid)?;
+        let steps = aforge_plans::check(&call.server.engine, host_for(call), plan, &call.context.cwd)?;
         let worst = steps.iter().map(|step| step.verdict).fold(Verdict::Provisional, Verdict::max);
         let ruling = |step: &Judged| json!({"name": step.step, "verdict": step.verdict, "decision": step.decision, "reason": step.reason});
         let rulings: Vec<Value> = steps.iter().map(ruling).collect();
@@ -51,7 +51,7 @@ impl Plan {
     }
 }
 
-pub(super) fn draw_up(mind: &Mind<'_>, goal: &str) -> Result<Value, Unthought> {
+pub(super) fn draw_up(mind: &Mind<'_>, goal: &str) -> Result<Value, ThinkError> {
     let plan: Option<Plan> = json_in(&mind.ask(PLANNER, goal, "")?);
     let plan = match plan.map(|plan| (plan.runnable().err(), plan)) {
         Some((None, plan)) => plan,
@@ -62,29 +62,29 @@ pub(super) fn draw_up(mind: &Mind<'_>, goal: &str) -> Result<Value, Unthought> {
             return Ok(withheld(Verdict::Sabar, "the model gave no plan in JSON; ask again, or use a larger model"));
         }
     };
-    let (id, (memory, hand)) = (new_id("plan-")?, mind.call.memory()?);
+    let (id, (memory, owner)) = (new_id("plan-")?, mind.call.memory()?);
     let (content, reason) = (json!(plan).to_string(), Some(aforge_core::start_of(goal, 200)));
     memory.remember(
-        &hand,
+        &owner,
         NewEntry { id: Some(id.clone()), content, reason, tier: Some(Tier::Ephemeral), ..NewEntry::default() },
     )?;
     Ok(plan.judged(mind.call, &id)?)
 }
 
-fn remembered(call: &Call, id: &str) -> Result<Plan, Fault> {
-    let (memory, hand) = call.memory()?;
+fn remembered(call: &Call, id: &str) -> Result<Plan, ApiError> {
+    let (memory, owner) = call.memory()?;
     let plan = memory
-        .get(&hand, id)?
+        .get(&owner, id)?
         .filter(|entry| entry.tier != Tier::Quarantine)
         .and_then(|entry| json_in::<Plan>(&entry.content));
-    let missing = || Fault::NotFound("you have no plan with that id; a plan is kept for 7 days".to_owned());
+    let missing = || ApiError::NotFound("you have no plan with that id; a plan is kept for 7 days".to_owned());
     plan.ok_or_else(missing)
 }
 
-pub(super) fn review(call: &Call, id: &str) -> Result<Value, Fault> {
+pub(super) fn review(call: &Call, id: &str) -> Result<Value, ApiError> {
     remembered(call, id)?.judged(call, id)
 }
 
-pub(super) fn runnable(call: &Call, id: &str) -> Result<aforge_plans::Plan, Fault> {
-    remembered(call, id)?.runnable().map_err(Fault::Invalid)
+pub(super) fn runnable(call: &Call, id: &str) -> Result<aforge_plans::Plan, ApiError> {
+    remembered(call, id)?.runnable().map_err(ApiError::Invalid)
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::callers::Caller;
-use crate::{Fault, Server, reply};
+use crate::{ApiError, Server, reply};
 
 const DEFAULT_LIMIT: u8 = 3;
 
@@ -41,7 +41,7 @@ enum Mode {
     Other,
 }
 
-pub(crate) async fn route(server: &Server, caller: &Caller, arguments: RouteArguments) -> Result<Value, Fault> {
+pub(crate) async fn route(server: &Server, caller: &Caller, arguments: RouteArguments) -> Result<Value, ApiError> {
     let organ = arguments
         .organ
         .filter(|organ| !organ.is_empty())
@@ -56,8 +56,10 @@ pub(crate) async fn route(server: &Server, caller: &Caller, arguments: RouteArgu
             Ok(if reply::is_refusal(&result) { result } else { json!({"result": result}) })
         }
         (Mode::Route, ..) => {
-            let intent =
-                arguments.intent.filter(|intent| !intent.trim().is_empty()).ok_or_else(|| Fault::missing("intent"))?;
+            let intent = arguments
+                .intent
+                .filter(|intent| !intent.trim().is_empty())
+                .ok_or_else(|| ApiError::missing("intent"))?;
             let limit = arguments.result_limit.unwrap_or(DEFAULT_LIMIT).max(1);
             Ok(routed(&server.routes(&intent, organ.as_deref(), limit.into()).await?))
         }
@@ -81,7 +83,7 @@ fn routed(routes: &[Route]) -> Value {
 }
 
 impl Server {
-    pub(crate) async fn routes(&self, intent: &str, organ: Option<&str>, limit: usize) -> Result<Vec<Route>, Fault> {
+    pub(crate) async fn routes(&self, intent: &str, organ: Option<&str>, limit: usize) -> Result<Vec<Route>, ApiError> {
         let (offers, intent, organ) =
             (self.federation.known_offers().await, intent.to_owned(), organ.map(str::to_owned));
         Ok(tokio::task::spawn_blocking(move || rank(&offers, &intent, organ.as_deref(), limit)).await?)

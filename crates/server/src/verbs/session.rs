@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::call::Call;
 use crate::callers::session_id;
-use crate::{Fault, reply};
+use crate::{ApiError, reply};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct InitArguments {
@@ -35,7 +35,7 @@ enum Mode {
     Other,
 }
 
-pub(crate) fn init(call: &mut Call, arguments: InitArguments) -> Result<Value, Fault> {
+pub(crate) fn init(call: &mut Call, arguments: InitArguments) -> Result<Value, ApiError> {
     let mode = arguments.mode.unwrap_or_default();
     match mode {
         Mode::Other => return Ok(reply::unavailable("arif_init has the modes init, resume, validate and preflight")),
@@ -45,13 +45,13 @@ pub(crate) fn init(call: &mut Call, arguments: InitArguments) -> Result<Value, F
             return Ok(json!({"total_count": tools.as_array().map(Vec::len), "tools": tools, "catalog_hash": hash}));
         }
         Mode::Resume | Mode::Validate if arguments.session_token.as_ref().is_none_or(String::is_empty) => {
-            return Err(Fault::missing("session_token"));
+            return Err(ApiError::missing("session_token"));
         }
         Mode::Init | Mode::Resume | Mode::Validate => {}
     }
     if let Some(wanted) = arguments.requested_authority {
         let unknown = |_| {
-            Fault::Invalid(
+            ApiError::Invalid(
                 "requested_authority is OBSERVE_ONLY, SYSTEM_CRON_WRITE, LIMITED_MUTATE, FULL or SOVEREIGN".to_owned(),
             )
         };

@@ -9,7 +9,7 @@ use super::mind::Mind;
 use super::plans;
 use crate::call::Call;
 use crate::proposal::{Proposal, TextOrObject};
-use crate::{Fault, reply};
+use crate::{ApiError, reply};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct ThinkArguments {
@@ -56,12 +56,12 @@ pub(crate) fn floors() -> Value {
         .collect()
 }
 
-pub(crate) fn think(call: &mut Call, arguments: ThinkArguments) -> Result<Value, Fault> {
+pub(crate) fn think(call: &mut Call, arguments: ThinkArguments) -> Result<Value, ApiError> {
     let ThinkArguments { query, mode, context, plan_id, style, language, citations } = arguments;
-    let is_words = matches!(&query, Some(TextOrObject::Text(text)) if call.workplace.is_prose(text) || text.trim_end().ends_with('?'));
+    let is_words = matches!(&query, Some(TextOrObject::Text(text)) if call.context.is_prose(text) || text.trim_end().ends_with('?'));
     let mind = Mind::new(call, context.map(TextOrObject::into_text));
     let words = |query: Option<TextOrObject>| {
-        query.map(TextOrObject::into_text).filter(|text| !text.trim().is_empty()).ok_or(Fault::missing("query"))
+        query.map(TextOrObject::into_text).filter(|text| !text.trim().is_empty()).ok_or(ApiError::missing("query"))
     };
     let thought = match (mode.unwrap_or_default(), plan_id) {
         (Mode::Other, _) => return Ok(reply::unavailable("arif_think has no such mode; its schema lists them")),
@@ -77,10 +77,10 @@ pub(crate) fn think(call: &mut Call, arguments: ThinkArguments) -> Result<Value,
 }
 
 /// A ruling that grants nothing and is not recorded.
-pub(super) fn simulated(call: &Call, action: Option<TextOrObject>, argument: &str) -> Result<Value, Fault> {
-    let action = call.action(Proposal::read(action, argument, &call.workplace)?.operation(&call.workplace)?);
-    let is_contained = call.server.forge.contains(&action)?;
-    let ruling = call.server.forge.check_with(&call.workplace, &action, is_contained, &call.evidence).ruling;
+pub(super) fn simulated(call: &Call, action: Option<TextOrObject>, argument: &str) -> Result<Value, ApiError> {
+    let action = call.action(Proposal::read(action, argument, &call.context)?.operation(&call.context)?);
+    let is_contained = call.server.engine.contains(&action)?;
+    let ruling = call.server.engine.check_with(&call.context, &action, is_contained, &call.evidence).ruling;
     let (unknown, known): (Vec<_>, Vec<_>) = ruling
         .effects
         .iter()

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::call::Call;
 use crate::callers::Caller;
 use crate::reply::merged;
-use crate::{Fault, PlanHost, jobs};
+use crate::{ApiError, PlanHost, jobs};
 
 pub(crate) const MAX_IN_BACKGROUND: usize = 32;
 
@@ -29,12 +29,12 @@ pub(crate) struct PlanOptions {
 }
 
 pub(super) fn host_for(call: &Call) -> Box<PlanHost> {
-    Box::new(PlanHost::new(&call.server, Caller { following: Default::default(), ..call.caller.clone() }))
+    Box::new(PlanHost::new(&call.server, Caller { control: Default::default(), ..call.caller.clone() }))
 }
 
-pub(super) fn simulate(call: &Call, plan: Plan) -> Result<Value, Fault> {
+pub(super) fn simulate(call: &Call, plan: Plan) -> Result<Value, ApiError> {
     call.caller.needs_to_look()?;
-    let judged = check(&call.server.forge, host_for(call), plan, &call.workplace.cwd)?;
+    let judged = check(&call.server.engine, host_for(call), plan, &call.context.cwd)?;
     let worst = judged.iter().max_by_key(|judged| judged.verdict);
     let verdict = worst.map_or(Verdict::Seal, |worst| worst.verdict);
     let reasons = judged.iter().filter(|judged| judged.decision != Decision::Allow);
@@ -43,34 +43,35 @@ pub(super) fn simulate(call: &Call, plan: Plan) -> Result<Value, Fault> {
     Ok(merged(ruling, json!({"decision": verdict.decision(), "reasons": reasons, "result": {"rulings": judged}})))
 }
 
-pub(super) fn start(call: &Call, plan: Plan, options: &PlanOptions) -> Result<Value, Fault> {
+pub(super) fn start(call: &Call, plan: Plan, options: &PlanOptions) -> Result<Value, ApiError> {
     call.caller.needs_to_act()?;
-    let runner = Runner::new(&call.server.forge, host_for(call), plan, &call.workplace.cwd)?;
+    let runner = Runner::new(&call.server.engine, host_for(call), plan, &call.context.cwd)?;
     runner.keep(options.keep == Some(true))?;
     carry_out(call, runner, options)
 }
 
 /// A plan runs with its owner's authority, so nobody else resumes it.
-pub(super) fn resume(call: &Call, options: &PlanOptions) -> Result<Value, Fault> {
+pub(super) fn resume(call: &Call, options: &PlanOptions) -> Result<Value, ApiError> {
     call.caller.needs_to_act()?;
     let record = visible(call, options.plan_id.as_deref())?;
     if record.actor != call.caller.name {
-        return Err(Fault::Forbidden(format!("only {} can resume {}", record.actor, record.id)));
+        return Err(ApiError::Forbidden(format!("only {} can resume {}", record.actor, record.id)));
     }
-    let runner = Runner::open(&call.server.forge, host_for(call), &record.id)?;
+    let runner = Runner::open(&call.server.engine, host_for(call), &record.id)?;
     if options.abort == Some(true) {
         runner.abort()?;
     }
     carry_out(call, runner, options)
 }
 
-fn carry_out(call: &Call, mut runner: Runner, options: &PlanOptions) -> Result<Value, Fault> {
+fn carry_out(call: &Call, mut runner: Runner, options: &PlanOptions) -> Result<Value, ApiError> {
     if options.background != Some(true) {
-        runner.stop = call.caller.following.cancellation.child_token();
+        runner.stop = call.caller.control.cancellation.child_token();
         runner.list()?;
         return described(call, &runner.run(Duration::ZERO, &|_| {})?);
     }
-    let full = || Fault::Unavailable(format!("{MAX_IN_BACKGROUND} plans are in the background already; wait for one"));
+    let full =
+        || ApiError::Unavailable(format!("{MAX_IN_BACKGROUND} plans are in the background already; wait for one"));
     let place = Arc::clone(&call.server.background).try_acquire_owned().map_err(|_| full())?;
     let (is_admitted, record) = (runner.admit()?, runner.record());
     if is_admitted {
@@ -84,23 +85,23 @@ fn carry_out(call: &Call, mut runner: Runner, options: &PlanOptions) -> Result<V
     described(call, &record)
 }
 
-pub(super) fn status(call: &Call, options: &PlanOptions) -> Result<Value, Fault> {
+pub(super) fn status(call: &Call, options: &PlanOptions) -> Result<Value, ApiError> {
     described(call, &visible(call, options.plan_id.as_deref())?)
 }
 
-pub(super) fn cancel(call: &Call, options: &PlanOptions) -> Result<Value, Fault> {
-    jobs::cancel(call, options.plan_id.as_deref().ok_or(Fault::missing("plan_id"))?)?;
+pub(super) fn cancel(call: &Call, options: &PlanOptions) -> Result<Value, ApiError> {
+    jobs::cancel(call, options.plan_id.as_deref().ok_or(ApiError::missing("plan_id"))?)?;
     status(call, options)
 }
 
-pub(crate) fn visible(call: &Call, id: Option<&str>) -> Result<Record, Fault> {
+pub(crate) fn visible(call: &Call, id: Option<&str>) -> Result<Record, ApiError> {
     call.caller.needs(!call.caller.is_anonymous(), "plans take a key")?;
-    let record = Store::open(&call.server.forge)?.find(id.ok_or(Fault::missing("plan_id"))?)?;
-    let is_theirs = call.caller.sees(&record.actor) && record.folder == call.workplace.cwd;
-    is_theirs.then_some(record).ok_or(Fault::NotFound("you have no plan with that id in this folder".to_owned()))
+    let record = Store::open(&call.server.engine)?.find(id.ok_or(ApiError::missing("plan_id"))?)?;
+    let is_theirs = call.caller.sees(&record.actor) && record.folder == call.context.cwd;
+    is_theirs.then_some(record).ok_or(ApiError::NotFound("you have no plan with that id in this folder".to_owned()))
 }
 
-fn described(call: &Call, record: &Record) -> Result<Value, Fault> {
+fn described(call: &Call, record: &Record) -> Result<Value, ApiError> {
     let (status, verdict) = match record.status {
         Status::Held if record.tickets.is_empty() => ("held", Verdict::Hold),
         Status::Held => ("held", Verdict::Hold888),

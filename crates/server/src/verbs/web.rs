@@ -10,13 +10,13 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::tools::shell;
-use crate::{Fault, reply};
+use crate::{ApiError, reply};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_LISTED: u32 = 20;
 
 pub(super) fn searxng(call: &Call) -> Option<String> {
-    let given = std::env::var("AFORGE_SEARXNG_URL").ok().or(call.workplace.chat().searxng_url.clone())?;
+    let given = std::env::var("AFORGE_SEARXNG_URL").ok().or(call.context.chat().searxng_url.clone())?;
     Some(given.trim().trim_end_matches('/').trim_end_matches("/search").to_owned()).filter(|url| !url.is_empty())
 }
 
@@ -24,17 +24,17 @@ fn text_at<'a>(answer: &'a Value, field: &str) -> &'a str {
     answer.get(field).and_then(Value::as_str).unwrap_or_default()
 }
 
-pub(super) fn fetch(call: &mut Call, url: Option<String>) -> Result<Value, Fault> {
+pub(super) fn fetch(call: &mut Call, url: Option<String>) -> Result<Value, ApiError> {
     call.caller.needs(!call.caller.is_anonymous(), "a fetch runs a program, which takes a key")?;
     let url = url.filter(|url| url.starts_with("https://") || url.starts_with("http://"));
-    let url = url.ok_or(Fault::Invalid("`url` must begin with https:// or http://".to_owned()))?;
+    let url = url.ok_or(ApiError::Invalid("`url` must begin with https:// or http://".to_owned()))?;
     call.timeout = Some(TIMEOUT);
     let argv = vec!["curl".to_owned(), "-fsSLg".to_owned(), url.clone()];
     let answer = shell::run(call, call.action(Operation::Program { argv }))?;
     if answer.get("exit_code") != Some(&json!(0)) {
         return Ok(answer);
     }
-    let ((memory, hand), body) = (call.memory()?, text_at(&answer, "stdout"));
+    let ((memory, owner), body) = (call.memory()?, text_at(&answer, "stdout"));
     let fetched = Fetched {
         url: aforge_core::mask_secrets(&url),
         sha256: Fetched::hash_of(body),
@@ -42,13 +42,13 @@ pub(super) fn fetch(call: &mut Call, url: Option<String>) -> Result<Value, Fault
         run_id: text_at(&answer, "run_id").to_owned(),
         is_whole: answer.get("truncated") == Some(&json!(false)) && !body.contains(char::REPLACEMENT_CHARACTER),
     };
-    memory.records.keep_evidence(hand.owner(), &fetched, body)?;
+    memory.records.keep_evidence(owner.owner(), &fetched, body)?;
     Ok(reply::merged(answer, json!({"evidence": fetched})))
 }
 
-pub(super) fn search(call: &mut Call, query: &str, limit: usize) -> Result<Value, Fault> {
+pub(super) fn search(call: &mut Call, query: &str, limit: usize) -> Result<Value, ApiError> {
     let how = "no search engine is named; set AFORGE_SEARXNG_URL, or `searxng_url` under [chat], to a SearXNG endpoint";
-    let engine = searxng(call).ok_or(Fault::Unavailable(how.to_owned()))?;
+    let engine = searxng(call).ok_or(ApiError::Unavailable(how.to_owned()))?;
     let query = aforge_core::mask_certain_secrets(query, false);
     let mut answer =
         fetch(call, Some(format!("{engine}/search?format=json&q={}", utf8_percent_encode(&query, NON_ALPHANUMERIC))))?;
@@ -58,7 +58,7 @@ pub(super) fn search(call: &mut Call, query: &str, limit: usize) -> Result<Value
     let page: Value = serde_json::from_str(text_at(&answer, "stdout")).unwrap_or_default();
     let results = page.get("results").and_then(Value::as_array).ok_or_else(|| {
         let cause = start_of(text_at(&answer, "stderr").trim(), 200);
-        Fault::Unavailable(format!(
+        ApiError::Unavailable(format!(
             "SearXNG gave no results as JSON; check its address, and that `json` is among its search.formats. {cause}"
         ))
     })?;
@@ -75,10 +75,10 @@ pub(super) fn search(call: &mut Call, query: &str, limit: usize) -> Result<Value
 }
 
 /// Lists what has been fetched, or gives one page back.
-pub(super) fn archive(call: &Call, wanted: Option<String>) -> Result<Value, Fault> {
-    let (memory, hand) = call.memory()?;
+pub(super) fn archive(call: &Call, wanted: Option<String>) -> Result<Value, ApiError> {
+    let (memory, owner) = call.memory()?;
     let Some(wanted) = wanted else {
-        let all = memory.records.evidence(hand.owner(), None, MAX_LISTED)?;
+        let all = memory.records.evidence(owner.owner(), None, MAX_LISTED)?;
         return Ok(json!({"evidence": all.into_iter().map(|(fetched, _)| fetched).collect::<Vec<_>>()}));
     };
     let (fetched, body) = kept(call, &wanted)?;
@@ -87,9 +87,9 @@ pub(super) fn archive(call: &Call, wanted: Option<String>) -> Result<Value, Faul
 }
 
 /// Checks a kept page against its hash and against the ledger, and says whether it holds the quote.
-pub(super) fn verify(call: &Call, wanted: Option<String>, quote: Option<String>) -> Result<Value, Fault> {
-    let (fetched, body) = kept(call, &wanted.ok_or(Fault::missing("sha256"))?)?;
-    let receipts = call.server.forge.vault()?.receipts_about(&fetched.run_id, MAX_LISTED)?;
+pub(super) fn verify(call: &Call, wanted: Option<String>, quote: Option<String>) -> Result<Value, ApiError> {
+    let (fetched, body) = kept(call, &wanted.ok_or(ApiError::missing("sha256"))?)?;
+    let receipts = call.server.engine.vault()?.receipts_about(&fetched.run_id, MAX_LISTED)?;
     let recorded = receipts.iter().find_map(|receipt| receipt.event.outcome()?.1.stdout.as_ref());
     let is_recorded = recorded.map(|output| output.digest == aforge_core::Digest::of_bytes(body.as_bytes()));
     let spaced = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
@@ -101,8 +101,8 @@ pub(super) fn verify(call: &Call, wanted: Option<String>, quote: Option<String>)
     }))
 }
 
-fn kept(call: &Call, wanted: &str) -> Result<(Fetched, String), Fault> {
-    let (memory, hand) = call.memory()?;
-    let found = memory.records.evidence(hand.owner(), Some(wanted.trim().trim_start_matches("sha256:")), 1)?.pop();
-    found.ok_or(Fault::NotFound("you have no evidence with that hash or address; fetch it first".to_owned()))
+fn kept(call: &Call, wanted: &str) -> Result<(Fetched, String), ApiError> {
+    let (memory, owner) = call.memory()?;
+    let found = memory.records.evidence(owner.owner(), Some(wanted.trim().trim_start_matches("sha256:")), 1)?.pop();
+    found.ok_or(ApiError::NotFound("you have no evidence with that hash or address; fetch it first".to_owned()))
 }

@@ -13,9 +13,9 @@ use crate::VaultError;
 /// Far more than SQLite needs, and few enough for one statement of PostgreSQL's.
 const ROWS_COPIED_TOGETHER: usize = 500;
 
-pub struct Database(Engine);
+pub struct Database(Backend);
 
-enum Engine {
+enum Backend {
     Sqlite(rusqlite::Connection),
     Postgres(Postgres),
 }
@@ -84,8 +84,8 @@ impl Database {
     /// The shared database if there is one. Otherwise the file, brought up to the last of `formats`.
     pub fn open(shared: Option<&DatabaseUrl>, file: &Path, formats: &[&str]) -> Result<Self, VaultError> {
         Ok(Self(match shared {
-            Some(url) => Engine::Postgres(Postgres::new(url)),
-            None => Engine::Sqlite(open_database(file, formats)?),
+            Some(url) => Backend::Postgres(Postgres::new(url)),
+            None => Backend::Sqlite(open_database(file, formats)?),
         }))
     }
 
@@ -97,8 +97,8 @@ impl Database {
         mut visit: impl FnMut(Row<'_>) -> Result<bool, E>,
     ) -> Result<(), E> {
         match &self.0 {
-            Engine::Sqlite(connection) => sqlite::each(connection, sql, cells, &mut visit),
-            Engine::Postgres(postgres) => postgres.each(sql, cells, &mut visit),
+            Backend::Sqlite(connection) => sqlite::each(connection, sql, cells, &mut visit),
+            Backend::Postgres(postgres) => postgres.each(sql, cells, &mut visit),
         }
     }
 
@@ -132,8 +132,8 @@ impl Database {
     /// Only in a transaction. PostgreSQL gets a table's rows as one statement, with the next query or the commit.
     pub fn insert(&self, table: &'static str, on_conflict: &'static str, cells: &[Cell<'_>]) -> Result<(), VaultError> {
         match &self.0 {
-            Engine::Sqlite(_) => self.execute(&insertion(table, on_conflict, cells.len(), 1), cells),
-            Engine::Postgres(postgres) => postgres.insert(table, on_conflict, cells),
+            Backend::Sqlite(_) => self.execute(&insertion(table, on_conflict, cells.len(), 1), cells),
+            Backend::Postgres(postgres) => postgres.insert(table, on_conflict, cells),
         }
     }
 
@@ -144,13 +144,13 @@ impl Database {
         changes: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
         match &self.0 {
-            Engine::Sqlite(connection) => sqlite::write(connection, durability, changes),
-            Engine::Postgres(postgres) => postgres.write(changes),
+            Backend::Sqlite(connection) => sqlite::write(connection, durability, changes),
+            Backend::Postgres(postgres) => postgres.write(changes),
         }
     }
 
     pub(crate) fn unsynced(&self) -> Option<Unsynced> {
-        if let Engine::Sqlite(connection) = &self.0 { Some(Unsynced::of(connection)) } else { None }
+        if let Backend::Sqlite(connection) = &self.0 { Some(Unsynced::of(connection)) } else { None }
     }
 
     /// From now on, what is deleted from a file is overwritten.
@@ -159,7 +159,7 @@ impl Database {
     }
 
     pub(crate) fn is_shared(&self) -> bool {
-        matches!(self.0, Engine::Postgres(_))
+        matches!(self.0, Backend::Postgres(_))
     }
 
     /// Only in a transaction of `other`'s. Rows that it has already are left as they are.

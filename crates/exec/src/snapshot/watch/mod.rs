@@ -60,9 +60,9 @@ struct Mark {
 /// The mount namespace, and each root with its device and inode. Both sides must see the same.
 type View = (u64, Vec<(PathBuf, u64, u64)>);
 /// With no paths, the watcher cannot say what has changed since the mark that it was given.
-type Answer = (Mark, Option<Vec<(Vec<u8>, Look)>>);
+type WatcherReply = (Mark, Option<Vec<(Vec<u8>, Look)>>);
 
-pub(super) struct News {
+pub(super) struct WatcherReport {
     mark: Option<Mark>,
     pub changed: Option<Changed>,
 }
@@ -98,7 +98,7 @@ impl Changed {
 
 impl Store {
     /// Ask before the scan, and with the store locked, so that whatever changes during the scan is told the next time.
-    pub(super) fn news(&self, project: &Project) -> Result<News, SnapshotError> {
+    pub(super) fn report(&self, project: &Project) -> Result<WatcherReport, SnapshotError> {
         let mut query = self.connection.prepare_cached("SELECT state FROM watched")?;
         let stored: Option<Vec<u8>> = query.query_row([], |row| row.get(0)).optional()?;
         let (since, unsaved): (Mark, Vec<Vec<u8>>) =
@@ -107,9 +107,9 @@ impl Store {
             let watcher = at_socket(&self.file, connect_at_once)?;
             watcher.set_read_timeout(Some(TIMEOUT))?;
             send(&watcher, &(view_of(project)?, since))?;
-            receive::<Answer>(&watcher)
+            receive::<WatcherReply>(&watcher)
         };
-        let Ok((mark, paths)) = ask() else { return Ok(News { mark: None, changed: None }) };
+        let Ok((mark, paths)) = ask() else { return Ok(WatcherReport { mark: None, changed: None }) };
         let changed = paths.map(|paths| {
             let roots =
                 project.folders().into_iter().map(|root| (root.as_os_str().as_bytes().to_vec(), Changed::default()));
@@ -118,12 +118,17 @@ impl Store {
             unsaved.iter().for_each(|path| changed.add(path, Look::Whole));
             changed
         });
-        Ok(News { mark: Some(mark), changed })
+        Ok(WatcherReport { mark: Some(mark), changed })
     }
 
     /// In the transaction that holds the scan.
-    pub(super) fn note_scan(&self, news: News, unsaved: &[PathBuf], entries: usize) -> Result<(), SnapshotError> {
-        let Some(mark) = news.mark else {
+    pub(super) fn note_scan(
+        &self,
+        report: WatcherReport,
+        unsaved: &[PathBuf],
+        entries: usize,
+    ) -> Result<(), SnapshotError> {
+        let Some(mark) = report.mark else {
             self.connection.prepare_cached("DELETE FROM watched WHERE one")?.execute([])?;
             if self.starts_watcher && entries >= MIN_ENTRIES && process::is_vacant(&self.file) {
                 // Without one, runs only take longer.

@@ -12,7 +12,7 @@ use nix::sys::signal::SigSet;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::tracker::Tracker;
-use super::{Answer, LOCK, Mark, TIMEOUT, SOCKET, View, at_socket, limits, view_of};
+use super::{LOCK, Mark, SOCKET, TIMEOUT, View, WatcherReply, at_socket, limits, view_of};
 use crate::sandbox::{receive, send};
 use crate::sys;
 
@@ -110,7 +110,7 @@ impl Watch {
         asker.set_read_timeout(Some(TIMEOUT)).and_then(|()| asker.set_write_timeout(Some(TIMEOUT)))?;
         match receive::<(View, Mark)>(asker) {
             Ok((view, since)) if view == self.view => {
-                let answer: Answer = self.tracker.changes_since(since)?;
+                let answer: WatcherReply = self.tracker.changes_since(since)?;
                 Ok(send(asker, &answer).is_ok())
             }
             _ => Ok(false),

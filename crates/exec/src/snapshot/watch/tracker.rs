@@ -17,7 +17,7 @@ use aforge_inspect::Project;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
-use super::{Answer, Look, Mark, limits};
+use super::{Look, Mark, WatcherReply, limits};
 use crate::snapshot::scan::{DEEPEST_FOLDER, SMALL_FOLDER_ENTRIES};
 
 /// Past this many changed paths a scan is as quick, and the list would only grow.
@@ -118,7 +118,7 @@ impl Tracker {
         self.roots.iter().any(|root| !self.watch_of.contains_key(root.as_os_str().as_bytes()))
     }
 
-    pub(super) fn changes_since(&mut self, since: Mark) -> io::Result<Answer> {
+    pub(super) fn changes_since(&mut self, since: Mark) -> io::Result<WatcherReply> {
         self.take_events()?;
         let (mark, is_known) =
             (self.now, since.watcher == self.now.watcher && since.tick >= self.knows_from && !self.has_lost_a_root());

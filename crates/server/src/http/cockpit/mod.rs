@@ -17,7 +17,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::json;
 
-use crate::{Fault, Server};
+use crate::{ApiError, Server};
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
@@ -37,12 +37,12 @@ pub(super) fn is_front_door(path: &str) -> bool {
 pub(super) fn router(server: &Arc<Server>) -> Router {
     let server = server.clone();
     let sign_in = async move |code: Bytes| {
-        let is_good = std::str::from_utf8(&code).is_ok_and(|code| server.forge.take_sign_in(code));
-        let refusal = Fault::Unauthorized(
+        let is_good = std::str::from_utf8(&code).is_ok_and(|code| server.engine.take_sign_in(code));
+        let refusal = ApiError::Unauthorized(
             "that link has been used, or is over two minutes old; run `aforge open` again".to_owned(),
         );
         let token = is_good.then(|| server.keys.admit_person()).ok_or(refusal)??;
-        Ok::<_, Fault>(([(CACHE_CONTROL, "no-store")], Json(json!({"token": token}))))
+        Ok::<_, ApiError>(([(CACHE_CONTROL, "no-store")], Json(json!({"token": token}))))
     };
     let router = Router::new().route(SESSION_PATH, post(sign_in)).route("/", get(Redirect::temporary("/cockpit")));
     FILES.into_iter().fold(router, |router, (path, kind, text)| {

@@ -1,12 +1,12 @@
 //! A person's controls over HTTP: a run's diff, undo, halt and resume.
 
 use aforge_core::{Ending, Operation, plain, some_of};
-use aforge_forge::{Change, Manner, PastRun, Performed, Streams};
+use aforge_forge::{Change, PastRun, Performed, RunOptions, Streams};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::Fault;
+use crate::ApiError;
 use crate::call::{Call, parse};
 use crate::http::routes::Asked;
 
@@ -20,23 +20,23 @@ pub(in crate::http) struct Undoing {
     force: bool,
 }
 
-fn past_run(call: &Call, id: &str) -> Result<PastRun, Fault> {
+fn past_run(call: &Call, id: &str) -> Result<PastRun, ApiError> {
     let is_owner = call.caller.is_person || call.caller.band.may_act();
     call.caller.needs(
         is_owner && call.server.role.has_forge(),
         "a project's files take a forge, and `aforge open` or a key that acts",
     )?;
-    Ok(call.server.forge.past_run(Some(id), &call.workplace.cwd)?)
+    Ok(call.server.engine.past_run(Some(id), &call.context.cwd)?)
 }
 
-pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, Fault> {
+pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let past = past_run(call, &asked.id)?;
     let changes = past.store.changes(&past.record)?;
     let (in_git, shown): (Vec<_>, Vec<_>) = Change::real_among(&changes).partition(|change| change.is_in_git());
     let (mut details, mut bytes) = (Vec::new(), 0);
     for change in shown.iter().take(MAX_FILES) {
-        details.push(("file", plain(&format!("{}: {}", past.workplace.relative(&change.path), change.in_words()))));
-        let hunks = match past.workplace.is_secret(&change.path) {
+        details.push(("file", plain(&format!("{}: {}", past.context.relative(&change.path), change.in_words()))));
+        let hunks = match past.context.is_secret(&change.path) {
             true => Some("(a secret, so it is not shown)".to_owned()),
             false if bytes < MAX_DIFF_LEN => past.store.hunks(change, MAX_DIFF_LEN as u64)?,
             false => None,
@@ -51,31 +51,35 @@ pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, Fault> {
     )
 }
 
-pub(in crate::http) fn undo(call: &Call, asked: Asked) -> Result<Value, Fault> {
+pub(in crate::http) fn undo(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let (past, Undoing { force }) = (past_run(call, &asked.id)?, parse(&asked.input)?);
     let conflicts = past.store.plan_undo(&past.record)?.conflicts;
     if !force && !conflicts.is_empty() {
-        let paths: Vec<String> = conflicts.iter().map(|path| plain(&past.workplace.relative(path))).collect();
-        return Err(Fault::Conflict(format!("{} changed again after this run", some_of(&paths))));
+        let paths: Vec<String> = conflicts.iter().map(|path| plain(&past.context.relative(path))).collect();
+        return Err(ApiError::Conflict(format!("{} changed again after this run", some_of(&paths))));
     }
-    let action = call.caller.action(&past.workplace, Operation::Undo { run: past.record.id.clone(), force });
-    match call.server.forge.perform(&past.workplace, action, &Manner { streams: Streams::Captured, ..Manner::QUIET })? {
-        Performed::Refused(refusal) => Err(Fault::Forbidden(plain(&refusal.ruling.reason))),
+    let action = call.caller.action(&past.context, Operation::Undo { run: past.record.id.clone(), force });
+    match call.server.engine.perform(
+        &past.context,
+        action,
+        &RunOptions { streams: Streams::Captured, ..RunOptions::QUIET },
+    )? {
+        Performed::Refused(refusal) => Err(ApiError::Forbidden(plain(&refusal.ruling.reason))),
         Performed::Ran { run, ran, .. } => match &ran.outcome.ending {
-            Ending::Failed(cause) => Err(Fault::Invalid(plain(cause))),
+            Ending::Failed(cause) => Err(ApiError::Invalid(plain(cause))),
             _ => Ok(json!({"run": run, "changes": ran.outcome.changes.to_string()})),
         },
     }
 }
 
-pub(in crate::http) fn halt(call: &Call, _: Asked) -> Result<Value, Fault> {
-    call.server.forge.halt(call.caller.approver("over HTTP").1)?;
+pub(in crate::http) fn halt(call: &Call, _: Asked) -> Result<Value, ApiError> {
+    call.server.engine.halt(call.caller.approver("over HTTP").1)?;
     Ok(json!({"halted": true}))
 }
 
-pub(in crate::http) fn resume(call: &Call, _: Asked) -> Result<Value, Fault> {
-    if call.server.forge.is_halted() {
-        call.server.forge.resume(call.caller.approver("over HTTP").1)?;
+pub(in crate::http) fn resume(call: &Call, _: Asked) -> Result<Value, ApiError> {
+    if call.server.engine.is_halted() {
+        call.server.engine.resume(call.caller.approver("over HTTP").1)?;
     }
     Ok(json!({"halted": false}))
 }

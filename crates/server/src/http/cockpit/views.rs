@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use aforge_core::{Event, plain, start_of};
-use aforge_forge::{Card, Filter, Line, Tally, moment, real_path};
+use aforge_forge::{Filter, Line, Tally, TicketView, moment, real_path};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::Fault;
+use crate::ApiError;
 use crate::call::{Call, parse};
 use crate::http::routes::Asked;
 
@@ -37,26 +37,29 @@ pub(in crate::http) struct Wanted {
     path: Option<String>,
 }
 
-pub(in crate::http) fn overview(call: &Call, asked: Asked) -> Result<Value, Fault> {
-    let forge = &call.server.forge;
-    let (well, halted) = (forge.well().ok().flatten(), forge.is_halted());
+pub(in crate::http) fn overview(call: &Call, asked: Asked) -> Result<Value, ApiError> {
+    let engine = &call.server.engine;
+    let (well, halted) = (engine.well().ok().flatten(), engine.is_halted());
     let stamp =
-        format!("{}-{halted}-{}", forge.vault()?.size()?, well.as_ref().map(ToString::to_string).unwrap_or_default());
+        format!("{}-{halted}-{}", engine.vault()?.size()?, well.as_ref().map(ToString::to_string).unwrap_or_default());
     if parse::<Known>(&asked.input)?.stamp.as_ref() == Some(&stamp) {
         return Ok(json!({"stamp": stamp}));
     }
-    let open = forge.open_tickets()?;
-    let cards: Vec<Card> =
-        open.iter().take(MAX_TICKETS).map(|ticket| Card::of(ticket, &forge.folders.home, well.as_ref())).collect();
+    let open = engine.open_tickets()?;
+    let cards: Vec<TicketView> = open
+        .iter()
+        .take(MAX_TICKETS)
+        .map(|ticket| TicketView::of(ticket, &engine.folders.home, well.as_ref()))
+        .collect();
     Ok(
         json!({"stamp": stamp, "you": plain(&call.caller.approver("in the cockpit").1), "halted": halted, "waiting": open.len(), "tickets": cards}),
     )
 }
 
-pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, Fault> {
-    let (wanted, vault) = (parse::<Wanted>(&asked.input)?, call.server.forge.vault()?);
+pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, ApiError> {
+    let (wanted, vault) = (parse::<Wanted>(&asked.input)?, call.server.engine.vault()?);
     let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
-    let wrong = |name: &'static str| move |cause| Fault::Invalid(format!("for `{name}`, {cause}"));
+    let wrong = |name: &'static str| move |cause| ApiError::Invalid(format!("for `{name}`, {cause}"));
     let filter = Filter {
         since: given(wanted.since).map(|text| moment(&text, false)).transpose().map_err(wrong("since"))?,
         until: given(wanted.until).map(|text| moment(&text, true)).transpose().map_err(wrong("until"))?,
@@ -66,8 +69,8 @@ pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, Faul
             .map_or(Ok(Vec::new()), |names| Filter::verdicts_named(&names))
             .map_err(wrong("verdict"))?,
         path: given(wanted.path).map(|path| match path.trim().strip_prefix("~/") {
-            Some(rest) => real_path(&call.workplace.home().join(rest)),
-            None => real_path(&call.workplace.cwd.join(path.trim())),
+            Some(rest) => real_path(&call.context.home().join(rest)),
+            None => real_path(&call.context.cwd.join(path.trim())),
         }),
     };
     let end =
@@ -88,9 +91,9 @@ pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, Faul
     Ok(json!({"rows": rows, "older": (last > 0).then(|| last.to_string())}))
 }
 
-pub(in crate::http) fn charts(call: &Call, _: Asked) -> Result<Value, Fault> {
+pub(in crate::http) fn charts(call: &Call, _: Asked) -> Result<Value, ApiError> {
     let (mut tally, mut runs, mut answered, mut waits) = (Tally::default(), Vec::new(), HashMap::new(), HashMap::new());
-    call.server.forge.vault()?.each_before(i64::MAX, |_, receipt| {
+    call.server.engine.vault()?.each_before(i64::MAX, |_, receipt| {
         tally.add(&receipt.event);
         match receipt.event {
             Event::Outcome { outcome, .. } if outcome.ending != aforge_core::Ending::Delegated => {

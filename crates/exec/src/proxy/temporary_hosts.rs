@@ -5,16 +5,17 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use aforge_core::Network;
 
 #[derive(Clone, Default)]
-pub struct Loans(Arc<Mutex<Vec<Weak<Network>>>>);
+pub struct TemporaryHosts(Arc<Mutex<Vec<Weak<Network>>>>);
 
-impl Loans {
+impl TemporaryHosts {
     /// The loan ends when the result is dropped.
     #[must_use]
     pub fn lend(&self, network: &Network) -> Arc<Network> {
-        let (loan, mut all) = (Arc::new(network.clone()), self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        let (temporary_grant, mut all) =
+            (Arc::new(network.clone()), self.0.lock().unwrap_or_else(PoisonError::into_inner));
         all.retain(|other| other.strong_count() > 0);
-        all.push(Arc::downgrade(&loan));
-        loan
+        all.push(Arc::downgrade(&temporary_grant));
+        temporary_grant
     }
 
     pub(super) fn current(&self) -> Vec<Arc<Network>> {

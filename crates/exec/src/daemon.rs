@@ -1,6 +1,6 @@
 //! Lets `aforge run` return while a background job goes on.
 //!
-//! The process splits in two before the run. The keeper does all the work and may stay. The front only passes on
+//! The process splits in two before the run. The job daemon does all the work and may stay. The front only passes on
 //! signals, and exits when it is told the command's status.
 
 use std::io::{self, PipeWriter, Read, Write};
@@ -17,23 +17,23 @@ use crate::{Streams, sys};
 pub enum Side {
     /// The command has ended, with this status.
     Front(u8),
-    Keeper(Keeper),
+    JobDaemon(JobDaemon),
 }
 
-pub struct Keeper {
+pub struct JobDaemon {
     front: PipeWriter,
 }
 
-impl Keeper {
+impl JobDaemon {
     /// Call this with one thread, and with no database open.
     pub fn split() -> io::Result<Side> {
-        // The keepers of earlier commands, in a process that runs many.
+        // The job daemons of earlier commands, in a process that runs many.
         while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
         let ((mut news, front), signals) = (io::pipe()?, Signals::hold(Streams::Detachable)?);
-        let Some(keeper) = sys::fork()? else {
+        let Some(daemon) = sys::fork()? else {
             rustix::process::setsid()?;
             rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
-            return Ok(Side::Keeper(Self { front }));
+            return Ok(Side::JobDaemon(Self { front }));
         };
         drop(front);
         loop {
@@ -43,7 +43,7 @@ impl Keeper {
                 return news.read(&mut status).map(|_| Side::Front(status[0]));
             }
             if let Some((signal, _)) = signals.next() {
-                kill(Pid::from_raw(keeper), Signal::try_from(signal).ok())?;
+                kill(Pid::from_raw(daemon), Signal::try_from(signal).ok())?;
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The seccomp filter: which system calls are refused, and which are put to the warden.
+//! The seccomp filter: which system calls are refused, and which are put to the supervisor.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use seccompiler::{
 };
 
 use super::metadata::CHANGES_METADATA;
-use crate::sandbox::Plan;
+use crate::sandbox::SandboxSpec;
 
 const REFUSED: &[c_long] = &[
     // Mounts and namespaces could rearrange what the rules were written for.
@@ -65,7 +65,7 @@ const LANDLOCK_COVERS_PORTS: u32 = 4;
 const LANDLOCK_COVERS_SOCKETS: u32 = 9;
 const X32_CALLS: u32 = 0x4000_0000;
 
-/// Which calls the warden is able to answer.
+/// Which calls the supervisor is able to answer.
 #[derive(Clone, Copy)]
 pub(super) struct Mediation {
     pub connections: bool,
@@ -114,13 +114,13 @@ fn dangerous_arguments() -> Vec<Case> {
 }
 
 /// Only TCP, UDP, local sockets and the routing table are ever reachable: not MPTCP, SCTP, raw packets or vsock.
-fn refused_sockets(plan: &Plan, mediation: Mediation) -> Vec<Case> {
-    let (reach, of_kind) = (&plan.reach, |kind: c_int| (1, MaskedEq(SOCKET_KIND), kind as u64));
+fn refused_sockets(spec: &SandboxSpec, mediation: Mediation) -> Vec<Case> {
+    let (reach, of_kind) = (&spec.reach, |kind: c_int| (1, MaskedEq(SOCKET_KIND), kind as u64));
     let mut cases = vec![[AF_UNIX, AF_INET, AF_INET6, AF_NETLINK].map(|family| is_not(0, family)).to_vec()];
     cases.push(vec![
         is(0, AF_NETLINK),
         is_not(2, NETLINK_ROUTE),
-        is_not(2, if plan.observes { NETLINK_SOCK_DIAG } else { NETLINK_ROUTE }),
+        is_not(2, if spec.observes { NETLINK_SOCK_DIAG } else { NETLINK_ROUTE }),
     ]);
     for family in [AF_INET, AF_INET6] {
         cases.push(vec![is(0, family), is_not(2, 0), is_not(2, IPPROTO_TCP), is_not(2, IPPROTO_UDP)]);
@@ -148,12 +148,12 @@ fn beyond_isolation() -> [Vec<Case>; 2] {
     [ending, [stores, vec![(SYS_mmap, vec![has(3, MAP_SHARED)])]].concat()]
 }
 
-pub(super) fn compile(plan: &Plan, mediation: Mediation) -> Result<BpfProgram, BackendError> {
+pub(super) fn compile(spec: &SandboxSpec, mediation: Mediation) -> Result<BpfProgram, BackendError> {
     let (mut mediated, mut unsupported, mut missing) = (Vec::new(), Vec::new(), always(MISSING));
     if mediation.connections {
         mediated.extend(always(&[SYS_connect, SYS_listen]));
     }
-    if mediation.connections && plan.signals_jobs {
+    if mediation.connections && spec.signals_jobs {
         mediated.extend(always(&[SYS_kill]));
         missing.extend(always(&[SYS_pidfd_send_signal]));
     }
@@ -164,11 +164,11 @@ pub(super) fn compile(plan: &Plan, mediation: Mediation) -> Result<BpfProgram, B
         missing.extend(always(OLD_TIME_SETTERS));
     }
     let errno = |number: c_int| SECCOMP_RET_ERRNO | number as u32;
-    let [ending, uncounted] = if plan.is_isolated { beyond_isolation() } else { Default::default() };
+    let [ending, uncounted] = if spec.is_isolated { beyond_isolation() } else { Default::default() };
     let groups = [
         (ending, SECCOMP_RET_KILL_PROCESS),
         ([always(REFUSED), dangerous_arguments(), uncounted].concat(), errno(EPERM)),
-        (refused_sockets(plan, mediation), errno(EACCES)),
+        (refused_sockets(spec, mediation), errno(EACCES)),
         (missing, errno(ENOSYS)),
         (unsupported, errno(EOPNOTSUPP)),
         (mediated, SECCOMP_RET_USER_NOTIF),

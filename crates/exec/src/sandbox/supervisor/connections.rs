@@ -14,9 +14,9 @@ use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketAddrAny, SocketAddrUnix, SocketType, sockopt};
 
-use super::calls::{Call, Supervisor, path_to, real_path_of};
+use super::calls::{Call, CallHandler, path_to, real_path_of};
 use crate::proxy::Range;
-use crate::sandbox::plan::{Question, Reach};
+use crate::sandbox::spec::{Reach, SupervisorRequest};
 
 const MAX_REFUSALS_KEPT: usize = 16;
 const MAX_CONTACTS_KEPT: usize = 200;
@@ -68,7 +68,7 @@ impl Connections {
     }
 
     /// A server is reachable from this machine only, whatever address it asked for.
-    pub(super) fn listen(&mut self, call: &Call, aforge: &Supervisor) -> Result<()> {
+    pub(super) fn listen(&mut self, call: &Call, aforge: &CallHandler) -> Result<()> {
         let socket = call.descriptor(call.argument(0))?;
         let is_local = sockopt::socket_domain(&socket)? == AddressFamily::UNIX;
         if !is_local && !nix::sys::socket::getsockopt(&socket, BindToDevice).is_ok_and(|device| device == "lo") {
@@ -79,7 +79,7 @@ impl Connections {
         self.own_sockets.insert(inode);
         if let Ok(address) = SocketAddr::try_from(rustix::net::getsockname(&socket)?) {
             // If this fails, the server is there all the same, for this command alone.
-            let _ = aforge.ask(&Question::Listening { inode, port: address.port() });
+            let _ = aforge.ask(&SupervisorRequest::Listening { inode, port: address.port() });
         }
         if let Ok(address) = SocketAddrUnix::try_from(rustix::net::getsockname(&socket)?) {
             self.own_abstract_names.extend(address.abstract_name().map(<[u8]>::to_vec));
@@ -88,7 +88,7 @@ impl Connections {
         Ok(())
     }
 
-    pub(super) fn permit(&mut self, call: &Call, aforge: &Supervisor) -> Result<Connection> {
+    pub(super) fn permit(&mut self, call: &Call, aforge: &CallHandler) -> Result<Connection> {
         let socket = call.descriptor(call.argument(0))?;
         let bytes = call.bytes_at(call.argument(1), (call.argument(2) as u32 as usize).min(128))?;
         let (family, rest) = bytes.split_first_chunk().ok_or(Errno::INVAL)?;
@@ -129,12 +129,11 @@ impl Connections {
         }
     }
 
-    fn permit_address(&mut self, address: SocketAddr, is_stream: bool, aforge: &Supervisor) -> Result<()> {
+    fn permit_address(&mut self, address: SocketAddr, is_stream: bool, aforge: &CallHandler) -> Result<()> {
         let (ip, port) = (address.ip().to_canonical(), address.port());
         let (address, range) = (SocketAddr::new(ip, port), Range::of(ip));
         let is_local = range == Range::ThisMachine;
-        let was_own =
-            self.last_owned_port.is_some_and(|(owned, when)| owned == port && when.elapsed() < OWNERSHIP_TTL);
+        let was_own = self.last_owned_port.is_some_and(|(owned, when)| owned == port && when.elapsed() < OWNERSHIP_TTL);
         let is_for_names = self.reach.remote && (port == 53 || (!is_stream && range != Range::LinkLocal));
         if is_for_names || (is_local && (was_own || self.reach.proxy_port == Some(port))) {
             return Ok(());
@@ -159,7 +158,7 @@ impl Connections {
                 self.last_owned_port = Some((port, Instant::now()));
                 return Ok(());
             }
-            if aforge.ask(&Question::MayConnect { address, listeners }).is_err() {
+            if aforge.ask(&SupervisorRequest::MayConnect { address, listeners }).is_err() {
                 return self.refuse(name);
             }
         }

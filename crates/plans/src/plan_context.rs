@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Action, Decision, Digest, EffectKind, Evidence, Finding, Operation, Verdict, mask_secrets};
-use aforge_forge::{Foreseen, Forge, LEASE_RULE, Workplace, new_id};
+use aforge_forge::{Engine, Evaluation, LEASE_RULE, ProjectContext, new_id};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::manifest::{Part, Step};
 use crate::{Host, Plan, PlanError, StepState};
 
-pub(crate) struct Course {
-    pub forge: Forge,
+pub(crate) struct PlanContext {
+    pub engine: Engine,
     pub host: Box<dyn Host>,
     pub plan: Plan,
     pub id: String,
@@ -43,8 +43,9 @@ pub struct Judged {
 }
 
 /// Runs and records nothing.
-pub fn check(forge: &Forge, host: Box<dyn Host>, plan: Plan, folder: &Path) -> Result<Vec<Judged>, PlanError> {
-    Course { forge: forge.clone(), host, plan, id: new_plan_id()?, folder: folder.to_owned() }.judge(&[], |_, _| true)
+pub fn check(engine: &Engine, host: Box<dyn Host>, plan: Plan, folder: &Path) -> Result<Vec<Judged>, PlanError> {
+    PlanContext { engine: engine.clone(), host, plan, id: new_plan_id()?, folder: folder.to_owned() }
+        .judge(&[], |_, _| true)
 }
 
 pub(crate) fn new_plan_id() -> Result<String, PlanError> {
@@ -56,8 +57,8 @@ impl Judged {
         if self.part == Part::Run { self.step.clone() } else { format!("{} ({})", self.step, self.part) }
     }
 
-    fn of(step: &Step, part: Part, Foreseen { command, judgement, lease }: Foreseen) -> Self {
-        let is_held = judgement.ruling.decision != Decision::Allow && !judgement.is_in_abeyance();
+    fn of(step: &Step, part: Part, Evaluation { command, judgement, lease }: Evaluation) -> Self {
+        let is_held = judgement.ruling.decision != Decision::Allow && !judgement.is_policy_unavailable();
         let (ruling, rights) = (judgement.ruling, judgement.rights);
         let is_outward =
             ruling.effects.iter().any(|effect| effect.kind.is_outward() && effect.kind != EffectKind::Fetch);
@@ -88,9 +89,9 @@ impl Judged {
     }
 }
 
-impl Course {
-    pub(crate) fn workplace(&self) -> Result<Workplace, PlanError> {
-        Ok(self.forge.workplace_for(&self.folder, &self.host.actor().name)?)
+impl PlanContext {
+    pub(crate) fn context(&self) -> Result<ProjectContext, PlanError> {
+        Ok(self.engine.context_for(&self.folder, &self.host.actor().name)?)
     }
 
     /// A rollback's changes are kept apart, since they are not to be restored.
@@ -98,8 +99,8 @@ impl Course {
         if part == Part::Rollback { format!("rollback-{}", self.id) } else { self.id.clone() }
     }
 
-    pub(crate) fn action(&self, workplace: &Workplace, operation: Operation) -> Action {
-        Action { actor: self.host.actor(), session: Some(self.id.clone()), ..workplace.action(operation) }
+    pub(crate) fn action(&self, context: &ProjectContext, operation: Operation) -> Action {
+        Action { actor: self.host.actor(), session: Some(self.id.clone()), ..context.action(operation) }
     }
 
     pub(crate) fn evidence(&self, objections: impl IntoIterator<Item = Finding>) -> Result<Evidence, PlanError> {
@@ -124,7 +125,7 @@ impl Course {
     /// The action that a command is, or that starts an agent.
     pub(crate) fn proposal(
         &self,
-        workplace: &Workplace,
+        context: &ProjectContext,
         (step, part): (&Step, Part),
         inputs: Inputs,
     ) -> Result<(Action, Evidence), PlanError> {
@@ -135,17 +136,17 @@ impl Course {
             let why = "starts aforge's own agent, which has your models and your memories";
             let objection = self.host.evidence()?.band.map(|_| Finding::new(Verdict::Hold, "plan.agent", why));
             return Ok((
-                self.action(workplace, Operation::Plan { text, digest, covers: Vec::new() }),
+                self.action(context, Operation::Plan { text, digest, covers: Vec::new() }),
                 self.evidence(objection)?,
             ));
         }
         let objection = (step.lease && part == Part::Run).then(|| {
             Finding::new(Verdict::Hold888, LEASE_RULE, "this step takes a lease, which `aforge approve --for` gives")
         });
-        let action = self.action(workplace, Operation::Shell { script: text });
+        let action = self.action(context, Operation::Shell { script: text });
         let action = Action { session: Some(self.session(part)), asks: step.asks(), inputs, ..action };
         Ok(match step.label() {
-            Some(label) => self.forge.order_for(workplace, action, (&label, step.time_limit()), self.evidence(None)?),
+            Some(label) => self.engine.order_for(context, action, (&label, step.time_limit()), self.evidence(None)?),
             None => (action, self.evidence(objection)?),
         })
     }
@@ -155,21 +156,21 @@ impl Course {
         states: &[StepState],
         is_wanted: impl Fn(&Step, Part) -> bool,
     ) -> Result<Vec<Judged>, PlanError> {
-        let (workplace, mut all) = (self.workplace()?, Vec::new());
+        let (context, mut all) = (self.context()?, Vec::new());
         for step in self.plan.steps() {
             for (part, _) in step.parts().filter(|(part, _)| is_wanted(step, *part)) {
                 let inputs = self.inputs(step, part, states);
-                let foreseen = match step.tool.as_ref().filter(|_| part == Part::Run) {
+                let evaluation = match step.tool.as_ref().filter(|_| part == Part::Run) {
                     Some(tool) => self
                         .host
-                        .foresee_tool(tool, &filled(step.tool_arguments(), &inputs))
+                        .evaluate_tool(tool, &filled(step.tool_arguments(), &inputs))
                         .map_err(|error| PlanError::Invalid(format!("step {} cannot be judged: {error}", step.name)))?,
                     None => {
-                        let (action, evidence) = self.proposal(&workplace, (step, part), inputs)?;
-                        self.forge.foresee(&workplace, &action, &evidence)?
+                        let (action, evidence) = self.proposal(&context, (step, part), inputs)?;
+                        self.engine.evaluate(&context, &action, &evidence)?
                     }
                 };
-                all.push(Judged::of(step, part, foreseen));
+                all.push(Judged::of(step, part, evaluation));
             }
         }
         Ok(all)

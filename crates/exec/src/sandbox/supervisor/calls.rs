@@ -1,6 +1,6 @@
-//! Answers the system calls that the filter puts to the warden.
+//! Answers the system calls that the filter puts to the supervisor.
 //!
-//! The caller's other threads can change its arguments at any moment. So no call is ever let through: the warden
+//! The caller's other threads can change its arguments at any moment. So no call is ever let through: the supervisor
 //! copies the arguments once, checks the copy, and makes the call itself.
 
 use std::ffi::OsStr;
@@ -18,22 +18,22 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
 use super::connections::Connections;
 use super::metadata;
-use crate::sandbox::plan::{Question, receive, send};
-use crate::sandbox::{Layout, Plan};
+use crate::sandbox::spec::{SupervisorRequest, receive, send};
+use crate::sandbox::{Layout, SandboxSpec};
 use crate::sys;
 
 pub(super) struct Mediator {
     listener: Arc<OwnedFd>,
     layout: Layout,
     connections: Connections,
-    aforge: Supervisor,
+    aforge: CallHandler,
 }
 
 /// aforge, outside the sandbox.
-pub(super) struct Supervisor(UnixStream);
+pub(super) struct CallHandler(UnixStream);
 
-impl Supervisor {
-    pub(super) fn ask(&self, question: &Question) -> Result<()> {
+impl CallHandler {
+    pub(super) fn ask(&self, question: &SupervisorRequest) -> Result<()> {
         match send(&self.0, question).and_then(|()| receive(&self.0)) {
             Ok(0) => Ok(()),
             Ok(errno) => Err(Errno::from_raw_os_error(errno)),
@@ -51,12 +51,12 @@ pub(super) struct Call {
 }
 
 impl Mediator {
-    pub(super) fn new(listener: OwnedFd, plan: &Plan, questions: UnixStream) -> Self {
+    pub(super) fn new(listener: OwnedFd, spec: &SandboxSpec, questions: UnixStream) -> Self {
         Self {
-            aforge: Supervisor(questions),
+            aforge: CallHandler(questions),
             listener: Arc::new(listener),
-            layout: plan.layout.clone(),
-            connections: Connections::new(plan.reach.clone()),
+            layout: spec.layout.clone(),
+            connections: Connections::new(spec.reach.clone()),
         }
     }
 
@@ -85,7 +85,7 @@ impl Mediator {
                     || rustix::process::getpgid(Pid::from_raw(call.thread as i32)).map(|group| -group.as_raw_pid());
                 let (target, signal) = (call.argument(0) as i32, call.argument(1) as i32);
                 let target = if target == 0 { own_group() } else { Ok(target) };
-                call.answer(target.and_then(|target| self.aforge.ask(&Question::Signal { target, signal })));
+                call.answer(target.and_then(|target| self.aforge.ask(&SupervisorRequest::Signal { target, signal })));
             }
             libc::SYS_connect => match self.connections.permit(&call, &self.aforge) {
                 Ok(connection) if connection.may_block() => {

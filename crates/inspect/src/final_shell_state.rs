@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use crate::text::is_known;
 use crate::walk::Walk;
-use crate::{Catalog, Site};
+use crate::{Catalog, HostEnv};
 
-pub struct Aftermath {
+pub struct FinalShellState {
     /// `None` if that is not known until the script runs.
     pub folder: Option<PathBuf>,
     pub variables: Vec<LeftVariable>,
@@ -19,8 +19,8 @@ pub struct LeftVariable {
     pub exported: bool,
 }
 
-pub fn aftermath(script: &str, cwd: &Path, site: &Site, tools: &Catalog) -> Aftermath {
-    let mut walk = Walk::new(site, tools, &cwd.to_string_lossy(), script);
+pub fn final_shell_state(script: &str, cwd: &Path, host_env: &HostEnv, tools: &Catalog) -> FinalShellState {
+    let mut walk = Walk::new(host_env, tools, &cwd.to_string_lossy(), script);
     walk.script(script, None);
     // Where a folder did not exist beforehand, the first candidate is the one for a `cd` that succeeded.
     let folder = walk.scope.folders.first().filter(|folder| is_known(folder)).map(PathBuf::from);
@@ -29,5 +29,5 @@ pub fn aftermath(script: &str, cwd: &Path, site: &Site, tools: &Catalog) -> Afte
         values: variable.values.iter().all(|value| is_known(value)).then(|| variable.values.to_vec()),
         exported: variable.exported,
     });
-    Aftermath { folder, variables: variables.collect() }
+    FinalShellState { folder, variables: variables.collect() }
 }

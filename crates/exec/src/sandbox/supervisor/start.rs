@@ -19,8 +19,8 @@ use seccompiler::BpfProgram;
 
 use super::filter::{self, Mediation};
 use super::tree::Tree;
-use crate::sandbox::Plan;
-use crate::sandbox::plan::Report;
+use crate::sandbox::SandboxSpec;
+use crate::sandbox::spec::Report;
 use crate::sys;
 
 /// The kernel counts threads, and the limit counts processes.
@@ -33,7 +33,7 @@ const MAX_ARGUMENT_LEN: usize = 120 * 1024;
 #[derive(Debug, thiserror::Error)]
 pub(super) enum StartError {
     #[error("could not set up the warden: {0}")]
-    Warden(io::Error),
+    Supervisor(io::Error),
     #[error("could not drop capabilities: {0}")]
     Capabilities(io::Error),
     #[error("could not build the Landlock rules: {0}")]
@@ -71,24 +71,24 @@ struct Confinement {
 }
 
 /// Returns the tree, and the descriptor on which its mediated system calls arrive.
-pub(super) fn start(plan: &Plan) -> Result<(Tree, Option<OwnedFd>), StartError> {
+pub(super) fn start(spec: &SandboxSpec) -> Result<(Tree, Option<OwnedFd>), StartError> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
-        .map_err(|error| StartError::Warden(error.into()))?;
-    let mut confinement = (plan.tier != Tier::Uncontained).then(|| Confinement::prepare(plan)).transpose()?;
-    let (ours, childs) = UnixStream::pair().map_err(StartError::Warden)?;
-    let (mut command, _script) = command(plan).map_err(StartError::Warden)?;
+        .map_err(|error| StartError::Supervisor(error.into()))?;
+    let mut confinement = (spec.tier != Tier::Uncontained).then(|| Confinement::prepare(spec)).transpose()?;
+    let (ours, childs) = UnixStream::pair().map_err(StartError::Supervisor)?;
+    let (mut command, _script) = command(spec).map_err(StartError::Supervisor)?;
     sys::before_exec(&mut command, move || {
         let listener = confinement.as_mut().map(Confinement::enter).transpose()?.flatten();
         announce(&childs, listener.as_ref())?;
         Ok(SigSet::empty().thread_set_mask()?)
     })
-    .map_err(StartError::Warden)?;
+    .map_err(StartError::Supervisor)?;
     let child = command.spawn();
     drop(command);
     match (child, await_announcement(&ours)) {
-        (Ok(child), announced) => Ok((Tree::new(child.id(), plan.tier), announced.flatten())),
+        (Ok(child), announced) => Ok((Tree::new(child.id(), spec.tier), announced.flatten())),
         (Err(source), Some(_)) => {
-            Err(StartError::Program { program: plan.argv.first().cloned().unwrap_or_default(), source })
+            Err(StartError::Program { program: spec.argv.first().cloned().unwrap_or_default(), source })
         }
         (Err(source), None) => Err(StartError::Confine(source)),
     }
@@ -96,9 +96,9 @@ pub(super) fn start(plan: &Plan) -> Result<(Tree, Option<OwnedFd>), StartError> 
 
 /// A script too long to be an argument is left in a memory file, for bash to read back.
 #[expect(clippy::disallowed_methods, reason = "the warden is the one place where a governed command starts")]
-fn command(plan: &Plan) -> io::Result<(Command, Option<std::fs::File>)> {
+fn command(spec: &SandboxSpec) -> io::Result<(Command, Option<std::fs::File>)> {
     let (program, mut arguments) =
-        plan.argv.split_first().map(|(first, rest)| (first, rest.to_vec())).ok_or(io::ErrorKind::InvalidInput)?;
+        spec.argv.split_first().map(|(first, rest)| (first, rest.to_vec())).ok_or(io::ErrorKind::InvalidInput)?;
     let mut memory_file = None;
     if let [.., flag, _, script] = arguments.as_mut_slice()
         && flag == "-c"
@@ -110,36 +110,36 @@ fn command(plan: &Plan) -> io::Result<(Command, Option<std::fs::File>)> {
         *script = format!("eval \"$(</dev/fd/{})\"", std::os::fd::AsRawFd::as_raw_fd(file));
     }
     let mut command = Command::new(program);
-    command.args(arguments).current_dir(&plan.cwd).env_clear().envs(plan.env.iter().cloned());
-    if !plan.has_terminal {
+    command.args(arguments).current_dir(&spec.cwd).env_clear().envs(spec.env.iter().cloned());
+    if !spec.has_terminal {
         command.process_group(0);
     }
     Ok((command, memory_file))
 }
 
 impl Confinement {
-    fn prepare(plan: &Plan) -> Result<Self, StartError> {
-        // The warden acts for the command in some calls, so it must be able to do no more than the command could.
+    fn prepare(spec: &SandboxSpec) -> Result<Self, StartError> {
+        // The supervisor acts for the command in some calls, so it must be able to do no more than the command could.
         drop_capabilities().map_err(|error| StartError::Capabilities(error.into()))?;
         let mediation = Mediation {
             connections: can_take_descriptors(),
-            metadata: plan.tier == Tier::Landlock || rustix::process::geteuid().is_root(),
+            metadata: spec.tier == Tier::Landlock || rustix::process::geteuid().is_root(),
         };
         let filters = [
-            filter::compile(plan, mediation)?,
-            filter::compile(plan, Mediation { connections: false, metadata: false })?,
+            filter::compile(spec, mediation)?,
+            filter::compile(spec, Mediation { connections: false, metadata: false })?,
         ];
-        let rules = Some(super::landlock::rules(plan)?);
+        let rules = Some(super::landlock::rules(spec)?);
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
-            .map_err(|error| StartError::Warden(error.into()))?;
+            .map_err(|error| StartError::Supervisor(error.into()))?;
         let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
         let running: u64 =
             load.split(['/', ' ']).nth(4).and_then(|tasks| tasks.parse().ok()).unwrap_or(u32::MAX.into());
         Ok(Self {
             rules,
             filters,
-            max_memory: plan.is_isolated.then(|| u64::from(plan.limits.memory_mib) << 20),
-            max_threads: running + 256 + u64::from(plan.limits.processes) * THREADS_PER_PROCESS,
+            max_memory: spec.is_isolated.then(|| u64::from(spec.limits.memory_mib) << 20),
+            max_threads: running + 256 + u64::from(spec.limits.processes) * THREADS_PER_PROCESS,
         })
     }
 
@@ -180,7 +180,7 @@ fn can_take_descriptors() -> bool {
     })
 }
 
-/// Tells the warden that confinement succeeded, and hands it the listener.
+/// Tells the supervisor that confinement succeeded, and hands it the listener.
 fn announce(socket: &UnixStream, listener: Option<&OwnedFd>) -> io::Result<()> {
     let descriptors: Vec<_> = listener.iter().map(AsFd::as_fd).collect();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

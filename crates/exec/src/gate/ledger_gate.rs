@@ -6,19 +6,19 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 
 use aforge_core::{Claims, Decision, Event, Finding, Layer, LayerStatus, Operation, Request, Ruling, Tier, Verdict};
-use aforge_vault::{Share, Ticket, TicketStatus, Unordered, VaultError, Writer};
+use aforge_vault::{OrderError, Share, Ticket, TicketStatus, VaultError, Writer};
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::approval::{approval_layer, needs_lease, standing_ticket};
 use super::cards::{self, Cards};
-use super::{Inspection, Proposal, Refusal};
+use super::{LayerResults, Proposal, Refusal};
 
 /// An order was delivered a second time.
 pub const TAKEN_RULE: &str = "gate.order.taken";
 
-pub struct Turnstile<'a> {
+pub struct LedgerGate<'a> {
     pub judge: VerifyingKey,
     pub models: &'a Cards,
     pub ticket_lifetime: SignedDuration,
@@ -26,17 +26,17 @@ pub struct Turnstile<'a> {
 
 /// A proposal, with what the machine that would run it has found.
 #[derive(Serialize, Deserialize)]
-pub struct Crossing<'a> {
+pub struct LedgerGateRequest<'a> {
     pub proposal: Cow<'a, Proposal>,
-    pub(super) aim: Aim,
-    pub(super) inspection: Inspection,
+    pub(super) aim: GateMode,
+    pub(super) inspection: LayerResults,
     pub(super) project: Option<PathBuf>,
     pub(super) tier: Tier,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Aim {
+pub(super) enum GateMode {
     Run,
     Screen,
     Trial,
@@ -46,7 +46,7 @@ pub(super) enum Aim {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Crossed {
+pub enum LedgerGateResponse {
     Recorded {
         run: String,
         tier: Tier,
@@ -58,20 +58,25 @@ pub enum Crossed {
     Stopped,
 }
 
-impl Crossing<'_> {
+impl LedgerGateRequest<'_> {
     pub(super) fn tier_for(&self, claims: &Claims) -> Tier {
         let operation = &self.proposal.action.operation;
         let is_sandboxed_server = matches!(operation, Operation::Call(call) if !call.callee.folders.is_empty());
         match self.aim {
-            Aim::Trial => Tier::Bubblewrap,
+            GateMode::Trial => Tier::Bubblewrap,
             _ if claims.rights.uncontained || (operation.is_delegated() && !is_sandboxed_server) => Tier::Uncontained,
             _ => self.tier,
         }
     }
 }
 
-impl Turnstile<'_> {
-    pub fn cross(&self, writer: &Writer<'_>, crossing: &Crossing<'_>, now: Timestamp) -> Result<Crossed, VaultError> {
+impl LedgerGate<'_> {
+    pub fn cross(
+        &self,
+        writer: &Writer<'_>,
+        crossing: &LedgerGateRequest<'_>,
+        now: Timestamp,
+    ) -> Result<LedgerGateResponse, VaultError> {
         let (proposal, mut inspection) = (&*crossing.proposal, crossing.inspection.clone());
         let carded = cards::objection_of_known(&proposal.action, &proposal.ruling.effects, self.models);
         if let Some(objection) = carded.filter(|objection| !inspection.objections.contains(objection)) {
@@ -79,21 +84,24 @@ impl Turnstile<'_> {
             inspection.overrule_model_layer(objection);
         }
         match crossing.aim {
-            Aim::Run | Aim::Screen => self.pass(writer, crossing, inspection, now),
-            Aim::Share => {
+            GateMode::Run | GateMode::Screen => self.pass(writer, crossing, inspection, now),
+            GateMode::Share => {
                 let share =
                     proposal.claims(&self.judge, now).map(|claims| self.share_for(writer, proposal, claims, now));
-                Ok(share.transpose()?.flatten().map_or(Crossed::Stopped, |_| Crossed::WouldPass(None)))
+                Ok(share
+                    .transpose()?
+                    .flatten()
+                    .map_or(LedgerGateResponse::Stopped, |_| LedgerGateResponse::WouldPass(None)))
             }
-            Aim::Trial => {
+            GateMode::Trial => {
                 let claims = self.grant_layer(writer, crossing, now, &mut inspection)?;
                 let Some(claims) = claims.filter(|_| inspection.objections.is_empty()) else {
-                    return Ok(Crossed::Stopped);
+                    return Ok(LedgerGateResponse::Stopped);
                 };
                 inspection.note(Layer::Approval, LayerStatus::NotApplicable, "all that it writes is thrown away");
                 let request = Request::new(&proposal.action, claims.project.clone(), &proposal.ruling)?;
                 let run = writer.append(Event::Trial { request, gate: inspection.results })?.id;
-                Ok(Crossed::Recorded { run, tier: crossing.tier_for(claims), claims: claims.clone().into() })
+                Ok(LedgerGateResponse::Recorded { run, tier: crossing.tier_for(claims), claims: claims.clone().into() })
             }
         }
     }
@@ -101,10 +109,10 @@ impl Turnstile<'_> {
     fn pass(
         &self,
         writer: &Writer<'_>,
-        crossing: &Crossing<'_>,
-        mut inspection: Inspection,
+        crossing: &LedgerGateRequest<'_>,
+        mut inspection: LayerResults,
         now: Timestamp,
-    ) -> Result<Crossed, VaultError> {
+    ) -> Result<LedgerGateResponse, VaultError> {
         let proposal = &*crossing.proposal;
         if let Some(objection) = cards::rate_objection(writer, &proposal.action, self.models, now)? {
             inspection.overrule_model_layer(objection);
@@ -129,15 +137,15 @@ impl Turnstile<'_> {
         let ruling = objections.fold(proposal.ruling.clone(), Ruling::with);
         let (request, gate) = (Request::new(&proposal.action, crossing.project.clone(), &ruling)?, inspection.results);
         if let (true, Some(claims), Some(grant)) = (passes, claims, &proposal.grant) {
-            if crossing.aim == Aim::Screen {
-                return Ok(Crossed::WouldPass(ticket.map(Box::new)));
+            if crossing.aim == GateMode::Screen {
+                return Ok(LedgerGateResponse::WouldPass(ticket.map(Box::new)));
             }
             self.spend(writer, proposal, (claims, ticket.as_ref(), share.as_ref()), now)?;
             let (grant, tier) = (Box::new(grant.clone()), crossing.tier_for(claims));
             let (ticket, plan) = (ticket.map(|ticket| ticket.id), share.map(|share| share.plan));
             let order = proposal.order.as_ref().map(|ordered| ordered.id.clone());
             let run = writer.append(Event::Intent { request, gate, grant, tier, ticket, plan, order })?.id;
-            return Ok(Crossed::Recorded { run, tier, claims: claims.clone().into() });
+            return Ok(LedgerGateResponse::Recorded { run, tier, claims: claims.clone().into() });
         }
         let ticket = match (ticket, claims) {
             (None, Some(claims)) => {
@@ -149,7 +157,7 @@ impl Turnstile<'_> {
         let receipt = writer
             .append(Event::Refusal { request, gate, ticket: ticket.as_ref().map(|ticket| ticket.id.clone()) })?
             .id;
-        Ok(Crossed::Refused(Refusal { ruling, ticket: ticket.map(Box::new), receipt }))
+        Ok(LedgerGateResponse::Refused(Refusal { ruling, ticket: ticket.map(Box::new), receipt }))
     }
 
     fn spend(
@@ -180,14 +188,14 @@ impl Turnstile<'_> {
     fn grant_layer<'p>(
         &self,
         writer: &Writer<'_>,
-        crossing: &'p Crossing<'_>,
+        crossing: &'p LedgerGateRequest<'_>,
         now: Timestamp,
-        inspection: &mut Inspection,
+        inspection: &mut LayerResults,
     ) -> Result<Option<&'p Claims>, VaultError> {
         let (proposal, digest) = (&*crossing.proposal, crossing.proposal.action.digest()?);
         let flaw = proposal.order.as_ref().map(|ordered| writer.flaw_of_order(ordered, &proposal.action, now));
         if let Some(flaw) = flaw.transpose()?.flatten() {
-            let rule = if matches!(flaw, Unordered::Taken(_)) { TAKEN_RULE } else { "gate.order" };
+            let rule = if matches!(flaw, OrderError::Taken(_)) { TAKEN_RULE } else { "gate.order" };
             inspection.fail(Layer::Grant, Finding::new(Verdict::Void, rule, flaw.to_string()));
             return Ok(None);
         }

@@ -1,4 +1,4 @@
-//! The warden: the parent of every process of one command, outside their Landlock domain and their seccomp filter.
+//! The supervisor: the parent of every process of one command, outside their Landlock domain and their seccomp filter.
 
 mod calls;
 mod connections;
@@ -20,11 +20,11 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use self::calls::Mediator;
 use self::start::StartError;
 use self::tree::Tree;
-use super::Plan;
-use super::plan::{Order, Report, receive, send};
+use super::SandboxSpec;
+use super::spec::{Report, SupervisorCommand, receive, send};
 use crate::sys;
 
-/// The first argument with which aforge starts itself as a warden.
+/// The first argument with which aforge starts itself as a supervisor.
 pub const SUPERVISOR_ARGUMENT: &str = "--warden-of-descriptor";
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
@@ -38,21 +38,22 @@ const GRACE: Duration = Duration::from_secs(2);
 const STRAY_GRACE: Duration = Duration::from_millis(300);
 
 /// `descriptors` are the numbers of the socket for orders and of that for questions, with a comma between.
-pub fn warden_main(descriptors: &str) -> u8 {
+pub fn supervisor_main(descriptors: &str) -> u8 {
     let serve = || -> io::Result<()> {
         SigSet::all().thread_block()?;
         let take = |number: &str| sys::take_inherited(number.parse().map_err(io::Error::other)?).map(UnixStream::from);
         let (control, questions) = descriptors.split_once(',').ok_or(io::ErrorKind::InvalidInput)?;
         let (control, questions) = (take(control)?, take(questions)?);
-        let plan = receive(&control)?;
-        let report = Warden::start(&plan, &control, questions).map_or_else(StartError::into_report, Warden::watch);
+        let spec = receive(&control)?;
+        let report =
+            Supervisor::start(&spec, &control, questions).map_or_else(StartError::into_report, Supervisor::watch);
         send(&control, &report)
     };
     serve().map_or(Ending::FAILURE_STATUS, |()| 0)
 }
 
-struct Warden<'a> {
-    plan: &'a Plan,
+struct Supervisor<'a> {
+    spec: &'a SandboxSpec,
     control: &'a UnixStream,
     child_signals: SignalFd,
     tree: Tree,
@@ -64,14 +65,14 @@ struct Warden<'a> {
     interrupted: Option<(Instant, i32)>,
 }
 
-impl<'a> Warden<'a> {
-    fn start(plan: &'a Plan, control: &'a UnixStream, questions: UnixStream) -> Result<Self, StartError> {
+impl<'a> Supervisor<'a> {
+    fn start(spec: &'a SandboxSpec, control: &'a UnixStream, questions: UnixStream) -> Result<Self, StartError> {
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-        let child_signals =
-            SignalFd::with_flags(&Signal::SIGCHLD.into(), flags).map_err(|error| StartError::Warden(error.into()))?;
-        let (tree, listener) = start::start(plan)?;
-        let mediator = listener.map(|listener| Mediator::new(listener, plan, questions));
-        Ok(Self { plan, control, child_signals, tree, mediator, may_be_called: true, stop: None, interrupted: None })
+        let child_signals = SignalFd::with_flags(&Signal::SIGCHLD.into(), flags)
+            .map_err(|error| StartError::Supervisor(error.into()))?;
+        let (tree, listener) = start::start(spec)?;
+        let mediator = listener.map(|listener| Mediator::new(listener, spec, questions));
+        Ok(Self { spec, control, child_signals, tree, mediator, may_be_called: true, stop: None, interrupted: None })
     }
 
     fn watch(mut self) -> Report {
@@ -80,7 +81,7 @@ impl<'a> Warden<'a> {
         let mut ending = self.tree.ending().or(self.stop.clone()).unwrap_or(Ending::Halted);
         let mut strays = 0;
         if self.stop.is_none() && !self.empties() {
-            if self.plan.detaches && self.interrupted.is_none() && self.stop.is_none() {
+            if self.spec.detaches && self.interrupted.is_none() && self.stop.is_none() {
                 ending = self.stay(started, ending);
             } else {
                 strays = self.tree.signal_all(Signal::SIGTERM as i32);
@@ -108,7 +109,7 @@ impl<'a> Warden<'a> {
         let mut measured = Instant::now();
         while !is_done(&mut self.tree) && self.stop.is_none() {
             self.serve();
-            if started.elapsed() >= self.plan.time {
+            if started.elapsed() >= self.spec.time {
                 self.stop = Some(Ending::TimedOut);
             } else if let Some((_, signal)) = self.interrupted.filter(|(when, _)| when.elapsed() > GRACE) {
                 self.stop = Some(Ending::Signalled(signal as u8));
@@ -116,7 +117,7 @@ impl<'a> Warden<'a> {
                 > if started.elapsed() > LONG_RUN { LONG_MEASURING_INTERVAL } else { MEASURING_INTERVAL }
             {
                 (self.stop, measured) =
-                    (self.stop.take().or_else(|| self.tree.exceeded(&self.plan.limits)), Instant::now());
+                    (self.stop.take().or_else(|| self.tree.exceeded(&self.spec.limits)), Instant::now());
             }
         }
     }
@@ -158,13 +159,13 @@ impl<'a> Warden<'a> {
             self.tree.reap();
         }
         match has_order.then(|| receive(self.control)) {
-            Some(Ok(Order::Interrupt { signal, forward })) => {
+            Some(Ok(SupervisorCommand::Interrupt { signal, forward })) => {
                 if forward {
                     self.tree.signal_all(signal);
                 }
                 self.interrupted.get_or_insert((Instant::now(), signal));
             }
-            Some(Ok(Order::Stop(ending))) => self.stop = Some(ending),
+            Some(Ok(SupervisorCommand::Stop(ending))) => self.stop = Some(ending),
             Some(Err(_)) => self.stop = Some(Ending::Failed("aforge itself was killed".to_owned())),
             None => {}
         }

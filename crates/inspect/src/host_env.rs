@@ -12,7 +12,7 @@ use crate::{Project, hazards};
 const MAX_LINKS: usize = 40;
 
 #[derive(Debug)]
-pub struct Site {
+pub struct HostEnv {
     pub home: PathBuf,
     pub project: Option<Project>,
     /// aforge's own state and settings.
@@ -37,7 +37,7 @@ pub struct Jobs {
     pub ports: Vec<u16>,
 }
 
-impl Site {
+impl HostEnv {
     /// `cwd`, `home` and `own` must be real paths.
     pub fn survey(cwd: &Path, home: &Path, own: &[PathBuf], env: BTreeMap<String, String>) -> Self {
         let hidden = hazards::credential_paths(home, &env);

@@ -11,7 +11,7 @@ use landlock::{
 };
 use rustix::fs::{FileType, Mode, OFlags};
 
-use crate::sandbox::Plan;
+use crate::sandbox::SandboxSpec;
 
 /// The newest version whose rights are used. An older kernel enforces those that it has.
 const VERSION: ABI = ABI::V9;
@@ -34,12 +34,12 @@ const SYSTEMS_OWN: [&str; 14] = [
     "/dev/urandom",
 ];
 
-pub(super) fn rules(plan: &Plan) -> Result<RulesetCreated, RulesetError> {
+pub(super) fn rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetError> {
     let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(VERSION))?.scope(Scope::from_all(VERSION))?;
-    // These bind only where the warden cannot make the command's connections for it.
+    // These bind only where the supervisor cannot make the command's connections for it.
     let ports: Option<Vec<u16>> =
-        plan.reach.local_ports.iter().copied().chain(plan.reach.proxy_port.map(Some)).collect();
-    let ports = ports.filter(|_| !plan.reach.remote);
+        spec.reach.local_ports.iter().copied().chain(spec.reach.proxy_port.map(Some)).collect();
+    let ports = ports.filter(|_| !spec.reach.remote);
     if ports.is_some() {
         ruleset = ruleset.handle_access(AccessNet::ConnectTcp)?;
     }
@@ -49,14 +49,14 @@ pub(super) fn rules(plan: &Plan) -> Result<RulesetCreated, RulesetError> {
     }
     let read = AccessFs::ReadFile | AccessFs::Execute;
     let write = AccessFs::from_write(VERSION) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock);
-    let layout = &plan.layout;
+    let layout = &spec.layout;
     // Under bubblewrap, mounts do the hiding and the freezing.
-    let (hidden, frozen) = match plan.tier {
+    let (hidden, frozen) = match spec.tier {
         Tier::Bubblewrap => (Vec::new(), [].as_slice()),
         _ => (layout.hidden.iter().cloned().chain(["/dev".into()]).collect(), layout.frozen.as_slice()),
     };
 
-    if plan.is_isolated {
+    if spec.is_isolated {
         SYSTEMS_OWN.iter().try_for_each(|path| allow(&mut rules, Path::new(path), read | AccessFs::ReadDir))?;
         return Ok(rules);
     }
@@ -69,7 +69,7 @@ pub(super) fn rules(plan: &Plan) -> Result<RulesetCreated, RulesetError> {
         }
     }
     layout.revealed.iter().try_for_each(|path| allow(&mut rules, path, read))?;
-    plan.reach.sockets.iter().try_for_each(|path| allow(&mut rules, path, AccessFs::ResolveUnix.into()))?;
+    spec.reach.sockets.iter().try_for_each(|path| allow(&mut rules, path, AccessFs::ResolveUnix.into()))?;
 
     let device = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev;
     HARMLESS_DEVICES.iter().try_for_each(|name| allow(&mut rules, &Path::new("/dev").join(name), device))?;

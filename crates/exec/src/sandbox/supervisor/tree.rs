@@ -1,4 +1,4 @@
-//! Every process that a command has started. The warden adopts orphans, so none can leave the tree.
+//! Every process that a command has started. The supervisor adopts orphans, so none can leave the tree.
 
 use std::time::{Duration, Instant};
 

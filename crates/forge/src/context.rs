@@ -9,24 +9,24 @@ use std::time::{Duration, Instant};
 use aforge_core::{
     Action, Digest, Effect, EffectKind, Evidence, ModelCard, Operation, TokenSource, is_secret_variable, may_be_secret,
 };
-use aforge_inspect::{Aftermath, Catalog, Guarded, Site};
-use aforge_judge::{Case, Chat, Deployment, Judgement, Policy};
+use aforge_inspect::{Catalog, FinalShellState, Guarded, HostEnv};
+use aforge_judge::{Chat, Deployment, Judgement, Policy, PolicyInput};
 
 use crate::policy_files::PolicyFiles;
 use crate::team::Joined;
-use crate::{Agent, Forge, ForgeError, Well, agents, read_text};
+use crate::{Agent, Engine, EngineError, Well, agents, read_text};
 
 /// How long a server may go on using what it has seen of a project. Whatever it then runs is looked at afresh.
 const SURVEY_TTL: Duration = Duration::from_millis(500);
 
-pub struct Workplace {
+pub struct ProjectContext {
     pub cwd: PathBuf,
-    pub(crate) site: Site,
+    pub(crate) host_env: HostEnv,
     pub(crate) tools: Catalog,
     /// The default policy, if there is a mistake.
     pub(crate) policy: Policy,
     /// What is wrong with the policy files. While there is anything, only undo is allowed.
-    pub mistake: Option<String>,
+    pub config_error: Option<String>,
     /// Data that cannot be read counts as none, and `aforge well` says why.
     pub(crate) well: Option<Well>,
     joined: Option<Arc<Joined>>,
@@ -35,74 +35,74 @@ pub struct Workplace {
     files: Option<Digest>,
 }
 
-impl Forge {
-    pub fn workplace(&self, cwd: &Path) -> Result<Workplace, ForgeError> {
+impl Engine {
+    pub fn context(&self, cwd: &Path) -> Result<ProjectContext, EngineError> {
         let real = cwd.canonicalize().and_then(|real| match real {
             _ if !real.is_dir() => Err(io::ErrorKind::NotADirectory.into()),
             _ if real.to_str().is_none() => Err(io::Error::other("its path is not UTF-8")),
             _ => Ok(real),
         });
-        self.workplace_with(real.map_err(|source| ForgeError::Folder { path: cwd.to_owned(), source })?, |_| {})
+        self.context_with(real.map_err(|source| EngineError::Folder { path: cwd.to_owned(), source })?, |_| {})
     }
 
     /// If the actor is an agent, its own rules apply too.
-    pub fn workplace_for(&self, cwd: &Path, actor: &str) -> Result<Workplace, ForgeError> {
-        let mut workplace = self.workplace(cwd)?;
-        match actor.parse::<Agent>().map(|agent| agent.rules(&self.folders.home, workplace.project())) {
-            Ok(Ok(rules)) => workplace.policy.add_agent_rules(rules),
-            Ok(Err(mistake)) => workplace.mistake = Some(mistake.to_string()),
+    pub fn context_for(&self, cwd: &Path, actor: &str) -> Result<ProjectContext, EngineError> {
+        let mut context = self.context(cwd)?;
+        match actor.parse::<Agent>().map(|agent| agent.rules(&self.folders.home, context.project())) {
+            Ok(Ok(rules)) => context.policy.add_agent_rules(rules),
+            Ok(Err(config_error)) => context.config_error = Some(config_error.to_string()),
             Err(_) => {}
         }
-        Ok(workplace)
+        Ok(context)
     }
 
-    pub fn agent_rule_count(&self, agent: Agent, workplace: &Workplace) -> Result<usize, ForgeError> {
-        Ok(agent.rules(&self.folders.home, workplace.project())?.len())
+    pub fn agent_rule_count(&self, agent: Agent, context: &ProjectContext) -> Result<usize, EngineError> {
+        Ok(agent.rules(&self.folders.home, context.project())?.len())
     }
 
     /// `adjust` may change the policy files before they are read as a policy. `cwd` need not exist.
-    pub(crate) fn workplace_with(
+    pub(crate) fn context_with(
         &self,
         cwd: PathBuf,
         adjust: impl FnOnce(&mut PolicyFiles),
-    ) -> Result<Workplace, ForgeError> {
+    ) -> Result<ProjectContext, EngineError> {
         let env = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()));
-        let mut site = Site::survey(&cwd, &self.folders.home, &self.folders.own(), env.collect());
-        let files = self.policy_files(site.project.as_ref().map(|project| project.root.as_path()));
+        let mut host_env = HostEnv::survey(&cwd, &self.folders.home, &self.folders.own(), env.collect());
+        let files = self.policy_files(host_env.project.as_ref().map(|project| project.root.as_path()));
         let digest = files.as_ref().ok().map(PolicyFiles::fingerprint);
         let load = || {
             let mut files = files?;
             adjust(&mut files);
-            Ok::<_, ForgeError>(files.compile(&self.folders.home)?)
+            Ok::<_, EngineError>(files.compile(&self.folders.home)?)
         };
-        let ((mut policy, tools), mistake) = match load() {
+        let ((mut policy, tools), config_error) = match load() {
             Ok(loaded) => (loaded, None),
-            Err(mistake) => (PolicyFiles::default().compile(&self.folders.home)?, Some(mistake.to_string())),
+            Err(config_error) => (PolicyFiles::default().compile(&self.folders.home)?, Some(config_error.to_string())),
         };
         self.named_models.iter().for_each(|model| policy.settings.name_model(model));
-        site.concealed.extend(policy.settings.models.values().filter_map(|card| card.key_variable.clone()));
-        site.hidden.extend(policy.settings.hidden.iter().cloned());
+        host_env.concealed.extend(policy.settings.models.values().filter_map(|card| card.key_variable.clone()));
+        host_env.hidden.extend(policy.settings.hidden.iter().cloned());
         for credential in &policy.settings.credentials {
             match &credential.source {
-                TokenSource::File(path) => site.hidden.push(path.clone()),
-                TokenSource::Variable(name) => site.concealed.push(name.clone()),
+                TokenSource::File(path) => host_env.hidden.push(path.clone()),
+                TokenSource::Variable(name) => host_env.concealed.push(name.clone()),
             }
         }
-        site.hidden.extend(policy.settings.judge.iter().map(|judge| self.folders.settings.join(&judge.token_file)));
-        let root = site.project.as_ref().map(|project| project.root.clone());
-        site.hook_files = agents::hook_files(&self.folders.home, root.as_deref());
+        host_env.hidden.extend(policy.settings.judge.iter().map(|judge| self.folders.settings.join(&judge.token_file)));
+        let root = host_env.project.as_ref().map(|project| project.root.clone());
+        host_env.hook_files = agents::hook_files(&self.folders.home, root.as_deref());
         for job in self.jobs.list().into_iter().filter(|job| job.project == root && job.has_sandbox()) {
-            site.jobs.sandboxes.push(job.sandbox);
-            site.jobs.ports.extend(job.ports());
+            host_env.jobs.sandboxes.push(job.sandbox);
+            host_env.jobs.ports.extend(job.ports());
         }
         let well = self.well().ok().flatten();
-        Ok(Workplace {
+        Ok(ProjectContext {
             cwd,
-            site,
+            host_env,
             tools,
             policy,
-            mistake,
+            config_error,
             well,
             joined: self.joined.clone(),
             surveyed: Instant::now(),
@@ -110,23 +110,23 @@ impl Forge {
         })
     }
 
-    fn policy_files(&self, project: Option<&Path>) -> Result<PolicyFiles, ForgeError> {
+    fn policy_files(&self, project: Option<&Path>) -> Result<PolicyFiles, EngineError> {
         let projects = project.map(|root| PolicyFiles::of_project(root, &self.folders));
         let teams = self.joined.as_ref().map(|joined| joined.policy().files(project.unwrap_or(&self.folders.home)));
         let users = teams.unwrap_or_default().and(PolicyFiles::of_user(&self.folders, project)?);
         Ok(users.and(projects.transpose()?.unwrap_or_default()))
     }
 
-    /// Whether a workplace is fresh enough to rule in. An edit to the policy counts at once.
-    pub fn is_current(&self, workplace: &Workplace) -> bool {
-        let files = self.policy_files(workplace.project()).ok();
-        workplace.surveyed.elapsed() < SURVEY_TTL && files.as_ref().map(PolicyFiles::fingerprint) == workplace.files
+    /// Whether a project context is fresh enough to rule in. An edit to the policy counts at once.
+    pub fn is_current(&self, context: &ProjectContext) -> bool {
+        let files = self.policy_files(context.project()).ok();
+        context.surveyed.elapsed() < SURVEY_TTL && files.as_ref().map(PolicyFiles::fingerprint) == context.files
     }
 }
 
-impl Workplace {
+impl ProjectContext {
     pub fn project(&self) -> Option<&Path> {
-        self.site.project.as_ref().map(|project| project.root.as_path())
+        self.host_env.project.as_ref().map(|project| project.root.as_path())
     }
 
     /// From the project's root, if it is in the project.
@@ -136,7 +136,7 @@ impl Workplace {
     }
 
     pub fn home(&self) -> &Path {
-        &self.site.home
+        &self.host_env.home
     }
 
     /// What the project's policy files would loosen if they were trusted.
@@ -158,8 +158,8 @@ impl Workplace {
 
     /// The values in secret variables, and in the secret files at the top of the project, longest first.
     pub fn known_secrets(&self) -> Vec<String> {
-        let is_secret = |name: &String| is_secret_variable(name) || self.site.concealed.contains(name);
-        let variables = self.site.env.iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value.clone());
+        let is_secret = |name: &String| is_secret_variable(name) || self.host_env.concealed.contains(name);
+        let variables = self.host_env.env.iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value.clone());
         let entries = self.project().into_iter().flat_map(Path::read_dir).flatten().flatten();
         let files = entries.map(|entry| entry.path()).filter(|path| self.is_secret(path) && path.is_file());
         let texts: Vec<String> = files.filter_map(|path| read_text(&path).ok()).collect();
@@ -183,26 +183,26 @@ impl Workplace {
 
     /// Whether a change to this path would need a person.
     pub(crate) fn guards(&self, path: &Path) -> bool {
-        let guarded = self.site.project.as_ref().and_then(|project| project.guarded(path));
+        let guarded = self.host_env.project.as_ref().and_then(|project| project.guarded(path));
         matches!(guarded, Some(Guarded::Settings | Guarded::Hook))
     }
 
     /// Whether no command can ever be given this path.
     pub fn is_aforges(&self, path: &Path) -> bool {
-        self.site.own.iter().chain(&self.site.hook_files).any(|own| path.starts_with(own))
+        self.host_env.own.iter().chain(&self.host_env.hook_files).any(|own| path.starts_with(own))
     }
 
     pub fn has_servers(&self) -> bool {
-        !self.site.jobs.ports.is_empty()
+        !self.host_env.jobs.ports.is_empty()
     }
 
     pub fn is_secret(&self, path: &Path) -> bool {
-        self.site.is_secret(path)
+        self.host_env.is_secret(path)
     }
 
     /// Whether text is a request in words, and not a command.
     pub fn is_prose(&self, text: &str) -> bool {
-        aforge_inspect::is_prose(text, &self.site, &self.tools)
+        aforge_inspect::is_prose(text, &self.host_env, &self.tools)
     }
 
     /// The address of the judge, if that is another process.
@@ -220,7 +220,7 @@ impl Workplace {
     }
 
     pub fn hides(&self, path: &Path) -> bool {
-        self.site.hidden.iter().chain(&self.site.own).any(|hidden| path.starts_with(hidden))
+        self.host_env.hidden.iter().chain(&self.host_env.own).any(|hidden| path.starts_with(hidden))
     }
 
     /// Whether the command may leave a job running.
@@ -228,8 +228,8 @@ impl Workplace {
         self.inspect(action).iter().any(|effect| effect.kind == EffectKind::Detach)
     }
 
-    pub fn aftermath(&self, script: &str) -> Aftermath {
-        aforge_inspect::aftermath(script, &self.cwd, &self.site, &self.tools)
+    pub fn final_shell_state(&self, script: &str) -> FinalShellState {
+        aforge_inspect::final_shell_state(script, &self.cwd, &self.host_env, &self.tools)
     }
 
     /// An action here, by a person at the command line.
@@ -239,7 +239,7 @@ impl Workplace {
     }
 
     pub(crate) fn inspect(&self, action: &Action) -> Vec<Effect> {
-        aforge_inspect::inspect(action, &self.site, &self.tools)
+        aforge_inspect::inspect(action, &self.host_env, &self.tools)
     }
 
     pub(crate) fn judge(
@@ -249,21 +249,21 @@ impl Workplace {
         contained: bool,
         evidence: &Evidence,
     ) -> Judgement {
-        let judgement = self.policy.judge(Case {
+        let judgement = self.policy.judge(PolicyInput {
             action,
             effects,
             project: self.project(),
-            home: &self.site.home,
+            home: &self.host_env.home,
             contents: &aforge_inspect::paths_within,
             contained,
             evidence,
         });
         let stands = judgement.ruling.effects.iter().any(|effect| effect.catastrophe.is_some())
             || matches!(action.operation, Operation::Undo { .. });
-        match &self.mistake {
-            Some(mistake) if !stands => Judgement::in_abeyance(
+        match &self.config_error {
+            Some(config_error) if !stands => Judgement::policy_unavailable(
                 "policy-error",
-                format!("nothing is allowed until the policy is mended: {mistake}"),
+                format!("nothing is allowed until the policy is mended: {config_error}"),
                 judgement.ruling.effects,
             ),
             _ => judgement,

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use aforge_forge::{Decided, Draft, Forge, Question, Vault, Workplace};
+use aforge_forge::{DecisionRequest, Engine, PendingDecision, ProjectContext, RecordedDecision, Vault};
 use tokio::sync::oneshot;
 
-use crate::{Fault, STACK_BYTES};
+use crate::{ApiError, STACK_BYTES};
 
 /// So that one slow question does not hold up all the others.
 const RULING_THREADS: usize = 2;
@@ -15,35 +15,35 @@ const RULING_THREADS: usize = 2;
 const RULED_TOGETHER: usize = 16;
 const RECORDED_TOGETHER: usize = 256;
 
-type Asking = Box<dyn FnOnce(&Workplace) -> Result<Question, Fault> + Send>;
+type Asking = Box<dyn FnOnce(&ProjectContext) -> Result<DecisionRequest, ApiError> + Send>;
 /// An asker that has gone misses its answer, which is on the record all the same.
-type Asker = oneshot::Sender<Result<Decided, Fault>>;
+type Asker = oneshot::Sender<Result<RecordedDecision, ApiError>>;
 
-pub(crate) struct Deciders(Sender<(Asking, Asker)>);
+pub(crate) struct DecisionBatcher(Sender<(Asking, Asker)>);
 
-struct Desk {
-    forge: Forge,
+struct EngineHandle {
+    engine: Engine,
     cwd: PathBuf,
-    surveyed: Option<Workplace>,
+    surveyed: Option<ProjectContext>,
 }
 
-impl Deciders {
-    pub(crate) fn start(forge: &Forge, cwd: &Path) -> Result<Self, Fault> {
-        let ((sender, questions), (recorder, drafts), vault) = (mpsc::channel(), mpsc::channel(), forge.vault()?);
-        let thread = || (std::thread::Builder::new().stack_size(STACK_BYTES), forge.clone(), cwd.to_owned());
+impl DecisionBatcher {
+    pub(crate) fn start(engine: &Engine, cwd: &Path) -> Result<Self, ApiError> {
+        let ((sender, questions), (recorder, drafts), vault) = (mpsc::channel(), mpsc::channel(), engine.vault()?);
+        let thread = || (std::thread::Builder::new().stack_size(STACK_BYTES), engine.clone(), cwd.to_owned());
         for (questions, recorder) in std::iter::repeat_n((Arc::new(Mutex::new(questions)), recorder), RULING_THREADS) {
-            let (builder, forge, cwd) = thread();
-            builder.spawn(move || Desk { forge, cwd, surveyed: None }.rule(&questions, &recorder))?;
+            let (builder, engine, cwd) = thread();
+            builder.spawn(move || EngineHandle { engine, cwd, surveyed: None }.rule(&questions, &recorder))?;
         }
-        let (builder, forge, cwd) = thread();
-        builder.spawn(move || Desk { forge, cwd, surveyed: None }.record(&drafts, vault))?;
+        let (builder, engine, cwd) = thread();
+        builder.spawn(move || EngineHandle { engine, cwd, surveyed: None }.record(&drafts, vault))?;
         Ok(Self(sender))
     }
 
     pub(crate) async fn decide(
         &self,
-        ask: impl FnOnce(&Workplace) -> Result<Question, Fault> + Send + 'static,
-    ) -> Result<Decided, Fault> {
+        ask: impl FnOnce(&ProjectContext) -> Result<DecisionRequest, ApiError> + Send + 'static,
+    ) -> Result<RecordedDecision, ApiError> {
         let (asker, answer) = oneshot::channel();
         // What cannot be sent is dropped, which ends the wait with an error.
         drop(self.0.send((Box::new(ask), asker)));
@@ -55,18 +55,18 @@ fn next_batch<T>(waiting: &Receiver<T>, max: usize) -> Option<Vec<T>> {
     Some([waiting.recv().ok()?].into_iter().chain(waiting.try_iter()).take(max).collect())
 }
 
-impl Desk {
-    fn survey(&mut self) -> Result<(&Forge, &Workplace), Fault> {
-        let current = self.surveyed.take().filter(|workplace| self.forge.is_current(workplace));
-        Ok((&self.forge, self.surveyed.insert(current.map_or_else(|| self.forge.workplace(&self.cwd), Ok)?)))
+impl EngineHandle {
+    fn survey(&mut self) -> Result<(&Engine, &ProjectContext), ApiError> {
+        let current = self.surveyed.take().filter(|context| self.engine.is_current(context));
+        Ok((&self.engine, self.surveyed.insert(current.map_or_else(|| self.engine.context(&self.cwd), Ok)?)))
     }
 
-    fn rule(mut self, questions: &Mutex<Receiver<(Asking, Asker)>>, recorder: &Sender<(Draft, Asker)>) {
+    fn rule(mut self, questions: &Mutex<Receiver<(Asking, Asker)>>, recorder: &Sender<(PendingDecision, Asker)>) {
         let next = || next_batch(&questions.lock().unwrap_or_else(PoisonError::into_inner), RULED_TOGETHER);
         while let Some(batch) = next() {
             let surveyed = self.survey();
             for (ask, asker) in batch {
-                match surveyed.clone().and_then(|(forge, workplace)| Ok(forge.draft(workplace, ask(workplace)?)?)) {
+                match surveyed.clone().and_then(|(engine, context)| Ok(engine.draft(context, ask(context)?)?)) {
                     Ok(draft) => drop(recorder.send((draft, asker))),
                     Err(fault) => drop(asker.send(Err(fault))),
                 }
@@ -74,12 +74,10 @@ impl Desk {
         }
     }
 
-    fn record(mut self, drafts: &Receiver<(Draft, Asker)>, mut vault: Vault) {
+    fn record(mut self, drafts: &Receiver<(PendingDecision, Asker)>, mut vault: Vault) {
         while let Some(batch) = next_batch(drafts, RECORDED_TOGETHER) {
             let (drafts, askers): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-            match self
-                .survey()
-                .and_then(|(forge, workplace)| Ok(forge.record_decisions(&mut vault, workplace, drafts)?))
+            match self.survey().and_then(|(engine, context)| Ok(engine.record_decisions(&mut vault, context, drafts)?))
             {
                 Ok(decided) => {
                     askers.into_iter().zip(decided).for_each(|(asker, decided)| drop(asker.send(Ok(decided))))

@@ -13,7 +13,7 @@ const CANCELLED: &str = "notifications/cancelled";
 const MAX_CANCELLATION_LEN: usize = 4096;
 
 #[derive(Default)]
-pub(crate) struct UnderWay(Mutex<Vec<Weak<Request>>>);
+pub(crate) struct InFlightRequests(Mutex<Vec<Weak<Request>>>);
 
 pub(crate) struct Request {
     identity: Option<String>,
@@ -21,14 +21,14 @@ pub(crate) struct Request {
     cancellation: CancellationToken,
 }
 
-impl UnderWay {
+impl InFlightRequests {
     /// It is under way until the result is dropped.
     #[must_use]
     pub(crate) fn note(&self, caller: &Caller, id: RequestId) -> Arc<Request> {
         let request = Arc::new(Request {
             identity: caller.identity.clone(),
             id,
-            cancellation: caller.following.cancellation.clone(),
+            cancellation: caller.control.cancellation.clone(),
         });
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         all.retain(|other| other.strong_count() > 0);

@@ -1,4 +1,4 @@
-//! What aforge and its warden say to each other.
+//! What aforge and its supervisor say to each other.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -22,7 +22,7 @@ const STARTUP_VARIABLES: [&str; 5] = ["BASH_ENV", "ENV", "SHELLOPTS", "BASHOPTS"
 const STAND_IN_TOKEN: &str = "added-by-aforge";
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Plan {
+pub(crate) struct SandboxSpec {
     pub argv: Vec<String>,
     pub cwd: PathBuf,
     pub env: Vec<(OsString, OsString)>,
@@ -55,7 +55,7 @@ pub(crate) struct Reach {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Order {
+pub(crate) enum SupervisorCommand {
     /// The caller was signalled. The command gets a moment to end by itself.
     Interrupt {
         signal: i32,
@@ -64,9 +64,9 @@ pub(crate) enum Order {
     Stop(Ending),
 }
 
-/// A warden waits for the answer to each of these: zero, or an error number.
+/// A supervisor waits for the answer to each of these: zero, or an error number.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Question {
+pub(crate) enum SupervisorRequest {
     Listening {
         inode: u64,
         port: u16,
@@ -86,7 +86,7 @@ pub(crate) enum Question {
 pub(crate) struct Report {
     pub ending: Ending,
     pub strays: u32,
-    /// Whether the warden stays with what the command left running. It then reports again when that has gone.
+    /// Whether the supervisor stays with what the command left running. It then reports again when that has gone.
     pub stays: bool,
     pub contacted: Vec<String>,
     pub refused_connections: Vec<String>,
@@ -98,7 +98,7 @@ impl Report {
     }
 }
 
-impl Plan {
+impl SandboxSpec {
     pub(crate) fn new(
         (argv, cwd): (Vec<String>, PathBuf),
         rights: &Rights,
@@ -152,7 +152,7 @@ fn environment(rights: &Rights, tier: Tier, layout: &Layout, proxy: Option<&Prox
     env.extend(proxy.iter().flat_map(|proxy| proxy.variables(&rights.network)));
     let lent = rights.network.credentials.iter().filter_map(|credential| credential.variable());
     env.extend(lent.map(|name| (name.into(), STAND_IN_TOKEN.into())));
-    // The warden cannot see where a datagram goes, so names are looked up over TCP.
+    // The supervisor cannot see where a datagram goes, so names are looked up over TCP.
     env.extend(needs_name_service(&rights.network).then(|| ("RES_OPTIONS".into(), "use-vc".into())));
     env
 }
