@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use aforge_core::EncodeError;
-use aforge_forge::{EngineError, VaultError};
+use aforge_engine::EngineError;
+use aforge_vault::VaultError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {

@@ -19,7 +19,7 @@ mod scoreboard;
 mod work;
 mod workers;
 
-use aforge_forge::variable;
+use aforge_engine::variable;
 pub use budget::{Budget, Spent};
 pub use conversation::{Conversation, Saved};
 pub use embedding::{download_embedder, embedder_folder};

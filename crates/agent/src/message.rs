@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use aforge_core::mask_certain_secrets;
-use aforge_forge::ProjectContext;
+use aforge_engine::ProjectContext;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -1,6 +1,6 @@
 //! What a run tells whoever is watching it.
 
-use aforge_forge::Refusal;
+use aforge_engine::Refusal;
 use serde_json::Value;
 
 use crate::ToolCall;

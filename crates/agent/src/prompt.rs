@@ -1,7 +1,7 @@
 //! What a model is told besides the conversation. None of it is relied on: grants enforce what it describes.
 
 use aforge_core::{Profile, start_of};
-use aforge_forge::screen_request;
+use aforge_judge::screen_request;
 
 use crate::{Conversation, Entry, Message};
 

@@ -1,6 +1,7 @@
 //! `agent.db`: memories, conversations, fetched evidence, the scoreboard and typed history.
 
-use aforge_forge::{Engine, open_database};
+use aforge_engine::Engine;
+use aforge_vault::open_database;
 use rusqlite::Connection;
 
 use crate::{AgentError, Masked};

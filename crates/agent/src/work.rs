@@ -5,7 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use aforge_core::{Actor, Decision, Evidence, Profile, start_of};
-use aforge_forge::{Chat, Engine, ProjectContext};
+use aforge_engine::{Engine, ProjectContext};
+use aforge_judge::Chat;
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;

@@ -3,7 +3,7 @@
 use std::io::{BufWriter, Write};
 
 use aforge_core::{plain, plain_json};
-use aforge_forge::{Engine, Filter, Line, Tally, Unverified, each_matching};
+use aforge_engine::{Engine, Filter, Line, Tally, Unverified, each_matching};
 use askama::Template;
 use clap::ValueEnum;
 use jiff::Timestamp;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use aforge_forge::{Engine, EngineError, KnownWitness, Notifier};
+use aforge_engine::{Engine, EngineError, KnownWitness};
+use aforge_integrations::Notifier;
 use clap::Subcommand;
 
 use crate::check::write_json;
@@ -19,7 +20,7 @@ pub(crate) enum Action {
 
 pub(crate) fn channels(engine: &Engine, action: Option<&Action>, json: bool) -> Status {
     if action.is_some() {
-        return say(&engine.webhook_secret()?);
+        return say(&aforge_integrations::webhook_secret(engine)?);
     }
     let states = Notifier::new(engine, true)?.states()?;
     if states.is_empty() && !json {

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
 use aforge_core::{Decision, Finding, Operation, Rights, Ruling, Verdict};
-use aforge_forge::{Engine, EngineError};
+use aforge_engine::{Engine, EngineError};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
 use aforge_core::{Decision, Language};
-use aforge_forge::Engine;
+use aforge_engine::Engine;
 use aforge_server::{Role, Server};
 use clap::{ArgGroup, Args};
 use serde_json::{Value, json};

@@ -1,7 +1,9 @@
 //! `aforge demo`. Every step takes the real path, and the tour fails if one does not do as it says.
 
 use aforge_core::{Decision, Operation, Tier};
-use aforge_forge::{Answer, Engine, EngineError, Performed, RunOptions, Streams};
+use aforge_engine::{Engine, EngineError, Performed, RunOptions};
+use aforge_sandbox::Streams;
+use aforge_vault::Answer;
 
 use crate::scratch::Scratch;
 use crate::terminal::{FAINT, STRONG, out, say, tell_styled};

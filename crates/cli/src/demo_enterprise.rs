@@ -1,7 +1,7 @@
 //! `aforge demo enterprise`: six business actions, put to the judge as an application would put them.
 
 use aforge_core::Band;
-use aforge_forge::Engine;
+use aforge_engine::Engine;
 use aforge_server::{Role, Server};
 use serde_json::{Value, json};
 

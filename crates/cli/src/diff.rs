@@ -2,7 +2,8 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use aforge_forge::{Change, Node, PastRun, ProjectContext, Store};
+use aforge_engine::{PastRun, ProjectContext};
+use aforge_snapshot::{Change, Node, Store};
 use anstyle::{AnsiColor, Style};
 
 use crate::terminal::{FAINT, STRONG, counted, out, plain};

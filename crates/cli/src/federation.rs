@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::mask_secrets;
+use aforge_engine::{Engine, person};
 use aforge_federation::{Federation, Offered, Probe, rank};
-use aforge_forge::{Agent, Engine, FoundServer, person};
+use aforge_integrations::{Agent, FoundServer};
 use aforge_server::ApiError;
 use clap::{Args, Subcommand};
 
@@ -178,7 +179,7 @@ pub(crate) fn import(engine: &Engine, folder: &Folder, McpAction::Import { sourc
             .flat_map(|agent| agent.server_files(&context))
             .for_each(|file| files.extend((!files.contains(&file)).then_some(file))),
     }
-    let found = engine.import_servers(&files, &context, dry_run)?;
+    let found = aforge_integrations::import_servers(engine, &files, &context, dry_run)?;
     for FoundServer { name, file, entry } in &found {
         let (name, mut more) = (plain(name), String::new());
         detail(&mut more, "from", &file.to_string_lossy());

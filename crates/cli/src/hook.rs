@@ -9,10 +9,9 @@ use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Actor, Decision, Ending, Operation, STACK_BYTES, shell_quote};
-use aforge_forge::{
-    Agent, AgentCall, Engine, Intent, Launcher, Performed, ProjectContext, Refusal, Reply, RunOptions, Waited,
-    literal_words,
-};
+use aforge_engine::{Engine, Performed, ProjectContext, Refusal, RunOptions, Waited};
+use aforge_inspect::literal_words;
+use aforge_integrations::{Agent, AgentCall, Intent, Launcher, Reply};
 use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Proposed, Run};
@@ -167,7 +166,7 @@ impl Hook<'_> {
         }
         self.with_wait(&proposed.folder.cwd, |context| {
             let action = self.signed(proposed.action(context, proposed.operation()));
-            let is_contained = self.engine.sandbox.contains().map_err(aforge_forge::EngineError::from)?;
+            let is_contained = self.engine.sandbox.contains().map_err(aforge_engine::EngineError::from)?;
             if self.engine.check(context, &action, is_contained).ruling.decision != Decision::Allow
                 && self.clock.send(Message::Needs(context.preview_timeout())).is_ok()
                 && let Some(refusal) = self.engine.screen(context, action.clone())?

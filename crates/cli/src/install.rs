@@ -3,7 +3,8 @@
 use std::io::Write;
 
 use aforge_core::mask_secrets;
-use aforge_forge::{Agent, Engine, EngineError, FileEdit, Level};
+use aforge_engine::{Engine, EngineError};
+use aforge_integrations::{Agent, FileEdit, Level};
 
 use crate::Status;
 use crate::arguments::Placement;
@@ -19,8 +20,8 @@ pub(crate) fn change(engine: &Engine, placement: &Placement, exempts: Option<boo
         _ => Level::User,
     };
     let edits = match exempts {
-        Some(exempts) => engine.install(agent, level, exempts, placement.dry_run)?,
-        None => engine.uninstall(agent, level, placement.dry_run)?,
+        Some(exempts) => aforge_integrations::install(engine, agent, level, exempts, placement.dry_run)?,
+        None => aforge_integrations::uninstall(engine, agent, level, placement.dry_run)?,
     };
     for FileEdit { path, before, after, .. } in &edits {
         let word = if before.is_none() { "new" } else { after.as_ref().map_or("removed", |_| "changed") };
@@ -47,10 +48,11 @@ pub(crate) fn change(engine: &Engine, placement: &Placement, exempts: Option<boo
         )?,
     }
     if let Some(exempts) = exempts.filter(|_| !placement.dry_run) {
-        let installed =
-            engine.installations(here.project())?.into_iter().filter(|installation| installation.agent == agent);
+        let installed = aforge_integrations::installations(engine, here.project())?
+            .into_iter()
+            .filter(|installation| installation.agent == agent);
         let warnings = installed.flat_map(|installation| [installation.faults, installation.cautions].concat());
-        for note in warnings.chain(notes(agent, exempts, engine.agent_rule_count(agent, &here)?)) {
+        for note in warnings.chain(notes(agent, exempts, agent.rules(here.home(), here.project())?.len())) {
             writeln!(out, "{CAUTION}note:{CAUTION:#} {}", plain(&note))?;
         }
     }

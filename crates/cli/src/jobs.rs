@@ -7,8 +7,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::shell_quote;
-use aforge_forge::{Detached, Engine, EngineError, local_time};
+use aforge_engine::{Engine, EngineError, local_time};
 use aforge_plans::Store;
+use aforge_sandbox::Detached;
 use clap::{Parser, Subcommand};
 use serde_json::json;
 

@@ -4,7 +4,8 @@ use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use aforge_core::{Event, Verdict, plain_json, start_of};
-use aforge_forge::{Engine, Filter, Line, each_matching, local_time, moment, real_path};
+use aforge_engine::{Engine, Filter, Line, each_matching, local_time, moment};
+use aforge_inspect::real_path;
 use clap::Args;
 use jiff::Timestamp;
 

@@ -37,10 +37,10 @@ mod witness;
 mod wrap;
 
 use aforge_core::Ending;
-use aforge_forge::{
-    Answer, Engine, EngineError, SUPERVISOR_ARGUMENT, SnapshotError, VaultError, WATCHER_ARGUMENT, exit_at_once,
-    supervisor_main, watcher_main,
-};
+use aforge_engine::{Engine, EngineError};
+use aforge_sandbox::{SUPERVISOR_ARGUMENT, exit_at_once, supervisor_main};
+use aforge_snapshot::{SnapshotError, WATCHER_ARGUMENT, watcher_main};
+use aforge_vault::{Answer, VaultError};
 use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Leases, Tour};
@@ -126,7 +126,10 @@ fn command_line() -> u8 {
 }
 
 fn dispatch(command: Command) -> Status {
-    let engine = &Engine::from_environment(matches!(&command, Command::Serve(serve) if serve.upstream_env))?;
+    let engine = &Engine::from_environment(
+        matches!(&command, Command::Serve(serve) if serve.upstream_env),
+        &aforge_integrations::BuiltIn,
+    )?;
     match command {
         Command::Hook { agent, after } => hook::hook(engine.clone(), agent, after),
         Command::Install { placement, exempt } => install::change(engine, &placement, Some(exempt)),

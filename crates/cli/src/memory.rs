@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use aforge_agent::{
     AgentError, Amendment, Entry, Memory, MemoryOwner, NewEntry, Tier, download_embedder, embedder_folder,
 };
-use aforge_forge::{Engine, local_time, read_text_up_to};
+use aforge_engine::{Engine, local_time, read_text_up_to};
 use clap::Subcommand;
 use indicatif::ProgressBar;
 

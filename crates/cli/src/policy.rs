@@ -2,7 +2,8 @@
 
 use std::io::Write;
 
-use aforge_forge::{Engine, ProjectContext, SCHEMA};
+use aforge_engine::{Engine, ProjectContext};
+use aforge_judge::SCHEMA;
 
 use crate::arguments::{Candidate, Folder, Policy};
 use crate::explain::detail;
@@ -102,7 +103,7 @@ pub(crate) fn trust(engine: &Engine, folder: &Folder, revoke: bool) -> Status {
     let mut text = format!("{GOOD}trusted:{GOOD:#} {}, until the next edit\n", plain(&some_of(&files)));
     for line in files
         .iter()
-        .filter_map(|file| aforge_forge::read_text(&context.project()?.join(file)).ok())
+        .filter_map(|file| aforge_engine::read_text(&context.project()?.join(file)).ok())
         .collect::<String>()
         .lines()
     {

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use aforge_core::{Ending, Verdict};
-use aforge_forge::{Judgement, ProjectContext, RunReport};
+use aforge_engine::{ProjectContext, RunReport};
+use aforge_judge::Judgement;
 
 use crate::terminal::{BAD, CAUTION, GOOD, counted, some_of, tell};
 

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Decision, Ending, FileChanges};
-use aforge_forge::{
-    Agent, Engine, EngineError, JobDaemon, Notifier, Performed, ProjectContext, Refusal, RunOptions, Side, Streams,
-    Ticket, TicketStatus, Waited,
-};
+use aforge_engine::{Engine, EngineError, Performed, ProjectContext, Refusal, RunOptions, Waited};
+use aforge_integrations::{Agent, Notifier};
+use aforge_sandbox::{JobDaemon, Side, Streams};
+use aforge_vault::{Ticket, TicketStatus};
 
 use crate::arguments::Run;
 use crate::report::report;

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use aforge_agent::{Outcome, Records, Run, Spent};
 use aforge_core::start_of;
-use aforge_forge::{Engine, local_time};
+use aforge_engine::{Engine, local_time};
 use indicatif::HumanCount;
 
 use crate::Status;

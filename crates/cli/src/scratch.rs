@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use aforge_core::{Operation, Tier};
-use aforge_forge::{Engine, EngineError, Folders, Performed, ProjectContext, RunOptions};
+use aforge_engine::{Engine, EngineError, Folders, Performed, ProjectContext, RunOptions};
 use tempfile::TempDir;
 
 use crate::CliError;
@@ -40,7 +40,11 @@ impl Scratch {
             CliError::Other(format!("cannot make a scratch project: {error}; set TMPDIR to a writable folder"))
         })?;
         let folders = Folders::all_in(&folder.path().join("state"), folder.path());
-        Ok(Self { project: folders.home.join("project"), engine: Engine::new(folders, Some(tier)), _folder: folder })
+        Ok(Self {
+            project: folders.home.join("project"),
+            engine: Engine::new(folders, Some(tier), &aforge_integrations::BuiltIn),
+            _folder: folder,
+        })
     }
 
     pub(crate) fn perform(

@@ -5,7 +5,8 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use aforge_core::Band;
-use aforge_forge::{Engine, show_in_browser};
+use aforge_engine::Engine;
+use aforge_sandbox::show_in_browser;
 use aforge_server::{Listening, Role, Server};
 use clap::{Args, Subcommand};
 
@@ -106,12 +107,12 @@ pub(crate) fn serve(engine: &Engine, arguments: Serve) -> Status {
 /// With no server running, this process is one until it is stopped.
 pub(crate) fn open(engine: &Engine, folder: &Folder, only_prints: bool) -> Status {
     let sign_in = |url: &str| {
-        let sign_in = engine.new_sign_in(url)?;
+        let sign_in = aforge_server::new_sign_in(engine, url)?;
         let how = if !only_prints && show_in_browser(&sign_in.page) { "if no browser opens, use" } else { "open" };
         tell(GOOD, "cockpit", &format!("{how} this link, which works once and for two minutes"));
         say(&sign_in.link)
     };
-    if let Some(url) = engine.running_cockpit()? {
+    if let Some(url) = aforge_server::running_cockpit(engine)? {
         return sign_in(&url);
     }
     let (server, mut status) = (Server::new(engine, &folder.cwd, Role::All, false)?, Ok(0));

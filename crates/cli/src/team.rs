@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use aforge_core::{Action, Ending, Evidence, Order};
+use aforge_engine::{Engine, EngineError, ProjectContext, Refusal, read_text};
 use aforge_fleet::{Bus, Done, Sent, Worker};
-use aforge_forge::{Engine, EngineError, ProjectContext, Refusal, read_text};
 use clap::Args;
 
 use crate::arguments::Folder;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use aforge_core::Decision;
 pub(crate) use aforge_core::{plain, some_of};
-use aforge_forge::Progress;
+use aforge_snapshot::Progress;
 use anstream::AutoStream;
 use anstyle::{AnsiColor, Style};
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};

@@ -5,9 +5,9 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use aforge_core::Preview;
-use aforge_forge::{
-    Answer, Engine, Ticket, TicketStatus, TicketView, Waited, Well, acknowledgement, lasting, local_time, person,
-};
+use aforge_engine::{Engine, Waited, Well, lasting, local_time, person};
+use aforge_integrations::{TicketView, acknowledgement};
+use aforge_vault::{Answer, Ticket, TicketStatus};
 use jiff::Timestamp;
 
 use crate::check::write_json;

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use aforge_core::{Decision, Ending, Operation};
-use aforge_forge::{Engine, PastRun, Performed, ProjectContext, RunOptions};
+use aforge_engine::{Engine, PastRun, Performed, ProjectContext, RunOptions};
 use indicatif::HumanBytes;
 
 use crate::arguments::{self, Undo};

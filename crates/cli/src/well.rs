@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use aforge_core::Capability;
-use aforge_forge::{Engine, local_time};
+use aforge_engine::{Engine, local_time};
 use clap::Subcommand;
 
 use crate::Status;

@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use aforge_forge::{Engine, ledger_key};
+use aforge_engine::Engine;
+use aforge_vault::ledger_key;
 use clap::{Args, Subcommand};
 
 use crate::Status;

@@ -6,7 +6,9 @@
 use std::path::Path;
 
 use aforge_core::{Decision, shell_quote};
-use aforge_forge::{Answer, Engine, ProjectContext, Refusal, Streams};
+use aforge_engine::{Engine, ProjectContext, Refusal};
+use aforge_sandbox::Streams;
+use aforge_vault::Answer;
 
 use crate::arguments::Wrap;
 use crate::run::{Attempt, refused};

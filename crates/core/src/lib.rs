@@ -40,3 +40,6 @@ pub use verdict::{Decision, Finding, Ruling, Verdict};
 
 /// As much as the inspector needs for the deepest command that it accepts.
 pub const STACK_BYTES: usize = 16 << 20;
+
+/// The variable that names the shared database. No governed command may see it.
+pub const DATABASE_URL_VARIABLE: &str = "AFORGE_DATABASE_URL";

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aforge_core::{Actor, Band, Evidence, FileChanges, Ruling, SessionState};
-use aforge_forge::{Content, Evaluation, Refusal};
+use aforge_engine::{Evaluation, Refusal};
+use aforge_judge::Content;
 use rmcp::model::ServerResult;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

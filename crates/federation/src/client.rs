@@ -12,7 +12,7 @@ const IDLE_CONNECTION_TTL: Duration = Duration::from_secs(3);
 
 /// It follows no redirect, since it may carry a token, and sends nothing twice.
 pub fn http_client(url: &Url) -> ClientBuilder {
-    aforge_forge::choose_tls_provider();
+    aforge_engine::choose_tls_provider();
     let mut builder = Client::builder().redirect(reqwest::redirect::Policy::none()).retry(reqwest::retry::never());
     if url.host_str().is_some_and(is_loopback) {
         builder = builder.no_proxy();

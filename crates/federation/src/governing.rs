@@ -7,9 +7,9 @@ use aforge_core::{
     Action, Callee, Digest, EffectKind, Ending, Evidence, FileChanges, Hints, Operation, Output, Reach, Ruling,
     ServerCall,
 };
-use aforge_forge::{
-    Authorized, Content, EngineError, Evaluation, Refusal, ServerSettings, ToolRule, injection_signs, words_of,
-};
+use aforge_engine::{Authorized, EngineError, Evaluation, Refusal};
+use aforge_inspect::{injection_signs, words_of};
+use aforge_judge::{Content, ServerSettings, ToolRule};
 use rmcp::model::ServerResult;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};

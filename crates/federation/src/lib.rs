@@ -21,7 +21,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aforge_forge::{Engine, EngineError, ServerSettings};
+use aforge_engine::{Engine, EngineError};
+use aforge_judge::ServerSettings;
 use futures_util::future::join_all;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};

@@ -3,7 +3,10 @@
 use std::collections::HashSet;
 
 use aforge_core::{Digest, Hints};
-use aforge_forge::{EngineError, ServerSettings, Vault, injection_signs};
+use aforge_engine::EngineError;
+use aforge_inspect::injection_signs;
+use aforge_judge::ServerSettings;
+use aforge_vault::Vault;
 use rmcp::model::{Prompt, Resource, ResourceTemplate, Tool};
 use serde::Serialize;
 use serde_json::Value;

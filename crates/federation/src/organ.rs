@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use aforge_forge::ServerSettings;
+use aforge_judge::ServerSettings;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use aforge_core::{Digest, Event, Finding, Hints, Verdict, canonical_json};
-use aforge_forge::{CHANGED_RULE, Durability, EngineError, ServerSettings, ToolRule, Vault, VaultError};
+use aforge_engine::{CHANGED_RULE, EngineError};
+use aforge_judge::{ServerSettings, ToolRule};
+use aforge_vault::{Durability, Vault, VaultError};
 use rmcp::model::Tool;
 use serde_json::{Map, Value};
 

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use aforge_forge::{Engine, EngineError, ProjectContext, Vault};
+use aforge_engine::{Engine, EngineError, ProjectContext};
+use aforge_vault::Vault;
 
 use crate::FederationError;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aforge_core::{Reach, wildcard};
-use aforge_forge::Endpoint;
+use aforge_judge::Endpoint;
 use futures_util::future::join_all;
 use serde::Serialize;
 use serde_json::Value;

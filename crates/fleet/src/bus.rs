@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::is_loopback;
-use aforge_forge::{Engine, choose_tls_provider, variable};
+use aforge_engine::{Engine, choose_tls_provider, variable};
 use async_nats::{Client, ConnectOptions, ServerAddr};
 use percent_encoding::percent_decode_str;
 use tokio::runtime::{Builder, Handle};

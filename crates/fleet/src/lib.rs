@@ -8,7 +8,8 @@ mod sending;
 mod telemetry;
 mod worker;
 
-use aforge_forge::{EngineError, VaultError};
+use aforge_engine::EngineError;
+use aforge_vault::VaultError;
 
 pub use self::bus::Bus;
 pub use self::sending::{Done, Sent, send};

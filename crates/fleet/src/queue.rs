@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aforge_core::Order;
-use aforge_forge::{Refusal, SignedOrder};
+use aforge_engine::{Refusal, SignedOrder};
 use async_nats::jetstream::consumer::{PullConsumer, pull};
 use async_nats::jetstream::context::ConsumerInfoErrorKind;
 use async_nats::jetstream::message::PublishMessage;

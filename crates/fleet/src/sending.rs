@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Evidence, Operation, Order, Outcome};
-use aforge_forge::{Engine, OrderClaim, ProjectContext, Refusal};
+use aforge_engine::{Engine, ProjectContext, Refusal};
+use aforge_vault::OrderClaim;
 use futures_util::StreamExt;
 
 use crate::queue::{BEAT, Message, MessageKind, Queue, Report, Reported, SILENCE, signs_of};

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use aforge_core::{Evidence, Ordered, STACK_BYTES};
-use aforge_forge::{Engine, EngineError, Performed, RunOptions, SignedOrder, Streams, TAKEN_RULE, UNREACHABLE_RULE};
+use aforge_engine::{Engine, EngineError, Performed, RunOptions, SignedOrder, TAKEN_RULE, UNREACHABLE_RULE};
+use aforge_sandbox::Streams;
 use async_nats::jetstream::consumer::PullConsumer;
 use async_nats::jetstream::{self, AckKind};
 use futures_util::StreamExt;

@@ -1,7 +1,7 @@
 //! Judges what is left of a plan as a whole, and has that pass the gate as one action.
 
 use aforge_core::{ApprovedStep, Decision, Digest, Finding, Operation, Verdict, mask_secrets, start_of};
-use aforge_forge::{Performed, Refusal, RunOptions};
+use aforge_engine::{Performed, Refusal, RunOptions};
 
 use crate::manifest::{Part, Step};
 use crate::runner::Holds;

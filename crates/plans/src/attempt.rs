@@ -5,8 +5,9 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use aforge_core::{Action, Decision, Ending, Evidence, Outcome, mask_secrets, some_of};
+use aforge_engine::{LiveJob, Performed, ProjectContext, Refusal, RunOptions};
 use aforge_fleet::{Bus, FleetError, Sent};
-use aforge_forge::{Connection, LiveJob, Performed, ProjectContext, Refusal, RunOptions, SecretEnv, Streams};
+use aforge_sandbox::{Connection, SecretEnv, Streams};
 use jiff::Timestamp;
 
 use crate::manifest::{Part, Report, Step};

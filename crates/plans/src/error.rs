@@ -1,7 +1,9 @@
 //! Why a plan cannot be taken up. A plan that is held, denied or fails has a record instead.
 
 use aforge_core::EncodeError;
-use aforge_forge::{EngineError, SnapshotError, VaultError};
+use aforge_engine::EngineError;
+use aforge_snapshot::SnapshotError;
+use aforge_vault::VaultError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use aforge_core::{Digest, Finding, Operation, Verdict};
-use aforge_forge::{Performed, RunOptions};
+use aforge_engine::{Performed, RunOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::attempt::fate_of_refusal;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aforge_core::{Actor, Evidence, Profile, Ruling};
-use aforge_forge::Evaluation;
+use aforge_engine::Evaluation;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Action, Decision, Digest, EffectKind, Evidence, Finding, Operation, Verdict, mask_secrets};
-use aforge_forge::{Engine, Evaluation, LEASE_RULE, ProjectContext, new_id};
+use aforge_engine::{Engine, Evaluation, LEASE_RULE, ProjectContext};
+use aforge_vault::new_id;
 use serde::Serialize;
 use serde_json::Value;
 

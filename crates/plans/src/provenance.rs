@@ -1,7 +1,8 @@
 //! Signs the digests that a step prints as an in-toto statement with SLSA provenance, in a DSSE envelope.
 
 use aforge_core::{Digest, mask_secrets, some_of};
-use aforge_forge::{Engine, own_key};
+use aforge_engine::Engine;
+use aforge_vault::own_key;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use ed25519_dalek::{Signer, SigningKey};
 use jiff::Timestamp;

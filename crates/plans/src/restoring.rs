@@ -5,7 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Ending, Operation, some_of};
-use aforge_forge::{EngineError, PastRun, Performed, RunOptions, SnapshotError};
+use aforge_engine::{EngineError, PastRun, Performed, RunOptions};
+use aforge_snapshot::SnapshotError;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::manifest::Part;

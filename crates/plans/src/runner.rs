@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Digest, mask_secrets};
-use aforge_forge::{Engine, Listed, Waited};
+use aforge_engine::{Engine, Waited};
+use aforge_sandbox::Listed;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aforge_core::Digest;
-use aforge_forge::{Cell, Database, Durability, Engine, TicketStatus, VaultError, cells, own_key};
+use aforge_engine::Engine;
+use aforge_vault::{Cell, Database, Durability, TicketStatus, VaultError, cells, own_key};
 use jiff::Timestamp;
 
 use crate::{Plan, PlanError, Record, Status, StepState};

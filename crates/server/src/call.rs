@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use aforge_agent::{Memory, MemoryOwner};
 use aforge_core::{Action, Actor, Ending, Evidence, Operation};
-use aforge_forge::{Connection, LiveJob, Performed, ProjectContext, RunOptions, RunReport, Streams};
+use aforge_engine::{LiveJob, Performed, ProjectContext, RunOptions, RunReport};
+use aforge_sandbox::{Connection, Streams};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;

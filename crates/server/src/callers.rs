@@ -5,8 +5,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Actor, Band, Digest};
+use aforge_engine::{ActorsVersion, Engine, local_approver, person};
 use aforge_federation::{Authority, CallControl};
-use aforge_forge::{ActorsVersion, Engine, KnownActor, local_approver, person};
+use aforge_vault::KnownActor;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use hmac::{Hmac, Mac};
 use jiff::{SignedDuration, Timestamp};

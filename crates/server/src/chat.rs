@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use aforge_agent::{AgentError, Conversation, Host, Models, ToolCall, ToolSpec};
 use aforge_core::{Actor, Band, Evidence};
+use aforge_engine::Engine;
 use aforge_federation::{CallControl, Probe};
-use aforge_forge::{Content, Engine};
+use aforge_judge::Content;
 use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};

@@ -5,7 +5,9 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use aforge_core::{Decision, Effect, EffectKind, Evidence, FloorStatus, Place, Ruling, SessionState};
-use aforge_forge::{Content, Durability, KILL_SWITCH, injection_signs};
+use aforge_inspect::injection_signs;
+use aforge_judge::{Content, KILL_SWITCH};
+use aforge_vault::Durability;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use aforge_forge::{DecisionRequest, Engine, PendingDecision, ProjectContext, RecordedDecision, Vault};
+use aforge_engine::{DecisionRequest, Engine, PendingDecision, ProjectContext, RecordedDecision};
+use aforge_vault::Vault;
 use tokio::sync::oneshot;
 
 use crate::{ApiError, STACK_BYTES};

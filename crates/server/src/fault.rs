@@ -2,9 +2,11 @@
 
 use aforge_agent::AgentError;
 use aforge_core::EncodeError;
+use aforge_engine::EngineError;
 use aforge_fleet::FleetError;
-use aforge_forge::{EngineError, SnapshotError, TicketError, VaultError};
 use aforge_plans::PlanError;
+use aforge_snapshot::SnapshotError;
+use aforge_vault::{TicketError, VaultError};
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum ApiError {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use aforge_forge::Job;
 use aforge_plans::{Record, Status, Store};
+use aforge_sandbox::Job;
 use serde_json::{Value, json};
 
 use crate::ApiError;

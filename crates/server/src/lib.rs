@@ -27,9 +27,9 @@ use std::time::Instant;
 
 use aforge_agent::{Choice, Models};
 use aforge_core::{Band, STACK_BYTES};
+use aforge_engine::Engine;
 use aforge_federation::Federation;
 use aforge_fleet::Telemetry;
-use aforge_forge::Engine;
 use serde_json::Value;
 use strum::{Display, EnumString};
 use tokio::signal::unix::{SignalKind, signal};
@@ -41,6 +41,7 @@ pub use crate::chat::{ChatHost, Interrupts};
 use crate::conduct::Sessions;
 use crate::decisions::DecisionBatcher;
 pub use crate::fault::ApiError;
+pub use crate::http::cockpit::sign_in::{SignIn, new_sign_in, running_cockpit};
 pub use crate::http::{Listening, serve_witness};
 pub use crate::plan_host::{PERSON, PlanHost};
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use aforge_agent::{Agent, AgentEvent, Conversation, Limits, Message, Observer, Outcome, Records, result_in_words};
 use aforge_core::{Actor, Band, Evidence, Profile, Ruling};
+use aforge_engine::Evaluation;
 use aforge_federation::{CallControl, Request};
-use aforge_forge::Evaluation;
 use aforge_plans::{Attempt, Host, PlanError, StepOptions, StepResult};
 use serde_json::Value;
 use tokio::runtime::Handle;

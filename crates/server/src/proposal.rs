@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use aforge_core::{Business, Declared, Operation};
-use aforge_forge::ProjectContext;
+use aforge_engine::ProjectContext;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};

@@ -1,7 +1,8 @@
 //! Rulings as JSON, under the names that clients of arifOS read.
 
 use aforge_core::{Decision, EffectKind, FloorStatus, Place, Ruling, Verdict, mask_secrets};
-use aforge_forge::{Refusal, Ticket};
+use aforge_engine::Refusal;
+use aforge_vault::Ticket;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

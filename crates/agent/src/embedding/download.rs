@@ -4,8 +4,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use aforge_engine::Engine;
 use aforge_federation::{http_client, root_cause};
-use aforge_forge::Engine;
 use reqwest::Url;
 use sha2::{Digest, Sha256};
 

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aforge_core::Digest;
-use aforge_forge::{Engine, ProjectContext};
+use aforge_engine::{Engine, ProjectContext};
 
 use self::bert::{Bert, Shape};
 pub use self::download::download_embedder;

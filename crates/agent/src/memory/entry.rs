@@ -1,6 +1,6 @@
 //! One memory, its tier, and who may do what to it.
 
-use aforge_forge::ProjectContext;
+use aforge_engine::ProjectContext;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};

@@ -8,7 +8,8 @@ mod vectors;
 
 use std::path::PathBuf;
 
-use aforge_forge::{Engine, ProjectContext, injection_signs};
+use aforge_engine::{Engine, ProjectContext};
+use aforge_inspect::injection_signs;
 use jiff::{SignedDuration, Timestamp};
 
 use self::entry::Metadata;
@@ -39,7 +40,7 @@ impl Memory {
         Ok(memory)
     }
 
-    fn take_in(&self, notes: Vec<aforge_forge::Note>) -> Result<(), AgentError> {
+    fn take_in(&self, notes: Vec<aforge_vault::Note>) -> Result<(), AgentError> {
         let transaction = self.writing()?;
         for note in notes {
             let MemoryOwner { owner, source, .. } = MemoryOwner::of_actor(&note.actor, None, false);

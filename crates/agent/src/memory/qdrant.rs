@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aforge_core::{Digest, start_of};
-use aforge_forge::{client_for, host_of};
+use aforge_engine::{client_for, host_of};
 use serde_json::{Value, json};
 
 use super::MemoryOwner;
@@ -23,7 +23,7 @@ pub(super) struct Qdrant {
 
 impl Qdrant {
     pub(super) fn from_environment(
-        engine: &aforge_forge::Engine,
+        engine: &aforge_engine::Engine,
         records: &Records,
     ) -> Result<Option<Self>, AgentError> {
         let Some(url) =

@@ -1,7 +1,7 @@
 //! Where a model is, from its card and the environment.
 
 use aforge_core::{ModelCard, Provider, is_loopback};
-use aforge_forge::{expand_variables, host_of};
+use aforge_engine::{expand_variables, host_of};
 use genai::adapter::AdapterKind;
 use reqwest::Url;
 

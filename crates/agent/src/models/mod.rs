@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Actor, Evidence};
-use aforge_forge::{Engine, ProjectContext, Refusal};
+use aforge_engine::{Engine, ProjectContext, Refusal};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 

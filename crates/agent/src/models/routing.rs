@@ -1,7 +1,7 @@
 //! Which models may answer, in the order that they are tried.
 
 use aforge_core::{Capability, ModelCard, Profile, Provider};
-use aforge_forge::{Engine, ProjectContext};
+use aforge_engine::{Engine, ProjectContext};
 
 use super::endpoint::Endpoint;
 use super::{ModelRequest, Models};

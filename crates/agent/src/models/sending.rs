@@ -4,8 +4,10 @@ use std::sync::{Arc, OnceLock, PoisonError};
 use std::time::Duration;
 
 use aforge_core::{Action, Actor, Digest, Ending, ModelCall, ModelCard, Operation, Output, wildcard};
+use aforge_engine::{Authorized, DEGRADED_RULE, ProjectContext, RATE_RULE};
 use aforge_federation::{http_client, root_cause};
-use aforge_forge::{Authorized, DEGRADED_RULE, ProjectContext, RATE_RULE, Vault, screen_reply};
+use aforge_judge::screen_reply;
+use aforge_vault::Vault;
 use futures_util::StreamExt;
 use genai::chat::{ChatOptions, ChatRequest, ChatStreamEvent, StopReason};
 use genai::resolver::AuthData;

@@ -5,7 +5,7 @@ mod proposed;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use aforge_forge::Agent;
+use aforge_integrations::Agent;
 use clap::{Args, Parser, Subcommand};
 use jiff::{Span, SpanRelativeTo, Timestamp};
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::{Action, Actor, Asks, Operation, Order, shell_quote};
-use aforge_forge::ProjectContext;
+use aforge_engine::ProjectContext;
 use clap::{ArgGroup, Args};
 
 use super::{Folder, seconds};

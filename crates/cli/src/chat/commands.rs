@@ -7,7 +7,7 @@ use aforge_agent::{
     AgentEvent, Conversation, Host, Masker, Memory, Message, Observer, Records, ToolCall, result_in_words,
 };
 use aforge_core::{Actor, start_of};
-use aforge_forge::local_time;
+use aforge_engine::local_time;
 use serde_json::json;
 
 use super::Chat;

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use aforge_agent::{Agent, Choice, Conversation, Limits, Message, Outcome, Records, Run};
 use aforge_core::{Profile, Provider, wildcard};
-use aforge_forge::{Engine, ProjectContext};
+use aforge_engine::{Engine, ProjectContext};
 use aforge_server::{ChatHost, Interrupts, Role, Server};
 use clap::Args;
 use tokio_util::sync::CancellationToken;

@@ -7,16 +7,18 @@ use std::time::{Duration, Instant};
 
 use aforge_agent::{AgentEvent, Observer, ToolCall, changing_run, result_in_words};
 use aforge_core::{Decision, start_of};
-use aforge_forge::{Answer, Change, Engine, Ticket, TicketStatus, Waited, acknowledgement};
+use aforge_engine::{Engine, Waited};
+use aforge_integrations::acknowledgement;
 use aforge_server::Interrupts;
+use aforge_snapshot::Change;
+use aforge_vault::{Answer, Ticket, TicketStatus};
 use serde_json::Value;
 
 use super::markdown::Markdown;
-use crate::CliError;
 use crate::terminal::{
     BAD, CAUTION, FAINT, STRONG, discard_typed_ahead, has_input, plain, style_of, tell, tell_styled,
 };
-use crate::{diff, explain, tickets};
+use crate::{CliError, diff, explain, tickets};
 
 const LINES_OF_OUTPUT: usize = 5;
 const LINES_OF_DIFF: usize = 60;

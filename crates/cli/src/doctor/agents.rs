@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use aforge_forge::{Agent, Engine, Launcher, ProjectContext};
+use aforge_engine::{Engine, ProjectContext};
+use aforge_integrations::{Agent, Launcher};
 
 use super::Report;
 use crate::terminal::{STRONG, plain, say};
@@ -16,7 +17,7 @@ const TRIALS: [(&str, &str, &str); 2] = [
 ];
 
 pub(super) fn examine(engine: &Engine, here: &ProjectContext, report: &mut Report) -> Status {
-    let installations = engine.installations(here.project())?;
+    let installations = aforge_integrations::installations(engine, here.project())?;
     if installations.is_empty() {
         say(&format!("\n{STRONG}Agents{STRONG:#}"))?;
         report.line(false, false, "an agent's calls go through aforge: `aforge install AGENT` sees to that")?;

@@ -9,7 +9,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use aforge_core::{Ending, Operation, Outcome, Tier};
-use aforge_forge::{Engine, EngineError, Notifier, Performed, RunOptions};
+use aforge_engine::{Engine, EngineError, Performed, RunOptions};
+use aforge_integrations::Notifier;
 
 use crate::scratch::Scratch;
 use crate::terminal::{BAD, CAUTION, GOOD, STRONG, plain, say};

@@ -8,7 +8,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aforge_forge::{Engine, ProjectContext, read_text_up_to, real_path};
+use aforge_engine::{Engine, ProjectContext, read_text_up_to};
+use aforge_inspect::real_path;
 use aforge_plans::{Plan, Record, Runner, Store, check};
 use aforge_server::{PERSON, PlanHost, Role, Server};
 use clap::{Args, Subcommand};

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use aforge_forge::{Engine, EngineError};
+use aforge_engine::{Engine, EngineError};
 use aforge_plans::{Kind, Record, audit_plan, build_plan, builder_key, deploy_plan};
 use clap::Args;
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use aforge_core::Decision;
-use aforge_forge::local_time;
+use aforge_engine::local_time;
 use aforge_plans::{Audit, Judged, Record, Stage, Status, StepState};
 use anstyle::Style;
 

@@ -4,7 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use aforge_core::shell_quote;
-use aforge_forge::{Folders, is_unfinished};
+use aforge_engine::Folders;
+use aforge_inspect::is_unfinished;
 use reedline::{
     Completer, CompletionResult, FileBackedHistory, Reedline, Signal, Span, Suggestion, ValidationResult, Validator,
 };

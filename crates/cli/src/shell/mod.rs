@@ -7,7 +7,10 @@ use std::io::{self, BufRead, IsTerminal};
 use std::path::PathBuf;
 
 use aforge_core::{Action, Decision, Operation, shell_quote};
-use aforge_forge::{Answer, Engine, LeftVariable, ProjectContext, Refusal, Streams, is_unfinished, literal_words};
+use aforge_engine::{Engine, ProjectContext, Refusal};
+use aforge_inspect::{LeftVariable, is_unfinished, literal_words};
+use aforge_sandbox::Streams;
+use aforge_vault::Answer;
 use clap::Parser;
 
 use self::editor::Editor;
@@ -175,9 +178,9 @@ impl Shell<'_> {
         let is_approved = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
         // A denial is taken back down the path too, so that it is used up and the next try is asked afresh.
         let answered = self.engine.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
-        if answered.status == aforge_forge::TicketStatus::Open {
-            tell_styled(&format!("aforge: {}\n", aforge_forge::acknowledgement(&answered)));
+        if answered.status == aforge_vault::TicketStatus::Open {
+            tell_styled(&format!("aforge: {}\n", aforge_integrations::acknowledgement(&answered)));
         }
-        Ok(answered.status != aforge_forge::TicketStatus::Open)
+        Ok(answered.status != aforge_vault::TicketStatus::Open)
     }
 }

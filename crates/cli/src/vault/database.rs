@@ -1,7 +1,8 @@
 //! `aforge vault setup` and `migrate`.
 
-use aforge_forge::{DatabaseUrl, Engine};
+use aforge_engine::Engine;
 use aforge_plans::Store;
+use aforge_vault::DatabaseUrl;
 
 use crate::terminal::{GOOD, counted, plain, say};
 use crate::{CliError, Status};

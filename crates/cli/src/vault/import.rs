@@ -3,7 +3,8 @@
 use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
-use aforge_forge::{Engine, EngineError, Format, ImportReport, Importer, person, read_text};
+use aforge_engine::{Engine, EngineError, person, read_text};
+use aforge_vault::{Format, ImportReport, Importer};
 use clap::Args;
 
 use crate::check::{open_input, write_json};

@@ -8,7 +8,8 @@ use std::io::{BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use aforge_core::plain_json;
-use aforge_forge::{Engine, EngineError, Head, KnownWitness, person, read_text};
+use aforge_engine::{Engine, EngineError, KnownWitness, person, read_text};
+use aforge_vault::Head;
 use clap::{ArgGroup, Args, Subcommand};
 
 use crate::terminal::{CAUTION, GOOD, say, tell};
@@ -63,11 +64,11 @@ pub(crate) struct Prove {
 
 pub(crate) fn vault(engine: &Engine, command: &Command) -> Status {
     if engine.membership().is_some() && !matches!(command, Command::Verify(_)) {
-        return Err(aforge_forge::VaultError::OnTheServer.into());
+        return Err(aforge_vault::VaultError::OnTheServer.into());
     }
     let left_behind = engine.has_lost_its_vault().then(|| engine.unshared());
     if left_behind.is_some() {
-        tell(CAUTION, "note", &format!("{}, or see only what vault.db had then", aforge_forge::VaultError::Moved));
+        tell(CAUTION, "note", &format!("{}, or see only what vault.db had then", aforge_vault::VaultError::Moved));
     }
     let engine = left_behind.as_ref().unwrap_or(engine);
     match command {
@@ -98,7 +99,7 @@ pub(crate) fn vault(engine: &Engine, command: &Command) -> Status {
 }
 
 /// Says whether all of them did. One that shows tampering is a failure.
-fn cosign(witnesses: &[KnownWitness], vault: &mut aforge_forge::Vault, head: &mut Head) -> Result<bool, CliError> {
+fn cosign(witnesses: &[KnownWitness], vault: &mut aforge_vault::Vault, head: &mut Head) -> Result<bool, CliError> {
     witnesses.iter().try_fold(true, |is_whole, witness| match witness.cosign(vault, head) {
         Ok(()) => Ok(is_whole),
         Err(refusal) if refusal.shows_tampering() => Err(CliError::Other(refusal.to_string())),

@@ -3,10 +3,8 @@
 use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
-use aforge_forge::{
-    Break, Engine, EngineError, Head, Line, Proof, Unverified, Verified, Verifier, WitnessKey, ledger_key, local_time,
-    read_text,
-};
+use aforge_engine::{Engine, EngineError, Line, Unverified, local_time, read_text};
+use aforge_vault::{Break, Head, Proof, Verified, Verifier, WitnessKey, ledger_key};
 use clap::Args;
 
 use crate::check::{next_line, open_input};

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use aforge_core::is_loopback;
-use aforge_forge::{ServerSettings, expand_variables};
+use aforge_engine::expand_variables;
+use aforge_judge::ServerSettings;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};

@@ -11,7 +11,9 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use aforge_core::{Callee, Ending, Reach, mask_secrets};
-use aforge_forge::{Endpoint, Engine, OpenCall, ServerSettings, injection_signs, secrets_of};
+use aforge_engine::{Engine, OpenCall, secrets_of};
+use aforge_inspect::injection_signs;
+use aforge_judge::{Endpoint, ServerSettings};
 use rmcp::model::{Prompt, Resource, ResourceTemplate, ServerResult, Tool};
 use serde_json::{Map, Value};
 use tokio::sync::watch;

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use aforge_core::Ending;
-use aforge_forge::{Connection, EngineError, Launch, Performed, RunOptions, RunReport, ServerSettings, Streams};
+use aforge_engine::{EngineError, Launch, Performed, RunOptions, RunReport};
+use aforge_judge::ServerSettings;
+use aforge_sandbox::{Connection, Streams};
 use rmcp::RoleClient;
 use rmcp::model::{ClientJsonRpcMessage, JsonRpcMessage, ServerJsonRpcMessage};
 use rmcp::transport::Transport;

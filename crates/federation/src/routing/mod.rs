@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use aforge_core::EffectKind;
-use aforge_forge::{kind_by_name, words_of};
+use aforge_inspect::{kind_by_name, words_of};
 use serde::Serialize;
 use serde_json::Value;
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use aforge_forge::words_of;
+use aforge_inspect::words_of;
 use rust_stemmers::{Algorithm, Stemmer};
 
 const LITTLE_WORDS: &str = "a an the of to in on at for from by with and or as is are was were be been it its this that these those

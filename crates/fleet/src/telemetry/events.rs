@@ -1,7 +1,8 @@
 //! Verdicts, holds and halts on NATS, under upstream's subjects.
 
 use aforge_core::{Decision, Event, LayerStatus, Receipt, start_of};
-use aforge_forge::{Engine, Line, Vault, VaultError};
+use aforge_engine::{Engine, Line};
+use aforge_vault::{Vault, VaultError};
 use async_nats::connection::State;
 use serde_json::{Value, json};
 

@@ -3,7 +3,8 @@
 use std::io::Write;
 
 use aforge_core::{Receipt, start_of};
-use aforge_forge::{Line, Vault, VaultError};
+use aforge_engine::Line;
+use aforge_vault::{Vault, VaultError};
 use serde_json::{Value, json};
 
 use super::Sink;

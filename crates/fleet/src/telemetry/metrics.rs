@@ -5,7 +5,8 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use aforge_core::{Decision, Event, FloorStatus, Receipt, Request, Verdict};
-use aforge_forge::{Engine, EngineError, Vault, VaultError};
+use aforge_engine::{Engine, EngineError};
+use aforge_vault::{Vault, VaultError};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;

@@ -1,7 +1,8 @@
 //! Upstream's table `arifosmcp_tool_calls`, through PostgREST as Supabase serves it. No command is sent, only its digest.
 
 use aforge_core::Receipt;
-use aforge_forge::{Engine, Vault, VaultError};
+use aforge_engine::Engine;
+use aforge_vault::{Vault, VaultError};
 use serde_json::{Value, json};
 
 use super::{Endpoint, Finished, Sink};

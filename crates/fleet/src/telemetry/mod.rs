@@ -12,7 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aforge_core::{Digest, Event, Outcome, Receipt, Request};
-use aforge_forge::{Engine, Vault, VaultError, client_for, host_of};
+use aforge_engine::{Engine, client_for, host_of};
+use aforge_vault::{Vault, VaultError};
 use jiff::Timestamp;
 use serde_json::Value;
 

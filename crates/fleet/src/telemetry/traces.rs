@@ -1,7 +1,8 @@
 //! One span for each action, as OTLP over HTTP in its JSON form, with the attributes of the GenAI conventions.
 
 use aforge_core::{Digest, Ending, Receipt, split_port, start_of};
-use aforge_forge::{Engine, Vault, VaultError};
+use aforge_engine::Engine;
+use aforge_vault::{Vault, VaultError};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};

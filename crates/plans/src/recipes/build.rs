@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aforge_forge::read_text;
+use aforge_engine::read_text;
 use serde_json::Value;
 use strum::{Display, EnumString};
 

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use aforge_forge::{Deployment, ProjectContext};
+use aforge_engine::ProjectContext;
+use aforge_judge::Deployment;
 
 use super::audit::add_audit;
 use super::build::{add_build, local_image};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use a2a::{A2AError, Message, Part, Role};
-use aforge_forge::{acknowledgement, typed_answer};
+use aforge_integrations::{acknowledgement, typed_answer};
 use serde_json::{Value, json};
 
 use crate::Server;

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use a2a::{Message, Part, Role, Task, TaskState, TaskStatus};
 use aforge_core::Band;
+use aforge_engine::Engine;
 use aforge_federation::Authority;
-use aforge_forge::{Durability, Engine, StoredTask, TicketStatus, Vault, VaultError, Writer};
+use aforge_vault::{Durability, StoredTask, TicketStatus, Vault, VaultError, Writer};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

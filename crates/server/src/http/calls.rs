@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use a2a::{A2AError, Task, error_code};
-use aforge_forge::{DecisionRequest, Member};
+use aforge_engine::DecisionRequest;
+use aforge_vault::Member;
 use axum::http::StatusCode;
 use schemars::JsonSchema;
 use serde::Deserialize;

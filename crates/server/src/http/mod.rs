@@ -1,7 +1,7 @@
 //! Listens, and serves each connection until told to stop.
 
 mod calls;
-mod cockpit;
+pub(crate) mod cockpit;
 mod describing;
 mod guard;
 mod oversight;
@@ -67,7 +67,7 @@ pub(crate) async fn serve(
     let reached_at = named.map_or(Ok(url.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")), |name| {
         listener.socket.local_addr().map(|address| format!("https://{name}:{}", address.port()))
     })?;
-    let _offer = server.engine.offer_cockpit(&reached_at)?;
+    let _offer = crate::http::cockpit::sign_in::offer_cockpit(&server.engine, &reached_at)?;
     on_ready(&url);
     let last_calls = async {
         server.tasks.running.close();

@@ -1,7 +1,8 @@
 //! The routes for a person: tickets and the ledger.
 
 use aforge_core::{Event, Receipt, Verdict};
-use aforge_forge::{Answer, Ticket, acknowledgement};
+use aforge_integrations::acknowledgement;
+use aforge_vault::{Answer, Ticket};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;

@@ -4,8 +4,10 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Decision, Operation, Tier};
+use aforge_engine::{Engine, Folders, Performed, RunOptions};
 use aforge_federation::Offered;
-use aforge_forge::{Durability, Engine, FLOORS, Folders, Performed, RunOptions};
+use aforge_judge::FLOORS;
+use aforge_vault::Durability;
 use axum::http::StatusCode;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
@@ -106,7 +108,11 @@ fn try_sandbox(call: &Call) -> Trial {
         return Err("there is none; `aforge doctor` says how to get one".into());
     }
     let (engine, project) = (
-        Engine::new(Folders::all_in(&home.path().join("state"), home.path()), Some(tier)),
+        Engine::new(
+            Folders::all_in(&home.path().join("state"), home.path()),
+            Some(tier),
+            &aforge_integrations::BuiltIn,
+        ),
         home.path().join("project"),
     );
     std::fs::create_dir(&project)?;
@@ -114,7 +120,7 @@ fn try_sandbox(call: &Call) -> Trial {
     match engine.perform(
         &context,
         context.action(shell("true")),
-        &RunOptions { streams: aforge_forge::Streams::Captured, ..RunOptions::QUIET },
+        &RunOptions { streams: aforge_sandbox::Streams::Captured, ..RunOptions::QUIET },
     )? {
         Performed::Ran { ran, .. } if ran.outcome.exit == 0 => Ok(()),
         Performed::Ran { ran, .. } => {

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use aforge_forge::{Unwitnessed, Witness};
+use aforge_vault::{Unwitnessed, Witness};
 use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::extract::Path;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use aforge_core::{Ending, Language, Operation};
-use aforge_forge::{Connection, SecretEnv};
+use aforge_sandbox::{Connection, SecretEnv};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 

@@ -8,7 +8,8 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, Finding, Operation, ToolStep, Verdict};
-use aforge_forge::{ProjectContext, real_path};
+use aforge_engine::ProjectContext;
+use aforge_inspect::real_path;
 use rustix::fs::{CWD, Mode, OFlags, mkdirat, openat};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

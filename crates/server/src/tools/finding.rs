@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use aforge_core::ToolStep;
-use aforge_forge::ProjectContext;
+use aforge_engine::ProjectContext;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

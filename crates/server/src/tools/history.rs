@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use aforge_core::Operation;
-use aforge_forge::{Change, PastRun, Ticket, TicketStatus};
+use aforge_engine::PastRun;
+use aforge_snapshot::Change;
+use aforge_vault::{Ticket, TicketStatus};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;

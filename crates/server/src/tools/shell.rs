@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aforge_core::{Action, Asks, Operation, Order, Outcome, Output};
 use aforge_fleet::{Bus, Sent};
-use aforge_forge::Content;
+use aforge_judge::Content;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};

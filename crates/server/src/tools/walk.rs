@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use aforge_forge::ProjectContext;
+use aforge_engine::ProjectContext;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::files::open_text;

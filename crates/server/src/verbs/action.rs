@@ -1,7 +1,7 @@
 //! `arif_judge` and `arif_forge`.
 
 use aforge_core::{Decision, Event};
-use aforge_forge::DecisionRequest;
+use aforge_engine::DecisionRequest;
 use aforge_plans::{Plan, audit_plan, build_plan, deploy_plan};
 use schemars::JsonSchema;
 use serde::Deserialize;

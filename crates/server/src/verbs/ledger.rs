@@ -1,7 +1,7 @@
 //! `arif_seal`.
 
 use aforge_core::{Digest, Event, Receipt, mask_secrets};
-use aforge_forge::Unverified;
+use aforge_engine::Unverified;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -62,7 +62,7 @@ pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, A
         arguments.payload.map(text_of).filter(|payload| !payload.is_empty()).ok_or(ApiError::missing("payload"))?;
     let mut vault = call.server.engine.vault()?;
     let decision = arguments.judge_state_hash.filter(|hash| !hash.is_empty()).map(|hash| {
-        let own = aforge_forge::decision_named(&vault, hash.trim())?;
+        let own = aforge_engine::decision_named(&vault, hash.trim())?;
         let own =
             own.filter(|(receipt, _)| receipt.event.request().is_some_and(|request| request.actor.name == caller.name));
         own.map(|(receipt, _)| receipt.id)

@@ -2,7 +2,7 @@
 
 use aforge_agent::{Amendment, Entry, NewEntry, Recalled, Tier};
 use aforge_core::Profile;
-use aforge_forge::Content;
+use aforge_judge::Content;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};

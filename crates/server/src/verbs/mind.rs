@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use aforge_agent::{AgentError, Budget, Masker, Message, ModelRequest, Nobody, Stop};
 use aforge_core::Verdict;
-use aforge_forge::{screen_reply, screen_request};
+use aforge_judge::{screen_reply, screen_request};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

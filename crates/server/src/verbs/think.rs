@@ -1,6 +1,6 @@
 //! `arif_think`. An action is worked out by rules, and only words go to a model.
 
-use aforge_forge::FLOORS;
+use aforge_judge::FLOORS;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use aforge_agent::Fetched;
 use aforge_core::{Operation, start_of};
-use aforge_forge::Content;
+use aforge_judge::Content;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 

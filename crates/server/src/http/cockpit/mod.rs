@@ -4,6 +4,7 @@
 //! every port of this machine, an agent's dev server included, and would let another site's form use it.
 
 pub(super) mod runs;
+pub(crate) mod sign_in;
 pub(super) mod views;
 
 use std::sync::Arc;
@@ -37,7 +38,8 @@ pub(super) fn is_front_door(path: &str) -> bool {
 pub(super) fn router(server: &Arc<Server>) -> Router {
     let server = server.clone();
     let sign_in = async move |code: Bytes| {
-        let is_good = std::str::from_utf8(&code).is_ok_and(|code| server.engine.take_sign_in(code));
+        let is_good = std::str::from_utf8(&code)
+            .is_ok_and(|code| crate::http::cockpit::sign_in::take_sign_in(&server.engine, code));
         let refusal = ApiError::Unauthorized(
             "that link has been used, or is over two minutes old; run `aforge open` again".to_owned(),
         );

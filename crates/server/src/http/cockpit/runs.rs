@@ -1,7 +1,9 @@
 //! A person's controls over HTTP: a run's diff, undo, halt and resume.
 
 use aforge_core::{Ending, Operation, plain, some_of};
-use aforge_forge::{Change, PastRun, Performed, RunOptions, Streams};
+use aforge_engine::{PastRun, Performed, RunOptions};
+use aforge_sandbox::Streams;
+use aforge_snapshot::Change;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use aforge_core::{Event, plain, start_of};
-use aforge_forge::{Filter, Line, Tally, TicketView, moment, real_path};
+use aforge_engine::{Filter, Line, Tally, moment};
+use aforge_inspect::real_path;
+use aforge_integrations::TicketView;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};

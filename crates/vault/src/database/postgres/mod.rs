@@ -48,7 +48,7 @@ struct Insertion {
 }
 
 impl DatabaseUrl {
-    pub const VARIABLE: &str = "AFORGE_DATABASE_URL";
+    pub const VARIABLE: &str = aforge_core::DATABASE_URL_VARIABLE;
 
     /// Connects to nothing yet.
     pub fn parse(url: &str) -> Result<Self, VaultError> {

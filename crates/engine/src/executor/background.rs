@@ -1,0 +1,68 @@
+//! Watches over what a command left running. It keeps the command's sandbox, limits and proxy.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use super::{ExecError, Executor, RunReport};
+use crate::guard;
+use aforge_sandbox::{Signals, Supervised};
+use aforge_snapshot::{OpenRecord, Store};
+
+const GUARDING_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct LiveJob {
+    supervised: Supervised,
+    log: File,
+    record: Option<(Store, OpenRecord)>,
+}
+
+impl LiveJob {
+    pub(super) fn new(mut supervised: Supervised, record: Option<(Store, OpenRecord)>) -> io::Result<Self> {
+        let log = supervised.entry.jobs.new_log(&supervised.entry.job.id)?;
+        supervised.redirect(&log)?;
+        supervised.entry.publish()?;
+        Ok(Self { supervised, log, record })
+    }
+}
+
+impl Executor<'_> {
+    /// Calls `record` when the job's last process has gone, and before others can see that it has.
+    pub(crate) fn keep<T>(&self, mut job: LiveJob, record: impl FnOnce(RunReport) -> T) -> T {
+        let (mut ran, signals) = (RunReport::default(), Signals::hold(self.streams));
+        let result = match &signals {
+            Ok(signals) => self.watch_job(&mut job, signals, &mut ran),
+            Err(error) => Err(io::Error::from(error.kind()).into()),
+        };
+        ran.note_failure(result);
+        record(ran)
+    }
+
+    fn watch_job(&self, job: &mut LiveJob, signals: &Signals, ran: &mut RunReport) -> Result<(), ExecError> {
+        let LiveJob { supervised, log, record } = job;
+        let mut guarded = self.host_env.project.as_ref().zip(record.as_mut());
+        let (mut looked, mut seen) = (Instant::now(), None);
+        // A job can last all day, which is too long to leave a planted hook in place.
+        let watched = supervised.watch(signals, self.halt, &mut || {
+            let Some((project, (store, open))) = guarded.as_mut().filter(|_| looked.elapsed() > GUARDING_INTERVAL)
+            else {
+                return;
+            };
+            let now = Some(guard::fingerprint(project));
+            if now != seen
+                && let Ok(None) = self.guard(store, &open.record, project, false, ran)
+                && let Some(id) = ran.guard_records.pop()
+            {
+                // The job's receipt names the files too.
+                let _ = writeln!(log, "aforge: put back: a guarded file changed; `aforge undo {id}` keeps the change");
+            }
+            (looked, seen) = (Instant::now(), now);
+        });
+        let watched = watched.map(|ended| ran.take_in(ended));
+        if let Some((project, (store, open))) = guarded {
+            let changes = self.close(store, &open.record, project, ran).map_err(ExecError::Afterwards)?;
+            ran.note_changes(&changes);
+        }
+        Ok(watched?)
+    }
+}

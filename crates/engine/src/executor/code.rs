@@ -1,0 +1,26 @@
+//! How code mode starts its interpreter. Each prelude defines `tool`, and then runs the code in its last argument.
+
+use std::path::Path;
+
+use aforge_core::Language;
+
+use super::ExecError;
+
+/// Isolated code can read only the system's folders, so the search path is of no use.
+const FOLDERS: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/run/current-system/sw/bin"];
+
+pub(super) fn argv(language: Language, source: &str) -> Result<Vec<String>, ExecError> {
+    let (name, arguments) = match language {
+        Language::Python => ("python3", ["-ISB", "-Xutf8", "-uc", include_str!("prelude.py")].as_slice()),
+        Language::JavaScript => {
+            ("node", ["--v8-pool-size=1", "--max-old-space-size=80", "-e", include_str!("prelude.js"), "--"].as_slice())
+        }
+    };
+    if aforge_sandbox::landlock_version() == 0 {
+        return Err(ExecError::NoCodeMode("this kernel has no Landlock".to_owned()));
+    }
+    let program = FOLDERS.iter().map(|folder| format!("{folder}/{name}")).find(|path| Path::new(path).is_file());
+    let program =
+        program.ok_or_else(|| ExecError::NoCodeMode(format!("install {name} in /usr/bin or /usr/local/bin")))?;
+    Ok([program.as_str()].iter().chain(arguments).chain([&source]).map(|word| (*word).to_owned()).collect())
+}

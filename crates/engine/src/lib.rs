@@ -1,0 +1,209 @@
+//! The one path: inspect, judge, gate, snapshot, sandbox, receipt.
+//!
+//! Every entrance builds an [`Action`](aforge_core::Action) and calls [`Engine::perform`]. None has a gate of its own.
+
+mod actors;
+mod approvals;
+mod context;
+mod controls;
+mod decisions;
+mod error;
+mod executor;
+mod folders;
+mod gate;
+mod guard;
+mod history;
+mod hosts;
+mod http;
+mod integrations;
+mod judges;
+mod orders;
+mod pipeline;
+mod policy_files;
+mod previews;
+mod review;
+mod servers;
+mod team;
+mod text_file;
+mod timeline;
+mod verification;
+mod well;
+mod witnesses;
+
+use aforge_sandbox::{Halt, Jobs, Sandbox};
+use aforge_snapshot::Snapshots;
+use aforge_vault::{DatabaseUrl, Vault, VaultError, Witness};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use aforge_core::Tier;
+use aforge_judge::Judge;
+
+pub use actors::ActorsVersion;
+pub use approvals::{Waited, local_approver};
+pub use context::ProjectContext;
+pub use controls::person;
+pub use decisions::{DecisionRequest, PendingDecision, RecordedDecision, decision_named};
+pub use error::EngineError;
+pub(crate) use executor::{Executor, PreviewResult};
+pub use executor::{LiveJob, OpenCall, RunReport};
+pub use folders::Folders;
+pub use gate::{Authorized, DEGRADED_RULE, LEASE_RULE, RATE_RULE, Refusal, TAKEN_RULE};
+pub(crate) use gate::{Gate, GateResult, LedgerGate, LedgerGateRequest, PreviewPermit, Proposal, standing_objections};
+pub use history::PastRun;
+pub use http::{choose_tls_provider, client_for, host_of};
+pub use integrations::Integrations;
+pub use judges::{RemoteDecisionRequest, UNREACHABLE_RULE, Verdict};
+pub use orders::SignedOrder;
+pub use pipeline::{Evaluation, Performed, RunOptions};
+pub use policy_files::files_in;
+pub use review::{ExampleResult, Replayed, Suggestion};
+pub use servers::{Launch, expand_variables, secrets_of};
+pub use team::Membership;
+pub use text_file::{read_text, read_text_up_to};
+pub use timeline::{Filter, Line, Tally, each_matching, lasting, local_time, moment};
+pub use verification::Unverified;
+pub use well::Well;
+pub use witnesses::{KnownWitness, NotCosigned};
+
+/// `None` if it is unset or blank.
+pub fn variable(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+pub const CHANGED_RULE: &str = "servers.pin";
+
+#[derive(Clone)]
+pub struct Engine {
+    pub folders: Folders,
+    pub sandbox: Sandbox,
+    pub jobs: Jobs,
+    /// Where the vault and the plans are, if not in files.
+    pub database: Option<DatabaseUrl>,
+    /// Whether a vault file is opened even when it has moved, and so is out of date.
+    opens_moved_vault: bool,
+    joined: Option<Arc<team::Joined>>,
+    /// Whether upstream's names for stores and sinks count too.
+    reads_upstream_names: bool,
+    halt: Halt,
+    snapshots: Snapshots,
+    judge: Arc<OnceLock<Judge>>,
+    /// The address of upstream arifOS.
+    upstream: Option<String>,
+    integrations: &'static dyn Integrations,
+    /// Those that the person named to this process. Each gets the default card if it has none.
+    named_models: Vec<String>,
+}
+
+impl Engine {
+    /// Touches nothing on the disk. With no tier wanted, the strongest available is used.
+    pub fn new(folders: Folders, wanted: Option<Tier>, integrations: &'static dyn Integrations) -> Self {
+        let state = |name: &str| -> PathBuf { folders.state.join(name) };
+        let (halt, snapshots) = (Halt::new(state("halted")), Snapshots::new(state("snapshots")));
+        Self {
+            sandbox: Sandbox::new(wanted, &folders.state),
+            jobs: Jobs::new(&folders.state),
+            database: None,
+            opens_moved_vault: false,
+            joined: None,
+            reads_upstream_names: false,
+            halt,
+            snapshots,
+            folders,
+            judge: Arc::default(),
+            upstream: None,
+            integrations,
+            named_models: Vec::new(),
+        }
+    }
+
+    pub fn from_environment(
+        reads_upstream_names: bool,
+        integrations: &'static dyn Integrations,
+    ) -> Result<Self, EngineError> {
+        let wanted = std::env::var_os("AFORGE_SANDBOX").map(|name| name.to_string_lossy().trim().to_owned());
+        let wanted = wanted.filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case("auto"));
+        let wanted = wanted.map(|name| name.parse().map_err(|_| EngineError::UnknownTier(name))).transpose()?;
+        let upstream = variable("ARIFOS_MCP_URL");
+        let mut engine = Self { upstream, reads_upstream_names, ..Self::new(Folders::locate()?, wanted, integrations) };
+        if !variable("AFORGE_WATCH").is_some_and(|value| value.eq_ignore_ascii_case("off")) {
+            engine.snapshots = engine.snapshots.with_watchers();
+        }
+        let database = engine.variable(DatabaseUrl::VARIABLE, &["POSTGRES_URL", "DATABASE_URL"]);
+        match (database, team::Joined::load(&engine.folders)?) {
+            (Some(_), Some(_)) => Err(EngineError::ServerAndMember),
+            (Some(url), None) => Ok(engine.sharing(DatabaseUrl::parse(&url)?)),
+            (None, Some(joined)) => Ok(engine.in_team(joined)),
+            (None, None) => Ok(engine),
+        }
+    }
+
+    /// Upstream's names are generic, and so are taken to be those of the user's own application unless asked for.
+    pub fn variable(&self, own: &str, upstreams: &[&str]) -> Option<String> {
+        variable(own).or_else(|| upstreams.iter().filter(|_| self.reads_upstream_names).find_map(|name| variable(name)))
+    }
+
+    fn sharing(self, url: DatabaseUrl) -> Self {
+        let engine = Self { database: Some(url), ..self };
+        let asked = engine.clone();
+        let ask = move || asked.vault().ok()?.is_halted().ok();
+        Self { halt: engine.halt.clone().also_asking(ask, || !aforge_vault::is_writing()), ..engine }
+    }
+
+    /// The same with its own files, whatever database is named.
+    #[must_use]
+    pub fn unshared(&self) -> Self {
+        Self { database: None, opens_moved_vault: true, ..self.clone() }
+    }
+
+    pub fn with_models(&self, named: impl IntoIterator<Item = String>) -> Self {
+        Self { named_models: named.into_iter().collect(), ..self.clone() }
+    }
+
+    pub fn vault(&self) -> Result<Vault, EngineError> {
+        self.folders.create()?;
+        let team = self.joined.as_ref().map(|joined| joined.team.clone());
+        let vault = Vault::open_in(self.database.as_ref(), &self.folders.state.join("vault.db"))?;
+        let needs_own = self.database.is_none() && team.is_none() && !self.opens_moved_vault;
+        if needs_own && vault.has_moved()? { Err(VaultError::Moved.into()) } else { Ok(vault.in_team(team)) }
+    }
+
+    /// Whether the vault is in a database that this process was not told of. Makes no vault where there is none.
+    pub fn has_lost_its_vault(&self) -> bool {
+        self.folders.state.join("vault.db").exists()
+            && matches!(self.vault(), Err(EngineError::Vault(VaultError::Moved)))
+    }
+
+    /// It has a key and a memory of its own, and needs no ledger here.
+    pub fn witness(&self, logs: Vec<String>) -> Result<Witness, EngineError> {
+        self.folders.create()?;
+        Ok(Witness::open(&self.folders.state, logs)?)
+    }
+
+    /// Returns the path of the user's own aforge.toml.
+    pub fn settings_file(&self) -> PathBuf {
+        self.folders.settings.join("aforge.toml")
+    }
+
+    pub fn tier(&self) -> Result<Tier, EngineError> {
+        Ok(self.sandbox.tier()?)
+    }
+
+    pub fn has_upstream(&self) -> bool {
+        self.upstream.is_some()
+    }
+
+    pub fn is_halted(&self) -> bool {
+        self.halt.is_on()
+    }
+
+    /// Whether this member has halted itself, which no worker knows of.
+    pub fn is_halted_alone(&self) -> bool {
+        self.joined.is_some() && self.halt.has_flag()
+    }
+
+    /// Never waits for a server, so it suits a loop that asks again and again.
+    pub fn was_seen_halted(&self) -> bool {
+        self.halt.was_seen_on()
+    }
+}

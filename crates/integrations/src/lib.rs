@@ -1,0 +1,39 @@
+//! Coding agents' hooks and settings, and the channels that carry tickets to people.
+
+mod agents;
+mod channels;
+mod ticket_view;
+
+use std::path::{Path, PathBuf};
+
+use aforge_engine::{Engine, EngineError, Integrations};
+use aforge_judge::AgentRule;
+
+pub use crate::agents::{Agent, AgentCall, FileEdit, FoundServer, Installation, Intent, Launcher, Level, Reply};
+pub use crate::agents::{import_servers, install, installations, uninstall};
+pub use crate::channels::{ChannelState, Notifier, acknowledgement, typed_answer, webhook_secret};
+pub use crate::ticket_view::TicketView;
+
+/// The five coding agents and the three channels that aforge supports.
+pub struct BuiltIn;
+
+impl Integrations for BuiltIn {
+    fn agent_rules(&self, actor: &str, home: &Path, project: Option<&Path>) -> Result<Vec<AgentRule>, EngineError> {
+        match actor.parse::<Agent>() {
+            Ok(agent) => agent.rules(home, project),
+            Err(_) => Ok(Vec::new()),
+        }
+    }
+
+    fn hook_files(&self, home: &Path, project: Option<&Path>) -> Vec<PathBuf> {
+        agents::hook_files(home, project)
+    }
+
+    fn send_notices(&self, engine: &Engine) {
+        channels::deliver_once(engine, false);
+    }
+
+    fn exchange_messages(&self, engine: &Engine) {
+        channels::deliver_once(engine, true);
+    }
+}

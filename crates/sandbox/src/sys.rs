@@ -1,0 +1,144 @@
+//! The system calls that have no safe wrapper.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use seccompiler::sock_filter;
+
+const LANDLOCK_CREATE_RULESET_VERSION: libc::c_uint = 1;
+
+fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Zero if the kernel has no Landlock.
+pub fn landlock_version() -> u32 {
+    // SAFETY: with this flag the kernel reads no memory and makes no descriptor.
+    let version =
+        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, LANDLOCK_CREATE_RULESET_VERSION) };
+    version.try_into().unwrap_or(0)
+}
+
+/// Installs a filter on this thread. With `listens`, returns the descriptor on which its questions arrive.
+pub(crate) fn install_filter(filter: &[sock_filter], listens: bool) -> io::Result<Option<OwnedFd>> {
+    let length = filter.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
+    let program = libc::sock_fprog { len: length, filter: filter.as_ptr().cast_mut().cast() };
+    let install = |flags: libc::c_ulong| {
+        // SAFETY: both `sock_filter` types have the kernel's layout, and the kernel only copies `len` of them.
+        checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) })
+    };
+    if !listens {
+        return install(0).map(|_| None);
+    }
+    // Without the second flag a signal could restart a call that has already been carried out.
+    let listener = install(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)?;
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Ok(Some(unsafe { OwnedFd::from_raw_fd(listener as RawFd) }))
+}
+
+pub(crate) fn receive_call(listener: BorrowedFd<'_>) -> io::Result<libc::seccomp_notif> {
+    let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+    let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+    // SAFETY: the request's number encodes the size of `seccomp_notif`, and the kernel writes no more than that.
+    checked(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) }.into())
+        .map(|_| call)
+}
+
+/// Whether the caller still waits, which proves that its process id has not been reused.
+pub(crate) fn is_waiting(listener: BorrowedFd<'_>, id: u64) -> bool {
+    // SAFETY: the kernel reads one `u64` from the pointer.
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &id) == 0 }
+}
+
+/// A caller that has died meanwhile needs no answer, so failure is not reported.
+pub(crate) fn answer_call(listener: BorrowedFd<'_>, id: u64, errno: i32) {
+    let answer = libc::seccomp_notif_resp { id, val: 0, error: -errno, flags: 0 };
+    // SAFETY: the kernel reads one `seccomp_notif_resp` from the pointer.
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &answer) };
+}
+
+/// Takes the descriptor that the parent left open, and stops every other from reaching a child.
+pub(crate) fn take_inherited(descriptor: RawFd) -> io::Result<OwnedFd> {
+    for entry in std::fs::read_dir("/proc/self/fd")? {
+        if let Some(open @ 3..) = entry?.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok()) {
+            // SAFETY: this changes only a flag, which has no bearing on whoever owns the descriptor in this process.
+            unsafe { libc::fcntl(open, libc::F_SETFD, libc::FD_CLOEXEC) };
+        }
+    }
+    // SAFETY: duplicating touches no memory, and fails cleanly if the number is not open.
+    let copy = checked(unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 3) }.into())?;
+    // SAFETY: the copy is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(copy as RawFd) })
+}
+
+pub(crate) fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills in the old one.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Leaves `descriptors` open in the child, and gives it a session of its own if asked.
+pub(crate) fn hand_down(command: &mut Command, descriptors: [OwnedFd; 3], own_session: bool) {
+    let prepare = move || {
+        descriptors
+            .iter()
+            .try_for_each(|descriptor| rustix::io::fcntl_setfd(descriptor, rustix::io::FdFlags::empty()))?;
+        if own_session {
+            rustix::process::setsid()?;
+        }
+        Ok(())
+    };
+    // SAFETY: the hook runs between fork and exec. It makes only system calls, allocates nothing and takes no lock.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Runs `confine` in the child before its program starts. Refuses if this process has a second thread.
+pub(crate) fn before_exec(
+    command: &mut Command,
+    confine: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
+) -> io::Result<()> {
+    insist_on_one_thread()?;
+    // SAFETY: with one thread no lock can be held across the fork, so the hook may allocate. The supervisor starts its
+    // child before it starts any thread.
+    unsafe { command.pre_exec(confine) };
+    Ok(())
+}
+
+/// Returns the child's id, and in the child `None`. Refuses if this process has a second thread.
+pub fn fork() -> io::Result<Option<i32>> {
+    insist_on_one_thread()?;
+    // SAFETY: with one thread no lock can be held across the fork, so the child is a whole copy of this process.
+    checked(unsafe { libc::fork() }.into()).map(|child| Some(child as i32).filter(|child| *child != 0))
+}
+
+/// A thread that has been told to stop gets a moment to do so.
+fn insist_on_one_thread() -> io::Result<()> {
+    for _ in 0..500 {
+        if std::fs::read_dir("/proc/self/task")?.count() == 1 {
+            return Ok(());
+        }
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    Err(io::Error::other("this process has more than one thread"))
+}
+
+/// Leaves to the kernel the memory that the allocator would first hand back piece by piece.
+pub fn exit_at_once(status: u8) -> ! {
+    let _ = io::Write::flush(&mut io::stdout());
+    // SAFETY: no code of this process runs afterwards, so nothing can see what was left undone.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Call this before anything is opened. Whoever waits for the end of an inherited pipe would otherwise wait for us.
+pub fn close_inherited() -> io::Result<()> {
+    let numbers = std::fs::read_dir("/proc/self/fd")?.flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
+    for descriptor in numbers.collect::<Vec<RawFd>>().into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: nothing in this process owns a descriptor yet, and the listing's own is closed already.
+        unsafe { libc::close(descriptor) };
+    }
+    Ok(())
+}

@@ -1,0 +1,270 @@
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs;
+use std::ops::ControlFlow;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use jiff::{SignedDuration, Timestamp};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::*;
+
+const KEEP: Retention = Retention { days: 7, mib: 1024 };
+const NAMES: [&[u8]; 7] = [b"a", b"b", b"a b", b"-rf", b"new\nline", b"\xff\xfe", "caf\u{e9}".as_bytes()];
+
+/// Each path's mode, and its bytes or its target.
+type Tree = BTreeMap<PathBuf, (u32, Vec<u8>)>;
+
+struct Sample {
+    root: PathBuf,
+    store: Store,
+    records: u32,
+    _folder: tempfile::TempDir,
+}
+
+#[derive(Debug, Clone)]
+enum Edit {
+    Write(Vec<u8>),
+    Folder,
+    Link(PathBuf),
+    Mode(u32),
+    Remove,
+    MoveTo(PathBuf),
+}
+
+impl Sample {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().canonicalize().unwrap().join("project");
+        fs::create_dir(&root).unwrap();
+        Self {
+            store: Snapshots::new(folder.path().join("snapshots")).open(&root).unwrap(),
+            root,
+            records: 0,
+            _folder: folder,
+        }
+    }
+
+    fn begin(&mut self) -> OpenRecord {
+        self.records += 1;
+        self.store.begin(&self.records.to_string(), &Purpose::default(), KEEP, &|_| ControlFlow::Continue(())).unwrap()
+    }
+
+    fn close(&mut self, open: &OpenRecord) -> String {
+        self.store.settle(&open.record, &|_| ControlFlow::Continue(()), |_, _| true).unwrap();
+        open.record.id.clone()
+    }
+
+    fn record(&mut self, change: impl FnOnce(&Self)) -> String {
+        let open = self.begin();
+        change(self);
+        self.close(&open)
+    }
+
+    /// Returns the undo's own id. A record with no changes is not kept, and there is nothing to undo.
+    fn undo(&mut self, id: &str) -> String {
+        self.record(|sample| {
+            if let Ok(record) = sample.store.find(id) {
+                sample.store.restore(&sample.store.plan_undo(&record).unwrap().steps).unwrap();
+            }
+        })
+    }
+
+    fn write(&self, path: &str, bytes: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.root.join(path).parent().unwrap()).unwrap();
+        fs::write(self.root.join(path), bytes).unwrap();
+    }
+
+    /// Whatever is in the way is replaced. An edit that the modes forbid is skipped.
+    fn apply(&self, edits: &[(PathBuf, Edit)]) {
+        let remove = |path: &Path| fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+        let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|file| file.is_dir());
+        for (path, edit) in edits {
+            let path = self.root.join(path);
+            for folder in
+                path.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev().filter(|folder| !is_folder(folder))
+            {
+                let _ = remove(folder);
+                let _ = fs::create_dir(folder);
+            }
+            let _ = match edit {
+                _ if !path.ancestors().skip(1).all(is_folder) => continue,
+                Edit::Write(bytes) if path.symlink_metadata().is_ok_and(|file| file.is_file()) => {
+                    fs::write(&path, bytes)
+                }
+                Edit::Write(bytes) => remove(&path)
+                    .or(Ok(()))
+                    .and_then(|()| fs::File::create_new(&path))
+                    .and_then(|_| fs::write(&path, bytes)),
+                Edit::Folder => fs::remove_file(&path).or(Ok(())).and_then(|()| fs::create_dir(&path)),
+                Edit::Link(target) => remove(&path).or(Ok(())).and_then(|()| symlink(target, &path)),
+                Edit::Mode(_) if path.is_symlink() => continue,
+                Edit::Mode(mode) => fs::set_permissions(&path, fs::Permissions::from_mode(*mode)),
+                Edit::Remove => remove(&path),
+                Edit::MoveTo(target) => fs::rename(&path, self.root.join(target)),
+            };
+        }
+    }
+
+    fn tree(&self) -> Tree {
+        fn visit(path: &Path, tree: &mut Tree) {
+            let file = path.symlink_metadata().unwrap();
+            if file.is_symlink() {
+                return drop(
+                    tree.insert(path.to_owned(), (0, fs::read_link(path).unwrap().as_os_str().as_bytes().to_vec())),
+                );
+            }
+            fs::set_permissions(path, fs::Permissions::from_mode(0o700)).unwrap();
+            fs::read_dir(path).into_iter().flatten().for_each(|entry| visit(&entry.unwrap().path(), tree));
+            tree.insert(path.to_owned(), (file.permissions().mode(), fs::read(path).unwrap_or_default()));
+            fs::set_permissions(path, file.permissions()).unwrap();
+        }
+        let mut tree = Tree::new();
+        visit(&self.root, &mut tree);
+        tree
+    }
+}
+
+impl Drop for Sample {
+    fn drop(&mut self) {
+        self.tree()
+            .keys()
+            .filter(|path| !path.is_symlink())
+            .for_each(|path| fs::set_permissions(path, fs::Permissions::from_mode(0o700)).unwrap());
+    }
+}
+
+fn edits() -> impl Strategy<Value = Vec<(PathBuf, Edit)>> {
+    let path = || {
+        prop::collection::vec(prop::sample::select(NAMES.map(OsStr::from_bytes).to_vec()), 1..4)
+            .prop_map(PathBuf::from_iter)
+    };
+    let edit = prop_oneof![
+        4 => prop::collection::vec(any::<u8>(), 0..4).prop_map(Edit::Write),
+        1 => Just(Edit::Folder),
+        1 => path().prop_map(Edit::Link),
+        2 => prop::sample::select(vec![0, 0o111, 0o400, 0o555, 0o600, 0o755, 0o1777]).prop_map(Edit::Mode),
+        2 => Just(Edit::Remove),
+        1 => path().prop_map(Edit::MoveTo),
+    ];
+    prop::collection::vec((path(), edit), 0..40)
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 96, rng_seed: RngSeed::Fixed(888), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn undo_gives_back_an_identical_tree_and_can_itself_be_undone(start in edits(), run in edits()) {
+        let mut sample = Sample::new();
+        sample.apply(&start);
+        let before = sample.tree();
+        let id = sample.record(|sample| sample.apply(&run));
+        let after = sample.tree();
+        if let Ok(record) = sample.store.find(&id) {
+            prop_assert_eq!(sample.store.plan_undo(&record).unwrap().conflicts, Vec::<PathBuf>::new());
+        }
+        let undo = sample.undo(&id);
+        prop_assert_eq!(sample.tree(), before);
+        sample.undo(&undo);
+        prop_assert_eq!(sample.tree(), after);
+    }
+
+    #[test]
+    fn a_forced_undo_loses_nothing_that_came_later(start in edits(), run in edits(), later in edits()) {
+        let mut sample = Sample::new();
+        sample.apply(&start);
+        let id = sample.record(|sample| sample.apply(&run));
+        sample.apply(&later);
+        let latest = sample.tree();
+        let undo = sample.undo(&id);
+        sample.undo(&undo);
+        prop_assert_eq!(sample.tree(), latest);
+    }
+}
+
+#[test]
+fn files_on_either_side_of_a_chunk_boundary_come_back() {
+    let mut sample = Sample::new();
+    for size in [0, (1 << 20) - 1, 1 << 20, (1 << 20) + 1, 2 << 20] {
+        sample.write(&format!("data/{size}"), (0..size).map(|at| (at % 251) as u8).collect::<Vec<_>>());
+    }
+    let before = sample.tree();
+    let id = sample.record(|sample| fs::remove_dir_all(&sample.root).unwrap());
+    sample.undo(&id);
+    assert!(sample.tree() == before);
+}
+
+#[test]
+fn overlapping_runs_hide_nothing_from_each_other() {
+    let mut sample = Sample::new();
+    sample.write("a", "old");
+    let first = sample.begin();
+    sample.write("a", "new");
+    sample.record(|_| {});
+    let id = sample.close(&first);
+    assert!(sample.store.find(&id).unwrap().is_shared);
+    sample.undo(&id);
+    assert_eq!(fs::read(sample.root.join("a")).unwrap(), b"old");
+}
+
+#[test]
+fn only_large_untracked_build_output_is_left_out() {
+    let mut sample = Sample::new();
+    sample.write("node_modules/small.js", "kept");
+    let before = sample.tree();
+    let grew = sample
+        .record(|sample| fs::File::create(sample.root.join("node_modules/large")).unwrap().set_len(64 << 20).unwrap());
+    assert!(sample.store.added_bytes < 1024);
+    let undo = sample.undo(&grew);
+    assert_eq!(sample.tree(), before);
+    assert_eq!(sample.store.plan_undo(&sample.store.find(&undo).unwrap()).unwrap().steps, []);
+}
+
+#[test]
+fn collecting_forgets_by_size_and_by_age_and_keeps_the_rest_undoable() {
+    let mut sample = Sample::new();
+    let noise = |seed: u8| {
+        let mut bytes = vec![0; 700 << 10];
+        blake3::Hasher::new().update(&[seed]).finalize_xof().fill(&mut bytes);
+        bytes
+    };
+    let ids: Vec<String> = (0..4).map(|seed| sample.record(|sample| sample.write("data", noise(seed)))).collect();
+    let collect = |sample: &Sample, mib, later| {
+        let mut collected = Collected::default();
+        sample.store.collect(None, mib, Timestamp::now() + SignedDuration::from_hours(later), &mut collected).unwrap();
+        collected
+    };
+    assert_eq!(collect(&sample, None, 24).forgotten_runs, 0);
+    let by_size = collect(&sample, Some(1), 0);
+    assert!(by_size.forgotten_runs == 3 && by_size.freed_bytes > 1 << 20, "{by_size:?}");
+    sample.undo(&ids[3]);
+    assert!(fs::read(sample.root.join("data")).unwrap() == noise(2));
+    let by_age = collect(&sample, None, 8 * 24);
+    assert!(by_age.forgotten_runs == 2 && by_age.kept_bytes < 100 << 10, "{by_age:?}");
+}
+
+#[test]
+fn many_files_come_back_whole_among_folders_that_shut_their_owner_out() {
+    let (mut sample, folders) = (Sample::new(), || (0..40).map(|number| format!("{}/{number}", number % 4)));
+    let files = || folders().flat_map(|folder| (0..20).map(move |number| format!("{folder}/{number}")));
+    let set_modes = |sample: &Sample, mode: u32| {
+        for folder in folders().step_by(3).chain(["0".to_owned(), "1".to_owned()]) {
+            fs::set_permissions(sample.root.join(folder), fs::Permissions::from_mode(mode)).unwrap();
+        }
+    };
+    files().for_each(|file| sample.write(&file, &file));
+    set_modes(&sample, 0);
+    let before = sample.tree();
+    let run = sample.record(|sample| {
+        let open = |folder: &str| fs::set_permissions(sample.root.join(folder), fs::Permissions::from_mode(0o700));
+        ["0", "1"].map(open).into_iter().for_each(Result::unwrap);
+        set_modes(sample, 0o700);
+        files().for_each(|file| fs::remove_file(sample.root.join(file)).unwrap());
+        set_modes(sample, 0);
+    });
+    assert_ne!(sample.tree(), before);
+    sample.undo(&run);
+    assert_eq!(sample.tree(), before);
+}
