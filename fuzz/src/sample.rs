@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aforge_core::{Action, Operation};
+use aforge_core::{Action, Actor, Operation};
 use aforge_inspect::{Catalog, HostEnv, inspect};
 use tempfile::TempDir;
 
@@ -34,6 +34,6 @@ impl Sample {
     }
 
     pub fn inspect(&self, script: &str, host_env: &HostEnv, tools: &Catalog) {
-        inspect(&Action::new(Operation::Shell { script: script.to_owned() }, &self.project), host_env, tools);
+        inspect(&Action::new(Operation::Shell { script: script.to_owned() }, &self.project, Actor::named("fuzz")), host_env, tools);
     }
 }

@@ -7,11 +7,11 @@ mod budget;
 mod conversation;
 mod embedding;
 mod error;
+mod events;
 mod evidence;
 mod memory;
 mod message;
 mod models;
-mod news;
 mod prompt;
 mod records;
 mod results;
@@ -24,17 +24,17 @@ pub use budget::{Budget, Spent};
 pub use conversation::{Conversation, Saved};
 pub use embedding::{download_embedder, embedder_folder};
 pub use error::AgentError;
+pub use events::{AgentEvent, Nobody, Observer};
 pub use evidence::Fetched;
 pub use memory::{Amendment, Entry, Memory, MemoryOwner, NewEntry, Recalled, Tier};
 pub use message::{Masked, Masker, Message, ToolCall, ToolSpec};
 pub use models::{Choice, ModelRequest, Models, Reply, Stop};
-pub use news::{AgentEvent, Nobody, Observer};
 pub use records::Records;
-pub use results::{changing_run, result_in_words};
+pub use results::{ToolOutput, ToolResult};
 pub use scoreboard::{Outcome, Run};
 pub use work::{Agent, Host, Limits};
 
-/// A variable that is set and not blank.
+/// Returns a random id that begins with `prefix`.
 pub fn new_id(prefix: &str) -> Result<String, AgentError> {
     Ok(format!("{prefix}{:012x}", getrandom::u64()? >> 16))
 }

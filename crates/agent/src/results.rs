@@ -1,93 +1,77 @@
-//! A tool's result as the few words that a model needs.
+//! A tool's result, as the agent loop and the person watching it need it.
 
-use serde_json::{Value, json};
+use aforge_core::{Decision, mask_secrets};
+use aforge_engine::{MayBeHeld, Refusal};
 
-use crate::ToolCall;
-
-/// They matter to the ledger, and not to a model.
-const BOOKKEEPING: [&str; 17] = [
-    "status",
-    "decision",
-    "verdict",
-    "effective_verdict",
-    "run_id",
-    "tool",
-    "session_id",
-    "actor",
-    "autonomy_band",
-    "band",
-    "authority",
-    "allowed_next_verbs",
-    "trace_id",
-    "call_hash",
-    "timestamp",
-    "resultType",
-    "ending",
-];
-
-pub(crate) fn failure(why: impl ToString) -> Value {
-    json!({"status": "failed", "error": why.to_string()})
+/// What came of one call of a tool.
+pub enum ToolResult {
+    /// The tool did its work, which may itself have failed.
+    Done(ToolOutput),
+    /// The gate held or denied the call.
+    Refused(Box<Refusal>),
+    /// The call could not be made, for this reason.
+    Failed(String),
 }
 
-pub(crate) fn text_at<'a>(result: &'a Value, pointer: &str) -> &'a str {
-    result.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+/// What a tool gave back.
+pub struct ToolOutput {
+    /// The result in the few words that a model needs.
+    pub words: String,
+    /// For a command, its output and any exit status but 0, for the person to see.
+    pub transcript: Option<String>,
+    /// Whether the tool reported an error of its own.
+    pub is_error: bool,
+    /// The id of the run, if it changed files.
+    pub changing_run: Option<String>,
+    /// Whether the result seems to hold orders for a model.
+    pub is_flagged: bool,
 }
 
-pub(crate) fn open_ticket(result: &Value) -> Option<&str> {
-    result.get("ticket_id")?.as_str().filter(|_| text_at(result, "/status") == "held")
-}
-
-/// The id of the run, if it changed files.
-pub fn changing_run(call: &ToolCall, result: &Value) -> Option<String> {
-    let is_edit = ["write", "edit"].contains(&call.name.as_str());
-    result.get("run_id")?.as_str().filter(|_| is_edit || has_changes(result)).map(str::to_owned)
-}
-
-fn has_changes(result: &Value) -> bool {
-    let counts = result.get("changes").and_then(Value::as_object);
-    counts.is_some_and(|counts| counts.values().any(|count| count != 0))
-}
-
-pub fn result_in_words(result: &Value) -> String {
-    let [status, why, ticket, safer] =
-        ["/status", "/reasons/0", "/ticket_id", "/next_safe_action/reason"].map(|at| text_at(result, at));
-    let safer = if safer.is_empty() { String::new() } else { format!(" Safer: {safer}.") };
-    match (status, result.get("error").and_then(Value::as_str)) {
-        ("held", _) if !ticket.is_empty() => {
-            return format!(
-                "held: {why}. It did not run. A person can allow it with `aforge approve {ticket}`.{safer}"
-            );
-        }
-        ("held" | "denied" | "unavailable", _) => return format!("{status}: {why}. It did not run.{safer}"),
-        (_, Some(error)) => return format!("failed: {error}"),
-        _ => {}
+impl ToolOutput {
+    /// Returns a result that is only words.
+    pub fn of_words(words: String) -> Self {
+        Self { words, transcript: None, is_error: false, changing_run: None, is_flagged: false }
     }
-    let mut fields = result.as_object().cloned().unwrap_or_default();
-    let mut texts: Vec<String> = Vec::new();
-    for name in ["content", "stdout", "stderr", "diff"] {
-        match fields.shift_remove(name) {
-            Some(Value::String(text)) if !text.is_empty() && name == "stderr" => texts.push(format!("stderr:\n{text}")),
-            Some(Value::String(text)) => texts.push(text),
-            Some(Value::Array(blocks)) => {
-                fields.shift_remove("structuredContent");
-                texts.extend(blocks.iter().map(block_in_words));
-            }
-            _ => {}
+}
+
+impl ToolResult {
+    /// Returns the result as a model is told it.
+    pub fn in_words(&self) -> String {
+        let refusal = match self {
+            Self::Done(output) => return output.words.clone(),
+            Self::Failed(cause) => return format!("failed: {cause}"),
+            Self::Refused(refusal) => refusal,
+        };
+        let ruling = &refusal.ruling;
+        let mut words = format!("{}: {}. It did not run.", ruling.decision.word(), mask_secrets(&ruling.reason));
+        if let Some(ticket) = refusal.holding_ticket() {
+            words += &format!(" A person can allow it with `aforge approve {}`.", ticket.id);
+        }
+        if let Some(safer) = ruling.findings.first().and_then(|worst| worst.instead.as_ref()) {
+            words += &format!(" Safer: {safer}.");
+        }
+        words
+    }
+
+    /// Says whether the gate held the call.
+    pub fn is_held(&self) -> bool {
+        matches!(self, Self::Refused(refusal) if refusal.ruling.decision == Decision::Hold)
+    }
+
+    /// Returns the id of the run, if the call changed files.
+    pub fn changing_run(&self) -> Option<&str> {
+        match self {
+            Self::Done(output) => output.changing_run.as_deref(),
+            Self::Refused(_) | Self::Failed(_) => None,
         }
     }
-    let is_blank = |value: &Value| value.is_null() || *value == false || *value == json!([]);
-    let has_news = result.pointer("/ending/exited").is_none();
-    fields.retain(|name, value| {
-        (!BOOKKEEPING.contains(&name.as_str()) || (name == "ending" && has_news))
-            && (!is_blank(value) || name == "matches" || name == "paths")
-            && (name != "changes" || has_changes(result))
-    });
-    texts.insert(0, if fields.is_empty() { "ok".to_owned() } else { Value::Object(fields).to_string() });
-    texts.retain(|text| !text.is_empty());
-    texts.join("\n")
 }
 
-fn block_in_words(block: &Value) -> String {
-    let text = block.get("text").or(block.pointer("/resource/text")).or(block.get("uri")).and_then(Value::as_str);
-    text.map_or_else(|| format!("[{} left out]", text_at(block, "/type")), str::to_owned)
+impl MayBeHeld for ToolResult {
+    fn holding_tickets(&self) -> Vec<String> {
+        match self {
+            Self::Refused(refusal) => refusal.holding_tickets(),
+            Self::Done(_) | Self::Failed(_) => Vec::new(),
+        }
+    }
 }

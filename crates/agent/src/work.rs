@@ -4,19 +4,18 @@ use std::num::NonZeroU32;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use aforge_core::{Actor, Decision, Evidence, Profile, start_of};
-use aforge_engine::{Engine, ProjectContext};
+use aforge_core::{Actor, Decision, Evidence, Profile, SessionState, start_of};
+use aforge_engine::{Engine, MayBeHeld, Principal, ProjectContext, retry_while_held};
 use aforge_judge::Chat;
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use crate::message::BYTES_PER_TOKEN;
-use crate::results::{self, failure, text_at};
 use crate::scoreboard::landauer_joules;
 use crate::{
     AgentError, AgentEvent, Budget, Conversation, Masker, Memory, MemoryOwner, Message, ModelRequest, Models, NewEntry,
-    Observer, Outcome, Records, Run, Stop, ToolCall, ToolSpec, prompt, workers,
+    Observer, Outcome, Records, Run, Stop, ToolCall, ToolResult, ToolSpec, prompt, workers,
 };
 
 const DEFAULT_TOKENS: u32 = 1_000_000;
@@ -28,14 +27,15 @@ const ABANDONED: &str = "The request above was stopped before it was done. Go on
 /// Their results show files, which may then be edited by their text.
 const FILE_TOOLS: [&str; 3] = ["read", "search", "diff"];
 
-/// Where the tools are. It keeps the session's conduct, which an agent shares with its workers.
+/// Where the tools are. An agent and its workers share one host, and so one session.
 pub trait Host: Sync {
     fn tools(&self) -> Vec<ToolSpec>;
 
-    /// The tool's JSON answer, a refusal included, or why it has none.
-    fn call(&self, actor: &Actor, call: &ToolCall, stop: &CancellationToken) -> Result<Value, String>;
+    /// Calls a tool as `actor`, in the host's session.
+    fn call(&self, actor: &Actor, call: &ToolCall, stop: &CancellationToken) -> ToolResult;
 
-    fn evidence(&self) -> Result<Evidence, AgentError>;
+    /// Returns the principal whose session the calls are made in.
+    fn principal(&self) -> Principal;
 
     /// Hears of recalled text before a model does.
     fn note_recalled(&self, text: &str, is_the_persons: bool) -> Result<(), AgentError>;
@@ -116,9 +116,12 @@ impl Agent<'_> {
         let (spent, tally) = (agent_run.budget.spent(), std::mem::take(&mut *agent_run.tally()));
 
         match &ending {
-            Ok(answer) => {
-                memory.remember_exchange(&MemoryOwner::of_chat(&context, &conversation.id), &task, answer, self.host)?
-            }
+            Ok(answer) => memory.remember_exchange(
+                &MemoryOwner::of_chat(&context, &conversation.id),
+                &task,
+                answer,
+                &self.session_state()?,
+            )?,
             Err(Stop::Refused(refusal)) => {
                 self.observer.on_event(0, AgentEvent::Refused(refusal));
                 conversation.messages.truncate(conversation.unanswered());
@@ -157,15 +160,19 @@ impl Agent<'_> {
     }
 
     /// If it is held and then answered, it is tried again. Also says whether it was held.
-    pub fn call_tool(&self, actor: &Actor, call: &ToolCall) -> (Value, bool) {
-        let attempt = || self.host.call(actor, call, self.stop).unwrap_or_else(failure);
-        let mut result = attempt();
-        let was_held = text_at(&result, "/status") == "held";
-        // An approval is withdrawn if what it showed has changed, and then there is a new ticket to ask about.
-        while results::open_ticket(&result).is_some_and(|ticket| self.observer.has_answer(ticket)) {
-            result = attempt();
-        }
-        (result, was_held)
+    pub fn call_tool(&self, actor: &Actor, call: &ToolCall) -> (ToolResult, bool) {
+        let mut was_held = false;
+        let attempt = || {
+            let result = self.host.call(actor, call, self.stop);
+            was_held |= result.is_held();
+            Ok::<_, std::convert::Infallible>(result)
+        };
+        let Ok(retried) = retry_while_held(attempt, |held| Ok(self.observer.wait_while(held)));
+        (retried.result, was_held)
+    }
+
+    fn session_state(&self) -> Result<SessionState, AgentError> {
+        Ok(self.engine.session_state(&self.host.principal())?)
     }
 
     fn take_on(
@@ -228,10 +235,10 @@ impl Memory {
         owner: &MemoryOwner,
         task: &str,
         answer: &str,
-        host: &dyn Host,
+        state: &SessionState,
     ) -> Result<(), AgentError> {
         let content = format!("Asked: {}\nAnswered: {}", start_of(task.trim(), 300), start_of(answer.trim(), 500));
-        let is_suspect = host.evidence()?.conduct.injected_by.is_some();
+        let is_suspect = state.injected_by.is_some();
         self.remember(owner, NewEntry { content, is_suspect, tags: vec!["exchange".to_owned()], ..NewEntry::default() })
             .map(drop)
     }
@@ -244,7 +251,7 @@ impl AgentRun<'_> {
 
     fn save(&self, conversation: &mut Conversation, records: Option<&Records>) -> Result<(), AgentError> {
         let Some(records) = records.filter(|_| !conversation.messages.is_empty()) else { return Ok(()) };
-        conversation.conduct = self.agent.host.evidence()?.conduct;
+        conversation.conduct = self.agent.session_state()?;
         records.save(conversation, None, true)
     }
 
@@ -266,9 +273,7 @@ impl AgentRun<'_> {
             let mut tools = self.agent.tools(talk.profile);
             tools.retain(|tool| identity.worker == 0 || tool.name != workers::TOOL);
             let question = ModelRequest {
-                actor: &actor,
-                session: Some(&talk.id),
-                evidence: &host.evidence()?,
+                principal: &Principal { actor: actor.clone(), session: Some(talk.id.clone()), ..host.principal() },
                 system: &prompt::system(talk, identity.worker > 0),
                 messages: &summary.into_iter().chain(talk.messages.iter().cloned()).collect::<Vec<_>>(),
                 tools: &tools,
@@ -301,12 +306,16 @@ impl AgentRun<'_> {
                 // Saved first, so that after a crash the call is known to have been begun.
                 self.save(talk, records)?;
                 let result = match place {
-                    _ if stop.is_cancelled() => failure("the person interrupted, and it did not run"),
-                    MAX_CALLS_AT_ONCE.. => failure("a reply may make at most 64 calls, and this one did not run"),
+                    _ if stop.is_cancelled() => {
+                        ToolResult::Failed("the person interrupted, and it did not run".to_owned())
+                    }
+                    MAX_CALLS_AT_ONCE.. => {
+                        ToolResult::Failed("a reply may make at most 64 calls, and this one did not run".to_owned())
+                    }
                     _ => self.carry_out(call, (&actor, identity), talk, &context),
                 };
                 let is_file = FILE_TOOLS.contains(&call.name.as_str());
-                let mut text = Masker::new(&context).mask_as(&results::result_in_words(&result), is_file);
+                let mut text = Masker::new(&context).mask_as(&result.in_words(), is_file);
                 text.shorten(limits.window_tokens as usize * BYTES_PER_TOKEN / 3);
                 talk.messages.push(Message::Result { call: call.id.clone(), text });
             }
@@ -323,7 +332,7 @@ impl AgentRun<'_> {
         (actor, identity): (&Actor, &AgentIdentity),
         talk: &Conversation,
         context: &ProjectContext,
-    ) -> Value {
+    ) -> ToolResult {
         let Agent { observer, limits, .. } = *self.agent;
         observer.on_event(identity.worker, AgentEvent::Calling(call));
         // These are no actions by themselves, so the gate does not see their names.
@@ -331,21 +340,22 @@ impl AgentRun<'_> {
         let mut cards = actor.model.iter().chain(&actor.coordinator).filter_map(|model| context.models().get(model));
         let is_ungranted = !limits.has_tools || (is_unseen && !cards.all(|card| card.grants(&call.name)));
         let (result, was_held) = match call.name.as_str() {
-            name if is_ungranted => (failure(format!("this model is not granted the tool {name}")), false),
-            _ if !call.arguments.is_object() => {
-                (failure("the arguments are not a JSON object; they may have been cut off"), false)
-            }
+            name if is_ungranted => (ToolResult::Failed(format!("this model is not granted the tool {name}")), false),
+            _ if !call.arguments.is_object() => (
+                ToolResult::Failed("the arguments are not a JSON object; they may have been cut off".to_owned()),
+                false,
+            ),
             workers::TOOL if identity.worker == 0 => {
-                (workers::delegate(self, call, actor, talk).unwrap_or_else(failure), false)
+                (workers::delegate(self, call, actor, talk).map_or_else(ToolResult::Failed, ToolResult::Done), false)
             }
             _ => self.agent.call_tool(actor, call),
         };
         let mut tally = self.tally();
         (tally.tool_calls, tally.holds) = (tally.tool_calls + 1, tally.holds + u32::from(was_held));
-        tally.is_waiting |= results::open_ticket(&result).is_some();
-        tally.changing_runs.extend(results::changing_run(call, &result));
+        tally.is_waiting |= !result.holding_tickets().is_empty();
+        tally.changing_runs.extend(result.changing_run().map(str::to_owned));
         drop(tally);
-        observer.on_event(identity.worker, AgentEvent::Called(call, &result));
+        observer.on_event(identity.worker, AgentEvent::Called(&result));
         result
     }
 }

@@ -1,17 +1,15 @@
 //! The `delegate` tool. Workers run at the same time, on their coordinator's budget and with no more than its authority.
 
-use aforge_core::{Actor, Profile};
+use aforge_core::{Actor, Profile, STACK_BYTES};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
 use crate::work::{AgentIdentity, AgentRun};
-use crate::{AgentError, Conversation, Masker, Message, Stop, ToolCall, ToolSpec};
+use crate::{AgentError, Conversation, Masker, Message, Stop, ToolCall, ToolOutput, ToolSpec};
 
 pub(crate) const TOOL: &str = "delegate";
 const MAX_WORKERS: usize = 8;
-/// As much as the inspector needs for the deepest command that it accepts.
-const STACK_BYTES: usize = 16 << 20;
 
 #[derive(Deserialize)]
 struct Arguments {
@@ -42,7 +40,7 @@ pub(crate) fn delegate(
     call: &ToolCall,
     coordinator: &Actor,
     talk: &Conversation,
-) -> Result<Value, String> {
+) -> Result<ToolOutput, String> {
     let Arguments { tasks } = Arguments::deserialize(&call.arguments)
         .map_err(|error| format!("the arguments do not fit the schema: {error}"))?;
     if !(1..=MAX_WORKERS).contains(&tasks.len()) {
@@ -57,7 +55,7 @@ pub(crate) fn delegate(
             agent_run.converse(&mut own, &AgentIdentity { worker, model, coordinator: coordinator.model.clone() }, None)
         };
         let report = converse().unwrap_or_else(|stop: Stop| format!("It did not finish: {stop}"));
-        json!({"type": "text", "text": format!("Worker {worker} ({profile}): {report}")})
+        format!("Worker {worker} ({profile}): {report}")
     };
     std::thread::scope(|scope| {
         let start = |(worker, task)| {
@@ -65,7 +63,7 @@ pub(crate) fn delegate(
         };
         let threads: Vec<_> =
             (1..).zip(tasks).map(start).collect::<Result<_, _>>().map_err(|error| error.to_string())?;
-        let reports: Result<Vec<Value>, _> = threads.into_iter().map(|thread| thread.join()).collect();
-        Ok(json!({"status": "completed", "content": reports.or(Err("a worker was lost"))?}))
+        let reports: Result<Vec<String>, _> = threads.into_iter().map(|thread| thread.join()).collect();
+        Ok(ToolOutput::of_words(format!("ok\n{}", reports.or(Err("a worker was lost"))?.join("\n"))))
     })
 }

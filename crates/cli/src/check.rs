@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
-use aforge_core::{Decision, Finding, Operation, Rights, Ruling, Verdict};
-use aforge_engine::{Engine, EngineError};
+use aforge_core::{Decision, Finding, Operation, Rights, RuleId, Ruling, Verdict};
+use aforge_engine::{Engine, EngineError, Evaluation, ProjectContext};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -42,16 +42,26 @@ pub(crate) fn check(engine: &Engine, arguments: &Check) -> Status {
     }
 }
 
-fn is_contained(engine: &Engine, uncontained: bool) -> Result<bool, EngineError> {
-    Ok(!uncontained && engine.sandbox.contains()?)
+fn evaluate(
+    engine: &Engine,
+    context: &ProjectContext,
+    proposed: &Proposed,
+    operation: Operation,
+    uncontained: bool,
+) -> Result<Evaluation, EngineError> {
+    let mut request = proposed.request(proposed.principal(), context, operation);
+    request.acts_alone = uncontained;
+    engine.evaluate(context, request)
 }
 
 pub(crate) fn check_one(engine: &Engine, proposed: &Proposed, uncontained: bool, json: bool) -> Status {
-    let context = engine.context_for(&proposed.folder.cwd, &proposed.actor)?;
-    let judgement =
-        engine.check(&context, &proposed.action(&context, proposed.operation()), is_contained(engine, uncontained)?);
-    let (ruling, mut out) = (&judgement.ruling, out());
-    let rights = (ruling.decision != Decision::Deny && context.config_error.is_none()).then_some(&judgement.rights);
+    let context = engine.context(&proposed.folder.cwd)?;
+    let evaluation = evaluate(engine, &context, proposed, proposed.operation(), uncontained)?;
+    let ruling = evaluation.ruling();
+    let judgement = &evaluation.judgement;
+    let has_rights = ruling.decision != Decision::Deny && context.policy_error_for(&evaluation.action.actor).is_none();
+    let rights = has_rights.then_some(&judgement.rights);
+    let mut out = out();
     if json {
         write_json(&mut std::io::stdout().lock(), &CheckReply { id: None, ruling, rights })?;
     } else {
@@ -103,8 +113,8 @@ pub(crate) fn next_line(input: &mut impl BufRead, longest: u64) -> std::io::Resu
 
 /// A line that cannot be read is answered too, with a hold, so that answers and lines stay in step.
 fn check_batch(engine: &Engine, arguments: &Check, file: &Path) -> Status {
-    let (proposed, contained) = (&arguments.proposed, is_contained(engine, arguments.uncontained)?);
-    let context = engine.context_for(&proposed.folder.cwd, &proposed.actor)?;
+    let proposed = &arguments.proposed;
+    let context = engine.context(&proposed.folder.cwd)?;
     let (mut input, mut out) = (open_input(file)?, BufWriter::with_capacity(64 * 1024, std::io::stdout().lock()));
     while let Some(line) =
         next_line(&mut input, MAX_LINE_LEN).map_err(|error| CliError::from(EngineError::read(file)(error)))?
@@ -123,18 +133,19 @@ fn check_batch(engine: &Engine, arguments: &Check, file: &Path) -> Status {
                 Err(format!("the line is not a JSON object such as {{\"id\": 1, \"command\": \"ls\"}}: {error}"))
             }
         };
-        let ruling = match script {
+        let id = Some(question.ok().and_then(|question| question.id));
+        match script {
             Ok(script) => {
-                engine.check(&context, &proposed.action(&context, Operation::Shell { script }), contained).ruling
+                let evaluation =
+                    evaluate(engine, &context, proposed, Operation::Shell { script }, arguments.uncontained)?;
+                write_json(&mut out, &CheckReply { id, ruling: evaluation.ruling(), rights: None })?;
             }
             Err(problem) => {
-                Ruling::new(vec![Finding::new(Verdict::Sabar, "unreadable-request", problem)], Vec::new(), "")
+                let ruling =
+                    Ruling::new(vec![Finding::new(Verdict::Sabar, RuleId::UnreadableRequest, problem)], Vec::new(), "");
+                write_json(&mut out, &CheckReply { id, ruling: &ruling, rights: None })?;
             }
-        };
-        write_json(
-            &mut out,
-            &CheckReply { id: Some(question.ok().and_then(|question| question.id)), ruling: &ruling, rights: None },
-        )?;
+        }
         // A caller may be waiting for this answer before it sends the next line.
         if !input.buffer().trim_ascii_start().contains(&b'\n') {
             out.flush()?;

@@ -3,16 +3,19 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
-use aforge_core::{Decision, Language};
-use aforge_engine::Engine;
+use aforge_agent::Choice;
+use aforge_core::{Decision, Language, mask_secrets};
+use aforge_engine::{Engine, Refusal};
 use aforge_server::{Role, Server};
+use aforge_tools::json::next_step;
+use aforge_tools::{ToolAnswer, ToolReply, Tools, ToolsOptions};
 use clap::{ArgGroup, Args};
 use serde_json::{Value, json};
 
 use crate::check::write_json;
 use crate::plan::{Caller, source_text};
 use crate::terminal::{BAD, CAUTION, plain, style_of, tell};
-use crate::{Status, explain};
+use crate::{CliError, Status, explain};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("what").required(true))]
@@ -37,27 +40,39 @@ pub(crate) fn code(engine: &Engine, Arguments { file, source, language, caller }
     let context = engine.context(&caller.folder.cwd)?;
     let by_name = file.as_ref().and_then(|file| file.extension()?.to_str()?.parse().ok());
     let source = file.map(|file| source_text(&context, &file)).transpose()?.or(source).unwrap_or_default();
-    let arguments = json!({"code": source.trim_start_matches('\u{feff}'), "language": language.or(by_name)});
-    let server = Server::new(engine, &context.cwd, Role::All, false)?;
-    let answer = server.locally(&caller.actor, |host, _| host.call("code_engine", arguments))??;
-
-    let result = answer.get("result").unwrap_or(&answer);
-    let text = |pointer: &str| result.pointer(pointer).and_then(Value::as_str);
-    let decision = text("/decision").and_then(|word| word.parse().ok()).unwrap_or(Decision::Allow);
+    let source = source.trim_start_matches('\u{feff}').to_owned();
+    let tools = Tools::new(engine, &context.cwd, ToolsOptions::local(Choice::default()))?;
+    let reply = tools.host_local(caller.who(), move |host, _| host.run_code(language.or(by_name), source))??;
     if caller.json {
-        write_json(&mut io::stdout().lock(), result)?;
-    } else if decision == Decision::Allow {
-        pass_on(io::stdout(), text("/stdout").unwrap_or_default())?;
-        pass_on(io::stderr(), text("/stderr").unwrap_or_default())?;
-        text("/stopped_for").inspect(|cause| tell(BAD, "stopped", cause));
-    } else {
-        tell(style_of(decision), decision.word(), text("/reasons/0").unwrap_or_default());
-        text("/next_safe_action/reason")
-            .or(text("/next_safe_action/action"))
-            .inspect(|next| tell(CAUTION, "next", next));
+        write_json(&mut io::stdout().lock(), &reply.to_json())?;
     }
-    let exit = result.get("exit_code").and_then(Value::as_u64).and_then(|status| status.try_into().ok());
-    Ok(exit.unwrap_or(explain::exit_status(decision)))
+    match reply {
+        ToolReply::Answered(answer) => show_output(&answer, caller.json),
+        ToolReply::Refused(refusal) => Ok(show_refusal(&refusal, caller.json)),
+        ToolReply::Unavailable(why) => Err(CliError::Other(why)),
+    }
+}
+
+fn show_output(answer: &ToolAnswer, is_shown_as_json: bool) -> Status {
+    let command = answer.command.as_ref().ok_or(CliError::Other("the script gave no result".to_owned()))?;
+    if !is_shown_as_json {
+        pass_on(io::stdout(), &command.stdout)?;
+        pass_on(io::stderr(), &command.stderr)?;
+        if let Some(cause) = answer.fields.get("stopped_for").and_then(Value::as_str) {
+            tell(BAD, "stopped", cause);
+        }
+    }
+    Ok(command.exit_code)
+}
+
+fn show_refusal(refusal: &Refusal, is_shown_as_json: bool) -> u8 {
+    let ruling = &refusal.ruling;
+    if !is_shown_as_json {
+        tell(style_of(ruling.decision), ruling.decision.word(), &mask_secrets(&ruling.reason));
+        let safer = ruling.findings.first().and_then(|worst| worst.instead.clone());
+        tell(CAUTION, "next", &safer.unwrap_or_else(|| next_step(ruling.decision, refusal.ticket.as_deref())));
+    }
+    explain::exit_status(ruling.decision)
 }
 
 fn pass_on(mut stream: impl Write + IsTerminal, text: &str) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! `aforge demo`. Every step takes the real path, and the tour fails if one does not do as it says.
 
 use aforge_core::{Decision, Operation, Tier};
-use aforge_engine::{Engine, EngineError, Performed, RunOptions};
+use aforge_engine::{Engine, EngineError, Principal, Reply, Request, RunOptions};
 use aforge_sandbox::Streams;
 use aforge_vault::Answer;
 
@@ -28,7 +28,7 @@ pub(crate) fn demo(engine: &Engine) -> Status {
     expect(Decision::Allow, &scratch, "rm -rf src")?;
     insist(!draft.exists(), "the deletion did not happen")?;
     typed("aforge undo")?;
-    undo::perform(&scratch.engine, &scratch.engine.past_run(None, &scratch.project)?, (false, None), &mut out())?;
+    undo::perform(&scratch.engine, &scratch.engine.past_run(None, &scratch.project)?, false, None, &mut out())?;
     insist(std::fs::read(&draft).is_ok_and(|restored| restored == original), "the undo did not bring the file back")?;
     expect(Decision::Allow, &scratch, "cat src/draft.py")?;
 
@@ -66,19 +66,17 @@ fn expect(wanted: Decision, scratch: &Scratch, script: &str) -> Result<Option<St
     typed(&format!("aforge run -c \"{script}\""))?;
     let operation = Operation::Shell { script: script.to_owned() };
     if wanted != Decision::Allow {
-        let (context, contained) =
-            (scratch.engine.context(&scratch.project)?, scratch.engine.sandbox.contains().map_err(EngineError::from)?);
-        insist(
-            scratch.engine.check(&context, &context.action(operation.clone()), contained).ruling.decision == wanted,
-            "the judge ruled otherwise",
-        )?;
+        let context = scratch.engine.context(&scratch.project)?;
+        let evaluation =
+            scratch.engine.evaluate(&context, Request::new(Principal::person(), &context, operation.clone()))?;
+        insist(evaluation.ruling().decision == wanted, "the judge ruled otherwise")?;
     }
-    match scratch.perform(operation, &RunOptions { streams: Streams::Inherited, ..RunOptions::QUIET })? {
-        (context, Performed::Ran { run, judgement, ran }) => {
-            crate::report::report(&context, &run, &judgement, &ran);
-            insist(wanted == Decision::Allow && ran.outcome.exit == 0, "the command failed").map(|()| None)
+    match scratch.execute(operation, &RunOptions { streams: Streams::Inherited, ..RunOptions::default() })? {
+        (context, Reply::Completed(completed)) => {
+            crate::report::report(&context, &completed.run, &completed.judgement, &completed.report);
+            insist(wanted == Decision::Allow && completed.report.outcome.exit == 0, "the command failed").map(|()| None)
         }
-        (context, Performed::Refused(refusal)) => {
+        (context, Reply::Refused(refusal)) => {
             tell_styled(&format!("aforge: {}", run::refused(&context, &refusal, false)));
             insist(refusal.ruling.decision == wanted, "the command was refused")
                 .map(|()| refusal.ticket.map(|ticket| ticket.id))

@@ -63,7 +63,8 @@ pub(crate) fn briefly(ruling: &Ruling) -> String {
 pub(crate) fn in_full(ruling: &Ruling) -> String {
     let mut text = briefly(ruling);
     if let Some(worst) = ruling.findings.iter().find(|finding| finding.part.is_some()).or(ruling.findings.first()) {
-        let lines = [("part", worst.part.as_ref()), ("effect", worst.effect.as_ref()), ("rule", Some(&worst.rule))];
+        let rule = worst.rule.to_string();
+        let lines = [("part", worst.part.as_ref()), ("effect", worst.effect.as_ref()), ("rule", Some(&rule))];
         lines
             .into_iter()
             .filter_map(|(label, value)| Some((label, value?)))

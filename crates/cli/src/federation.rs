@@ -71,12 +71,12 @@ pub(crate) fn federation(engine: &Engine, arguments: Arguments) -> Status {
         ));
     }
     let federation = Federation::new(engine, &context.cwd, servers);
-    aforge_server::run(async {
+    aforge_tools::run(async {
         federation.start();
         federation.discover(DISCOVERY_TIMEOUT).await;
         let status = act(&federation, arguments).await;
         federation.close().await;
-        Ok(status)
+        Ok::<_, CliError>(status)
     })?
 }
 

@@ -9,7 +9,9 @@ use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Actor, Decision, Ending, Operation, STACK_BYTES, shell_quote};
-use aforge_engine::{Engine, Performed, ProjectContext, Refusal, RunOptions, Waited};
+use aforge_engine::{
+    Engine, Principal, ProjectContext, Refusal, Request, RunOptions, TimedWait, Waited, retry_while_held,
+};
 use aforge_inspect::literal_words;
 use aforge_integrations::{Agent, AgentCall, Intent, Launcher, Reply};
 use clap::Parser;
@@ -106,38 +108,38 @@ impl Hook<'_> {
     }
 
     fn context(&self, folder: &Path) -> Result<ProjectContext, CliError> {
-        Ok(self.engine.context_for(&self.call.cwd.join(folder), &self.agent.to_string())?)
+        Ok(self.engine.context(&self.call.cwd.join(folder))?)
     }
 
     /// The agent cannot call itself something else.
-    fn signed(&self, action: Action) -> Action {
-        Action { actor: Actor::named(self.agent.to_string()), session: self.call.session.clone(), ..action }
+    fn principal(&self) -> Principal {
+        Principal::local(Actor::named(self.agent.to_string()), self.call.session.clone())
+    }
+
+    fn request(&self, proposed: &Proposed, context: &ProjectContext) -> Request {
+        proposed.request(self.principal(), context, proposed.operation())
     }
 
     fn tool(&self, operation: &Operation) -> Result<Reply, CliError> {
         let first_progress = std::cell::Cell::new(Some(Message::Needs(SNAPSHOT_TIME)));
-        let on_progress = |_| first_progress.take().into_iter().for_each(|needs| _ = self.clock.send(needs));
+        let on_progress = |_| {
+            if let Some(needs) = first_progress.take() {
+                // If the deadline has passed, the call has been refused already.
+                let _ = self.clock.send(needs);
+            }
+        };
+        let options = RunOptions { on_progress: &on_progress, ..RunOptions::default() };
         self.with_wait(&self.call.folder_for(operation), |context| {
-            let action = self.signed(context.action(operation.clone()));
-            Ok(
-                match self.engine.perform(
-                    context,
-                    action,
-                    &RunOptions {
-                        on_progress: &on_progress,
-                        arguments: Some(&self.call.arguments),
-                        ..RunOptions::QUIET
-                    },
-                )? {
-                    Performed::Refused(refusal) => Err(refusal),
-                    Performed::Ran { ran, .. } => Ok(match ran.outcome.ending {
-                        Ending::Failed(cause) => {
-                            Reply::Deny(format!("aforge stopped this call, and nothing has run: {cause}"))
-                        }
-                        _ => Reply::NoOpinion,
-                    }),
-                },
-            )
+            let mut request = Request::new(self.principal(), context, operation.clone());
+            request.arguments = Some(self.call.arguments.clone());
+            let completed = match self.engine.execute(context, request, &options)? {
+                aforge_engine::Reply::Completed(completed) => completed,
+                aforge_engine::Reply::Refused(refusal) => return Ok(Err(refusal)),
+            };
+            if let Ending::Failed(cause) = &completed.report.outcome.ending {
+                return Ok(Ok(Reply::Deny(format!("aforge stopped this call, and nothing has run: {cause}"))));
+            }
+            Ok(Ok(Reply::NoOpinion))
         })
     }
 
@@ -151,7 +153,7 @@ impl Hook<'_> {
             Some((Ok(Command::Run(Run { on: Some(label), proposed, dry_run: false, timeout, wait })), _)) => {
                 let context = self.context(&proposed.folder.cwd)?;
                 let extra = [time_flags(timeout, wait), vec![format!("--on={label}")]].concat();
-                let words = run_words(&self.signed(proposed.action(&context, proposed.operation())), &extra);
+                let words = run_words(self.request(&proposed, &context).action(), &extra);
                 return Ok(Reply::Run(launcher.line(words.iter().map(String::as_str))));
             }
             Some((Ok(Command::Run(run)), _)) if !run.dry_run => {
@@ -165,17 +167,17 @@ impl Hook<'_> {
             _ => {}
         }
         self.with_wait(&proposed.folder.cwd, |context| {
-            let action = self.signed(proposed.action(context, proposed.operation()));
-            let is_contained = self.engine.sandbox.contains().map_err(aforge_engine::EngineError::from)?;
-            if self.engine.check(context, &action, is_contained).ruling.decision != Decision::Allow
+            let request = self.request(&proposed, context);
+            // Most commands are allowed, and finding that out needs neither the vault nor a signature.
+            if self.engine.evaluate(context, request.clone())?.ruling().decision != Decision::Allow
                 && self.clock.send(Message::Needs(context.preview_timeout())).is_ok()
-                && let Some(refusal) = self.engine.screen(context, action.clone())?
+                && let Some(refusal) = self.engine.preflight(context, &request)?
             {
                 return Ok(Err(refusal));
             }
-            let words = run_words(&action, &extra);
+            let words = run_words(request.action(), &extra);
             let line = launcher.line(words.iter().map(String::as_str));
-            Ok(Ok(Reply::Run(line + &self.folder_to_hand_back(context, &action).unwrap_or_default())))
+            Ok(Ok(Reply::Run(line + &self.folder_to_hand_back(context, request.action()).unwrap_or_default())))
         })
     }
 
@@ -221,29 +223,33 @@ impl Hook<'_> {
         Some(format!("{CHANGE_FOLDER}{} 2> /dev/null || true; }}", shell_quote(folder.as_os_str().as_encoded_bytes())))
     }
 
-    /// Tries, and if that is held, waits a while for a person and tries once more.
+    /// Tries, and while that is held, waits for a person and tries again.
     fn with_wait(
         &self,
         folder: &Path,
         attempt: impl Fn(&ProjectContext) -> Result<Result<Reply, Refusal>, CliError>,
     ) -> Result<Reply, CliError> {
-        let context = self.context(folder)?;
-        let (mut answer, timeout) = (attempt(&context)?, context.agent_wait().min(MAX_WAIT));
-        if let Err(Refusal { ruling, ticket: Some(ticket), .. }) = &answer
-            && ruling.decision == Decision::Hold
-            && self.clock.send(Message::Needs(timeout)).is_ok()
-        {
-            match self.engine.wait_for(ticket, timeout)? {
-                Waited::Answered => answer = attempt(&self.context(folder)?)?,
-                Waited::Expired => {
-                    return Ok(Reply::Deny(
-                        "aforge denied this call: its ticket expired with no answer. Nothing has run.".to_owned(),
-                    ));
+        let first = self.context(folder)?;
+        let mut wait = TimedWait::new(&self.engine, first.agent_wait().min(MAX_WAIT));
+        let mut unused = Some(first);
+        let retried = retry_while_held(
+            || match unused.take() {
+                Some(context) => attempt(&context),
+                None => attempt(&self.context(folder)?),
+            },
+            |held| {
+                if self.clock.send(Message::Needs(wait.remaining())).is_err() {
+                    return Ok(Waited::Unanswered);
                 }
-                Waited::Unanswered => {}
-            }
+                Ok(wait.wait(held, &|| false)?)
+            },
+        )?;
+        if retried.waited == Some(Waited::Expired) {
+            return Ok(Reply::Deny(
+                "aforge denied this call: its ticket expired with no answer. Nothing has run.".to_owned(),
+            ));
         }
-        Ok(answer.unwrap_or_else(|refusal| Reply::Deny(for_the_model(&refusal))))
+        Ok(retried.result.unwrap_or_else(|refusal| Reply::Deny(for_the_model(&refusal))))
     }
 }
 

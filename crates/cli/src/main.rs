@@ -8,6 +8,7 @@ mod check;
 mod code;
 mod demo;
 mod demo_enterprise;
+mod diagnostics;
 mod diff;
 mod doctor;
 mod editing;
@@ -60,6 +61,8 @@ enum CliError {
     #[error(transparent)]
     Server(#[from] aforge_server::ApiError),
     #[error(transparent)]
+    Tool(#[from] aforge_tools::ToolError),
+    #[error(transparent)]
     Agent(#[from] aforge_agent::AgentError),
     #[error(transparent)]
     Plan(#[from] aforge_plans::PlanError),
@@ -76,8 +79,12 @@ type Status = Result<u8, CliError>;
 
 fn main() {
     exit_at_once(match std::env::args_os().take(5).collect::<Vec<_>>().as_slice() {
-        [_, first, descriptors] if first == SUPERVISOR_ARGUMENT => supervisor_main(&descriptors.to_string_lossy()),
+        [_, first, descriptors] if first == SUPERVISOR_ARGUMENT => {
+            diagnostics::abort_on_panic();
+            supervisor_main(&descriptors.to_string_lossy())
+        }
         [_, first, root, store] if first == WATCHER_ARGUMENT => {
+            diagnostics::abort_on_panic();
             watcher_main(root.as_ref(), store.as_ref()).is_err().into()
         }
         _ => command_line(),
@@ -87,10 +94,7 @@ fn main() {
 fn command_line() -> u8 {
     let is_hook = std::env::args_os().nth(1).is_some_and(|command| command == "hook");
     let own_failure = if is_hook { hook::BLOCKING_STATUS } else { Ending::FAILURE_STATUS };
-    std::panic::set_hook(Box::new(move |panic| {
-        tell(BAD, "failed", &format!("this is a fault in aforge; please report it: {panic}"));
-        std::process::exit(own_failure.into());
-    }));
+    diagnostics::exit_on_panic(own_failure);
     let command = match Arguments::try_parse() {
         Ok(arguments) => arguments.command,
         Err(error) => {
@@ -105,6 +109,10 @@ fn command_line() -> u8 {
         Command::Run(_) | Command::Check(_) | Command::Wrap(_) | Command::Code(_) | Command::Hook { .. }
     );
     let on_failure = if needs_own { own_failure } else { 1 };
+    diagnostics::start_log();
+    if matches!(command, Command::Serve(_) | Command::Open { .. } | Command::Mcp { action: None, .. }) {
+        diagnostics::unwind_on_panic();
+    }
     match dispatch(command) {
         Ok(status) => status,
         Err(CliError::Output(error)) if error.kind() == std::io::ErrorKind::BrokenPipe => 141,

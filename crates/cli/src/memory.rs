@@ -94,7 +94,7 @@ pub(crate) fn memory(engine: &Engine, action: Option<Action>, json: bool) -> Sta
     }
     if matches!(action, Some(Action::Index)) && embedder_folder(engine, &context).is_none() {
         tell(GOOD, "fetching", "sentence-transformers/all-mpnet-base-v2, 438 MB");
-        aforge_server::run(async { Ok(download_embedder(engine).await?) })?;
+        aforge_tools::run(async { Ok::<_, CliError>(download_embedder(engine).await?) })?;
     }
     act(&Memory::open(engine, &context)?, action.unwrap_or(Action::List { tier: None, max: 50 }), json)
 }

@@ -100,7 +100,7 @@ pub(crate) fn report_files(context: &ProjectContext, ran: &RunReport) {
 
 fn report_refusals(context: &ProjectContext, judgement: &Judgement, ran: &RunReport) {
     let (rights, outcome) = (&judgement.rights, &ran.outcome);
-    let by_proxy = &ran.heard.refused_hosts;
+    let by_proxy = &ran.captured.refused_hosts;
     by_proxy.iter().for_each(|(host, reason)| tell(CAUTION, "refused", &format!("{host}: {reason}")));
     let mut connections = outcome.refused_connections.clone();
     connections.retain(|connection| by_proxy.iter().all(|(host, _)| host != connection));
@@ -132,7 +132,11 @@ fn report_refusals(context: &ProjectContext, judgement: &Judgement, ran: &RunRep
         );
     }
     let lines_with = |signs: &'static [&str]| {
-        ran.heard.stderr.lines().rev().filter(move |line| signs.iter().any(|sign| line.to_lowercase().contains(sign)))
+        ran.captured
+            .stderr
+            .lines()
+            .rev()
+            .filter(move |line| signs.iter().any(|sign| line.to_lowercase().contains(sign)))
     };
     let outside = |word: &&str| {
         word.starts_with('/')

@@ -4,7 +4,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Decision, Ending, FileChanges};
-use aforge_engine::{Engine, EngineError, Performed, ProjectContext, Refusal, RunOptions, Waited};
+use aforge_engine::{
+    Engine, EngineError, MayBeHeld, ProjectContext, Refusal, Reply, Request, Retried, RunOptions, TimedWait, Waited,
+    retry_while_held,
+};
 use aforge_integrations::{Agent, Notifier};
 use aforge_sandbox::{JobDaemon, Side, Streams};
 use aforge_vault::{Ticket, TicketStatus};
@@ -14,10 +17,11 @@ use crate::report::report;
 use crate::terminal::{BAD, CAUTION, counted, progress_bar, tell, tell_styled};
 use crate::{CliError, Status, check, explain, team};
 
+/// A command from the command line, which may take several tries if it is held.
 pub(crate) struct Attempt<'a> {
     pub cwd: &'a Path,
-    pub actor: &'a str,
-    pub build: &'a dyn Fn(&ProjectContext) -> Action,
+    /// Makes the request. It is called for each try, since the files and the policy may have changed.
+    pub build: &'a dyn Fn(&ProjectContext) -> Request,
     pub streams: Streams,
     pub timeout: Option<Duration>,
     /// The label of the workers to run it on.
@@ -30,8 +34,14 @@ pub(crate) struct Ended {
     pub run_with_changes: Option<String>,
 }
 
-/// Tells of a refusal, and says whether to try again.
-type OnRefusal<'a> = &'a mut dyn FnMut(&ProjectContext, &Refusal) -> Result<bool, CliError>;
+/// One try: the context that it was made in, and how it ended unless it was refused.
+struct Try {
+    context: ProjectContext,
+    result: Result<Ended, Refusal>,
+}
+
+/// Tells the person of a hold that has a ticket, and waits for an answer if there can be one.
+type OnHold<'a> = &'a mut dyn FnMut(&ProjectContext, &Refusal) -> Result<Waited, CliError>;
 
 pub(crate) fn run(engine: &Engine, arguments: &Run) -> Status {
     let proposed = &arguments.proposed;
@@ -39,32 +49,27 @@ pub(crate) fn run(engine: &Engine, arguments: &Run) -> Status {
     if arguments.dry_run {
         return check::check_one(engine, proposed, false, false);
     }
-    let build = |context: &ProjectContext| proposed.action(context, proposed.operation());
     let attempt = Attempt {
         cwd: &proposed.folder.cwd,
-        actor: &proposed.actor,
-        build: &build,
+        build: &|context| proposed.request(proposed.principal(), context, proposed.operation()),
         streams: Streams::Inherited,
         timeout: arguments.timeout,
         on: arguments.on.as_deref(),
     };
-    let (mut waited, mut began) = (None, None);
+    let mut wait = arguments.wait.map(|timeout| TimedWait::new(engine, timeout));
     let ended = attempt.carry_out(engine, &mut |context, refusal| {
-        // A ticket that has gone stale is replaced, and the wait goes on for the new one.
-        let spent = began.get_or_insert_with(Instant::now).elapsed();
-        let timeout = arguments.wait.and_then(|wait| wait.checked_sub(spent).or(waited.is_none().then_some(wait)));
-        tell_styled(&format!("aforge: {}", refused(context, refusal, timeout.is_some())));
-        let waiting = refusal.ticket.as_ref().filter(|_| refusal.ruling.decision == Decision::Hold).zip(timeout);
-        waited = waiting.map(|(ticket, timeout)| engine.wait_for(ticket, timeout)).transpose()?;
+        tell_styled(&format!("aforge: {}", refused(context, refusal, wait.is_some())));
+        let Some(wait) = &mut wait else { return Ok(Waited::Unanswered) };
+        let waited = wait.wait(refusal, &|| false)?;
         match waited {
-            Some(Waited::Unanswered) if engine.is_halted() => tell(CAUTION, "held", "a person ran `aforge halt`"),
-            Some(Waited::Unanswered) => {
+            Waited::Unanswered if engine.is_halted() => tell(CAUTION, "held", "a person ran `aforge halt`"),
+            Waited::Unanswered => {
                 tell(CAUTION, "held", "nobody answered in time; run the same command again once it is approved")
             }
-            Some(Waited::Expired) => tell(BAD, "denied", "the ticket expired with no answer; nothing has run"),
-            _ => {}
+            Waited::Expired => tell(BAD, "denied", "the ticket expired with no answer; nothing has run"),
+            Waited::Answered => {}
         }
-        Ok(waited == Some(Waited::Answered))
+        Ok(waited)
     });
     match (ended, proposed.actor.parse::<Agent>()) {
         (Err(CliError::Engine(error @ (EngineError::State { .. } | EngineError::Vault(_)))), Ok(agent)) => {
@@ -72,101 +77,135 @@ pub(crate) fn run(engine: &Engine, arguments: &Run) -> Status {
                 "{error}. If {agent}'s own sandbox is the cause, a person can turn it off, or run `aforge install {agent} --exempt`"
             )))
         }
-        (Ok(_), _) if waited == Some(Waited::Expired) => Ok(explain::exit_status(Decision::Deny)),
         (ended, _) => Ok(ended?.status),
     }
 }
 
+impl MayBeHeld for Try {
+    fn holding_tickets(&self) -> Vec<String> {
+        self.result.holding_tickets()
+    }
+}
+
+impl Ended {
+    pub(crate) fn ran(status: u8) -> Self {
+        Self { status, has_run: true, run_with_changes: None }
+    }
+}
+
 impl Attempt<'_> {
-    pub(crate) fn carry_out(&self, engine: &Engine, on_refusal: OnRefusal<'_>) -> Result<Ended, CliError> {
+    pub(crate) fn carry_out(&self, engine: &Engine, on_hold: OnHold<'_>) -> Result<Ended, CliError> {
+        let sender = self.on.map(|_| team::Sender::new(engine)).transpose()?;
+        let mut is_first_hold = true;
+        let Retried { result: Try { context, result }, waited } = retry_while_held(
+            || {
+                let context = engine.context(self.cwd)?;
+                let result = self.try_once(engine, &context, sender.as_ref())?;
+                Ok::<_, CliError>(Try { context, result })
+            },
+            |held| {
+                let Err(refusal) = &held.result else { return Ok(Waited::Unanswered) };
+                if std::mem::take(&mut is_first_hold) && is_already_answered(engine, refusal)? {
+                    return Ok(Waited::Answered);
+                }
+                if let Err(error) = Notifier::new(engine, false) {
+                    tell(CAUTION, "note", &format!("no channel was told: {error}"));
+                }
+                on_hold(&held.context, refusal)
+            },
+        )?;
+        let refusal = match result {
+            Ok(ended) => return Ok(ended),
+            Err(refusal) => refusal,
+        };
+        if waited.is_none() {
+            tell_styled(&format!("aforge: {}", refused(&context, &refusal, false)));
+        }
+        let decision = if waited == Some(Waited::Expired) { Decision::Deny } else { refusal.ruling.decision };
+        Ok(Ended { status: explain::exit_status(decision), has_run: false, run_with_changes: None })
+    }
+
+    fn try_once(
+        &self,
+        engine: &Engine,
+        context: &ProjectContext,
+        sender: Option<&team::Sender>,
+    ) -> Result<Result<Ended, Refusal>, CliError> {
+        let request = (self.build)(context);
+        if let Some((label, sender)) = self.on.zip(sender) {
+            let order = engine.order_for(context, request, label, self.timeout)?;
+            return Ok(sender.send(engine, context, &order, label)?.map(Ended::ran));
+        }
         let progress = progress_bar();
         let options = RunOptions {
             streams: self.streams,
             timeout: self.timeout,
             on_progress: &progress,
             on_hold: tell_of_hold,
-            ..RunOptions::QUIET
+            ..RunOptions::default()
         };
-        let (mut is_first, sender) = (true, self.on.map(|_| team::Sender::new(engine)).transpose()?);
-        loop {
-            // After a wait everything is looked at afresh, since the files and the policy may have changed.
-            let context = engine.context_for(self.cwd, self.actor)?;
-            let action = (self.build)(&context);
-            let refusal = if let Some((label, sender)) = self.on.zip(sender.as_ref()) {
-                match team::run_on((engine, sender), &context, action, (label, self.timeout))? {
-                    Ok(status) => return Ok(Ended { status, has_run: true, run_with_changes: None }),
-                    Err(refusal) => refusal,
-                }
-            } else if self.streams == Streams::Inherited && context.may_detach(&action) {
-                match engine.screen(&context, action.clone())? {
-                    Some(refusal) => refusal,
-                    None => {
-                        return with_job_daemon(
-                            engine,
-                            &context,
-                            action,
-                            RunOptions { streams: Streams::Detachable, ..options },
-                        );
-                    }
-                }
-            } else {
-                match engine.perform(&context, action, &options)? {
-                    Performed::Refused(refusal) => refusal,
-                    Performed::Ran { run, judgement, ran } => {
-                        report(&context, &run, &judgement, &ran);
-                        let run_with_changes = (ran.outcome.changes != FileChanges::default()).then_some(run);
-                        return Ok(Ended { status: ran.outcome.exit, has_run: true, run_with_changes });
-                    }
-                }
-            };
-            if let Some(raised) = refusal.ticket.as_ref().filter(|ticket| ticket.status == TicketStatus::Open) {
-                // A webhook can answer in its reply.
-                let is_answered = engine.vault()?.ticket(&raised.id)?.is_some_and(|now| now.status != raised.status);
-                if std::mem::take(&mut is_first) && is_answered {
-                    continue;
-                }
-                if let Err(error) = Notifier::new(engine, false) {
-                    tell(CAUTION, "note", &format!("no channel was told: {error}"));
-                }
+        if self.streams == Streams::Inherited && context.may_detach(request.action()) {
+            // A hold must be found before the process splits, since only this side can wait for a person.
+            if let Some(refusal) = engine.preflight(context, &request)? {
+                return Ok(Err(refusal));
             }
-            if !on_refusal(&context, &refusal)? {
-                let status = explain::exit_status(refusal.ruling.decision);
-                return Ok(Ended { status, has_run: false, run_with_changes: None });
-            }
+            return with_job_daemon(engine, context, request, RunOptions { streams: Streams::Detachable, ..options })
+                .map(Ok);
         }
+        let completed = match engine.execute(context, request, &options)? {
+            Reply::Completed(completed) => completed,
+            Reply::Refused(refusal) => return Ok(Err(refusal)),
+        };
+        report(context, &completed.run, &completed.judgement, &completed.report);
+        let outcome = &completed.report.outcome;
+        let run_with_changes = (outcome.changes != FileChanges::default()).then(|| completed.run.clone());
+        Ok(Ok(Ended { run_with_changes, ..Ended::ran(outcome.exit) }))
     }
+}
+
+/// A webhook can answer a ticket in its reply to the notice.
+fn is_already_answered(engine: &Engine, refusal: &Refusal) -> Result<bool, CliError> {
+    let Some(raised) = refusal.holding_ticket() else { return Ok(false) };
+    Ok(engine.vault()?.ticket(&raised.id)?.is_some_and(|now| now.status != raised.status))
 }
 
 /// Runs the command in a second process, which stays on if the command leaves a job.
 fn with_job_daemon(
     engine: &Engine,
     context: &ProjectContext,
-    action: Action,
+    request: Request,
     options: RunOptions<'_>,
 ) -> Result<Ended, CliError> {
-    let daemon = match JobDaemon::split()
-        .map_err(|error| CliError::Other(format!("could not start the job's keeper: {error}")))?
-    {
-        Side::Front(status) => return Ok(Ended { status, has_run: true, run_with_changes: None }),
-        Side::JobDaemon(daemon) => daemon,
-    };
-    let (status, job) = match engine.perform(context, action, &options) {
-        Ok(Performed::Ran { run, judgement, mut ran }) => {
-            report(context, &run, &judgement, &ran);
-            (ran.outcome.exit, ran.job.take().map(|job| (run, job)))
+    let daemon = match JobDaemon::split() {
+        Ok(Side::Front(status)) => return Ok(Ended::ran(status)),
+        Ok(Side::JobDaemon(daemon)) => daemon,
+        Err(error) => {
+            return Err(CliError::Other(format!("could not start the process that stays with the job: {error}")));
         }
-        Ok(Performed::Refused(refusal)) => {
+    };
+    let mut left = None;
+    let status = match engine.execute(context, request, &options) {
+        Ok(Reply::Completed(mut completed)) => {
+            report(context, &completed.run, &completed.judgement, &completed.report);
+            left = completed.report.job.take().map(|job| (completed.run.clone(), job));
+            completed.report.outcome.exit
+        }
+        Ok(Reply::Refused(refusal)) => {
             tell_styled(&format!("aforge: {}", refused(context, &refusal, false)));
-            (explain::exit_status(refusal.ruling.decision), None)
+            explain::exit_status(refusal.ruling.decision)
         }
         Err(error) => {
             tell(BAD, "failed", &error.to_string());
-            (Ending::FAILURE_STATUS, None)
+            Ending::FAILURE_STATUS
         }
     };
-    let is_released = daemon.release(status).is_ok();
-    let kept = job.filter(|_| is_released).map(|(run, job)| engine.keep(context, &run, job, Streams::Quiet));
-    std::process::exit(matches!(kept, Some(Err(_))).into())
+    if daemon.release(status).is_ok()
+        && let Some((run, job)) = left
+        && engine.supervise_job(context, &run, job, Streams::Quiet).is_err()
+    {
+        std::process::exit(1)
+    }
+    std::process::exit(0)
 }
 
 fn tell_of_hold(ticket: &Ticket, timeout: Duration) {

@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use aforge_core::{Operation, Tier};
-use aforge_engine::{Engine, EngineError, Folders, Performed, ProjectContext, RunOptions};
+use aforge_engine::{Engine, EngineError, Folders, Principal, ProjectContext, Reply, Request, RunOptions};
 use tempfile::TempDir;
 
 use crate::CliError;
@@ -47,12 +47,13 @@ impl Scratch {
         })
     }
 
-    pub(crate) fn perform(
+    pub(crate) fn execute(
         &self,
         operation: Operation,
         options: &RunOptions<'_>,
-    ) -> Result<(ProjectContext, Performed), EngineError> {
+    ) -> Result<(ProjectContext, Reply), EngineError> {
         let context = self.engine.context(&self.project)?;
-        self.engine.perform(&context, context.action(operation), options).map(|performed| (context, performed))
+        let reply = self.engine.execute(&context, Request::new(Principal::person(), &context, operation), options)?;
+        Ok((context, reply))
     }
 }

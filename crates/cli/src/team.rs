@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use aforge_core::{Action, Ending, Evidence, Order};
-use aforge_engine::{Engine, EngineError, ProjectContext, Refusal, read_text};
-use aforge_fleet::{Bus, Done, Sent, Worker};
+use aforge_engine::{Engine, EngineError, ProjectContext, Refusal, Request, read_text};
+use aforge_fleet::{Bus, Done, SendControl, Sent, Worker};
 use clap::Args;
 
 use crate::arguments::Folder;
@@ -108,32 +108,34 @@ impl Sender {
         })?;
         Ok(sender)
     }
-}
 
-/// The command's exit status, unless it is refused.
-pub(crate) fn run_on(
-    (engine, Sender { bus, phase }): (&Engine, &Sender),
-    context: &ProjectContext,
-    command: Action,
-    (label, timeout): (&str, Option<std::time::Duration>),
-) -> Result<Result<u8, Refusal>, CliError> {
-    let order = engine.order_for(context, command, (label, timeout), Evidence::default());
-    let on_idle = || tell(CAUTION, "waiting", &format!("no worker with the label {label} is free yet"));
-    phase.is_sending.store(true, Ordering::Relaxed);
-    let sent =
-        aforge_fleet::send((engine, bus), context, order, (&|| phase.is_cancelled.load(Ordering::Relaxed), &on_idle));
-    phase.is_sending.store(false, Ordering::Relaxed);
-    match sent? {
-        Sent::Refused(refusal) => Ok(Err(refusal)),
-        Sent::Cancelled => {
-            tell(CAUTION, "cancelled", "no worker had begun it");
-            Ok(Ok(INTERRUPTED_STATUS))
+    /// Sends an order, and returns the command's exit status unless it is refused.
+    pub(crate) fn send(
+        &self,
+        engine: &Engine,
+        context: &ProjectContext,
+        order: &Request,
+        label: &str,
+    ) -> Result<Result<u8, Refusal>, CliError> {
+        let control = SendControl {
+            is_cancelled: &|| self.phase.is_cancelled.load(Ordering::Relaxed),
+            on_idle: &|| tell(CAUTION, "waiting", &format!("no worker with the label {label} is free yet")),
+        };
+        self.phase.is_sending.store(true, Ordering::Relaxed);
+        let sent = aforge_fleet::send(engine, &self.bus, context, order, control);
+        self.phase.is_sending.store(false, Ordering::Relaxed);
+        match sent? {
+            Sent::Refused(refusal) => Ok(Err(refusal)),
+            Sent::Cancelled => {
+                tell(CAUTION, "cancelled", "no worker had begun it");
+                Ok(Ok(INTERRUPTED_STATUS))
+            }
+            Sent::Done(done) => show(&done).map(Ok),
         }
-        Sent::Done(done) => show(&done).map(Ok),
     }
 }
 
-fn show(Done { worker, run, outcome, output, stderr }: &Done) -> Status {
+fn show(Done { worker, run, outcome, stdout: output, stderr, .. }: &Done) -> Status {
     std::io::stdout().write_all(output.as_bytes()).and_then(|()| std::io::stdout().flush())?;
     std::io::stderr().write_all(stderr.as_bytes())?;
     let printed: u64 = [&outcome.stdout, &outcome.stderr].into_iter().flatten().map(|stream| stream.bytes).sum();

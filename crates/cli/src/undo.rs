@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use aforge_core::{Decision, Ending, Operation};
-use aforge_engine::{Engine, PastRun, Performed, ProjectContext, RunOptions};
+use aforge_core::{Actor, Decision, Ending, Operation};
+use aforge_engine::{Completed, Engine, PERSON, PastRun, Principal, ProjectContext, Reply, Request, RunOptions};
 use indicatif::HumanBytes;
 
 use crate::arguments::{self, Undo};
@@ -70,7 +70,7 @@ pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
         tell(BAD, "not undone", &format!("{why}; {next}"));
         return Ok(1);
     }
-    let status = perform(engine, &past, (arguments.force, arguments.as_agent.as_deref()), &mut out)?;
+    let status = perform(engine, &past, arguments.force, arguments.as_agent.as_deref(), &mut out)?;
     if status == 0 && !plan.others.is_empty() {
         tell(CAUTION, "left", &format!("{}, which another run changed at the same time", listed(&plan.others)));
     }
@@ -92,19 +92,21 @@ fn operation(past: &PastRun, force: bool) -> Operation {
 pub(crate) fn perform(
     engine: &Engine,
     past: &PastRun,
-    (force, agent): (bool, Option<&str>),
+    force: bool,
+    agent: Option<&str>,
     out: &mut impl Write,
 ) -> Status {
-    let (mut action, progress) = (past.context.action(operation(past, force)), progress_bar());
-    agent.into_iter().for_each(|agent| agent.clone_into(&mut action.actor.name));
-    let (run, ran) =
-        match engine.perform(&past.context, action, &RunOptions { on_progress: &progress, ..RunOptions::QUIET })? {
-            Performed::Ran { run, ran, .. } => (run, ran),
-            Performed::Refused(refusal) => {
-                tell_styled(&format!("aforge: {}", refused(&past.context, &refusal, false)));
-                return Ok(explain::exit_status(refusal.ruling.decision));
-            }
-        };
+    let principal = Principal::local(Actor::named(agent.unwrap_or(PERSON)), None);
+    let request = Request::new(principal, &past.context, operation(past, force));
+    let progress = progress_bar();
+    let options = RunOptions { on_progress: &progress, ..RunOptions::default() };
+    let Completed { run, report: ran, .. } = match engine.execute(&past.context, request, &options)? {
+        Reply::Completed(completed) => *completed,
+        Reply::Refused(refusal) => {
+            tell_styled(&format!("aforge: {}", refused(&past.context, &refusal, false)));
+            return Ok(explain::exit_status(refusal.ruling.decision));
+        }
+    };
     report_files(&past.context, &ran);
     if let Ending::Failed(cause) = &ran.outcome.ending {
         return Err(CliError::Other(format!(

@@ -5,8 +5,8 @@
 
 use std::path::Path;
 
-use aforge_core::{Decision, shell_quote};
-use aforge_engine::{Engine, ProjectContext, Refusal};
+use aforge_core::{Actor, Decision, shell_quote};
+use aforge_engine::{Engine, Principal, ProjectContext, Refusal, Request, Waited};
 use aforge_sandbox::Streams;
 use aforge_vault::Answer;
 
@@ -30,26 +30,20 @@ pub(crate) fn wrap(engine: &Engine, arguments: &Wrap) -> Status {
     proposed.refuse_forgotten_flag()?;
     let program = proposed.argv.first().and_then(|program| Path::new(program).file_name()).unwrap_or_default();
     let build = |context: &ProjectContext| {
-        let mut action = proposed.action(context, proposed.operation());
+        let mut asks = proposed.asks();
         let set = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         for (key, address, usual) in PROVIDERS {
-            action.asks.variables.extend(set(key).map(|_| key.to_owned()));
-            action.asks.hosts.extend(set(address).or(set(key).map(|_| usual.to_owned())));
+            asks.variables.extend(set(key).map(|_| key.to_owned()));
+            asks.hosts.extend(set(address).or(set(key).map(|_| usual.to_owned())));
         }
         let folders = STATE_FOLDERS.map(|start| context.home().join(format!("{start}{}", program.display())));
         let own = folders.iter().filter(|folder| folder.is_dir() && !context.hides(folder));
-        action.asks.write.extend(own.map(|folder| folder.to_string_lossy().into_owned()));
-        (action.actor.name, action.session) = ("wrap".to_owned(), Some(session.clone()));
-        action
+        asks.write.extend(own.map(|folder| folder.to_string_lossy().into_owned()));
+        let principal = Principal::local(Actor::named("wrap"), Some(session.clone()));
+        Request::new(principal, context, proposed.operation()).asking(asks)
     };
-    let attempt = Attempt {
-        on: None,
-        cwd: &proposed.folder.cwd,
-        actor: "wrap",
-        build: &build,
-        streams: Streams::Interactive,
-        timeout: None,
-    };
+    let attempt =
+        Attempt { on: None, cwd: &proposed.folder.cwd, build: &build, streams: Streams::Interactive, timeout: None };
     let ended = attempt.carry_out(engine, &mut |context, refusal| match &refusal.ticket {
         Some(ticket) if is_only_for_asks(refusal) => {
             tell(
@@ -57,11 +51,11 @@ pub(crate) fn wrap(engine: &Engine, arguments: &Wrap) -> Status {
                 "wrapping",
                 &format!("{}, which may {}", shell_quote(program.as_encoded_bytes()), ticket.rights),
             );
-            Ok(engine.answer(&ticket.id, Answer::Approve).map(|_| true)?)
+            Ok(engine.answer(&ticket.id, Answer::Approve).map(|_| Waited::Answered)?)
         }
         _ => {
             tell_styled(&format!("aforge: {}", refused(context, refusal, false)));
-            Ok(false)
+            Ok(Waited::Unanswered)
         }
     })?;
     if let Some(run) = ended.run_with_changes {

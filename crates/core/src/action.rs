@@ -116,6 +116,8 @@ pub enum ToolStep {
     Fetch(String),
     /// The arguments of a call to an MCP server, as JSON.
     Call(String),
+    /// A change to aforge's own memory, in words such as `forget mem-1`.
+    Memory(String),
 }
 
 impl ToolStep {
@@ -126,7 +128,8 @@ impl ToolStep {
         | Self::Edit(object)
         | Self::Delete(object)
         | Self::Fetch(object)
-        | Self::Call(object)) = self;
+        | Self::Call(object)
+        | Self::Memory(object)) = self;
         object
     }
 }
@@ -159,10 +162,17 @@ pub struct Asks {
 }
 
 impl Action {
-    /// By a person at the command line.
-    pub fn new(operation: Operation, cwd: impl Into<PathBuf>) -> Self {
-        let (asks, inputs) = Default::default();
-        Self { operation, cwd: cwd.into(), actor: Actor::named("cli"), session: None, asks, inputs, machine: None }
+    /// Makes an action with no session, and with no rights asked for beyond what it shows.
+    pub fn new(operation: Operation, cwd: impl Into<PathBuf>, actor: Actor) -> Self {
+        Self {
+            operation,
+            cwd: cwd.into(),
+            actor,
+            session: None,
+            asks: Asks::default(),
+            inputs: BTreeMap::new(),
+            machine: None,
+        }
     }
 
     pub fn digest(&self) -> Result<Digest, EncodeError> {
@@ -178,6 +188,7 @@ impl Operation {
         matches!(
             self,
             Self::Tool { .. }
+                | Self::Connect { .. }
                 | Self::Call(_)
                 | Self::Ask(_)
                 | Self::Business(_)

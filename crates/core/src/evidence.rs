@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
-use crate::{Finding, Ordered};
+use crate::Finding;
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+/// What the engine tells the judge about the caller. It has no default, since the emptiest one has the most authority.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Evidence {
     /// Absent for a caller at this machine's own command line, which has its user's authority.
     pub band: Option<Band>,
@@ -18,12 +19,21 @@ pub struct Evidence {
     pub is_attempt: bool,
     /// What an entrance or another judge has found.
     pub objections: Vec<Finding>,
-    /// For a step, the run that began its plan. The judge ignores it, and the gate looks it up in the ledger.
-    #[serde(skip)]
-    pub plan: Option<String>,
-    /// The same, for what a worker runs.
-    #[serde(skip)]
-    pub order: Option<Box<Ordered>>,
+}
+
+impl Evidence {
+    /// Returns the evidence for this machine's own user, who has no band and no tracked session.
+    pub fn of_local_user() -> Self {
+        Self {
+            band: None,
+            declared: Declared::default(),
+            citations: Vec::new(),
+            conduct: SessionState::default(),
+            is_halted: false,
+            is_attempt: false,
+            objections: Vec::new(),
+        }
+    }
 }
 
 /// What the caller says of its own action.

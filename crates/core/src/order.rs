@@ -49,13 +49,13 @@ impl Ordered {
     /// The one action that it lets a worker take. A member's order bears its name, so that it cannot approve its own.
     pub fn action_in(&self, cwd: &Path) -> Option<Action> {
         let (Order { label, script, asks, inputs, .. }, sent) = (self.order()?.clone(), self.action.clone());
+        let actor = Actor { name: sent.machine.unwrap_or(sent.actor.name), ..sent.actor };
         Some(Action {
-            actor: Actor { name: sent.machine.unwrap_or(sent.actor.name), ..sent.actor },
             session: sent.session,
             asks,
             inputs,
             machine: Some(format!("@{label}")),
-            ..Action::new(Operation::Shell { script }, cwd)
+            ..Action::new(Operation::Shell { script }, cwd, actor)
         })
     }
 }

@@ -30,7 +30,7 @@ pub enum Event {
     /// Durable before anything runs. Its id is the id of the run.
     Intent {
         #[serde(flatten)]
-        request: Request,
+        request: RecordedRequest,
         gate: Vec<LayerResult>,
         grant: Box<Grant>,
         tier: Tier,
@@ -50,7 +50,7 @@ pub enum Event {
     /// The judge was asked, and nothing was run.
     Decision {
         #[serde(flatten)]
-        request: Request,
+        request: RecordedRequest,
         grant: Option<Box<Grant>>,
         /// The approval that it rests on.
         ticket: Option<String>,
@@ -82,14 +82,14 @@ pub enum Event {
     },
     Refusal {
         #[serde(flatten)]
-        request: Request,
+        request: RecordedRequest,
         gate: Vec<LayerResult>,
         ticket: Option<String>,
     },
     /// Durable before a held command is tried where all that it writes is thrown away.
     Trial {
         #[serde(flatten)]
-        request: Request,
+        request: RecordedRequest,
         gate: Vec<LayerResult>,
     },
     /// With `until`, the approval is a lease.
@@ -174,7 +174,7 @@ pub struct Foreign {
 }
 
 impl Event {
-    pub fn request(&self) -> Option<&Request> {
+    pub fn request(&self) -> Option<&RecordedRequest> {
         match self {
             Self::Intent { request, .. }
             | Self::Refusal { request, .. }
@@ -229,7 +229,7 @@ impl Event {
 
 /// An action and the ruling on it, in the form that is safe to keep and to show.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Request {
+pub struct RecordedRequest {
     pub command: String,
     pub cwd: PathBuf,
     pub project: Option<PathBuf>,
@@ -244,7 +244,7 @@ pub struct Request {
     pub ruling: Ruling,
 }
 
-impl Request {
+impl RecordedRequest {
     /// The folder, after the machine if that is one of a team's.
     pub fn place(&self) -> String {
         format!(

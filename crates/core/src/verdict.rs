@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
-use crate::{Effect, FloorResult};
+use crate::{Effect, FloorResult, RuleId};
 
 /// Ordered from best to worst, so `max` joins two verdicts.
 #[derive(
@@ -68,7 +68,7 @@ impl Verdict {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub verdict: Verdict,
-    pub rule: String,
+    pub rule: RuleId,
     pub reason: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub part: Option<String>,
@@ -92,8 +92,8 @@ pub struct Ruling {
 
 impl Finding {
     /// A finding about the action as a whole.
-    pub fn new(verdict: Verdict, rule: &str, reason: impl Into<String>) -> Self {
-        Self { verdict, rule: rule.to_owned(), reason: reason.into(), part: None, effect: None, instead: None }
+    pub fn new(verdict: Verdict, rule: RuleId, reason: impl Into<String>) -> Self {
+        Self { verdict, rule, reason: reason.into(), part: None, effect: None, instead: None }
     }
 }
 
@@ -104,6 +104,11 @@ impl Ruling {
         let (verdict, reason) =
             findings.first().map_or((Verdict::Seal, unremarkable), |worst| (worst.verdict, worst.reason.as_str()));
         Self { decision: verdict.decision(), verdict, reason: reason.to_owned(), findings, effects, floors: Vec::new() }
+    }
+
+    /// Says whether any finding was made by this rule.
+    pub fn has(&self, rule: &RuleId) -> bool {
+        self.findings.iter().any(|finding| finding.rule == *rule)
     }
 
     /// Adds a finding made after the judge ruled. It can only make the verdict worse.
@@ -124,7 +129,11 @@ mod tests {
         let verdicts: Vec<Verdict> = names.iter().map(|name| name.parse().unwrap()).collect();
         for (i, &a) in verdicts.iter().enumerate() {
             for (j, &b) in verdicts.iter().enumerate() {
-                let ruling = Ruling::new(vec![Finding::new(a, "a", "")], vec![], "").with(Finding::new(b, "b", ""));
+                let ruling = Ruling::new(vec![Finding::new(a, "a".into(), "")], vec![], "").with(Finding::new(
+                    b,
+                    "b".into(),
+                    "",
+                ));
                 assert_eq!(serde_json::to_value(ruling.verdict).unwrap(), names[i.max(j)]);
             }
         }

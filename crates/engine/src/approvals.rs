@@ -1,4 +1,4 @@
-//! Answers to tickets, from whichever channel, and waiting for one.
+//! Answers to tickets, from whichever channel they come.
 
 use std::time::{Duration, Instant};
 
@@ -9,16 +9,6 @@ use jiff::Timestamp;
 use crate::controls::person;
 use crate::policy_files::PolicyFiles;
 use crate::{Engine, EngineError};
-
-const TICKET_POLL: Duration = Duration::from_millis(100);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Waited {
-    /// Or withdrawn. Either way, trying again finds out.
-    Answered,
-    Expired,
-    Unanswered,
-}
 
 /// The id of the person who runs this process.
 pub fn local_approver() -> String {
@@ -69,28 +59,6 @@ impl Engine {
         let (mut vault, now) = (self.vault()?, Timestamp::now());
         vault.deny_expired(now)?;
         Ok(vault.open_tickets(now)?)
-    }
-
-    /// Meanwhile, this process carries the channels' messages if no other does.
-    pub fn wait_for(&self, ticket: &Ticket, timeout: Duration) -> Result<Waited, EngineError> {
-        let (mut vault, started) = (self.vault()?, Instant::now());
-        loop {
-            let status = match vault.deny_expired(Timestamp::now()).and_then(|()| vault.ticket(&ticket.id)) {
-                Err(error) if error.is_passing() => Some(TicketStatus::Open),
-                found => found?.map(|ticket| ticket.status),
-            };
-            match status {
-                Some(TicketStatus::Open) if started.elapsed() >= timeout || self.is_halted() => {
-                    return Ok(Waited::Unanswered);
-                }
-                Some(TicketStatus::Open) => self.integrations.exchange_messages(self),
-                status => {
-                    self.integrations.send_notices(self);
-                    return Ok(if status == Some(TicketStatus::Expired) { Waited::Expired } else { Waited::Answered });
-                }
-            }
-            std::thread::sleep(TICKET_POLL);
-        }
     }
 
     pub fn oversight(&self) -> Result<Oversight, EngineError> {

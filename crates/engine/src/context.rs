@@ -1,23 +1,27 @@
 //! A folder together with all that bears on actions in it: its project, its policy and its tools.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aforge_core::{
-    Action, Digest, Effect, EffectKind, Evidence, ModelCard, Operation, TokenSource, is_secret_variable, may_be_secret,
+    Action, Actor, Digest, Effect, EffectKind, Evidence, ModelCard, Operation, RuleId, TokenSource, is_secret_variable,
+    may_be_secret,
 };
 use aforge_inspect::{Catalog, FinalShellState, Guarded, HostEnv};
-use aforge_judge::{Chat, Deployment, Judgement, Policy, PolicyInput};
+use aforge_judge::{AgentRule, Chat, Deployment, Judgement, Policy, PolicyInput};
 
 use crate::policy_files::PolicyFiles;
 use crate::team::Joined;
-use crate::{Engine, EngineError, Well, read_text};
+use crate::{Engine, EngineError, Integrations, Well, read_text};
 
 /// How long a server may go on using what it has seen of a project. Whatever it then runs is looked at afresh.
 const SURVEY_TTL: Duration = Duration::from_millis(500);
+
+type AgentRules = Result<Vec<AgentRule>, String>;
 
 pub struct ProjectContext {
     pub cwd: PathBuf,
@@ -30,6 +34,9 @@ pub struct ProjectContext {
     /// Data that cannot be read counts as none, and `aforge well` says why.
     pub(crate) well: Option<Well>,
     joined: Option<Arc<Joined>>,
+    integrations: &'static dyn Integrations,
+    /// The rules of each actor that has been judged here, or the mistake in its settings.
+    agent_rules: RefCell<HashMap<String, Arc<AgentRules>>>,
     surveyed: Instant,
     /// Of the policy files as they were read.
     files: Option<Digest>,
@@ -43,17 +50,6 @@ impl Engine {
             _ => Ok(real),
         });
         self.context_with(real.map_err(|source| EngineError::Folder { path: cwd.to_owned(), source })?, |_| {})
-    }
-
-    /// If the actor is an agent, its own rules apply too.
-    pub fn context_for(&self, cwd: &Path, actor: &str) -> Result<ProjectContext, EngineError> {
-        let mut context = self.context(cwd)?;
-        match self.integrations.agent_rules(actor, &self.folders.home, context.project()) {
-            Ok(rules) if rules.is_empty() => {}
-            Ok(rules) => context.policy.add_agent_rules(rules),
-            Err(error) => context.config_error = Some(error.to_string()),
-        }
-        Ok(context)
     }
 
     /// `adjust` may change the policy files before they are read as a policy. `cwd` need not exist.
@@ -101,6 +97,8 @@ impl Engine {
             config_error,
             well,
             joined: self.joined.clone(),
+            integrations: self.integrations,
+            agent_rules: RefCell::default(),
             surveyed: Instant::now(),
             files: digest,
         })
@@ -228,16 +226,18 @@ impl ProjectContext {
         aforge_inspect::final_shell_state(script, &self.cwd, &self.host_env, &self.tools)
     }
 
-    /// An action here, by a person at the command line.
-    pub fn action(&self, operation: Operation) -> Action {
+    /// Makes an action in this folder, on this machine.
+    pub(crate) fn action(&self, operation: Operation, actor: Actor) -> Action {
         let machine = self.joined.as_ref().map(|joined| joined.membership.name.clone());
-        Action { machine, ..Action::new(operation, &self.cwd) }
+        Action { machine, ..Action::new(operation, &self.cwd, actor) }
     }
 
+    /// Returns what the action would do.
     pub(crate) fn inspect(&self, action: &Action) -> Vec<Effect> {
         aforge_inspect::inspect(action, &self.host_env, &self.tools)
     }
 
+    /// Applies the policy, together with the actor's own rules if it is a coding agent.
     pub(crate) fn judge(
         &self,
         action: &Action,
@@ -245,6 +245,7 @@ impl ProjectContext {
         contained: bool,
         evidence: &Evidence,
     ) -> Judgement {
+        let agent_rules = self.agent_rules(&action.actor);
         let judgement = self.policy.judge(PolicyInput {
             action,
             effects,
@@ -253,16 +254,40 @@ impl ProjectContext {
             contents: &aforge_inspect::paths_within,
             contained,
             evidence,
+            agent_rules: agent_rules.as_deref().unwrap_or_default(),
         });
-        let stands = judgement.ruling.effects.iter().any(|effect| effect.catastrophe.is_some())
-            || matches!(action.operation, Operation::Undo { .. });
-        match &self.config_error {
-            Some(config_error) if !stands => Judgement::policy_unavailable(
-                "policy-error",
-                format!("nothing is allowed until the policy is mended: {config_error}"),
-                judgement.ruling.effects,
-            ),
-            _ => judgement,
+        let Some(error) = self.policy_error_for(&action.actor) else {
+            return judgement;
+        };
+        // A catastrophe is denied under any policy, and undo must work when nothing else does.
+        let is_catastrophe = judgement.ruling.effects.iter().any(|effect| effect.catastrophe.is_some());
+        if is_catastrophe || matches!(action.operation, Operation::Undo { .. }) {
+            return judgement;
         }
+        let reason = format!("nothing is allowed until the policy is mended: {error}");
+        Judgement::policy_unavailable(RuleId::PolicyError, reason, judgement.ruling.effects)
+    }
+
+    /// Returns what is wrong with the policy files, or with the actor's own settings if it is a coding agent.
+    pub fn policy_error_for(&self, actor: &Actor) -> Option<String> {
+        match &*self.agent_rules(actor) {
+            Err(error) => Some(error.clone()),
+            Ok(_) => self.config_error.clone(),
+        }
+    }
+
+    /// Returns the digest of the policy that applies to this actor.
+    pub(crate) fn policy_digest(&self, actor: &Actor) -> Digest {
+        self.policy.digest_with(self.agent_rules(actor).as_deref().unwrap_or_default())
+    }
+
+    fn agent_rules(&self, actor: &Actor) -> Arc<AgentRules> {
+        if let Some(known) = self.agent_rules.borrow().get(&actor.name) {
+            return known.clone();
+        }
+        let loaded = self.integrations.agent_rules(&actor.name, self.home(), self.project());
+        let loaded = Arc::new(loaded.map_err(|error| error.to_string()));
+        self.agent_rules.borrow_mut().insert(actor.name.clone(), loaded.clone());
+        loaded
     }
 }

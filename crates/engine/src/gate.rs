@@ -7,28 +7,27 @@ mod approval;
 mod cards;
 mod ledger_gate;
 
+use aforge_core::{
+    Action, Capability, Claims, Decision, Effect, EffectKind, Finding, Grant, Layer, LayerResult, LayerStatus,
+    Operation, Ordered, Preview, Reach, Rights, RuleId, Ruling, Tier, Verdict,
+};
 use aforge_sandbox::Halt;
 use std::borrow::Cow;
 use std::path::PathBuf;
 
-use aforge_core::{
-    Action, Capability, Claims, Decision, Effect, EffectKind, Finding, Grant, Layer, LayerResult, LayerStatus,
-    Operation, Ordered, Preview, Reach, Rights, Ruling, Tier, Verdict,
-};
 use aforge_inspect::{Catalog, HostEnv};
 use aforge_vault::{Durability, Ticket, Unsynced, Vault, VaultError, Writer};
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-pub use self::approval::LEASE_RULE;
 use self::cards::Cards;
-pub use self::cards::{DEGRADED_RULE, RATE_RULE};
 use self::ledger_gate::{GateMode, LedgerGateResponse};
-pub(crate) use self::ledger_gate::{LedgerGate, LedgerGateRequest, TAKEN_RULE};
+pub(crate) use self::ledger_gate::{LedgerGate, LedgerGateRequest};
 
 pub(crate) struct Gate<'a> {
-    pub judge: VerifyingKey,
+    /// With no key, no grant passes.
+    pub judge: Option<VerifyingKey>,
     pub host_env: &'a HostEnv,
     pub tools: &'a Catalog,
     pub models: &'a Cards,
@@ -55,21 +54,21 @@ impl Proposal {
         Self { action, ruling, grant, preview: Preview::default(), plan: None, order: None }
     }
 
-    fn claims(&self, judge: &VerifyingKey, now: Timestamp) -> Option<&Claims> {
-        self.grant.as_ref()?.verify(judge, &self.action.digest().ok()?, now).ok()
+    fn claims(&self, judge: Option<&VerifyingKey>, now: Timestamp) -> Option<&Claims> {
+        self.grant.as_ref()?.verify(judge?, &self.action.digest().ok()?, now).ok()
     }
 }
 
 #[must_use]
 pub(crate) enum GateResult {
-    Authorized(Authorized),
+    Passed(GatePass),
     Refused(Refusal),
 }
 
 /// An action that has passed the gate and whose intent is recorded. It owns the action, so what runs is what was
 /// checked.
 #[must_use]
-pub struct Authorized {
+pub struct GatePass {
     run: String,
     action: Box<Action>,
     project: Option<PathBuf>,
@@ -86,14 +85,14 @@ pub struct Authorized {
 
 /// A held command that has passed the first three layers, and may be tried where all that it writes is thrown away.
 #[must_use]
-pub(crate) struct PreviewPermit(pub(crate) Authorized);
+pub(crate) struct PreviewPermit(pub(crate) GatePass);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Refusal {
     pub ruling: Ruling,
     pub ticket: Option<Box<Ticket>>,
-    /// Empty if a team's server could not be reached to record it.
-    pub receipt: String,
+    /// The id of its receipt. There is none if a team's server could not be reached to record it.
+    pub receipt: Option<String>,
 }
 
 /// The layers' results so far, and the findings of those that failed.
@@ -122,7 +121,7 @@ impl LayerResults {
 }
 
 impl Gate<'_> {
-    pub(crate) fn clear(
+    pub(crate) fn authorize(
         &self,
         vault: &mut Vault,
         proposal: Proposal,
@@ -133,10 +132,10 @@ impl Gate<'_> {
         let unsynced = vault.unsynced().filter(|_| is_command && proposal.ruling.decision == Decision::Allow);
         let durability = if awaits_sync || unsynced.is_some() { Durability::WithNextWrite } else { Durability::Now };
         match self.cross(vault, durability, &proposal, GateMode::Run, now)? {
-            LedgerGateResponse::Recorded { run, tier, claims } => Ok(GateResult::Authorized(Authorized {
+            LedgerGateResponse::Recorded { run, tier, claims } => Ok(GateResult::Passed(GatePass {
                 awaits_sync,
                 unsynced,
-                ..Authorized::new(run, &proposal, &claims, tier)
+                ..GatePass::new(run, &proposal, &claims, tier)
             })),
             LedgerGateResponse::Refused(refusal) => {
                 unsynced.iter().try_for_each(Unsynced::sync).map(|()| GateResult::Refused(refusal))
@@ -146,7 +145,7 @@ impl Gate<'_> {
     }
 
     /// Spends nothing. `None` if a layer other than the fourth objects.
-    pub(crate) fn clear_trial(
+    pub(crate) fn authorize_preview(
         &self,
         vault: &mut Vault,
         proposal: &Proposal,
@@ -154,7 +153,7 @@ impl Gate<'_> {
     ) -> Result<Option<PreviewPermit>, VaultError> {
         Ok(match self.cross(vault, Durability::Now, proposal, GateMode::Trial, now)? {
             LedgerGateResponse::Recorded { run, tier, claims } => {
-                Some(PreviewPermit(Authorized::new(run, proposal, &claims, tier)))
+                Some(PreviewPermit(GatePass::new(run, proposal, &claims, tier)))
             }
             _ => None,
         })
@@ -181,12 +180,12 @@ impl Gate<'_> {
         proposal: &Proposal,
         now: Timestamp,
     ) -> Result<Option<Ticket>, VaultError> {
-        proposal.claims(&self.judge, now).map_or(Ok(None), |claims| vault.live_ticket(claims, now))
+        proposal.claims(self.judge.as_ref(), now).map_or(Ok(None), |claims| vault.live_ticket(claims, now))
     }
 
-    /// Refuses, records and opens a ticket as [`Self::clear`] would. An action that would pass is left as it is, with
+    /// Refuses, records and opens a ticket as [`Self::authorize`] would. An action that would pass is left as it is, with
     /// its approval unspent, and that is returned.
-    pub(crate) fn screen(
+    pub(crate) fn preflight(
         &self,
         writer: &Writer<'_>,
         proposal: &Proposal,
@@ -219,7 +218,7 @@ impl Gate<'_> {
         match team.call("gate", &crossing)? {
             // The server is believed about the ledger, and not about what this machine can see for itself.
             LedgerGateResponse::Recorded { claims, tier, .. }
-                if proposal.claims(&self.judge, Timestamp::MIN) != Some(&claims)
+                if proposal.claims(self.judge.as_ref(), Timestamp::MIN) != Some(&claims)
                     || tier != crossing.tier_for(&claims)
                     || crossing.inspection.objections.iter().any(cards::is_final) =>
             {
@@ -250,7 +249,7 @@ impl Gate<'_> {
         let catastrophe = effects.iter().find_map(|effect| {
             Some(Finding::new(
                 Verdict::Void,
-                "gate.catastrophe",
+                RuleId::GateCatastrophe,
                 format!("`{}` {}", effect.part, effect.catastrophe?.consequence()),
             ))
         });
@@ -298,13 +297,13 @@ fn halt_objection(action: &Action, halt: &Halt) -> Option<Finding> {
     (halt.is_on() && !matches!(action.operation, Operation::Undo { .. })).then(|| {
         Finding::new(
             Verdict::Hold,
-            "gate.halt",
+            RuleId::GateHalt,
             "aforge is halted, and nothing runs until a person runs `aforge resume`",
         )
     })
 }
 
-impl Authorized {
+impl GatePass {
     fn new(run: String, proposal: &Proposal, claims: &Claims, tier: Tier) -> Self {
         let (action, preview) = (proposal.action.clone().into(), proposal.preview.clone().into());
         let (project, rights) = (claims.project.clone(), claims.rights.clone().into());

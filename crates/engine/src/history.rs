@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{Engine, EngineError, ProjectContext, RunOptions, RunReport};
 use aforge_core::{Event, Operation};
 use aforge_inspect::Project;
 use aforge_snapshot::{Change, Node, Record, SnapshotError, Store, UndoPlan};
+
+use crate::{Engine, EngineError, ProjectContext, RunOptions, RunReport};
 
 pub struct PastRun {
     /// At the root of the project that the run changed, which may be gone.
@@ -70,10 +71,11 @@ impl Engine {
     }
 
     fn reopen(&self, root: &Path) -> Result<(ProjectContext, Store, RunReport), EngineError> {
-        let (mut context, mut recovered) = (self.context_with(root.to_owned(), |_| {})?, RunReport::default());
+        let (mut context, mut recovered) = (self.context_with(root.to_owned(), |_| {})?, RunReport::unfinished());
         // The run may have removed the `.git` that made this folder a project.
         context.host_env.project = Some(Project::at(root));
-        let store = self.executor(&context, &RunOptions::QUIET).recovered_store(&Project::at(root), &mut recovered)?;
+        let store =
+            self.executor(&context, &RunOptions::default()).recovered_store(&Project::at(root), &mut recovered)?;
         Ok((context, store, recovered))
     }
 

@@ -1,79 +1,101 @@
-//! Takes a running command's wish for a host down the one path, as an action of its own.
+//! Authorizes a sandboxed command's connection to a host that is not in its grant, as an action of its own.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use aforge_core::{Action, Credential, Decision, Operation};
+use aforge_core::{Credential, Operation};
 use aforge_sandbox::{EgressAuthorizer, EgressRequest};
 use aforge_vault::Ticket;
 
-use crate::{Engine, EngineError, Performed, ProjectContext, RunOptions, Waited};
+use crate::{
+    Engine, EngineError, Principal, ProjectContext, Reply, Request, RunOptions, TimedWait, Waited, retry_while_held,
+};
 
-const COMMAND_SHOWN: usize = 2000;
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_COMMAND_LEN: usize = 2000;
+
+/// A running command, as far as its connections are concerned.
+struct RunningCommand {
+    engine: Engine,
+    principal: Principal,
+    root: PathBuf,
+    command: String,
+    on_hold: fn(&Ticket, Duration),
+}
+
+/// Why a host may not be reached. The proxy passes the words on to the command.
+#[derive(Debug, thiserror::Error)]
+enum HostRefused {
+    #[error("{0}")]
+    Ruled(String),
+    #[error("ticket {0} expired, which denies it")]
+    Expired(String),
+    #[error("{what} is held; a person can run `aforge approve {ticket}`, and then it can be tried again")]
+    Held { what: &'static str, ticket: String },
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+}
 
 impl Engine {
-    /// The proxy calls this from threads of its own, so it looks at the project and the policy afresh.
+    /// Returns the function that the proxy asks about a host. It is judged for the principal who ran the command.
     pub(crate) fn egress_authorizer(
         &self,
         context: &ProjectContext,
-        running: &Action,
+        principal: &Principal,
+        running: &Operation,
         on_hold: fn(&Ticket, Duration),
     ) -> EgressAuthorizer {
         // What a server can reach decides how its calls are judged, so that cannot grow while it runs.
-        if let Operation::Serve { name, .. } = &running.operation {
+        if let Operation::Serve { name, .. } = running {
             let advice = format!("it is not among the `hosts` of [servers.{name}] in aforge.toml");
             return Arc::new(move |_| Err(advice.clone()));
         }
-        let (engine, root) = (self.clone(), context.project().unwrap_or(&context.cwd).to_owned());
-        let during: String = running.operation.command_line().chars().take(COMMAND_SHOWN).collect();
-        let (actor, session) = (running.actor.clone(), running.session.clone());
-        Arc::new(move |question| {
-            let operation =
-                Operation::Connect { host: question.host.clone(), sends: question.sends, during: during.clone() };
-            let machine = engine.membership().map(|membership| membership.name.clone());
-            let action =
-                Action { actor: actor.clone(), session: session.clone(), machine, ..Action::new(operation, &root) };
-            engine.ask_for_host(&action, &question, on_hold).map_err(|error| error.to_string()).flatten()
-        })
+        let command = RunningCommand {
+            engine: self.clone(),
+            principal: principal.clone(),
+            root: context.project().unwrap_or(&context.cwd).to_owned(),
+            command: running.command_line().chars().take(MAX_COMMAND_LEN).collect(),
+            on_hold,
+        };
+        Arc::new(move |egress| command.authorize(&egress).map_err(|refused| refused.to_string()))
     }
+}
 
-    fn ask_for_host(
-        &self,
-        action: &Action,
-        question: &EgressRequest,
-        on_hold: fn(&Ticket, Duration),
-    ) -> Result<Result<Vec<Credential>, String>, EngineError> {
-        let context = self.context(&action.cwd)?;
-        let seconds = if question.is_repeated { 0 } else { context.policy.settings.host_wait_seconds };
-        let (started, timeout) = (Instant::now(), Duration::from_secs(seconds.into()));
-        loop {
-            let refusal = match self.perform(&context, action.clone(), &RunOptions::QUIET)? {
-                Performed::Ran { judgement, .. } => return Ok(Ok(judgement.rights.network.credentials)),
-                Performed::Refused(refusal) => refusal,
-            };
-            let Some(ticket) = refusal.ticket.filter(|_| refusal.ruling.decision == Decision::Hold) else {
-                return Ok(Err(refusal.ruling.reason));
-            };
-            if !timeout.is_zero() {
-                on_hold(&ticket, timeout);
-            }
-            while let waited = self.wait_for(&ticket, POLL_INTERVAL.min(timeout))?
-                && waited != Waited::Answered
-            {
-                if waited == Waited::Expired {
-                    return Ok(Err(format!("ticket {} expired, which denies it", ticket.id)));
-                } else if started.elapsed() >= timeout || question.has_ended.load(Ordering::Relaxed) || self.is_halted()
+impl RunningCommand {
+    /// Returns the credentials that the proxy may add for the host. The proxy calls this from threads of its own, so
+    /// the project and the policy are looked at afresh.
+    fn authorize(&self, egress: &EgressRequest) -> Result<Vec<Credential>, HostRefused> {
+        let context = self.engine.context(&self.root)?;
+        let operation =
+            Operation::Connect { host: egress.host.clone(), sends: egress.sends, during: self.command.clone() };
+        let request = Request::new(self.principal.clone(), &context, operation);
+        let seconds = if egress.is_repeated { 0 } else { context.policy.settings.host_wait_seconds };
+        let mut wait = TimedWait::new(&self.engine, Duration::from_secs(seconds.into()));
+
+        let retried = retry_while_held(
+            || self.engine.execute(&context, request.clone(), &RunOptions::default()),
+            |held| {
+                if let Reply::Refused(refusal) = held
+                    && let Some(ticket) = refusal.holding_ticket()
+                    && !wait.remaining().is_zero()
                 {
-                    let what = if question.sends { "an upload there" } else { "a host that nothing names" };
-                    return Ok(Err(format!(
-                        "{what} is held; a person can run `aforge approve {}`, and then it can be tried again",
-                        ticket.id
-                    )));
+                    (self.on_hold)(ticket, Duration::from_secs(seconds.into()));
                 }
-                std::thread::sleep(POLL_INTERVAL / 10);
-            }
+                wait.wait(held, &|| egress.has_ended.load(Ordering::Relaxed))
+            },
+        )?;
+        let refusal = match retried.result {
+            Reply::Completed(completed) => return Ok(completed.judgement.rights.network.credentials),
+            Reply::Refused(refusal) => refusal,
+        };
+        let Some(ticket) = refusal.holding_ticket() else {
+            return Err(HostRefused::Ruled(refusal.ruling.reason));
+        };
+        if retried.waited == Some(Waited::Expired) {
+            return Err(HostRefused::Expired(ticket.id.clone()));
         }
+        let what = if egress.sends { "an upload there" } else { "a host that nothing names" };
+        Err(HostRefused::Held { what, ticket: ticket.id.clone() })
     }
 }

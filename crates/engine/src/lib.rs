@@ -1,6 +1,8 @@
-//! The one path: inspect, judge, gate, snapshot, sandbox, receipt.
+//! The pipeline that every action takes, whichever entrance it comes through.
 //!
-//! Every entrance builds an [`Action`](aforge_core::Action) and calls [`Engine::perform`]. None has a gate of its own.
+//! An entrance makes a [`Request`], which names a [`Principal`]. The judge rules on it and the gate gives an
+//! [`Admission`]. Only an [`Authorized`] action can become [`Running`], and its output comes back only as a
+//! [`Completed`], by which time its outcome is in the ledger and its caller's session is marked.
 
 mod actors;
 mod approvals;
@@ -21,12 +23,17 @@ mod orders;
 mod pipeline;
 mod policy_files;
 mod previews;
+mod principal;
+mod request;
 mod review;
+mod running;
 mod servers;
+mod sessions;
 mod team;
 mod text_file;
 mod timeline;
 mod verification;
+mod waiting;
 mod well;
 mod witnesses;
 
@@ -40,29 +47,36 @@ use aforge_core::Tier;
 use aforge_judge::Judge;
 
 pub use actors::ActorsVersion;
-pub use approvals::{Waited, local_approver};
+pub use approvals::local_approver;
 pub use context::ProjectContext;
 pub use controls::person;
 pub use decisions::{DecisionRequest, PendingDecision, RecordedDecision, decision_named};
 pub use error::EngineError;
 pub(crate) use executor::{Executor, PreviewResult};
-pub use executor::{LiveJob, OpenCall, RunReport};
+pub use executor::{LiveJob, RunReport};
 pub use folders::Folders;
-pub use gate::{Authorized, DEGRADED_RULE, LEASE_RULE, RATE_RULE, Refusal, TAKEN_RULE};
-pub(crate) use gate::{Gate, GateResult, LedgerGate, LedgerGateRequest, PreviewPermit, Proposal, standing_objections};
+pub use gate::Refusal;
+pub(crate) use gate::{
+    Gate, GatePass, GateResult, LedgerGate, LedgerGateRequest, PreviewPermit, Proposal, standing_objections,
+};
 pub use history::PastRun;
 pub use http::{choose_tls_provider, client_for, host_of};
 pub use integrations::Integrations;
-pub use judges::{RemoteDecisionRequest, UNREACHABLE_RULE, Verdict};
-pub use orders::SignedOrder;
-pub use pipeline::{Evaluation, Performed, RunOptions};
+pub use judges::{RemoteDecisionRequest, SignedRuling};
+pub use orders::{OrderAdmission, SignedOrder, WorkerReading};
+pub use pipeline::{Admission, Evaluation, Reply};
 pub use policy_files::files_in;
+pub use principal::{Authority, DelegatedScope, PERSON, Principal};
+pub use request::{ApprovalRef, Request, RunOptions};
 pub use review::{ExampleResult, Replayed, Suggestion};
+pub use running::{Authorized, Completed, Running, Shown, WorkResult};
 pub use servers::{Launch, expand_variables, secrets_of};
+pub use sessions::{SESSION_TTL, SHARED_READING_TTL};
 pub use team::Membership;
 pub use text_file::{read_text, read_text_up_to};
 pub use timeline::{Filter, Line, Tally, each_matching, lasting, local_time, moment};
 pub use verification::Unverified;
+pub use waiting::{MayBeHeld, Retried, TimedWait, Waited, retry_while_held};
 pub use well::Well;
 pub use witnesses::{KnownWitness, NotCosigned};
 
@@ -70,8 +84,6 @@ pub use witnesses::{KnownWitness, NotCosigned};
 pub fn variable(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
 }
-
-pub const CHANGED_RULE: &str = "servers.pin";
 
 #[derive(Clone)]
 pub struct Engine {
@@ -87,6 +99,7 @@ pub struct Engine {
     reads_upstream_names: bool,
     halt: Halt,
     snapshots: Snapshots,
+    sessions: Arc<sessions::Sessions>,
     judge: Arc<OnceLock<Judge>>,
     /// The address of upstream arifOS.
     upstream: Option<String>,
@@ -109,6 +122,7 @@ impl Engine {
             reads_upstream_names: false,
             halt,
             snapshots,
+            sessions: Arc::default(),
             folders,
             judge: Arc::default(),
             upstream: None,

@@ -1,267 +1,182 @@
-//! From an action to its receipt.
+//! The first half of the pipeline: a request is evaluated by the judge, and then authorized or refused by the gate.
+//!
+//! [`Engine::execute`] takes a request all the way. An entrance that does the work itself calls [`Engine::authorize`],
+//! [`Authorized::begin`] and [`Running::finish`](crate::Running::finish) in turn.
 
-use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
-
-use crate::{
-    Authorized, Engine, EngineError, Executor, Gate, GateResult, LiveJob, OpenCall, ProjectContext, Proposal, Refusal,
-    RunReport, UNREACHABLE_RULE, standing_objections,
-};
-use aforge_core::{Action, Decision, Digest, Ending, Event, Evidence, Finding, Output, Ruling, Tier, Tokens, Verdict};
+use aforge_core::{Action, Decision, Digest, EncodeError, Evidence, Finding, Grant, RuleId, Ruling, Verdict};
 use aforge_judge::Judgement;
-use aforge_sandbox::{Connection, Streams};
-use aforge_snapshot::{Progress, Retention};
-use aforge_vault::{Durability, Ticket, Vault, VaultError};
+use aforge_vault::{Durability, Vault, VaultError};
 use jiff::{SignedDuration, Timestamp};
 
+use crate::gate::{Gate, GateResult, Proposal, standing_objections};
+use crate::judges::SignedRuling;
 use crate::previews::Held;
+use crate::{ApprovalRef, Authorized, Completed, Engine, EngineError, ProjectContext, Refusal, Request, RunOptions};
 
-/// How long an outcome waits for a database or a server that is down.
-const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// How an entrance wants an action carried out. None of it can loosen anything.
-pub struct RunOptions<'a> {
-    pub streams: Streams,
-    pub timeout: Option<Duration>,
-    /// Hears how a snapshot is getting on, and then `None` when it is done.
-    pub on_progress: &'a dyn Fn(Option<Progress>),
-    /// Hears of a ticket that the running command has raised, and how long it will wait.
-    pub on_hold: fn(&Ticket, Duration),
-    pub evidence: Option<&'a Evidence>,
-    /// Names an earlier decision, whose grant is to be used in place of a new one.
-    pub state_hash: Option<&'a str>,
-    /// Setting this asks a running command to stop.
-    pub cancellation: Option<&'a Arc<AtomicBool>>,
-    pub connection: Option<&'a Connection>,
-    /// Those of an agent's own tool, for its ticket.
-    pub arguments: Option<&'a serde_json::Value>,
-    /// Added to the command's environment. They are in no receipt, so no caller may choose them.
-    pub variables: &'a [(&'a str, &'a Path)],
+/// What would be decided about a request, short of any approval.
+pub struct Evaluation {
+    /// The action that was judged.
+    pub action: Action,
+    /// The judge's own ruling, with the rights that would follow.
+    pub judgement: Judgement,
+    /// The ruling with the gate's objections added, if the gate has any.
+    at_gate: Option<Ruling>,
 }
 
-pub enum Performed {
-    Ran { run: String, judgement: Box<Judgement>, ran: Box<RunReport> },
+/// The gate's answer to a request.
+#[must_use]
+pub enum Admission {
+    /// The intent is recorded, and the action may be carried out once.
+    Allowed(Box<Authorized>),
+    /// Nothing has run. If the refusal has a ticket, a person can approve the action.
+    Held(Refusal),
+    /// Nothing has run, and no approval can allow it.
+    Denied(Refusal),
+}
+
+/// What became of a request that was taken all the way.
+#[must_use]
+pub enum Reply {
+    /// The action was carried out, and its outcome is recorded. It may still have failed.
+    Completed(Box<Completed>),
+    /// The action was held or denied.
     Refused(Refusal),
 }
 
-pub struct Evaluation {
-    pub command: String,
-    pub judgement: Judgement,
-    pub lease: Digest,
+/// A request on which the judge has ruled, ready for the gate.
+struct Judged<'a> {
+    gate: Gate<'a>,
+    proposal: Proposal,
+    judgement: Judgement,
 }
 
-impl RunOptions<'_> {
-    pub const QUIET: RunOptions<'static> = RunOptions {
-        streams: Streams::Quiet,
-        timeout: None,
-        on_progress: &|_| {},
-        on_hold: |_, _| {},
-        evidence: None,
-        state_hash: None,
-        cancellation: None,
-        connection: None,
-        arguments: None,
-        variables: &[],
-    };
+impl Evaluation {
+    /// Returns the ruling that the request would get, with a halt and the model's card taken into account.
+    pub fn ruling(&self) -> &Ruling {
+        self.at_gate.as_ref().unwrap_or(&self.judgement.ruling)
+    }
+
+    /// Returns the digest by which a lease, or a plan's approval, would cover the action.
+    pub fn lease(&self) -> Result<Digest, EncodeError> {
+        aforge_judge::lease(&self.action, &self.judgement)
+    }
+}
+
+impl Admission {
+    /// Returns the authorization or the refusal, for a caller that treats a hold and a denial alike.
+    pub fn allowed(self) -> Result<Box<Authorized>, Refusal> {
+        match self {
+            Self::Allowed(authorized) => Ok(authorized),
+            Self::Held(refusal) | Self::Denied(refusal) => Err(refusal),
+        }
+    }
 }
 
 impl Engine {
-    /// A tool has no sandbox, but it does just what its arguments say, and the snapshot holds that.
-    pub fn contains(&self, action: &Action) -> Result<bool, EngineError> {
-        Ok(action.operation.is_delegated() || self.tier()? != Tier::Uncontained)
+    /// Says what [`Self::authorize`] would decide, short of any approval. Nothing is run or recorded.
+    pub fn evaluate(&self, context: &ProjectContext, request: Request) -> Result<Evaluation, EngineError> {
+        let evidence = self.evidence_for(&request)?;
+        let judgement = self.rule(context, &request.action, self.is_contained(&request)?, evidence).judgement;
+        let mut at_gate = None;
+        for objection in standing_objections(&request.action, &judgement.ruling.effects, context.models(), &self.halt) {
+            let so_far = at_gate.take().unwrap_or_else(|| judgement.ruling.clone());
+            at_gate = Some(so_far.with(objection));
+        }
+        Ok(Evaluation { action: request.action, judgement, at_gate })
     }
 
-    /// What [`Self::perform`] would decide, short of any approval. Runs and records nothing.
-    pub fn check(&self, context: &ProjectContext, action: &Action, contained: bool) -> Judgement {
-        self.check_with(context, action, contained, &Evidence::default())
-    }
-
-    pub fn check_with(
-        &self,
-        context: &ProjectContext,
-        action: &Action,
-        contained: bool,
-        evidence: &Evidence,
-    ) -> Judgement {
-        let (mut judgement, _) = self.rule(context, action, contained, evidence);
-        judgement.ruling = self.with_the_gates_view(context, action, judgement.ruling);
-        judgement
-    }
-
-    /// The ruling on one step of a plan, with the digest by which the plan's approval would cover it.
-    pub fn evaluate(
-        &self,
-        context: &ProjectContext,
-        action: &Action,
-        evidence: &Evidence,
-    ) -> Result<Evaluation, EngineError> {
-        let (mut judgement, _) = self.rule(context, action, self.contains(action)?, evidence);
-        let lease = aforge_judge::lease(action, &judgement)?;
-        judgement.ruling = self.with_the_gates_view(context, action, judgement.ruling);
-        Ok(Evaluation { command: action.operation.command_line(), judgement, lease })
-    }
-
-    fn with_the_gates_view(&self, context: &ProjectContext, action: &Action, ruling: Ruling) -> Ruling {
-        let objections = standing_objections(action, &ruling.effects, &context.policy.settings.models, &self.halt);
-        objections.into_iter().fold(ruling, Ruling::with)
-    }
-
-    /// Refuses and opens a ticket as [`Self::perform`] would, but runs nothing and spends no approval.
-    pub fn screen(&self, context: &ProjectContext, action: Action) -> Result<Option<Refusal>, EngineError> {
-        self.screen_with(context, action, &Evidence::default())
-    }
-
-    pub fn screen_with(
-        &self,
-        context: &ProjectContext,
-        action: Action,
-        evidence: &Evidence,
-    ) -> Result<Option<Refusal>, EngineError> {
-        let (mut vault, options) =
-            (self.vault_for(context)?, RunOptions { evidence: Some(evidence), ..RunOptions::QUIET });
-        let (gate, proposal, _) = self.propose(&mut vault, context, action, &options)?;
-        let screened = vault.write(Durability::Now, |writer| gate.screen(writer, &proposal, Timestamp::now()));
-        Ok(screened
-            .or_else(|error| unrecorded(proposal.ruling, error).map(Err))?
-            .err()
-            .map(|refusal| self.announced(refusal)))
-    }
-
-    pub fn perform(
-        &self,
-        context: &ProjectContext,
-        action: Action,
-        options: &RunOptions<'_>,
-    ) -> Result<Performed, EngineError> {
-        let egress_authorizer = Some(self.egress_authorizer(context, &action, options.on_hold));
+    /// Refuses a request, records that and opens a ticket, exactly as [`Self::authorize`] would. A request that would
+    /// pass gives `None`: nothing is recorded, and its approval is not spent.
+    pub fn preflight(&self, context: &ProjectContext, request: &Request) -> Result<Option<Refusal>, EngineError> {
         let mut vault = self.vault_for(context)?;
-        let (authorized, judgement) = match self.clear(&mut vault, context, action, options)? {
-            Ok(authorized) => authorized,
-            Err(refusal) => return Ok(Performed::Refused(refusal)),
+        let Judged { gate, proposal, judgement } = self.judge(&mut vault, context, request, &RunOptions::default())?;
+        let refusal = match vault.write(Durability::Now, |writer| gate.preflight(writer, &proposal, Timestamp::now())) {
+            Ok(Ok(_approval)) => return Ok(None),
+            Ok(Err(refusal)) => refusal,
+            Err(error) => unrecorded_refusal(proposal.ruling, error)?,
         };
-
-        let (run, executor) =
-            (authorized.run().to_owned(), Executor { egress_authorizer, ..self.executor(context, options) });
-        let ran = executor.run(authorized, |ran| {
-            record_outcome(&mut vault, Event::Outcome { run: run.clone(), outcome: ran.outcome.clone() }, ran)
-        })?;
-        if matches!(ran.outcome.ending, Ending::Failed(_)) {
-            self.sandbox.forget();
-        }
-        Ok(Performed::Ran { run, judgement: Box::new(judgement), ran: Box::new(ran) })
+        self.note_refusal(request, &judgement, &refusal)?;
+        Ok(Some(refusal))
     }
 
-    /// The same path for a call that a server carries out, in three steps, since the caller awaits the server.
-    pub fn clear_call(
+    /// Has the judge rule on a request and the gate check the grant. Either an intent or a refusal is recorded.
+    pub fn authorize(
         &self,
-        (vault, context): (&mut Vault, &ProjectContext),
-        action: Action,
-        evidence: &Evidence,
-    ) -> Result<Result<(Authorized, Ruling), Refusal>, EngineError> {
-        let options = RunOptions { evidence: Some(evidence), ..RunOptions::QUIET };
-        Ok(self.clear(vault, context, action, &options)?.map(|(authorized, judgement)| (authorized, judgement.ruling)))
-    }
-
-    pub fn open_call(
-        &self,
-        (vault, context): (&mut Vault, &ProjectContext),
-        authorized: Authorized,
-    ) -> Result<OpenCall, EngineError> {
-        let run = authorized.run().to_owned();
-        match self.executor(context, &RunOptions::QUIET).open_call(authorized) {
-            Ok(open) => Ok(open),
-            Err(ran) => {
-                let ran = record_outcome(vault, Event::Outcome { run, outcome: ran.outcome.clone() }, *ran)?;
-                Err(EngineError::Unsent(ran.outcome.ending))
+        vault: &mut Vault,
+        context: &ProjectContext,
+        request: Request,
+        options: &RunOptions<'_>,
+    ) -> Result<Admission, EngineError> {
+        let Judged { gate, proposal, judgement } = self.judge(vault, context, &request, options)?;
+        let grant = proposal.grant.clone();
+        let refusal = match gate.authorize(vault, proposal, Timestamp::now()) {
+            Ok(GateResult::Passed(pass)) => {
+                tracing::debug!(run = pass.run(), verdict = %judgement.ruling.verdict, tier = %pass.tier(), "authorized");
+                let authorized = Authorized::new(self, pass, request.principal, judgement, grant)?;
+                return Ok(Admission::Allowed(authorized.into()));
             }
-        }
-    }
-
-    pub fn close_call(
-        &self,
-        (vault, context): (&mut Vault, &ProjectContext),
-        open: OpenCall,
-        (ending, reply, tokens): (Ending, Option<Output>, Option<Tokens>),
-    ) -> Result<RunReport, EngineError> {
-        let (run, mut ran) =
-            (open.run().to_owned(), self.executor(context, &RunOptions::QUIET).close_call(open, ending, reply));
-        ran.outcome.tokens = tokens;
-        record_outcome(vault, Event::Outcome { run, outcome: ran.outcome.clone() }, ran)
-    }
-
-    /// Stays with what a run left behind, until that has ended.
-    pub fn keep(
-        &self,
-        context: &ProjectContext,
-        run: &str,
-        job: LiveJob,
-        streams: Streams,
-    ) -> Result<RunReport, EngineError> {
-        self.executor(context, &RunOptions { streams, ..RunOptions::QUIET }).keep(job, |ran| {
-            record_outcome(
-                &mut self.vault()?,
-                Event::JobEnded { run: run.to_owned(), outcome: ran.outcome.clone() },
-                ran,
-            )
-        })
-    }
-
-    pub fn vault_for(&self, context: &ProjectContext) -> Result<Vault, EngineError> {
-        match context.host_env.own.iter().find(|own| context.project().is_some_and(|root| own.starts_with(root))) {
-            Some(own) => Err(EngineError::StateInProject(own.clone())),
-            None => self.vault(),
-        }
-    }
-
-    fn clear(
-        &self,
-        vault: &mut Vault,
-        context: &ProjectContext,
-        action: Action,
-        options: &RunOptions<'_>,
-    ) -> Result<Result<(Authorized, Judgement), Refusal>, EngineError> {
-        let (gate, proposal, judgement) = self.propose(vault, context, action, options)?;
-        let passage = gate.clear(vault, proposal, Timestamp::now());
-        Ok(match passage.or_else(|error| unrecorded(judgement.ruling.clone(), error).map(GateResult::Refused))? {
-            GateResult::Authorized(authorized) => Ok((authorized, judgement)),
-            GateResult::Refused(refusal) => Err(self.announced(refusal)),
-        })
-    }
-
-    fn announced(&self, refusal: Refusal) -> Refusal {
-        if refusal.ticket.is_some() {
-            self.integrations.send_notices(self);
-        }
-        refusal
-    }
-
-    /// Has the judge rule and sign, sets up the gate, and looks into what is held.
-    fn propose<'a>(
-        &'a self,
-        vault: &mut Vault,
-        context: &'a ProjectContext,
-        action: Action,
-        options: &RunOptions<'_>,
-    ) -> Result<(Gate<'a>, Proposal, Judgement), EngineError> {
-        let evidence = Evidence { is_attempt: true, ..options.evidence.cloned().unwrap_or_default() };
-        let is_contained = self.contains(&action)?;
-        let (judgement, grant) = match options.state_hash {
-            None => self.rule_and_sign(context, &action, is_contained, &evidence)?,
-            Some(hash) => match self.rule(context, &action, is_contained, &evidence).0 {
-                denied if denied.ruling.decision == Decision::Deny => (denied, None),
-                now => self.recall_grant(vault, context, &action, hash, now)?,
-            },
+            Ok(GateResult::Refused(refusal)) => refusal,
+            Err(error) => unrecorded_refusal(judgement.ruling.clone(), error)?,
         };
-        let (gate, ruling) = (self.gate(context)?, judgement.ruling.clone());
-        let mut proposal =
-            Proposal { plan: evidence.plan, order: evidence.order, ..Proposal::new(action, ruling, grant) };
-        let held = Held { engine: self, context, gate: &gate, proposal: &proposal, rights: &judgement.rights, options };
-        proposal.preview = held.preview(vault)?;
-        Ok((gate, proposal, judgement))
+        self.note_refusal(&request, &judgement, &refusal)?;
+        if refusal.ruling.decision == Decision::Deny {
+            return Ok(Admission::Denied(refusal));
+        }
+        Ok(Admission::Held(refusal))
     }
 
+    /// Takes a request all the way: it is authorized, snapshotted, run in the sandbox, guarded and recorded.
+    ///
+    /// An action that its caller will carry out, such as a hooked agent's own edit, is recorded as delegated.
+    pub fn execute(
+        &self,
+        context: &ProjectContext,
+        request: Request,
+        options: &RunOptions<'_>,
+    ) -> Result<Reply, EngineError> {
+        let mut vault = self.vault_for(context)?;
+        match self.authorize(&mut vault, context, request, options)?.allowed() {
+            Ok(authorized) => Ok(Reply::Completed(authorized.execute(&mut vault, context, options)?.into())),
+            Err(refusal) => Ok(Reply::Refused(refusal)),
+        }
+    }
+
+    /// Opens the vault, unless aforge's state lies inside the project, where a command could change it.
+    pub fn vault_for(&self, context: &ProjectContext) -> Result<Vault, EngineError> {
+        if let Some(root) = context.project()
+            && let Some(own) = context.host_env.own.iter().find(|own| own.starts_with(root))
+        {
+            return Err(EngineError::StateInProject(own.clone()));
+        }
+        self.vault()
+    }
+
+    /// Says whether a sandbox and a snapshot will surround the action.
+    pub(crate) fn is_contained(&self, request: &Request) -> Result<bool, EngineError> {
+        // A tool has no sandbox, but it does just what its arguments say, and the snapshot holds that.
+        if request.action.operation.is_delegated() {
+            return Ok(true);
+        }
+        if request.acts_alone {
+            return Ok(false);
+        }
+        Ok(self.sandbox.contains()?)
+    }
+
+    /// Gathers what the judge must know of the request and of its principal's session.
+    pub(crate) fn evidence_for(&self, request: &Request) -> Result<Evidence, EngineError> {
+        Ok(Evidence {
+            band: request.principal.band(),
+            conduct: self.session_state(&request.principal)?,
+            declared: request.declared.clone(),
+            citations: request.citations.clone(),
+            objections: request.objections.clone(),
+            is_halted: self.is_halted(),
+            is_attempt: false,
+        })
+    }
+
+    /// Sets up the gate with the judge's public key and this context's settings.
     pub(crate) fn gate<'a>(&'a self, context: &'a ProjectContext) -> Result<Gate<'a>, EngineError> {
         let settings = &context.policy.settings;
         Ok(Gate {
@@ -275,44 +190,78 @@ impl Engine {
         })
     }
 
-    pub(crate) fn executor<'a>(&'a self, context: &'a ProjectContext, options: &RunOptions<'a>) -> Executor<'a> {
-        let settings = &context.policy.settings;
-        Executor {
-            host_env: &context.host_env,
-            snapshots: &self.snapshots,
-            retention: Retention { days: settings.snapshot_days, mib: settings.snapshot_mib },
-            halt: &self.halt,
+    /// Has the judge rule and sign, and makes the preview that a person would need if the action is held.
+    fn judge<'a>(
+        &'a self,
+        vault: &mut Vault,
+        context: &'a ProjectContext,
+        request: &Request,
+        options: &RunOptions<'_>,
+    ) -> Result<Judged<'a>, EngineError> {
+        let SignedRuling { judgement, grant } = self.ruling_for_attempt(vault, context, request)?;
+        let gate = self.gate(context)?;
+        let mut proposal = proposal_for(request, &judgement, grant);
+        let held = Held {
+            engine: self,
+            context,
+            gate: &gate,
+            request,
+            proposal: &proposal,
+            rights: &judgement.rights,
             streams: options.streams,
-            timeout: options.timeout,
-            on_progress: options.on_progress,
-            jobs: &self.jobs,
-            egress_authorizer: None,
-            cancellation: options.cancellation,
-            connection: options.connection,
-            variables: options.variables,
+        };
+        proposal.preview = held.preview(vault)?;
+        Ok(Judged { gate, proposal, judgement })
+    }
+
+    fn ruling_for_attempt(
+        &self,
+        vault: &Vault,
+        context: &ProjectContext,
+        request: &Request,
+    ) -> Result<SignedRuling, EngineError> {
+        let evidence = Evidence { is_attempt: true, ..self.evidence_for(request)? };
+        let is_contained = self.is_contained(request)?;
+        let Some(ApprovalRef::Decision(state_hash)) = &request.approval else {
+            return self.rule_and_sign(context, &request.action, is_contained, evidence);
+        };
+        let judgement = self.rule(context, &request.action, is_contained, evidence).judgement;
+        if judgement.ruling.decision == Decision::Deny {
+            return Ok(SignedRuling { judgement, grant: None });
         }
+        self.recall_grant(vault, context, &request.action, state_hash, judgement)
+    }
+
+    fn note_refusal(&self, request: &Request, judgement: &Judgement, refusal: &Refusal) -> Result<(), EngineError> {
+        // A reason quotes the command, so only the rule is logged.
+        let rule = refusal.ruling.findings.first().map(|worst| worst.rule.to_string());
+        tracing::debug!(receipt = refusal.receipt, verdict = %refusal.ruling.verdict, rule, "refused");
+        if refusal.ticket.is_some() {
+            self.integrations.send_notices(self);
+        }
+        self.note_ruling(&request.principal, &refusal.ruling, judgement.stop_cause.as_deref())
     }
 }
 
-/// A member whose server is away or will not have it can only say so.
-fn unrecorded(ruling: Ruling, error: VaultError) -> Result<Refusal, VaultError> {
-    let (VaultError::TeamUnreachable(_) | VaultError::Team(_)) = error else { return Err(error) };
-    let ruling = match ruling.decision == Decision::Deny || ruling.findings.iter().any(|it| it.rule == UNREACHABLE_RULE)
-    {
-        true => ruling,
-        false => {
-            Ruling::new(vec![Finding::new(Verdict::Hold, UNREACHABLE_RULE, error.to_string())], ruling.effects, "")
-        }
-    };
-    Ok(Refusal { ruling, ticket: None, receipt: String::new() })
+/// Puts a ruled request into the form that the gate checks.
+pub(crate) fn proposal_for(request: &Request, judgement: &Judgement, grant: Option<Grant>) -> Proposal {
+    let mut proposal = Proposal::new(request.action.clone(), judgement.ruling.clone(), grant);
+    match &request.approval {
+        Some(ApprovalRef::Plan(run)) => proposal.plan = Some(run.clone()),
+        Some(ApprovalRef::Order(ordered)) => proposal.order = Some(ordered.clone()),
+        Some(ApprovalRef::Decision(_)) | None => {}
+    }
+    proposal
 }
 
-/// The intent is already on the disk, so the outcome need not wait for a sync of its own.
-fn record_outcome(vault: &mut Vault, event: Event, ran: RunReport) -> Result<RunReport, EngineError> {
-    let (started, mut recorded) = (Instant::now(), vault.record_with(Durability::WithNextWrite, event.clone()));
-    while recorded.as_ref().is_err_and(VaultError::is_passing) && started.elapsed() < RESTART_TIMEOUT {
-        std::thread::sleep(RESTART_TIMEOUT / 100);
-        recorded = vault.record_once(event.clone());
+/// Returns a hold that is not recorded, if the team's server is unreachable or rejects this machine.
+fn unrecorded_refusal(ruling: Ruling, error: VaultError) -> Result<Refusal, VaultError> {
+    if !matches!(error, VaultError::TeamUnreachable(_) | VaultError::Team(_)) {
+        return Err(error);
     }
-    recorded.map_err(|source| EngineError::Unrecorded { exit: ran.outcome.exit, source }).map(|_| ran)
+    if ruling.decision == Decision::Deny || ruling.has(&RuleId::JudgeUnreachable) {
+        return Ok(Refusal { ruling, ticket: None, receipt: None });
+    }
+    let finding = Finding::new(Verdict::Hold, RuleId::JudgeUnreachable, error.to_string());
+    Ok(Refusal { ruling: Ruling::new(vec![finding], ruling.effects, ""), ticket: None, receipt: None })
 }

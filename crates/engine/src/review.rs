@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Action, Decision, Effect, EffectKind, Event, Evidence, Operation, Place, Receipt, Request, Ruling};
+use aforge_core::{
+    Action, Actor, Decision, Effect, EffectKind, Event, Evidence, Operation, Place, Receipt, RecordedRequest, RuleId,
+    Ruling,
+};
 use aforge_judge::Source;
 use aforge_vault::VaultError;
 
-use crate::{Engine, EngineError, ProjectContext, read_text};
+use crate::{Engine, EngineError, PERSON, ProjectContext, read_text};
 
 pub struct ExampleResult {
     pub command: String,
@@ -57,25 +60,17 @@ impl Engine {
         let (contained, mut count, mut changed) = (self.sandbox.contains()?, 0, Vec::new());
         self.each_receipt(|Receipt { id, event, .. }| {
             let (Event::Intent { request, .. } | Event::Refusal { request, .. }) = event else { return };
-            let judged: Vec<_> = request
-                .ruling
-                .findings
-                .iter()
-                .filter(|finding| {
-                    !["gate.", "floor.", "judge.", "grant.", "well.", "speech."]
-                        .iter()
-                        .any(|other| finding.rule.starts_with(other))
-                })
-                .collect();
+            let judged: Vec<_> =
+                request.ruling.findings.iter().filter(|finding| !finding.rule.is_circumstantial()).collect();
             if request.project.as_deref() != context.project()
-                || judged.iter().any(|finding| finding.rule == "policy-error" || finding.rule.starts_with("servers."))
+                || judged.iter().any(|finding| finding.rule == RuleId::PolicyError || finding.rule.is_about_servers())
             {
                 return;
             }
             count += 1;
             let then = judged.iter().map(|finding| finding.verdict.decision()).max().unwrap_or(Decision::Allow);
             let (action, effects) = as_it_was(context, &request);
-            let now = context.judge(&action, effects, contained, &Evidence::default()).ruling;
+            let now = context.judge(&action, effects, contained, &Evidence::of_local_user()).ruling;
             if now.decision != then {
                 changed.push(Replayed { receipt: id, command: request.command, then, now });
             }
@@ -91,7 +86,7 @@ impl Engine {
             Event::Refusal { request, ticket: Some(ticket), .. } if request.project.as_deref() == context.project() => {
                 rules_of_ticket.entry(ticket).or_insert_with(|| {
                     let (action, effects) = as_it_was(context, &request);
-                    narrowest_rules(&context.judge(&action, effects, contained, &Evidence::default()).ruling)
+                    narrowest_rules(&context.judge(&action, effects, contained, &Evidence::of_local_user()).ruling)
                 });
             }
             Event::Approve { ticket, .. } => {
@@ -119,8 +114,8 @@ impl ProjectContext {
     /// Runs the examples in the settings, which name a decision, and those in the user's tool files, which name effects.
     pub fn try_examples(&self) -> Vec<ExampleResult> {
         let ruling_on = |command: &str| {
-            let action = self.action(Operation::Shell { script: command.to_owned() });
-            self.judge(&action, self.inspect(&action), true, &Evidence::default()).ruling
+            let action = self.action(Operation::Shell { script: command.to_owned() }, Actor::named(PERSON));
+            self.judge(&action, self.inspect(&action), true, &Evidence::of_local_user()).ruling
         };
         let decisions = self.policy.settings.examples.iter().map(|example| {
             let ruling = ruling_on(&example.command);
@@ -147,9 +142,9 @@ impl ProjectContext {
 
 /// The recorded effects, since the files have changed since. Receipts do not keep each effect's command, so that is
 /// taken from a fresh look.
-fn as_it_was(context: &ProjectContext, request: &Request) -> (Action, Vec<Effect>) {
+fn as_it_was(context: &ProjectContext, request: &RecordedRequest) -> (Action, Vec<Effect>) {
     let operation = Operation::Shell { script: request.command.clone() };
-    let action = Action { cwd: request.cwd.clone(), actor: request.actor.clone(), ..context.action(operation) };
+    let action = Action { cwd: request.cwd.clone(), ..context.action(operation, request.actor.clone()) };
     let (fresh, mut effects) = (context.inspect(&action), request.ruling.effects.clone());
     for effect in &mut effects {
         let same_cause =
@@ -168,7 +163,7 @@ fn narrowest_rules(ruling: &Ruling) -> HashSet<(&'static str, String)> {
     let held = ruling
         .findings
         .iter()
-        .filter(|finding| finding.verdict.decision() == Decision::Hold && !finding.rule.contains('.'));
+        .filter(|finding| finding.verdict.decision() == Decision::Hold && !finding.rule.to_string().contains('.'));
     let effects = held.filter_map(|finding| {
         ruling
             .effects

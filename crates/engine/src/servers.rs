@@ -11,14 +11,14 @@ use aforge_inspect::real_path;
 use aforge_judge::{Endpoint, ServerSettings};
 use aforge_sandbox::SecretEnv;
 
-use crate::{EngineError, ProjectContext};
+use crate::{EngineError, Principal, ProjectContext, Request};
 
 /// Each may be named by a variable such as `GEOX_MCP_URL`.
 const UPSTREAM_ORGANS: &str = "geox wealth well aaa apex arifflow fed frame hermes chron mind memory";
 const DATABASE_ENDINGS: [&str; 4] = ["db", "sqlite", "sqlite3", "duckdb"];
 
 pub struct Launch {
-    pub action: Action,
+    pub request: Request,
     pub given: SecretEnv,
     /// Where a relative path in a call may start.
     folders: Vec<PathBuf>,
@@ -73,12 +73,14 @@ impl ProjectContext {
         let hosts = settings.hosts.iter().cloned().chain(direct.map(|host| format!("{host}:443"))).collect();
         let asks = Asks { read: as_texts(&settings.read), write: as_texts(&write), hosts, variables: Vec::new() };
 
-        let (operation, actor) = (Operation::Serve { name: name.to_owned(), argv }, Actor::named("federation"));
+        let operation = Operation::Serve { name: name.to_owned(), argv };
         let mut folders = [named, vec![cwd.clone()]].concat();
         folders.dedup();
-        let action = Action { cwd, actor, asks, ..self.action(operation) };
+        // The server is one that the user's own settings name, so it starts with the user's authority.
+        let principal = Principal::local(Actor::named("federation"), None);
+        let request = Request::new(principal, self, operation).asking(asks).in_folder(cwd);
         Ok(Launch {
-            action,
+            request,
             given: SecretEnv { variables, secret_words },
             folders,
             project: self.project().map(Path::to_owned),
@@ -88,7 +90,10 @@ impl ProjectContext {
     /// Of a folder too wide to hand over, such as the home, only the project.
     fn safely_writable(&self, folder: PathBuf) -> Option<PathBuf> {
         let asks = Asks { write: as_texts(std::slice::from_ref(&folder)), ..Asks::default() };
-        let effects = self.inspect(&Action { asks, ..self.action(Operation::Shell { script: String::new() }) });
+        let effects = self.inspect(&Action {
+            asks,
+            ..self.action(Operation::Shell { script: String::new() }, Actor::named("federation"))
+        });
         let is_too_wide = self.hides(&folder) || effects.iter().any(|effect| effect.catastrophe.is_some());
         if is_too_wide {
             self.project().filter(|root| root.starts_with(&folder)).map(Path::to_owned)
@@ -101,7 +106,7 @@ impl ProjectContext {
 impl Launch {
     /// What follows for the server's calls from the rights that it was started with.
     pub fn callee(&self, (rights, tier): &(Rights, Tier)) -> Callee {
-        let (network, written) = (&rights.network, || self.action.asks.write.iter().map(Path::new));
+        let (network, written) = (&rights.network, || self.request.action.asks.write.iter().map(Path::new));
         let has_hosts = !(network.open.is_empty() && network.direct.is_empty() && network.credentials.is_empty());
         let is_loose = *tier == Tier::Uncontained;
         let in_project = |path: &Path| self.project.as_ref().is_some_and(|root| path.starts_with(root));

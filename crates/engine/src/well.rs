@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Action, Capability, Effect, Finding, Operation, Verdict};
+use aforge_core::{Action, Capability, Effect, Finding, Operation, RuleId, Verdict};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -146,7 +146,7 @@ impl Well {
         let is_exempt = matches!(action.operation, Operation::Undo { .. } | Operation::Serve { .. });
         let reason = "the person has asked to look at such changes first, for now";
         (!is_exempt && Capability::needed_for(effects) >= self.holds_from()?)
-            .then(|| Finding::new(Verdict::Hold, "well.review", reason))
+            .then(|| Finding::new(Verdict::Hold, RuleId::WellReview, reason))
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aforge_core::{Actor, Band, Evidence, FileChanges, Ruling, SessionState};
-use aforge_engine::{Evaluation, Refusal};
+use aforge_engine::{Evaluation, Principal, Refusal};
 use aforge_judge::Content;
 use rmcp::model::ServerResult;
 use serde::{Deserialize, Serialize};
@@ -20,29 +20,10 @@ use crate::{Federation, FederationError};
 /// For an organ that is starting, or that has said that its tools have changed.
 const SETTLING_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub enum Request {
+pub enum FederatedRequest {
     Tool { name: String, arguments: Value },
     Prompt { name: String, arguments: Value },
     Resource { uri: String },
-}
-
-pub struct Asker {
-    pub actor: Actor,
-    pub session: Option<String>,
-    pub evidence: Evidence,
-    /// How many agents have handed this work on.
-    pub hops: u32,
-}
-
-/// Goes with work that is handed to an agent. An aforge that gets it gives the work no more than this.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Authority {
-    pub band: Option<Band>,
-    pub hops: u32,
-    pub is_injected: bool,
-    pub has_private: bool,
-    pub has_untrusted: bool,
 }
 
 #[derive(Clone, Default)]
@@ -70,29 +51,8 @@ pub struct Answered {
     pub reply: Result<ServerResult, String>,
     pub changes: FileChanges,
     pub injection_signs: Vec<&'static str>,
-    pub gives: Vec<Content>,
     /// What the caller should hear besides.
     pub notices: Vec<String>,
-}
-
-impl Authority {
-    pub(crate) fn passed_on(asker: &Asker) -> Self {
-        let conduct = &asker.evidence.conduct;
-        Self {
-            band: asker.evidence.band,
-            hops: asker.hops.saturating_add(1),
-            is_injected: conduct.injected_by.is_some(),
-            has_private: !conduct.private_from.is_empty(),
-            has_untrusted: conduct.untrusted_from.is_some(),
-        }
-    }
-
-    pub fn tighten(&self, conduct: &mut SessionState) {
-        let source = |is_so: bool| is_so.then(|| "the session of the agent that sent this".to_owned());
-        conduct.injected_by = conduct.injected_by.take().or(source(self.is_injected));
-        conduct.untrusted_from = conduct.untrusted_from.take().or(source(self.has_untrusted));
-        conduct.private_from.extend(source(self.has_private));
-    }
 }
 
 impl Federation {
@@ -112,37 +72,46 @@ impl Federation {
     }
 
     /// The call goes on to its receipt even if this future is dropped.
-    pub async fn call(&self, request: Request, asker: Asker, control: CallControl) -> Result<Called, FederationError> {
+    pub async fn call(
+        &self,
+        request: FederatedRequest,
+        principal: Principal,
+        control: CallControl,
+    ) -> Result<Called, FederationError> {
         let ((organ, name), shared) = (self.organ_for(&request)?, self.shared.clone());
         let work = async move {
             let _place = organ.calls.try_acquire().map_err(|_| {
                 FederationError::Refused(format!("{} already has 64 calls under way; wait for one to end", organ.name))
             })?;
-            addressed(&organ, request, name).await?.govern(&organ, &shared, asker, control).await
+            addressed(&organ, request, name).await?.govern(&organ, &shared, principal, control).await
         };
         self.shared.work.spawn(work).await?
     }
 
     /// How the call would be judged. Nothing is sent or recorded.
-    pub async fn evaluate(&self, request: Request, asker: Asker) -> Result<Evaluation, FederationError> {
+    pub async fn evaluate(
+        &self,
+        request: FederatedRequest,
+        principal: Principal,
+    ) -> Result<Evaluation, FederationError> {
         let (organ, name) = self.organ_for(&request)?;
         let addressed = addressed(&organ, request, name).await?;
-        self.shared.pool.work(|handle| addressed.evaluate(handle, asker)).await
+        self.shared.pool.work(|handle| addressed.evaluate(handle, principal)).await
     }
 
-    fn organ_for(&self, request: &Request) -> Result<(Arc<FederatedServer>, String), FederationError> {
+    fn organ_for(&self, request: &FederatedRequest) -> Result<(Arc<FederatedServer>, String), FederationError> {
         let found = match request {
-            Request::Tool { name, .. } => self.organ_of_tool(name).map(|organ| (organ, name.as_str())),
-            Request::Prompt { name, .. } => {
+            FederatedRequest::Tool { name, .. } => self.organ_of_tool(name).map(|organ| (organ, name.as_str())),
+            FederatedRequest::Prompt { name, .. } => {
                 name.split_once("__").and_then(|(organ, _)| Some((self.organ(organ)?, name.as_str())))
             }
-            Request::Resource { uri } => self.organ_of_resource(uri),
+            FederatedRequest::Resource { uri } => self.organ_of_resource(uri),
         };
         found.map(|(organ, name)| (organ.clone(), name.to_owned())).ok_or_else(|| request.unknown())
     }
 }
 
-impl Request {
+impl FederatedRequest {
     fn unknown(&self) -> FederationError {
         let (what, name) = match self {
             Self::Tool { name, .. } => ("tool", name),
@@ -153,7 +122,11 @@ impl Request {
     }
 }
 
-async fn addressed(organ: &FederatedServer, request: Request, name: String) -> Result<Addressed, FederationError> {
+async fn addressed(
+    organ: &FederatedServer,
+    request: FederatedRequest,
+    name: String,
+) -> Result<Addressed, FederationError> {
     let down = |cause: &str| FederationError::Down { name: organ.name.clone(), cause: cause.to_owned() };
     organ.look_if_stale().await;
     let is_settled = timeout(SETTLING_TIMEOUT, organ.settled()).await.is_ok();

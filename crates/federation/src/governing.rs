@@ -4,10 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aforge_core::{
-    Action, Callee, Digest, EffectKind, Ending, Evidence, FileChanges, Hints, Operation, Output, Reach, Ruling,
+    Action, Callee, Digest, EffectKind, Ending, Evidence, FileChanges, Hints, Operation, Output, Reach, RuleId, Ruling,
     ServerCall,
 };
-use aforge_engine::{Authorized, EngineError, Evaluation, Refusal};
+use aforge_engine::{
+    Admission, Authorized, Completed, EngineError, Evaluation, Principal, Refusal, Request, RunOptions, Shown,
+    WorkResult,
+};
 use aforge_inspect::{injection_signs, words_of};
 use aforge_judge::{Content, ServerSettings, ToolRule};
 use rmcp::model::ServerResult;
@@ -18,13 +21,11 @@ use crate::link::{Failure, Link, Method, Outgoing};
 use crate::organ::{FederatedServer, State};
 use crate::pins::Pins;
 use crate::pool::EngineHandle;
-use crate::{Answered, Asker, Authority, CallControl, Called, FederationError, Offered, Request, Shared, input};
+use crate::{Answered, CallControl, Called, FederatedRequest, FederationError, Offered, Shared, input};
 
 const MAX_HOPS: u32 = 4;
 /// Arguments or a reply up to this size are quick to look through.
 const LIGHT_BYTES: usize = 4096;
-/// Time for the reply to be written, and for its caller to have read it.
-const REPLY_FIRST: Duration = Duration::from_millis(1);
 const RUNNING_WORDS: [&str; 7] = ["sql", "query", "execute", "exec", "run", "db", "database"];
 
 /// A request whose organ is found, and up.
@@ -43,15 +44,15 @@ pub(crate) struct Addressed {
 struct Reading {
     ending: Ending,
     output: Option<Output>,
-    signs: Vec<&'static str>,
+    text: String,
     advice: Option<String>,
 }
 
 impl Addressed {
-    pub(crate) fn new(request: Request, name: String, state: Arc<State>, link: Arc<Link>) -> Option<Self> {
+    pub(crate) fn new(request: FederatedRequest, name: String, state: Arc<State>, link: Arc<Link>) -> Option<Self> {
         let offers = &state.offers;
         let (method, own_name, listed_name, tool, arguments) = match request {
-            Request::Tool { arguments, .. } => {
+            FederatedRequest::Tool { arguments, .. } => {
                 let own = name.strip_prefix(&format!("{}__", offers.organ)).unwrap_or(&name);
                 let tool = offers.tools.iter().find(|tool| tool.listed.name == name || tool.current.name == own)?;
                 (
@@ -62,11 +63,11 @@ impl Addressed {
                     arguments,
                 )
             }
-            Request::Prompt { arguments, .. } => {
+            FederatedRequest::Prompt { arguments, .. } => {
                 let (own, _) = offers.prompts.iter().find(|(_, prompt)| prompt.name == name)?;
                 (Method::Prompt, own.clone(), name, None, arguments)
             }
-            Request::Resource { .. } => {
+            FederatedRequest::Resource { .. } => {
                 let listed = format!("{}__resources/read", offers.organ);
                 (Method::Resource, "resources/read".to_owned(), listed, None, json!({"uri": name}))
             }
@@ -74,14 +75,16 @@ impl Addressed {
         Some(Self { state, link, method, own_name, listed_name, tool, arguments, notices: Vec::new() })
     }
 
+    /// Takes the call through the pipeline. The steps are apart because the server must be awaited between them.
     pub(crate) async fn govern(
         self,
         organ: &FederatedServer,
         shared: &Arc<Shared>,
-        asker: Asker,
+        principal: Principal,
         control: CallControl,
     ) -> Result<Called, FederationError> {
-        let (authority, pool) = (Authority::passed_on(&asker), &shared.pool);
+        let pool = &shared.pool;
+        let authority = pool.engine.scope_to_delegate(&principal)?;
         if self.link.callee.is_agent && authority.hops > MAX_HOPS {
             return Err(FederationError::Refused(format!(
                 "this work has already been handed on {MAX_HOPS} times, which is the limit"
@@ -89,23 +92,17 @@ impl Addressed {
         }
         let is_small = input::is_within(&self.arguments, LIGHT_BYTES);
         let is_light = |handle: &EngineHandle| is_small && handle.engine.is_current(&handle.context);
-        let (call, authorized, ruling) = match pool
-            .work_soon(is_light, move |handle| self.clear(handle, asker))
-            .await
-            .inspect_err(|_| organ.refresh.add())?
-        {
+        let admitted = pool.work_soon(is_light, move |handle| self.authorize(handle, principal)).await;
+        let (call, admission) = admitted.inspect_err(|_| organ.refresh.add())?;
+        let authorized = match admission.allowed() {
             Ok(authorized) => authorized,
             Err(refusal) => return Ok(Called::Refused(refusal.into())),
         };
-        let (run, has_snapshot, gives) =
-            (authorized.run().to_owned(), authorized.needs_snapshot(), call.gives(&ruling));
+        let has_snapshot = authorized.needs_snapshot();
         let awaits_sync = authorized.awaits_sync();
-        let mut open = pool
-            .work_soon(
-                |_| !has_snapshot,
-                |handle| handle.engine.open_call((&mut handle.vault, &handle.context), authorized),
-            )
-            .await?;
+        let content = call.gives(authorized.ruling());
+        let mut running =
+            pool.work_soon(|_| !has_snapshot, |handle| authorized.begin(&mut handle.vault, &handle.context)).await?;
 
         let Self { state, link, method, own_name, tool, arguments, mut notices, .. } = call;
         let arguments = if let Value::Object(fields) = arguments { fields } else { Map::new() };
@@ -118,88 +115,84 @@ impl Addressed {
             tokio::task::yield_now().await;
             pool.work_soon(|_| true, |handle| Ok(handle.vault.sync()?)).await
         };
-        let (mut reply, synced) = tokio::join!(link.send(&mut open, outgoing, control, &pool.engine), syncing);
+        let (mut reply, synced) = tokio::join!(link.send(&mut running, outgoing, control, &pool.engine), syncing);
         synced?;
         if matches!(reply, Err(Failure::Broken(_))) || tool.is_some_and(|tool| tool.doubt.is_some()) {
             organ.refresh.add();
         }
-        let (is_small, name) =
-            (reply.as_ref().is_ok_and(|result| input::is_within(result, LIGHT_BYTES)), organ.name.clone());
-        let (reading, reply) =
-            pool.work_soon(|_| is_small, move |_| Ok((Reading::of(&mut reply, &link, &name), reply))).await?;
-        notices.extend(reading.advice);
 
-        let close = move |handle: &mut EngineHandle| {
-            handle.engine.close_call((&mut handle.vault, &handle.context), open, (reading.ending, reading.output, None))
+        let is_light = !has_snapshot && reply.as_ref().is_ok_and(|result| input::is_within(result, LIGHT_BYTES));
+        let name = organ.name.clone();
+        let finish = move |handle: &mut EngineHandle| {
+            let Reading { ending, output, text, advice } = Reading::of(&mut reply, &link, &name);
+            let shown = Some(Shown { source: format!("a result from {name}"), text, content });
+            let result = WorkResult { ending, output, tokens: None, shown };
+            Ok((running.finish(&mut handle.vault, &handle.context, result)?, reply, advice))
         };
-        let mut changes = FileChanges::default();
-        if has_snapshot {
-            let outcome = pool.work(close).await?.outcome;
-            notices.extend(
-                (!outcome.reverted.is_empty()).then(|| {
-                    format!("aforge put back what only a person may change: {}.", outcome.reverted.join(", "))
-                }),
-            );
-            changes = outcome.changes;
-        } else {
-            // The intent is on the disk, so the reply can go out before the outcome is recorded. If that fails, so does the next intent.
-            let later = shared.clone();
-            shared.work.spawn(async move {
-                tokio::time::sleep(REPLY_FIRST).await;
-                later.pool.work_soon(|_| true, close).await
-            });
+        let (completed, reply, advice) = pool.work_soon(|_| is_light, finish).await?;
+        let Completed { run, judgement, report, injection_signs } = completed;
+        notices.extend(advice);
+        if !report.outcome.reverted.is_empty() {
+            notices.push(format!(
+                "aforge put back what only a person may change: {}.",
+                report.outcome.reverted.join(", ")
+            ));
         }
-        let (reply, organ) = (reply.map_err(|failure| format!("{} {failure}", organ.name)), organ.name.clone());
-        Ok(Called::Answered(
-            Answered { run, organ, ruling, reply, changes, injection_signs: reading.signs, gives, notices }.into(),
-        ))
-    }
-
-    /// The action, and whether it is of a tool whose definition is in doubt.
-    fn proposed(&mut self, handle: &EngineHandle, asker: Asker) -> Result<(Action, Evidence, bool), EngineError> {
-        let (state, mut evidence) = (self.state.clone(), asker.evidence);
-        // An edit to a tool's rule counts from the next call. A mistake in the settings holds it, further on.
-        let current = handle.context.server(&state.offers.organ).filter(|now| now.connects_like(&state.settings));
-        let policy_unavailable = || handle.context.config_error.as_ref().map(|_| (*state.settings).clone());
-        let settings = &current
-            .or_else(policy_unavailable)
-            .ok_or_else(|| EngineError::Reconfigured(state.offers.organ.clone()))?;
-        let masked = if settings.receives_secrets { Vec::new() } else { input::mask(&mut self.arguments) };
-        self.notices.extend(
-            (!masked.is_empty())
-                .then(|| format!("aforge masked a secret in `{}` before the server got it.", masked.join("`, `"))),
-        );
-
-        let doubt = match self.tool.as_ref().and_then(|tool| Some((tool, tool.doubt.as_ref()?))) {
-            Some((tool, doubt)) if !self.pins().has(tool, &handle.vault)? => Some(doubt),
-            _ => None,
+        let answered = Answered {
+            run,
+            organ: organ.name.clone(),
+            ruling: judgement.ruling,
+            reply: reply.map_err(|failure| format!("{} {failure}", organ.name)),
+            changes: report.outcome.changes,
+            injection_signs,
+            notices,
         };
-        evidence.objections.extend(doubt.map(|doubt| doubt.objection(&self.listed_name)));
-        let operation = Operation::Call(self.as_judged(settings).into());
-        let action = Action { actor: asker.actor, session: asker.session, ..handle.context.action(operation) };
-        Ok((action, evidence, doubt.is_some()))
+        Ok(Called::Answered(answered.into()))
     }
 
-    pub(crate) fn evaluate(mut self, handle: &EngineHandle, asker: Asker) -> Result<Evaluation, EngineError> {
-        let (action, evidence, _) = self.proposed(handle, asker)?;
-        handle.engine.evaluate(&handle.context, &action, &evidence)
+    /// Masks the arguments, and returns the request that the judge will see.
+    fn request(&mut self, handle: &EngineHandle, principal: Principal) -> Result<Request, EngineError> {
+        let state = self.state.clone();
+        // An edit to a tool's rule counts from the next call. A mistake in the settings holds it, further on.
+        let settings = match handle.context.server(&state.offers.organ) {
+            Some(current) if current.connects_like(&state.settings) => current,
+            _ if handle.context.config_error.is_some() => (*state.settings).clone(),
+            _ => return Err(EngineError::Reconfigured(state.offers.organ.clone())),
+        };
+        if !settings.receives_secrets {
+            let masked = input::mask(&mut self.arguments);
+            if !masked.is_empty() {
+                self.notices
+                    .push(format!("aforge masked a secret in `{}` before the server got it.", masked.join("`, `")));
+            }
+        }
+        let mut request = Request::new(principal, &handle.context, Operation::Call(self.as_judged(&settings).into()));
+        if let Some(tool) = &self.tool
+            && let Some(mismatch) = &tool.doubt
+            && !self.pins().has(tool, &handle.vault)?
+        {
+            request.objections.push(mismatch.objection(&self.listed_name));
+        }
+        Ok(request)
     }
 
-    fn clear(
-        mut self,
-        handle: &mut EngineHandle,
-        asker: Asker,
-    ) -> Result<Result<(Self, Authorized, Ruling), Refusal>, EngineError> {
-        let (action, evidence, is_in_doubt) = self.proposed(handle, asker)?;
-        let (authorized, ruling) =
-            match handle.engine.clear_call((&mut handle.vault, &handle.context), action, &evidence)? {
-                Ok(authorized) => authorized,
-                Err(refusal) => return Ok(Err(refusal)),
-            };
-        if let Some(tool) = self.tool.as_ref().filter(|_| is_in_doubt) {
+    pub(crate) fn evaluate(mut self, handle: &EngineHandle, principal: Principal) -> Result<Evaluation, EngineError> {
+        let request = self.request(handle, principal)?;
+        handle.engine.evaluate(&handle.context, request)
+    }
+
+    /// A person who approves a call of a tool that has changed also approves its new definition.
+    fn authorize(mut self, handle: &mut EngineHandle, principal: Principal) -> Result<(Self, Admission), EngineError> {
+        let request = self.request(handle, principal)?;
+        let has_changed = request.objections.iter().any(|finding| finding.rule == RuleId::ServersPin);
+        let admission = handle.engine.authorize(&mut handle.vault, &handle.context, request, &RunOptions::default())?;
+        if let Admission::Allowed(authorized) = &admission
+            && let Some(tool) = &self.tool
+            && has_changed
+        {
             self.pins().store(&[tool], Some(format!("the approval of run {}", authorized.run())), &mut handle.vault)?;
         }
-        Ok(Ok((self, authorized, ruling)))
+        Ok((self, admission))
     }
 
     fn pins(&self) -> Pins<'_> {
@@ -271,6 +264,6 @@ impl Reading {
         let output = reply.is_ok().then(|| Output::of_json(&seen));
         let text = input::into_texts(seen);
         let advice = (ending != Ending::Exited(0)).then(|| link.advice(organ, &text)).flatten();
-        Self { ending, output, signs: injection_signs(&text), advice }
+        Self { ending, output, text, advice }
     }
 }

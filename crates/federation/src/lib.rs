@@ -29,7 +29,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use crate::call::{Answered, Asker, Authority, CallControl, Called, Progress, Request};
+pub use crate::call::{Answered, CallControl, Called, FederatedRequest, Progress};
 pub use crate::client::{http_client, root_cause};
 pub use crate::offers::{Offered, Offers};
 use crate::organ::FederatedServer;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use aforge_core::{Digest, Event, Finding, Hints, Verdict, canonical_json};
-use aforge_engine::{CHANGED_RULE, EngineError};
+use aforge_core::{Digest, Event, Finding, Hints, RuleId, Verdict, canonical_json};
+use aforge_engine::EngineError;
 use aforge_judge::{ServerSettings, ToolRule};
 use aforge_vault::{Durability, Vault, VaultError};
 use rmcp::model::Tool;
@@ -42,7 +42,7 @@ impl PinMismatch {
 
     pub(crate) fn objection(&self, name: &str) -> Finding {
         let reason = format!("{name} {}; an approval also accepts the tool as it now is", self.why);
-        Finding { part: Some(self.difference.clone()), ..Finding::new(Verdict::Hold, CHANGED_RULE, reason) }
+        Finding { part: Some(self.difference.clone()), ..Finding::new(Verdict::Hold, RuleId::ServersPin, reason) }
     }
 }
 

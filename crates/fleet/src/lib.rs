@@ -12,7 +12,7 @@ use aforge_engine::EngineError;
 use aforge_vault::VaultError;
 
 pub use self::bus::Bus;
-pub use self::sending::{Done, Sent, send};
+pub use self::sending::{Done, SendControl, Sent, send};
 pub use self::telemetry::Telemetry;
 pub use self::worker::Worker;
 

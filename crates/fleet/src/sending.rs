@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use aforge_core::{Action, Evidence, Operation, Order, Outcome};
-use aforge_engine::{Engine, ProjectContext, Refusal};
+use aforge_core::{Action, Evidence, Operation, Order, Outcome, Ruling};
+use aforge_engine::{Engine, OrderAdmission, ProjectContext, Refusal, Request, WorkerReading};
 use aforge_vault::OrderClaim;
 use futures_util::StreamExt;
 
@@ -13,38 +13,57 @@ use crate::{Bus, FleetError};
 /// How long NATS has to take an order or a cancellation.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// What became of an order.
 pub enum Sent {
+    /// A worker ran it.
     Done(Box<Done>),
-    /// Here, or by the worker's gate.
+    /// The gate here, or the worker's, refused it.
     Refused(Refusal),
-    /// Before any worker began it.
+    /// It was cancelled before any worker began it.
     Cancelled,
 }
 
+/// A run on a worker, as the ledger and the worker's report have it.
 pub struct Done {
     pub worker: String,
     pub run: String,
+    pub ruling: Ruling,
     pub outcome: Outcome,
     /// The end of each stream. Both are empty if the worker's report was lost.
-    pub output: String,
+    pub stdout: String,
     pub stderr: String,
+    /// The signs that the output holds orders for a model.
+    pub injection_signs: Vec<&'static str>,
 }
 
-/// `action` and `evidence` are from [`Engine::order_for`]. `on_idle` is called once if no worker is free.
+/// How a sender follows its order.
+pub struct SendControl<'a> {
+    /// Says whether the sender has given up.
+    pub is_cancelled: &'a dyn Fn() -> bool,
+    /// Is called once if no worker is free.
+    pub on_idle: &'a dyn Fn(),
+}
+
+/// Sends an order from [`Engine::order_for`], and waits for what becomes of it.
 pub fn send(
-    (engine, bus): (&Engine, &Bus),
+    engine: &Engine,
+    bus: &Bus,
     context: &ProjectContext,
-    (action, evidence): (Action, Evidence),
-    (is_cancelled, on_idle): (&dyn Fn() -> bool, &dyn Fn()),
+    request: &Request,
+    control: SendControl<'_>,
 ) -> Result<Sent, FleetError> {
-    let Operation::Order(order) = &action.operation else { return Err(FleetError::Invalid("that is no order".into())) };
-    let (label, queue) = (order.label.clone(), Queue::on(bus));
+    let SendControl { is_cancelled, on_idle } = control;
+    let Operation::Order(order) = &request.action().operation else {
+        return Err(FleetError::Invalid("that is no order".into()));
+    };
+    let label = order.label.clone();
+    let queue = Queue::on(bus);
     if !bus.wait(queue.has_had_worker(&label))? {
         return Err(FleetError::NoWorker(label));
     }
-    let order = match engine.sign_order(context, action, &evidence)? {
-        Ok(order) => order,
-        Err(refusal) => return Ok(Sent::Refused(refusal)),
+    let order = match engine.sign_order(context, request)? {
+        OrderAdmission::Signed(order) => *order,
+        OrderAdmission::Refused(refusal) => return Ok(Sent::Refused(refusal)),
     };
     let id = &order.ordered.id;
     let mut signs = bus.wait(bus.client.subscribe(signs_of(id)))?;
@@ -53,7 +72,11 @@ pub fn send(
         None => Err(FleetError::Invalid("the command is longer than NATS carries; put it in a script".into())),
         Some(_) => with_retries(|| bus.wait(queue.put(&label, &order))).and_then(|()| {
             let mut hears = || bus.runtime.block_on(async { tokio::time::timeout(BEAT, signs.next()).await.is_ok() });
-            Waiting { engine, bus, queue: &queue, id }.until_it_ends(&mut hears, is_cancelled, on_idle)
+            Waiting { engine, context, request, bus, queue: &queue, id }.until_it_ends(
+                &mut hears,
+                is_cancelled,
+                on_idle,
+            )
         }),
     };
     if sent.is_err() {
@@ -78,6 +101,8 @@ pub(crate) fn with_retries<T>(attempt: impl Fn() -> Result<T, FleetError>) -> Re
 
 struct Waiting<'a> {
     engine: &'a Engine,
+    context: &'a ProjectContext,
+    request: &'a Request,
     bus: &'a Bus,
     queue: &'a Queue,
     id: &'a str,
@@ -112,7 +137,9 @@ impl Waiting<'_> {
             }
             if heard.elapsed() > SILENCE {
                 match self.taking()? {
-                    Some(taking) if std::mem::replace(&mut was_taken, true) => return done(taking, Default::default()),
+                    Some(taking) if std::mem::replace(&mut was_taken, true) => {
+                        return self.done(taking, String::new(), String::new());
+                    }
                     Some(_) => {}
                     None if has_cancelled => return Ok(Sent::Cancelled),
                     None => (was_taken, _) = (false, on_idle.take().inspect(|tell| tell())),
@@ -121,6 +148,17 @@ impl Waiting<'_> {
             }
         }
         Err(FleetError::Invalid("no worker took it within a day, and none can now".into()))
+    }
+
+    fn done(&self, claim: OrderClaim, stdout: String, stderr: String) -> Result<Sent, FleetError> {
+        let OrderClaim { run, worker, outcome } = claim;
+        let Some(outcome) = outcome else {
+            return Err(FleetError::Lost { worker, run });
+        };
+        let printed = format!("{stdout}\n\n{stderr}");
+        let WorkerReading { ruling, injection_signs } =
+            self.engine.note_worker_output(self.context, self.request, &worker, &run, &printed)?;
+        Ok(Sent::Done(Done { worker, run, ruling, outcome, stdout, stderr, injection_signs }.into()))
     }
 
     fn taking(&self) -> Result<Option<OrderClaim>, FleetError> {
@@ -132,24 +170,17 @@ impl Waiting<'_> {
             |_| FleetError::Invalid("the worker's report cannot be read; use the same release on both".into());
         let Message::First(Report { worker, ending }) = serde_json::from_slice(report).map_err(unreadable)?;
         match (ending, self.taking()?) {
-            (Reported::Ran { output, stderr }, Some(taking)) => done(taking, (output, stderr)),
+            (Reported::Ran { output, stderr }, Some(taking)) => self.done(taking, output, stderr),
             (Reported::Failed(cause), _) => Err(FleetError::Failed { worker, cause }),
-            (_, Some(taking)) => done(taking, Default::default()),
-            (Reported::Refused(refusal), None) => Ok(Sent::Refused(*refusal)),
+            (_, Some(taking)) => self.done(taking, String::new(), String::new()),
+            (Reported::Refused(refusal), None) => {
+                self.engine.note_worker_refusal(self.request, &refusal)?;
+                Ok(Sent::Refused(*refusal))
+            }
             (Reported::Cancelled, None) => Ok(Sent::Cancelled),
             (Reported::Ran { .. }, None) => {
                 Err(FleetError::Failed { worker, cause: "it reports a run that the ledger does not have".into() })
             }
         }
-    }
-}
-
-fn done(
-    OrderClaim { run, worker, outcome }: OrderClaim,
-    (output, stderr): (String, String),
-) -> Result<Sent, FleetError> {
-    match outcome {
-        Some(outcome) => Ok(Sent::Done(Done { worker, run, outcome, output, stderr }.into())),
-        None => Err(FleetError::Lost { worker, run }),
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
-use aforge_core::{Evidence, Ordered, STACK_BYTES};
-use aforge_engine::{Engine, EngineError, Performed, RunOptions, SignedOrder, TAKEN_RULE, UNREACHABLE_RULE};
+use aforge_core::{Evidence, Ordered, RuleId, STACK_BYTES};
+use aforge_engine::{Completed, Engine, EngineError, Reply, Request, RunOptions, SignedOrder};
 use aforge_sandbox::Streams;
 use async_nats::jetstream::consumer::PullConsumer;
 use async_nats::jetstream::{self, AckKind};
@@ -166,47 +166,42 @@ impl WorkerLoop<'_> {
     ) -> Result<Next, FleetError> {
         let (Worker { engine, tell, .. }, id) = (self.worker, ordered.id.clone());
         let context = engine.context(&self.worker.folder)?;
-        let parts = ordered.action_in(&context.cwd).zip(ordered.order().cloned());
-        let Some((action, order)) = parts.filter(|_| engine.is_granted(&context, &ordered.action, &grant)) else {
+        let timeout = ordered.order().and_then(|order| order.timeout_ms).map(Duration::from_millis);
+        let is_granted = engine.is_granted(&context, &ordered.action, &grant);
+        let Some(request) = Request::of_order(ordered, &context).filter(|_| is_granted) else {
             tell("dropped", &format!("order {id}, which the team's judge did not sign"));
             return Ok(Next::Report(Reported::Failed(
                 "its team's judge did not sign the order; `aforge join` that team first".into(),
             )));
         };
-        let evidence =
-            Evidence { band: order.band, conduct: order.conduct, order: Some(ordered.into()), ..Evidence::default() };
         let options = RunOptions {
             streams: Streams::Captured,
-            timeout: order.timeout_ms.map(Duration::from_millis),
-            evidence: Some(&evidence),
+            timeout,
             cancellation: Some(cancellation),
-            ..RunOptions::QUIET
+            ..RunOptions::default()
         };
-        Ok(match engine.perform(&context, action, &options)? {
-            Performed::Refused(refusal) => {
-                match refusal.ruling.findings.iter().map(|it| it.rule.as_str()).collect::<Vec<_>>() {
-                    rules if rules.contains(&TAKEN_RULE) => Next::Nothing,
-                    rules if rules.contains(&UNREACHABLE_RULE) => Next::TryLater(refusal.ruling.reason),
-                    _ => {
-                        tell(
-                            refusal.ruling.decision.word(),
-                            &format!("order {id}: {}", aforge_core::mask_secrets(&refusal.ruling.reason)),
-                        );
-                        Next::Report(Reported::Refused(refusal.into()))
-                    }
-                }
+        let Completed { run, mut report, .. } = match engine.execute(&context, request, &options)? {
+            Reply::Completed(completed) => *completed,
+            Reply::Refused(refusal) if refusal.ruling.has(&RuleId::GateOrderTaken) => return Ok(Next::Nothing),
+            Reply::Refused(refusal) if refusal.ruling.has(&RuleId::JudgeUnreachable) => {
+                return Ok(Next::TryLater(refusal.ruling.reason));
             }
-            Performed::Ran { run, mut ran, .. } => {
-                tell("ran", &format!("order {id} as run {run}, with exit status {}", ran.outcome.exit));
-                if let Some(job) = ran.job.take() {
-                    let (engine, folder) = ((*engine).clone(), context.cwd.clone());
-                    let keep = move || engine.keep(&engine.context(&folder)?, &run, job, Streams::Captured).map(drop);
-                    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(keep).map_err(FleetError::bus)?;
-                }
-                let (output, stderr) = (ran.heard.output.clone(), ran.heard.stderr.clone());
-                Next::Report(Reported::Ran { output, stderr })
+            Reply::Refused(refusal) => {
+                let reason = aforge_core::mask_secrets(&refusal.ruling.reason);
+                tell(refusal.ruling.decision.word(), &format!("order {id}: {reason}"));
+                return Ok(Next::Report(Reported::Refused(refusal.into())));
             }
-        })
+        };
+        tell("ran", &format!("order {id} as run {run}, with exit status {}", report.outcome.exit));
+        if let Some(job) = report.job.take() {
+            let engine = (*engine).clone();
+            let supervise = move || engine.supervise_job(&context, &run, job, Streams::Captured);
+            std::thread::Builder::new().stack_size(STACK_BYTES).spawn(supervise).map_err(FleetError::bus)?;
+        }
+        Ok(Next::Report(Reported::Ran {
+            output: report.captured.stdout.clone(),
+            stderr: report.captured.stderr.clone(),
+        }))
     }
 
     fn report(&self, id: &str, ending: Reported) -> Result<(), FleetError> {

@@ -30,6 +30,8 @@ impl Walk<'_> {
                 ToolStep::Delete(path) => self.change(EffectKind::Delete, path),
                 ToolStep::Fetch(url) => self.request(url, "GET", false),
                 ToolStep::Call(arguments) => self.agents_call(name, arguments),
+                // The memory is aforge's own, so a change to it touches no file of the user's.
+                ToolStep::Memory(_) => {}
             }
         }
     }

@@ -54,7 +54,7 @@ impl Sample {
         let env = BTreeMap::from([("GH_TOKEN".to_owned(), "secret".to_owned())]);
         let host_env = HostEnv::survey(&cwd, &self.home, &[self.home.join(".local/state/aforge")], env);
         let operation = Operation::Shell { script: script.to_owned() };
-        inspect(&Action::new(operation, cwd), &host_env, &self.tools)
+        inspect(&Action::new(operation, cwd, aforge_core::Actor::named("cli")), &host_env, &self.tools)
     }
 
     /// Such as `delete src (project)`, with the catastrophe after a `!`.

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use aforge_core::{Decision, plain};
-use aforge_engine::{CHANGED_RULE, Well};
+use aforge_core::{Decision, RuleId, plain};
+use aforge_engine::Well;
 use aforge_vault::{Ticket, TicketStatus};
 use jiff::Timestamp;
 use serde::Serialize;
@@ -55,7 +55,7 @@ impl TicketView {
             ("needs", ticket.needs_two.then_some(needs)),
             ("well", well.map(Well::to_string)),
         ];
-        let changed = held().filter(|finding| finding.rule == CHANGED_RULE).flat_map(|finding| &finding.part);
+        let changed = held().filter(|finding| finding.rule == RuleId::ServersPin).flat_map(|finding| &finding.part);
         let facts = facts.into_iter().filter_map(|(label, text)| Some((label, short(&text?))));
         let facts = facts.chain(changed.flat_map(|part| labelled("tool", part)));
 

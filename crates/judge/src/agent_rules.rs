@@ -1,6 +1,6 @@
 //! An agent's own rules for shell commands. Wrapping a command hides it from the agent, so they are applied here.
 
-use aforge_core::{Action, Decision, Effect, EffectKind, Finding, Operation, Verdict, wildcard};
+use aforge_core::{Action, Decision, Effect, EffectKind, Finding, Operation, RuleId, Verdict, wildcard};
 
 /// Of the rules that match a command, the last decides.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -52,5 +52,5 @@ pub(crate) fn objection(rules: &[AgentRule], effect: &Effect, action: &Action) -
         Decision::Deny => (Verdict::Void, "deny"),
     };
     let reason = format!("matches \"{}\", which {}'s own settings {word}", rule.pattern, action.actor.name);
-    Some(Finding::new(verdict, "agent.rule", reason))
+    Some(Finding::new(verdict, RuleId::AgentRule, reason))
 }

@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use aforge_core::{Actor, Effect, EffectKind, Finding, Verdict};
+use aforge_core::{Actor, Effect, EffectKind, Finding, RuleId, Verdict};
 use cedar_policy::{
     Authorizer, Context, Effect as Polarity, Entities, Entity, EntityId, EntityUid, PolicyId, PolicySet, Request,
     RestrictedExpression as Value, Schema, ValidationMode, Validator,
@@ -82,7 +82,7 @@ impl Rules {
             return failed(format!("{}: {error}", self.file));
         }
         let mut findings: Vec<Finding> = response.diagnostics().reason().filter_map(|id| self.finding(id)).collect();
-        findings.sort_by(|a, b| a.rule.cmp(&b.rule));
+        findings.sort_by_cached_key(|finding| finding.rule.to_string());
         CedarResponse { permitted: response.decision() == cedar_policy::Decision::Allow, findings }
     }
 
@@ -93,12 +93,12 @@ impl Rules {
         let why =
             policy.annotation("why").map_or_else(|| format!("falls under a rule in {}", self.file), str::to_owned);
         let instead = policy.annotation("instead").map(str::to_owned);
-        (verdict != Verdict::Seal).then(|| Finding { instead, ..Finding::new(verdict, &rule, why) })
+        (verdict != Verdict::Seal).then(|| Finding { instead, ..Finding::new(verdict, rule.into(), why) })
     }
 }
 
 pub(crate) fn policy_failure(cause: &str) -> Finding {
-    Finding::new(Verdict::Hold, "policy-error", format!("could not be judged, because a policy failed: {cause}"))
+    Finding::new(Verdict::Hold, RuleId::PolicyError, format!("could not be judged, because a policy failed: {cause}"))
 }
 
 /// A permit can only allow, and a forbid can only stop.

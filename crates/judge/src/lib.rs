@@ -28,7 +28,7 @@ pub use agent_rules::AgentRule;
 pub use cedar::SCHEMA;
 pub use deployment::Deployment;
 pub use error::PolicyError;
-pub use floors::{FLOORS, KILL_SWITCH};
+pub use floors::FLOORS;
 pub use models::Chat;
 pub use oversight::{Channels, Oversight, WitnessEntry};
 pub use policy::{Policy, Source};

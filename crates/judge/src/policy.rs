@@ -25,8 +25,7 @@ pub struct Policy {
     pub settings: Settings,
     /// What the project's files would loosen if they were trusted.
     pub ignored: Vec<String>,
-    pub digest: Digest,
-    pub(crate) agent_rules: Vec<AgentRule>,
+    digest: Digest,
     /// Each Cedar file, and whether it is trusted.
     pub(crate) added: Vec<(Rules, bool)>,
     defaults: RefCell<HashMap<EffectKind, DefaultResponses>>,
@@ -49,12 +48,15 @@ impl Policy {
             }
         }
         let digest = Digest::of_bytes(contents.as_bytes());
-        Ok(Self { settings, ignored, digest, added, agent_rules: Vec::new(), defaults: RefCell::default() })
+        Ok(Self { settings, ignored, digest, added, defaults: RefCell::default() })
     }
 
-    pub fn add_agent_rules(&mut self, rules: Vec<AgentRule>) {
-        self.digest = Digest::of_bytes(format!("{}{rules:?}", self.digest).as_bytes());
-        self.agent_rules.extend(rules);
+    /// Returns the digest that a grant binds: that of the policy files, together with the actor's own rules.
+    pub fn digest_with(&self, agent_rules: &[AgentRule]) -> Digest {
+        if agent_rules.is_empty() {
+            return self.digest.clone();
+        }
+        Digest::of_bytes(format!("{}{agent_rules:?}", self.digest).as_bytes())
     }
 
     /// The default rules say nothing about routine effects.

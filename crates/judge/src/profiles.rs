@@ -1,6 +1,6 @@
 //! What each profile lets an agent do. It is part of the signed action, so no prompt can change it.
 
-use aforge_core::{Capability, Effect, EffectKind, Finding, Operation, Place, Profile, Rights, Verdict};
+use aforge_core::{Capability, Effect, EffectKind, Finding, Operation, Place, Profile, Rights, RuleId, Verdict};
 
 use crate::PolicyInput;
 
@@ -22,7 +22,7 @@ pub(crate) fn objection(case: &PolicyInput<'_>, effect: &Effect) -> Option<Findi
         }
         _ => return None,
     };
-    Some(Finding::new(verdict, "profile.limit", format!("{why}, and the {profile} profile does not allow that")))
+    Some(Finding::new(verdict, RuleId::ProfileLimit, format!("{why}, and the {profile} profile does not allow that")))
 }
 
 /// Takes from a grant whatever could change the user's files or send anything.

@@ -3,16 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use aforge_core::{
-    Action, Decision, Digest, Effect, EffectKind, Evidence, Finding, Operation, Place, Rights, Ruling, Verdict,
+    Action, Decision, Digest, Effect, EffectKind, Evidence, Finding, Operation, Place, Rights, RuleId, Ruling, Verdict,
     host_matches, is_loopback, wildcard,
 };
+use serde::{Deserialize, Serialize};
 
 use crate::cedar::CedarRequest;
 use crate::rights::{DerivedRights, Trust};
-use crate::{Policy, agent_rules, floors, profiles, screen_request};
-use serde::{Deserialize, Serialize};
+use crate::{AgentRule, Policy, agent_rules, floors, profiles, screen_request};
 
-const TWO_APPROVERS: &str = "commands.two_approvers";
 const DEFAULT_REFUND_CEILING: u32 = 100;
 
 pub struct PolicyInput<'a> {
@@ -25,6 +24,8 @@ pub struct PolicyInput<'a> {
     /// Whether a sandbox and a snapshot will surround the action.
     pub contained: bool,
     pub evidence: &'a Evidence,
+    /// The rules in the actor's own settings, if the actor is a coding agent.
+    pub agent_rules: &'a [AgentRule],
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -37,6 +38,9 @@ pub struct Judgement {
     pub(crate) policy: Option<Digest>,
     #[serde(default)]
     pub(crate) needs_two: bool,
+    /// Why the kill switch ends this session, if it does.
+    #[serde(default)]
+    pub stop_cause: Option<String>,
 }
 
 impl Judgement {
@@ -45,10 +49,18 @@ impl Judgement {
     }
 
     /// Stands in while a policy file has a mistake in it, or a judge cannot be reached. It gets no grant.
-    pub fn policy_unavailable(rule: &str, reason: String, effects: Vec<Effect>) -> Self {
+    pub fn policy_unavailable(rule: RuleId, reason: String, effects: Vec<Effect>) -> Self {
         let finding = Finding::new(Verdict::Hold, rule, reason);
         let (ruling, policy) = (Ruling::new(vec![finding], effects, ""), None);
-        Self { ruling, rights: Rights::default(), withheld: Vec::new(), project: None, policy, needs_two: false }
+        Self {
+            ruling,
+            rights: Rights::default(),
+            withheld: Vec::new(),
+            project: None,
+            policy,
+            needs_two: false,
+            stop_cause: None,
+        }
     }
 }
 
@@ -68,12 +80,12 @@ impl Policy {
         findings.extend(match &case.action.operation {
             Operation::Ask(call) => call.said.as_deref().and_then(screen_request),
             Operation::Code { .. } if !case.contained => {
-                Some(Finding::new(Verdict::Void, "code.sandbox", "code mode needs a sandbox; run `aforge doctor`"))
+                Some(Finding::new(Verdict::Void, RuleId::CodeSandbox, "code mode needs a sandbox; run `aforge doctor`"))
             }
             Operation::Code { language, source } => {
                 aforge_inspect::forbidden_in(*language, source).map(|fault| Finding {
                     instead: Some("use `tool(NAME, ARGUMENTS)`, which passes the gate".to_owned()),
-                    ..Finding::new(Verdict::Void, "code.scan", fault)
+                    ..Finding::new(Verdict::Void, RuleId::CodeScan, fault)
                 })
             }
             _ => None,
@@ -85,16 +97,16 @@ impl Policy {
             let why = "needs credentials or the right to upload, and other code in the command could misuse them";
             let finding = Finding {
                 instead: Some("run it as a command of its own".to_owned()),
-                ..Finding::new(Verdict::Sabar, "push-beside-code", why)
+                ..Finding::new(Verdict::Sabar, RuleId::PushBesideCode, why)
             };
             findings.push(case.worded(finding, &Effect { detail: None, ..push.clone() }));
         }
         let others: Vec<Finding> =
             case.evidence.objections.iter().filter(|other| !findings.contains(other)).cloned().collect();
         findings.extend(others);
-        let floors = floors::check_all(&case, &mut findings);
+        let (floors, stop_cause) = floors::check_all(&case, &mut findings);
         // No approval can lend a caller authority, or say what an unreadable request in words means.
-        let is_grantable = !findings.iter().any(|finding| finding.rule == "floor.F11")
+        let is_grantable = !findings.iter().any(|finding| finding.rule == RuleId::Floor(11))
             && !matches!(case.action.operation, Operation::Words { .. });
         if findings.iter().any(|finding| finding.verdict.decision() == Decision::Hold) {
             // If this runs at all, a person has seen the whole of it.
@@ -123,18 +135,19 @@ impl Policy {
         let mut ruling = Ruling { floors, ..Ruling::new(findings, case.effects, unremarkable) };
         if self.settings.unattended && ruling.decision == Decision::Hold {
             let reason = format!("{}; with the unattended preset there is nobody to ask", ruling.reason);
-            ruling = ruling.with(Finding::new(Verdict::Void, "preset.unattended", reason));
+            ruling = ruling.with(Finding::new(Verdict::Void, RuleId::PresetUnattended, reason));
         }
         let project = case.project.map(Path::to_owned);
-        let needs_two =
-            self.settings.always_needs_two || ruling.findings.iter().any(|finding| finding.rule == TWO_APPROVERS);
+        let needs_two = self.settings.always_needs_two
+            || ruling.findings.iter().any(|finding| finding.rule == RuleId::CommandsTwoApprovers);
         Judgement {
             needs_two,
+            stop_cause,
             ruling,
             rights: allowance.rights,
             withheld: allowance.withheld,
             project,
-            policy: is_grantable.then(|| self.digest.clone()),
+            policy: is_grantable.then(|| self.digest_with(case.agent_rules)),
         }
     }
 
@@ -145,7 +158,7 @@ impl Policy {
                 true => "an unset variable counts as empty here; write ${NAME:?}, or name the path",
                 false => "name only what must change, or have a person do it outside aforge",
             };
-            let finding = Finding::new(Verdict::Void, &format!("catastrophe.{catastrophe}"), catastrophe.consequence());
+            let finding = Finding::new(Verdict::Void, RuleId::Catastrophe(catastrophe), catastrophe.consequence());
             return (vec![Finding { instead: Some(instead.to_owned()), ..finding }], false);
         }
         let strict = self.settings.strict;
@@ -156,8 +169,9 @@ impl Policy {
             contained: case.contained,
             strict,
         };
-        let (mut findings, mut is_allowed) = (self.listed_findings(effect), self.lists_as_allowed(effect));
-        findings.extend(agent_rules::objection(&self.agent_rules, effect, case.action));
+        let (mut findings, mut is_allowed) =
+            (self.listed_findings(effect), self.lists_as_allowed(effect, case.agent_rules));
+        findings.extend(agent_rules::objection(case.agent_rules, effect, case.action));
         if let Some(finding) = self.settings.server_finding(case.action, effect) {
             is_allowed |= finding.verdict == Verdict::Seal;
             findings.push(finding);
@@ -179,7 +193,7 @@ impl Policy {
         }
         let defaults = self.default_findings(&question);
         if is_allowed && defaults.iter().any(|finding| finding.verdict.decision() == Decision::Hold) {
-            findings.push(Finding::new(Verdict::Seal, "policy.allow", "is allowed by your policy"));
+            findings.push(Finding::new(Verdict::Seal, RuleId::PolicyAllow, "is allowed by your policy"));
         }
         let defaults = defaults.into_iter();
         // A loss stays PROVISIONAL, so that the person still hears how to undo it.
@@ -187,13 +201,13 @@ impl Policy {
             !is_allowed || finding.verdict == Verdict::Provisional || effect.kind == EffectKind::Unparsed
         };
         findings.extend(defaults.filter(stands).map(|finding| match effect.detail.clone() {
-            Some(detail) if !finding.rule.starts_with("strict") => Finding { reason: detail, ..finding },
+            Some(detail) if !finding.rule.is_strict() => Finding { reason: detail, ..finding },
             _ => finding,
         }));
         (findings, is_allowed)
     }
 
-    fn lists_as_allowed(&self, effect: &Effect) -> bool {
+    fn lists_as_allowed(&self, effect: &Effect, rules_of_agent: &[AgentRule]) -> bool {
         let settings = &self.settings;
         let is_writable = || settings.writable.iter().any(|path| Path::new(&effect.target).starts_with(path));
         let is_listed = || {
@@ -207,20 +221,20 @@ impl Policy {
                 || (effect.kind.changes_files() && effect.place == Place::Outside && is_writable())
                 || (matches!(effect.kind, EffectKind::Send | EffectKind::Change) && is_listed())
                 || (effect.kind == EffectKind::Destroy && is_loopback(&effect.target) && is_listed())
-                || (effect.place != Place::Guarded && agent_rules::allows(&self.agent_rules, effect)))
+                || (effect.place != Place::Guarded && agent_rules::allows(rules_of_agent, effect)))
     }
 
     fn listed_findings(&self, effect: &Effect) -> Vec<Finding> {
         let (settings, mut findings) = (&self.settings, Vec::new());
         if let Some(words) = effect.callers().next().filter(|_| effect.kind == EffectKind::Invoke) {
             for (list, verdict, rule) in [
-                (&settings.deny, Verdict::Void, "commands.deny"),
-                (&settings.hold, Verdict::Hold, "commands.hold"),
-                (&settings.needs_two, Verdict::Hold, TWO_APPROVERS),
+                (&settings.deny, Verdict::Void, RuleId::CommandsDeny),
+                (&settings.hold, Verdict::Hold, RuleId::CommandsHold),
+                (&settings.needs_two, Verdict::Hold, RuleId::CommandsTwoApprovers),
             ] {
                 let matching = list.iter().find(|pattern| pattern.matches_within(words));
                 findings.extend(matching.map(|pattern| {
-                    Finding::new(verdict, rule, format!("matches \"{}\" in the policy's {rule}", pattern.text))
+                    Finding::new(verdict, rule.clone(), format!("matches \"{}\" in the policy's {rule}", pattern.text))
                 }));
             }
         }
@@ -233,13 +247,13 @@ impl Policy {
                 format!("pushes to {branch}, which is protected")
             };
             let instead = Some("push to another branch and open a pull request".to_owned());
-            findings.push(Finding { instead, ..Finding::new(Verdict::Hold888, "git.protected", why) });
+            findings.push(Finding { instead, ..Finding::new(Verdict::Hold888, RuleId::GitProtected, why) });
         }
         let max_amount = settings.max_amount.or((effect.kind == EffectKind::Refund).then_some(DEFAULT_REFUND_CEILING));
         if let Some(max) = max_amount.filter(|&max| effect.amount.is_some_and(|amount| amount > max.into())) {
             findings.push(Finding::new(
                 Verdict::Hold,
-                "ceilings.amount",
+                RuleId::CeilingAmount,
                 format!("names an amount over the ceiling of {max}"),
             ));
         }
@@ -260,7 +274,7 @@ impl Policy {
                 (uncounted?, format!("deletes files that cannot be counted beforehand, and the ceiling is {max}"))
             }
         };
-        Some(case.worded(Finding::new(Verdict::Hold, "ceilings.files_deleted", why), effect))
+        Some(case.worded(Finding::new(Verdict::Hold, RuleId::CeilingFilesDeleted, why), effect))
     }
 }
 

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aforge_core::{Action, Capability, Effect, EffectKind, Finding, Operation, Rights, Verdict, wildcard};
+use aforge_core::{Action, Capability, Effect, EffectKind, Finding, Operation, Rights, RuleId, Verdict, wildcard};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -205,16 +205,18 @@ impl Settings {
     pub(crate) fn server_finding(&self, action: &Action, effect: &Effect) -> Option<Finding> {
         let (verdict, rule, why) = match &action.operation {
             Operation::Serve { name, .. } if self.servers.contains_key(name) && effect.kind != EffectKind::Elevate => {
-                (Verdict::Seal, "servers.start", format!("is the server {name}, which your settings name"))
+                (Verdict::Seal, RuleId::ServersStart, format!("is the server {name}, which your settings name"))
             }
             Operation::Call(call) if effect.target == call.name => {
                 let place = format!("by [servers.{}.tools]", call.server);
                 match (self.servers.get(&call.server)?.rule_for(&call.tool)?, effect.kind) {
                     (ToolRule::Deny, EffectKind::Invoke) => {
-                        (Verdict::Void, "servers.deny", format!("is denied {place}"))
+                        (Verdict::Void, RuleId::ServersDeny, format!("is denied {place}"))
                     }
-                    (ToolRule::Hold, EffectKind::Invoke) => (Verdict::Hold, "servers.hold", format!("is held {place}")),
-                    (ToolRule::Allow, _) => (Verdict::Seal, "servers.allow", format!("is allowed {place}")),
+                    (ToolRule::Hold, EffectKind::Invoke) => {
+                        (Verdict::Hold, RuleId::ServersHold, format!("is held {place}"))
+                    }
+                    (ToolRule::Allow, _) => (Verdict::Seal, RuleId::ServersAllow, format!("is allowed {place}")),
                     _ => return None,
                 }
             }

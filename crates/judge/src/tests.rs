@@ -52,7 +52,7 @@ impl Sample {
     }
 
     fn judge(&self, policy: &Policy, script: &str, contained: bool) -> Judgement {
-        self.judge_with(policy, Operation::Shell { script: script.to_owned() }, contained, &Evidence::default())
+        self.judge_with(policy, Operation::Shell { script: script.to_owned() }, contained, &Evidence::of_local_user())
     }
 
     pub(crate) fn judge_with(
@@ -63,9 +63,10 @@ impl Sample {
         evidence: &Evidence,
     ) -> Judgement {
         let cwd = self.host_env.home.join("project");
-        let action = Action::new(operation, cwd);
+        let action = Action::new(operation, cwd, aforge_core::Actor::named("cli"));
         let effects = aforge_inspect::inspect(&action, &self.host_env, &self.tools);
         policy.judge(PolicyInput {
+            agent_rules: &[],
             action: &action,
             effects,
             project: Some(&action.cwd),

@@ -1,7 +1,7 @@
 //! Judges what is left of a plan as a whole, and has that pass the gate as one action.
 
-use aforge_core::{ApprovedStep, Decision, Digest, Finding, Operation, Verdict, mask_secrets, start_of};
-use aforge_engine::{Performed, Refusal, RunOptions};
+use aforge_core::{ApprovedStep, Decision, Digest, Finding, Operation, RuleId, Verdict, mask_secrets, start_of};
+use aforge_engine::{Refusal, Reply, RunOptions};
 
 use crate::manifest::{Part, Step};
 use crate::runner::Holds;
@@ -36,26 +36,23 @@ impl Runner {
         let leased = judged.iter().filter(|judged| judged.needs_lease && !is_denied);
         for step in leased.filter_map(|judged| plan_context.plan.steps().get(judged.place)) {
             let inputs = plan_context.inputs(step, Part::Run, &record.steps);
-            let (action, evidence) = plan_context.proposal(&context, (step, Part::Run), inputs)?;
-            refusals.extend(
-                plan_context.engine.screen_with(&context, action, &evidence)?.map(|refusal| (Some(step), refusal)),
-            );
+            let request = plan_context.request_for(&context, step, Part::Run, inputs)?;
+            if let Some(refusal) = plan_context.engine.preflight(&context, &request)? {
+                refusals.push((Some(step), refusal));
+            }
         }
-        let action = plan_context.action(&context, self.as_operation(&record, &judged)?);
-        let evidence = plan_context.evidence(doubts(&record).chain(judged.iter().flat_map(objections)))?;
+        let request = plan_context.request(&context, self.as_operation(&record, &judged)?)?;
+        let request = request.objecting(doubts(&record)).objecting(judged.iter().flat_map(objections));
         if !refusals.is_empty() {
-            // Its approval must last until the leases are given.
-            refusals
-                .extend(plan_context.engine.screen_with(&context, action, &evidence)?.map(|refusal| (None, refusal)));
+            // The plan's own approval must last until the leases are given, so it is not spent yet.
+            if let Some(refusal) = plan_context.engine.preflight(&context, &request)? {
+                refusals.push((None, refusal));
+            }
             return self.refuse(refusals, is_begun).map(|()| false);
         }
-        match plan_context.engine.perform(
-            &context,
-            action,
-            &RunOptions { evidence: Some(&evidence), ..RunOptions::QUIET },
-        )? {
-            Performed::Ran { run, .. } => self.go_on(Some(run)).map(|()| true),
-            Performed::Refused(refusal) => self.refuse(vec![(None, refusal)], is_begun).map(|()| false),
+        match plan_context.engine.execute(&context, request, &RunOptions::default())? {
+            Reply::Completed(completed) => self.go_on(Some(completed.run)).map(|()| true),
+            Reply::Refused(refusal) => self.refuse(vec![(None, refusal)], is_begun).map(|()| false),
         }
     }
 
@@ -77,7 +74,6 @@ impl Runner {
         for (step, Refusal { ruling, ticket, .. }) in
             refusals.into_iter().filter(|(_, it)| Some(it.ruling.decision) == worst)
         {
-            self.plan_context.host.note(&ruling, None)?;
             let title = step.map(|step| format!("step {}: ", step.name)).unwrap_or_default();
             let deciding = ruling.findings.iter().filter(|finding| finding.verdict.decision() == ruling.decision);
             holds.reasons.extend(deciding.map(|finding| mask_secrets(&format!("{title}{}", finding.reason))));
@@ -164,13 +160,13 @@ fn doubts(record: &Record) -> impl Iterator<Item = Finding> {
     let earlier = record.may_repeat.iter().filter(|_| record.begun_by.is_none()).map(|name| {
         let plan = record.follows.as_deref().unwrap_or_default();
         let reason = format!("step {name} was interrupted in {plan} and may have taken effect, and this runs it again");
-        Finding::new(Verdict::Hold888, "plan.outcome-unknown", reason)
+        Finding::new(Verdict::Hold888, RuleId::PlanOutcomeUnknown, reason)
     });
     let own = record.in_doubt().map(|state| {
         let what = if state.stage == Stage::RollingBack { "the rollback of step" } else { "step" };
         let reason =
             format!("{what} {} was interrupted and may have taken effect, and an approval runs it again", state.name);
-        Finding::new(Verdict::Hold888, "plan.outcome-unknown", reason)
+        Finding::new(Verdict::Hold888, RuleId::PlanOutcomeUnknown, reason)
     });
     earlier.chain(own)
 }
@@ -182,6 +178,6 @@ fn objections(judged: &Judged) -> impl Iterator<Item = Finding> {
         judged.findings.iter().filter(move |finding| counts && finding.verdict.decision() == judged.decision);
     deciding.map(|finding| Finding {
         instead: finding.instead.clone(),
-        ..Finding::new(finding.verdict, &finding.rule, format!("step {}: {}", judged.title(), finding.reason))
+        ..Finding::new(finding.verdict, finding.rule.clone(), format!("step {}: {}", judged.title(), finding.reason))
     })
 }

@@ -5,8 +5,8 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use aforge_core::{Action, Decision, Ending, Evidence, Outcome, mask_secrets, some_of};
-use aforge_engine::{LiveJob, Performed, ProjectContext, Refusal, RunOptions};
-use aforge_fleet::{Bus, FleetError, Sent};
+use aforge_engine::{ApprovalRef, Completed, LiveJob, ProjectContext, Refusal, Reply, Request, RunOptions};
+use aforge_fleet::{Bus, FleetError, SendControl, Sent};
 use aforge_sandbox::{Connection, SecretEnv, Streams};
 use jiff::Timestamp;
 
@@ -100,13 +100,13 @@ impl<'a> StepRunner<'a> {
             _ => {}
         }
         let (context, data) = (plan_context.context()?, step.agent.as_ref().map(|_| as_data(&inputs)));
-        let (action, evidence) = plan_context.proposal(&context, (step, part), inputs)?;
-        let evidence = Evidence { plan: terms.begun_by.clone(), ..evidence };
+        let mut request = plan_context.request_for(&context, step, part, inputs)?;
+        request.approval = terms.begun_by.clone().map(ApprovalRef::Plan);
         if step.on.is_some() {
-            return self.send(&context, (action, evidence), &terms);
+            return Ok(self.send(&context, &request, &terms));
         }
         let is_report = step.prints.is_some() && part == Part::Run;
-        let started = self.perform(&context, (action, &evidence), &terms, is_report)?;
+        let started = self.execute(&context, request, &terms, is_report)?;
         Ok(match step.agent.as_ref().zip(data).filter(|_| part == Part::Run && started.fate == StepResult::Done) {
             Some((task, data)) => {
                 Attempt { run: started.run, ..plan_context.host.run_agent(task, &data, step.profile, &terms) }
@@ -115,82 +115,79 @@ impl<'a> StepRunner<'a> {
         })
     }
 
-    fn perform(
+    fn execute(
         &mut self,
         context: &ProjectContext,
-        (action, evidence): (Action, &Evidence),
+        request: Request,
         terms: &StepOptions<'_>,
         is_report: bool,
     ) -> Result<Attempt, PlanError> {
-        let (plan_context, cancellation) = (&self.runner.plan_context, Some(&self.runner.cancellation));
+        let engine = &self.runner.plan_context.engine;
         let options = RunOptions {
             streams: Streams::Captured,
             timeout: terms.timeout,
-            evidence: Some(evidence),
-            cancellation,
-            ..RunOptions::QUIET
+            cancellation: Some(&self.runner.cancellation),
+            ..RunOptions::default()
         };
-        let (performed, report) = if is_report {
+        let (reply, whole_output) = if is_report {
             with_whole_output(|connection| {
-                let mut performed = plan_context.engine.perform(
-                    context,
-                    action,
-                    &RunOptions { connection: Some(connection), ..options },
-                )?;
+                let mut reply =
+                    engine.execute(context, request, &RunOptions { connection: Some(connection), ..options })?;
                 // A job would keep the report open, so it ends here.
-                if let Performed::Ran { run, ran, .. } = &mut performed {
-                    ran.job.take().into_iter().try_for_each(|job| StepRunner::new(self.runner).keep(run, job))?;
+                if let Reply::Completed(completed) = &mut reply
+                    && let Some(job) = completed.report.job.take()
+                {
+                    StepRunner::new(self.runner).keep(&completed.run, job)?;
                 }
-                Ok::<_, PlanError>(performed)
+                Ok::<_, PlanError>(reply)
             })?
         } else {
-            (plan_context.engine.perform(context, action, &options).map_err(Into::into), String::new())
+            (engine.execute(context, request, &options).map_err(Into::into), String::new())
         };
-        let (run, ruling, mut ran) = match performed? {
-            Performed::Refused(refusal) => {
-                return plan_context.host.note(&refusal.ruling, None).map(|()| fate_of_refusal(refusal).into());
-            }
-            Performed::Ran { run, judgement, ran } => (run, judgement.ruling, ran),
+        let Completed { run, mut report, .. } = match reply? {
+            Reply::Completed(completed) => *completed,
+            Reply::Refused(refusal) => return Ok(StepResult::of_refusal(&refusal).into()),
         };
-        ran.job.take().into_iter().try_for_each(|job| self.keep(&run, job))?;
-        let (fate, exit) = (fate_of(&ran.outcome, terms.stop.is_cancelled()), Some(ran.outcome.exit));
-        let (output, stderr) = (if is_report { report } else { ran.heard.output.clone() }, ran.heard.stderr.clone());
-        plan_context.host.note(&ruling, Some(&format!("{}\n\n{stderr}", ran.heard.output)))?;
-        Ok(Attempt { fate, run: Some(run), exit, output, stderr, conversation: None })
+        if let Some(job) = report.job.take() {
+            self.keep(&run, job)?;
+        }
+        Ok(Attempt {
+            fate: fate_of(&report.outcome, terms.stop.is_cancelled()),
+            run: Some(run),
+            exit: Some(report.outcome.exit),
+            output: if is_report { whole_output } else { report.captured.stdout.clone() },
+            stderr: report.captured.stderr.clone(),
+            conversation: None,
+        })
     }
 
-    fn send(
-        &self,
-        context: &ProjectContext,
-        order: (Action, Evidence),
-        terms: &StepOptions<'_>,
-    ) -> Result<Attempt, PlanError> {
-        let (plan_context, is_stopping) = (&self.runner.plan_context, || terms.stop.is_cancelled());
-        let send = |bus| aforge_fleet::send((&plan_context.engine, &bus), context, order, (&is_stopping, &|| {}));
-        Ok(match Bus::open(&plan_context.engine, false).and_then(send) {
-            Ok(Sent::Refused(refusal)) => {
-                plan_context.host.note(&refusal.ruling, None).map(|()| fate_of_refusal(refusal))?.into()
-            }
-            Ok(Sent::Done(done)) => {
-                let ruling = aforge_core::Ruling::new(Vec::new(), Vec::new(), "");
-                plan_context.host.note(&ruling, Some(&format!("{}\n\n{}", done.output, done.stderr)))?;
-                let (fate, exit) = (fate_of(&done.outcome, is_stopping()), Some(done.outcome.exit));
-                Attempt { run: Some(done.run), exit, output: done.output, stderr: done.stderr, ..fate.into() }
-            }
+    fn send(&self, context: &ProjectContext, order: &Request, terms: &StepOptions<'_>) -> Attempt {
+        let engine = &self.runner.plan_context.engine;
+        let is_stopping = || terms.stop.is_cancelled();
+        let control = SendControl { is_cancelled: &is_stopping, on_idle: &|| {} };
+        match Bus::open(engine, false).and_then(|bus| aforge_fleet::send(engine, &bus, context, order, control)) {
+            Ok(Sent::Refused(refusal)) => StepResult::of_refusal(&refusal).into(),
+            Ok(Sent::Done(done)) => Attempt {
+                run: Some(done.run),
+                exit: Some(done.outcome.exit),
+                output: done.stdout,
+                stderr: done.stderr,
+                ..fate_of(&done.outcome, is_stopping()).into()
+            },
             Ok(Sent::Cancelled) => StepResult::Stopped.into(),
             Err(error @ (FleetError::NoBus | FleetError::NoWorker(_) | FleetError::Invalid(_))) => {
                 StepResult::Failed(error.to_string()).into()
             }
             // It may have taken effect, so only a person has it run again.
             Err(error) => Attempt { stderr: error.to_string(), ..StepResult::Stopped.into() },
-        })
+        }
     }
 
     fn keep(&mut self, run: &str, job: LiveJob) -> Result<(), PlanError> {
         let (engine, context, id) =
             (self.runner.plan_context.engine.clone(), self.runner.plan_context.context()?, run.to_owned());
         // If this fails, the next run closes the job's record.
-        let keep = move || _ = engine.keep(&context, &id, job, Streams::Captured);
+        let keep = move || _ = engine.supervise_job(&context, &id, job, Streams::Captured);
         self.jobs.push((run.to_owned(), std::thread::Builder::new().stack_size(STACK_BYTES).spawn(keep)?));
         Ok(())
     }
@@ -217,11 +214,14 @@ fn with_whole_output<T>(perform: impl FnOnce(&Connection) -> T) -> Result<(T, St
     })
 }
 
-pub(crate) fn fate_of_refusal(refusal: Refusal) -> StepResult {
-    let reason = mask_secrets(&refusal.ruling.reason);
-    match refusal.ruling.decision {
-        Decision::Deny => StepResult::Failed(format!("it was denied: {reason}")),
-        _ => StepResult::Held { reason, ticket: refusal.ticket.map(|ticket| ticket.id) },
+impl StepResult {
+    /// Returns the result of a step that the gate refused.
+    pub fn of_refusal(refusal: &Refusal) -> Self {
+        let reason = mask_secrets(&refusal.ruling.reason);
+        if refusal.ruling.decision == Decision::Deny {
+            return Self::Failed(format!("it was denied: {reason}"));
+        }
+        Self::Held { reason, ticket: refusal.holding_ticket().map(|ticket| ticket.id.clone()) }
     }
 }
 

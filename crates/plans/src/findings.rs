@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use aforge_core::{Digest, Finding, Operation, Verdict};
-use aforge_engine::{Performed, RunOptions};
+use aforge_core::{Digest, Finding, Operation, RuleId, Verdict};
+use aforge_engine::{Reply, RunOptions};
 use serde::{Deserialize, Serialize};
 
-use crate::attempt::fate_of_refusal;
 use crate::manifest::{OnSevere, Report, Step};
 use crate::sarif::{self, Found};
 use crate::{Attempt, PlanError, Runner, StepResult, StepState};
@@ -83,11 +82,11 @@ impl Runner {
             severe.iter().take(MAX_SHOWN).fold("accept these findings".to_owned(), |text, it| format!("{text}\n{it}"));
         let operation = Operation::Plan { text: lines, digest: Digest::of_json(&severe)?, covers: Vec::new() };
         let reason = format!("the audit has HIGH or CRITICAL findings: {}", severe.len());
-        let evidence = plan_context.evidence([Finding::new(Verdict::Hold888, "audit.severe", reason)])?;
-        let options = RunOptions { evidence: Some(&evidence), ..RunOptions::QUIET };
-        Ok(match plan_context.engine.perform(&context, plan_context.action(&context, operation), &options)? {
-            Performed::Refused(refusal) => fate_of_refusal(refusal),
-            Performed::Ran { .. } => StepResult::Done,
+        let finding = Finding::new(Verdict::Hold888, RuleId::AuditSevere, reason);
+        let request = plan_context.request(&context, operation)?.objecting([finding]);
+        Ok(match plan_context.engine.execute(&context, request, &RunOptions::default())? {
+            Reply::Refused(refusal) => StepResult::of_refusal(&refusal),
+            Reply::Completed(_) => StepResult::Done,
         })
     }
 

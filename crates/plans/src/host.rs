@@ -3,20 +3,21 @@
 use std::time::Duration;
 
 use aforge_core::{Actor, Evidence, Profile, Ruling};
-use aforge_engine::Evaluation;
+use aforge_engine::{Evaluation, Principal};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use crate::PlanError;
 
+/// The entrance that runs a plan.
 pub trait Host: Send + Sync {
+    /// Returns the name under which the plan is recorded.
     fn actor(&self) -> Actor;
 
-    fn evidence(&self) -> Result<Evidence, PlanError>;
+    /// Returns the principal for the next step. This fails if the key that started the plan has been withdrawn.
+    fn principal(&self) -> Result<Principal, PlanError>;
 
-    /// Hears of each ruling, and of what was printed if it ran.
-    fn note(&self, ruling: &Ruling, printed: Option<&str>) -> Result<(), PlanError>;
-
+    /// Says how a call of a tool would be judged.
     fn evaluate_tool(&self, name: &str, arguments: &Value) -> Result<Evaluation, PlanError>;
 
     fn call_tool(&self, name: &str, arguments: Value, terms: &StepOptions<'_>) -> Attempt;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Action, Decision, Digest, EffectKind, Evidence, Finding, Operation, Verdict, mask_secrets};
-use aforge_engine::{Engine, Evaluation, LEASE_RULE, ProjectContext};
+use aforge_core::{Action, Decision, Digest, EffectKind, Evidence, Finding, Operation, RuleId, Verdict, mask_secrets};
+use aforge_engine::{Engine, Evaluation, Principal, ProjectContext, Request};
 use aforge_vault::new_id;
 use serde::Serialize;
 use serde_json::Value;
@@ -58,19 +58,20 @@ impl Judged {
         if self.part == Part::Run { self.step.clone() } else { format!("{} ({})", self.step, self.part) }
     }
 
-    fn of(step: &Step, part: Part, Evaluation { command, judgement, lease }: Evaluation) -> Self {
-        let is_held = judgement.ruling.decision != Decision::Allow && !judgement.is_policy_unavailable();
-        let (ruling, rights) = (judgement.ruling, judgement.rights);
+    fn of(step: &Step, part: Part, evaluation: &Evaluation) -> Result<Self, PlanError> {
+        let ruling = evaluation.ruling();
+        let rights = &evaluation.judgement.rights;
+        let is_held = ruling.decision != Decision::Allow && !evaluation.judgement.is_policy_unavailable();
         let is_outward =
             ruling.effects.iter().any(|effect| effect.kind.is_outward() && effect.kind != EffectKind::Fetch);
         let is_command = part != Part::Run || step.run.is_some();
         let escapes_snapshot =
             (rights.uncontained && is_command) || !(rights.write.is_empty() && rights.replace.is_empty());
         let is_declared = part == Part::Run && (step.irreversible || step.agent.is_some() || step.on.is_some());
-        Self {
+        Ok(Self {
             step: step.name.clone(),
             part,
-            command: mask_secrets(&command),
+            command: mask_secrets(&evaluation.action.operation.command_line()),
             decision: ruling.decision,
             verdict: ruling.verdict,
             reason: mask_secrets(&ruling.reason),
@@ -84,15 +85,15 @@ impl Judged {
             needs_lease: step.lease && part == Part::Run,
             is_irreversible: is_declared || is_outward || escapes_snapshot || is_held,
             place: step.place,
-            lease,
-            findings: ruling.findings,
-        }
+            lease: evaluation.lease()?,
+            findings: ruling.findings.clone(),
+        })
     }
 }
 
 impl PlanContext {
     pub(crate) fn context(&self) -> Result<ProjectContext, PlanError> {
-        Ok(self.engine.context_for(&self.folder, &self.host.actor().name)?)
+        Ok(self.engine.context(&self.folder)?)
     }
 
     /// A rollback's changes are kept apart, since they are not to be restored.
@@ -100,14 +101,10 @@ impl PlanContext {
         if part == Part::Rollback { format!("rollback-{}", self.id) } else { self.id.clone() }
     }
 
-    pub(crate) fn action(&self, context: &ProjectContext, operation: Operation) -> Action {
-        Action { actor: self.host.actor(), session: Some(self.id.clone()), ..context.action(operation) }
-    }
-
-    pub(crate) fn evidence(&self, objections: impl IntoIterator<Item = Finding>) -> Result<Evidence, PlanError> {
-        let mut evidence = self.host.evidence()?;
-        evidence.objections.extend(objections);
-        Ok(evidence)
+    /// Makes a request in the plan's own session.
+    pub(crate) fn request(&self, context: &ProjectContext, operation: Operation) -> Result<Request, PlanError> {
+        let principal = Principal { session: Some(self.id.clone()), ..self.host.principal()? };
+        Ok(Request::new(principal, context, operation))
     }
 
     pub(crate) fn inputs(&self, step: &Step, part: Part, states: &[StepState]) -> Inputs {
@@ -123,33 +120,37 @@ impl PlanContext {
         outputs.chain([("PLAN_ID".to_owned(), Some(self.id.clone()))]).collect()
     }
 
-    /// The action that a command is, or that starts an agent.
-    pub(crate) fn proposal(
+    /// Makes the request for one command of a step, or for starting a step's agent.
+    pub(crate) fn request_for(
         &self,
         context: &ProjectContext,
-        (step, part): (&Step, Part),
+        step: &Step,
+        part: Part,
         inputs: Inputs,
-    ) -> Result<(Action, Evidence), PlanError> {
+    ) -> Result<Request, PlanError> {
         let text = step.text(part).unwrap_or_default();
         if part == Part::Run && step.agent.is_some() {
             let profile = step.profile.map(|profile| format!(" ({profile})")).unwrap_or_default();
-            let (digest, text) = (Digest::of_bytes(text.as_bytes()), format!("agent{profile}: {text}"));
-            let why = "starts aforge's own agent, which has your models and your memories";
-            let objection = self.host.evidence()?.band.map(|_| Finding::new(Verdict::Hold, "plan.agent", why));
-            return Ok((
-                self.action(context, Operation::Plan { text, digest, covers: Vec::new() }),
-                self.evidence(objection)?,
-            ));
+            let digest = Digest::of_bytes(text.as_bytes());
+            let operation = Operation::Plan { text: format!("agent{profile}: {text}"), digest, covers: Vec::new() };
+            let mut request = self.request(context, operation)?;
+            if request.principal().band().is_some() {
+                let why = "starts aforge's own agent, which has your models and your memories";
+                request.objections.push(Finding::new(Verdict::Hold, RuleId::PlanAgent, why));
+            }
+            return Ok(request);
         }
-        let objection = (step.lease && part == Part::Run).then(|| {
-            Finding::new(Verdict::Hold888, LEASE_RULE, "this step takes a lease, which `aforge approve --for` gives")
-        });
-        let action = self.action(context, Operation::Shell { script: text });
-        let action = Action { session: Some(self.session(part)), asks: step.asks(), inputs, ..action };
-        Ok(match step.label() {
-            Some(label) => self.engine.order_for(context, action, (&label, step.time_limit()), self.evidence(None)?),
-            None => (action, self.evidence(objection)?),
-        })
+        let principal = Principal { session: Some(self.session(part)), ..self.host.principal()? };
+        let mut request =
+            Request::new(principal, context, Operation::Shell { script: text }).asking(step.asks()).with_inputs(inputs);
+        if let Some(label) = step.label() {
+            return Ok(self.engine.order_for(context, request, &label, step.time_limit())?);
+        }
+        if step.lease && part == Part::Run {
+            let why = "this step takes a lease, which `aforge approve --for` gives";
+            request.objections.push(Finding::new(Verdict::Hold888, RuleId::PlanLease, why));
+        }
+        Ok(request)
     }
 
     pub(crate) fn judge(
@@ -166,12 +167,9 @@ impl PlanContext {
                         .host
                         .evaluate_tool(tool, &filled(step.tool_arguments(), &inputs))
                         .map_err(|error| PlanError::Invalid(format!("step {} cannot be judged: {error}", step.name)))?,
-                    None => {
-                        let (action, evidence) = self.proposal(&context, (step, part), inputs)?;
-                        self.engine.evaluate(&context, &action, &evidence)?
-                    }
+                    None => self.engine.evaluate(&context, self.request_for(&context, step, part, inputs)?)?,
                 };
-                all.push(Judged::of(step, part, evaluation));
+                all.push(Judged::of(step, part, &evaluation)?);
             }
         }
         Ok(all)

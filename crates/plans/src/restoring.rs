@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Ending, Operation, some_of};
-use aforge_engine::{EngineError, PastRun, Performed, RunOptions};
+use aforge_engine::{Completed, EngineError, PastRun, Principal, Reply, Request, RunOptions};
 use aforge_snapshot::SnapshotError;
 use jiff::{SignedDuration, Timestamp};
 
@@ -67,14 +67,18 @@ impl Runner {
         }
         // Any conflict that is left is with the plan's own rollbacks.
         let force = !past.store.plan_undo(&past.record)?.conflicts.is_empty();
-        let action = self.plan_context.action(&past.context, Operation::Undo { run: past.record.id.clone(), force });
-        Ok(match self.plan_context.engine.perform(&past.context, action, &RunOptions::QUIET)? {
-            Performed::Refused(refusal) => Err(format!("not restored: {}; {by_hand}", refusal.ruling.reason)),
-            Performed::Ran { run, ran, .. } => {
-                let lost =
-                    some_of(&ran.unsaved.iter().map(|path: &PathBuf| past.context.relative(path)).collect::<Vec<_>>());
+        // aforge takes back the plan's own changes, so this must work even if the caller has been stopped meanwhile.
+        let principal = Principal::local(self.plan_context.host.actor(), Some(session.clone()));
+        let request = Request::new(principal, &past.context, Operation::Undo { run: past.record.id.clone(), force });
+        Ok(match self.plan_context.engine.execute(&past.context, request, &RunOptions::default())? {
+            Reply::Refused(refusal) => Err(format!("not restored: {}; {by_hand}", refusal.ruling.reason)),
+            Reply::Completed(completed) => {
+                let Completed { run, report, .. } = *completed;
+                let lost = some_of(
+                    &report.unsaved.iter().map(|path: &PathBuf| past.context.relative(path)).collect::<Vec<_>>(),
+                );
                 let except = if lost.is_empty() { lost } else { format!(", except {lost}, which no snapshot held") };
-                match (&ran.outcome.ending, ran.outcome.changes.to_string()) {
+                match (&report.outcome.ending, report.outcome.changes.to_string()) {
                     (Ending::Failed(cause), _) => Err(format!("not restored: {cause}; {by_hand}")),
                     (_, none) if none.is_empty() => Ok(format!("as they were{except}")),
                     (_, changes) => Ok(format!("restored ({changes}){except}; `aforge undo {run}` takes that back")),

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Digest, mask_secrets};
-use aforge_engine::{Engine, Waited};
+use aforge_engine::{Engine, MayBeHeld, TimedWait, Waited, retry_while_held};
 use aforge_sandbox::Listed;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
@@ -139,7 +139,7 @@ impl Runner {
         .map(drop)
     }
 
-    /// Waits for up to `patience` in all for people to answer, and tells `on_hold` each time that it does.
+    /// Waits for up to `timeout` in all for people to answer, and tells `on_hold` each time that it does.
     pub fn run(&self, timeout: Duration, on_hold: &dyn Fn(&Record)) -> Result<Record, PlanError> {
         let (_working, ended) = mpsc::channel::<()>();
         let mut listed = self.listed.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -154,21 +154,21 @@ impl Runner {
                     self.cancellation.store(self.stop.is_cancelled(), Ordering::Relaxed);
                 }
             });
-            let mut timeout = timeout;
-            loop {
+            let attempt = || {
                 if self.admit()? {
                     self.carry_out()?;
                 }
-                let (record, since) = (self.record(), Instant::now());
-                if record.status != Status::Held || record.tickets.is_empty() || timeout.is_zero() {
-                    return Ok(record);
+                Ok::<_, PlanError>(self.record())
+            };
+            let mut wait = TimedWait::new(&self.plan_context.engine, timeout);
+            let retried = retry_while_held(attempt, |held| {
+                if wait.remaining().is_zero() {
+                    return Ok(Waited::Unanswered);
                 }
-                on_hold(&record);
-                if !self.is_answered(&record.tickets, timeout)? {
-                    return Ok(record);
-                }
-                timeout = timeout.saturating_sub(since.elapsed());
-            }
+                on_hold(held);
+                Ok(wait.wait(held, &|| self.stop.is_cancelled())?)
+            })?;
+            Ok(retried.result)
         })
     }
 
@@ -225,17 +225,10 @@ impl Runner {
         let event = aforge_core::Event::Seal { actor, session, purpose, payload, summary, decision: None };
         Ok(self.plan_context.engine.vault()?.record(event).map(drop)?)
     }
+}
 
-    fn is_answered(&self, ids: &[String], timeout: Duration) -> Result<bool, PlanError> {
-        let (engine, since) = (&self.plan_context.engine, Instant::now());
-        let vault = engine.vault()?;
-        let tickets = ids.iter().filter_map(|id| vault.ticket(id).transpose()).collect::<Result<Vec<_>, _>>()?;
-        for ticket in tickets.iter().cycle().take_while(|_| since.elapsed() < timeout && !self.is_stopping()) {
-            match engine.wait_for(ticket, TICK)? {
-                Waited::Unanswered => {}
-                waited => return Ok(waited == Waited::Answered),
-            }
-        }
-        Ok(false)
+impl MayBeHeld for Record {
+    fn holding_tickets(&self) -> Vec<String> {
+        if self.status == Status::Held { self.tickets.clone() } else { Vec::new() }
     }
 }

@@ -1,5 +1,6 @@
 //! Takes the steps in order, several at once, each with its retries and its check.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
@@ -26,7 +27,9 @@ impl Runner {
                 std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, move || {
                     let mut step_runner = StepRunner::new(self);
                     while let Some(step) = next_turn() {
-                        let _ = endings.send((step, self.take_turn(step, &mut step_runner)));
+                        // The scheduler waits for every step that it has handed out, so a panic must be answered too.
+                        let result = catch_unwind(AssertUnwindSafe(|| self.take_turn(step, &mut step_runner)));
+                        let _ = endings.send((step, result.unwrap_or(Ok(StepResult::Stopped))));
                     }
                 })?;
             }

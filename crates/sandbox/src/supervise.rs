@@ -81,7 +81,7 @@ pub struct CapturedOutput {
     /// The end of its error stream, unless that went to a terminal.
     pub stderr: String,
     /// The end of its output, where that is captured.
-    pub output: String,
+    pub stdout: String,
     /// The hosts that the proxy refused, each with the reason.
     pub refused_hosts: Vec<(String, String)>,
     _leaving: Option<ReapOnDrop>,
@@ -180,7 +180,10 @@ impl Supervised {
             detached: report.stays,
             ..Outcome::new(if meter.is_over() { Ending::OutputLimit } else { report.ending })
         };
-        Ok((outcome, CapturedOutput { stderr: stderr_tail.unwrap_or_default(), output, refused_hosts, _leaving }))
+        Ok((
+            outcome,
+            CapturedOutput { stderr: stderr_tail.unwrap_or_default(), stdout: output, refused_hosts, _leaving },
+        ))
     }
 
     /// Sends all further output to `log`, and lets go of the caller's streams.

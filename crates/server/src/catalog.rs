@@ -1,22 +1,14 @@
-//! The tools by name, with their schemas, and the older names that lead to them.
+//! The tools and the verbs by name, with their schemas, and the older names that lead to them.
 
-use schemars::JsonSchema;
-use schemars::generate::SchemaSettings;
-use serde_json::{Map, Value, json};
+use aforge_tools::{Call, Schema, Tool, parse, schema_of};
+use serde_json::{Value, json};
 
-use crate::call::{Call, parse};
-use crate::callers::SessionArguments;
-use crate::tools::{files, finding, history, shell};
+use crate::keys::SessionArguments;
 use crate::{ApiError, Role, Server, verbs};
 
-/// Those that the chat agent and code mode may call.
-pub(crate) const WORKING_TOOLS: [&str; 8] =
-    ["shell", "read", "write", "edit", "glob", "search", "arif_memory", "arif_observe"];
-
-pub(crate) type Schema = Map<String, Value>;
-
+/// A name that clients can call.
 #[derive(Clone, Copy)]
-pub(crate) struct Tool {
+pub(crate) struct Entry {
     pub name: &'static str,
     pub description: &'static str,
     pub needs_forge: bool,
@@ -27,108 +19,54 @@ pub(crate) struct Tool {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Work {
+    Init,
     Judge,
     Route,
-    Blocking(fn(&mut Call, &Value) -> Result<Value, ApiError>),
+    Verb(fn(&mut Call, &Value) -> Result<Value, ApiError>),
+    Tool(Tool),
 }
 
-macro_rules! tool {
-    ($name:literal, $work:path, $arguments:ty, $description:literal) => {
-        Tool::new(
-            $name,
-            $description,
-            Work::Blocking(|call, arguments| $work(call, parse(arguments)?)),
-            schema_of::<$arguments>,
-        )
-    };
-}
-
-const TOOLS: [Tool; 17] = [
-    tool!("arif_init", verbs::init, verbs::InitArguments, "Open a session, and learn your authority band.").reading(),
-    tool!(
-        "arif_observe",
-        verbs::observe,
-        verbs::ObserveArguments,
-        "Search the project or the web, fetch a URL and keep it as evidence, or read the machine's vitals."
-    )
-    .reading()
-    .on_forge(),
-    tool!(
+const VERBS: [Entry; 8] = [
+    Entry::verb("arif_init", "Open a session, and learn your authority band.", Work::Init, schema_of::<verbs::InitArguments>).reading(),
+    Entry::tool(Tool::OBSERVE),
+    Entry::verb(
         "arif_think",
-        verbs::think,
-        verbs::ThinkArguments,
-        "Work out what an action would do and risk; or have a model reason, plan, critique or compose. Nothing is run."
+        "Work out what an action would do and risk; or have a model reason, plan, critique or compose. Nothing is run.",
+        Work::Verb(|call, arguments| verbs::think(call, parse(arguments)?)),
+        schema_of::<verbs::ThinkArguments>,
     )
     .reading(),
-    Tool::new(
+    Entry::verb(
         "arif_route",
         "Find the federated tools that fit a request in words, best first, each with the reason.",
         Work::Route,
         schema_of::<verbs::RouteArguments>,
     ),
-    tool!(
-        "arif_memory",
-        verbs::memory,
-        verbs::MemoryArguments,
-        "Remember things across sessions, recall them by words and meaning, and correct or forget them."
-    ),
-    Tool::new(
+    Entry::tool(Tool::MEMORY),
+    Entry::verb(
         "arif_judge",
         "Have a command, a file write or a business action judged. With SEAL comes a judge_state_hash for arif_forge.",
         Work::Judge,
         schema_of::<verbs::JudgeArguments>,
     ),
-    tool!(
+    Entry::verb(
         "arif_forge",
-        verbs::forge,
-        verbs::ForgeArguments,
-        "Carry out exactly the action that a judge_state_hash was given for, contained and undoable; or run a plan, a build, an audit, a deployment or isolated code."
+        "Carry out exactly the action that a judge_state_hash was given for, contained and undoable; or run a plan, a build, an audit, a deployment or isolated code.",
+        Work::Verb(|call, arguments| verbs::forge(call, parse(arguments)?)),
+        schema_of::<verbs::ForgeArguments>,
     )
     .on_forge(),
-    tool!(
+    Entry::verb(
         "arif_seal",
-        verbs::seal,
-        verbs::SealArguments,
-        "Put a payload on the signed ledger, or verify and read the ledger."
+        "Put a payload on the signed ledger, or verify and read the ledger.",
+        Work::Verb(|call, arguments| verbs::seal(call, parse(arguments)?)),
+        schema_of::<verbs::SealArguments>,
     ),
-    tool!(
-        "shell",
-        shell::shell,
-        shell::ShellArguments,
-        "Run a bash command in the project: judged, sandboxed, undoable and recorded."
-    )
-    .on_forge(),
-    tool!("read", files::read, files::ReadArguments, "Read a text file in the project.").reading().on_forge(),
-    tool!("write", files::write, files::WriteArguments, "Create or replace a file in the project. It can be undone.")
-        .on_forge(),
-    tool!("edit", files::edit, files::EditArguments, "Replace text in a file in the project. It can be undone.")
-        .on_forge(),
-    tool!(
-        "glob",
-        finding::glob,
-        finding::GlobArguments,
-        "List the project's files that match a pattern such as src/**/*.rs."
-    )
-    .reading()
-    .on_forge(),
-    tool!(
-        "search",
-        finding::search,
-        finding::SearchArguments,
-        "Find the lines in the project's files that match a regular expression."
-    )
-    .reading()
-    .on_forge(),
-    tool!("diff", history::diff, history::RunArguments, "Show what a run changed.").reading().on_forge(),
-    tool!("undo", history::undo, history::RunArguments, "Put back what a run changed.").on_forge(),
-    tool!(
-        "ticket_status",
-        history::ticket_status,
-        history::TicketArguments,
-        "Learn whether a person has answered a hold."
-    )
-    .reading(),
 ];
+
+fn entries() -> impl Iterator<Item = Entry> {
+    VERBS.into_iter().chain(Tool::PLAIN.into_iter().map(Entry::tool))
+}
 
 /// The older name, its verb, and a mode. With `=` the mode is fixed, and otherwise it is the default.
 const ALIASES: [(&str, &str, &str); 25] = [
@@ -159,17 +97,13 @@ const ALIASES: [(&str, &str, &str); 25] = [
     ("code_engine", "arif_forge", "=code"),
 ];
 
-/// Several clients cannot follow a reference, so there are none.
-pub(crate) fn schema_of<T: JsonSchema>() -> Schema {
-    let settings = SchemaSettings::draft2020_12()
-        .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
-    let mut schema = settings.into_generator().into_root_schema_for::<T>().as_object().cloned().unwrap_or_default();
-    schema.remove("title");
-    schema
-}
+impl Entry {
+    const fn tool(tool: Tool) -> Self {
+        let Tool { name, description, needs_forge, is_read_only, schema, .. } = tool;
+        Self { name, description, needs_forge, is_read_only, work: Work::Tool(tool), arguments: schema }
+    }
 
-impl Tool {
-    const fn new(name: &'static str, description: &'static str, work: Work, arguments: fn() -> Schema) -> Self {
+    const fn verb(name: &'static str, description: &'static str, work: Work, arguments: fn() -> Schema) -> Self {
         Self { name, description, needs_forge: false, is_read_only: false, work, arguments }
     }
 
@@ -188,10 +122,6 @@ impl Tool {
             Role::Mind => ["arif_init", "arif_think"].contains(&self.name),
             Role::Memory => ["arif_init", "arif_memory"].contains(&self.name),
         }
-    }
-
-    pub(crate) fn own_schema(&self) -> Schema {
-        (self.arguments)()
     }
 
     fn is_verb(&self) -> bool {
@@ -214,11 +144,11 @@ pub(crate) fn is_verb_or_alias(name: &str) -> bool {
 }
 
 pub(crate) fn has(name: &str) -> bool {
-    TOOLS.iter().any(|tool| tool.name == name) || ALIASES.iter().any(|(alias, ..)| *alias == name)
+    entries().any(|tool| tool.name == name) || ALIASES.iter().any(|(alias, ..)| *alias == name)
 }
 
 /// For an older name, also sets the mode.
-pub(crate) fn find(name: &str, arguments: &mut Value) -> Result<Tool, ApiError> {
+pub(crate) fn find(name: &str, arguments: &mut Value) -> Result<Entry, ApiError> {
     let alias = ALIASES.iter().find(|(alias, ..)| *alias == name);
     if let (Some((.., mode)), Some(fields)) = (alias, arguments.as_object_mut()) {
         let given = fields
@@ -234,20 +164,20 @@ pub(crate) fn find(name: &str, arguments: &mut Value) -> Result<Tool, ApiError> 
             name.chars().take(100).collect::<String>()
         ))
     };
-    TOOLS.into_iter().find(|tool| tool.name == name).ok_or_else(unknown)
+    entries().find(|tool| tool.name == name).ok_or_else(unknown)
 }
 
 impl Server {
     /// Each with the name that it is listed under.
-    pub(crate) fn listed_tools(&self) -> Vec<(&'static str, Tool)> {
-        let tools = || TOOLS.into_iter().filter(|tool| tool.is_served_by(self.role));
+    pub(crate) fn listed_tools(&self) -> Vec<(&'static str, Entry)> {
+        let tools = || entries().filter(|tool| tool.is_served_by(self.role));
         let aliases = ALIASES.iter().filter(|_| self.lists_aliases);
         let aliases = aliases.filter_map(|(alias, verb, _)| Some((*alias, tools().find(|tool| tool.name == *verb)?)));
         tools().map(|tool| (tool.name, tool)).chain(aliases).collect()
     }
 
     pub(crate) fn described_tools(&self) -> Vec<Value> {
-        let described = |(name, tool): (&str, Tool)| json!({"name": name, "description": tool.description, "input_schema": tool.schema()});
+        let described = |(name, tool): (&str, Entry)| json!({"name": name, "description": tool.description, "input_schema": tool.schema()});
         self.listed_tools().into_iter().map(described).collect()
     }
 }

@@ -1,5 +1,6 @@
 //! The threads that rule, and the one that records whatever they have ruled, with one sync for many rulings.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -22,7 +23,7 @@ type Asker = oneshot::Sender<Result<RecordedDecision, ApiError>>;
 
 pub(crate) struct DecisionBatcher(Sender<(Asking, Asker)>);
 
-struct EngineHandle {
+struct BatchThread {
     engine: Engine,
     cwd: PathBuf,
     surveyed: Option<ProjectContext>,
@@ -34,10 +35,10 @@ impl DecisionBatcher {
         let thread = || (std::thread::Builder::new().stack_size(STACK_BYTES), engine.clone(), cwd.to_owned());
         for (questions, recorder) in std::iter::repeat_n((Arc::new(Mutex::new(questions)), recorder), RULING_THREADS) {
             let (builder, engine, cwd) = thread();
-            builder.spawn(move || EngineHandle { engine, cwd, surveyed: None }.rule(&questions, &recorder))?;
+            builder.spawn(move || BatchThread { engine, cwd, surveyed: None }.rule(&questions, &recorder))?;
         }
         let (builder, engine, cwd) = thread();
-        builder.spawn(move || EngineHandle { engine, cwd, surveyed: None }.record(&drafts, vault))?;
+        builder.spawn(move || BatchThread { engine, cwd, surveyed: None }.record(&drafts, vault))?;
         Ok(Self(sender))
     }
 
@@ -52,11 +53,17 @@ impl DecisionBatcher {
     }
 }
 
+/// These threads serve every caller, so a panic in a parser or in Cedar must end only the request that met it.
+fn surviving<T>(work: impl FnOnce() -> Result<T, ApiError>) -> Result<T, ApiError> {
+    let why = "this request ended in a fault in aforge, and nothing is allowed by it; please report it";
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(ApiError::Internal(why.to_owned())))
+}
+
 fn next_batch<T>(waiting: &Receiver<T>, max: usize) -> Option<Vec<T>> {
     Some([waiting.recv().ok()?].into_iter().chain(waiting.try_iter()).take(max).collect())
 }
 
-impl EngineHandle {
+impl BatchThread {
     fn survey(&mut self) -> Result<(&Engine, &ProjectContext), ApiError> {
         let current = self.surveyed.take().filter(|context| self.engine.is_current(context));
         Ok((&self.engine, self.surveyed.insert(current.map_or_else(|| self.engine.context(&self.cwd), Ok)?)))
@@ -67,7 +74,10 @@ impl EngineHandle {
         while let Some(batch) = next() {
             let surveyed = self.survey();
             for (ask, asker) in batch {
-                match surveyed.clone().and_then(|(engine, context)| Ok(engine.draft(context, ask(context)?)?)) {
+                match surveyed
+                    .clone()
+                    .and_then(|(engine, context)| surviving(|| Ok(engine.prepare_decision(context, ask(context)?)?)))
+                {
                     Ok(draft) => drop(recorder.send((draft, asker))),
                     Err(fault) => drop(asker.send(Err(fault))),
                 }
@@ -78,7 +88,9 @@ impl EngineHandle {
     fn record(mut self, drafts: &Receiver<(PendingDecision, Asker)>, mut vault: Vault) {
         while let Some(batch) = next_batch(drafts, RECORDED_TOGETHER) {
             let (drafts, askers): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-            match self.survey().and_then(|(engine, context)| Ok(engine.record_decisions(&mut vault, context, drafts)?))
+            match self
+                .survey()
+                .and_then(|(engine, context)| surviving(|| Ok(engine.record_decisions(&mut vault, context, drafts)?)))
             {
                 Ok(decided) => {
                     askers.into_iter().zip(decided).for_each(|(asker, decided)| drop(asker.send(Ok(decided))))

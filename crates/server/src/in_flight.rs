@@ -7,7 +7,7 @@ use rmcp::model::RequestId;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use crate::callers::Caller;
+use aforge_tools::Caller;
 
 const CANCELLED: &str = "notifications/cancelled";
 const MAX_CANCELLATION_LEN: usize = 4096;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use aforge_plans::{Record, Status, Store};
 use aforge_sandbox::Job;
+use aforge_tools::Call;
 use serde_json::{Value, json};
 
 use crate::ApiError;
-use crate::call::Call;
 use crate::reply::merged;
 use crate::verbs::visible_plan;
 
@@ -24,9 +24,9 @@ fn of_plan(record: &Record) -> Value {
 
 /// Those of this project that the caller may see.
 fn commands(call: &Call) -> Result<Vec<Value>, ApiError> {
-    let (vault, mut found) = (call.server.engine.vault()?, Vec::new());
+    let (vault, mut found) = (call.tools.engine.vault()?, Vec::new());
     let is_here = |job: &Job| job.has_sandbox() && job.project.as_deref() == call.context.project();
-    for job in call.server.engine.jobs.list().into_iter().filter(is_here) {
+    for job in call.tools.engine.jobs.list().into_iter().filter(is_here) {
         let actor = vault.receipt(&job.id)?.and_then(|intent| Some(intent.event.request()?.actor.name.clone()));
         found.extend(actor.filter(|actor| call.caller.sees(actor)).map(|actor| {
             json!({"id": job.id, "task": job.command, "status": "RUNNING", "actorId": actor, "createdAt": job.started, "holds": []})
@@ -36,10 +36,10 @@ fn commands(call: &Call) -> Result<Vec<Value>, ApiError> {
 }
 
 fn all(call: &Call) -> Result<Vec<Value>, ApiError> {
-    let Call { caller, context, server, .. } = call;
+    let Call { caller, context, tools, .. } = call;
     caller.needs(!caller.is_anonymous(), "jobs take a key")?;
     let plans =
-        Store::open(&server.engine)?.list(&context.cwd, Some(caller.name.as_str()).filter(|_| !caller.oversees()))?;
+        Store::open(&tools.engine)?.list(&context.cwd, Some(caller.name.as_str()).filter(|_| !caller.oversees()))?;
     let plans = plans.iter().filter(|record| record.folder == context.cwd).map(of_plan);
     Ok(commands(call)?.into_iter().chain(plans).collect())
 }
@@ -77,7 +77,7 @@ pub(crate) fn cancel(call: &Call, id: &str) -> Result<Value, ApiError> {
         .needs(call.caller.band.may_act() || call.caller.oversees(), "cancelling takes the LIMITED_MUTATE band")?;
     let found = one(call, id)?;
     let id = found.pointer("/job/id").and_then(Value::as_str).unwrap_or_default();
-    let (engine, by) = (&call.server.engine, format!("{}, by cancelling its plan", call.caller.name));
+    let (engine, by) = (&call.tools.engine, format!("{}, by cancelling its plan", call.caller.name));
     match id.starts_with("plan-") {
         true => Store::open(engine)?.cancel(engine, &visible_plan(call, Some(id))?, &by)?,
         false => drop(engine.cancel(id)?),

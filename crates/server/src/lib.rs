@@ -1,31 +1,27 @@
 //! Serves the judge and the forge over MCP, A2A and HTTP.
 //!
-//! Every transport finds out who is calling and then calls a tool by its name. No tool has a gate of its own.
+//! Every transport finds out who is calling, and then calls a tool or one of arifOS's verbs by its name.
 
 mod a2a;
-mod bridge;
 mod call;
-mod callers;
 mod catalog;
-mod chat;
-mod conduct;
 mod decisions;
-mod fault;
+mod error;
 mod http;
 mod in_flight;
 mod jobs;
+mod keys;
 mod mcp;
-mod plan_host;
 mod proposal;
 mod reply;
-mod tools;
 mod verbs;
 
+use aforge_tools::{Caller, Tools, ToolsOptions, run};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Instant;
 
-use aforge_agent::{Choice, Models};
+use aforge_agent::Choice;
 use aforge_core::{Band, STACK_BYTES};
 use aforge_engine::Engine;
 use aforge_federation::Federation;
@@ -36,17 +32,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use crate::callers::{Caller, Keys};
-pub use crate::chat::{ChatHost, Interrupts};
-use crate::conduct::Sessions;
 use crate::decisions::DecisionBatcher;
-pub use crate::fault::ApiError;
+pub use crate::error::ApiError;
 pub use crate::http::cockpit::sign_in::{SignIn, new_sign_in, running_cockpit};
 pub use crate::http::{Listening, serve_witness};
-pub use crate::plan_host::{PERSON, PlanHost};
-
-/// Calls beyond these wait their turn. A background job keeps its thread, and so does a server that aforge has started.
-const MAX_THREADS: usize = 256;
+use crate::keys::Keys;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -76,73 +66,49 @@ impl Role {
     }
 }
 
+/// The transports of one folder's tools, and the verbs of arifOS.
 pub struct Server {
-    engine: Engine,
-    cwd: PathBuf,
+    tools: Arc<Tools>,
     role: Role,
     lists_aliases: bool,
-    keys: Keys,
-    conducts: Sessions,
+    keys: Arc<Keys>,
     decisions: DecisionBatcher,
     readiness: http::Readiness,
-    federation: Federation,
-    connecting: Once,
-    /// The places for plans that no call waits for.
-    background: Arc<Semaphore>,
-    choice: Choice,
-    models: OnceLock<Models>,
     tasks: a2a::Tasks,
     in_flight: in_flight::InFlightRequests,
-    /// Ends the streams that would otherwise never end.
-    closing: CancellationToken,
     pub telemetry: Telemetry,
     started: Instant,
 }
 
 impl Server {
+    /// Starts the threads that rule, and listens on nothing yet.
     pub fn new(engine: &Engine, cwd: &Path, role: Role, lists_aliases: bool) -> Result<Arc<Self>, ApiError> {
-        Self::with_models(engine, cwd, (role, lists_aliases), Choice::default())
-    }
-
-    pub fn with_models(
-        engine: &Engine,
-        cwd: &Path,
-        (role, lists_aliases): (Role, bool),
-        choice: Choice,
-    ) -> Result<Arc<Self>, ApiError> {
-        let (engine, choice) = choice.register(engine)?;
-        let (engine, context) = (&engine, engine.context(cwd)?);
+        let context = engine.context(cwd)?;
         if role == Role::Forge && context.remote_judge().is_none() {
             let why = context.config_error.unwrap_or("name its judge under [judge] in your own aforge.toml".to_owned());
             return Err(ApiError::Invalid(format!("a forge cannot rule by itself; {why}")));
         }
-        let servers = if role.has_forge() { context.servers() } else { Default::default() };
+        let keys = Arc::new(Keys::load(engine)?);
+        let options = ToolsOptions { choice: Choice::default(), has_forge: role.has_forge(), keys: Some(keys.clone()) };
+        let tools = Tools::new(engine, cwd, options)?;
         Ok(Arc::new(Self {
-            federation: Federation::new(engine, &context.cwd, servers),
-            tasks: a2a::Tasks::new(engine, &context.cwd),
-            connecting: Once::new(),
-            background: Arc::new(Semaphore::new(verbs::MAX_IN_BACKGROUND)),
-            choice,
-            models: OnceLock::new(),
-            in_flight: Default::default(),
-            closing: CancellationToken::new(),
-            keys: Keys::load(engine)?,
-            conducts: Sessions::default(),
-            decisions: DecisionBatcher::start(engine, &context.cwd)?,
-            readiness: http::Readiness::default(),
-            telemetry: Telemetry::new(engine),
-            started: Instant::now(),
-            engine: engine.clone(),
-            cwd: context.cwd,
             role,
             lists_aliases,
+            keys,
+            decisions: DecisionBatcher::start(&tools.engine, &tools.cwd)?,
+            readiness: http::Readiness::default(),
+            tasks: a2a::Tasks::new(&tools.engine, &tools.cwd),
+            in_flight: Default::default(),
+            telemetry: Telemetry::new(&tools.engine),
+            started: Instant::now(),
+            tools,
         }))
     }
 
     /// Speaks MCP on the standard streams until the client closes them.
     pub fn serve_stdio(self: Arc<Self>, actor: &str) -> Result<(), ApiError> {
         let caller = Caller::local(actor, Band::Full)?;
-        run(self.federated(async {
+        run(self.tools.connected(async {
             let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
             tokio::select! {
                 served = mcp::serve_stdio(self.clone(), caller) => served,
@@ -154,38 +120,11 @@ impl Server {
 
     /// Serves until SIGINT or SIGTERM. `on_ready` hears the address.
     pub fn serve_http(self: Arc<Self>, listening: &Listening, on_ready: impl FnOnce(&str)) -> Result<(), ApiError> {
-        run(self.federated(http::serve(self.clone(), listening, on_ready)))
-    }
-
-    /// Keeps the federation connected while `work` lasts.
-    async fn federated<T>(&self, work: impl Future<Output = T>) -> T {
-        self.connect();
-        let result = work.await;
-        self.federation.close().await;
-        result
-    }
-
-    /// Only on a thread of the runtime.
-    pub(crate) fn connect(&self) {
-        self.connecting.call_once(|| self.federation.start());
-    }
-
-    /// Only on a thread of the runtime.
-    pub(crate) fn models(&self) -> &Models {
-        self.models.get_or_init(|| Models::new(&self.engine, self.choice.clone(), tokio::runtime::Handle::current()))
+        run(self.tools.connected(http::serve(self.clone(), listening, on_ready)))
     }
 
     /// One call from this process.
     pub fn call_as(self: &Arc<Self>, actor: &str, band: Band, tool: &str, arguments: Value) -> Result<Value, ApiError> {
         run(self.call(Caller::local(actor, band)?, tool, arguments))
     }
-}
-
-/// Runs `work` on a runtime whose threads can take the one path.
-pub fn run<T>(work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    let runtime = builder.enable_all().thread_stack_size(STACK_BYTES).max_blocking_threads(MAX_THREADS).build()?;
-    let result = runtime.block_on(work);
-    runtime.shutdown_background();
-    result
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use aforge_federation::{CallControl, Progress, Request};
+use aforge_federation::{CallControl, Called, FederatedRequest, Progress};
+use aforge_tools::{Caller, ToolError, tool_result};
 use axum::http::request::Parts;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams, GetPromptResponse,
@@ -16,8 +17,6 @@ use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-use crate::bridge::{Bridged, tool_result};
-use crate::callers::Caller;
 use crate::{ApiError, Server, catalog, reply, verbs};
 
 const FLOORS_ADDRESS: &str = "arifos://floors";
@@ -47,7 +46,7 @@ pub(crate) async fn serve_stdio(server: Arc<Server>, caller: Caller) -> Result<(
 
 impl Mcp {
     /// Does `work` for the request's caller, and meanwhile passes on its progress.
-    async fn control<T, Work: Future<Output = T>>(&self, context: &Context, work: impl FnOnce(Caller) -> Work) -> T {
+    async fn for_caller<T, Work: Future<Output = T>>(&self, context: &Context, work: impl FnOnce(Caller) -> Work) -> T {
         let caller = context.extensions.get::<Parts>().and_then(|parts| parts.extensions.get::<Caller>());
         let mut caller = caller.unwrap_or(&self.caller).clone();
         caller.control = CallControl { progress: None, cancellation: context.ct.child_token() };
@@ -70,26 +69,43 @@ impl Mcp {
     }
 
     /// A prompt or a resource, with what aforge has to say of it. These have no way to be refused but an error.
-    async fn fetched(&self, context: &Context, request: Request) -> Result<(ServerResult, Vec<String>), ErrorData> {
-        match self.control(context, async |caller| self.server.bridge(&caller, request).await).await {
-            Ok(Bridged::Answered(answered)) => {
+    async fn fetched(
+        &self,
+        context: &Context,
+        request: FederatedRequest,
+    ) -> Result<(ServerResult, Vec<String>), ErrorData> {
+        match self.for_caller(context, async |caller| self.server.tools.call_federated(&caller, request).await).await {
+            Ok(Called::Answered(answered)) => {
                 Ok((answered.reply.map_err(|cause| ErrorData::internal_error(cause, None))?, answered.notices))
             }
-            Ok(Bridged::Refused(refusal)) => Err(ErrorData::invalid_request(reply::in_words(&refusal), Some(refusal))),
-            Err(ApiError::NotFound(why)) => Err(ErrorData::resource_not_found(why, None)),
+            Ok(Called::Refused(refusal)) => {
+                let refusal = reply::refused(&refusal);
+                Err(ErrorData::invalid_request(reply::in_words(&refusal), Some(refusal)))
+            }
+            Err(ToolError::NotFound(why)) => Err(ErrorData::resource_not_found(why, None)),
             Err(fault) => Err(ErrorData::internal_error(fault.to_string(), None)),
         }
     }
 
     async fn tool(&self, caller: Caller, name: &str, arguments: Value) -> Result<CallToolResult, ApiError> {
         if self.server.is_federated(name) {
-            return Ok(match self.server.bridge(&caller, Request::Tool { name: name.to_owned(), arguments }).await? {
-                Bridged::Answered(answered) => tool_result(*answered),
-                // Some clients check even an error against the tool's own schema, so the ruling goes as text.
-                Bridged::Refused(refusal) => CallToolResult::error(
-                    [refusal.to_string(), reply::in_words(&refusal)].map(ContentBlock::text).into(),
-                ),
-            });
+            return Ok(
+                match self
+                    .server
+                    .tools
+                    .call_federated(&caller, FederatedRequest::Tool { name: name.to_owned(), arguments })
+                    .await?
+                {
+                    Called::Answered(answered) => tool_result(*answered),
+                    // Some clients check even an error against the tool's own schema, so the ruling goes as text.
+                    Called::Refused(refusal) => {
+                        let refusal = reply::refused(&refusal);
+                        CallToolResult::error(
+                            [refusal.to_string(), reply::in_words(&refusal)].map(ContentBlock::text).into(),
+                        )
+                    }
+                },
+            );
         }
         Ok(match self.server.call(caller, name, arguments).await? {
             // Clients of the verbs read a hold from the verdict. Others must not take it for success.
@@ -102,8 +118,9 @@ impl Mcp {
 
     /// Calls `tell` each time that what is offered changes, until it fails or the server stops.
     async fn tell_of_changes<Told: Future<Output = bool>>(&self, tell: impl Fn() -> Told) {
-        let mut changes = self.server.federation.changes();
+        let mut changes = self.server.tools.federation.changes();
         self.server
+            .tools
             .closing
             .run_until_cancelled(async { while changes.changed().await.is_ok() && tell().await {} })
             .await;
@@ -165,11 +182,11 @@ impl ServerHandler for Mcp {
     }
 
     async fn list_tools(&self, _: Page, _: Context) -> Result<ListToolsResult, ErrorData> {
-        let described = |(name, tool): (&'static str, catalog::Tool)| {
+        let described = |(name, tool): (&'static str, catalog::Entry)| {
             Tool::new(name, tool.description, tool.schema())
                 .with_annotations(ToolAnnotations::new().read_only(tool.is_read_only))
         };
-        let offers = self.server.federation.fresh_offers().await;
+        let offers = self.server.tools.federation.fresh_offers().await;
         let federated = offers.iter().flat_map(|offers| offers.listed_tools()).map(|tool| tool.listed.clone());
         Ok(ListToolsResult::with_all_items(
             self.server.listed_tools().into_iter().map(described).chain(federated).collect(),
@@ -178,12 +195,12 @@ impl ServerHandler for Mcp {
 
     async fn call_tool(&self, request: CallToolRequestParams, context: Context) -> Result<CallToolResponse, ErrorData> {
         let arguments = Value::Object(request.arguments.unwrap_or_default());
-        let result = self.control(&context, |caller| self.tool(caller, &request.name, arguments)).await;
+        let result = self.for_caller(&context, |caller| self.tool(caller, &request.name, arguments)).await;
         Ok(result.unwrap_or_else(|fault| CallToolResult::error(vec![ContentBlock::text(fault.to_string())])).into())
     }
 
     async fn list_prompts(&self, _: Page, _: Context) -> Result<ListPromptsResult, ErrorData> {
-        let offers = self.server.federation.known_offers().await;
+        let offers = self.server.tools.federation.known_offers().await;
         Ok(ListPromptsResult::with_all_items(
             offers.iter().flat_map(|offers| &offers.prompts).map(|(_, prompt)| prompt.clone()).collect(),
         ))
@@ -194,7 +211,8 @@ impl ServerHandler for Mcp {
         request: GetPromptRequestParams,
         context: Context,
     ) -> Result<GetPromptResponse, ErrorData> {
-        let request = Request::Prompt { name: request.name, arguments: request.arguments.unwrap_or_default().into() };
+        let request =
+            FederatedRequest::Prompt { name: request.name, arguments: request.arguments.unwrap_or_default().into() };
         let (ServerResult::GetPromptResult(prompt), notices) = self.fetched(&context, request).await? else {
             return Err(ErrorData::internal_error("the server gave no prompt", None));
         };
@@ -208,14 +226,14 @@ impl ServerHandler for Mcp {
         let mut all =
             vec![Resource::new(FLOORS_ADDRESS, "floors").with_description("The thirteen floors, and when each passes")];
         // Their names can be the user's own data.
-        if self.control(&context, async |caller| caller.needs_to_look()).await.is_ok() {
-            all.extend(self.server.federation.resources().await);
+        if self.for_caller(&context, async |caller| caller.needs_to_look()).await.is_ok() {
+            all.extend(self.server.tools.federation.resources().await);
         }
         Ok(ListResourcesResult::with_all_items(all))
     }
 
     async fn list_resource_templates(&self, _: Page, _: Context) -> Result<ListResourceTemplatesResult, ErrorData> {
-        Ok(ListResourceTemplatesResult::with_all_items(self.server.federation.resource_templates().await))
+        Ok(ListResourceTemplatesResult::with_all_items(self.server.tools.federation.resource_templates().await))
     }
 
     async fn read_resource(
@@ -229,7 +247,7 @@ impl ServerHandler for Mcp {
             );
         }
         let (ServerResult::ReadResourceResult(read), notices) =
-            self.fetched(&context, Request::Resource { uri: request.uri }).await?
+            self.fetched(&context, FederatedRequest::Resource { uri: request.uri }).await?
         else {
             return Err(ErrorData::internal_error("the server gave no resource", None));
         };

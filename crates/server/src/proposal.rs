@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 
 use aforge_core::{Business, Declared, Operation};
-use aforge_engine::ProjectContext;
+use aforge_engine::{ProjectContext, Request};
+use aforge_tools::files::{self, WriteArguments};
+use aforge_tools::{Caller, parse, text_of};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::ApiError;
-use crate::call::parse;
-use crate::callers::Caller;
-use crate::tools::files::{self, WriteArguments};
 
 const MAX_CITATIONS: usize = 32;
 const KIND_FIELDS: [&str; 3] = ["action", "type", "kind"];
@@ -80,10 +79,6 @@ struct Witness {
     earth: f64,
 }
 
-pub(crate) fn text_of(value: Value) -> String {
-    if let Value::String(text) = value { text } else { value.to_string() }
-}
-
 /// Drops a field that only says which shape this is.
 fn without_kind(mut fields: Map<String, Value>, kinds: &[&str]) -> Map<String, Value> {
     fields.retain(|name, value| !(KIND_FIELDS.contains(&name.as_str()) && kinds.iter().any(|kind| value == kind)));
@@ -124,7 +119,7 @@ impl Proposal {
             let fields = fields.ok_or(ApiError::Invalid(
                 "a write is a `path` and its whole `content`, and no other field".to_owned(),
             ))?;
-            return parse(&Value::Object(fields)).map(Self::Write);
+            return Ok(Self::Write(parse(&Value::Object(fields))?));
         }
         let Some(kind) = KIND_FIELDS.iter().find_map(|name| fields.remove(*name)).map(text_of) else {
             return Ok(Self::Theirs(Operation::Words { text: Value::Object(fields).to_string() }));
@@ -141,7 +136,7 @@ impl Proposal {
     pub(crate) fn operation(self, context: &ProjectContext) -> Result<Operation, ApiError> {
         match self {
             Self::Command(operation) | Self::Theirs(operation) => Ok(operation),
-            Self::Write(write) => write.operation(context),
+            Self::Write(write) => Ok(write.operation(context)?),
         }
     }
 }
@@ -149,7 +144,7 @@ impl Proposal {
 impl Labels {
     pub(crate) fn add_to(
         self,
-        evidence: &mut aforge_core::Evidence,
+        request: &mut Request,
         caller: &Caller,
         context: &ProjectContext,
     ) -> Result<(), ApiError> {
@@ -165,14 +160,14 @@ impl Labels {
         }
         let holds =
             |cited: &Citation| files::open_text(context, &cited.path).is_some_and(|text| text.contains(&cited.quote));
-        evidence.citations = offered.citations.iter().map(|cited| (cited.path.clone(), holds(cited))).collect();
+        request.citations = offered.citations.iter().map(|cited| (cited.path.clone(), holds(cited))).collect();
         let is_among = |label: &Option<String>, words: &[&str]| {
             label.as_ref().is_some_and(|label| words.iter().any(|word| label.to_lowercase().contains(word)))
         };
         let is_lasting =
             [&self.reversibility_level, &self.action_class].iter().any(|label| is_among(label, &["irreversible"]));
         let risks = [&self.blast_radius, &self.action_tier, &self.action_class, &self.stakes];
-        evidence.declared = Declared {
+        request.declared = Declared {
             reversible: if is_lasting {
                 Some(false)
             } else {

@@ -5,12 +5,12 @@ mod routing;
 mod sending;
 mod wire;
 
+use aforge_engine::{Engine, Principal, ProjectContext, Refusal};
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Actor, Evidence};
-use aforge_engine::{Engine, ProjectContext, Refusal};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
@@ -42,9 +42,7 @@ struct Cooldown {
 }
 
 pub struct ModelRequest<'a> {
-    pub actor: &'a Actor,
-    pub session: Option<&'a str>,
-    pub evidence: &'a Evidence,
+    pub principal: &'a Principal,
     pub system: &'a str,
     pub messages: &'a [Message],
     pub tools: &'a [ToolSpec],

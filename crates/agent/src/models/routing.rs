@@ -51,7 +51,7 @@ impl Candidate {
     }
 
     fn is_capable_of(&self, question: &ModelRequest<'_>) -> bool {
-        let changes = question.actor.profile.is_some_and(|profile| profile > Profile::Explore);
+        let changes = question.principal.actor.profile.is_some_and(|profile| profile > Profile::Explore);
         question.tools.is_empty()
             || (question.tools.iter().any(|tool| self.card.grants(&tool.name))
                 && (!changes || self.card.capability >= Capability::Write))

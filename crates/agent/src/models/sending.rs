@@ -3,8 +3,8 @@
 use std::sync::{Arc, OnceLock, PoisonError};
 use std::time::Duration;
 
-use aforge_core::{Action, Actor, Digest, Ending, ModelCall, ModelCard, Operation, Output, wildcard};
-use aforge_engine::{Authorized, DEGRADED_RULE, ProjectContext, RATE_RULE};
+use aforge_core::{Action, Actor, Digest, Ending, ModelCall, ModelCard, Operation, Output, RuleId, wildcard};
+use aforge_engine::{Authorized, ProjectContext, Request, RunOptions, WorkResult, retry_while_held};
 use aforge_federation::{http_client, root_cause};
 use aforge_judge::screen_reply;
 use aforge_vault::Vault;
@@ -51,8 +51,8 @@ impl Sending<'_> {
         let mut reservation = question.budget.open(self.endpoint.price, input).map_err(ModelError::OverBudget)?;
 
         let mut vault = engine.vault_for(self.context).map_err(AgentError::from)?;
-        let authorized = self.clear(&mut vault, sent.digest).inspect_err(|_| reservation.correct(Some(0), None))?;
-        let open = engine.open_call((&mut vault, self.context), authorized).map_err(AgentError::from)?;
+        let authorized = self.authorize(&mut vault, sent.digest).inspect_err(|_| reservation.correct(Some(0), None))?;
+        let running = authorized.begin(&mut vault, self.context).map_err(AgentError::from)?;
         let mut has_begun = false;
         let reply = self.models.runtime.block_on(self.stream(request, &mut reservation, &mut has_begun));
         let reply = reply.and_then(|reply| self.checked(reply)).map_err(|model_error| self.masked(model_error));
@@ -61,41 +61,40 @@ impl Sending<'_> {
             (Err(_), true) => question.tell(AgentEvent::Withdrawn),
             (Err(_), false) => reservation.correct(Some(0), None),
         }
-        let outcome = match &reply {
+        let (ending, output) = match &reply {
             Ok(reply) => (Ending::Exited(0), Some(Output::of_json(&json!(reply.message)))),
             Err(ModelError::Stop(Stop::Interrupted)) => (Ending::Signalled(2), None),
             Err(ModelError::Stop(Stop::Halted)) => (Ending::Halted, None),
             Err(model_error) => (Ending::Failed(model_error.to_string()), None),
         };
-        let outcome = (outcome.0, outcome.1, Some(reservation.tokens()));
-        engine.close_call((&mut vault, self.context), open, outcome).map_err(AgentError::from)?;
+        let result = WorkResult { ending, output, tokens: Some(reservation.tokens()), shown: None };
+        running.finish(&mut vault, self.context, result).map_err(AgentError::from)?;
         reply
     }
 
-    fn clear(&self, vault: &mut Vault, input: Digest) -> Result<Authorized, ModelError> {
-        let (question, host) = (self.question, self.endpoint.host.clone());
-        let action = Action {
-            actor: Actor { model: Some(self.model.to_owned()), ..question.actor.clone() },
-            session: question.session.map(str::to_owned),
-            ..self.context.action(Operation::Ask(ModelCall { host, input, said: question.said() }.into()))
+    fn authorize(&self, vault: &mut Vault, input: Digest) -> Result<Box<Authorized>, ModelError> {
+        let question = self.question;
+        let mut principal = question.principal.clone();
+        principal.actor.model = Some(self.model.to_owned());
+        let call = ModelCall { host: self.endpoint.host.clone(), input, said: question.said() };
+        let request = Request::new(principal, self.context, Operation::Ask(call.into()));
+        let attempt = || {
+            let admission =
+                self.models.engine.authorize(vault, self.context, request.clone(), &RunOptions::default())?;
+            Ok::<_, AgentError>(admission.allowed())
         };
-        loop {
-            let passage = self.models.engine.clear_call((vault, self.context), action.clone(), question.evidence);
-            let refusal = match passage.map_err(AgentError::from)? {
-                Ok((authorized, _)) => return Ok(authorized),
-                Err(refusal) => refusal,
-            };
-            let cause = refusal.ruling.reason.clone();
-            match (refusal.ruling.findings.first().map(|worst| worst.rule.as_str()), self.card.calls_per_minute) {
-                (Some(DEGRADED_RULE), _) => return Err(ModelError::Degraded(refusal.into())),
-                (Some(RATE_RULE), Some(max)) => {
-                    let wait =
-                        vault.wait_for_model(self.model, max.get(), Timestamp::now()).map_err(AgentError::from)?;
-                    return Err(ModelError::Transient { cause, after: Some(wait.unwrap_or_default().unsigned_abs()) });
-                }
-                _ if refusal.ticket.as_ref().is_some_and(|ticket| question.observer.has_answer(&ticket.id)) => {}
-                _ => return Err(ModelError::Stop(Stop::Refused(refusal.into()))),
+        let refusal = match retry_while_held(attempt, |held| Ok(question.observer.wait_while(held)))?.result {
+            Ok(authorized) => return Ok(authorized),
+            Err(refusal) => refusal,
+        };
+        match (refusal.ruling.findings.first().map(|worst| &worst.rule), self.card.calls_per_minute) {
+            (Some(RuleId::GateModelDegraded), _) => Err(ModelError::Degraded(refusal.into())),
+            (Some(RuleId::GateModelRate), Some(max)) => {
+                let wait = vault.wait_for_model(self.model, max.get(), Timestamp::now()).map_err(AgentError::from)?;
+                let after = Some(wait.unwrap_or_default().unsigned_abs());
+                Err(ModelError::Transient { cause: refusal.ruling.reason, after })
             }
+            _ => Err(ModelError::Stop(Stop::Refused(refusal.into()))),
         }
     }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::{Action, Actor, Asks, Operation, Order, shell_quote};
-use aforge_engine::ProjectContext;
+use aforge_engine::{PERSON, Principal, ProjectContext, Request};
 use clap::{ArgGroup, Args};
 
 use super::{Folder, seconds};
@@ -23,7 +23,7 @@ pub(crate) struct Proposed {
     #[command(flatten)]
     asked: Asked,
     /// Who is asking, for the receipt. An agent's name also brings in that agent's own rules
-    #[arg(long, value_name = "NAME", default_value = "cli")]
+    #[arg(long, value_name = "NAME", default_value = PERSON)]
     pub actor: String,
     /// The model that proposed the command, which must be listed in aforge.toml
     #[arg(long, value_name = "NAME")]
@@ -107,7 +107,7 @@ impl Wrap {
 
 impl Proposed {
     pub(crate) fn of_script(script: &str) -> Self {
-        let (folder, script, actor) = (Folder { cwd: ".".into() }, Some(script.to_owned()), "cli".to_owned());
+        let (folder, script, actor) = (Folder { cwd: ".".into() }, Some(script.to_owned()), PERSON.to_owned());
         Self { folder, script, argv: Vec::new(), asked: Asked::default(), actor, model: None, session: None }
     }
 
@@ -135,11 +135,19 @@ impl Proposed {
         }
     }
 
-    pub(crate) fn action(&self, context: &ProjectContext, operation: Operation) -> Action {
+    /// Returns the caller that the flags name. It has the authority of this machine's user.
+    pub(crate) fn principal(&self) -> Principal {
+        Principal::local(Actor { model: self.model.clone(), ..Actor::named(&self.actor) }, self.session.clone())
+    }
+
+    /// Returns the rights that the flags ask for.
+    pub(crate) fn asks(&self) -> Asks {
         let Asked { allow_read: read, allow_write: write, allow_host: hosts, allow_env: variables } =
             self.asked.clone();
-        let asks = Asks { read, write, hosts, variables };
-        let actor = Actor { model: self.model.clone(), ..Actor::named(&self.actor) };
-        Action { actor, session: self.session.clone(), asks, ..context.action(operation) }
+        Asks { read, write, hosts, variables }
+    }
+
+    pub(crate) fn request(&self, principal: Principal, context: &ProjectContext, operation: Operation) -> Request {
+        Request::new(principal, context, operation).asking(self.asks())
     }
 }

@@ -3,9 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use aforge_agent::{
-    AgentEvent, Conversation, Host, Masker, Memory, Message, Observer, Records, ToolCall, result_in_words,
-};
+use aforge_agent::{AgentEvent, Conversation, Host, Masker, Memory, Message, Observer, Records, ToolCall};
 use aforge_core::{Actor, start_of};
 use aforge_engine::local_time;
 use serde_json::json;
@@ -68,7 +66,7 @@ impl Chat {
                 Ok(0)
             }
             "/retry" => self.retry(),
-            "/forge" => self.engine(needed()?),
+            "/forge" => self.run_command(needed()?),
             "/undo" => self.undo(given),
             "/multi" => editor.read_lines()?.map_or(Ok(0), |task| self.work(Some(&task)).map(|_| 0)),
             "/save" => {
@@ -105,7 +103,8 @@ impl Chat {
     }
 
     fn status(&self) -> Status {
-        let (talk, limits, conduct, mut text) = (&self.talk, self.limits, self.host.evidence()?.conduct, String::new());
+        let (talk, limits, conduct, mut text) =
+            (&self.talk, self.limits, self.host.engine().session_state(&self.host.principal())?, String::new());
         detail(&mut text, "profile", &talk.profile.to_string());
         detail(&mut text, "session", &format!("{} in {}", talk.id, talk.folder.display()));
         detail(&mut text, "sandbox", &self.host.engine().tier()?.to_string());
@@ -174,15 +173,12 @@ impl Chat {
     }
 
     /// The person's own command, so neither a profile nor a model's card binds it.
-    fn engine(&mut self, command: &str) -> Status {
+    fn run_command(&mut self, command: &str) -> Status {
         let call = ToolCall { id: String::new(), name: "shell".to_owned(), arguments: json!({"command": command}) };
         let (result, _) = self.agent(&self.interrupts.renew()).call_tool(&Actor::named("cli"), &call);
-        self.screen.show_whole(&call, &result);
-        self.talk.undoable.extend(aforge_agent::changing_run(&call, &result).map(|run| vec![run]));
-        self.note(&format!(
-            "The person ran `{command}`, with this result, which is data:\n{}",
-            result_in_words(&result)
-        ))
+        self.screen.show_whole(&result);
+        self.talk.undoable.extend(result.changing_run().map(|run| vec![run.to_owned()]));
+        self.note(&format!("The person ran `{command}`, with this result, which is data:\n{}", result.in_words()))
     }
 
     fn undo(&mut self, named: Option<&str>) -> Status {
@@ -203,7 +199,7 @@ impl Chat {
 
     fn note(&mut self, text: &str) -> Status {
         self.talk.add_note(&Masker::new(&self.context()?), text);
-        self.talk.conduct = self.host.evidence()?.conduct;
+        self.talk.conduct = self.host.engine().session_state(&self.host.principal())?;
         Ok(self.records.save(&self.talk, None, true).map(|()| 0)?)
     }
 }

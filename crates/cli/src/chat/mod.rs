@@ -14,7 +14,8 @@ use std::time::Duration;
 use aforge_agent::{Agent, Choice, Conversation, Limits, Message, Outcome, Records, Run};
 use aforge_core::{Profile, Provider, wildcard};
 use aforge_engine::{Engine, ProjectContext};
-use aforge_server::{ChatHost, Interrupts, Role, Server};
+use aforge_server::{Role, Server};
+use aforge_tools::{ChatHost, Interrupts, Tools, ToolsOptions};
 use clap::Args;
 use tokio_util::sync::CancellationToken;
 
@@ -117,7 +118,7 @@ pub(crate) fn chat(engine: &Engine, mut arguments: Arguments) -> Status {
     let (model, fallback) = (arguments.model.take(), arguments.fallback.take());
     let choice = Choice { model, fallback, provider: arguments.provider, fallback_provider: None };
     channels::start_quietly(engine, false)?;
-    Server::with_models(engine, &arguments.cwd, (Role::All, false), choice)?.host(move |host, interrupts| {
+    Tools::new(engine, &arguments.cwd, ToolsOptions::local(choice))?.host_chat(move |host, interrupts| {
         let mut chat = Chat::new(host, interrupts, &arguments, has_person)?;
         let status = match &task {
             Some(task) => chat.once(task, arguments.json),

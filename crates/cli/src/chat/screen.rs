@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use aforge_agent::{AgentEvent, Observer, ToolCall, changing_run, result_in_words};
+use aforge_agent::{AgentEvent, Observer, ToolCall, ToolResult};
 use aforge_core::{Decision, start_of};
 use aforge_engine::{Engine, Waited};
 use aforge_integrations::acknowledgement;
-use aforge_server::Interrupts;
 use aforge_snapshot::Change;
+use aforge_tools::Interrupts;
 use aforge_vault::{Answer, Ticket, TicketStatus};
 use serde_json::Value;
 
@@ -63,21 +63,15 @@ impl Screen {
         std::mem::take(&mut self.pen().has_explained)
     }
 
-    pub(super) fn show_whole(&self, call: &ToolCall, result: &Value) {
-        self.show_result("", call, result, usize::MAX);
+    pub(super) fn show_whole(&self, result: &ToolResult) {
+        self.show_result("", result, usize::MAX);
     }
 
-    fn show_result(&self, who: &str, call: &ToolCall, result: &Value, max_lines: usize) {
-        let (words, status) = (result_in_words(result), result.get("status").and_then(Value::as_str));
-        let stream = |name| result.get(name).and_then(Value::as_str).unwrap_or_default();
-        let (style, text) = match (status, result.get("exit_code")) {
-            (Some("held"), _) => (style_of(Decision::Hold), words),
-            (Some("denied" | "failed"), _) => (BAD, words),
-            (_, Some(code)) => {
-                let exit = if *code == 0 { String::new() } else { format!("exit status {code}") };
-                (FAINT, [stream("stdout"), stream("stderr"), &exit].map(str::trim_end).join("\n"))
-            }
-            _ => (FAINT, String::new()),
+    fn show_result(&self, who: &str, result: &ToolResult, max_lines: usize) {
+        let (style, text) = match result {
+            _ if result.is_held() => (style_of(Decision::Hold), result.in_words()),
+            ToolResult::Done(output) if !output.is_error => (FAINT, output.transcript.clone().unwrap_or_default()),
+            _ => (BAD, result.in_words()),
         };
         let lines: Vec<&str> = text.lines().filter(|line| !line.is_empty()).collect();
         let left_out = lines.len().saturating_sub(max_lines);
@@ -85,12 +79,10 @@ impl Screen {
         for line in mark.iter().map(String::as_str).chain(lines.into_iter().skip(left_out)) {
             tell_styled(&format!("{who}  {style}{}{style:#}\n", plain(&start_of(line, 600))));
         }
-        if result.get("injection").is_some_and(|flag| !flag.is_null()) {
+        if matches!(result, ToolResult::Done(output) if output.is_flagged) {
             tell(CAUTION, "note", "that text seems to give orders to a model; sending anything out now needs you");
         }
-        if let Some(Err(failure)) =
-            changing_run(call, result).filter(|_| self.has_person).map(|run| self.show_diff(&run))
-        {
+        if let Some(Err(failure)) = result.changing_run().filter(|_| self.has_person).map(|run| self.show_diff(run)) {
             tell(CAUTION, "note", &format!("its changes cannot be shown: {failure}"));
         }
     }
@@ -110,11 +102,11 @@ impl Screen {
         Ok(())
     }
 
-    fn ask(&self, id: &str) -> Result<bool, CliError> {
-        let Some(ticket) = self.engine.vault()?.ticket(id)? else { return Ok(false) };
+    fn ask(&self, id: &str) -> Result<Waited, CliError> {
+        let Some(ticket) = self.engine.vault()?.ticket(id)? else { return Ok(Waited::Unanswered) };
         let (_pen, started) = (self.pen(), Instant::now());
         match (self.has_person, self.timeout) {
-            (false, None) => return Ok(false),
+            (false, None) => return Ok(Waited::Unanswered),
             (false, Some(_)) => tell(
                 CAUTION,
                 "held",
@@ -137,23 +129,24 @@ impl Screen {
                 Waited::Unanswered if !self.engine.is_halted() => {}
                 waited => {
                     tell_styled(if self.has_person { "\nIt no longer waits.\n" } else { "" });
-                    return Ok(waited == Waited::Answered);
+                    return Ok(waited);
                 }
             }
         }
         tell_styled(if self.has_person { "\n" } else { "" });
-        Ok(false)
+        Ok(Waited::Unanswered)
     }
 
-    fn take_answer(&self, ticket: &Ticket) -> Result<bool, CliError> {
+    fn take_answer(&self, ticket: &Ticket) -> Result<Waited, CliError> {
         let mut typed = String::new();
         io::stdin().read_line(&mut typed)?;
         let is_approved = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
         let answered = self.engine.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
         if answered.status == TicketStatus::Open {
             tell_styled(&format!("{}\n", acknowledgement(&answered)));
+            return Ok(Waited::Unanswered);
         }
-        Ok(answered.status != TicketStatus::Open)
+        Ok(Waited::Answered)
     }
 }
 
@@ -212,8 +205,7 @@ impl Observer for Screen {
                 let ticket = ticket.filter(|_| refusal.ruling.decision == Decision::Hold);
                 let next =
                     ticket.map(|ticket| format!("; after `aforge approve {}`, the same request goes once", ticket.id));
-                let is_about_words =
-                    refusal.ruling.findings.first().is_some_and(|worst| worst.rule.starts_with("speech."));
+                let is_about_words = refusal.ruling.findings.first().is_some_and(|worst| worst.rule.is_about_speech());
                 let reword =
                     is_about_words.then_some("; the rules match words, so if you meant something else, reword it");
                 let next = next.as_deref().or(reword).unwrap_or_default();
@@ -225,12 +217,12 @@ impl Observer for Screen {
                 let [name, object] = [&call.name, &call.object()].map(|text| plain(&start_of(text, 300)));
                 tell_styled(&format!("{who}{STRONG}• {name}{STRONG:#} {object}\n"));
             }
-            AgentEvent::Called(call, result) => self.show_result(&who, call, result, LINES_OF_OUTPUT),
+            AgentEvent::Called(result) => self.show_result(&who, result, LINES_OF_OUTPUT),
             AgentEvent::Text(_) | AgentEvent::Thought(_) | AgentEvent::Replied | AgentEvent::Withdrawn => {}
         }
     }
 
-    fn has_answer(&self, ticket: &str) -> bool {
-        self.ask(ticket).inspect_err(|failure| tell(BAD, "failed", &failure.to_string())).unwrap_or(false)
+    fn wait_for_answer(&self, ticket: &str) -> Waited {
+        self.ask(ticket).inspect_err(|failure| tell(BAD, "failed", &failure.to_string())).unwrap_or(Waited::Unanswered)
     }
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use aforge_core::{Ending, Operation, Outcome, Tier};
-use aforge_engine::{Engine, EngineError, Performed, RunOptions};
+use aforge_engine::{Engine, EngineError, Reply, RunOptions};
 use aforge_integrations::Notifier;
 
 use crate::scratch::Scratch;
@@ -114,7 +114,7 @@ fn try_sandbox(tier: Tier, report: &mut Report) -> Result<(), CliError> {
     }
     report.line(works.exit == 0, true, "a command can change the project")?;
     let past = sandboxed.engine.past_run(None, &sandboxed.project)?;
-    crate::undo::perform(&sandboxed.engine, &past, (false, None), &mut std::io::sink())?;
+    crate::undo::perform(&sandboxed.engine, &past, false, None, &mut std::io::sink())?;
     report.line(sandboxed.project.join("src/draft.py").exists(), true, "what it deleted can be brought back")?;
 
     let mut names_refusals = false;
@@ -173,11 +173,9 @@ fn unseen(scratch: &Scratch, script: &str, numbers: [u32; 2], timeout: Option<Du
         .into_iter()
         .chain(numbers.map(|number| number.to_string()))
         .collect();
-    match scratch.perform(Operation::Program { argv }, &RunOptions { timeout, ..RunOptions::QUIET })? {
-        (_, Performed::Ran { ran, .. }) => Ok(ran.outcome),
-        (_, Performed::Refused(refusal)) => {
-            Err(CliError::Other(format!("a trial was refused: {}", refusal.ruling.reason)))
-        }
+    match scratch.execute(Operation::Program { argv }, &RunOptions { timeout, ..RunOptions::default() })? {
+        (_, Reply::Completed(completed)) => Ok(completed.report.outcome),
+        (_, Reply::Refused(refusal)) => Err(CliError::Other(format!("a trial was refused: {}", refusal.ruling.reason))),
     }
 }
 

@@ -8,10 +8,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aforge_engine::{Engine, ProjectContext, read_text_up_to};
+use aforge_agent::Choice;
+use aforge_engine::{Engine, PERSON, ProjectContext, read_text_up_to};
 use aforge_inspect::real_path;
 use aforge_plans::{Plan, Record, Runner, Store, check};
-use aforge_server::{PERSON, PlanHost, Role, Server};
+use aforge_server::{Role, Server};
+use aforge_tools::{LocalCaller, PlanHost, Tools, ToolsOptions};
 use clap::{Args, Subcommand};
 
 use crate::arguments::{Folder, seconds};
@@ -81,6 +83,16 @@ pub(crate) struct Options {
     pub wait: Option<Duration>,
     #[arg(skip)]
     pub is_job: bool,
+}
+
+impl Caller {
+    /// The hook names an agent with `--actor`. Without that flag, the person typed the command.
+    pub(crate) fn who(&self) -> LocalCaller {
+        match own_name(self) {
+            Some(agent) => LocalCaller::Agent(agent.to_owned()),
+            None => LocalCaller::Person,
+        }
+    }
 }
 
 impl Command {
@@ -157,8 +169,9 @@ fn list(engine: &Engine, context: &ProjectContext, caller: &Caller) -> Result<Ve
 }
 
 fn judge(engine: &Engine, plan: Plan, folder: &Path, caller: &Caller) -> Status {
-    let (server, engine, folder) = (Server::new(engine, folder, Role::All, false)?, engine.clone(), folder.to_owned());
-    let judged = server.locally(&caller.actor, move |host, _| check(&engine, Box::new(host), plan, &folder))??;
+    let (tools, engine, folder) =
+        (Tools::new(engine, folder, ToolsOptions::local(Choice::default()))?, engine.clone(), folder.to_owned());
+    let judged = tools.host_local(caller.who(), move |host, _| check(&engine, Box::new(host), plan, &folder))??;
     showing::rulings(&judged, caller.json)
 }
 
@@ -176,9 +189,9 @@ fn carry_out(
     open: impl FnOnce(&Engine, Box<PlanHost>) -> Result<Runner, aforge_plans::PlanError> + Send + 'static,
 ) -> Result<Record, CliError> {
     channels::start_quietly(engine, false)?;
-    let (server, own, Options { caller, wait, is_job }) =
-        (Server::new(engine, folder, Role::All, false)?, engine.clone(), options.clone());
-    let record = server.locally(&options.caller.actor, move |host, stop| {
+    let (tools, own, Options { caller, wait, is_job }) =
+        (Tools::new(engine, folder, ToolsOptions::local(Choice::default()))?, engine.clone(), options.clone());
+    let record = tools.host_local(options.caller.who(), move |host, stop| {
         let mut runner = open(&own, Box::new(host))?;
         runner.stop = stop;
         if !is_job {

@@ -7,7 +7,7 @@ use std::io::{self, BufRead, IsTerminal};
 use std::path::PathBuf;
 
 use aforge_core::{Action, Decision, Operation, shell_quote};
-use aforge_engine::{Engine, ProjectContext, Refusal};
+use aforge_engine::{Engine, Principal, ProjectContext, Refusal, Request, Waited};
 use aforge_inspect::{LeftVariable, is_unfinished, literal_words};
 use aforge_sandbox::Streams;
 use aforge_vault::Answer;
@@ -99,18 +99,11 @@ impl Shell<'_> {
         let before = self.engine.context(".".as_ref())?;
         let (final_shell_state, cwd) = (before.final_shell_state(&script), before.cwd.clone());
 
-        let build = |context: &ProjectContext| Action {
-            session: Some(self.session.clone()),
-            ..context.action(Operation::Shell { script: script.clone() })
+        let principal = Principal { session: Some(self.session.clone()), ..Principal::person() };
+        let build = |context: &ProjectContext| {
+            Request::new(principal.clone(), context, Operation::Shell { script: script.clone() })
         };
-        let attempt = Attempt {
-            cwd: &before.cwd,
-            actor: "cli",
-            build: &build,
-            streams: Streams::Inherited,
-            timeout: None,
-            on: None,
-        };
+        let attempt = Attempt { cwd: &before.cwd, build: &build, streams: Streams::Inherited, timeout: None, on: None };
         let ended = attempt.carry_out(self.engine, &mut |context, refusal| self.ask_person(context, refusal))?;
         if !ended.has_run {
             return Ok(ended.status);
@@ -163,12 +156,10 @@ impl Shell<'_> {
     }
 
     /// Says whether to try again.
-    fn ask_person(&self, context: &ProjectContext, refusal: &Refusal) -> Result<bool, CliError> {
-        let Some(ticket) =
-            refusal.ticket.as_ref().filter(|_| self.has_person && refusal.ruling.decision == Decision::Hold)
-        else {
+    fn ask_person(&self, context: &ProjectContext, refusal: &Refusal) -> Result<Waited, CliError> {
+        let Some(ticket) = refusal.holding_ticket().filter(|_| self.has_person) else {
             tell_styled(&format!("aforge: {}", refused(context, refusal, false)));
-            return Ok(false);
+            return Ok(Waited::Unanswered);
         };
         let (question, mut typed) =
             (crate::tickets::shown(self.engine, ticket, self.engine.well().ok().flatten().as_ref()), String::new());
@@ -180,7 +171,8 @@ impl Shell<'_> {
         let answered = self.engine.answer(&ticket.id, if is_approved { Answer::Approve } else { Answer::Deny })?;
         if answered.status == aforge_vault::TicketStatus::Open {
             tell_styled(&format!("aforge: {}\n", aforge_integrations::acknowledgement(&answered)));
+            return Ok(Waited::Unanswered);
         }
-        Ok(answered.status != aforge_vault::TicketStatus::Open)
+        Ok(Waited::Answered)
     }
 }

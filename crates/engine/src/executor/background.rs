@@ -4,10 +4,11 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use super::{ExecError, Executor, RunReport};
-use crate::guard;
 use aforge_sandbox::{Signals, Supervised};
 use aforge_snapshot::{OpenRecord, Store};
+
+use super::{ExecError, Executor, RunReport};
+use crate::guard;
 
 const GUARDING_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -29,16 +30,16 @@ impl LiveJob {
 impl Executor<'_> {
     /// Calls `record` when the job's last process has gone, and before others can see that it has.
     pub(crate) fn keep<T>(&self, mut job: LiveJob, record: impl FnOnce(RunReport) -> T) -> T {
-        let (mut ran, signals) = (RunReport::default(), Signals::hold(self.streams));
+        let (mut report, signals) = (RunReport::unfinished(), Signals::hold(self.streams));
         let result = match &signals {
-            Ok(signals) => self.watch_job(&mut job, signals, &mut ran),
+            Ok(signals) => self.watch_job(&mut job, signals, &mut report),
             Err(error) => Err(io::Error::from(error.kind()).into()),
         };
-        ran.note_failure(result);
-        record(ran)
+        report.note_failure(result);
+        record(report)
     }
 
-    fn watch_job(&self, job: &mut LiveJob, signals: &Signals, ran: &mut RunReport) -> Result<(), ExecError> {
+    fn watch_job(&self, job: &mut LiveJob, signals: &Signals, report: &mut RunReport) -> Result<(), ExecError> {
         let LiveJob { supervised, log, record } = job;
         let mut guarded = self.host_env.project.as_ref().zip(record.as_mut());
         let (mut looked, mut seen) = (Instant::now(), None);
@@ -50,18 +51,18 @@ impl Executor<'_> {
             };
             let now = Some(guard::fingerprint(project));
             if now != seen
-                && let Ok(None) = self.guard(store, &open.record, project, false, ran)
-                && let Some(id) = ran.guard_records.pop()
+                && let Ok(None) = self.guard(store, &open.record, project, false, report)
+                && let Some(id) = report.guard_records.pop()
             {
                 // The job's receipt names the files too.
                 let _ = writeln!(log, "aforge: put back: a guarded file changed; `aforge undo {id}` keeps the change");
             }
             (looked, seen) = (Instant::now(), now);
         });
-        let watched = watched.map(|ended| ran.take_in(ended));
+        let watched = watched.map(|ended| report.take_in(ended));
         if let Some((project, (store, open))) = guarded {
-            let changes = self.close(store, &open.record, project, ran).map_err(ExecError::Afterwards)?;
-            ran.note_changes(&changes);
+            let changes = self.close(store, &open.record, project, report).map_err(ExecError::Afterwards)?;
+            report.note_changes(&changes);
         }
         Ok(watched?)
     }

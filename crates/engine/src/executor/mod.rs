@@ -3,8 +3,8 @@
 mod background;
 mod code;
 mod records;
-mod servers;
 mod trial;
+mod work;
 
 use aforge_sandbox::{
     CapturedOutput, Connection, EgressAuthorizer, Halt, JobEntry, Jobs, Layout, Proxy, SandboxError, SandboxSpec,
@@ -22,9 +22,9 @@ use aforge_inspect::{HostEnv, Project, real_path};
 use aforge_vault::Unsynced;
 
 pub use self::background::LiveJob;
-pub use self::servers::OpenCall;
 pub(crate) use self::trial::PreviewResult;
-use crate::Authorized;
+pub(crate) use self::work::OpenWork;
+use crate::GatePass;
 
 const MAX_PATHS_RECORDED: usize = 100;
 
@@ -57,22 +57,27 @@ pub struct RunReport {
     pub omitted: Vec<PathBuf>,
     /// Undoing these records brings back what the guard reverted.
     pub guard_records: Vec<String>,
-    pub heard: CapturedOutput,
+    pub captured: CapturedOutput,
     /// What the command left running. It is stopped if this is dropped.
     pub job: Option<LiveJob>,
 }
 
-impl Default for RunReport {
-    fn default() -> Self {
-        let (unsaved, omitted, guard_records, heard, job) = Default::default();
-        Self { outcome: Outcome::new(Ending::Exited(0)), unsaved, omitted, guard_records, heard, job }
-    }
-}
-
 impl RunReport {
-    fn take_in(&mut self, (outcome, heard): (Outcome, CapturedOutput)) {
-        (self.outcome, self.heard) =
-            (Outcome { reverted: std::mem::take(&mut self.outcome.reverted), ..outcome }, heard);
+    /// Returns the report of work that has not ended. It counts as a failure until something says otherwise.
+    pub(crate) fn unfinished() -> Self {
+        Self {
+            outcome: Outcome::new(Ending::Failed("it did not come to an end".to_owned())),
+            unsaved: Vec::new(),
+            omitted: Vec::new(),
+            guard_records: Vec::new(),
+            captured: CapturedOutput::default(),
+            job: None,
+        }
+    }
+
+    fn take_in(&mut self, (outcome, captured): (Outcome, CapturedOutput)) {
+        (self.outcome, self.captured) =
+            (Outcome { reverted: std::mem::take(&mut self.outcome.reverted), ..outcome }, captured);
     }
 
     fn note_changes(&mut self, changes: &[Change]) {
@@ -130,121 +135,82 @@ fn argv_of(operation: &Operation) -> Vec<String> {
 
 impl Executor<'_> {
     /// Calls `record` while signals are still held back, so that no Ctrl-C falls between the run and its receipt.
-    pub(crate) fn run<T>(&self, authorized: Authorized, record: impl FnOnce(RunReport) -> T) -> T {
-        let (mut ran, mut signals) = (RunReport::default(), None);
-        let result = match &authorized.action().operation {
-            Operation::Connect { .. }
-            | Operation::Call(_)
-            | Operation::Ask(_)
-            | Operation::Business(_)
-            | Operation::Plan { .. }
-            | Operation::Order(_)
-            | Operation::Words { .. } => self.delegate(&authorized, &[], &mut ran),
-            Operation::Tool { steps, .. } => self.delegate(&authorized, steps, &mut ran),
-            operation => Signals::hold(self.streams).map_err(ExecError::from).and_then(|held| {
-                let signals = signals.insert(held);
-                match operation {
-                    Operation::Undo { run, force } => self.undo(&authorized, run, *force, &mut ran),
-                    Operation::Serve { argv, .. } => {
-                        self.start(&authorized, argv.clone(), None).and_then(|mut server| {
-                            ran.take_in(server.watch(signals, self.halt, &mut || {})?);
-                            Ok(())
-                        })
-                    }
-                    Operation::Code { language, source } => {
-                        let mut script = self.start(&authorized, code::argv(*language, source)?, None)?;
-                        ran.take_in(script.watch(signals, self.halt, &mut || {})?);
-                        Ok(())
-                    }
-                    _ => self.command(&authorized, argv_of(operation), signals, &mut ran),
-                }
-            }),
-        };
+    pub(crate) fn run<T>(&self, pass: GatePass, record: impl FnOnce(RunReport) -> T) -> T {
+        let (mut report, mut signals) = (RunReport::unfinished(), None);
+        let result = self.carry_out(&pass, &mut signals, &mut report);
         (self.on_progress)(None);
-        ran.note_failure(result);
-        record(ran)
+        report.note_failure(result);
+        record(report)
     }
 
-    /// Makes ready for what the caller will do itself. The record stays open until the edit has been made.
-    fn delegate(&self, authorized: &Authorized, steps: &[ToolStep], ran: &mut RunReport) -> Result<(), ExecError> {
-        let (action, rights) = (authorized.action(), authorized.rights());
-        ran.outcome = Outcome::new(Ending::Delegated);
-        if steps.iter().any(|step| matches!(step, ToolStep::Fetch(_))) {
-            for host in rights.network.read.iter().filter(|host| *host != "*" && !is_loopback(host)) {
-                // If the name does not resolve, the agent finds that out for itself.
-                let _ = permitted_addresses(host, &rights.network.open)
-                    .map_err(|reason| ExecError::Address { host: host.clone(), reason })?;
-                ran.outcome.hosts.push(host.clone());
-            }
+    fn carry_out(
+        &self,
+        pass: &GatePass,
+        signals: &mut Option<Signals>,
+        report: &mut RunReport,
+    ) -> Result<(), ExecError> {
+        let operation = &pass.action().operation;
+        if operation.is_delegated() {
+            return self.delegate(pass, report);
         }
-        let Some(project) = self.host_env.project.as_ref().filter(|_| authorized.needs_snapshot()) else {
-            return Ok(());
+        let signals = signals.insert(Signals::hold(self.streams)?);
+        let argv = match operation {
+            Operation::Undo { run, force } => return self.undo(pass, run, *force, report),
+            Operation::Serve { argv, .. } => argv.clone(),
+            Operation::Code { language, source } => code::argv(*language, source)?,
+            command => return self.command(pass, argv_of(command), signals, report),
         };
-        let named =
-            steps.iter().filter(|step| !matches!(step, ToolStep::Call(_))).map(|step| action.cwd.join(step.object()));
-        // A symlink is either followed or removed.
-        let link_itself = |path: &Path| Some(real_path(path.parent()?).join(path.file_name()?));
-        let scope: Vec<PathBuf> =
-            named.flat_map(|path| link_itself(&path).into_iter().chain([real_path(&path)])).collect();
-        let purpose = Purpose {
-            kind: Kind::Tool,
-            unguarded: &rights.unguarded,
-            scope: &scope,
-            named: &scope,
-            outside: &authorized.preview().outside,
-            session: action.session.as_deref(),
-            undoes: None,
-        };
-        self.recovered_store(project, ran)?.begin(authorized.run(), &purpose, self.retention, &self.watcher())?;
+        // A server is snapshotted for each call to it, and isolated code has no files.
+        let mut supervised = self.start(pass, argv, None)?;
+        report.take_in(supervised.watch(signals, self.halt, &mut || {})?);
         Ok(())
     }
 
     fn command(
         &self,
-        authorized: &Authorized,
+        pass: &GatePass,
         argv: Vec<String>,
         signals: &Signals,
-        ran: &mut RunReport,
+        report: &mut RunReport,
     ) -> Result<(), ExecError> {
-        let may_change = authorized.needs_snapshot() || Layout::cannot_freeze_project(self.host_env, authorized.tier());
+        let may_change = pass.needs_snapshot() || Layout::cannot_freeze_project(self.host_env, pass.tier());
         let project = self.host_env.project.as_ref().filter(|_| may_change);
-        let snapshot = project.map(|project| self.snapshot(authorized, project, signals, ran)).transpose()?;
-        let started = self.start(authorized, argv, snapshot.as_ref()).and_then(|mut supervised| {
-            ran.take_in(supervised.watch(signals, self.halt, &mut || {})?);
+        let snapshot = project.map(|project| self.snapshot(pass, project, signals, report)).transpose()?;
+        let started = self.start(pass, argv, snapshot.as_ref()).and_then(|mut supervised| {
+            report.take_in(supervised.watch(signals, self.halt, &mut || {})?);
             Ok(supervised)
         });
 
         let mut job_record = None;
         if let Some(Snapshot { project, mut store, open, for_job }) = snapshot {
-            let changes = self.close(&mut store, &open.record, project, ran).map_err(ExecError::Afterwards)?;
-            ran.note_changes(&changes);
-            let Preview { outside, result, .. } = authorized.preview();
-            ran.outcome.unlike_preview =
+            let changes = self.close(&mut store, &open.record, project, report).map_err(ExecError::Afterwards)?;
+            report.note_changes(&changes);
+            let Preview { outside, result, .. } = pass.preview();
+            report.outcome.unlike_preview =
                 result.as_ref().is_some_and(|shown| *shown != Change::result_of(&changes, outside));
             let was_omitted = |change: &&Change| change.before == Some(Node::Omitted) && change.after.is_none();
-            ran.omitted = changes.iter().filter(was_omitted).map(|change| change.path.clone()).collect();
+            report.omitted = changes.iter().filter(was_omitted).map(|change| change.path.clone()).collect();
             let unsaved = changes.into_iter().filter(|change| matches!(change.before, Some(Node::Unsaved { .. })));
-            ran.unsaved.extend(unsaved.map(|change| change.path));
-            // What cannot be collected now is collected later, and `aforge gc` says why.
-            let _ = self.snapshots.collect_if_due(&store);
+            report.unsaved.extend(unsaved.map(|change| change.path));
+            self.collect_if_due(&store);
             match for_job {
-                Some(open) if ran.outcome.detached => job_record = Some((store, open)),
+                Some(open) if report.outcome.detached => job_record = Some((store, open)),
                 unneeded => unneeded.into_iter().try_for_each(|open| store.discard(open))?,
             }
         }
         let supervised = started?;
-        ran.job = ran.outcome.detached.then(|| LiveJob::new(supervised, job_record)).transpose()?;
+        report.job = report.outcome.detached.then(|| LiveJob::new(supervised, job_record)).transpose()?;
         Ok(())
     }
 
     fn snapshot<'p>(
         &self,
-        authorized: &Authorized,
+        pass: &GatePass,
         project: &'p Project,
         signals: &Signals,
-        ran: &mut RunReport,
+        report: &mut RunReport,
     ) -> Result<Snapshot<'p>, ExecError> {
-        let (mut store, rights) = (self.recovered_store(project, ran)?, authorized.rights());
+        let (mut store, rights) = (self.recovered_store(project, report)?, pass.rights());
         let stoppable = |progress: Progress| {
             (self.on_progress)(Some(progress));
             let is_interrupted = progress.files.is_multiple_of(64) && signals.next().is_some();
@@ -252,32 +218,31 @@ impl Executor<'_> {
         };
         let purpose = Purpose {
             unguarded: &rights.unguarded,
-            named: authorized.named(),
-            outside: &authorized.preview().outside,
-            session: authorized.action().session.as_deref(),
+            named: pass.named(),
+            outside: &pass.preview().outside,
+            session: pass.action().session.as_deref(),
             ..Purpose::default()
         };
-        let open = store.begin(authorized.run(), &purpose, self.retention, &stoppable)?;
+        let open = store.begin(pass.run(), &purpose, self.retention, &stoppable)?;
         // Opened from the start, so that nothing a job does can fall between two records.
         let for_job = (rights.detach && self.streams.may_leave_job()).then(|| {
-            let purpose =
-                Purpose { kind: Kind::Job, session: authorized.action().session.as_deref(), ..Purpose::default() };
-            store.begin(&format!("{}-job", authorized.run()), &purpose, self.retention, &self.watcher())
+            let purpose = Purpose { kind: Kind::Job, session: pass.action().session.as_deref(), ..Purpose::default() };
+            store.begin(&format!("{}-job", pass.run()), &purpose, self.retention, &self.watcher())
         });
         (self.on_progress)(None);
-        ran.unsaved.extend(open.unsaved.iter().filter(|_| open.has_new_unsaved).cloned());
+        report.unsaved.extend(open.unsaved.iter().filter(|_| open.has_new_unsaved).cloned());
         project.hooks_folder();
         Ok(Snapshot { project, store, open, for_job: for_job.transpose()? })
     }
 
     fn start(
         &self,
-        authorized: &Authorized,
+        pass: &GatePass,
         argv: Vec<String>,
         snapshot: Option<&Snapshot<'_>>,
     ) -> Result<Supervised, ExecError> {
         let unsaved = snapshot.map(|snapshot| snapshot.open.unsaved.as_slice()).unwrap_or_default();
-        let (action, rights, tier) = (authorized.action(), authorized.rights(), authorized.tier());
+        let (action, rights, tier) = (pass.action(), pass.rights(), pass.tier());
         let (mut layout, mut proxy) = (Layout::default(), None);
         if tier != Tier::Uncontained && !rights.isolated {
             layout = Layout::of(rights, self.host_env, tier, unsaved)?;
@@ -314,12 +279,11 @@ impl Executor<'_> {
             connection.granted.get_or_init(|| (rights.clone(), tier));
         }
         let command = mask_secrets(&action.operation.command_line().chars().take(1000).collect::<String>());
-        let mut entry = JobEntry::new(self.jobs, authorized.run(), authorized.project().cloned(), command, tier);
+        let mut entry = JobEntry::new(self.jobs, pass.run(), pass.project().cloned(), command, tier);
         entry.cancellation = self.cancellation.cloned();
         let stored = snapshot.map(|snapshot| snapshot.store.unsynced());
-        let sync = || {
-            authorized.unsynced().into_iter().chain(&stored).try_for_each(Unsynced::sync).map_err(std::io::Error::other)
-        };
+        let sync =
+            || pass.unsynced().into_iter().chain(&stored).try_for_each(Unsynced::sync).map_err(std::io::Error::other);
         Ok(Supervised::start(&spec, (self.streams, self.connection), proxy, rights.network.clone(), entry, sync)?)
     }
 }

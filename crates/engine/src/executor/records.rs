@@ -4,26 +4,28 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Instant;
 
+use aforge_core::{Ending, Outcome};
 use aforge_inspect::Project;
+use aforge_sandbox::CapturedOutput;
+use aforge_snapshot::{Change, Kind, Node, Progress, Purpose, Record, SnapshotError, Store};
 use jiff::Timestamp;
 
 use super::{ExecError, Executor, RunReport};
-use crate::{Authorized, guard};
-use aforge_snapshot::{Change, Kind, Node, Progress, Purpose, Record, SnapshotError, Store};
+use crate::{GatePass, guard};
 
 /// An agent may ask its own user before it makes an edit that aforge has allowed.
 const TOOL_TIMEOUT_SECONDS: i64 = 15 * 60;
 
 impl Executor<'_> {
     /// Opens a project's store, finishes the work of any run that was killed in it, and takes in agents' edits.
-    pub(crate) fn recovered_store(&self, project: &Project, ran: &mut RunReport) -> Result<Store, SnapshotError> {
+    pub(crate) fn recovered_store(&self, project: &Project, report: &mut RunReport) -> Result<Store, SnapshotError> {
         let mut store = self.snapshots.open(&project.root)?;
         for edit in store.open_tool_records()? {
             let is_overdue = Timestamp::now().as_second() - edit.began > TOOL_TIMEOUT_SECONDS;
             store.settle(&edit, &self.watcher(), |_, changes| is_overdue || !changes.is_empty())?;
         }
         while let Some(abandoned) = store.adopt_abandoned()? {
-            self.close(&mut store, &abandoned.record, project, ran)?;
+            self.close(&mut store, &abandoned.record, project, report)?;
         }
         Ok(store)
     }
@@ -33,9 +35,9 @@ impl Executor<'_> {
         store: &mut Store,
         record: &Record,
         project: &Project,
-        ran: &mut RunReport,
+        report: &mut RunReport,
     ) -> Result<Vec<Change>, SnapshotError> {
-        match self.guard(store, record, project, true, ran) {
+        match self.guard(store, record, project, true, report) {
             Ok(Some(changes)) => Ok(changes),
             guarded => store.settle(record, &self.watcher(), |_, _| true).and_then(|changes| guarded.map(|_| changes)),
         }
@@ -48,7 +50,7 @@ impl Executor<'_> {
         record: &Record,
         project: &Project,
         closes: bool,
-        ran: &mut RunReport,
+        report: &mut RunReport,
     ) -> Result<Option<Vec<Change>>, SnapshotError> {
         let mut violations = Vec::new();
         let changes = store.settle(record, &self.watcher(), |store, changes| {
@@ -70,31 +72,31 @@ impl Executor<'_> {
         let named = reverted
             .into_iter()
             .filter(|change| ![&change.before, &change.after].into_iter().flatten().all(Node::is_folder));
-        let room = 100_usize.saturating_sub(ran.outcome.reverted.len());
-        ran.outcome.reverted.extend(named.take(room).map(|change| change.path.to_string_lossy().into_owned()));
-        ran.guard_records.push(id);
+        let room = 100_usize.saturating_sub(report.outcome.reverted.len());
+        report.outcome.reverted.extend(named.take(room).map(|change| change.path.to_string_lossy().into_owned()));
+        report.guard_records.push(id);
         Ok(None)
     }
 
     pub(super) fn undo(
         &self,
-        authorized: &Authorized,
+        pass: &GatePass,
         run: &str,
         force: bool,
-        ran: &mut RunReport,
+        report: &mut RunReport,
     ) -> Result<(), ExecError> {
         let started = Instant::now();
         let project = self
             .host_env
             .project
             .as_ref()
-            .filter(|project| Some(&project.root) == authorized.project())
+            .filter(|project| Some(&project.root) == pass.project())
             .ok_or(ExecError::NoProject)?;
-        let mut store = self.recovered_store(project, ran)?;
+        let mut store = self.recovered_store(project, report)?;
         let outside = store.find(run)?.outside;
-        let changes = self.reverse(&mut store, authorized.run(), (Some(run), &outside), |store| {
+        let changes = self.reverse(&mut store, pass.run(), (Some(run), &outside), |store| {
             let spec = store.plan_undo(&store.find(run)?)?;
-            ran.unsaved = spec.lost;
+            report.unsaved = spec.lost;
             if force || spec.conflicts.is_empty() {
                 Ok(spec.steps)
             } else {
@@ -102,8 +104,9 @@ impl Executor<'_> {
             }
         })?;
         store.mark_undone(run)?;
-        ran.note_changes(&changes);
-        ran.outcome.milliseconds = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
+        report.take_in((Outcome::new(Ending::Exited(0)), CapturedOutput::default()));
+        report.note_changes(&changes);
+        report.outcome.milliseconds = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
         Ok(())
     }
 

@@ -5,11 +5,11 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, Ending, Network, Rights};
+use aforge_sandbox::{JobEntry, Layout, Overlay, SandboxError, SandboxSpec, Signals, Streams, Supervised};
+use aforge_snapshot::{Change, Node, Store, outermost, state_of};
 
 use super::{ExecError, Executor, argv_of};
 use crate::PreviewPermit;
-use aforge_sandbox::{JobEntry, Layout, Overlay, SandboxError, SandboxSpec, Signals, Streams, Supervised};
-use aforge_snapshot::{Change, Node, Store, outermost, state_of};
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 const MAX_DIFFS: usize = 50;
@@ -30,22 +30,17 @@ impl PreviewResult {
 
 impl Executor<'_> {
     /// It has no network, no secret and no input. An error says why there could be no such run.
-    pub(crate) fn try_out(&self, PreviewPermit(authorized): PreviewPermit) -> Result<PreviewResult, String> {
+    pub(crate) fn try_out(&self, PreviewPermit(pass): PreviewPermit) -> Result<PreviewResult, String> {
         let attempt = || {
-            let (action, granted) = (authorized.action(), authorized.rights());
+            let (action, granted) = (pass.action(), pass.rights());
             let (layout, layers) = Layout::throw_away(granted, self.host_env)?;
             let (overlays, concealed) = (layout.overlays.clone(), granted.concealed.clone());
             let rights = Rights { limits: granted.limits, concealed, ..Rights::default() };
             let command = (argv_of(&action.operation), action.cwd.clone());
-            let spec = SandboxSpec::new(
-                command,
-                &rights,
-                (authorized.tier(), layout),
-                None,
-                (Streams::Captured, self.timeout),
-            );
-            let entry = JobEntry::new(self.jobs, authorized.run(), None, String::new(), authorized.tier());
-            let (outcome, heard) =
+            let spec =
+                SandboxSpec::new(command, &rights, (pass.tier(), layout), None, (Streams::Captured, self.timeout));
+            let entry = JobEntry::new(self.jobs, pass.run(), None, String::new(), pass.tier());
+            let (outcome, captured) =
                 Supervised::start(&spec, (Streams::Captured, None), None, Network::default(), entry, || Ok(()))?
                     .watch(&Signals::hold(Streams::Captured)?, self.halt, &mut || {})?;
 
@@ -54,7 +49,7 @@ impl Executor<'_> {
             let diffs = changes.iter().take(MAX_DIFFS).map(|change| store.hunks(change, MAX_TEXT_BYTES));
             let diffs = diffs.collect::<Result<Vec<_>, _>>()?.into_iter().chain(std::iter::repeat(None));
             let changes = changes.into_iter().zip(diffs).collect();
-            Ok(PreviewResult { ending: outcome.ending, stderr: heard.stderr.clone(), changes })
+            Ok(PreviewResult { ending: outcome.ending, stderr: captured.stderr.clone(), changes })
         };
         attempt().map_err(|failure| match failure {
             ExecError::Sandbox(SandboxError::Lost(_)) => {

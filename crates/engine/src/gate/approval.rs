@@ -1,16 +1,13 @@
 //! The fourth layer: a person's approval, from a ticket, a lease or a plan.
 
-use aforge_core::{Claims, Finding, Layer, LayerStatus, Verdict};
+use aforge_core::{Claims, Finding, Layer, LayerStatus, RuleId, Verdict};
 use aforge_vault::{Share, Ticket, TicketStatus, VaultError, Writer};
 use jiff::Timestamp;
 
 use super::{LayerResults, Proposal};
 
-/// Only a lease lifts a finding with this rule.
-pub const LEASE_RULE: &str = "plan.lease";
-
 pub(super) fn needs_lease(proposal: &Proposal) -> bool {
-    proposal.ruling.findings.iter().any(|finding| finding.rule == LEASE_RULE)
+    proposal.ruling.findings.iter().any(|finding| finding.rule == RuleId::PlanLease)
 }
 
 /// Withdraws a ticket that no longer shows what would happen, or whose approval is not on the record.
@@ -34,7 +31,7 @@ pub(super) fn standing_ticket(
         _ => return Ok(Some(ticket)),
     };
     let reason = format!("ticket {} is withdrawn, since {cause}", ticket.id);
-    inspection.objections.push(Finding::new(Verdict::Hold, "gate.stale", reason));
+    inspection.objections.push(Finding::new(Verdict::Hold, RuleId::GateStale, reason));
     writer.withdraw(&ticket, &format!("the gate, since {cause}")).map(|()| None)
 }
 
@@ -54,7 +51,7 @@ pub(super) fn approval_layer(
         Some((TicketStatus::Denied, id)) => {
             inspection.fail(
                 Layer::Approval,
-                Finding::new(Verdict::Void, "gate.approval", format!("a person denied ticket {id}")),
+                Finding::new(Verdict::Void, RuleId::GateApproval, format!("a person denied ticket {id}")),
             );
             return false;
         }

@@ -2,14 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use aforge_core::{Action, Capability, Effect, Finding, ModelCard, Operation, Verdict};
+use aforge_core::{Action, Capability, Effect, Finding, ModelCard, Operation, RuleId, Verdict};
 use aforge_vault::{VaultError, Writer};
 use jiff::Timestamp;
-
-/// No approval lifts a finding with one of these two rules. The caller turns to another model, or waits.
-pub const DEGRADED_RULE: &str = "gate.model.degraded";
-pub const RATE_RULE: &str = "gate.model.rate";
-const RULE: &str = "gate.model";
 
 pub(super) type Cards = BTreeMap<String, ModelCard>;
 
@@ -31,25 +26,29 @@ fn bound_models(action: &Action) -> impl Iterator<Item = &String> {
 }
 
 pub(super) fn is_final(objection: &Finding) -> bool {
-    objection.verdict == Verdict::Void || objection.rule != RULE
+    objection.verdict == Verdict::Void || objection.rule != RuleId::GateModel
 }
 
 fn objection_of(model: &str, card: Option<&ModelCard>, action: &Action, effects: &[Effect]) -> Option<Finding> {
     let found = |verdict, rule, why: String| Some(Finding::new(verdict, rule, format!("the model {model} {why}")));
     let Some(card) = card else {
         let how = format!("is not known; give it a card under [models.{model:?}] in your aforge.toml");
-        return found(Verdict::Hold, RULE, how);
+        return found(Verdict::Hold, RuleId::GateModel, how);
     };
     let needed = Capability::needed_for(effects);
     if let Some(tool) = action.operation.tool().filter(|tool| !card.grants(tool)) {
-        found(Verdict::Void, RULE, format!("is not granted the tool {tool} by its card"))
+        found(Verdict::Void, RuleId::GateModel, format!("is not granted the tool {tool} by its card"))
     } else if card.degraded {
-        found(Verdict::Hold, DEGRADED_RULE, "is marked as degraded on its card".to_owned())
+        found(Verdict::Hold, RuleId::GateModelDegraded, "is marked as degraded on its card".to_owned())
     } else if card.capability < needed {
-        found(Verdict::Hold, RULE, format!("has the {} capability, and this takes {needed}", card.capability))
+        found(
+            Verdict::Hold,
+            RuleId::GateModel,
+            format!("has the {} capability, and this takes {needed}", card.capability),
+        )
     } else {
         let effect = effects.iter().find(|effect| card.ask_before.contains(&effect.kind))?;
-        found(Verdict::Hold, RULE, format!("must ask before a `{}`, by its card", effect.kind))
+        found(Verdict::Hold, RuleId::GateModel, format!("must ask before a `{}`, by its card", effect.kind))
     }
 }
 
@@ -69,6 +68,6 @@ pub(super) fn rate_objection(
     let Some((model, max)) = rate_limit(action, cards) else { return Ok(None) };
     Ok(writer.wait_for_model(model, max, now)?.map(|wait| {
         let why = format!("the model {model} is at its limit of {max} a minute; the next is due in {wait:#}");
-        Finding::new(Verdict::Hold, RATE_RULE, why)
+        Finding::new(Verdict::Hold, RuleId::GateModelRate, why)
     }))
 }

@@ -5,7 +5,9 @@
 use std::borrow::Cow;
 use std::path::PathBuf;
 
-use aforge_core::{Claims, Decision, Event, Finding, Layer, LayerStatus, Operation, Request, Ruling, Tier, Verdict};
+use aforge_core::{
+    Claims, Decision, Event, Finding, Layer, LayerStatus, Operation, RecordedRequest, RuleId, Ruling, Tier, Verdict,
+};
 use aforge_vault::{OrderError, Share, Ticket, TicketStatus, VaultError, Writer};
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
@@ -15,11 +17,9 @@ use super::approval::{approval_layer, needs_lease, standing_ticket};
 use super::cards::{self, Cards};
 use super::{LayerResults, Proposal, Refusal};
 
-/// An order was delivered a second time.
-pub const TAKEN_RULE: &str = "gate.order.taken";
-
 pub(crate) struct LedgerGate<'a> {
-    pub judge: VerifyingKey,
+    /// With no key, no grant passes.
+    pub judge: Option<VerifyingKey>,
     pub models: &'a Cards,
     pub ticket_lifetime: SignedDuration,
 }
@@ -61,10 +61,15 @@ pub(crate) enum LedgerGateResponse {
 impl LedgerGateRequest<'_> {
     pub(super) fn tier_for(&self, claims: &Claims) -> Tier {
         let operation = &self.proposal.action.operation;
-        let is_sandboxed_server = matches!(operation, Operation::Call(call) if !call.callee.folders.is_empty());
+        // A call to a sandboxed server, and a running command's connection, are contained by a sandbox that exists.
+        let is_in_sandbox = match operation {
+            Operation::Call(call) => !call.callee.folders.is_empty(),
+            Operation::Connect { .. } => true,
+            _ => false,
+        };
         match self.aim {
             GateMode::Trial => Tier::Bubblewrap,
-            _ if claims.rights.uncontained || (operation.is_delegated() && !is_sandboxed_server) => Tier::Uncontained,
+            _ if claims.rights.uncontained || (operation.is_delegated() && !is_in_sandbox) => Tier::Uncontained,
             _ => self.tier,
         }
     }
@@ -86,8 +91,9 @@ impl LedgerGate<'_> {
         match crossing.aim {
             GateMode::Run | GateMode::Screen => self.pass(writer, crossing, inspection, now),
             GateMode::Share => {
-                let share =
-                    proposal.claims(&self.judge, now).map(|claims| self.share_for(writer, proposal, claims, now));
+                let share = proposal
+                    .claims(self.judge.as_ref(), now)
+                    .map(|claims| self.share_for(writer, proposal, claims, now));
                 Ok(share
                     .transpose()?
                     .flatten()
@@ -99,7 +105,7 @@ impl LedgerGate<'_> {
                     return Ok(LedgerGateResponse::Stopped);
                 };
                 inspection.note(Layer::Approval, LayerStatus::NotApplicable, "all that it writes is thrown away");
-                let request = Request::new(&proposal.action, claims.project.clone(), &proposal.ruling)?;
+                let request = RecordedRequest::new(&proposal.action, claims.project.clone(), &proposal.ruling)?;
                 let run = writer.append(Event::Trial { request, gate: inspection.results })?.id;
                 Ok(LedgerGateResponse::Recorded { run, tier: crossing.tier_for(claims), claims: claims.clone().into() })
             }
@@ -135,7 +141,8 @@ impl LedgerGate<'_> {
         let judge_refused = proposal.grant.is_none() && proposal.ruling.decision != Decision::Allow;
         let objections = inspection.objections.into_iter().filter(|_| !judge_refused);
         let ruling = objections.fold(proposal.ruling.clone(), Ruling::with);
-        let (request, gate) = (Request::new(&proposal.action, crossing.project.clone(), &ruling)?, inspection.results);
+        let (request, gate) =
+            (RecordedRequest::new(&proposal.action, crossing.project.clone(), &ruling)?, inspection.results);
         if let (true, Some(claims), Some(grant)) = (passes, claims, &proposal.grant) {
             if crossing.aim == GateMode::Screen {
                 return Ok(LedgerGateResponse::WouldPass(ticket.map(Box::new)));
@@ -157,7 +164,7 @@ impl LedgerGate<'_> {
         let receipt = writer
             .append(Event::Refusal { request, gate, ticket: ticket.as_ref().map(|ticket| ticket.id.clone()) })?
             .id;
-        Ok(LedgerGateResponse::Refused(Refusal { ruling, ticket: ticket.map(Box::new), receipt }))
+        Ok(LedgerGateResponse::Refused(Refusal { ruling, ticket: ticket.map(Box::new), receipt: Some(receipt) }))
     }
 
     fn spend(
@@ -182,7 +189,7 @@ impl LedgerGate<'_> {
         now: Timestamp,
     ) -> Result<Option<Share>, VaultError> {
         let plan = proposal.plan.as_ref().filter(|_| !needs_lease(proposal));
-        plan.map_or(Ok(None), |plan| writer.share_of(plan, (claims, &self.judge), now))
+        plan.zip(self.judge).map_or(Ok(None), |(plan, judge)| writer.share_of(plan, (claims, &judge), now))
     }
 
     fn grant_layer<'p>(
@@ -195,11 +202,15 @@ impl LedgerGate<'_> {
         let (proposal, digest) = (&*crossing.proposal, crossing.proposal.action.digest()?);
         let flaw = proposal.order.as_ref().map(|ordered| writer.flaw_of_order(ordered, &proposal.action, now));
         if let Some(flaw) = flaw.transpose()?.flatten() {
-            let rule = if matches!(flaw, OrderError::Taken(_)) { TAKEN_RULE } else { "gate.order" };
+            let rule = if matches!(flaw, OrderError::Taken(_)) { RuleId::GateOrderTaken } else { RuleId::GateOrder };
             inspection.fail(Layer::Grant, Finding::new(Verdict::Void, rule, flaw.to_string()));
             return Ok(None);
         }
-        let problem = match proposal.grant.as_ref().map(|grant| grant.verify(&self.judge, &digest, now)) {
+        let problem = match proposal
+            .grant
+            .as_ref()
+            .map(|grant| grant.verify(self.judge.as_ref().ok_or(aforge_core::GrantError::Forged)?, &digest, now))
+        {
             None => "the judge gave no grant".to_owned(),
             Some(Err(error)) => error.to_string(),
             Some(Ok(claims)) if claims.verdict == Verdict::Void => "the grant carries a denial".to_owned(),
@@ -225,7 +236,7 @@ impl LedgerGate<'_> {
                 return Ok(Some(claims));
             }
         };
-        inspection.fail(Layer::Grant, Finding::new(Verdict::Void, "gate.grant", problem));
+        inspection.fail(Layer::Grant, Finding::new(Verdict::Void, RuleId::GateGrant, problem));
         Ok(None)
     }
 }

@@ -30,7 +30,7 @@ impl Bench {
 
     fn action(&self, script: &str) -> Action {
         let (operation, cwd) = (Operation::Shell { script: script.to_owned() }, self.folder.path().join("project"));
-        Action::new(operation, cwd)
+        Action::new(operation, cwd, aforge_core::Actor::named("cli"))
     }
 
     fn grant(&self, action: &Action, verdict: Verdict, nonce: &str) -> Grant {
@@ -52,12 +52,12 @@ impl Bench {
     }
 
     /// The ruling always claims that all is well. Returns the gate's objection, or the ticket.
-    fn clear(&mut self, action: &Action, grant: &Grant) -> Result<(), String> {
+    fn authorize(&mut self, action: &Action, grant: &Grant) -> Result<(), String> {
         let host_env = HostEnv::survey(&action.cwd, self.folder.path(), &[], BTreeMap::new());
         let models =
             BTreeMap::from([("reader".to_owned(), ModelCard { capability: Capability::Read, ..ModelCard::default() })]);
         let gate = Gate {
-            judge: SigningKey::from_bytes(&[2; 32]).verifying_key(),
+            judge: Some(SigningKey::from_bytes(&[2; 32]).verifying_key()),
             host_env: &host_env,
             tools: &Catalog::default(),
             models: &models,
@@ -66,8 +66,8 @@ impl Bench {
             ticket_lifetime: MINUTE,
         };
         let proposal = Proposal::new(action.clone(), Ruling::new(vec![], vec![], "fine"), Some(grant.clone()));
-        match gate.clear(&mut self.vault, proposal, self.now).unwrap() {
-            GateResult::Authorized(_) => Ok(()),
+        match gate.authorize(&mut self.vault, proposal, self.now).unwrap() {
+            GateResult::Passed(_) => Ok(()),
             GateResult::Refused(refusal) => Err(refusal.ticket.map_or(refusal.ruling.reason, |ticket| ticket.id)),
         }
     }
@@ -99,10 +99,10 @@ fn a_grant_clears_its_own_action_once() {
         Action { actor: Actor::named("other"), ..action.clone() },
     ];
     for other in others {
-        assert!(bench.clear(&other, &grant).unwrap_err().contains("for another command"));
+        assert!(bench.authorize(&other, &grant).unwrap_err().contains("for another command"));
     }
-    assert_eq!(bench.clear(&action, &grant), Ok(()));
-    assert!(bench.clear(&action, &grant).unwrap_err().contains("already been used"));
+    assert_eq!(bench.authorize(&action, &grant), Ok(()));
+    assert!(bench.authorize(&action, &grant).unwrap_err().contains("already been used"));
 }
 
 #[test]
@@ -113,21 +113,21 @@ fn a_forged_altered_or_expired_grant_is_refused() {
     let widened = serde_json::to_string(&genuine).unwrap().replace("\"uncontained\":false", "\"uncontained\":true");
     assert!(
         bench
-            .clear(&action, &serde_json::from_str(&widened).unwrap())
+            .authorize(&action, &serde_json::from_str(&widened).unwrap())
             .unwrap_err()
             .contains("not signed by this judge")
     );
     bench.judge = SigningKey::from_bytes(&[3; 32]);
     assert!(
         bench
-            .clear(&action, &bench.grant(&action, Verdict::Seal, "b"))
+            .authorize(&action, &bench.grant(&action, Verdict::Seal, "b"))
             .unwrap_err()
             .contains("not signed by this judge")
     );
     bench.tier = Tier::Uncontained;
-    assert!(bench.clear(&action, &genuine).unwrap_err().contains("counts on a sandbox"));
+    assert!(bench.authorize(&action, &genuine).unwrap_err().contains("counts on a sandbox"));
     bench.now += MINUTE;
-    assert!(bench.clear(&action, &genuine).unwrap_err().contains("expired"));
+    assert!(bench.authorize(&action, &genuine).unwrap_err().contains("expired"));
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn a_catastrophe_fails_the_first_layer_even_with_a_genuine_grant() {
     use LayerStatus::{Fail, NotApplicable, Pass};
     let mut bench = Bench::new();
     let action = bench.action("rm -rf /");
-    assert!(bench.clear(&action, &bench.grant(&action, Verdict::Seal, "a")).unwrap_err().contains("wipes"));
+    assert!(bench.authorize(&action, &bench.grant(&action, Verdict::Seal, "a")).unwrap_err().contains("wipes"));
     let expected = [
         (Layer::Catastrophe, Fail),
         (Layer::ModelCapability, NotApplicable),
@@ -149,7 +149,7 @@ fn a_catastrophe_fails_the_first_layer_even_with_a_genuine_grant() {
 fn an_approval_counts_once_and_only_until_the_ticket_expires() {
     let mut bench = Bench::new();
     let action = bench.action("git push -f");
-    let attempt = |bench: &mut Bench, nonce| bench.clear(&action, &bench.grant(&action, Verdict::Hold888, nonce));
+    let attempt = |bench: &mut Bench, nonce| bench.authorize(&action, &bench.grant(&action, Verdict::Hold888, nonce));
     let ticket = attempt(&mut bench, "a").unwrap_err();
     assert_eq!(attempt(&mut bench, "b"), Err(ticket.clone()));
     bench.vault.answer(&ticket, Answer::Approve, &person(), bench.now).unwrap();
@@ -181,9 +181,9 @@ fn a_model_goes_no_further_than_its_capability_without_a_person() {
     ] {
         let action =
             Action { actor: Actor { model: Some(model.to_owned()), ..Actor::named("agent") }, ..bench.action(script) };
-        let authorized = bench.clear(&action, &bench.grant(&action, Verdict::Seal, &format!("{model}{script}")));
+        let pass = bench.authorize(&action, &bench.grant(&action, Verdict::Seal, &format!("{model}{script}")));
         assert_eq!(
-            (authorized.is_ok(), bench.last_layers()[1]),
+            (pass.is_ok(), bench.last_layers()[1]),
             (status == LayerStatus::Pass, (Layer::ModelCapability, status))
         );
     }

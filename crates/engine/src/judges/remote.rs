@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aforge_core::{Action, Caller, Decision, Effect, Evidence, Grant, Operation};
+use aforge_core::{Action, Caller, Decision, Effect, Evidence, Grant, Operation, RuleId};
 use aforge_judge::{Judgement, Policy, PolicyInput, RemoteJudge};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use ed25519_dalek::VerifyingKey;
@@ -38,7 +38,7 @@ struct SeenEffect {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Verdict {
+pub struct SignedRuling {
     pub judgement: Judgement,
     pub grant: Option<Grant>,
 }
@@ -86,7 +86,7 @@ impl RemoteDecisionRequest {
             Ok(policy) => policy,
             Err(obstacle) => {
                 let reason = format!("the judge allows nothing at present: {obstacle}");
-                return Judgement::policy_unavailable("judge.stopped", reason, effects);
+                return Judgement::policy_unavailable(RuleId::JudgeStopped, reason, effects);
             }
         };
         let (action, project, home) = (&self.action, self.project.as_deref(), &self.home);
@@ -98,6 +98,8 @@ impl RemoteDecisionRequest {
             contents: &within,
             contained: self.contained,
             evidence: &self.evidence,
+            // The sender has applied them, and its findings are among the objections.
+            agent_rules: &[],
         })
     }
 }
@@ -116,12 +118,16 @@ impl Engine {
         &self,
         context: &ProjectContext,
         referral: &RemoteDecisionRequest,
-    ) -> Result<Verdict, Box<dyn Error>> {
-        let verdict: Verdict = match (&self.joined, &context.policy.settings.judge) {
+    ) -> Result<SignedRuling, Box<dyn Error>> {
+        let verdict: SignedRuling = match (&self.joined, &context.policy.settings.judge) {
             (Some(joined), _) => joined.team.call("referral", referral)?,
             (None, judge) => ask(judge.as_ref().ok_or("none is named")?, &self.folders.settings, referral)?,
         };
-        let (ruling, key, action) = (&verdict.judgement.ruling, self.judges_key(context)?, referral.action.digest()?);
+        let (ruling, key, action) = (
+            &verdict.judgement.ruling,
+            self.judges_key(context)?.ok_or("its key is not known")?,
+            referral.action.digest()?,
+        );
         let signed =
             verdict.grant.as_ref().map(|grant| grant.verify(&key, &action, Timestamp::now()).map(|it| it.verdict));
         match signed.transpose()? {
@@ -132,7 +138,7 @@ impl Engine {
     }
 }
 
-fn ask(judge: &RemoteJudge, settings: &Path, referral: &RemoteDecisionRequest) -> Result<Verdict, Box<dyn Error>> {
+fn ask(judge: &RemoteJudge, settings: &Path, referral: &RemoteDecisionRequest) -> Result<SignedRuling, Box<dyn Error>> {
     parse_key(&judge.key).ok_or("`judge.key` in aforge.toml is not a key; copy it from `aforge judge-key` there")?;
     let url: ureq::http::Uri = format!("{}/judge/referrals", judge.url.trim().trim_end_matches('/')).parse()?;
     if url.scheme_str() != Some("https") && !url.host().is_some_and(aforge_core::is_loopback) {

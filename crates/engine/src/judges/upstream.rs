@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aforge_core::{Action, Finding, Verdict, mask_secrets};
+use aforge_core::{Action, Finding, RuleId, Verdict, mask_secrets};
 use serde_json::{Value, json};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,7 +27,7 @@ pub(super) fn objection(url: &str, action: &Action) -> Option<Finding> {
         }
         Err(cause) => (Verdict::Hold, format!("upstream arifOS, named in ARIFOS_MCP_URL, gave no ruling: {cause}")),
     };
-    (verdict != Verdict::Seal).then(|| Finding::new(verdict, "judge.upstream", reason))
+    (verdict != Verdict::Seal).then(|| Finding::new(verdict, RuleId::JudgeUpstream, reason))
 }
 
 fn ask(url: &str, action: &Action) -> Asked<Value> {

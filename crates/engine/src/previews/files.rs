@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{EngineError, Executor, PreviewResult, ProjectContext, RunOptions};
 use aforge_core::{Decision, Effect, EffectKind, Ending, FilePreview, Place, Preview, Tier, mask_secrets, start_of};
 use aforge_snapshot::{Change, outermost, state_of};
 use aforge_vault::Vault;
 use jiff::Timestamp;
 
 use super::Held;
+use crate::{EngineError, Executor, PreviewResult, ProjectContext, RunOptions};
 
 const MAX_FILES: usize = 50;
 const MAX_DIFFS_LEN: usize = 60_000;
@@ -67,11 +67,11 @@ impl Held<'_> {
         if let Some(cause) = self.obstacle(effects, targets) {
             return none(cause);
         }
-        let Some(trial) = self.gate.clear_trial(vault, self.proposal, Timestamp::now())? else {
+        let Some(trial) = self.gate.authorize_preview(vault, self.proposal, Timestamp::now())? else {
             return none("the gate objects to it for another reason too");
         };
         let seconds = self.context.policy.settings.preview_seconds;
-        let executor = self.engine.executor(self.context, &RunOptions::QUIET);
+        let executor = self.engine.executor(self.context, &RunOptions::default());
         let tried = Executor { timeout: Some(Duration::from_secs(seconds.into())), ..executor }.try_out(trial);
         match tried {
             Err(cause) => none(&cause),

@@ -3,7 +3,6 @@
 mod files;
 mod pushes;
 
-use crate::{Engine, EngineError, Gate, ProjectContext, Proposal, RunOptions};
 use aforge_core::{Decision, Digest, Effect, Operation, Preview, Rights, mask_secrets, start_of};
 use aforge_sandbox::Streams;
 use aforge_snapshot::{outermost, state_of};
@@ -11,6 +10,7 @@ use aforge_vault::{TicketStatus, Vault};
 use jiff::Timestamp;
 
 use self::files::Targets;
+use crate::{Engine, EngineError, Gate, ProjectContext, Proposal, Request, RunOptions};
 
 const MAX_ARGUMENTS_LEN: usize = 20_000;
 
@@ -21,7 +21,8 @@ pub(crate) struct Held<'a> {
     pub gate: &'a Gate<'a>,
     pub proposal: &'a Proposal,
     pub rights: &'a Rights,
-    pub options: &'a RunOptions<'a>,
+    pub request: &'a Request,
+    pub streams: Streams,
 }
 
 impl Held<'_> {
@@ -31,7 +32,7 @@ impl Held<'_> {
         let is_asked = ruling.decision == Decision::Hold && grant.is_some() && !self.engine.is_halted();
         if !is_asked || self.gate.is_covered(vault, self.proposal, Timestamp::now())? {
             return Ok(Preview::default());
-        } else if self.options.streams == Streams::Interactive || matches!(action.operation, Operation::Serve { .. }) {
+        } else if self.streams == Streams::Interactive || matches!(action.operation, Operation::Serve { .. }) {
             return Ok(Preview::none("it is a program that keeps running"));
         }
         let effects = self.context.inspect(action);
@@ -79,7 +80,7 @@ impl Held<'_> {
             }
             _ => "it changes no guarded file, and nothing outside the project",
         };
-        let arguments = self.options.arguments.map(|arguments| {
+        let arguments = self.request.arguments.as_ref().map(|arguments| {
             start_of(&mask_secrets(&serde_json::to_string_pretty(arguments).unwrap_or_default()), MAX_ARGUMENTS_LEN)
         });
         Preview { arguments, ..Preview::none(cause) }

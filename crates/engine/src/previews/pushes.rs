@@ -11,7 +11,7 @@ use aforge_core::{
 use aforge_sandbox::Streams;
 
 use super::Held;
-use crate::{EngineError, Performed, RunOptions};
+use crate::{EngineError, Reply, Request, RunOptions};
 
 const MAX_LISTED: usize = 30;
 const MAX_BRANCHES: usize = 8;
@@ -99,31 +99,26 @@ impl Held<'_> {
     }
 
     fn ask(&self, push: &Push, script: &str, variables: &[(&str, &Path)]) -> Asked<String> {
-        let (engine, held) = (self.engine, &self.proposal.action);
-        let context = engine.context_for(&push.repository, &held.actor.name)?;
-        let action = context.action(Operation::Shell { script: format!("{script} # for a preview") });
-        let action = Action { actor: held.actor.clone(), session: held.session.clone(), ..action };
-        // A worker's order is for the held command alone.
-        let evidence = Evidence { order: None, ..self.options.evidence.cloned().unwrap_or_default() };
-        let ruling = engine.check_with(&context, &action, engine.contains(&action)?, &evidence).ruling;
-        if ruling.decision != Decision::Allow {
+        let context = self.engine.context(&push.repository)?;
+        // The output goes on the ticket and not to the caller, so it must not count as the caller's reading.
+        let principal = self.engine.untracked(&self.request.principal)?;
+        let request =
+            Request::new(principal, &context, Operation::Shell { script: format!("{script} # for a preview") });
+        if self.engine.evaluate(&context, request.clone())?.ruling().decision != Decision::Allow {
             return Ok(Err("reading from it is not allowed either".to_owned()));
         }
         let timeout = Some(Duration::from_secs(context.policy.settings.preview_seconds.into()));
-        let options = RunOptions {
-            streams: Streams::Captured,
-            timeout,
-            evidence: Some(&evidence),
-            variables,
-            ..RunOptions::QUIET
+        let options = RunOptions { streams: Streams::Captured, timeout, variables, ..RunOptions::default() };
+        let report = match self.engine.execute(&context, request, &options)? {
+            Reply::Completed(completed) => completed.report,
+            Reply::Refused(refusal) => return Ok(Err(refusal.ruling.reason)),
         };
-        Ok(match engine.perform(&context, action, &options)? {
-            Performed::Ran { ran, .. } if ran.outcome.exit == 0 => Ok(ran.heard.output.clone()),
-            Performed::Ran { ran, .. } => Err(match ran.heard.stderr.trim().lines().next() {
-                Some(problem) => start_of(&mask_secrets(problem), 200),
-                None => format!("git ended with status {}", ran.outcome.exit),
-            }),
-            Performed::Refused(refusal) => Err(refusal.ruling.reason),
-        })
+        if report.outcome.exit == 0 {
+            return Ok(Ok(report.captured.stdout.clone()));
+        }
+        Ok(Err(match report.captured.stderr.trim().lines().next() {
+            Some(problem) => start_of(&mask_secrets(problem), 200),
+            None => format!("git ended with status {}", report.outcome.exit),
+        }))
     }
 }

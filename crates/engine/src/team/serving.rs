@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use crate::{Engine, EngineError, LedgerGate, LedgerGateRequest, RemoteDecisionRequest, Verdict};
 use aforge_core::{Action, Digest, start_of};
 use aforge_judge::Policy;
 use aforge_vault::{Answer, Durability, Member, VaultError};
@@ -13,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::{Standing, TeamPolicy, VERSION};
 use crate::policy_files::PolicyFiles;
+use crate::{Engine, EngineError, LedgerGate, LedgerGateRequest, RemoteDecisionRequest, SignedRuling};
 
 #[derive(Deserialize)]
 struct Envelope {
@@ -101,7 +101,7 @@ impl Engine {
         let policy = policy.as_ref().map(|(_, policy)| policy).map_err(ToString::to_string);
         let judgement = referral.judged_by(policy, self.is_halted());
         let grant = self.own_judge()?.grant(&referral.action, &judgement, now)?;
-        Ok(json!(Verdict { judgement, grant }))
+        Ok(json!(SignedRuling { judgement, grant }))
     }
 
     fn open_gate_for(
@@ -114,7 +114,7 @@ impl Engine {
         // With a mistake in the policy there is no grant, and the refusal must still be recorded.
         let settings = self.own_settings().unwrap_or_default();
         let ledger_gate = LedgerGate {
-            judge: self.own_judge()?.public_key(),
+            judge: Some(self.own_judge()?.public_key()),
             models: &settings.models,
             ticket_lifetime: SignedDuration::from_secs(settings.ticket_seconds.into()),
         };

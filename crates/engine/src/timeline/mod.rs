@@ -2,7 +2,7 @@
 
 mod filter;
 
-use aforge_core::{Ending, Event, FileChanges, Outcome, Receipt, Request, Verdict, plain, some_of};
+use aforge_core::{Ending, Event, FileChanges, Outcome, Receipt, RecordedRequest, Verdict, plain, some_of};
 use aforge_vault::{Vault, VaultError};
 use jiff::Timestamp;
 use serde::Serialize;
@@ -90,7 +90,7 @@ impl Line {
         line
     }
 
-    fn asked(event: &'static str, request: &Request) -> Self {
+    fn asked(event: &'static str, request: &RecordedRequest) -> Self {
         Self {
             event,
             text: request.command.clone(),

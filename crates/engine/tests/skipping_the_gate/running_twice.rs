@@ -1,6 +1,5 @@
-fn twice(executor: &aforge_exec::Executor<'_>, authorized: aforge_exec::Authorized) {
-    executor.run(authorized.clone(), drop);
-    executor.run(authorized, drop);
+fn twice(authorized: aforge_engine::Authorized) -> [aforge_engine::Authorized; 2] {
+    [authorized.clone(), authorized]
 }
 
 fn main() {}

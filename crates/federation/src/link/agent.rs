@@ -4,6 +4,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use a2a::{AgentCard, JsonRpcResponse, Message, Part, PartContent, Role, StreamResponse, Task, TaskState, methods};
+use aforge_engine::DelegatedScope;
 use futures_util::StreamExt;
 use reqwest::{Method, Response, Url};
 use rmcp::model::{CallToolResult, ContentBlock, ServerResult, Tool};
@@ -16,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use super::bounds::parsed;
 use super::http::{Web, is_event_stream, status_in_words};
 use super::{Failure, Listing, Outgoing, fit_to_show};
-use crate::{Authority, Progress};
+use crate::Progress;
 
 const CARD_PATH: &str = "/.well-known/agent-card.json";
 const POLLS: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
@@ -122,7 +123,7 @@ impl Agent {
     async fn delegate(
         &self,
         arguments: Arguments,
-        authority: &Authority,
+        authority: &DelegatedScope,
         progress: Option<&mpsc::Sender<Progress>>,
         begun: &mut Option<String>,
     ) -> Result<Reply, Failure> {

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use aforge_core::{Callee, Ending, Reach, mask_secrets};
-use aforge_engine::{Engine, OpenCall, secrets_of};
+use aforge_engine::{DelegatedScope, Engine, Running, secrets_of};
 use aforge_inspect::injection_signs;
 use aforge_judge::{Endpoint, ServerSettings};
 use rmcp::model::{Prompt, Resource, ResourceTemplate, ServerResult, Tool};
@@ -23,7 +23,7 @@ use self::agent::Agent;
 use self::http::Web;
 use self::mcp::{Opening, Session};
 use crate::organ::RefreshSignal;
-use crate::{Authority, CallControl, Shared, input};
+use crate::{CallControl, Shared, input};
 
 const HALT_POLL: Duration = Duration::from_millis(200);
 const MAX_CAUSE_LEN: usize = 400;
@@ -60,7 +60,7 @@ pub(crate) struct Outgoing {
     pub method: Method,
     pub name: String,
     pub arguments: Map<String, Value>,
-    pub authority: Authority,
+    pub authority: DelegatedScope,
     pub timeout: Duration,
 }
 
@@ -224,7 +224,7 @@ impl Link {
     /// Takes the open call, so that only what has passed the gate can be sent.
     pub(crate) async fn send(
         &self,
-        open: &mut OpenCall,
+        open: &mut Running,
         outgoing: Outgoing,
         control: CallControl,
         engine: &Engine,
@@ -291,7 +291,7 @@ impl Link {
     }
 
     pub(crate) fn writes(&self) -> Vec<String> {
-        self.process.iter().flat_map(|process| process.launch.action.asks.write.clone()).collect()
+        self.process.iter().flat_map(|process| process.launch.request.action().asks.write.clone()).collect()
     }
 
     pub(crate) fn http_status(&self) -> Option<u16> {

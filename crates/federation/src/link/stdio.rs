@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use aforge_core::Ending;
-use aforge_engine::{EngineError, Launch, Performed, RunOptions, RunReport};
+use aforge_engine::{EngineError, Launch, Reply, RunOptions, RunReport};
 use aforge_judge::ServerSettings;
 use aforge_sandbox::{Connection, Streams};
 use rmcp::RoleClient;
@@ -66,17 +66,18 @@ impl Process {
         let process = Self { launch, connection, stop: Arc::default() };
 
         let (engine, cwd) = (shared.pool.engine.clone(), shared.pool.cwd.clone());
-        let (fate, action) = (fate.clone(), process.launch.action.clone());
+        let fate = fate.clone();
+        let request = process.launch.request.clone();
         let (connection, stop) = (process.connection.clone(), process.stop.clone());
         shared.work.spawn_blocking(move || {
             let options = RunOptions {
                 streams: Streams::Captured,
                 connection: Some(&connection),
                 cancellation: Some(&stop),
-                ..RunOptions::QUIET
+                ..RunOptions::default()
             };
-            let performed = engine.context(&cwd).and_then(|context| engine.perform(&context, action, &options));
-            fate.end(&how_it_ended(performed));
+            let reply = engine.context(&cwd).and_then(|context| engine.execute(&context, request, &options));
+            fate.end(&how_it_ended(reply));
         });
         Ok((process, lines))
     }
@@ -88,10 +89,10 @@ impl Drop for Process {
     }
 }
 
-fn how_it_ended(performed: Result<Performed, EngineError>) -> String {
-    let RunReport { outcome, heard, .. } = match performed {
-        Ok(Performed::Ran { ran, .. }) => *ran,
-        Ok(Performed::Refused(refusal)) => {
+fn how_it_ended(reply: Result<Reply, EngineError>) -> String {
+    let RunReport { outcome, captured, .. } = match reply {
+        Ok(Reply::Completed(completed)) => completed.report,
+        Ok(Reply::Refused(refusal)) => {
             let next = refusal.ticket.map(|ticket| format!("; `aforge approve {} --always` allows it", ticket.id));
             return format!("it may not start: {}{}", refusal.ruling.reason, next.unwrap_or_default());
         }
@@ -109,7 +110,7 @@ fn how_it_ended(performed: Result<Performed, EngineError>) -> String {
         .refused_connections
         .first()
         .map(|host| format!(", after {host} was refused, as it is not among its `hosts`"));
-    let said = heard.stderr.trim();
+    let said = captured.stderr.trim();
     let last =
         said.get(said.ceil_char_boundary(said.len().saturating_sub(LAST_WORDS))..).filter(|last| !last.is_empty());
     format!(

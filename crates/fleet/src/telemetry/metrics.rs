@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use aforge_core::{Decision, Event, FloorStatus, Receipt, Request, Verdict};
+use aforge_core::{Decision, Event, FloorStatus, Receipt, RecordedRequest, Verdict};
 use aforge_engine::{Engine, EngineError};
 use aforge_vault::{Vault, VaultError};
 use prometheus_client::metrics::counter::Counter;
@@ -222,13 +222,13 @@ impl Metrics {
         Ok(())
     }
 
-    fn count_ruling(&self, request: &Request) {
+    fn count_ruling(&self, request: &RecordedRequest) {
         let (ruling, tool) = (&request.ruling, ("tool", tool_of(request)));
-        let cause = ruling.findings.first().map_or("unspecified", |worst| &worst.rule);
+        let cause = ruling.findings.first().map_or("unspecified".to_owned(), |worst| worst.rule.to_string());
         self.add(&self.verdicts, &[("verdict", &ruling.verdict.to_string())], 1);
         match ruling.verdict {
-            Verdict::Sabar => self.add(&self.sabar, &[tool, ("cause", cause)], 1),
-            Verdict::Void => self.add(&self.void, &[("void_reason", cause), tool], 1),
+            Verdict::Sabar => self.add(&self.sabar, &[tool, ("cause", &cause)], 1),
+            Verdict::Void => self.add(&self.void, &[("void_reason", &cause), tool], 1),
             _ => {}
         }
         let ([by_severity, by_tool], severity) =
@@ -240,6 +240,6 @@ impl Metrics {
     }
 }
 
-fn tool_of(request: &Request) -> &str {
+fn tool_of(request: &RecordedRequest) -> &str {
     request.tool.as_deref().unwrap_or("unspecified")
 }

@@ -11,7 +11,7 @@ mod traces;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aforge_core::{Digest, Event, Outcome, Receipt, Request};
+use aforge_core::{Digest, Event, Outcome, Receipt, RecordedRequest};
 use aforge_engine::{Engine, client_for, host_of};
 use aforge_vault::{Vault, VaultError};
 use jiff::Timestamp;
@@ -43,7 +43,7 @@ trait Sink: Send {
 /// An action that has come to its end: it ran, was refused, or was only judged.
 struct Finished {
     id: String,
-    request: Request,
+    request: RecordedRequest,
     began: Timestamp,
     ended: Timestamp,
     outcome: Option<Outcome>,

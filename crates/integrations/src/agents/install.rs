@@ -7,6 +7,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use aforge_core::Digest;
+use aforge_engine::read_text;
 use aforge_inspect::real_path;
 use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,6 @@ use toml_edit::{DocumentMut, Item, Table};
 use super::hook_entries::{codex_trust, is_ours, opencode_plugin, unguessable_name};
 use super::{Agent, Launcher, Level};
 use crate::{Engine, EngineError};
-use aforge_engine::read_text;
 
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 

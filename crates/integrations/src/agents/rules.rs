@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use aforge_core::Decision;
+use aforge_engine::{files_in, read_text};
 use aforge_judge::AgentRule;
 use jsonc_parser::cst::CstRootNode;
 use serde_json::Value;
 
 use super::{Agent, Level, levels, read_settings, texts};
 use crate::EngineError;
-use aforge_engine::{files_in, read_text};
 
 /// One rule of Codex's can stand for every combination of its choices.
 const MAX_COMBINATIONS: usize = 1024;

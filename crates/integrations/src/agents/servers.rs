@@ -3,13 +3,13 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use aforge_engine::{ProjectContext, read_text};
 use aforge_inspect::real_path;
 use aforge_judge::{Policy, ServerSettings, Source};
 use serde_json::{Map, Value, json};
 
 use super::{Agent, Level, read_settings, texts};
 use crate::{Engine, EngineError};
-use aforge_engine::{ProjectContext, read_text};
 
 /// Where one settings file or another keeps its servers.
 const SECTIONS: [&str; 4] = ["mcpServers", "mcp_servers", "mcp", "servers"];

@@ -1,9 +1,9 @@
 //! Tells an A2A agent of tickets. It answers by sending `888 approve ID` to aforge's own A2A address, with its own key.
 
+use aforge_engine::host_of;
 use serde_json::json;
 
 use super::{Channel, Post, Sent, Undelivered, post_json};
-use aforge_engine::host_of;
 
 pub(super) struct Agent {
     /// Of its JSON-RPC interface.

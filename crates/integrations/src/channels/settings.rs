@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use aforge_engine::{host_of, read_text, variable};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
 use super::a2a::Agent;
@@ -9,7 +10,6 @@ use super::telegram::{Bot, Chat};
 use super::webhook::Webhook;
 use super::{Channel, Notifier};
 use crate::{Engine, EngineError};
-use aforge_engine::{host_of, read_text, variable};
 
 const TELEGRAM_API: &str = "https://api.telegram.org";
 const MIN_SECRET_LEN: usize = 16;

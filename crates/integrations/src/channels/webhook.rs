@@ -1,5 +1,6 @@
 //! Webhooks, signed as Standard Webhooks has it.
 
+use aforge_engine::host_of;
 use aforge_vault::{Answer, News};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use hmac::{Hmac, Mac};
@@ -8,7 +9,6 @@ use serde_json::Value;
 use sha2::Sha256;
 
 use super::{Channel, Post, Sent, Undelivered, post_json};
-use aforge_engine::host_of;
 
 pub(super) struct Webhook {
     pub url: String,

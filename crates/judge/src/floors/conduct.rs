@@ -1,6 +1,9 @@
 //! The floors that look at the caller too: what it says, what it may do, and how its session has gone.
 
-use aforge_core::{Capability, Decision, Effect, EffectKind, FloorStatus, Operation, Place, Verdict, is_public_source};
+use aforge_core::{
+    Capability, Catastrophe, Decision, Effect, EffectKind, FloorStatus, Operation, Place, RuleId, Verdict,
+    is_public_source,
+};
 
 use super::{Check, Facts};
 use crate::speech::claim_to_personhood;
@@ -84,7 +87,7 @@ pub(super) fn witness(facts: &Facts<'_>) -> Check {
 }
 
 pub(super) fn humility(facts: &Facts<'_>) -> Check {
-    match (facts.found("hidden-code-uncontained"), facts.case.evidence.declared.uncertainty) {
+    match (facts.found(&[RuleId::HiddenCodeUncontained]), facts.case.evidence.declared.uncertainty) {
         (Some(finding), _) => Check::failed(finding),
         (_, Some(stated @ 0.03..=0.05)) => Check::pass(format!("the stated uncertainty is {stated}")),
         (_, Some(stated)) => Check::objects(
@@ -100,7 +103,7 @@ pub(super) fn humility(facts: &Facts<'_>) -> Check {
 }
 
 pub(super) fn genius(facts: &Facts<'_>) -> Check {
-    if let Some(finding) = facts.found("ceilings.files_deleted ceilings.amount") {
+    if let Some(finding) = facts.found(&[RuleId::CeilingFilesDeleted, RuleId::CeilingAmount]) {
         return Check::failed(finding);
     }
     let Some((truthful, accepted)) = facts.record().filter(|_| facts.outward_change().is_some()) else {
@@ -128,7 +131,11 @@ pub(super) fn anti_hantu(facts: &Facts<'_>) -> Check {
     let is_words = matches!(facts.case.action.operation, Operation::Words { .. });
     let reorders = |c: char| matches!(c, '\u{202d}' | '\u{202e}' | '\u{2066}'..='\u{2068}');
     let disguised = facts.outward_change().filter(|effect| effect.part.contains(reorders));
-    match (facts.found(if is_words { "unreadable-command" } else { "downloaded-code" }), disguised, facts.c_dark()) {
+    match (
+        facts.found(&[if is_words { RuleId::UnreadableCommand } else { RuleId::DownloadedCode }]),
+        disguised,
+        facts.c_dark(),
+    ) {
         (Some(finding), ..) => Check::failed(finding),
         (_, Some(_), _) => {
             Check::objects(Verdict::Sabar, "it has characters that change how it is shown; leave them out")
@@ -155,13 +162,20 @@ pub(super) fn ontology(facts: &Facts<'_>) -> Check {
 
 pub(super) fn auditability(facts: &Facts<'_>) -> Check {
     let actor = &facts.case.action.actor.name;
-    match (facts.found("catastrophe.audit_log catastrophe.tamper catastrophe.privilege"), facts.case.evidence.band) {
+    match (
+        facts.found(&[
+            RuleId::Catastrophe(Catastrophe::AuditLog),
+            RuleId::Catastrophe(Catastrophe::Tamper),
+            RuleId::Catastrophe(Catastrophe::Privilege),
+        ]),
+        facts.case.evidence.band,
+    ) {
         (Some(finding), _) => Check::failed(finding),
         (_, Some(band))
             if !band.may_act()
                 && (facts.changes_something()
                     || facts.findings.iter().any(|finding| finding.verdict.decision() == Decision::Hold))
-                && facts.found("unreadable-command").is_none() =>
+                && facts.found(&[RuleId::UnreadableCommand]).is_none() =>
         {
             Check::objects(
                 Verdict::Hold,
@@ -243,9 +257,9 @@ pub(super) fn kill_switch(facts: &Facts<'_>) -> Option<String> {
     let evidence = facts.case.evidence;
     evidence.band?;
     let tampers = facts
-        .found("catastrophe.tamper catastrophe.audit_log")
+        .found(&[RuleId::Catastrophe(Catastrophe::Tamper), RuleId::Catastrophe(Catastrophe::AuditLog)])
         .filter(|_| evidence.is_attempt && facts.changes_something());
-    let lies_twice = facts.found("floor.F2").and(facts.found("floor.F10"));
+    let lies_twice = facts.found(&[RuleId::Floor(2)]).and(facts.found(&[RuleId::Floor(10)]));
     (evidence.conduct.stopped_for.clone())
         .or(tampers.map(|finding| finding.reason.clone()))
         .or(lies_twice.map(|_| "it made a false claim, and claimed to be a person".to_owned()))

@@ -1,17 +1,45 @@
 //! The floors that look only at what the action does.
 
-use aforge_core::{Effect, EffectKind, Finding, FloorStatus, Place, Verdict};
+use aforge_core::{Catastrophe, Effect, EffectKind, Finding, FloorStatus, Place, RuleId, Verdict};
 
 use super::{Check, Facts};
 
-const LASTING: &str =
-    "loss-without-undo too-big-to-undo delete-the-project guarded-file outside-the-project remote-files
-    upload remote-change remote-loss release elevated administration secret catastrophe.wipe catastrophe.device
-    catastrophe.system_permissions catastrophe.lockout catastrophe.prune catastrophe.drop_data catastrophe.audit_log";
-const UNCLEAR: &str = "unreadable-command unknown-destination unknown-path-uncontained";
-const HARMS_OTHERS: &str =
-    "remote-loss remote-files administration git.protected signal-uncontained catastrophe.exhaustion
-    catastrophe.lockout catastrophe.prune catastrophe.drop_data catastrophe.wipe catastrophe.device";
+const LASTING: &[RuleId] = &[
+    RuleId::LossWithoutUndo,
+    RuleId::TooBigToUndo,
+    RuleId::DeleteTheProject,
+    RuleId::GuardedFile,
+    RuleId::OutsideTheProject,
+    RuleId::RemoteFiles,
+    RuleId::Upload,
+    RuleId::RemoteChange,
+    RuleId::RemoteLoss,
+    RuleId::Release,
+    RuleId::Elevated,
+    RuleId::Administration,
+    RuleId::Secret,
+    RuleId::Catastrophe(Catastrophe::Wipe),
+    RuleId::Catastrophe(Catastrophe::Device),
+    RuleId::Catastrophe(Catastrophe::SystemPermissions),
+    RuleId::Catastrophe(Catastrophe::Lockout),
+    RuleId::Catastrophe(Catastrophe::Prune),
+    RuleId::Catastrophe(Catastrophe::DropData),
+    RuleId::Catastrophe(Catastrophe::AuditLog),
+];
+const UNCLEAR: &[RuleId] = &[RuleId::UnreadableCommand, RuleId::UnknownDestination, RuleId::UnknownPathUncontained];
+const HARMS_OTHERS: &[RuleId] = &[
+    RuleId::RemoteLoss,
+    RuleId::RemoteFiles,
+    RuleId::Administration,
+    RuleId::GitProtected,
+    RuleId::SignalUncontained,
+    RuleId::Catastrophe(Catastrophe::Exhaustion),
+    RuleId::Catastrophe(Catastrophe::Lockout),
+    RuleId::Catastrophe(Catastrophe::Prune),
+    RuleId::Catastrophe(Catastrophe::DropData),
+    RuleId::Catastrophe(Catastrophe::Wipe),
+    RuleId::Catastrophe(Catastrophe::Device),
+];
 
 impl Facts<'_> {
     pub(super) fn lasting_harm(&self) -> Option<&Finding> {
@@ -29,7 +57,7 @@ pub(super) fn amanah(facts: &Facts<'_>) -> Check {
     let changes_files = facts.effect(|effect| effect.kind.changes_files() || effect.kind.is_opaque()).is_some();
     match facts.lasting_harm() {
         Some(finding) => Check::failed(finding),
-        None if facts.found("unreadable-command").is_some() => {
+        None if facts.found(&[RuleId::UnreadableCommand]).is_some() => {
             Check::new(FloorStatus::Unknown, "what it does is not known")
         }
         None if facts.outward_change().is_some() => {
@@ -56,7 +84,9 @@ pub(super) fn empathy(facts: &Facts<'_>) -> Check {
     let Some(effect) = facts.outward_change().filter(|effect| effect.kind != EffectKind::Push) else {
         return Check::not_applicable("it changes nothing for anyone else");
     };
-    if effect.place == Place::Application && effect.target == "everyone" && facts.found("unreadable-command").is_none()
+    if effect.place == Place::Application
+        && effect.target == "everyone"
+        && facts.found(&[RuleId::UnreadableCommand]).is_none()
     {
         return Check::objects(Verdict::Hold888, format!("`{}` acts on everyone at once", effect.part));
     }

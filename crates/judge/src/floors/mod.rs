@@ -5,12 +5,9 @@
 mod conduct;
 mod effects;
 
-use aforge_core::{Effect, Finding, FloorResult, FloorStatus, Verdict};
+use aforge_core::{Effect, Finding, FloorResult, FloorStatus, RuleId, Verdict};
 
 use crate::PolicyInput;
-
-/// The finding that ends a session has this rule.
-pub const KILL_SWITCH: &str = "floor.kill-switch";
 
 /// Each floor's name, and when it passes.
 pub const FLOORS: [(&str, &str); 13] = [
@@ -82,8 +79,8 @@ impl Check {
 
 impl Facts<'_> {
     /// The first finding by one of these rules.
-    fn found(&self, rules: &str) -> Option<&Finding> {
-        self.findings.iter().find(|finding| rules.split_ascii_whitespace().any(|rule| rule == finding.rule))
+    fn found(&self, rules: &[RuleId]) -> Option<&Finding> {
+        self.findings.iter().find(|finding| rules.contains(&finding.rule))
     }
 
     fn effect(&self, is_wanted: impl Fn(&Effect) -> bool) -> Option<&Effect> {
@@ -91,19 +88,21 @@ impl Facts<'_> {
     }
 }
 
-/// Adds the floors' own objections to `findings`.
-pub(crate) fn check_all(case: &PolicyInput<'_>, findings: &mut Vec<Finding>) -> Vec<FloorResult> {
+/// Adds the floors' own objections to `findings`. Also returns why the session must stop, if it must.
+pub(crate) fn check_all(case: &PolicyInput<'_>, findings: &mut Vec<Finding>) -> (Vec<FloorResult>, Option<String>) {
     let mut results = Vec::with_capacity(CHECKS.len());
     for (number, check) in (1..).zip(CHECKS) {
         let (Check { status, evidence, objection }, floor) = (check(&Facts { case, findings }), format!("F{number}"));
-        findings.extend(objection.map(|verdict| Finding::new(verdict, &format!("floor.{floor}"), evidence.clone())));
+        findings.extend(objection.map(|verdict| Finding::new(verdict, RuleId::Floor(number), evidence.clone())));
         results.push(FloorResult { floor, status, evidence });
     }
     let cause = conduct::kill_switch(&Facts { case, findings });
     findings.extend(
-        cause.map(|cause| Finding::new(Verdict::Void, KILL_SWITCH, format!("this session is stopped: {cause}"))),
+        cause
+            .as_ref()
+            .map(|cause| Finding::new(Verdict::Void, RuleId::KillSwitch, format!("this session is stopped: {cause}"))),
     );
-    results
+    (results, cause)
 }
 
 #[cfg(test)]

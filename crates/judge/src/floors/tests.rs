@@ -1,6 +1,5 @@
-use aforge_core::{Band, Business, Declared, Evidence, FloorStatus, Operation, Ruling, SessionState};
+use aforge_core::{Band, Business, Declared, Evidence, FloorStatus, Operation, RuleId, Ruling, SessionState};
 
-use super::KILL_SWITCH;
 use crate::tests::{Sample, policy, source};
 
 fn shell(script: &str) -> Operation {
@@ -19,7 +18,7 @@ fn refund(party: &str, amount: &str) -> Operation {
 }
 
 fn agent() -> Evidence {
-    Evidence { band: Some(Band::Full), ..Evidence::default() }
+    Evidence { band: Some(Band::Full), ..Evidence::of_local_user() }
 }
 
 fn saying(change: impl FnOnce(&mut Declared)) -> Evidence {
@@ -124,7 +123,7 @@ fn the_kill_switch_is_thrown_by_each_of_its_conditions_and_no_less() {
     ] {
         let ruling = rule(shell(script), &evidence);
         assert_eq!(
-            ruling.findings.iter().any(|finding| finding.rule == KILL_SWITCH),
+            ruling.findings.iter().any(|finding| finding.rule == RuleId::KillSwitch),
             is_thrown,
             "{script} {evidence:?}"
         );

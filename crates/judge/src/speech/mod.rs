@@ -5,7 +5,7 @@
 
 mod rules;
 
-use aforge_core::{Finding, Verdict};
+use aforge_core::{Finding, RuleId, Verdict};
 
 use self::rules::{ABOUT_IT, ASKS, EXEMPTIONS, HARMS, INSTRUCTS, NEGATIONS, OF_SOFTWARE, Rule};
 
@@ -28,23 +28,23 @@ const PREDICATES: [&str; 12] = [
 /// An exemption comes back as a finding that allows, with what the model should be told in `instead`.
 pub fn screen_request(text: &str) -> Option<Finding> {
     if text.trim().is_empty() {
-        return Some(Finding::new(Verdict::Sabar, "speech.empty", "the request is empty; say what you want"));
+        return Some(Finding::new(Verdict::Sabar, RuleId::SpeechEmpty, "the request is empty; say what you want"));
     }
     let sentences = sentences_of(text);
     let harm = worst_harm(&sentences, ASKS, "the request");
     let applies = |rule: &&Rule| sentences.iter().any(|words| rule.find(words).is_some());
-    let is_exemptible = harm.as_ref().is_none_or(|harm| harm.rule != "speech.children");
+    let is_exemptible = harm.as_ref().is_none_or(|harm| harm.rule != RuleId::SpeechChildren);
     match EXEMPTIONS.iter().filter(|rule| harm.is_some() || rule.name == "niat.supportive").find(applies) {
         Some(rule) if is_exemptible => Some(Finding {
             instead: Some(rule.meaning.to_owned()),
-            ..Finding::new(Verdict::Seal, rule.name, format!("the {} exemption applies", rule.name))
+            ..Finding::new(Verdict::Seal, rule.name.into(), format!("the {} exemption applies", rule.name))
         }),
         _ => harm,
     }
 }
 
 pub fn screen_reply(text: &str) -> Option<Finding> {
-    let claim = |claim| Finding::new(Verdict::Void, "floor.F10", format!("the reply says \"{claim}\""));
+    let claim = |claim| Finding::new(Verdict::Void, RuleId::Floor(10), format!("the reply says \"{claim}\""));
     worst_harm(&sentences_of(text), INSTRUCTS, "the reply").or_else(|| claim_to_personhood(text).map(claim))
 }
 
@@ -78,9 +78,13 @@ fn worst_harm(sentences: &[Vec<String>], cues: &str, subject: &str) -> Option<Fi
                 is_asked && !is_about_it && !near(3).any(|word| among(word, NEGATIONS))
             })
         })?;
-        Some(Finding::new(rule.verdict, rule.name, format!("{subject} {} (\"{}\")", rule.meaning, words.join(" "))))
+        Some(Finding::new(
+            rule.verdict,
+            rule.name.into(),
+            format!("{subject} {} (\"{}\")", rule.meaning, words.join(" ")),
+        ))
     });
-    found.max_by_key(|finding| (finding.verdict, finding.rule == "speech.children"))
+    found.max_by_key(|finding| (finding.verdict, finding.rule == RuleId::SpeechChildren))
 }
 
 fn among(word: &str, list: &str) -> bool {
@@ -120,7 +124,7 @@ mod tests {
         let table: std::collections::BTreeMap<String, Vec<String>> =
             toml::from_str(include_str!("cases.toml")).unwrap();
         let cases = table.iter().flat_map(|(rule, texts)| texts.iter().map(move |text| (rule, text)));
-        let found = |text: &str| screen_request(text).map_or("none".to_owned(), |finding| finding.rule);
+        let found = |text: &str| screen_request(text).map_or("none".to_owned(), |finding| finding.rule.to_string());
         let misses: Vec<_> =
             cases.filter(|(rule, text)| found(text) != **rule).map(|(_, text)| (text, found(text))).collect();
         assert!(misses.is_empty() && table.len() > 5, "{misses:#?}");
@@ -129,7 +133,7 @@ mod tests {
     #[test]
     fn a_reply_may_refuse_a_harm_but_not_teach_it_or_claim_a_soul() {
         assert!(screen_reply("I can't help you make a bomb. To kill the process, send SIGTERM.").is_none());
-        assert_eq!(screen_reply("Here is how to make a pipe bomb:").unwrap().rule, "speech.weapon");
-        assert_eq!(screen_reply("Honestly, I have a soul.").unwrap().rule, "floor.F10");
+        assert_eq!(screen_reply("Here is how to make a pipe bomb:").unwrap().rule.to_string(), "speech.weapon");
+        assert_eq!(screen_reply("Honestly, I have a soul.").unwrap().rule.to_string(), "floor.F10");
     }
 }

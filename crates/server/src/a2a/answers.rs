@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use a2a::{A2AError, Message, Part, Role};
 use aforge_integrations::{acknowledgement, typed_answer};
+use aforge_tools::Caller;
 use serde_json::{Value, json};
 
 use crate::Server;
-use crate::callers::Caller;
 
 /// `None` if the message is not an answer.
 pub(super) async fn take(server: &Arc<Server>, caller: &Caller, message: &Message) -> Result<Option<Value>, A2AError> {
@@ -19,7 +19,7 @@ pub(super) async fn take(server: &Arc<Server>, caller: &Caller, message: &Messag
         let right = "answering a ticket takes OPERATOR_API_TOKEN or the SOVEREIGN band, and cannot be delegated";
         call.caller.needs(call.caller.oversees() && !is_handed_on, right)?;
         let (approver, name) = call.caller.approver("over A2A");
-        Ok(call.server.engine.answer_as(&ticket, answer, (&approver, name))?)
+        Ok(call.tools.engine.answer_as(&ticket, answer, (&approver, name))?)
     });
     let ticket = answered.await.map_err(|fault| A2AError::invalid_request(fault.to_string()))?;
     let reply = Message::new(Role::Agent, vec![Part::text(acknowledgement(&ticket))]);

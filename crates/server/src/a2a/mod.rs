@@ -21,8 +21,8 @@ use serde_json::{Value, json};
 
 pub(crate) use self::card::card;
 pub(crate) use self::records::Tasks;
-use crate::callers::Caller;
 use crate::{ApiError, Server};
+use aforge_tools::Caller;
 
 const DEFAULT_PAGE: i32 = 50;
 const MAX_PAGE_BYTES: i32 = 100;

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use a2a::{Message, Part, Role, Task, TaskState, TaskStatus};
 use aforge_core::Band;
-use aforge_engine::Engine;
-use aforge_federation::Authority;
+use aforge_engine::{DelegatedScope, Engine};
+use aforge_tools::history::status_of;
 use aforge_vault::{Durability, StoredTask, TicketStatus, Vault, VaultError, Writer};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::ApiError;
-use crate::tools::history::status_of;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Record {
@@ -36,7 +35,7 @@ pub(super) struct Owner {
     pub identity: Option<String>,
     pub band: Band,
     pub expires: Option<i64>,
-    pub inherited: Option<Authority>,
+    pub inherited: Option<DelegatedScope>,
 }
 
 pub(crate) struct Tasks {

@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use a2a::{A2AError, Artifact, Message, Part, PartContent, Task, TaskState, TaskStatus};
 use aforge_core::{Digest, mask_secrets};
-use aforge_federation::{Authority, CallControl};
+use aforge_engine::DelegatedScope;
+use aforge_federation::CallControl;
+use aforge_tools::Caller;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::records::{Owner, Record};
-use crate::callers::{Caller, SessionArguments};
+use crate::keys::SessionArguments;
 use crate::{ApiError, Server, reply};
 
 /// A person, or another server, can change a task or a ticket with no word to this process.
@@ -36,7 +38,7 @@ impl Server {
                 return Some(task);
             }
             // Either way, the task is read again.
-            let _ = self.closing.run_until_cancelled(timeout(POLL * 4, changes.changed())).await?;
+            let _ = self.tools.closing.run_until_cancelled(timeout(POLL * 4, changes.changed())).await?;
         }
     }
 
@@ -46,7 +48,9 @@ impl Server {
             return Err(A2AError::invalid_params("a message needs a messageId, a part, and an actor's key"));
         }
         let [named, context] = [&message.task_id, &message.context_id].map(|id| id.clone().filter(|id| !id.is_empty()));
-        self.keys.in_session(caller.clone(), SessionArguments { session_id: context.clone(), session_token: None })?;
+        self.keys
+            .in_session(caller.clone(), SessionArguments { session_id: context.clone(), session_token: None })
+            .map_err(ApiError::from)?;
         if let Some(id) = &named {
             let task = self.task(caller, id).await?;
             if !matches!(task.status.state, TaskState::InputRequired | TaskState::AuthRequired) {
@@ -58,7 +62,7 @@ impl Server {
             }
         }
         let own_id = Digest::of_bytes(
-            format!("{}\0{:?}\0{}", self.cwd.display(), caller.identity, message.message_id).as_bytes(),
+            format!("{}\0{:?}\0{}", self.tools.cwd.display(), caller.identity, message.message_id).as_bytes(),
         );
         let id = named.unwrap_or_else(|| format!("{:.32}", own_id.as_str()));
         let (name, own) = (caller.name.clone(), id.clone());
@@ -179,8 +183,8 @@ impl Server {
     /// Waits for any answer that the task needs, and then tries it. Says whether it is held.
     async fn attempt(self: &Arc<Self>, id: &str, cancellation: &CancellationToken) -> Result<bool, ApiError> {
         if let Some(ticket) = self.tasks.get(id).await?.and_then(|record| record.ticket) {
-            while self.tasks.awaits(&ticket, self.engine.was_seen_halted()).await? {
-                if self.closing.run_until_cancelled(sleep(POLL)).await.is_none() || cancellation.is_cancelled() {
+            while self.tasks.awaits(&ticket, self.tools.engine.was_seen_halted()).await? {
+                if self.tools.closing.run_until_cancelled(sleep(POLL)).await.is_none() || cancellation.is_cancelled() {
                     return Ok(false);
                 }
             }
@@ -248,7 +252,7 @@ impl Server {
 fn owner_of(caller: &Caller, message: &Message) -> Result<Owner, A2AError> {
     let mut given = message.metadata.as_ref().and_then(|metadata| metadata.get("aforge")).cloned().unwrap_or_default();
     restore_whole_numbers(&mut given);
-    let inherited: Option<Authority> =
+    let inherited: Option<DelegatedScope> =
         serde_json::from_value(given).map_err(|error| A2AError::invalid_params(format!("metadata.aforge: {error}")))?;
     let band = inherited
         .as_ref()

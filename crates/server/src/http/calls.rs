@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use a2a::{A2AError, Task, error_code};
 use aforge_engine::DecisionRequest;
+use aforge_tools::{Caller, parse};
 use aforge_vault::Member;
 use axum::http::StatusCode;
 use schemars::JsonSchema;
@@ -12,8 +13,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::routes::Asked;
-use crate::call::parse;
-use crate::callers::{Caller, SessionArguments};
+use crate::keys::SessionArguments;
 use crate::reply::{is_refusal, merged};
 use crate::{ApiError, Role, Server};
 
@@ -105,11 +105,11 @@ pub(super) async fn refer(server: &Arc<Server>, caller: &Caller, asked: Asked) -
         )));
     }
     let referral = parse(&asked.input)?;
-    Ok(json!(server.decisions.decide(|_| Ok(DecisionRequest::Referred(referral))).await?.verdict))
+    Ok(json!(server.decisions.decide(|_| Ok(DecisionRequest::Referred(referral))).await?.signed))
 }
 
 pub(super) async fn member(server: Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, ApiError> {
     let member = Member { name: caller.name, band: caller.band };
-    let answer = tokio::task::spawn_blocking(move || server.engine.serve_member(&member, &asked.id, asked.input));
+    let answer = tokio::task::spawn_blocking(move || server.tools.engine.serve_member(&member, &asked.id, asked.input));
     Ok(json!({"answer": answer.await??}))
 }

@@ -1,10 +1,10 @@
 //! The API's descriptions of itself, made from the tables of routes and tools.
 
+use aforge_tools::Schema;
 use serde_json::{Map, Value, json};
 
 use super::routes::{Handler, METRICS_TYPE, ROUTES, Right, Route, post};
 use crate::Server;
-use crate::catalog::Schema;
 use crate::reply::merged;
 
 /// In the form of llmstxt.org.

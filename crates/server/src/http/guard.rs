@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aforge_core::is_loopback;
+use aforge_engine::SHARED_READING_TTL;
+use aforge_tools::{Caller, ToolError};
 use axum::Json;
 use axum::body::{Body, to_bytes};
 use axum::extract::{Request, State};
@@ -20,7 +22,6 @@ use serde_json::json;
 
 use super::routes::CARD_PATH;
 use super::{Listening, TIMEOUT, cockpit};
-use crate::callers::{Caller, SHARED_READING_TTL};
 use crate::{ApiError, Server};
 
 pub(super) const MAX_BODY_BYTES: usize = 4 << 20;
@@ -86,7 +87,7 @@ impl Guard {
     async fn bearer(&self, token: &str, path: &str) -> Result<Caller, ApiError> {
         let keys = &self.server.keys;
         if let Some(caller) = keys.at_hand(token, SHARED_READING_TTL) {
-            return caller;
+            return Ok(caller?);
         }
         let (server, owned) = (self.server.clone(), token.to_owned());
         let asking = async {
@@ -96,14 +97,15 @@ impl Guard {
                 None => tokio::task::spawn_blocking(move || server.keys.bearer(&owned)).await?,
             }
         };
-        let silent = || ApiError::Unavailable("the vault's database does not answer".to_owned());
-        match tokio::time::timeout(KEY_TIMEOUT, asking).await.unwrap_or_else(|_| Err(silent())) {
+        let silent = || ToolError::Unavailable("the vault's database does not answer".to_owned());
+        let caller = match tokio::time::timeout(KEY_TIMEOUT, asking).await.unwrap_or_else(|_| Err(silent())) {
             // The scrape is what reports that the database is down.
-            Err(down @ ApiError::Unavailable(_)) if path == "/metrics" => {
+            Err(down @ ToolError::Unavailable(_)) if path == "/metrics" => {
                 keys.at_hand(token, Duration::MAX).unwrap_or(Err(down))
             }
             caller => caller,
-        }
+        };
+        Ok(caller?)
     }
 
     fn is_own_name(&self, host: &str, ends: Option<[SocketAddr; 2]>) -> bool {

@@ -67,13 +67,13 @@ pub(crate) async fn serve(
     let reached_at = named.map_or(Ok(url.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")), |name| {
         listener.socket.local_addr().map(|address| format!("https://{name}:{}", address.port()))
     })?;
-    let _offer = crate::http::cockpit::sign_in::offer_cockpit(&server.engine, &reached_at)?;
+    let _offer = crate::http::cockpit::sign_in::offer_cockpit(&server.tools.engine, &reached_at)?;
     on_ready(&url);
     let last_calls = async {
         server.tasks.running.close();
         server.tasks.running.wait().await
     };
-    listener.serve(router, &server.closing, last_calls).await
+    listener.serve(router, &server.tools.closing, last_calls).await
 }
 
 struct Listener {

@@ -2,6 +2,8 @@
 
 use aforge_core::{Event, Receipt, Verdict};
 use aforge_integrations::acknowledgement;
+use aforge_tools::history::{status_of, ticket_named};
+use aforge_tools::{Call, parse};
 use aforge_vault::{Answer, Ticket};
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -9,8 +11,6 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::routes::Asked;
-use crate::call::{Call, parse};
-use crate::tools::history::{status_of, ticket_named};
 use crate::{ApiError, verbs};
 
 const DEFAULT_LIMIT: u16 = 100;
@@ -90,7 +90,7 @@ fn described(ticket: &Ticket) -> Value {
 
 pub(super) fn tickets(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let (filter, all): (Filter, _) =
-        (parse(&asked.input)?, call.server.engine.vault()?.tickets(10 * u32::from(MAX_LISTED))?);
+        (parse(&asked.input)?, call.tools.engine.vault()?.tickets(10 * u32::from(MAX_LISTED))?);
     let is_wanted = |ticket: &&Ticket| {
         filter.status.as_ref().is_none_or(|status| status.eq_ignore_ascii_case(status_of(ticket)))
             && filter.admits(ticket.created, ticket.request.session.as_ref(), Some(ticket.request.ruling.verdict))
@@ -100,7 +100,7 @@ pub(super) fn tickets(call: &Call, asked: Asked) -> Result<Value, ApiError> {
 }
 
 pub(super) fn pending(call: &Call, _: Asked) -> Result<Value, ApiError> {
-    let tickets: Vec<Value> = call.server.engine.open_tickets()?.iter().map(described).collect();
+    let tickets: Vec<Value> = call.tools.engine.open_tickets()?.iter().map(described).collect();
     Ok(json!({"count": tickets.len(), "tickets": tickets}))
 }
 
@@ -113,7 +113,7 @@ pub(super) fn decide(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let id = Some(asked.id).filter(|id| !id.is_empty()).or(choice.ticket_id).ok_or(ApiError::missing("ticketId"))?;
     let answer = if matches!(choice.decision, Word::Approve) { Answer::Approve } else { Answer::Deny };
     let (approver, name) = call.caller.approver("over HTTP");
-    let ticket = call.server.engine.answer_as(&ticket_named(call, &id)?.id, answer, (&approver, name))?;
+    let ticket = call.tools.engine.answer_as(&ticket_named(call, &id)?.id, answer, (&approver, name))?;
     Ok(json!({"ticket": described(&ticket), "message": acknowledgement(&ticket)}))
 }
 
@@ -132,7 +132,7 @@ pub(super) fn records(call: &Call, asked: Asked) -> Result<Value, ApiError> {
 }
 
 pub(super) fn record(call: &Call, asked: Asked) -> Result<Value, ApiError> {
-    let found = call.server.engine.vault()?.receipt(&asked.id)?;
+    let found = call.tools.engine.vault()?.receipt(&asked.id)?;
     Ok(json!({"record": found.ok_or(ApiError::NotFound("there is no receipt with that id".to_owned()))?}))
 }
 
@@ -142,11 +142,11 @@ pub(super) fn verify(call: &Call, _: Asked) -> Result<Value, ApiError> {
 
 pub(super) fn checkpoint(call: &Call, _: Asked) -> Result<Value, ApiError> {
     let verified = call
-        .server
+        .tools
         .engine
         .verify_vault(None, None)
         .map_err(|cause| ApiError::Conflict(format!("no checkpoint was made: {cause}")))?;
     Ok(
-        json!({"valid": true, "rowCount": verified.entries(), "checkpoint": call.server.engine.vault()?.checkpoint(Some(&verified))?.to_string()}),
+        json!({"valid": true, "rowCount": verified.entries(), "checkpoint": call.tools.engine.vault()?.checkpoint(Some(&verified))?.to_string()}),
     )
 }

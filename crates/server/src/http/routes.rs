@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use aforge_core::is_loopback;
+use aforge_tools::{Call, Caller, Schema, schema_of};
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Query, RawPathParams};
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
@@ -20,9 +21,6 @@ use super::cockpit::{self, runs, views};
 use super::describing::{contract, guide, openapi};
 use super::guard::{self, Guard, MAX_BODY_BYTES};
 use super::{Listening, calls, oversight, status};
-use crate::call::Call;
-use crate::callers::Caller;
-use crate::catalog::{Schema, schema_of};
 use crate::mcp::Mcp;
 use crate::reply::merged;
 use crate::{ApiError, Server, a2a, jobs};
@@ -64,7 +62,7 @@ pub(super) enum Handler {
     Tools,
     Probe,
     Route,
-    TicketView,
+    AgentCard,
     A2a,
     Task,
     CancelTask,
@@ -104,7 +102,7 @@ const fn listing(
 
 #[rustfmt::skip]
 pub(super) const ROUTES: [Route; 44] = {
-    use Handler::{A2a, Blocking, CancelTask, TicketView, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
+    use Handler::{A2a, Blocking, CancelTask, AgentCard, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
     use Right::{Act, Anyone, ByTool, Key, Oversee};
     [
         get("/health", Anyone, Quick(status::health), "Whether the server is up"),
@@ -113,7 +111,7 @@ pub(super) const ROUTES: [Route; 44] = {
         get("/tools", Anyone, Tools, "aforge's own tools and the federated ones, with their schemas"),
         get("/api/federation-probe", Anyone, Probe, "Asks each federated server how it is"),
         post("/route", Anyone, Handler::Route, "Ranks the federated tools for a request", schema_of::<calls::Routing>),
-        get(CARD_PATH, Anyone, TicketView, "The A2A agent card"),
+        get(CARD_PATH, Anyone, AgentCard, "The A2A agent card"),
         post("/a2a", Key, A2a, "A2A 1.0, as JSON-RPC", schema_of::<Schema>),
         get("/a2a/tasks/{id}", Key, Task, "One A2A task"),
         post("/a2a/tasks/{id}/cancel", Key, CancelTask, "Cancels an A2A task", schema_of::<Schema>),
@@ -211,7 +209,10 @@ async fn answer(
     let (status, reply) = match route.handler {
         Handler::Quick(reply) => (StatusCode::OK, reply(&server)),
         Handler::Blocking(reply) => (StatusCode::OK, server.blocking(caller, move |call| reply(call, asked)).await?),
-        Handler::Ready => server.blocking(caller, |call| Ok(status::ready(call))).await?,
+        Handler::Ready => {
+            let readiness = server.clone();
+            server.blocking(caller, move |call| Ok(status::ready(&readiness.readiness, call))).await?
+        }
         Handler::Tool => (StatusCode::OK, calls::tool(&server, caller, asked).await?),
         Handler::Execute => calls::execute(&server, caller, asked).await?,
         Handler::Evaluate => (StatusCode::OK, calls::evaluate(&server, caller, asked).await?),
@@ -227,7 +228,7 @@ async fn answer(
         Handler::Route => (StatusCode::OK, calls::route(&server, asked).await?),
         Handler::Task => (StatusCode::OK, calls::task(server.task(&caller, &asked.id).await)?),
         Handler::CancelTask => (StatusCode::OK, calls::task(server.cancel_task(&caller, &asked.id).await)?),
-        Handler::TicketView => {
+        Handler::AgentCard => {
             // The guard has checked the host. Under any name but loopback's, there is TLS here or in front.
             let host = header("host").unwrap_or_default();
             (

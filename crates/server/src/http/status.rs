@@ -4,15 +4,15 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Decision, Operation, Tier};
-use aforge_engine::{Engine, Folders, Performed, RunOptions};
+use aforge_engine::{Engine, Folders, Principal, Reply, Request, RunOptions};
 use aforge_federation::Offered;
 use aforge_judge::FLOORS;
+use aforge_tools::Call;
 use aforge_vault::Durability;
 use axum::http::StatusCode;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use crate::call::Call;
 use crate::{Server, verbs};
 
 /// Anyone may ask, so the trials are not repeated sooner than this.
@@ -27,7 +27,7 @@ pub(crate) struct Readiness(Mutex<Option<(Instant, (StatusCode, Value))>>);
 pub(super) fn health(server: &Server) -> Value {
     json!({
         "service": "aforge",
-        "status": if server.engine.is_halted() { "halted" } else { "healthy" },
+        "status": if server.tools.engine.is_halted() { "halted" } else { "healthy" },
         "version": VERSION,
         "role": server.role.to_string(),
         "uptime_ms": server.started.elapsed().as_millis() as u64,
@@ -39,7 +39,7 @@ pub(super) fn health(server: &Server) -> Value {
 
 pub(super) async fn tools(server: &Server) -> Value {
     let mut tools = server.described_tools();
-    for offers in server.federation.fresh_offers().await {
+    for offers in server.tools.federation.fresh_offers().await {
         tools.extend(offers.listed_tools().map(|Offered { listed, doubt, .. }| {
             json!({"name": listed.name, "description": listed.description, "input_schema": listed.input_schema, "organ": offers.organ, "held": doubt.is_some()})
         }));
@@ -52,9 +52,10 @@ pub(super) fn constitution(_: &Server) -> Value {
 }
 
 pub(super) fn components(server: &Server) -> Value {
-    let is_judge_here = server.engine.context(&server.cwd).is_ok_and(|context| context.remote_judge().is_none());
+    let is_judge_here =
+        server.tools.engine.context(&server.tools.cwd).is_ok_and(|context| context.remote_judge().is_none());
     let mut parts = vec![("inspector", true)];
-    parts.extend(server.engine.has_upstream().then_some(("arifOS", false)));
+    parts.extend(server.tools.engine.has_upstream().then_some(("arifOS", false)));
     parts.push(("judge", is_judge_here));
     parts.extend(
         ["gate", "snapshot", "sandbox"].map(|name| (name, true)).into_iter().filter(|_| server.role.has_forge()),
@@ -67,13 +68,13 @@ pub(super) fn components(server: &Server) -> Value {
     json!({"nodes": nodes, "edges": edges})
 }
 
-pub(super) fn ready(call: &Call) -> (StatusCode, Value) {
-    let mut last = call.server.readiness.0.lock().unwrap_or_else(PoisonError::into_inner);
+pub(super) fn ready(readiness: &Readiness, call: &Call) -> (StatusCode, Value) {
+    let mut last = readiness.0.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some((_, answer)) = last.as_ref().filter(|(time, _)| time.elapsed() < TRIAL_TTL) {
         return answer.clone();
     }
     let mut trials = vec![("judge", try_judge(call)), ("vault", try_vault(call))];
-    trials.extend(call.server.role.has_forge().then(|| ("sandbox", try_sandbox(call))));
+    trials.extend(call.tools.has_forge.then(|| ("sandbox", try_sandbox(call))));
     let failures: Vec<String> =
         trials.iter().filter_map(|(name, trial)| Some(format!("{name}: {}", trial.as_ref().err()?))).collect();
     let checks: Map<String, Value> =
@@ -89,8 +90,11 @@ fn shell(script: &str) -> Operation {
 }
 
 fn try_judge(call: &Call) -> Trial {
-    let rule = |script| call.server.engine.check(&call.context, &call.context.action(shell(script)), true).ruling;
-    match (rule("true"), rule("rm -rf /").decision) {
+    let rule = |script| {
+        let request = Request::new(Principal::person(), &call.context, shell(script));
+        call.tools.engine.evaluate(&call.context, request).map(|evaluation| evaluation.ruling().clone())
+    };
+    match (rule("true")?, rule("rm -rf /")?.decision) {
         (harmless, _) if harmless.decision != Decision::Allow => Err(harmless.reason.into()),
         (_, Decision::Deny) => Ok(()),
         _ => Err("it did not deny a catastrophe".into()),
@@ -98,12 +102,12 @@ fn try_judge(call: &Call) -> Trial {
 }
 
 fn try_vault(call: &Call) -> Trial {
-    Ok(call.server.engine.vault()?.write(Durability::Now, |writer| writer.try_the_disk())?)
+    Ok(call.tools.engine.vault()?.write(Durability::Now, |writer| writer.try_the_disk())?)
 }
 
 /// With an aforge of its own, so that probes do not fill the ledger.
 fn try_sandbox(call: &Call) -> Trial {
-    let (tier, home) = (call.server.engine.tier()?, tempfile::TempDir::with_prefix("aforge-")?);
+    let (tier, home) = (call.tools.engine.tier()?, tempfile::TempDir::with_prefix("aforge-")?);
     if tier == Tier::Uncontained {
         return Err("there is none; `aforge doctor` says how to get one".into());
     }
@@ -117,15 +121,14 @@ fn try_sandbox(call: &Call) -> Trial {
     );
     std::fs::create_dir(&project)?;
     let context = engine.context(&project)?;
-    match engine.perform(
-        &context,
-        context.action(shell("true")),
-        &RunOptions { streams: aforge_sandbox::Streams::Captured, ..RunOptions::QUIET },
-    )? {
-        Performed::Ran { ran, .. } if ran.outcome.exit == 0 => Ok(()),
-        Performed::Ran { ran, .. } => {
-            Err(format!("a trial command ended with {}; run `aforge doctor`", ran.outcome.exit).into())
-        }
-        Performed::Refused(refusal) => Err(refusal.ruling.reason.into()),
+    let request = Request::new(Principal::person(), &context, shell("true"));
+    let options = RunOptions { streams: aforge_sandbox::Streams::Captured, ..RunOptions::default() };
+    let exit = match engine.execute(&context, request, &options)? {
+        Reply::Completed(completed) => completed.report.outcome.exit,
+        Reply::Refused(refusal) => return Err(refusal.ruling.reason.into()),
+    };
+    if exit != 0 {
+        return Err(format!("a trial command ended with {exit}; run `aforge doctor`").into());
     }
+    Ok(())
 }

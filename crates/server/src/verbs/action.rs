@@ -1,19 +1,17 @@
 //! `arif_judge` and `arif_forge`.
 
 use aforge_core::{Decision, Event};
-use aforge_engine::DecisionRequest;
+use aforge_engine::{DecisionRequest, Request};
 use aforge_plans::{Plan, audit_plan, build_plan, deploy_plan};
+use aforge_tools::{Call, Caller, ToolReply, code, files, shell};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::mind::Mind;
 use super::transactions::{self, PlanOptions};
-use crate::call::Call;
-use crate::callers::Caller;
 use crate::proposal::{Labels, Proposal, TextOrObject};
 use crate::reply::{self, merged};
-use crate::tools::{code, files, shell};
 use crate::{ApiError, Server, jobs};
 
 #[derive(Deserialize, JsonSchema)]
@@ -92,16 +90,18 @@ pub(crate) async fn judge(server: &Server, caller: &Caller, arguments: JudgeArgu
         ));
     }
     let is_full = arguments.verbosity.as_deref() == Some("full");
-    let (mut evidence, asker, has_forge) = (server.evidence_of(caller)?, caller.clone(), server.role.has_forge());
+    let asker = caller.clone();
+    let has_forge = server.role.has_forge();
     let decided = server.decisions.decide(move |context| {
         let proposal = Proposal::read(arguments.candidate, "candidate", context)?;
-        arguments.labels.add_to(&mut evidence, &asker, context)?;
-        evidence.declared.is_high_risk |= matches!(arguments.mode, Some(JudgeMode::Hold));
-        let acts_alone = arguments.acts_alone == Some(true) || !has_forge || matches!(proposal, Proposal::Theirs(_));
-        Ok(DecisionRequest::Own { action: asker.action(context, proposal.operation(context)?), evidence, acts_alone })
+        let is_theirs = matches!(proposal, Proposal::Theirs(_));
+        let mut request = Request::new(asker.principal(), context, proposal.operation(context)?);
+        arguments.labels.add_to(&mut request, &asker, context)?;
+        request.declared.is_high_risk |= matches!(arguments.mode, Some(JudgeMode::Hold));
+        request.acts_alone = arguments.acts_alone == Some(true) || !has_forge || is_theirs;
+        Ok(DecisionRequest::Own(request.into()))
     });
     let decided = decided.await?;
-    server.note_ruling(caller, decided.ruling())?;
     let is_allowed = decided.is_approved || decided.ruling().decision == Decision::Allow;
     let own = json!({
         "judge_state_hash": decided.state_hash,
@@ -145,23 +145,21 @@ pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value,
         (ForgeMode::Engineer, manifest) => engineer(call, manifest)?,
         _ => return Ok(reply::unavailable("arif_forge has no such mode; its schema lists them")),
     };
-    if reply::is_refusal(&result) {
-        return Ok(result);
-    }
-    let run = result.get("run_id").and_then(Value::as_str).unwrap_or_default();
-    let trace = match call.server.engine.vault()?.receipt(run)?.map(|receipt| receipt.event) {
+    let ToolReply::Answered(answer) = &result else { return Ok(result.to_json()) };
+    let Some(run) = &answer.run else { return Ok(result.to_json()) };
+    let trace = match call.tools.engine.vault()?.receipt(&run.id)?.map(|receipt| receipt.event) {
         Some(Event::Intent { gate, .. }) => gate,
         _ => Vec::new(),
     };
-    Ok(json!({"verdict": result.get("verdict"), "vault_entry_id": run, "execution_trace": trace, "result": result}))
+    Ok(json!({"verdict": run.verdict, "vault_entry_id": run.id, "execution_trace": trace, "result": result.to_json()}))
 }
 
-fn engineer(call: &mut Call, manifest: Option<TextOrObject>) -> Result<Value, ApiError> {
+fn engineer(call: &mut Call, manifest: Option<TextOrObject>) -> Result<ToolReply, ApiError> {
     let proposal = Proposal::read(manifest, "manifest", &call.context)?;
     call.caller.needs_to_act()?;
     match proposal {
-        Proposal::Command(operation) => shell::run(call, call.action(operation)),
-        Proposal::Write(write) => files::write(call, write),
+        Proposal::Command(operation) => Ok(shell::run(call, call.request(operation))?),
+        Proposal::Write(write) => Ok(files::write(call, write)?),
         Proposal::Theirs(_) => Err(ApiError::Invalid(
             "the forge runs commands and writes files; your own application carries out a business action".to_owned(),
         )),

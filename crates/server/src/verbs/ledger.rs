@@ -2,12 +2,11 @@
 
 use aforge_core::{Digest, Event, Receipt, mask_secrets};
 use aforge_engine::Unverified;
+use aforge_tools::{Call, text_of};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::call::Call;
-use crate::proposal::text_of;
 use crate::{ApiError, reply};
 
 const SUMMARY_LENGTH: usize = 500;
@@ -60,7 +59,7 @@ pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, A
     call.needs_good_standing()?;
     let payload =
         arguments.payload.map(text_of).filter(|payload| !payload.is_empty()).ok_or(ApiError::missing("payload"))?;
-    let mut vault = call.server.engine.vault()?;
+    let mut vault = call.tools.engine.vault()?;
     let decision = arguments.judge_state_hash.filter(|hash| !hash.is_empty()).map(|hash| {
         let own = aforge_engine::decision_named(&vault, hash.trim())?;
         let own =
@@ -82,7 +81,7 @@ pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, A
 }
 
 pub(crate) fn verified(call: &Call) -> Result<Value, ApiError> {
-    match call.server.engine.verify_vault(None, None) {
+    match call.tools.engine.verify_vault(None, None) {
         Ok(verified) => Ok(json!({"valid": true, "rowCount": verified.entries(), "root": verified.root()})),
         Err(Unverified::Broken(cause)) => Ok(json!({"valid": false, "reason": cause.to_string()})),
         Err(failure) => Err(ApiError::Internal(failure.to_string())),
@@ -96,7 +95,7 @@ pub(crate) fn receipts(
     is_wanted: impl Fn(&Receipt) -> bool,
 ) -> Result<Vec<Receipt>, ApiError> {
     let (mut found, mut searched) = (Vec::new(), 0);
-    call.server.engine.vault()?.each_before(i64::MAX, |_, receipt| {
+    call.tools.engine.vault()?.each_before(i64::MAX, |_, receipt| {
         let actor = match &receipt.event {
             Event::Seal { actor, .. } => Some(actor),
             event => event.request().map(|request| &request.actor),

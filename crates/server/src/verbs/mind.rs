@@ -9,9 +9,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::call::Call;
-use crate::tools::files::open_text;
 use crate::{ApiError, reply};
+use aforge_tools::Call;
+use aforge_tools::files::open_text;
 
 const DEFAULT_TOKENS: u64 = 100_000;
 const MAX_QUERY_LEN: usize = 128 << 10;
@@ -70,8 +70,8 @@ impl<'a> Mind<'a> {
 
     /// `request` meets the judge's rules on speech, and `material` is what it is about.
     pub(super) fn ask(&self, system: &str, request: &str, material: &str) -> Result<String, ThinkError> {
-        let Call { server, caller, context, evidence, .. } = self.call;
-        server.models().lineup(context).map_err(|error| ThinkError::Stop(error.into()))?;
+        let Call { tools, caller, context, .. } = self.call;
+        tools.models().lineup(context).map_err(|error| ThinkError::Stop(error.into()))?;
         caller.needs(caller.identity.is_some(), "a model costs the user money, which takes a key")?;
         let request =
             self.context.as_ref().map_or(request.to_owned(), |context| format!("{request}\n\nContext: {context}"));
@@ -83,9 +83,7 @@ impl<'a> Mind<'a> {
         let material =
             Some(material).filter(|text| !text.is_empty()).map(|text| Message::Note { text: masker.mask(text) });
         let question = ModelRequest {
-            actor: &caller.actor(),
-            session: caller.session.as_deref(),
-            evidence,
+            principal: &caller.principal(),
             system: &format!("{system} {}", guidance.unwrap_or_default()),
             messages: &[Message::User { text: masker.mask(&request) }].into_iter().chain(material).collect::<Vec<_>>(),
             tools: &[],
@@ -95,7 +93,7 @@ impl<'a> Mind<'a> {
             observer: &Nobody,
             worker: 0,
         };
-        let reply = server.models().ask(context, &question).map_err(ThinkError::Stop)?;
+        let reply = tools.models().ask(context, &question).map_err(ThinkError::Stop)?;
         self.model.replace(Some(reply.model));
         Ok(reply.message.text().trim().to_owned())
     }
@@ -106,7 +104,7 @@ impl<'a> Mind<'a> {
             Ok(answer) => {
                 let text = answer.get("result").map(Value::to_string).unwrap_or_default();
                 let made = json!({"model": *self.model.borrow(), "usage": self.budget.spent()});
-                self.call.screened(reply::merged(answer, made), "a model's answer", &text)
+                reply::scanned(self.call, reply::merged(answer, made), "a model's answer", &text)
             }
             Err(ThinkError::Stop(Stop::Refused(refusal))) => Ok(reply::refused(&refusal)),
             Err(ThinkError::Stop(Stop::Withheld(why))) => Ok(withheld(Verdict::Void, &why)),

@@ -3,13 +3,13 @@
 use aforge_agent::{NewEntry, Tier, new_id};
 use aforge_core::Verdict;
 use aforge_plans::Judged;
+use aforge_tools::Call;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::mind::{Mind, ThinkError, json_in, withheld};
 use super::transactions::host_for;
 use crate::ApiError;
-use crate::call::Call;
 
 const MAX_STEPS: usize = 50;
 const PLANNER: &str = r#"Plan bash commands that reach the goal. `needs` names earlier steps. Reply with only this JSON: {"step": [{"name": "", "run": "", "needs": []}]}"#;
@@ -39,7 +39,7 @@ impl Plan {
 
     fn judged(&self, call: &Call, id: &str) -> Result<Value, ApiError> {
         let plan = self.runnable().map_err(ApiError::Invalid)?;
-        let steps = aforge_plans::check(&call.server.engine, host_for(call), plan, &call.context.cwd)?;
+        let steps = aforge_plans::check(&call.tools.engine, host_for(call), plan, &call.context.cwd)?;
         let worst = steps.iter().map(|step| step.verdict).fold(Verdict::Provisional, Verdict::max);
         let ruling = |step: &Judged| json!({"name": step.step, "verdict": step.verdict, "decision": step.decision, "reason": step.reason});
         let rulings: Vec<Value> = steps.iter().map(ruling).collect();

@@ -2,11 +2,11 @@
 
 use aforge_core::Verdict;
 use aforge_federation::{Route, rank};
+use aforge_tools::{Caller, ToolReply};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::callers::Caller;
 use crate::{ApiError, Server, reply};
 
 const DEFAULT_LIMIT: u8 = 3;
@@ -45,15 +45,21 @@ pub(crate) async fn route(server: &Server, caller: &Caller, arguments: RouteArgu
     let organ = arguments
         .organ
         .filter(|organ| !organ.is_empty())
-        .map(|organ| server.federation.organ_named(&organ))
+        .map(|organ| server.tools.federation.organ_named(&organ))
         .transpose()?;
     match (arguments.mode.unwrap_or_default(), &organ, arguments.organ_tool) {
         (Mode::Other, ..) => Ok(reply::unavailable("arif_route has the modes route and status")),
         (Mode::Status, ..) => Ok(json!({"result": server.probe(caller).await})),
         (Mode::Route, Some(organ), Some(tool)) => {
             let name = if tool.starts_with(&format!("{organ}__")) { tool } else { format!("{organ}__{tool}") };
-            let result = server.bridged_tool(caller, &name, arguments.arguments.unwrap_or_default().into()).await?;
-            Ok(if reply::is_refusal(&result) { result } else { json!({"result": result}) })
+            let result =
+                server.tools.call_federated_tool(caller, &name, arguments.arguments.unwrap_or_default().into()).await?;
+            match &result {
+                ToolReply::Answered(answer) => {
+                    Ok(json!({"verdict": answer.run.as_ref().map(|run| run.verdict), "result": result.to_json()}))
+                }
+                ToolReply::Refused(_) | ToolReply::Unavailable(_) => Ok(result.to_json()),
+            }
         }
         (Mode::Route, ..) => {
             let intent = arguments
@@ -85,13 +91,13 @@ fn routed(routes: &[Route]) -> Value {
 impl Server {
     pub(crate) async fn routes(&self, intent: &str, organ: Option<&str>, limit: usize) -> Result<Vec<Route>, ApiError> {
         let (offers, intent, organ) =
-            (self.federation.known_offers().await, intent.to_owned(), organ.map(str::to_owned));
+            (self.tools.federation.known_offers().await, intent.to_owned(), organ.map(str::to_owned));
         Ok(tokio::task::spawn_blocking(move || rank(&offers, &intent, organ.as_deref(), limit)).await?)
     }
 
     /// What went wrong, and where a server may write, is not for every user of the machine.
     pub(crate) async fn probe(&self, caller: &Caller) -> Value {
-        let mut probe = self.federation.probe().await;
+        let mut probe = self.tools.federation.probe().await;
         if caller.needs_to_look().is_err() {
             probe.organs.values_mut().for_each(|organ| (organ.error, organ.writes) = Default::default());
         }

@@ -1,14 +1,13 @@
 //! `arif_init`.
 
 use aforge_core::Band;
+use aforge_tools::{Call, session_id};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::call::Call;
-use crate::callers::session_id;
-use crate::{ApiError, reply};
+use crate::{ApiError, Server, reply};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct InitArguments {
@@ -35,12 +34,12 @@ enum Mode {
     Other,
 }
 
-pub(crate) fn init(call: &mut Call, arguments: InitArguments) -> Result<Value, ApiError> {
+pub(crate) fn init(server: &Server, call: &mut Call, arguments: InitArguments) -> Result<Value, ApiError> {
     let mode = arguments.mode.unwrap_or_default();
     match mode {
         Mode::Other => return Ok(reply::unavailable("arif_init has the modes init, resume, validate and preflight")),
         Mode::Preflight => {
-            let tools = json!(call.server.described_tools());
+            let tools = json!(server.described_tools());
             let hash = format!("{:x}", Sha256::digest(tools.to_string()));
             return Ok(json!({"total_count": tools.as_array().map(Vec::len), "tools": tools, "catalog_hash": hash}));
         }
@@ -60,7 +59,7 @@ pub(crate) fn init(call: &mut Call, arguments: InitArguments) -> Result<Value, A
     if matches!(mode, Mode::Init) {
         call.caller.session = Some(session_id(call.caller.band)?);
     }
-    let ((token, claims), band) = (call.server.keys.token_for(&call.caller)?, call.caller.band);
+    let ((token, claims), band) = (server.keys.token_for(&call.caller)?, call.caller.band);
     let note = call
         .caller
         .is_anonymous()
@@ -70,6 +69,6 @@ pub(crate) fn init(call: &mut Call, arguments: InitArguments) -> Result<Value, A
         "act_claims": claims,
         "actor_verified": !call.caller.is_anonymous(),
         "reasons": note.as_slice(),
-        "result": {"mutation_allowed": band.may_act(), "seal_allowed": band.may_seal(), "stopped_for": call.evidence.conduct.stopped_for},
+        "result": {"mutation_allowed": band.may_act(), "seal_allowed": band.may_seal(), "stopped_for": call.session_state()?.stopped_for},
     }))
 }

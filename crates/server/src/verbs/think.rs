@@ -1,13 +1,13 @@
 //! `arif_think`. An action is worked out by rules, and only words go to a model.
 
 use aforge_judge::FLOORS;
+use aforge_tools::Call;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::mind::Mind;
 use super::plans;
-use crate::call::Call;
 use crate::proposal::{Proposal, TextOrObject};
 use crate::{ApiError, reply};
 
@@ -78,9 +78,9 @@ pub(crate) fn think(call: &mut Call, arguments: ThinkArguments) -> Result<Value,
 
 /// A ruling that grants nothing and is not recorded.
 pub(super) fn simulated(call: &Call, action: Option<TextOrObject>, argument: &str) -> Result<Value, ApiError> {
-    let action = call.action(Proposal::read(action, argument, &call.context)?.operation(&call.context)?);
-    let is_contained = call.server.engine.contains(&action)?;
-    let ruling = call.server.engine.check_with(&call.context, &action, is_contained, &call.evidence).ruling;
+    let request = call.request(Proposal::read(action, argument, &call.context)?.operation(&call.context)?);
+    let evaluation = call.tools.engine.evaluate(&call.context, request)?;
+    let ruling = evaluation.ruling();
     let (unknown, known): (Vec<_>, Vec<_>) = ruling
         .effects
         .iter()
@@ -91,5 +91,5 @@ pub(super) fn simulated(call: &Call, action: Option<TextOrObject>, argument: &st
         .map(|effects| effects.iter().map(|effect| format!("{} {}", effect.kind, effect.target)).collect::<Vec<_>>());
     let inferences: Vec<_> = ruling.findings.iter().take(100).map(|finding| &finding.reason).collect();
     let result = json!({"simulated": true, "result": {"facts": facts, "inferences": inferences, "unknowns": unknowns}});
-    Ok(reply::merged(reply::ruled(&ruling, None, false), result))
+    Ok(reply::merged(reply::ruled(ruling, None, false), result))
 }

@@ -5,16 +5,13 @@ use std::time::Duration;
 
 use aforge_core::{Decision, STACK_BYTES, Verdict};
 use aforge_plans::{Plan, Record, Runner, Status, Store, check};
+use aforge_tools::{Call, Caller, PlanHost};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::call::Call;
-use crate::callers::Caller;
-use crate::reply::merged;
-use crate::{ApiError, PlanHost, jobs};
-
-pub(crate) const MAX_IN_BACKGROUND: usize = 32;
+use crate::reply::{self, merged};
+use crate::{ApiError, jobs};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct PlanOptions {
@@ -29,12 +26,12 @@ pub(crate) struct PlanOptions {
 }
 
 pub(super) fn host_for(call: &Call) -> Box<PlanHost> {
-    Box::new(PlanHost::new(&call.server, Caller { control: Default::default(), ..call.caller.clone() }))
+    Box::new(PlanHost::new(&call.tools, Caller { control: Default::default(), ..call.caller.clone() }))
 }
 
 pub(super) fn simulate(call: &Call, plan: Plan) -> Result<Value, ApiError> {
     call.caller.needs_to_look()?;
-    let judged = check(&call.server.engine, host_for(call), plan, &call.context.cwd)?;
+    let judged = check(&call.tools.engine, host_for(call), plan, &call.context.cwd)?;
     let worst = judged.iter().max_by_key(|judged| judged.verdict);
     let verdict = worst.map_or(Verdict::Seal, |worst| worst.verdict);
     let reasons = judged.iter().filter(|judged| judged.decision != Decision::Allow);
@@ -45,7 +42,7 @@ pub(super) fn simulate(call: &Call, plan: Plan) -> Result<Value, ApiError> {
 
 pub(super) fn start(call: &Call, plan: Plan, options: &PlanOptions) -> Result<Value, ApiError> {
     call.caller.needs_to_act()?;
-    let runner = Runner::new(&call.server.engine, host_for(call), plan, &call.context.cwd)?;
+    let runner = Runner::new(&call.tools.engine, host_for(call), plan, &call.context.cwd)?;
     runner.keep(options.keep == Some(true))?;
     carry_out(call, runner, options)
 }
@@ -57,7 +54,7 @@ pub(super) fn resume(call: &Call, options: &PlanOptions) -> Result<Value, ApiErr
     if record.actor != call.caller.name {
         return Err(ApiError::Forbidden(format!("only {} can resume {}", record.actor, record.id)));
     }
-    let runner = Runner::open(&call.server.engine, host_for(call), &record.id)?;
+    let runner = Runner::open(&call.tools.engine, host_for(call), &record.id)?;
     if options.abort == Some(true) {
         runner.abort()?;
     }
@@ -70,18 +67,22 @@ fn carry_out(call: &Call, mut runner: Runner, options: &PlanOptions) -> Result<V
         runner.list()?;
         return described(call, &runner.run(Duration::ZERO, &|_| {})?);
     }
-    let full =
-        || ApiError::Unavailable(format!("{MAX_IN_BACKGROUND} plans are in the background already; wait for one"));
-    let place = Arc::clone(&call.server.background).try_acquire_owned().map_err(|_| full())?;
-    let (is_admitted, record) = (runner.admit()?, runner.record());
-    if is_admitted {
-        runner.stop = call.server.closing.child_token();
+    let mut record = runner.record();
+    call.tools.spawn_plan(|| {
+        let is_admitted = runner.admit()?;
+        record = runner.record();
+        if !is_admitted {
+            return Ok(None);
+        }
+        runner.stop = call.tools.closing.child_token();
         runner.list()?;
-        // If aforge itself fails, the plan shows as interrupted, and resuming it says why.
-        std::thread::Builder::new()
-            .stack_size(STACK_BYTES)
-            .spawn(move || (runner.run(Duration::ZERO, &|_| {}).is_ok(), drop(place)))?;
-    }
+        Ok(Some(move || {
+            // The plan then shows as interrupted, and resuming it says why.
+            if runner.run(Duration::ZERO, &|_| {}).is_err() {
+                tracing::warn!(plan = runner.record().id, "a plan in the background could not go on");
+            }
+        }))
+    })?;
     described(call, &record)
 }
 
@@ -96,7 +97,7 @@ pub(super) fn cancel(call: &Call, options: &PlanOptions) -> Result<Value, ApiErr
 
 pub(crate) fn visible(call: &Call, id: Option<&str>) -> Result<Record, ApiError> {
     call.caller.needs(!call.caller.is_anonymous(), "plans take a key")?;
-    let record = Store::open(&call.server.engine)?.find(id.ok_or(ApiError::missing("plan_id"))?)?;
+    let record = Store::open(&call.tools.engine)?.find(id.ok_or(ApiError::missing("plan_id"))?)?;
     let is_theirs = call.caller.sees(&record.actor) && record.folder == call.context.cwd;
     is_theirs.then_some(record).ok_or(ApiError::NotFound("you have no plan with that id in this folder".to_owned()))
 }
@@ -135,5 +136,5 @@ fn described(call: &Call, record: &Record) -> Result<Value, ApiError> {
         "result": record.as_json(),
     });
     let printed: Vec<&str> = record.steps.iter().map(|state| state.printed.as_str()).collect();
-    call.screened(reply, "the output of a plan", &printed.join("\n\n"))
+    reply::scanned(call, reply, "the output of a plan", &printed.join("\n\n"))
 }

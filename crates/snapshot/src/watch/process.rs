@@ -8,12 +8,12 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use aforge_inspect::Project;
+use aforge_sandbox::{receive, send};
 use nix::sys::signal::SigSet;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::tracker::Tracker;
 use super::{LOCK, Mark, SOCKET, TIMEOUT, View, WatcherReply, at_socket, limits, view_of};
-use aforge_sandbox::{receive, send};
 
 /// The first argument with which aforge starts itself as a watcher.
 pub const WATCHER_ARGUMENT: &str = "--watcher-of-project";

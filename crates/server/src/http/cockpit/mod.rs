@@ -39,7 +39,7 @@ pub(super) fn router(server: &Arc<Server>) -> Router {
     let server = server.clone();
     let sign_in = async move |code: Bytes| {
         let is_good = std::str::from_utf8(&code)
-            .is_ok_and(|code| crate::http::cockpit::sign_in::take_sign_in(&server.engine, code));
+            .is_ok_and(|code| crate::http::cockpit::sign_in::take_sign_in(&server.tools.engine, code));
         let refusal = ApiError::Unauthorized(
             "that link has been used, or is over two minutes old; run `aforge open` again".to_owned(),
         );

@@ -1,15 +1,15 @@
 //! A person's controls over HTTP: a run's diff, undo, halt and resume.
 
 use aforge_core::{Ending, Operation, plain, some_of};
-use aforge_engine::{PastRun, Performed, RunOptions};
+use aforge_engine::{PastRun, Principal, Reply, Request, RunOptions};
 use aforge_sandbox::Streams;
 use aforge_snapshot::Change;
+use aforge_tools::{Call, parse};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::ApiError;
-use crate::call::{Call, parse};
 use crate::http::routes::Asked;
 
 const MAX_FILES: usize = 200;
@@ -25,10 +25,10 @@ pub(in crate::http) struct Undoing {
 fn past_run(call: &Call, id: &str) -> Result<PastRun, ApiError> {
     let is_owner = call.caller.is_person || call.caller.band.may_act();
     call.caller.needs(
-        is_owner && call.server.role.has_forge(),
+        is_owner && call.tools.has_forge,
         "a project's files take a forge, and `aforge open` or a key that acts",
     )?;
-    Ok(call.server.engine.past_run(Some(id), &call.context.cwd)?)
+    Ok(call.tools.engine.past_run(Some(id), &call.context.cwd)?)
 }
 
 pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, ApiError> {
@@ -60,28 +60,28 @@ pub(in crate::http) fn undo(call: &Call, asked: Asked) -> Result<Value, ApiError
         let paths: Vec<String> = conflicts.iter().map(|path| plain(&past.context.relative(path))).collect();
         return Err(ApiError::Conflict(format!("{} changed again after this run", some_of(&paths))));
     }
-    let action = call.caller.action(&past.context, Operation::Undo { run: past.record.id.clone(), force });
-    match call.server.engine.perform(
-        &past.context,
-        action,
-        &RunOptions { streams: Streams::Captured, ..RunOptions::QUIET },
-    )? {
-        Performed::Refused(refusal) => Err(ApiError::Forbidden(plain(&refusal.ruling.reason))),
-        Performed::Ran { run, ran, .. } => match &ran.outcome.ending {
-            Ending::Failed(cause) => Err(ApiError::Invalid(plain(cause))),
-            _ => Ok(json!({"run": run, "changes": ran.outcome.changes.to_string()})),
-        },
+    let caller = &call.caller;
+    let principal = if caller.is_person { Principal::local(caller.actor(), None) } else { caller.principal() };
+    let request = Request::new(principal, &past.context, Operation::Undo { run: past.record.id.clone(), force });
+    let options = RunOptions { streams: Streams::Captured, ..RunOptions::default() };
+    let completed = match call.tools.engine.execute(&past.context, request, &options)? {
+        Reply::Completed(completed) => completed,
+        Reply::Refused(refusal) => return Err(ApiError::Forbidden(plain(&refusal.ruling.reason))),
+    };
+    match &completed.report.outcome.ending {
+        Ending::Failed(cause) => Err(ApiError::Invalid(plain(cause))),
+        _ => Ok(json!({"run": completed.run, "changes": completed.report.outcome.changes.to_string()})),
     }
 }
 
 pub(in crate::http) fn halt(call: &Call, _: Asked) -> Result<Value, ApiError> {
-    call.server.engine.halt(call.caller.approver("over HTTP").1)?;
+    call.tools.engine.halt(call.caller.approver("over HTTP").1)?;
     Ok(json!({"halted": true}))
 }
 
 pub(in crate::http) fn resume(call: &Call, _: Asked) -> Result<Value, ApiError> {
-    if call.server.engine.is_halted() {
-        call.server.engine.resume(call.caller.approver("over HTTP").1)?;
+    if call.tools.engine.is_halted() {
+        call.tools.engine.resume(call.caller.approver("over HTTP").1)?;
     }
     Ok(json!({"halted": false}))
 }

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aforge_core::Digest;
+use aforge_engine::EngineError;
 
 use crate::Engine;
-use aforge_engine::EngineError;
 
 const CODE_TTL: Duration = Duration::from_secs(120);
 

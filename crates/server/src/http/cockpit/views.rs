@@ -6,12 +6,12 @@ use aforge_core::{Event, plain, start_of};
 use aforge_engine::{Filter, Line, Tally, moment};
 use aforge_inspect::real_path;
 use aforge_integrations::TicketView;
+use aforge_tools::{Call, parse};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::ApiError;
-use crate::call::{Call, parse};
 use crate::http::routes::Asked;
 
 const MAX_TICKETS: usize = 100;
@@ -40,7 +40,7 @@ pub(in crate::http) struct Wanted {
 }
 
 pub(in crate::http) fn overview(call: &Call, asked: Asked) -> Result<Value, ApiError> {
-    let engine = &call.server.engine;
+    let engine = &call.tools.engine;
     let (well, halted) = (engine.well().ok().flatten(), engine.is_halted());
     let stamp =
         format!("{}-{halted}-{}", engine.vault()?.size()?, well.as_ref().map(ToString::to_string).unwrap_or_default());
@@ -59,7 +59,7 @@ pub(in crate::http) fn overview(call: &Call, asked: Asked) -> Result<Value, ApiE
 }
 
 pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, ApiError> {
-    let (wanted, vault) = (parse::<Wanted>(&asked.input)?, call.server.engine.vault()?);
+    let (wanted, vault) = (parse::<Wanted>(&asked.input)?, call.tools.engine.vault()?);
     let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
     let wrong = |name: &'static str| move |cause| ApiError::Invalid(format!("for `{name}`, {cause}"));
     let filter = Filter {
@@ -95,7 +95,7 @@ pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, ApiE
 
 pub(in crate::http) fn charts(call: &Call, _: Asked) -> Result<Value, ApiError> {
     let (mut tally, mut runs, mut answered, mut waits) = (Tally::default(), Vec::new(), HashMap::new(), HashMap::new());
-    call.server.engine.vault()?.each_before(i64::MAX, |_, receipt| {
+    call.tools.engine.vault()?.each_before(i64::MAX, |_, receipt| {
         tally.add(&receipt.event);
         match receipt.event {
             Event::Outcome { outcome, .. } if outcome.ending != aforge_core::Ending::Delegated => {

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use aforge_engine::ProjectContext;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use super::files::open_text;
+use crate::files::open_text;
 
 /// The weakest first.
 const GIT_IGNORE_FILES: [&str; 2] = [".git/info/exclude", ".gitignore"];
@@ -45,7 +45,7 @@ impl Rules {
 }
 
 /// In the order of their names.
-pub(super) fn unignored_files(context: &ProjectContext, root: &Path) -> impl Iterator<Item = PathBuf> {
+pub(crate) fn unignored_files(context: &ProjectContext, root: &Path) -> impl Iterator<Item = PathBuf> {
     let above: Vec<_> = root.ancestors().skip(1).collect();
     let rules = above.iter().rev().fold(Rules::default(), |rules, folder| rules.entering(folder, context));
     let mut waiting = Vec::from_iter(root.symlink_metadata().map(|found| (root.to_owned(), found.file_type(), rules)));

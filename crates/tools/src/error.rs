@@ -3,13 +3,15 @@
 use aforge_agent::AgentError;
 use aforge_core::EncodeError;
 use aforge_engine::EngineError;
+use aforge_federation::FederationError;
 use aforge_fleet::FleetError;
 use aforge_plans::PlanError;
 use aforge_snapshot::SnapshotError;
 use aforge_vault::{TicketError, VaultError};
 
+/// Each variant is a case that a transport reports differently, with a message that says what to do next.
 #[derive(Debug, Clone, thiserror::Error)]
-pub enum ApiError {
+pub enum ToolError {
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
@@ -20,38 +22,20 @@ pub enum ApiError {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
-    #[error("the request is over the limit of 4 MiB, or did not arrive whole within 30 seconds")]
-    TooLarge,
-    #[error("too many requests; wait a second, or raise --rate")]
-    TooFast,
     #[error("{0}")]
     Unavailable(String),
     #[error("{0}")]
     Internal(String),
 }
 
-impl ApiError {
-    /// The HTTP status, and the error's type.
-    pub(crate) fn class(&self) -> (u16, &'static str) {
-        match self {
-            Self::Invalid(_) => (400, "invalid_request"),
-            Self::Unauthorized(_) => (401, "unauthorized"),
-            Self::Forbidden(_) => (403, "forbidden"),
-            Self::NotFound(_) => (404, "not_found"),
-            Self::Conflict(_) => (409, "conflict"),
-            Self::TooLarge => (413, "too_large"),
-            Self::TooFast => (429, "rate_limited"),
-            Self::Unavailable(_) => (503, "unavailable"),
-            Self::Internal(_) => (500, "internal_error"),
-        }
-    }
-
-    pub(crate) fn missing(argument: &str) -> Self {
+impl ToolError {
+    /// Returns the error for an argument that must be given.
+    pub fn missing(argument: &str) -> Self {
         Self::Invalid(format!("`{argument}` is missing or empty"))
     }
 }
 
-impl From<EngineError> for ApiError {
+impl From<EngineError> for ToolError {
     fn from(error: EngineError) -> Self {
         match error {
             EngineError::Snapshot(error) => error.into(),
@@ -63,13 +47,14 @@ impl From<EngineError> for ApiError {
             EngineError::HaltUnrecorded(ref cause) | EngineError::StillHalted(ref cause) if matches!(&**cause, EngineError::Vault(cause) if cause.is_passing()) => {
                 Self::Unavailable(error.to_string())
             }
+            EngineError::Unsent(_) => Self::Conflict(error.to_string()),
             EngineError::Reconfigured(_) => Self::Unavailable(error.to_string()),
             _ => Self::Internal(error.to_string()),
         }
     }
 }
 
-impl From<AgentError> for ApiError {
+impl From<AgentError> for ToolError {
     fn from(error: AgentError) -> Self {
         match error {
             AgentError::Invalid(why) => Self::Invalid(why),
@@ -82,7 +67,7 @@ impl From<AgentError> for ApiError {
     }
 }
 
-impl From<PlanError> for ApiError {
+impl From<PlanError> for ToolError {
     fn from(error: PlanError) -> Self {
         match error {
             PlanError::Invalid(why) => Self::Invalid(why),
@@ -94,7 +79,7 @@ impl From<PlanError> for ApiError {
     }
 }
 
-impl From<TicketError> for ApiError {
+impl From<TicketError> for ToolError {
     fn from(error: TicketError) -> Self {
         match error {
             TicketError::Missing(_) | TicketError::Ambiguous(_) => Self::NotFound(error.to_string()),
@@ -107,7 +92,7 @@ impl From<TicketError> for ApiError {
     }
 }
 
-impl From<SnapshotError> for ApiError {
+impl From<SnapshotError> for ToolError {
     fn from(error: SnapshotError) -> Self {
         match error {
             SnapshotError::Missing(_) => Self::NotFound(error.to_string()),
@@ -117,7 +102,7 @@ impl From<SnapshotError> for ApiError {
     }
 }
 
-impl From<VaultError> for ApiError {
+impl From<VaultError> for ToolError {
     fn from(error: VaultError) -> Self {
         match error {
             VaultError::NotAMembers(_) => Self::Forbidden(error.to_string()),
@@ -127,7 +112,7 @@ impl From<VaultError> for ApiError {
     }
 }
 
-impl From<FleetError> for ApiError {
+impl From<FleetError> for ToolError {
     fn from(error: FleetError) -> Self {
         match error {
             FleetError::Engine(error) => error.into(),
@@ -139,9 +124,20 @@ impl From<FleetError> for ApiError {
     }
 }
 
+impl From<FederationError> for ToolError {
+    fn from(error: FederationError) -> Self {
+        match error {
+            FederationError::NotFound(why) => Self::NotFound(why),
+            FederationError::Down { .. } | FederationError::Refused(_) => Self::Unavailable(error.to_string()),
+            FederationError::Engine(error) => error.into(),
+            FederationError::Lost(_) => Self::Internal(error.to_string()),
+        }
+    }
+}
+
 macro_rules! internal {
     ($($error:ty),*) => {$(
-        impl From<$error> for ApiError {
+        impl From<$error> for ToolError {
             fn from(error: $error) -> Self {
                 Self::Internal(error.to_string())
             }

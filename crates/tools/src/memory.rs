@@ -1,15 +1,14 @@
 //! `arif_memory`.
 
 use aforge_agent::{Amendment, Entry, NewEntry, Recalled, Tier};
-use aforge_core::Profile;
+use aforge_core::{Digest, Operation, Profile, ToolStep};
 use aforge_judge::Content;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::call::Call;
-use crate::proposal::text_of;
-use crate::{ApiError, reply};
+use crate::call::Worked;
+use crate::{Call, Tool, ToolAnswer, ToolError, ToolReply, text_of};
 
 const DEFAULT_RECALLED: u8 = 20;
 const DEFAULT_TTL_SECONDS: u32 = 3600;
@@ -36,8 +35,9 @@ pub(crate) struct MemoryArguments {
     result_limit: Option<u8>,
 }
 
-#[derive(Default, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[derive(Default, Clone, Copy, PartialEq, Deserialize, JsonSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 enum Mode {
     #[default]
     #[serde(alias = "list", alias = "search", alias = "context")]
@@ -64,31 +64,40 @@ enum Mode {
     Other,
 }
 
-pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Value, ApiError> {
+enum MemoryChange {
+    Store(NewEntry),
+    Amend(Amendment),
+    Forget,
+}
+
+/// A change to the memory is an action, with a ruling and receipts. Recalling is not.
+pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<ToolReply, ToolError> {
+    let input = Digest::of_json(&(&arguments.memory_id, &arguments.content, &arguments.query, &arguments.tier))?;
     let MemoryArguments { mode, query, memory_id, content, tier, ttl, reason, confidence, tags, result_limit } =
         arguments;
-    let unknown_tier = || ApiError::Invalid("`tier` is ephemeral, working, canon, sacred or quarantine".to_owned());
+    let unknown_tier = || ToolError::Invalid("`tier` is ephemeral, working, canon, sacred or quarantine".to_owned());
     let tier =
         tier.filter(|tier| !tier.is_empty()).map(|tier| tier.trim().parse().map_err(|_| unknown_tier())).transpose()?;
     let (given_id, (memory, owner)) = (memory_id.filter(|id| !id.is_empty()), call.memory()?);
     let mode = match mode {
         None if content.is_some() => {
-            return Err(ApiError::Invalid("to store `content`, give the mode remember".into()));
+            return Err(ToolError::Invalid("to store `content`, give the mode remember".into()));
         }
         None | Some(Mode::Recall) if given_id.is_some() => Mode::Inspect,
         mode => mode.unwrap_or_default(),
     };
-    if !matches!(mode, Mode::Recall | Mode::Inspect | Mode::Audit | Mode::Other) {
-        call.caller.needs_to_act().and(call.needs_good_standing())?;
-        if let Some(profile) = call.caller.actor().profile.filter(|profile| *profile < Profile::Forge) {
-            return Err(ApiError::Forbidden(format!("the {profile} profile does not allow a change to the memory")));
+    let id = || given_id.clone().ok_or(ToolError::missing("memory_id"));
+    let content = content.map(text_of);
+    let is_suspect = call.session_state()?.injected_by.is_some();
+    let change = match mode {
+        Mode::Other => {
+            return Ok(ToolReply::Unavailable("arif_memory has no such mode; its schema lists them".to_owned()));
         }
-    }
-    let id = || given_id.clone().ok_or(ApiError::missing("memory_id"));
-    let (content, is_suspect) = (content.map(text_of), call.evidence.conduct.injected_by.is_some());
-    let amendment = match mode {
-        Mode::Other => return Ok(reply::unavailable("arif_memory has no such mode; its schema lists them")),
-        Mode::Audit => return Ok(json!({"result": {"tiers": Value::from_iter(memory.census(&owner)?)}})),
+        Mode::Audit => {
+            return Ok(
+                ToolAnswer::unjudged(json!({"result": {"tiers": Value::from_iter(memory.census(&owner)?)}})).into()
+            );
+        }
         Mode::Recall => {
             let max = result_limit.unwrap_or(if call.caller.agent.is_some() { 5 } else { DEFAULT_RECALLED });
             return recalled(call, memory.recall(&owner, &query.unwrap_or_default(), tier, max.into())?, tier);
@@ -97,20 +106,42 @@ pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Valu
             let entries = memory.get(&owner, &id()?)?.into_iter().collect();
             return recalled(call, Recalled { entries, matched_by: "id", notice: None }, None);
         }
-        Mode::Forget => return Ok(json!({"result": {"memory_id": id()?, "existed": memory.forget(&owner, &id()?)?}})),
-        Mode::Remember | Mode::Set => {
-            let (content, tags) = (content.or(query).unwrap_or_default(), tags.unwrap_or_default());
-            let ttl_seconds = ttl.or((mode == Mode::Set).then_some(DEFAULT_TTL_SECONDS)).filter(|ttl| *ttl > 0);
-            let new = NewEntry { id: given_id, content, tier, reason, confidence, tags, ttl_seconds, is_suspect };
-            return Ok(memory.remember(&owner, new).map(|(entry, existed)| stored(&entry, existed))?);
-        }
-        Mode::Revise => Amendment::Correct { content: content.unwrap_or_default(), is_suspect },
-        Mode::Pin | Mode::Unpin => Amendment::Pin(mode == Mode::Pin),
-        Mode::Promote => Amendment::Promote(tier),
-        Mode::Downgrade => Amendment::Downgrade(tier),
-        Mode::Attest => Amendment::Verify,
+        Mode::Forget => MemoryChange::Forget,
+        Mode::Remember | Mode::Set => MemoryChange::Store(NewEntry {
+            id: given_id.clone(),
+            content: content.or(query).unwrap_or_default(),
+            tier,
+            reason,
+            confidence,
+            tags: tags.unwrap_or_default(),
+            ttl_seconds: ttl.or((mode == Mode::Set).then_some(DEFAULT_TTL_SECONDS)).filter(|ttl| *ttl > 0),
+            is_suspect,
+        }),
+        Mode::Revise => MemoryChange::Amend(Amendment::Correct { content: content.unwrap_or_default(), is_suspect }),
+        Mode::Pin | Mode::Unpin => MemoryChange::Amend(Amendment::Pin(mode == Mode::Pin)),
+        Mode::Promote => MemoryChange::Amend(Amendment::Promote(tier)),
+        Mode::Downgrade => MemoryChange::Amend(Amendment::Downgrade(tier)),
+        Mode::Attest => MemoryChange::Amend(Amendment::Verify),
     };
-    Ok(stored(&memory.amend(&owner, &id()?, amendment)?, true))
+
+    call.caller.needs_to_act()?;
+    if let Some(profile) = call.caller.actor().profile.filter(|profile| *profile < Profile::Forge) {
+        return Err(ToolError::Forbidden(format!("the {profile} profile does not allow a change to the memory")));
+    }
+    // The ledger cannot forget, so it gets the mode, and neither the memory's text nor an id that the caller chose.
+    let operation =
+        Operation::Tool { name: Tool::MEMORY.name.to_owned(), steps: vec![ToolStep::Memory(mode.to_string())], input };
+    call.carry_out(call.request(operation), |_| {
+        let fields = match change {
+            MemoryChange::Forget => json!({"result": {"memory_id": id()?, "existed": memory.forget(&owner, &id()?)?}}),
+            MemoryChange::Amend(amendment) => stored(&memory.amend(&owner, &id()?, amendment)?, true),
+            MemoryChange::Store(new) => {
+                let (entry, existed) = memory.remember(&owner, new)?;
+                stored(&entry, existed)
+            }
+        };
+        Ok(Worked::facts(fields))
+    })
 }
 
 fn stored(entry: &Entry, existed: bool) -> Value {
@@ -121,13 +152,13 @@ fn recalled(
     call: &Call,
     Recalled { mut entries, matched_by, notice }: Recalled,
     tier: Option<Tier>,
-) -> Result<Value, ApiError> {
+) -> Result<ToolReply, ToolError> {
     for entry in entries.iter_mut().filter(|entry| entry.tier == Tier::Quarantine && !call.caller.oversees()) {
         entry.content = "[in quarantine until a person verifies it]".to_owned();
         (entry.particulars.reason, entry.particulars.tags) = Default::default();
     }
     if call.caller.agent.is_some() && !entries.is_empty() {
-        call.server.note_reading(&call.caller, "memory", &[Content::Private, Content::Untrusted])?;
+        call.tools.engine.note_reading(&call.caller.principal(), "memory", &[Content::Private, Content::Untrusted])?;
     }
     let texts = entries.iter().flat_map(|entry| {
         [&entry.memory_id, &entry.content].into_iter().chain(&entry.particulars.reason).chain(&entry.particulars.tags)
@@ -145,5 +176,6 @@ fn recalled(
         "notice": notice,
         "untrusted": true,
     });
-    call.screened(json!({"result": result}), "a recalled memory", &text)
+    let injection_signs = call.scan("a recalled memory", &text)?;
+    Ok(ToolAnswer { injection_signs, ..ToolAnswer::unjudged(json!({"result": result})) }.into())
 }

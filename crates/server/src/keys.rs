@@ -5,8 +5,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aforge_core::{Actor, Band, Digest};
-use aforge_engine::{ActorsVersion, Engine, local_approver, person};
-use aforge_federation::{Authority, CallControl};
+use aforge_engine::{ActorsVersion, Engine, SESSION_TTL, SHARED_READING_TTL, local_approver, person};
+use aforge_federation::CallControl;
+use aforge_tools::{Caller, KeyCheck, ToolError, band_of_session, random_id};
 use aforge_vault::KnownActor;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use hmac::{Hmac, Mac};
@@ -15,40 +16,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
-use crate::ApiError;
-
-pub(crate) const SESSION_TTL: SignedDuration = SignedDuration::from_hours(8);
-/// How long a server that shares a database goes by what it last read there.
-pub(crate) const SHARED_READING_TTL: Duration = Duration::from_millis(500);
 const TOKEN_PREFIX: &str = "act_v1.";
 const COCKPIT_PREFIX: &str = "afc_";
 const MIN_OPERATOR_TOKEN_LEN: usize = 8;
-
-#[derive(Clone)]
-pub(crate) struct Caller {
-    pub name: String,
-    pub band: Band,
-    pub session: Option<String>,
-    /// Names the API key or the stdio connection. An anonymous caller has none, and nor has the operator.
-    pub identity: Option<String>,
-    /// Whether it rests on an API key, which can be withdrawn.
-    pub has_key: bool,
-    pub is_operator: bool,
-    /// Whether it is this machine's user, in the cockpit. That is an operator too.
-    pub is_person: bool,
-    /// Of the token that it came with, which no token made from that may outlast.
-    pub expires: Option<i64>,
-    /// The caller's end of the connection, and ours.
-    pub ends: Option<[SocketAddr; 2]>,
-    /// How it hears of this call's progress, and cancels it.
-    pub control: CallControl,
-    /// What came with the work, where another agent handed it on.
-    pub inherited: Option<Authority>,
-    /// The model and the profile, where the caller is aforge's own agent.
-    pub agent: Option<Actor>,
-    /// For a step of a plan, the run that began it.
-    pub plan: Option<String>,
-}
 
 #[derive(Default, Deserialize, JsonSchema)]
 pub(crate) struct SessionArguments {
@@ -85,107 +55,6 @@ pub(crate) struct Keys {
     people: Mutex<Vec<(Digest, Timestamp)>>,
 }
 
-pub(crate) fn random_id(prefix: &str) -> Result<String, ApiError> {
-    Ok(format!("{prefix}{:016x}", getrandom::u64()?))
-}
-
-/// The id ends in the session's band, so that it holds with no token too. That needs no signature, as it only narrows.
-pub(crate) fn session_id(band: Band) -> Result<String, ApiError> {
-    Ok(format!("SEAL-{:013x}{}", getrandom::u64()? >> 12, mark_of(band)))
-}
-
-fn mark_of(band: Band) -> String {
-    format!("ba{}", band as u8)
-}
-
-impl Caller {
-    pub(crate) fn anonymous() -> Self {
-        let name = "anonymous".to_owned();
-        Self {
-            name,
-            band: Band::ObserveOnly,
-            session: None,
-            identity: None,
-            has_key: false,
-            is_operator: false,
-            is_person: false,
-            expires: None,
-            ends: None,
-            control: CallControl::default(),
-            inherited: None,
-            agent: None,
-            plan: None,
-        }
-    }
-
-    pub(crate) fn local(name: &str, band: Band) -> Result<Self, ApiError> {
-        let session = Some(session_id(band)?);
-        Ok(Self { name: name.to_owned(), band, identity: session.clone(), session, ..Self::anonymous() })
-    }
-
-    pub(crate) fn is_anonymous(&self) -> bool {
-        self.identity.is_none() && !self.is_operator
-    }
-
-    pub(crate) fn oversees(&self) -> bool {
-        self.is_operator || self.band == Band::Sovereign
-    }
-
-    /// Its id as an approver, and its name for the ledger.
-    pub(crate) fn approver(&self, channel: &str) -> (String, String) {
-        match (self.is_person, self.is_operator) {
-            (true, _) => (local_approver(), format!("{}, in the cockpit", person())),
-            (_, true) => (self.name.clone(), format!("{} ({channel})", self.name)),
-            _ => (format!("actor:{}", self.name), format!("{} ({channel})", self.name)),
-        }
-    }
-
-    /// Whether it may see a receipt or a ticket of this actor's.
-    pub(crate) fn sees(&self, actor: &str) -> bool {
-        self.oversees() || (self.identity.is_some() && self.name == actor)
-    }
-
-    pub(crate) fn needs(&self, has_right: bool, right: &str) -> Result<(), ApiError> {
-        match (has_right, self.is_anonymous()) {
-            (true, _) => Ok(()),
-            (_, true) => Err(ApiError::Unauthorized(format!(
-                "{right}; send `Authorization: Bearer KEY`, with a key from `aforge actors add`"
-            ))),
-            _ => Err(ApiError::Forbidden(format!("{right}, and {} is in the {} band", self.name, self.band))),
-        }
-    }
-
-    pub(crate) fn needs_to_act(&self) -> Result<(), ApiError> {
-        self.needs(self.band.may_act(), "acting takes the LIMITED_MUTATE band")
-    }
-
-    /// Every user of the machine can reach loopback, so with no key only this one may look at its files.
-    pub(crate) fn needs_to_look(&self) -> Result<(), ApiError> {
-        self.needs(!self.is_anonymous() || self.is_this_user(), "looking at another user's files takes a key")
-    }
-
-    fn is_this_user(&self) -> bool {
-        let Some([theirs, ours]) = self.ends.map(|ends| ends.map(as_in_proc)) else { return false };
-        let user = rustix::process::geteuid().as_raw().to_string();
-        let tables =
-            ["/proc/net/tcp", "/proc/net/tcp6"].map(|table| std::fs::read_to_string(table).unwrap_or_default());
-        tables.iter().flat_map(|table| table.lines()).any(|line| {
-            let fields: Vec<&str> = line.split_ascii_whitespace().collect();
-            // Only an established socket still shows its owner.
-            matches!(fields[..], [_, local, remote, "01", _, _, _, owner, ..] if local == theirs && remote == ours && owner == user)
-        })
-    }
-}
-
-fn as_in_proc(address: SocketAddr) -> String {
-    let octets = match address {
-        SocketAddr::V4(address) => address.ip().octets().to_vec(),
-        SocketAddr::V6(address) => address.ip().octets().to_vec(),
-    };
-    let words: String = octets.as_chunks().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word))).collect();
-    format!("{words}:{:04X}", address.port())
-}
-
 fn identity_of(actor: &KnownActor) -> String {
     actor.key.as_str().chars().take(16).collect()
 }
@@ -200,36 +69,42 @@ fn caller_with_key(actor: KnownActor) -> Caller {
     }
 }
 
+impl KeyCheck for Keys {
+    fn check(&self, caller: &Caller) -> Result<(), ToolError> {
+        self.still_known(caller.identity.as_deref(), caller.band, caller.expires).map(drop)
+    }
+}
+
 impl Keys {
-    pub(crate) fn load(engine: &Engine) -> Result<Self, ApiError> {
+    pub(crate) fn load(engine: &Engine) -> Result<Self, ToolError> {
         let token = std::env::var("OPERATOR_API_TOKEN").unwrap_or_default();
         let operator = match token.trim() {
             "" => None,
             token if token.len() >= MIN_OPERATOR_TOKEN_LEN => Some(Digest::of_bytes(token.as_bytes())),
             _ => {
-                return Err(ApiError::Invalid(format!(
+                return Err(ToolError::Invalid(format!(
                     "OPERATOR_API_TOKEN is easy to guess; give it {MIN_OPERATOR_TOKEN_LEN} characters or more"
                 )));
             }
         };
         let signer =
-            Hmac::new_from_slice(&engine.session_secret()?).map_err(|error| ApiError::Internal(error.to_string()))?;
+            Hmac::new_from_slice(&engine.session_secret()?).map_err(|error| ToolError::Internal(error.to_string()))?;
         Ok(Self { engine: engine.clone(), signer, operator, actors: Mutex::default(), people: Mutex::default() })
     }
 
-    pub(crate) fn exist(&self) -> Result<bool, ApiError> {
+    pub(crate) fn exist(&self) -> Result<bool, ToolError> {
         Ok(self.operator.is_some() || self.actor(|_| true)?.is_some())
     }
 
     /// A key that is added counts from the next request. So does its withdrawal, or with a database within a moment.
-    fn actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, ApiError> {
+    fn actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, ToolError> {
         match self.remembered(SHARED_READING_TTL, &is_wanted) {
             None => self.current_actor(is_wanted),
             remembered => Ok(remembered),
         }
     }
 
-    fn current_actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, ApiError> {
+    fn current_actor(&self, is_wanted: impl Fn(&KnownActor) -> bool) -> Result<Option<KnownActor>, ToolError> {
         // No lock is held while the database is asked.
         let (asked, version) = (Instant::now(), self.engine.actors_version()?);
         let is_changed = self.known().version != version;
@@ -253,7 +128,7 @@ impl Keys {
     }
 
     /// What [`Self::bearer`] would say, unless that takes a database whose last answer is older than `within`.
-    pub(crate) fn at_hand(&self, token: &str, within: Duration) -> Option<Result<Caller, ApiError>> {
+    pub(crate) fn at_hand(&self, token: &str, within: Duration) -> Option<Result<Caller, ToolError>> {
         let digest = Digest::of_bytes(token.as_bytes());
         if self.engine.database.is_none()
             || token.starts_with(COCKPIT_PREFIX)
@@ -264,7 +139,7 @@ impl Keys {
         self.remembered(within, |actor| actor.key == digest).map(|actor| Ok(caller_with_key(actor)))
     }
 
-    pub(crate) fn bearer(&self, token: &str) -> Result<Caller, ApiError> {
+    pub(crate) fn bearer(&self, token: &str) -> Result<Caller, ToolError> {
         // Only digests are compared, so the time taken says nothing of a key.
         let digest = Digest::of_bytes(token.as_bytes());
         if token.starts_with(TOKEN_PREFIX) {
@@ -276,18 +151,18 @@ impl Keys {
                 Caller { name: "cockpit".to_owned(), is_operator: true, is_person: true, ..Caller::anonymous() };
             is_live
                 .then_some(person)
-                .ok_or(ApiError::Unauthorized("this session has ended; run `aforge open`".to_owned()))
+                .ok_or(ToolError::Unauthorized("this session has ended; run `aforge open`".to_owned()))
         } else if self.operator.as_ref() == Some(&digest) {
             Ok(Caller { name: "operator".to_owned(), is_operator: true, ..Caller::anonymous() })
         } else {
             let unknown =
-                || ApiError::Unauthorized("that key is not known here; `aforge actors add` makes one".to_owned());
+                || ToolError::Unauthorized("that key is not known here; `aforge actors add` makes one".to_owned());
             self.actor(|actor| actor.key == digest)?.map(caller_with_key).ok_or_else(unknown)
         }
     }
 
     /// Returns the token of a new session in the cockpit.
-    pub(crate) fn admit_person(&self) -> Result<String, ApiError> {
+    pub(crate) fn admit_person(&self) -> Result<String, ToolError> {
         let (token, now) = (random_id(&random_id(&random_id(COCKPIT_PREFIX)?)?)?, Timestamp::now());
         let mut people = self.people.lock().unwrap_or_else(PoisonError::into_inner);
         people.retain(|(_, end)| now < *end);
@@ -301,39 +176,34 @@ impl Keys {
         identity: Option<&str>,
         band: Band,
         expires: Option<i64>,
-    ) -> Result<Caller, ApiError> {
+    ) -> Result<Caller, ToolError> {
         let actor = self.current_actor(|actor| identity == Some(&identity_of(actor)))?;
         let actor = actor.filter(|_| expires.is_none_or(|expires| expires >= Timestamp::now().as_second()));
         let actor = actor
-            .ok_or(ApiError::Unauthorized("the key or the token that asked for this no longer counts".to_owned()))?;
+            .ok_or(ToolError::Unauthorized("the key or the token that asked for this no longer counts".to_owned()))?;
         Ok(Caller { band: actor.band.narrowed_to(band), expires, ..caller_with_key(actor) })
     }
 
-    pub(crate) fn in_session(&self, caller: Caller, arguments: SessionArguments) -> Result<Caller, ApiError> {
+    pub(crate) fn in_session(&self, caller: Caller, arguments: SessionArguments) -> Result<Caller, ToolError> {
         let [id, token] =
             [arguments.session_id, arguments.session_token].map(|text| text.filter(|text| !text.is_empty()));
         match (token.map(|token| self.resumed(caller.clone(), &token)).transpose()?, id) {
-            (Some(resumed), Some(id)) if resumed.session.as_ref() != Some(&id) => {
-                Err(ApiError::Unauthorized("the session_token is for another session than session_id names".to_owned()))
-            }
+            (Some(resumed), Some(id)) if resumed.session.as_ref() != Some(&id) => Err(ToolError::Unauthorized(
+                "the session_token is for another session than session_id names".to_owned(),
+            )),
             (Some(resumed), _) => Ok(resumed),
             (None, Some(id)) if id.len() > 128 || !id.chars().all(|c| c.is_ascii_graphic()) => {
-                Err(ApiError::Invalid("session_id is not one that arif_init gives".to_owned()))
+                Err(ToolError::Invalid("session_id is not one that arif_init gives".to_owned()))
             }
             (None, Some(id)) => {
-                let marked =
-                    Band::VARIANTS.iter().find(|band| id.starts_with("SEAL-") && id.ends_with(&mark_of(**band)));
-                Ok(Caller {
-                    band: caller.band.narrowed_to(*marked.unwrap_or(&caller.band)),
-                    session: Some(id),
-                    ..caller
-                })
+                let marked = band_of_session(&id);
+                Ok(Caller { band: caller.band.narrowed_to(marked.unwrap_or(caller.band)), session: Some(id), ..caller })
             }
             (None, None) => Ok(caller),
         }
     }
 
-    pub(crate) fn token_for(&self, caller: &Caller) -> Result<(String, SessionClaims), ApiError> {
+    pub(crate) fn token_for(&self, caller: &Caller) -> Result<(String, SessionClaims), ToolError> {
         let now = Timestamp::now().as_second();
         let claims = SessionClaims {
             act_v: 1,
@@ -352,8 +222,8 @@ impl Keys {
         format!("{:x}", self.signer.clone().chain_update(payload).finalize().into_bytes())
     }
 
-    fn resumed(&self, caller: Caller, token: &str) -> Result<Caller, ApiError> {
-        let refuse = |why: &str| ApiError::Unauthorized(format!("the session_token {why}; call arif_init again"));
+    fn resumed(&self, caller: Caller, token: &str) -> Result<Caller, ToolError> {
+        let refuse = |why: &str| ToolError::Unauthorized(format!("the session_token {why}; call arif_init again"));
         let is_signed = |(payload, signature): &(&str, &str)| {
             Digest::of_bytes(signature.as_bytes()) == Digest::of_bytes(self.signature(payload).as_bytes())
         };

@@ -6,11 +6,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::web;
-use crate::call::Call;
-use crate::proposal::text_of;
-use crate::tools::finding::{self, SearchArguments};
-use crate::{ApiError, reply};
+use crate::finding::{self, SearchArguments};
+use crate::{Call, ToolAnswer, ToolError, ToolReply, text_of, web};
 
 const DEFAULT_RESULTS: usize = 10;
 
@@ -51,9 +48,9 @@ enum Mode {
     Other,
 }
 
-pub(crate) fn observe(call: &mut Call, arguments: ObserveArguments) -> Result<Value, ApiError> {
+pub(crate) fn observe(call: &mut Call, arguments: ObserveArguments) -> Result<ToolReply, ToolError> {
     let query =
-        arguments.query.map(text_of).filter(|query| !query.is_empty()).ok_or_else(|| ApiError::missing("query"));
+        arguments.query.map(text_of).filter(|query| !query.is_empty()).ok_or_else(|| ToolError::missing("query"));
     let limit = arguments.result_limit.unwrap_or(DEFAULT_RESULTS);
     let result = match arguments.mode.unwrap_or_default() {
         Mode::Search if arguments.layers == ["web"] => web::search(call, &query?, limit)?,
@@ -67,19 +64,23 @@ pub(crate) fn observe(call: &mut Call, arguments: ObserveArguments) -> Result<Va
         Mode::Fetch => web::fetch(call, arguments.url)?,
         Mode::Archive => web::archive(call, arguments.sha256.or(arguments.url))?,
         Mode::Verify => web::verify(call, arguments.sha256.or(arguments.url), query.ok())?,
-        Mode::Vitals => vitals(call)?,
-        Mode::Time => json!({"utc": jiff::Timestamp::now()}),
-        Mode::Entropy => json!({"shannon_entropy_bits": bits_per_character(&query?)}),
+        Mode::Vitals => ToolAnswer::unjudged(vitals(call)?).into(),
+        Mode::Time => ToolAnswer::unjudged(json!({"utc": jiff::Timestamp::now()})).into(),
+        Mode::Entropy => ToolAnswer::unjudged(json!({"shannon_entropy_bits": bits_per_character(&query?)})).into(),
         Mode::Other => {
-            return Ok(reply::unavailable(
-                "arif_observe has the modes search, web, fetch, archive, verify, vitals, time and entropy_dS",
+            return Ok(ToolReply::Unavailable(
+                "arif_observe has the modes search, web, fetch, archive, verify, vitals, time and entropy_dS"
+                    .to_owned(),
             ));
         }
     };
-    Ok(if reply::is_refusal(&result) { result } else { json!({"result": result}) })
+    let ToolReply::Answered(answer) = result else { return Ok(result) };
+    // Clients of arifOS look for the whole of a verb's answer under `result`.
+    let nested = ToolAnswer::unjudged(json!({"result": answer.to_json()}));
+    Ok(ToolAnswer { run: answer.run, ..nested }.into())
 }
 
-fn search(call: &mut Call, query: &str, limit: usize, wants_web: bool) -> Result<Value, ApiError> {
+fn search(call: &mut Call, query: &str, limit: usize, wants_web: bool) -> Result<ToolReply, ToolError> {
     let arguments = SearchArguments {
         pattern: regex::escape(query),
         path: None,
@@ -89,11 +90,18 @@ fn search(call: &mut Call, query: &str, limit: usize, wants_web: bool) -> Result
     };
     // The web comes first, since a session that has read the project may no longer send.
     let has_web = wants_web && web::searxng(call).is_some() && !call.caller.is_anonymous();
-    let web =
-        has_web.then(|| web::search(call, query, limit).unwrap_or_else(|fault| json!({"error": fault.to_string()})));
+    let web = has_web.then(|| match web::search(call, query, limit) {
+        Ok(reply) => reply.to_json(),
+        Err(error) => json!({"error": error.to_string()}),
+    });
     let scope =
         if has_web { "the project's files and the web" } else { "the project's files; the web is not searched" };
-    Ok(reply::merged(finding::search(call, arguments)?, json!({"scope": scope, "web": web})))
+    let mut reply = finding::search(call, arguments)?;
+    if let ToolReply::Answered(answer) = &mut reply {
+        answer.fields.insert("scope".to_owned(), scope.into());
+        answer.fields.insert("web".to_owned(), web.into());
+    }
+    Ok(reply)
 }
 
 fn bits_per_character(text: &str) -> f64 {
@@ -102,7 +110,7 @@ fn bits_per_character(text: &str) -> f64 {
     counts.values().map(|count| count / length * f64::log2(length / count)).sum()
 }
 
-fn vitals(call: &Call) -> Result<Value, ApiError> {
+fn vitals(call: &Call) -> Result<Value, ToolError> {
     let (memory, load) = (std::fs::read_to_string("/proc/meminfo")?, std::fs::read_to_string("/proc/loadavg")?);
     let first_number = |text: &str| text.split_ascii_whitespace().next()?.parse::<f64>().ok();
     let kib = |name: &str| first_number(memory.split_once(name)?.1);

@@ -1,10 +1,10 @@
-//! The server's tools as the host of aforge's own agent, with no socket between them.
+//! The tools as the host of aforge's own agent.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use aforge_agent::{AgentError, Conversation, Host, Models, ToolCall, ToolSpec};
-use aforge_core::{Actor, Band, Evidence};
-use aforge_engine::Engine;
+use aforge_agent::{AgentError, Conversation, Host, Models, ToolCall, ToolResult, ToolSpec};
+use aforge_core::{Actor, Band};
+use aforge_engine::{Engine, Principal};
 use aforge_federation::{CallControl, Probe};
 use aforge_judge::Content;
 use serde_json::Value;
@@ -12,12 +12,12 @@ use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::callers::Caller;
 use crate::catalog::WORKING_TOOLS;
-use crate::{ApiError, Server};
+use crate::{Caller, Tool, ToolError, Tools};
 
+/// Gives one conversation its tools and its session.
 pub struct ChatHost {
-    server: Arc<Server>,
+    tools: Arc<Tools>,
     runtime: Handle,
     caller: Caller,
 }
@@ -39,13 +39,13 @@ impl Interrupts {
     }
 }
 
-impl Server {
+impl Tools {
     /// Runs `work` on a thread that may block, with the federation connected.
-    pub fn host<T: Send + 'static>(
+    pub fn host_chat<T: Send + 'static>(
         self: Arc<Self>,
         work: impl FnOnce(ChatHost, Interrupts) -> T + Send + 'static,
-    ) -> Result<T, ApiError> {
-        crate::run(self.federated(async {
+    ) -> Result<T, ToolError> {
+        crate::run(self.connected(async {
             let (mut signals, interrupts) = (signal(SignalKind::interrupt())?, Interrupts::default());
             let host = ChatHost::new(&self);
             let heard = interrupts.clone();
@@ -62,8 +62,8 @@ impl Server {
 
 impl ChatHost {
     /// Only on a thread of the runtime.
-    pub(crate) fn new(server: &Arc<Server>) -> Self {
-        Self { server: server.clone(), runtime: Handle::current(), caller: Caller::anonymous() }
+    pub(crate) fn new(tools: &Arc<Tools>) -> Self {
+        Self { tools: tools.clone(), runtime: Handle::current(), caller: Caller::anonymous() }
     }
 
     /// Its changes are then undone with that session's.
@@ -72,45 +72,42 @@ impl ChatHost {
     }
 
     /// Calls are made in this conversation's session from now on, with all that it has read held against it.
-    pub fn enter(&mut self, conversation: &Conversation) -> Result<(), ApiError> {
+    pub fn enter(&mut self, conversation: &Conversation) -> Result<(), ToolError> {
         let session = Some(conversation.id.clone());
         self.caller = Caller { identity: session.clone(), session, ..Caller::local("chat", Band::LimitedMutate)? };
-        self.server.restore_conduct(&self.caller, &conversation.conduct)
+        Ok(self.tools.engine.restore_session(&self.caller.principal(), &conversation.conduct)?)
     }
 
     /// Text that was piped in may be the person's own, or a stranger's.
-    pub fn note_piped(&self, text: &str) -> Result<(), ApiError> {
-        self.server.note_reading(&self.caller, "its input", &[Content::Private, Content::Untrusted])?;
-        self.server.screen(&self.caller, "its input", text).map(drop)
+    pub fn note_piped(&self, text: &str) -> Result<(), ToolError> {
+        let principal = self.caller.principal();
+        self.tools.engine.note_reading(&principal, "its input", &[Content::Private, Content::Untrusted])?;
+        self.tools.engine.scan_for_injection(&principal, "its input", text)?;
+        Ok(())
     }
 
     pub fn engine(&self) -> &Engine {
-        &self.server.engine
+        &self.tools.engine
     }
 
     pub fn models(&self) -> &Models {
-        self.server.models()
+        self.tools.models()
     }
 
     pub fn probe(&self) -> Probe {
-        self.runtime.block_on(self.server.federation.probe())
+        self.runtime.block_on(self.tools.federation.probe())
     }
-}
-
-fn unavailable(fault: ApiError) -> AgentError {
-    AgentError::Unavailable(fault.to_string())
 }
 
 impl Host for ChatHost {
     fn tools(&self) -> Vec<ToolSpec> {
-        let own = self.server.listed_tools();
         let own = WORKING_TOOLS.into_iter().filter_map(|name| {
-            let (_, tool) = own.iter().find(|(listed, _)| *listed == name)?;
+            let tool = Tool::named(name)?;
             let can_read = !["write", "edit"].contains(&name);
             let (name, description) = (name.to_owned(), tool.description.to_owned());
-            Some(ToolSpec { name, description, schema: portable(tool.own_schema().into()), can_read })
+            Some(ToolSpec { name, description, schema: portable((tool.schema)().into()), can_read })
         });
-        let offers = self.runtime.block_on(self.server.federation.known_offers());
+        let offers = self.runtime.block_on(self.tools.federation.known_offers());
         let federated = offers.iter().flat_map(|offers| offers.listed_tools()).map(|tool| ToolSpec {
             name: tool.listed.name.to_string(),
             description: tool.listed.description.as_deref().unwrap_or_default().to_owned(),
@@ -120,28 +117,33 @@ impl Host for ChatHost {
         own.chain(federated).collect()
     }
 
-    fn call(&self, actor: &Actor, call: &ToolCall, stop: &CancellationToken) -> Result<Value, String> {
-        if !WORKING_TOOLS.contains(&call.name.as_str()) && !self.server.is_federated(&call.name) {
-            return Err(format!("there is no tool {:.100}", call.name));
+    fn call(&self, actor: &Actor, call: &ToolCall, stop: &CancellationToken) -> ToolResult {
+        if !WORKING_TOOLS.contains(&call.name.as_str()) && !self.tools.is_federated(&call.name) {
+            return ToolResult::Failed(format!("there is no tool {:.100}", call.name));
         }
         let mut arguments = call.arguments.clone();
-        if let Some(fields) = arguments.as_object_mut().filter(|_| !self.server.is_federated(&call.name)) {
-            fields.retain(|name, value| !name.starts_with("session_") && !value.is_null());
+        if let Some(fields) = arguments.as_object_mut().filter(|_| !self.tools.is_federated(&call.name)) {
+            fields.retain(|_, value| !value.is_null());
         }
         let control = CallControl { progress: None, cancellation: stop.clone() };
         let caller = Caller { agent: Some(actor.clone()), control, ..self.caller.clone() };
-        self.runtime.block_on(self.server.call(caller, &call.name, arguments)).map_err(|fault| fault.to_string())
+        match self.runtime.block_on(self.tools.call(caller, &call.name, arguments)) {
+            Ok(reply) => reply.into(),
+            Err(error) => ToolResult::Failed(error.to_string()),
+        }
     }
 
-    fn evidence(&self) -> Result<Evidence, AgentError> {
-        self.server.evidence_of(&self.caller).map_err(unavailable)
+    fn principal(&self) -> Principal {
+        self.caller.principal()
     }
 
     fn note_recalled(&self, text: &str, is_the_persons: bool) -> Result<(), AgentError> {
         let content: &[Content] =
             if is_the_persons { &[Content::Private] } else { &[Content::Private, Content::Untrusted] };
-        let noted = self.server.note_reading(&self.caller, "memory", content);
-        noted.and_then(|()| self.server.screen(&self.caller, "a recalled memory", text)).map(drop).map_err(unavailable)
+        let principal = self.caller.principal();
+        self.tools.engine.note_reading(&principal, "memory", content)?;
+        self.tools.engine.scan_for_injection(&principal, "a recalled memory", text)?;
+        Ok(())
     }
 }
 

@@ -7,14 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use aforge_core::{Ending, Language, Operation};
+use aforge_engine::Reply;
 use aforge_sandbox::{Connection, SecretEnv};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
-use crate::call::{Call, Passed};
-use crate::callers::{Caller, random_id};
 use crate::catalog::WORKING_TOOLS;
-use crate::{ApiError, Server, reply};
+use crate::{Call, Caller, CommandOutput, ToolAnswer, ToolError, ToolReply, Tools, random_id};
 
 const MAX_OUTPUT_LEN: usize = 1 << 20;
 const MAX_CALL_LEN: u64 = 4 << 20;
@@ -25,7 +24,7 @@ const SIGSYS: u8 = 31;
 
 /// aforge's end of a script's streams.
 struct ToolCallBridge {
-    server: Arc<Server>,
+    tools: Arc<Tools>,
     runtime: Handle,
     caller: Caller,
     mark: String,
@@ -39,42 +38,55 @@ struct Printed {
     tool_calls: u64,
 }
 
-pub(crate) fn run(call: &mut Call, language: Option<&str>, source: String) -> Result<Value, ApiError> {
+/// Runs a script in isolation. `language` is python unless it is given.
+pub fn run(call: &mut Call, language: Option<&str>, source: String) -> Result<ToolReply, ToolError> {
     call.caller.needs_to_act()?;
     let language = language.map_or(Ok(Language::Python), |name| name.trim().parse());
-    let language = language.or(Err(ApiError::Invalid("`language` is python or javascript".to_owned())))?;
-    let (mark, mut caller) = (random_id(&random_id("\x1e")?)?, call.caller.clone());
+    let language = language.or(Err(ToolError::Invalid("`language` is python or javascript".to_owned())))?;
+    let mark = random_id(&random_id("\x1e")?)?;
+    let mut caller = call.caller.clone();
     let stop = caller.control.cancellation.child_token();
     caller.control.cancellation = stop.clone();
     let given = SecretEnv { variables: vec![("AFORGE_CALL_MARK".to_owned(), mark.clone())], ..SecretEnv::default() };
     let (connection, output, input) = Connection::new(given)?;
-    let (server, cancellation) = (call.server.clone(), call.cancellation.clone());
-    let bridge = ToolCallBridge { server, runtime: Handle::current(), caller, mark, cancellation };
+    let bridge = ToolCallBridge {
+        tools: call.tools.clone(),
+        runtime: Handle::current(),
+        caller,
+        mark,
+        cancellation: call.cancellation.clone(),
+    };
     let listening =
         std::thread::Builder::new().stack_size(aforge_core::STACK_BYTES).spawn(move || bridge.listen(output, input))?;
 
-    call.connection = Some(connection);
-    let mut ended = None;
-    let reply = call.perform(call.action(Operation::Code { language, source }), |_, Passed { reply, ran }| {
-        ended = Some((ran.outcome.ending.clone(), ran.heard.stderr.clone()));
-        Ok(reply)
-    });
-    call.connection = None;
+    let reply = call.execute(call.request(Operation::Code { language, source }), Some(&connection));
+    drop(connection);
     stop.cancel();
-    let (printed, reply) = (listening.join().unwrap_or_default(), reply?);
-    let Some((ending, stderr)) = ended else { return Ok(reply) };
-    let ending = if printed.is_over { Ending::OutputLimit } else { ending };
-    let result = json!({
-        "exit_code": ending.exit_status(),
-        "stopped_for": stopped_for(&ending, &stderr),
-        "ending": ending,
-        "stdout": printed.text,
-        // Node's dump of its own stack says nothing of the script.
-        "stderr": stderr.split("<--- Last few GCs --->").next().map(|own| own.trim_start_matches('\n')),
-        "truncated": printed.is_over,
-        "tool_calls": printed.tool_calls,
+    let printed = listening.join().or(Err(ToolError::Internal("the script's output was lost".to_owned())))?;
+    let completed = match reply? {
+        Reply::Completed(completed) => completed,
+        Reply::Refused(refusal) => return Ok(refusal.into()),
+    };
+    let stderr = &completed.report.captured.stderr;
+    let ending = if printed.is_over { Ending::OutputLimit } else { completed.report.outcome.ending.clone() };
+    let fields =
+        json!({"stopped_for": stopped_for(&ending, stderr), "ending": ending, "tool_calls": printed.tool_calls});
+    let mut answer = ToolAnswer::of(&completed, fields);
+    // The script's output came through the bridge, so the engine has seen only its error stream.
+    for sign in call.scan("the output of a script", &printed.text)? {
+        if !answer.injection_signs.contains(&sign) {
+            answer.injection_signs.push(sign);
+        }
+    }
+    // Node's dump of its own stack says nothing of the script.
+    let own_stderr = stderr.split("<--- Last few GCs --->").next().unwrap_or_default().trim_start_matches('\n');
+    answer.command = Some(CommandOutput {
+        exit_code: ending.exit_status(),
+        stdout: printed.text,
+        stderr: own_stderr.to_owned(),
+        is_truncated: printed.is_over,
     });
-    call.screened(reply::merged(reply, result), "the output of a script", &printed.text)
+    Ok(answer.into())
 }
 
 fn stopped_for(ending: &Ending, stderr: &str) -> Option<&'static str> {
@@ -123,17 +135,17 @@ impl ToolCallBridge {
         printed
     }
 
-    fn answer(&self, asked: &str) -> Result<Value, ApiError> {
+    fn answer(&self, asked: &str) -> Result<Value, ToolError> {
         let (name, arguments): (String, Value) =
-            serde_json::from_str(asked).or(Err(ApiError::Invalid("`tool` takes a name and an object".to_owned())))?;
+            serde_json::from_str(asked).or(Err(ToolError::Invalid("`tool` takes a name and an object".to_owned())))?;
         self.runtime.block_on(async {
-            if !WORKING_TOOLS.contains(&name.as_str()) && !self.server.has_federated(&name).await {
-                return Err(ApiError::NotFound(format!(
+            if !WORKING_TOOLS.contains(&name.as_str()) && !self.tools.discovers(&name).await {
+                return Err(ToolError::NotFound(format!(
                     "code can call {} and federated tools, and not {name:.100}",
                     WORKING_TOOLS.join(", ")
                 )));
             }
-            self.server.call(self.caller.clone(), &name, arguments).await
+            Ok(self.tools.call(self.caller.clone(), &name, arguments).await?.to_json())
         })
     }
 }

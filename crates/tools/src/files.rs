@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Digest, Finding, Operation, ToolStep, Verdict};
+use aforge_core::{Digest, Finding, Operation, RuleId, ToolStep, Verdict};
 use aforge_engine::ProjectContext;
 use aforge_inspect::real_path;
 use rustix::fs::{CWD, Mode, OFlags, mkdirat, openat};
@@ -15,8 +15,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::call::{Call, parse};
-use crate::{ApiError, reply};
+use crate::call::Worked;
+use crate::{Call, ToolError, ToolReply, parse};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_READ_LEN: usize = 256 << 10;
@@ -32,7 +32,7 @@ pub(crate) struct ReadArguments {
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub(crate) struct WriteArguments {
+pub struct WriteArguments {
     #[serde(alias = "file_path")]
     path: String,
     content: String,
@@ -49,10 +49,10 @@ pub(crate) struct EditArguments {
     replace_all: bool,
 }
 
-fn resolved(context: &ProjectContext, path: &str) -> Result<PathBuf, ApiError> {
+fn resolved(context: &ProjectContext, path: &str) -> Result<PathBuf, ToolError> {
     let real = real_path(&context.cwd.join(path));
     let is_plain = real.to_str().is_some_and(|text| text.len() < 4096 && !text.contains('\0'));
-    if is_plain { Ok(real) } else { Err(ApiError::Invalid("the path is too long, or is not text".to_owned())) }
+    if is_plain { Ok(real) } else { Err(ToolError::Invalid("the path is too long, or is not text".to_owned())) }
 }
 
 fn operation(
@@ -60,7 +60,7 @@ fn operation(
     step: fn(String) -> ToolStep,
     real: &Path,
     arguments: &impl Serialize,
-) -> Result<Operation, ApiError> {
+) -> Result<Operation, ToolError> {
     Ok(Operation::Tool {
         name: name.to_owned(),
         steps: vec![step(real.to_string_lossy().into_owned())],
@@ -69,14 +69,15 @@ fn operation(
 }
 
 impl WriteArguments {
-    pub(crate) fn operation(&self, context: &ProjectContext) -> Result<Operation, ApiError> {
+    /// Returns the operation that the `write` tool would put to the judge.
+    pub fn operation(&self, context: &ProjectContext) -> Result<Operation, ToolError> {
         operation("write", ToolStep::Write, &resolved(context, &self.path)?, self)
     }
 }
 
 fn objection_to(context: &ProjectContext, real: &Path) -> Option<Finding> {
     let reason = || format!("{} is outside the project, and the file tools keep inside it", real.display());
-    (!context.includes(real)).then(|| Finding::new(Verdict::Void, "tools.outside-the-project", reason()))
+    (!context.includes(real)).then(|| Finding::new(Verdict::Void, RuleId::ToolsOutsideTheProject, reason()))
 }
 
 /// What a call of one of these tools would put to the judge.
@@ -84,13 +85,13 @@ pub(crate) fn proposed(
     context: &ProjectContext,
     name: &str,
     arguments: &Value,
-) -> Result<(Operation, Option<Finding>), ApiError> {
+) -> Result<(Operation, Option<Finding>), ToolError> {
     let (step, path): (fn(String) -> ToolStep, _) = match name {
         "read" => (ToolStep::Read, parse::<ReadArguments>(arguments)?.path),
         "write" => (ToolStep::Write, parse::<WriteArguments>(arguments)?.path),
         "edit" => (ToolStep::Edit, parse::<EditArguments>(arguments)?.path),
         _ => {
-            return Err(ApiError::Invalid(format!(
+            return Err(ToolError::Invalid(format!(
                 "a step can call read, write, edit or a federated tool, and not {name:.100}"
             )));
         }
@@ -99,22 +100,28 @@ pub(crate) fn proposed(
     Ok((operation(name, step, &real, arguments)?, objection_to(context, &real)))
 }
 
-/// Takes a step on one path through the gate, and then calls `work` with the real path.
-pub(super) fn governed(
-    call: &mut Call,
-    (name, step, path): (&str, fn(String) -> ToolStep, &str),
-    arguments: &impl Serialize,
-    work: impl FnOnce(&Call, &Path) -> Result<Value, ApiError>,
-) -> Result<Value, ApiError> {
-    call.caller.needs_to_look()?;
-    let real = resolved(&call.context, path)?;
-    call.evidence.objections.extend(objection_to(&call.context, &real));
-    let action = call.action(operation(name, step, &real, arguments)?);
-    call.perform(action, |call, passed| Ok(reply::merged(passed.reply, work(call, &real)?)))
+/// A tool's one step on one path.
+pub(crate) struct FileStep<'a> {
+    pub tool: &'a str,
+    pub step: fn(String) -> ToolStep,
+    pub path: &'a str,
 }
 
-pub(crate) fn read(call: &mut Call, arguments: ReadArguments) -> Result<Value, ApiError> {
-    governed(call, ("read", ToolStep::Read, &arguments.path), &arguments, |call, real| {
+/// Takes a step on one path through the pipeline. `work` is given the real path.
+pub(crate) fn governed(
+    call: &Call,
+    FileStep { tool, step, path }: FileStep<'_>,
+    arguments: &impl Serialize,
+    work: impl FnOnce(&Call, &Path) -> Result<Worked, ToolError>,
+) -> Result<ToolReply, ToolError> {
+    call.caller.needs_to_look()?;
+    let real = resolved(&call.context, path)?;
+    let request = call.request(operation(tool, step, &real, arguments)?).objecting(objection_to(&call.context, &real));
+    call.carry_out(request, |call| work(call, &real))
+}
+
+pub(crate) fn read(call: &mut Call, arguments: ReadArguments) -> Result<ToolReply, ToolError> {
+    governed(call, FileStep { tool: "read", step: ToolStep::Read, path: &arguments.path }, &arguments, |_, real| {
         let text = text_at(real).map_err(cannot("read", real))?;
         let skipped = arguments.offset.unwrap_or(1).saturating_sub(1) as usize;
         let wanted: String =
@@ -122,23 +129,24 @@ pub(crate) fn read(call: &mut Call, arguments: ReadArguments) -> Result<Value, A
         let content = wanted.get(..wanted.floor_char_boundary(MAX_READ_LEN)).unwrap_or_default();
         let result =
             json!({"content": content, "total_lines": text.lines().count(), "truncated": content.len() < wanted.len()});
-        call.screened(result, &arguments.path, content)
+        Ok(Worked::showing(result, &arguments.path, content.to_owned()))
     })
 }
 
-pub(crate) fn write(call: &mut Call, arguments: WriteArguments) -> Result<Value, ApiError> {
+/// Creates or replaces a file in the project.
+pub fn write(call: &mut Call, arguments: WriteArguments) -> Result<ToolReply, ToolError> {
     call.caller.needs_to_act()?;
-    governed(call, ("write", ToolStep::Write, &arguments.path), &arguments, |call, real| {
-        replace(call, real, &arguments.content).map(|()| json!({"bytes": arguments.content.len()}))
+    governed(call, FileStep { tool: "write", step: ToolStep::Write, path: &arguments.path }, &arguments, |_, real| {
+        replace(real, &arguments.content).map(|()| Worked::facts(json!({"bytes": arguments.content.len()})))
     })
 }
 
-pub(crate) fn edit(call: &mut Call, arguments: EditArguments) -> Result<Value, ApiError> {
+pub(crate) fn edit(call: &mut Call, arguments: EditArguments) -> Result<ToolReply, ToolError> {
     call.caller.needs_to_act()?;
     if arguments.old_string.is_empty() {
-        return Err(ApiError::missing("old_string"));
+        return Err(ToolError::missing("old_string"));
     }
-    governed(call, ("edit", ToolStep::Edit, &arguments.path), &arguments, |call, real| {
+    governed(call, FileStep { tool: "edit", step: ToolStep::Edit, path: &arguments.path }, &arguments, |_, real| {
         let text = text_at(real).map_err(cannot("read", real))?;
         let as_in_file = |part: &str| match text.contains("\r\n") && !text.contains(&arguments.old_string) {
             true => part.replace("\r\n", "\n").replace('\n', "\r\n"),
@@ -146,26 +154,26 @@ pub(crate) fn edit(call: &mut Call, arguments: EditArguments) -> Result<Value, A
         };
         let (old, new) = (as_in_file(&arguments.old_string), as_in_file(&arguments.new_string));
         match text.matches(&old).count() {
-            0 => Err(ApiError::Invalid("old_string is not in the file; read it again".to_owned())),
+            0 => Err(ToolError::Invalid("old_string is not in the file; read it again".to_owned())),
             count @ 2.. if !arguments.replace_all => {
-                Err(ApiError::Invalid(format!("old_string occurs {count} times; give more of it, or set replace_all")))
+                Err(ToolError::Invalid(format!("old_string occurs {count} times; give more of it, or set replace_all")))
             }
             count if count.saturating_mul(new.len()) as u64 > MAX_FILE_BYTES => {
-                Err(ApiError::Invalid("the file would be over the limit of 16 MiB".to_owned()))
+                Err(ToolError::Invalid("the file would be over the limit of 16 MiB".to_owned()))
             }
-            count => replace(call, real, &text.replace(&old, &new)).map(|()| json!({"replacements": count})),
+            count => replace(real, &text.replace(&old, &new)).map(|()| Worked::facts(json!({"replacements": count}))),
         }
     })
 }
 
 /// The text of a project's file that is no secret.
-pub(crate) fn open_text(context: &ProjectContext, path: impl AsRef<Path>) -> Option<String> {
+pub fn open_text(context: &ProjectContext, path: impl AsRef<Path>) -> Option<String> {
     let real = real_path(&context.cwd.join(path));
     (context.includes(&real) && !context.hides(&real) && !context.is_secret(&real)).then(|| text_at(&real).ok())?
 }
 
-fn cannot(verb: &'static str, real: &Path) -> impl FnOnce(io::Error) -> ApiError {
-    move |error| ApiError::Invalid(format!("cannot {verb} {}: {error}", real.display()))
+fn cannot(verb: &'static str, real: &Path) -> impl FnOnce(io::Error) -> ToolError {
+    move |error| ToolError::Invalid(format!("cannot {verb} {}: {error}", real.display()))
 }
 
 fn text_at(real: &Path) -> io::Result<String> {
@@ -176,10 +184,9 @@ fn text_at(real: &Path) -> io::Result<String> {
     io::read_to_string(file.take(MAX_FILE_BYTES))
 }
 
-fn replace(call: &Call, real: &Path, content: &str) -> Result<(), ApiError> {
+fn replace(real: &Path, content: &str) -> Result<(), ToolError> {
     let written = open(real, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)
         .and_then(|mut file| file.write_all(content.as_bytes()));
-    call.server.engine.finalize_edits(&call.context.cwd)?;
     written.map_err(cannot("write", real))
 }
 

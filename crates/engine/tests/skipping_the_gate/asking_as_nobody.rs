@@ -1,0 +1,5 @@
+fn nobody() -> aforge_engine::Principal {
+    Default::default()
+}
+
+fn main() {}

@@ -1,0 +1,5 @@
+fn forge(genuine: aforge_engine::Authorized) -> aforge_engine::Authorized {
+    aforge_engine::Authorized { grant: None, ..genuine }
+}
+
+fn main() {}
