@@ -21,6 +21,7 @@ mod code_mode;
 mod compatibility;
 mod containment;
 mod database;
+mod entrances;
 mod evidence;
 mod fleet;
 mod holds;
