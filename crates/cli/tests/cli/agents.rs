@@ -1,7 +1,7 @@
 //! The real agents, with their own prompts off, and a scripted model.
 //!
 //! `AFORGE_AGENT_DRIVER` names the program that runs an agent through given tool calls, and `AGENTS_PREFIX` the folder
-//! that the agents are installed in.
+//! that the agents are installed in. `scripts/test` sets both, and the program is `rig/drive.py`.
 
 use serde_json::Value;
 
@@ -24,7 +24,7 @@ fn commands<'a>(commands: &[&'a str]) -> Vec<&'a str> {
 
 fn is_governed((agent, hook_file): (&str, &str)) {
     if std::env::var_os("AFORGE_AGENT_DRIVER").is_none() {
-        return lacks("the coding agents, and a driver for them in AFORGE_AGENT_DRIVER");
+        return lacks("the coding agents; run scripts/test");
     }
     on_one_sandbox(|machine| {
         machine.set_user_settings("agents.wait_seconds = 0");
@@ -106,7 +106,7 @@ fn opencode_is_governed() {
 #[test]
 fn agents_call_the_governed_tools_over_mcp() {
     if std::env::var_os("AFORGE_AGENT_DRIVER").is_none() {
-        return lacks("the coding agents, and a driver for them in AFORGE_AGENT_DRIVER");
+        return lacks("the coding agents; run scripts/test");
     }
     for (agent, settings, tool) in
         [("claude", "~/.claude.json", "mcp__aforge__shell"), ("gemini", "~/.gemini/settings.json", "mcp_aforge_shell")]

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::machine::{Machine, lacks, on_one_sandbox};
+use crate::machine::{Machine, on_one_sandbox, skipped};
 
 /// Each with its format, a piece of its second line that its hash covers, and a field that none does.
 const SAMPLES: [(&str, &str, &str, Option<&str>); 7] = [
@@ -31,7 +31,9 @@ fn broken_lines(report: &Value) -> Vec<u64> {
 
 #[test]
 fn each_format_is_verified_and_taken_in_once_with_its_breaks_and_its_unprotected_fields() {
-    let Ok(folder) = std::env::var("AFORGE_UPSTREAM_VAULTS") else { return lacks("upstream's sample vaults") };
+    let Ok(folder) = std::env::var("AFORGE_UPSTREAM_VAULTS") else {
+        return skipped("AFORGE_UPSTREAM_VAULTS names no folder of upstream's sample vaults");
+    };
     on_one_sandbox(|machine| {
         for (name, format, covered, unprotected) in SAMPLES {
             let text = std::fs::read_to_string(format!("{folder}/{name}.jsonl")).unwrap();

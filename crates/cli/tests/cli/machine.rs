@@ -50,11 +50,17 @@ pub(crate) struct Done {
     pub err: String,
 }
 
-/// Says so, and in CI fails.
-#[expect(clippy::print_stderr, reason = "the test harness shows this")]
+/// Says that a test was skipped because a service or a feature of the machine is missing. In CI the test fails instead.
 pub(crate) fn lacks(what: &str) {
     assert!(std::env::var_os("CI").is_none(), "CI lacks {what}");
-    eprintln!("not tested: this machine lacks {what}");
+    skipped(&format!("this machine lacks {what}"));
+}
+
+/// Says that a test was skipped, in CI too. Call it directly only for data that the project cannot install.
+pub(crate) fn skipped(reason: &str) {
+    let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
+    // The test harness hides what a passing test prints with `eprintln!`, but not what it writes to the stream itself.
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// On each tier, as the current user, and for root as an ordinary user too.
