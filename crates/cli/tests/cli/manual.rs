@@ -6,7 +6,7 @@ use crate::machine::{Machine, finish, on_one_sandbox};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
-fn pages() -> Vec<PathBuf> {
+pub(crate) fn pages() -> Vec<PathBuf> {
     let files = Path::new(ROOT).join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
     files.chain([Path::new(ROOT).join("README.md")]).filter(|file| file.extension().unwrap() == "md").collect()
 }
