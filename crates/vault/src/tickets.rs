@@ -5,7 +5,7 @@
 
 mod answers;
 
-use aforge_core::{Claims, Digest, Preview, RecordedRequest, Rights};
+use aforge_core::{Claims, Digest, Preview, Request, Rights};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
@@ -24,7 +24,7 @@ pub struct Ticket {
     /// What it would cover as a lease.
     pub lease: Digest,
     #[serde(flatten)]
-    pub request: RecordedRequest,
+    pub request: Request,
     /// What the action gets if it is approved.
     pub rights: Rights,
     #[serde(default)]
@@ -82,7 +82,7 @@ impl Writer<'_> {
     pub fn open_ticket(
         &self,
         claims: &Claims,
-        (request, preview): (RecordedRequest, Preview),
+        (request, preview): (Request, Preview),
         (created, expires): (Timestamp, Timestamp),
     ) -> Result<Ticket, VaultError> {
         let Claims { subject, lease, rights, needs_two, .. } = claims.clone();

@@ -1,4 +1,4 @@
-//! A few connections, each lent for one statement or one transaction.
+//! A small pool of connections, each taken for one statement or one transaction.
 
 use std::ops::Deref;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -11,87 +11,105 @@ use crate::VaultError;
 const MAX_CONNECTIONS: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The connections to one database, which are opened as they are needed.
 pub(super) struct Pool {
     pub address: Address,
+    /// A writer holds this lock for its whole transaction.
     pub writing: Mutex<()>,
-    stock: Mutex<Stock>,
-    freed: Condvar,
+    state: Mutex<PoolState>,
+    slot_freed: Condvar,
 }
 
-struct Stock {
+struct PoolState {
     idle: Vec<Arc<Connection>>,
-    lent: usize,
-    process: u32,
+    in_use: usize,
+    /// The id of the process that opened the idle connections.
+    pid: u32,
 }
 
-pub(super) struct Lent {
+/// A connection that returns to its pool when it is dropped, unless it is broken.
+pub(super) struct PooledConnection {
     connection: Arc<Connection>,
-    place: Place,
+    slot: Slot,
 }
 
-/// Counts as one that is lent, for as long as it lives.
-struct Place(Arc<Pool>);
+/// A slot counts as one connection in use for as long as it lives.
+struct Slot(Arc<Pool>);
 
 impl Pool {
+    /// Makes a pool that has no connections yet.
     pub(super) fn new(address: Address) -> Self {
-        let stock = Stock { idle: Vec::new(), lent: 0, process: std::process::id() };
-        Self { address, writing: Mutex::new(()), stock: Mutex::new(stock), freed: Condvar::new() }
+        let state = PoolState { idle: Vec::new(), in_use: 0, pid: std::process::id() };
+        Self { address, writing: Mutex::new(()), state: Mutex::new(state), slot_freed: Condvar::new() }
     }
 
+    /// Runs `work` on a connection, and returns that connection with the result.
+    ///
     /// `work` must be safe to repeat: an idle connection may have died unnoticed, and then a new one is tried.
     pub(super) fn attempt<T>(
         self: &Arc<Self>,
         work: impl Fn(&Connection) -> Result<T, VaultError>,
-    ) -> Result<(Lent, T), VaultError> {
+    ) -> Result<(PooledConnection, T), VaultError> {
         loop {
-            let (place, idle) = self.take_place()?;
+            let (slot, idle) = self.take_slot()?;
             let is_new = idle.is_none();
-            let lent = Lent { connection: idle.map_or_else(|| self.connect(), Ok)?, place };
-            match work(&lent) {
-                Ok(done) => return Ok((lent, done)),
-                Err(error) if is_new || !lent.is_broken() => {
-                    // It may be in a transaction that has failed.
-                    lent.discard();
-                    return Err(error);
-                }
-                Err(_) => self.stock().idle.clear(),
+            let connection = match idle {
+                Some(connection) => connection,
+                None => self.connect()?,
+            };
+            let pooled = PooledConnection { connection, slot };
+            let error = match work(&pooled) {
+                Ok(result) => return Ok((pooled, result)),
+                Err(error) => error,
+            };
+            if is_new || !pooled.is_broken() {
+                // The connection may be in a transaction that has failed.
+                pooled.discard();
+                return Err(error);
             }
+            tracing::debug!("an idle PostgreSQL connection had died; trying again on a new one");
+            self.state().idle.clear();
         }
     }
 
     fn connect(&self) -> Result<Arc<Connection>, VaultError> {
         let connection = Connection::open(&self.address)?;
-        schema::bring_up_to_date(&connection).map(|()| Arc::new(connection))
+        schema::migrate(&connection)?;
+        tracing::debug!("connected to PostgreSQL");
+        Ok(Arc::new(connection))
     }
 
-    fn stock(&self) -> MutexGuard<'_, Stock> {
-        let mut stock = self.stock.lock().unwrap_or_else(PoisonError::into_inner);
-        if stock.process != std::process::id() {
-            // They are the parent's, and closing them here would close them there.
-            std::mem::forget(std::mem::take(&mut stock.idle));
-            stock.process = std::process::id();
+    fn state(&self) -> MutexGuard<'_, PoolState> {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        if state.pid != std::process::id() {
+            // After a fork the idle connections are the parent's, and closing them here would close them there.
+            std::mem::forget(std::mem::take(&mut state.idle));
+            state.pid = std::process::id();
         }
-        stock
+        state
     }
 
-    fn take_place(self: &Arc<Self>) -> Result<(Place, Option<Arc<Connection>>), VaultError> {
-        let waited = self.freed.wait_timeout_while(self.stock(), TIMEOUT, |stock| stock.lent >= MAX_CONNECTIONS);
-        let (mut stock, waited) = waited.unwrap_or_else(PoisonError::into_inner);
+    /// Waits for a free slot, and returns it with an idle connection if there is one.
+    fn take_slot(self: &Arc<Self>) -> Result<(Slot, Option<Arc<Connection>>), VaultError> {
+        let waited = self.slot_freed.wait_timeout_while(self.state(), TIMEOUT, |state| state.in_use >= MAX_CONNECTIONS);
+        let (mut state, waited) = waited.unwrap_or_else(PoisonError::into_inner);
         if waited.timed_out() {
+            tracing::debug!(in_use = state.in_use, "timed out waiting for a PostgreSQL connection");
             return Err(VaultError::Unreachable("every connection is busy".to_owned()));
         }
-        stock.lent += 1;
-        Ok((Place(self.clone()), stock.idle.pop()))
+        state.in_use += 1;
+        Ok((Slot(self.clone()), state.idle.pop()))
     }
 }
 
-impl Lent {
+impl PooledConnection {
+    /// Closes the connection instead of returning it to the pool.
     pub(super) fn discard(self) {
-        self.connection.give_up();
+        self.connection.mark_broken();
     }
 }
 
-impl Deref for Lent {
+impl Deref for PooledConnection {
     type Target = Connection;
 
     fn deref(&self) -> &Connection {
@@ -99,17 +117,19 @@ impl Deref for Lent {
     }
 }
 
-impl Drop for Lent {
+impl Drop for PooledConnection {
     fn drop(&mut self) {
-        if !self.is_broken() {
-            self.place.0.stock().idle.push(self.connection.clone());
+        // A panic may have left the connection in the middle of a statement or a transaction.
+        if self.is_broken() || std::thread::panicking() {
+            return;
         }
+        self.slot.0.state().idle.push(self.connection.clone());
     }
 }
 
-impl Drop for Place {
+impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.stock().lent -= 1;
-        self.0.freed.notify_one();
+        self.0.state().in_use -= 1;
+        self.0.slot_freed.notify_one();
     }
 }

@@ -4,56 +4,70 @@ use super::BEGIN;
 use super::connection::{Connection, Statement};
 use crate::VaultError;
 
-/// Each format's changes to the one before it. Columns are in the order that the SQLite files have.
+/// Each element is one format's changes to the format before it. Columns are in the order that the SQLite files have.
 const FORMATS: [&str; 1] = [include_str!("format-1.sql")];
-const APPENDED: [&str; 2] = ["entries", "links"];
-const OF_PLANS: [&str; 3] = ["plans", "manifests", "steps"];
+const APPEND_ONLY_TABLES: [&str; 2] = ["entries", "links"];
+const PLAN_TABLES: [&str; 3] = ["plans", "manifests", "steps"];
 
 fn tables() -> impl Iterator<Item = &'static str> {
-    crate::store::TABLES.into_iter().chain(OF_PLANS)
+    crate::store::TABLES.into_iter().chain(PLAN_TABLES)
 }
 
-/// A pooler does not keep a search path, so each table is named with its schema.
+/// Puts the schema before each table's name in `sql`, since a pooler does not keep a search path.
 pub(super) fn qualified(sql: &str) -> String {
-    let mut whole = String::with_capacity(sql.len() + 32);
+    let mut qualified = String::with_capacity(sql.len() + 32);
     for piece in sql.split_inclusive([' ', '\n', ')']) {
         let word = piece.trim_end_matches([' ', '\n', ')']);
-        whole += if tables().any(|table| table == word) { "aforge." } else { "" };
-        whole += piece;
+        if tables().any(|table| table == word) {
+            qualified.push_str("aforge.");
+        }
+        qualified.push_str(piece);
     }
-    whole
+    qualified
 }
 
+/// Returns the database's format, which is 0 if it has no tables yet. A format that is too new is an error.
 fn stored_format(connection: &Connection) -> Result<usize, VaultError> {
-    let number = |sql: &str| {
-        let rows = connection.send(&[Statement::new(sql)])?;
-        rows.first().and_then(|row| row.try_get::<_, i64>(0).ok()).ok_or(VaultError::Malformed)
-    };
-    let found = match number("SELECT count(to_regclass('aforge.formats'))")? {
-        0 => 0,
-        _ => number("SELECT count(*) FROM aforge.formats")?,
-    };
-    match usize::try_from(found) {
-        Ok(found) if found <= FORMATS.len() => Ok(found),
-        _ => Err(VaultError::Newer { path: "the database".into(), found: found.try_into().unwrap_or(u32::MAX) }),
+    if query_number(connection, "SELECT count(to_regclass('aforge.formats'))")? == 0 {
+        return Ok(0);
     }
+    let found = query_number(connection, "SELECT count(*) FROM aforge.formats")?;
+    if let Ok(format) = usize::try_from(found)
+        && format <= FORMATS.len()
+    {
+        return Ok(format);
+    }
+    Err(VaultError::Newer { path: "the database".into(), found: found.try_into().unwrap_or(u32::MAX) })
 }
 
-pub(super) fn bring_up_to_date(connection: &Connection) -> Result<(), VaultError> {
+fn query_number(connection: &Connection, sql: &str) -> Result<i64, VaultError> {
+    let rows = connection.send(&[Statement::new(sql)])?;
+    let row = rows.first().ok_or(VaultError::Malformed)?;
+    row.try_get(0).map_err(|_| VaultError::Malformed)
+}
+
+/// Creates or migrates the tables, under the write lock. After an error, do not use the connection again.
+pub(super) fn migrate(connection: &Connection) -> Result<(), VaultError> {
     if stored_format(connection)? == FORMATS.len() {
         return Ok(());
     }
     connection.batch(BEGIN)?;
-    for (version, changes) in (1..).zip(FORMATS).skip(stored_format(connection)?) {
-        let noted = format!("{changes}; INSERT INTO aforge.formats VALUES ({version})");
-        connection.batch(&noted).map_err(|cause| VaultError::NotSetUp(Box::new(cause)))?;
+    // Another process may have migrated the tables while this one waited for the lock.
+    let applied = stored_format(connection)?;
+    for (version, changes) in (1..).zip(FORMATS).skip(applied) {
+        let migration = format!("{changes}; INSERT INTO aforge.formats VALUES ({version})");
+        connection.batch(&migration).map_err(|cause| VaultError::NotSetUp(Box::new(cause)))?;
     }
-    connection.batch("COMMIT")
+    connection.batch("COMMIT")?;
+    tracing::debug!(from = applied, to = FORMATS.len(), "migrated the PostgreSQL tables");
+    Ok(())
 }
 
+/// Lets `role` use every table, but only read and append to those that hold the ledger.
 pub(super) fn grant(connection: &Connection, role: &str) -> Result<(), VaultError> {
-    let (appended, changed): (Vec<_>, Vec<_>) = tables().partition(|table| APPENDED.contains(table));
-    let [appended, changed] = [appended, changed].map(|tables| tables.join(", aforge."));
+    let (appended, changed): (Vec<_>, Vec<_>) = tables().partition(|table| APPEND_ONLY_TABLES.contains(table));
+    let appended = appended.join(", aforge.");
+    let changed = changed.join(", aforge.");
     let role = format!("\"{}\"", role.replace('"', "\"\""));
     connection.batch(&format!(
         "GRANT USAGE ON SCHEMA aforge TO {role}; GRANT SELECT ON aforge.formats TO {role};
