@@ -13,7 +13,7 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 /// Above this, JSON's numbers are not exact.
 const MAX_NUMBER: u64 = 1 << 53;
 
-/// Keeps its buffers from one line to the next.
+/// Rewrites a line of JSON in its canonical form. The buffers are kept from one line to the next.
 #[derive(Default)]
 pub(crate) struct Canonical {
     pub text: Vec<u8>,
@@ -23,22 +23,35 @@ pub(crate) struct Canonical {
 }
 
 struct Field {
-    /// From its name's opening quote to the end of its value.
+    /// The range from the opening quote of the field's name to the end of its value.
     whole: Range<usize>,
+    /// The offset at which the field's value begins.
     value: usize,
+}
+
+/// A field that has been copied out of the text, to be put back in order.
+struct DetachedField {
+    name: String,
+    text: Vec<u8>,
+    /// The offset within `text` at which the value begins.
+    value_offset: usize,
 }
 
 #[derive(Deserialize)]
 struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl Canonical {
+    /// Replaces the text with the canonical form of `line`.
     pub(crate) fn read(&mut self, line: &[u8]) -> serde_json::Result<()> {
-        (self.depth, _, _) = (0, self.text.clear(), self.fields.clear());
+        self.depth = 0;
+        self.text.clear();
+        self.fields.clear();
         let mut input = serde_json::Deserializer::from_str(std::str::from_utf8(line).map_err(Error::custom)?);
-        self.deserialize(&mut input).and_then(|()| input.end())
+        self.deserialize(&mut input)?;
+        input.end()
     }
 
-    /// The value of one of the outermost object's fields. `name` comes with its quotes and its colon.
+    /// Returns the value of one of the outermost object's fields. `name` comes with its quotes and its colon.
     pub(crate) fn field(&self, name: &str) -> Option<&[u8]> {
         let field = self.fields.iter().rfind(|field| self.part(field.whole.start..field.value) == name.as_bytes())?;
         Some(self.part(field.value..field.whole.end))
@@ -60,22 +73,29 @@ impl Canonical {
 
     /// Puts the fields from `first` on in order. An export has them in order already, unless a tool has rewritten it.
     fn sort<E: Error>(&mut self, first: usize) -> Result<(), E> {
-        let (mut fields, mut named) = (self.fields.split_off(first), Vec::new());
+        let fields = self.fields.split_off(first);
         let start = fields.first().map_or(self.text.len(), |field| field.whole.start);
-        for field in fields.drain(..) {
-            let name: String =
-                serde_json::from_slice(self.part(field.whole.start..field.value - 1)).map_err(E::custom)?;
-            named.push((name, self.part(field.whole.clone()).to_vec(), field.value - field.whole.start));
+        let mut detached = Vec::new();
+        for field in fields {
+            let quoted_name = self.part(field.whole.start..field.value - 1);
+            detached.push(DetachedField {
+                name: serde_json::from_slice(quoted_name).map_err(E::custom)?,
+                text: self.part(field.whole.clone()).to_vec(),
+                value_offset: field.value - field.whole.start,
+            });
         }
-        named.sort_by(|(a, ..), (b, ..)| a.encode_utf16().cmp(b.encode_utf16()));
-        if let Some([(name, ..), _]) = named.array_windows().find(|[(a, ..), (b, ..)]| a == b) {
-            return Err(E::custom(format!("the key {name:?} appears twice")));
+        detached.sort_by(|a, b| a.name.encode_utf16().cmp(b.name.encode_utf16()));
+        for [field, next] in detached.array_windows() {
+            if field.name == next.name {
+                return Err(E::custom(format!("the key {:?} appears twice", field.name)));
+            }
         }
         self.text.truncate(start);
-        for (_, text, value) in named {
+        for field in detached {
             let start = self.text.len();
-            self.fields.push(Field { whole: start..start + text.len(), value: start + value });
-            self.text.extend(text.into_iter().chain([b',']));
+            self.fields.push(Field { whole: start..start + field.text.len(), value: start + field.value_offset });
+            self.text.extend(field.text);
+            self.text.push(b',');
         }
         Ok(())
     }
@@ -145,7 +165,9 @@ impl<'de> Visitor<'de> for &mut Canonical {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<(), A::Error> {
-        let (first, mut last_name, mut is_in_order) = (self.fields.len(), None, true);
+        let first = self.fields.len();
+        let mut last_name = None;
+        let mut is_in_order = true;
         self.open(b'{');
         while let Some(Name(name)) = access.next_key()? {
             let start = self.text.len();

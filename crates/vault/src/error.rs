@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use aforge_core::EncodeError;
 
+/// A failure to read or write the vault. Each message says what to do next.
 #[derive(Debug, thiserror::Error)]
 pub enum VaultError {
     #[error("cannot use {path}: {source}; check that it is writable and that the disk has room")]
@@ -14,19 +15,20 @@ pub enum VaultError {
     Store(#[from] rusqlite::Error),
     #[error("AFORGE_DATABASE_URL cannot be used: {0}; it is such as postgres://USER:PASSWORD@HOST/DATABASE")]
     Address(String),
-    /// Nothing was sent, so it is safe to try again.
+    /// No connection to the database could be had. Nothing was sent, so it is safe to try again.
     #[error("cannot reach the vault's database: {0}; check it, and AFORGE_DATABASE_URL")]
     Unreachable(String),
-    /// What was asked may have been done.
+    /// The team's server did not answer. It may have carried out the request.
     #[error("the team's server cannot be reached ({0}); nothing runs until it can")]
     TeamUnreachable(String),
     #[error("the team's server refused: {0}")]
     Team(String),
+    /// A member asked the team's server for something that is not the member's to do.
     #[error("{0}")]
     NotAMembers(String),
     #[error("this machine has joined a team, whose server has the ledger; run this there")]
     OnTheServer,
-    /// What was sent may have been done.
+    /// The connection to the database broke. The database may have carried out what was sent.
     #[error("the connection to the vault's database was lost: {0}")]
     Lost(String),
     #[error("the vault's database failed: {0}")]
@@ -64,11 +66,12 @@ pub enum VaultError {
 }
 
 impl VaultError {
-    /// Whether a database or a server is away, and may come back.
+    /// Returns whether the error is transient: a database or a server is away, and may come back.
     pub fn is_passing(&self) -> bool {
         matches!(self, Self::Unreachable(_) | Self::Lost(_) | Self::TeamUnreachable(_))
     }
 
+    /// Returns a function for `map_err` that blames an I/O error on the key file at `path`.
     pub(crate) fn key_file(path: &Path) -> impl FnOnce(std::io::Error) -> Self {
         move |source| Self::KeyFile { path: path.to_owned(), source }
     }

@@ -1,11 +1,12 @@
 //! Whether the ledger lets a worker carry out an order. It does so once, however often the order is delivered.
 
-use aforge_core::{Action, Event, Order, Ordered};
+use aforge_core::{Action, Event, Order, Ordered, Receipt};
 use jiff::Timestamp;
 
 use crate::ledger::linked_to;
-use crate::{VaultError, Writer};
+use crate::{Database, VaultError, Writer};
 
+/// The reason why a worker may not carry out an order.
 #[derive(Debug, thiserror::Error)]
 pub enum OrderError {
     #[error("the ledger has no order for this command")]
@@ -17,7 +18,9 @@ pub enum OrderError {
 }
 
 impl Writer<'_> {
-    /// The intent that is then appended takes the order.
+    /// Returns the reason why `action` may not run for this order, or `None` if it may.
+    ///
+    /// The caller takes the order by appending its intent in the same transaction.
     pub fn flaw_of_order(
         &self,
         ordered: &Ordered,
@@ -25,15 +28,34 @@ impl Writer<'_> {
         now: Timestamp,
     ) -> Result<Option<OrderError>, VaultError> {
         let digest = ordered.action.digest()?;
-        let is_its_intent = |event: &Event| matches!(event, Event::Intent { request, .. } if request.action == digest);
-        let receipt = self.signed_receipt(&ordered.id)?.filter(|receipt| is_its_intent(&receipt.event));
-        Ok(match receipt.filter(|_| ordered.action_in(&action.cwd).as_ref() == Some(action)) {
-            None => Some(OrderError::Unknown),
-            Some(receipt) if now.duration_since(receipt.time) > Order::TTL => Some(OrderError::Expired),
-            Some(_) => {
-                let mut linked = linked_to(self.database, &ordered.id, 4)?.into_iter().map(|stored| stored.receipt);
-                linked.find(|receipt| receipt.event.request().is_some()).map(|intent| OrderError::Taken(intent.id))
-            }
-        })
+        let Some(receipt) = self.signed_receipt(&ordered.id)? else {
+            return Ok(Some(OrderError::Unknown));
+        };
+        let Event::Intent { request, .. } = &receipt.event else {
+            return Ok(Some(OrderError::Unknown));
+        };
+        if request.action != digest {
+            return Ok(Some(OrderError::Unknown));
+        }
+        if ordered.action_in(&action.cwd).as_ref() != Some(action) {
+            return Ok(Some(OrderError::Unknown));
+        }
+        if now.duration_since(receipt.time) > Order::TTL {
+            return Ok(Some(OrderError::Expired));
+        }
+        if let Some(intent) = intent_that_took(self.database, &ordered.id)? {
+            return Ok(Some(OrderError::Taken(intent.id)));
+        }
+        Ok(None)
     }
+}
+
+/// Returns the receipt of the run with which a worker took `order`, if any worker has.
+pub(crate) fn intent_that_took(database: &Database, order: &str) -> Result<Option<Receipt>, VaultError> {
+    for entry in linked_to(database, order, 4)? {
+        if entry.receipt.event.request().is_some() {
+            return Ok(Some(entry.receipt));
+        }
+    }
+    Ok(None)
 }

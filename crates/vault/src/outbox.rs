@@ -11,14 +11,15 @@ use strum::Display;
 
 use crate::{Ticket, Vault, VaultError, Writer, cells};
 
-const KEPT_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
+const RETENTION: SignedDuration = SignedDuration::from_hours(7 * 24);
 
+/// What has happened to a ticket.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum News {
     Held,
-    /// By the first of two people.
+    /// The first of two people has approved.
     HalfApproved,
     Approved,
     Denied,
@@ -27,6 +28,7 @@ pub enum News {
     Revoked,
 }
 
+/// One change to a ticket, which every approval channel is to be told of.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Notice {
     pub ticket: String,
@@ -35,10 +37,11 @@ pub struct Notice {
     pub time: Timestamp,
 }
 
+/// How far one channel has got through the notices, and whether it is failing.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Delivery {
-    /// The position of the last notice that is done with.
+    /// The position of the last notice that the channel has finished with.
     pub done: i64,
     pub failures: u32,
     pub retry_at: Timestamp,
@@ -48,16 +51,19 @@ pub struct Delivery {
 }
 
 impl Writer<'_> {
-    pub(crate) fn announce(&self, ticket: &Ticket, news: News, by: Option<&str>) -> Result<(), VaultError> {
+    /// Queues a notice for the approval channels, and deletes some week-old notices about tickets that are settled.
+    pub(crate) fn queue_notice(&self, ticket: &Ticket, news: News, by: Option<&str>) -> Result<(), VaultError> {
         let notice = Notice { ticket: ticket.id.clone(), news, by: by.map(str::to_owned), time: Timestamp::now() };
-        let (now, json) = (notice.time.as_second(), serde_json::to_string(&notice)?);
+        let now = notice.time.as_second();
+        let json = serde_json::to_string(&notice)?;
         let is_settled = "ticket NOT IN (SELECT id FROM tickets WHERE status = 'open')";
         let oldest = "SELECT seq FROM notices ORDER BY seq LIMIT 100";
-        let forget = format!("DELETE FROM notices WHERE seq IN ({oldest}) AND time < ?1 AND {is_settled}");
-        self.database.execute(&forget, cells![now - KEPT_FOR.as_secs()])?;
+        let delete = format!("DELETE FROM notices WHERE seq IN ({oldest}) AND time < ?1 AND {is_settled}");
+        self.database.execute(&delete, cells![now.saturating_sub(RETENTION.as_secs())])?;
         self.database.insert("notices (time, ticket, notice)", "", cells![now, &ticket.id, &json])
     }
 
+    /// Stores a channel's progress, in place of what was stored before.
     pub fn store_delivery(&self, channel: &str, delivery: &Delivery) -> Result<(), VaultError> {
         let sql = "INSERT INTO channels VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET progress = ?2";
         self.database.execute(sql, cells![channel, &serde_json::to_string(delivery)?])
@@ -65,11 +71,12 @@ impl Writer<'_> {
 }
 
 impl Vault {
-    /// A channel that is new starts at the oldest ticket which is still open.
+    /// Returns a channel's progress, and whether the channel is new. A new channel starts at the oldest ticket that is
+    /// still open.
     pub fn delivery(&self, channel: &str) -> Result<(Delivery, bool), VaultError> {
-        if let Some(known) =
-            self.database.row("SELECT progress FROM channels WHERE id = ?1", cells![channel], |row| row.json(0))?
-        {
+        let stored =
+            self.database.row("SELECT progress FROM channels WHERE id = ?1", cells![channel], |row| row.json(0))?;
+        if let Some(known) = stored {
             return Ok((known, false));
         }
         let open = "SELECT min(seq) - 1 FROM notices WHERE ticket IN (SELECT id FROM tickets WHERE status = 'open')";
@@ -77,17 +84,15 @@ impl Vault {
         Ok((Delivery { done: self.database.number(&sql, &[])?, ..Delivery::default() }, true))
     }
 
-    /// The next notice, with its position.
+    /// Returns the first notice after position `done`, with its own position.
     pub fn notice_after(&self, done: i64) -> Result<Option<(i64, Notice)>, VaultError> {
         let sql = "SELECT seq, notice FROM notices WHERE seq > ?1 ORDER BY seq LIMIT 1";
         self.database.row(sql, cells![done], |row| Ok((row.integer(0)?, row.json(1)?)))
     }
 
+    /// Counts the notices after position `done`.
     pub fn notices_after(&self, done: i64) -> Result<u32, VaultError> {
-        Ok(self
-            .database
-            .number("SELECT count(*) FROM notices WHERE seq > ?1", cells![done])?
-            .try_into()
-            .unwrap_or(u32::MAX))
+        let count = self.database.number("SELECT count(*) FROM notices WHERE seq > ?1", cells![done])?;
+        Ok(count.try_into().unwrap_or(u32::MAX))
     }
 }

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use crate::{Vault, VaultError, Writer, cells};
 
 impl Writer<'_> {
-    /// Without `replaces`, a pin that another process has just made stands. Says whether this one was stored.
+    /// Stores a tool's definition, and returns whether it was stored. Unless `replaces` is set, an existing pin stands,
+    /// such as one that another process has just made.
     pub fn pin(&self, server: &str, tool: &str, definition: &str, replaces: bool) -> Result<bool, VaultError> {
         let on_conflict = if replaces { "UPDATE SET definition = ?3" } else { "NOTHING" };
         let sql =
@@ -15,10 +16,11 @@ impl Writer<'_> {
 }
 
 impl Vault {
+    /// Returns the pinned definition of each of a server's tools, by the tool's name.
     pub fn pins(&self, server: &str) -> Result<HashMap<String, String>, VaultError> {
-        let read = |row: crate::Row<'_>| Ok((row.text(0)?.to_owned(), row.text(1)?.to_owned()));
-        self.database
-            .rows("SELECT tool, definition FROM pins WHERE server = ?1", cells![server], read)
-            .map(HashMap::from_iter)
+        let sql = "SELECT tool, definition FROM pins WHERE server = ?1";
+        let pins =
+            self.database.rows(sql, cells![server], |row| Ok((row.text(0)?.to_owned(), row.text(1)?.to_owned())))?;
+        Ok(HashMap::from_iter(pins))
     }
 }

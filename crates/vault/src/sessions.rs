@@ -6,19 +6,23 @@ use jiff::Timestamp;
 use crate::{Vault, VaultError, Writer, cells};
 
 impl Writer<'_> {
+    /// Stores a session's state until `until`, in place of any earlier state, and deletes the marks that have expired.
     pub fn mark_session(
         &self,
-        id: &str,
-        conduct: &SessionState,
-        (now, expires): (Timestamp, Timestamp),
+        identity: &str,
+        state: &SessionState,
+        now: Timestamp,
+        until: Timestamp,
     ) -> Result<(), VaultError> {
-        self.database
-            .execute("DELETE FROM marked_sessions WHERE expires < ?1 OR id = ?2", cells![now.as_second(), id])?;
-        self.database.insert("marked_sessions", "", cells![id, &serde_json::to_string(conduct)?, expires.as_second()])
+        let delete = "DELETE FROM marked_sessions WHERE expires < ?1 OR id = ?2";
+        self.database.execute(delete, cells![now.as_second(), identity])?;
+        let json = serde_json::to_string(state)?;
+        self.database.insert("marked_sessions", "", cells![identity, &json, until.as_second()])
     }
 }
 
 impl Vault {
+    /// Returns the state that was stored for a session, unless it has expired.
     pub fn marked_session(&self, id: &str, now: Timestamp) -> Result<Option<SessionState>, VaultError> {
         let sql = "SELECT conduct FROM marked_sessions WHERE id = ?1 AND expires >= ?2";
         self.database.row(sql, cells![id, now.as_second()], |row| row.json(0))

@@ -7,9 +7,10 @@ use jiff::Timestamp;
 use tlog_tiles::{EMPTY_HASH, Hash, record_hash};
 
 use crate::entry::LedgerKey;
-use crate::tree::Tree;
+use crate::tree::{MAX_TREE_SIZE, Tree};
 use crate::{Database, DatabaseUrl, Durability, Team, Unsynced, VaultError, cells, key_file, rotation};
 
+/// The names of all the vault's tables.
 pub(crate) const TABLES: [&str; 12] = [
     "entries",
     "links",
@@ -24,7 +25,7 @@ pub(crate) const TABLES: [&str; 12] = [
     "channels",
     "model_calls",
 ];
-/// Each format's changes to the one before it, in SQLite.
+/// Each element is one format's changes to the format before it, for SQLite.
 const FORMATS: [&str; 4] = ["
     CREATE TABLE entries (seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, entry TEXT NOT NULL);
     CREATE TABLE spent_grants (nonce TEXT PRIMARY KEY, expires INTEGER NOT NULL) WITHOUT ROWID;
@@ -49,55 +50,76 @@ const FORMATS: [&str; 4] = ["
     CREATE TABLE channels (id TEXT PRIMARY KEY, progress TEXT NOT NULL);", "
     CREATE TABLE model_calls (model TEXT NOT NULL, time INTEGER NOT NULL);"];
 
+/// The signed ledger, with the tickets, spent grants and other state that are stored beside it.
 pub struct Vault {
     pub(crate) database: Database,
     pub(crate) key: LedgerKey,
-    /// Of its file, whether or not that is used.
+    /// The path of the SQLite file. The key is beside that path even when PostgreSQL is used instead.
     pub(crate) path: PathBuf,
+    /// On a member's machine, this is the server that holds the ledger and the tickets.
     pub(crate) team: Option<Team>,
+    /// On a team's server, this is the name of the member being served.
     pub(crate) member: Option<String>,
 }
 
-/// Changes that are stored together or not at all.
+/// An open write transaction, whose changes are stored together or not at all.
 pub struct Writer<'a> {
     pub(crate) database: &'a Database,
     pub(crate) tree: Tree<'a>,
     pub(crate) key: &'a LedgerKey,
-    /// With one, a receipt or a ticket's change goes there at once, whatever becomes of the rest.
+    /// With a team, a receipt or a change to a ticket goes to its server at once, even if the transaction then fails.
     pub team: Option<&'a Team>,
     pub(crate) member: Option<&'a str>,
     /// One transaction's receipts have neighbouring ids, so that they dirty one page of the index and not one each.
     pub(crate) next_id: Cell<u64>,
-    /// The next entry's position, and the hash of the last.
-    pub(crate) end: Cell<(i64, Hash)>,
+    pub(crate) end: Cell<LedgerEnd>,
+}
+
+/// The place where the next entry goes.
+#[derive(Clone, Copy)]
+pub(crate) struct LedgerEnd {
+    /// The next entry's position, which is also the number of entries.
+    pub next_seq: i64,
+    /// The leaf hash of the last entry.
+    pub last_hash: Hash,
 }
 
 impl Vault {
+    /// Opens or creates the vault in the SQLite file at `path`.
     pub fn open(path: &Path) -> Result<Self, VaultError> {
         Self::open_in(None, path)
     }
 
-    /// In the shared database, or else in the file. Either way its key is beside the file, with the extension `key`.
+    /// Opens the vault in the shared database if there is one, and otherwise in the file at `path`. Either way the key
+    /// is beside `path`, with the extension `key`.
     pub fn open_in(shared: Option<&DatabaseUrl>, path: &Path) -> Result<Self, VaultError> {
         let key = LedgerKey::new(key_file::read_or_create(&path.with_extension("key"))?);
         let database = Database::open(shared, path, &FORMATS)?;
         let mut vault = Self { database, key, path: path.to_owned(), team: None, member: None };
-        if rotation::waiting_key(path).exists() {
+        if rotation::pending_key_path(path).exists() {
+            // Any write finishes a key rotation that was cut short.
             vault.write(Durability::WithNextWrite, |_| Ok::<_, VaultError>(()))?;
         }
         Ok(vault)
     }
 
-    /// Puts on the disk whatever was written [`Durability::WithNextWrite`].
+    /// Puts on the disk whatever was written with [`Durability::WithNextWrite`].
     pub fn sync(&self) -> Result<(), VaultError> {
-        self.unsynced().iter().try_for_each(Unsynced::sync)
+        if let Some(unsynced) = self.unsynced() {
+            unsynced.sync()?;
+        }
+        Ok(())
     }
 
-    /// `None` where every write is synced.
+    /// Returns a handle that can sync the ledger later, or `None` if every write to the ledger is synced anyway.
     pub fn unsynced(&self) -> Option<Unsynced> {
-        self.database.unsynced().filter(|_| self.team.is_none())
+        if self.team.is_some() {
+            return None;
+        }
+        self.database.unsynced()
     }
 
+    /// Runs `changes` in one transaction, which holds the write lock and is rolled back if `changes` fails or panics.
     pub fn write<T, E: From<VaultError>>(
         &mut self,
         durability: Durability,
@@ -105,45 +127,64 @@ impl Vault {
     ) -> Result<T, E> {
         let Self { database, key, path, team, member } = self;
         database.write(durability, || {
-            let last = "SELECT seq, entry FROM entries ORDER BY seq DESC LIMIT 1";
-            let end = match database.row(last, &[], |row| Ok((row.integer(0)?, row.bytes(1)?.to_vec())))? {
-                Some((seq, entry)) => {
-                    if !key.is_named_in(&entry) {
-                        *key = rotation::key_in_use(&path.with_extension("key"), &entry)?;
-                    }
-                    (seq + 1, record_hash(&entry))
-                }
-                None if database.is_shared() && path.exists() && Self::open(path)?.size()? > 0 => {
-                    return Err(VaultError::NotMoved(path.clone()).into());
-                }
-                None => (0, EMPTY_HASH),
-            };
+            let end = find_ledger_end(database, key, path)?;
             let writer = Writer {
                 database,
-                tree: Tree::new(database, end.0),
+                tree: Tree::new(database, end.next_seq),
                 key,
                 team: team.as_ref(),
                 member: member.as_deref(),
-                next_id: new_number()?.into(),
-                end: end.into(),
+                next_id: Cell::new(new_number()?),
+                end: Cell::new(end),
             };
             let result = changes(&writer)?;
-            Ok(writer.tree.grow(writer.end.get().0).map(|()| result)?)
+            writer.tree.grow(writer.end.get().next_seq)?;
+            Ok(result)
         })
     }
 }
 
+/// Reads the ledger's last entry, and reloads `key` if another process has rotated it. Call this with the write lock.
+fn find_ledger_end(database: &Database, key: &mut LedgerKey, path: &Path) -> Result<LedgerEnd, VaultError> {
+    let sql = "SELECT seq, entry FROM entries ORDER BY seq DESC LIMIT 1";
+    let last = database.row(sql, &[], |row| Ok((row.integer(0)?, row.bytes(1)?.to_vec())))?;
+    let Some((seq, entry)) = last else {
+        if database.is_shared() && path.exists() && Vault::open(path)?.size()? > 0 {
+            return Err(VaultError::NotMoved(path.to_owned()));
+        }
+        return Ok(LedgerEnd { next_seq: 0, last_hash: EMPTY_HASH });
+    };
+    if !key.is_named_in(&entry) {
+        *key = rotation::key_in_use(&path.with_extension("key"), &entry)?;
+    }
+    let next_seq = position_after(seq)?;
+    // Only an edited row has such a position, and the tree's arithmetic would overflow on it.
+    if next_seq < 0 || next_seq.cast_unsigned() >= MAX_TREE_SIZE {
+        return Err(VaultError::Malformed);
+    }
+    Ok(LedgerEnd { next_seq, last_hash: record_hash(&entry) })
+}
+
+/// Adds one to a position that came from the database or the network, and so may be any number.
+pub(crate) fn position_after(seq: i64) -> Result<i64, VaultError> {
+    seq.checked_add(1).ok_or(VaultError::Malformed)
+}
+
 impl Writer<'_> {
-    /// A write that changes nothing.
+    /// Inserts a row and deletes it again, so that committing shows whether the vault can be written.
     pub fn try_the_disk(&self) -> Result<(), VaultError> {
         self.database.insert("spent_grants", "", cells!["trial", 0])?;
         self.database.execute("DELETE FROM spent_grants WHERE nonce = 'trial'", &[])
     }
 
+    /// Returns whether the grant with this nonce has been used.
     pub fn is_spent(&self, nonce: &str) -> Result<bool, VaultError> {
-        Ok(self.database.row("SELECT nonce FROM spent_grants WHERE nonce = ?1", cells![nonce], |_| Ok(()))?.is_some())
+        let row = self.database.row("SELECT nonce FROM spent_grants WHERE nonce = ?1", cells![nonce], |_| Ok(()))?;
+        Ok(row.is_some())
     }
 
+    /// Records that the grant with this nonce has been used.
+    ///
     /// A nonce is remembered for a day past its grant's expiry, in case the clock steps back.
     pub fn spend(&self, nonce: &str, expires: Timestamp, now: Timestamp) -> Result<(), VaultError> {
         // This reads the whole table, so only one nonce in 256 does it.
@@ -154,6 +195,7 @@ impl Writer<'_> {
     }
 }
 
+/// Returns a random id of 14 hexadecimal digits, of the kind that receipts and tickets have.
 pub fn new_id() -> Result<String, VaultError> {
     new_number().map(as_id)
 }
@@ -162,6 +204,7 @@ fn new_number() -> Result<u64, VaultError> {
     Ok(getrandom::u64()?)
 }
 
+/// Formats the low 56 bits of `number` as an id.
 pub(crate) fn as_id(number: u64) -> String {
     format!("{:014x}", number % (1 << 56))
 }

@@ -4,11 +4,12 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{Database, Vault, VaultError, Writer, cells};
 
-const KEPT_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
+const RETENTION: SignedDuration = SignedDuration::from_hours(7 * 24);
 
+/// A task in the form in which it is stored.
 pub struct StoredTask<'a> {
     pub id: &'a str,
-    /// That of the server which took it.
+    /// The working folder of the server that took the task.
     pub folder: &'a str,
     pub actor: &'a str,
     pub is_open: bool,
@@ -16,14 +17,17 @@ pub struct StoredTask<'a> {
 }
 
 impl Writer<'_> {
+    /// Returns the JSON of a task, as this transaction sees it.
     pub fn task(&self, folder: &str, id: &str) -> Result<Option<String>, VaultError> {
         select(self.database, folder, id)
     }
 
+    /// Stores or replaces a task, and deletes the tasks of its folder that have not changed for a week.
     pub fn store_task(&self, task: &StoredTask<'_>, now: Timestamp) -> Result<(), VaultError> {
-        let (now, kept) = (now.as_microsecond(), KEPT_FOR.as_micros() as i64);
-        let forget = "DELETE FROM tasks WHERE id = ?1 OR (folder = ?2 AND updated < ?3)";
-        self.database.execute(forget, cells![task.id, task.folder, now - kept])?;
+        let now = now.as_microsecond();
+        let cutoff = now.saturating_sub(RETENTION.as_micros() as i64);
+        let delete = "DELETE FROM tasks WHERE id = ?1 OR (folder = ?2 AND updated < ?3)";
+        self.database.execute(delete, cells![task.id, task.folder, cutoff])?;
         self.database.insert(
             "tasks",
             "",
@@ -33,11 +37,13 @@ impl Writer<'_> {
 }
 
 impl Vault {
+    /// Returns the JSON of the task with this id, if the server in `folder` took it.
     pub fn task(&self, folder: &str, id: &str) -> Result<Option<String>, VaultError> {
         select(&self.database, folder, id)
     }
 
-    /// Newest first: one actor's tasks, or with no actor everyone's open ones.
+    /// Calls `visit` with the JSON of each of an actor's tasks, newest first. With no actor, it visits everyone's open
+    /// tasks.
     pub fn each_task(
         &self,
         folder: &str,
@@ -46,7 +52,10 @@ impl Vault {
     ) -> Result<(), VaultError> {
         let filter = "folder = ?1 AND (actor = ?2 OR (?2 IS NULL AND is_open = 1))";
         let sql = format!("SELECT task FROM tasks WHERE {filter} ORDER BY updated DESC");
-        self.database.each(&sql, cells![folder, actor], |row| visit(row.text(0)?).map(|()| true))
+        self.database.each(&sql, cells![folder, actor], |row| {
+            visit(row.text(0)?)?;
+            Ok(true)
+        })
     }
 }
 

@@ -14,42 +14,51 @@ pub use self::answers::{Answer, Approver, TicketError};
 use crate::store::new_id;
 use crate::{Cell, Database, News, Query, Vault, VaultError, Writer, cells};
 
+/// A held action, and what people have answered about it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
     pub id: String,
     pub status: TicketStatus,
     pub created: Timestamp,
     pub expires: Timestamp,
+    /// The digest of exactly what a single approval covers.
     pub subject: Digest,
-    /// What it would cover as a lease.
+    /// The digest of what the ticket covers if it is approved as a lease.
     pub lease: Digest,
     #[serde(flatten)]
     pub request: Request,
-    /// What the action gets if it is approved.
+    /// The rights that the action gets if it is approved.
     pub rights: Rights,
     #[serde(default)]
     pub preview: Preview,
+    /// Two different people must approve the action.
     #[serde(default)]
     pub needs_two: bool,
     #[serde(default)]
     pub approvals: Vec<Approval>,
 }
 
+/// One person's approval of a ticket. Only the signed receipt that it names is believed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Approval {
+    /// The approver's [`Approver::id`].
     pub approver: String,
+    /// The approver's name, for people to read.
     pub by: String,
+    /// The id of the receipt that records the approval.
     pub receipt: String,
+    /// The end of the lease, or `None` if the approval is for one run.
     pub until: Option<Timestamp>,
 }
 
+/// The stage that a ticket has reached.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display, IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum TicketStatus {
     Open,
     Approved,
-    /// Approved for any number of runs, until it expires or is revoked.
+    /// The action is approved for any number of runs, until the lease expires or is revoked.
     Leased,
     Denied,
     /// Nobody answered in time, which is a denial.
@@ -59,14 +68,14 @@ pub enum TicketStatus {
 }
 
 impl Ticket {
-    /// Whether its time has run out unused, whether or not that is on the record yet.
+    /// Returns whether the ticket's time has run out unused, whether or not that is on the record yet.
     pub(crate) fn has_lapsed(&self, now: Timestamp) -> bool {
         self.expires <= now && !matches!(self.status, TicketStatus::Denied | TicketStatus::Closed)
     }
 }
 
-/// The lease that covers a grant, or else the ticket that is waiting, or answered and unused, for its subject.
-fn live(database: &Database, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
+/// Returns the lease that covers a grant, or else the ticket for its subject that is waiting, or answered and unused.
+fn find_live(database: &Database, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
     let filter = "subject IN (?1, ?2) AND status NOT IN ('closed', 'expired') AND expires > ?3";
     let tickets =
         select(database, filter, cells![claims.subject.as_str(), claims.lease.as_str(), now.as_millisecond()])?;
@@ -74,38 +83,57 @@ fn live(database: &Database, claims: &Claims, now: Timestamp) -> Result<Option<T
 }
 
 impl Writer<'_> {
+    /// Denies the tickets that have expired, and then returns the lease or the unused ticket that matches `claims`.
     pub fn live_ticket(&self, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
         self.deny_expired(now)?;
-        live(self.database, claims, now)
+        find_live(self.database, claims, now)
     }
 
+    /// Opens a ticket for a held action, and queues a notice for the approval channels.
     pub fn open_ticket(
         &self,
         claims: &Claims,
-        (request, preview): (Request, Preview),
-        (created, expires): (Timestamp, Timestamp),
+        request: Request,
+        preview: Preview,
+        now: Timestamp,
+        expires: Timestamp,
     ) -> Result<Ticket, VaultError> {
         let Claims { subject, lease, rights, needs_two, .. } = claims.clone();
-        let (id, status, approvals) = (new_id()?, TicketStatus::Open, Vec::new());
-        let ticket =
-            Ticket { id, status, created, expires, subject, lease, request, rights, preview, needs_two, approvals };
+        let ticket = Ticket {
+            id: new_id()?,
+            status: TicketStatus::Open,
+            created: now,
+            expires,
+            subject,
+            lease,
+            request,
+            rights,
+            preview,
+            needs_two,
+            approvals: Vec::new(),
+        };
         self.store_ticket(&ticket)?;
-        self.announce(&ticket, News::Held, None).map(|()| ticket)
+        self.queue_notice(&ticket, News::Held, None)?;
+        Ok(ticket)
     }
 
-    /// A lease is not used up.
+    /// Closes a ticket that is approved for one run. Any other ticket is left as it is, so a lease is not used up.
     pub fn use_approval(&self, ticket: &Ticket) -> Result<(), VaultError> {
+        if ticket.status != TicketStatus::Approved {
+            return Ok(());
+        }
         match self.team {
-            _ if ticket.status != TicketStatus::Approved => Ok(()),
             Some(team) => team.ask(Query::UseApproval(ticket.id.clone())),
             None => self.close_ticket(ticket),
         }
     }
 
+    /// Returns the ticket with exactly this id from this vault's own database.
     pub(crate) fn ticket(&self, id: &str) -> Result<Option<Ticket>, VaultError> {
         Ok(select(self.database, "id = ?1", cells![id])?.pop())
     }
 
+    /// Marks a ticket as closed, with no receipt and no notice.
     pub fn close_ticket(&self, ticket: &Ticket) -> Result<(), VaultError> {
         self.store_ticket(&Ticket { status: TicketStatus::Closed, ..ticket.clone() })
     }
@@ -122,13 +150,15 @@ impl Writer<'_> {
 }
 
 impl Vault {
+    /// Returns the lease that covers `claims`, or else their ticket that is waiting, or answered and unused.
     pub fn live_ticket(&self, claims: &Claims, now: Timestamp) -> Result<Option<Ticket>, VaultError> {
         match &self.team {
             Some(team) => team.ask(Query::LiveTicket(claims.clone().into())),
-            None => live(&self.database, claims, now),
+            None => find_live(&self.database, claims, now),
         }
     }
 
+    /// Returns the tickets that are waiting for an answer, in the order in which they expire.
     pub fn open_tickets(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
         match &self.team {
             Some(team) => team.ask(Query::OpenTickets),
@@ -136,12 +166,13 @@ impl Vault {
         }
     }
 
-    /// The newest `most`, whatever their state.
+    /// Returns the `max` tickets that expire last, whatever their status.
     pub fn tickets(&self, max: u32) -> Result<Vec<Ticket>, VaultError> {
         self.insist_on_own_ledger()?;
         select(&self.database, "id IN (SELECT id FROM tickets ORDER BY expires DESC LIMIT ?1)", cells![i64::from(max)])
     }
 
+    /// Returns the ticket with exactly this id.
     pub fn ticket(&self, id: &str) -> Result<Option<Ticket>, VaultError> {
         match &self.team {
             Some(team) => team.ask(Query::Ticket(id.to_owned())),
@@ -149,6 +180,7 @@ impl Vault {
         }
     }
 
+    /// Returns the leases that are in force, in the order in which they expire.
     pub fn leases(&self, now: Timestamp) -> Result<Vec<Ticket>, VaultError> {
         match &self.team {
             Some(team) => team.ask(Query::Leases),

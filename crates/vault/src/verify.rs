@@ -9,6 +9,8 @@ use crate::Head;
 use crate::canonical::Canonical;
 use crate::entry::{ENTRY_VERSION, is_signed_by};
 
+/// The reason why a ledger, a checkpoint or a proof failed verification.
+///
 /// Entries are numbered from 1 here, as the lines of an export are.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Break {
@@ -46,6 +48,7 @@ pub enum Break {
     Proof(String),
 }
 
+/// What verification found of a ledger that is intact.
 #[derive(Debug)]
 pub struct Verified {
     pub(crate) entries: u64,
@@ -53,50 +56,65 @@ pub struct Verified {
     signers: Vec<String>,
 }
 
+/// Verifies a ledger: pass each line to [`Verifier::feed`] in order, and then call [`Verifier::finish`].
 pub struct Verifier {
     /// A key that must be among the signers.
     trusted: Option<String>,
-    /// Each was named by the last entry of the one before.
+    /// The keys that have signed so far. Each was named by the last entry of the key before it.
     signers: Vec<String>,
     checkpoint: Option<Head>,
     entries: u64,
     last: Canonical,
     last_leaf: Hash,
-    spare: Canonical,
+    /// The buffer for the line being read. It changes places with `last`, so that neither is allocated again.
+    current: Canonical,
     /// The roots of the complete subtrees of the RFC 6962 tree, largest first.
     subtrees: Vec<Hash>,
     root_at_checkpoint: Hash,
 }
 
 impl Verified {
+    /// Returns the number of entries in the ledger.
     pub fn entries(&self) -> u64 {
         self.entries
     }
 
+    /// Returns the root hash of the ledger's tree, in base64.
     pub fn root(&self) -> String {
         self.root.to_string()
     }
 
-    /// Oldest first.
+    /// Returns the public keys that signed the ledger, oldest first.
     pub fn signers(&self) -> &[String] {
         &self.signers
     }
 }
 
 impl Verifier {
-    /// `trusted` may be any key that the ledger has had. Without it, the first entry's is taken on trust.
+    /// Starts a verification, against `checkpoint` if there is one.
+    ///
+    /// `trusted` may be any key that the ledger has had. Without it, the first entry's key is taken on trust.
     pub fn new(trusted: Option<&str>, checkpoint: Option<Head>) -> Self {
-        let (signers, entries, last, spare, subtrees) = Default::default();
-        let (trusted, last_leaf, root_at_checkpoint) = (trusted.map(str::to_owned), EMPTY_HASH, EMPTY_HASH);
-        Self { trusted, signers, checkpoint, entries, last, last_leaf, spare, subtrees, root_at_checkpoint }
+        Self {
+            trusted: trusted.map(str::to_owned),
+            signers: Vec::new(),
+            checkpoint,
+            entries: 0,
+            last: Canonical::default(),
+            last_leaf: EMPTY_HASH,
+            current: Canonical::default(),
+            subtrees: Vec::new(),
+            root_at_checkpoint: EMPTY_HASH,
+        }
     }
 
+    /// Checks that `line` follows the lines before it. The ledger is not verified until [`Self::finish`] passes too.
     pub fn feed(&mut self, line: &[u8]) -> Result<(), Break> {
         let number = self.entries + 1;
         let unreadable = |cause: String| Break::Unreadable { entry: number, cause };
-        self.spare.read(line).map_err(|error| unreadable(error.to_string()))?;
+        self.current.read(line).map_err(|error| unreadable(error.to_string()))?;
         let field = |name: &str| {
-            let value = self.spare.field(name).and_then(|value| std::str::from_utf8(value).ok());
+            let value = self.current.field(name).and_then(|value| std::str::from_utf8(value).ok());
             value.ok_or_else(|| unreadable(format!("it has no {} field", name.trim_end_matches(':'))))
         };
 
@@ -112,50 +130,70 @@ impl Verifier {
             self.check_last_signature()?;
             return Err(Break::Changed { entry: number });
         }
-        let (named, successor) = (unquoted(field("\"signer\":")?), successor_in(&self.last));
-        match successor.or(self.signers.last().map(String::as_str)) {
-            Some(expected) if expected != named => {
-                self.check_last_signature()?;
-                return Err(Break::OtherSigner { entry: number, expected: expected.to_owned() });
-            }
-            Some(_) if successor.is_none() => {}
-            _ => {
-                self.check_last_signature()?;
-                self.signers.push(named.to_owned());
-            }
+        let signer = unquoted(field("\"signer\":")?);
+        let successor = successor_in(&self.last);
+        let expected = successor.or(self.signers.last().map(String::as_str));
+        if let Some(expected) = expected
+            && expected != signer
+        {
+            self.check_last_signature()?;
+            return Err(Break::OtherSigner { entry: number, expected: expected.to_owned() });
+        }
+        let is_new_signer = successor.is_some() || self.signers.is_empty();
+        if is_new_signer {
+            self.check_last_signature()?;
+            self.signers.push(signer.to_owned());
         }
 
-        self.last_leaf = record_hash(&self.spare.text);
-        std::mem::swap(&mut self.last, &mut self.spare);
+        self.last_leaf = record_hash(&self.current.text);
+        std::mem::swap(&mut self.last, &mut self.current);
         self.grow_tree(self.last_leaf);
         Ok(())
     }
 
+    /// Checks the last entry's signature, which vouches for all the entries, and then the trusted key and the
+    /// checkpoint.
     pub fn finish(self) -> Result<Verified, Break> {
         self.check_last_signature()?;
-        if let Some(trusted) = self.trusted.as_ref().filter(|key| self.entries > 0 && !self.signers.contains(key)) {
+        if let Some(trusted) = &self.trusted
+            && self.entries > 0
+            && !self.signers.contains(trusted)
+        {
             return Err(Break::NeverSigned(trusted.clone()));
         }
         if let Some(checkpoint) = &self.checkpoint {
-            let (covered, keys) = (checkpoint.size, [&self.signers, self.trusted.as_slice()].concat());
-            let is_signed = keys.is_empty() || checkpoint.is_signed_by_one_of(&keys);
-            let is_of_this_ledger = keys.iter().all(|key| key.split('+').next() == Some(&checkpoint.origin));
-            // A tail that was cut may have taken the checkpoint's key with it.
-            if self.entries < covered && is_of_this_ledger {
-                return Err(Break::Truncated { covered, found: self.entries });
-            } else if !is_signed {
-                return Err(Break::CheckpointSignature);
-            } else if self.root_at_checkpoint != checkpoint.root {
-                return Err(Break::Rewritten { covered });
-            }
+            self.check_checkpoint(checkpoint)?;
         }
         Ok(Verified { entries: self.entries, root: self.root(), signers: self.signers })
     }
 
+    fn check_checkpoint(&self, checkpoint: &Head) -> Result<(), Break> {
+        let covered = checkpoint.size;
+        let keys = [&self.signers, self.trusted.as_slice()].concat();
+        let is_of_this_ledger = keys.iter().all(|key| key.split('+').next() == Some(&checkpoint.origin));
+        // This comes before the signature, since a tail that was cut may have taken the checkpoint's key with it.
+        if self.entries < covered && is_of_this_ledger {
+            return Err(Break::Truncated { covered, found: self.entries });
+        }
+        if !keys.is_empty() && !checkpoint.is_signed_by_one_of(&keys) {
+            return Err(Break::CheckpointSignature);
+        }
+        if self.root_at_checkpoint != checkpoint.root {
+            return Err(Break::Rewritten { covered });
+        }
+        Ok(())
+    }
+
     fn check_last_signature(&self) -> Result<(), Break> {
-        let is_signed =
-            |key: &String| serde_json::from_slice(&self.last.text).is_ok_and(|entry: Value| is_signed_by(&entry, key));
-        if self.signers.last().is_none_or(is_signed) { Ok(()) } else { Err(Break::Changed { entry: self.entries }) }
+        let Some(key) = self.signers.last() else {
+            return Ok(());
+        };
+        if let Ok(entry) = serde_json::from_slice::<Value>(&self.last.text)
+            && is_signed_by(&entry, key)
+        {
+            return Ok(());
+        }
+        Err(Break::Changed { entry: self.entries })
     }
 
     fn grow_tree(&mut self, leaf: Hash) {
@@ -177,9 +215,13 @@ fn unquoted(value: &str) -> &str {
     value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or_default()
 }
 
+/// Returns the key that takes over after `entry`, if `entry` retires a key.
 fn successor_in(entry: &Canonical) -> Option<&str> {
-    entry.field("\"kind\":").filter(|kind| *kind == b"\"retire\"")?;
-    Some(unquoted(std::str::from_utf8(entry.field("\"successor\":")?).ok()?))
+    if entry.field("\"kind\":")? != b"\"retire\"" {
+        return None;
+    }
+    let successor = std::str::from_utf8(entry.field("\"successor\":")?).ok()?;
+    Some(unquoted(successor))
 }
 
 #[cfg(test)]

@@ -1,4 +1,6 @@
-//! How a ticket is settled: by a person, by the clock, or by being withdrawn. Each way is one transaction with its receipt.
+//! How a ticket is settled: by a person, by the clock, or by being withdrawn.
+//!
+//! Each change is stored in one transaction with its receipt.
 
 use std::collections::BTreeSet;
 
@@ -11,23 +13,26 @@ use crate::{Durability, News, Query, Vault, VaultError, Writer, cells};
 
 const EXPIRED: &str = "status = 'open' AND expires <= ?1";
 
+/// A person's answer to a ticket.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
     Approve,
     LeaseUntil(Timestamp),
-    /// Also takes back a lease, or an approval that is not yet used.
+    /// Denying also takes back a lease, or an approval that has not been used yet.
     Deny,
 }
 
+/// The person who answers a ticket.
 #[derive(Debug, Clone)]
 pub struct Approver {
-    /// Such as `uid:1000`, `telegram:42` or `actor:ana`. No two approvals of a ticket have the same.
+    /// An identity such as `uid:1000`, `telegram:42` or `actor:ana`. No two approvals of one ticket share an id.
     pub id: String,
-    /// For people to read, with the channel.
+    /// The person's name and the channel that they used, for people to read.
     pub name: String,
 }
 
+/// The reason why a ticket could not be found or answered.
 #[derive(Debug, thiserror::Error)]
 pub enum TicketError {
     #[error(
@@ -49,7 +54,8 @@ pub enum TicketError {
 }
 
 impl Vault {
-    /// Of answers that race, the first counts and the rest are errors.
+    /// Records a person's answer, and returns the ticket as it then is. If answers race, the first counts and the rest
+    /// are errors.
     pub fn answer(
         &mut self,
         id: &str,
@@ -59,74 +65,96 @@ impl Vault {
     ) -> Result<Ticket, TicketError> {
         self.deny_expired(now)?;
         self.write(Durability::Now, |writer| {
-            let mut ticket = writer.ticket(id)?.ok_or(TicketError::Missing(id.into()))?;
-            let (id, by) = (ticket.id.clone(), approver.name.clone());
-            let news = match (ticket.status, answer) {
-                _ if ticket.has_lapsed(now) => return Err(TicketError::Expired { id, at: ticket.expires }),
-                (TicketStatus::Open, Answer::Approve) => writer.approve(&mut ticket, approver, None)?,
-                (TicketStatus::Open, Answer::LeaseUntil(until)) => {
-                    writer.approve(&mut ticket, approver, Some(until))?
-                }
-                (TicketStatus::Open | TicketStatus::Approved, Answer::Deny) => {
-                    ticket.status = TicketStatus::Denied;
-                    writer.append(Event::Deny { ticket: id, by }).map(|_| News::Denied)?
-                }
-                (TicketStatus::Leased, Answer::Deny) => {
-                    ticket.status = TicketStatus::Closed;
-                    writer.append(Event::Revoke { ticket: id, by }).map(|_| News::Revoked)?
-                }
-                (status, _) => return Err(TicketError::Answered { id, status }),
+            let Some(mut ticket) = writer.ticket(id)? else {
+                return Err(TicketError::Missing(id.into()));
             };
+            if ticket.has_lapsed(now) {
+                return Err(TicketError::Expired { id: ticket.id, at: ticket.expires });
+            }
+            let news = writer.apply_answer(&mut ticket, answer, approver)?;
             writer.store_ticket(&ticket)?;
-            Ok(writer.announce(&ticket, news, Some(&approver.name)).map(|()| ticket)?)
+            writer.queue_notice(&ticket, news, Some(&approver.name))?;
+            Ok(ticket)
         })
     }
 
+    /// Returns the one ticket whose id begins with `prefix`, ignoring case and surrounding space.
     pub fn ticket_starting_with(&self, prefix: &str) -> Result<Ticket, TicketError> {
         let prefix = prefix.trim().to_lowercase();
         let mut found = select(&self.database, "?1 != '' AND id >= ?1 AND id < ?1 || '~'", cells![&prefix])?;
-        match found.pop() {
-            Some(_) if !found.is_empty() => Err(TicketError::Ambiguous(prefix)),
-            only => only.ok_or(TicketError::Missing(prefix)),
+        if found.len() > 1 {
+            return Err(TicketError::Ambiguous(prefix));
         }
+        found.pop().ok_or(TicketError::Missing(prefix))
     }
 
-    /// Writes only if there is any such ticket.
+    /// Records a denial for each open ticket whose time has run out. The write lock is taken only if there is one.
     pub fn deny_expired(&mut self, now: Timestamp) -> Result<(), VaultError> {
-        match self.team.is_some() || select(&self.database, EXPIRED, cells![now.as_millisecond()])?.is_empty() {
-            true => Ok(()),
-            false => self.write(Durability::Now, |writer| writer.deny_expired(now)),
+        if self.team.is_some() {
+            return Ok(());
         }
+        if select(&self.database, EXPIRED, cells![now.as_millisecond()])?.is_empty() {
+            return Ok(());
+        }
+        self.write(Durability::Now, |writer| writer.deny_expired(now))
     }
 }
 
 impl Writer<'_> {
+    /// Appends the answer's receipt and changes `ticket`, which the caller then stores.
+    fn apply_answer(&self, ticket: &mut Ticket, answer: Answer, approver: &Approver) -> Result<News, TicketError> {
+        match (ticket.status, answer) {
+            (TicketStatus::Open, Answer::Approve) => self.approve(ticket, approver, None),
+            (TicketStatus::Open, Answer::LeaseUntil(until)) => self.approve(ticket, approver, Some(until)),
+            (TicketStatus::Open | TicketStatus::Approved, Answer::Deny) => {
+                ticket.status = TicketStatus::Denied;
+                self.append(Event::Deny { ticket: ticket.id.clone(), by: approver.name.clone() })?;
+                Ok(News::Denied)
+            }
+            (TicketStatus::Leased, Answer::Deny) => {
+                ticket.status = TicketStatus::Closed;
+                self.append(Event::Revoke { ticket: ticket.id.clone(), by: approver.name.clone() })?;
+                Ok(News::Revoked)
+            }
+            (status, _) => Err(TicketError::Answered { id: ticket.id.clone(), status }),
+        }
+    }
+
     fn approve(&self, ticket: &mut Ticket, approver: &Approver, until: Option<Timestamp>) -> Result<News, TicketError> {
         if let Some(earlier) = ticket.approvals.iter().find(|earlier| earlier.approver == approver.id) {
             return Err(TicketError::SameApprover { id: ticket.id.clone(), by: earlier.by.clone() });
         }
-        let (by, approver) = (approver.name.clone(), approver.id.clone());
+        let subject = if until.is_some() { &ticket.lease } else { &ticket.subject };
+        let preview = Digest::of_json(&ticket.preview).map_err(VaultError::from)?;
         let receipt = self.append(Event::Approve {
             ticket: ticket.id.clone(),
-            by: by.clone(),
+            by: approver.name.clone(),
             until,
-            approver: approver.clone(),
-            subject: Some(if until.is_some() { &ticket.lease } else { &ticket.subject }.clone()),
-            preview: Some(Digest::of_json(&ticket.preview).map_err(VaultError::from)?),
+            approver: approver.id.clone(),
+            subject: Some(subject.clone()),
+            preview: Some(preview),
         })?;
-        ticket.approvals.push(Approval { approver, by, receipt: receipt.id, until });
+        ticket.approvals.push(Approval {
+            approver: approver.id.clone(),
+            by: approver.name.clone(),
+            receipt: receipt.id,
+            until,
+        });
         if ticket.needs_two && ticket.approvals.len() < 2 {
             return Ok(News::HalfApproved);
         }
-        // It gets the least that either of them gave.
-        match ticket.approvals.iter().map(|approval| approval.until).min().flatten() {
-            Some(until) => (ticket.status, ticket.expires) = (TicketStatus::Leased, until),
-            None => ticket.status = TicketStatus::Approved,
+        // The ticket gets the least that any approver gave. `None`, which is a single run, sorts before every lease.
+        let shortest_lease = ticket.approvals.iter().map(|approval| approval.until).min().flatten();
+        if let Some(until) = shortest_lease {
+            ticket.status = TicketStatus::Leased;
+            ticket.expires = until;
+        } else {
+            ticket.status = TicketStatus::Approved;
         }
         Ok(News::Approved)
     }
 
-    /// Whether the ledger holds enough signed approvals, by different people, of just what the grant is for.
+    /// Returns whether the ledger holds enough signed approvals, by different people, of exactly what the grant is for.
     pub fn is_approved(&self, ticket: &Ticket, claims: &Claims, now: Timestamp) -> Result<bool, VaultError> {
         let mut approvers = BTreeSet::new();
         for approval in &ticket.approvals {
@@ -143,22 +171,26 @@ impl Writer<'_> {
         Ok(approvers.len() >= claims.approvers())
     }
 
+    /// Records a denial for each open ticket whose time has run out.
     pub(super) fn deny_expired(&self, now: Timestamp) -> Result<(), VaultError> {
         let expired = select(self.database, EXPIRED, cells![now.as_millisecond()])?;
-        expired.iter().try_for_each(|ticket| self.end(ticket, TicketStatus::Expired, News::Expired, "its expiry"))
+        for ticket in &expired {
+            self.end_with_denial(ticket, TicketStatus::Expired, News::Expired, "its expiry")?;
+        }
+        Ok(())
     }
 
     /// Closes a ticket that nobody should answer or use any more.
     pub fn withdraw(&self, ticket: &Ticket, by: &str) -> Result<(), VaultError> {
         match self.team {
             Some(team) => team.ask(Query::Withdraw(ticket.id.clone(), by.to_owned())),
-            None => self.end(ticket, TicketStatus::Closed, News::Withdrawn, by),
+            None => self.end_with_denial(ticket, TicketStatus::Closed, News::Withdrawn, by),
         }
     }
 
-    fn end(&self, ticket: &Ticket, status: TicketStatus, news: News, by: &str) -> Result<(), VaultError> {
+    fn end_with_denial(&self, ticket: &Ticket, status: TicketStatus, news: News, by: &str) -> Result<(), VaultError> {
         self.store_ticket(&Ticket { status, ..ticket.clone() })?;
         self.append(Event::Deny { ticket: ticket.id.clone(), by: by.to_owned() })?;
-        self.announce(ticket, news, Some(by))
+        self.queue_notice(ticket, news, Some(by))
     }
 }

@@ -4,6 +4,7 @@ use tempfile::TempDir;
 use tlog_tiles::HashReader;
 
 use super::*;
+use crate::key_file::KeyFile;
 use crate::{Durability, Unwitnessed, Vault, VaultError, Witness};
 
 fn vault(key: u8) -> (Vault, TempDir) {
@@ -41,14 +42,17 @@ fn verify(lines: &[String], checkpoint: Option<&str>) -> Result<Verified, Break>
 
 fn verify_by(key: Option<&str>, lines: &[String], checkpoint: Option<&str>) -> Result<Verified, Break> {
     let mut verifier = Verifier::new(key, checkpoint.map(Head::parse).transpose()?);
-    lines.iter().try_for_each(|line| verifier.feed(line.as_bytes()))?;
+    for line in lines {
+        verifier.feed(line.as_bytes())?;
+    }
     verifier.finish()
 }
 
 #[test]
 fn every_entry_and_every_earlier_checkpoint_can_be_proved_with_or_without_the_stored_tree() {
     let (mut vault, _folder) = vault(1);
-    let (mut ids, mut heads) = (Vec::new(), vec![vault.checkpoint(None).unwrap()]);
+    let mut ids = Vec::new();
+    let mut heads = vec![vault.checkpoint(None).unwrap()];
     for more in [1, 14, 1, 1, 15, 33] {
         ids.extend(grow(&mut vault, more));
         heads.push(vault.checkpoint(None).unwrap());
@@ -67,11 +71,14 @@ fn every_entry_and_every_earlier_checkpoint_can_be_proved_with_or_without_the_st
 #[test]
 fn any_key_of_a_ledger_checks_all_of_it_and_a_retired_key_signs_nothing_more() {
     let (mut vault, folder) = vault(1);
-    let (mut other_process, first) = (Vault::open(&folder.path().join("v.db")).unwrap(), vault.public_key().to_owned());
-    let (id, old) = (grow(&mut vault, 2).remove(0), vault.checkpoint(None).unwrap());
+    let mut other_process = Vault::open(&folder.path().join("v.db")).unwrap();
+    let first = vault.public_key().to_owned();
+    let id = grow(&mut vault, 2).remove(0);
+    let old = vault.checkpoint(None).unwrap();
     let keys = [first, vault.rotate("me").unwrap(), vault.rotate("me").unwrap()];
     grow(&mut other_process, 1);
-    let (lines, head) = (lines_of(&vault), vault.checkpoint(None).unwrap());
+    let lines = lines_of(&vault);
+    let head = vault.checkpoint(None).unwrap();
     let proof = vault.prove(Some(&id), &head, Some(&old)).unwrap();
     for key in &keys {
         assert_eq!(verify_by(Some(key), &lines, Some(&old.to_string())).unwrap().signers, keys);
@@ -80,7 +87,7 @@ fn any_key_of_a_ledger_checks_all_of_it_and_a_retired_key_signs_nothing_more() {
     assert_eq!(verify_by(Some(&keys[1]), &lines[..3], None).unwrap_err(), Break::NeverSigned(keys[1].clone()));
     assert!(proof.check(self::vault(2).0.public_key()).is_err());
 
-    let retired = crate::entry::LedgerKey::new(([1; 32].into(), Vec::new()));
+    let retired = crate::entry::LedgerKey::new(KeyFile { secret: [1; 32].into(), earlier: Vec::new() });
     let halt = Event::Halt { by: String::new() };
     vault.write(Durability::Now, |writer| writer.append_signed(halt, &retired)).unwrap();
     assert!(matches!(verify(&lines_of(&vault), None), Err(Break::OtherSigner { entry: 8, .. })));
@@ -89,8 +96,11 @@ fn any_key_of_a_ledger_checks_all_of_it_and_a_retired_key_signs_nothing_more() {
 #[test]
 fn a_rotation_that_was_cut_short_is_finished_and_a_lost_key_signs_nothing() {
     let (mut vault, folder) = vault(1);
-    let [database, key, waiting] = ["v.db", "v.key", "v.next-key"].map(|name| folder.path().join(name));
-    let (old, new) = (std::fs::read(&key).unwrap(), vault.rotate("me").unwrap());
+    let database = folder.path().join("v.db");
+    let key = folder.path().join("v.key");
+    let waiting = folder.path().join("v.next-key");
+    let old = std::fs::read(&key).unwrap();
+    let new = vault.rotate("me").unwrap();
     std::fs::rename(&key, &waiting).unwrap();
     std::fs::write(&key, old).unwrap();
     assert_eq!((Vault::open(&database).unwrap().public_key(), waiting.exists()), (new.as_str(), false));
@@ -102,7 +112,8 @@ fn a_rotation_that_was_cut_short_is_finished_and_a_lost_key_signs_nothing() {
 
 #[test]
 fn a_witness_cosigns_only_what_extends_what_it_has_seen() {
-    let ((mut honest, folder), (mut forked, _other)) = (vault(1), vault(1));
+    let (mut honest, folder) = vault(1);
+    let (mut forked, _other) = vault(1);
     let mut witness = Witness::open(folder.path(), vec![honest.public_key().to_owned()]).unwrap();
     let key = witness.key().to_string().parse().unwrap();
     let mut offer = |vault: &mut Vault, more: usize, old: u64| {
