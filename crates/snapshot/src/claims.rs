@@ -1,4 +1,6 @@
-//! Whose change it is, when several records were open. The kernel does not say, so it goes by what each action named.
+//! Decides which run made a change, when several records were open.
+//!
+//! The kernel does not say which process changed a file, so the decision rests on the paths that each action named.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -7,56 +9,96 @@ use std::path::{Path, PathBuf};
 
 use crate::{Kind, Record, SnapshotError, Store};
 
-/// The numbers are stored.
+/// Says who made one of the changes in a record. The numbers are stored, so they must not change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Claim {
+    /// The record's own run or session made the change.
     Own = 0,
+    /// Either this run or another that overlapped it may have made the change.
     Disputed = 1,
-    Anothers = 2,
+    /// An overlapping run named the path, and this run did not.
+    OtherRun = 2,
 }
 
 impl Record {
-    /// Whether its action named the path, a folder above it, or something in it.
+    /// Returns whether the record's action named `path`, a folder above it, or something inside it.
+    ///
+    /// For a session, the actions of all its runs count.
     pub fn names(&self, path: &Path) -> bool {
-        let names = |record: &Self| {
-            // They are in order, and none is beneath another.
-            let after = record.named.partition_point(|named| named.as_path() <= path);
-            let before = after.checked_sub(1).and_then(|place| record.named.get(place));
-            before.is_some_and(|it| path.starts_with(it))
-                || record.named.get(after).is_some_and(|it| it.starts_with(path))
-        };
-        self.parts.iter().chain([self]).any(names)
+        self.with_parts().any(|record| record.own_action_names(path))
     }
 
-    /// The runs of one session are one party's work.
-    pub(crate) fn claim_to(&self, path: &Path, open: &[Self]) -> Claim {
-        let is_work = |record: &Self| matches!(record.kind, Kind::Run | Kind::Tool);
-        let is_party =
-            |other: &&Self| other.seq == self.seq || (other.session.is_some() && other.session == self.session);
-        let (party, rivals): (Vec<_>, Vec<_>) =
-            open.iter().filter(|it| is_work(it) && it.holds(path, open)).partition(is_party);
-        match [party, rivals].map(|records| (records.is_empty(), records.iter().any(|record| record.names(path)))) {
-            _ if !is_work(self) => Claim::Own,
-            [_, (true, _)] | [(_, true), (_, false)] => Claim::Own,
-            [(_, false), (_, true)] => Claim::Anothers,
-            _ => Claim::Disputed,
+    fn own_action_names(&self, path: &Path) -> bool {
+        // The named paths are sorted and none is beneath another, so only the two neighbours of `path` can match.
+        let next = self.named.partition_point(|named| named.as_path() <= path);
+        if let Some(previous) = next.checked_sub(1)
+            && let Some(named) = self.named.get(previous)
+            && path.starts_with(named)
+        {
+            return true;
         }
+        self.named.get(next).is_some_and(|named| named.starts_with(path))
+    }
+
+    /// Decides whether a change to `path` belongs to this record, given all the records that are open.
+    ///
+    /// The runs of one session count as one author, so they never dispute a change with each other.
+    pub(crate) fn claim_to(&self, path: &Path, open_records: &[Self]) -> Claim {
+        if !self.is_run_or_tool() {
+            return Claim::Own;
+        }
+        let mut has_rival = false;
+        let mut is_named_by_rival = false;
+        let mut is_named_by_author = false;
+        for record in open_records {
+            if !record.is_run_or_tool() || !record.covers(path, open_records) {
+                continue;
+            }
+            if self.has_same_author(record) {
+                is_named_by_author = is_named_by_author || record.names(path);
+            } else {
+                has_rival = true;
+                is_named_by_rival = is_named_by_rival || record.names(path);
+            }
+        }
+        if !has_rival {
+            return Claim::Own;
+        }
+        if is_named_by_author && !is_named_by_rival {
+            return Claim::Own;
+        }
+        if is_named_by_rival && !is_named_by_author {
+            return Claim::OtherRun;
+        }
+        Claim::Disputed
+    }
+
+    fn is_run_or_tool(&self) -> bool {
+        matches!(self.kind, Kind::Run | Kind::Tool)
+    }
+
+    fn has_same_author(&self, other: &Self) -> bool {
+        other.seq == self.seq || (other.session.is_some() && other.session == self.session)
     }
 }
 
 impl Store {
-    /// Of a record's paths, those that are not its own alone.
-    pub(crate) fn contested(&self, record: &Record) -> Result<HashMap<PathBuf, Claim>, SnapshotError> {
-        let parts: Vec<String> = record.parts.iter().chain([record]).map(|part| part.seq.to_string()).collect();
+    /// Returns the record's paths that another run changed or may have changed, each with its claim.
+    pub(crate) fn contested_paths(&self, record: &Record) -> Result<HashMap<PathBuf, Claim>, SnapshotError> {
+        let seqs: Vec<String> = record.with_parts().map(|part| part.seq.to_string()).collect();
         let sql = format!(
             "SELECT path, min(claim) FROM changes WHERE record IN ({}) GROUP BY path HAVING max(claim)",
-            parts.join(",")
+            seqs.join(",")
         );
         let mut query = self.connection.prepare(&sql)?;
-        let rows = query.query_map([], |row| {
-            let claim = if row.get::<_, u8>(1)? == Claim::Anothers as u8 { Claim::Anothers } else { Claim::Disputed };
-            Ok((OsStr::from_bytes(&row.get::<_, Vec<u8>>(0)?).into(), claim))
-        })?;
-        Ok(rows.collect::<Result<_, _>>()?)
+        let mut rows = query.query([])?;
+        let mut contested = HashMap::new();
+        while let Some(row) = rows.next()? {
+            let lowest_claim: u8 = row.get(1)?;
+            let claim = if lowest_claim == Claim::OtherRun as u8 { Claim::OtherRun } else { Claim::Disputed };
+            let path: Vec<u8> = row.get(0)?;
+            contested.insert(OsStr::from_bytes(&path).into(), claim);
+        }
+        Ok(contested)
     }
 }

@@ -3,76 +3,105 @@
 //! A file of one chunk is named by that chunk's hash. A longer one is named by the hash of its list of chunks.
 
 use std::cell::RefCell;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use rusqlite::{Connection, OptionalExtension};
+use zstd::bulk::{Compressor, Decompressor};
 
 use crate::node::Hash;
-use crate::{SnapshotError, at};
+use crate::{SnapshotError, file_error};
 
 const CHUNK_BYTES: u64 = 1 << 20;
 const COMPRESSION_LEVEL: i32 = 1;
 
 thread_local! {
-    /// Making one costs more than a small file does.
-    static DECOMPRESSOR: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
+    /// The decompressor is reused, because making one costs more than decompressing a small file.
+    static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
 }
 
-pub(crate) struct Saver<'a> {
+/// Writes file contents into the store. It reuses one buffer and one compressor for all files.
+pub(crate) struct ContentWriter<'a> {
     connection: &'a Connection,
-    compressor: Option<zstd::bulk::Compressor<'static>>,
+    compressor: Option<Compressor<'static>>,
     chunk: Vec<u8>,
+    /// The compressed size of the chunks that were not in the store already.
     pub added_bytes: u64,
 }
 
-impl<'a> Saver<'a> {
+/// The hash that names a saved file's contents, and their size before compression.
+pub(crate) struct SavedContent {
+    pub hash: Hash,
+    pub size: u64,
+}
+
+impl<'a> ContentWriter<'a> {
+    /// Makes a writer that allocates nothing until it is used, since most scans find no new contents.
     pub(crate) fn new(connection: &'a Connection) -> Self {
         Self { connection, compressor: None, chunk: Vec::new(), added_bytes: 0 }
     }
 
-    /// Returns the content's name and size, or `None` if the file cannot be read to its end.
-    pub(crate) fn save(&mut self, mut file: impl Read) -> Result<Option<(Hash, u64)>, SnapshotError> {
-        let (mut hashes, mut size) = (Vec::new(), 0);
-        while hashes.is_empty() || self.chunk.len() as u64 == CHUNK_BYTES {
+    /// Saves all that `file` holds. Returns `None` if it cannot be read to its end.
+    pub(crate) fn save(&mut self, mut file: impl Read) -> Result<Option<SavedContent>, SnapshotError> {
+        let mut hashes = Vec::new();
+        let mut size: u64 = 0;
+        loop {
             self.chunk.clear();
-            match file.by_ref().take(CHUNK_BYTES).read_to_end(&mut self.chunk) {
-                Ok(0) if size > 0 => break,
-                Ok(length) => size += length as u64,
-                Err(_) => return Ok(None),
+            let length = match file.by_ref().take(CHUNK_BYTES).read_to_end(&mut self.chunk) {
+                Ok(length) => length as u64,
+                Err(error) => {
+                    tracing::debug!(%error, "could not read a file to its end");
+                    return Ok(None);
+                }
+            };
+            // Only an empty file has an empty chunk.
+            if length == 0 && size > 0 {
+                break;
             }
+            size = size.saturating_add(length);
             hashes.push(self.save_chunk()?);
+            if length < CHUNK_BYTES {
+                break;
+            }
         }
         if let [only] = hashes.as_slice() {
-            return Ok(Some((*only, size)));
+            return Ok(Some(SavedContent { hash: *only, size }));
         }
         self.chunk = hashes.concat();
-        Ok(Some((self.save_chunk()?, size)))
+        Ok(Some(SavedContent { hash: self.save_chunk()?, size }))
     }
 
     fn save_chunk(&mut self) -> Result<Hash, SnapshotError> {
         let hash: Hash = blake3::hash(&self.chunk).into();
-        if !self.connection.prepare_cached("SELECT 1 FROM chunks WHERE hash = ?1")?.exists([hash])? {
-            let failed = |error: std::io::Error| SnapshotError::Damaged(error.to_string());
-            let compressor = self
-                .compressor
-                .take()
-                .map_or_else(|| zstd::bulk::Compressor::new(COMPRESSION_LEVEL), Ok)
-                .map_err(failed)?;
-            let data = self.compressor.insert(compressor).compress(&self.chunk).map_err(failed)?;
-            self.added_bytes += data.len() as u64;
-            self.connection.prepare_cached("INSERT INTO chunks (hash, data) VALUES (?1, ?2)")?.execute((hash, data))?;
+        if self.connection.prepare_cached("SELECT 1 FROM chunks WHERE hash = ?1")?.exists([hash])? {
+            return Ok(hash);
         }
+        let data = self.compress_chunk().map_err(|error| SnapshotError::Damaged(error.to_string()))?;
+        self.added_bytes = self.added_bytes.saturating_add(data.len() as u64);
+        self.connection.prepare_cached("INSERT INTO chunks (hash, data) VALUES (?1, ?2)")?.execute((hash, data))?;
         Ok(hash)
+    }
+
+    fn compress_chunk(&mut self) -> io::Result<Vec<u8>> {
+        let compressor = match &mut self.compressor {
+            Some(compressor) => compressor,
+            None => self.compressor.insert(Compressor::new(COMPRESSION_LEVEL)?),
+        };
+        compressor.compress(&self.chunk)
     }
 }
 
-/// The chunks that hold a file's bytes, in order.
+/// Returns the hashes of the chunks that hold a file's bytes, in order.
 pub(crate) fn chunks_of(connection: &Connection, content: &Hash, size: u64) -> Result<Vec<Hash>, SnapshotError> {
-    Ok(if size <= CHUNK_BYTES { vec![*content] } else { load_chunk(connection, content)?.as_chunks().0.to_vec() })
+    if size <= CHUNK_BYTES {
+        return Ok(vec![*content]);
+    }
+    let list = load_chunk(connection, content)?;
+    let (hashes, _remainder) = list.as_chunks();
+    Ok(hashes.to_vec())
 }
 
-/// `path` is named if writing fails.
+/// Writes a saved file's bytes to `sink`. If a write fails, the error names `path`.
 pub(crate) fn copy_out(
     connection: &Connection,
     content: &Hash,
@@ -80,22 +109,39 @@ pub(crate) fn copy_out(
     mut sink: impl Write,
     path: &Path,
 ) -> Result<(), SnapshotError> {
-    chunks_of(connection, content, size)?
-        .iter()
-        .try_for_each(|hash| sink.write_all(&load_chunk(connection, hash)?).map_err(at(path)))
+    for hash in chunks_of(connection, content, size)? {
+        let chunk = load_chunk(connection, &hash)?;
+        sink.write_all(&chunk).map_err(file_error(path))?;
+    }
+    Ok(())
 }
 
+/// Reads one chunk, and checks it against its hash.
 fn load_chunk(connection: &Connection, hash: &Hash) -> Result<Vec<u8>, SnapshotError> {
+    let damaged = |reason: &str| {
+        tracing::debug!(reason, "a chunk cannot be loaded");
+        SnapshotError::Damaged("a file's contents are missing or altered".to_owned())
+    };
     let data: Option<Vec<u8>> = connection
         .prepare_cached("SELECT data FROM chunks WHERE hash = ?1")?
         .query_row([hash], |row| row.get(0))
         .optional()?;
-    let chunk = data.and_then(|data| {
-        let size =
-            zstd::zstd_safe::get_frame_content_size(&data).ok().flatten().unwrap_or(CHUNK_BYTES).min(CHUNK_BYTES);
-        DECOMPRESSOR.with_borrow_mut(|decompressor| decompressor.decompress(&data, size as usize).ok())
-    });
-    chunk
-        .filter(|chunk| blake3::hash(chunk) == *hash)
-        .ok_or_else(|| SnapshotError::Damaged("a file's contents are missing or altered".to_owned()))
+    let Some(data) = data else {
+        return Err(damaged("it is not in the store"));
+    };
+    let Ok(chunk) = decompress(&data) else {
+        return Err(damaged("it cannot be decompressed"));
+    };
+    if blake3::hash(&chunk) != *hash {
+        return Err(damaged("it does not match its hash"));
+    }
+    Ok(chunk)
+}
+
+fn decompress(data: &[u8]) -> io::Result<Vec<u8>> {
+    let capacity = match zstd::zstd_safe::get_frame_content_size(data) {
+        Ok(Some(size)) => size.min(CHUNK_BYTES),
+        Ok(None) | Err(_) => CHUNK_BYTES,
+    };
+    DECOMPRESSOR.with_borrow_mut(|decompressor| decompressor.decompress(data, capacity as usize))
 }

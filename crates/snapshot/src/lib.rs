@@ -1,4 +1,4 @@
-//! What makes a run undoable.
+//! Saves a project's files before a run, and restores them when the run is undone.
 //!
 //! Each project has one store, which mirrors the project as it was last seen. Syncing brings the mirror up to date and
 //! adds what differed to every record that is open. A run is a record opened before it and closed after it, so a
@@ -8,9 +8,11 @@ mod claims;
 mod content;
 mod diff;
 mod git;
+mod lifecycle;
+mod mirror;
 mod node;
-mod opening;
 mod outside;
+mod permissions;
 mod record;
 mod restore;
 mod retention;
@@ -20,6 +22,7 @@ mod store;
 mod undo;
 mod watch;
 
+use std::fs::DirEntry;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -35,30 +38,41 @@ pub use store::Store;
 pub use undo::UndoPlan;
 pub use watch::{WATCHER_ARGUMENT, watcher_main};
 
+/// The reason why a snapshot could not be taken, read or restored.
 #[derive(Debug, thiserror::Error)]
 pub enum SnapshotError {
+    /// The database could not be opened or brought up to the current format.
     #[error(transparent)]
     Open(#[from] VaultError),
+    /// A query on the database failed.
     #[error("the snapshot store cannot be read or written: {0}; check that the disk has room, or run `aforge gc`")]
     Store(#[from] rusqlite::Error),
+    /// A stored value is missing, or could not be encoded or decoded.
     #[error(
         "the snapshot store is damaged ({0}); move the `snapshots` folder aside, and the next run starts a new one"
     )]
     Damaged(String),
+    /// An operation on a file or folder failed.
     #[error("{}: {source}", path.display())]
     File { path: PathBuf, source: io::Error },
+    /// The progress callback stopped the scan, or a thread that was restoring files panicked.
     #[error("the snapshot was interrupted")]
     Interrupted,
+    /// No record has the given id.
     #[error(
         "there is no snapshot of run {0}: it changed no files, or its snapshot has expired; `aforge log` lists the runs"
     )]
     Missing(String),
+    /// No session that matches has a run left to undo.
     #[error("no such session has changes left to undo here; `aforge log` names each run's session")]
     NoSession,
+    /// The given prefix matches the ids of several sessions.
     #[error("more than one session here begins with {0}; give more of the id")]
     AmbiguousSession(String),
+    /// The run's record is still open, so it cannot be undone yet.
     #[error("run {0} has not ended yet; wait for it, or stop it with `aforge halt`")]
     Running(String),
+    /// The undo would overwrite later changes to this many paths.
     #[error(
         "{0} files have changed again since that run; `aforge undo --dry-run` lists them, and `--force` overwrites them"
     )]
@@ -71,8 +85,14 @@ impl From<postcard::Error> for SnapshotError {
     }
 }
 
-fn at<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> SnapshotError {
+/// Returns a function for `map_err` that adds the path to an I/O error.
+fn file_error<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> SnapshotError {
     move |source| SnapshotError::File { path: path.to_owned(), source: source.into() }
+}
+
+/// Lists a folder, and skips whatever cannot be read. A folder that cannot be opened counts as empty.
+fn readable_entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
 /// The folder that holds every project's store.
@@ -83,11 +103,13 @@ pub struct Snapshots {
 }
 
 impl Snapshots {
+    /// Keeps the stores in `folder`, which is created when the first store is opened.
     pub fn new(folder: PathBuf) -> Self {
         Self { folder, starts_watchers: false }
     }
 
-    /// Only in the aforge binary, since a watcher is a copy of it.
+    /// Lets a large project start a watcher process. Call this only in the aforge binary, because the watcher is
+    /// started by running the current executable again.
     #[must_use]
     pub fn with_watchers(self) -> Self {
         Self { starts_watchers: true, ..self }
@@ -98,12 +120,16 @@ impl Snapshots {
         self.folder.join(name.as_str().get(..32).unwrap_or_default()).with_extension("db")
     }
 
+    /// Returns whether the project at `root` already has a store.
     pub fn has(&self, root: &Path) -> bool {
         self.file_for(root).exists()
     }
 
+    /// Opens the store of the project at `root`, and creates it if there is none.
     pub fn open(&self, root: &Path) -> Result<Store, SnapshotError> {
-        Ok(Store { starts_watcher: self.starts_watchers, ..Store::open(&self.file_for(root), root)? })
+        let mut store = Store::open(&self.file_for(root), root)?;
+        store.starts_watcher = self.starts_watchers;
+        Ok(store)
     }
 }
 

@@ -1,8 +1,10 @@
-//! Paths outside the project, which a record takes in only when a person has approved changing them.
+//! Paths outside the project, which a record includes only when a person has approved changing them.
 //!
-//! They have no mirror. They are looked at when the record opens and again when it is settled.
+//! These paths have no mirror. They are scanned when the record opens and again when it is settled.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
 use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -10,97 +12,143 @@ use std::path::{Path, PathBuf};
 
 use aforge_core::Digest;
 use aforge_inspect::Project;
+use rustix::fs::{Mode, OFlags};
 
 use crate::claims::Claim;
 use crate::scan::{Extent, Scan};
-use crate::{Change, Node, Record, SnapshotError, Store};
+use crate::store::ADD_CHANGE;
+use crate::{Change, Node, Record, SnapshotError, Store, readable_entries};
 
 const MAX_ENTRIES: usize = 10_000;
 const MAX_BYTES: u64 = 1 << 30;
-/// Beyond this much, a file's change time stands for its contents.
-const MAX_HASHED: u64 = 16 << 20;
+/// Once the files total more than this, each further file's inode and change time stand for its contents.
+const MAX_HASHED_BYTES: u64 = 16 << 20;
 
-/// Leaves out each path that lies beneath another.
+/// The point in a record's life at which its outside paths are scanned.
+#[derive(Clone, Copy)]
+pub(crate) enum Phase {
+    /// The run has not started, so what is found is also the state before the run.
+    Opening,
+    /// The run has started, so a path that is not yet in the record did not exist before it.
+    Settling,
+}
+
+/// Sorts the paths, and removes each one that repeats another or lies beneath another.
 pub fn outermost(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
     paths.sort();
     paths.dedup_by(|inner, outer| inner.starts_with(outer));
     paths
 }
 
-/// Changes whenever anything at or beneath the paths does. `None` if they hold over 10,000 entries or 1 GiB.
+/// Returns a digest that changes whenever anything at or beneath the paths does.
+///
+/// Returns `None` if the paths hold more than 10,000 entries or 1 GiB.
 pub fn state_of(paths: &[PathBuf]) -> Option<Digest> {
-    let (mut waiting, mut hasher, mut entries, mut bytes) = (paths.to_vec(), blake3::Hasher::new(), paths.len(), 0);
-    while let Some(path) = waiting.pop() {
-        let Ok(file) = path.symlink_metadata() else { continue };
-        bytes += if file.is_file() { file.len() } else { 0 };
-        let contents = (file.is_file() && bytes <= MAX_HASHED).then(|| contents_of(&path)).flatten();
-        let stamp = (contents.is_none() && file.is_file()).then(|| (file.ino(), file.ctime(), file.ctime_nsec()));
-        hasher.update(format!("{:?}", (&path, file.mode(), path.read_link().ok(), contents, stamp)).as_bytes());
-        if file.is_dir() {
-            let listed = std::fs::read_dir(&path).into_iter().flatten().flatten().take(MAX_ENTRIES + 1);
-            let mut inner: Vec<PathBuf> = listed.map(|entry| entry.path()).collect();
-            inner.sort();
-            entries += inner.len();
-            waiting.extend(inner);
+    let mut pending = paths.to_vec();
+    let mut hasher = blake3::Hasher::new();
+    let mut entries = paths.len();
+    let mut bytes: u64 = 0;
+    while let Some(path) = pending.pop() {
+        let Ok(metadata) = path.symlink_metadata() else { continue };
+        let mut contents = None;
+        let mut stamp = None;
+        if metadata.is_file() {
+            bytes = bytes.saturating_add(metadata.len());
+            if bytes <= MAX_HASHED_BYTES {
+                contents = hash_contents(&path);
+            }
+            if contents.is_none() {
+                stamp = Some((metadata.ino(), metadata.ctime(), metadata.ctime_nsec()));
+            }
+        }
+        hasher.update(format!("{:?}", (&path, metadata.mode(), path.read_link().ok(), contents, stamp)).as_bytes());
+        if metadata.is_dir() {
+            let listed = readable_entries(&path).take(MAX_ENTRIES + 1);
+            let mut children: Vec<PathBuf> = listed.map(|entry| entry.path()).collect();
+            children.sort();
+            entries += children.len();
+            pending.extend(children);
         }
         if entries > MAX_ENTRIES || bytes > MAX_BYTES {
+            tracing::debug!(entries, bytes, "the paths hold too much to digest");
             return None;
         }
     }
     Some(hasher.finalize().into())
 }
 
-/// The path may have become a pipe or a link since it was looked at.
-fn contents_of(path: &Path) -> Option<blake3::Hash> {
-    let flags = rustix::fs::OFlags::NONBLOCK | rustix::fs::OFlags::NOFOLLOW | rustix::fs::OFlags::CLOEXEC;
-    let file = std::fs::File::from(rustix::fs::open(path, flags, rustix::fs::Mode::empty()).ok()?);
-    Some(blake3::Hasher::new().update_reader(std::io::Read::take(file, MAX_HASHED)).ok()?.finalize())
+fn hash_contents(path: &Path) -> Option<blake3::Hash> {
+    // The path may have become a pipe or a symlink since its metadata was read.
+    let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
+    let mut hasher = blake3::Hasher::new();
+    hasher.update_reader(file.take(MAX_HASHED_BYTES)).ok()?;
+    Some(hasher.finalize())
 }
 
 impl Change {
-    /// Of what the changes leave at or beneath `roots`.
+    /// Returns a digest of what the changes leave at or beneath `roots`, so that a run can be compared with its
+    /// preview.
     pub fn result_of(changes: &[Self], roots: &[PathBuf]) -> Digest {
-        let within = changes.iter().filter(|change| roots.iter().any(|root| change.path.starts_with(root)));
-        let left: Vec<_> = within.map(|change| (&change.path, &change.after)).collect();
-        Digest::of_bytes(format!("{left:?}").as_bytes())
+        let mut results = Vec::new();
+        for change in changes {
+            if roots.iter().any(|root| change.path.starts_with(root)) {
+                results.push((&change.path, &change.after));
+            }
+        }
+        Digest::of_bytes(format!("{results:?}").as_bytes())
     }
 }
 
 impl Store {
-    /// What is now at and beneath the paths, with its contents saved.
+    /// Returns what is now at and beneath `roots`, and saves the contents of the files. The mirror is not changed.
     pub fn survey(&self, roots: &[PathBuf]) -> Result<BTreeMap<PathBuf, Node>, SnapshotError> {
         let mut found = BTreeMap::new();
-        if !roots.is_empty() {
-            let mut on_change = |change: Change| {
-                found.extend(change.after.map(|node| (change.path, node)));
-                Ok(())
-            };
-            let (project, goes_on) = (Project::at(&self.root), |_| ControlFlow::Continue(()));
-            Scan::run(&self.connection, (&project, Extent::Elsewhere(roots)), &goes_on, &mut on_change)?;
+        if roots.is_empty() {
+            return Ok(found);
         }
+        let mut on_change = |change: Change| {
+            if let Some(node) = change.after {
+                found.insert(change.path, node);
+            }
+            Ok(())
+        };
+        let project = Project::at(&self.root);
+        Scan::run(&self.connection, &project, Extent::Outside(roots), &|_| ControlFlow::Continue(()), &mut on_change)?;
         Ok(found)
     }
 
-    /// Notes each such path as it now is. When the record opens, that is its state before, too.
-    pub(crate) fn look_outside(&self, record: &Record, is_opening: bool) -> Result<(), SnapshotError> {
+    /// Stores the current state of the record's outside paths among its changes.
+    pub(crate) fn record_outside_paths(&self, record: &Record, phase: Phase) -> Result<(), SnapshotError> {
         if record.outside.is_empty() {
             return Ok(());
         }
-        let mut now: BTreeMap<_, _> =
-            self.survey(&record.outside)?.into_iter().map(|(path, node)| (path, Some(node))).collect();
-        for known in self.changes(record)?.into_iter().filter(|known| record.is_outside(&known.path)) {
-            now.entry(known.path).or_default();
+        let mut current = BTreeMap::new();
+        for (path, node) in self.survey(&record.outside)? {
+            current.insert(path, Some(node));
         }
-        let mut add = self.connection.prepare_cached(super::store::ADD_CHANGE)?;
-        now.into_iter().try_for_each(|(path, node)| {
-            let (before, after) =
-                (postcard::to_stdvec(&node.as_ref().filter(|_| is_opening))?, postcard::to_stdvec(&node)?);
-            Ok(add.execute((record.seq, path.as_os_str().as_bytes(), before, after, Claim::Own as u8)).map(drop)?)
-        })
+        // A path that the record holds, and that the scan did not find, has been deleted.
+        for known in self.changes(record)? {
+            if record.is_outside(&known.path) {
+                current.entry(known.path).or_insert(None);
+            }
+        }
+        let mut add_change = self.connection.prepare_cached(ADD_CHANGE)?;
+        for (path, node) in current {
+            let node_before = match phase {
+                Phase::Opening => node.as_ref(),
+                Phase::Settling => None,
+            };
+            let before = postcard::to_stdvec(&node_before)?;
+            let after = postcard::to_stdvec(&node)?;
+            add_change.execute((record.seq, path.as_os_str().as_bytes(), before, after, Claim::Own as u8))?;
+        }
+        Ok(())
     }
 }
 
 impl Record {
+    /// Returns whether `path` is at or beneath one of the record's paths outside the project.
     pub fn is_outside(&self, path: &Path) -> bool {
         self.outside.iter().any(|root| path.starts_with(root))
     }

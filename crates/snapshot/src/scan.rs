@@ -3,9 +3,9 @@
 //! Every name is opened relative to its folder and never through a symlink, so a command that is still running cannot
 //! lead the scan out of the project.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io::{self, Read};
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -13,277 +13,383 @@ use std::path::{Path, PathBuf};
 
 use aforge_inspect::{MAX_SAVED_FILE_BYTES, Project};
 use jiff::{SignedDuration, Timestamp};
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::Connection;
 use rustix::fs::{AtFlags, CWD, Dir, FileType, OFlags, Stat};
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 
-use crate::content::Saver;
-use crate::node::Access;
-use crate::opening::Opened;
-use crate::watch::{Changed, Look};
-use crate::{Change, Node, SnapshotError};
+use crate::content::ContentWriter;
+use crate::mirror::{Entry, Listing, Stamp, delete_listing, load_listing, save_listing};
+use crate::node::{Access, is_folder};
+use crate::permissions::Readable;
+use crate::watch::{ChangedTree, Rescan};
+use crate::{Change, Node, SnapshotError, readable_entries};
 
-pub(crate) const DEEPEST_FOLDER: usize = 256;
+/// A folder that is nested this deeply is not saved.
+pub(crate) const MAX_DEPTH: usize = 256;
 const MAX_PATH_LEN: usize = 3800;
-/// A regenerable folder is saved like any other while it is within both of these.
+/// A folder of build output is saved like any other while it is within this limit and [`SMALL_FOLDER_BYTES`].
 pub(crate) const SMALL_FOLDER_ENTRIES: usize = 2000;
 const SMALL_FOLDER_BYTES: u64 = 32 << 20;
 
+/// Counts what a scan has read so far. Unchanged files are not read, so they are not counted.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Progress {
     pub files: u64,
     pub bytes: u64,
 }
 
-/// Hears of each file that is read, and can stop the scan.
+/// A progress callback, which is called after each file is read. It stops the scan by returning `Break`.
 pub type Watcher<'a> = &'a dyn Fn(Progress) -> ControlFlow<()>;
 
-/// An inode, a size and a change time. No program can set the last, so while all three hold the contents do too.
-type Stamp = (u64, u64, i64, u32);
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Entry {
-    pub node: Node,
-    stamp: Option<Stamp>,
-}
-
-/// A folder's entries by name. The listing of the empty path holds the project's roots, by their whole paths.
-pub(crate) type Listing = BTreeMap<Vec<u8>, Entry>;
-
-/// Each with what has changed there, if that is known.
-type Names<'a> = Vec<(Vec<u8>, Option<&'a Changed>)>;
-
-pub(crate) fn listing(connection: &Connection, folder: &Path) -> Result<Listing, SnapshotError> {
-    let mut query = connection.prepare_cached("SELECT listing FROM folders WHERE path = ?1")?;
-    let stored: Option<Vec<u8>> = query.query_row([folder.as_os_str().as_bytes()], |row| row.get(0)).optional()?;
-    Ok(stored.map(|bytes| postcard::from_bytes(&bytes)).transpose()?.unwrap_or_default())
-}
-
+/// Says which paths a scan examines.
 #[derive(Clone, Copy)]
 pub(crate) enum Extent<'a> {
+    /// The whole project is scanned.
     Project,
-    /// All that a watcher has seen change since the mirror was last synced.
-    Changed(&'a Changed),
-    /// Paths that have no mirror.
-    Elsewhere(&'a [PathBuf]),
+    /// Only what the watcher process has seen change since the last sync is scanned.
+    Changed(&'a ChangedTree),
+    /// These paths are scanned without the mirror, so everything that is found counts as new.
+    Outside(&'a [PathBuf]),
 }
 
+/// The totals of a finished scan.
+pub(crate) struct ScanSummary {
+    /// The paths whose contents could not be saved.
+    pub unsaved: Vec<PathBuf>,
+    /// The number of names that were examined.
+    pub entries: usize,
+    /// The compressed size of the contents that were new to the store.
+    pub added_bytes: u64,
+}
+
+/// The state of a scan in progress.
 pub(crate) struct Scan<'a> {
     connection: &'a Connection,
     project: &'a Project,
-    watcher: Watcher<'a>,
+    on_progress: Watcher<'a>,
+    on_change: &'a mut dyn FnMut(Change) -> Result<(), SnapshotError>,
     started: Timestamp,
     progress: Progress,
-    /// Without the mirror, all that is found counts as new.
-    is_mirrored: bool,
-    pub saver: Saver<'a>,
-    pub unsaved: Vec<PathBuf>,
-    /// How many it has looked at.
-    pub entries: usize,
-    on_change: &'a mut dyn FnMut(Change) -> Result<(), SnapshotError>,
+    uses_mirror: bool,
+    writer: ContentWriter<'a>,
+    unsaved: Vec<PathBuf>,
+    entries: usize,
 }
 
-impl Entry {
-    pub(crate) fn of(node: Node) -> Self {
-        Self { node, stamp: None }
+/// The names to examine in one folder.
+struct Children<'a> {
+    names: Vec<Child<'a>>,
+    /// Whether these are all that the folder holds. If not, its other entries stay in the mirror as they were.
+    is_complete: bool,
+}
+
+struct Child<'a> {
+    name: Vec<u8>,
+    /// What the watcher process reported at and beneath this name.
+    changed: Option<&'a ChangedTree>,
+}
+
+/// A name that exists and must be read, because the mirror's entry for it cannot be reused.
+struct Target<'a> {
+    parent: BorrowedFd<'a>,
+    name: &'a OsStr,
+    path: &'a Path,
+    status: &'a Stat,
+    depth: usize,
+    /// Whether the mirror has it as an omitted folder with the same stamp.
+    was_omitted: bool,
+    /// If this is set, only the children that it lists need to be examined.
+    changed_children: Option<&'a ChangedTree>,
+}
+
+impl Target<'_> {
+    fn access(&self) -> Access {
+        Access { mode: self.status.st_mode & 0o7777, owner: (self.status.st_uid, self.status.st_gid) }
+    }
+
+    fn open(&self, flags: OFlags) -> Option<Readable> {
+        match Readable::open(self.parent, self.name, flags, self.access()) {
+            Ok(opened) => Some(opened),
+            Err(error) => {
+                tracing::debug!(path = ?self.path, %error, "could not open a path to save it");
+                None
+            }
+        }
     }
 }
 
 impl<'a> Scan<'a> {
+    /// Scans `extent`, saves new contents, and calls `on_change` for each path that differs from the mirror.
     pub(crate) fn run(
         connection: &'a Connection,
-        (project, extent): (&'a Project, Extent<'_>),
-        watcher: Watcher<'a>,
+        project: &'a Project,
+        extent: Extent<'_>,
+        on_progress: Watcher<'a>,
         on_change: &'a mut dyn FnMut(Change) -> Result<(), SnapshotError>,
-    ) -> Result<Self, SnapshotError> {
-        let (started, saver) = (Timestamp::now(), Saver::new(connection));
+    ) -> Result<ScanSummary, SnapshotError> {
         let mut scan = Self {
             connection,
             project,
-            watcher,
-            started,
+            on_progress,
+            on_change,
+            started: Timestamp::now(),
             progress: Progress::default(),
-            is_mirrored: !matches!(extent, Extent::Elsewhere(_)),
-            saver,
+            uses_mirror: !matches!(extent, Extent::Outside(_)),
+            writer: ContentWriter::new(connection),
             unsaved: Vec::new(),
             entries: 0,
-            on_change,
         };
-        let mut roots: Vec<Vec<u8>> = scan.known(Path::new(""))?.into_keys().collect();
-        let named = match extent {
-            Extent::Elsewhere(paths) => paths.iter().map(PathBuf::as_path).collect(),
-            _ => project.folders(),
+        let roots = scan.roots(extent)?;
+        scan.scan_folder(CWD, Path::new(""), roots, 0)?;
+        tracing::debug!(
+            uses_mirror = scan.uses_mirror,
+            entries = scan.entries,
+            files_read = scan.progress.files,
+            bytes_read = scan.progress.bytes,
+            bytes_added = scan.writer.added_bytes,
+            unsaved = scan.unsaved.len(),
+            "finished a scan"
+        );
+        Ok(ScanSummary { unsaved: scan.unsaved, entries: scan.entries, added_bytes: scan.writer.added_bytes })
+    }
+
+    /// Returns the paths at which the scan starts: the roots of `extent`, and any earlier roots in the mirror.
+    fn roots<'e>(&self, extent: Extent<'e>) -> Result<Children<'e>, SnapshotError> {
+        let mut roots: Vec<Vec<u8>> = self.known_listing(Path::new(""))?.into_keys().collect();
+        let current = match extent {
+            Extent::Outside(paths) => paths.iter().map(PathBuf::as_path).collect(),
+            Extent::Project | Extent::Changed(_) => self.project.folders(),
         };
-        roots.extend(named.iter().map(|root| root.as_os_str().as_bytes().to_vec()));
+        roots.extend(current.iter().map(|root| root.as_os_str().as_bytes().to_vec()));
         roots.sort();
         roots.dedup();
-        let changed = |root: &[u8]| if let Extent::Changed(changed) = extent { changed.within.get(root) } else { None };
-        let roots =
-            roots.into_iter().map(|root| (changed(&root), root)).map(|(changed, root)| (root, changed)).collect();
-        scan.folder(CWD, Path::new(""), (roots, true), 0)?;
-        Ok(scan)
+        let mut names = Vec::new();
+        for name in roots {
+            let changed = match extent {
+                Extent::Changed(tree) => tree.children.get(&name),
+                Extent::Project | Extent::Outside(_) => None,
+            };
+            names.push(Child { name, changed });
+        }
+        Ok(Children { names, is_complete: true })
     }
 
-    fn known(&self, folder: &Path) -> Result<Listing, SnapshotError> {
-        if self.is_mirrored { listing(self.connection, folder) } else { Ok(Listing::new()) }
+    fn known_listing(&self, folder: &Path) -> Result<Listing, SnapshotError> {
+        if !self.uses_mirror {
+            return Ok(Listing::new());
+        }
+        load_listing(self.connection, folder)
     }
 
-    /// Unless the names are all that the folder holds, the rest stay as they were.
-    fn folder(
+    fn scan_folder(
         &mut self,
         folder: BorrowedFd<'_>,
         path: &Path,
-        (names, are_all): (Names<'_>, bool),
+        children: Children<'_>,
         depth: usize,
     ) -> Result<(), SnapshotError> {
-        let (mut known, mut found, mut differs) = (self.known(path)?, Listing::new(), false);
-        self.entries += names.len();
-        for (name, changed) in names {
+        let mut known = self.known_listing(path)?;
+        let mut found = Listing::new();
+        let mut differs = false;
+        self.entries += children.names.len();
+        for Child { name, changed } in children.names {
             let before = known.remove(&name);
             let status = rustix::fs::statat(folder, name.as_slice(), AtFlags::SYMLINK_NOFOLLOW);
-            let is_unchanged = before
-                .as_ref()
-                .is_some_and(|before| status.is_ok_and(|status| before.stamp == Some(stamp_of(&status))));
-            // Whether a folder is left out also depends on what git tracks and ignores.
-            let stands =
-                |before: &&Entry| before.node != Node::Omitted || changed.is_some_and(|it| it.look == Look::Unwatched);
-            if let Some(same) = before.as_ref().filter(|before| is_unchanged && stands(before)) {
-                found.insert(name, same.clone());
-                continue;
-            }
-            let name_in_folder = OsStr::from_bytes(&name);
-            let entry_path = path.join(name_in_folder);
-            let within =
-                changed.filter(|it| it.look == Look::Itself && before.as_ref().is_some_and(|it| it.node.is_folder()));
-            let after = match status {
-                Ok(status) => {
-                    Some(self.entry((folder, name_in_folder), &entry_path, &status, (is_unchanged, within), depth)?)
+            let mut was_omitted = false;
+            if let Some(before) = &before
+                && let Ok(status) = &status
+                && before.stamp == Some(Stamp::of(status))
+            {
+                was_omitted = before.node == Node::Omitted;
+                // Whether a folder is omitted also depends on what git tracks and ignores. So it is checked again,
+                // unless the watcher process says that those rules are as they were.
+                if !was_omitted || changed.is_some_and(|tree| tree.rescan == Rescan::UnlessOmitted) {
+                    found.insert(name, before.clone());
+                    continue;
                 }
+            }
+
+            let child_path = path.join(OsStr::from_bytes(&name));
+            let after = match &status {
+                Ok(status) => Some(self.read_entry(&Target {
+                    parent: folder,
+                    name: OsStr::from_bytes(&name),
+                    path: &child_path,
+                    status,
+                    depth,
+                    was_omitted,
+                    changed_children: changed_children(before.as_ref(), changed),
+                })?),
                 Err(Errno::NOENT | Errno::NOTDIR) => None,
-                Err(_) => Some(Entry { node: Node::Unsaved { size: 0, modified: (0, 0) }, stamp: None }),
+                Err(error) => {
+                    tracing::debug!(path = ?child_path, %error, "could not stat a path to save it");
+                    Some(Entry::unstamped(Node::Unsaved { size: 0, modified: (0, 0) }))
+                }
             };
             differs |= before != after;
-            self.note(entry_path, before.map(|before| before.node), after.as_ref().map(|after| after.node.clone()))?;
-            found.extend(after.map(|after| (name, after)));
+            self.report(child_path, before.map(|entry| entry.node), after.as_ref().map(|entry| entry.node.clone()))?;
+            if let Some(after) = after {
+                found.insert(name, after);
+            }
         }
-        if !are_all {
+        if !children.is_complete {
             found.append(&mut known);
         }
-        if self.is_mirrored && (differs || !known.is_empty()) {
-            let row = (path.as_os_str().as_bytes(), postcard::to_stdvec(&found)?);
-            self.connection.prepare_cached("INSERT OR REPLACE INTO folders VALUES (?1, ?2)")?.execute(row)?;
+        // Whatever is still in `known` has been deleted.
+        if self.uses_mirror && (differs || !known.is_empty()) {
+            save_listing(self.connection, path, &found)?;
         }
-        known
-            .into_iter()
-            .try_for_each(|(name, gone)| self.note(path.join(OsStr::from_bytes(&name)), Some(gone.node), None))
+        self.report_deleted(path, known)
     }
 
-    fn note(&mut self, path: PathBuf, before: Option<Node>, after: Option<Node>) -> Result<(), SnapshotError> {
+    /// Passes a difference to `on_change`. If a folder has gone, all that was in it is reported and leaves the mirror.
+    fn report(&mut self, path: PathBuf, before: Option<Node>, after: Option<Node>) -> Result<(), SnapshotError> {
         if matches!(after, Some(Node::Unsaved { .. })) {
             self.unsaved.push(path.clone());
         }
-        if before.as_ref().is_some_and(Node::is_folder) && !after.as_ref().is_some_and(Node::is_folder) {
-            for (name, inner) in listing(self.connection, &path)? {
-                self.note(path.join(OsStr::from_bytes(&name)), Some(inner.node), None)?;
-            }
-            self.connection
-                .prepare_cached("DELETE FROM folders WHERE path = ?1")?
-                .execute([path.as_os_str().as_bytes()])?;
+        if is_folder(&before) && !is_folder(&after) {
+            let deleted = load_listing(self.connection, &path)?;
+            self.report_deleted(&path, deleted)?;
+            delete_listing(self.connection, &path)?;
         }
-        if before == after { Ok(()) } else { (self.on_change)(Change { path, before, after }) }
+        if before == after {
+            return Ok(());
+        }
+        (self.on_change)(Change { path, before, after })
     }
 
-    fn entry(
-        &mut self,
-        (folder, name): (BorrowedFd<'_>, &OsStr),
-        path: &Path,
-        status: &Stat,
-        (was_omitted, within): (bool, Option<&Changed>),
-        depth: usize,
-    ) -> Result<Entry, SnapshotError> {
-        let access = Access { mode: status.st_mode & 0o7777, owner: (status.st_uid, status.st_gid) };
-        let (mut stamp, size) = (None, status.st_size as u64);
+    fn report_deleted(&mut self, folder: &Path, deleted: Listing) -> Result<(), SnapshotError> {
+        for (name, entry) in deleted {
+            self.report(folder.join(OsStr::from_bytes(&name)), Some(entry.node), None)?;
+        }
+        Ok(())
+    }
+
+    fn read_entry(&mut self, target: &Target<'_>) -> Result<Entry, SnapshotError> {
+        let status = target.status;
+        let size = status.st_size as u64;
+        let mut stamp = None;
         let node = match FileType::from_raw_mode(status.st_mode) {
             FileType::RegularFile if size <= MAX_SAVED_FILE_BYTES => {
-                stamp = self.is_settled(status).then(|| stamp_of(status));
-                self.file(folder, name, access)?
+                if self.is_stamp_reliable(status) {
+                    stamp = Some(Stamp::of(status));
+                }
+                self.save_file(target)?
             }
-            FileType::Directory
-                if self.is_mirrored && self.project.is_regenerable(path) && (was_omitted || !is_small(path)) =>
-            {
-                stamp = Some(stamp_of(status));
+            FileType::Directory if self.should_omit(target) => {
+                stamp = Some(Stamp::of(status));
                 Some(Node::Omitted)
             }
-            FileType::Directory if depth < DEEPEST_FOLDER && path.as_os_str().len() < MAX_PATH_LEN => {
-                let names = |opened: &Opened| match within {
-                    Some(changed) => Some(changed.within.iter().map(|(name, it)| (name.clone(), Some(it))).collect()),
-                    None => Some(names_in(&opened.file)?.into_iter().map(|name| (name, None)).collect()),
-                };
-                match Opened::at(folder, name, OFlags::DIRECTORY, access)
-                    .and_then(|opened| Some((names(&opened)?, opened)))
-                {
-                    Some((names, opened)) => self
-                        .folder(opened.file.as_fd(), path, (names, within.is_none()), depth + 1)
-                        .map(|()| Some(Node::Folder(access)))?,
-                    None => None,
-                }
-            }
+            FileType::Directory => self.save_folder(target)?,
             FileType::Symlink => {
-                rustix::fs::readlinkat(folder, name, Vec::new()).ok().map(|target| Node::Link(target.into_bytes()))
+                let link = rustix::fs::readlinkat(target.parent, target.name, Vec::new());
+                link.ok().map(|link| Node::Link(link.into_bytes()))
             }
-            FileType::Fifo | FileType::Socket => Some(Node::Special(Access { mode: status.st_mode, ..access })),
+            FileType::Fifo | FileType::Socket => {
+                Some(Node::Special(Access { mode: status.st_mode, ..target.access() }))
+            }
             _ => None,
         };
-        let unsaved = Node::Unsaved { size, modified: (status.st_mtime, status.st_mtime_nsec as u32) };
-        Ok(Entry { stamp: stamp.filter(|_| node.is_some()), node: node.unwrap_or(unsaved) })
-    }
-
-    fn file(&mut self, folder: BorrowedFd<'_>, name: &OsStr, access: Access) -> Result<Option<Node>, SnapshotError> {
-        let Some(opened) = Opened::at(folder, name, OFlags::NONBLOCK, access) else { return Ok(None) };
-        let Some((content, size)) = self.saver.save(std::io::Read::take(&opened.file, MAX_SAVED_FILE_BYTES))? else {
-            return Ok(None);
+        let Some(node) = node else {
+            let modified = (status.st_mtime, status.st_mtime_nsec as u32);
+            return Ok(Entry::unstamped(Node::Unsaved { size, modified }));
         };
-        self.progress = Progress { files: self.progress.files + 1, bytes: self.progress.bytes + size };
-        match (self.watcher)(self.progress) {
-            ControlFlow::Continue(()) => Ok(Some(Node::File { access, size, content })),
-            ControlFlow::Break(()) => Err(SnapshotError::Interrupted),
+        Ok(Entry { node, stamp })
+    }
+
+    /// Returns whether a folder is build output that is too large to save.
+    fn should_omit(&self, target: &Target<'_>) -> bool {
+        if !self.uses_mirror || !self.project.is_regenerable(target.path) {
+            return false;
         }
+        target.was_omitted || !is_small(target.path)
     }
 
-    /// A file written again within the same tick of the file system's clock would keep its stamp.
-    fn is_settled(&self, status: &Stat) -> bool {
+    /// Scans a folder. Returns `None` if it is too deep or cannot be listed.
+    fn save_folder(&mut self, target: &Target<'_>) -> Result<Option<Node>, SnapshotError> {
+        if target.depth >= MAX_DEPTH || target.path.as_os_str().len() >= MAX_PATH_LEN {
+            return Ok(None);
+        }
+        let Some(opened) = target.open(OFlags::DIRECTORY) else { return Ok(None) };
+        let children = match target.changed_children {
+            Some(tree) => Children::reported_in(tree),
+            None => match Children::listed_in(&opened.file) {
+                Ok(children) => children,
+                Err(error) => {
+                    tracing::debug!(path = ?target.path, %error, "could not list a folder to save it");
+                    return Ok(None);
+                }
+            },
+        };
+        self.scan_folder(opened.file.as_fd(), target.path, children, target.depth + 1)?;
+        Ok(Some(Node::Folder(target.access())))
+    }
+
+    /// Saves a file's contents. Returns `None` if it cannot be read.
+    fn save_file(&mut self, target: &Target<'_>) -> Result<Option<Node>, SnapshotError> {
+        let Some(opened) = target.open(OFlags::NONBLOCK) else { return Ok(None) };
+        let Some(saved) = self.writer.save((&opened.file).take(MAX_SAVED_FILE_BYTES))? else { return Ok(None) };
+        self.progress.files += 1;
+        self.progress.bytes = self.progress.bytes.saturating_add(saved.size);
+        if (self.on_progress)(self.progress).is_break() {
+            return Err(SnapshotError::Interrupted);
+        }
+        Ok(Some(Node::File { access: target.access(), size: saved.size, content: saved.hash }))
+    }
+
+    /// Returns whether the file last changed more than one tick of the file system's clock before the scan began.
+    ///
+    /// A file that is written again within the same tick would keep its stamp.
+    fn is_stamp_reliable(&self, status: &Stat) -> bool {
         let tick = SignedDuration::from_millis(if status.st_ctime_nsec == 0 { 2000 } else { 20 });
-        Timestamp::new(status.st_ctime, status.st_ctime_nsec as i32)
-            .is_ok_and(|changed| self.started.duration_since(changed) > tick)
+        let Ok(changed) = Timestamp::new(status.st_ctime, status.st_ctime_nsec as i32) else { return false };
+        self.started.duration_since(changed) > tick
     }
 }
 
-fn stamp_of(status: &Stat) -> Stamp {
-    (status.st_ino, status.st_size as u64, status.st_ctime, status.st_ctime_nsec as u32)
+impl<'a> Children<'a> {
+    fn reported_in(tree: &'a ChangedTree) -> Self {
+        let names = tree.children.iter().map(|(name, subtree)| Child { name: name.clone(), changed: Some(subtree) });
+        Self { names: names.collect(), is_complete: false }
+    }
+
+    fn listed_in(folder: &File) -> io::Result<Self> {
+        let mut names = Vec::new();
+        for entry in Dir::new(folder.try_clone()?)? {
+            let entry = entry?;
+            let name = entry.file_name().to_bytes();
+            if name != b"." && name != b".." {
+                names.push(Child { name: name.to_vec(), changed: None });
+            }
+        }
+        Ok(Self { names, is_complete: true })
+    }
 }
 
-fn names_in(folder: &File) -> Option<Vec<Vec<u8>>> {
-    let names = Dir::new(folder.try_clone().ok()?)
-        .ok()?
-        .map(|entry| entry.ok().map(|entry| entry.file_name().to_bytes().to_vec()));
-    names.filter(|name| !matches!(name.as_deref(), Some(b"." | b".."))).collect()
+/// Returns the watcher's report on a folder if it can replace listing the folder, which the mirror must already hold.
+fn changed_children<'a>(before: Option<&Entry>, changed: Option<&'a ChangedTree>) -> Option<&'a ChangedTree> {
+    let changed = changed?;
+    if changed.rescan != Rescan::Entry || !before?.node.is_folder() {
+        return None;
+    }
+    Some(changed)
 }
 
 fn is_small(folder: &Path) -> bool {
-    let (mut waiting, mut entries, mut bytes) = (vec![folder.to_owned()], 0, 0);
-    while let Some(folder) = waiting.pop() {
-        for (entry, file) in std::fs::read_dir(folder)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| entry.metadata().ok().map(|file| (entry, file)))
-        {
-            (entries, bytes) = (entries + 1, bytes + file.len());
+    let mut pending = vec![folder.to_owned()];
+    let mut entries = 0;
+    let mut bytes: u64 = 0;
+    while let Some(folder) = pending.pop() {
+        for entry in readable_entries(&folder) {
+            let Ok(metadata) = entry.metadata() else { continue };
+            entries += 1;
+            bytes = bytes.saturating_add(metadata.len());
             if entries > SMALL_FOLDER_ENTRIES || bytes > SMALL_FOLDER_BYTES {
                 return false;
             }
-            waiting.extend(file.is_dir().then(|| entry.path()));
+            if metadata.is_dir() {
+                pending.push(entry.path());
+            }
         }
     }
     true

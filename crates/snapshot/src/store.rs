@@ -1,20 +1,17 @@
-//! One project's store: keeps its mirror up to date, and opens and closes records.
+//! One project's store: its database, its write lock, and the sync that keeps its mirror up to date.
 
-use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aforge_core::Operation;
 use aforge_inspect::Project;
 use aforge_vault::Unsynced;
-use jiff::Timestamp;
 use rusqlite::{Connection, Transaction, TransactionBehavior};
 
 use crate::scan::{Extent, Scan};
-use crate::{Change, Kind, Node, OpenRecord, Purpose, Record, Retention, SnapshotError, Watcher, at, outermost};
+use crate::{Change, Node, SnapshotError, Watcher, file_error};
 
-/// Each format's changes to the one before it.
+/// The schema migrations. Each entry turns the format before it into the next.
 const FORMATS: [&str; 3] = ["
     CREATE TABLE chunks (id INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
     CREATE TABLE folders (path BLOB NOT NULL UNIQUE, listing BLOB NOT NULL);
@@ -32,190 +29,110 @@ const FORMATS: [&str; 3] = ["
     ALTER TABLE records ADD named BLOB NOT NULL DEFAULT x'00';
     ALTER TABLE changes ADD claim INTEGER NOT NULL DEFAULT 0;
     CREATE TABLE watched (one INTEGER PRIMARY KEY, state BLOB NOT NULL);"];
-/// A path that has had two claims is disputed.
+/// Adds a change to a record. The parameters are the record, the path, the nodes before and after, and the claim.
+///
+/// A path that is already in the record keeps its first `before`, and becomes disputed if the two claims differ.
 pub(crate) const ADD_CHANGE: &str = "INSERT INTO changes VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET after = ?4, claim = iif(claim = ?5, ?5, 1)";
-/// Another run may be taking the project's first snapshot.
+/// The wait for the write lock is long, because another run may be taking the project's first snapshot.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3600);
 
+/// The database that holds one project's mirror, its records, and the file contents that they refer to.
 pub struct Store {
     pub(crate) connection: Connection,
+    /// The path of the database.
     pub(crate) file: PathBuf,
     pub(crate) root: PathBuf,
-    /// What this process has added, so that it knows when to collect.
+    /// The compressed bytes that this process has added. A large addition triggers a collection.
     pub(crate) added_bytes: u64,
-    /// Whether a large project gets a watcher.
+    /// Whether a watcher process is started if the project is large.
     pub(crate) starts_watcher: bool,
 }
 
+/// Says when a transaction's commit reaches the disk.
+#[derive(Clone, Copy)]
+pub(crate) enum Durability {
+    /// The commit returns once it is on the disk.
+    Immediate,
+    /// The commit survives a crash of this process. It survives a power cut only once the log has been flushed.
+    Deferred,
+}
+
+/// What a sync found, apart from the changes that it added to the open records.
+pub(crate) struct SyncSummary {
+    /// The paths whose contents could not be saved.
+    pub unsaved: Vec<PathBuf>,
+    /// Whether any of those paths was saved, or absent, at the sync before.
+    pub has_new_unsaved: bool,
+    /// The compressed size of the contents that were new to the store.
+    pub added_bytes: u64,
+}
+
 impl Store {
+    /// Opens or creates the database at `file`, as the store of the project at `root`.
     pub fn open(file: &Path, root: &Path) -> Result<Self, SnapshotError> {
-        if let Some(folder) = file.parent().filter(|folder| !folder.is_dir()) {
-            std::fs::create_dir_all(folder).map_err(at(folder))?;
+        if let Some(folder) = file.parent()
+            && !folder.is_dir()
+        {
+            std::fs::create_dir_all(folder).map_err(file_error(folder))?;
         }
         let connection = aforge_vault::open_database(file, &FORMATS)?;
         connection.busy_timeout(LOCK_TIMEOUT)?;
         Ok(Self { connection, file: file.to_owned(), root: root.to_owned(), added_bytes: 0, starts_watcher: false })
     }
 
+    /// Returns the root folder of the project.
     pub fn root(&self) -> &Path {
         &self.root
     }
 
-    pub(crate) fn lock(&self, is_durable: bool) -> Result<Transaction<'_>, SnapshotError> {
-        self.connection.pragma_update(None, "synchronous", if is_durable { "FULL" } else { "NORMAL" })?;
-        Ok(Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?)
-    }
-
-    /// Brings the mirror up to date. Returns the files that it cannot hold, whether any is new, and the bytes added.
-    pub(crate) fn sync(&self, watcher: Watcher<'_>) -> Result<(Vec<PathBuf>, bool, u64), SnapshotError> {
-        let (open, mut has_new_unsaved) = (self.records("open", [])?, false);
-        let mut add = self.connection.prepare_cached(ADD_CHANGE)?;
-        let mut on_change = |change: Change| {
-            has_new_unsaved |= matches!(change.after, Some(Node::Unsaved { .. }))
-                && !matches!(change.before, Some(Node::Unsaved { .. }));
-            open.iter().filter(|record| record.holds(&change.path, &open)).try_for_each(|record| {
-                let (before, after) = (postcard::to_stdvec(&change.before)?, postcard::to_stdvec(&change.after)?);
-                let claim = record.claim_to(&change.path, &open) as u8;
-                Ok(add.execute((record.seq, change.path.as_os_str().as_bytes(), before, after, claim)).map(drop)?)
-            })
-        };
-        let project = Project::at(&self.root);
-        let report = self.report(&project)?;
-        let extent = report.changed.as_ref().map_or(Extent::Project, Extent::Changed);
-        let Scan { unsaved, saver, entries, .. } =
-            Scan::run(&self.connection, (&project, extent), watcher, &mut on_change)?;
-        let added = saver.added_bytes;
-        drop(saver);
-        self.note_scan(report, &unsaved, entries)?;
-        Ok((unsaved, has_new_unsaved, added))
-    }
-
+    /// Returns a handle that flushes to the disk whatever this store has committed without flushing.
     pub fn unsynced(&self) -> Unsynced {
         Unsynced::of(&self.connection)
     }
 
-    /// When this returns, the project as it now is can be brought back. So it can after a power cut, but for a command
-    /// that takes [`Self::unsynced`] too.
-    pub fn begin(
-        &mut self,
-        id: &str,
-        purpose: &Purpose<'_>,
-        keep: Retention,
-        watcher: Watcher<'_>,
-    ) -> Result<OpenRecord, SnapshotError> {
-        let path = self.lock_file(id);
-        let lock = File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(at(&path))?;
-        let transaction = self.lock(!matches!(purpose.kind, Kind::Run | Kind::Job))?;
-        let (unsaved, has_new_unsaved, added) = self.sync(watcher).inspect_err(|_| _ = std::fs::remove_file(&path))?;
-        let Purpose { kind, unguarded, scope, named, outside, session, undoes } = *purpose;
-        let (outside, named) = (postcard::to_stdvec(outside)?, postcard::to_stdvec(&outermost(named.to_vec()))?);
-        let (unguarded, scope, now) =
-            (postcard::to_stdvec(unguarded)?, postcard::to_stdvec(scope)?, Timestamp::now().as_second());
-        if kind == Kind::Tool {
-            // An earlier try at the same edit, which came to nothing.
-            let is_empty = "NOT EXISTS (SELECT 1 FROM changes WHERE record = seq)";
-            transaction.execute(
-                &format!("DELETE FROM records WHERE open AND kind = 'tool' AND scope = ?1 AND {is_empty}"),
-                [&scope],
-            )?;
-        }
-        let is_shared = matches!(kind, Kind::Run | Kind::Tool)
-            && transaction.execute("UPDATE records SET shared = 1 WHERE open AND kind = 'run'", [])? > 0
-            && kind == Kind::Run;
-        transaction.execute(
-            "INSERT INTO records (id, time, open, kind, undoes, shared, unguarded, scope, session, outside, named)
-             VALUES (?1, ?2, 1, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)",
-            (
-                id,
-                now,
-                <&str>::from(kind),
-                undoes,
-                is_shared || kind == Kind::Job,
-                unguarded,
-                scope,
-                session,
-                outside,
-                named,
-            ),
-        )?;
-        transaction.execute("INSERT OR REPLACE INTO usage VALUES (1, ?1, ?2, ?3)", (now, keep.days, keep.mib))?;
-        let record = self.find(id)?;
-        self.look_outside(&record, true)?;
-        transaction.commit()?;
-        self.added_bytes += added;
-        if kind == Kind::Tool {
-            std::fs::remove_file(&path).map_err(at(&path))?;
-        }
-        Ok(OpenRecord { record, _lock: lock, unsaved, has_new_unsaved })
-    }
-
-    /// Syncs, and returns what the record holds so far. If `closes` accepts that, the record is closed.
-    pub fn settle(
-        &mut self,
-        record: &Record,
-        watcher: Watcher<'_>,
-        closes: impl FnOnce(&Self, &[Change]) -> bool,
-    ) -> Result<Vec<Change>, SnapshotError> {
-        let transaction = self.lock(false)?;
-        let (.., added) = self.sync(watcher)?;
-        self.look_outside(record, false)?;
-        let mut changes = self.changes(record)?;
-        changes.retain(|change| change.before != change.after);
-        let is_closed = closes(self, &changes);
-        // Until then, these rows are all that says how a path outside the project was.
-        if is_closed {
-            transaction.execute("DELETE FROM changes WHERE record = ?1 AND before = after", [record.seq])?;
-        }
-        if is_closed && changes.is_empty() {
-            transaction.execute("DELETE FROM records WHERE seq = ?1", [record.seq])?;
-        } else if is_closed {
-            let git_state = changes.iter().any(Change::is_in_git).then(|| self.git_state()).transpose()?;
-            let row = (record.seq, git_state, Timestamp::now().as_microsecond());
-            transaction.execute("UPDATE records SET open = 0, git_state = ?2, closed = ?3 WHERE seq = ?1", row)?;
-        }
-        transaction.commit()?;
-        self.added_bytes += added;
-        if is_closed {
-            // A lock file that stays behind is only litter.
-            let _ = std::fs::remove_file(self.lock_file(&record.id));
-        }
-        Ok(changes)
-    }
-
-    /// Forgets a record that turned out not to be needed.
-    pub fn discard(&self, open: OpenRecord) -> Result<(), SnapshotError> {
-        let (transaction, lock_file) = (self.lock(false)?, self.lock_file(&open.record.id));
-        transaction.execute("DELETE FROM changes WHERE record = ?1", [open.record.seq])?;
-        transaction.execute("DELETE FROM records WHERE seq = ?1", [open.record.seq])?;
-        transaction.commit()?;
-        std::fs::remove_file(&lock_file).map_err(at(&lock_file))
-    }
-
-    pub fn open_tool_records(&self) -> Result<Vec<Record>, SnapshotError> {
-        self.records("open AND kind = 'tool'", [])
-    }
-
-    /// Takes over a record whose process was killed before it could close it.
-    pub fn adopt_abandoned(&self) -> Result<Option<OpenRecord>, SnapshotError> {
-        let adopt = |record: Record| {
-            let lock = File::create(self.lock_file(&record.id)).ok().filter(|file| file.try_lock().is_ok())?;
-            // Its owner may have closed it a moment ago.
-            let record = self.find(&record.id).ok().filter(|record| record.is_open)?;
-            Some(OpenRecord { record, _lock: lock, unsaved: Vec::new(), has_new_unsaved: false })
+    /// Starts a write transaction. Other writers wait until it is committed or dropped.
+    pub(crate) fn lock(&self, durability: Durability) -> Result<Transaction<'_>, SnapshotError> {
+        let synchronous = match durability {
+            Durability::Immediate => "FULL",
+            Durability::Deferred => "NORMAL",
         };
-        Ok(self.records("open AND kind != 'tool'", [])?.into_iter().find_map(adopt))
+        self.connection.pragma_update(None, "synchronous", synchronous)?;
+        Ok(Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?)
     }
 
-    fn lock_file(&self, id: &str) -> PathBuf {
-        self.file.with_file_name(format!("{id}.running"))
-    }
+    /// Brings the mirror up to date, and adds each difference to the open records that cover its path.
+    ///
+    /// The caller must hold the transaction from [`Self::lock`].
+    pub(crate) fn sync(&self, on_progress: Watcher<'_>) -> Result<SyncSummary, SnapshotError> {
+        let open_records = self.records("open", [])?;
+        let mut has_new_unsaved = false;
+        let mut add_change = self.connection.prepare_cached(ADD_CHANGE)?;
+        let mut on_change = |change: Change| {
+            let was_unsaved = matches!(change.before, Some(Node::Unsaved { .. }));
+            let is_unsaved = matches!(change.after, Some(Node::Unsaved { .. }));
+            if is_unsaved && !was_unsaved {
+                has_new_unsaved = true;
+            }
+            for record in &open_records {
+                if !record.covers(&change.path, &open_records) {
+                    continue;
+                }
+                let before = postcard::to_stdvec(&change.before)?;
+                let after = postcard::to_stdvec(&change.after)?;
+                let claim = record.claim_to(&change.path, &open_records) as u8;
+                add_change.execute((record.seq, change.path.as_os_str().as_bytes(), before, after, claim))?;
+            }
+            Ok(())
+        };
 
-    /// Undoing an undo brings back the run that it undid, and so on down the chain.
-    pub fn mark_undone(&self, id: &str) -> Result<(), SnapshotError> {
-        let sql = "WITH RECURSIVE chain(id, undone) AS (
-                SELECT ?1, 1 UNION SELECT records.undoes, NOT chain.undone FROM records JOIN chain USING (id)
-            ) UPDATE records SET undone = chain.undone FROM chain
-            WHERE chain.id = records.id OR (chain.id = ?2 || records.session AND NOT records.open AND records.kind != 'job')";
-        Ok(self.connection.execute(sql, [id, Operation::SESSION]).map(drop)?)
+        let project = Project::at(&self.root);
+        let report = self.query_watcher(&project)?;
+        let extent = match &report.changed {
+            Some(changed) => Extent::Changed(changed),
+            None => Extent::Project,
+        };
+        let scan = Scan::run(&self.connection, &project, extent, on_progress, &mut on_change)?;
+        self.update_watcher_state(report, &scan)?;
+        Ok(SyncSummary { unsaved: scan.unsaved, has_new_unsaved, added_bytes: scan.added_bytes })
     }
 }
