@@ -14,9 +14,10 @@ use crate::*;
 const KEEP: Retention = Retention { days: 7, mib: 1024 };
 const NAMES: [&[u8]; 7] = [b"a", b"b", b"a b", b"-rf", b"new\nline", b"\xff\xfe", "caf\u{e9}".as_bytes()];
 
-/// Each path's mode, and its bytes or its target.
+/// Maps each path to its mode, and to its bytes or its symlink's target.
 type Tree = BTreeMap<PathBuf, (u32, Vec<u8>)>;
 
+/// A temporary project with a store of its own.
 struct Sample {
     root: PathBuf,
     store: Store,
@@ -63,7 +64,7 @@ impl Sample {
         self.close(&open)
     }
 
-    /// Returns the undo's own id. A record with no changes is not kept, and there is nothing to undo.
+    /// Undoes a record, and returns the undo's own id. A record with no changes is not kept, so it is skipped.
     fn undo(&mut self, id: &str) -> String {
         self.record(|sample| {
             if let Ok(record) = sample.store.find(id) {
@@ -77,34 +78,46 @@ impl Sample {
         fs::write(self.root.join(path), bytes).unwrap();
     }
 
-    /// Whatever is in the way is replaced. An edit that the modes forbid is skipped.
+    /// Applies the edits, and replaces whatever is in their way. An edit that the modes forbid is skipped.
     fn apply(&self, edits: &[(PathBuf, Edit)]) {
+        for (path, edit) in edits {
+            let _ = self.apply_one(&self.root.join(path), edit);
+        }
+    }
+
+    fn apply_one(&self, path: &Path, edit: &Edit) -> std::io::Result<()> {
         let remove = |path: &Path| fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
         let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|file| file.is_dir());
-        for (path, edit) in edits {
-            let path = self.root.join(path);
-            for folder in
-                path.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev().filter(|folder| !is_folder(folder))
-            {
+        let folders: Vec<&Path> = path.ancestors().skip(1).collect();
+        for folder in folders.iter().rev() {
+            if !is_folder(folder) {
                 let _ = remove(folder);
                 let _ = fs::create_dir(folder);
             }
-            let _ = match edit {
-                _ if !path.ancestors().skip(1).all(is_folder) => continue,
-                Edit::Write(bytes) if path.symlink_metadata().is_ok_and(|file| file.is_file()) => {
-                    fs::write(&path, bytes)
+        }
+        if !folders.into_iter().all(is_folder) {
+            return Ok(());
+        }
+        match edit {
+            Edit::Write(bytes) => {
+                if !path.symlink_metadata().is_ok_and(|file| file.is_file()) {
+                    let _ = remove(path);
+                    fs::File::create_new(path)?;
                 }
-                Edit::Write(bytes) => remove(&path)
-                    .or(Ok(()))
-                    .and_then(|()| fs::File::create_new(&path))
-                    .and_then(|_| fs::write(&path, bytes)),
-                Edit::Folder => fs::remove_file(&path).or(Ok(())).and_then(|()| fs::create_dir(&path)),
-                Edit::Link(target) => remove(&path).or(Ok(())).and_then(|()| symlink(target, &path)),
-                Edit::Mode(_) if path.is_symlink() => continue,
-                Edit::Mode(mode) => fs::set_permissions(&path, fs::Permissions::from_mode(*mode)),
-                Edit::Remove => remove(&path),
-                Edit::MoveTo(target) => fs::rename(&path, self.root.join(target)),
-            };
+                fs::write(path, bytes)
+            }
+            Edit::Folder => {
+                let _ = fs::remove_file(path);
+                fs::create_dir(path)
+            }
+            Edit::Link(target) => {
+                let _ = remove(path);
+                symlink(target, path)
+            }
+            Edit::Mode(_) if path.is_symlink() => Ok(()),
+            Edit::Mode(mode) => fs::set_permissions(path, fs::Permissions::from_mode(*mode)),
+            Edit::Remove => remove(path),
+            Edit::MoveTo(target) => fs::rename(path, self.root.join(target)),
         }
     }
 
@@ -112,12 +125,16 @@ impl Sample {
         fn visit(path: &Path, tree: &mut Tree) {
             let file = path.symlink_metadata().unwrap();
             if file.is_symlink() {
-                return drop(
-                    tree.insert(path.to_owned(), (0, fs::read_link(path).unwrap().as_os_str().as_bytes().to_vec())),
-                );
+                let target = fs::read_link(path).unwrap();
+                tree.insert(path.to_owned(), (0, target.as_os_str().as_bytes().to_vec()));
+                return;
             }
             fs::set_permissions(path, fs::Permissions::from_mode(0o700)).unwrap();
-            fs::read_dir(path).into_iter().flatten().for_each(|entry| visit(&entry.unwrap().path(), tree));
+            if let Ok(entries) = fs::read_dir(path) {
+                for entry in entries {
+                    visit(&entry.unwrap().path(), tree);
+                }
+            }
             tree.insert(path.to_owned(), (file.permissions().mode(), fs::read(path).unwrap_or_default()));
             fs::set_permissions(path, file.permissions()).unwrap();
         }
@@ -129,10 +146,11 @@ impl Sample {
 
 impl Drop for Sample {
     fn drop(&mut self) {
-        self.tree()
-            .keys()
-            .filter(|path| !path.is_symlink())
-            .for_each(|path| fs::set_permissions(path, fs::Permissions::from_mode(0o700)).unwrap());
+        for path in self.tree().keys() {
+            if !path.is_symlink() {
+                fs::set_permissions(path, fs::Permissions::from_mode(0o700)).unwrap();
+            }
+        }
     }
 }
 
@@ -247,21 +265,27 @@ fn collecting_forgets_by_size_and_by_age_and_keeps_the_rest_undoable() {
 
 #[test]
 fn many_files_come_back_whole_among_folders_that_shut_their_owner_out() {
-    let (mut sample, folders) = (Sample::new(), || (0..40).map(|number| format!("{}/{number}", number % 4)));
+    let mut sample = Sample::new();
+    let folders = || (0..40).map(|number| format!("{}/{number}", number % 4));
     let files = || folders().flat_map(|folder| (0..20).map(move |number| format!("{folder}/{number}")));
     let set_modes = |sample: &Sample, mode: u32| {
         for folder in folders().step_by(3).chain(["0".to_owned(), "1".to_owned()]) {
             fs::set_permissions(sample.root.join(folder), fs::Permissions::from_mode(mode)).unwrap();
         }
     };
-    files().for_each(|file| sample.write(&file, &file));
+    for file in files() {
+        sample.write(&file, &file);
+    }
     set_modes(&sample, 0);
     let before = sample.tree();
     let run = sample.record(|sample| {
-        let open = |folder: &str| fs::set_permissions(sample.root.join(folder), fs::Permissions::from_mode(0o700));
-        ["0", "1"].map(open).into_iter().for_each(Result::unwrap);
+        for folder in ["0", "1"] {
+            fs::set_permissions(sample.root.join(folder), fs::Permissions::from_mode(0o700)).unwrap();
+        }
         set_modes(sample, 0o700);
-        files().for_each(|file| fs::remove_file(sample.root.join(file)).unwrap());
+        for file in files() {
+            fs::remove_file(sample.root.join(file)).unwrap();
+        }
         set_modes(sample, 0);
     });
     assert_ne!(sample.tree(), before);
