@@ -1,4 +1,4 @@
-//! The mounts and namespaces of the strongest tier.
+//! Sets up the mounts and namespaces of the strongest tier.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -32,14 +32,17 @@ fn base(program: &Path, observes: bool) -> Command {
     command
 }
 
-/// The command line up to the program that it will start.
+/// Builds bubblewrap's command line, up to the program that it will start.
 pub(crate) fn command(spec: &SandboxSpec) -> std::io::Result<Command> {
-    let mut command = base(program().ok_or(std::io::ErrorKind::NotFound)?, spec.observes);
+    let program = program().ok_or(std::io::ErrorKind::NotFound)?;
+    let mut command = base(program, spec.observes);
     let mounts = mounts(&spec.layout);
     for Overlay { lower, upper, work } in &spec.layout.overlays {
         command.arg("--overlay-src").arg(lower).arg("--overlay").args([upper, work, lower]);
     }
-    command.args(spec.layout.is_throw_away.then_some("--unshare-net"));
+    if spec.layout.is_throw_away {
+        command.arg("--unshare-net");
+    }
     for (path, mount) in &mounts {
         match mount {
             Mount::Hidden if path.is_dir() => command.arg("--tmpfs").arg(path),
@@ -49,14 +52,16 @@ pub(crate) fn command(spec: &SandboxSpec) -> std::io::Result<Command> {
             Mount::Writable => command.arg("--bind").args([path, path]),
         };
     }
-    for (path, _) in mounts.iter().filter(|(path, mount)| **mount == Mount::Hidden && path.is_dir()) {
-        command.arg("--remount-ro").arg(path);
+    for (path, mount) in &mounts {
+        if *mount == Mount::Hidden && path.is_dir() {
+            command.arg("--remount-ro").arg(path);
+        }
     }
     command.args(["--chdir", "/", "--"]);
     Ok(command)
 }
 
-/// In the order of their paths, which puts each after those above it.
+/// Returns the mounts in the order of their paths, which puts each after those above it.
 fn mounts(layout: &Layout) -> BTreeMap<&Path, Mount> {
     let kinds = [
         (&layout.revealed, Mount::ReadOnly),
@@ -64,56 +69,81 @@ fn mounts(layout: &Layout) -> BTreeMap<&Path, Mount> {
         (&layout.writable, Mount::Writable),
         (&layout.hidden, Mount::Hidden),
     ];
-    let kinds = kinds.into_iter().filter(|(_, mount)| !(layout.is_throw_away && *mount == Mount::Writable));
-    let wanted: BTreeMap<&Path, Mount> =
-        kinds.flat_map(|(paths, mount)| paths.iter().map(move |path| (path.as_path(), mount))).collect();
+    // When a path is listed twice, the later kind wins.
+    let mut wanted: BTreeMap<&Path, Mount> = BTreeMap::new();
+    for (paths, mount) in kinds {
+        if layout.is_throw_away && mount == Mount::Writable {
+            continue;
+        }
+        for path in paths {
+            wanted.insert(path, mount);
+        }
+    }
     let mut mounts = BTreeMap::new();
     for (path, mount) in wanted {
         let above = path.ancestors().skip(1).find_map(|folder| Some((folder, *mounts.get(folder)?)));
-        match above {
+        if let Some((outer_path, outer_mount)) = above {
             // A mount point cannot be renamed or removed, so none is made without need.
-            Some((_, same)) if same == mount => continue,
-            // For the same reason the folders between become mount points: renaming one would carry this path away.
-            // Git's hooks are left out, since `.git` must share a mount with the work tree; the guard covers them.
-            Some((writable, Mount::Writable)) if !path.ends_with(".git/hooks") => {
-                mounts.extend(
-                    path.ancestors()
-                        .skip(1)
-                        .take_while(|folder| *folder != writable)
-                        .map(|folder| (folder, Mount::Writable)),
-                );
+            if outer_mount == mount {
+                continue;
             }
-            _ => {}
+            // For the same reason the folders between become mount points: renaming one would carry this path away.
+            // Git's hooks are left out, since `.git` must share a mount with the work tree. The check on protected
+            // paths covers them.
+            if outer_mount == Mount::Writable && !path.ends_with(".git/hooks") {
+                for folder in path.ancestors().skip(1).take_while(|folder| *folder != outer_path) {
+                    mounts.insert(folder, Mount::Writable);
+                }
+            }
         }
         mounts.insert(path, mount);
     }
     mounts
 }
 
-/// Tries bubblewrap, unless `memo` holds the result of a trial in the same circumstances.
-pub(crate) fn obstacle(memo: &Path) -> Option<String> {
-    let Some(program) = program() else { return Some("bubblewrap is not installed".to_owned()) };
-    let circumstances = circumstances(program);
-    let remembered = std::fs::read_to_string(memo)
-        .ok()
-        .and_then(|text| Some(text.strip_prefix(circumstances.as_str())?.strip_suffix('\n')?.to_owned()));
-    let problem = remembered.unwrap_or_else(|| {
-        let problem =
-            match base(program, false).args(["--", "/bin/sh", "-c", ""]).env_clear().stdin(Stdio::null()).output() {
-                Ok(trial) if trial.status.success() => String::new(),
-                Ok(trial) => {
-                    format!("bubblewrap does not work here ({})", String::from_utf8_lossy(&trial.stderr).trim())
-                }
-                Err(error) => format!("bubblewrap does not start ({error})"),
-            };
-        // Without the memo the next run only takes longer.
-        let _ = std::fs::write(memo, format!("{circumstances}{problem}\n"));
-        problem
-    });
-    Some(problem).filter(|problem| !problem.is_empty())
+/// Returns the reason why bubblewrap does not work here, or `None` if it works.
+///
+/// Bubblewrap is tried unless the file `cache` holds the result of a trial in the same circumstances.
+pub(crate) fn obstacle(cache: &Path) -> Option<String> {
+    let Some(program) = program() else {
+        return Some("bubblewrap is not installed".to_owned());
+    };
+    let key = cache_key(program);
+    if let Ok(text) = std::fs::read_to_string(cache)
+        && let Some(line) = text.strip_prefix(key.as_str())
+        && let Some(problem) = line.strip_suffix('\n')
+    {
+        tracing::debug!(?cache, problem, "used the cached result of trying bubblewrap");
+        if problem.is_empty() {
+            return None;
+        }
+        return Some(problem.to_owned());
+    }
+    let problem = run_trial(program);
+    tracing::debug!(?program, ?problem, "tried bubblewrap");
+    // Without the cache the next run only takes longer.
+    if let Err(error) = std::fs::write(cache, format!("{key}{}\n", problem.as_deref().unwrap_or_default())) {
+        tracing::debug!(?cache, %error, "could not cache the result of trying bubblewrap");
+    }
+    problem
 }
 
-fn circumstances(program: &Path) -> Digest {
+/// Runs an empty script under bubblewrap, and returns what went wrong, if anything did.
+fn run_trial(program: &Path) -> Option<String> {
+    let mut command = base(program, false);
+    command.args(["--", "/bin/sh", "-c", ""]).env_clear().stdin(Stdio::null());
+    let trial = match command.output() {
+        Ok(trial) => trial,
+        Err(error) => return Some(format!("bubblewrap does not start ({error})")),
+    };
+    if trial.status.success() {
+        return None;
+    }
+    Some(format!("bubblewrap does not work here ({})", String::from_utf8_lossy(&trial.stderr).trim()))
+}
+
+/// Returns a digest of the circumstances that can change whether bubblewrap works.
+fn cache_key(program: &Path) -> Digest {
     let files = [
         "/proc/sys/kernel/random/boot_id",
         "/proc/self/uid_map",
@@ -121,7 +151,8 @@ fn circumstances(program: &Path) -> Digest {
         "/proc/sys/user/max_user_namespaces",
     ];
     let read = |file| std::fs::read_to_string(file).unwrap_or_default();
-    let (facts, status) = (files.map(read), read("/proc/self/status"));
+    let facts = files.map(read);
+    let status = read("/proc/self/status");
     let confinement: String = status
         .lines()
         .filter(|line| ["Uid", "CapEff", "NoNewPrivs", "Seccomp"].iter().any(|name| line.starts_with(name)))

@@ -1,7 +1,7 @@
 //! Lets `aforge run` return while a background job goes on.
 //!
-//! The process splits in two before the run. The job daemon does all the work and may stay. The front only passes on
-//! signals, and exits when it is told the command's status.
+//! The process splits in two before the run. The job daemon does all the work and may stay. Its parent, the front, only
+//! passes on signals, and exits when it is told the command's status.
 
 use std::io::{self, PipeWriter, Read, Write};
 
@@ -13,22 +13,28 @@ use rustix::process::WaitOptions;
 
 use crate::{Signals, Streams, sys};
 
+/// Says in which of the two processes [`JobDaemon::split`] has returned.
 pub enum Side {
-    /// The command has ended, with this status.
+    /// This is the original process. The command has ended, with this exit status.
     Front(u8),
+    /// This is the child process, which must run the command.
     JobDaemon(JobDaemon),
 }
 
+/// Represents the child process that runs a command and may stay on with its job.
 pub struct JobDaemon {
     front: PipeWriter,
 }
 
 impl JobDaemon {
+    /// Forks. The child returns at once, and the parent returns when the child releases it or dies.
+    ///
     /// Call this with one thread, and with no database open.
     pub fn split() -> io::Result<Side> {
-        // The job daemons of earlier commands, in a process that runs many.
+        // A process that runs many commands must reap the job daemons of the earlier ones.
         while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
-        let ((mut news, front), signals) = (io::pipe()?, Signals::hold(Streams::Detachable)?);
+        let (mut status_pipe, front) = io::pipe()?;
+        let signals = Signals::hold(Streams::Detachable)?;
         let Some(daemon) = sys::fork()? else {
             rustix::process::setsid()?;
             rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
@@ -36,10 +42,12 @@ impl JobDaemon {
         };
         drop(front);
         loop {
-            let mut watched = [PollFd::new(&news, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
+            let mut watched = [PollFd::new(&status_pipe, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
             if rustix::event::poll(&mut watched, None).is_ok() && !watched[0].revents().is_empty() {
                 let mut status = [Ending::FAILURE_STATUS];
-                return news.read(&mut status).map(|_| Side::Front(status[0]));
+                // If the daemon died without writing, nothing is read and the failure status stands.
+                let _length = status_pipe.read(&mut status)?;
+                return Ok(Side::Front(status[0]));
             }
             if let Some((signal, _)) = signals.next() {
                 kill(Pid::from_raw(daemon), Signal::try_from(signal).ok())?;
@@ -47,13 +55,13 @@ impl JobDaemon {
         }
     }
 
-    /// Lets go of the caller's streams, and lets the front exit.
+    /// Closes the caller's streams in this process, and lets the parent exit with `status`.
     pub fn release(mut self, status: u8) -> io::Result<()> {
         rustix::process::set_parent_process_death_signal(None)?;
-        let nothing = std::fs::File::options().read(true).write(true).open("/dev/null")?;
-        rustix::stdio::dup2_stdin(&nothing)?;
-        rustix::stdio::dup2_stdout(&nothing)?;
-        rustix::stdio::dup2_stderr(&nothing)?;
+        let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
+        rustix::stdio::dup2_stdin(&null)?;
+        rustix::stdio::dup2_stdout(&null)?;
+        rustix::stdio::dup2_stderr(&null)?;
         std::env::set_current_dir("/")?;
         self.front.write_all(&[status])
     }

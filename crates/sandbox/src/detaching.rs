@@ -18,22 +18,28 @@ const TICK: Duration = Duration::from_millis(50);
 const HALT_GRACE: Duration = Duration::from_secs(1);
 const STOPPING_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// Says in which process [`Jobs::detach`] has returned.
 pub enum Detached {
-    /// The job has this id.
+    /// This is the original process. The job has started, and has this id.
     Caller(String),
+    /// This is the job's process, which must go on to do the work.
     Worker,
 }
 
 impl Jobs {
+    /// Starts a job, and returns twice: once in the caller and once in the job's worker.
+    ///
     /// Call this with one thread, and with no database open.
     pub fn detach(&self, id: String, project: Option<&Path>, command: &str, halt: &Halt) -> io::Result<Detached> {
-        let (mut log, (mut readiness, mut ready)) = (self.new_log(&id)?, io::pipe()?);
+        let mut log = self.new_log(&id)?;
+        let (mut ready_reader, mut ready_writer) = io::pipe()?;
         if sys::fork()?.is_some() {
-            drop(ready);
-            return readiness.read_exact(&mut [0]).map(|()| Detached::Caller(id));
+            drop(ready_writer);
+            ready_reader.read_exact(&mut [0])?;
+            return Ok(Detached::Caller(id));
         }
         rustix::process::setsid()?;
-        let listed = self.add(&id, project, command)?;
+        let mut listed = self.add(&id, project, command)?;
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         rustix::stdio::dup2_stdout(&log)?;
         rustix::stdio::dup2_stderr(&log)?;
@@ -43,8 +49,8 @@ impl Jobs {
             rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
             return Ok(Detached::Worker);
         };
-        ready.write_all(&[0])?;
-        let (status, listed) = mind(worker, listed, halt)?;
+        ready_writer.write_all(&[0])?;
+        let status = monitor(worker, &mut listed, halt)?;
         writeln!(log, "aforge: ended: with exit status {status}")?;
         self.note_ending(&id, status)?;
         drop(listed);
@@ -52,18 +58,27 @@ impl Jobs {
     }
 }
 
-fn mind(worker: Pid, mut listed: Listed, halt: &Halt) -> io::Result<(u8, Listed)> {
-    let (mut halted, mut asked) = (None::<Instant>, None::<Instant>);
+/// Waits for the worker and returns its exit status. A cancellation or a halt sends it SIGTERM, and later SIGKILL.
+fn monitor(worker: Pid, listed: &mut Listed, halt: &Halt) -> io::Result<u8> {
+    let mut halted_at: Option<Instant> = None;
+    let mut terminated_at: Option<Instant> = None;
     loop {
         if let Some((_, status)) = rustix::process::waitpid(Some(worker), WaitOptions::NOHANG)? {
-            let signalled = status.terminating_signal().map(|signal| Ending::Signalled(signal as u8).exit_status());
-            return Ok((signalled.unwrap_or(status.exit_status().unwrap_or_default() as u8), listed));
+            if let Some(signal) = status.terminating_signal() {
+                return Ok(Ending::Signalled(signal as u8).exit_status());
+            }
+            return Ok(status.exit_status().unwrap_or_default() as u8);
         }
-        halted = halted.or(halt.is_on().then(Instant::now));
-        if asked.is_none() && (listed.is_cancelled() || halted.is_some_and(|since| since.elapsed() > HALT_GRACE)) {
-            asked = rustix::process::kill_process(worker, Signal::TERM).map(|()| Some(Instant::now()))?;
-        } else if asked.is_some_and(|since| since.elapsed() > STOPPING_TIMEOUT) {
-            rustix::process::kill_process(worker, Signal::KILL)?;
+        if halt.is_on() && halted_at.is_none() {
+            halted_at = Some(Instant::now());
+        }
+        if let Some(since) = terminated_at {
+            if since.elapsed() > STOPPING_TIMEOUT {
+                rustix::process::kill_process(worker, Signal::KILL)?;
+            }
+        } else if listed.is_cancelled() || halted_at.is_some_and(|since| since.elapsed() > HALT_GRACE) {
+            rustix::process::kill_process(worker, Signal::TERM)?;
+            terminated_at = Some(Instant::now());
         }
         std::thread::sleep(TICK);
     }

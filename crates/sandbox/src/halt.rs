@@ -1,4 +1,4 @@
-//! The stop switch. It is a file, so that it works even when the vault does not. A shared vault has one too.
+//! The stop switch is a file, so that it works even when the vault does not. A shared vault has one too.
 
 use std::io;
 use std::path::PathBuf;
@@ -10,6 +10,7 @@ const ANSWER_TTL: Duration = Duration::from_millis(250);
 /// Each try at a database that is down can take seconds.
 const FAILURE_TTL: Duration = Duration::from_secs(1);
 
+/// Reads and sets the switch that stops every running command.
 #[derive(Clone)]
 pub struct Halt {
     flag: PathBuf,
@@ -18,18 +19,21 @@ pub struct Halt {
 
 struct Shared {
     ask: Box<dyn Fn() -> Option<bool> + Send + Sync>,
-    /// Says whether this thread may ask now. It may not while it holds the database's lock.
+    /// Says whether this thread may ask now. A thread may not ask while it holds the database's lock.
     may_ask: fn() -> bool,
     answer: AtomicBool,
     stale_from: Mutex<Instant>,
 }
 
 impl Halt {
+    /// Makes a switch that is on while the file `flag` exists.
     pub fn new(flag: PathBuf) -> Self {
         Self { flag, shared: None }
     }
 
-    /// While `ask` gets no answer, the last one stands. Nothing starts then anyway, since nothing can be recorded.
+    /// Makes the switch follow a shared vault too, which `ask` reads whenever `may_ask` allows.
+    ///
+    /// While `ask` gets no answer, the last answer stands. Nothing starts then anyway, since nothing can be recorded.
     #[must_use]
     pub fn also_asking(self, ask: impl Fn() -> Option<bool> + Send + Sync + 'static, may_ask: fn() -> bool) -> Self {
         let shared = Shared {
@@ -41,43 +45,83 @@ impl Halt {
         Self { shared: Some(Arc::new(shared)), ..self }
     }
 
+    /// Returns whether a halt is in force. This may wait for the shared vault.
     pub fn is_on(&self) -> bool {
-        self.has_flag() || self.shared.as_deref().is_some_and(Shared::is_on)
+        if self.has_flag() {
+            return true;
+        }
+        self.shared.as_deref().is_some_and(Shared::is_on)
     }
 
-    /// For a loop that a silent server must not hold up. What the server says now counts at a later call.
+    /// Returns whether a halt is known to be in force, for a loop that a silent server must not hold up.
+    ///
+    /// The shared vault is asked in the background, and its answer counts at a later call.
     pub fn was_seen_on(&self) -> bool {
-        if let Some(shared) = self.shared.clone().filter(|shared| shared.turn_to_ask().is_some()) {
+        if let Some(shared) = &self.shared
+            && shared.is_stale()
+        {
+            let shared = Arc::clone(shared);
             // If no thread starts, the next call tries again.
             let _ = std::thread::Builder::new().spawn(move || shared.is_on());
         }
-        self.has_flag() || self.shared.as_ref().is_some_and(|shared| shared.answer.load(Ordering::Relaxed))
+        if self.has_flag() {
+            return true;
+        }
+        self.shared.as_ref().is_some_and(|shared| shared.answer.load(Ordering::Relaxed))
     }
 
+    /// Creates the flag file and syncs it.
     pub fn switch_on(&self) -> io::Result<()> {
         std::fs::File::create(&self.flag)?.sync_all()
     }
 
-    /// Call this once the vault has a halt or its end. A shared halt leaves no file, so that any machine can end it.
+    /// Brings the switch in line with the vault. Call this once the vault has recorded a halt or its end.
+    ///
+    /// A shared halt leaves no file, so that any machine can end it.
     pub fn settle(&self, is_on: bool) -> io::Result<()> {
-        self.shared.iter().for_each(|shared| shared.answer.store(is_on, Ordering::Relaxed));
-        if self.has_flag() && (!is_on || self.shared.is_some()) { std::fs::remove_file(&self.flag) } else { Ok(()) }
+        if let Some(shared) = &self.shared {
+            shared.answer.store(is_on, Ordering::Relaxed);
+        }
+        if !self.has_flag() {
+            return Ok(());
+        }
+        if is_on && self.shared.is_none() {
+            return Ok(());
+        }
+        std::fs::remove_file(&self.flag)
     }
 
+    /// Returns whether this machine's flag file exists, without asking the shared vault.
     pub fn has_flag(&self) -> bool {
         self.flag.symlink_metadata().is_ok()
     }
 }
 
 impl Shared {
-    fn turn_to_ask(&self) -> Option<MutexGuard<'_, Instant>> {
-        self.stale_from.try_lock().ok().filter(|stale_from| **stale_from <= Instant::now())
+    /// Takes the lock if the last answer has expired and no other thread is asking already.
+    fn lock_if_stale(&self) -> Option<MutexGuard<'_, Instant>> {
+        let stale_from = self.stale_from.try_lock().ok()?;
+        if *stale_from > Instant::now() {
+            return None;
+        }
+        Some(stale_from)
+    }
+
+    fn is_stale(&self) -> bool {
+        self.lock_if_stale().is_some()
     }
 
     fn is_on(&self) -> bool {
-        if let Some(mut stale_from) = self.turn_to_ask().filter(|_| (self.may_ask)()) {
-            let answer = (self.ask)().inspect(|answer| self.answer.store(*answer, Ordering::Relaxed));
-            *stale_from = Instant::now() + if answer.is_some() { ANSWER_TTL } else { FAILURE_TTL };
+        if let Some(mut stale_from) = self.lock_if_stale()
+            && (self.may_ask)()
+        {
+            if let Some(answer) = (self.ask)() {
+                self.answer.store(answer, Ordering::Relaxed);
+                *stale_from = Instant::now() + ANSWER_TTL;
+            } else {
+                tracing::debug!("could not read the shared halt, so its last known state stands");
+                *stale_from = Instant::now() + FAILURE_TTL;
+            }
         }
         self.answer.load(Ordering::Relaxed)
     }

@@ -1,20 +1,23 @@
 //! Runs one command with no more than its rights, and sees that all of it stops.
 //!
-//! aforge starts a copy of itself, the supervisor, inside bubblewrap if that works here. The supervisor starts the command
-//! under Landlock and seccomp, answers the system calls that need a decision, and outlives every process in the tree.
+//! aforge starts a copy of itself, the supervisor, inside bubblewrap if that works here. The supervisor starts the
+//! command under Landlock and seccomp, answers the system calls that need a decision, and outlives every process in the
+//! tree.
 
 mod browser;
 mod bubblewrap;
 mod connection;
 mod daemon;
 mod detaching;
+mod environment;
 mod halt;
 mod jobs;
 mod layout;
 mod overlays;
 mod proxy;
-mod questions;
 mod relay;
+mod requests;
+mod signals;
 mod spec;
 mod supervise;
 mod supervisor;
@@ -37,75 +40,100 @@ pub use crate::layout::{Layout, spare_scratch};
 pub use crate::overlays::{Layers, Overlay};
 pub use crate::proxy::{EgressAuthorizer, EgressRequest, Proxy, TemporaryHosts, permitted_addresses};
 pub use crate::relay::Streams;
-pub use crate::spec::{SandboxSpec, receive, send};
-pub use crate::supervise::{CapturedOutput, Signals, Supervised};
+pub use crate::signals::Signals;
+pub use crate::spec::{SandboxSpec, SpecInput, receive, send};
+pub use crate::supervise::{CapturedOutput, StartInput, Supervised};
 pub use crate::supervisor::{SUPERVISOR_ARGUMENT, supervisor_main};
 pub use crate::sys::{close_inherited, exit_at_once, fork, landlock_version};
 
 /// Before this version Landlock cannot stop a file being truncated.
 const OLDEST_LANDLOCK: u32 = 3;
 
+/// The sandbox could not be set up, or did not see a command through.
 #[derive(Debug, thiserror::Error)]
 pub enum SandboxError {
+    /// The tier that the user asked for does not work on this machine.
     #[error("the {tier} sandbox was asked for, but {cause}; unset AFORGE_SANDBOX, or run `aforge doctor`")]
     Unavailable { tier: Tier, cause: String },
+    /// A folder that the command needs could not be made.
     #[error("could not prepare {path} for the command: {source}")]
     Prepare { path: PathBuf, source: io::Error },
+    /// A system call failed while the sandbox was being started or watched.
     #[error("could not start the sandbox: {0}; run `aforge doctor`")]
     Start(#[from] io::Error),
+    /// The supervisor ended with this status before it reported how the command ended.
     #[error("the sandbox ended without a report ({0}); run `aforge doctor`")]
     Lost(std::process::ExitStatus),
 }
 
-/// Finds out what this machine can enforce.
+/// Finds out which sandbox tier this machine can enforce, and remembers the answer.
 #[derive(Clone)]
 pub struct Sandbox {
     wanted: Option<Tier>,
-    /// Where the result of trying bubblewrap is remembered.
-    memo: PathBuf,
+    /// The result of trying bubblewrap is cached in this file.
+    trial_cache: PathBuf,
     found: Arc<Mutex<Option<Tier>>>,
 }
 
 impl Sandbox {
-    /// With no tier wanted, the strongest available is used.
+    /// Makes a detector that keeps its cache in the folder `state`. With no tier wanted, it picks the strongest.
     pub fn new(wanted: Option<Tier>, state: &Path) -> Self {
-        Self { wanted, memo: state.join("bubblewrap-trial"), found: Arc::default() }
+        Self { wanted, trial_cache: state.join("bubblewrap-trial"), found: Arc::default() }
     }
 
+    /// Returns the tier in which commands run. Fails if a tier was asked for that does not work here.
     pub fn tier(&self) -> Result<Tier, SandboxError> {
         let mut found = self.found.lock().unwrap_or_else(PoisonError::into_inner);
-        found.map_or_else(|| self.find_tier().map(|tier| *found.insert(tier)), Ok)
+        if let Some(tier) = *found {
+            return Ok(tier);
+        }
+        let tier = self.find_tier()?;
+        tracing::debug!(%tier, was_requested = self.wanted.is_some(), "chose the sandbox tier");
+        *found = Some(tier);
+        Ok(tier)
     }
 
     fn find_tier(&self) -> Result<Tier, SandboxError> {
-        let Some(tier) = self.wanted else {
-            let works = |tier: &Tier| self.obstacle(*tier).is_none();
-            return Ok([Tier::Bubblewrap, Tier::Landlock].into_iter().find(works).unwrap_or(Tier::Uncontained));
-        };
-        self.obstacle(tier).map_or(Ok(tier), |cause| Err(SandboxError::Unavailable { tier, cause }))
+        if let Some(tier) = self.wanted {
+            if let Some(cause) = self.obstacle(tier) {
+                return Err(SandboxError::Unavailable { tier, cause });
+            }
+            return Ok(tier);
+        }
+        for tier in [Tier::Bubblewrap, Tier::Landlock] {
+            let Some(cause) = self.obstacle(tier) else {
+                return Ok(tier);
+            };
+            tracing::debug!(%tier, cause, "a sandbox tier is unavailable");
+        }
+        Ok(Tier::Uncontained)
     }
 
-    /// Quicker than [`Self::tier`], since it need not know which sandbox.
+    /// Returns whether commands run in any sandbox. This is quicker than [`Self::tier`], which may try bubblewrap.
     pub fn contains(&self) -> Result<bool, SandboxError> {
-        Ok((self.wanted.is_none() && self.obstacle(Tier::Landlock).is_none()) || self.tier()? != Tier::Uncontained)
+        if self.wanted.is_none() && self.obstacle(Tier::Landlock).is_none() {
+            return Ok(true);
+        }
+        Ok(self.tier()? != Tier::Uncontained)
     }
 
-    /// Why a tier does not work here, if it does not.
+    /// Returns the reason why `tier` does not work on this machine, or `None` if it works.
     pub fn obstacle(&self, tier: Tier) -> Option<String> {
-        match (tier, crate::sys::landlock_version()) {
-            (Tier::Bubblewrap, _) => bubblewrap::obstacle(&self.memo),
-            (Tier::Landlock, 0) => Some("this kernel has no Landlock".to_owned()),
-            (Tier::Landlock, ..OLDEST_LANDLOCK) => {
+        let landlock_version = sys::landlock_version();
+        match tier {
+            Tier::Bubblewrap => bubblewrap::obstacle(&self.trial_cache),
+            Tier::Landlock if landlock_version == 0 => Some("this kernel has no Landlock".to_owned()),
+            Tier::Landlock if landlock_version < OLDEST_LANDLOCK => {
                 Some("this kernel's Landlock is older than that of Linux 6.2".to_owned())
             }
             _ => None,
         }
     }
 
-    /// Makes the next question try bubblewrap again.
+    /// Clears what was found out, so that the next call tries bubblewrap again.
     pub fn forget(&self) {
         *self.found.lock().unwrap_or_else(PoisonError::into_inner) = None;
-        // If there is no memo, there is nothing to forget.
-        let _ = std::fs::remove_file(&self.memo);
+        // If there is no cache file, there is nothing to forget.
+        let _ = std::fs::remove_file(&self.trial_cache);
     }
 }

@@ -12,155 +12,212 @@ use rustix::io::Errno;
 /// This much of the end of a stream is kept, to find what the sandbox refused.
 const TAIL_BYTES: usize = 4096;
 const CAPTURED_BYTES: usize = 256 * 1024;
-/// Enough to empty the largest pipe, and few enough that a job which never stops writing cannot hold the caller up.
+/// This many reads empty the largest pipe, and are few enough that a job which never stops writing cannot hold the
+/// caller up.
 const MAX_READS_AFTER_END: usize = 17;
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
+/// Says how a command's standard input, output and error are connected.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Streams {
-    /// The caller's own standard input, output and error.
+    /// The command uses the caller's own standard input, output and error.
     Inherited,
-    /// The same, for a program that deals with Ctrl-C itself, and so is not stopped by it.
+    /// The command uses the caller's streams and handles Ctrl-C itself, so aforge does not stop it on Ctrl-C.
     Interactive,
-    /// The same, in a process that can stay on with a job. A job could go on using a terminal, so it is given none.
+    /// The command uses the caller's streams, and may leave a job running. A job could go on using a terminal, so the
+    /// command is given none.
     Detachable,
-    /// No input, and only the end of the output is kept.
+    /// The command gets no input, and only the end of its output is kept.
     Quiet,
-    /// For a server: no input and no terminal, and the output is kept. Signals are the server's own business.
+    /// The command runs for a server: it gets no input and no terminal, and its output is kept. The server handles its
+    /// own signals.
     Captured,
 }
 
 impl Streams {
+    /// Returns whether a command with these streams can leave a background job running.
     pub fn may_leave_job(self) -> bool {
         matches!(self, Self::Detachable | Self::Captured)
     }
+
+    fn is_quiet(self) -> bool {
+        matches!(self, Self::Quiet | Self::Captured)
+    }
 }
 
+/// Copies one of a command's output pipes to its destination.
 pub(crate) struct Relay {
     source: PipeReader,
+    /// With no destination, the output is only hashed and its end kept.
     pub destination: Option<OwnedFd>,
     kept_bytes: usize,
 }
 
+/// Holds the relays of one command. A stream has none if it goes straight to a terminal or shares the other's pipe.
+#[derive(Default)]
+pub(crate) struct Relays {
+    pub stdout: Option<Relay>,
+    pub stderr: Option<Relay>,
+}
+
+/// Holds the size, the digest and the last bytes of what a relay copied.
 pub(crate) struct Relayed {
     pub output: Output,
     pub tail: Vec<u8>,
 }
 
-/// Shared by the relays of one command.
+/// Counts the output of all the relays of one command, and tells them when to stop.
 pub(crate) struct Meter {
     bytes: AtomicU64,
     limit: u64,
     pub command_ended: AtomicBool,
-    /// Readable once nothing can write any more.
-    silenced: OwnedFd,
+    /// This event becomes readable once no process can write any more.
+    no_writers: OwnedFd,
 }
 
 impl Meter {
+    /// Makes a meter that allows `limit_mib` mebibytes of output.
     pub(crate) fn new(limit_mib: u32) -> io::Result<Self> {
-        let silenced = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;
+        let no_writers = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;
         Ok(Self {
             bytes: AtomicU64::new(0),
             limit: u64::from(limit_mib) << 20,
             command_ended: AtomicBool::new(false),
-            silenced,
+            no_writers,
         })
     }
 
-    /// The relays then end as soon as their pipes are empty. If this fails, they end when those close.
-    pub(crate) fn note_silence(&self) {
-        let _ = rustix::io::write(&self.silenced, &1_u64.to_ne_bytes());
+    /// Makes the relays end as soon as their pipes are empty. If this fails, they end when the pipes close.
+    pub(crate) fn note_no_writers(&self) {
+        let _ = rustix::io::write(&self.no_writers, &1_u64.to_ne_bytes());
     }
 
+    /// Counts `length` more bytes of output, and returns how many of them are within the limit.
+    fn count(&self, length: usize) -> usize {
+        let counted_before = self.bytes.fetch_add(length as u64, Ordering::Relaxed);
+        let room = self.limit.saturating_sub(counted_before);
+        length.min(room.try_into().unwrap_or(usize::MAX))
+    }
+
+    /// Returns whether the command has written more than its limit.
     pub(crate) fn is_over(&self) -> bool {
         self.bytes.load(Ordering::Relaxed) > self.limit
     }
 }
 
-/// Returns the relays for stdout and stderr. Streams with one destination share a pipe, which keeps their order.
-pub(crate) fn attach(command: &mut Command, streams: Streams) -> io::Result<[Option<Relay>; 2]> {
-    let (stdout, stderr) = (io::stdout(), io::stderr());
-    let identity = |stream: BorrowedFd<'_>| rustix::fs::fstat(stream).map(|file| (file.st_dev, file.st_ino));
-    let (is_captured, is_quiet) = (streams == Streams::Captured, matches!(streams, Streams::Quiet | Streams::Captured));
-    let is_shared = !is_captured && (is_quiet || identity(stdout.as_fd()) == identity(stderr.as_fd()));
-    let relay = |source, stream: BorrowedFd<'_>| {
-        let kept_bytes = if is_captured { CAPTURED_BYTES } else { TAIL_BYTES };
-        (!is_quiet)
-            .then(|| stream.try_clone_to_owned())
-            .transpose()
-            .map(|destination| Some(Relay { source, destination, kept_bytes }))
+/// Connects the standard streams of `command`. Streams with one destination share a pipe, which keeps their order.
+pub(crate) fn attach(command: &mut Command, streams: Streams) -> io::Result<Relays> {
+    let stdout = io::stdout();
+    let stderr = io::stderr();
+    let shares_pipe = match streams {
+        Streams::Captured => false,
+        Streams::Quiet => true,
+        Streams::Inherited | Streams::Interactive | Streams::Detachable => {
+            file_identity(stdout.as_fd()) == file_identity(stderr.as_fd())
+        }
     };
-    let mut relays = [None, None];
-    let withholds_terminal = is_quiet || streams == Streams::Detachable;
-    if is_quiet || (withholds_terminal && io::stdin().is_terminal()) {
+    let withholds_terminal = streams.is_quiet() || streams == Streams::Detachable;
+    if streams.is_quiet() || (withholds_terminal && io::stdin().is_terminal()) {
         command.stdin(std::process::Stdio::null());
     }
+    let mut relays = Relays::default();
     if withholds_terminal || !stdout.is_terminal() {
         let (source, sink) = io::pipe()?;
-        if is_shared {
+        if shares_pipe {
             command.stderr(sink.try_clone()?);
         }
         command.stdout(sink);
-        relays[0] = relay(source, stdout.as_fd())?;
+        relays.stdout = Some(Relay::new(source, stdout.as_fd(), streams)?);
     }
-    if !is_shared && (withholds_terminal || !stderr.is_terminal()) {
+    if !shares_pipe && (withholds_terminal || !stderr.is_terminal()) {
         let (source, sink) = io::pipe()?;
         command.stderr(sink);
-        relays[1] = relay(source, stderr.as_fd())?;
+        relays.stderr = Some(Relay::new(source, stderr.as_fd(), streams)?);
     }
     Ok(relays)
 }
 
+/// Returns the device and the inode of an open file.
+fn file_identity(stream: BorrowedFd<'_>) -> Result<(u64, u64), Errno> {
+    let file = rustix::fs::fstat(stream)?;
+    Ok((file.st_dev, file.st_ino))
+}
+
 impl Relay {
-    /// Ends early if the reader has gone or the limit is reached. The command then gets SIGPIPE, as in any pipeline.
-    /// Otherwise the relay comes back too, since a job may have more to say.
+    fn new(source: PipeReader, callers_stream: BorrowedFd<'_>, streams: Streams) -> io::Result<Self> {
+        let kept_bytes = if streams == Streams::Captured { CAPTURED_BYTES } else { TAIL_BYTES };
+        let destination = if streams.is_quiet() { None } else { Some(callers_stream.try_clone_to_owned()?) };
+        Ok(Self { source, destination, kept_bytes })
+    }
+
+    /// Copies the stream until the command has ended, and hands the relay back, since a job may write more.
+    ///
+    /// If the reader has gone or the output limit is reached, the copy ends early and the relay is dropped. The command
+    /// then gets SIGPIPE, as in any pipeline.
     pub(crate) fn copy(mut self, meter: &Meter) -> (Relayed, Option<Self>) {
-        let (mut reads_after_end, mut is_broken) = (0, false);
-        let (mut buffer, mut hasher, mut tail) = (vec![0; 64 * 1024], blake3::Hasher::new(), Vec::new());
-        while reads_after_end < MAX_READS_AFTER_END
-            && self.has_more(meter)
-            && let Ok(length @ 1..) = self.source.read(&mut buffer)
-        {
-            let room = meter.limit.saturating_sub(meter.bytes.fetch_add(length as u64, Ordering::Relaxed));
-            let bytes = buffer.get(..length.min(room.try_into().unwrap_or(usize::MAX))).unwrap_or_default();
+        let mut reads_after_end = 0;
+        let mut is_broken = false;
+        let mut buffer = vec![0; 64 * 1024];
+        let mut hasher = blake3::Hasher::new();
+        let mut tail = Vec::new();
+        while reads_after_end < MAX_READS_AFTER_END && self.has_more(meter) {
+            let Ok(length @ 1..) = self.source.read(&mut buffer) else {
+                break;
+            };
+            let bytes = buffer.get(..meter.count(length)).unwrap_or_default();
             hasher.update(bytes);
             tail.extend(bytes.rchunks(self.kept_bytes).next().unwrap_or_default());
             tail.drain(..tail.len().saturating_sub(self.kept_bytes));
-            reads_after_end += usize::from(meter.command_ended.load(Ordering::Relaxed));
-            is_broken = self.destination.as_ref().is_some_and(|destination| write_all(destination, bytes).is_err());
-            if is_broken || meter.is_over() {
+            if meter.command_ended.load(Ordering::Relaxed) {
+                reads_after_end += 1;
+            }
+            if let Some(destination) = &self.destination
+                && write_all(destination, bytes).is_err()
+            {
+                is_broken = true;
+                break;
+            }
+            if meter.is_over() {
                 break;
             }
         }
         let output = Output { bytes: hasher.count(), digest: hasher.finalize().into() };
-        (Relayed { output, tail }, (!is_broken && !meter.is_over()).then_some(self))
+        let relayed = Relayed { output, tail };
+        if is_broken || meter.is_over() {
+            return (relayed, None);
+        }
+        (relayed, Some(self))
     }
 
-    /// A process that could not be stopped may hold the pipe open for ever.
+    /// Waits until the pipe can be read, or the command has ended. The end of the pipe is not waited for, because a
+    /// process that could not be stopped may hold it open for ever.
     fn has_more(&self, meter: &Meter) -> bool {
         loop {
             let has_ended = meter.command_ended.load(Ordering::Relaxed);
-            // In this order, so that what was written before the silence is seen along with it.
-            let mut watched = [PollFd::new(&meter.silenced, PollFlags::IN), PollFd::new(&self.source, PollFlags::IN)];
+            // The pipe is polled second, so that whatever was written before the last writer went is seen too.
+            let mut watched = [PollFd::new(&meter.no_writers, PollFlags::IN), PollFd::new(&self.source, PollFlags::IN)];
             let _ = rustix::event::poll(&mut watched, Some(&TICK));
-            let [is_silent, has_more] = watched.map(|watched| !watched.revents().is_empty());
-            if has_more {
+            let has_no_writers = !watched[0].revents().is_empty();
+            let is_readable = !watched[1].revents().is_empty();
+            if is_readable {
                 return true;
-            } else if has_ended || is_silent {
+            }
+            if has_ended || has_no_writers {
                 return false;
             }
         }
     }
 }
 
-/// The caller may have made its end non-blocking.
+/// Writes all of `bytes`, and waits for room if the caller has made its end non-blocking.
 fn write_all(destination: &OwnedFd, mut bytes: &[u8]) -> Result<(), Errno> {
     while !bytes.is_empty() {
         match rustix::io::write(destination, bytes) {
+            Ok(written) => bytes = bytes.get(written..).unwrap_or_default(),
             Err(Errno::AGAIN | Errno::INTR) => {
-                _ = rustix::event::poll(&mut [PollFd::new(destination, PollFlags::OUT)], None)
+                let _ = rustix::event::poll(&mut [PollFd::new(destination, PollFlags::OUT)], None);
             }
-            written => bytes = bytes.get(written?..).unwrap_or_default(),
+            Err(error) => return Err(error),
         }
     }
     Ok(())

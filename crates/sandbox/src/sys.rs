@@ -1,4 +1,4 @@
-//! The system calls that have no safe wrapper.
+//! Wraps the system calls that have no safe wrapper.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -13,7 +13,7 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// Zero if the kernel has no Landlock.
+/// Returns the kernel's Landlock ABI version, or zero if the kernel has no Landlock.
 pub fn landlock_version() -> u32 {
     // SAFETY: with this flag the kernel reads no memory and makes no descriptor.
     let version =
@@ -21,7 +21,7 @@ pub fn landlock_version() -> u32 {
     version.try_into().unwrap_or(0)
 }
 
-/// Installs a filter on this thread. With `listens`, returns the descriptor on which its questions arrive.
+/// Installs a seccomp filter on this thread. With `listens`, returns the descriptor on which its notifications arrive.
 pub(crate) fn install_filter(filter: &[sock_filter], listens: bool) -> io::Result<Option<OwnedFd>> {
     let length = filter.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
     let program = libc::sock_fprog { len: length, filter: filter.as_ptr().cast_mut().cast() };
@@ -30,7 +30,8 @@ pub(crate) fn install_filter(filter: &[sock_filter], listens: bool) -> io::Resul
         checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) })
     };
     if !listens {
-        return install(0).map(|_| None);
+        install(0)?;
+        return Ok(None);
     }
     // Without the second flag a signal could restart a call that has already been carried out.
     let listener = install(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)?;
@@ -38,23 +39,26 @@ pub(crate) fn install_filter(filter: &[sock_filter], listens: bool) -> io::Resul
     Ok(Some(unsafe { OwnedFd::from_raw_fd(listener as RawFd) }))
 }
 
+/// Waits for the next system call that the filter passes to the supervisor.
 pub(crate) fn receive_call(listener: BorrowedFd<'_>) -> io::Result<libc::seccomp_notif> {
     let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
     let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
     // SAFETY: the request's number encodes the size of `seccomp_notif`, and the kernel writes no more than that.
-    checked(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) }.into())
-        .map(|_| call)
+    checked(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) }.into())?;
+    Ok(call)
 }
 
-/// Whether the caller still waits, which proves that its process id has not been reused.
+/// Returns whether the caller of call `id` still waits, which proves that its process id has not been reused.
 pub(crate) fn is_waiting(listener: BorrowedFd<'_>, id: u64) -> bool {
     // SAFETY: the kernel reads one `u64` from the pointer.
     unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &id) == 0 }
 }
 
+/// Makes call `id` fail with `errno`, or succeed if `errno` is zero.
+///
 /// A caller that has died meanwhile needs no answer, so failure is not reported.
 pub(crate) fn answer_call(listener: BorrowedFd<'_>, id: u64, errno: i32) {
-    let answer = libc::seccomp_notif_resp { id, val: 0, error: -errno, flags: 0 };
+    let answer = libc::seccomp_notif_resp { id, val: 0, error: errno.saturating_neg(), flags: 0 };
     // SAFETY: the kernel reads one `seccomp_notif_resp` from the pointer.
     unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &answer) };
 }
@@ -62,7 +66,9 @@ pub(crate) fn answer_call(listener: BorrowedFd<'_>, id: u64, errno: i32) {
 /// Takes the descriptor that the parent left open, and stops every other from reaching a child.
 pub(crate) fn take_inherited(descriptor: RawFd) -> io::Result<OwnedFd> {
     for entry in std::fs::read_dir("/proc/self/fd")? {
-        if let Some(open @ 3..) = entry?.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok()) {
+        if let Some(open) = descriptor_number(&entry?)
+            && open > libc::STDERR_FILENO
+        {
             // SAFETY: this changes only a flag, which has no bearing on whoever owns the descriptor in this process.
             unsafe { libc::fcntl(open, libc::F_SETFD, libc::FD_CLOEXEC) };
         }
@@ -73,6 +79,7 @@ pub(crate) fn take_inherited(descriptor: RawFd) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(copy as RawFd) })
 }
 
+/// Returns whether this process ignores `signal`, as it ignores SIGHUP under `nohup`.
 pub(crate) fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills in the old one.
     unsafe {
@@ -82,11 +89,11 @@ pub(crate) fn is_ignored(signal: i32) -> bool {
 }
 
 /// Leaves `descriptors` open in the child, and gives it a session of its own if asked.
-pub(crate) fn hand_down(command: &mut Command, descriptors: [OwnedFd; 3], own_session: bool) {
+pub(crate) fn pass_descriptors(command: &mut Command, descriptors: [OwnedFd; 3], own_session: bool) {
     let prepare = move || {
-        descriptors
-            .iter()
-            .try_for_each(|descriptor| rustix::io::fcntl_setfd(descriptor, rustix::io::FdFlags::empty()))?;
+        for descriptor in &descriptors {
+            rustix::io::fcntl_setfd(descriptor, rustix::io::FdFlags::empty())?;
+        }
         if own_session {
             rustix::process::setsid()?;
         }
@@ -101,22 +108,27 @@ pub(crate) fn before_exec(
     command: &mut Command,
     confine: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
 ) -> io::Result<()> {
-    insist_on_one_thread()?;
+    require_one_thread()?;
     // SAFETY: with one thread no lock can be held across the fork, so the hook may allocate. The supervisor starts its
     // child before it starts any thread.
     unsafe { command.pre_exec(confine) };
     Ok(())
 }
 
-/// Returns the child's id, and in the child `None`. Refuses if this process has a second thread.
+/// Forks, and returns the child's id in the parent and `None` in the child. Refuses if this process has a second
+/// thread.
 pub fn fork() -> io::Result<Option<i32>> {
-    insist_on_one_thread()?;
+    require_one_thread()?;
     // SAFETY: with one thread no lock can be held across the fork, so the child is a whole copy of this process.
-    checked(unsafe { libc::fork() }.into()).map(|child| Some(child as i32).filter(|child| *child != 0))
+    let child = checked(unsafe { libc::fork() }.into())?;
+    if child == 0 {
+        return Ok(None);
+    }
+    Ok(Some(child as i32))
 }
 
-/// A thread that has been told to stop gets a moment to do so.
-fn insist_on_one_thread() -> io::Result<()> {
+/// Fails unless this process has one thread. A thread that has been told to stop gets a moment to do so.
+fn require_one_thread() -> io::Result<()> {
     for _ in 0..500 {
         if std::fs::read_dir("/proc/self/task")?.count() == 1 {
             return Ok(());
@@ -126,19 +138,37 @@ fn insist_on_one_thread() -> io::Result<()> {
     Err(io::Error::other("this process has more than one thread"))
 }
 
-/// Leaves to the kernel the memory that the allocator would first hand back piece by piece.
+/// Flushes the standard output and exits, without running destructors or exit handlers.
+///
+/// The kernel then frees the memory that the allocator would first hand back piece by piece.
 pub fn exit_at_once(status: u8) -> ! {
     let _ = io::Write::flush(&mut io::stdout());
     // SAFETY: no code of this process runs afterwards, so nothing can see what was left undone.
     unsafe { libc::_exit(status.into()) }
 }
 
-/// Call this before anything is opened. Whoever waits for the end of an inherited pipe would otherwise wait for us.
+/// Closes every descriptor above the standard streams. Whoever waits for the end of an inherited pipe would otherwise
+/// wait for this process.
+///
+/// # Precondition
+///
+/// Call this first in a newly executed process, before it opens any file or starts any thread. The function cannot tell
+/// an inherited descriptor from one that a `File` or a socket owns. Such an owner would go on to use and close a number
+/// that may by then belong to another file.
 pub fn close_inherited() -> io::Result<()> {
-    let numbers = std::fs::read_dir("/proc/self/fd")?.flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
-    for descriptor in numbers.collect::<Vec<RawFd>>().into_iter().filter(|descriptor| *descriptor > 2) {
-        // SAFETY: nothing in this process owns a descriptor yet, and the listing's own is closed already.
-        unsafe { libc::close(descriptor) };
+    let listing = std::fs::read_dir("/proc/self/fd")?;
+    let descriptors: Vec<RawFd> = listing.flatten().filter_map(|entry| descriptor_number(&entry)).collect();
+    for descriptor in descriptors {
+        if descriptor > libc::STDERR_FILENO {
+            // SAFETY: by this function's precondition nothing in this process owns a descriptor yet, and the listing's
+            // own is closed already.
+            unsafe { libc::close(descriptor) };
+        }
     }
     Ok(())
+}
+
+/// Returns the descriptor that an entry of `/proc/self/fd` stands for.
+fn descriptor_number(entry: &std::fs::DirEntry) -> Option<RawFd> {
+    entry.file_name().to_str()?.parse().ok()
 }

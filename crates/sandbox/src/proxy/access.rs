@@ -1,4 +1,4 @@
-//! What one run may do at each host: what its grant says, and what a person has allowed since.
+//! Decides what one run may do at each host: what its grant says, and what a person has allowed since.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::atomic::AtomicBool;
@@ -10,24 +10,43 @@ use aforge_core::{Credential, Network, Rights, host_matches, is_public_source, s
 use super::TemporaryHosts;
 
 const MAX_HOSTS_KEPT: usize = 200;
-/// So that one command cannot bury the person in tickets.
-const MAX_QUESTIONS: usize = 16;
+/// One command may ask about this many hosts, so that it cannot bury the person in tickets.
+const MAX_EGRESS_REQUESTS: usize = 16;
 const REFUSAL_TTL: Duration = Duration::from_secs(5);
 
+/// Asks whether a running command may reach a host that is not in its grant.
 pub struct EgressRequest {
+    /// The host has its port, unless that is 80 or 443.
     pub host: String,
+    /// This is set if the request could send data to the host, and not only read from it.
     pub sends: bool,
-    /// Whether this run has already waited for the same answer.
+    /// This is set if the run has already waited for the same answer.
     pub is_repeated: bool,
+    /// This becomes true when the run ends, and the authorizer should then stop waiting.
     pub has_ended: Arc<AtomicBool>,
 }
 
-/// Takes a question through the gate, and may wait for a person. Returns the tokens lent, or why it was refused.
+/// Takes a request through the gate, and may wait for a person. Returns the credentials that the proxy may add for the
+/// host, or the reason for a refusal.
 pub type EgressAuthorizer = Arc<dyn Fn(EgressRequest) -> Result<Vec<Credential>, String> + Send + Sync>;
 
-/// The last refusal of one question. Requests for the same host queue at its lock.
-type HostDecision = Arc<tokio::sync::Mutex<Option<(Instant, String)>>>;
+/// Holds the last refusal of one host. Requests for the same host queue at its lock.
+type HostDecision = Arc<tokio::sync::Mutex<Option<Refusal>>>;
 
+struct Refusal {
+    at: Instant,
+    reason: String,
+}
+
+/// Lists the hosts that a run reached, and those that it was refused.
+#[derive(Default)]
+pub(crate) struct HostHistory {
+    pub contacted: Vec<String>,
+    /// Each pair is a host and the reason why it was refused.
+    pub refused: Vec<(String, String)>,
+}
+
+/// Holds the hosts that one run may reach, and its history. Every `host` that is passed in must have its port.
 pub(super) struct Access {
     egress_authorizer: Option<EgressAuthorizer>,
     temporary_hosts: TemporaryHosts,
@@ -48,13 +67,13 @@ fn any_matches(patterns: &[String], host: &str) -> bool {
     patterns.iter().any(|pattern| host_matches(pattern, host))
 }
 
-/// As a person would write it.
+/// Returns `host` as a person would write it, without `:443` or `:80`.
 pub(super) fn without_default_port(host: &str) -> &str {
     host.strip_suffix(":443").or(host.strip_suffix(":80")).unwrap_or(host)
 }
 
-/// Every `host` here has its port.
 impl Access {
+    /// Starts from the network access in `rights`. With no authorizer, any other host is refused.
     pub(super) fn new(
         rights: &Rights,
         egress_authorizer: Option<EgressAuthorizer>,
@@ -69,94 +88,173 @@ impl Access {
     }
 
     fn allows(&self, host: &str, sends: bool) -> bool {
-        let State { network, approved_for_reading, .. } = &*self.state();
-        let may_read = any_matches(&network.read, host)
-            || any_matches(approved_for_reading, host)
-            || (network.sources && is_public_source(host));
-        let is_open =
-            any_matches(&network.open, host) || any_matches(&network.local, host) || !network.direct.is_empty();
-        let is_lent = |temporary_grant: &Arc<Network>| {
-            any_matches(&temporary_grant.open, host) || (!sends && any_matches(&temporary_grant.read, host))
-        };
-        is_open
-            || any_matches(&network.push, host)
-            || (may_read && !sends)
-            || self.temporary_hosts.current().iter().any(is_lent)
+        let state = self.state();
+        if state.may_send(host) {
+            return true;
+        }
+        if !sends && state.may_read(host) {
+            return true;
+        }
+        for grant in self.temporary_hosts.current() {
+            if any_matches(&grant.open, host) {
+                return true;
+            }
+            if !sends && any_matches(&grant.read, host) {
+                return true;
+            }
+        }
+        false
     }
 
-    /// Whether the connection's contents need no look. A tunnel could outlast a loan.
+    /// Returns whether a connection to `host` may be passed through without a look at its contents.
     pub(super) fn may_tunnel(&self, host: &str) -> bool {
-        let is_lent =
-            self.temporary_hosts.current().iter().any(|temporary_grant| any_matches(&temporary_grant.open, host));
-        !is_lent && self.credential_for(host).is_none() && self.allows(host, !takes_no_uploads(host))
+        // A tunnel could outlast a temporary grant.
+        if self.temporary_hosts.current().iter().any(|grant| any_matches(&grant.open, host)) {
+            return false;
+        }
+        if self.credential_for(host).is_some() {
+            return false;
+        }
+        let could_send = !takes_no_uploads(host);
+        self.allows(host, could_send)
     }
 
-    /// The hosts whose address may be a private one.
+    /// Returns the patterns of the hosts whose address may be a private one.
     pub(super) fn listed(&self) -> Vec<String> {
-        let State { network, approved_for_reading, .. } = &*self.state();
-        let lent = network.credentials.iter().map(|credential| &credential.host);
-        let any = network.direct.first().map(|_| "*".to_owned());
-        network.open.iter().chain(&network.local).chain(approved_for_reading).chain(lent).cloned().chain(any).collect()
+        let state = self.state();
+        let mut listed = state.network.open.clone();
+        listed.extend_from_slice(&state.network.local);
+        listed.extend_from_slice(&state.approved_for_reading);
+        for credential in &state.network.credentials {
+            listed.push(credential.host.clone());
+        }
+        if !state.network.direct.is_empty() {
+            listed.push("*".to_owned());
+        }
+        listed
     }
 
-    /// A token for a host without a port goes only to the usual ports.
+    /// Returns the credential that requests to `host` get. One that names no port goes only to ports 80 and 443.
     pub(super) fn credential_for(&self, host: &str) -> Option<Credential> {
-        let fits = |credential: &&Credential| {
-            host_matches(&credential.host, host)
-                && (split_port(&credential.host).1.is_some() || without_default_port(host) != host)
-        };
-        self.state().network.credentials.iter().find(fits).cloned()
+        let has_default_port = without_default_port(host) != host;
+        let state = self.state();
+        for credential in &state.network.credentials {
+            if !host_matches(&credential.host, host) {
+                continue;
+            }
+            let names_port = split_port(&credential.host).1.is_some();
+            if names_port || has_default_port {
+                return Some(credential.clone());
+            }
+        }
+        None
     }
 
+    /// Checks one request to `host`, and asks the authorizer if the run may not make it yet. The error is the reason
+    /// for a refusal.
     pub(super) async fn permit(&self, host: &str, sends: bool) -> Result<(), String> {
         if self.allows(host, sends) {
             return Ok(());
         }
-        let asked = {
-            let (mut state, key) = (self.state(), (host.to_owned(), sends));
-            let has_room = state.asked.len() < MAX_QUESTIONS || state.asked.contains_key(&key);
-            has_room.then(|| Arc::clone(state.asked.entry(key).or_default()))
+        let Some(decision) = self.decision_for(host, sends) else {
+            return Err(too_many_hosts());
         };
-        let (asked, egress_authorizer) = asked.zip(self.egress_authorizer.clone()).ok_or_else(|| {
-            format!("one run may ask about {MAX_QUESTIONS} hosts at most; list it under network.hosts in aforge.toml")
-        })?;
-        let mut last_refusal = asked.lock().await;
-        match &*last_refusal {
-            _ if self.allows(host, sends) => return Ok(()),
-            Some((when, reason)) if when.elapsed() < REFUSAL_TTL => return Err(reason.clone()),
-            _ => {}
+        let Some(egress_authorizer) = self.egress_authorizer.clone() else {
+            return Err(too_many_hosts());
+        };
+        let mut last_refusal = decision.lock().await;
+        // Another request may have got an answer while this one waited for the lock.
+        if self.allows(host, sends) {
+            return Ok(());
         }
-        let question = EgressRequest {
+        if let Some(refusal) = &*last_refusal
+            && refusal.at.elapsed() < REFUSAL_TTL
+        {
+            return Err(refusal.reason.clone());
+        }
+        let request = EgressRequest {
             host: without_default_port(host).to_owned(),
             sends,
             is_repeated: last_refusal.is_some(),
             has_ended: Arc::clone(&self.has_ended),
         };
-        let answer = tokio::task::spawn_blocking(move || egress_authorizer(question))
-            .await
-            .map_err(|error| error.to_string())?;
-        let credentials = answer.inspect_err(|reason| *last_refusal = Some((Instant::now(), reason.clone())))?;
-        let State { network, approved_for_reading, refused, .. } = &mut *self.state();
-        if sends { &mut network.open } else { approved_for_reading }.push(host.to_owned());
-        network.credentials.extend(credentials);
-        refused.remove(without_default_port(host));
-        Ok(())
-    }
-
-    pub(super) fn note_contact(&self, host: &str) {
-        let contacted = &mut self.state().contacted;
-        contacted.insert(if contacted.len() < MAX_HOSTS_KEPT { without_default_port(host) } else { "…" }.to_owned());
-    }
-
-    pub(super) fn note_refusal(&self, host: &str, reason: &str) {
-        let refused = &mut self.state().refused;
-        if refused.len() < MAX_QUESTIONS {
-            refused.insert(without_default_port(host).to_owned(), reason.to_owned());
+        let asking = tokio::task::spawn_blocking(move || egress_authorizer(request));
+        match asking.await.map_err(|error| error.to_string())? {
+            Ok(credentials) => {
+                self.note_approval(host, sends, credentials);
+                Ok(())
+            }
+            Err(reason) => {
+                *last_refusal = Some(Refusal { at: Instant::now(), reason: reason.clone() });
+                Err(reason)
+            }
         }
     }
 
-    pub(super) fn take_history(&self) -> (Vec<String>, Vec<(String, String)>) {
-        let State { contacted, refused, .. } = &mut *self.state();
-        (std::mem::take(contacted).into_iter().collect(), std::mem::take(refused).into_iter().collect())
+    /// Returns the slot for the decision about `host`, or `None` if the run has asked about too many others.
+    fn decision_for(&self, host: &str, sends: bool) -> Option<HostDecision> {
+        let mut state = self.state();
+        let key = (host.to_owned(), sends);
+        if state.asked.len() >= MAX_EGRESS_REQUESTS && !state.asked.contains_key(&key) {
+            return None;
+        }
+        Some(Arc::clone(state.asked.entry(key).or_default()))
     }
+
+    fn note_approval(&self, host: &str, sends: bool, credentials: Vec<Credential>) {
+        let mut state = self.state();
+        if sends {
+            state.network.open.push(host.to_owned());
+        } else {
+            state.approved_for_reading.push(host.to_owned());
+        }
+        state.network.credentials.extend(credentials);
+        state.refused.remove(without_default_port(host));
+    }
+
+    /// Records that the run reached `host`. Past [`MAX_HOSTS_KEPT`], an ellipsis stands for all further hosts.
+    pub(super) fn note_contact(&self, host: &str) {
+        let mut state = self.state();
+        let name = if state.contacted.len() < MAX_HOSTS_KEPT { without_default_port(host) } else { "…" };
+        state.contacted.insert(name.to_owned());
+    }
+
+    /// Records why `host` was refused, unless the list of refusals is full.
+    pub(super) fn note_refusal(&self, host: &str, reason: &str) {
+        let mut state = self.state();
+        if state.refused.len() < MAX_EGRESS_REQUESTS {
+            state.refused.insert(without_default_port(host).to_owned(), reason.to_owned());
+        }
+    }
+
+    /// Returns the hosts that were reached or refused since this was last called.
+    pub(super) fn take_history(&self) -> HostHistory {
+        let mut state = self.state();
+        HostHistory {
+            contacted: std::mem::take(&mut state.contacted).into_iter().collect(),
+            refused: std::mem::take(&mut state.refused).into_iter().collect(),
+        }
+    }
+}
+
+impl State {
+    /// Returns whether the run may send to `host`, which includes reading from it.
+    fn may_send(&self, host: &str) -> bool {
+        let network = &self.network;
+        if !network.direct.is_empty() {
+            return true;
+        }
+        any_matches(&network.open, host) || any_matches(&network.local, host) || any_matches(&network.push, host)
+    }
+
+    fn may_read(&self, host: &str) -> bool {
+        if any_matches(&self.network.read, host) || any_matches(&self.approved_for_reading, host) {
+            return true;
+        }
+        self.network.sources && is_public_source(host)
+    }
+}
+
+fn too_many_hosts() -> String {
+    format!("one run may ask about {MAX_EGRESS_REQUESTS} hosts at most; list it under network.hosts in aforge.toml")
 }

@@ -1,4 +1,4 @@
-//! The run's own certificate authority. Its key is never stored, and only that run's command trusts it.
+//! Each run has its own certificate authority. Its key is never stored, and only that run's command trusts it.
 
 use std::ffi::OsString;
 use std::io;
@@ -16,7 +16,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-/// Each names a file of all the certificates that some tool trusts.
+/// Each of these variables names a file of all the certificates that some tool trusts.
 const BUNDLE_VARIABLES: [&str; 9] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
@@ -32,16 +32,18 @@ const BUNDLE_VARIABLES: [&str; 9] = [
 const NODE_VARIABLE: &str = "NODE_EXTRA_CA_CERTS";
 const NPM_VARIABLE: &str = "npm_config_cafile";
 
-/// Where npm, pip, cargo and git are told of further certificates, from the home. The variables override these.
+/// These files, and those in [`OTHER_SETTINGS`], tell npm, pip, cargo and git of further certificates. A relative path
+/// starts at the home. The variables override these files.
 const NPM_SETTINGS: [&str; 4] = [".npmrc", "/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc"];
 const OTHER_SETTINGS: [&str; 6] =
     [".config/pip/pip.conf", ".pip/pip.conf", "/etc/pip.conf", ".cargo/config.toml", ".gitconfig", "/etc/gitconfig"];
 const BUNDLE_KEYS: [&str; 4] = ["cafile", "cert", "cainfo", "sslcainfo"];
 
+/// Signs the certificates with which the proxy answers TLS, and knows which real authorities the user trusts.
 pub(super) struct Authority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     folder: TempDir,
-    /// What the user's own tools trust, as PEM.
+    /// These are the certificates that the user's own tools trust, as PEM.
     roots: Vec<u8>,
     /// With a bundle of its own npm ignores Node's. It is slow to load one, so it gets ours only then.
     npm_has_bundle: bool,
@@ -49,46 +51,57 @@ pub(super) struct Authority {
 }
 
 impl Authority {
+    /// Generates an authority, and writes the bundles that include it to a new folder under `scratch`.
     pub(super) fn new(scratch: &Path) -> io::Result<Self> {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, "aforge, for one run");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-        let issuer =
-            KeyPair::generate().and_then(|key| CertifiedIssuer::self_signed(params, key)).map_err(io::Error::other)?;
+        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let issuer = CertifiedIssuer::self_signed(params, key).map_err(io::Error::other)?;
 
-        let named = |name: &str| std::env::var_os(name).map(PathBuf::from);
-        let npms: Vec<PathBuf> = bundles_named_in(&NPM_SETTINGS).chain(named(NPM_VARIABLE)).collect();
-        let npm_has_bundle = !npms.is_empty();
-        let theirs = BUNDLE_VARIABLES.into_iter().chain([NODE_VARIABLE]).filter_map(named);
-        let theirs = theirs.chain(npms).chain(bundles_named_in(&OTHER_SETTINGS));
-        let roots = contents(openssl_probe::probe().cert_file.into_iter().chain(theirs).collect());
-        let (folder, own) = (TempDir::with_prefix_in("trust-", scratch)?, issuer.pem().into_bytes());
-        std::fs::write(folder.path().join("all.pem"), [&own[..], &roots].concat())?;
-        std::fs::write(folder.path().join("node.pem"), [own, contents(Vec::from_iter(named(NODE_VARIABLE)))].concat())?;
-        std::fs::write(
-            folder.path().join("wgetrc"),
-            format!("ca_certificate = {}/all.pem\n", folder.path().display()),
-        )?;
+        let mut bundles = bundles_named_in(&NPM_SETTINGS);
+        bundles.extend(path_in_variable(NPM_VARIABLE));
+        let npm_has_bundle = !bundles.is_empty();
+        bundles.extend(BUNDLE_VARIABLES.into_iter().filter_map(path_in_variable));
+        bundles.extend(path_in_variable(NODE_VARIABLE));
+        bundles.extend(bundles_named_in(&OTHER_SETTINGS));
+        bundles.extend(openssl_probe::probe().cert_file);
+        let roots = read_bundles(bundles);
+
+        let folder = TempDir::with_prefix_in("trust-", scratch)?;
+        let own_certificate = issuer.pem().into_bytes();
+        std::fs::write(folder.path().join("all.pem"), [&own_certificate[..], &roots].concat())?;
+        let node_roots = read_bundles(Vec::from_iter(path_in_variable(NODE_VARIABLE)));
+        std::fs::write(folder.path().join("node.pem"), [own_certificate, node_roots].concat())?;
+        let wget_settings = format!("ca_certificate = {}/all.pem\n", folder.path().display());
+        std::fs::write(folder.path().join("wgetrc"), wget_settings)?;
         Ok(Self { issuer, folder, roots, npm_has_bundle, connector: OnceLock::new() })
     }
 
-    pub(super) fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
-        let files = BUNDLE_VARIABLES
-            .map(|name| (name, "all.pem"))
-            .into_iter()
-            .chain([(NODE_VARIABLE, "node.pem"), ("SYSTEM_WGETRC", "wgetrc")]);
-        let files = files.chain(self.npm_has_bundle.then_some((NPM_VARIABLE, "all.pem")));
-        files.map(|(name, file)| (name.into(), self.folder.path().join(file).into()))
+    /// Returns the environment variables that make the command's tools trust this authority.
+    pub(super) fn variables(&self) -> Vec<(OsString, OsString)> {
+        let path_of = |file: &str| self.folder.path().join(file).into_os_string();
+        let mut variables = Vec::new();
+        for name in BUNDLE_VARIABLES {
+            variables.push((name.into(), path_of("all.pem")));
+        }
+        variables.push((NODE_VARIABLE.into(), path_of("node.pem")));
+        variables.push(("SYSTEM_WGETRC".into(), path_of("wgetrc")));
+        if self.npm_has_bundle {
+            variables.push((NPM_VARIABLE.into(), path_of("all.pem")));
+        }
+        variables
     }
 
-    /// The proxy's thread shares this value, and the process may end before that thread drops it.
+    /// Removes the bundles now. The proxy's thread shares this value, and the process may end before that thread drops
+    /// it.
     pub(super) fn remove_files(&self) {
-        // They are public certificates, so if they stay they are only litter.
+        // They are public certificates, so if they stay they do no harm.
         let _ = std::fs::remove_dir_all(self.folder.path());
     }
 
-    /// Speaks as `name` to the command.
+    /// Returns a TLS acceptor that presents itself to the command as the host `name`.
     pub(super) fn acceptor(&self, name: &str) -> io::Result<TlsAcceptor> {
         let mut params = CertificateParams::new([name.to_owned()]).map_err(io::Error::other)?;
         params.distinguished_name.push(DnType::CommonName, "aforge proxy");
@@ -97,17 +110,17 @@ impl Authority {
         let key = KeyPair::generate().map_err(io::Error::other)?;
         let certificate = params.signed_by(&key, &self.issuer).map_err(io::Error::other)?;
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
-        let config = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
-        let config = config
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?
             .with_no_client_auth()
-            .with_single_cert(vec![certificate.der().clone()], key);
-        let mut config = config.map_err(io::Error::other)?;
+            .with_single_cert(vec![certificate.der().clone()], key)
+            .map_err(io::Error::other)?;
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
         Ok(Arc::new(config).into())
     }
 
-    /// Checks the real host against what the user's own tools trust.
+    /// Returns a TLS connector that checks the real host against what the user's own tools trust.
     pub(super) fn connector(&self) -> io::Result<&TlsConnector> {
         let config = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
         let config = config.map_err(io::Error::other)?;
@@ -124,25 +137,49 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(tokio_rustls::rustls::crypto::ring::default_provider())
 }
 
-fn bundles_named_in(settings: &[&str]) -> impl Iterator<Item = PathBuf> {
-    let home = std::env::home_dir().unwrap_or_default();
-    let text: String = settings
-        .iter()
-        .filter_map(|file| std::fs::read_to_string(home.join(file)).ok())
-        .map(|text| text + "\n")
-        .collect();
-    let values = text
-        .lines()
-        .filter_map(|line| line.split_once('='))
-        .filter(|(key, _)| BUNDLE_KEYS.contains(&key.trim().to_lowercase().as_str()));
-    let paths = values.map(|(_, value)| home.join(value.trim().trim_matches(['"', '\'']).trim_start_matches("~/")));
-    paths.collect::<Vec<_>>().into_iter()
+fn path_in_variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).map(PathBuf::from)
 }
 
-/// A bundle can hold a client's private key too, and that must not be copied to where the command can read it.
-fn contents(mut files: Vec<PathBuf>) -> Vec<u8> {
+/// Returns the certificate bundles that these settings files name.
+fn bundles_named_in(settings: &[&str]) -> Vec<PathBuf> {
+    let home = std::env::home_dir().unwrap_or_default();
+    let mut bundles = Vec::new();
+    for file in settings {
+        let Ok(text) = std::fs::read_to_string(home.join(file)) else {
+            continue;
+        };
+        for line in text.lines() {
+            let Some((key, value)) = line.split_once('=') else {
+                continue;
+            };
+            if BUNDLE_KEYS.contains(&key.trim().to_lowercase().as_str()) {
+                let path = value.trim().trim_matches(['"', '\'']).trim_start_matches("~/");
+                bundles.push(home.join(path));
+            }
+        }
+    }
+    bundles
+}
+
+/// Joins the contents of the bundles that can be read.
+fn read_bundles(mut files: Vec<PathBuf>) -> Vec<u8> {
     files.sort();
     files.dedup();
-    let texts = files.iter().filter(|file| file.is_file()).filter_map(|file| std::fs::read(file).ok());
-    texts.filter(|text| memchr::memmem::find(text, b"PRIVATE KEY").is_none()).collect::<Vec<_>>().join(&b'\n')
+    let mut texts = Vec::new();
+    for file in files {
+        if !file.is_file() {
+            continue;
+        }
+        let Ok(text) = std::fs::read(&file) else {
+            continue;
+        };
+        // A bundle can hold a client's private key too, and that must not be copied to where the command can read it.
+        if memchr::memmem::find(&text, b"PRIVATE KEY").is_some() {
+            tracing::debug!("left out a certificate bundle that holds a private key");
+            continue;
+        }
+        texts.push(text);
+    }
+    texts.join(&b'\n')
 }

@@ -1,10 +1,12 @@
-//! The only way out of a sandbox for HTTP: one proxy for each run, in aforge's own process.
+//! The proxy is the only way out of a sandbox for HTTP. Each run has its own, in aforge's process.
 //!
 //! A host that may be sent to gets a tunnel. For one that may only be read from, or that gets a token, the proxy
 //! answers TLS itself, with an authority that lasts for the run, and looks at each request.
 
 mod access;
+mod addresses;
 mod authority;
+mod reads;
 mod serve;
 mod temporary_hosts;
 mod token;
@@ -21,15 +23,18 @@ use aforge_core::{Network, Rights, is_loopback};
 use tokio::sync::Notify;
 
 use self::access::Access;
+pub(crate) use self::access::HostHistory;
 pub use self::access::{EgressAuthorizer, EgressRequest};
+pub use self::addresses::permitted_addresses;
+pub(crate) use self::addresses::{Range, resolve};
 use self::authority::Authority;
 pub use self::temporary_hosts::TemporaryHosts;
-pub(crate) use self::upstream::Range;
-pub use self::upstream::permitted_addresses;
 
 const NOT_PROXIED: &str = "localhost,.localhost,127.0.0.1,::1,0.0.0.0";
 
+/// Runs one run's HTTP proxy on a thread of its own, until this value is dropped.
 pub struct Proxy {
+    /// The proxy listens on this port of 127.0.0.1.
     pub port: u16,
     shared: Arc<Shared>,
     stop: Arc<Notify>,
@@ -41,6 +46,8 @@ struct Shared {
 }
 
 impl Proxy {
+    /// Starts a proxy that allows the hosts in `rights`, and asks `egress_authorizer` about any other.
+    ///
     /// The certificates that the command must trust are put in a folder under `scratch`.
     pub fn start(
         rights: &Rights,
@@ -53,34 +60,44 @@ impl Proxy {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
         let proxy = Self { port: listener.local_addr()?.port(), shared: Arc::clone(&shared), stop: Arc::default() };
-        let (runtime, stop) =
-            (tokio::runtime::Builder::new_current_thread().enable_all().build()?, Arc::clone(&proxy.stop));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let stop = Arc::clone(&proxy.stop);
         std::thread::Builder::new().spawn(move || {
-            runtime.spawn(serve::accept(listener, shared));
+            runtime.spawn(async move {
+                if let Err(error) = serve::accept(listener, shared).await {
+                    tracing::debug!(%error, "the proxy could not accept connections");
+                }
+            });
             runtime.block_on(stop.notified());
             runtime.shutdown_background();
         })?;
         Ok(proxy)
     }
 
-    /// What tells the command's tools to use the proxy, and to trust it.
+    /// Returns the environment variables that tell the command's tools to use the proxy, and to trust it.
     pub(crate) fn variables(&self, network: &Network) -> Vec<(OsString, OsString)> {
-        let (address, port) = (format!("http://127.0.0.1:{}", self.port), self.port);
-        let lends_locally = network.credentials.iter().any(|credential| is_loopback(&credential.host));
-        let spared = if lends_locally { "" } else { NOT_PROXIED };
-        let proxies = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"].map(|name| (name, address.clone()));
-        let others = [("no_proxy", spared), ("NO_PROXY", spared), ("NODE_USE_ENV_PROXY", "1")];
-        let java = ["MAVEN_OPTS", "GRADLE_OPTS"].map(|name| {
+        let port = self.port;
+        let mut variables: Vec<(OsString, OsString)> = Vec::new();
+        for name in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
+            variables.push((name.into(), format!("http://127.0.0.1:{port}").into()));
+        }
+        // A request to this machine must pass through the proxy too if the proxy is to add a token to it.
+        let has_local_token = network.credentials.iter().any(|credential| is_loopback(&credential.host));
+        let not_proxied = if has_local_token { "" } else { NOT_PROXIED };
+        variables.push(("no_proxy".into(), not_proxied.into()));
+        variables.push(("NO_PROXY".into(), not_proxied.into()));
+        variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));
+        for name in ["MAVEN_OPTS", "GRADLE_OPTS"] {
             let own = std::env::var(name).unwrap_or_default();
-            (name, format!("{own} -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port}"))
-        });
-        let texts = proxies.into_iter().chain(others.map(|(name, value)| (name, value.to_owned()))).chain(java);
-        let trust = self.shared.authority.variables();
-        texts.map(|(name, value)| (name.into(), value.into())).chain(trust).collect()
+            let options = format!("{own} -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port}");
+            variables.push((name.into(), options.into()));
+        }
+        variables.extend(self.shared.authority.variables());
+        variables
     }
 
-    /// The hosts reached since this was last called, and those refused, each with the reason.
-    pub(crate) fn take_history(&self) -> (Vec<String>, Vec<(String, String)>) {
+    /// Returns the hosts that were reached or refused since this was last called.
+    pub(crate) fn take_history(&self) -> HostHistory {
         self.shared.access.take_history()
     }
 }

@@ -7,21 +7,25 @@ use std::sync::Arc;
 use aforge_core::split_port;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
-use hyper::body::{Body, Bytes, Incoming};
+use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1::SendRequest;
-use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HOST, HeaderValue, PROXY_AUTHORIZATION, UPGRADE};
+use hyper::header::{CONTENT_ENCODING, HOST, PROXY_AUTHORIZATION};
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::Mutex;
 
 use super::Shared;
+use super::reads::only_reads;
 use super::token::{RedactingBody, Token};
-use super::upstream::{self, Duplex, Unreached};
+use super::upstream::{self, Duplex, Route, UpstreamError};
 
+/// `/proc/net/tcp` shows an established connection with this state.
+const ESTABLISHED: &str = "01";
 const TLS_HANDSHAKE: u8 = 0x16;
 const TUNNEL_BUFFER: usize = 64 * 1024;
-/// The first describe one connection, and the rest would make a server take a read for something else.
+/// These headers are not passed on. The first six describe one connection, and the rest would make a server take a read
+/// for something else.
 const DROPPED_HEADERS: [&str; 9] = [
     "connection",
     "proxy-connection",
@@ -33,64 +37,79 @@ const DROPPED_HEADERS: [&str; 9] = [
     "x-http-method-override",
     "x-method-override",
 ];
-const GIT_READS: [(&str, &str); 2] = [
-    ("/git-upload-pack", "application/x-git-upload-pack-request"),
-    ("/info/lfs/objects/batch", "application/vnd.git-lfs+json"),
-];
-const NPM_AUDITS: [&str; 2] = ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick"];
 
 type ProxyResponse = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
 
 #[derive(Clone, PartialEq, Eq)]
 struct Origin {
-    /// In lower case, with its port.
+    /// The host is in lower case, and has its port.
     host: String,
     is_secure: bool,
 }
 
-/// One connection from the command, and the last connection made on its behalf.
+/// Holds one connection from the command, and the last connection made on its behalf.
 struct Client {
     shared: Arc<Shared>,
-    /// Inside a `CONNECT`, where every request goes to the host that it named.
+    /// This is set inside a `CONNECT`, where every request goes to the host that the `CONNECT` named.
     origin: Option<Origin>,
-    onward: Mutex<Option<Onward>>,
+    upstream: Mutex<Option<Upstream>>,
 }
 
-struct Onward {
+struct Upstream {
     origin: Origin,
     sender: SendRequest<Incoming>,
     is_private: bool,
-    relayed: Option<Option<HeaderValue>>,
+    route: Route,
 }
 
+/// Accepts this user's connections and serves each on a task of its own, until the runtime is shut down.
 pub(super) async fn accept(listener: std::net::TcpListener, shared: Arc<Shared>) -> io::Result<()> {
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let own_port = listener.local_addr()?.port();
     loop {
-        match listener.accept().await {
-            Ok((stream, peer)) if is_this_users(peer.port(), own_port) && stream.set_nodelay(true).is_ok() => {
-                serve(Box::new(stream), Arc::clone(&shared), None)
+        let (stream, peer) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                // Most likely there are no descriptors to spare until some connection ends.
+                tracing::debug!(%error, "the proxy could not accept a connection");
+                tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+                continue;
             }
-            Ok(_) => {}
-            // Most likely there are no descriptors to spare until some connection ends.
-            Err(_) => tokio::time::sleep(std::time::Duration::from_millis(50)).await,
+        };
+        if !is_from_this_user(peer.port(), own_port) {
+            tracing::debug!(%peer, "the proxy dropped a connection that it could not trace to this user");
+            continue;
+        }
+        if stream.set_nodelay(true).is_ok() {
+            serve(Box::new(stream), Arc::clone(&shared), None);
         }
     }
 }
 
 /// Any user of this machine can connect to a loopback port, and must not get this user's tokens.
-fn is_this_users(peer_port: u16, own_port: u16) -> bool {
+fn is_from_this_user(peer_port: u16, own_port: u16) -> bool {
     let user = rustix::process::geteuid().as_raw().to_string();
-    let (from, to) = (format!("0100007F:{peer_port:04X}"), format!("0100007F:{own_port:04X}"));
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().filter_map(|table| std::fs::File::open(table).ok());
-    tables.flat_map(|table| io::BufReader::new(table).lines().map_while(Result::ok)).any(|line| {
-        matches!(line.split_ascii_whitespace().collect::<Vec<_>>().as_slice(),
-            [_, local, remote, "01", _, _, _, owner, ..] if local.ends_with(&from) && remote.ends_with(&to) && *owner == user)
-    })
+    let from = format!("0100007F:{peer_port:04X}");
+    let to = format!("0100007F:{own_port:04X}");
+    for table in ["/proc/net/tcp", "/proc/net/tcp6"] {
+        let Ok(table) = std::fs::File::open(table) else {
+            continue;
+        };
+        for line in io::BufReader::new(table).lines().map_while(Result::ok) {
+            let columns: Vec<&str> = line.split_ascii_whitespace().collect();
+            let [_, local, remote, ESTABLISHED, _, _, _, owner, ..] = columns[..] else {
+                continue;
+            };
+            if local.ends_with(&from) && remote.ends_with(&to) && owner == user {
+                return true;
+            }
+        }
+    }
+    false
 }
 
 fn serve(stream: Box<dyn Duplex>, shared: Arc<Shared>, origin: Option<Origin>) {
-    let client = Arc::new(Client { shared, origin, onward: Mutex::default() });
+    let client = Arc::new(Client { shared, origin, upstream: Mutex::default() });
     let service = hyper::service::service_fn(move |request| {
         let client = Arc::clone(&client);
         async move { Ok::<_, Infallible>(client.answer(request).await) }
@@ -105,135 +124,115 @@ fn serve(stream: Box<dyn Duplex>, shared: Arc<Shared>, origin: Option<Origin>) {
     );
 }
 
-fn plain_answer(status: StatusCode, text: String) -> ProxyResponse {
+fn text_response(status: StatusCode, text: String) -> ProxyResponse {
     let mut answer = Response::new(Full::from(text).map_err(|never| match never {}).boxed_unsync());
     *answer.status_mut() = status;
     answer
 }
 
 fn origin_of(url: &Uri) -> Option<Origin> {
-    let (name, is_secure) = (url.host()?.trim_end_matches('.').to_ascii_lowercase(), url.scheme_str() == Some("https"));
-    let is_name =
-        !name.is_empty() && name.len() < 256 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:[]".contains(c));
-    let host = format!("{name}:{}", url.port_u16().unwrap_or(if is_secure { 443 } else { 80 }));
-    is_name.then_some(Origin { host, is_secure })
-}
-
-fn only_reads(request: &Request<Incoming>) -> bool {
-    match *request.method() {
-        Method::GET | Method::HEAD | Method::OPTIONS => {
-            request.body().is_end_stream() && !request.headers().contains_key(UPGRADE)
-        }
-        _ => false,
+    let name = url.host()?.trim_end_matches('.').to_ascii_lowercase();
+    if name.is_empty() || name.len() >= 256 {
+        return None;
     }
-}
-
-/// Git fetches, and npm audits, with a POST.
-fn is_reading_post(request: &Request<Incoming>) -> bool {
-    let (path, kind) =
-        (request.uri().path(), request.headers().get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes));
-    let is_git = GIT_READS.iter().any(|(ending, wanted)| path.ends_with(ending) && kind.starts_with(wanted.as_bytes()));
-    request.method() == Method::POST && request.uri().query().is_none() && (is_git || NPM_AUDITS.contains(&path))
+    if !name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:[]".contains(c)) {
+        return None;
+    }
+    let is_secure = url.scheme_str() == Some("https");
+    let default_port = if is_secure { 443 } else { 80 };
+    let port = url.port_u16().unwrap_or(default_port);
+    Some(Origin { host: format!("{name}:{port}"), is_secure })
 }
 
 impl Client {
     async fn answer(&self, request: Request<Incoming>) -> ProxyResponse {
         let Some(origin) = self.origin.clone().or_else(|| origin_of(request.uri())) else {
-            return plain_answer(
+            return text_response(
                 StatusCode::BAD_REQUEST,
                 "aforge: this is a proxy; ask it for a whole URL\n".to_owned(),
             );
         };
-        let answered = match (request.method(), &self.origin) {
-            (&Method::CONNECT, None) => self.connect(request, &origin.host).await,
-            (&Method::CONNECT, Some(_)) => Err(Unreached::Failed("a tunnel cannot hold another".to_owned())),
-            _ => self.pass_on(request, &origin).await,
+        let answered = if request.method() != Method::CONNECT {
+            self.forward(request, &origin).await
+        } else if self.origin.is_none() {
+            self.connect(request, &origin.host).await
+        } else {
+            Err(UpstreamError::Failed("a tunnel cannot hold another".to_owned()))
         };
         match answered {
             Ok(answer) => answer,
-            Err(Unreached::Refused(reason)) => {
+            Err(UpstreamError::Refused(reason)) => {
+                tracing::debug!(host = origin.host, "the proxy refused a host");
                 self.shared.access.note_refusal(&origin.host, &reason);
-                plain_answer(StatusCode::FORBIDDEN, format!("aforge refused {}: {reason}\n", origin.host))
+                text_response(StatusCode::FORBIDDEN, format!("aforge refused {}: {reason}\n", origin.host))
             }
-            Err(Unreached::Failed(cause)) => {
-                plain_answer(StatusCode::BAD_GATEWAY, format!("aforge could not reach {}: {cause}\n", origin.host))
+            Err(UpstreamError::Failed(cause)) => {
+                tracing::debug!(host = origin.host, cause, "the proxy could not reach a host");
+                text_response(StatusCode::BAD_GATEWAY, format!("aforge could not reach {}: {cause}\n", origin.host))
             }
         }
     }
 
-    /// Nothing about a host is looked up until it is permitted, since a name can carry data too.
-    async fn connect(&self, request: Request<Incoming>, host: &str) -> Result<ProxyResponse, Unreached> {
-        let (shared, host) = (Arc::clone(&self.shared), host.to_owned());
-        if shared.access.may_tunnel(&host) {
-            let mut far = upstream::connect(&host, false, shared.access.listed()).await?.stream;
-            shared.access.note_contact(&host);
-            tokio::spawn(async move {
-                let mut near = TokioIo::new(hyper::upgrade::on(request).await.map_err(io::Error::other)?);
-                tokio::io::copy_bidirectional_with_sizes(&mut near, &mut far, TUNNEL_BUFFER, TUNNEL_BUFFER).await
-            });
+    /// Answers a `CONNECT`. Nothing about a host is looked up until it is permitted, since a name can carry data too.
+    async fn connect(&self, request: Request<Incoming>, host: &str) -> Result<ProxyResponse, UpstreamError> {
+        let access = &self.shared.access;
+        if access.may_tunnel(host) {
+            let connection = upstream::connect(host, false, access.listed()).await?;
+            access.note_contact(host);
+            tokio::spawn(tunnel(request, connection.stream));
         } else {
-            tokio::spawn(async move {
-                if look_inside(request, &shared, &host)
-                    .await
-                    .is_err_and(|error| error.kind() == io::ErrorKind::InvalidData)
-                {
-                    let reason = format!(
-                        "the program does not trust aforge's proxy; ask for a tunnel with `aforge run --allow-host {host}`"
-                    );
-                    shared.access.note_refusal(&host, &reason);
-                }
-            });
+            tokio::spawn(intercept_or_explain(request, Arc::clone(&self.shared), host.to_owned()));
         }
-        Ok(plain_answer(StatusCode::OK, String::new()))
+        Ok(text_response(StatusCode::OK, String::new()))
     }
 
-    async fn pass_on(&self, mut request: Request<Incoming>, origin: &Origin) -> Result<ProxyResponse, Unreached> {
-        let (access, host) = (&self.shared.access, origin.host.as_str());
-        let reads = only_reads(&request) || is_reading_post(&request);
-        access.permit(host, !reads).await.map_err(Unreached::Refused)?;
+    /// Checks one request, sends it to its host, and returns the host's response.
+    async fn forward(&self, mut request: Request<Incoming>, origin: &Origin) -> Result<ProxyResponse, UpstreamError> {
+        let access = &self.shared.access;
+        let sends = !only_reads(&request);
+        access.permit(&origin.host, sends).await.map_err(UpstreamError::Refused)?;
 
-        let mut slot = self.onward.lock().await;
-        let mut usable = slot.take().filter(|onward| onward.origin == *origin);
-        if let Some(onward) = &mut usable
-            && onward.sender.ready().await.is_err()
-        {
-            usable = None;
-        }
-        let onward = slot.insert(match usable {
-            Some(onward) => onward,
+        let mut slot = self.upstream.lock().await;
+        let upstream = match reusable(slot.take(), origin).await {
+            Some(upstream) => upstream,
             None => self.open(origin).await?,
-        });
-        access.note_contact(host);
+        };
+        let upstream = slot.insert(upstream);
+        access.note_contact(&origin.host);
 
-        // Only the host that was checked is named, so a shared front end cannot be led to another.
-        let named = host.strip_suffix(if origin.is_secure { ":443" } else { ":80" }).unwrap_or(host);
-        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
-        let target = if onward.relayed.is_some() { format!("http://{named}{path}") } else { path.to_owned() };
-        *request.uri_mut() = target.parse().map_err(io::Error::other)?;
-        let headers = request.headers_mut();
-        DROPPED_HEADERS.iter().for_each(|name| _ = headers.remove(*name));
-        headers.insert(HOST, named.parse().map_err(io::Error::other)?);
-        headers.extend(onward.relayed.clone().flatten().map(|login| (PROXY_AUTHORIZATION, login)));
-
-        let token = access.credential_for(host).map(|credential| match origin.is_secure || onward.is_private {
-            true => Token::load(&credential),
-            false => Err("its token was not added, since the request would cross the internet unencrypted".to_owned()),
-        });
-        let token = token.and_then(|token| token.inspect_err(|reason| access.note_refusal(host, reason)).ok());
-        token.iter().for_each(|token| token.add_to(headers));
-        let (mut head, body) = onward.sender.send_request(request).await?.into_parts();
-        let Some(token) = token else { return Ok(Response::from_parts(head, body.boxed_unsync())) };
-        if head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-            return Err(Unreached::Failed(
-                "its answer is compressed, and so cannot be searched for the token".to_owned(),
-            ));
+        rewrite_request(&mut request, origin, &upstream.route)?;
+        let token = self.token_for(origin, upstream.is_private);
+        if let Some(token) = &token {
+            token.add_to(request.headers_mut());
         }
-        token.redact_headers(&mut head.headers);
-        head.extensions.clear();
-        Ok(Response::from_parts(head, RedactingBody { body: Some(body), token, held_back: Vec::new() }.boxed_unsync()))
+        let response = upstream.sender.send_request(request).await?;
+        let Some(token) = token else {
+            return Ok(response.map(BodyExt::boxed_unsync));
+        };
+        redact_response(response, token)
     }
 
-    async fn open(&self, origin: &Origin) -> Result<Onward, Unreached> {
+    /// Loads the token that requests to `origin` get. If there is one and it cannot be added, the reason is recorded.
+    fn token_for(&self, origin: &Origin, is_private: bool) -> Option<Token> {
+        let access = &self.shared.access;
+        let credential = access.credential_for(&origin.host)?;
+        if !origin.is_secure && !is_private {
+            tracing::debug!(host = origin.host, "the proxy added no token to an unencrypted request");
+            let reason = "its token was not added, since the request would cross the internet unencrypted";
+            access.note_refusal(&origin.host, reason);
+            return None;
+        }
+        match Token::load(&credential) {
+            Ok(token) => Some(token),
+            Err(reason) => {
+                tracing::debug!(host = origin.host, "the proxy could not load a host's token");
+                access.note_refusal(&origin.host, &reason);
+                None
+            }
+        }
+    }
+
+    async fn open(&self, origin: &Origin) -> Result<Upstream, UpstreamError> {
         let mut link = upstream::connect(&origin.host, !origin.is_secure, self.shared.access.listed()).await?;
         if origin.is_secure {
             let connector = self.shared.authority.connector()?;
@@ -243,17 +242,88 @@ impl Client {
         let mut client = hyper::client::conn::http1::Builder::new();
         let (sender, connection) = client.preserve_header_case(true).handshake(TokioIo::new(link.stream)).await?;
         tokio::spawn(connection);
-        Ok(Onward { origin: origin.clone(), sender, is_private: link.is_private, relayed: link.relayed })
+        Ok(Upstream { origin: origin.clone(), sender, is_private: link.is_private, route: link.route })
+    }
+}
+
+/// Returns the last connection, if it leads to `origin` and can take another request.
+async fn reusable(last: Option<Upstream>, origin: &Origin) -> Option<Upstream> {
+    let mut upstream = last?;
+    if upstream.origin != *origin {
+        return None;
+    }
+    if upstream.sender.ready().await.is_err() {
+        return None;
+    }
+    Some(upstream)
+}
+
+/// Addresses a request to the host that was checked and no other, so that a shared front end cannot be led elsewhere.
+fn rewrite_request(request: &mut Request<Incoming>, origin: &Origin, route: &Route) -> io::Result<()> {
+    let default_port = if origin.is_secure { ":443" } else { ":80" };
+    let host = origin.host.strip_suffix(default_port).unwrap_or(&origin.host);
+    let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+    let target = match route {
+        Route::Direct => path.to_owned(),
+        Route::UsersProxy { .. } => format!("http://{host}{path}"),
+    };
+    *request.uri_mut() = target.parse().map_err(io::Error::other)?;
+    let headers = request.headers_mut();
+    for name in DROPPED_HEADERS {
+        headers.remove(name);
+    }
+    headers.insert(HOST, host.parse().map_err(io::Error::other)?);
+    if let Route::UsersProxy { login: Some(login) } = route {
+        headers.insert(PROXY_AUTHORIZATION, login.clone());
+    }
+    Ok(())
+}
+
+/// Removes `token` from the headers and the body of a response.
+fn redact_response(response: Response<Incoming>, token: Token) -> Result<ProxyResponse, UpstreamError> {
+    let (mut head, body) = response.into_parts();
+    if head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
+        return Err(UpstreamError::Failed(
+            "its answer is compressed, and so cannot be searched for the token".to_owned(),
+        ));
+    }
+    token.redact_headers(&mut head.headers);
+    head.extensions.clear();
+    Ok(Response::from_parts(head, RedactingBody::new(body, token).boxed_unsync()))
+}
+
+/// Copies bytes both ways between the command and the host, without looking at them.
+async fn tunnel(request: Request<Incoming>, mut host: Box<dyn Duplex>) -> io::Result<()> {
+    let upgraded = hyper::upgrade::on(request).await.map_err(io::Error::other)?;
+    let mut command = TokioIo::new(upgraded);
+    tokio::io::copy_bidirectional_with_sizes(&mut command, &mut host, TUNNEL_BUFFER, TUNNEL_BUFFER).await?;
+    Ok(())
+}
+
+/// Intercepts a `CONNECT`. If the program rejects the proxy's certificate, the user is told how to get a tunnel.
+async fn intercept_or_explain(request: Request<Incoming>, shared: Arc<Shared>, host: String) {
+    let Err(error) = intercept(request, &shared, &host).await else {
+        return;
+    };
+    tracing::debug!(host, %error, "the proxy could not intercept a connection");
+    if error.kind() == io::ErrorKind::InvalidData {
+        let reason = format!(
+            "the program does not trust aforge's proxy; ask for a tunnel with `aforge run --allow-host {host}`"
+        );
+        shared.access.note_refusal(&host, &reason);
     }
 }
 
 /// Serves what comes through a `CONNECT` as requests. Some clients send plain HTTP that way.
-async fn look_inside(request: Request<Incoming>, shared: &Arc<Shared>, host: &str) -> io::Result<()> {
-    let mut near = BufReader::new(TokioIo::new(hyper::upgrade::on(request).await.map_err(io::Error::other)?));
-    let is_secure = near.fill_buf().await?.first() == Some(&TLS_HANDSHAKE);
-    let stream: Box<dyn Duplex> = match is_secure {
-        true => Box::new(shared.authority.acceptor(split_port(host).0)?.accept(near).await?),
-        false => Box::new(near),
+async fn intercept(request: Request<Incoming>, shared: &Arc<Shared>, host: &str) -> io::Result<()> {
+    let upgraded = hyper::upgrade::on(request).await.map_err(io::Error::other)?;
+    let mut command = BufReader::new(TokioIo::new(upgraded));
+    let is_secure = command.fill_buf().await?.first() == Some(&TLS_HANDSHAKE);
+    let stream: Box<dyn Duplex> = if is_secure {
+        let acceptor = shared.authority.acceptor(split_port(host).0)?;
+        Box::new(acceptor.accept(command).await?)
+    } else {
+        Box::new(command)
     };
     serve(stream, Arc::clone(shared), Some(Origin { host: host.to_owned(), is_secure }));
     Ok(())

@@ -1,4 +1,4 @@
-//! Adds a lent token to a request, and blots it out of the answer, since some servers repeat what they are sent.
+//! Adds a token to a request, and redacts it from the response, since some servers repeat what they are sent.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -9,39 +9,47 @@ use hyper::HeaderMap;
 use hyper::body::{Body, Bytes, Frame, Incoming};
 use hyper::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderName, HeaderValue};
 
+/// Holds a secret that the proxy adds to requests, and that the command never sees.
 pub(super) struct Token {
     header: HeaderName,
     value: HeaderValue,
-    /// The token itself, and the form in which it is sent.
+    /// Both the form in which the token is sent and the token itself are redacted.
     spellings: Vec<Vec<u8>>,
 }
 
 impl Token {
+    /// Reads the token from its variable or file. The error is a reason to show to the user, and holds no secret.
     pub(super) fn load(credential: &Credential) -> Result<Self, String> {
-        let (text, place) = match &credential.source {
-            TokenSource::Variable(name) => (std::env::var(name).ok(), format!("the variable {name}")),
-            TokenSource::File(path) => (std::fs::read_to_string(path).ok(), path.display().to_string()),
+        let Some(text) = read_source(&credential.source) else {
+            return Err(unusable(&credential.source));
         };
-        let unusable = || format!("its token was not added, since {place} does not hold one line of text");
-        let token = text.as_deref().map(|text| text.trim_start_matches('\u{feff}').trim());
-        let token = token.filter(|token| !token.is_empty()).ok_or_else(unusable)?;
-        let (scheme, sent) = match (&credential.header, &credential.user) {
-            (Some(_), _) => ("", token.to_owned()),
-            (_, Some(user)) => ("Basic ", BASE64_STANDARD.encode(format!("{user}:{token}"))),
-            _ => ("Bearer ", token.to_owned()),
+        let token = text.trim_start_matches('\u{feff}').trim();
+        if token.is_empty() {
+            return Err(unusable(&credential.source));
+        }
+        let mut header = AUTHORIZATION;
+        let mut sent = token.to_owned();
+        let value = if let Some(name) = &credential.header {
+            header = name.parse().map_err(|_| unusable(&credential.source))?;
+            sent.clone()
+        } else if let Some(user) = &credential.user {
+            sent = BASE64_STANDARD.encode(format!("{user}:{token}"));
+            format!("Basic {sent}")
+        } else {
+            format!("Bearer {sent}")
         };
-        let header =
-            credential.header.as_ref().map_or(Ok(AUTHORIZATION), |name| name.parse()).map_err(|_| unusable())?;
-        let value = format!("{scheme}{sent}").try_into().map_err(|_| unusable())?;
+        let value = value.try_into().map_err(|_| unusable(&credential.source))?;
         Ok(Self { header, value, spellings: vec![sent.into_bytes(), token.into()] })
     }
 
+    /// Puts the token into a request's headers, and asks for a response that is not compressed.
     pub(super) fn add_to(&self, headers: &mut HeaderMap) {
         headers.insert(&self.header, self.value.clone());
         // A compressed answer could not be searched.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
 
+    /// Overwrites the token with asterisks wherever it appears in a response's headers.
     pub(super) fn redact_headers(&self, headers: &mut HeaderMap) {
         for value in headers.values_mut() {
             let mut bytes = value.as_bytes().to_vec();
@@ -50,25 +58,63 @@ impl Token {
         }
     }
 
-    /// Keeps the length. Returns how many bytes at the end could be the start of a spelling.
+    /// Overwrites the token with as many asterisks. Returns how many bytes at the end could be the start of a spelling.
     fn redact(&self, bytes: &mut [u8]) -> usize {
         let mut undecided = 0;
         for spelling in &self.spellings {
             let found: Vec<usize> = memchr::memmem::find_iter(bytes, spelling).collect();
-            found
-                .into_iter()
-                .for_each(|at| bytes.iter_mut().skip(at).take(spelling.len()).for_each(|byte| *byte = b'*'));
-            let starts = (1..spelling.len()).rev().filter_map(|length| spelling.get(..length));
-            undecided = starts.into_iter().find(|start| bytes.ends_with(start)).map_or(0, <[u8]>::len).max(undecided);
+            for start in found {
+                for byte in bytes.iter_mut().skip(start).take(spelling.len()) {
+                    *byte = b'*';
+                }
+            }
+            undecided = undecided.max(partial_match_len(bytes, spelling));
         }
         undecided
     }
 }
 
+fn read_source(source: &TokenSource) -> Option<String> {
+    match source {
+        TokenSource::Variable(name) => std::env::var(name).ok(),
+        TokenSource::File(path) => std::fs::read_to_string(path).ok(),
+    }
+}
+
+fn unusable(source: &TokenSource) -> String {
+    let place = match source {
+        TokenSource::Variable(name) => format!("the variable {name}"),
+        TokenSource::File(path) => path.display().to_string(),
+    };
+    format!("its token was not added, since {place} does not hold one line of text")
+}
+
+/// Returns the length of the longest start of `spelling`, short of the whole, with which `bytes` ends.
+fn partial_match_len(bytes: &[u8], spelling: &[u8]) -> usize {
+    for length in (1..spelling.len()).rev() {
+        if let Some(start) = spelling.get(..length)
+            && bytes.ends_with(start)
+        {
+            return length;
+        }
+    }
+    0
+}
+
+/// Passes a response's body on with the token redacted, even where the token is split between two frames.
 pub(super) struct RedactingBody {
-    pub body: Option<Incoming>,
-    pub token: Token,
-    pub held_back: Vec<u8>,
+    /// This becomes `None` when the body has ended.
+    body: Option<Incoming>,
+    token: Token,
+    /// These bytes could be the start of the token, so they wait for the next frame.
+    held_back: Vec<u8>,
+}
+
+impl RedactingBody {
+    /// Wraps the body of the response to a request that carried `token`.
+    pub(super) fn new(body: Incoming, token: Token) -> Self {
+        Self { body: Some(body), token, held_back: Vec::new() }
+    }
 }
 
 impl Body for RedactingBody {
@@ -78,14 +124,19 @@ impl Body for RedactingBody {
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let this = self.get_mut();
         let Some(body) = &mut this.body else { return Poll::Ready(None) };
-        let undecided = match ready!(Pin::new(body).poll_frame(context)).transpose()? {
-            Some(frame) => {
+        let undecided = match ready!(Pin::new(body).poll_frame(context)) {
+            Some(Ok(frame)) => {
                 this.held_back.extend(frame.into_data().unwrap_or_default());
                 this.token.redact(&mut this.held_back)
             }
-            None => this.body.take().map_or(0, |_| 0),
+            Some(Err(error)) => return Poll::Ready(Some(Err(error))),
+            None => {
+                this.body = None;
+                0
+            }
         };
-        let decided: Vec<u8> = this.held_back.drain(..this.held_back.len() - undecided).collect();
+        let decided_len = this.held_back.len().saturating_sub(undecided);
+        let decided: Vec<u8> = this.held_back.drain(..decided_len).collect();
         Poll::Ready(Some(Ok(Frame::data(decided.into()))))
     }
 }

@@ -1,0 +1,124 @@
+//! Answers what a supervisor cannot decide from inside its sandbox: about other runs, and about names.
+
+use std::net::{IpAddr, SocketAddr};
+
+use aforge_core::{Network, split_port};
+use aforge_inspect::parent_of;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::jobs::{Job, JobEntry};
+use crate::proxy::resolve;
+use crate::spec::SupervisorRequest;
+
+const NAME_SERVICE_PORT: u16 = 53;
+/// The search for aforge and its callers goes up at most this many processes.
+const MAX_ANCESTORS: usize = 64;
+
+/// Decides or carries out a supervisor's request. The error is what the command's system call returns.
+pub(crate) fn answer(request: SupervisorRequest, entry: &mut JobEntry, network: &Network) -> Result<(), Errno> {
+    match request {
+        SupervisorRequest::Listening { inode, port } => {
+            if let Err(error) = entry.add_listener(inode, port) {
+                tracing::debug!(port, %error, "could not publish a listener, so other runs cannot reach it");
+                return Err(Errno::EIO);
+            }
+            Ok(())
+        }
+        SupervisorRequest::MayConnect { address, listeners } => {
+            if belong_to_neighbours(&listeners, entry) || is_granted(address, network) {
+                return Ok(());
+            }
+            tracing::debug!(%address, "refused a direct connection");
+            Err(Errno::EACCES)
+        }
+        SupervisorRequest::Signal { target, signal } => send_signal(target, signal, entry),
+    }
+}
+
+/// Returns whether there are listeners, and all of them belong to the project's other runs.
+fn belong_to_neighbours(listeners: &[u64], entry: &JobEntry) -> bool {
+    let theirs: Vec<u64> = entry.neighbours().flat_map(|job| job.listeners).map(|(inode, _)| inode).collect();
+    !listeners.is_empty() && listeners.iter().all(|inode| theirs.contains(inode))
+}
+
+/// Returns the hosts that are open at one port, and so need no proxy.
+fn hosts_with_ports(network: &Network) -> impl Iterator<Item = &String> {
+    network.open.iter().filter(|host| !host.contains('*') && split_port(host).1.is_some())
+}
+
+/// Returns whether the command must be able to ask a name server, because it may reach a host directly by name.
+pub(crate) fn needs_name_service(network: &Network) -> bool {
+    hosts_with_ports(network).any(|host| split_port(host).0.parse::<IpAddr>().is_err())
+}
+
+/// Returns whether `address` belongs to a host that is open at that port, or to a name server that such a host needs.
+fn is_granted(address: SocketAddr, network: &Network) -> bool {
+    if address.port() == NAME_SERVICE_PORT && needs_name_service(network) {
+        return is_name_server(address.ip());
+    }
+    for host in hosts_with_ports(network) {
+        if split_port(host).1 != Some(address.port()) {
+            continue;
+        }
+        if let Ok(addresses) = resolve(host, &network.open)
+            && addresses.contains(&address)
+        {
+            return true;
+        }
+    }
+    false
+}
+
+fn is_name_server(ip: IpAddr) -> bool {
+    let settings = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+    let mut servers = settings.lines().filter_map(|line| line.strip_prefix("nameserver"));
+    servers.any(|server| server.trim().parse() == Ok(ip))
+}
+
+/// Sends a signal to `target` as `kill(2)` would, but reaches only this command and the project's jobs.
+fn send_signal(target: i32, signal: i32, entry: &JobEntry) -> Result<(), Errno> {
+    let signal = if signal == 0 { None } else { Some(Signal::try_from(signal)?) };
+    let mut jobs: Vec<Job> = entry.neighbours().collect();
+    jobs.push(entry.job.clone());
+    let mut reached_any = false;
+    for job in &jobs {
+        for pid in job.processes() {
+            if is_targeted(pid, target) && kill(Pid::from_raw(pid), signal).is_ok() {
+                reached_any = true;
+            }
+        }
+    }
+    if reached_any {
+        return Ok(());
+    }
+    // A pattern for a job also matches the command lines of aforge and its callers. They count as not being there.
+    if jobs.iter().any(|job| is_sandbox_or_ancestor(target, job)) {
+        return Err(Errno::ESRCH);
+    }
+    if target <= 0 || parent_of(target).is_none() {
+        return Err(Errno::ESRCH);
+    }
+    Err(Errno::EPERM)
+}
+
+/// Returns whether `kill(target, ..)` covers the process `pid`.
+fn is_targeted(pid: i32, target: i32) -> bool {
+    if target == -1 {
+        return true;
+    }
+    if target >= 0 {
+        return pid == target;
+    }
+    let Ok(group) = rustix::process::getpgid(rustix::process::Pid::from_raw(pid)) else {
+        return false;
+    };
+    // The command chooses `target`, and the lowest `i32` has no negation.
+    target.checked_neg() == Some(group.as_raw_pid())
+}
+
+fn is_sandbox_or_ancestor(pid: i32, job: &Job) -> bool {
+    let ancestors = std::iter::successors(Some(job.sandbox), |child| parent_of(*child));
+    ancestors.take(MAX_ANCESTORS).any(|ancestor| ancestor == pid)
+}
