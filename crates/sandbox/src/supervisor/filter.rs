@@ -1,4 +1,4 @@
-//! The seccomp filter: which system calls are refused, and which are put to the supervisor.
+//! Builds the seccomp filter, which decides which system calls are refused and which are passed to the supervisor.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use seccompiler::{
 };
 
 use super::metadata::CHANGES_METADATA;
-use crate::SandboxSpec;
+use crate::{SandboxSpec, sys};
 
 const REFUSED: &[c_long] = &[
     // Mounts and namespaces could rearrange what the rules were written for.
@@ -65,91 +65,137 @@ const LANDLOCK_COVERS_PORTS: u32 = 4;
 const LANDLOCK_COVERS_SOCKETS: u32 = 9;
 const X32_CALLS: u32 = 0x4000_0000;
 
-/// Which calls the supervisor is able to answer.
+/// Says which calls the supervisor is able to answer.
 #[derive(Clone, Copy)]
 pub(super) struct Mediation {
+    /// The supervisor can take the command's sockets, and so can connect and listen for it.
     pub connections: bool,
+    /// The supervisor changes modes, owners and times for the command.
     pub metadata: bool,
 }
 
-/// An argument's position, a comparison and a value.
-type Test = (u8, SeccompCmpOp, u64);
-/// A call matches if all its tests hold.
-type Case = (c_long, Vec<Test>);
+/// Compares one argument of a system call with a value.
+#[derive(Clone)]
+struct Condition {
+    argument: u8,
+    comparison: SeccompCmpOp,
+    value: u64,
+}
+
+/// Matches a system call if all of the conditions hold.
+#[derive(Clone)]
+struct Case {
+    call: c_long,
+    conditions: Vec<Condition>,
+}
+
+fn when(call: c_long, conditions: &[Condition]) -> Case {
+    Case { call, conditions: conditions.to_vec() }
+}
 
 fn always(calls: &[c_long]) -> Vec<Case> {
-    calls.iter().map(|&call| (call, Vec::new())).collect()
+    calls.iter().map(|&call| when(call, &[])).collect()
 }
 
-fn is(argument: u8, value: c_int) -> Test {
-    (argument, Eq, value as u64)
+fn is(argument: u8, value: c_int) -> Condition {
+    Condition { argument, comparison: Eq, value: value as u64 }
 }
 
-fn is_not(argument: u8, value: c_int) -> Test {
-    (argument, Ne, value as u64)
+fn is_not(argument: u8, value: c_int) -> Condition {
+    Condition { argument, comparison: Ne, value: value as u64 }
 }
 
-fn has(argument: u8, bits: c_int) -> Test {
-    (argument, MaskedEq(bits as u64), bits as u64)
+fn has(argument: u8, bits: c_int) -> Condition {
+    Condition { argument, comparison: MaskedEq(bits as u64), value: bits as u64 }
+}
+
+fn lacks(argument: u8, bits: c_int) -> Condition {
+    Condition { argument, comparison: MaskedEq(bits as u64), value: 0 }
+}
+
+/// Matches a call to `socket` for this family and kind, whatever flags come with the kind.
+fn socket_of_kind(family: c_int, kind: c_int) -> Case {
+    let is_kind = Condition { argument: 1, comparison: MaskedEq(SOCKET_KIND), value: kind as u64 };
+    when(SYS_socket, &[is(0, family), is_kind])
 }
 
 fn dangerous_arguments() -> Vec<Case> {
     let set_user_id = S_ISUID as c_int;
     let mut cases = vec![
-        (SYS_unshare, vec![has(0, CLONE_NEWUSER)]),
-        (SYS_clone, vec![has(0, CLONE_NEWUSER)]),
+        when(SYS_unshare, &[has(0, CLONE_NEWUSER)]),
+        when(SYS_clone, &[has(0, CLONE_NEWUSER)]),
         // These two type into the caller's terminal.
-        (SYS_ioctl, vec![is(1, TIOCSTI as c_int)]),
-        (SYS_ioctl, vec![is(1, TIOCLINUX as c_int)]),
+        when(SYS_ioctl, &[is(1, TIOCSTI as c_int)]),
+        when(SYS_ioctl, &[is(1, TIOCLINUX as c_int)]),
         // Fast Open connects without a call to `connect`.
-        (SYS_sendto, vec![has(3, MSG_FASTOPEN)]),
-        (SYS_sendmsg, vec![has(2, MSG_FASTOPEN)]),
-        (SYS_sendmmsg, vec![has(3, MSG_FASTOPEN)]),
-        (SYS_openat, vec![has(2, O_CREAT), has(3, set_user_id)]),
+        when(SYS_sendto, &[has(3, MSG_FASTOPEN)]),
+        when(SYS_sendmsg, &[has(2, MSG_FASTOPEN)]),
+        when(SYS_sendmmsg, &[has(3, MSG_FASTOPEN)]),
+        when(SYS_openat, &[has(2, O_CREAT), has(3, set_user_id)]),
     ];
-    cases.extend(
-        CHANGES_METADATA.iter().filter_map(|call| Some((call.number, vec![has(call.mode_argument()?, set_user_id)]))),
-    );
+    for call in CHANGES_METADATA {
+        if let Some(mode) = call.mode_argument() {
+            cases.push(when(call.number, &[has(mode, set_user_id)]));
+        }
+    }
     cases
 }
 
 /// Only TCP, UDP, local sockets and the routing table are ever reachable: not MPTCP, SCTP, raw packets or vsock.
 fn refused_sockets(spec: &SandboxSpec, mediation: Mediation) -> Vec<Case> {
-    let (reach, of_kind) = (&spec.reach, |kind: c_int| (1, MaskedEq(SOCKET_KIND), kind as u64));
-    let mut cases = vec![[AF_UNIX, AF_INET, AF_INET6, AF_NETLINK].map(|family| is_not(0, family)).to_vec()];
-    cases.push(vec![
-        is(0, AF_NETLINK),
-        is_not(2, NETLINK_ROUTE),
-        is_not(2, if spec.observes { NETLINK_SOCK_DIAG } else { NETLINK_ROUTE }),
-    ]);
+    let reach = &spec.reach;
+    let other_netlink = if spec.observes { NETLINK_SOCK_DIAG } else { NETLINK_ROUTE };
+    let mut cases = vec![
+        when(SYS_socket, &[is_not(0, AF_UNIX), is_not(0, AF_INET), is_not(0, AF_INET6), is_not(0, AF_NETLINK)]),
+        when(SYS_socket, &[is(0, AF_NETLINK), is_not(2, NETLINK_ROUTE), is_not(2, other_netlink)]),
+    ];
     for family in [AF_INET, AF_INET6] {
-        cases.push(vec![is(0, family), is_not(2, 0), is_not(2, IPPROTO_TCP), is_not(2, IPPROTO_UDP)]);
-        // With protocol zero, the last two would be SCTP and DCCP. The other kinds take a capability.
-        let is_kept_to_proxy = reach.proxy_port.is_some() && crate::sys::landlock_version() >= LANDLOCK_COVERS_PORTS;
+        cases.push(when(SYS_socket, &[is(0, family), is_not(2, 0), is_not(2, IPPROTO_TCP), is_not(2, IPPROTO_UDP)]));
+        let is_kept_to_proxy = reach.proxy_port.is_some() && sys::landlock_version() >= LANDLOCK_COVERS_PORTS;
         let may_stream = mediation.connections || reach.remote || !reach.local_ports.is_empty() || is_kept_to_proxy;
-        let kinds =
-            [(SOCK_STREAM, may_stream), (SOCK_DGRAM, reach.remote), (SOCK_SEQPACKET, false), (SOCK_DCCP, false)];
-        let refused = kinds.into_iter().filter(|(_, is_allowed)| !is_allowed).map(|(kind, _)| kind);
-        cases.extend(refused.map(|kind| vec![is(0, family), of_kind(kind)]));
+        if !may_stream {
+            cases.push(socket_of_kind(family, SOCK_STREAM));
+        }
+        if !reach.remote {
+            cases.push(socket_of_kind(family, SOCK_DGRAM));
+        }
+        // With protocol zero, these two would be SCTP and DCCP. The other kinds take a capability.
+        cases.push(socket_of_kind(family, SOCK_SEQPACKET));
+        cases.push(socket_of_kind(family, SOCK_DCCP));
     }
-    if crate::sys::landlock_version() < LANDLOCK_COVERS_SOCKETS {
-        cases.extend([SOCK_DGRAM, SOCK_RAW].map(|kind| vec![is(0, AF_UNIX), of_kind(kind)]));
-        cases.extend((!mediation.connections && reach.sockets.is_empty()).then(|| vec![is(0, AF_UNIX)]));
+    if sys::landlock_version() < LANDLOCK_COVERS_SOCKETS {
+        cases.push(socket_of_kind(AF_UNIX, SOCK_DGRAM));
+        cases.push(socket_of_kind(AF_UNIX, SOCK_RAW));
+        if !mediation.connections && reach.sockets.is_empty() {
+            cases.push(when(SYS_socket, &[is(0, AF_UNIX)]));
+        }
     }
-    cases.into_iter().map(|tests| (SYS_socket, tests)).collect()
+    cases
 }
 
-/// What ends isolated code, and what it is only refused. The second are ways to hold memory that no limit counts.
-fn beyond_isolation() -> [Vec<Case>; 2] {
-    let new_process = (SYS_clone, vec![(0, MaskedEq(CLONE_THREAD as u64), 0)]);
-    let ending = [always(OLD_FORKS), always(&[SYS_socket]), vec![new_process]].concat();
-    let stores =
+/// Isolated code is killed if it starts a process or opens a socket.
+fn fatal_when_isolated() -> Vec<Case> {
+    let mut cases = always(OLD_FORKS);
+    cases.push(when(SYS_socket, &[]));
+    cases.push(when(SYS_clone, &[lacks(0, CLONE_THREAD)]));
+    cases
+}
+
+/// Isolated code is refused the ways to hold memory that no limit counts.
+fn refused_when_isolated() -> Vec<Case> {
+    let mut cases =
         always(&[SYS_memfd_create, SYS_memfd_secret, SYS_shmget, SYS_shmat, SYS_msgget, SYS_semget, SYS_mq_open]);
-    [ending, [stores, vec![(SYS_mmap, vec![has(3, MAP_SHARED)])]].concat()]
+    cases.push(when(SYS_mmap, &[has(3, MAP_SHARED)]));
+    cases
 }
 
+/// Compiles the filter for one command. A call that matches no case is allowed.
 pub(super) fn compile(spec: &SandboxSpec, mediation: Mediation) -> Result<BpfProgram, BackendError> {
-    let (mut mediated, mut unsupported, mut missing) = (Vec::new(), Vec::new(), always(MISSING));
+    let mut fatal = Vec::new();
+    let mut refused = [always(REFUSED), dangerous_arguments()].concat();
+    let mut missing = always(MISSING);
+    let mut unsupported = Vec::new();
+    let mut mediated = Vec::new();
     if mediation.connections {
         mediated.extend(always(&[SYS_connect, SYS_listen]));
     }
@@ -158,16 +204,20 @@ pub(super) fn compile(spec: &SandboxSpec, mediation: Mediation) -> Result<BpfPro
         missing.extend(always(&[SYS_pidfd_send_signal]));
     }
     if mediation.metadata {
-        mediated.extend(CHANGES_METADATA.iter().map(|call| (call.number, Vec::new())));
+        mediated.extend(CHANGES_METADATA.iter().map(|call| when(call.number, &[])));
         unsupported.extend(always(SETS_ATTRIBUTES));
-        unsupported.push((SYS_ioctl, vec![is(1, FS_IOC_SETFLAGS as c_int)]));
+        unsupported.push(when(SYS_ioctl, &[is(1, FS_IOC_SETFLAGS as c_int)]));
         missing.extend(always(OLD_TIME_SETTERS));
     }
+    if spec.is_isolated {
+        fatal.extend(fatal_when_isolated());
+        refused.extend(refused_when_isolated());
+    }
     let errno = |number: c_int| SECCOMP_RET_ERRNO | number as u32;
-    let [ending, uncounted] = if spec.is_isolated { beyond_isolation() } else { Default::default() };
+    // The first group that matches a call decides it.
     let groups = [
-        (ending, SECCOMP_RET_KILL_PROCESS),
-        ([always(REFUSED), dangerous_arguments(), uncounted].concat(), errno(EPERM)),
+        (fatal, SECCOMP_RET_KILL_PROCESS),
+        (refused, errno(EPERM)),
         (refused_sockets(spec, mediation), errno(EACCES)),
         (missing, errno(ENOSYS)),
         (unsupported, errno(EOPNOTSUPP)),
@@ -179,8 +229,10 @@ pub(super) fn compile(spec: &SandboxSpec, mediation: Mediation) -> Result<BpfPro
         sock_filter { jf: 1, ..instruction(BPF_JMP | BPF_JGE | BPF_K, X32_CALLS) },
         instruction(BPF_RET | BPF_K, errno(ENOSYS)),
     ];
-    for (cases, answer) in groups.into_iter().filter(|(cases, _)| !cases.is_empty()) {
-        program.extend(section(cases, answer)?);
+    for (cases, answer) in groups {
+        if !cases.is_empty() {
+            program.extend(section(cases, answer)?);
+        }
     }
     program.push(instruction(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
     Ok(program)
@@ -190,23 +242,26 @@ pub(super) fn compile(spec: &SandboxSpec, mediation: Mediation) -> Result<BpfPro
 /// where that filter would allow a call, it goes on to the next.
 fn section(cases: Vec<Case>, answer: u32) -> Result<BpfProgram, BackendError> {
     let mut rules: BTreeMap<c_long, Vec<SeccompRule>> = BTreeMap::new();
-    for (call, tests) in cases {
-        let condition = |(argument, comparison, value): Test| {
-            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value & 0xffff_ffff)
-        };
-        let conditions = tests.into_iter().map(condition).collect::<Result<Vec<_>, _>>()?;
-        rules
-            .entry(call)
-            .or_default()
-            .extend((!conditions.is_empty()).then(|| SeccompRule::new(conditions)).transpose()?);
+    for case in cases {
+        let mut conditions = Vec::new();
+        for Condition { argument, comparison, value } in case.conditions {
+            conditions.push(SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value & 0xffff_ffff)?);
+        }
+        // To seccompiler, a call that is listed with no rules always matches.
+        let rules_of_call = rules.entry(case.call).or_default();
+        if !conditions.is_empty() {
+            rules_of_call.push(SeccompRule::new(conditions)?);
+        }
     }
     let filter =
         SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Log, std::env::consts::ARCH.try_into()?)?;
     let mut program = BpfProgram::try_from(filter)?;
-    for (left, step) in program.iter_mut().rev().enumerate().filter(|(_, step)| u32::from(step.code) == BPF_RET | BPF_K)
-    {
+    for (steps_after, step) in program.iter_mut().rev().enumerate() {
+        if u32::from(step.code) != BPF_RET | BPF_K {
+            continue;
+        }
         match step.k {
-            SECCOMP_RET_ALLOW => *step = instruction(BPF_JMP | BPF_JA, left as u32),
+            SECCOMP_RET_ALLOW => *step = instruction(BPF_JMP | BPF_JA, steps_after as u32),
             SECCOMP_RET_LOG => step.k = answer,
             _ => {}
         }

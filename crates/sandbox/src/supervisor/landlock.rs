@@ -1,5 +1,6 @@
-//! The Landlock rules. They only ever allow, so a path is kept back by allowing everything around it.
+//! Builds the Landlock rules. They only ever allow, so a path is kept back by allowing everything around it.
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -12,12 +13,13 @@ use landlock::{
 use rustix::fs::{FileType, Mode, OFlags};
 
 use crate::SandboxSpec;
+use crate::spec::Reach;
 
-/// The newest version whose rights are used. An older kernel enforces those that it has.
+/// The rights of this Landlock version are used. An older kernel enforces those that it has.
 const VERSION: ABI = ABI::V9;
 const HARMLESS_DEVICES: [&str; 8] = ["null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts"];
-/// All that isolated code can read.
-const SYSTEMS_OWN: [&str; 14] = [
+/// Isolated code can read these paths and no others.
+const SYSTEM_PATHS: [&str; 14] = [
     "/usr/bin",
     "/usr/lib",
     "/usr/lib64",
@@ -34,30 +36,33 @@ const SYSTEMS_OWN: [&str; 14] = [
     "/dev/urandom",
 ];
 
+/// Builds the ruleset for one command. The command's process enforces it on itself just before its program starts.
 pub(super) fn rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetError> {
     let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(VERSION))?.scope(Scope::from_all(VERSION))?;
-    // These bind only where the supervisor cannot make the command's connections for it.
-    let ports: Option<Vec<u16>> =
-        spec.reach.local_ports.iter().copied().chain(spec.reach.proxy_port.map(Some)).collect();
-    let ports = ports.filter(|_| !spec.reach.remote);
+    let ports = allowed_ports(&spec.reach);
     if ports.is_some() {
         ruleset = ruleset.handle_access(AccessNet::ConnectTcp)?;
     }
     let mut rules = ruleset.create()?;
-    for port in ports.into_iter().flatten() {
+    for port in ports.unwrap_or_default() {
         (&mut rules).add_rule(NetPort::new(port, AccessNet::ConnectTcp))?;
     }
     let read = AccessFs::ReadFile | AccessFs::Execute;
     let write = AccessFs::from_write(VERSION) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock);
     let layout = &spec.layout;
     // Under bubblewrap, mounts do the hiding and the freezing.
-    let (hidden, frozen) = match spec.tier {
-        Tier::Bubblewrap => (Vec::new(), [].as_slice()),
-        _ => (layout.hidden.iter().cloned().chain(["/dev".into()]).collect(), layout.frozen.as_slice()),
-    };
+    let mut hidden = Vec::new();
+    let mut frozen: &[PathBuf] = &[];
+    if spec.tier != Tier::Bubblewrap {
+        hidden.extend(layout.hidden.iter().cloned());
+        hidden.push("/dev".into());
+        frozen = &layout.frozen;
+    }
 
     if spec.is_isolated {
-        SYSTEMS_OWN.iter().try_for_each(|path| allow(&mut rules, Path::new(path), read | AccessFs::ReadDir))?;
+        for path in SYSTEM_PATHS {
+            allow(&mut rules, Path::new(path), read | AccessFs::ReadDir)?;
+        }
         return Ok(rules);
     }
     allow(&mut rules, Path::new("/"), AccessFs::ReadDir.into())?;
@@ -68,11 +73,17 @@ pub(super) fn rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetError> 
             allow_around(&mut rules, path, &hidden, read)?;
         }
     }
-    layout.revealed.iter().try_for_each(|path| allow(&mut rules, path, read))?;
-    spec.reach.sockets.iter().try_for_each(|path| allow(&mut rules, path, AccessFs::ResolveUnix.into()))?;
+    for path in &layout.revealed {
+        allow(&mut rules, path, read)?;
+    }
+    for path in &spec.reach.sockets {
+        allow(&mut rules, path, AccessFs::ResolveUnix.into())?;
+    }
 
     let device = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev;
-    HARMLESS_DEVICES.iter().try_for_each(|name| allow(&mut rules, &Path::new("/dev").join(name), device))?;
+    for name in HARMLESS_DEVICES {
+        allow(&mut rules, &Path::new("/dev").join(name), device)?;
+    }
     // `/dev/stderr` and its like open the caller's terminal again.
     for stream in [std::io::stdin().as_fd(), std::io::stdout().as_fd(), std::io::stderr().as_fd()] {
         if stream.is_terminal() {
@@ -80,6 +91,24 @@ pub(super) fn rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetError> 
         }
     }
     Ok(rules)
+}
+
+/// Returns the only TCP ports that the command may connect to, or `None` if it is not limited to certain ports.
+///
+/// These bind only where the supervisor cannot make the command's connections for it.
+fn allowed_ports(reach: &Reach) -> Option<Vec<u16>> {
+    if reach.remote {
+        return None;
+    }
+    let mut ports = Vec::new();
+    for granted in &reach.local_ports {
+        // A grant that names no port opens them all.
+        ports.push((*granted)?);
+    }
+    if let Some(port) = reach.proxy_port {
+        ports.push(port);
+    }
+    Some(ports)
 }
 
 /// Allows all of `folder` but the holes strictly beneath it. What is made later beside a hole is not covered.
@@ -94,15 +123,24 @@ fn allow_around(
     if beneath.is_empty() {
         return allow(rules, folder, access);
     }
+    let mut entries = BTreeSet::new();
+    if let Ok(listing) = std::fs::read_dir(folder) {
+        entries.extend(listing.flatten().map(|entry| entry.path()));
+    }
     // A folder that cannot be listed is still passed through on the way to a hole's neighbours.
-    let on_the_way =
-        beneath.iter().filter_map(|hole| Some(folder.join(hole.strip_prefix(folder).ok()?.iter().next()?)));
-    let listed = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let entries: std::collections::BTreeSet<PathBuf> = listed.chain(on_the_way).collect();
-    entries
-        .iter()
-        .filter(|entry| !beneath.contains(entry))
-        .try_for_each(|entry| allow_around(rules, entry, &beneath, access))
+    for hole in &beneath {
+        if let Ok(rest) = hole.strip_prefix(folder)
+            && let Some(next) = rest.iter().next()
+        {
+            entries.insert(folder.join(next));
+        }
+    }
+    for entry in &entries {
+        if !beneath.contains(entry) {
+            allow_around(rules, entry, &beneath, access)?;
+        }
+    }
+    Ok(())
 }
 
 /// A path that has gone gets no right. Nor does a symlink: its target has its own.
@@ -110,10 +148,14 @@ fn allow(rules: &mut RulesetCreated, path: &Path, access: BitFlags<AccessFs>) ->
     let Ok(file) = rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()) else {
         return Ok(());
     };
-    let access = match rustix::fs::fstat(&file).map(|file| FileType::from_raw_mode(file.st_mode)) {
-        Ok(FileType::Directory) => access,
-        Ok(FileType::Symlink) | Err(_) => return Ok(()),
-        Ok(_) => access & AccessFs::from_file(VERSION),
+    let Ok(status) = rustix::fs::fstat(&file) else {
+        return Ok(());
     };
-    rules.add_rule(PathBeneath::new(file, access)).map(drop)
+    let access = match FileType::from_raw_mode(status.st_mode) {
+        FileType::Directory => access,
+        FileType::Symlink => return Ok(()),
+        _ => access & AccessFs::from_file(VERSION),
+    };
+    rules.add_rule(PathBeneath::new(file, access))?;
+    Ok(())
 }

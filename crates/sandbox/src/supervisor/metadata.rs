@@ -1,6 +1,8 @@
-//! Modes, owners and times, which Landlock does not cover. They may change only where the contents may.
+//! Mediates changes to modes, owners and times, which Landlock does not cover. They may change only where the
+//! contents may.
 
-use std::path::PathBuf;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 
 use libc::c_long;
 use rustix::fs::{AtFlags, Gid, Mode, Timespec, Timestamps, UTIME_NOW, Uid};
@@ -18,7 +20,7 @@ enum Sets {
     Times,
 }
 
-/// How a call names its file. The new value is the argument after those.
+/// Says how a call names its file. The new value is in the argument that follows the name.
 #[derive(Clone, Copy)]
 enum Names {
     Descriptor,
@@ -31,6 +33,7 @@ enum Names {
     },
 }
 
+/// Describes the arguments of one system call that changes a file's metadata.
 pub(super) struct MetadataCall {
     pub number: c_long,
     sets: Sets,
@@ -41,6 +44,7 @@ const fn call(number: c_long, sets: Sets, names: Names) -> MetadataCall {
     MetadataCall { number, sets, names }
 }
 
+/// The supervisor can carry out these metadata calls for the command.
 pub(super) const CHANGES_METADATA: &[MetadataCall] = &[
     call(libc::SYS_fchmod, Sets::Mode, Names::Descriptor),
     call(libc::SYS_fchmodat, Sets::Mode, Names::FolderAndPath { flags: None }),
@@ -61,54 +65,91 @@ impl MetadataCall {
         if matches!(self.names, Names::FolderAndPath { .. }) { 2 } else { 1 }
     }
 
+    /// Returns the position of the mode among the arguments, if this call sets a mode.
     pub(super) fn mode_argument(&self) -> Option<u8> {
-        (self.sets == Sets::Mode).then(|| self.value_argument())
+        if self.sets != Sets::Mode {
+            return None;
+        }
+        Some(self.value_argument())
     }
 }
 
+/// Carries out the metadata call `number` for the command, if `layout` lets the file be written.
 pub(super) fn change(call: &Call, number: c_long, layout: &Layout) -> Result<()> {
     let shape = CHANGES_METADATA.iter().find(|known| known.number == number).ok_or(Errno::NOSYS)?;
-    let first = call.argument(0);
-    let named = |address: u64, may_be_empty: bool| {
-        call.path_at(address)
-            .and_then(|path| (may_be_empty || path != PathBuf::new()).then_some(path).ok_or(Errno::NOENT))
-    };
-    let file = match shape.names {
-        Names::Path { follows } => call.pin(libc::AT_FDCWD, &named(first, false)?, follows)?,
-        Names::FolderAndPath { flags } if call.argument(1) != 0 => {
-            let flags = AtFlags::from_bits_retain(flags.map_or(0, |index| call.argument(index) as u32));
-            call.pin(
-                first as i32,
-                &named(call.argument(1), flags.contains(AtFlags::EMPTY_PATH))?,
-                !flags.contains(AtFlags::SYMLINK_NOFOLLOW),
-            )?
-        }
-        _ => call.pin(first as i32, &PathBuf::new(), true)?,
-    };
-    let path = real_path_of(&file)?;
-    // A pipe, a socket or a file with no name is nobody else's.
-    if !(layout.allows_change(&path) || path.is_relative() || rustix::fs::fstat(&file)?.st_nlink == 0) {
+    let file = pin_target(call, shape.names)?;
+    if !may_change(&file, layout)? {
         return Err(Errno::ACCESS);
     }
-    let (value, next) = (call.argument(shape.value_argument()), call.argument(shape.value_argument() + 1));
-    let given = |id: u64| Some(id as u32).filter(|id| *id != u32::MAX);
+    let value = call.argument(shape.value_argument());
     match shape.sets {
         Sets::Mode => rustix::fs::chmod(path_to(&file), Mode::from_raw_mode(value as u32)),
-        Sets::Owner => rustix::fs::chownat(
-            &file,
-            "",
-            given(value).map(Uid::from_raw),
-            given(next).map(Gid::from_raw),
-            AtFlags::EMPTY_PATH,
-        ),
+        Sets::Owner => {
+            let owner = new_id(value).map(Uid::from_raw);
+            let group = new_id(call.argument(shape.value_argument() + 1)).map(Gid::from_raw);
+            rustix::fs::chownat(&file, "", owner, group, AtFlags::EMPTY_PATH)
+        }
         Sets::Times => rustix::fs::utimensat(&file, "", &times_at(call, value)?, AtFlags::EMPTY_PATH),
     }
 }
 
+/// Pins the file that the call names.
+fn pin_target(call: &Call, names: Names) -> Result<OwnedFd> {
+    let descriptor = call.argument(0) as i32;
+    match names {
+        Names::Descriptor => call.pin(descriptor, Path::new(""), true),
+        Names::Path { follows } => {
+            let path = path_argument(call, 0, false)?;
+            call.pin(libc::AT_FDCWD, &path, follows)
+        }
+        Names::FolderAndPath { flags } => {
+            // A null path means the descriptor itself, as in `futimens`.
+            if call.argument(1) == 0 {
+                return call.pin(descriptor, Path::new(""), true);
+            }
+            let flags = match flags {
+                Some(index) => AtFlags::from_bits_retain(call.argument(index) as u32),
+                None => AtFlags::empty(),
+            };
+            let path = path_argument(call, 1, flags.contains(AtFlags::EMPTY_PATH))?;
+            call.pin(descriptor, &path, !flags.contains(AtFlags::SYMLINK_NOFOLLOW))
+        }
+    }
+}
+
+fn path_argument(call: &Call, index: u8, may_be_empty: bool) -> Result<PathBuf> {
+    let path = call.path_at(call.argument(index))?;
+    if path.as_os_str().is_empty() && !may_be_empty {
+        return Err(Errno::NOENT);
+    }
+    Ok(path)
+}
+
+fn may_change(file: &OwnedFd, layout: &Layout) -> Result<bool> {
+    let path = real_path_of(file)?;
+    if layout.allows_change(&path) {
+        return Ok(true);
+    }
+    // A pipe, a socket or a file with no name is nobody else's.
+    if path.is_relative() {
+        return Ok(true);
+    }
+    Ok(rustix::fs::fstat(file)?.st_nlink == 0)
+}
+
+/// Returns the user or group id in an argument of `chown`, where -1 means no change.
+fn new_id(argument: u64) -> Option<u32> {
+    let id = argument as u32;
+    if id == u32::MAX { None } else { Some(id) }
+}
+
+/// Copies the two `timespec` values of `utimensat` from the caller's memory. A null pointer means now.
 fn times_at(call: &Call, address: u64) -> Result<Timestamps> {
-    let numbers: Vec<i64> = match address {
-        0 => vec![0, UTIME_NOW, 0, UTIME_NOW],
-        _ => call.bytes_at(address, 32)?.as_chunks().0.iter().map(|bytes| i64::from_ne_bytes(*bytes)).collect(),
+    let numbers: Vec<i64> = if address == 0 {
+        vec![0, UTIME_NOW, 0, UTIME_NOW]
+    } else {
+        let bytes = call.bytes_at(address, 32)?;
+        bytes.as_chunks().0.iter().map(|number| i64::from_ne_bytes(*number)).collect()
     };
     let [accessed, accessed_nanos, modified, modified_nanos] = numbers.try_into().map_err(|_| Errno::FAULT)?;
     Ok(Timestamps {

@@ -1,10 +1,12 @@
-//! The supervisor: the parent of every process of one command, outside their Landlock domain and their seccomp filter.
+//! The supervisor is the parent of every process of one command, outside their Landlock domain and their seccomp
+//! filter.
 
 mod calls;
 mod connections;
 mod filter;
 mod landlock;
 mod metadata;
+mod sockets;
 mod start;
 mod tree;
 
@@ -24,7 +26,7 @@ use super::SandboxSpec;
 use super::spec::{Report, SupervisorCommand, receive, send};
 use crate::sys;
 
-/// The first argument with which aforge starts itself as a supervisor.
+/// aforge passes this as the first argument when it starts itself as a supervisor.
 pub const SUPERVISOR_ARGUMENT: &str = "--warden-of-descriptor";
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
@@ -32,24 +34,50 @@ const MEASURING_INTERVAL: Duration = Duration::from_millis(100);
 /// A job or a server can last all day, so after this long it is measured less often.
 const LONG_RUN: Duration = Duration::from_secs(30);
 const LONG_MEASURING_INTERVAL: Duration = Duration::from_secs(1);
-/// How long an interrupted command has to end by itself.
+/// An interrupted command has this long to end by itself.
 const GRACE: Duration = Duration::from_secs(2);
-/// How long what a command leaves behind has to finish, and then again to obey SIGTERM.
+/// The processes that a command leaves behind have this long to finish, and then as long again to obey SIGTERM.
 const STRAY_GRACE: Duration = Duration::from_millis(300);
 
-/// `descriptors` are the numbers of the socket for orders and of that for questions, with a comma between.
+/// Runs this process as the supervisor of one command, and returns the process's exit status.
+///
+/// `descriptors` holds the numbers of the control socket and the request socket, with a comma between them.
 pub fn supervisor_main(descriptors: &str) -> u8 {
-    let serve = || -> io::Result<()> {
-        SigSet::all().thread_block()?;
-        let take = |number: &str| sys::take_inherited(number.parse().map_err(io::Error::other)?).map(UnixStream::from);
-        let (control, questions) = descriptors.split_once(',').ok_or(io::ErrorKind::InvalidInput)?;
-        let (control, questions) = (take(control)?, take(questions)?);
-        let spec = receive(&control)?;
-        let report =
-            Supervisor::start(&spec, &control, questions).map_or_else(StartError::into_report, Supervisor::watch);
-        send(&control, &report)
+    match supervise(descriptors) {
+        Ok(()) => 0,
+        Err(_) => Ending::FAILURE_STATUS,
+    }
+}
+
+fn supervise(descriptors: &str) -> io::Result<()> {
+    SigSet::all().thread_block()?;
+    let (control, requests) = descriptors.split_once(',').ok_or(io::ErrorKind::InvalidInput)?;
+    let control = inherited_socket(control)?;
+    let requests = inherited_socket(requests)?;
+    let spec = receive(&control)?;
+    let report = match Supervisor::start(&spec, &control, requests) {
+        Ok(supervisor) => supervisor.watch(),
+        Err(error) => error.into_report(),
     };
-    serve().map_or(Ending::FAILURE_STATUS, |()| 0)
+    send(&control, &report)
+}
+
+fn inherited_socket(number: &str) -> io::Result<UnixStream> {
+    let descriptor = number.parse().map_err(io::Error::other)?;
+    Ok(sys::take_inherited(descriptor)?.into())
+}
+
+/// Records the first signal with which aforge interrupted the run.
+#[derive(Clone, Copy)]
+struct Interruption {
+    at: Instant,
+    signal: i32,
+}
+
+impl Interruption {
+    fn ending(self) -> Ending {
+        Ending::Signalled(self.signal as u8)
+    }
 }
 
 struct Supervisor<'a> {
@@ -60,18 +88,18 @@ struct Supervisor<'a> {
     mediator: Option<Mediator>,
     /// The listener hangs up as the last process begins to exit, and would then end every wait at once.
     may_be_called: bool,
-    /// Set when the whole tree must go at once.
+    /// This is set when the whole tree must be stopped at once.
     stop: Option<Ending>,
-    interrupted: Option<(Instant, i32)>,
+    interrupted: Option<Interruption>,
 }
 
 impl<'a> Supervisor<'a> {
-    fn start(spec: &'a SandboxSpec, control: &'a UnixStream, questions: UnixStream) -> Result<Self, StartError> {
+    fn start(spec: &'a SandboxSpec, control: &'a UnixStream, requests: UnixStream) -> Result<Self, StartError> {
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let child_signals = SignalFd::with_flags(&Signal::SIGCHLD.into(), flags)
             .map_err(|error| StartError::Supervisor(error.into()))?;
         let (tree, listener) = start::start(spec)?;
-        let mediator = listener.map(|listener| Mediator::new(listener, spec, questions));
+        let mediator = listener.map(|listener| Mediator::new(listener, spec, requests));
         Ok(Self { spec, control, child_signals, tree, mediator, may_be_called: true, stop: None, interrupted: None })
     }
 
@@ -80,17 +108,19 @@ impl<'a> Supervisor<'a> {
         self.serve_until(started, |tree| tree.ending().is_some());
         let mut ending = self.tree.ending().or(self.stop.clone()).unwrap_or(Ending::Halted);
         let mut strays = 0;
-        if self.stop.is_none() && !self.empties() {
+        if self.stop.is_none() && !self.wait_until_empty() {
             if self.spec.detaches && self.interrupted.is_none() && self.stop.is_none() {
                 ending = self.stay(started, ending);
             } else {
                 strays = self.tree.signal_all(Signal::SIGTERM as i32);
-                self.empties();
+                self.wait_until_empty();
             }
         }
-        if self.stop.take_if(|stop| *stop == Ending::TimedOut).is_some() {
+        if self.stop == Some(Ending::TimedOut) {
+            // The stop is cleared, so that the processes get their moment to obey SIGTERM.
+            self.stop = None;
             self.tree.signal_all(Signal::SIGTERM as i32);
-            self.empties();
+            self.wait_until_empty();
         }
         self.tree.kill_all();
         Report { strays, ..self.report(ending) }
@@ -98,37 +128,49 @@ impl<'a> Supervisor<'a> {
 
     /// Reports how the command ended, and watches over what it left running. Returns how that ended.
     fn stay(&mut self, started: Instant, ending: Ending) -> Ending {
-        if send(self.control, &Report { stays: true, ..self.report(ending) }).is_ok() {
+        let report = Report { stays: true, ..self.report(ending) };
+        if send(self.control, &report).is_ok() {
             self.serve_until(started, Tree::reap);
         }
-        let cancelled = self.interrupted.map(|(_, signal)| Ending::Signalled(signal as u8));
-        self.stop.clone().or(cancelled).unwrap_or(Ending::Exited(0))
+        if let Some(stop) = &self.stop {
+            return stop.clone();
+        }
+        if let Some(interruption) = self.interrupted {
+            return interruption.ending();
+        }
+        Ending::Exited(0)
     }
 
+    /// Serves the command and enforces its limits, until `is_done` or until the tree must be stopped.
     fn serve_until(&mut self, started: Instant, is_done: impl Fn(&mut Tree) -> bool) {
         let mut measured = Instant::now();
         while !is_done(&mut self.tree) && self.stop.is_none() {
             self.serve();
             if started.elapsed() >= self.spec.time {
                 self.stop = Some(Ending::TimedOut);
-            } else if let Some((_, signal)) = self.interrupted.filter(|(when, _)| when.elapsed() > GRACE) {
-                self.stop = Some(Ending::Signalled(signal as u8));
-            } else if measured.elapsed()
-                > if started.elapsed() > LONG_RUN { LONG_MEASURING_INTERVAL } else { MEASURING_INTERVAL }
+            } else if let Some(interruption) = self.interrupted
+                && interruption.at.elapsed() > GRACE
             {
-                (self.stop, measured) =
-                    (self.stop.take().or_else(|| self.tree.exceeded(&self.spec.limits)), Instant::now());
+                self.stop = Some(interruption.ending());
+            } else if measured.elapsed() > measuring_interval(started) {
+                if self.stop.is_none() {
+                    self.stop = self.tree.exceeded(&self.spec.limits);
+                }
+                measured = Instant::now();
             }
         }
     }
 
     fn report(&mut self, ending: Ending) -> Report {
-        let [contacted, refused_connections] = self.mediator.as_mut().map(Mediator::take_history).unwrap_or_default();
-        Report { contacted, refused_connections, ..Report::new(ending) }
+        let mut report = Report::new(ending);
+        if let Some(mediator) = &mut self.mediator {
+            mediator.move_history_to(&mut report);
+        }
+        report
     }
 
     /// Waits a moment for the last process to end, and says whether it did.
-    fn empties(&mut self) -> bool {
+    fn wait_until_empty(&mut self) -> bool {
         let started = Instant::now();
         while !self.tree.reap() {
             if started.elapsed() > STRAY_GRACE || self.stop.is_some() {
@@ -143,31 +185,48 @@ impl<'a> Supervisor<'a> {
     fn serve(&mut self) {
         let mut watched =
             vec![PollFd::new(self.control, PollFlags::IN), PollFd::new(&self.child_signals, PollFlags::IN)];
-        let listening = self.mediator.iter().filter(|_| self.may_be_called);
-        watched.extend(listening.map(|mediator| PollFd::new(mediator.listener(), PollFlags::IN)));
+        if self.may_be_called
+            && let Some(mediator) = &self.mediator
+        {
+            watched.push(PollFd::new(mediator.listener(), PollFlags::IN));
+        }
         // A failed wait reports nothing as ready, and the caller comes back.
         let _ = rustix::event::poll(&mut watched, Some(&TICK));
         let is_ready =
             |index: usize, events| watched.get(index).is_some_and(|watched| watched.revents().intersects(events));
-        let (has_order, has_child, has_call) =
-            (is_ready(0, PollFlags::all()), is_ready(1, PollFlags::IN), is_ready(2, PollFlags::IN));
-        self.may_be_called &= !is_ready(2, PollFlags::HUP);
-        if let Some(mediator) = self.mediator.as_mut().filter(|_| has_call) {
+        let has_command = is_ready(0, PollFlags::all());
+        let has_child = is_ready(1, PollFlags::IN);
+        let has_call = is_ready(2, PollFlags::IN);
+        if is_ready(2, PollFlags::HUP) {
+            self.may_be_called = false;
+        }
+        if has_call && let Some(mediator) = &mut self.mediator {
             mediator.answer_one();
         }
         if has_child && self.child_signals.read_signal().is_ok() {
             self.tree.reap();
         }
-        match has_order.then(|| receive(self.control)) {
-            Some(Ok(SupervisorCommand::Interrupt { signal, forward })) => {
+        if has_command {
+            self.receive_command();
+        }
+    }
+
+    fn receive_command(&mut self) {
+        match receive(self.control) {
+            Ok(SupervisorCommand::Interrupt { signal, forward }) => {
                 if forward {
                     self.tree.signal_all(signal);
                 }
-                self.interrupted.get_or_insert((Instant::now(), signal));
+                if self.interrupted.is_none() {
+                    self.interrupted = Some(Interruption { at: Instant::now(), signal });
+                }
             }
-            Some(Ok(SupervisorCommand::Stop(ending))) => self.stop = Some(ending),
-            Some(Err(_)) => self.stop = Some(Ending::Failed("aforge itself was killed".to_owned())),
-            None => {}
+            Ok(SupervisorCommand::Stop(ending)) => self.stop = Some(ending),
+            Err(_) => self.stop = Some(Ending::Failed("aforge itself was killed".to_owned())),
         }
     }
+}
+
+fn measuring_interval(started: Instant) -> Duration {
+    if started.elapsed() > LONG_RUN { LONG_MEASURING_INTERVAL } else { MEASURING_INTERVAL }
 }

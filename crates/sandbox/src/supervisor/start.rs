@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -24,11 +24,14 @@ use crate::{SandboxSpec, sys};
 
 /// The kernel counts threads, and the limit counts processes.
 const THREADS_PER_PROCESS: u64 = 4;
+/// The limit covers all of the user's threads, so it leaves room for this many more outside the sandbox.
+const SPARE_THREADS: u64 = 256;
 /// Each thread's stack is this large too, and counts as allocated.
 const ISOLATED_STACK: u64 = 2 << 20;
 /// Linux refuses a single argument longer than 128 KiB.
 const MAX_ARGUMENT_LEN: usize = 120 * 1024;
 
+/// Says which step failed, and so kept the command from starting.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum StartError {
     #[error("could not set up the warden: {0}")]
@@ -46,7 +49,7 @@ pub(super) enum StartError {
 }
 
 impl StartError {
-    /// A program that cannot be started ends as it would in a shell.
+    /// Turns the failure into a report. A program that cannot be started ends as it would in a shell.
     pub(super) fn into_report(self) -> Report {
         let ending = match &self {
             Self::Program { source, .. } => {
@@ -60,53 +63,75 @@ impl StartError {
     }
 }
 
+/// The child sends this to say that confinement succeeded.
+struct Announcement {
+    listener: Option<OwnedFd>,
+}
+
 struct Confinement {
     rules: Option<RulesetCreated>,
-    /// The filter to use if the kernel gives a listener, and the one to use if it does not.
-    filters: [BpfProgram; 2],
+    /// This filter is used if the kernel gives a listener.
+    mediated_filter: BpfProgram,
+    /// This filter is used if the kernel gives no listener.
+    plain_filter: BpfProgram,
     max_threads: u64,
-    /// For isolated code, the bytes that it may allocate.
+    /// Isolated code may allocate this many bytes.
     max_memory: Option<u64>,
 }
 
-/// Returns the tree, and the descriptor on which its mediated system calls arrive.
+/// Starts the command. Returns its process tree, and the descriptor on which its mediated system calls arrive.
 pub(super) fn start(spec: &SandboxSpec) -> Result<(Tree, Option<OwnedFd>), StartError> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
         .map_err(|error| StartError::Supervisor(error.into()))?;
-    let mut confinement = (spec.tier != Tier::Uncontained).then(|| Confinement::prepare(spec)).transpose()?;
-    let (ours, childs) = UnixStream::pair().map_err(StartError::Supervisor)?;
-    let (mut command, _script) = command(spec).map_err(StartError::Supervisor)?;
-    sys::before_exec(&mut command, move || {
-        let listener = confinement.as_mut().map(Confinement::enter).transpose()?.flatten();
-        announce(&childs, listener.as_ref())?;
-        Ok(SigSet::empty().thread_set_mask()?)
-    })
-    .map_err(StartError::Supervisor)?;
-    let child = command.spawn();
-    drop(command);
-    match (child, await_announcement(&ours)) {
-        (Ok(child), announced) => Ok((Tree::new(child.id(), spec.tier), announced.flatten())),
-        (Err(source), Some(_)) => {
-            Err(StartError::Program { program: spec.argv.first().cloned().unwrap_or_default(), source })
-        }
-        (Err(source), None) => Err(StartError::Confine(source)),
+    let mut confinement = None;
+    if spec.tier != Tier::Uncontained {
+        confinement = Some(Confinement::prepare(spec)?);
     }
+    let (our_socket, childs_socket) = UnixStream::pair().map_err(StartError::Supervisor)?;
+    let (mut command, _script) = command(spec).map_err(StartError::Supervisor)?;
+    let confine = move || {
+        let listener = match &mut confinement {
+            Some(confinement) => confinement.enter()?,
+            None => None,
+        };
+        announce(&childs_socket, listener.as_ref())?;
+        SigSet::empty().thread_set_mask()?;
+        Ok(())
+    };
+    sys::before_exec(&mut command, confine).map_err(StartError::Supervisor)?;
+    let spawned = command.spawn();
+    drop(command);
+    let announcement = receive_announcement(&our_socket);
+    let child = match spawned {
+        Ok(child) => child,
+        Err(source) => {
+            if announcement.is_none() {
+                return Err(StartError::Confine(source));
+            }
+            let program = spec.argv.first().cloned().unwrap_or_default();
+            return Err(StartError::Program { program, source });
+        }
+    };
+    let listener = announcement.and_then(|announcement| announcement.listener);
+    Ok((Tree::new(child.id(), spec.tier), listener))
 }
 
 /// A script too long to be an argument is left in a memory file, for bash to read back.
-#[expect(clippy::disallowed_methods, reason = "the warden is the one place where a governed command starts")]
+#[expect(clippy::disallowed_methods, reason = "the supervisor is the one place where a governed command starts")]
 fn command(spec: &SandboxSpec) -> io::Result<(Command, Option<std::fs::File>)> {
-    let (program, mut arguments) =
-        spec.argv.split_first().map(|(first, rest)| (first, rest.to_vec())).ok_or(io::ErrorKind::InvalidInput)?;
+    let Some((program, arguments)) = spec.argv.split_first() else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    let mut arguments = arguments.to_vec();
     let mut memory_file = None;
     if let [.., flag, _, script] = arguments.as_mut_slice()
         && flag == "-c"
         && script.len() > MAX_ARGUMENT_LEN
     {
-        let file = memory_file
-            .insert(std::fs::File::from(rustix::fs::memfd_create("script", rustix::fs::MemfdFlags::empty())?));
+        let mut file = std::fs::File::from(rustix::fs::memfd_create("script", rustix::fs::MemfdFlags::empty())?);
         file.write_all(script.as_bytes())?;
-        *script = format!("eval \"$(</dev/fd/{})\"", std::os::fd::AsRawFd::as_raw_fd(file));
+        *script = format!("eval \"$(</dev/fd/{})\"", file.as_raw_fd());
+        memory_file = Some(file);
     }
     let mut command = Command::new(program);
     command.args(arguments).current_dir(&spec.cwd).env_clear().envs(spec.env.iter().cloned());
@@ -124,44 +149,48 @@ impl Confinement {
             connections: can_take_descriptors(),
             metadata: spec.tier == Tier::Landlock || rustix::process::geteuid().is_root(),
         };
-        let filters = [
-            filter::compile(spec, mediation)?,
-            filter::compile(spec, Mediation { connections: false, metadata: false })?,
-        ];
+        let mediated_filter = filter::compile(spec, mediation)?;
+        let plain_filter = filter::compile(spec, Mediation { connections: false, metadata: false })?;
         let rules = Some(super::landlock::rules(spec)?);
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
             .map_err(|error| StartError::Supervisor(error.into()))?;
-        let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
-        let running: u64 =
-            load.split(['/', ' ']).nth(4).and_then(|tasks| tasks.parse().ok()).unwrap_or(u32::MAX.into());
-        Ok(Self {
-            rules,
-            filters,
-            max_memory: spec.is_isolated.then(|| u64::from(spec.limits.memory_mib) << 20),
-            max_threads: running + 256 + u64::from(spec.limits.processes) * THREADS_PER_PROCESS,
-        })
+        let own_threads = u64::from(spec.limits.processes).saturating_mul(THREADS_PER_PROCESS);
+        let max_threads = threads_on_machine().saturating_add(SPARE_THREADS).saturating_add(own_threads);
+        let max_memory = if spec.is_isolated { Some(u64::from(spec.limits.memory_mib) << 20) } else { None };
+        Ok(Self { rules, mediated_filter, plain_filter, max_threads, max_memory })
     }
 
-    /// Runs in the child, between fork and exec.
+    /// Confines this process, and returns the seccomp listener if there is one. Runs in the child, between fork and
+    /// exec.
     fn enter(&mut self) -> io::Result<Option<OwnedFd>> {
-        let max = Some(rustix::process::getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX).min(self.max_threads));
-        rustix::process::setrlimit(Resource::Nproc, Rlimit { current: max, maximum: max })?;
+        let inherited_limit = rustix::process::getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX);
+        set_limit(Resource::Nproc, inherited_limit.min(self.max_threads))?;
         if let Some(bytes) = self.max_memory {
-            for (resource, max) in [
-                (Resource::Data, bytes),
-                (Resource::Stack, ISOLATED_STACK),
-                (Resource::Core, 0),
-                (Resource::Nofile, 64),
-            ] {
-                rustix::process::setrlimit(resource, Rlimit { current: Some(max), maximum: Some(max) })?;
-            }
+            set_limit(Resource::Data, bytes)?;
+            set_limit(Resource::Stack, ISOLATED_STACK)?;
+            set_limit(Resource::Core, 0)?;
+            set_limit(Resource::Nofile, 64)?;
         }
         rustix::thread::set_no_new_privs(true)?;
-        self.rules.take().ok_or(io::ErrorKind::InvalidInput)?.restrict_self().map_err(io::Error::other)?;
+        let rules = self.rules.take().ok_or(io::ErrorKind::InvalidInput)?;
+        rules.restrict_self().map_err(io::Error::other)?;
+        if let Ok(listener) = sys::install_filter(&self.mediated_filter, true) {
+            return Ok(listener);
+        }
         // A process can have only one listener, so a sandbox inside another gets the plain filter.
-        let [mediated, plain] = &self.filters;
-        sys::install_filter(mediated, true).or_else(|_| sys::install_filter(plain, false))
+        sys::install_filter(&self.plain_filter, false)
     }
+}
+
+/// Returns how many threads exist on this machine, or a very large number if that cannot be read.
+fn threads_on_machine() -> u64 {
+    let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let threads = load.split(['/', ' ']).nth(4).unwrap_or_default();
+    threads.parse().unwrap_or(u32::MAX.into())
+}
+
+fn set_limit(resource: Resource, max: u64) -> rustix::io::Result<()> {
+    rustix::process::setrlimit(resource, Rlimit { current: Some(max), maximum: Some(max) })
 }
 
 fn drop_capabilities() -> rustix::io::Result<()> {
@@ -170,13 +199,12 @@ fn drop_capabilities() -> rustix::io::Result<()> {
     rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
 }
 
-/// Docker's default seccomp profile refuses this call.
+/// Returns whether `pidfd_getfd` works here. Docker's default seccomp profile refuses it.
 fn can_take_descriptors() -> bool {
-    let process = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty());
-    process.is_ok_and(|process| {
-        rustix::process::pidfd_getfd(&process, std::os::fd::AsRawFd::as_raw_fd(&process), PidfdGetfdFlags::empty())
-            .is_ok()
-    })
+    let Ok(process) = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()) else {
+        return false;
+    };
+    rustix::process::pidfd_getfd(&process, process.as_raw_fd(), PidfdGetfdFlags::empty()).is_ok()
 }
 
 /// Tells the supervisor that confinement succeeded, and hands it the listener.
@@ -189,7 +217,8 @@ fn announce(socket: &UnixStream, listener: Option<&OwnedFd>) -> io::Result<()> {
     Ok(())
 }
 
-fn await_announcement(socket: &UnixStream) -> Option<Option<OwnedFd>> {
+/// Returns the child's announcement, or `None` if the child failed before it made one. Never waits.
+fn receive_announcement(socket: &UnixStream) -> Option<Announcement> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut attached = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
@@ -198,5 +227,8 @@ fn await_announcement(socket: &UnixStream) -> Option<Option<OwnedFd>> {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    (received.bytes == 1).then_some(listener)
+    if received.bytes != 1 {
+        return None;
+    }
+    Some(Announcement { listener })
 }
