@@ -1,7 +1,6 @@
 //! What a run tells whoever is watching it.
 
 use aforge_engine::{MayBeHeld, Refusal, Waited};
-use serde_json::Value;
 
 use crate::{ToolCall, ToolResult};
 

@@ -4,11 +4,10 @@ use std::num::NonZeroU32;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use aforge_core::{Actor, Decision, Evidence, Profile, SessionState, start_of};
+use aforge_core::{Actor, Decision, Profile, SessionState, start_of};
 use aforge_engine::{Engine, MayBeHeld, Principal, ProjectContext, retry_while_held};
 use aforge_judge::Chat;
 use jiff::Timestamp;
-use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use crate::message::BYTES_PER_TOKEN;

@@ -2,7 +2,7 @@
 
 use aforge_core::{Actor, Profile, STACK_BYTES};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use strum::VariantArray;
 
 use crate::work::{AgentIdentity, AgentRun};

@@ -4,13 +4,12 @@ use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
 use aforge_agent::Choice;
-use aforge_core::{Decision, Language, mask_secrets};
+use aforge_core::{Language, mask_secrets};
 use aforge_engine::{Engine, Refusal};
-use aforge_server::{Role, Server};
 use aforge_tools::json::next_step;
 use aforge_tools::{ToolAnswer, ToolReply, Tools, ToolsOptions};
 use clap::{ArgGroup, Args};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::check::write_json;
 use crate::plan::{Caller, source_text};

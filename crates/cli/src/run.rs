@@ -1,9 +1,9 @@
 //! `aforge run`, and the loop of trying, being held and trying again that `shell` and `wrap` share with it.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use aforge_core::{Action, Decision, Ending, FileChanges};
+use aforge_core::{Decision, Ending, FileChanges};
 use aforge_engine::{
     Engine, EngineError, MayBeHeld, ProjectContext, Refusal, Reply, Request, Retried, RunOptions, TimedWait, Waited,
     retry_while_held,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use aforge_core::{Action, Ending, Evidence, Order};
+use aforge_core::{Ending, Order};
 use aforge_engine::{Engine, EngineError, ProjectContext, Refusal, Request, read_text};
 use aforge_fleet::{Bus, Done, SendControl, Sent, Worker};
 use clap::Args;

@@ -1,9 +1,7 @@
 //! Answers to tickets, from whichever channel they come.
 
-use std::time::{Duration, Instant};
-
 use aforge_judge::{Oversight, Settings};
-use aforge_vault::{Answer, Approver, Ticket, TicketError, TicketStatus, Vault};
+use aforge_vault::{Answer, Approver, Ticket, TicketError, Vault};
 use jiff::Timestamp;
 
 use crate::controls::person;

@@ -1,7 +1,7 @@
 //! The judge alone: rules on actions and records the rulings, many to one sync of the disk, and runs nothing.
 
 use aforge_core::{
-    Action, Band, Decision, Digest, Effect, Event, Evidence, Grant, Preview, Receipt, RecordedRequest, RuleId, Ruling,
+    Action, Band, Decision, Digest, Effect, Event, Grant, Preview, Receipt, RecordedRequest, RuleId, Ruling,
 };
 use aforge_judge::Judgement;
 use aforge_sandbox::Streams;
@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use crate::judges::{RemoteDecisionRequest, SignedRuling};
 use crate::pipeline::proposal_for;
 use crate::previews::Held;
-use crate::{Engine, EngineError, ProjectContext, Proposal, Refusal, Request, RunOptions, standing_objections};
+use crate::{Engine, EngineError, ProjectContext, Proposal, Refusal, Request, standing_objections};
 
 /// A state hash is the id of a decision's receipt, and then as much of its grant's digest as makes 64 digits.
 const STATE_HASH_LENGTH: usize = 64;

@@ -68,7 +68,7 @@ pub(crate) enum GateResult {
 /// An action that has passed the gate and whose intent is recorded. It owns the action, so what runs is what was
 /// checked.
 #[must_use]
-pub struct GatePass {
+pub(crate) struct GatePass {
     run: String,
     action: Box<Action>,
     project: Option<PathBuf>,
@@ -314,16 +314,16 @@ impl GatePass {
     }
 
     /// The id of the intent receipt, which names the run.
-    pub fn run(&self) -> &str {
+    pub(crate) fn run(&self) -> &str {
         &self.run
     }
 
     /// Whether the vault must be synced before the result is given out. Any other intent is on the disk before it has an effect.
-    pub fn awaits_sync(&self) -> bool {
+    pub(crate) fn awaits_sync(&self) -> bool {
         self.awaits_sync
     }
 
-    pub fn needs_snapshot(&self) -> bool {
+    pub(crate) fn needs_snapshot(&self) -> bool {
         self.rights.write_project || !self.preview.outside.is_empty()
     }
 

@@ -56,9 +56,7 @@ pub(crate) use executor::{Executor, PreviewResult};
 pub use executor::{LiveJob, RunReport};
 pub use folders::Folders;
 pub use gate::Refusal;
-pub(crate) use gate::{
-    Gate, GatePass, GateResult, LedgerGate, LedgerGateRequest, PreviewPermit, Proposal, standing_objections,
-};
+pub(crate) use gate::{Gate, GatePass, LedgerGate, LedgerGateRequest, PreviewPermit, Proposal, standing_objections};
 pub use history::PastRun;
 pub use http::{choose_tls_provider, client_for, host_of};
 pub use integrations::Integrations;

@@ -203,7 +203,7 @@ impl Engine {
         if update(&mut session.state) == Update::Marked {
             session.expires = expires;
             let state = &session.state;
-            self.vault()?.write(Durability::Now, |writer| writer.mark_session(identity, state, (now, expires)))?;
+            self.vault()?.write(Durability::Now, |writer| writer.mark_session(identity, state, now, expires))?;
         }
         Ok(session.state.clone())
     }

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aforge_core::{Actor, Band, Evidence, FileChanges, Ruling, SessionState};
+use aforge_core::{FileChanges, Ruling};
 use aforge_engine::{Evaluation, Principal, Refusal};
-use aforge_judge::Content;
 use rmcp::model::ServerResult;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::timeout;

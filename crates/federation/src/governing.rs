@@ -1,17 +1,10 @@
 //! One request to an organ: masked, judged, recorded, sent once, and its reply screened.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use aforge_core::{
-    Action, Callee, Digest, EffectKind, Ending, Evidence, FileChanges, Hints, Operation, Output, Reach, RuleId, Ruling,
-    ServerCall,
-};
-use aforge_engine::{
-    Admission, Authorized, Completed, EngineError, Evaluation, Principal, Refusal, Request, RunOptions, Shown,
-    WorkResult,
-};
-use aforge_inspect::{injection_signs, words_of};
+use aforge_core::{Callee, Digest, EffectKind, Ending, Hints, Operation, Output, Reach, RuleId, Ruling, ServerCall};
+use aforge_engine::{Admission, Completed, EngineError, Evaluation, Principal, Request, RunOptions, Shown, WorkResult};
+use aforge_inspect::words_of;
 use aforge_judge::{Content, ServerSettings, ToolRule};
 use rmcp::model::ServerResult;
 use serde::Deserialize;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use aforge_core::{Action, Evidence, Operation, Order, Outcome, Ruling};
+use aforge_core::{Operation, Order, Outcome, Ruling};
 use aforge_engine::{Engine, OrderAdmission, ProjectContext, Refusal, Request, WorkerReading};
 use aforge_vault::OrderClaim;
 use futures_util::StreamExt;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
-use aforge_core::{Evidence, Ordered, RuleId, STACK_BYTES};
+use aforge_core::{Ordered, RuleId, STACK_BYTES};
 use aforge_engine::{Completed, Engine, EngineError, Reply, Request, RunOptions, SignedOrder};
 use aforge_sandbox::Streams;
 use async_nats::jetstream::consumer::PullConsumer;

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use aforge_core::{Action, Decision, Ending, Evidence, Outcome, mask_secrets, some_of};
+use aforge_core::{Decision, Ending, Outcome, mask_secrets, some_of};
 use aforge_engine::{ApprovalRef, Completed, LiveJob, ProjectContext, Refusal, Reply, Request, RunOptions};
 use aforge_fleet::{Bus, FleetError, SendControl, Sent};
 use aforge_sandbox::{Connection, SecretEnv, Streams};

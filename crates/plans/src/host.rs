@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aforge_core::{Actor, Evidence, Profile, Ruling};
+use aforge_core::{Actor, Profile};
 use aforge_engine::{Evaluation, Principal};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Action, Decision, Digest, EffectKind, Evidence, Finding, Operation, RuleId, Verdict, mask_secrets};
+use aforge_core::{Decision, Digest, EffectKind, Finding, Operation, RuleId, Verdict, mask_secrets};
 use aforge_engine::{Engine, Evaluation, Principal, ProjectContext, Request};
 use aforge_vault::new_id;
 use serde::Serialize;

@@ -59,7 +59,7 @@ pub struct CapturedOutput {
     /// This is the end of the command's standard error. It is empty if the output went to a terminal.
     pub stderr: String,
     /// This is the end of the command's standard output. It is empty if the output went to a terminal.
-    pub output: String,
+    pub stdout: String,
     /// The proxy refused these hosts. Each is paired with the reason.
     pub refused_hosts: Vec<(String, String)>,
     _reaper: Option<ReapOnDrop>,
@@ -160,7 +160,7 @@ impl Supervised {
             captured.stderr = String::from_utf8_lossy(&stream.tail).into_owned();
         }
         if let Some(stream) = &stdout {
-            captured.output = String::from_utf8_lossy(&stream.tail).into_owned();
+            captured.stdout = String::from_utf8_lossy(&stream.tail).into_owned();
         }
 
         let proxied = match &self.proxy {

@@ -1,20 +1,17 @@
 //! Who is calling: API keys, the operator's token, and signed session tokens.
 
-use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use aforge_core::{Actor, Band, Digest};
-use aforge_engine::{ActorsVersion, Engine, SESSION_TTL, SHARED_READING_TTL, local_approver, person};
-use aforge_federation::CallControl;
+use aforge_core::{Band, Digest};
+use aforge_engine::{ActorsVersion, Engine, SESSION_TTL, SHARED_READING_TTL};
 use aforge_tools::{Caller, KeyCheck, ToolError, band_of_session, random_id};
 use aforge_vault::KnownActor;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use hmac::{Hmac, Mac};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use strum::VariantArray;
 
 const TOKEN_PREFIX: &str = "act_v1.";
 const COCKPIT_PREFIX: &str = "afc_";

@@ -17,20 +17,17 @@ mod reply;
 mod verbs;
 
 use aforge_tools::{Caller, Tools, ToolsOptions, run};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Once, OnceLock};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use aforge_agent::Choice;
 use aforge_core::{Band, STACK_BYTES};
 use aforge_engine::Engine;
-use aforge_federation::Federation;
 use aforge_fleet::Telemetry;
 use serde_json::Value;
 use strum::{Display, EnumString};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Semaphore;
-use tokio_util::sync::CancellationToken;
 
 use crate::decisions::DecisionBatcher;
 pub use crate::error::ApiError;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aforge_core::FileChanges;
-use aforge_federation::{Answered, Called, FederatedRequest, FederationError};
+use aforge_federation::{Answered, Called, FederatedRequest};
 use rmcp::model::{CallToolResult, ContentBlock, ServerResult};
 use serde_json::{Value, json};
 

@@ -6,7 +6,7 @@ use aforge_core::ToolStep;
 use aforge_engine::ProjectContext;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::call::Worked;
 use crate::files::{FileStep, governed, open_text};

@@ -9,7 +9,7 @@ use aforge_vault::{Ticket, TicketStatus};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::call::Worked;
 use crate::{Call, ToolAnswer, ToolError, ToolReply};

@@ -3,10 +3,9 @@
 use aforge_core::{Catastrophe, Decision, EffectKind, FloorStatus, Place, RuleId, Ruling, Verdict, mask_secrets};
 use aforge_engine::Refusal;
 use aforge_vault::Ticket;
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::{CommandOutput, ToolAnswer, ToolError, ToolReply};
+use crate::{CommandOutput, ToolAnswer, ToolReply};
 
 /// A glob can yield thousands.
 const SHOWN_ITEMS: usize = 20;

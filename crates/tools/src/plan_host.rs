@@ -1,10 +1,9 @@
 //! The tools and aforge's own agent as the host of a plan.
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
 use aforge_agent::{Agent, AgentEvent, Conversation, Limits, Message, Observer, Outcome, Records};
-use aforge_core::{Actor, Band, Language, Profile, Ruling};
+use aforge_core::{Actor, Band, Language, Profile};
 use aforge_engine::{Evaluation, PERSON, Principal, Request, Waited};
 use aforge_federation::{CallControl, FederatedRequest};
 use aforge_plans::{Attempt, Host, PlanError, StepOptions, StepResult};
@@ -13,7 +12,7 @@ use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Call, Caller, ChatHost, ToolError, ToolReply, Tools, catalog, files};
+use crate::{Call, Caller, ChatHost, ToolError, ToolReply, Tools, files};
 
 const GO_ON: &str = "Try the call that was held again, and finish the task. Repeat nothing that has been done.";
 

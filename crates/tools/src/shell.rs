@@ -3,10 +3,9 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use aforge_core::{Action, Asks, Operation, Order, Outcome, Output};
+use aforge_core::{Asks, Operation, Order, Outcome, Output};
 use aforge_engine::{Reply, Request, RunReport};
 use aforge_fleet::{Bus, SendControl, Sent};
-use aforge_judge::Content;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};

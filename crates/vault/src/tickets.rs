@@ -5,7 +5,7 @@
 
 mod answers;
 
-use aforge_core::{Claims, Digest, Preview, Request, Rights};
+use aforge_core::{Claims, Digest, Preview, RecordedRequest, Rights};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
@@ -26,7 +26,7 @@ pub struct Ticket {
     /// The digest of what the ticket covers if it is approved as a lease.
     pub lease: Digest,
     #[serde(flatten)]
-    pub request: Request,
+    pub request: RecordedRequest,
     /// The rights that the action gets if it is approved.
     pub rights: Rights,
     #[serde(default)]
@@ -93,7 +93,7 @@ impl Writer<'_> {
     pub fn open_ticket(
         &self,
         claims: &Claims,
-        request: Request,
+        request: RecordedRequest,
         preview: Preview,
         now: Timestamp,
         expires: Timestamp,

@@ -10,7 +10,6 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use aforge_core::{Actor, Evidence};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock, PoisonError};
 use std::time::Duration;
 
-use aforge_core::{Action, Actor, Digest, Ending, ModelCall, ModelCard, Operation, Output, RuleId, wildcard};
+use aforge_core::{Digest, Ending, ModelCall, ModelCard, Operation, Output, RuleId, wildcard};
 use aforge_engine::{Authorized, ProjectContext, Request, RunOptions, WorkResult, retry_while_held};
 use aforge_federation::{http_client, root_cause};
 use aforge_judge::screen_reply;

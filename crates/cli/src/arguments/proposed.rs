@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use aforge_core::{Action, Actor, Asks, Operation, Order, shell_quote};
+use aforge_core::{Actor, Asks, Operation, Order, shell_quote};
 use aforge_engine::{PERSON, Principal, ProjectContext, Request};
 use clap::{ArgGroup, Args};
 

@@ -14,7 +14,6 @@ use std::time::Duration;
 use aforge_agent::{Agent, Choice, Conversation, Limits, Message, Outcome, Records, Run};
 use aforge_core::{Profile, Provider, wildcard};
 use aforge_engine::{Engine, ProjectContext};
-use aforge_server::{Role, Server};
 use aforge_tools::{ChatHost, Interrupts, Tools, ToolsOptions};
 use clap::Args;
 use tokio_util::sync::CancellationToken;

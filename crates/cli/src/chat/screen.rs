@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use aforge_agent::{AgentEvent, Observer, ToolCall, ToolResult};
+use aforge_agent::{AgentEvent, Observer, ToolResult};
 use aforge_core::{Decision, start_of};
 use aforge_engine::{Engine, Waited};
 use aforge_integrations::acknowledgement;
 use aforge_snapshot::Change;
 use aforge_tools::Interrupts;
 use aforge_vault::{Answer, Ticket, TicketStatus};
-use serde_json::Value;
 
 use super::markdown::Markdown;
 use crate::terminal::{

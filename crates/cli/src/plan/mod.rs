@@ -12,7 +12,6 @@ use aforge_agent::Choice;
 use aforge_engine::{Engine, PERSON, ProjectContext, read_text_up_to};
 use aforge_inspect::real_path;
 use aforge_plans::{Plan, Record, Runner, Store, check};
-use aforge_server::{Role, Server};
 use aforge_tools::{LocalCaller, PlanHost, Tools, ToolsOptions};
 use clap::{Args, Subcommand};
 

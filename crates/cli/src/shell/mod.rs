@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufRead, IsTerminal};
 use std::path::PathBuf;
 
-use aforge_core::{Action, Decision, Operation, shell_quote};
+use aforge_core::{Operation, shell_quote};
 use aforge_engine::{Engine, Principal, ProjectContext, Refusal, Request, Waited};
 use aforge_inspect::{LeftVariable, is_unfinished, literal_words};
 use aforge_sandbox::Streams;

@@ -130,7 +130,7 @@ fn a_members_key_records_nothing_in_anothers_name() {
         }
         let action = json!({"operation": {"type": "shell", "script": HELD}, "cwd": "/", "actor": {"name": "cli"}, "machine": "ana",
             "asks": {"read": [], "write": [], "hosts": [], "variables": []}});
-        let evidence = serde_json::to_value(aforge_core::Evidence::default()).unwrap();
+        let evidence = serde_json::to_value(aforge_core::Evidence::of_local_user()).unwrap();
         let (status, answer) = call(
             "referral",
             json!({"action": action, "effects": [], "home": "/", "contained": true, "evidence": evidence}),

@@ -8,7 +8,7 @@ mod work;
 
 use aforge_sandbox::{
     CapturedOutput, Connection, EgressAuthorizer, Halt, JobEntry, Jobs, Layout, Proxy, SandboxError, SandboxSpec,
-    Signals, Streams, Supervised, permitted_addresses, spare_scratch,
+    Signals, SpecInput, StartInput, Streams, Supervised, spare_scratch,
 };
 use aforge_snapshot::{Change, Kind, Node, OpenRecord, Progress, Purpose, Retention, SnapshotError, Snapshots, Store};
 use std::ops::ControlFlow;
@@ -17,8 +17,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use aforge_core::{Ending, Operation, Outcome, Preview, Tier, ToolStep, is_loopback, mask_secrets};
-use aforge_inspect::{HostEnv, Project, real_path};
+use aforge_core::{Ending, Operation, Outcome, Preview, Tier, mask_secrets};
+use aforge_inspect::{HostEnv, Project};
 use aforge_vault::Unsynced;
 
 pub use self::background::LiveJob;
@@ -260,13 +260,16 @@ impl Executor<'_> {
                 )?);
             }
         }
-        let mut spec = SandboxSpec::new(
-            (argv, action.cwd.clone()),
+        let mut spec = SandboxSpec::new(SpecInput {
+            argv,
+            cwd: action.cwd.clone(),
             rights,
-            (tier, layout),
-            proxy.as_ref(),
-            (self.streams, self.timeout),
-        );
+            tier,
+            layout,
+            proxy: proxy.as_ref(),
+            streams: self.streams,
+            timeout: self.timeout,
+        });
         spec.env.extend(self.variables.iter().map(|(name, value)| (name.into(), value.into())));
         let inputs =
             action.inputs.iter().map(|(name, value)| (name.into(), value.as_deref().unwrap_or_default().into()));
@@ -284,6 +287,14 @@ impl Executor<'_> {
         let stored = snapshot.map(|snapshot| snapshot.store.unsynced());
         let sync =
             || pass.unsynced().into_iter().chain(&stored).try_for_each(Unsynced::sync).map_err(std::io::Error::other);
-        Ok(Supervised::start(&spec, (self.streams, self.connection), proxy, rights.network.clone(), entry, sync)?)
+        let input = StartInput {
+            spec: &spec,
+            streams: self.streams,
+            connection: self.connection,
+            proxy,
+            network: rights.network.clone(),
+            entry,
+        };
+        Ok(Supervised::start(input, sync)?)
     }
 }

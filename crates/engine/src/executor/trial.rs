@@ -5,7 +5,9 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, Ending, Network, Rights};
-use aforge_sandbox::{JobEntry, Layout, Overlay, SandboxError, SandboxSpec, Signals, Streams, Supervised};
+use aforge_sandbox::{
+    JobEntry, Layout, Overlay, SandboxError, SandboxSpec, Signals, SpecInput, StartInput, Streams, Supervised,
+};
 use aforge_snapshot::{Change, Node, Store, outermost, state_of};
 
 use super::{ExecError, Executor, argv_of};
@@ -36,13 +38,29 @@ impl Executor<'_> {
             let (layout, layers) = Layout::throw_away(granted, self.host_env)?;
             let (overlays, concealed) = (layout.overlays.clone(), granted.concealed.clone());
             let rights = Rights { limits: granted.limits, concealed, ..Rights::default() };
-            let command = (argv_of(&action.operation), action.cwd.clone());
-            let spec =
-                SandboxSpec::new(command, &rights, (pass.tier(), layout), None, (Streams::Captured, self.timeout));
+            let spec = SandboxSpec::new(SpecInput {
+                argv: argv_of(&action.operation),
+                cwd: action.cwd.clone(),
+                rights: &rights,
+                tier: pass.tier(),
+                layout,
+                proxy: None,
+                streams: Streams::Captured,
+                timeout: self.timeout,
+            });
             let entry = JobEntry::new(self.jobs, pass.run(), None, String::new(), pass.tier());
-            let (outcome, captured) =
-                Supervised::start(&spec, (Streams::Captured, None), None, Network::default(), entry, || Ok(()))?
-                    .watch(&Signals::hold(Streams::Captured)?, self.halt, &mut || {})?;
+            let (outcome, captured) = Supervised::start(
+                StartInput {
+                    spec: &spec,
+                    streams: Streams::Captured,
+                    connection: None,
+                    proxy: None,
+                    network: Network::default(),
+                    entry,
+                },
+                || Ok(()),
+            )?
+            .watch(&Signals::hold(Streams::Captured)?, self.halt, &mut || {})?;
 
             let store = Store::open(&layers.path().join("contents.db"), layers.path())?;
             let changes = self.shown_changes(&store, &overlays, &granted.unguarded)?;

@@ -156,8 +156,8 @@ impl LedgerGate<'_> {
         }
         let ticket = match (ticket, claims) {
             (None, Some(claims)) => {
-                let lifetime = (now, now.saturating_add(self.ticket_lifetime).unwrap_or(now));
-                Some(writer.open_ticket(claims, (request.clone(), proposal.preview.clone()), lifetime)?)
+                let expires = now.saturating_add(self.ticket_lifetime).unwrap_or(now);
+                Some(writer.open_ticket(claims, request.clone(), proposal.preview.clone(), now, expires)?)
             }
             (ticket, _) => ticket,
         };
@@ -189,7 +189,7 @@ impl LedgerGate<'_> {
         now: Timestamp,
     ) -> Result<Option<Share>, VaultError> {
         let plan = proposal.plan.as_ref().filter(|_| !needs_lease(proposal));
-        plan.zip(self.judge).map_or(Ok(None), |(plan, judge)| writer.share_of(plan, (claims, &judge), now))
+        plan.zip(self.judge).map_or(Ok(None), |(plan, judge)| writer.share_of(plan, claims, &judge, now))
     }
 
     fn grant_layer<'p>(

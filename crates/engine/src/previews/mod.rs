@@ -10,7 +10,7 @@ use aforge_vault::{TicketStatus, Vault};
 use jiff::Timestamp;
 
 use self::files::Targets;
-use crate::{Engine, EngineError, Gate, ProjectContext, Proposal, Request, RunOptions};
+use crate::{Engine, EngineError, Gate, ProjectContext, Proposal, Request};
 
 const MAX_ARGUMENTS_LEN: usize = 20_000;
 

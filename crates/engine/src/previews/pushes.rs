@@ -5,9 +5,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aforge_core::{
-    Action, Decision, Effect, EffectKind, Evidence, Operation, Preview, Push, mask_secrets, shell_quote, start_of,
-};
+use aforge_core::{Decision, Effect, EffectKind, Operation, Preview, Push, mask_secrets, shell_quote, start_of};
 use aforge_sandbox::Streams;
 
 use super::Held;

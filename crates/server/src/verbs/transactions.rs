@@ -1,9 +1,8 @@
 //! `arif_forge` with a plan: checks, runs, resumes, shows and cancels one.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use aforge_core::{Decision, STACK_BYTES, Verdict};
+use aforge_core::{Decision, Verdict};
 use aforge_plans::{Plan, Record, Runner, Status, Store, check};
 use aforge_tools::{Call, Caller, PlanHost};
 use schemars::JsonSchema;
