@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use aforge_core::{Actor, Digest, Event, ModelCard};
+use aforge_core::{Actor, Digest, Event, ModelCard, Rights};
 use aforge_vault::{Answer, Approver};
 use ed25519_dalek::SigningKey;
 

@@ -11,12 +11,13 @@ use super::{Membership, VERSION};
 use crate::EngineError;
 use crate::http::{client_with_token, host_of};
 
-/// Within the time that an agent's hook has to decide.
+/// A call must end within the time that an agent's hook has to decide.
 const TIMEOUT: Duration = Duration::from_secs(6);
-/// So that one action does not wait for a dead server at each of its steps.
+/// A failure is remembered this long, so that one action does not wait for a dead server at each of its steps.
 const FAILURE_TTL: Duration = Duration::from_millis(300);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
+/// A member's connection to its team's servers.
 pub(super) struct Link {
     membership: Membership,
     state: Mutex<State>,
@@ -24,25 +25,43 @@ pub(super) struct Link {
 
 #[derive(Default)]
 struct State {
-    /// With the process that it belongs to.
-    client: Option<(u32, ureq::Agent)>,
+    client: Option<Client>,
+    /// The index of the server to try first.
     last_good: usize,
-    failure: Option<(Instant, String)>,
+    failure: Option<Failure>,
 }
 
-enum Trouble {
+/// An HTTP client, with the id of the process that it belongs to.
+struct Client {
+    process: u32,
+    agent: ureq::Agent,
+}
+
+/// The last time that no server could be reached.
+struct Failure {
+    at: Instant,
+    cause: String,
+}
+
+enum SendError {
+    /// The server did not act on the call, so another server may be tried.
     Unsent(String),
+    /// The server may have acted on the call, but no answer came back.
     Unanswered(String),
+    /// The call was rejected, and another server would reject it too.
     Refused(String),
 }
 
-pub(super) fn checked(url: &str) -> Result<String, EngineError> {
+/// Returns the address without a trailing slash, if a token may safely be sent to it.
+pub(super) fn checked_url(url: &str) -> Result<String, EngineError> {
     let url = url.trim().trim_end_matches('/');
-    match host_of(url) {
-        Some(host) if is_loopback(&host) || url.to_ascii_lowercase().starts_with("https:") => Ok(url.to_owned()),
-        Some(_) => Err(EngineError::Join("a server on another machine needs an https:// address".to_owned())),
-        None => Err(EngineError::Join("give the server's address, such as https://aforge.example.com:7071".to_owned())),
+    let Some(host) = host_of(url) else {
+        return Err(EngineError::Join("give the server's address, such as https://aforge.example.com:7071".to_owned()));
+    };
+    if !is_loopback(&host) && !url.to_ascii_lowercase().starts_with("https:") {
+        return Err(EngineError::Join("a server on another machine needs an https:// address".to_owned()));
     }
+    Ok(url.to_owned())
 }
 
 impl Link {
@@ -55,64 +74,82 @@ impl Link {
     }
 
     fn client(&self) -> ureq::Agent {
-        let (mut state, process) = (self.state(), std::process::id());
+        let mut state = self.state();
+        let process = std::process::id();
         // After a fork its connections are the parent's.
-        std::mem::forget(state.client.take_if(|(owner, _)| *owner != process));
-        let new = || (process, client_with_token(TIMEOUT, self.membership.authorities.as_deref()));
-        state.client.get_or_insert_with(new).1.clone()
+        std::mem::forget(state.client.take_if(|client| client.process != process));
+        let new = || Client { process, agent: client_with_token(TIMEOUT, self.membership.authorities.as_deref()) };
+        state.client.get_or_insert_with(new).agent.clone()
     }
 
+    /// Sends a call to each server in turn, starting with the last one that answered.
     pub(super) fn call(&self, name: &str, body: &Value) -> Result<Value, VaultError> {
-        let (first, urls) = match &*self.state() {
-            State { failure: Some((time, cause)), .. } if time.elapsed() < FAILURE_TTL => {
-                return Err(VaultError::TeamUnreachable(cause.clone()));
+        let first = {
+            let state = self.state();
+            if let Some(failure) = &state.failure
+                && failure.at.elapsed() < FAILURE_TTL
+            {
+                return Err(VaultError::TeamUnreachable(failure.cause.clone()));
             }
-            state => (state.last_good, &self.membership.urls),
+            state.last_good
         };
+        let urls = &self.membership.urls;
         let mut causes = Vec::new();
-        for (place, url) in urls.iter().enumerate().cycle().skip(first).take(urls.len()) {
+        for (index, url) in urls.iter().enumerate().cycle().skip(first).take(urls.len()) {
             match self.send(url, name, body) {
                 Ok(answer) => {
-                    self.state().last_good = place;
+                    self.state().last_good = index;
                     return Ok(answer);
                 }
-                Err(Trouble::Refused(why)) => return Err(VaultError::Team(why)),
+                Err(SendError::Refused(why)) => return Err(VaultError::Team(why)),
                 // A grant may have been spent there, and the next server would take a second try for a replay.
-                Err(Trouble::Unanswered(cause)) if name == "gate" => {
+                Err(SendError::Unanswered(cause)) if name == "gate" => {
                     causes.push(format!("{url}: {cause}"));
-                    self.state().last_good = place + 1;
+                    self.state().last_good = index + 1;
                     break;
                 }
-                Err(Trouble::Unsent(cause) | Trouble::Unanswered(cause)) => causes.push(format!("{url}: {cause}")),
+                Err(SendError::Unsent(cause) | SendError::Unanswered(cause)) => causes.push(format!("{url}: {cause}")),
             }
         }
-        Err(VaultError::TeamUnreachable(self.state().failure.insert((Instant::now(), causes.join("; "))).1.clone()))
+        tracing::debug!(call = name, attempts = causes.len(), "the team server is unreachable");
+        let cause = causes.join("; ");
+        self.state().failure = Some(Failure { at: Instant::now(), cause: cause.clone() });
+        Err(VaultError::TeamUnreachable(cause))
     }
 
-    fn send(&self, url: &str, name: &str, body: &Value) -> Result<Value, Trouble> {
+    fn send(&self, url: &str, name: &str, body: &Value) -> Result<Value, SendError> {
         let request = self.client().post(format!("{url}/team/{name}"));
         let request = request.header("authorization", format!("Bearer {}", self.membership.token));
         let mut answer = request.send_json(json!({"v": VERSION, "body": body})).map_err(|error| match error {
             ureq::Error::Io(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
-                Trouble::Unsent("nothing listens there".to_owned())
+                SendError::Unsent("nothing listens there".to_owned())
             }
             ureq::Error::HostNotFound | ureq::Error::Timeout(ureq::Timeout::Connect | ureq::Timeout::Resolve) => {
-                Trouble::Unsent(error.to_string())
+                SendError::Unsent(error.to_string())
             }
             ureq::Error::Http(_) => {
-                Trouble::Refused("that is no token; `aforge actors add NAME` there makes one".into())
+                SendError::Refused("that is no token; `aforge actors add NAME` there makes one".into())
             }
-            error => Trouble::Unanswered(error.to_string()),
+            error => SendError::Unanswered(error.to_string()),
         })?;
         let mut fields: Value = answer.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_json().unwrap_or_default();
         let message = fields.pointer("/error/message").and_then(Value::as_str).map(|message| start_of(message, 500));
-        match (answer.status().as_u16(), fields.get_mut("answer"), message) {
-            (200, Some(answer), _) => Ok(answer.take()),
-            (429, ..) => Err(Trouble::Unsent("it has too many requests".to_owned())),
-            (400..500, _, Some(why)) => Err(Trouble::Refused(why)),
-            (status, _, why) => {
-                Err(Trouble::Unanswered(why.unwrap_or(format!("it answered {status}, and not as aforge does"))))
-            }
+        let status = answer.status().as_u16();
+        if status == 200
+            && let Some(answer) = fields.get_mut("answer")
+        {
+            return Ok(answer.take());
         }
+        tracing::debug!(call = name, status, "a team server replied without an answer");
+        if status == 429 {
+            return Err(SendError::Unsent("it has too many requests".to_owned()));
+        }
+        let Some(message) = message else {
+            return Err(SendError::Unanswered(format!("it answered {status}, and not as aforge does")));
+        };
+        if (400..500).contains(&status) {
+            return Err(SendError::Refused(message));
+        }
+        Err(SendError::Unanswered(message))
     }
 }

@@ -18,36 +18,49 @@ use self::policy::TeamPolicy;
 use crate::text_file::{read_json, replace_json};
 use crate::{Engine, EngineError, Folders, person};
 
-/// Of the calls between a member and its server.
+/// The version of the calls between a member and its server.
 const VERSION: u32 = 1;
-const STANDING_TTL: Duration = Duration::from_millis(200);
+const STATUS_TTL: Duration = Duration::from_millis(200);
 
-/// What `aforge join` stores.
+/// The details of this machine's team, as `aforge join` stores them.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Membership {
+    /// The name by which the team knows this member.
     pub name: String,
+    /// The addresses of the team's servers.
     pub urls: Vec<String>,
+    /// The public key of the team's judge, in base64.
     pub judge_key: String,
     token: String,
-    /// As PEM.
+    /// The certificate authorities to trust for the servers, as PEM.
     authorities: Option<String>,
 }
 
+/// A membership in use, with the connection to the servers and what they last said.
 pub(crate) struct Joined {
+    /// The stored details of the team.
     pub membership: Membership,
+    /// The handle through which the servers are called.
     pub team: Team,
     policy_file: PathBuf,
-    /// The policy as it was last known, when the server last answered, and whether it was halted then.
-    known: Mutex<(TeamPolicy, Option<Instant>, bool)>,
+    known: Mutex<KnownStatus>,
 }
 
+/// What the server last said.
+struct KnownStatus {
+    policy: TeamPolicy,
+    answered_at: Option<Instant>,
+    is_halted: bool,
+}
+
+/// The server's answer to the `standing` call.
 #[derive(Serialize, Deserialize)]
-struct Standing {
+struct MemberStatus {
     name: String,
     band: Band,
     judge_key: String,
     is_halted: bool,
-    /// Absent if the member has it already.
+    /// The team's policy, which is left out if the member has it already.
     policy: Option<TeamPolicy>,
 }
 
@@ -56,103 +69,124 @@ fn membership_file(folders: &Folders) -> PathBuf {
 }
 
 impl Joined {
+    /// Loads the stored membership. Returns `None` if this machine has joined no team.
     pub(crate) fn load(folders: &Folders) -> Result<Option<Self>, EngineError> {
-        read_json(&membership_file(folders)).map(|stored| stored.map(|membership| Self::new(folders, membership)))
+        let stored = read_json(&membership_file(folders))?;
+        Ok(stored.map(|membership| Self::new(folders, membership)))
     }
 
     fn new(folders: &Folders, membership: Membership) -> Self {
-        let (link, policy_file) = (Link::new(&membership), folders.state.join("team-policy-v1.json"));
-        // It is only a copy, and is fetched again if it cannot be read.
-        let known = Mutex::new((read_json(&policy_file).ok().flatten().unwrap_or_default(), None, false));
+        let link = Link::new(&membership);
+        let policy_file = folders.state.join("team-policy-v1.json");
+        // The stored policy is only a copy, and is fetched again if it cannot be read.
+        let policy = read_json(&policy_file).ok().flatten().unwrap_or_default();
+        let known = Mutex::new(KnownStatus { policy, answered_at: None, is_halted: false });
         Self { membership, team: Team::new(move |name, body| link.call(name, &body)), policy_file, known }
     }
 
-    /// While the server cannot be asked, what it last said stands. Nothing starts then anyway.
+    /// Calls `read` with the team's policy and whether the team is halted. While the server cannot be asked, what it
+    /// last said stands. Nothing starts then anyway.
     fn refreshed<T>(&self, read: impl FnOnce(&TeamPolicy, bool) -> T) -> T {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        if known.1.is_none_or(|asked| asked.elapsed() > STANDING_TTL)
-            && let Ok(Standing { is_halted, policy, .. }) = self.team.call("standing", &known.0.digest())
+        if known.answered_at.is_none_or(|time| time.elapsed() > STATUS_TTL)
+            && let Ok(MemberStatus { is_halted, policy, .. }) = self.team.call("standing", &known.policy.digest())
         {
             if let Some(policy) = policy {
                 let _ = replace_json(&self.policy_file, &policy);
-                known.0 = policy;
+                known.policy = policy;
             }
-            (known.1, known.2) = (Some(Instant::now()), is_halted);
+            known.answered_at = Some(Instant::now());
+            known.is_halted = is_halted;
         }
-        read(&known.0, known.2)
+        read(&known.policy, known.is_halted)
     }
 
+    /// Returns the team's policy, as the server last gave it.
     pub(crate) fn policy(&self) -> TeamPolicy {
         self.refreshed(|policy, _| policy.clone())
     }
 }
 
 impl Engine {
+    /// Makes the engine a member of the team, so that the team's halt stops it too.
     pub(crate) fn in_team(self, joined: Joined) -> Self {
         let joined = Arc::new(joined);
-        let asked = joined.clone();
+        let for_halt = joined.clone();
         let halt = self
             .halt
             .clone()
-            .also_asking(move || Some(asked.refreshed(|_, is_halted| is_halted)), || !aforge_vault::is_writing());
+            .also_asking(move || Some(for_halt.refreshed(|_, is_halted| is_halted)), || !aforge_vault::is_writing());
         Self { halt, joined: Some(joined), ..self }
     }
 
+    /// Returns this machine's membership, if it has joined a team.
     pub fn membership(&self) -> Option<&Membership> {
         self.joined.as_deref().map(|joined| &joined.membership)
     }
 
+    /// Returns whether the team's server last said that it is halted.
     pub fn is_team_halted(&self) -> bool {
         self.joined.as_ref().is_some_and(|joined| joined.refreshed(|_, is_halted| is_halted))
     }
 
-    /// Asks the server.
+    /// Asks the team's server for this member's band. Returns `None` if this machine has joined no team.
     pub fn band_in_team(&self) -> Result<Option<Band>, EngineError> {
-        let ask = |joined: &Joined| joined.team.call::<Standing>("standing", &()).map(|standing| standing.band);
-        Ok(self.joined.as_deref().map(ask).transpose()?)
+        let Some(joined) = &self.joined else {
+            return Ok(None);
+        };
+        let status: MemberStatus = joined.team.call("standing", &())?;
+        Ok(Some(status.band))
     }
 
-    /// Every server must answer, with the same judge.
+    /// Joins a team, and returns an engine that acts as its member. Every server must answer, with the same judge.
     pub fn join(&self, urls: Vec<String>, token: &str, authorities: Option<String>) -> Result<Self, EngineError> {
         if self.database.is_some() {
             return Err(EngineError::ServerAndMember);
         }
-        let urls: Vec<String> = urls.iter().map(|url| link::checked(url)).collect::<Result<_, _>>()?;
+        let urls: Vec<String> = urls.iter().map(|url| link::checked_url(url)).collect::<Result<_, _>>()?;
         let mut membership = Membership { token: token.trim().to_owned(), authorities, ..Membership::default() };
         for url in &urls {
             let alone = Joined::new(&self.folders, Membership { urls: vec![url.clone()], ..membership.clone() });
-            let Standing { name, judge_key, .. } = alone.team.call("standing", &()).map_err(|error| match error {
-                VaultError::TeamUnreachable(cause) => EngineError::Join(format!("{cause}; check the address")),
-                error => EngineError::Join(error.to_string()),
-            })?;
-            if ![&String::new(), &judge_key].contains(&&membership.judge_key) {
+            let MemberStatus { name, judge_key, .. } =
+                alone.team.call("standing", &()).map_err(|error| match error {
+                    VaultError::TeamUnreachable(cause) => EngineError::Join(format!("{cause}; check the address")),
+                    error => EngineError::Join(error.to_string()),
+                })?;
+            if !membership.judge_key.is_empty() && membership.judge_key != judge_key {
                 return Err(EngineError::Join(format!(
                     "{url} has another judge; give every server the same judge.key"
                 )));
             }
-            (membership.name, membership.judge_key) = (name, judge_key);
+            membership.name = name;
+            membership.judge_key = judge_key;
         }
         membership.urls = urls;
         let member = Self::new(self.folders.clone(), None, self.integrations)
             .in_team(Joined::new(&self.folders, membership.clone()));
         member.note_in_team("join")?;
-        replace_json(&membership_file(&self.folders), &membership).map(|()| member)
+        replace_json(&membership_file(&self.folders), &membership)?;
+        Ok(member)
     }
 
-    /// Says whether the team's ledger shows it.
+    /// Leaves the team, and returns whether the team's ledger recorded that.
     pub fn leave(&self) -> Result<bool, EngineError> {
-        let (is_recorded, file) = (self.note_in_team("leave").is_ok(), membership_file(&self.folders));
-        std::fs::remove_file(&file).map_err(EngineError::state(&file)).map(|()| is_recorded)
+        let is_recorded = self.note_in_team("leave").is_ok();
+        let file = membership_file(&self.folders);
+        std::fs::remove_file(&file).map_err(EngineError::state(&file))?;
+        Ok(is_recorded)
     }
 
+    /// Records in the team's ledger something that a person did to this machine alone.
     pub(crate) fn note_in_team(&self, purpose: &str) -> Result<(), EngineError> {
-        Ok(self.vault()?.record(local_note(purpose, purpose)).map(drop)?)
+        self.vault()?.record(local_note(purpose, purpose))?;
+        Ok(())
     }
 }
 
-/// For what a person does to this machine alone.
-pub(crate) fn local_note(purpose: &str, deed: &str) -> Event {
-    let (actor, summary) = (Actor::named(person()), format!("{deed}, on this machine"));
-    let (purpose, payload) = (purpose.to_owned(), Digest::of_bytes(summary.as_bytes()));
-    Event::Seal { actor, session: None, purpose, payload, summary, decision: None }
+/// Builds the event that records something that a person did to this machine alone.
+pub(crate) fn local_note(purpose: &str, what: &str) -> Event {
+    let actor = Actor::named(person());
+    let summary = format!("{what}, on this machine");
+    let payload = Digest::of_bytes(summary.as_bytes());
+    Event::Seal { actor, session: None, purpose: purpose.to_owned(), payload, summary, decision: None }
 }

@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy_files::PolicyFiles;
 
-/// The rest of the settings concern the server's machine, and may hold its secrets.
+/// The settings that members are given. The rest concern the server's machine, and may hold its secrets.
 const SHARED_SETTINGS: &str =
     "version preset commands paths network credentials agents git ceilings limits tickets snapshots models";
 
-/// Each file's name and text.
+/// The policy that a server shares with its members, as the name and text of each file.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct TeamPolicy {
     rules: Vec<(String, String)>,
@@ -20,7 +20,7 @@ pub(crate) struct TeamPolicy {
 }
 
 impl TeamPolicy {
-    /// The files must have compiled.
+    /// Takes the shared part of the server's policy files, which must have compiled.
     pub(super) fn of(files: &PolicyFiles) -> Self {
         let named = |source: &Source| {
             (source.path.file_name().unwrap_or_default().to_string_lossy().into_owned(), source.text.clone())
@@ -34,10 +34,12 @@ impl TeamPolicy {
         Self { rules, tools: files.tools.iter().map(named).collect() }
     }
 
+    /// Returns the digest by which a member tells the server which policy it has.
     pub(super) fn digest(&self) -> Digest {
         Digest::of_bytes(serde_json::json!(self).to_string().as_bytes())
     }
 
+    /// Turns the policy into trusted files whose relative paths start at `base`.
     pub(crate) fn files(self, base: &Path) -> PolicyFiles {
         let sources = |files: Vec<(String, String)>| {
             let path = |name| PathBuf::from("the team's policy").join(name);

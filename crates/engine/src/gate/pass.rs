@@ -1,0 +1,113 @@
+//! The proof that an action has passed the gate. Only the gate can construct it.
+
+use std::path::PathBuf;
+
+use aforge_core::{Action, Claims, Preview, Rights, Tier};
+use aforge_vault::Unsynced;
+
+use super::Proposal;
+
+/// An action that has passed the gate and whose intent is recorded. It owns the action, so what runs is what was
+/// checked.
+#[must_use]
+pub(crate) struct GatePass {
+    run: String,
+    action: Box<Action>,
+    project: Option<PathBuf>,
+    rights: Box<Rights>,
+    tier: Tier,
+    awaits_sync: bool,
+    /// A command's intent reaches the disk while its sandbox is set up, and before the sandbox is told what to run.
+    unsynced: Option<Unsynced>,
+    /// The paths in the project that its effects name as changing.
+    named: Vec<PathBuf>,
+    /// The preview names what the snapshot takes in outside the project.
+    preview: Box<Preview>,
+}
+
+/// A held command that has passed the first three layers, and may be tried where all that it writes is thrown away.
+#[must_use]
+pub(crate) struct PreviewPermit(pub(crate) GatePass);
+
+impl GatePass {
+    /// Creates the pass for a proposal whose intent is recorded as `run`.
+    pub(super) fn new(run: String, proposal: &Proposal, claims: &Claims, tier: Tier) -> Self {
+        let mut named = Vec::new();
+        for effect in &proposal.ruling.effects {
+            if !effect.kind.changes_files() || !effect.place.is_in_project() {
+                continue;
+            }
+            let path = PathBuf::from(effect.known_folder().unwrap_or(&effect.target));
+            if Some(&path) != claims.project.as_ref() {
+                named.push(path);
+            }
+        }
+        Self {
+            run,
+            action: proposal.action.clone().into(),
+            project: claims.project.clone(),
+            rights: claims.rights.clone().into(),
+            tier,
+            awaits_sync: false,
+            unsynced: None,
+            named,
+            preview: proposal.preview.clone().into(),
+        }
+    }
+
+    /// Notes how an intent that was written without a sync is to reach the disk.
+    pub(super) fn with_deferred_sync(self, awaits_sync: bool, unsynced: Option<Unsynced>) -> Self {
+        Self { awaits_sync, unsynced, ..self }
+    }
+
+    /// Returns the id of the intent receipt, which names the run.
+    pub(crate) fn run(&self) -> &str {
+        &self.run
+    }
+
+    /// Returns whether the vault must be synced before the result is given out. Any other intent is on the disk before
+    /// it has an effect.
+    pub(crate) fn awaits_sync(&self) -> bool {
+        self.awaits_sync
+    }
+
+    /// Returns whether the action may change files that a snapshot can restore.
+    pub(crate) fn needs_snapshot(&self) -> bool {
+        self.rights.write_project || !self.preview.outside.is_empty()
+    }
+
+    /// Returns the handle that syncs a command's intent, which must be done before the command starts.
+    pub(crate) fn unsynced(&self) -> Option<&Unsynced> {
+        self.unsynced.as_ref()
+    }
+
+    /// Returns the paths in the project that the action's effects name as changing.
+    pub(crate) fn named(&self) -> &[PathBuf] {
+        &self.named
+    }
+
+    /// Returns the preview with which the action passed.
+    pub(crate) fn preview(&self) -> &Preview {
+        &self.preview
+    }
+
+    /// Returns the action that was checked.
+    pub(crate) fn action(&self) -> &Action {
+        &self.action
+    }
+
+    /// Returns the root of the project for which the grant was given.
+    pub(crate) fn project(&self) -> Option<&PathBuf> {
+        self.project.as_ref()
+    }
+
+    /// Returns the rights that the judge granted.
+    pub(crate) fn rights(&self) -> &Rights {
+        &self.rights
+    }
+
+    /// Returns the kind of sandbox that the receipt records for the run.
+    pub(crate) fn tier(&self) -> Tier {
+        self.tier
+    }
+}
