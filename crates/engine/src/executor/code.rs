@@ -9,6 +9,8 @@ use super::ExecError;
 /// Isolated code can read only the system's folders, so the search path is of no use.
 const FOLDERS: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/run/current-system/sw/bin"];
 
+/// Returns the command line that runs `source` after its language's prelude. Fails if the kernel cannot isolate the
+/// code, or if the interpreter is missing.
 pub(super) fn argv(language: Language, source: &str) -> Result<Vec<String>, ExecError> {
     let (name, arguments) = match language {
         Language::Python => ("python3", ["-ISB", "-Xutf8", "-uc", include_str!("prelude.py")].as_slice()),
@@ -20,7 +22,11 @@ pub(super) fn argv(language: Language, source: &str) -> Result<Vec<String>, Exec
         return Err(ExecError::NoCodeMode("this kernel has no Landlock".to_owned()));
     }
     let program = FOLDERS.iter().map(|folder| format!("{folder}/{name}")).find(|path| Path::new(path).is_file());
-    let program =
-        program.ok_or_else(|| ExecError::NoCodeMode(format!("install {name} in /usr/bin or /usr/local/bin")))?;
-    Ok([program.as_str()].iter().chain(arguments).chain([&source]).map(|word| (*word).to_owned()).collect())
+    let Some(program) = program else {
+        return Err(ExecError::NoCodeMode(format!("install {name} in /usr/bin or /usr/local/bin")));
+    };
+    let mut argv = vec![program];
+    argv.extend(arguments.iter().map(|argument| (*argument).to_owned()));
+    argv.push(source.to_owned());
+    Ok(argv)
 }

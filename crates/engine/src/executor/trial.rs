@@ -16,65 +16,75 @@ use crate::PreviewPermit;
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 const MAX_DIFFS: usize = 50;
 
+/// How a throw-away run ended, and what it would have changed.
 pub(crate) struct PreviewResult {
+    /// How the run ended.
     pub ending: Ending,
-    /// The end of its error stream.
+    /// The end of the run's error stream.
     pub stderr: String,
-    /// Outside the project, and in the project's guarded files. The first few have their diffs.
+    /// The changes outside the project, and in the project's guarded files. The first few have their diffs.
     pub changes: Vec<(Change, Option<String>)>,
 }
 
 impl PreviewResult {
+    /// Returns a digest of the changes under `roots`, with which the real run can be compared.
     pub(crate) fn result(&self, roots: &[PathBuf]) -> Digest {
         Change::result_of(&self.changes.iter().map(|(change, _)| change.clone()).collect::<Vec<_>>(), roots)
     }
 }
 
 impl Executor<'_> {
-    /// It has no network, no secret and no input. An error says why there could be no such run.
-    pub(crate) fn try_out(&self, PreviewPermit(pass): PreviewPermit) -> Result<PreviewResult, String> {
-        let attempt = || {
-            let (action, granted) = (pass.action(), pass.rights());
-            let (layout, layers) = Layout::throw_away(granted, self.host_env)?;
-            let (overlays, concealed) = (layout.overlays.clone(), granted.concealed.clone());
-            let rights = Rights { limits: granted.limits, concealed, ..Rights::default() };
-            let spec = SandboxSpec::new(SpecInput {
-                argv: argv_of(&action.operation),
-                cwd: action.cwd.clone(),
-                rights: &rights,
-                tier: pass.tier(),
-                layout,
-                proxy: None,
-                streams: Streams::Captured,
-                timeout: self.timeout,
-            });
-            let entry = JobEntry::new(self.jobs, pass.run(), None, String::new(), pass.tier());
-            let (outcome, captured) = Supervised::start(
-                StartInput {
-                    spec: &spec,
-                    streams: Streams::Captured,
-                    connection: None,
-                    proxy: None,
-                    network: Network::default(),
-                    entry,
-                },
-                || Ok(()),
-            )?
-            .watch(&Signals::hold(Streams::Captured)?, self.halt, &mut || {})?;
-
-            let store = Store::open(&layers.path().join("contents.db"), layers.path())?;
-            let changes = self.shown_changes(&store, &overlays, &granted.unguarded)?;
-            let diffs = changes.iter().take(MAX_DIFFS).map(|change| store.hunks(change, MAX_TEXT_BYTES));
-            let diffs = diffs.collect::<Result<Vec<_>, _>>()?.into_iter().chain(std::iter::repeat(None));
-            let changes = changes.into_iter().zip(diffs).collect();
-            Ok(PreviewResult { ending: outcome.ending, stderr: captured.stderr.clone(), changes })
-        };
-        attempt().map_err(|failure| match failure {
-            ExecError::Sandbox(SandboxError::Lost(_)) => {
-                "bubblewrap could not lay an overlay there; that takes version 0.11, and no other mount beneath".into()
+    /// Runs a held command with no network, no secret and no input, and throws away all that it writes. An
+    /// error says why
+    /// there could be no such run.
+    pub(crate) fn try_out(&self, permit: PreviewPermit) -> Result<PreviewResult, String> {
+        match self.run_in_overlay(permit) {
+            Ok(result) => Ok(result),
+            Err(ExecError::Sandbox(SandboxError::Lost(_))) => {
+                Err("bubblewrap could not lay an overlay there; that takes version 0.11, and no other mount beneath"
+                    .into())
             }
-            other => other.to_string(),
-        })
+            Err(error) => Err(error.to_string()),
+        }
+    }
+
+    fn run_in_overlay(&self, permit: PreviewPermit) -> Result<PreviewResult, ExecError> {
+        let PreviewPermit(pass) = permit;
+        let action = pass.action();
+        let granted = pass.rights();
+        let (layout, layers) = Layout::throw_away(granted, self.host_env)?;
+        let overlays = layout.overlays.clone();
+        let concealed = granted.concealed.clone();
+        let rights = Rights { limits: granted.limits, concealed, ..Rights::default() };
+        let spec = SandboxSpec::new(SpecInput {
+            argv: argv_of(&action.operation),
+            cwd: action.cwd.clone(),
+            rights: &rights,
+            tier: pass.tier(),
+            layout,
+            proxy: None,
+            streams: Streams::Captured,
+            timeout: self.timeout,
+        });
+        let entry = JobEntry::new(self.jobs, pass.run(), None, String::new(), pass.tier());
+        let input = StartInput {
+            spec: &spec,
+            streams: Streams::Captured,
+            connection: None,
+            proxy: None,
+            network: Network::default(),
+            entry,
+        };
+        let (outcome, captured) =
+            Supervised::start(input, || Ok(()))?.watch(&Signals::hold(Streams::Captured)?, self.halt, &mut || {})?;
+
+        let store = Store::open(&layers.path().join("contents.db"), layers.path())?;
+        let mut changes = Vec::new();
+        for change in self.shown_changes(&store, &overlays, &granted.unguarded)? {
+            let diff = if changes.len() < MAX_DIFFS { store.hunks(&change, MAX_TEXT_BYTES)? } else { None };
+            changes.push((change, diff));
+        }
+        Ok(PreviewResult { ending: outcome.ending, stderr: captured.stderr.clone(), changes })
     }
 
     fn shown_changes(
@@ -100,25 +110,38 @@ impl Executor<'_> {
 }
 
 /// An upper layer has a copy of each file that was written, and a whiteout for each that was removed.
-fn changes_in(store: &Store, Overlay { lower, upper, .. }: &Overlay) -> Result<Vec<Change>, ExecError> {
-    let survey = |roots: &[PathBuf]| state_of(roots).ok_or(ExecError::TooLarge).and_then(|_| Ok(store.survey(roots)?));
-    let (mut after, mut replaced, mut changes) = (BTreeMap::new(), Vec::new(), Vec::new());
+fn changes_in(store: &Store, overlay: &Overlay) -> Result<Vec<Change>, ExecError> {
+    let Overlay { lower, upper, .. } = overlay;
+    let survey = |roots: &[PathBuf]| {
+        if state_of(roots).is_none() {
+            return Err(ExecError::TooLarge);
+        }
+        Ok(store.survey(roots)?)
+    };
+    let mut after = BTreeMap::new();
+    let mut replaced = Vec::new();
+    let mut changes = Vec::new();
     for (copy, node) in survey(std::slice::from_ref(upper))? {
         let path: PathBuf = lower.iter().chain(copy.strip_prefix(upper).unwrap_or(&copy)).collect();
         let is_within_replaced = replaced.last().is_some_and(|folder| path.starts_with(folder));
-        match (&node, path.symlink_metadata()) {
-            _ if is_within_replaced => {}
-            // Such a folder adds to the real one, and only its own mode can differ.
-            (Node::Folder(access), Ok(real)) if real.is_dir() && !is_opaque(&copy) => {
+        if !is_within_replaced {
+            if let Node::Folder(access) = &node
+                && let Ok(real) = path.symlink_metadata()
+                && real.is_dir()
+                && !is_opaque(&copy)
+            {
+                // Such a folder adds to the real one, and only its own mode can differ.
                 let mut before = *access;
                 before.mode = real.mode() & 0o7777;
                 changes.push(Change { path, before: Some(Node::Folder(before)), after: Some(node) });
                 continue;
             }
-            _ => replaced.push(path.clone()),
+            replaced.push(path.clone());
         }
         let is_whiteout = copy.symlink_metadata().is_ok_and(|file| file.file_type().is_char_device());
-        after.extend((!is_whiteout).then_some((path, node)));
+        if !is_whiteout {
+            after.insert(path, node);
+        }
     }
     for (path, node) in survey(&outermost(replaced))? {
         changes.push(Change { before: Some(node), after: after.remove(&path), path });

@@ -8,49 +8,82 @@ use std::time::Duration;
 use aforge_core::{Decision, Effect, EffectKind, Operation, Preview, Push, mask_secrets, shell_quote, start_of};
 use aforge_sandbox::Streams;
 
-use super::Held;
+use super::{Held, no_preview};
 use crate::{EngineError, Reply, Request, RunOptions};
 
 const MAX_LISTED: usize = 30;
 const MAX_BRANCHES: usize = 8;
 
-/// What was found, or why nothing was.
-type Asked<T> = Result<Result<T, String>, EngineError>;
+/// One branch or tag that a push would update.
+struct RefUpdate<'a> {
+    push: &'a Push,
+    /// What is pushed. There is nothing if the push deletes the branch.
+    source: Option<&'a str>,
+    name: &'a str,
+}
+
+/// The commits that the remote would lose from one branch.
+#[derive(Default)]
+struct LostCommits {
+    count: usize,
+    newest: Vec<String>,
+}
+
+/// Why the remote could not be compared.
+enum CompareError {
+    /// Git was refused or failed. The cause goes on the ticket in place of a preview.
+    Unavailable(String),
+    /// The engine itself failed, which ends the request.
+    Engine(EngineError),
+}
+
+impl From<EngineError> for CompareError {
+    fn from(error: EngineError) -> Self {
+        Self::Engine(error)
+    }
+}
 
 impl Held<'_> {
+    /// Returns a preview of the commits that the pushes among `effects` would erase from their remotes.
     pub(super) fn lost_commits(&self, effects: &[Effect]) -> Result<Preview, EngineError> {
         let pushing: Vec<&Effect> = effects.iter().filter(|effect| effect.push.is_some()).collect();
         let is_of_a_push = |effect: &Effect| pushing.iter().any(|push| push.part == effect.part);
         let last = effects.iter().rposition(|effect| effect.push.is_some()).unwrap_or_default();
         let may_move = |it: &Effect| !it.kind.is_routine() && it.kind != EffectKind::Fetch && !is_of_a_push(it);
-        let updates: Vec<_> = (pushing.iter().flat_map(|effect| &effect.push))
-            .flat_map(|push| push.updates.iter().map(move |(source, name)| (push, source.as_deref(), name)))
-            .collect();
-        if self.context.policy.settings.preview_seconds == 0 {
-            return Ok(Preview::none("`tickets.preview_seconds` is 0"));
-        } else if effects.iter().take(last).any(may_move) {
-            return Ok(Preview::none(
-                "an earlier part of the command may change what is pushed; run the push by itself",
-            ));
-        } else if updates.len() > MAX_BRANCHES || updates.iter().any(|(.., name)| name.contains('*')) {
-            return Ok(Preview::none("it does not name a few branches, so there is nothing to compare"));
-        }
-        let (mut findings, mut commits) = (Vec::new(), Vec::new());
-        for (push, source, name) in updates {
-            match self.lost_from(push, source, name)? {
-                Err(cause) => return Ok(Preview::none(format!("the remote could not be compared: {cause}"))),
-                Ok((count, listed)) => {
-                    findings.push(match count {
-                        0 => format!("no commit from {name}"),
-                        1 => format!("1 commit from {name}"),
-                        _ if count > MAX_LISTED => {
-                            format!("{count} commits from {name}, of which {MAX_LISTED} are shown")
-                        }
-                        _ => format!("{count} commits from {name}"),
-                    });
-                    commits.extend(listed);
-                }
+        let mut updates = Vec::new();
+        for push in pushing.iter().flat_map(|effect| &effect.push) {
+            for (source, name) in &push.updates {
+                updates.push(RefUpdate { push, source: source.as_deref(), name });
             }
+        }
+        if self.context.policy.settings.preview_seconds == 0 {
+            return Ok(no_preview("`tickets.preview_seconds` is 0"));
+        }
+        if effects.iter().take(last).any(may_move) {
+            return Ok(no_preview("an earlier part of the command may change what is pushed; run the push by itself"));
+        }
+        if updates.len() > MAX_BRANCHES || updates.iter().any(|update| update.name.contains('*')) {
+            return Ok(no_preview("it does not name a few branches, so there is nothing to compare"));
+        }
+        let mut findings = Vec::new();
+        let mut commits = Vec::new();
+        for update in updates {
+            let lost = match self.lost_from(&update) {
+                Ok(lost) => lost,
+                Err(CompareError::Engine(error)) => return Err(error),
+                Err(CompareError::Unavailable(cause)) => {
+                    tracing::debug!("there is no preview, because the remote could not be compared");
+                    return Ok(Preview::none(format!("the remote could not be compared: {cause}")));
+                }
+            };
+            let name = update.name;
+            findings.push(match lost.count {
+                0 => format!("no commit from {name}"),
+                1 => format!("1 commit from {name}"),
+                count if count > MAX_LISTED => format!("{count} commits from {name}, of which {MAX_LISTED} are shown"),
+                count => format!("{count} commits from {name}"),
+            });
+            commits.extend(lost.newest);
         }
         Ok(Preview {
             summary: format!("the remote would lose {}", findings.join(", and ")),
@@ -59,62 +92,67 @@ impl Held<'_> {
         })
     }
 
-    /// How many, and the newest of them.
-    fn lost_from(&self, push: &Push, source: Option<&str>, name: &str) -> Asked<(usize, Vec<String>)> {
+    fn lost_from(&self, update: &RefUpdate<'_>) -> Result<LostCommits, CompareError> {
+        let RefUpdate { push, source, name } = *update;
         let quoted = |word: &str| shell_quote(word.as_bytes());
         if [&push.address, source.unwrap_or_default()].iter().any(|word| word.starts_with('-')) {
-            return Ok(Err("a name in it could pass for an option".to_owned()));
+            return Err(CompareError::Unavailable("a name in it could pass for an option".to_owned()));
         }
         let names = [format!("refs/heads/{name}"), format!("refs/tags/{name}"), name.to_owned()];
-        let listed = match self.ask(push, &format!("git ls-remote {} {}", quoted(&push.address), quoted(name)), &[])? {
-            Ok(listed) => listed,
-            Err(cause) => return Ok(Err(cause)),
-        };
+        let listed = self.run_git(push, &format!("git ls-remote {} {}", quoted(&push.address), quoted(name)), &[])?;
         let tip_of = |name: &String| listed.lines().find_map(|line| line.strip_suffix(name)?.strip_suffix('\t'));
         let Some((name_there, tip)) = names.iter().find_map(|name| Some((name, quoted(tip_of(name)?)))) else {
-            return Ok(Ok((0, Vec::new())));
+            return Ok(LostCommits::default());
         };
         // What a deleted branch shares with the remote's others is not lost.
-        let kept = source.map_or_else(|| quoted(&format!("--exclude=*/{name}")) + " --remotes", quoted);
+        let kept = match source {
+            Some(source) => quoted(source),
+            None => quoted(&format!("--exclude=*/{name}")) + " --remotes",
+        };
         let range = format!("{tip} --not {kept} --");
         let format = "--no-show-signature --no-color --format='%h %s (%an, %as)'";
         let list = format!("git rev-list --count {range} && git log -n {MAX_LISTED} {format} {range}");
-        let mut found = self.ask(push, &list, &[])?;
-        if let (Err(_), Ok(borrowed)) = (&found, tempfile::TempDir::with_prefix("aforge-preview-")) {
+        let mut found = self.run_git(push, &list, &[]);
+        if matches!(found, Err(CompareError::Unavailable(_)))
+            && let Ok(borrowed) = tempfile::TempDir::with_prefix("aforge-preview-")
+        {
             // The commits that this clone lacks are fetched beside it, so that it does not change.
             let git = aforge_inspect::Project::at(&push.repository).git;
             let own = git.map(|git| git.common.join("objects")).unwrap_or_default();
             let variables = [("GIT_OBJECT_DIRECTORY", borrowed.path()), ("GIT_ALTERNATE_OBJECT_DIRECTORIES", &own)];
             let flags = "-q --no-tags --no-write-fetch-head --no-auto-gc --no-recurse-submodules --refmap=";
             let fetch = format!("git fetch {flags} {} {}", quoted(&push.address), quoted(name_there));
-            found = self.ask(push, &format!("{fetch} && {list}"), &variables)?;
+            found = self.run_git(push, &format!("{fetch} && {list}"), &variables);
         }
-        Ok(found.and_then(|found| {
-            let mut lines = found.lines();
-            let count = lines.next().and_then(|count| count.parse().ok()).ok_or("git's answer was too long")?;
-            Ok((count, lines.map(|commit| start_of(&mask_secrets(commit), 200)).collect()))
-        }))
+        let found = found?;
+        let mut lines = found.lines();
+        let Some(count) = lines.next().and_then(|count| count.parse().ok()) else {
+            return Err(CompareError::Unavailable("git's answer was too long".to_owned()));
+        };
+        let newest = lines.map(|commit| start_of(&mask_secrets(commit), 200)).collect();
+        Ok(LostCommits { count, newest })
     }
 
-    fn ask(&self, push: &Push, script: &str, variables: &[(&str, &Path)]) -> Asked<String> {
+    /// Runs a git script through the pipeline, and returns its standard output.
+    fn run_git(&self, push: &Push, script: &str, variables: &[(&str, &Path)]) -> Result<String, CompareError> {
         let context = self.engine.context(&push.repository)?;
         // The output goes on the ticket and not to the caller, so it must not count as the caller's reading.
         let principal = self.engine.untracked(&self.request.principal)?;
         let request =
             Request::new(principal, &context, Operation::Shell { script: format!("{script} # for a preview") });
         if self.engine.evaluate(&context, request.clone())?.ruling().decision != Decision::Allow {
-            return Ok(Err("reading from it is not allowed either".to_owned()));
+            return Err(CompareError::Unavailable("reading from it is not allowed either".to_owned()));
         }
         let timeout = Some(Duration::from_secs(context.policy.settings.preview_seconds.into()));
         let options = RunOptions { streams: Streams::Captured, timeout, variables, ..RunOptions::default() };
         let report = match self.engine.execute(&context, request, &options)? {
             Reply::Completed(completed) => completed.report,
-            Reply::Refused(refusal) => return Ok(Err(refusal.ruling.reason)),
+            Reply::Refused(refusal) => return Err(CompareError::Unavailable(refusal.ruling.reason)),
         };
         if report.outcome.exit == 0 {
-            return Ok(Ok(report.captured.stdout.clone()));
+            return Ok(report.captured.stdout.clone());
         }
-        Ok(Err(match report.captured.stderr.trim().lines().next() {
+        Err(CompareError::Unavailable(match report.captured.stderr.trim().lines().next() {
             Some(problem) => start_of(&mask_secrets(problem), 200),
             None => format!("git ended with status {}", report.outcome.exit),
         }))
