@@ -15,15 +15,20 @@ use serde::{Deserialize, Serialize};
 use crate::http::client_with_token;
 use crate::{Engine, ProjectContext, read_text};
 
-/// Within the time that an agent's hook has to decide.
+/// A call must end within the time that an agent's hook has to decide.
 const TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
+const MAX_CALLERS: usize = 256;
 
+/// An action that is sent to a remote judge, with all that the sender found out about it.
 #[derive(Serialize, Deserialize)]
 pub struct RemoteDecisionRequest {
+    /// The action to judge.
     pub action: Action,
     effects: Vec<SeenEffect>,
+    /// The root of the project on the sender's machine, if the action is in one.
     pub project: Option<PathBuf>,
+    /// The home folder on the sender's machine.
     pub(crate) home: PathBuf,
     contained: bool,
     evidence: Evidence,
@@ -32,18 +37,22 @@ pub struct RemoteDecisionRequest {
 #[derive(Serialize, Deserialize)]
 struct SeenEffect {
     effect: Effect,
-    /// Innermost first.
+    /// The commands through which the effect is reached, innermost first.
     callers: Vec<Vec<String>>,
     paths_within: Vec<String>,
 }
 
+/// A remote judge's answer.
 #[derive(Serialize, Deserialize)]
 pub struct SignedRuling {
+    /// The ruling, with the rights that would follow.
     pub judgement: Judgement,
+    /// The signed grant, without which the ruling can allow nothing.
     pub grant: Option<Grant>,
 }
 
 impl RemoteDecisionRequest {
+    /// Builds a request, reading from this machine's files what the judge cannot see.
     pub(super) fn new(
         context: &ProjectContext,
         action: &Action,
@@ -56,22 +65,15 @@ impl RemoteDecisionRequest {
             callers: effect.callers().map(<[String]>::to_vec).collect(),
             paths_within: aforge_inspect::paths_within(effect),
         };
-        let (project, home) = (context.project().map(Path::to_owned), context.home().to_owned());
+        let project = context.project().map(Path::to_owned);
+        let home = context.home().to_owned();
         Self { action: action.clone(), effects: effects.iter().map(seen).collect(), project, home, contained, evidence }
     }
 
-    /// The judge's side, under its own policy or with the mistake in that.
+    /// Judges the request on the judge's side. `policy` is the judge's own policy, or the mistake that keeps it from
+    /// compiling. Nothing is allowed with such a mistake, and only an undo is judged during a halt.
     pub(crate) fn judged_by(&self, policy: Result<&Policy, String>, is_halted: bool) -> Judgement {
-        let with_callers = |seen: &SeenEffect| {
-            let caller = seen
-                .callers
-                .iter()
-                .take(256)
-                .rev()
-                .fold(None, |outer, words| Some(Arc::new(Caller { words: words.clone(), outer })));
-            Effect { caller, ..seen.effect.clone() }
-        };
-        let effects = self.effects.iter().map(with_callers).collect();
+        let effects = self.effects.iter().map(SeenEffect::with_callers).collect();
         let within = |effect: &Effect| {
             let same = self
                 .effects
@@ -79,22 +81,18 @@ impl RemoteDecisionRequest {
                 .find(|seen| (seen.effect.kind, &seen.effect.target) == (effect.kind, &effect.target));
             same.map(|seen| seen.paths_within.clone()).unwrap_or_default()
         };
-        let is_stopped = is_halted && !matches!(self.action.operation, Operation::Undo { .. });
-        let policy = match policy
-            .and_then(|policy| if is_stopped { Err("a person has halted it".into()) } else { Ok(policy) })
-        {
+        let policy = match policy {
             Ok(policy) => policy,
-            Err(obstacle) => {
-                let reason = format!("the judge allows nothing at present: {obstacle}");
-                return Judgement::policy_unavailable(RuleId::JudgeStopped, reason, effects);
-            }
+            Err(mistake) => return allow_nothing(&mistake, effects),
         };
-        let (action, project, home) = (&self.action, self.project.as_deref(), &self.home);
+        if is_halted && !matches!(self.action.operation, Operation::Undo { .. }) {
+            return allow_nothing("a person has halted it", effects);
+        }
         policy.judge(PolicyInput {
-            action,
+            action: &self.action,
             effects,
-            project,
-            home,
+            project: self.project.as_deref(),
+            home: &self.home,
             contents: &within,
             contained: self.contained,
             evidence: &self.evidence,
@@ -104,37 +102,59 @@ impl RemoteDecisionRequest {
     }
 }
 
+impl SeenEffect {
+    /// Returns the effect with its chain of callers rebuilt.
+    fn with_callers(&self) -> Effect {
+        let mut caller = None;
+        for words in self.callers.iter().take(MAX_CALLERS).rev() {
+            caller = Some(Arc::new(Caller { words: words.clone(), outer: caller }));
+        }
+        Effect { caller, ..self.effect.clone() }
+    }
+}
+
+fn allow_nothing(obstacle: &str, effects: Vec<Effect>) -> Judgement {
+    let reason = format!("the judge allows nothing at present: {obstacle}");
+    Judgement::policy_unavailable(RuleId::JudgeStopped, reason, effects)
+}
+
+/// Encodes a judge's public key as base64.
 pub(super) fn show_key(key: &VerifyingKey) -> String {
     BASE64_STANDARD.encode(key)
 }
 
+/// Decodes a judge's public key from base64.
 pub(super) fn parse_key(text: &str) -> Option<VerifyingKey> {
     VerifyingKey::try_from(BASE64_STANDARD.decode(text.trim()).ok()?.as_slice()).ok()
 }
 
 impl Engine {
-    /// An answer that allows anything is believed only if it comes with a grant signed by the judge's key.
+    /// Asks the team's judge, or else the remote judge that the settings name. An answer that allows anything is
+    /// believed only if it comes with a grant signed by the judge's key.
     pub(super) fn refer(
         &self,
         context: &ProjectContext,
         referral: &RemoteDecisionRequest,
     ) -> Result<SignedRuling, Box<dyn Error>> {
-        let verdict: SignedRuling = match (&self.joined, &context.policy.settings.judge) {
-            (Some(joined), _) => joined.team.call("referral", referral)?,
-            (None, judge) => ask(judge.as_ref().ok_or("none is named")?, &self.folders.settings, referral)?,
+        let answer: SignedRuling = if let Some(joined) = &self.joined {
+            joined.team.call("referral", referral)?
+        } else {
+            let judge = context.policy.settings.judge.as_ref().ok_or("none is named")?;
+            ask(judge, &self.folders.settings, referral)?
         };
-        let (ruling, key, action) = (
-            &verdict.judgement.ruling,
-            self.judges_key(context)?.ok_or("its key is not known")?,
-            referral.action.digest()?,
-        );
-        let signed =
-            verdict.grant.as_ref().map(|grant| grant.verify(&key, &action, Timestamp::now()).map(|it| it.verdict));
-        match signed.transpose()? {
-            Some(signed) if signed == ruling.verdict && ruling.decision == signed.decision() => Ok(verdict),
-            None if ruling.verdict.decision() != Decision::Allow && ruling.decision != Decision::Allow => Ok(verdict),
-            _ => Err("its answer is not the one that it signed".into()),
+        let key = self.judges_key(context)?.ok_or("its key is not known")?;
+        let digest = referral.action.digest()?;
+        let ruling = &answer.judgement.ruling;
+        let is_genuine = if let Some(grant) = &answer.grant {
+            let signed = grant.verify(&key, &digest, Timestamp::now())?.verdict;
+            signed == ruling.verdict && ruling.decision == signed.decision()
+        } else {
+            ruling.verdict.decision() != Decision::Allow && ruling.decision != Decision::Allow
+        };
+        if !is_genuine {
+            return Err("its answer is not the one that it signed".into());
         }
+        Ok(answer)
     }
 }
 
