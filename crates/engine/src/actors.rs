@@ -11,10 +11,10 @@ use crate::team::local_note;
 use crate::text_file::{read_json, replace_json};
 use crate::{Engine, EngineError};
 
-/// These name callers that have no key.
+/// The names that aforge gives to callers that have no key.
 const RESERVED_NAMES: [&str; 7] = ["anonymous", "operator", "cockpit", "cli", "mcp", "wrap", "federation"];
 
-/// Tells one state of the keys from the next.
+/// A value that changes whenever the API keys do. Only its equality with an earlier value has a meaning.
 pub type ActorsVersion = Option<(u64, i64, i64)>;
 
 impl Engine {
@@ -22,33 +22,46 @@ impl Engine {
         self.folders.state.join("actors-v1.json")
     }
 
+    /// Returns the version of the API keys, so that a server can tell when to read them again.
     pub fn actors_version(&self) -> Result<ActorsVersion, EngineError> {
-        Ok(match self.database {
-            Some(_) => Some(self.vault()?.actors_version()?).map(|(keys, last)| (keys as u64, last, 0)),
-            None => self.actors_file().metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec())),
-        })
+        if self.database.is_some() {
+            let (keys, last) = self.vault()?.actors_version()?;
+            return Ok(Some((keys as u64, last, 0)));
+        }
+        let Ok(file) = self.actors_file().metadata() else {
+            return Ok(None);
+        };
+        Ok(Some((file.ino(), file.ctime(), file.ctime_nsec())))
     }
 
-    /// Servers that share a ledger share these too.
+    /// Returns the actors that have an API key. Servers that share a ledger share their actors too.
     pub fn actors(&self) -> Result<Vec<KnownActor>, EngineError> {
-        match self.database {
-            Some(_) => Ok(self.vault()?.actors()?),
-            None => match read_json(&self.actors_file())? {
-                None if self.has_lost_its_vault() => Err(VaultError::Moved.into()),
-                found => Ok(found.unwrap_or_default()),
-            },
+        if self.database.is_some() {
+            return Ok(self.vault()?.actors()?);
         }
+        if let Some(actors) = read_json(&self.actors_file())? {
+            return Ok(actors);
+        }
+        if self.has_lost_its_vault() {
+            return Err(VaultError::Moved.into());
+        }
+        Ok(Vec::new())
     }
 
     /// Puts the keys in this machine's file on the shared ledger, and then takes the file away.
     pub fn share_actors(&self) -> Result<(), EngineError> {
         let own = self.unshared().actors()?;
-        own.iter().try_for_each(|actor| self.set_actor(&actor.name, Some(actor.clone())))?;
+        if own.is_empty() {
+            return Ok(());
+        }
+        for actor in &own {
+            self.set_actor(&actor.name, Some(actor.clone()))?;
+        }
         let file = self.actors_file();
-        if own.is_empty() { Ok(()) } else { std::fs::remove_file(&file).map_err(EngineError::state(&file)) }
+        std::fs::remove_file(&file).map_err(EngineError::state(&file))
     }
 
-    /// Returns the new API key, which replaces any that the actor had.
+    /// Makes and returns a new API key for an actor, which replaces any key that the actor had.
     pub fn add_actor(&self, name: &str, band: Band) -> Result<String, EngineError> {
         let is_plain =
             (1..=64).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c));
@@ -62,32 +75,40 @@ impl Engine {
         Ok(key)
     }
 
+    /// Withdraws an actor's API key.
     pub fn remove_actor(&self, name: &str) -> Result<(), EngineError> {
-        match self.actors()?.iter().any(|actor| actor.name == name) {
-            true => self.set_actor(name, None),
-            false => Err(EngineError::NoSuchActor(name.to_owned())),
+        if !self.actors()?.iter().any(|actor| actor.name == name) {
+            return Err(EngineError::NoSuchActor(name.to_owned()));
         }
+        self.set_actor(name, None)
     }
 
-    /// The vault's lock keeps two changes from losing each other.
+    /// Records an actor's new key, or with `None` its removal. The vault's lock keeps two changes from losing each
+    /// other.
     fn set_actor(&self, name: &str, actor: Option<KnownActor>) -> Result<(), EngineError> {
-        let (is_shared, band) = (self.database.is_some(), actor.as_ref().map(|actor| actor.band));
-        let key = actor.as_ref().filter(|_| is_shared).map(|actor| actor.key.clone());
+        let is_shared = self.database.is_some();
+        let band = actor.as_ref().map(|actor| actor.band);
+        let key = if is_shared { actor.as_ref().map(|actor| actor.key.clone()) } else { None };
         self.vault()?.write(Durability::Now, |writer| {
-            writer.append(match self.joined {
-                // Such a key opens only this machine's server.
-                Some(_) => local_note("actors", &format!("{} the key of {name}", band.map_or("withdrew", |_| "made"))),
-                None => Event::Actor { name: name.to_owned(), band, key, by: person() },
-            })?;
+            let event = if self.joined.is_some() {
+                // A member's key opens only this machine's server.
+                let verb = if band.is_some() { "made" } else { "withdrew" };
+                local_note("actors", &format!("{verb} the key of {name}"))
+            } else {
+                Event::Actor { name: name.to_owned(), band, key, by: person() }
+            };
+            writer.append(event)?;
             if is_shared {
                 return Ok(());
             }
-            let others = self.actors()?.into_iter().filter(|other| other.name != name);
-            replace_json(&self.actors_file(), &others.chain(actor).collect::<Vec<_>>())
+            let mut actors = self.actors()?;
+            actors.retain(|other| other.name != name);
+            actors.extend(actor);
+            replace_json(&self.actors_file(), &actors)
         })
     }
 
-    /// Signs session tokens, and nothing else.
+    /// Returns the key that signs session tokens, and nothing else. The first call makes it.
     pub fn session_secret(&self) -> Result<[u8; 32], EngineError> {
         self.folders.create()?;
         Ok(aforge_vault::own_key(&self.folders.state.join("session.key"))?.to_bytes())

@@ -8,22 +8,27 @@ use crate::controls::person;
 use crate::policy_files::PolicyFiles;
 use crate::{Engine, EngineError};
 
-/// The id of the person who runs this process.
+/// Returns the approver id of the person who runs this process.
 pub fn local_approver() -> String {
     format!("uid:{}", rustix::process::getuid().as_raw())
 }
 
 impl Engine {
-    /// By the person at this machine's command line.
+    /// Answers a ticket as the person at this machine's command line.
     pub fn answer(&self, ticket: &str, answer: Answer) -> Result<Ticket, EngineError> {
         self.answer_as(ticket, answer, (&local_approver(), person()))
     }
 
+    /// Answers a ticket as the approver with the given id and name, and then sends the notices that are due.
     pub fn answer_as(&self, ticket: &str, answer: Answer, approver: (&str, String)) -> Result<Ticket, EngineError> {
-        self.answer_in(&mut self.vault()?, ticket, answer, approver).inspect(|_| self.integrations.send_notices(self))
+        let answered = self.answer_in(&mut self.vault()?, ticket, answer, approver);
+        if answered.is_ok() {
+            self.integrations.send_notices(self);
+        }
+        answered
     }
 
-    /// Every channel's answers come through here.
+    /// Answers the ticket whose id starts with `prefix`, in an open vault. Every channel's answers come through here.
     pub fn answer_in(
         &self,
         vault: &mut Vault,
@@ -39,31 +44,35 @@ impl Engine {
         Ok(vault.answer(&ticket.id, answer, &Approver { id, name }, Timestamp::now())?)
     }
 
-    /// The person behind an id, unless they would be approving their own action.
+    /// Returns the person behind an approver's id, and fails if they would be approving their own action. For a denial,
+    /// the id is returned unchanged.
     pub(crate) fn approver_of(&self, ticket: &Ticket, answer: Answer, id: &str) -> Result<String, EngineError> {
         if answer == Answer::Deny {
             return Ok(id.to_owned());
         }
-        let (people, asker) = (self.oversight()?, &ticket.request.actor.name);
-        match people.person_behind(id) {
-            person if person == people.person_behind(&format!("actor:{asker}")) => {
-                Err(TicketError::OwnTicket(asker.clone()).into())
-            }
-            person => Ok(person),
+        let oversight = self.oversight()?;
+        let requester = &ticket.request.actor.name;
+        let approver = oversight.person_behind(id);
+        if approver == oversight.person_behind(&format!("actor:{requester}")) {
+            return Err(TicketError::OwnTicket(requester.clone()).into());
         }
+        Ok(approver)
     }
 
+    /// Denies the tickets that have expired, and returns those that still wait for an answer.
     pub fn open_tickets(&self) -> Result<Vec<Ticket>, EngineError> {
-        let (mut vault, now) = (self.vault()?, Timestamp::now());
+        let mut vault = self.vault()?;
+        let now = Timestamp::now();
         vault.deny_expired(now)?;
         Ok(vault.open_tickets(now)?)
     }
 
+    /// Returns the user's own settings for approvers and witnesses.
     pub fn oversight(&self) -> Result<Oversight, EngineError> {
         Ok(self.own_settings()?.oversight)
     }
 
-    /// From the user's own aforge.toml, whatever the project.
+    /// Reads the settings in the user's own aforge.toml, whatever the project.
     pub(crate) fn own_settings(&self) -> Result<Settings, EngineError> {
         let mut files = PolicyFiles::of_user(&self.folders, None)?;
         files.rules.retain(|source| source.path.extension().is_some_and(|ending| ending == "toml"));

@@ -23,36 +23,38 @@ const SURVEY_TTL: Duration = Duration::from_millis(500);
 
 type AgentRules = Result<Vec<AgentRule>, String>;
 
+/// A working folder, with the project, the policy and the tool catalog that apply to actions in it.
 pub struct ProjectContext {
+    /// The real path of the working folder.
     pub cwd: PathBuf,
+    /// What was found on this machine: the project, the environment and the hidden paths.
     pub(crate) host_env: HostEnv,
+    /// The descriptions of the programs that aforge knows.
     pub(crate) tools: Catalog,
-    /// The default policy, if there is a mistake.
+    /// The policy in force, which is the default policy if the files have an error.
     pub(crate) policy: Policy,
-    /// What is wrong with the policy files. While there is anything, only undo is allowed.
+    /// The error in the policy files, if there is one. While there is, only undo is allowed.
     pub config_error: Option<String>,
-    /// Data that cannot be read counts as none, and `aforge well` says why.
+    /// The person's WELL reading. Data that cannot be read counts as none, and `aforge well` says why.
     pub(crate) well: Option<Well>,
     joined: Option<Arc<Joined>>,
     integrations: &'static dyn Integrations,
-    /// The rules of each actor that has been judged here, or the mistake in its settings.
+    /// The rules of each actor that has been judged here, or the error in its settings.
     agent_rules: RefCell<HashMap<String, Arc<AgentRules>>>,
     surveyed: Instant,
-    /// Of the policy files as they were read.
-    files: Option<Digest>,
+    /// The fingerprint of the policy files as they were read, or `None` if they could not be read.
+    policy_fingerprint: Option<Digest>,
 }
 
 impl Engine {
+    /// Finds the project around `cwd` and loads its policy. An error in the policy does not fail this call, but is kept
+    /// in [`ProjectContext::config_error`].
     pub fn context(&self, cwd: &Path) -> Result<ProjectContext, EngineError> {
-        let real = cwd.canonicalize().and_then(|real| match real {
-            _ if !real.is_dir() => Err(io::ErrorKind::NotADirectory.into()),
-            _ if real.to_str().is_none() => Err(io::Error::other("its path is not UTF-8")),
-            _ => Ok(real),
-        });
-        self.context_with(real.map_err(|source| EngineError::Folder { path: cwd.to_owned(), source })?, |_| {})
+        let real = real_folder(cwd).map_err(|source| EngineError::Folder { path: cwd.to_owned(), source })?;
+        self.context_with(real, |_| {})
     }
 
-    /// `adjust` may change the policy files before they are read as a policy. `cwd` need not exist.
+    /// Makes a context for `cwd`, which need not exist. `adjust` may change the policy files before they are compiled.
     pub(crate) fn context_with(
         &self,
         cwd: PathBuf,
@@ -61,18 +63,31 @@ impl Engine {
         let env = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()));
         let mut host_env = HostEnv::survey(&cwd, &self.folders.home, &self.folders.own(), env.collect());
-        let files = self.policy_files(host_env.project.as_ref().map(|project| project.root.as_path()));
-        let digest = files.as_ref().ok().map(PolicyFiles::fingerprint);
+        let root = host_env.project.as_ref().map(|project| project.root.clone());
+        tracing::debug!(?root, "looked for the project's root");
+        let files = self.policy_files(root.as_deref());
+        let policy_fingerprint = files.as_ref().ok().map(PolicyFiles::fingerprint);
         let load = || {
             let mut files = files?;
             adjust(&mut files);
+            for source in files.all() {
+                tracing::debug!(path = ?source.path, trusted = source.trusted, "loaded a policy file");
+            }
             Ok::<_, EngineError>(files.compile(&self.folders.home)?)
         };
-        let ((mut policy, tools), config_error) = match load() {
-            Ok(loaded) => (loaded, None),
-            Err(config_error) => (PolicyFiles::default().compile(&self.folders.home)?, Some(config_error.to_string())),
+        let mut config_error = None;
+        let (mut policy, tools) = match load() {
+            Ok(loaded) => loaded,
+            Err(error) => {
+                // The error's text can quote a file, so it is not logged.
+                tracing::debug!(?root, "the policy files have an error, so only undo is allowed");
+                config_error = Some(error.to_string());
+                PolicyFiles::default().compile(&self.folders.home)?
+            }
         };
-        self.named_models.iter().for_each(|model| policy.settings.name_model(model));
+        for model in &self.named_models {
+            policy.settings.name_model(model);
+        }
         host_env.concealed.extend(policy.settings.models.values().filter_map(|card| card.key_variable.clone()));
         host_env.hidden.extend(policy.settings.hidden.iter().cloned());
         for credential in &policy.settings.credentials {
@@ -81,8 +96,9 @@ impl Engine {
                 TokenSource::Variable(name) => host_env.concealed.push(name.clone()),
             }
         }
-        host_env.hidden.extend(policy.settings.judge.iter().map(|judge| self.folders.settings.join(&judge.token_file)));
-        let root = host_env.project.as_ref().map(|project| project.root.clone());
+        if let Some(judge) = &policy.settings.judge {
+            host_env.hidden.push(self.folders.settings.join(&judge.token_file));
+        }
         host_env.hook_files = self.integrations.hook_files(&self.folders.home, root.as_deref());
         for job in self.jobs.list().into_iter().filter(|job| job.project == root && job.has_sandbox()) {
             host_env.jobs.sandboxes.push(job.sandbox);
@@ -100,128 +116,189 @@ impl Engine {
             integrations: self.integrations,
             agent_rules: RefCell::default(),
             surveyed: Instant::now(),
-            files: digest,
+            policy_fingerprint,
         })
     }
 
+    /// Returns the team's policy files, then the user's, and then the project's.
     fn policy_files(&self, project: Option<&Path>) -> Result<PolicyFiles, EngineError> {
-        let projects = project.map(|root| PolicyFiles::of_project(root, &self.folders));
-        let teams = self.joined.as_ref().map(|joined| joined.policy().files(project.unwrap_or(&self.folders.home)));
-        let users = teams.unwrap_or_default().and(PolicyFiles::of_user(&self.folders, project)?);
-        Ok(users.and(projects.transpose()?.unwrap_or_default()))
+        let project_files = match project {
+            Some(root) => PolicyFiles::of_project(root, &self.folders),
+            None => Ok(PolicyFiles::default()),
+        };
+        let team_files = match &self.joined {
+            Some(joined) => joined.policy().files(project.unwrap_or(&self.folders.home)),
+            None => PolicyFiles::default(),
+        };
+        // An error in the user's files is reported before one in the project's.
+        let user_files = PolicyFiles::of_user(&self.folders, project)?;
+        Ok(team_files.and(user_files).and(project_files?))
     }
 
-    /// Whether a project context is fresh enough to rule in. An edit to the policy counts at once.
+    /// Says whether a context is fresh enough to rule in. An edit to the policy makes it stale at once.
     pub fn is_current(&self, context: &ProjectContext) -> bool {
         let files = self.policy_files(context.project()).ok();
-        context.surveyed.elapsed() < SURVEY_TTL && files.as_ref().map(PolicyFiles::fingerprint) == context.files
+        if context.surveyed.elapsed() >= SURVEY_TTL {
+            return false;
+        }
+        files.as_ref().map(PolicyFiles::fingerprint) == context.policy_fingerprint
     }
 }
 
+/// Resolves `path`, which must be a folder whose real path is UTF-8.
+fn real_folder(path: &Path) -> io::Result<PathBuf> {
+    let real = path.canonicalize()?;
+    if !real.is_dir() {
+        return Err(io::ErrorKind::NotADirectory.into());
+    }
+    if real.to_str().is_none() {
+        return Err(io::Error::other("its path is not UTF-8"));
+    }
+    Ok(real)
+}
+
 impl ProjectContext {
+    /// Returns the project's root, or `None` if the working folder is in no project.
     pub fn project(&self) -> Option<&Path> {
         self.host_env.project.as_ref().map(|project| project.root.as_path())
     }
 
-    /// From the project's root, if it is in the project.
+    /// Returns `path` relative to the project's root if it is below that root, and otherwise unchanged.
     pub fn relative(&self, path: &Path) -> String {
-        let inside = self.project().and_then(|root| path.strip_prefix(root).ok()).filter(|rest| *rest != "");
-        inside.unwrap_or(path).to_string_lossy().into_owned()
+        if let Some(root) = self.project()
+            && let Ok(inside) = path.strip_prefix(root)
+            && inside != ""
+        {
+            return inside.to_string_lossy().into_owned();
+        }
+        path.to_string_lossy().into_owned()
     }
 
+    /// Returns the user's home folder.
     pub fn home(&self) -> &Path {
         &self.host_env.home
     }
 
-    /// What the project's policy files would loosen if they were trusted.
+    /// Returns what the project's policy files would loosen if they were trusted.
     pub fn ignored_settings(&self) -> &[String] {
         &self.policy.ignored
     }
 
+    /// Returns the settings for chat.
     pub fn chat(&self) -> &Chat {
         &self.policy.settings.chat
     }
 
+    /// Returns the deployment that the settings describe, if there is one.
     pub fn deployment(&self) -> Option<&Deployment> {
         self.policy.settings.deployment.as_ref()
     }
 
+    /// Returns the card of each model, by name.
     pub fn models(&self) -> &BTreeMap<String, ModelCard> {
         &self.policy.settings.models
     }
 
-    /// The values in secret variables, and in the secret files at the top of the project, longest first.
+    /// Returns the values in secret variables, and in the secret files at the top of the project, longest first.
     pub fn known_secrets(&self) -> Vec<String> {
-        let is_secret = |name: &String| is_secret_variable(name) || self.host_env.concealed.contains(name);
-        let variables = self.host_env.env.iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value.clone());
-        let entries = self.project().into_iter().flat_map(Path::read_dir).flatten().flatten();
-        let files = entries.map(|entry| entry.path()).filter(|path| self.is_secret(path) && path.is_file());
-        let texts: Vec<String> = files.filter_map(|path| read_text(&path).ok()).collect();
-        let settings = texts.iter().flat_map(|text| text.lines()).filter_map(|line| line.split_once('='));
-        let in_files = settings.filter(|(name, _)| is_secret_variable(name.trim().trim_start_matches("export ")));
-        let values = variables.chain(in_files.map(|(_, value)| value.trim().trim_matches(['"', '\'']).to_owned()));
-        let mut values: Vec<String> = values.filter(|value| may_be_secret(value)).collect();
+        let mut values = Vec::new();
+        for (name, value) in &self.host_env.env {
+            if is_secret_variable(name) || self.host_env.concealed.contains(name) {
+                values.push(value.clone());
+            }
+        }
+        values.extend(self.secrets_in_files());
+        values.retain(|value| may_be_secret(value));
         values.sort_by_key(|value| std::cmp::Reverse(value.len()));
         values
     }
 
-    /// How long an agent's hook waits for a person.
+    /// Returns the values that files such as `.env`, at the top of the project, give to secret variables.
+    fn secrets_in_files(&self) -> Vec<String> {
+        let Some(Ok(entries)) = self.project().map(Path::read_dir) else {
+            return Vec::new();
+        };
+        let mut values = Vec::new();
+        for entry in entries.flatten() {
+            let path = entry.path();
+            if !self.is_secret(&path) || !path.is_file() {
+                continue;
+            }
+            let Ok(text) = read_text(&path) else { continue };
+            for (name, value) in text.lines().filter_map(|line| line.split_once('=')) {
+                if is_secret_variable(name.trim().trim_start_matches("export ")) {
+                    values.push(value.trim().trim_matches(['"', '\'']).to_owned());
+                }
+            }
+        }
+        values
+    }
+
+    /// Returns how long an agent's hook waits for a person.
     pub fn agent_wait(&self) -> Duration {
         Duration::from_secs(self.policy.settings.agent_wait_seconds.into())
     }
 
-    /// The longest that the previews for one action can take.
+    /// Returns the longest that the previews for one action can take.
     pub fn preview_timeout(&self) -> Duration {
         Duration::from_secs(u64::from(self.policy.settings.preview_seconds) * 3)
     }
 
-    /// Whether a change to this path would need a person.
+    /// Says whether a change to this path would need a person's approval.
     pub(crate) fn guards(&self, path: &Path) -> bool {
         let guarded = self.host_env.project.as_ref().and_then(|project| project.guarded(path));
         matches!(guarded, Some(Guarded::Settings | Guarded::Hook))
     }
 
-    /// Whether no command can ever be given this path.
+    /// Says whether a path is in aforge's own folders or is an agent's hook file. No command is ever given such a path.
     pub fn is_aforges(&self, path: &Path) -> bool {
         self.host_env.own.iter().chain(&self.host_env.hook_files).any(|own| path.starts_with(own))
     }
 
+    /// Says whether a sandboxed job of this project has a port open.
     pub fn has_servers(&self) -> bool {
         !self.host_env.jobs.ports.is_empty()
     }
 
+    /// Says whether a path counts as holding secrets.
     pub fn is_secret(&self, path: &Path) -> bool {
         self.host_env.is_secret(path)
     }
 
-    /// Whether text is a request in words, and not a command.
+    /// Says whether text is a request in words, and not a command.
     pub fn is_prose(&self, text: &str) -> bool {
         aforge_inspect::is_prose(text, &self.host_env, &self.tools)
     }
 
-    /// The address of the judge, if that is another process.
+    /// Returns the address of the judge, if that is another process. A team's server comes before the settings.
     pub fn remote_judge(&self) -> Option<&str> {
-        let named = || self.policy.settings.judge.as_ref().map(|judge| &judge.url);
-        self.joined.as_ref().and_then(|joined| joined.membership.urls.first()).or_else(named).map(String::as_str)
+        if let Some(joined) = &self.joined
+            && let Some(url) = joined.membership.urls.first()
+        {
+            return Some(url);
+        }
+        self.policy.settings.judge.as_ref().map(|judge| judge.url.as_str())
     }
 
-    /// Whether a path lies in the project, or in a folder that the policy makes writable.
+    /// Says whether a path lies in the project, or in a folder that the policy makes writable.
     pub fn includes(&self, path: &Path) -> bool {
-        self.project()
-            .into_iter()
-            .chain(self.policy.settings.writable.iter().map(PathBuf::as_path))
-            .any(|folder| path.starts_with(folder))
+        if self.project().is_some_and(|root| path.starts_with(root)) {
+            return true;
+        }
+        self.policy.settings.writable.iter().any(|folder| path.starts_with(folder))
     }
 
+    /// Says whether a path is hidden from commands, by the settings or because it is aforge's own.
     pub fn hides(&self, path: &Path) -> bool {
         self.host_env.hidden.iter().chain(&self.host_env.own).any(|hidden| path.starts_with(hidden))
     }
 
-    /// Whether the command may leave a job running.
+    /// Says whether the action may leave a job running.
     pub fn may_detach(&self, action: &Action) -> bool {
         self.inspect(action).iter().any(|effect| effect.kind == EffectKind::Detach)
     }
 
+    /// Works out, without running the script, the state in which it would leave its shell.
     pub fn final_shell_state(&self, script: &str) -> FinalShellState {
         aforge_inspect::final_shell_state(script, &self.cwd, &self.host_env, &self.tools)
     }

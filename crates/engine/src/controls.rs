@@ -13,8 +13,8 @@ use crate::{Engine, EngineError, ProjectContext};
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Engine {
-    /// Stops first and records afterwards, so that a broken vault cannot keep anything running. On a member of a team it
-    /// stops only that machine.
+    /// Halts every action. The halt comes before its record, so that a broken vault cannot keep anything running. On a
+    /// member of a team, only that machine is halted.
     pub fn halt(&self, by: String) -> Result<(), EngineError> {
         self.folders.create()?;
         self.halt.switch_on().map_err(EngineError::state(&self.folders.state))?;
@@ -25,24 +25,30 @@ impl Engine {
         self.halt.settle(true).map_err(EngineError::state(&self.folders.state))
     }
 
+    /// Ends a halt. The halt stays if its end cannot be recorded.
     pub fn resume(&self, by: String) -> Result<(), EngineError> {
         self.record_halt("resume", Event::Resume { by }).map_err(|cause| EngineError::StillHalted(cause.into()))?;
         self.halt.settle(false).map_err(EngineError::state(&self.folders.state))
     }
 
     fn record_halt(&self, purpose: &str, event: Event) -> Result<(), EngineError> {
-        match self.joined {
-            Some(_) => self.note_in_team(purpose),
-            None => Ok(self.vault()?.record(event).map(drop)?),
+        if self.joined.is_some() {
+            return self.note_in_team(purpose);
         }
+        self.vault()?.record(event)?;
+        Ok(())
     }
 
-    /// From a member, for every machine.
+    /// Asks the team's server to halt or resume every machine in the team.
     pub fn halt_team(&self, is_on: bool) -> Result<(), EngineError> {
-        Ok(self.joined.as_ref().ok_or(EngineError::NoTeam)?.team.call("halt", &is_on)?)
+        let Some(joined) = &self.joined else {
+            return Err(EngineError::NoTeam);
+        };
+        Ok(joined.team.call("halt", &is_on)?)
     }
 
-    /// Lets the project's policy files loosen, as they now stand, or takes that back. Returns the files.
+    /// Trusts the project's policy files as they now stand, so that they may loosen the policy, or withdraws that
+    /// trust. Returns the paths of the files that are now trusted.
     pub fn trust(&self, context: &ProjectContext, is_trusted: bool) -> Result<Vec<PathBuf>, EngineError> {
         let root = context.project().ok_or(EngineError::NoProject)?;
         let mut files = if is_trusted { PolicyFiles::of_project(root, &self.folders)? } else { PolicyFiles::default() };
@@ -54,7 +60,8 @@ impl Engine {
         Ok(files.all().map(|source| source.path.clone()).collect())
     }
 
-    /// Call this with one thread, and with no database open.
+    /// Starts a background job, and returns twice: once in the caller and once in the job's worker. Call this with one
+    /// thread, and with no database open.
     pub fn detach(&self, context: &ProjectContext, command: &str) -> Result<Detached, EngineError> {
         self.folders.create()?;
         self.jobs
@@ -62,19 +69,20 @@ impl Engine {
             .map_err(EngineError::state(&self.folders.state))
     }
 
-    /// Returns once the job has gone.
+    /// Stops the job whose id starts with `prefix`, and returns once it has gone.
     pub fn cancel(&self, prefix: &str) -> Result<Job, EngineError> {
         let prefix = prefix.trim().to_lowercase();
-        let named = || -> Vec<Job> {
+        let matching_jobs = || -> Vec<Job> {
             self.jobs.list().into_iter().filter(|job| !prefix.is_empty() && job.id.starts_with(&prefix)).collect()
         };
-        let job = match <[Job; 1]>::try_from(named()) {
+        let job = match <[Job; 1]>::try_from(matching_jobs()) {
             Ok([job]) => job,
             Err(none) if none.is_empty() => return Err(EngineError::NoSuchJob(prefix)),
             Err(_) => return Err(EngineError::AmbiguousRun(prefix)),
         };
-        let started = self.jobs.cancel(&job).map(|()| Instant::now()).map_err(EngineError::Cancel)?;
-        while !named().is_empty() {
+        self.jobs.cancel(&job).map_err(EngineError::Cancel)?;
+        let started = Instant::now();
+        while !matching_jobs().is_empty() {
             if started.elapsed() > CANCEL_TIMEOUT {
                 return Err(EngineError::Cancel(std::io::ErrorKind::TimedOut.into()));
             }
@@ -83,13 +91,18 @@ impl Engine {
         Ok(job)
     }
 
+    /// Forgets old snapshots in every project. Each keeps the limits that it last ran with, unless others are given.
     pub fn collect(&self, days: Option<u32>, mib: Option<u32>) -> Result<Collected, EngineError> {
         Ok(self.snapshots.collect(days, mib)?)
     }
 }
 
-/// The name is only what the environment claims. The number is the kernel's word.
+/// Names the person who runs this process, for a receipt. The name is only what the environment claims, but the user id
+/// comes from the kernel.
 pub fn person() -> String {
     let user = rustix::process::getuid().as_raw();
-    std::env::var("USER").map_or_else(|_| format!("uid {user}"), |name| format!("{name} (uid {user})"))
+    match std::env::var("USER") {
+        Ok(name) => format!("{name} (uid {user})"),
+        Err(_) => format!("uid {user}"),
+    }
 }

@@ -9,6 +9,7 @@ use aforge_sandbox::SandboxError;
 use aforge_snapshot::SnapshotError;
 use aforge_vault::{TicketError, VaultError};
 
+/// A failure of aforge itself, with a message for the person who must put it right.
 #[derive(Debug, thiserror::Error)]
 pub enum EngineError {
     #[error("cannot find your home folder; set HOME")]
@@ -88,18 +89,22 @@ pub enum EngineError {
 }
 
 impl EngineError {
+    /// Returns a function for `map_err` that reports a failure to keep aforge's state at `path`.
     pub fn state(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::State { path: path.to_owned(), source }
     }
 
+    /// Returns a function for `map_err` that reports a failure to write `path`.
     pub fn write(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::Write { path: path.to_owned(), source }
     }
 
+    /// Returns a function for `map_err` that reports a problem in the coding agent's settings at `path`.
     pub fn agent_settings<E: ToString>(path: &Path) -> impl FnOnce(E) -> Self {
         move |problem| Self::AgentSettings { path: path.to_owned(), problem: problem.to_string() }
     }
 
+    /// Returns a function for `map_err` that reports a failure to read `path`.
     pub fn read(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::Read { path: path.to_owned(), source }
     }

@@ -11,23 +11,29 @@ use aforge_snapshot::{Change, Node, Store};
 
 const MAX_GIT_FILE_BYTES: u64 = 1 << 20;
 
-/// `project` must have been looked at before the run, so that it knows where the hooks then were.
+/// Returns the changes that must be put back. `project` must have been surveyed before the run, so that it knows where
+/// the hooks then were.
 pub(crate) fn violations(store: &Store, changes: &[Change], project: &Project, unguarded: &[PathBuf]) -> Vec<Change> {
-    let mut offending_folder: Option<&Path> = None;
-    let unapproved = changes.iter().filter(|change| !unguarded.iter().any(|free| change.path.starts_with(free)));
-    let violations = unapproved.filter(|change| {
-        // Putting back a folder that became a symlink means putting back what was in it.
-        let is_inside = offending_folder.is_some_and(|folder| change.path.starts_with(folder));
-        let offends = is_inside || is_violation(store, change, project);
-        if offends && !is_inside {
-            offending_folder = Some(&change.path);
+    let mut violations = Vec::new();
+    let mut last_violation: Option<&Path> = None;
+    for change in changes {
+        if unguarded.iter().any(|approved| change.path.starts_with(approved)) {
+            continue;
         }
-        offends
-    });
-    violations.cloned().collect()
+        // Putting back a folder that became a symlink means putting back what was in it.
+        if last_violation.is_some_and(|folder| change.path.starts_with(folder)) {
+            violations.push(change.clone());
+            continue;
+        }
+        if is_violation(store, change, project) {
+            last_violation = Some(&change.path);
+            violations.push(change.clone());
+        }
+    }
+    violations
 }
 
-/// Changes whenever one of the usual guarded files does. It is far cheaper than a scan.
+/// Returns a value that changes whenever one of the usual guarded files does. Taking it is far cheaper than a scan.
 pub(crate) fn fingerprint(project: &Project) -> Vec<(u64, i64, i64)> {
     let paths = project.guarded_paths();
     let within = paths.iter().flat_map(std::fs::read_dir).flatten().flatten().take(1024).map(|entry| entry.path());
@@ -36,26 +42,42 @@ pub(crate) fn fingerprint(project: &Project) -> Vec<(u64, i64, i64)> {
 }
 
 fn is_violation(store: &Store, change: &Change, project: &Project) -> bool {
-    let bytes = |node: &Option<Node>| store.contents(node.as_ref()?, MAX_GIT_FILE_BYTES).ok()?;
+    let Some(guarded) = project.guarded(&change.path) else {
+        return false;
+    };
+    if guarded == Guarded::Settings {
+        return true;
+    }
     // Less of git's machinery runs less code. A whole repository that goes is a loss like any other, and can be undone.
-    match (project.guarded(&change.path), &change.after) {
-        (None, _) => false,
-        (Some(Guarded::Settings), _) => true,
-        (Some(Guarded::Hook), None) => project
-            .hooks_folder()
-            .is_some_and(|hooks| change.path.starts_with(hooks) && hooks.parent().is_some_and(Path::exists)),
-        (Some(_), None | Some(Node::Folder(_))) => false,
-        (Some(Guarded::Hook), _) | (Some(_), Some(Node::Link(_))) => true,
-        (Some(Guarded::OnTheWay), after) => {
-            after == &Some(Node::Omitted) || (matches!(after, Some(Node::Unsaved { .. })) && change.path.is_dir())
+    let Some(after) = &change.after else {
+        return guarded == Guarded::Hook && is_in_surviving_hooks_folder(&change.path, project);
+    };
+    if matches!(after, Node::Folder(_)) {
+        return false;
+    }
+    if matches!(after, Node::Link(_)) {
+        return true;
+    }
+    let contents = |node: &Node| store.contents(node, MAX_GIT_FILE_BYTES).ok().flatten();
+    match guarded {
+        Guarded::Settings | Guarded::Hook => true,
+        Guarded::OnTheWay => *after == Node::Omitted || (matches!(after, Node::Unsaved { .. }) && change.path.is_dir()),
+        Guarded::GitConfig => {
+            let Some(new) = contents(after) else { return true };
+            let old = change.before.as_ref().and_then(contents).unwrap_or_default();
+            !is_harmless_git_config_change(&change.path, &old, &new)
         }
-        (Some(Guarded::GitConfig), _) => bytes(&change.after).is_none_or(|after| {
-            !is_harmless_git_config_change(&change.path, &bytes(&change.before).unwrap_or_default(), &after)
-        }),
-        (Some(Guarded::GitPointer), _) => {
-            bytes(&change.after).is_none_or(|text| !points_into_repository(&change.path, &text, project))
+        Guarded::GitPointer => {
+            let Some(text) = contents(after) else { return true };
+            !points_into_repository(&change.path, &text, project)
         }
     }
+}
+
+/// Says whether a path is in the project's hooks folder, and the folder above that one still exists.
+fn is_in_surviving_hooks_folder(path: &Path, project: &Project) -> bool {
+    let Some(hooks) = project.hooks_folder() else { return false };
+    path.starts_with(hooks) && hooks.parent().is_some_and(Path::exists)
 }
 
 /// Submodules and linked work trees point at a folder inside a `.git`, where the guard applies too.

@@ -10,32 +10,40 @@ use ureq::typestate::AgentScope;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Call this before any client is made. Every TLS library in the binary then uses the one provider.
+/// Makes every TLS library in the binary use the same provider. Call this before any client is made.
 #[expect(deprecated, reason = "ring has no post-quantum exchange, but builds in a fraction of the other's time")]
 pub fn choose_tls_provider() {
     // It fails only if it has been done already.
     let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
 }
 
-/// It follows no redirect, since it may carry a token.
+/// Returns the settings that all clients share. A client follows no redirect, since its request may carry a token.
 pub(crate) fn configuration(timeout: Duration) -> ConfigBuilder<AgentScope> {
     choose_tls_provider();
     ureq::Agent::config_builder().timeout_global(Some(timeout)).max_redirects(0).http_status_as_error(false)
 }
 
-/// Uses the environment's proxy, except for this machine.
+/// Returns a client for `url`. The client uses the environment's proxy, unless `url` is on this machine.
 pub fn client_for(url: &str, timeout: Duration) -> ureq::Agent {
     let is_local = host_of(url).is_some_and(|host| is_loopback(&host));
-    configuration(timeout).proxy(ureq::Proxy::try_from_env().filter(|_| !is_local)).build().into()
+    let proxy = if is_local { None } else { ureq::Proxy::try_from_env() };
+    configuration(timeout).proxy(proxy).build().into()
 }
 
-/// With its port. `None` unless the address is one of HTTP.
+/// Returns the host of an HTTP or HTTPS address, with its port if it names one. Any other text gives `None`.
 pub fn host_of(url: &str) -> Option<String> {
-    let uri = url.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")))?;
-    Some(format!("{}{}", uri.host()?, uri.port().map(|port| format!(":{port}")).unwrap_or_default()))
+    let uri = url.parse::<Uri>().ok()?;
+    if !matches!(uri.scheme_str(), Some("http" | "https")) {
+        return None;
+    }
+    let host = uri.host()?;
+    match uri.port() {
+        Some(port) => Some(format!("{host}:{port}")),
+        None => Some(host.to_owned()),
+    }
 }
 
-/// It uses no proxy. `authorities`, as PEM, stand in for the public ones.
+/// Returns a client that uses no proxy. If `authorities` holds PEM certificates, they replace the public ones.
 pub(crate) fn client_with_token(timeout: Duration, authorities: Option<&str>) -> ureq::Agent {
     let certificates = |pem: &str| {
         let items = ureq::tls::parse_pem(pem.as_bytes()).flatten();

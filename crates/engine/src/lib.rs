@@ -78,17 +78,37 @@ pub use waiting::{MayBeHeld, Retried, TimedWait, Waited, retry_while_held};
 pub use well::Well;
 pub use witnesses::{KnownWitness, NotCosigned};
 
-/// `None` if it is unset or blank.
+/// Returns the trimmed value of an environment variable, or `None` if it is unset or blank.
 pub fn variable(name: &str) -> Option<String> {
-    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    if value.is_empty() {
+        return None;
+    }
+    Some(value)
 }
 
+/// Returns the sandbox tier that `AFORGE_SANDBOX` asks for, or `None` if the choice is left to aforge.
+fn wanted_tier() -> Result<Option<Tier>, EngineError> {
+    let Some(name) = variable("AFORGE_SANDBOX") else {
+        return Ok(None);
+    };
+    if name.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    let tier = name.parse().map_err(|_| EngineError::UnknownTier(name))?;
+    Ok(Some(tier))
+}
+
+/// The handle through which every action is judged, run and recorded. Clones share their sessions and judge.
 #[derive(Clone)]
 pub struct Engine {
+    /// The folders that hold aforge's state and settings.
     pub folders: Folders,
+    /// The sandbox in which commands run.
     pub sandbox: Sandbox,
+    /// The register of running jobs.
     pub jobs: Jobs,
-    /// Where the vault and the plans are, if not in files.
+    /// The database that holds the vault and the plans. Without one, they are kept in files.
     pub database: Option<DatabaseUrl>,
     /// Whether a vault file is opened even when it has moved, and so is out of date.
     opens_moved_vault: bool,
@@ -102,15 +122,16 @@ pub struct Engine {
     /// The address of upstream arifOS.
     upstream: Option<String>,
     integrations: &'static dyn Integrations,
-    /// Those that the person named to this process. Each gets the default card if it has none.
+    /// The models that the person named to this process. Each gets the default card if it has none.
     named_models: Vec<String>,
 }
 
 impl Engine {
-    /// Touches nothing on the disk. With no tier wanted, the strongest available is used.
+    /// Makes an engine without touching the disk. If no tier is wanted, the strongest available is used.
     pub fn new(folders: Folders, wanted: Option<Tier>, integrations: &'static dyn Integrations) -> Self {
         let state = |name: &str| -> PathBuf { folders.state.join(name) };
-        let (halt, snapshots) = (Halt::new(state("halted")), Snapshots::new(state("snapshots")));
+        let halt = Halt::new(state("halted"));
+        let snapshots = Snapshots::new(state("snapshots"));
         Self {
             sandbox: Sandbox::new(wanted, &folders.state),
             jobs: Jobs::new(&folders.state),
@@ -129,16 +150,18 @@ impl Engine {
         }
     }
 
+    /// Makes an engine with the folders, sandbox tier and database that the environment names, and the team that this
+    /// machine has joined.
     pub fn from_environment(
         reads_upstream_names: bool,
         integrations: &'static dyn Integrations,
     ) -> Result<Self, EngineError> {
-        let wanted = std::env::var_os("AFORGE_SANDBOX").map(|name| name.to_string_lossy().trim().to_owned());
-        let wanted = wanted.filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case("auto"));
-        let wanted = wanted.map(|name| name.parse().map_err(|_| EngineError::UnknownTier(name))).transpose()?;
+        let wanted = wanted_tier()?;
         let upstream = variable("ARIFOS_MCP_URL");
-        let mut engine = Self { upstream, reads_upstream_names, ..Self::new(Folders::locate()?, wanted, integrations) };
-        if !variable("AFORGE_WATCH").is_some_and(|value| value.eq_ignore_ascii_case("off")) {
+        let folders = Folders::locate()?;
+        let mut engine = Self { upstream, reads_upstream_names, ..Self::new(folders, wanted, integrations) };
+        let is_watching_off = variable("AFORGE_WATCH").is_some_and(|value| value.eq_ignore_ascii_case("off"));
+        if !is_watching_off {
             engine.snapshots = engine.snapshots.with_watchers();
         }
         let database = engine.variable(DatabaseUrl::VARIABLE, &["POSTGRES_URL", "DATABASE_URL"]);
@@ -150,11 +173,19 @@ impl Engine {
         }
     }
 
-    /// Upstream's names are generic, and so are taken to be those of the user's own application unless asked for.
+    /// Returns the variable `own`, or else the first of `upstreams` that is set. Upstream's names are generic and may
+    /// belong to the user's own application, so they are read only if the user asked for that.
     pub fn variable(&self, own: &str, upstreams: &[&str]) -> Option<String> {
-        variable(own).or_else(|| upstreams.iter().filter(|_| self.reads_upstream_names).find_map(|name| variable(name)))
+        if let Some(value) = variable(own) {
+            return Some(value);
+        }
+        if !self.reads_upstream_names {
+            return None;
+        }
+        upstreams.iter().find_map(|name| variable(name))
     }
 
+    /// Returns an engine that keeps its vault in the database, and obeys a halt that is recorded there.
     fn sharing(self, url: DatabaseUrl) -> Self {
         let engine = Self { database: Some(url), ..self };
         let asked = engine.clone();
@@ -162,31 +193,37 @@ impl Engine {
         Self { halt: engine.halt.clone().also_asking(ask, || !aforge_vault::is_writing()), ..engine }
     }
 
-    /// The same with its own files, whatever database is named.
+    /// Returns a copy of this engine that uses its own files, whatever database is named.
     #[must_use]
     pub fn unshared(&self) -> Self {
         Self { database: None, opens_moved_vault: true, ..self.clone() }
     }
 
+    /// Returns a copy of this engine in which each named model gets the default card if it has none.
     pub fn with_models(&self, named: impl IntoIterator<Item = String>) -> Self {
         Self { named_models: named.into_iter().collect(), ..self.clone() }
     }
 
+    /// Opens the vault. A vault file that has moved to a database is out of date, and is refused.
     pub fn vault(&self) -> Result<Vault, EngineError> {
         self.folders.create()?;
         let team = self.joined.as_ref().map(|joined| joined.team.clone());
         let vault = Vault::open_in(self.database.as_ref(), &self.folders.state.join("vault.db"))?;
         let needs_own = self.database.is_none() && team.is_none() && !self.opens_moved_vault;
-        if needs_own && vault.has_moved()? { Err(VaultError::Moved.into()) } else { Ok(vault.in_team(team)) }
+        if needs_own && vault.has_moved()? {
+            return Err(VaultError::Moved.into());
+        }
+        Ok(vault.in_team(team))
     }
 
-    /// Whether the vault is in a database that this process was not told of. Makes no vault where there is none.
+    /// Says whether the vault has moved to a database that this process was not told of. Asking makes no vault where
+    /// there is none.
     pub fn has_lost_its_vault(&self) -> bool {
         self.folders.state.join("vault.db").exists()
             && matches!(self.vault(), Err(EngineError::Vault(VaultError::Moved)))
     }
 
-    /// It has a key and a memory of its own, and needs no ledger here.
+    /// Opens this machine's witness for the given logs. A witness has its own key and state, and needs no ledger here.
     pub fn witness(&self, logs: Vec<String>) -> Result<Witness, EngineError> {
         self.folders.create()?;
         Ok(Witness::open(&self.folders.state, logs)?)
@@ -197,24 +234,27 @@ impl Engine {
         self.folders.settings.join("aforge.toml")
     }
 
+    /// Returns the sandbox tier at which commands run.
     pub fn tier(&self) -> Result<Tier, EngineError> {
         Ok(self.sandbox.tier()?)
     }
 
+    /// Says whether the address of an upstream arifOS is set.
     pub fn has_upstream(&self) -> bool {
         self.upstream.is_some()
     }
 
+    /// Says whether a halt is in force. This may ask the database or the team's server.
     pub fn is_halted(&self) -> bool {
         self.halt.is_on()
     }
 
-    /// Whether this member has halted itself, which no worker knows of.
+    /// Says whether this member of a team has halted itself, which no worker knows of.
     pub fn is_halted_alone(&self) -> bool {
         self.joined.is_some() && self.halt.has_flag()
     }
 
-    /// Never waits for a server, so it suits a loop that asks again and again.
+    /// Says whether a halt has been seen. This never waits for a server, so it suits a polling loop.
     pub fn was_seen_halted(&self) -> bool {
         self.halt.was_seen_on()
     }

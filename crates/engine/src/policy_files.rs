@@ -11,20 +11,23 @@ use crate::{EngineError, Folders, read_text};
 const SETTINGS_FILE: &str = "aforge.toml";
 const TRUST_HEADER: &str = "aforge trust v1";
 
-/// The files of one owner.
+/// The text of some policy files, before they are compiled.
 #[derive(Default, Clone)]
 pub(crate) struct PolicyFiles {
+    /// The aforge.toml and Cedar files.
     pub rules: Vec<Source>,
+    /// The files that describe programs.
     pub tools: Vec<Source>,
 }
 
 impl PolicyFiles {
-    /// Relative paths start at the project, so that one line can hide the same folder in every project.
+    /// Reads the user's own files. Their relative paths start at the project, so that one line can hide the same folder
+    /// in every project.
     pub(crate) fn of_user(folders: &Folders, project: Option<&Path>) -> Result<Self, EngineError> {
         Self::read(&folders.settings.join(SETTINGS_FILE), &folders.settings, project.unwrap_or(&folders.home))
     }
 
-    /// They are trusted only while all of them are exactly as the person last saw them.
+    /// Reads a project's files. They are trusted only while all of them are exactly as the person last saw them.
     pub(crate) fn of_project(root: &Path, folders: &Folders) -> Result<Self, EngineError> {
         let mut files = Self::read(&root.join(SETTINGS_FILE), &root.join(".aforge"), root)?;
         let is_trusted = files.all().next().is_some()
@@ -37,37 +40,52 @@ impl PolicyFiles {
         let source = |path: PathBuf| {
             Ok::<_, EngineError>(Source { text: read_text(&path)?, path, base: base.to_owned(), trusted: true })
         };
-        let settings = settings.symlink_metadata().is_ok().then(|| settings.to_owned());
-        Ok(Self {
-            rules: settings.into_iter().chain(files_in(folder, "cedar")?).map(source).collect::<Result<_, _>>()?,
-            tools: files_in(&folder.join("tools"), "toml")?.into_iter().map(source).collect::<Result<_, _>>()?,
-        })
+        let mut rule_paths = Vec::new();
+        if settings.symlink_metadata().is_ok() {
+            rule_paths.push(settings.to_owned());
+        }
+        rule_paths.extend(files_in(folder, "cedar")?);
+
+        let mut files = Self::default();
+        for path in rule_paths {
+            files.rules.push(source(path)?);
+        }
+        for path in files_in(&folder.join("tools"), "toml")? {
+            files.tools.push(source(path)?);
+        }
+        Ok(files)
     }
 
+    /// Returns the rule files and then the tool files.
     pub(crate) fn all(&self) -> impl Iterator<Item = &Source> {
         self.rules.iter().chain(&self.tools)
     }
 
+    /// Marks every file as trusted or untrusted, in memory only.
     pub(crate) fn set_trusted(&mut self, is_trusted: bool) {
-        self.rules.iter_mut().chain(&mut self.tools).for_each(|source| source.trusted = is_trusted);
+        for source in self.rules.iter_mut().chain(&mut self.tools) {
+            source.trusted = is_trusted;
+        }
     }
 
+    /// Returns these files followed by `later`.
     pub(crate) fn and(mut self, later: Self) -> Self {
         self.rules.extend(later.rules);
         self.tools.extend(later.tools);
         self
     }
 
-    /// A tool file can call anything harmless, so an untrusted one is left out.
+    /// Builds the policy and the tool catalog. A tool file can call anything harmless, so an untrusted one is left out.
     pub(crate) fn compile(&self, home: &Path) -> Result<(Policy, Catalog), PolicyError> {
-        let (mut policy, mut catalog) = (Policy::new(&self.rules, home)?, Catalog::default());
+        let mut policy = Policy::new(&self.rules, home)?;
+        let mut catalog = Catalog::default();
         for source in &self.tools {
-            match source.trusted {
-                true => catalog.add(&source.text).map_err(|error| PolicyError::in_toml(source, &error))?,
-                false => policy
-                    .ignored
-                    .push(format!("the tool file {}", source.path.file_name().unwrap_or_default().display())),
+            if !source.trusted {
+                let name = source.path.file_name().unwrap_or_default();
+                policy.ignored.push(format!("the tool file {}", name.display()));
+                continue;
             }
+            catalog.add(&source.text).map_err(|error| PolicyError::in_toml(source, &error))?;
         }
         Ok((policy, catalog))
     }
@@ -78,22 +96,23 @@ impl PolicyFiles {
         format!("{TRUST_HEADER}\n{}\n", Digest::of_bytes(contents.as_bytes()))
     }
 
-    /// Changes with their text and with their trust.
+    /// Returns a digest that changes when the files' text changes, and when their trust does.
     pub(crate) fn fingerprint(&self) -> Digest {
-        Digest::of_bytes(
-            format!("{}{}", self.trust_note(), self.all().filter(|source| source.trusted).count()).as_bytes(),
-        )
+        let trusted = self.all().filter(|source| source.trusted).count();
+        Digest::of_bytes(format!("{}{trusted}", self.trust_note()).as_bytes())
     }
 
+    /// Returns the digest of the files' paths and text, for the receipt that records their trust.
     pub(crate) fn digest(&self) -> Digest {
         Digest::of_bytes(self.trust_note().as_bytes())
     }
 
+    /// Stores that the person trusts these files as they stand for the project at `root`, or that they trust none.
     pub(crate) fn remember_trust(&self, root: &Path, folders: &Folders, is_trusted: bool) -> Result<(), EngineError> {
-        let (file, note) = (trust_file(root, folders), if is_trusted { self.trust_note() } else { String::new() });
-        std::fs::create_dir_all(file.parent().unwrap_or(&file))
-            .and_then(|()| std::fs::write(&file, note))
-            .map_err(EngineError::state(&file))
+        let file = trust_file(root, folders);
+        let note = if is_trusted { self.trust_note() } else { String::new() };
+        std::fs::create_dir_all(file.parent().unwrap_or(&file)).map_err(EngineError::state(&file))?;
+        std::fs::write(&file, note).map_err(EngineError::state(&file))
     }
 }
 
@@ -101,7 +120,8 @@ fn trust_file(root: &Path, folders: &Folders) -> PathBuf {
     folders.state.join("trusted").join(Digest::of_bytes(root.as_os_str().as_encoded_bytes()).as_str())
 }
 
-/// Editors' hidden lock and backup files are passed over.
+/// Lists a folder's files that have the extension, in order. Hidden files, such as editors' locks and backups, are left
+/// out.
 pub fn files_in(folder: &Path, extension: &str) -> Result<Vec<PathBuf>, EngineError> {
     if !folder.is_dir() {
         return Ok(Vec::new());

@@ -1,7 +1,7 @@
 //! Tries a policy on its own examples and on the past, and learns rules from what a person keeps approving.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use aforge_core::{
     Action, Actor, Decision, Effect, EffectKind, Event, Evidence, Operation, Place, Receipt, RecordedRequest, RuleId,
@@ -12,52 +12,66 @@ use aforge_vault::VaultError;
 
 use crate::{Engine, EngineError, PERSON, ProjectContext, read_text};
 
+/// The result of trying one example from the settings or from a tool file.
 pub struct ExampleResult {
+    /// The example's command.
     pub command: String,
+    /// The decision or the effects that the example expects.
     pub expected: String,
+    /// The decision or the effects that the policy gives.
     pub found: String,
+    /// The reason in the judge's ruling.
     pub reason: String,
 }
 
 /// A past decision that would now be different.
 pub struct Replayed {
+    /// The id of the receipt that records the decision.
     pub receipt: String,
+    /// The command that was judged.
     pub command: String,
+    /// The decision at the time.
     pub then: Decision,
+    /// The ruling that the policy gives now.
     pub now: Ruling,
 }
 
+/// A setting that would allow something that the person keeps approving.
 pub struct Suggestion {
-    /// Such as `commands.allow`.
+    /// The name of the setting, such as `commands.allow`.
     pub setting: &'static str,
+    /// The value to add to the setting.
     pub value: String,
+    /// The number of times that the person approved what the setting allows.
     pub approvals: usize,
 }
 
 impl Engine {
-    /// The policy on the disk as it would be once trusted, with `candidate` laid over it or in place of its namesake.
+    /// Returns a context with the policy on the disk as it would be once trusted. The file `candidate` is added to that
+    /// policy, or replaces the file at the same path.
     pub fn trial_context(&self, cwd: &Path, candidate: Option<&Path>) -> Result<ProjectContext, EngineError> {
         let here = self.context(cwd)?;
-        let base = here.project().unwrap_or(&here.cwd).to_owned();
-        let source = |path: &Path| {
-            Ok::<_, EngineError>(Source {
-                text: read_text(path)?,
-                path: aforge_inspect::real_path(&std::path::absolute(path).map_err(EngineError::read(path))?),
-                base,
-                trusted: true,
-            })
-        };
-        let candidate = candidate.map(source).transpose()?;
+        let mut added = None;
+        if let Some(path) = candidate {
+            let text = read_text(path)?;
+            let absolute = std::path::absolute(path).map_err(EngineError::read(path))?;
+            let base = here.project().unwrap_or(&here.cwd).to_owned();
+            added = Some(Source { text, path: aforge_inspect::real_path(&absolute), base, trusted: true });
+        }
         self.context_with(here.cwd, |files| {
             files.set_trusted(true);
-            files.rules.retain(|source| candidate.as_ref().is_none_or(|candidate| candidate.path != source.path));
-            files.rules.extend(candidate);
+            if let Some(added) = added {
+                files.rules.retain(|source| source.path != added.path);
+                files.rules.push(added);
+            }
         })
     }
 
-    /// Decides again each recorded action of the project context's project. Returns how many there were, and those that differ.
+    /// Judges again each recorded action of the context's project. Returns how many there were, and those that differ.
     pub fn replay(&self, context: &ProjectContext) -> Result<(usize, Vec<Replayed>), EngineError> {
-        let (contained, mut count, mut changed) = (self.sandbox.contains()?, 0, Vec::new());
+        let contained = self.sandbox.contains()?;
+        let mut count = 0;
+        let mut changed = Vec::new();
         self.each_receipt(|Receipt { id, event, .. }| {
             let (Event::Intent { request, .. } | Event::Refusal { request, .. }) = event else { return };
             let judged: Vec<_> =
@@ -69,7 +83,7 @@ impl Engine {
             }
             count += 1;
             let then = judged.iter().map(|finding| finding.verdict.decision()).max().unwrap_or(Decision::Allow);
-            let (action, effects) = as_it_was(context, &request);
+            let (action, effects) = recorded_action(context, &request);
             let now = context.judge(&action, effects, contained, &Evidence::of_local_user()).ruling;
             if now.decision != then {
                 changed.push(Replayed { receipt: id, command: request.command, then, now });
@@ -78,25 +92,29 @@ impl Engine {
         Ok((count, changed))
     }
 
-    /// Rules for what was approved at least `least` times in this project, never denied, and is still held.
+    /// Suggests rules for what was approved at least `least` times in this project, never denied, and is still held.
     pub fn suggest(&self, context: &ProjectContext, least: usize) -> Result<Vec<Suggestion>, EngineError> {
-        let (mut rules_of_ticket, mut approvals, mut denied) = (HashMap::new(), BTreeMap::new(), HashSet::new());
+        let mut rules_of_ticket = HashMap::new();
+        let mut approvals = BTreeMap::new();
+        let mut denied = HashSet::new();
         let contained = self.sandbox.contains()?;
         self.each_receipt(|receipt| match receipt.event {
             Event::Refusal { request, ticket: Some(ticket), .. } if request.project.as_deref() == context.project() => {
                 rules_of_ticket.entry(ticket).or_insert_with(|| {
-                    let (action, effects) = as_it_was(context, &request);
+                    let (action, effects) = recorded_action(context, &request);
                     narrowest_rules(&context.judge(&action, effects, contained, &Evidence::of_local_user()).ruling)
                 });
             }
             Event::Approve { ticket, .. } => {
-                rules_of_ticket
-                    .get(&ticket)
-                    .into_iter()
-                    .flatten()
-                    .for_each(|rule| *approvals.entry(rule.clone()).or_insert(0) += 1);
+                let Some(rules) = rules_of_ticket.get(&ticket) else { return };
+                for rule in rules {
+                    *approvals.entry(rule.clone()).or_insert(0) += 1;
+                }
             }
-            Event::Deny { ticket, .. } => denied.extend(rules_of_ticket.get(&ticket).into_iter().flatten().cloned()),
+            Event::Deny { ticket, .. } => {
+                let Some(rules) = rules_of_ticket.get(&ticket) else { return };
+                denied.extend(rules.iter().cloned());
+            }
             _ => {}
         })?;
         let earned = approvals.into_iter().filter(|(rule, approvals)| *approvals >= least && !denied.contains(rule));
@@ -127,7 +145,8 @@ impl ProjectContext {
             }
         });
         let effects = self.tools.added_examples().map(|(command, expected)| {
-            let (ruling, mut kinds) = (ruling_on(command), expected.split_whitespace().collect::<Vec<_>>());
+            let ruling = ruling_on(command);
+            let mut kinds: Vec<_> = expected.split_whitespace().collect();
             kinds.sort_unstable();
             ExampleResult {
                 command: command.clone(),
@@ -140,12 +159,13 @@ impl ProjectContext {
     }
 }
 
-/// The recorded effects, since the files have changed since. Receipts do not keep each effect's command, so that is
-/// taken from a fresh look.
-fn as_it_was(context: &ProjectContext, request: &RecordedRequest) -> (Action, Vec<Effect>) {
+/// Rebuilds a recorded action with its recorded effects, because the files may have changed since. Receipts do not keep
+/// each effect's command, so that is taken from a fresh inspection.
+fn recorded_action(context: &ProjectContext, request: &RecordedRequest) -> (Action, Vec<Effect>) {
     let operation = Operation::Shell { script: request.command.clone() };
     let action = Action { cwd: request.cwd.clone(), ..context.action(operation, request.actor.clone()) };
-    let (fresh, mut effects) = (context.inspect(&action), request.ruling.effects.clone());
+    let fresh = context.inspect(&action);
+    let mut effects = request.ruling.effects.clone();
     for effect in &mut effects {
         let same_cause =
             || fresh.iter().filter(|other| (&other.part, &other.program) == (&effect.part, &effect.program));
@@ -157,30 +177,39 @@ fn as_it_was(context: &ProjectContext, request: &RecordedRequest) -> (Action, Ve
     (action, effects)
 }
 
-/// For each held effect, the exact command that causes it, or else the one path or host.
+/// Returns the narrowest setting and value that would allow each held effect.
 fn narrowest_rules(ruling: &Ruling) -> HashSet<(&'static str, String)> {
-    // What the user's own policy holds, no other setting lifts.
-    let held = ruling
-        .findings
-        .iter()
-        .filter(|finding| finding.verdict.decision() == Decision::Hold && !finding.rule.to_string().contains('.'));
-    let effects = held.filter_map(|finding| {
-        ruling
-            .effects
-            .iter()
-            .find(|effect| finding.effect == Some(effect.to_string()) && finding.part.as_ref() == Some(&effect.part))
-    });
-    let rule_for = |effect: &Effect| match (effect.callers().last(), effect.kind) {
-        (Some(words), _) if words.iter().any(|word| word.is_empty() || word.contains(char::is_whitespace)) => None,
-        (Some(words), _) => Some(("commands.allow", words.join(" "))),
-        (None, EffectKind::Send | EffectKind::Connect) => Some(("network.hosts", effect.target.clone())),
-        (None, kind) => {
-            (kind.changes_files() && effect.place == Place::Outside && PathBuf::from(&effect.target).is_absolute())
-                .then(|| ("paths.writable", effect.target.clone()))
+    let mut rules = HashSet::new();
+    for finding in &ruling.findings {
+        // What the user's own policy holds, no other setting lifts.
+        if finding.verdict.decision() != Decision::Hold || finding.rule.to_string().contains('.') {
+            continue;
         }
-    };
-    effects
-        .filter_map(rule_for)
-        .filter(|(_, value)| !value.contains(['*', '…']) && !value.contains("[masked]"))
-        .collect()
+        let is_held = |effect: &&Effect| {
+            finding.effect == Some(effect.to_string()) && finding.part.as_ref() == Some(&effect.part)
+        };
+        let Some(effect) = ruling.effects.iter().find(is_held) else { continue };
+        let Some((setting, value)) = rule_allowing(effect) else { continue };
+        if !value.contains(['*', '…']) && !value.contains("[masked]") {
+            rules.insert((setting, value));
+        }
+    }
+    rules
+}
+
+/// Returns the setting and value that allow the exact command that causes an effect, or else its one host or path.
+fn rule_allowing(effect: &Effect) -> Option<(&'static str, String)> {
+    if let Some(words) = effect.callers().last() {
+        if words.iter().any(|word| word.is_empty() || word.contains(char::is_whitespace)) {
+            return None;
+        }
+        return Some(("commands.allow", words.join(" ")));
+    }
+    if matches!(effect.kind, EffectKind::Send | EffectKind::Connect) {
+        return Some(("network.hosts", effect.target.clone()));
+    }
+    if effect.kind.changes_files() && effect.place == Place::Outside && Path::new(&effect.target).is_absolute() {
+        return Some(("paths.writable", effect.target.clone()));
+    }
+    None
 }

@@ -13,34 +13,47 @@ use aforge_sandbox::SecretEnv;
 
 use crate::{EngineError, Principal, ProjectContext, Request};
 
-/// Each may be named by a variable such as `GEOX_MCP_URL`.
-const UPSTREAM_ORGANS: &str = "geox wealth well aaa apex arifflow fed frame hermes chron mind memory";
+/// The names of upstream's servers. A variable such as `GEOX_MCP_URL` may give the address of each.
+const UPSTREAM_SERVERS: &str = "geox wealth well aaa apex arifflow fed frame hermes chron mind memory";
 const DATABASE_ENDINGS: [&str; 4] = ["db", "sqlite", "sqlite3", "duckdb"];
 
+/// All that is needed to start a configured server as a process.
 pub struct Launch {
+    /// The request to start the server, which the gate must admit.
     pub request: Request,
+    /// The variables and secret arguments that only the server may see.
     pub given: SecretEnv,
-    /// Where a relative path in a call may start.
+    /// The folders where a relative path in a call may start.
     folders: Vec<PathBuf>,
     project: Option<PathBuf>,
 }
 
 impl ProjectContext {
+    /// Returns every server that the settings or the environment name.
     pub fn servers(&self) -> BTreeMap<String, ServerSettings> {
-        let names = UPSTREAM_ORGANS.split(' ').map(str::to_owned).chain(self.policy.settings.servers.keys().cloned());
+        let names = UPSTREAM_SERVERS.split(' ').map(str::to_owned).chain(self.policy.settings.servers.keys().cloned());
         names.filter_map(|name| self.server(&name).map(|settings| (name, settings))).collect()
     }
 
-    /// The settings come before a variable for the same name.
+    /// Returns the settings of one server. The settings files come before a variable for the same name.
     pub fn server(&self, name: &str) -> Option<ServerSettings> {
-        self.policy.settings.servers.get(name).cloned().or_else(|| {
-            let organ = UPSTREAM_ORGANS.split(' ').find(|organ| *organ == name)?;
-            let url = self.host_env.env.get(&format!("{}_MCP_URL", organ.to_uppercase()))?.trim().trim_end_matches('/');
-            let url = if url.matches('/').count() == 2 { format!("{url}/mcp") } else { url.to_owned() };
-            (!url.is_empty()).then(|| ServerSettings::new(Endpoint::Mcp(url)))
-        })
+        if let Some(settings) = self.policy.settings.servers.get(name) {
+            return Some(settings.clone());
+        }
+        if !UPSTREAM_SERVERS.split(' ').any(|known| known == name) {
+            return None;
+        }
+        let variable = format!("{}_MCP_URL", name.to_uppercase());
+        let url = self.host_env.env.get(&variable)?.trim().trim_end_matches('/');
+        if url.is_empty() {
+            return None;
+        }
+        let has_no_path = url.matches('/').count() == 2;
+        let url = if has_no_path { format!("{url}/mcp") } else { url.to_owned() };
+        Some(ServerSettings::new(Endpoint::Mcp(url)))
     }
 
+    /// Prepares the request that starts a server, with the rights that its settings and its arguments call for.
     pub fn launch(&self, name: &str, argv: &[String], settings: &ServerSettings) -> Result<Launch, EngineError> {
         let expanded = |word: &String| {
             let in_home = |word: &str| Some(self.home().join(word.strip_prefix("~/")?).to_string_lossy().into_owned());
@@ -87,7 +100,7 @@ impl ProjectContext {
         })
     }
 
-    /// Of a folder too wide to hand over, such as the home, only the project.
+    /// Returns `folder`, or only the project inside it if `folder` is too broad to make writable, as the home is.
     fn safely_writable(&self, folder: PathBuf) -> Option<PathBuf> {
         let asks = Asks { write: as_texts(std::slice::from_ref(&folder)), ..Asks::default() };
         let effects = self.inspect(&Action {
@@ -95,90 +108,117 @@ impl ProjectContext {
             ..self.action(Operation::Shell { script: String::new() }, Actor::named("federation"))
         });
         let is_too_wide = self.hides(&folder) || effects.iter().any(|effect| effect.catastrophe.is_some());
-        if is_too_wide {
-            self.project().filter(|root| root.starts_with(&folder)).map(Path::to_owned)
-        } else {
-            Some(folder)
+        if !is_too_wide {
+            return Some(folder);
         }
+        let root = self.project()?;
+        if !root.starts_with(&folder) {
+            return None;
+        }
+        Some(root.to_owned())
     }
 }
 
 impl Launch {
-    /// What follows for the server's calls from the rights that it was started with.
+    /// Describes what calls to the server can reach, given the rights and the tier that it was started with.
     pub fn callee(&self, (rights, tier): &(Rights, Tier)) -> Callee {
-        let (network, written) = (&rights.network, || self.request.action.asks.write.iter().map(Path::new));
+        let network = &rights.network;
         let has_hosts = !(network.open.is_empty() && network.direct.is_empty() && network.credentials.is_empty());
-        let is_loose = *tier == Tier::Uncontained;
+        let is_uncontained = *tier == Tier::Uncontained;
         let in_project = |path: &Path| self.project.as_ref().is_some_and(|root| path.starts_with(root));
-        let reach = match has_hosts || is_loose || !rights.sockets.is_empty() {
-            true => Reach::Remote,
-            false if network.local.is_empty() && written().all(in_project) => Reach::Confined,
-            false => Reach::Machine,
+        let writes_only_in_project = self.request.action.asks.write.iter().map(Path::new).all(in_project);
+        let reach = if has_hosts || is_uncontained || !rights.sockets.is_empty() {
+            Reach::Remote
+        } else if network.local.is_empty() && writes_only_in_project {
+            Reach::Confined
+        } else {
+            Reach::Machine
         };
-        let writes_project = is_loose || rights.caches.iter().any(|path| in_project(path));
-        Callee {
-            reach,
-            folders: if is_loose { Vec::new() } else { as_texts(&self.folders) },
-            writes_project,
-            ..Callee::default()
-        }
+        let writes_project = is_uncontained || rights.caches.iter().any(|path| in_project(path));
+        let folders = if is_uncontained { Vec::new() } else { as_texts(&self.folders) };
+        Callee { reach, folders, writes_project, ..Callee::default() }
     }
 }
 
 fn names_secret(word: &str) -> bool {
-    word.split("${").skip(1).filter_map(|rest| rest.split(['}', ':']).next()).any(is_secret_variable)
+    variables_in(word).any(is_secret_variable)
 }
 
-/// The secrets that a server's settings give it, which nothing that it says may carry on to a caller.
+/// Returns the name in each `${NAME}` and `${NAME:-DEFAULT}` of a word.
+fn variables_in(word: &str) -> impl Iterator<Item = &str> {
+    word.split("${").skip(1).filter_map(|rest| rest.split(['}', ':']).next())
+}
+
+/// Returns the secrets that a server's settings give it. None of them may reach a caller in what the server says.
 pub fn secrets_of(settings: &ServerSettings) -> Vec<String> {
-    let given = settings.given.iter().filter(|(name, value)| {
-        names_secret(value) || is_secret_variable(&name.replace('-', "_")) || name.eq_ignore_ascii_case("authorization")
-    });
-    let named = settings
-        .endpoint
-        .words()
-        .iter()
-        .flat_map(|word| word.split("${").skip(1))
-        .filter_map(|rest| rest.split(['}', ':']).next());
-    let values = given
-        .filter_map(|(_, value)| expand_variables(value).ok())
-        .chain(named.filter(|name| is_secret_variable(name)).filter_map(|name| std::env::var(name).ok()));
-    values
-        .filter_map(|value| Some(value.split_whitespace().last()?.to_owned()))
-        .filter(|value| may_be_secret(value))
-        .collect()
+    let mut values = Vec::new();
+    for (name, value) in &settings.given {
+        let is_secret = names_secret(value)
+            || is_secret_variable(&name.replace('-', "_"))
+            || name.eq_ignore_ascii_case("authorization");
+        if is_secret && let Ok(value) = expand_variables(value) {
+            values.push(value);
+        }
+    }
+    for name in settings.endpoint.words().iter().flat_map(|word| variables_in(word)) {
+        if is_secret_variable(name)
+            && let Ok(value) = std::env::var(name)
+        {
+            values.push(value);
+        }
+    }
+    // In a value such as `Bearer TOKEN`, the secret is the last word.
+    let last_words = values.iter().filter_map(|value| value.split_whitespace().last());
+    last_words.filter(|word| may_be_secret(word)).map(str::to_owned).collect()
 }
 
 fn as_texts(paths: &[PathBuf]) -> Vec<String> {
     paths.iter().map(|path| path.to_string_lossy().into_owned()).collect()
 }
 
-/// The path in `PATH`, `--flag=PATH` or `sqlite:///PATH`.
+/// Returns the path in `PATH`, `--flag=PATH` or `sqlite:///PATH`.
 fn path_in(word: &str, cwd: &Path) -> Option<PathBuf> {
-    let value = word.split_once('=').filter(|(flag, _)| flag.starts_with('-')).map_or(word, |(_, value)| value);
+    let value = match word.split_once('=') {
+        Some((flag, value)) if flag.starts_with('-') => value,
+        _ => word,
+    };
     let value = value.strip_prefix("sqlite:///").unwrap_or(value);
-    (!value.is_empty()).then(|| real_path(&cwd.join(value)))
+    if value.is_empty() {
+        return None;
+    }
+    Some(real_path(&cwd.join(value)))
 }
 
 fn folder_named(word: &str, cwd: &Path) -> Option<PathBuf> {
     path_in(word, cwd).filter(|path| path.is_dir())
 }
 
-/// A database keeps its journal beside it.
+/// Returns the folder of the database file that a word names, because a database keeps its journal beside it.
 fn database_folder(word: &str, cwd: &Path) -> Option<PathBuf> {
-    let file = path_in(word, cwd)
-        .filter(|file| file.extension().is_some_and(|ending| DATABASE_ENDINGS.iter().any(|known| ending == *known)))?;
+    let file = path_in(word, cwd)?;
+    let extension = file.extension()?;
+    if !DATABASE_ENDINGS.iter().any(|known| extension == *known) {
+        return None;
+    }
     file.parent().filter(|folder| folder.is_dir()).map(Path::to_owned)
 }
 
-/// Replaces `${NAME}` and `${NAME:-DEFAULT}`.
+/// Replaces `${NAME}` and `${NAME:-DEFAULT}` from the environment. An unset or empty variable with no default is an
+/// error.
 pub fn expand_variables(text: &str) -> Result<String, EngineError> {
-    let Some((before, (inner, after))) =
-        text.split_once("${").and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
-    else {
+    let Some((before, rest)) = text.split_once("${") else {
         return Ok(text.to_owned());
     };
-    let (name, default) = inner.split_once(":-").map_or((inner, None), |(name, default)| (name, Some(default)));
-    let value = std::env::var(name).ok().filter(|value| !value.is_empty()).or(default.map(str::to_owned));
-    Ok(format!("{before}{}{}", value.ok_or_else(|| EngineError::Unset(name.to_owned()))?, expand_variables(after)?))
+    let Some((inner, after)) = rest.split_once('}') else {
+        return Ok(text.to_owned());
+    };
+    let (name, default) = match inner.split_once(":-") {
+        Some((name, default)) => (name, Some(default)),
+        None => (inner, None),
+    };
+    let value = match std::env::var(name) {
+        Ok(value) if !value.is_empty() => value,
+        _ => default.ok_or_else(|| EngineError::Unset(name.to_owned()))?.to_owned(),
+    };
+    Ok(format!("{before}{value}{}", expand_variables(after)?))
 }

@@ -4,7 +4,7 @@ use aforge_vault::{Break, Head, VaultError, Verified, Verifier};
 
 use crate::{Engine, EngineError};
 
-/// A broken ledger is an answer, not a failure to answer.
+/// The reason that a ledger was not verified: either it is broken, or it could not be checked.
 #[derive(Debug, thiserror::Error)]
 pub enum Unverified {
     #[error(transparent)]
@@ -16,6 +16,8 @@ pub enum Unverified {
 }
 
 impl Engine {
+    /// Checks every entry of the ledger against `key`, or the vault's own key, and against `checkpoint` if one is
+    /// given.
     pub fn verify_vault(&self, key: Option<&str>, checkpoint: Option<Head>) -> Result<Verified, Unverified> {
         let vault = self.vault()?;
         vault.insist_on_own_ledger()?;

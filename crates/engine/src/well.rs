@@ -28,6 +28,7 @@ struct Metrics {
     timestamp: Option<Timestamp>,
 }
 
+/// The band in which a person's consent reliability falls, from worst to best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
@@ -38,14 +39,18 @@ pub enum Readiness {
     Optimal,
 }
 
+/// A reading of how far the person's consent can be relied on.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Well {
-    /// Absent unless all that it is computed from was given.
+    /// A number from 0 to 1, which is absent unless all that it is computed from was given.
     pub consent_reliability: Option<f64>,
+    /// The band in which the consent reliability falls.
     pub band: Option<Readiness>,
+    /// The warning signs in the data, such as "little deep sleep".
     pub signs: Vec<&'static str>,
-    /// Acute stress, or two signs together.
+    /// Whether the data shows acute stress, or two signs together.
     pub alert: bool,
+    /// The time at which the reading expires.
     pub until: Timestamp,
 }
 
@@ -72,13 +77,16 @@ impl Metrics {
             ("decision_reserve_pct", metrics.decision_reserve_pct, 1.0),
             ("strain_debt", Some(metrics.strain_debt), 1000.0),
         ];
-        if let Some((name, _, max)) =
-            ranges.iter().find(|(_, value, max)| value.is_some_and(|it| !(0.0..=*max).contains(&it)))
-        {
-            return Err(unusable(format!("`{name}` must be from 0 to {max}")));
+        let mut missing = Vec::new();
+        for (name, value, max) in ranges {
+            let Some(value) = value else {
+                missing.push(name);
+                continue;
+            };
+            if !(0.0..=max).contains(&value) {
+                return Err(unusable(format!("`{name}` must be from 0 to {max}")));
+            }
         }
-        let missing: Vec<&str> =
-            ranges.iter().filter(|(_, value, _)| value.is_none()).map(|(name, ..)| *name).collect();
         if !missing.is_empty() && !metrics.assess().alert {
             return Err(unusable(format!("it lacks {}", missing.join(", "))));
         }
@@ -131,22 +139,30 @@ fn misspelling(fields: &Value) -> Option<(&String, String)> {
 }
 
 impl Well {
-    /// The least reach for which an action is held.
+    /// Returns the lowest capability for which an action is held, or `None` if the reading holds nothing.
     pub fn holds_from(&self) -> Option<Capability> {
-        match self.band {
-            _ if self.alert => Some(Capability::Write),
-            Some(Readiness::Degraded) => Some(Capability::Write),
-            Some(Readiness::LowCapacity) => Some(Capability::Outward),
-            _ => None,
+        if self.alert {
+            return Some(Capability::Write);
+        }
+        match self.band? {
+            Readiness::Degraded => Some(Capability::Write),
+            Readiness::LowCapacity => Some(Capability::Outward),
+            Readiness::Functional | Readiness::Optimal => None,
         }
     }
 
-    /// The caller and the ledger see this, so it says nothing of the data.
+    /// Returns the hold that this reading adds to an action, if any. The caller and the ledger see its reason, so that
+    /// says nothing of the data.
     pub(crate) fn objection(&self, action: &Action, effects: &[Effect]) -> Option<Finding> {
-        let is_exempt = matches!(action.operation, Operation::Undo { .. } | Operation::Serve { .. });
+        if matches!(action.operation, Operation::Undo { .. } | Operation::Serve { .. }) {
+            return None;
+        }
+        let threshold = self.holds_from()?;
+        if Capability::needed_for(effects) < threshold {
+            return None;
+        }
         let reason = "the person has asked to look at such changes first, for now";
-        (!is_exempt && Capability::needed_for(effects) >= self.holds_from()?)
-            .then(|| Finding::new(Verdict::Hold, RuleId::WellReview, reason))
+        Some(Finding::new(Verdict::Hold, RuleId::WellReview, reason))
     }
 }
 
@@ -165,34 +181,41 @@ impl Engine {
         self.folders.state.join("well-v1.json")
     }
 
-    /// `None` with no data from the last day. What was set by hand comes before `WELL_STATE_PATH`.
+    /// Returns the current reading, or `None` if there is no data from the last day. Data that was set by hand comes
+    /// before `WELL_STATE_PATH`.
     pub fn well(&self) -> Result<Option<Well>, EngineError> {
-        for file in
-            [Some(self.well_file()), std::env::var_os("WELL_STATE_PATH").map(PathBuf::from)].into_iter().flatten()
-        {
-            let well = file.exists().then(|| Metrics::read(&file)).transpose()?.map(|metrics| metrics.assess());
-            if let Some(well) = well.filter(|well| Timestamp::now() < well.until) {
+        let mut files = vec![self.well_file()];
+        if let Some(path) = std::env::var_os("WELL_STATE_PATH") {
+            files.push(PathBuf::from(path));
+        }
+        for file in files {
+            if !file.exists() {
+                continue;
+            }
+            let well = Metrics::read(&file)?.assess();
+            if Timestamp::now() < well.until {
                 return Ok(Some(well));
             }
         }
         Ok(None)
     }
 
-    /// With no file, forgets the data.
+    /// Stores the data in the file `from`. With no file, forgets the stored data.
     pub fn set_well(&self, from: Option<&Path>) -> Result<(), EngineError> {
-        let (file, metrics) = (self.well_file(), from.map(Metrics::read).transpose()?);
-        if let Some((path, _)) =
-            from.zip(metrics.as_ref()).filter(|(_, given)| given.assess().until <= Timestamp::now())
-        {
+        let file = self.well_file();
+        let Some(path) = from else {
+            self.folders.create()?;
+            if !file.exists() {
+                return Ok(());
+            }
+            return std::fs::remove_file(&file).map_err(EngineError::state(&file));
+        };
+        let metrics = Metrics::read(path)?;
+        if metrics.assess().until <= Timestamp::now() {
             return Err(EngineError::Well { path: path.to_owned(), problem: "it is more than a day old".to_owned() });
         }
         self.folders.create()?;
-        match metrics {
-            Some(metrics) => std::fs::write(&file, serde_json::json!(metrics).to_string()),
-            None if file.exists() => std::fs::remove_file(&file),
-            None => Ok(()),
-        }
-        .map_err(EngineError::state(&file))
+        std::fs::write(&file, serde_json::json!(metrics).to_string()).map_err(EngineError::state(&file))
     }
 }
 

@@ -12,13 +12,16 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_TRIES: usize = 4;
 const MAX_REPLY_BYTES: u64 = 64 << 10;
 
+/// A witness that can be asked to cosign this ledger's checkpoints.
 #[derive(Clone)]
 pub struct KnownWitness {
+    /// The witness's address.
     pub url: String,
-    /// With none, whatever signatures it gives are kept unchecked.
+    /// The witness's public key. Without one, whatever signatures it gives are kept unchecked.
     pub key: Option<WitnessKey>,
 }
 
+/// The reason that a witness did not cosign a checkpoint.
 #[derive(Debug, thiserror::Error)]
 pub enum NotCosigned {
     #[error("the witness at {url} has cosigned {seen} entries, and this ledger has {size}: it was rolled back")]
@@ -30,25 +33,29 @@ pub enum NotCosigned {
 }
 
 impl NotCosigned {
+    /// Says whether the witness's answer shows that the ledger was rolled back or rewritten.
     pub fn shows_tampering(&self) -> bool {
         !matches!(self, Self::Unavailable { .. })
     }
 }
 
 impl Engine {
+    /// Returns the witnesses that the user's own settings name.
     pub fn witnesses(&self) -> Result<Vec<KnownWitness>, EngineError> {
-        let known = self.oversight()?.witnesses.into_iter().map(|witness| {
+        let mut known = Vec::new();
+        for witness in self.oversight()?.witnesses {
             let key = witness.key.parse().map_err(|cause| EngineError::Channel(format!("in [[witness]], {cause}")))?;
-            Ok(KnownWitness { url: witness.url, key: Some(key) })
-        });
-        known.collect()
+            known.push(KnownWitness { url: witness.url, key: Some(key) });
+        }
+        Ok(known)
     }
 }
 
 impl KnownWitness {
     /// Adds this witness's cosignature to the checkpoint.
     pub fn cosign(&self, vault: &mut Vault, head: &mut Head) -> Result<(), NotCosigned> {
-        let (url, mut old) = (self.url.trim().trim_end_matches('/').to_owned(), 0);
+        let url = self.url.trim().trim_end_matches('/').to_owned();
+        let mut old = 0;
         let unavailable = |cause: String| NotCosigned::Unavailable { url: url.clone(), cause };
         for _ in 0..MAX_TRIES {
             let proof = vault.consistency(old, head.size).map_err(|error| unavailable(error.to_string()))?;
@@ -60,11 +67,14 @@ impl KnownWitness {
             match (status, reply.trim().parse::<u64>()) {
                 (200, _) => {
                     let cosigned = head.clone().with_signatures(&reply);
-                    let is_signed =
-                        self.key.as_ref().map_or(reply.starts_with("— "), |key| cosigned.cosigned_by(key).is_some());
-                    *head = Some(cosigned)
-                        .filter(|_| is_signed)
-                        .ok_or(unavailable("its answer is not signed with its key".to_owned()))?;
+                    let is_signed = match &self.key {
+                        Some(key) => cosigned.cosigned_by(key).is_some(),
+                        None => reply.starts_with("— "),
+                    };
+                    if !is_signed {
+                        return Err(unavailable("its answer is not signed with its key".to_owned()));
+                    }
+                    *head = cosigned;
                     return Ok(());
                 }
                 (409, Ok(seen)) if seen > size => return Err(NotCosigned::RolledBack { url, seen, size }),

@@ -1,4 +1,4 @@
-//! Carries out a cleared action: snapshot, run, guard, and count what changed.
+//! Carries out an authorized action: snapshot, run, guard, and count what changed.
 
 mod background;
 mod code;
@@ -28,6 +28,7 @@ use crate::GatePass;
 
 const MAX_PATHS_RECORDED: usize = 100;
 
+/// All that is needed to carry out an authorized action in one project.
 pub(crate) struct Executor<'a> {
     pub host_env: &'a HostEnv,
     pub snapshots: &'a Snapshots,
@@ -35,21 +36,22 @@ pub(crate) struct Executor<'a> {
     pub halt: &'a Halt,
     pub jobs: &'a Jobs,
     pub streams: Streams,
-    /// Can only shorten the time that the grant gives.
+    /// The caller's timeout, which can only shorten the time that the grant gives.
     pub timeout: Option<Duration>,
-    /// Hears how a snapshot is getting on, and then `None` when it is done.
+    /// This is called with a snapshot's progress, and with `None` when the snapshot is done.
     pub on_progress: &'a dyn Fn(Option<Progress>),
-    /// Without one, a host that the grant does not name is refused.
+    /// This rules on a host that the grant does not name. Without it, such a host is refused.
     pub egress_authorizer: Option<EgressAuthorizer>,
     /// Setting this asks the command to stop.
     pub cancellation: Option<&'a Arc<AtomicBool>>,
     pub connection: Option<&'a Connection>,
-    /// Added to the command's environment by aforge itself.
+    /// The variables that aforge itself adds to the command's environment.
     pub variables: &'a [(&'a str, &'a Path)],
 }
 
-/// The outcome, and what the person should hear besides.
+/// The outcome of a run, and what else the person should be told about it.
 pub struct RunReport {
+    /// The outcome as the ledger records it.
     pub outcome: Outcome,
     /// Files that were found to be beyond the snapshot, or that changed while they were.
     pub unsaved: Vec<PathBuf>,
@@ -57,6 +59,7 @@ pub struct RunReport {
     pub omitted: Vec<PathBuf>,
     /// Undoing these records brings back what the guard reverted.
     pub guard_records: Vec<String>,
+    /// The command's output, if it was captured.
     pub captured: CapturedOutput,
     /// What the command left running. It is stopped if this is dropped.
     pub job: Option<LiveJob>,
@@ -75,9 +78,11 @@ impl RunReport {
         }
     }
 
-    fn take_in(&mut self, (outcome, captured): (Outcome, CapturedOutput)) {
-        (self.outcome, self.captured) =
-            (Outcome { reverted: std::mem::take(&mut self.outcome.reverted), ..outcome }, captured);
+    /// Stores how the work ended, keeping the list of files that the guard has already put back.
+    fn set_outcome(&mut self, outcome: Outcome, captured: CapturedOutput) {
+        let reverted = std::mem::take(&mut self.outcome.reverted);
+        self.outcome = Outcome { reverted, ..outcome };
+        self.captured = captured;
     }
 
     fn note_changes(&mut self, changes: &[Change]) {
@@ -86,10 +91,25 @@ impl RunReport {
         self.outcome.changes = Change::count(changes);
     }
 
+    /// If `result` is an error, makes that the outcome and stops any job that the run left.
     fn note_failure(&mut self, result: Result<(), ExecError>) {
         if let Err(failure) = result {
-            (self.outcome.ending, self.outcome.exit) = (Ending::Failed(failure.to_string()), Ending::FAILURE_STATUS);
-            (self.job, self.outcome.detached) = (None, false);
+            self.outcome.ending = Ending::Failed(failure.to_string());
+            self.outcome.exit = Ending::FAILURE_STATUS;
+            self.job = None;
+            self.outcome.detached = false;
+        }
+    }
+
+    /// Lists the paths that a run changed or deleted and that the snapshot cannot bring back.
+    fn note_losses(&mut self, changes: Vec<Change>) {
+        self.omitted.clear();
+        for change in changes {
+            if change.before == Some(Node::Omitted) && change.after.is_none() {
+                self.omitted.push(change.path);
+            } else if matches!(change.before, Some(Node::Unsaved { .. })) {
+                self.unsaved.push(change.path);
+            }
         }
     }
 }
@@ -134,9 +154,11 @@ fn argv_of(operation: &Operation) -> Vec<String> {
 }
 
 impl Executor<'_> {
-    /// Calls `record` while signals are still held back, so that no Ctrl-C falls between the run and its receipt.
+    /// Carries out the action. Calls `record` while signals are still held back, so that no Ctrl-C falls between the
+    /// run and its receipt.
     pub(crate) fn run<T>(&self, pass: GatePass, record: impl FnOnce(RunReport) -> T) -> T {
-        let (mut report, mut signals) = (RunReport::unfinished(), None);
+        let mut report = RunReport::unfinished();
+        let mut signals = None;
         let result = self.carry_out(&pass, &mut signals, &mut report);
         (self.on_progress)(None);
         report.note_failure(result);
@@ -162,7 +184,8 @@ impl Executor<'_> {
         };
         // A server is snapshotted for each call to it, and isolated code has no files.
         let mut supervised = self.start(pass, argv, None)?;
-        report.take_in(supervised.watch(signals, self.halt, &mut || {})?);
+        let (outcome, captured) = supervised.watch(signals, self.halt, &mut || {})?;
+        report.set_outcome(outcome, captured);
         Ok(())
     }
 
@@ -174,10 +197,14 @@ impl Executor<'_> {
         report: &mut RunReport,
     ) -> Result<(), ExecError> {
         let may_change = pass.needs_snapshot() || Layout::cannot_freeze_project(self.host_env, pass.tier());
-        let project = self.host_env.project.as_ref().filter(|_| may_change);
-        let snapshot = project.map(|project| self.snapshot(pass, project, signals, report)).transpose()?;
+        let mut snapshot = None;
+        if may_change && let Some(project) = &self.host_env.project {
+            snapshot = Some(self.snapshot(pass, project, signals, report)?);
+        }
+        // A failure here is returned only after the snapshot's record is closed.
         let started = self.start(pass, argv, snapshot.as_ref()).and_then(|mut supervised| {
-            report.take_in(supervised.watch(signals, self.halt, &mut || {})?);
+            let (outcome, captured) = supervised.watch(signals, self.halt, &mut || {})?;
+            report.set_outcome(outcome, captured);
             Ok(supervised)
         });
 
@@ -188,18 +215,20 @@ impl Executor<'_> {
             let Preview { outside, result, .. } = pass.preview();
             report.outcome.unlike_preview =
                 result.as_ref().is_some_and(|shown| *shown != Change::result_of(&changes, outside));
-            let was_omitted = |change: &&Change| change.before == Some(Node::Omitted) && change.after.is_none();
-            report.omitted = changes.iter().filter(was_omitted).map(|change| change.path.clone()).collect();
-            let unsaved = changes.into_iter().filter(|change| matches!(change.before, Some(Node::Unsaved { .. })));
-            report.unsaved.extend(unsaved.map(|change| change.path));
+            report.note_losses(changes);
             self.collect_if_due(&store);
-            match for_job {
-                Some(open) if report.outcome.detached => job_record = Some((store, open)),
-                unneeded => unneeded.into_iter().try_for_each(|open| store.discard(open))?,
+            if let Some(for_job) = for_job {
+                if report.outcome.detached {
+                    job_record = Some((store, for_job));
+                } else {
+                    store.discard(for_job)?;
+                }
             }
         }
         let supervised = started?;
-        report.job = report.outcome.detached.then(|| LiveJob::new(supervised, job_record)).transpose()?;
+        if report.outcome.detached {
+            report.job = Some(LiveJob::new(supervised, job_record)?);
+        }
         Ok(())
     }
 
@@ -210,7 +239,8 @@ impl Executor<'_> {
         signals: &Signals,
         report: &mut RunReport,
     ) -> Result<Snapshot<'p>, ExecError> {
-        let (mut store, rights) = (self.recovered_store(project, report)?, pass.rights());
+        let mut store = self.recovered_store(project, report)?;
+        let rights = pass.rights();
         let stoppable = |progress: Progress| {
             (self.on_progress)(Some(progress));
             let is_interrupted = progress.files.is_multiple_of(64) && signals.next().is_some();
@@ -224,13 +254,17 @@ impl Executor<'_> {
             ..Purpose::default()
         };
         let open = store.begin(pass.run(), &purpose, self.retention, &stoppable)?;
-        // Opened from the start, so that nothing a job does can fall between two records.
-        let for_job = (rights.detach && self.streams.may_leave_job()).then(|| {
+        // The job's record is opened from the start, so that nothing a job does can fall between two records.
+        let mut for_job = None;
+        if rights.detach && self.streams.may_leave_job() {
             let purpose = Purpose { kind: Kind::Job, session: pass.action().session.as_deref(), ..Purpose::default() };
-            store.begin(&format!("{}-job", pass.run()), &purpose, self.retention, &self.watcher())
-        });
+            for_job = Some(store.begin(&format!("{}-job", pass.run()), &purpose, self.retention, &self.watcher()));
+        }
         (self.on_progress)(None);
-        report.unsaved.extend(open.unsaved.iter().filter(|_| open.has_new_unsaved).cloned());
+        if open.has_new_unsaved {
+            report.unsaved.extend(open.unsaved.iter().cloned());
+        }
+        // The guard must know where the hooks were before the run, and this remembers it.
         project.hooks_folder();
         Ok(Snapshot { project, store, open, for_job: for_job.transpose()? })
     }
@@ -242,14 +276,19 @@ impl Executor<'_> {
         snapshot: Option<&Snapshot<'_>>,
     ) -> Result<Supervised, ExecError> {
         let unsaved = snapshot.map(|snapshot| snapshot.open.unsaved.as_slice()).unwrap_or_default();
-        let (action, rights, tier) = (pass.action(), pass.rights(), pass.tier());
-        let (mut layout, mut proxy) = (Layout::default(), None);
+        let action = pass.action();
+        let rights = pass.rights();
+        let tier = pass.tier();
+        let mut layout = Layout::default();
+        let mut proxy = None;
         if tier != Tier::Uncontained && !rights.isolated {
             layout = Layout::of(rights, self.host_env, tier, unsaved)?;
             if self.connection.is_some() && tier == Tier::Bubblewrap {
                 layout.freeze_guarded_files(self.host_env);
             }
-            if let Some(scratch) = self.host_env.scratch.first().filter(|_| rights.network.uses_proxy()) {
+            if rights.network.uses_proxy()
+                && let Some(scratch) = self.host_env.scratch.first()
+            {
                 let temporary_hosts =
                     self.connection.map(|connection| connection.temporary_hosts.clone()).unwrap_or_default();
                 proxy = Some(Proxy::start(
@@ -277,7 +316,9 @@ impl Executor<'_> {
         if let Some(connection) = self.connection {
             spec.env.extend(connection.given.variables.iter().map(|(name, value)| (name.into(), value.into())));
             for word in spec.argv.iter_mut().skip(1) {
-                connection.given.secret_words.get(word).inspect(|real| word.clone_from(real));
+                if let Some(real) = connection.given.secret_words.get(word) {
+                    word.clone_from(real);
+                }
             }
             connection.granted.get_or_init(|| (rights.clone(), tier));
         }

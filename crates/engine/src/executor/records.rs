@@ -1,7 +1,6 @@
 //! Closes a project's records: puts back what the guard objects to, and carries out an undo.
 
 use std::ops::ControlFlow;
-use std::path::PathBuf;
 use std::time::Instant;
 
 use aforge_core::{Ending, Outcome};
@@ -15,9 +14,21 @@ use crate::{GatePass, guard};
 
 /// An agent may ask its own user before it makes an edit that aforge has allowed.
 const TOOL_TIMEOUT_SECONDS: i64 = 15 * 60;
+const MAX_REVERTED_RECORDED: usize = 100;
+
+/// Returns the first of `RUN-guard`, `RUN-guard2` and so on that names no record.
+fn unused_guard_id(store: &Store, run: &str) -> String {
+    let mut id = format!("{run}-guard");
+    let mut count = 1;
+    while store.find(&id).is_ok() {
+        count += 1;
+        id = format!("{run}-guard{count}");
+    }
+    id
+}
 
 impl Executor<'_> {
-    /// Opens a project's store, finishes the work of any run that was killed in it, and takes in agents' edits.
+    /// Opens a project's store, finishes the work of any run that was killed in it, and records agents' edits.
     pub(crate) fn recovered_store(&self, project: &Project, report: &mut RunReport) -> Result<Store, SnapshotError> {
         let mut store = self.snapshots.open(&project.root)?;
         for edit in store.open_tool_records()? {
@@ -25,11 +36,14 @@ impl Executor<'_> {
             store.settle(&edit, &self.watcher(), |_, changes| is_overdue || !changes.is_empty())?;
         }
         while let Some(abandoned) = store.adopt_abandoned()? {
+            tracing::debug!(record = abandoned.record.id, "recovering the record of a run that was killed");
             self.close(&mut store, &abandoned.record, project, report)?;
         }
         Ok(store)
     }
 
+    /// Puts back the record's violations, closes it, and returns its changes. The record is closed even if the guard
+    /// fails.
     pub(super) fn close(
         &self,
         store: &mut Store,
@@ -37,10 +51,13 @@ impl Executor<'_> {
         project: &Project,
         report: &mut RunReport,
     ) -> Result<Vec<Change>, SnapshotError> {
-        match self.guard(store, record, project, true, report) {
-            Ok(Some(changes)) => Ok(changes),
-            guarded => store.settle(record, &self.watcher(), |_, _| true).and_then(|changes| guarded.map(|_| changes)),
+        let guarded = self.guard(store, record, project, true, report);
+        if let Ok(Some(changes)) = guarded {
+            return Ok(changes);
         }
+        let changes = store.settle(record, &self.watcher(), |_, _| true)?;
+        guarded?;
+        Ok(changes)
     }
 
     /// Puts back the record's violations. If there are none, returns its changes, and with `closes` closes it.
@@ -64,20 +81,25 @@ impl Executor<'_> {
             return Ok(Some(changes));
         }
         // The reversal has a record of its own, since the change may have been the person's, made during the run.
-        let mut ids = (1..)
-            .map(|count| format!("{}-guard{}", record.id, if count > 1 { count.to_string() } else { String::new() }));
-        let id = ids.find(|id| store.find(id).is_err()).unwrap_or_default();
+        let id = unused_guard_id(store, &record.id);
+        let purpose = Purpose { kind: Kind::Reversal, undoes: None, outside: &[], ..Purpose::default() };
         let reverted =
-            self.reverse(store, &id, (None, &[]), |store| Ok(store.plan_reversal(&violations, &[], false)?.steps))?;
-        let named = reverted
-            .into_iter()
-            .filter(|change| ![&change.before, &change.after].into_iter().flatten().all(Node::is_folder));
-        let room = 100_usize.saturating_sub(report.outcome.reverted.len());
-        report.outcome.reverted.extend(named.take(room).map(|change| change.path.to_string_lossy().into_owned()));
+            self.reverse(store, &id, &purpose, |store| Ok(store.plan_reversal(&violations, &[], false)?.steps))?;
+        for change in reverted {
+            let is_folder = change.before.iter().chain(&change.after).all(Node::is_folder);
+            if is_folder {
+                continue;
+            }
+            tracing::debug!(record = id, path = ?change.path, "the guard put a file back");
+            if report.outcome.reverted.len() < MAX_REVERTED_RECORDED {
+                report.outcome.reverted.push(change.path.to_string_lossy().into_owned());
+            }
+        }
         report.guard_records.push(id);
         Ok(None)
     }
 
+    /// Undoes a run. Unless `force` is set, the undo fails if it conflicts with a later change.
     pub(super) fn undo(
         &self,
         pass: &GatePass,
@@ -86,25 +108,25 @@ impl Executor<'_> {
         report: &mut RunReport,
     ) -> Result<(), ExecError> {
         let started = Instant::now();
-        let project = self
-            .host_env
-            .project
-            .as_ref()
-            .filter(|project| Some(&project.root) == pass.project())
-            .ok_or(ExecError::NoProject)?;
+        let Some(project) = &self.host_env.project else {
+            return Err(ExecError::NoProject);
+        };
+        if pass.project() != Some(&project.root) {
+            return Err(ExecError::NoProject);
+        }
         let mut store = self.recovered_store(project, report)?;
         let outside = store.find(run)?.outside;
-        let changes = self.reverse(&mut store, pass.run(), (Some(run), &outside), |store| {
-            let spec = store.plan_undo(&store.find(run)?)?;
-            report.unsaved = spec.lost;
-            if force || spec.conflicts.is_empty() {
-                Ok(spec.steps)
-            } else {
-                Err(SnapshotError::Conflicts(spec.conflicts.len()))
+        let purpose = Purpose { kind: Kind::Reversal, undoes: Some(run), outside: &outside, ..Purpose::default() };
+        let changes = self.reverse(&mut store, pass.run(), &purpose, |store| {
+            let plan = store.plan_undo(&store.find(run)?)?;
+            report.unsaved = plan.lost;
+            if !force && !plan.conflicts.is_empty() {
+                return Err(SnapshotError::Conflicts(plan.conflicts.len()));
             }
+            Ok(plan.steps)
         })?;
         store.mark_undone(run)?;
-        report.take_in((Outcome::new(Ending::Exited(0)), CapturedOutput::default()));
+        report.set_outcome(Outcome::new(Ending::Exited(0)), CapturedOutput::default());
         report.note_changes(&changes);
         report.outcome.milliseconds = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
         Ok(())
@@ -115,20 +137,18 @@ impl Executor<'_> {
         &self,
         store: &mut Store,
         id: &str,
-        (undoes, outside): (Option<&str>, &[PathBuf]),
+        purpose: &Purpose<'_>,
         steps: impl FnOnce(&Store) -> Result<Vec<Change>, SnapshotError>,
     ) -> Result<Vec<Change>, SnapshotError> {
-        let open = store.begin(
-            id,
-            &Purpose { kind: Kind::Reversal, undoes, outside, ..Purpose::default() },
-            self.retention,
-            &self.watcher(),
-        )?;
+        let open = store.begin(id, purpose, self.retention, &self.watcher())?;
         let restored = steps(store).and_then(|steps| store.restore(&steps));
+        // The record is closed even if the steps failed.
         let changes = store.settle(&open.record, &self.watcher(), |_, _| true);
-        restored.and(changes)
+        restored?;
+        changes
     }
 
+    /// Returns a callback that reports a scan's progress and never interrupts it.
     pub(super) fn watcher(&self) -> impl Fn(Progress) -> ControlFlow<()> {
         |progress| {
             (self.on_progress)(Some(progress));

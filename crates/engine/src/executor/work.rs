@@ -37,7 +37,7 @@ impl Executor<'_> {
     pub(crate) fn finish_work(&self, work: OpenWork, outcome: Outcome) -> RunReport {
         let OpenWork { record, mut report, started, .. } = work;
         let milliseconds = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
-        report.take_in((Outcome { milliseconds, ..outcome }, CapturedOutput::default()));
+        report.set_outcome(Outcome { milliseconds, ..outcome }, CapturedOutput::default());
         if let Some(project) = &self.host_env.project
             && let Some((mut store, open)) = record
         {

@@ -2,28 +2,33 @@
 
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Decision, Event, Receipt, Verdict};
+use aforge_core::{Event, Receipt, Verdict};
 use aforge_vault::{Vault, VaultError};
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp, ZonedDateTime};
 
+/// The conditions that a receipt must meet. The default admits every receipt.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Filter {
+    /// The earliest time that is admitted.
     pub since: Option<Timestamp>,
+    /// The latest time that is admitted.
     pub until: Option<Timestamp>,
+    /// The name of whoever asked or answered, or an approver's id.
     pub actor: Option<String>,
-    /// The start of an id is enough.
+    /// The id of a session, or the start of one.
     pub session: Option<String>,
-    /// With none, any.
+    /// The verdicts that are admitted. An empty list admits any.
     pub verdicts: Vec<Verdict>,
-    /// Absolute.
+    /// An absolute path that the action must have touched.
     pub path: Option<PathBuf>,
 }
 
-/// A time as people give it. A date alone is the start of that day, or with `is_end` its last moment.
+/// Parses a time as people give it. A date alone means the start of that day, or with `is_end` its last moment.
 pub fn moment(text: &str, is_end: bool) -> Result<Timestamp, &'static str> {
-    let (text, today) = (text.trim().to_lowercase(), ZonedDateTime::now().date());
+    let text = text.trim().to_lowercase();
+    let today = ZonedDateTime::now().date();
     let of_day = |date: Date| {
         let start = date.to_zoned_datetime(TimeZone::system()).ok()?;
         Some(if is_end { start.end_of_day().ok()? } else { start }.timestamp())
@@ -47,32 +52,33 @@ pub fn moment(text: &str, is_end: bool) -> Result<Timestamp, &'static str> {
 }
 
 impl Filter {
-    /// A verdict's name, or `allow`, `hold` or `deny` for all that lead to that. Several are joined by commas.
+    /// Parses a list of verdicts, joined by commas. `allow`, `hold` and `deny` stand for every verdict that leads to
+    /// that decision.
     pub fn verdicts_named(names: &str) -> Result<Vec<Verdict>, &'static str> {
         use Verdict::{Hold, Hold888, Partial, Provisional, Sabar, Seal, Void};
         let all = [Seal, Provisional, Partial, Sabar, Hold, Hold888, Void];
-        let named = |name: &str| {
-            let (name, as_decision) = (name.trim().replace("888_HOLD", "HOLD_888"), |decision: Decision| {
-                [decision.to_string(), decision.word().to_owned()]
-            });
-            // HOLD is a verdict too, and in capitals means only that.
-            let is_meant = |verdict: &Verdict| {
-                name.eq_ignore_ascii_case(&verdict.to_string())
-                    || (name != "HOLD" && as_decision(verdict.decision()).contains(&name.to_lowercase()))
-            };
-            Some(all.into_iter().filter(is_meant).collect::<Vec<_>>()).filter(|found| !found.is_empty())
-        };
-        let found: Option<Vec<_>> = names.split(',').map(named).collect();
-        found.map(|found| found.concat()).ok_or("give allow, hold or deny, or a verdict such as SEAL, HOLD_888 or VOID")
+        let mut verdicts = Vec::new();
+        for name in names.split(',') {
+            let name = name.trim().replace("888_HOLD", "HOLD_888");
+            let found: Vec<_> = all.into_iter().filter(|verdict| names_verdict(&name, *verdict)).collect();
+            if found.is_empty() {
+                return Err("give allow, hold or deny, or a verdict such as SEAL, HOLD_888 or VOID");
+            }
+            verdicts.extend(found);
+        }
+        Ok(verdicts)
     }
 
+    /// Says whether a receipt meets the conditions. An outcome or an answer is matched by the action that it belongs
+    /// to.
     pub fn admits(&self, vault: &Vault, receipt: &Receipt) -> Result<bool, VaultError> {
         // An imported line is from when it says that it is.
         let stated = if let Event::Imported(record) = &receipt.event { record.at.as_deref() } else { None };
         let time = stated.and_then(|time| time.parse().ok()).unwrap_or(receipt.time);
         if self.since.is_some_and(|since| time < since) || self.until.is_some_and(|until| time > until) {
             return Ok(false);
-        } else if (&self.actor, &self.session, &self.path, self.verdicts.len()) == (&None, &None, &None, 0) {
+        }
+        if self.actor.is_none() && self.session.is_none() && self.path.is_none() && self.verdicts.is_empty() {
             return Ok(true);
         }
         let parent = match (receipt.event.outcome(), receipt.event.ticket()) {
@@ -81,47 +87,77 @@ impl Filter {
             _ => None,
         };
         let action = parent.as_ref().unwrap_or(receipt);
-        let [own, of_action] = [receipt, action].map(|receipt| Said::by(&receipt.event));
-        let is_actor =
-            |wanted: &String| [own.actor, of_action.actor].into_iter().flatten().any(|name| names(name, wanted));
-        Ok(self.actor.as_ref().is_none_or(is_actor)
-            && self
-                .session
-                .as_ref()
-                .is_none_or(|wanted| of_action.session.is_some_and(|id| id.starts_with(wanted.trim())))
-            && (self.verdicts.is_empty() || of_action.verdict.is_some_and(|verdict| self.verdicts.contains(&verdict)))
-            && self.path.as_ref().map_or(Ok(true), |path| touches(vault, action, path))?)
+        let own = EventFields::of(&receipt.event);
+        let of_action = EventFields::of(&action.event);
+        if let Some(wanted) = &self.actor
+            && ![own.actor, of_action.actor].into_iter().flatten().any(|name| names_actor(name, wanted))
+        {
+            return Ok(false);
+        }
+        if let Some(wanted) = &self.session
+            && !of_action.session.is_some_and(|id| id.starts_with(wanted.trim()))
+        {
+            return Ok(false);
+        }
+        if !self.verdicts.is_empty() && !of_action.verdict.is_some_and(|verdict| self.verdicts.contains(&verdict)) {
+            return Ok(false);
+        }
+        match &self.path {
+            Some(path) => touches(vault, action, path),
+            None => Ok(true),
+        }
     }
 
-    /// The position from which the ledger has `count` such receipts.
+    /// Returns the position in the ledger at which the last `count` admitted receipts start.
     pub fn start_of_last(&self, vault: &Vault, count: u32) -> Result<i64, VaultError> {
-        let (mut first, mut found) = (vault.size()?, 0);
+        let mut first = vault.size()?;
+        let mut found = 0;
         if (*self == Self::default() && vault.team().is_none()) || count == 0 {
             return Ok(first - i64::from(count));
         }
         vault.each_before(first, |position, receipt| {
-            (first, found) = (position, found + u32::from(self.admits(vault, &receipt)?));
+            if self.admits(vault, &receipt)? {
+                found += 1;
+            }
+            first = position;
             Ok(found < count)
         })?;
         Ok(first)
     }
 }
 
+/// Says whether `name` is the name of this verdict, or of the decision that it leads to.
+fn names_verdict(name: &str, verdict: Verdict) -> bool {
+    if name.eq_ignore_ascii_case(&verdict.to_string()) {
+        return true;
+    }
+    // HOLD is a verdict too, and in capitals means only that.
+    if name == "HOLD" {
+        return false;
+    }
+    let name = name.to_lowercase();
+    let decision = verdict.decision();
+    name == decision.to_string() || name == decision.word()
+}
+
+/// The parts of an event that a filter can match.
 #[derive(Default)]
-struct Said<'a> {
+struct EventFields<'a> {
     actor: Option<&'a str>,
     session: Option<&'a str>,
     verdict: Option<Verdict>,
 }
 
-impl<'a> Said<'a> {
-    fn by(event: &'a Event) -> Self {
-        match event {
-            _ if let Some(request) = event.request() => Self {
+impl<'a> EventFields<'a> {
+    fn of(event: &'a Event) -> Self {
+        if let Some(request) = event.request() {
+            return Self {
                 actor: Some(&request.actor.name),
                 session: request.session.as_deref(),
                 verdict: Some(request.ruling.verdict),
-            },
+            };
+        }
+        match event {
             Event::Seal { actor, session, .. } => {
                 Self { actor: Some(&actor.name), session: session.as_deref(), verdict: None }
             }
@@ -136,8 +172,9 @@ impl<'a> Said<'a> {
 }
 
 /// A person is recorded with where they answered, as in `ana (uid 1000)`. An approver's id finds them too.
-fn names(recorded: &str, wanted: &str) -> bool {
-    let (recorded, wanted) = (recorded.to_lowercase(), wanted.trim().to_lowercase());
+fn names_actor(recorded: &str, wanted: &str) -> bool {
+    let recorded = recorded.to_lowercase();
+    let wanted = wanted.trim().to_lowercase();
     let (name, place) = recorded.split_once(" (").unwrap_or((&recorded, ""));
     let is_id = match wanted.split_once(':') {
         Some(("actor", actor)) => name == actor,

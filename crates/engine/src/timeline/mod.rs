@@ -9,31 +9,44 @@ use serde::Serialize;
 
 pub use self::filter::{Filter, moment};
 
-/// One receipt. Its text has nothing in it that could hide or reorder what is shown.
+/// One receipt as people read it. Its text has nothing in it that could hide or reorder what is shown, and a field that
+/// does not apply is empty.
 #[derive(Debug, Default, Serialize)]
 pub struct Line {
+    /// The receipt's id.
     pub id: String,
+    /// The time at which the receipt was written.
     pub time: Timestamp,
-    /// Such as `ran`, `held` or `approved`.
+    /// The kind of event, such as `ran`, `held` or `approved`.
     pub event: &'static str,
     /// The command, or what else happened.
     pub text: String,
     /// Who asked, or who answered.
     pub actor: String,
+    /// The caller's session.
     pub session: String,
+    /// The name of the verdict.
     pub verdict: String,
+    /// The reason for the verdict, or the state of an imported record.
     pub reason: String,
+    /// The place where the action was asked for.
     pub cwd: String,
+    /// The sandbox tier at which the action ran.
     pub tier: String,
+    /// The ticket that the receipt is about.
     pub ticket: String,
-    /// For an ending, its run.
+    /// The run that an outcome belongs to.
     pub run: String,
+    /// The run's exit status.
     pub exit: Option<u8>,
+    /// The time that the run took.
     pub milliseconds: Option<u64>,
+    /// A summary of the files that the run changed.
     pub changes: String,
 }
 
 impl Line {
+    /// Describes a receipt.
     pub fn of(receipt: &Receipt) -> Self {
         let control = |event, text: String, by: &str| Self { event, text, actor: by.to_owned(), ..Self::default() };
         let line = match &receipt.event {
@@ -69,9 +82,11 @@ impl Line {
                 control("imported", format!("{file}: {records} records, {breaks} broken"), by)
             }
             Event::Imported(record) => {
-                let [text, actor, session, verdict, at] =
-                    [&record.summary, &record.actor, &record.session, &record.verdict, &record.at]
-                        .map(|it| it.clone().unwrap_or_default());
+                let text = record.summary.clone().unwrap_or_default();
+                let actor = record.actor.clone().unwrap_or_default();
+                let session = record.session.clone().unwrap_or_default();
+                let verdict = record.verdict.clone().unwrap_or_default();
+                let at = record.at.clone().unwrap_or_default();
                 let state = match (record.breaks.as_slice(), record.unprotected.as_slice()) {
                     ([], []) => "intact".to_owned(),
                     ([], fields) => format!("no hash covers {}", fields.join(", ")),
@@ -83,10 +98,20 @@ impl Line {
         };
         let ticket = receipt.event.ticket().unwrap_or_default().to_owned();
         let mut line = Self { id: receipt.id.clone(), time: receipt.time, ticket, ..line };
-        [&mut line.text, &mut line.actor, &mut line.session, &mut line.verdict, &mut line.reason, &mut line.cwd]
-            .into_iter()
-            .chain([&mut line.id, &mut line.ticket, &mut line.run])
-            .for_each(|text| *text = plain(text));
+        let texts = [
+            &mut line.text,
+            &mut line.actor,
+            &mut line.session,
+            &mut line.verdict,
+            &mut line.reason,
+            &mut line.cwd,
+            &mut line.id,
+            &mut line.ticket,
+            &mut line.run,
+        ];
+        for text in texts {
+            *text = plain(text);
+        }
         line
     }
 
@@ -115,43 +140,54 @@ impl Line {
             }
             Ending::Failed(cause) => format!("failed: {cause}"),
         };
-        let (changes, unlike) =
-            (outcome.changes.to_string(), if outcome.unlike_preview { "unlike its preview" } else { "" });
+        let changes = outcome.changes.to_string();
+        let unlike = if outcome.unlike_preview { "unlike its preview" } else { "" };
         let parts = [&ending, &format!("{} ms", outcome.milliseconds), &changes, &some_of(&outcome.hosts), unlike];
         let text = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ");
-        let (exit, milliseconds) = (Some(outcome.exit), Some(outcome.milliseconds));
+        let exit = Some(outcome.exit);
+        let milliseconds = Some(outcome.milliseconds);
         Self { event: "ended", run, text, exit, milliseconds, changes, ..Self::default() }
     }
 }
 
+/// Formats a time in this machine's time zone, as in `2026-03-01 14:30:00`.
 pub fn local_time(time: Timestamp) -> String {
     time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%F %T").to_string()
 }
 
-/// How long a lease lasts.
+/// Says in words how long a lease lasts.
 pub fn lasting(until: Timestamp) -> String {
     if until == Timestamp::MAX { "until it is revoked".to_owned() } else { format!("until {}", local_time(until)) }
 }
 
-/// Counts over some of the ledger.
+/// The counts of events in a part of the ledger.
 #[derive(Debug, Default, Serialize)]
 pub struct Tally {
+    /// The number of receipts of every kind.
     pub receipts: u64,
-    /// Of the actions that ran, were refused or were only judged.
+    /// The count of each verdict among the actions that ran, were refused or were only judged.
     pub verdicts: std::collections::BTreeMap<Verdict, u64>,
+    /// The number of actions that passed the gate.
     pub runs: u64,
+    /// The number of refusals with any verdict but VOID.
     pub holds: u64,
+    /// The number of refusals with the verdict VOID.
     pub denials: u64,
+    /// The number of approvals given to tickets.
     pub approvals: u64,
-    /// Tickets that were denied, expired or withdrawn.
+    /// The number of tickets that were denied, expired or withdrawn.
     pub rejections: u64,
+    /// The numbers of files created, modified and deleted.
     pub changes: FileChanges,
 }
 
 impl Tally {
+    /// Counts one receipt's event.
     pub fn add(&mut self, event: &Event) {
         self.receipts += 1;
-        if let Some(request) = event.request().filter(|_| !matches!(event, Event::Trial { .. })) {
+        if let Some(request) = event.request()
+            && !matches!(event, Event::Trial { .. })
+        {
             *self.verdicts.entry(request.ruling.verdict).or_default() += 1;
         }
         match event {
@@ -178,6 +214,9 @@ pub fn each_matching<E: From<VaultError>>(
 ) -> Result<(), E> {
     vault.each_entry(first, |entry| {
         let receipt: Receipt = serde_json::from_slice(entry).map_err(VaultError::from)?;
-        if filter.admits(vault, &receipt)? { visit(receipt, entry) } else { Ok(()) }
+        if !filter.admits(vault, &receipt)? {
+            return Ok(());
+        }
+        visit(receipt, entry)
     })
 }
