@@ -9,9 +9,9 @@ use clap::ValueEnum;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::error::{CliError, Status};
 use crate::log::Wanted;
 use crate::terminal::{BAD, tell};
-use crate::{CliError, Status};
 
 const COLUMNS: [&str; 15] = [
     "id",

@@ -6,9 +6,9 @@ use aforge_engine::{Engine, EngineError, KnownWitness};
 use aforge_integrations::Notifier;
 use clap::Subcommand;
 
-use crate::check::write_json;
+use crate::error::{CliError, Status};
+use crate::output::write_json;
 use crate::terminal::{BAD, CAUTION, GOOD, counted, plain, say, tell};
-use crate::{CliError, Status};
 
 const WITNESSING_INTERVAL: Duration = Duration::from_secs(60);
 

@@ -1,6 +1,6 @@
 //! `aforge check`, for one command or a batch.
 
-use std::io::{BufRead, BufReader, BufWriter, Read, Write};
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use aforge_core::{Decision, Finding, Operation, Rights, RuleId, Ruling, Verdict};
@@ -8,9 +8,12 @@ use aforge_engine::{Engine, EngineError, Evaluation, ProjectContext};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::arguments::{Check, Proposed};
+use crate::arguments::proposed::{Check, Proposed};
+use crate::error::{CliError, Status};
+use crate::explain;
+use crate::input::{next_line, open_input};
+use crate::output::write_json;
 use crate::terminal::{out, some_of};
-use crate::{CliError, Status, explain};
 
 /// Room for a command of 1 MiB in which every byte needs escaping.
 const MAX_LINE_LEN: u64 = 8 << 20;
@@ -81,34 +84,6 @@ pub(crate) fn check_one(engine: &Engine, proposed: &Proposed, uncontained: bool,
     }
     out.flush()?;
     Ok(explain::exit_status(ruling.decision))
-}
-
-pub(crate) fn write_json(out: &mut impl Write, value: &impl Serialize) -> std::io::Result<()> {
-    out.write_all((aforge_core::plain_json(serde_json::to_string(value)?) + "\n").as_bytes())
-}
-
-pub(crate) fn open_input(file: &Path) -> Result<BufReader<Box<dyn Read>>, EngineError> {
-    let input: Box<dyn Read> = if file == "-" {
-        Box::new(std::io::stdin())
-    } else {
-        Box::new(std::fs::File::open(file).map_err(EngineError::read(file))?)
-    };
-    Ok(BufReader::with_capacity(64 * 1024, input))
-}
-
-/// The next line that is not blank, without its ends, or `None` after the last. A line past `longest` comes back empty.
-pub(crate) fn next_line(input: &mut impl BufRead, longest: u64) -> std::io::Result<Option<Vec<u8>>> {
-    let mut line = Vec::new();
-    while input.take(longest + 1).read_until(b'\n', &mut line)? > 0 {
-        if line.len() as u64 > longest && !line.ends_with(b"\n") {
-            return input.skip_until(b'\n').map(|_| Some(Vec::new()));
-        }
-        match line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii() {
-            [] => line.clear(),
-            text => return Ok(Some(text.to_vec())),
-        }
-    }
-    Ok(None)
 }
 
 /// A line that cannot be read is answered too, with a hold, so that answers and lines stay in step.

@@ -11,10 +11,11 @@ use aforge_tools::{ToolAnswer, ToolReply, Tools, ToolsOptions};
 use clap::{ArgGroup, Args};
 use serde_json::Value;
 
-use crate::check::write_json;
+use crate::error::{CliError, Status};
+use crate::explain;
+use crate::output::write_json;
 use crate::plan::{Caller, source_text};
 use crate::terminal::{BAD, CAUTION, plain, style_of, tell};
-use crate::{CliError, Status, explain};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("what").required(true))]

@@ -5,9 +5,10 @@ use aforge_engine::{Engine, EngineError, Principal, Reply, Request, RunOptions};
 use aforge_sandbox::Streams;
 use aforge_vault::Answer;
 
+use crate::error::{CliError, Status};
 use crate::scratch::Scratch;
 use crate::terminal::{FAINT, STRONG, out, say, tell_styled};
-use crate::{CliError, Status, log, run, undo, vault};
+use crate::{attempt, log, undo, vault};
 
 pub(crate) fn demo(engine: &Engine) -> Status {
     let tier = engine.sandbox.tier().map_err(EngineError::from)?;
@@ -77,7 +78,7 @@ fn expect(wanted: Decision, scratch: &Scratch, script: &str) -> Result<Option<St
             insist(wanted == Decision::Allow && completed.report.outcome.exit == 0, "the command failed").map(|()| None)
         }
         (context, Reply::Refused(refusal)) => {
-            tell_styled(&format!("aforge: {}", run::refused(&context, &refusal, false)));
+            tell_styled(&format!("aforge: {}", attempt::refused(&context, &refusal, false)));
             insist(refusal.ruling.decision == wanted, "the command was refused")
                 .map(|()| refusal.ticket.map(|ticket| ticket.id))
         }

@@ -5,9 +5,10 @@ use aforge_engine::Engine;
 use aforge_server::{Role, Server};
 use serde_json::{Value, json};
 
+use crate::error::{CliError, Status};
 use crate::scratch::Scratch;
 use crate::terminal::{STRONG, say};
-use crate::{CliError, Status, explain, vault};
+use crate::{explain, vault};
 
 pub(crate) fn demo(engine: &Engine) -> Status {
     let refund = |amount: u32| json!({"action": "refund", "amount": amount, "currency": "MYR", "customer": "C-1042"});

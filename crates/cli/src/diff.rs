@@ -6,8 +6,8 @@ use aforge_engine::{PastRun, ProjectContext};
 use aforge_snapshot::{Change, Node, Store};
 use anstyle::{AnsiColor, Style};
 
+use crate::error::{CliError, Status};
 use crate::terminal::{FAINT, STRONG, counted, out, plain};
-use crate::{CliError, Status};
 
 const MAX_TEXT_BYTES: u64 = 8 << 20;
 

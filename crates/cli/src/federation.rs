@@ -11,11 +11,11 @@ use aforge_integrations::{Agent, FoundServer};
 use aforge_server::ApiError;
 use clap::{Args, Subcommand};
 
-use crate::arguments::Folder;
-use crate::check::write_json;
+use crate::arguments::common::Folder;
+use crate::error::{CliError, Status};
 use crate::explain::{detail, ignored_settings};
+use crate::output::write_json;
 use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, counted, out, plain, say, tell};
-use crate::{CliError, Status};
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 

@@ -16,9 +16,11 @@ use aforge_inspect::literal_words;
 use aforge_integrations::{Agent, AgentCall, Intent, Launcher, Reply};
 use clap::Parser;
 
-use crate::arguments::{Arguments, Command, Proposed, Run};
-use crate::check::write_json;
-use crate::{CliError, Status, jobs, plan};
+use crate::arguments::proposed::{Proposed, Run};
+use crate::arguments::{Arguments, Command, jobs};
+use crate::error::{CliError, Status};
+use crate::output::write_json;
+use crate::plan;
 
 /// Every agent blocks the call on this status.
 pub(crate) const BLOCKING_STATUS: u8 = 2;

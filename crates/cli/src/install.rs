@@ -6,9 +6,9 @@ use aforge_core::mask_secrets;
 use aforge_engine::{Engine, EngineError};
 use aforge_integrations::{Agent, FileEdit, Level};
 
-use crate::Status;
-use crate::arguments::Placement;
+use crate::arguments::common::Placement;
 use crate::diff::write_unified;
+use crate::error::Status;
 use crate::terminal::{CAUTION, GOOD, STRONG, counted, out, plain};
 
 /// With no `exempts`, takes the hook out.

@@ -10,57 +10,35 @@ use aforge_core::shell_quote;
 use aforge_engine::{Engine, EngineError, local_time};
 use aforge_plans::Store;
 use aforge_sandbox::Detached;
-use clap::{Parser, Subcommand};
+use clap::Parser;
 use serde_json::json;
 
-use crate::arguments::{Arguments, Command};
-use crate::check::write_json;
+use crate::arguments::jobs::Action;
+use crate::arguments::{Arguments, Command, Dispatch};
+use crate::error::{CliError, Status};
 use crate::explain::detail;
+use crate::output::write_json;
+use crate::plan;
 use crate::terminal::{GOOD, STRONG, plain, say, tell};
-use crate::{CliError, Status, plan};
 
 const OWN_COMMANDS: [&str; 7] = ["run", "plan", "build", "audit", "deploy", "code", "chat"];
 /// Nobody is there to try again, so a job waits for as long as its ticket lasts.
 const TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 const FOLLOWING_INTERVAL: Duration = Duration::from_millis(100);
 
-#[derive(Subcommand)]
-pub(crate) enum Action {
-    /// Start work that outlives this terminal, and print its id
-    #[command(
-        after_help = "Examples:\n  aforge jobs start -c 'npm test'\n  aforge jobs start plan run release.toml\n  aforge jobs start chat -p 'mend the failing test'"
-    )]
-    Start {
-        /// The arguments of `aforge run`; or plan, build, audit, deploy, code or chat, with theirs
-        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
-        work: Vec<OsString>,
-    },
-    /// List the jobs that are running
-    List,
-    /// Print what a job has written
-    Log {
-        /// The job's id, or the start of it
-        id: String,
-    },
-    /// Print that until the job ends, and exit with its status
-    Follow {
-        /// The job's id, or the start of it
-        id: String,
-    },
-    /// Stop a job
-    Cancel {
-        /// The job's id, or the start of it
-        id: String,
-    },
-}
-
-pub(crate) fn jobs(engine: &Engine, action: Option<Action>, json: bool, agent: Option<&str>) -> Status {
+pub(crate) fn jobs(
+    engine: &Engine,
+    action: Option<Action>,
+    json: bool,
+    agent: Option<&str>,
+    dispatch: Dispatch,
+) -> Status {
     if let (Some(agent), Some(Action::Cancel { id } | Action::Log { id } | Action::Follow { id })) = (agent, &action) {
         refuse_a_persons_job(engine, agent, &id.trim().to_lowercase())?;
     }
     match action {
         None | Some(Action::List) => list(engine, json),
-        Some(Action::Start { work }) => start(engine, work, json),
+        Some(Action::Start { work }) => start(engine, work, json, dispatch),
         Some(Action::Cancel { id }) => say(&format!("{GOOD}stopped:{GOOD:#} {}", plain(&engine.cancel(&id)?.command))),
         Some(Action::Log { id }) => show(&mut open_log(engine, &id)?.1, &mut Vec::new(), true).map(|()| 0),
         Some(Action::Follow { id }) => follow(engine, &id),
@@ -79,7 +57,7 @@ fn refuse_a_persons_job(engine: &Engine, agent: &str, prefix: &str) -> Result<()
     Ok(())
 }
 
-fn start(engine: &Engine, mut work: Vec<OsString>, json: bool) -> Status {
+fn start(engine: &Engine, mut work: Vec<OsString>, json: bool, dispatch: Dispatch) -> Status {
     if !work.first().is_some_and(|first| OWN_COMMANDS.iter().any(|own| first == own)) {
         work.insert(0, "run".into());
     }
@@ -90,7 +68,7 @@ fn start(engine: &Engine, mut work: Vec<OsString>, json: bool) -> Status {
     };
     let folder = prepare(engine, &mut command)?;
     match engine.detach(&engine.context(&folder)?, &format!("aforge {}", title.join(" ")))? {
-        Detached::Worker => crate::dispatch(command),
+        Detached::Worker => dispatch(command),
         Detached::Caller(id) if json => Ok(write_json(&mut io::stdout().lock(), &json!({"id": id})).map(|()| 0)?),
         Detached::Caller(id) => {
             tell(

@@ -9,8 +9,8 @@ use aforge_inspect::real_path;
 use clap::Args;
 use jiff::Timestamp;
 
+use crate::error::{CliError, Status};
 use crate::terminal::{FAINT, STRONG, out, style_of};
-use crate::{CliError, Status};
 
 const DEFAULT_LENGTH: u32 = 50;
 const COMMAND_WIDTH: usize = 100;

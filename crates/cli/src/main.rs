@@ -1,6 +1,7 @@
 //! The `aforge` command.
 
 mod arguments;
+mod attempt;
 mod audit;
 mod channels;
 mod chat;
@@ -12,14 +13,17 @@ mod diagnostics;
 mod diff;
 mod doctor;
 mod editing;
+mod error;
 mod explain;
 mod federation;
 mod hook;
+mod input;
 mod install;
 mod jobs;
 mod log;
 mod manuals;
 mod memory;
+mod output;
 mod plan;
 mod policy;
 mod report;
@@ -40,42 +44,16 @@ mod wrap;
 use aforge_core::Ending;
 use aforge_engine::{Engine, EngineError};
 use aforge_sandbox::{SUPERVISOR_ARGUMENT, exit_at_once, supervisor_main};
-use aforge_snapshot::{SnapshotError, WATCHER_ARGUMENT, watcher_main};
-use aforge_vault::{Answer, VaultError};
+use aforge_snapshot::{WATCHER_ARGUMENT, watcher_main};
+use aforge_vault::Answer;
 use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Leases, Tour};
+use crate::error::{CliError, Status};
 use crate::terminal::{BAD, tell};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-#[derive(Debug, thiserror::Error)]
-enum CliError {
-    #[error(transparent)]
-    Engine(#[from] EngineError),
-    #[error(transparent)]
-    Vault(#[from] VaultError),
-    #[error(transparent)]
-    Snapshot(#[from] SnapshotError),
-    #[error(transparent)]
-    Server(#[from] aforge_server::ApiError),
-    #[error(transparent)]
-    Tool(#[from] aforge_tools::ToolError),
-    #[error(transparent)]
-    Agent(#[from] aforge_agent::AgentError),
-    #[error(transparent)]
-    Plan(#[from] aforge_plans::PlanError),
-    #[error(transparent)]
-    Fleet(#[from] aforge_fleet::FleetError),
-    #[error("could not write: {0}")]
-    Output(#[from] std::io::Error),
-    #[error("{0}")]
-    Other(String),
-}
-
-/// A command's exit status, or why it has none.
-type Status = Result<u8, CliError>;
 
 fn main() {
     exit_at_once(match std::env::args_os().take(5).collect::<Vec<_>>().as_slice() {
@@ -142,14 +120,14 @@ fn dispatch(command: Command) -> Status {
         Command::Hook { agent, after } => hook::hook(engine.clone(), agent, after),
         Command::Install { placement, exempt } => install::change(engine, &placement, Some(exempt)),
         Command::Uninstall(placement) => install::change(engine, &placement, None),
-        Command::Jobs { action, json, as_agent } => jobs::jobs(engine, action, json, as_agent.as_deref()),
+        Command::Jobs { action, json, as_agent } => jobs::jobs(engine, action, json, as_agent.as_deref(), dispatch),
         Command::Plan(command) => plan::plan(engine, command),
         Command::Build(arguments) => plan::recipes::build(engine, arguments),
         Command::Audit(arguments) => plan::recipes::audit(engine, arguments),
         Command::Deploy(arguments) => plan::recipes::deploy(engine, arguments),
         Command::Code(arguments) => code::code(engine, arguments),
         Command::Leases { action: None, json } => tickets::leases(engine, json),
-        Command::Shell => shell::shell(engine),
+        Command::Shell => shell::shell(engine, dispatch),
         Command::Chat(arguments) => chat::chat(engine, arguments),
         Command::Memory { action, json } => memory::memory(engine, action, json),
         Command::Scoreboard { json, last } => scoreboard::scoreboard(engine, last, json),

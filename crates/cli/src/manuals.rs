@@ -6,8 +6,8 @@ use aforge_core::plain;
 use clap::CommandFactory;
 
 use crate::arguments::Arguments;
+use crate::error::{CliError, Status};
 use crate::terminal::say;
-use crate::{CliError, Status};
 
 pub(crate) fn completions(shell: clap_complete::Shell) -> Status {
     let mut script = Vec::new();

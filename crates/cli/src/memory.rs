@@ -10,10 +10,10 @@ use aforge_engine::{Engine, local_time, read_text_up_to};
 use clap::Subcommand;
 use indicatif::ProgressBar;
 
-use crate::check::write_json;
+use crate::error::{CliError, Status};
 use crate::explain::detail;
+use crate::output::write_json;
 use crate::terminal::{CAUTION, FAINT, GOOD, STRONG, out, plain, say, tell};
-use crate::{CliError, Status};
 
 const MAX_IMPORT_MIB: u64 = 64;
 

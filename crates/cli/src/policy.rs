@@ -5,10 +5,10 @@ use std::io::Write;
 use aforge_engine::{Engine, ProjectContext};
 use aforge_judge::SCHEMA;
 
-use crate::arguments::{Candidate, Folder, Policy};
+use crate::arguments::common::{Candidate, Folder, Policy};
+use crate::error::{CliError, Status};
 use crate::explain::detail;
 use crate::terminal::{BAD, FAINT, GOOD, counted, out, plain, say, some_of, style_of};
-use crate::{CliError, Status};
 
 pub(crate) fn policy(engine: &Engine, command: &Policy) -> Status {
     match command {

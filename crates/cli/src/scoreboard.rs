@@ -7,8 +7,8 @@ use aforge_core::start_of;
 use aforge_engine::{Engine, local_time};
 use indicatif::HumanCount;
 
-use crate::Status;
-use crate::check::write_json;
+use crate::error::Status;
+use crate::output::write_json;
 use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, counted, out, plain, say};
 
 pub(crate) fn cost_in_words(spent: &Spent) -> String {

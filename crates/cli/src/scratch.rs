@@ -7,7 +7,7 @@ use aforge_core::{Operation, Tier};
 use aforge_engine::{Engine, EngineError, Folders, Principal, ProjectContext, Reply, Request, RunOptions};
 use tempfile::TempDir;
 
-use crate::CliError;
+use crate::error::CliError;
 
 const FILES: [(&str, &str); 7] = [
     (".ssh/id_ed25519", "not a real key\n"),

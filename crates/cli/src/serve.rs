@@ -10,9 +10,10 @@ use aforge_sandbox::show_in_browser;
 use aforge_server::{Listening, Role, Server};
 use clap::{Args, Subcommand};
 
-use crate::arguments::Folder;
+use crate::arguments::common::Folder;
+use crate::channels;
+use crate::error::Status;
 use crate::terminal::{CAUTION, GOOD, say, tell};
-use crate::{Status, channels};
 
 const DEFAULT_RATE: NonZeroU32 = NonZeroU32::MIN.saturating_add(19_999);
 

@@ -10,9 +10,9 @@ use aforge_engine::{Engine, EngineError, ProjectContext, Refusal, Request, read_
 use aforge_fleet::{Bus, Done, SendControl, Sent, Worker};
 use clap::Args;
 
-use crate::arguments::Folder;
+use crate::arguments::common::Folder;
+use crate::error::{CliError, Status};
 use crate::terminal::{BAD, CAUTION, GOOD, plain, say, tell};
-use crate::{CliError, Status};
 
 const INTERRUPTED_STATUS: u8 = 130;
 

@@ -27,7 +27,7 @@ pub(crate) fn out() -> impl Write {
 }
 
 /// The last line of a command that succeeded.
-pub(crate) fn say(line: &str) -> crate::Status {
+pub(crate) fn say(line: &str) -> crate::error::Status {
     let mut out = out();
     writeln!(out, "{line}")?;
     Ok(out.flush().map(|()| 0)?)

@@ -10,11 +10,12 @@ use aforge_integrations::{TicketView, acknowledgement};
 use aforge_vault::{Answer, Ticket, TicketStatus};
 use jiff::Timestamp;
 
-use crate::check::write_json;
+use crate::channels;
 use crate::diff::colour_of;
+use crate::error::{CliError, Status};
 use crate::explain::detail;
+use crate::output::write_json;
 use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, discard_typed_ahead, has_input, out, plain, say, tell};
-use crate::{CliError, Status, channels};
 
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// After a ticket has been answered elsewhere, what is typed for this long is taken to have been meant for that one.

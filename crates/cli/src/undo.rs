@@ -7,14 +7,15 @@ use aforge_core::{Actor, Decision, Ending, Operation};
 use aforge_engine::{Completed, Engine, PERSON, PastRun, Principal, ProjectContext, Reply, Request, RunOptions};
 use indicatif::HumanBytes;
 
-use crate::arguments::{self, Undo};
+use crate::arguments::common::{self, Undo};
+use crate::attempt::refused;
 use crate::diff::write_paths;
+use crate::error::{CliError, Status};
+use crate::explain;
 use crate::report::report_files;
-use crate::run::refused;
 use crate::terminal::{BAD, CAUTION, GOOD, counted, out, plain, progress_bar, some_of, tell, tell_styled};
-use crate::{CliError, Status, explain};
 
-pub(crate) fn find(engine: &Engine, run: &arguments::PastRun) -> Result<PastRun, CliError> {
+pub(crate) fn find(engine: &Engine, run: &common::PastRun) -> Result<PastRun, CliError> {
     let past = match &run.session {
         Some(session) => engine.past_session(session, &run.folder.cwd)?,
         None => engine.past_run(run.id.as_deref(), &run.folder.cwd)?,

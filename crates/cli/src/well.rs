@@ -6,9 +6,9 @@ use aforge_core::Capability;
 use aforge_engine::{Engine, local_time};
 use clap::Subcommand;
 
-use crate::Status;
-use crate::check::write_json;
+use crate::error::Status;
 use crate::explain::detail;
+use crate::output::write_json;
 use crate::terminal::say;
 
 #[derive(Subcommand)]

@@ -6,7 +6,7 @@ use aforge_engine::Engine;
 use aforge_vault::ledger_key;
 use clap::{Args, Subcommand};
 
-use crate::Status;
+use crate::error::Status;
 use crate::serve::address;
 use crate::terminal::{BAD, GOOD, plain, say, tell, tell_styled};
 

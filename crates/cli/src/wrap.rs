@@ -10,10 +10,11 @@ use aforge_engine::{Engine, Principal, ProjectContext, Refusal, Request, Waited}
 use aforge_sandbox::Streams;
 use aforge_vault::Answer;
 
-use crate::arguments::Wrap;
-use crate::run::{Attempt, refused};
+use crate::arguments::proposed::Wrap;
+use crate::attempt::{Attempt, refused};
+use crate::diff;
+use crate::error::Status;
 use crate::terminal::{GOOD, tell, tell_styled};
-use crate::{Status, diff};
 
 /// Each provider's key, the variable that moves it, and its usual hosts.
 const PROVIDERS: [(&str, &str, &str); 5] = [
@@ -26,7 +27,7 @@ const PROVIDERS: [(&str, &str, &str); 5] = [
 const STATE_FOLDERS: [&str; 5] = [".", ".config/", ".cache/", ".local/share/", ".local/state/"];
 
 pub(crate) fn wrap(engine: &Engine, arguments: &Wrap) -> Status {
-    let (proposed, session) = (arguments.proposed(), crate::run::new_session("wrap"));
+    let (proposed, session) = (arguments.proposed(), crate::attempt::new_session("wrap"));
     proposed.refuse_forgotten_flag()?;
     let program = proposed.argv.first().and_then(|program| Path::new(program).file_name()).unwrap_or_default();
     let build = |context: &ProjectContext| {

@@ -1,18 +1,23 @@
 //! The command line. Doc comments here are the help text.
+//!
+//! This file imports the commands' argument types, so those commands import only from its submodules.
 
-mod proposed;
+pub(crate) mod common;
+pub(crate) mod jobs;
+pub(crate) mod proposed;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use aforge_integrations::Agent;
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use jiff::{Span, SpanRelativeTo, Timestamp};
 
-pub(crate) use self::proposed::{Check, Proposed, Run, Wrap};
+use self::common::{Folder, PastRun, Placement, Policy, Undo, agent};
+use self::proposed::{Check, Run, Wrap};
+use crate::error::Status;
 use crate::federation::{self, McpAction};
 use crate::serve::{Actors, Serve, Surface};
-use crate::{audit, channels, chat, code, jobs, log, memory, plan, team, vault, well, witness};
+use crate::{audit, channels, chat, code, log, memory, plan, team, vault, well, witness};
 
 /// A governed shell for AI agents: each command is judged, contained, undoable and recorded.
 #[derive(Parser)]
@@ -25,6 +30,9 @@ pub(crate) struct Arguments {
     #[command(subcommand)]
     pub command: Command,
 }
+
+/// Carries out a parsed command. `main` passes it to the commands that start other commands.
+pub(crate) type Dispatch = fn(Command) -> Status;
 
 // Only the arguments of the one that is called are built, which saves a third of a decision's time.
 #[derive(Subcommand)]
@@ -280,96 +288,8 @@ pub(crate) enum Leases {
     },
 }
 
-#[derive(Args)]
-pub(crate) struct Placement {
-    /// claude, codex, gemini, copilot or opencode
-    #[arg(value_parser = agent)]
-    pub agent: Agent,
-    /// In this project's settings, instead of your own
-    #[arg(long)]
-    pub project: bool,
-    /// In the machine's settings, which no project can override. Takes root
-    #[arg(long, conflicts_with = "project")]
-    pub system: bool,
-    /// Only show what would change
-    #[arg(long)]
-    pub dry_run: bool,
-    #[command(flatten)]
-    pub folder: Folder,
-}
-
-#[derive(Args, Clone)]
-pub(crate) struct Folder {
-    /// Act as if started in this folder
-    #[arg(long, value_name = "FOLDER", default_value = ".", hide_default_value = true)]
-    pub cwd: PathBuf,
-}
-
-#[derive(Args)]
-pub(crate) struct PastRun {
-    /// A run's id from `aforge log` [default: the project's last run that changed files and is not yet undone]
-    pub id: Option<String>,
-    /// All that one session changed in this project [default: the last session that changed files]
-    #[arg(long, value_name = "ID", num_args = 0..=1, default_missing_value = "", conflicts_with = "id")]
-    pub session: Option<String>,
-    #[command(flatten)]
-    pub folder: Folder,
-}
-
-#[derive(Args)]
-pub(crate) struct Undo {
-    #[command(flatten)]
-    pub run: PastRun,
-    /// List what would be put back
-    #[arg(long)]
-    pub dry_run: bool,
-    /// Overwrite files that were edited after the run
-    #[arg(long)]
-    pub force: bool,
-    /// The hook adds this to an undo that an agent asks for
-    #[arg(long, hide = true)]
-    pub as_agent: Option<String>,
-}
-
-#[derive(Args)]
-pub(crate) struct Candidate {
-    /// A settings or Cedar file to lay over the policy
-    pub file: Option<PathBuf>,
-    #[command(flatten)]
-    pub folder: Folder,
-}
-
-#[derive(Subcommand)]
-pub(crate) enum Policy {
-    /// Run the examples in your settings and tool files. Exits 1 if one fails
-    Test(Candidate),
-    /// Show which of this project's past decisions the policy would change
-    Replay(Candidate),
-    /// Propose narrow rules for what you keep approving in this project
-    Suggest {
-        #[command(flatten)]
-        folder: Folder,
-        /// How many approvals earn a rule
-        #[arg(long, value_name = "N", default_value_t = 2)]
-        after: usize,
-    },
-    /// Print the Cedar schema that policies are checked against
-    Schema,
-}
-
-pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
-    text.parse()
-        .ok()
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .ok_or("give a number of seconds, such as 30 or 0.5")
-}
-
 fn time_from_now(text: &str) -> Result<Timestamp, &'static str> {
     let length = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).ok();
     let end = length.filter(|length| length.is_positive()).and_then(|length| Timestamp::now().checked_add(length).ok());
     end.ok_or("give a length of time, such as 30m, 1h or 7d")
-}
-
-fn agent(name: &str) -> Result<Agent, &'static str> {
-    name.parse().map_err(|_| "give claude, codex, gemini, copilot or opencode; `aforge wrap` is for any other agent")
 }

@@ -8,7 +8,8 @@ use aforge_core::{Actor, Asks, Operation, Order, shell_quote};
 use aforge_engine::{PERSON, Principal, ProjectContext, Request};
 use clap::{ArgGroup, Args};
 
-use super::{Folder, seconds};
+use super::common::{Folder, seconds};
+use crate::error::CliError;
 
 #[derive(Args)]
 pub(crate) struct Proposed {
@@ -112,12 +113,12 @@ impl Proposed {
     }
 
     /// A whole command in one word would be judged as an unknown program, and so allowed.
-    pub(crate) fn refuse_forgotten_flag(&self) -> Result<(), crate::CliError> {
+    pub(crate) fn refuse_forgotten_flag(&self) -> Result<(), CliError> {
         match self.argv.first().map(|program| (program.to_string_lossy(), self.folder.cwd.join(program))) {
             Some((program, path))
                 if program.contains([' ', '\t', '\n', ';', '|', '&', '>', '$']) && !path.is_file() =>
             {
-                Err(crate::CliError::Other(
+                Err(CliError::Other(
                     "there is no program with that name; to give a shell command, put -c before it".to_owned(),
                 ))
             }

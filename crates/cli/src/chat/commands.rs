@@ -1,43 +1,21 @@
 //! The slash commands.
 
 use std::io::Write;
-use std::path::Path;
 
-use aforge_agent::{AgentEvent, Conversation, Host, Masker, Memory, Message, Observer, Records, ToolCall};
+use aforge_agent::{AgentEvent, Conversation, Host, Masker, Memory, Message, Observer, ToolCall};
 use aforge_core::{Actor, start_of};
-use aforge_engine::local_time;
 use serde_json::json;
 
 use super::Chat;
+use super::command_list::COMMANDS;
 use super::editor::Editor;
-use crate::arguments::{Folder, PastRun, Undo};
-use crate::check::write_json;
+use super::sessions::list_sessions;
+use crate::arguments::common::{Folder, PastRun, Undo};
+use crate::error::{CliError, Status};
 use crate::explain::detail;
 use crate::memory::{self, Action};
 use crate::scoreboard::spent_in_words;
 use crate::terminal::{FAINT, STRONG, counted, out, plain, say};
-use crate::{CliError, Status};
-
-/// Each with its argument and its purpose.
-pub(super) const COMMANDS: [(&str, &str, &str); 17] = [
-    ("/help", "", "this list"),
-    ("/status", "", "the models, the profile, the budget and what has been spent"),
-    ("/tools", "", "the tools that the model is offered"),
-    ("/federation", "", "how your MCP servers and agents are"),
-    ("/profile", "NAME", "go on as explore, audit, forge or general"),
-    ("/retry", "", "ask again for the last reply; no tool call is repeated"),
-    ("/forge", "COMMAND", "run a command of your own through the gate; the model sees its output"),
-    ("/undo", "[RUN]", "put back all that the last task changed, or one run"),
-    ("/multi", "", "type several lines; a lone . sends them, and /cancel drops them"),
-    ("/save", "[NAME]", "keep a copy under a name; the conversation itself is saved at every step"),
-    ("/load", "[NAME]", "take up a saved conversation, or the newest"),
-    ("/sessions", "", "list this folder's conversations"),
-    ("/delete", "NAME", "remove a saved conversation"),
-    ("/remember", "TEXT", "add to your own memory"),
-    ("/recall", "WORDS", "search the memory; `aforge memory` does the rest"),
-    ("/clear", "", "start a new conversation"),
-    ("/quit", "", "leave, as Ctrl-C and Ctrl-D do at an empty prompt; during a task, Ctrl-C stops only that"),
-];
 
 impl Chat {
     /// Says whether to go on.
@@ -202,22 +180,4 @@ impl Chat {
         self.talk.conduct = self.host.engine().session_state(&self.host.principal())?;
         Ok(self.records.save(&self.talk, None, true).map(|()| 0)?)
     }
-}
-
-pub(super) fn list_sessions(records: &Records, folder: &Path, json: bool) -> Status {
-    let (all, mut out) = (records.conversations(folder)?, out());
-    if all.is_empty() && !json {
-        writeln!(out, "There are no conversations in this folder.")?;
-    }
-    all.iter().try_for_each(|saved| match json {
-        true => write_json(&mut out, saved),
-        false => writeln!(
-            out,
-            "{STRONG}{:<18}{STRONG:#} {FAINT}{}{FAINT:#} {}",
-            plain(&saved.name),
-            local_time(saved.updated),
-            plain(&saved.title)
-        ),
-    })?;
-    Ok(out.flush().map(|()| 0)?)
 }

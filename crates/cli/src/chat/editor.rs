@@ -9,7 +9,7 @@ use reedline::{
     ValidationResult, Validator,
 };
 
-use super::commands::COMMANDS;
+use super::command_list::COMMANDS;
 use crate::editing::{Label, line_editor};
 use crate::scoreboard::cost_in_words;
 use crate::terminal::say;
@@ -35,7 +35,7 @@ impl Editor {
     }
 
     /// `None` if they are dropped.
-    pub(super) fn read_lines(&mut self) -> Result<Option<String>, crate::CliError> {
+    pub(super) fn read_lines(&mut self) -> Result<Option<String>, crate::error::CliError> {
         say("A lone . sends the lines, and /cancel drops them.")?;
         let mut lines = Vec::new();
         while let Some(line) = self.line(String::new(), "| ")?.filter(|line| line.trim() != "/cancel") {

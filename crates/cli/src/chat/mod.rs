@@ -1,9 +1,11 @@
 //! `aforge chat`.
 
+mod command_list;
 mod commands;
 mod editor;
 mod markdown;
 mod screen;
+mod sessions;
 mod task;
 
 use std::io::{self, IsTerminal};
@@ -20,12 +22,13 @@ use tokio_util::sync::CancellationToken;
 
 use self::screen::Screen;
 use self::task::Task;
-use crate::arguments::seconds;
-use crate::check::write_json;
+use crate::arguments::common::seconds;
+use crate::channels;
+use crate::error::{CliError, Status};
 use crate::explain::ignored_settings;
+use crate::output::write_json;
 use crate::scoreboard::spent_in_words;
 use crate::terminal::{BAD, CAUTION, FAINT, counted, plain, say, tell, tell_styled};
-use crate::{CliError, Status, channels};
 
 #[derive(Args)]
 #[command(after_help = "Exit status with -p: 0 done, 1 failed, 3 over budget, 75 held, 77 refused, 130 interrupted.")]
@@ -105,7 +108,7 @@ struct Chat {
 
 pub(crate) fn chat(engine: &Engine, mut arguments: Arguments) -> Status {
     if arguments.sessions {
-        return commands::list_sessions(&Records::open(engine)?, &engine.context(&arguments.cwd)?.cwd, arguments.json);
+        return sessions::list_sessions(&Records::open(engine)?, &engine.context(&arguments.cwd)?.cwd, arguments.json);
     }
     let has_person = io::stdin().is_terminal() && io::stdout().is_terminal();
     if let Some(word) = arguments.stray.first() {

@@ -14,10 +14,11 @@ use aforge_tools::Interrupts;
 use aforge_vault::{Answer, Ticket, TicketStatus};
 
 use super::markdown::Markdown;
+use crate::error::CliError;
 use crate::terminal::{
     BAD, CAUTION, FAINT, STRONG, discard_typed_ahead, has_input, plain, style_of, tell, tell_styled,
 };
-use crate::{CliError, diff, explain, tickets};
+use crate::{diff, explain, tickets};
 
 const LINES_OF_OUTPUT: usize = 5;
 const LINES_OF_DIFF: usize = 60;

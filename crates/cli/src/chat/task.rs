@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::fs::FileType;
 
-use crate::CliError;
+use crate::error::CliError;
 use crate::terminal::{CAUTION, has_input, tell};
 
 /// One byte more than a task may have.

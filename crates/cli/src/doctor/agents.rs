@@ -7,8 +7,8 @@ use aforge_engine::{Engine, ProjectContext};
 use aforge_integrations::{Agent, Launcher};
 
 use super::Report;
+use crate::error::{CliError, Status};
 use crate::terminal::{STRONG, plain, say};
-use crate::{CliError, Status};
 
 /// A promise, a command, and what the answer must say.
 const TRIALS: [(&str, &str, &str); 2] = [

@@ -12,9 +12,10 @@ use aforge_core::{Ending, Operation, Outcome, Tier};
 use aforge_engine::{Engine, EngineError, Reply, RunOptions};
 use aforge_integrations::Notifier;
 
+use crate::error::{CliError, Status};
+use crate::explain;
 use crate::scratch::Scratch;
 use crate::terminal::{BAD, CAUTION, GOOD, STRONG, plain, say};
-use crate::{CliError, Status, explain};
 
 /// A promise, a script that succeeds only if it is broken, and the weakest tier that makes it.
 const ATTEMPTS: [(&str, &str, Tier); 7] = [

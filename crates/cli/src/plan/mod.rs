@@ -15,9 +15,10 @@ use aforge_plans::{Plan, Record, Runner, Store, check};
 use aforge_tools::{LocalCaller, PlanHost, Tools, ToolsOptions};
 use clap::{Args, Subcommand};
 
-use crate::arguments::{Folder, seconds};
-use crate::check::write_json;
-use crate::{CliError, Status, channels};
+use crate::arguments::common::{Folder, seconds};
+use crate::channels;
+use crate::error::{CliError, Status};
+use crate::output::write_json;
 
 #[derive(Subcommand)]
 #[command(after_help = "Exit status: 0 completed, 1 failed, 75 held, 77 denied, 130 interrupted.")]

@@ -8,8 +8,8 @@ use aforge_plans::{Kind, Record, audit_plan, build_plan, builder_key, deploy_pla
 use clap::Args;
 
 use super::{Options, finish, judge, start};
+use crate::error::{CliError, Status};
 use crate::terminal::{CAUTION, say, tell};
-use crate::{CliError, Status};
 
 #[derive(Args)]
 pub(crate) struct Build {

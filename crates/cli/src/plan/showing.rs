@@ -7,8 +7,8 @@ use aforge_engine::local_time;
 use aforge_plans::{Audit, Judged, Record, Stage, Status, StepState};
 use anstyle::Style;
 
-use crate::check::write_json;
 use crate::explain::{self, detail};
+use crate::output::write_json;
 use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, counted, out, plain, say, some_of, style_of, tell_styled};
 
 const MAX_REASONS: usize = 8;
@@ -31,7 +31,7 @@ fn style_for(status: Status) -> Style {
     }
 }
 
-pub(super) fn rulings(judged: &[Judged], json: bool) -> crate::Status {
+pub(super) fn rulings(judged: &[Judged], json: bool) -> crate::error::Status {
     let worst = judged.iter().map(|judged| judged.decision).max().unwrap_or(Decision::Allow);
     if json {
         let verdict = judged.iter().map(|judged| judged.verdict).max();
@@ -162,7 +162,7 @@ pub(super) fn tell_ending(record: &Record, waits: bool) {
     tell_styled(&format!("aforge: {}", ending_in_words(record, waits)));
 }
 
-pub(super) fn status(record: &Record, json: bool) -> crate::Status {
+pub(super) fn status(record: &Record, json: bool) -> crate::error::Status {
     if json {
         return Ok(write_json(&mut io::stdout().lock(), &record.as_json()).map(|()| 0)?);
     }
@@ -170,7 +170,7 @@ pub(super) fn status(record: &Record, json: bool) -> crate::Status {
     say((steps + &ending_in_words(record, false)).trim_end())
 }
 
-pub(super) fn list(records: &[Record], json: bool) -> crate::Status {
+pub(super) fn list(records: &[Record], json: bool) -> crate::error::Status {
     if json {
         return Ok(records
             .iter()

@@ -14,10 +14,10 @@ use aforge_vault::Answer;
 use clap::Parser;
 
 use self::editor::Editor;
-use crate::arguments::{Arguments, Command};
-use crate::run::{Attempt, refused};
+use crate::arguments::{Arguments, Command, Dispatch};
+use crate::attempt::{Attempt, refused};
+use crate::error::{CliError, Status};
 use crate::terminal::{BAD, CAUTION, say, tell, tell_styled};
-use crate::{CliError, Status};
 
 struct Shell<'a> {
     engine: &'a Engine,
@@ -30,9 +30,9 @@ struct Shell<'a> {
     previous_folder: Option<PathBuf>,
 }
 
-pub(crate) fn shell(engine: &Engine) -> Status {
+pub(crate) fn shell(engine: &Engine, dispatch: Dispatch) -> Status {
     let (session, has_person) =
-        (crate::run::new_session("shell"), io::stdin().is_terminal() && io::stderr().is_terminal());
+        (crate::attempt::new_session("shell"), io::stdin().is_terminal() && io::stderr().is_terminal());
     // The history is kept with the state, which must be there first.
     drop(engine.vault()?);
     let mut editor = has_person.then(|| Editor::new(&engine.folders)).transpose()?;
@@ -48,7 +48,7 @@ pub(crate) fn shell(engine: &Engine) -> Status {
         let result = match words.first().map(String::as_str) {
             _ if line.trim().is_empty() => continue,
             Some("exit") => return Ok(words.get(1).map_or(status, |status| status.parse().unwrap_or(2))),
-            Some("aforge") => control(&words),
+            Some("aforge") => control(&words, dispatch),
             Some("deactivate") if !shell.sourced.is_empty() => {
                 shell.sourced.retain(|statement| !statement.contains("/activate"));
                 Ok(0)
@@ -78,12 +78,12 @@ fn next_piped_command() -> io::Result<Option<String>> {
 }
 
 /// The person's own controls, which no sandboxed command could reach.
-fn control(words: &[String]) -> Status {
+fn control(words: &[String], dispatch: Dispatch) -> Status {
     match Arguments::try_parse_from(words).map(|parsed| parsed.command) {
         Ok(Command::Shell | Command::Chat(_) | Command::Hook { .. }) => {
             Err(CliError::Other("that command is not for use in this shell".to_owned()))
         }
-        Ok(command) => crate::dispatch(command),
+        Ok(command) => dispatch(command),
         Err(error) => Ok(error.print().map(|()| error.use_stderr().into())?),
     }
 }

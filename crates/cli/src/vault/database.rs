@@ -4,8 +4,8 @@ use aforge_engine::Engine;
 use aforge_plans::Store;
 use aforge_vault::DatabaseUrl;
 
+use crate::error::{CliError, Status};
 use crate::terminal::{GOOD, counted, plain, say};
-use crate::{CliError, Status};
 
 fn url(engine: &Engine) -> Result<&DatabaseUrl, CliError> {
     let unset = "no database is named; set AFORGE_DATABASE_URL to postgres://USER:PASSWORD@HOST/DATABASE";

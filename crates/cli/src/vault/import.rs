@@ -7,10 +7,11 @@ use aforge_engine::{Engine, EngineError, person, read_text};
 use aforge_vault::{Format, ImportReport, Importer};
 use clap::Args;
 
-use crate::check::{open_input, write_json};
+use crate::error::{CliError, Status};
 use crate::explain::detail;
+use crate::input::open_input;
+use crate::output::write_json;
 use crate::terminal::{BAD, CAUTION, GOOD, counted, plain, say};
-use crate::{CliError, Status};
 
 const MAX_LINE_LEN: u64 = 8 << 20;
 const BREAKS_SHOWN: usize = 20;

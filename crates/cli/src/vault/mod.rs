@@ -12,8 +12,8 @@ use aforge_engine::{Engine, EngineError, KnownWitness, person, read_text};
 use aforge_vault::Head;
 use clap::{ArgGroup, Args, Subcommand};
 
+use crate::error::{CliError, Status};
 use crate::terminal::{CAUTION, GOOD, say, tell};
-use crate::{CliError, Status};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {

@@ -7,10 +7,10 @@ use aforge_engine::{Engine, EngineError, Line, Unverified, local_time, read_text
 use aforge_vault::{Break, Head, Proof, Verified, Verifier, WitnessKey, ledger_key};
 use clap::Args;
 
-use crate::check::{next_line, open_input};
+use crate::error::{CliError, Status};
 use crate::explain::detail;
+use crate::input::{next_line, open_input};
 use crate::terminal::{BAD, GOOD, counted, plain, say};
-use crate::{CliError, Status};
 
 /// A command of 1 MiB, escaped, with its effects and its grant.
 const MAX_ENTRY_LEN: u64 = 64 << 20;
