@@ -49,7 +49,7 @@ pub(crate) fn discard_typed_ahead() {
     let _ = rustix::termios::tcflush(std::io::stdin(), rustix::termios::QueueSelector::IFlush);
 }
 
-/// Waits until there is something to read, or for `patience`.
+/// Waits until there is something to read, or for `timeout`.
 pub(crate) fn has_input(timeout: Duration) -> bool {
     let (stdin, timeout) = (std::io::stdin(), Timespec::try_from(timeout).ok());
     rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], timeout.as_ref()) == Ok(1)
