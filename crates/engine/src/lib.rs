@@ -61,7 +61,7 @@ pub use history::PastRun;
 pub use http::{choose_tls_provider, client_for, host_of};
 pub use integrations::Integrations;
 pub use judges::{RemoteDecisionRequest, SignedRuling};
-pub use orders::{OrderAdmission, SignedOrder, WorkerReading};
+pub use orders::{OrderAdmission, SignedOrder};
 pub use pipeline::{Admission, Evaluation, Reply};
 pub use policy_files::files_in;
 pub use principal::{Authority, DelegatedScope, PERSON, Principal};

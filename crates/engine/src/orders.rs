@@ -28,14 +28,6 @@ pub enum OrderAdmission {
     Refused(Refusal),
 }
 
-/// What a worker's run has shown to the principal who ordered it.
-pub struct WorkerReading {
-    /// The ruling on the worker, as the ledger has it.
-    pub ruling: Ruling,
-    /// The signs that the output holds orders for a model.
-    pub injection_signs: Vec<&'static str>,
-}
-
 impl Engine {
     /// Turns a request to run a command here into a request to send it to the workers with this label. What would be
     /// denied here is denied as an order too.
@@ -88,22 +80,19 @@ impl Engine {
     }
 
     /// Marks the session of the principal who sent an order with what the worker's run printed.
+    ///
+    /// `ruling` is the worker's, from the ledger. Returns the signs that the output holds orders for a model.
     pub fn note_worker_output(
         &self,
         context: &ProjectContext,
         order: &Request,
         worker: &str,
-        run: &str,
+        ruling: &Ruling,
         printed: &str,
-    ) -> Result<WorkerReading, EngineError> {
-        let intent = self.vault()?.receipt(run)?;
-        let Some(recorded) = intent.as_ref().and_then(|intent| intent.event.request()) else {
-            return Err(EngineError::NoSuchRun(run.to_owned()));
-        };
+    ) -> Result<Vec<&'static str>, EngineError> {
         let principal = &order.principal;
         self.note_reading(principal, worker, &[Content::Private])?;
-        self.note_effects(context, principal, &recorded.ruling.effects)?;
-        let injection_signs = self.scan_for_injection(principal, &output_of(&order.action.operation), printed)?;
-        Ok(WorkerReading { ruling: recorded.ruling.clone(), injection_signs })
+        self.note_effects(context, principal, &ruling.effects)?;
+        self.scan_for_injection(principal, &output_of(&order.action.operation), printed)
     }
 }

@@ -64,6 +64,7 @@ impl Evaluation {
 
 impl Admission {
     /// Returns the authorization or the refusal, for a caller that treats a hold and a denial alike.
+    #[expect(clippy::result_large_err, reason = "a refusal is an ordinary answer, and is made once for a request")]
     pub fn allowed(self) -> Result<Box<Authorized>, Refusal> {
         match self {
             Self::Allowed(authorized) => Ok(authorized),

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use aforge_core::{Operation, Order, Outcome, Ruling};
-use aforge_engine::{Engine, OrderAdmission, ProjectContext, Refusal, Request, WorkerReading};
+use aforge_engine::{Engine, OrderAdmission, ProjectContext, Refusal, Request};
 use aforge_vault::OrderClaim;
 use futures_util::StreamExt;
 
@@ -151,13 +151,12 @@ impl Waiting<'_> {
     }
 
     fn done(&self, claim: OrderClaim, stdout: String, stderr: String) -> Result<Sent, FleetError> {
-        let OrderClaim { run, worker, outcome } = claim;
+        let OrderClaim { run, worker, ruling, outcome } = claim;
         let Some(outcome) = outcome else {
             return Err(FleetError::Lost { worker, run });
         };
         let printed = format!("{stdout}\n\n{stderr}");
-        let WorkerReading { ruling, injection_signs } =
-            self.engine.note_worker_output(self.context, self.request, &worker, &run, &printed)?;
+        let injection_signs = self.engine.note_worker_output(self.context, self.request, &worker, &ruling, &printed)?;
         Ok(Sent::Done(Done { worker, run, ruling, outcome, stdout, stderr, injection_signs }.into()))
     }
 

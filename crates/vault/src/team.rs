@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use aforge_core::{Band, Claims, Event, Outcome, Receipt};
+use aforge_core::{Band, Claims, Event, Outcome, Receipt, Ruling};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -63,6 +63,8 @@ pub enum Query {
 pub struct OrderClaim {
     pub run: String,
     pub worker: String,
+    /// The ruling that the worker got.
+    pub ruling: Ruling,
     pub outcome: Option<Outcome>,
 }
 
@@ -150,7 +152,8 @@ impl Vault {
         let endings = linked_to(&self.database, &intent.id, 4)?;
         let ending = endings.iter().find_map(|entry| entry.receipt.event.outcome());
         let outcome = ending.map(|(_, outcome)| outcome.clone());
-        Ok(Some(OrderClaim { run: intent.id, worker: intent.member.unwrap_or_default(), outcome }))
+        let ruling = intent.event.request().ok_or(VaultError::Malformed)?.ruling.clone();
+        Ok(Some(OrderClaim { run: intent.id, worker: intent.member.unwrap_or_default(), ruling, outcome }))
     }
 
     /// Answers a member's query on the team's server. Call this on the vault that [`Self::for_member`] returned.

@@ -178,7 +178,7 @@ fn a_fleet_outlives_a_killed_server_worker_database_and_bus_and_halts_as_one() {
         let (commands, ended) = (field("intent", "/command"), field("outcome", "/run"));
         assert!(answered.lock().unwrap().iter().all(|run| ended.contains(&run.as_str())));
         let everywhere = || machines.iter().chain(hosts);
-        let ran: String = everywhere().map(|machine| machine.read("ran")).collect();
+        let ran: String = everywhere().flat_map(|machine| std::fs::read_to_string(machine.path("ran"))).collect();
         assert!(ran.lines().all(|number| commands.contains(&format!("echo {number} >> ran; sleep 0.1").as_str())));
         assert!(
             [ran.lines().collect(), field("intent", "/grant/claims/nonce"), field("intent", "/order"), ended]
