@@ -28,6 +28,8 @@ pub enum FederatedRequest {
 pub struct CallControl {
     pub progress: Option<mpsc::Sender<Progress>>,
     pub cancellation: CancellationToken,
+    /// If the call is a step of a plan, this is the run that began the plan.
+    pub plan: Option<String>,
 }
 
 pub struct Progress {

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use aforge_core::{Callee, Digest, EffectKind, Ending, Hints, Operation, Output, Reach, RuleId, Ruling, ServerCall};
-use aforge_engine::{Admission, Completed, EngineError, Evaluation, Principal, Request, RunOptions, Shown, WorkResult};
+use aforge_engine::{
+    Admission, ApprovalRef, Completed, EngineError, Evaluation, Principal, Request, RunOptions, Shown, WorkResult,
+};
 use aforge_inspect::words_of;
 use aforge_judge::{Content, ServerSettings, ToolRule};
 use rmcp::model::ServerResult;
@@ -85,7 +87,8 @@ impl Addressed {
         }
         let is_small = input::is_within(&self.arguments, LIGHT_BYTES);
         let is_light = |handle: &EngineHandle| is_small && handle.engine.is_current(&handle.context);
-        let admitted = pool.work_soon(is_light, move |handle| self.authorize(handle, principal)).await;
+        let plan = control.plan.clone();
+        let admitted = pool.work_soon(is_light, move |handle| self.authorize(handle, principal, plan)).await;
         let (call, admission) = admitted.inspect_err(|_| organ.refresh.add())?;
         let authorized = match admission.allowed() {
             Ok(authorized) => authorized,
@@ -175,8 +178,14 @@ impl Addressed {
     }
 
     /// A person who approves a call of a tool that has changed also approves its new definition.
-    fn authorize(mut self, handle: &mut EngineHandle, principal: Principal) -> Result<(Self, Admission), EngineError> {
-        let request = self.request(handle, principal)?;
+    fn authorize(
+        mut self,
+        handle: &mut EngineHandle,
+        principal: Principal,
+        plan: Option<String>,
+    ) -> Result<(Self, Admission), EngineError> {
+        let mut request = self.request(handle, principal)?;
+        request.approval = plan.map(ApprovalRef::Plan);
         let has_changed = request.objections.iter().any(|finding| finding.rule == RuleId::ServersPin);
         let admission = handle.engine.authorize(&mut handle.vault, &handle.context, request, &RunOptions::default())?;
         if let Admission::Allowed(authorized) = &admission

@@ -49,7 +49,7 @@ impl Mcp {
     async fn for_caller<T, Work: Future<Output = T>>(&self, context: &Context, work: impl FnOnce(Caller) -> Work) -> T {
         let caller = context.extensions.get::<Parts>().and_then(|parts| parts.extensions.get::<Caller>());
         let mut caller = caller.unwrap_or(&self.caller).clone();
-        caller.control = CallControl { progress: None, cancellation: context.ct.child_token() };
+        caller.control = CallControl { cancellation: context.ct.child_token(), ..CallControl::default() };
         let _in_flight = self.server.in_flight.note(&caller, context.id.clone());
         let Some(token) = context.meta.get_progress_token() else { return work(caller).await };
         let (sender, mut news) = mpsc::channel(PROGRESS_KEPT);

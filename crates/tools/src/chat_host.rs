@@ -125,7 +125,7 @@ impl Host for ChatHost {
         if let Some(fields) = arguments.as_object_mut().filter(|_| !self.tools.is_federated(&call.name)) {
             fields.retain(|_, value| !value.is_null());
         }
-        let control = CallControl { progress: None, cancellation: stop.clone() };
+        let control = CallControl { cancellation: stop.clone(), ..CallControl::default() };
         let caller = Caller { agent: Some(actor.clone()), control, ..self.caller.clone() };
         match self.runtime.block_on(self.tools.call(caller, &call.name, arguments)) {
             Ok(reply) => reply.into(),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aforge_core::FileChanges;
-use aforge_federation::{Answered, Called, FederatedRequest};
+use aforge_federation::{Answered, CallControl, Called, FederatedRequest};
 use rmcp::model::{CallToolResult, ContentBlock, ServerResult};
 use serde_json::{Value, json};
 
@@ -38,7 +38,8 @@ impl Tools {
             caller.identity.is_some(),
             "a federated server acts with the user's own rights, which takes a key",
         )?;
-        let mut called = self.federation.call(request, caller.principal(), caller.control.clone()).await?;
+        let control = CallControl { plan: caller.plan.clone(), ..caller.control.clone() };
+        let mut called = self.federation.call(request, caller.principal(), control).await?;
         if let Called::Answered(answered) = &mut called
             && !answered.injection_signs.is_empty()
         {

@@ -187,7 +187,7 @@ impl Host for PlanHost {
     fn call_tool(&self, name: &str, arguments: Value, terms: &StepOptions<'_>) -> Attempt {
         self.in_time(terms, |stop| {
             let (session, control) =
-                (Some(terms.session.clone()), CallControl { progress: None, cancellation: stop.clone() });
+                (Some(terms.session.clone()), CallControl { cancellation: stop.clone(), ..CallControl::default() });
             let caller = Caller { session, control, plan: terms.begun_by.clone(), ..self.caller.clone() };
             Ok(as_attempt(self.runtime.block_on(self.tools.call(caller, name, arguments))?))
         })

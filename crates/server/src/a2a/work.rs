@@ -202,7 +202,7 @@ impl Server {
             return Ok(false);
         };
 
-        let control = CallControl { progress: None, cancellation: cancellation.clone() };
+        let control = CallControl { cancellation: cancellation.clone(), ..CallControl::default() };
         let work = async {
             let caller = self.keys.still_known(owner.identity.as_deref(), owner.band, owner.expires)?;
             let caller =
