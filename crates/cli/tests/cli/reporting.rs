@@ -81,3 +81,17 @@ fn a_command_is_plain_text_in_every_report_and_listing() {
         machine.aforge(&["report"]).exits(1).says("broken: entry 2");
     });
 }
+
+#[test]
+fn the_diagnostic_log_explains_a_run_and_holds_no_secret() {
+    on_one_sandbox(|machine| {
+        let token = format!("ghp_{}", "a1B2".repeat(9));
+        let run = |level: &str| {
+            machine.shell(&format!("API_KEY={token} AFORGE_LOG={level} aforge run -c 'echo {token} > made; rm -r src'"))
+        };
+        let done = run("debug").exits(0).says("authorized").says("opened a record").says("completed");
+        assert!(!done.err.contains(&token) && !done.err.contains("echo"), "{}", done.err);
+        assert!(!run("").err.contains("DEBUG"));
+        run("loud").says("AFORGE_LOG is not understood");
+    });
+}

@@ -34,7 +34,7 @@ const MAX_ARGUMENT_LEN: usize = 120 * 1024;
 /// Says which step failed, and so kept the command from starting.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum StartError {
-    #[error("could not set up the warden: {0}")]
+    #[error("could not set up the supervisor: {0}")]
     Supervisor(io::Error),
     #[error("could not drop capabilities: {0}")]
     Capabilities(io::Error),

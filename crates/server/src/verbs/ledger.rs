@@ -51,8 +51,10 @@ pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, A
         Mode::Ledger => return Ok(json!({"result": {"entries": receipts(call, LISTED_RECEIPTS, |_| true)?}})),
         Mode::Verify => {
             let result = verified(call)?;
-            let verdict = if result.get("valid") == Some(&Value::Bool(true)) { "SEAL" } else { "VOID" };
-            return Ok(json!({"verdict": verdict, "effective_verdict": verdict, "result": result}));
+            if result.get("valid") == Some(&Value::Bool(true)) {
+                return Ok(json!({"result": result}));
+            }
+            return Ok(json!({"verdict": "VOID", "effective_verdict": "VOID", "result": result}));
         }
         Mode::Seal => caller.needs(caller.band.may_seal(), "sealing takes the FULL band")?,
     }
