@@ -34,6 +34,10 @@ impl Sample {
     }
 
     pub fn inspect(&self, script: &str, host_env: &HostEnv, tools: &Catalog) {
-        inspect(&Action::new(Operation::Shell { script: script.to_owned() }, &self.project, Actor::named("fuzz")), host_env, tools);
+        inspect(
+            &Action::new(Operation::Shell { script: script.to_owned() }, &self.project, Actor::named("fuzz")),
+            host_env,
+            tools,
+        );
     }
 }
