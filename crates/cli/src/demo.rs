@@ -1,7 +1,7 @@
 //! `aforge demo`. Every step takes the real path, and the tour fails if one does not do as it says.
 
 use aforge_core::{Decision, Operation, Tier};
-use aforge_engine::{Engine, EngineError, Principal, Reply, Request, RunOptions};
+use aforge_engine::{Engine, EngineError, Principal, Reply, Request, RunOptions, Whose};
 use aforge_sandbox::Streams;
 use aforge_vault::Answer;
 
@@ -29,7 +29,12 @@ pub(crate) fn demo(engine: &Engine) -> Status {
     expect(Decision::Allow, &scratch, "rm -rf src")?;
     insist(!draft.exists(), "the deletion did not happen")?;
     typed("aforge undo")?;
-    undo::perform(&scratch.engine, &scratch.engine.past_run(None, &scratch.project)?, false, None, &mut out())?;
+    undo::perform(
+        &scratch.engine,
+        &scratch.engine.past_run(None, &scratch.project, Whose::Anyones)?,
+        &undo::Undoing::default(),
+        &mut out(),
+    )?;
     insist(std::fs::read(&draft).is_ok_and(|restored| restored == original), "the undo did not bring the file back")?;
     expect(Decision::Allow, &scratch, "cat src/draft.py")?;
 

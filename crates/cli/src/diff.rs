@@ -32,8 +32,8 @@ pub(crate) fn show(past: &PastRun, only_paths: bool) -> Status {
 
 pub(crate) fn write_paths(out: &mut impl Write, context: &ProjectContext, changes: &[Change]) -> io::Result<()> {
     for change in Change::real_among(changes).filter(|change| !change.is_in_git()) {
-        let is_folder =
-            matches!(change.after.as_ref().or(change.before.as_ref()), Some(Node::Folder(_) | Node::Omitted));
+        let node = change.after.as_ref().or(change.before.as_ref());
+        let is_folder = node.is_some_and(|node| node.is_folder() || *node == Node::Omitted);
         let word = change.word();
         writeln!(out, "{word} {}{}", plain(&context.relative(&change.path)), if is_folder { "/" } else { "" })?;
     }

@@ -79,9 +79,10 @@ fn read_call(agent: Agent) -> Result<AgentCall, String> {
 
 fn finalize_edits(engine: &Engine, call: &AgentCall, clock: &Sender<Message>) -> Result<(), CliError> {
     if let Ok(Intent::Tool(operation)) = call.intent()
+        && let Operation::Tool { input, .. } = &operation
         && clock.send(Message::Needs(SNAPSHOT_TIME)).is_ok()
     {
-        engine.finalize_edits(&call.folder_for(&operation))?;
+        engine.finalize_edit(&call.folder_for(&operation), input)?;
     }
     Ok(())
 }
@@ -130,7 +131,8 @@ impl Hook<'_> {
                 let _ = self.clock.send(needs);
             }
         };
-        let options = RunOptions { on_progress: &on_progress, ..RunOptions::default() };
+        let edits = self.call.edits(operation);
+        let options = RunOptions { on_progress: &on_progress, edits: &edits, ..RunOptions::default() };
         self.with_wait(&self.call.folder_for(operation), |context| {
             let mut request = Request::new(self.principal(), context, operation.clone());
             request.arguments = Some(self.call.arguments.clone());
@@ -162,6 +164,22 @@ impl Hook<'_> {
                 extra = time_flags(run.timeout, run.wait);
                 proposed = run.proposed;
             }
+            // An agent's undo reaches only its own session. If it has claimed another, the flags clash and it fails.
+            Some((Ok(Command::Undo(undo)), words)) => {
+                let mut flags = Vec::new();
+                if undo.as_agent != Some(self.agent.to_string()) || undo.agent_session != self.call.session {
+                    flags.push(format!("--as-agent={}", self.agent));
+                    flags.extend(self.call.session.iter().map(|session| format!("--agent-session={session}")));
+                }
+                if undo.agent_session.is_some() && self.call.session.is_none() {
+                    return Ok(Reply::Deny("aforge denied this call: an agent can undo only its own runs.".to_owned()));
+                }
+                // The flags come first, since after `--` they would be taken for a run's id.
+                let (command, rest) = words.split_at_checked(2).unwrap_or_default();
+                return Ok(Reply::Run(
+                    launcher.line(command.iter().skip(1).chain(&flags).chain(rest).map(String::as_str)),
+                ));
+            }
             Some((command, words)) if let Some(flag) = self.flag_for_own_command(command.as_ref().ok()) => {
                 let words = words.iter().skip(1).map(String::as_str).chain(flag.as_deref());
                 return Ok(Reply::Run(launcher.line(words)));
@@ -187,7 +205,6 @@ impl Hook<'_> {
     /// that narrows them.
     fn flag_for_own_command(&self, command: Option<&Command>) -> Option<Option<String>> {
         match command {
-            Some(Command::Undo(undo)) => Some(undo.as_agent.is_none().then(|| format!("--as-agent={}", self.agent))),
             // A diff could show the project's secrets.
             Some(Command::Diff { stat, .. }) => Some((!stat).then(|| "--stat".to_owned())),
             Some(Command::Check(check)) if check.batch.is_some() => None,

@@ -135,7 +135,7 @@ fn dispatch(command: Command) -> Status {
         Command::Run(arguments) => run::run(engine, &arguments),
         Command::Check(arguments) => check::check(engine, &arguments),
         Command::Undo(arguments) => undo::undo(engine, &arguments),
-        Command::Diff { run, stat } => diff::show(&undo::find(engine, &run)?, stat),
+        Command::Diff { run, stat } => diff::show(&undo::find(engine, &run, aforge_engine::Whose::Anyones)?, stat),
         Command::Log { json, last, wanted } => log::log(engine, &wanted, json, last),
         Command::Report { format, wanted } => audit::report(engine, &wanted, format),
         Command::Holds { json, watch: true, .. } => tickets::watch(engine, json),

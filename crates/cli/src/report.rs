@@ -79,7 +79,7 @@ pub(crate) fn report_files(context: &ProjectContext, ran: &RunReport) {
     if !ran.outcome.reverted.is_empty() {
         let paths =
             some_of(&ran.outcome.reverted.iter().map(|path| context.relative(Path::new(path))).collect::<Vec<_>>());
-        let keep = ran.guard_records.iter().map(|id| format!("`aforge undo {id}`")).collect::<Vec<_>>().join(" and ");
+        let keep = ran.reversals.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
         tell(
             CAUTION,
             "put back",
@@ -88,13 +88,20 @@ pub(crate) fn report_files(context: &ProjectContext, ran: &RunReport) {
             ),
         );
     }
-    if !ran.unsaved.is_empty() {
-        let paths = some_of(&ran.unsaved.iter().map(|path| context.relative(path)).collect::<Vec<_>>());
+    if !ran.superseded_policies.is_empty() {
+        let paths = some_of(&ran.superseded_policies.iter().map(|path| context.relative(path)).collect::<Vec<_>>());
         tell(
             CAUTION,
-            "not undoable",
-            &format!("no snapshot holds {paths}: too big, unreadable, or large build output"),
+            "note",
+            &format!("git changed {paths}; the earlier rules apply too, until a person runs `aforge trust`"),
         );
+    }
+    for reason in &ran.refused_writes {
+        tell(CAUTION, "refused", reason);
+    }
+    if !ran.unsaved.is_empty() {
+        let paths = some_of(&ran.unsaved.iter().map(|path| context.relative(path)).collect::<Vec<_>>());
+        tell(CAUTION, "not undoable", &format!("no snapshot holds {paths}: too big or unreadable"));
     }
 }
 

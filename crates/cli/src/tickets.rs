@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use aforge_core::Preview;
+use aforge_core::{Preview, RuleId};
 use aforge_engine::{Engine, Waited, Well, lasting, local_time, person};
 use aforge_integrations::{TicketView, acknowledgement};
 use aforge_vault::{Answer, Ticket, TicketStatus};
@@ -127,6 +127,9 @@ fn particulars(engine: &Engine, ticket: &Ticket) -> String {
 pub(crate) fn answer(engine: &Engine, id: &str, answer: Answer) -> Status {
     let ticket = engine.answer(id, answer)?;
     let headline = match ticket.status {
+        TicketStatus::Approved if ticket.request.ruling.has(&RuleId::GuardReverted) => {
+            return say(&format!("{GOOD}approved:{GOOD:#} the change that was put back is made again"));
+        }
         TicketStatus::Approved => {
             format!("{GOOD}approved:{GOOD:#} this runs once, when it is tried again or if it is waiting")
         }

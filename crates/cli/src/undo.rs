@@ -1,10 +1,14 @@
 //! `aforge undo` and `aforge gc`.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use aforge_core::{Actor, Decision, Ending, Operation};
-use aforge_engine::{Completed, Engine, PERSON, PastRun, Principal, ProjectContext, Reply, Request, RunOptions};
+use aforge_core::{Actor, Decision, Ending};
+use aforge_engine::{
+    Completed, Engine, EngineError, PastRun, Principal, ProjectContext, Reply, Request, RunOptions, Whose,
+};
+use aforge_inspect::real_path;
+use aforge_snapshot::{Left, Selection};
 use indicatif::HumanBytes;
 
 use crate::arguments::common::{self, Undo};
@@ -13,114 +17,151 @@ use crate::diff::write_paths;
 use crate::error::{CliError, Status};
 use crate::explain;
 use crate::report::report_files;
-use crate::terminal::{BAD, CAUTION, GOOD, counted, out, plain, progress_bar, some_of, tell, tell_styled};
+use crate::terminal::{BAD, CAUTION, GOOD, counted, out, plain, progress_bar, tell, tell_styled};
 
-pub(crate) fn find(engine: &Engine, run: &common::PastRun) -> Result<PastRun, CliError> {
+/// Says how much of a run to undo, and for whom.
+#[derive(Default)]
+pub(crate) struct Undoing<'a> {
+    pub selection: Selection<'a>,
+    /// The agent that asks, and its session. With none, the person asks.
+    pub agent: Option<(&'a str, Option<&'a str>)>,
+}
+
+/// Opens the run or the session that the arguments name, and tells of anything that bears on it.
+pub(crate) fn find(engine: &Engine, run: &common::PastRun, whose: Whose<'_>) -> Result<PastRun, CliError> {
     let past = match &run.session {
-        Some(session) => engine.past_session(session, &run.folder.cwd)?,
-        None => engine.past_run(run.id.as_deref(), &run.folder.cwd)?,
+        Some(session) => engine.past_session(session, &run.folder.cwd, whose)?,
+        None => engine.past_run(run.id.as_deref(), &run.folder.cwd, whose)?,
     };
     report_files(&past.context, &past.recovered);
-    if past.record.is_shared {
-        tell(
-            CAUTION,
-            "note",
-            "other runs were under way at the same time, and their changes in that time are in its record",
-        );
-    }
-    for job in past.store.jobs_of(&past.record)? {
-        tell(
-            CAUTION,
-            "note",
-            &format!("this left a job; once that has ended, `aforge diff {job}` shows what else changed in its life"),
-        );
+    for job in past.store.jobs_beside(&past.record)? {
+        let note = if job.is_open {
+            format!(
+                "this left a job that is still running; once that has ended, `aforge undo {}` takes back its changes",
+                job.id
+            )
+        } else {
+            format!(
+                "this left a job; `aforge diff {0}` shows what that changed, and `aforge undo {0}` takes it back",
+                job.id
+            )
+        };
+        tell(CAUTION, "note", &note);
     }
     Ok(past)
 }
 
 pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
-    let past = find(engine, &arguments.run)?;
-    let plan = past.store.plan_undo(&past.record)?;
-    let (command, mut out) = (plain(past.command.lines().next().unwrap_or_default()), out());
-    let conflicts: Vec<String> = plan.conflicts.iter().map(|path| past.context.relative(path)).collect();
-    let listed = |paths: &[PathBuf]| some_of(&paths.iter().map(|path| past.context.relative(path)).collect::<Vec<_>>());
+    let agent = arguments.as_agent.as_deref().map(|actor| (actor, arguments.agent_session.as_deref()));
+    let whose = agent.map_or(Whose::Anyones, |(actor, session)| Whose::Own { actor, session });
+    let past = match find(engine, &arguments.run, whose) {
+        Err(CliError::Engine(error @ EngineError::NotOwnRun)) => return deny(&error.to_string()),
+        past => past?,
+    };
+    let paths: Vec<PathBuf> = arguments.paths.iter().map(|path| absolute(&arguments.run.folder.cwd, path)).collect();
+    let selection = Selection { paths: &paths, force: arguments.force };
     if arguments.dry_run {
-        writeln!(out, "Undoing {} (`{command}`) would make these changes:", past.record.id)?;
-        write_paths(&mut out, &past.context, &plan.steps)?;
-        plan.conflicts.iter().zip(&conflicts).try_for_each(|(path, shown)| {
-            let why = if plan.disputed.binary_search(path).is_ok() { "perhaps another run's" } else { "edited since" };
-            writeln!(out, "{CAUTION}{why}, so it takes --force:{CAUTION:#} {}", plain(shown))
-        })?;
-        plan.lost.iter().try_for_each(|path| {
-            writeln!(out, "{CAUTION}not in the snapshot:{CAUTION:#} {}", plain(&past.context.relative(path)))
-        })?;
-        return Ok(out.flush().map(|()| 0)?);
+        return show_plan(engine, &past, selection);
     }
-    let is_elsewhere =
-        past.context.project() != engine.context(".".as_ref()).ok().as_ref().and_then(ProjectContext::project);
-    if arguments.as_agent.is_some() && (arguments.force || is_elsewhere || past.touches_guarded(&plan)) {
-        tell(BAD, "not undone", "only a person can force an undo, or undo guarded files or another project's run");
-        return Ok(explain::exit_status(Decision::Deny));
+    if agent.is_some() {
+        let is_elsewhere =
+            past.context.project() != engine.context(".".as_ref()).ok().as_ref().and_then(ProjectContext::project);
+        if arguments.force || is_elsewhere || past.touches_guarded(&past.store.plan_undo(&past.record, selection)?) {
+            return deny("only a person can force an undo, or undo guarded files or another project's run");
+        }
     }
-    if !conflicts.is_empty() && !arguments.force {
-        let next = format!("`{}` overwrites that, and can itself be undone", operation(&past, true).command_line());
-        let why = match plan.disputed.is_empty() {
-            true => format!("{} changed again after `{command}`", some_of(&conflicts)),
-            false => format!("{} may be the work of another run that overlapped `{command}`", listed(&plan.disputed)),
-        };
-        tell(BAD, "not undone", &format!("{why}; {next}"));
-        return Ok(1);
-    }
-    let status = perform(engine, &past, arguments.force, arguments.as_agent.as_deref(), &mut out)?;
-    if status == 0 && !plan.others.is_empty() {
-        tell(CAUTION, "left", &format!("{}, which another run changed at the same time", listed(&plan.others)));
-    }
-    let unnamed = past.unnamed_among(&plan);
-    if status == 0 && !unnamed.is_empty() {
-        tell(
-            CAUTION,
-            "put back",
-            &format!("{}, which it did not name; an edit of yours while it ran would be among them", some_of(&unnamed)),
-        );
-    }
-    Ok(status)
+    perform(engine, &past, &Undoing { selection, agent }, &mut out())
 }
 
-fn operation(past: &PastRun, force: bool) -> Operation {
-    Operation::Undo { run: past.record.id.clone(), force }
+fn deny(reason: &str) -> Status {
+    tell(BAD, "not undone", reason);
+    Ok(explain::exit_status(Decision::Deny))
 }
 
-pub(crate) fn perform(
-    engine: &Engine,
-    past: &PastRun,
-    force: bool,
-    agent: Option<&str>,
-    out: &mut impl Write,
-) -> Status {
-    let principal = Principal::local(Actor::named(agent.unwrap_or(PERSON)), None);
-    let request = Request::new(principal, &past.context, operation(past, force));
+/// Returns the path as a record has it. It may be gone, or be a symlink, which is meant itself.
+fn absolute(cwd: &Path, path: &Path) -> PathBuf {
+    let path = std::env::current_dir().unwrap_or_default().join(cwd).join(path);
+    match (path.parent(), path.file_name()) {
+        (Some(folder), Some(name)) => real_path(folder).join(name),
+        _ => real_path(&path),
+    }
+}
+
+fn first_line(past: &PastRun) -> String {
+    plain(past.command.lines().next().unwrap_or_default())
+}
+
+fn show_plan(engine: &Engine, past: &PastRun, selection: Selection<'_>) -> Status {
+    let plan = past.store.plan_undo(&past.record, selection)?;
+    let mut out = out();
+    writeln!(out, "Undoing {} (`{}`) would make these changes:", past.record.id, first_line(past))?;
+    write_paths(&mut out, &past.context, &plan.steps)?;
+    for Left { path, reason } in &plan.left {
+        let hint = if reason.yields_to_force() { ", so it takes --force" } else { "" };
+        writeln!(
+            out,
+            "{CAUTION}leave{CAUTION:#} {}",
+            plain(&format!("{}: {reason}{hint}", past.context.relative(path)))
+        )?;
+    }
+    for sentence in engine.lasting_effects(past)? {
+        writeln!(out, "{CAUTION}cannot take back:{CAUTION:#} {}", plain(&sentence))?;
+    }
+    Ok(out.flush().map(|()| 0)?)
+}
+
+/// Undoes what is clean, and names what is left. The status is 1 if anything is.
+pub(crate) fn perform(engine: &Engine, past: &PastRun, undoing: &Undoing<'_>, out: &mut impl Write) -> Status {
+    let Selection { paths, force } = undoing.selection;
+    let principal = match undoing.agent {
+        Some((actor, session)) => Principal::local(Actor::named(actor), session.map(str::to_owned)),
+        None => Principal::person(),
+    };
+    // A mistaken path should be an error, and not a failed run in the ledger.
+    if !paths.is_empty() || past.record.is_open {
+        past.store.plan_undo(&past.record, undoing.selection)?;
+    }
+    let request = Request::new(principal, &past.context, past.undoing(force, paths));
     let progress = progress_bar();
     let options = RunOptions { on_progress: &progress, ..RunOptions::default() };
-    let Completed { run, report: ran, .. } = match engine.execute(&past.context, request, &options)? {
+    let Completed { run, report, .. } = match engine.execute(&past.context, request, &options)? {
         Reply::Completed(completed) => *completed,
         Reply::Refused(refusal) => {
             tell_styled(&format!("aforge: {}", refused(&past.context, &refusal, false)));
             return Ok(explain::exit_status(refusal.ruling.decision));
         }
     };
-    report_files(&past.context, &ran);
-    if let Ending::Failed(cause) = &ran.outcome.ending {
-        return Err(CliError::Other(format!(
-            "{cause}; once that is mended, run `{}` again to finish",
-            operation(past, force).command_line()
-        )));
+    report_files(&past.context, &report);
+    if let Ending::Failed(cause) = &report.outcome.ending {
+        let again = past.undoing(force, paths).command_line();
+        return Err(CliError::Other(format!("{cause}; once that is mended, run `{again}` again to finish")));
     }
-    let command = plain(past.command.lines().next().unwrap_or_default());
-    match ran.outcome.changes.to_string().as_str() {
-        "" => writeln!(out, "{GOOD}undone:{GOOD:#} the files were already as they were before `{command}`")?,
-        changes => writeln!(out, "{GOOD}undone:{GOOD:#} `{command}` ({changes}); `aforge undo {run}` takes this back")?,
+
+    let (command, changes) = (first_line(past), report.outcome.changes.to_string());
+    let is_whole = report.outcome.exit == 0;
+    if !changes.is_empty() {
+        let word = if is_whole && paths.is_empty() { "undone" } else { "undone in part" };
+        writeln!(out, "{GOOD}{word}:{GOOD:#} `{command}` ({changes}); `aforge undo {run}` takes this back")?;
+    } else if report.left.is_empty() {
+        writeln!(out, "{GOOD}undone:{GOOD:#} the files were already as they were before `{command}`")?;
     }
-    Ok(out.flush().map(|()| 0)?)
+    out.flush()?;
+    for sentence in past.describe_left(&report.left) {
+        tell(if is_whole { CAUTION } else { BAD }, "not undone", &sentence);
+    }
+    if report.left.iter().any(|left| left.reason.yields_to_force()) {
+        let forced = past.undoing(true, paths).command_line();
+        tell(CAUTION, "next", &format!("`{forced}` puts those back too, and can itself be undone"));
+    }
+    if report.keeps_remote_refs {
+        tell(CAUTION, "kept", "the remote-tracking refs, since the remote is still as they say");
+    }
+    if paths.is_empty() {
+        for sentence in engine.lasting_effects(past)? {
+            tell(CAUTION, "cannot take back", &sentence);
+        }
+    }
+    Ok(report.outcome.exit)
 }
 
 pub(crate) fn collect(engine: &Engine, days: Option<u32>, mib: Option<u32>) -> Status {

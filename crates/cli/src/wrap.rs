@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use aforge_core::{Actor, Decision, shell_quote};
-use aforge_engine::{Engine, Principal, ProjectContext, Refusal, Request, Waited};
+use aforge_engine::{Engine, Principal, ProjectContext, Refusal, Request, Waited, Whose};
 use aforge_sandbox::Streams;
 use aforge_vault::Answer;
 
@@ -60,7 +60,7 @@ pub(crate) fn wrap(engine: &Engine, arguments: &Wrap) -> Status {
         }
     })?;
     if let Some(run) = ended.run_with_changes {
-        diff::show(&engine.past_run(Some(&run), &proposed.folder.cwd)?, arguments.stat)?;
+        diff::show(&engine.past_run(Some(&run), &proposed.folder.cwd, Whose::Anyones)?, arguments.stat)?;
         tell(GOOD, "undoable", &format!("`aforge undo {run}` takes all of this back"));
     }
     Ok(ended.status)

@@ -40,6 +40,14 @@ pub enum Operation {
     Undo {
         run: String,
         force: bool,
+        /// Only the changes at or beneath these absolute paths are taken back. With none, all are.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        paths: Vec<String>,
+    },
+    /// A running command is about to destroy a file that cannot be saved.
+    Destroy {
+        path: String,
+        during: String,
     },
     /// A call of an agent's own tool, which the agent carries out itself. `input` covers all its arguments.
     Tool {
@@ -189,6 +197,7 @@ impl Operation {
             self,
             Self::Tool { .. }
                 | Self::Connect { .. }
+                | Self::Destroy { .. }
                 | Self::Call(_)
                 | Self::Ask(_)
                 | Self::Business(_)
@@ -217,9 +226,11 @@ impl Operation {
             Self::Program { argv } | Self::Serve { argv, .. } => {
                 argv.iter().map(|word| shell_quote(word.as_bytes())).collect::<Vec<_>>().join(" ")
             }
-            Self::Undo { run, force } => {
+            Self::Undo { run, force, paths } => {
                 let what = run.strip_prefix(Self::SESSION).map_or_else(|| run.clone(), |id| format!("--session {id}"));
-                format!("aforge undo {what}{}", if *force { " --force" } else { "" })
+                let only: String =
+                    paths.iter().map(|path| format!(" --path {}", shell_quote(path.as_bytes()))).collect();
+                format!("aforge undo {what}{only}{}", if *force { " --force" } else { "" })
             }
             Self::Tool { name, steps, .. } => steps
                 .iter()
@@ -227,7 +238,10 @@ impl Operation {
             Self::Call(call) => format!("{} {}", call.name, call.arguments),
             Self::Order(order) => format!("send-to-worker {} {}", order.label, shell_quote(order.script.as_bytes())),
             Self::Ask(call) => format!("ask-model {}", call.host),
-            Self::Connect { during: text, .. } | Self::Words { text } | Self::Plan { text, .. } => text.clone(),
+            Self::Connect { during: text, .. }
+            | Self::Destroy { during: text, .. }
+            | Self::Words { text }
+            | Self::Plan { text, .. } => text.clone(),
             Self::Code { language, source } => format!("run-code {language}\n{source}"),
             Self::Business(Business { kind, party, amount, currency, details }) => {
                 let details = details.iter().map(|(key, value)| format!("{key}={value}"));

@@ -141,7 +141,7 @@ pub enum Place {
     Project,
     /// Build output or a cache in the project, with nothing tracked in it.
     Regenerable,
-    /// In the project, but too big or unreadable for its snapshot.
+    /// What is there cannot be saved before it is destroyed.
     Unsaved,
     /// A project file that makes code run later, outside the sandbox.
     Guarded,

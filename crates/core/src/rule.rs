@@ -72,6 +72,7 @@ rule_ids! {
     GateStale = "gate.stale",
     GitProtected = "git.protected",
     GrantStale = "grant.stale",
+    GuardReverted = "guard.reverted",
     GuardedFile = "guarded-file",
     HiddenCodeUncontained = "hidden-code-uncontained",
     JudgeStopped = "judge.stopped",
@@ -159,6 +160,7 @@ impl RuleId {
                     | Self::GateOrderTaken
                     | Self::GateStale
                     | Self::GrantStale
+                    | Self::GuardReverted
                     | Self::Floor(_)
                     | Self::KillSwitch
                     | Self::JudgeStopped

@@ -12,7 +12,7 @@ use crate::text_file::{read_json, replace_json};
 use crate::{Engine, EngineError};
 
 /// The names that aforge gives to callers that have no key.
-const RESERVED_NAMES: [&str; 7] = ["anonymous", "operator", "cockpit", "cli", "mcp", "wrap", "federation"];
+const RESERVED_NAMES: [&str; 8] = ["aforge", "anonymous", "operator", "cockpit", "cli", "mcp", "wrap", "federation"];
 
 /// A value that changes whenever the API keys do. Only its equality with an earlier value has a meaning.
 pub type ActorsVersion = Option<(u64, i64, i64)>;

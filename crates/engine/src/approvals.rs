@@ -37,11 +37,14 @@ impl Engine {
         (id, name): (&str, String),
     ) -> Result<Ticket, EngineError> {
         if let Some(team) = vault.team() {
-            return Ok(team.call("answer", &(prefix, answer, id, name))?);
+            let answered = team.call("answer", &(prefix, answer, id, name))?;
+            return self.apply_if_kept(&answered).map(|()| answered);
         }
         let ticket = vault.ticket_starting_with(prefix)?;
         let id = self.approver_of(&ticket, answer, id)?;
-        Ok(vault.answer(&ticket.id, answer, &Approver { id, name }, Timestamp::now())?)
+        let answered = vault.answer(&ticket.id, answer, &Approver { id, name }, Timestamp::now())?;
+        self.apply_if_kept(&answered)?;
+        Ok(answered)
     }
 
     /// Returns the person behind an approver's id, and fails if they would be approving their own action. For a denial,

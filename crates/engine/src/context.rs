@@ -63,6 +63,9 @@ impl Engine {
         let env = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()));
         let mut host_env = HostEnv::survey(&cwd, &self.folders.home, &self.folders.own(), env.collect());
+        if self.sandbox.may_contain() {
+            host_env.has_journal = aforge_sandbox::can_journal;
+        }
         let root = host_env.project.as_ref().map(|project| project.root.clone());
         tracing::debug!(?root, "looked for the project's root");
         let files = self.policy_files(root.as_deref());
@@ -123,7 +126,8 @@ impl Engine {
     /// Returns the team's policy files, then the user's, and then the project's.
     fn policy_files(&self, project: Option<&Path>) -> Result<PolicyFiles, EngineError> {
         let project_files = match project {
-            Some(root) => PolicyFiles::of_project(root, &self.folders),
+            Some(root) => PolicyFiles::superseded(root, &self.folders)
+                .and_then(|superseded| Ok(superseded.and(PolicyFiles::of_project(root, &self.folders)?))),
             None => Ok(PolicyFiles::default()),
         };
         let team_files = match &self.joined {
@@ -278,6 +282,11 @@ impl ProjectContext {
             return Some(url);
         }
         self.policy.settings.judge.as_ref().map(|judge| judge.url.as_str())
+    }
+
+    /// Says whether a path lies in a folder for temporary files, and not in the home.
+    pub(crate) fn is_scratch(&self, path: &Path) -> bool {
+        self.host_env.scratch.iter().any(|folder| path.starts_with(folder)) && !path.starts_with(self.home())
     }
 
     /// Says whether a path lies in the project, or in a folder that the policy makes writable.

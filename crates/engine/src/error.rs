@@ -46,6 +46,10 @@ pub enum EngineError {
         "no run in this project has changes left to undo; `aforge log` lists the runs, and any of their ids can be given"
     )]
     NothingToUndo,
+    #[error("the ticket is approved, but its change was not applied: {cause}; `aforge undo {id}` says more")]
+    NotApplied { id: String, cause: String },
+    #[error("that run is not one of this session's; only a person can undo it")]
+    NotOwnRun,
     #[error("there is no run {0}; `aforge log` lists them")]
     NoSuchRun(String),
     #[error("more than one receipt begins with {0}; give more of the id")]

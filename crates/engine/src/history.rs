@@ -1,12 +1,16 @@
 //! Finds the run that `undo` or `diff` means.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Event, Operation};
+use aforge_core::{Digest, Event, Operation, RecordedRequest, some_of};
 use aforge_inspect::Project;
-use aforge_snapshot::{Node, Record, SnapshotError, Store, UndoPlan};
+use aforge_snapshot::{Left, Reason, Record, SnapshotError, Store, UndoPlan};
 
 use crate::{Engine, EngineError, ProjectContext, RunOptions, RunReport};
+
+/// Runs outside any project share the store that has this root.
+const NO_PROJECT: &str = "/";
 
 /// An earlier run or session, opened so that it can be shown or undone.
 pub struct PastRun {
@@ -22,87 +26,156 @@ pub struct PastRun {
     pub recovered: RunReport,
 }
 
+/// Says whose runs may be meant.
+#[derive(Clone, Copy)]
+pub enum Whose<'a> {
+    /// A person may mean any run.
+    Anyones,
+    /// An agent may mean only the runs of its own session. With no session, it may mean only its runs that had none.
+    Own { actor: &'a str, session: Option<&'a str> },
+}
+
 /// What the ledger says about a run.
 struct RecordedRun {
     id: String,
-    project: Option<PathBuf>,
     command: String,
+    request: RecordedRequest,
+}
+
+impl Whose<'_> {
+    fn includes(self, request: &RecordedRequest) -> bool {
+        match self {
+            Self::Anyones => true,
+            Self::Own { actor, session } => request.actor.name == actor && request.session.as_deref() == session,
+        }
+    }
 }
 
 impl PastRun {
-    /// Returns the files that the undo would change and that the run did not name. They may hold somebody else's edit.
-    pub fn unnamed_among(&self, plan: &UndoPlan) -> Vec<String> {
-        let mut unnamed = Vec::new();
-        for step in &plan.steps {
-            let is_folder = step.before.iter().chain(&step.after).all(Node::is_folder);
-            if is_folder || step.is_in_git() || self.record.is_outside(&step.path) {
-                continue;
-            }
-            if !self.record.names(&step.path) {
-                unnamed.push(self.context.relative(&step.path));
-            }
-        }
-        unnamed
-    }
-
     /// Says whether the undo would change something that only a person may change.
     pub fn touches_guarded(&self, plan: &UndoPlan) -> bool {
-        let needs_person = |path: &Path| self.context.guards(path) || self.record.is_outside(path);
+        let context = &self.context;
+        let in_repository =
+            |path: &Path| context.host_env.project.iter().flat_map(Project::folders).any(|it| path.starts_with(it));
+        let is_open_to_agents = |path: &Path| context.includes(path) || context.is_scratch(path) || in_repository(path);
+        let needs_person =
+            |path: &Path| context.guards(path) || self.record.is_outside(path) || !is_open_to_agents(path);
         self.record.id.contains("-guard") || plan.steps.iter().any(|step| needs_person(&step.path))
+    }
+
+    /// Returns those of the project's folders in which something changed: its root, and a repository that lies elsewhere.
+    pub fn changed_folders(&self) -> Result<Vec<PathBuf>, SnapshotError> {
+        let changes = self.store.changes(&self.record)?;
+        let has_changed = |folder: &&Path| changes.iter().any(|change| change.path.starts_with(folder));
+        let folders = self.context.host_env.project.iter().flat_map(Project::folders);
+        Ok(folders.filter(has_changed).map(Path::to_owned).collect())
+    }
+
+    /// Says in one sentence for each reason which paths an undo leaves, and why.
+    pub fn describe_left(&self, left: &[Left]) -> Vec<String> {
+        let mut by_reason: BTreeMap<&Reason, Vec<String>> = BTreeMap::new();
+        for Left { path, reason } in left {
+            by_reason.entry(reason).or_default().push(self.context.relative(path));
+        }
+        by_reason.into_iter().map(|(reason, paths)| format!("{}: {reason}", some_of(&paths))).collect()
+    }
+
+    /// Returns the operation that undoes this record, or its changes beneath `paths`.
+    pub fn undoing(&self, force: bool, paths: &[PathBuf]) -> Operation {
+        let paths = paths.iter().map(|path| path.to_string_lossy().into_owned()).collect();
+        Operation::Undo { run: self.record.id.clone(), force, paths }
     }
 }
 
 impl Engine {
     /// Opens the run whose id starts with `id`. With no id, opens the last run in the project around `cwd` that changed
     /// files and has not been undone.
-    pub fn past_run(&self, id: Option<&str>, cwd: &Path) -> Result<PastRun, EngineError> {
+    pub fn past_run(&self, id: Option<&str>, cwd: &Path, whose: Whose<'_>) -> Result<PastRun, EngineError> {
         let Some(id) = id else {
-            return self.last_run(cwd);
+            return self.last_run(cwd, whose);
         };
         let run = self.run_named(&id.trim().to_lowercase())?;
-        let Some(root) = run.project else {
+        if !whose.includes(&run.request) {
+            return Err(EngineError::NotOwnRun);
+        }
+        let mut root = run.request.project.unwrap_or_else(|| NO_PROJECT.into());
+        // The ledger has the path that the project had then, and it may have been renamed since.
+        if let Ok(here) = self.nearest_snapshotted(cwd)
+            && here != root
+            && self.snapshots.open(&here)?.find(&run.id).is_ok()
+        {
+            root = here;
+        }
+        if !self.snapshots.has(&root) {
             return Err(SnapshotError::Missing(run.id).into());
-        };
-        let (context, store, recovered) = self.reopen(&root)?;
+        }
+        let (context, store, recovered) = self.reopen(&root, None)?;
         let record = store.find(&run.id)?;
         Ok(PastRun { context, store, record, command: run.command, recovered })
     }
 
-    fn last_run(&self, cwd: &Path) -> Result<PastRun, EngineError> {
-        let root = self.nearest_snapshotted(cwd)?;
-        let (context, store, recovered) = self.reopen(&root)?;
-        let record = store.last_run()?.ok_or(EngineError::NothingToUndo)?;
-        let command = self.run_named(&record.id)?.command;
-        Ok(PastRun { context, store, record, command, recovered })
+    fn last_run(&self, cwd: &Path, whose: Whose<'_>) -> Result<PastRun, EngineError> {
+        let (context, store, recovered) = self.reopen(&self.nearest_snapshotted(cwd)?, None)?;
+        for record in store.undoable_runs()? {
+            if matches!(whose, Whose::Own { session, .. } if record.session.as_deref() != session) {
+                continue;
+            }
+            let run = self.run_named(&record.id)?;
+            if whose.includes(&run.request) {
+                return Ok(PastRun { context, store, record, command: run.command, recovered });
+            }
+        }
+        Err(EngineError::NothingToUndo)
     }
 
     /// Opens all that one session changed in the project around `cwd`. An empty id means the last session that changed
-    /// files.
-    pub fn past_session(&self, id: &str, cwd: &Path) -> Result<PastRun, EngineError> {
-        let (context, store, recovered) = self.reopen(&self.nearest_snapshotted(cwd)?)?;
-        let record = store.find(&format!("{}{}", Operation::SESSION, id.trim()))?;
+    /// files, or for an agent its own.
+    pub fn past_session(&self, id: &str, cwd: &Path, whose: Whose<'_>) -> Result<PastRun, EngineError> {
+        let id = match whose {
+            Whose::Anyones => id.trim(),
+            Whose::Own { session: Some(own), .. } if own.starts_with(id.trim()) => own,
+            Whose::Own { .. } => return Err(EngineError::NotOwnRun),
+        };
+        let (context, store, recovered) = self.reopen(&self.nearest_snapshotted(cwd)?, None)?;
+        let record = store.find(&format!("{}{id}", Operation::SESSION))?;
+        if matches!(whose, Whose::Own { session, .. } if record.session.as_deref() != session) {
+            return Err(SnapshotError::NoSession.into());
+        }
         let command = record.id.replacen(':', " ", 1);
         Ok(PastRun { context, store, record, command, recovered })
     }
 
-    /// Closes the records of edits that agents have made, so that no later edit is taken for theirs.
-    pub fn finalize_edits(&self, cwd: &Path) -> Result<(), EngineError> {
+    /// Closes the record of an edit that an agent says that it has made. `call` is the digest of its arguments.
+    pub fn finalize_edit(&self, cwd: &Path, call: &Digest) -> Result<(), EngineError> {
         let context = self.context(cwd)?;
-        if let Some(root) = context.project()
-            && self.snapshots.has(root)
-        {
-            self.reopen(root)?;
+        let root = context.project().unwrap_or(Path::new(NO_PROJECT));
+        if self.snapshots.has(root) {
+            self.reopen(root, Some(call))?;
         }
         Ok(())
     }
 
-    fn reopen(&self, root: &Path) -> Result<(ProjectContext, Store, RunReport), EngineError> {
+    /// Returns the context in which a store's records are undone. Its folder may be gone.
+    pub fn context_of_store(&self, root: &Path) -> Result<ProjectContext, EngineError> {
         let mut context = self.context_with(root.to_owned(), |_| {})?;
-        let mut recovered = RunReport::unfinished();
         // The run may have removed the `.git` that made this folder a project.
-        context.host_env.project = Some(Project::at(root));
-        let store =
-            self.executor(&context, &RunOptions::default()).recovered_store(&Project::at(root), &mut recovered)?;
+        context.host_env.project = (root != Path::new(NO_PROJECT)).then(|| Project::at(root));
+        Ok(context)
+    }
+
+    /// Returns the command of the run whose id is `id`.
+    pub(crate) fn command_of(&self, id: &str) -> Result<String, EngineError> {
+        Ok(self.run_named(id)?.command)
+    }
+
+    fn reopen(
+        &self,
+        root: &Path,
+        reported: Option<&Digest>,
+    ) -> Result<(ProjectContext, Store, RunReport), EngineError> {
+        let context = self.context_of_store(root)?;
+        let mut recovered = RunReport::unfinished();
+        let store = self.executor(&context, &RunOptions::default()).recovered_store(reported, &mut recovered)?;
         Ok((context, store, recovered))
     }
 
@@ -111,7 +184,8 @@ impl Engine {
         let here = self.context(cwd)?;
         let candidates = match &here.host_env.project {
             Some(project) if project.git.is_some() => vec![project.root.as_path()],
-            _ => here.cwd.ancestors().collect(),
+            Some(_) => here.cwd.ancestors().filter(|folder| *folder != Path::new(NO_PROJECT)).collect(),
+            None => here.cwd.ancestors().collect(),
         };
         for root in candidates {
             if self.snapshots.has(root) {
@@ -128,8 +202,8 @@ impl Engine {
             let what = if suffix == "job" { "the job left by" } else { "the guard's reversal after" };
             return Ok(RecordedRun {
                 id: format!("{}-{suffix}", run.id),
-                project: run.project,
                 command: format!("{what} {}", run.command),
+                ..run
             });
         }
         let mut receipts = self.vault()?.receipts_starting_with(id)?;
@@ -144,7 +218,7 @@ impl Engine {
         }
         match receipt.event {
             Event::Intent { request, .. } => {
-                Ok(RecordedRun { id: receipt.id, project: request.project, command: request.command })
+                Ok(RecordedRun { id: receipt.id, command: request.command.clone(), request })
             }
             Event::Outcome { run, .. } => self.run_named(&run),
             _ => Err(EngineError::NoSuchRun(id.to_owned())),

@@ -15,10 +15,11 @@ mod folders;
 mod gate;
 mod guard;
 mod history;
-mod hosts;
 mod http;
 mod integrations;
 mod judges;
+mod lasting;
+mod mid_run;
 mod orders;
 mod pipeline;
 mod policy_files;
@@ -53,11 +54,11 @@ pub use controls::person;
 pub use decisions::{DecisionRequest, PendingDecision, RecordedDecision, decision_named};
 pub use error::EngineError;
 pub(crate) use executor::{Executor, PreviewResult};
-pub use executor::{LiveJob, RunReport};
+pub use executor::{LiveJob, Reversal, RunReport};
 pub use folders::Folders;
 pub use gate::Refusal;
 pub(crate) use gate::{Gate, GatePass, LedgerGate, LedgerGateRequest, PreviewPermit, Proposal, standing_objections};
-pub use history::PastRun;
+pub use history::{PastRun, Whose};
 pub use http::{choose_tls_provider, client_for, host_of};
 pub use integrations::Integrations;
 pub use judges::{RemoteDecisionRequest, SignedRuling};
@@ -118,6 +119,7 @@ pub struct Engine {
     halt: Halt,
     snapshots: Snapshots,
     sessions: Arc<sessions::Sessions>,
+    watched_servers: Arc<executor::WatchedServers>,
     judge: Arc<OnceLock<Judge>>,
     /// The address of upstream arifOS.
     upstream: Option<String>,
@@ -142,6 +144,7 @@ impl Engine {
             halt,
             snapshots,
             sessions: Arc::default(),
+            watched_servers: Arc::default(),
             folders,
             judge: Arc::default(),
             upstream: None,

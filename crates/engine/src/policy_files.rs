@@ -36,6 +36,32 @@ impl PolicyFiles {
         Ok(files)
     }
 
+    /// Reads the rules that the project had before a checkout changed them. They go on tightening, and never loosen.
+    pub(crate) fn superseded(root: &Path, folders: &Folders) -> Result<Self, EngineError> {
+        let folder = superseded_folder(root, folders);
+        let mut files = Self::default();
+        for path in [files_in(&folder, "toml")?, files_in(&folder, "cedar")?].concat() {
+            files.rules.push(Source { text: read_text(&path)?, path, base: root.to_owned(), trusted: false });
+        }
+        Ok(files)
+    }
+
+    /// Keeps the rules in `text`, which the file at `path` held before a checkout, in force until the person next says
+    /// whether they trust the project. Returns whether that file is one with rules.
+    pub(crate) fn keep_in_force(root: &Path, folders: &Folders, path: &Path, text: &[u8]) -> Result<bool, EngineError> {
+        let is_cedar = path.parent() == Some(&root.join(".aforge"))
+            && path.extension().is_some_and(|it| it.eq_ignore_ascii_case("cedar"));
+        if !is_cedar && path != root.join(SETTINGS_FILE) {
+            return Ok(false);
+        }
+        let folder = superseded_folder(root, folders);
+        let file = folder.join(Digest::of_bytes(text).as_str()).with_extension(if is_cedar { "cedar" } else { "toml" });
+        std::fs::create_dir_all(&folder)
+            .and_then(|()| std::fs::write(&file, text))
+            .map_err(EngineError::state(&file))?;
+        Ok(true)
+    }
+
     fn read(settings: &Path, folder: &Path, base: &Path) -> Result<Self, EngineError> {
         let source = |path: PathBuf| {
             Ok::<_, EngineError>(Source { text: read_text(&path)?, path, base: base.to_owned(), trusted: true })
@@ -112,8 +138,17 @@ impl PolicyFiles {
         let file = trust_file(root, folders);
         let note = if is_trusted { self.trust_note() } else { String::new() };
         std::fs::create_dir_all(file.parent().unwrap_or(&file)).map_err(EngineError::state(&file))?;
-        std::fs::write(&file, note).map_err(EngineError::state(&file))
+        std::fs::write(&file, note).map_err(EngineError::state(&file))?;
+        let superseded = superseded_folder(root, folders);
+        if superseded.exists() {
+            std::fs::remove_dir_all(&superseded).map_err(EngineError::state(&superseded))?;
+        }
+        Ok(())
     }
+}
+
+fn superseded_folder(root: &Path, folders: &Folders) -> PathBuf {
+    trust_file(root, folders).with_extension("superseded")
 }
 
 fn trust_file(root: &Path, folders: &Folders) -> PathBuf {

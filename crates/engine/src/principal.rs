@@ -64,6 +64,11 @@ impl Principal {
         Self::local(Actor::named(PERSON), None)
     }
 
+    /// Returns aforge's own guard, which asks remotes about commits and people about what it has put back.
+    pub(crate) fn guard() -> Self {
+        Self::local(Actor::named("aforge"), None)
+    }
+
     /// Returns a process that has the authority of this machine's user.
     pub fn local(actor: Actor, session: Option<String>) -> Self {
         Self { actor, session, authority: Authority::LocalUser }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use aforge_core::{Action, Asks, Declared, Finding, Operation, Ordered};
+use aforge_core::{Action, Asks, Declared, FileEdit, Finding, Operation, Ordered, Preview};
 use aforge_sandbox::{Connection, Streams};
 use aforge_snapshot::Progress;
 use aforge_vault::Ticket;
@@ -31,6 +31,8 @@ pub struct Request {
     pub acts_alone: bool,
     /// The JSON arguments of an agent's own tool call, which are shown to the approver.
     pub arguments: Option<serde_json::Value>,
+    /// The engine sets this when it already knows what the approver must be shown.
+    pub(crate) preview: Option<Box<Preview>>,
 }
 
 /// Points to an earlier receipt that a request rests on.
@@ -61,6 +63,8 @@ pub struct RunOptions<'a> {
     pub connection: Option<&'a Connection>,
     /// Variables that aforge adds to the command's environment. They are in no receipt, so no caller may choose them.
     pub variables: &'a [(&'a str, &'a Path)],
+    /// What an agent's own tool says that it will do to each file. Undo takes back only an edit that turns out so.
+    pub edits: &'a [(String, FileEdit)],
 }
 
 impl Request {
@@ -93,6 +97,7 @@ impl Request {
             approval: None,
             acts_alone: false,
             arguments: None,
+            preview: None,
         }
     }
 
@@ -145,6 +150,7 @@ impl Default for RunOptions<'_> {
             cancellation: None,
             connection: None,
             variables: &[],
+            edits: &[],
         }
     }
 }

@@ -149,15 +149,19 @@ impl Authorized {
         let engine = intent.pending.engine.clone();
         let operation = pass.action().operation.clone();
         let mut executor = engine.executor(context, options);
-        executor.egress_authorizer =
-            Some(engine.egress_authorizer(context, &intent.principal, &operation, options.on_hold));
-        let report = executor.run(pass, |report| intent.pending.record(vault, &report.outcome).map(|()| report))?;
+        let command = engine.running_command(context, &intent.principal, &operation, options.on_hold);
+        executor.egress_authorizer = Some(command.egress_authorizer(&operation));
+        executor.running_command = Some(command);
+        let mut report = executor.run(pass, |report| intent.pending.record(vault, &report.outcome).map(|()| report))?;
         if matches!(report.outcome.ending, Ending::Failed(_)) {
             // The tier that was remembered may no longer work.
             engine.sandbox.forget();
         }
         if operation.is_delegated() || options.streams != Streams::Captured {
             return intent.complete(context, &operation, report, None);
+        }
+        for reason in &report.refused_writes {
+            report.captured.stderr.push_str(&format!("\naforge: refused: {reason}\n"));
         }
         let text = format!("{}\n\n{}", report.captured.stdout, report.captured.stderr);
         let shown = Shown { source: output_of(&operation), text, content: Vec::new() };
@@ -265,6 +269,10 @@ impl Engine {
     pub(crate) fn executor<'a>(&'a self, context: &'a ProjectContext, options: &RunOptions<'a>) -> Executor<'a> {
         let settings = &context.policy.settings;
         Executor {
+            engine: self,
+            context,
+            edits: options.edits,
+            running_command: None,
             host_env: &context.host_env,
             snapshots: &self.snapshots,
             retention: Retention { days: settings.snapshot_days, mib: settings.snapshot_mib },

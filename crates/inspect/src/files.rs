@@ -251,14 +251,22 @@ impl Walk<'_> {
                 _ if holds_moved && kind.destroys_files() && matches!(place, Place::Regenerable | Place::Scratch) => {
                     place = Place::Project
                 }
+                Some(project)
+                    if place == Place::Regenerable
+                        && kind.destroys_files()
+                        && !(self.host_env.has_journal)()
+                        && project.is_beyond_mirror(path) =>
+                {
+                    place = Place::Unsaved
+                }
                 Some(project) if place == Place::Project && kind.destroys_files() && is_known(real) && !holds_moved => {
-                    (place, files) = project.weigh(path);
+                    (place, files) = project.weigh(path, self.host_env.has_journal);
                     self.spend(files.map_or(0, |count| count as usize / 256));
                 }
                 // Which files go is not known, but one that no snapshot holds could be among them.
                 Some(project) if place == Place::Project && kind == EffectKind::Delete => {
                     let folder = known_prefix(real).rsplit_once('/').map_or("", |(folder, _)| folder);
-                    let (worst, count) = project.weigh(Path::new(folder));
+                    let (worst, count) = project.weigh(Path::new(folder), self.host_env.has_journal);
                     self.spend(count.map_or(0, |count| count as usize / 256));
                     place = if worst == Place::Unsaved { worst } else { place };
                 }
@@ -359,7 +367,7 @@ impl Walk<'_> {
             self.blaming(&format!("--allow-write {path}"), |walk| {
                 for real in walk.resolve(path, true) {
                     let place = match (walk.place(&real), &walk.host_env.project) {
-                        (Place::Project, Some(project)) => project.weigh(Path::new(&real)).0,
+                        (Place::Project, Some(project)) => project.weigh(Path::new(&real), walk.host_env.has_journal).0,
                         (place, _) => place,
                     };
                     // The right to write a folder is the right to empty it.

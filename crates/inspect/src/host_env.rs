@@ -26,6 +26,8 @@ pub struct HostEnv {
     pub jobs: Jobs,
     /// Variables whose value no command gets, so that expanding one shows nothing.
     pub concealed: Vec<String>,
+    /// Says whether commands' writes are watched, so that a file of any size is saved before it is destroyed.
+    pub has_journal: fn() -> bool,
     pub(crate) executable: Option<PathBuf>,
 }
 
@@ -64,7 +66,19 @@ impl HostEnv {
         };
         let project = Project::around(cwd, |root| can_be_project(root) && !holds_settings(root));
         let (home, own, hook_files, jobs) = (home.to_owned(), own.to_vec(), Vec::new(), Jobs::default());
-        Self { home, project, own, hidden, scratch, env, hook_files, jobs, concealed: Vec::new(), executable }
+        Self {
+            home,
+            project,
+            own,
+            hidden,
+            scratch,
+            env,
+            hook_files,
+            jobs,
+            concealed: Vec::new(),
+            has_journal: || false,
+            executable,
+        }
     }
 
     pub(crate) fn place(&self, path: &Path) -> Place {

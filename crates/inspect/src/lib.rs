@@ -29,7 +29,10 @@ pub use code::forbidden_in;
 pub use final_shell_state::{FinalShellState, LeftVariable, final_shell_state};
 pub use host_env::{HostEnv, Jobs, parent_of, real_path};
 pub use injection::injection_signs;
-pub use project::{Guarded, MAX_SAVED_FILE_BYTES, Project, is_harmless_git_config_change};
+pub use project::{
+    Guarded, MAX_SAVED_FILE_BYTES, Project, SMALL_FOLDER_ENTRIES, is_harmless_git_config_change, remotes_in,
+    stage_the_same,
+};
 pub use prose::is_prose;
 pub use shell::{is_unfinished, literal_words};
 pub use tools::Catalog;
@@ -55,6 +58,9 @@ pub fn inspect(action: &Action, host_env: &HostEnv, tools: &Catalog) -> Vec<Effe
         Operation::Shell { script } => drop(walk.script(script, None)),
         Operation::Program { argv } => drop(walk.program(argv, None)),
         Operation::Undo { run, .. } => drop(walk.emit(EffectKind::Restore, run, Place::Project)),
+        Operation::Destroy { path, .. } => walk.blaming(path, |walk| {
+            walk.emit(EffectKind::Overwrite, path, Place::Unsaved);
+        }),
         Operation::Business(business) => walk.business(business),
         Operation::Words { .. } => {
             walk.unreadable("is a request in words, which cannot be tied to effects");

@@ -19,8 +19,8 @@ forbid (principal, action in Action::"destroys_files", resource)
 when { resource.place == "project" && context.exists && !context.contained };
 
 @id("too-big-to-undo")
-@why("changes {target}, where there is a file too big or unreadable for the snapshot")
-@instead("move that file aside first")
+@why("changes {target}, where there is something too big or unreadable to be saved first")
+@instead("move that aside first")
 forbid (principal, action in Action::"changes_files", resource)
 when { resource.place == "unsaved" };
 

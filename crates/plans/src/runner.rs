@@ -80,12 +80,10 @@ impl Runner {
         if journal.record.is_over() {
             return Err(PlanError::Conflict(format!("{id} is {status}, so there is nothing to resume")));
         }
-        let death = journal.death;
         let (plan_context, journal) =
             (PlanContext { engine: engine.clone(), host, plan, id, folder }, Mutex::new(journal));
         let (stop, listed, cancellation) = Default::default();
-        let runner = Self { plan_context, journal, listener: Box::new(|_| {}), stop, listed, cancellation };
-        death.into_iter().try_for_each(|death| runner.note_edits_since(death)).map(|()| runner)
+        Ok(Self { plan_context, journal, listener: Box::new(|_| {}), stop, listed, cancellation })
     }
 
     pub(crate) fn journal(&self) -> MutexGuard<'_, Journal> {
@@ -150,7 +148,6 @@ impl Runner {
                     if listed.as_mut().is_some_and(|listed| listed.is_cancelled()) {
                         self.stop.cancel();
                     }
-                    self.journal().show_life();
                     self.cancellation.store(self.stop.is_cancelled(), Ordering::Relaxed);
                 }
             });

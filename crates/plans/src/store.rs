@@ -10,7 +10,6 @@ use std::time::Duration;
 use aforge_core::Digest;
 use aforge_engine::Engine;
 use aforge_vault::{Cell, Database, Durability, TicketStatus, VaultError, cells, own_key};
-use jiff::Timestamp;
 
 use crate::{Plan, PlanError, Record, Status, StepState};
 
@@ -38,9 +37,7 @@ pub struct Store {
 pub(crate) struct Journal {
     store: Store,
     pub record: Record,
-    /// When the process that last worked on it died, if it did.
-    pub death: Option<Timestamp>,
-    lock: File,
+    _lock: File,
 }
 
 impl Store {
@@ -105,7 +102,7 @@ impl Store {
             )?;
             record.steps.iter().enumerate().try_for_each(|step| self.write_step(&record.id, step))
         })?;
-        Ok(Journal { store: self, record, death: None, lock })
+        Ok(Journal { store: self, record, _lock: lock })
     }
 
     pub(crate) fn take(self, id: &str) -> Result<Journal, PlanError> {
@@ -115,9 +112,7 @@ impl Store {
                 "{id} was started on another machine, and only that one can go on with it"
             )));
         }
-        let death = (record.status == Status::Running)
-            .then(|| Timestamp::try_from(lock.metadata().ok()?.modified().ok()?).ok());
-        Ok(Journal { store: self, record, death: death.flatten(), lock })
+        Ok(Journal { store: self, record, _lock: lock })
     }
 
     /// A plan that is held has no process to stop, so its tickets are withdrawn.
@@ -192,11 +187,6 @@ impl Store {
 }
 
 impl Journal {
-    /// If this fails, a crash seems earlier than it was, and more edits are taken for other people's.
-    pub(crate) fn show_life(&self) {
-        let _ = self.lock.set_modified(std::time::SystemTime::now());
-    }
-
     pub(crate) fn change(&mut self, change: impl FnOnce(&mut Record)) -> Result<(), PlanError> {
         change(&mut self.record);
         let Self { store, record, .. } = self;

@@ -138,7 +138,7 @@ impl Job {
     }
 
     /// Returns the ids of the command's own processes, without those of the sandbox.
-    pub(crate) fn processes(&self) -> Vec<i32> {
+    pub fn processes(&self) -> Vec<i32> {
         // Under bubblewrap the outermost process is bubblewrap itself, and its child is the supervisor.
         let skipped_generations = if self.tier == Tier::Bubblewrap { 1 } else { 0 };
         descendants(self.sandbox, skipped_generations)

@@ -220,7 +220,7 @@ pub(crate) fn is_guarded_in_project(file: &Path, host_env: &HostEnv) -> bool {
 }
 
 /// Returns the length in bytes of the longest of `folders` that covers `path`.
-fn longest_prefix(path: &Path, folders: &[PathBuf]) -> Option<usize> {
+pub(crate) fn longest_prefix(path: &Path, folders: &[PathBuf]) -> Option<usize> {
     folders.iter().filter(|folder| path.starts_with(folder)).map(|folder| folder.as_os_str().len()).max()
 }
 

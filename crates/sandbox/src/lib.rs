@@ -4,6 +4,7 @@
 //! command under Landlock and seccomp, answers the system calls that need a decision, and outlives every process in the
 //! tree.
 
+mod affinity;
 mod browser;
 mod bubblewrap;
 mod connection;
@@ -12,6 +13,7 @@ mod detaching;
 mod environment;
 mod halt;
 mod jobs;
+mod journal;
 mod layout;
 mod overlays;
 mod proxy;
@@ -36,6 +38,7 @@ pub use crate::daemon::{JobDaemon, Side};
 pub use crate::detaching::Detached;
 pub use crate::halt::Halt;
 pub use crate::jobs::{Job, JobEntry, Jobs, Listed};
+pub use crate::journal::{Journal, JournalScope, LogEntry, NoJournal, Write, WriteAnswer, WriteKind, can_journal};
 pub use crate::layout::{Layout, spare_scratch};
 pub use crate::overlays::{Layers, Overlay};
 pub use crate::proxy::{EgressAuthorizer, EgressRequest, Proxy, TemporaryHosts, permitted_addresses};
@@ -115,6 +118,11 @@ impl Sandbox {
             return Ok(true);
         }
         Ok(self.tier()? != Tier::Uncontained)
+    }
+
+    /// Returns false if commands are known to run with no sandbox. This never tries bubblewrap.
+    pub fn may_contain(&self) -> bool {
+        self.wanted != Some(Tier::Uncontained) && (self.wanted.is_some() || self.obstacle(Tier::Landlock).is_none())
     }
 
     /// Returns the reason why `tier` does not work on this machine, or `None` if it works.

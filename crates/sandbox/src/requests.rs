@@ -1,39 +1,93 @@
-//! Answers what a supervisor cannot decide from inside its sandbox: about other runs, and about names.
+//! Answers what a supervisor cannot decide from inside its sandbox: about other runs, names and what is saved.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use aforge_core::{Network, split_port};
 use aforge_inspect::parent_of;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use serde::Serialize;
 
+use crate::Journal;
+use crate::affinity::Affinity;
 use crate::jobs::{Job, JobEntry};
 use crate::proxy::resolve;
-use crate::spec::SupervisorRequest;
+use crate::spec::{SupervisorRequest, receive, send};
 
+/// Requests that are this close together are answered without a look at signals or the halt in between.
+const BURST_GAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
+const LONGEST_BURST: Duration = Duration::from_millis(50);
 const NAME_SERVICE_PORT: u16 = 53;
 /// The search for aforge and its callers goes up at most this many processes.
 const MAX_ANCESTORS: usize = 64;
 
-/// Decides or carries out a supervisor's request. The error is what the command's system call returns.
-pub(crate) fn answer(request: SupervisorRequest, entry: &mut JobEntry, network: &Network) -> Result<(), Errno> {
-    match request {
-        SupervisorRequest::Listening { inode, port } => {
-            if let Err(error) = entry.add_listener(inode, port) {
-                tracing::debug!(port, %error, "could not publish a listener, so other runs cannot reach it");
-                return Err(Errno::EIO);
+/// Answers the requests of one supervisor.
+pub(crate) struct Responder<'a> {
+    pub socket: &'a UnixStream,
+    pub entry: &'a mut JobEntry,
+    pub network: &'a Network,
+    pub journal: &'a mut dyn Journal,
+}
+
+impl Responder<'_> {
+    /// Answers the request that is waiting, and for one tick those that follow close behind it.
+    pub(crate) fn answer_burst(&mut self) -> io::Result<()> {
+        let started = Instant::now();
+        let mut affinity = Affinity::default();
+        // If the supervisor has gone, waiting for its report says how.
+        while let Ok(request) = receive(self.socket) {
+            self.answer(request, &mut affinity)?;
+            let mut watched = [PollFd::new(self.socket, PollFlags::IN)];
+            if started.elapsed() > LONGEST_BURST || rustix::event::poll(&mut watched, Some(&BURST_GAP)) != Ok(1) {
+                break;
             }
-            Ok(())
         }
-        SupervisorRequest::MayConnect { address, listeners } => {
-            if belong_to_neighbours(&listeners, entry) || is_granted(address, network) {
-                return Ok(());
+        Ok(())
+    }
+
+    fn answer(&mut self, request: SupervisorRequest, affinity: &mut Affinity) -> io::Result<()> {
+        let result = match request {
+            SupervisorRequest::Write { write, processor } => {
+                let answer = self.journal.before(&write);
+                affinity.hold_on(processor);
+                return self.send(&answer);
             }
-            tracing::debug!(%address, "refused a direct connection");
-            Err(Errno::EACCES)
+            SupervisorRequest::Checkpoint => {
+                let has_open_files = self.journal.checkpoint(&self.entry.job.processes());
+                return self.send(&has_open_files);
+            }
+            SupervisorRequest::LostTrack if self.journal.lose_track() => Ok(()),
+            SupervisorRequest::LostTrack => Err(Errno::EACCES),
+            SupervisorRequest::Listening { inode, port } => self.publish_listener(inode, port),
+            SupervisorRequest::MayConnect { address, listeners } => self.check_connection(address, &listeners),
+            SupervisorRequest::Signal { target, signal } => send_signal(target, signal, self.entry),
+        };
+        self.send(&result.err().map_or(0, |errno| errno as i32))
+    }
+
+    fn send(&self, answer: &impl Serialize) -> io::Result<()> {
+        send(self.socket, answer)
+    }
+
+    fn publish_listener(&mut self, inode: u64, port: u16) -> Result<(), Errno> {
+        if let Err(error) = self.entry.add_listener(inode, port) {
+            tracing::debug!(port, %error, "could not publish a listener, so other runs cannot reach it");
+            return Err(Errno::EIO);
         }
-        SupervisorRequest::Signal { target, signal } => send_signal(target, signal, entry),
+        Ok(())
+    }
+
+    fn check_connection(&self, address: SocketAddr, listeners: &[u64]) -> Result<(), Errno> {
+        if belong_to_neighbours(listeners, self.entry) || is_granted(address, self.network) {
+            return Ok(());
+        }
+        tracing::debug!(%address, "refused a direct connection");
+        Err(Errno::EACCES)
     }
 }
 

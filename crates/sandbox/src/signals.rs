@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::{Streams, sys};
 
@@ -32,6 +33,12 @@ impl Signals {
         let mask_before = held.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let queue = SignalFd::with_flags(&held, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         Ok(Self { queue, mask_before })
+    }
+
+    /// Returns whether a signal is queued, and leaves it there.
+    pub fn is_pending(&self) -> bool {
+        let mut watched = [PollFd::new(&self.queue, PollFlags::IN)];
+        rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(1)
     }
 
     /// Returns the next queued signal, and whether the terminal sent it to the whole process group. Never waits.

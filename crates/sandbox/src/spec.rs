@@ -12,7 +12,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::proxy::Proxy;
-use crate::{Layout, Streams, environment};
+use crate::{JournalScope, Layout, Streams, Write as PathWrite, environment};
+
+/// A message of up to this size is read with one call.
+const USUAL_MESSAGE_LEN: u64 = 8192;
 
 /// Holds what [`SandboxSpec::new`] needs to describe one run.
 pub struct SpecInput<'a> {
@@ -52,6 +55,8 @@ pub struct SandboxSpec {
     pub time: Duration,
     /// A command that shares the caller's terminal must stay in the caller's process group.
     pub has_terminal: bool,
+    /// When this is set, the supervisor reports the command's writes. The command then needs a seccomp listener to start.
+    pub journal: Option<JournalScope>,
 }
 
 /// Lists what the command may connect to, besides its own listeners.
@@ -78,7 +83,8 @@ pub(crate) enum SupervisorCommand {
     Stop(Ending),
 }
 
-/// The supervisor sends one of these to aforge, and waits for the answer: zero, or an error number.
+/// The supervisor sends one of these to aforge, and waits for the answer. That is zero or an error number, unless the
+/// request says otherwise.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum SupervisorRequest {
     /// The command has begun to listen on a port, which the project's other runs may then reach.
@@ -88,6 +94,12 @@ pub(crate) enum SupervisorRequest {
     MayConnect { address: SocketAddr, listeners: Vec<u64> },
     /// The command has called `kill(2)` with these arguments.
     Signal { target: i32, signal: i32 },
+    /// The command is about to write, and the supervisor waits on `processor`. The answer is a [`crate::WriteAnswer`].
+    Write { write: PathWrite, processor: usize },
+    /// The command has paused in its writing. The answer says whether it still has a file open.
+    Checkpoint,
+    /// The command is about to make a write that the supervisor cannot vouch for.
+    LostTrack,
 }
 
 /// The supervisor sends this to aforge when the command has ended.
@@ -128,7 +140,14 @@ impl SandboxSpec {
             limits: rights.limits,
             time: granted_time.min(timeout.unwrap_or(Duration::MAX)),
             has_terminal: streams != Streams::Captured && std::fs::File::open("/dev/tty").is_ok(),
+            journal: None,
         }
+    }
+
+    /// Returns whether the supervisor must check where modes, owners and times change. Read-only mounts do that under
+    /// bubblewrap, but root owns the devices that are mounted there.
+    pub(crate) fn needs_metadata_checks(&self) -> bool {
+        self.tier == Tier::Landlock || rustix::process::geteuid().is_root()
     }
 }
 
@@ -164,7 +183,8 @@ pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()>
 pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
     let mut length = [0; 8];
     socket.read_exact(&mut length)?;
-    let mut body = Vec::new();
-    socket.take(u64::from_ne_bytes(length)).read_to_end(&mut body)?;
+    let length = u64::from_ne_bytes(length);
+    let mut body = Vec::with_capacity(length.min(USUAL_MESSAGE_LEN) as usize);
+    socket.take(length).read_to_end(&mut body)?;
     postcard::from_bytes(&body).map_err(io::Error::other)
 }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::sync::atomic::Ordering;
@@ -18,9 +18,10 @@ use rustix::termios::LocalModes;
 use crate::jobs::JobEntry;
 use crate::proxy::{HostHistory, Proxy};
 use crate::relay::{self, Meter, Relay, Relayed, Relays};
+use crate::requests::Responder;
 use crate::spec::{Report, SupervisorCommand, receive, send};
 use crate::{
-    Connection, Halt, SUPERVISOR_ARGUMENT, SandboxError, SandboxSpec, Signals, Streams, bubblewrap, requests, sys,
+    Connection, Halt, Journal, SUPERVISOR_ARGUMENT, SandboxError, SandboxSpec, Signals, Streams, bubblewrap, sys,
 };
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -36,6 +37,8 @@ pub struct StartInput<'a> {
     /// The granted network access decides the connections that the supervisor asks about.
     pub network: Network,
     pub entry: JobEntry,
+    /// The supervisor appends to this log each path that the command creates.
+    pub log: Option<&'a File>,
 }
 
 /// A handle on a running supervisor. Dropping it closes the control socket, and the supervisor then stops the command.
@@ -87,15 +90,19 @@ impl Supervised {
     ///
     /// `before_command` is called while the sandbox starts up. The command runs only if that call succeeds.
     pub fn start(input: StartInput<'_>, before_command: impl FnOnce() -> io::Result<()>) -> io::Result<Self> {
-        let StartInput { spec, streams, connection, proxy, network, mut entry } = input;
+        let StartInput { spec, streams, connection, proxy, network, mut entry, log } = input;
         let (control, supervisors_control) = UnixStream::pair()?;
         let (requests, supervisors_requests) = UnixStream::pair()?;
         // The binary is run by descriptor, because its own path may be hidden, or replaced by an upgrade.
         let binary = File::open("/proc/self/exe")?;
         let mut command = supervisor_command(spec, &format!("/proc/self/fd/{}", binary.as_raw_fd()))?;
-        let descriptors = format!("{},{}", supervisors_control.as_raw_fd(), supervisors_requests.as_raw_fd());
-        command.arg(SUPERVISOR_ARGUMENT).arg(descriptors).env_clear();
-        let inherited = [binary.into(), supervisors_control.into(), supervisors_requests.into()];
+        let mut inherited: Vec<OwnedFd> = vec![supervisors_control.into(), supervisors_requests.into()];
+        if let Some(log) = log {
+            inherited.push(log.try_clone()?.into());
+        }
+        let numbers: Vec<String> = inherited.iter().map(|descriptor| descriptor.as_raw_fd().to_string()).collect();
+        command.arg(SUPERVISOR_ARGUMENT).arg(numbers.join(",")).env_clear();
+        inherited.push(binary.into());
         sys::pass_descriptors(&mut command, inherited, !spec.has_terminal);
         let mut relays = relay::attach(&mut command, streams)?;
         if let Some(connection) = connection {
@@ -132,16 +139,16 @@ impl Supervised {
 
     /// Waits for the command to end. If the command left a job running, a second call waits for that job.
     ///
-    /// `on_tick` is called many times a second.
+    /// `journal` hears of the writes, if the specification asked for that.
     pub fn watch(
         &mut self,
         signals: &Signals,
         halt: &Halt,
-        on_tick: &mut dyn FnMut(),
+        journal: &mut dyn Journal,
     ) -> Result<(Outcome, CapturedOutput), SandboxError> {
         let started = Instant::now();
         let meter = Meter::new(self.output_mib)?;
-        let Watched { report, stdout, stderr } = self.relay_until_report(signals, halt, &meter, on_tick);
+        let Watched { report, stdout, stderr } = self.relay_until_report(signals, halt, &meter, journal);
         let report = self.await_exit(report)?;
         tracing::debug!(
             pid = self.supervisor.id(),
@@ -203,13 +210,13 @@ impl Supervised {
         signals: &Signals,
         halt: &Halt,
         meter: &Meter,
-        on_tick: &mut dyn FnMut(),
+        journal: &mut dyn Journal,
     ) -> Watched {
         let relays = std::mem::take(&mut self.relays);
         std::thread::scope(|scope| {
             let stdout_thread = relays.stdout.map(|relay| scope.spawn(|| relay.copy(meter)));
             let stderr_thread = relays.stderr.map(|relay| scope.spawn(|| relay.copy(meter)));
-            let report = self.await_report(signals, halt, meter, on_tick);
+            let report = self.await_report(signals, halt, meter, journal);
             let supervisor_stays = report.as_ref().is_ok_and(|report| report.stays);
             if !supervisor_stays {
                 // Whatever went wrong, a closed socket makes the supervisor stop the command.
@@ -247,7 +254,7 @@ impl Supervised {
         signals: &Signals,
         halt: &Halt,
         meter: &Meter,
-        on_tick: &mut dyn FnMut(),
+        journal: &mut dyn Journal,
     ) -> io::Result<Report> {
         loop {
             let mut watched = [
@@ -262,14 +269,11 @@ impl Supervised {
             if has_report {
                 return receive(&self.control);
             }
-            if has_request && let Ok(request) = receive(&self.requests) {
-                let errno: i32 = match requests::answer(request, &mut self.entry, &self.network) {
-                    Ok(()) => 0,
-                    Err(errno) => errno as i32,
-                };
-                send(&self.requests, &errno)?;
+            if has_request {
+                let (socket, entry, network) = (&self.requests, &mut self.entry, &self.network);
+                Responder { socket, entry, network, journal }.answer_burst()?;
             }
-            on_tick();
+            journal.tick();
             if let Some(command) = self.next_command(signals, halt, meter) {
                 // If the supervisor has just ended, its report is still there to be read.
                 let _ = send(&self.control, &command);

@@ -25,6 +25,7 @@ pub(crate) struct ContentWriter<'a> {
     connection: &'a Connection,
     compressor: Option<Compressor<'static>>,
     chunk: Vec<u8>,
+    is_storing: bool,
     /// The compressed size of the chunks that were not in the store already.
     pub added_bytes: u64,
 }
@@ -38,7 +39,12 @@ pub(crate) struct SavedContent {
 impl<'a> ContentWriter<'a> {
     /// Makes a writer that allocates nothing until it is used, since most scans find no new contents.
     pub(crate) fn new(connection: &'a Connection) -> Self {
-        Self { connection, compressor: None, chunk: Vec::new(), added_bytes: 0 }
+        Self { connection, compressor: None, chunk: Vec::new(), is_storing: true, added_bytes: 0 }
+    }
+
+    /// Makes a writer that only works out the hash which would name the contents.
+    pub(crate) fn hashing_only(connection: &'a Connection) -> Self {
+        Self { is_storing: false, ..Self::new(connection) }
     }
 
     /// Saves all that `file` holds. Returns `None` if it cannot be read to its end.
@@ -73,7 +79,7 @@ impl<'a> ContentWriter<'a> {
 
     fn save_chunk(&mut self) -> Result<Hash, SnapshotError> {
         let hash: Hash = blake3::hash(&self.chunk).into();
-        if self.connection.prepare_cached("SELECT 1 FROM chunks WHERE hash = ?1")?.exists([hash])? {
+        if !self.is_storing || has_chunk(self.connection, &hash)? {
             return Ok(hash);
         }
         let data = self.compress_chunk().map_err(|error| SnapshotError::Damaged(error.to_string()))?;
@@ -89,6 +95,11 @@ impl<'a> ContentWriter<'a> {
         };
         compressor.compress(&self.chunk)
     }
+}
+
+/// Returns whether the store has this chunk. A file is there whole if the chunk that names it is.
+pub(crate) fn has_chunk(connection: &Connection, hash: &Hash) -> Result<bool, SnapshotError> {
+    Ok(connection.prepare_cached("SELECT 1 FROM chunks WHERE hash = ?1")?.exists([hash])?)
 }
 
 /// Returns the hashes of the chunks that hold a file's bytes, in order.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use similar::TextDiff;
 
-use crate::content::copy_out;
+use crate::content::{copy_out, has_chunk};
 use crate::{Change, Node, SnapshotError, Store};
 
 /// After this long, a diff that is correct but not the shortest is accepted.
@@ -23,7 +23,9 @@ impl Store {
 
     /// Returns one side of a diff, or `None` if it is binary or too long. Only files and symlinks have any text.
     fn text(&self, node: Option<&Node>, max: u64) -> Result<Option<String>, SnapshotError> {
-        let Some(node @ (Node::File { .. } | Node::Link(_))) = node else { return Ok(Some(String::new())) };
+        let Some(node @ (Node::File { .. } | Node::ObservedFile(_) | Node::Link(_))) = node else {
+            return Ok(Some(String::new()));
+        };
         let Some(bytes) = self.contents(node, max)? else { return Ok(None) };
         let Ok(text) = String::from_utf8(bytes) else { return Ok(None) };
         if text.contains('\0') {
@@ -34,16 +36,34 @@ impl Store {
 
     /// Returns a file's bytes or a symlink's target.
     ///
-    /// Returns `None` for any other node, and for a file of more than `max` bytes.
+    /// Returns `None` for any other node, for a file of more than `max` bytes, and for one whose bytes are not held.
     pub fn contents(&self, node: &Node, max: u64) -> Result<Option<Vec<u8>>, SnapshotError> {
-        match node {
-            Node::File { content, size, .. } if *size <= max => {
-                let mut bytes = Vec::new();
-                copy_out(&self.connection, content, *size, &mut bytes, &self.file)?;
-                Ok(Some(bytes))
-            }
-            Node::Link(target) => Ok(Some(target.clone())),
-            _ => Ok(None),
+        if let Node::Link(target) = node {
+            return Ok(Some(target.clone()));
         }
+        if let Some((content, size)) = node.content()
+            && size <= max
+            && has_chunk(&self.connection, &content)?
+        {
+            let mut bytes = Vec::new();
+            copy_out(&self.connection, &content, size, &mut bytes, &self.file)?;
+            return Ok(Some(bytes));
+        }
+        let kept = node.observed_file().and_then(|file| self.kept.source_of(file));
+        let small = kept.filter(|path| path.metadata().is_ok_and(|file| file.len() <= max));
+        Ok(small.and_then(|path| std::fs::read(path).ok()))
+    }
+
+    /// Returns whether the store still has all that is needed to restore `node`.
+    pub(crate) fn holds(&self, node: &Node) -> Result<bool, SnapshotError> {
+        if !node.is_file() {
+            return Ok(node.is_saved());
+        }
+        if let Some((content, _)) = node.content()
+            && has_chunk(&self.connection, &content)?
+        {
+            return Ok(true);
+        }
+        Ok(node.observed_file().is_some_and(|file| self.kept.source_of(file).is_some()))
     }
 }

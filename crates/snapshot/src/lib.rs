@@ -1,25 +1,33 @@
 //! Saves a project's files before a run, and restores them when the run is undone.
 //!
-//! Each project has one store, which mirrors the project as it was last seen. Syncing brings the mirror up to date and
-//! adds what differed to every record that is open. A run is a record opened before it and closed after it, so a
-//! record holds the changes made in that time, whoever made them.
+//! Each project has one store. Its mirror holds the project as it was when the last run began. A [`Recorder`] hears of
+//! each write that a run is about to make, saves what the mirror lacks, and notes what the run leaves. So a record holds
+//! the run's own changes and nobody else's. Only where writes cannot be watched is it filled by comparing two scans.
 
-mod claims;
+mod clock;
 mod content;
 mod diff;
+mod disk;
 mod git;
+mod kept;
 mod lifecycle;
 mod mirror;
 mod node;
+mod open_files;
 mod outside;
 mod permissions;
+mod precious;
 mod record;
+mod recorder;
+mod renamed;
 mod restore;
 mod retention;
+mod rows;
 mod scan;
 mod session;
 mod store;
 mod undo;
+mod unwatched;
 mod watch;
 
 use std::fs::DirEntry;
@@ -29,13 +37,17 @@ use std::path::{Path, PathBuf};
 use aforge_core::Digest;
 use aforge_vault::VaultError;
 
-pub use node::{Access, Change, Node};
+pub use git::GitPart;
+pub use node::{Access, Change, Node, ObservedFile, are_alike};
+pub use open_files::files_written_by;
 pub use outside::{outermost, state_of};
-pub use record::{Kind, OpenRecord, Purpose, Record};
+pub use record::{Kind, Purpose, Record};
+pub use recorder::{IntendedEdit, Recorder};
 pub use retention::{Collected, Retention};
 pub use scan::{Progress, Watcher};
+pub use session::RecordedChanges;
 pub use store::Store;
-pub use undo::UndoPlan;
+pub use undo::{Left, Process, Reason, Selection, UndoPlan};
 pub use watch::{WATCHER_ARGUMENT, watcher_main};
 
 /// The reason why a snapshot could not be taken, read or restored.
@@ -72,11 +84,12 @@ pub enum SnapshotError {
     /// The run's record is still open, so it cannot be undone yet.
     #[error("run {0} has not ended yet; wait for it, or stop it with `aforge halt`")]
     Running(String),
-    /// The undo would overwrite later changes to this many paths.
-    #[error(
-        "{0} files have changed again since that run; `aforge undo --dry-run` lists them, and `--force` overwrites them"
-    )]
-    Conflicts(usize),
+    /// A file is about to be destroyed, and no copy of it could be made.
+    #[error("{} cannot be saved: {source}", path.display())]
+    CannotSave { path: PathBuf, source: io::Error },
+    /// The record holds no change at or beneath a path that was selected.
+    #[error("it changed nothing at {}; `aforge diff --stat` lists what it did change", .0.display())]
+    NotChanged(PathBuf),
 }
 
 impl From<postcard::Error> for SnapshotError {
@@ -122,11 +135,12 @@ impl Snapshots {
 
     /// Returns whether the project at `root` already has a store.
     pub fn has(&self, root: &Path) -> bool {
-        self.file_for(root).exists()
+        self.file_for(root).exists() || self.former_root(root).is_some()
     }
 
     /// Opens the store of the project at `root`, and creates it if there is none.
     pub fn open(&self, root: &Path) -> Result<Store, SnapshotError> {
+        self.follow_rename(root)?;
         let mut store = Store::open(&self.file_for(root), root)?;
         store.starts_watcher = self.starts_watchers;
         Ok(store)

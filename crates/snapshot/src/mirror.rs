@@ -2,12 +2,13 @@
 //!
 //! These types are stored, so the order of their fields is part of the store's format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rusqlite::{Connection, OptionalExtension};
-use rustix::fs::Stat;
+use rustix::fs::{Stat, Statx};
 use serde::{Deserialize, Serialize};
 
 use crate::{Node, SnapshotError};
@@ -51,6 +52,16 @@ impl Stamp {
             ctime_nanoseconds: status.st_ctime_nsec as u32,
         }
     }
+
+    /// Takes the stamp from the result of `statx`.
+    pub(crate) fn of_statx(status: &Statx) -> Self {
+        Self {
+            inode: status.stx_ino,
+            size: status.stx_size,
+            ctime_seconds: status.stx_ctime.tv_sec,
+            ctime_nanoseconds: status.stx_ctime.tv_nsec,
+        }
+    }
 }
 
 /// Reads a folder's listing. A folder that is not in the mirror has an empty one.
@@ -60,6 +71,21 @@ pub(crate) fn load_listing(connection: &Connection, folder: &Path) -> Result<Lis
     match stored {
         Some(bytes) => Ok(postcard::from_bytes(&bytes)?),
         None => Ok(Listing::new()),
+    }
+}
+
+/// Reads the mirror's entries, and remembers each folder's listing once it has been read.
+#[derive(Default)]
+pub(crate) struct MirrorCache(HashMap<OsString, Listing>);
+
+impl MirrorCache {
+    /// Returns what the mirror has for `path`.
+    pub(crate) fn entry(&mut self, connection: &Connection, path: &Path) -> Result<Option<&Entry>, SnapshotError> {
+        let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else { return Ok(None) };
+        if !self.0.contains_key(folder.as_os_str()) {
+            self.0.insert(folder.into(), load_listing(connection, folder)?);
+        }
+        Ok(self.0.get(folder.as_os_str()).and_then(|listing| listing.get(name.as_bytes())))
     }
 }
 

@@ -1,6 +1,6 @@
 //! What is at a path, and how it changed.
 //!
-//! [`Access`] and [`Node`] are stored, so the order of their fields and variants is part of the store's format.
+//! [`Access`], [`ObservedFile`] and [`Node`] are stored, so the order of their fields and variants is part of the store's format.
 
 use std::path::{Path, PathBuf};
 
@@ -21,7 +21,30 @@ pub struct Access {
     pub(crate) owner: (u32, u32),
 }
 
-/// What a snapshot found at one path.
+/// A file's extended attributes, as names and values, sorted by name.
+pub(crate) type Attributes = Vec<(Vec<u8>, Vec<u8>)>;
+/// Tells one inode from every other, whatever its name.
+pub(crate) type Identity = [u8; 16];
+
+/// A regular file as it was just before a write, or just after.
+///
+/// Its bytes are in the store under `content`, or in the folder of kept files under its identity, or in both.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ObservedFile {
+    pub(crate) access: Access,
+    pub(crate) size: u64,
+    /// The modification time, as seconds and nanoseconds since the Unix epoch.
+    pub(crate) modified: (i64, u32),
+    pub(crate) identity: Identity,
+    pub(crate) has_other_names: bool,
+    pub(crate) attributes: Attributes,
+    /// This is `None` if the file was not read.
+    pub(crate) content: Option<Hash>,
+    /// A source file is restored with a new time, so that build tools notice. Any other keeps its own.
+    pub(crate) is_source: bool,
+}
+
+/// What was found at one path.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Node {
     /// A regular file, whose bytes are stored under the hash `content`.
@@ -40,6 +63,10 @@ pub enum Node {
         /// The modification time, as seconds and nanoseconds since the Unix epoch.
         modified: (i64, u32),
     },
+    /// A regular file that was looked at by itself, and not as part of a scan.
+    ObservedFile(Box<ObservedFile>),
+    /// A folder that was looked at by itself, with its extended attributes.
+    ObservedFolder(Access, Attributes),
 }
 
 /// What was at a path before and after a run. `None` means that nothing was there.
@@ -60,7 +87,86 @@ impl Node {
 
     /// Returns whether this is a folder that was scanned. An omitted folder does not count.
     pub fn is_folder(&self) -> bool {
-        matches!(self, Self::Folder(_))
+        matches!(self, Self::Folder(_) | Self::ObservedFolder(..))
+    }
+
+    /// Returns whether this is a regular file that was saved or observed.
+    pub fn is_file(&self) -> bool {
+        matches!(self, Self::File { .. } | Self::ObservedFile(_))
+    }
+
+    /// Returns the mode and the owner. A symlink has none that matter.
+    pub(crate) fn access(&self) -> Option<Access> {
+        match self {
+            Self::File { access, .. } | Self::Folder(access) | Self::Special(access) => Some(*access),
+            Self::ObservedFolder(access, _) => Some(*access),
+            Self::ObservedFile(file) => Some(file.access),
+            Self::Link(_) | Self::Omitted | Self::Unsaved { .. } => None,
+        }
+    }
+
+    /// Returns the extended attributes, if they were looked at.
+    pub(crate) fn attributes(&self) -> Option<&Attributes> {
+        match self {
+            Self::ObservedFile(file) => Some(&file.attributes),
+            Self::ObservedFolder(_, attributes) => Some(attributes),
+            _ => None,
+        }
+    }
+
+    /// Returns the hash and the size of a file that was read.
+    pub(crate) fn content(&self) -> Option<(Hash, u64)> {
+        match self {
+            Self::File { content, size, .. } => Some((*content, *size)),
+            Self::ObservedFile(file) => Some((file.content?, file.size)),
+            _ => None,
+        }
+    }
+
+    /// Returns the details of a file that was observed.
+    pub(crate) fn observed_file(&self) -> Option<&ObservedFile> {
+        match self {
+            Self::ObservedFile(file) => Some(file),
+            _ => None,
+        }
+    }
+
+    /// Returns the node as a scan would have given it, so that the two can be compared.
+    pub(crate) fn as_scanned(&self) -> Self {
+        match (self, self.content()) {
+            (Self::ObservedFile(file), Some((content, size))) => Self::File { access: file.access, size, content },
+            (Self::ObservedFolder(access, _), _) => Self::Folder(*access),
+            _ => self.clone(),
+        }
+    }
+
+    /// Returns whether two files have the same bytes. If one was not read, its size and its time stand for them.
+    pub(crate) fn has_bytes_of(&self, other: &Self) -> bool {
+        if let (Some(own), Some(others)) = (self.content(), other.content()) {
+            return own == others;
+        }
+        let stamp = |node: &Self| match node {
+            Self::ObservedFile(file) => Some((file.size, file.modified)),
+            Self::Unsaved { size, modified } => Some((*size, *modified)),
+            _ => None,
+        };
+        stamp(self).is_some() && stamp(self) == stamp(other)
+    }
+
+    /// Returns whether nothing that is known of both nodes tells them apart, other than which inode each is.
+    fn is_like(&self, other: &Self) -> bool {
+        if self == other {
+            return true;
+        }
+        if matches!(self, Self::Unsaved { .. }) || matches!(other, Self::Unsaved { .. }) {
+            return self.has_bytes_of(other);
+        }
+        if let (Some(own), Some(others)) = (self.attributes(), other.attributes())
+            && own != others
+        {
+            return false;
+        }
+        self.access() == other.access() && ((self.is_folder() && other.is_folder()) || self.has_bytes_of(other))
     }
 
     /// Returns whether the store holds enough to restore this node.
@@ -91,6 +197,16 @@ impl Change {
         "change"
     }
 
+    /// Returns whether the path ended as it began.
+    pub fn is_empty(&self) -> bool {
+        are_same(&self.before, &self.after)
+    }
+
+    /// Returns whether the path held a folder, or nothing, both before and after.
+    pub fn is_only_folder(&self) -> bool {
+        [&self.before, &self.after].into_iter().flatten().all(|node| node.is_folder() || *node == Node::Omitted)
+    }
+
     /// Returns whether the path is among a git repository's own files.
     pub fn is_in_git(&self) -> bool {
         is_in_git(&self.path)
@@ -112,7 +228,7 @@ impl Change {
                     _ => None,
                 };
             }
-            change.before != change.after
+            !change.is_empty()
         })
     }
 
@@ -132,6 +248,30 @@ impl Change {
     }
 }
 
+/// Returns whether two states of a path are alike, though a file may have been replaced by a copy of itself.
+pub fn are_alike(one: &Option<Node>, other: &Option<Node>) -> bool {
+    match (one, other) {
+        (Some(one), Some(other)) => one.is_like(other),
+        _ => one.is_none() && other.is_none(),
+    }
+}
+
+/// Returns whether two states of a path are certainly the same. A file that was not read must also be the same inode.
+pub(crate) fn are_same(one: &Option<Node>, other: &Option<Node>) -> bool {
+    if let (Some(Node::ObservedFile(one)), Some(Node::ObservedFile(other))) = (one, other)
+        && (one.content.is_none() || other.content.is_none())
+        && one.identity != other.identity
+    {
+        return false;
+    }
+    are_alike(one, other)
+}
+
+/// Returns the identity of a file that was observed.
+pub(crate) fn identity_of(node: &Option<Node>) -> Option<Identity> {
+    Some(node.as_ref()?.observed_file()?.identity)
+}
+
 /// Returns whether there is a node, and it is a folder that was scanned.
 pub(crate) fn is_folder(node: &Option<Node>) -> bool {
     node.as_ref().is_some_and(Node::is_folder)
@@ -146,7 +286,8 @@ fn describe(node: Option<&Node>) -> String {
     match node {
         None => "nothing".to_owned(),
         Some(Node::File { access, .. }) => format!("file {:o}", access.mode),
-        Some(Node::Folder(access)) => format!("folder {:o}", access.mode),
+        Some(Node::ObservedFile(file)) => format!("file {:o}", file.access.mode),
+        Some(Node::Folder(access) | Node::ObservedFolder(access, _)) => format!("folder {:o}", access.mode),
         Some(Node::Link(_)) => "symlink".to_owned(),
         Some(Node::Special(_)) => "pipe or socket".to_owned(),
         Some(Node::Omitted) => "large build output".to_owned(),

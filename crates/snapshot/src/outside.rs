@@ -1,12 +1,11 @@
 //! Paths outside the project, which a record includes only when a person has approved changing them.
 //!
-//! These paths have no mirror. They are scanned when the record opens and again when it is settled.
+//! These paths have no mirror. If the run is not watched, they are scanned when its record opens and when it is settled.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::ops::ControlFlow;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -14,9 +13,8 @@ use aforge_core::Digest;
 use aforge_inspect::Project;
 use rustix::fs::{Mode, OFlags};
 
-use crate::claims::Claim;
+use crate::rows::Author;
 use crate::scan::{Extent, Scan};
-use crate::store::ADD_CHANGE;
 use crate::{Change, Node, Record, SnapshotError, Store, readable_entries};
 
 const MAX_ENTRIES: usize = 10_000;
@@ -93,7 +91,7 @@ impl Change {
         let mut results = Vec::new();
         for change in changes {
             if roots.iter().any(|root| change.path.starts_with(root)) {
-                results.push((&change.path, &change.after));
+                results.push((&change.path, change.after.as_ref().map(Node::as_scanned)));
             }
         }
         Digest::of_bytes(format!("{results:?}").as_bytes())
@@ -133,15 +131,12 @@ impl Store {
                 current.entry(known.path).or_insert(None);
             }
         }
-        let mut add_change = self.connection.prepare_cached(ADD_CHANGE)?;
-        for (path, node) in current {
-            let node_before = match phase {
-                Phase::Opening => node.as_ref(),
+        for (path, after) in current {
+            let before = match phase {
+                Phase::Opening => after.clone(),
                 Phase::Settling => None,
             };
-            let before = postcard::to_stdvec(&node_before)?;
-            let after = postcard::to_stdvec(&node)?;
-            add_change.execute((record.seq, path.as_os_str().as_bytes(), before, after, Claim::Own as u8))?;
+            self.add_scanned(record, &Change { path, before, after }, Author::Own)?;
         }
         Ok(())
     }

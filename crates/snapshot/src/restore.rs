@@ -1,45 +1,80 @@
 //! Carries out the steps of an undo.
 //!
-//! No symlink is followed, and each file appears whole or not at all, so an interrupted undo can be run again.
+//! Whatever a step replaces is saved first. No symlink is followed, and each file appears whole or not at all, so an
+//! interrupted undo can be run again.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
-use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Uid};
+use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, Uid, XattrFlags};
 use rustix::io::Errno;
 
-use crate::content::copy_out;
-use crate::node::{Access, is_folder};
+use crate::content::{copy_out, has_chunk};
+use crate::disk::{FolderCursor, attributes_of, identity_of_status};
+use crate::kept::{Kept, copy_bytes};
+use crate::node::{Access, Identity, identity_of, is_folder};
 use crate::permissions::{ModeGuard, set_mode};
-use crate::{Change, Node, SnapshotError, Store, file_error};
+use crate::recorder::Fate;
+use crate::{Change, Node, Recorder, SnapshotError, UndoPlan, file_error};
 
 /// Each file is written under this name in its folder, and then renamed into place.
-const TEMPORARY_NAME: &str = ".aforge-restoring";
+const TEMPORARY_NAME: &str = ".aforge-restoring-5e1f9c7a";
 const FILES_PER_EXTRA_THREAD: usize = 200;
 const MAX_EXTRA_THREADS: usize = 7;
 
-/// A file, symlink, pipe or socket that is to be put at a path.
-struct PendingFile<'a> {
-    path: &'a Path,
-    node: &'a Node,
+/// Says how a step gives its path the node that is wanted there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Method {
+    /// What is there is removed, or replaced by a rename.
+    Replace,
+    /// The file has the right bytes already, and needs only its mode, owner and attributes.
+    Adjust,
+    /// The file is the right inode and has other names, which must get the old bytes back too.
+    Rewrite,
 }
 
-impl Store {
-    /// Makes each step's path hold its `after` node. The steps must be sorted by path, as those of an undo plan are.
-    pub fn restore(&self, steps: &[Change]) -> Result<(), SnapshotError> {
+impl Method {
+    fn of(step: &Change) -> Self {
+        let (Some(current), Some(wanted)) = (&step.before, &step.after) else { return Self::Replace };
+        if current.is_folder() && wanted.is_folder() {
+            return Self::Adjust;
+        }
+        let (Some(file), Some(wanted_file)) = (current.observed_file(), wanted.observed_file()) else {
+            return Self::Replace;
+        };
+        if file.identity != wanted_file.identity {
+            return Self::Replace;
+        }
+        if current.has_bytes_of(wanted) {
+            return Self::Adjust;
+        }
+        if file.has_other_names && wanted_file.has_other_names { Self::Rewrite } else { Self::Replace }
+    }
+}
+
+impl Recorder {
+    /// Carries out a plan, and records that as this record's own changes. If a file cannot be saved, nothing is done.
+    pub fn restore(&mut self, plan: &UndoPlan) -> Result<(), SnapshotError> {
+        let saved = self.save_before_restoring(plan);
+        self.commit()?;
+        saved?;
+        self.store.unsynced().sync()?;
+        self.log().sync_data().map_err(file_error(&self.store.file))?;
+
+        let steps = &plan.steps;
         let mut cursor = FolderCursor::default();
         remove_obsolete(&mut cursor, steps)?;
         let mut files = Vec::new();
         for step in steps {
             let Some(node) = &step.after else { continue };
             if !node.is_folder() {
-                files.push(PendingFile { path: &step.path, node });
+                files.push(step);
             } else if !is_folder(&step.before) {
                 let (folder, name) = cursor.enter_parent(&step.path)?;
                 rustix::fs::mkdirat(folder, name, Mode::RWXU).map_err(file_error(&step.path))?;
@@ -48,20 +83,72 @@ impl Store {
         // This restores any widened modes before the threads start.
         drop(cursor);
 
-        files.sort_by_cached_key(|file| file.path.parent().map(Path::as_os_str));
+        files.sort_by_cached_key(|step| step.path.parent().map(Path::as_os_str));
         self.write_in_parallel(&files)?;
-        set_folder_access(steps)
+        set_folder_access(steps)?;
+        self.release_links(steps)
+    }
+
+    fn save_before_restoring(&mut self, plan: &UndoPlan) -> Result<(), SnapshotError> {
+        let wanted: HashSet<Identity> = plan.steps.iter().filter_map(|step| identity_of(&step.after)).collect();
+        let mut cursor = FolderCursor::default();
+        for step in &plan.steps {
+            let method = Method::of(step);
+            let fate = match method {
+                Method::Replace => Fate::Unlinked,
+                Method::Adjust => Fate::Survives,
+                Method::Rewrite => Fate::Overwritten,
+            };
+            self.save(&step.path, fate, &mut cursor)?;
+            // A file that the run moved goes back by way of the kept files.
+            let is_moved = identity_of(&step.before) != identity_of(&step.after);
+            if is_moved && identity_of(&step.before).is_some_and(|identity| wanted.contains(&identity)) {
+                self.keep_for_restoring(&step.path, Fate::Unlinked, &mut cursor)?;
+            }
+        }
+        for path in &plan.copied {
+            self.keep_for_restoring(path, Fate::Overwritten, &mut cursor)?;
+        }
+        Ok(())
+    }
+
+    fn keep_for_restoring(&mut self, path: &Path, fate: Fate, cursor: &mut FolderCursor) -> Result<(), SnapshotError> {
+        let Some(found) = cursor.find(path)? else { return Ok(()) };
+        let Node::ObservedFile(mut file) = found.node() else { return Ok(()) };
+        // The only other name may be the one that was kept a moment ago.
+        file.has_other_names = false;
+        self.keep(&found, &file, fate)
+    }
+
+    /// Removes the kept name of each inode that is back in its place, so that it has as many names as before.
+    fn release_links(&self, steps: &[Change]) -> Result<(), SnapshotError> {
+        let mut cursor = FolderCursor::default();
+        for step in steps {
+            let Some(Node::ObservedFile(file)) = &step.after else { continue };
+            // If this is the only copy of a file that had several names, another record may need it too.
+            if file.has_other_names && file.content.is_none() && !self.store.kept.copy_path(file).exists() {
+                continue;
+            }
+            let link = self.store.kept.link_path(file);
+            if link.exists()
+                && let Some(found) = cursor.find(&step.path)?
+                && identity_of_status(&found.status) == file.identity
+            {
+                std::fs::remove_file(&link).map_err(file_error(&link))?;
+            }
+        }
+        Ok(())
     }
 
     /// Writes the files, which must be grouped by folder.
     ///
     /// Making a file is mostly the kernel's work, which it can do for different folders at once.
-    fn write_in_parallel(&self, files: &[PendingFile<'_>]) -> Result<(), SnapshotError> {
+    fn write_in_parallel(&self, files: &[&Change]) -> Result<(), SnapshotError> {
         let queue = Mutex::new(files.chunk_by(|a, b| a.path.parent() == b.path.parent()));
-        let database = &self.file;
+        let (database, kept) = (&self.store.file, &self.store.kept);
         let work = || {
             let connection = Connection::open_with_flags(database, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-            write_queued_folders(&connection, &queue)
+            Writer { connection: &connection, kept }.write_queued_folders(&queue)
         };
         let spare_cores = thread::available_parallelism().map_or(0, |cores| cores.get() - 1);
         let extra_threads = spare_cores.min(MAX_EXTRA_THREADS).min(files.len() / FILES_PER_EXTRA_THREAD);
@@ -74,7 +161,7 @@ impl Store {
                     workers.push(worker);
                 }
             }
-            write_queued_folders(&self.connection, &queue)?;
+            Writer { connection: &self.store.connection, kept }.write_queued_folders(&queue)?;
             for worker in workers {
                 let Ok(result) = worker.join() else { return Err(SnapshotError::Interrupted) };
                 result?;
@@ -85,13 +172,19 @@ impl Store {
 }
 
 /// Removes, from the inside out, whatever must go and whatever a rename could not replace.
-fn remove_obsolete<'a>(cursor: &mut FolderCursor<'a>, steps: &'a [Change]) -> Result<(), SnapshotError> {
+fn remove_obsolete(cursor: &mut FolderCursor, steps: &[Change]) -> Result<(), SnapshotError> {
     for step in steps.iter().rev() {
         let Some(current) = &step.before else { continue };
-        let changes_type = current.is_folder() != is_folder(&step.after);
-        if step.after.is_none() || changes_type || *current == Node::Omitted {
-            let (folder, name) = cursor.enter_parent(&step.path)?;
-            remove(folder, name, current).map_err(file_error(&step.path))?;
+        if step.after.is_some() && current.is_folder() == is_folder(&step.after) {
+            continue;
+        }
+        let (folder, name) = cursor.enter_parent(&step.path)?;
+        let flags = if current.is_folder() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        match rustix::fs::unlinkat(folder, name, flags) {
+            // Somebody has put a file in the folder since the plan was made.
+            Err(Errno::NOTEMPTY) if step.after.is_none() => {}
+            Ok(()) | Err(Errno::NOENT) => {}
+            Err(errno) => return Err(file_error(&step.path)(errno)),
         }
     }
     Ok(())
@@ -103,140 +196,145 @@ fn remove_obsolete<'a>(cursor: &mut FolderCursor<'a>, steps: &'a [Change]) -> Re
 fn set_folder_access(steps: &[Change]) -> Result<(), SnapshotError> {
     let mut cursor = FolderCursor::default();
     for step in steps.iter().rev() {
-        if let Some(Node::Folder(access)) = step.after {
+        if let Some(node) = step.after.as_ref().filter(|node| node.is_folder()) {
             let (folder, name) = cursor.enter_parent(&step.path)?;
-            set_access(folder, name, access).map_err(file_error(&step.path))?;
+            pin(folder, name).and_then(|handle| set_metadata(&handle, node)).map_err(file_error(&step.path))?;
         }
     }
     Ok(())
 }
 
-/// Takes one folder's files at a time from the queue and writes them, until the queue is empty.
-fn write_queued_folders<'a>(
-    connection: &Connection,
-    queue: &Mutex<impl Iterator<Item = &'a [PendingFile<'a>]>>,
-) -> Result<(), SnapshotError> {
-    let transaction = Transaction::new_unchecked(connection, TransactionBehavior::Deferred)?;
-    loop {
-        let mut locked_queue = queue.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(files @ [first, ..]) = locked_queue.next() else { return Ok(()) };
-        // The cursor is declared after the lock, so on every way out it restores modes before the lock is released.
-        let mut cursor = FolderCursor::default();
-        cursor.enter_parent(first.path)?;
-        // Another thread would take a widened mode for the folder's own, so the lock is kept while there is one.
-        if cursor.mode_guards.is_empty() {
-            drop(locked_queue);
-        }
-        for file in files {
-            let (folder, name) = cursor.enter_parent(file.path)?;
-            write_file(&transaction, folder, name, file)?;
-        }
-    }
+/// Writes files from what one store holds.
+struct Writer<'a> {
+    connection: &'a Connection,
+    kept: &'a Kept,
 }
 
-/// Creates a new file and renames it to `name`. It has a new time, so build tools see that it changed.
-fn write_file(
-    connection: &Connection,
-    folder: &OwnedFd,
-    name: &OsStr,
-    pending: &PendingFile<'_>,
-) -> Result<(), SnapshotError> {
-    let path = pending.path;
-    let temporary = OsStr::new(TEMPORARY_NAME);
-    match pending.node {
-        Node::File { access, size, content } => {
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let create = || rustix::fs::openat(folder, temporary, flags, Mode::RUSR | Mode::WUSR);
-            let file = File::from(create_temporary(folder, create).map_err(file_error(path))?);
-            if let Err(error) = copy_out(connection, content, *size, &file, path) {
-                let _ = rustix::fs::unlinkat(folder, temporary, AtFlags::empty());
-                return Err(error);
+impl Writer<'_> {
+    /// Takes one folder's files at a time from the queue and writes them, until the queue is empty.
+    fn write_queued_folders<'a>(
+        &self,
+        queue: &Mutex<impl Iterator<Item = &'a [&'a Change]>>,
+    ) -> Result<(), SnapshotError> {
+        let _reading = Transaction::new_unchecked(self.connection, TransactionBehavior::Deferred)?;
+        loop {
+            let mut locked_queue = queue.lock().unwrap_or_else(PoisonError::into_inner);
+            let Some(steps @ [first, ..]) = locked_queue.next() else { return Ok(()) };
+            // The cursor is declared after the lock, so on every way out it restores modes before the lock is released.
+            let mut cursor = FolderCursor::default();
+            cursor.enter_parent(&first.path)?;
+            // Another thread would take a widened mode for the folder's own, so the lock is kept while there is one.
+            if !cursor.has_widened() {
+                drop(locked_queue);
             }
-            set_owner(&file, *access);
-            rustix::fs::fchmod(&file, Mode::from_raw_mode(access.mode)).map_err(file_error(path))?;
+            for step in steps {
+                let (folder, name) = cursor.enter_parent(&step.path)?;
+                self.write(folder, name, step)?;
+            }
         }
-        Node::Link(target) => {
-            let create = || rustix::fs::symlinkat(target.as_slice(), folder, temporary);
-            create_temporary(folder, create).map_err(file_error(path))?;
-        }
-        Node::Special(access) => {
-            let file_type = FileType::from_raw_mode(access.mode);
-            let create = || rustix::fs::mknodat(folder, temporary, file_type, Mode::empty(), 0);
-            create_temporary(folder, create).map_err(file_error(path))?;
-            set_access(folder, temporary, *access).map_err(file_error(path))?;
-        }
-        Node::Folder(_) | Node::Omitted | Node::Unsaved { .. } => return Ok(()),
     }
-    rustix::fs::renameat(folder, temporary, folder, name).map_err(file_error(path))
-}
 
-/// Keeps open and writable the folder that is being worked in. Steps are sorted, so the next usually needs it too.
-#[derive(Default)]
-struct FolderCursor<'a> {
-    current: Option<OpenFolder<'a>>,
-    /// The guards of the folders whose modes were widened to work in the current one, outermost first.
-    mode_guards: Vec<ModeGuard>,
-}
+    fn write(&self, folder: &OwnedFd, name: &OsStr, step: &Change) -> Result<(), SnapshotError> {
+        let (path, Some(node)) = (step.path.as_path(), &step.after) else { return Ok(()) };
+        let method = Method::of(step);
+        if method == Method::Replace {
+            let written = self.write_temporary(folder, node, path);
+            let placed = written
+                .and_then(|()| rustix::fs::renameat(folder, TEMPORARY_NAME, folder, name).map_err(file_error(path)));
+            if placed.is_err() {
+                // There may be nothing to remove.
+                let _ = rustix::fs::unlinkat(folder, TEMPORARY_NAME, AtFlags::empty());
+            }
+            return placed;
+        }
+        let handle = pin(folder, name).map_err(file_error(path))?;
+        if method == Method::Rewrite {
+            let _writable = handle.try_clone().ok().and_then(|handle| ModeGuard::widen(handle, 0o200));
+            let file = File::options().write(true).truncate(true).open(path_to(&handle)).map_err(file_error(path))?;
+            self.fill(&file, node, path)?;
+        }
+        set_metadata(&handle, node).map_err(file_error(path))
+    }
 
-struct OpenFolder<'a> {
-    path: &'a Path,
-    handle: OwnedFd,
-}
-
-impl<'a> FolderCursor<'a> {
-    /// Moves to the folder that holds `path`. Returns that folder's descriptor, and the name of `path` in it.
-    fn enter_parent(&mut self, path: &'a Path) -> Result<(&OwnedFd, &'a OsStr), SnapshotError> {
-        let parent = path.parent().ok_or(Errno::INVAL).map_err(file_error(path))?;
-        let name = path.file_name().ok_or(Errno::INVAL).map_err(file_error(path))?;
-        let folder = match self.current.take() {
-            Some(current) if current.path == parent => current,
-            _ => self.open_writable(parent)?,
+    fn write_temporary(&self, folder: &OwnedFd, node: &Node, path: &Path) -> Result<(), SnapshotError> {
+        let handle = match node {
+            Node::Link(target) => {
+                let create = || rustix::fs::symlinkat(target.as_slice(), folder, TEMPORARY_NAME);
+                return create_temporary(folder, create).map_err(file_error(path));
+            }
+            Node::Special(access) => {
+                let file_type = FileType::from_raw_mode(access.mode);
+                let create = || rustix::fs::mknodat(folder, TEMPORARY_NAME, file_type, Mode::empty(), 0);
+                create_temporary(folder, create).and_then(|()| pin(folder, TEMPORARY_NAME.as_ref()))
+            }
+            _ if self.link_from_kept(folder, node) => pin(folder, TEMPORARY_NAME.as_ref()),
+            _ => {
+                let file = create_temporary_file(folder).map_err(file_error(path))?;
+                self.fill(&file, node, path)?;
+                Ok(file.into())
+            }
         };
-        Ok((&self.current.insert(folder).handle, name))
+        handle.and_then(|handle| set_metadata(&handle, node)).map_err(file_error(path))
     }
 
-    fn open_writable(&mut self, path: &'a Path) -> Result<OpenFolder<'a>, SnapshotError> {
-        self.mode_guards.clear();
-        let handle = self.open_folder(path).map_err(file_error(path))?;
-        if let Ok(duplicate) = handle.try_clone() {
-            self.widen(duplicate, 0o700);
+    /// Gives the kept inode the temporary name, if that is the best way to bring the file back. Says whether it did.
+    fn link_from_kept(&self, folder: &OwnedFd, node: &Node) -> bool {
+        let Some(file) = node.observed_file() else { return false };
+        let has_copy = || file.content.is_some() || self.kept.copy_path(file).exists();
+        // Only a new file has a new time, and one that has been written since is right only if there is no other.
+        let is_wanted = file.has_other_names || !file.is_source || file.content.is_none();
+        if !is_wanted || (!self.kept.has_unchanged_link(file) && has_copy()) {
+            return false;
         }
-        Ok(OpenFolder { path, handle })
+        let link = || rustix::fs::linkat(CWD, self.kept.link_path(file), folder, TEMPORARY_NAME, AtFlags::empty());
+        create_temporary(folder, link).is_ok()
     }
 
-    /// Opens a folder without following any symlink. A folder above it that cannot be searched is widened.
-    fn open_folder(&mut self, path: &Path) -> Result<OwnedFd, Errno> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let open = || rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS);
-        match open() {
-            Err(Errno::ACCESS) => {
-                let Some(parent) = path.parent() else { return Err(Errno::ACCESS) };
-                let parent = self.open_folder(parent)?;
-                self.widen(parent, 0o100);
-                open()
+    /// Writes a saved file's bytes into an empty file. A source file keeps its new time, so that build tools notice.
+    fn fill(&self, file: &File, node: &Node, path: &Path) -> Result<(), SnapshotError> {
+        let observed = node.observed_file();
+        match (node.content(), observed.and_then(|observed| self.kept.source_of(observed))) {
+            (Some((content, size)), kept) if kept.is_none() || has_chunk(self.connection, &content)? => {
+                copy_out(self.connection, &content, size, file, path)?;
             }
-            result => result,
+            (_, kept) => {
+                let kept = kept.ok_or_else(|| SnapshotError::Damaged("a kept file is missing".to_owned()))?;
+                File::open(kept).and_then(|source| copy_bytes(&source, file)).map_err(file_error(path))?;
+            }
         }
-    }
-
-    fn widen(&mut self, folder: OwnedFd, needed: u32) {
-        if let Some(guard) = ModeGuard::widen(folder, needed) {
-            self.mode_guards.push(guard);
+        if let Some(observed) = observed
+            && (!observed.is_source || observed.content.is_none())
+        {
+            let last_modification = Timespec { tv_sec: observed.modified.0, tv_nsec: observed.modified.1.into() };
+            let times = Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }, last_modification };
+            rustix::fs::futimens(file, &times).map_err(file_error(path))?;
         }
+        Ok(())
     }
 }
 
-fn remove(folder: &OwnedFd, name: &OsStr, node: &Node) -> io::Result<()> {
-    let flags = if node.is_folder() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-    match rustix::fs::unlinkat(folder, name, flags) {
-        Ok(()) | Err(Errno::NOENT) => Ok(()),
-        // No steps empty a folder that was not scanned, so it is removed with all that it holds.
-        Err(Errno::ISDIR) if !node.is_saved() => {
-            let folder_path = format!("/proc/self/fd/{}", folder.as_raw_fd());
-            std::fs::remove_dir_all(Path::new(&folder_path).join(name))
-        }
-        Err(error) => Err(error.into()),
-    }
+/// Puts a copy of the regular file at `path` in its place, so that no descriptor or other name leads to it any more.
+pub(crate) fn replace_with_copy(cursor: &mut FolderCursor, path: &Path) -> Result<(), SnapshotError> {
+    let Some(found) = cursor.find(path)?.filter(|found| found.file_type() == FileType::RegularFile) else {
+        return Ok(());
+    };
+    let node = found.node();
+    let source = found.open(OFlags::empty()).map_err(file_error(path))?;
+    let (folder, name) = cursor.enter_parent(path)?;
+    let replace = || {
+        let copy = create_temporary_file(folder)?;
+        copy_bytes(&source.file, &copy)?;
+        copy.set_modified(source.file.metadata()?.modified()?)?;
+        set_metadata(&copy.into(), &node)?;
+        Ok::<_, std::io::Error>(rustix::fs::renameat(folder, TEMPORARY_NAME, folder, name)?)
+    };
+    replace().map_err(file_error(path))
+}
+
+fn create_temporary_file(folder: &OwnedFd) -> Result<File, Errno> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    create_temporary(folder, || rustix::fs::openat(folder, TEMPORARY_NAME, flags, Mode::RUSR | Mode::WUSR))
+        .map(File::from)
 }
 
 /// Calls `create` to make the temporary file. If an interrupted undo left one behind, that is removed first.
@@ -250,16 +348,49 @@ fn create_temporary<T>(folder: &OwnedFd, create: impl Fn() -> Result<T, Errno>) 
     }
 }
 
-fn set_access(folder: &OwnedFd, name: &OsStr, access: Access) -> Result<(), Errno> {
+fn pin(folder: &OwnedFd, name: &OsStr) -> Result<OwnedFd, Errno> {
     let handle = rustix::fs::openat(folder, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
-    set_owner(&handle, access);
-    set_mode(&handle, access.mode)
+    if FileType::from_raw_mode(rustix::fs::fstat(&handle)?.st_mode) == FileType::Symlink {
+        return Err(Errno::LOOP);
+    }
+    Ok(handle)
+}
+
+fn path_to(handle: &OwnedFd) -> String {
+    format!("/proc/self/fd/{}", handle.as_raw_fd())
+}
+
+/// Gives a file or folder the owner, the extended attributes and the mode of `node`.
+fn set_metadata(handle: &OwnedFd, node: &Node) -> Result<(), Errno> {
+    let Some(access) = node.access() else { return Ok(()) };
+    set_owner(handle, access);
+    if let Some(wanted) = node.attributes()
+        && (!wanted.is_empty() || rustix::fs::listxattr(path_to(handle), &mut [0; 1]) == Err(Errno::RANGE))
+    {
+        set_attributes(handle, wanted);
+    }
+    set_mode(handle, access.mode)
+}
+
+/// Restores the attributes that the user may set. Some, such as a program's capabilities, take root.
+fn set_attributes(handle: &OwnedFd, wanted: &[(Vec<u8>, Vec<u8>)]) {
+    let _writable = handle.try_clone().ok().and_then(|handle| ModeGuard::widen(handle, 0o600));
+    let path = path_to(handle);
+    let current = std::fs::read_link(&path).map(|real| attributes_of(&real)).unwrap_or_default();
+    let removed = current.iter().filter(|(name, _)| wanted.iter().all(|(other, _)| other != name));
+    let removals = removed.map(|(name, _)| rustix::fs::removexattr(&path, name.as_slice()));
+    let missing = wanted.iter().filter(|attribute| !current.contains(attribute));
+    let additions =
+        missing.map(|(name, value)| rustix::fs::setxattr(&path, name.as_slice(), value, XattrFlags::empty()));
+    for error in removals.chain(additions).filter_map(Result::err) {
+        tracing::debug!(%error, "could not restore an extended attribute");
+    }
 }
 
 /// Restores a file's owner if that is allowed. Only root can give a file away, so for anyone else it stays their own.
 fn set_owner(file: impl AsFd, access: Access) {
     let (user, group) = access.owner;
-    // Asking is cheaper than a change, which is journalled and wakes the watcher.
+    // Asking is cheaper than a change, which wakes the watcher.
     if let Ok(status) = rustix::fs::fstat(&file)
         && status.st_uid == user
         && status.st_gid == group

@@ -1,17 +1,19 @@
-//! Garbage collection: deletes old records, and frees the file contents that only they referred to.
+//! Garbage collection: deletes old records, and frees the contents that matter least once there are too many.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use jiff::Timestamp;
 use rusqlite::OptionalExtension;
 
-use crate::content::chunks_of;
-use crate::mirror::Listing;
+use crate::clock::{Reading, SECONDS_PER_DAY};
 use crate::node::Hash;
+use crate::precious::Needed;
+use crate::renamed::MARKER_EXTENSION;
 use crate::store::Durability;
-use crate::{Node, Record, SnapshotError, Snapshots, Store, file_error, readable_entries};
+use crate::{SnapshotError, Snapshots, Store, file_error, readable_entries};
 
 const COLLECTION_INTERVAL: Duration = Duration::from_secs(3600);
 /// A collection that a person asked for waits this long for each store that is busy.
@@ -20,15 +22,15 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 const LARGE_ADDITION_BYTES: u64 = 64 << 20;
 /// A record that has been open for longer than this belongs to a run that was killed.
 const MAX_OPEN_DAYS: u32 = 30;
-const SECONDS_PER_DAY: i64 = 86_400;
-const BYTES_PER_MIB: i64 = 1 << 20;
+/// A file that is being written is left alone for this long.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 /// Limits how much of a project's past is kept.
 #[derive(Debug, Clone, Copy)]
 pub struct Retention {
     /// A record is deleted once it is this many days old.
     pub days: u32,
-    /// The oldest records are deleted beyond this size. The copy of the project as it is now does not count.
+    /// Beyond this size, the contents that matter least are dropped. The copy of the project as it is now does not count.
     pub mib: u32,
 }
 
@@ -37,9 +39,9 @@ pub struct Retention {
 pub struct Collected {
     /// The number of records that were deleted.
     pub forgotten_runs: u64,
-    /// The amount by which the databases shrank.
+    /// The amount by which the stores shrank.
     pub freed_bytes: u64,
-    /// The size of the databases afterwards.
+    /// The size of the stores afterwards.
     pub kept_bytes: u64,
 }
 
@@ -62,12 +64,13 @@ impl Snapshots {
         let mut collect_store = |file: &Path| {
             let store = Store::open(file, Path::new(""))?;
             store.connection.busy_timeout(timeout)?;
-            store.collect(days, mib, Timestamp::now(), &mut total)
+            store.collect(days, mib, &Reading::now(), &mut total)
         };
         let mut first_error = None;
         for entry in readable_entries(&self.folder) {
             let file = entry.path();
             if file.extension().is_none_or(|extension| extension != "db") {
+                self.remove_if_leftover(&file);
                 continue;
             }
             if let Err(error) = collect_store(&file) {
@@ -81,19 +84,37 @@ impl Snapshots {
         }
     }
 
+    /// Removes the marker of a project that has no store any more, and an old log that nothing was ever added to.
+    fn remove_if_leftover(&self, file: &Path) {
+        let is_leftover = match file.extension().and_then(|extension| extension.to_str()) {
+            Some(MARKER_EXTENSION) => file.read_link().is_ok_and(|root| !self.file_for(&root).exists()),
+            Some("running") => {
+                age_of(file).is_some_and(|age| age > ABANDONED_AFTER)
+                    && File::open(file)
+                        .is_ok_and(|log| log.try_lock().is_ok() && log.metadata().is_ok_and(|it| it.len() == 0))
+            }
+            _ => false,
+        };
+        if is_leftover {
+            // If this fails, the next collection tries again.
+            let _ = std::fs::remove_file(file);
+        }
+    }
+
     /// Collects every store if an hour has passed since the last time, or if much has just been added to `used`.
     ///
     /// This does not wait for a store that is busy. That store is left for the next time.
     pub fn collect_if_due(&self, used: &Store) -> Result<(), SnapshotError> {
         let marker = self.folder.join("collected");
         let age = age_of(&marker);
+        let is_first = !marker.exists();
         let is_recent = age.is_some_and(|age| age <= COLLECTION_INTERVAL);
         if is_recent && used.added_bytes <= LARGE_ADDITION_BYTES {
             return Ok(());
         }
         std::fs::write(&marker, "\n").map_err(file_error(&marker))?;
         // The first call only starts the clock.
-        if age.is_none() {
+        if is_first && used.added_bytes <= LARGE_ADDITION_BYTES {
             return Ok(());
         }
         self.collect_all(None, None, Duration::ZERO)?;
@@ -109,52 +130,70 @@ impl Store {
         &self,
         days: Option<u32>,
         mib: Option<u32>,
-        now: Timestamp,
+        now: &Reading,
         total: &mut Collected,
     ) -> Result<(), SnapshotError> {
         let transaction = self.lock(Durability::Immediate)?;
-        let size_before = self.size()?;
+        // They are listed before any log is read, so that a file which a run keeps meanwhile is not among them.
+        let kept_files = self.kept_files();
+        let size_before = self.size()?.saturating_add(kept_files.iter().map(|(_, size)| size).sum());
         let Some(usage) = self.usage()? else { return Ok(()) };
         let days = days.unwrap_or(usage.retention.days);
         let mib = mib.unwrap_or(usage.retention.mib);
 
-        let cutoff = days_before(now, days);
-        let open_cutoff = days_before(now, MAX_OPEN_DAYS);
-        let is_expired = "time <= ?1 AND (NOT open OR time < ?2)";
-        let mut to_delete = self.records(is_expired, (cutoff, open_cutoff))?;
-        let unexpired = self.records(&format!("NOT ({is_expired})"), (cutoff, open_cutoff))?;
-        // A project that is no longer used loses its mirror too.
-        if usage.last_used <= cutoff && unexpired.is_empty() {
-            transaction.execute("DELETE FROM folders", [])?;
-        }
-
-        let mut needed = self.mirrored_chunks()?;
-        let mut bytes_left = i64::from(mib).saturating_mul(BYTES_PER_MIB);
-        for (position, record) in unexpired.into_iter().rev().enumerate() {
-            let extra = self.extra_chunks(&record, &needed)?;
-            bytes_left = bytes_left.saturating_sub(self.stored_size(&extra)?);
-            // The newest run stays undoable, however much it destroyed.
-            let is_newest = position == 0;
-            if bytes_left >= 0 || is_newest || record.is_open {
-                needed.extend(extra);
+        let time = self.advance_clock(now)?;
+        let cutoff = days_before(time, days);
+        let open_cutoff = days_before(time, MAX_OPEN_DAYS);
+        let (mut to_delete, mut unexpired) = (Vec::new(), self.records("time > ?1", [cutoff])?);
+        let long_open: Vec<i64> =
+            self.records("open AND time < ?1", [open_cutoff])?.iter().map(|record| record.seq).collect();
+        for record in self.records("time <= ?1", [cutoff])? {
+            let is_alive = File::open(self.log_path(&record)).is_ok_and(|log| log.try_lock().is_err());
+            if record.is_open && (is_alive || !long_open.contains(&record.seq)) {
+                unexpired.insert(0, record);
             } else {
                 to_delete.push(record);
             }
         }
+        // A project that is no longer used loses its mirror too.
+        if usage.last_used <= cutoff && unexpired.is_empty() {
+            transaction.execute_batch("DELETE FROM folders; DELETE FROM watched; DELETE FROM trusted_commits")?;
+        }
+
+        let Needed { chunks, files, emptied } = self.most_precious(&unexpired, u64::from(mib) << 20)?;
+        to_delete.extend(emptied);
         for record in &to_delete {
             self.delete_record(record)?;
         }
-        self.delete_chunks_except(&needed)?;
+        self.delete_chunks_except(&chunks)?;
         self.vacuum()?;
         transaction.commit()?;
         self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
+        for record in to_delete.iter().filter(|record| record.is_open) {
+            // An open record need not have a log.
+            let _ = std::fs::remove_file(self.log_path(record));
+        }
 
-        let size_after = self.size()?;
+        let mut size_after = self.size()?;
+        for (path, size) in kept_files {
+            let is_being_written = path.extension().is_some_and(|ending| ending == "partial")
+                && age_of(&path).is_none_or(|age| age < ABANDONED_AFTER);
+            if files.contains(&path) || is_being_written || std::fs::remove_file(&path).is_err() {
+                size_after = size_after.saturating_add(size);
+            }
+        }
         tracing::debug!(store = ?self.file, days, mib, deleted = to_delete.len(), size_before, size_after, "collected");
         total.forgotten_runs = total.forgotten_runs.saturating_add(to_delete.len() as u64);
         total.freed_bytes = total.freed_bytes.saturating_add(size_before.saturating_sub(size_after));
         total.kept_bytes = total.kept_bytes.saturating_add(size_after);
         Ok(())
+    }
+
+    /// Returns each kept file with the space that it takes.
+    fn kept_files(&self) -> Vec<(PathBuf, u64)> {
+        let with_size =
+            |entry: std::fs::DirEntry| Some((entry.path(), entry.metadata().ok()?.blocks().saturating_mul(512)));
+        readable_entries(&self.kept.folder).filter_map(with_size).collect()
     }
 
     fn usage(&self) -> Result<Option<Usage>, SnapshotError> {
@@ -169,47 +208,6 @@ impl Store {
         let sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size";
         let size: i64 = self.connection.query_row(sql, [], |row| row.get(0))?;
         Ok(size.unsigned_abs())
-    }
-
-    fn mirrored_chunks(&self) -> Result<HashSet<Hash>, SnapshotError> {
-        let mut query = self.connection.prepare("SELECT listing FROM folders")?;
-        let mut hashes = HashSet::new();
-        for stored in query.query_map([], |row| row.get::<_, Vec<u8>>(0))? {
-            let listing: Listing = postcard::from_bytes(&stored?)?;
-            for entry in listing.values() {
-                hashes.extend(self.chunks_for(&entry.node)?);
-            }
-        }
-        Ok(hashes)
-    }
-
-    /// Returns the chunks that a record refers to and that are not yet in `needed`.
-    fn extra_chunks(&self, record: &Record, needed: &HashSet<Hash>) -> Result<HashSet<Hash>, SnapshotError> {
-        let mut extra = HashSet::new();
-        for change in self.changes(record)? {
-            for node in [&change.before, &change.after].into_iter().flatten() {
-                extra.extend(self.chunks_for(node)?.into_iter().filter(|hash| !needed.contains(hash)));
-            }
-        }
-        Ok(extra)
-    }
-
-    /// Returns every chunk that a node needs. For a long file, that includes the chunk that lists the others.
-    fn chunks_for(&self, node: &Node) -> Result<Vec<Hash>, SnapshotError> {
-        let Node::File { content, size, .. } = node else { return Ok(Vec::new()) };
-        let mut hashes = chunks_of(&self.connection, content, *size)?;
-        hashes.push(*content);
-        Ok(hashes)
-    }
-
-    fn stored_size(&self, chunks: &HashSet<Hash>) -> Result<i64, SnapshotError> {
-        let mut query = self.connection.prepare_cached("SELECT length(data) FROM chunks WHERE hash = ?1")?;
-        let mut size: i64 = 0;
-        for hash in chunks {
-            let length: i64 = query.query_row([hash], |row| row.get(0))?;
-            size = size.saturating_add(length);
-        }
-        Ok(size)
     }
 
     fn delete_chunks_except(&self, needed: &HashSet<Hash>) -> Result<(), SnapshotError> {
@@ -232,9 +230,9 @@ impl Store {
     }
 }
 
-/// Returns the time `days` before `now`, in seconds since the Unix epoch.
-fn days_before(now: Timestamp, days: u32) -> i64 {
-    now.as_second().saturating_sub(i64::from(days).saturating_mul(SECONDS_PER_DAY))
+/// Returns the time `days` before `now`, on the store's clock.
+fn days_before(now: i64, days: u32) -> i64 {
+    now.saturating_sub(i64::from(days).saturating_mul(SECONDS_PER_DAY))
 }
 
 /// Returns how long ago a file was modified, or `None` if it is missing or its time is in the future.

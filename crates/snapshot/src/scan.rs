@@ -22,14 +22,11 @@ use crate::mirror::{Entry, Listing, Stamp, delete_listing, load_listing, save_li
 use crate::node::{Access, is_folder};
 use crate::permissions::Readable;
 use crate::watch::{ChangedTree, Rescan};
-use crate::{Change, Node, SnapshotError, readable_entries};
+use crate::{Change, Node, SnapshotError};
 
 /// A folder that is nested this deeply is not saved.
 pub(crate) const MAX_DEPTH: usize = 256;
 const MAX_PATH_LEN: usize = 3800;
-/// A folder of build output is saved like any other while it is within this limit and [`SMALL_FOLDER_BYTES`].
-pub(crate) const SMALL_FOLDER_ENTRIES: usize = 2000;
-const SMALL_FOLDER_BYTES: u64 = 32 << 20;
 
 /// Counts what a scan has read so far. Unchanged files are not read, so they are not counted.
 #[derive(Debug, Clone, Copy, Default)]
@@ -302,7 +299,7 @@ impl<'a> Scan<'a> {
         if !self.uses_mirror || !self.project.is_regenerable(target.path) {
             return false;
         }
-        target.was_omitted || !is_small(target.path)
+        target.was_omitted || !Project::is_small(target.path)
     }
 
     /// Scans a folder. Returns `None` if it is too deep or cannot be listed.
@@ -373,24 +370,4 @@ fn changed_children<'a>(before: Option<&Entry>, changed: Option<&'a ChangedTree>
         return None;
     }
     Some(changed)
-}
-
-fn is_small(folder: &Path) -> bool {
-    let mut pending = vec![folder.to_owned()];
-    let mut entries = 0;
-    let mut bytes: u64 = 0;
-    while let Some(folder) = pending.pop() {
-        for entry in readable_entries(&folder) {
-            let Ok(metadata) = entry.metadata() else { continue };
-            entries += 1;
-            bytes = bytes.saturating_add(metadata.len());
-            if entries > SMALL_FOLDER_ENTRIES || bytes > SMALL_FOLDER_BYTES {
-                return false;
-            }
-            if metadata.is_dir() {
-                pending.push(entry.path());
-            }
-        }
-    }
-    true
 }

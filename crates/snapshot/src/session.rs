@@ -1,27 +1,30 @@
 //! Presents all the runs of one session in a project as one record.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use aforge_core::Operation;
 
-use crate::git::is_git_index;
-use crate::record::UNDOABLE;
-use crate::{Change, Record, SnapshotError, Store, outermost};
+use crate::node::are_alike;
+use crate::rows::{Author, Row};
+use crate::{Change, GitPart, Node, Record, SnapshotError, Store, outermost};
 
-/// The combined effect of several records.
-pub(crate) struct MergedChanges {
-    /// Each change goes from a path's first state to its last. They are sorted by path.
-    pub changes: Vec<Change>,
-    /// The paths that somebody else changed between two of the records.
-    pub changed_by_others: Vec<PathBuf>,
+/// The SQL condition for the records that make up a session: its runs, and the jobs that have ended.
+const SESSION_PART: &str = "kind != 'reversal' AND NOT undone AND NOT open";
+
+/// What several records did to one path, from its first state to its last.
+pub(crate) struct MergedRow {
+    pub row: Row,
+    /// Whether somebody else changed the path between two of the records.
+    pub has_gap: bool,
 }
 
-/// A change, with what is known of the record that left the path in its `after` state.
-struct TimedChange {
-    change: Change,
-    closed: Option<i64>,
-    is_shared: bool,
+/// One record's changes, as [`Store::changes_since_session_began`] gives them.
+pub struct RecordedChanges {
+    /// The id of the record.
+    pub id: String,
+    /// The changes, sorted by path.
+    pub changes: Vec<Change>,
 }
 
 impl Store {
@@ -30,12 +33,14 @@ impl Store {
     /// An empty prefix selects the session that last changed files.
     pub(crate) fn session(&self, prefix: &str) -> Result<Record, SnapshotError> {
         let id = self.session_id(prefix)?;
-        let parts = self.records(&format!("{UNDOABLE} AND session = ?1"), [&id])?;
+        let parts = self.records(&format!("{SESSION_PART} AND session = ?1"), [&id])?;
         // The session takes its git state from the last run that changed a repository.
         let last_in_git = parts.iter().filter(|part| part.git_state.is_some()).max_by_key(|part| part.closed);
         let Some(template) = last_in_git.or(parts.last()) else { return Err(SnapshotError::NoSession) };
         let mut whole = template.clone();
         whole.id = format!("{}{id}", Operation::SESSION);
+        whole.opened = parts.iter().map(|part| part.opened).min().unwrap_or(whole.opened);
+        whole.closed = parts.iter().filter_map(|part| part.closed).max();
         whole.is_shared = parts.iter().any(|part| part.is_shared);
         whole.outside = outermost(parts.iter().flat_map(|part| part.outside.clone()).collect());
         whole.parts = parts;
@@ -44,7 +49,7 @@ impl Store {
 
     fn session_id(&self, prefix: &str) -> Result<String, SnapshotError> {
         let sql = format!(
-            "SELECT session FROM records WHERE {UNDOABLE} AND session IS NOT NULL GROUP BY session ORDER BY max(seq)"
+            "SELECT session FROM records WHERE {SESSION_PART} AND session IS NOT NULL GROUP BY session ORDER BY max(seq)"
         );
         let mut query = self.connection.prepare(&sql)?;
         let mut ids = query.query_map([], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()?;
@@ -58,70 +63,103 @@ impl Store {
         ids.pop().ok_or(SnapshotError::NoSession)
     }
 
-    /// Returns the record ids of the jobs that a run or a session left behind, whether or not they are still running.
+    /// Returns the jobs that a run or a session left behind, and that its own record does not cover.
     ///
     /// A job that has been undone is left out.
-    pub fn jobs_of(&self, record: &Record) -> Result<Vec<String>, SnapshotError> {
-        let mut ids = Vec::new();
-        for run in record.with_parts() {
-            for job in self.records("id = ?1 || '-job' AND NOT undone", [&run.id])? {
-                ids.push(job.id);
-            }
+    pub fn jobs_beside(&self, record: &Record) -> Result<Vec<Record>, SnapshotError> {
+        if record.parts.is_empty() {
+            return self.records("id = ?1 || '-job' AND NOT undone", [&record.id]);
         }
-        Ok(ids)
+        self.records("kind = 'job' AND open AND session = ?1", [&record.session])
     }
 
-    /// Combines the changes of several records, which must be given oldest first.
-    pub(crate) fn merge_changes(&self, parts: &[Record]) -> Result<MergedChanges, SnapshotError> {
-        let mut merged: BTreeMap<PathBuf, TimedChange> = BTreeMap::new();
-        let mut changed_by_others = Vec::new();
-        for part in parts {
-            for next in self.changes_continued_by_job(part)? {
-                let Some(so_far) = merged.get_mut(&next.change.path) else {
-                    merged.insert(next.change.path.clone(), next);
-                    continue;
-                };
-                // Any `git status` rewrites the index, and runs that overlap share their changes.
-                let is_gap_expected = is_git_index(&next.change.path) || so_far.is_shared || next.is_shared;
-                if so_far.change.after != next.change.before && !is_gap_expected {
-                    changed_by_others.push(next.change.path);
-                }
-                if next.closed > so_far.closed {
-                    so_far.change.after = next.change.after;
-                    so_far.closed = next.closed;
-                    so_far.is_shared = next.is_shared;
-                }
-            }
-        }
-        let changes = merged.into_values().map(|timed| timed.change).filter(|change| change.before != change.after);
-        Ok(MergedChanges { changes: changes.collect(), changed_by_others })
+    /// Returns the first record of the session that `record` belongs to. A run with no session is one by itself.
+    pub(crate) fn first_in_session(&self, record: &Record) -> Result<Record, SnapshotError> {
+        let first = self.records("seq = (SELECT min(seq) FROM records WHERE session = ?1)", [&record.session])?.pop();
+        Ok(first.unwrap_or_else(|| record.clone()))
     }
 
-    /// Returns a run's changes, each extended by what the run's finished job went on to do to the same path.
+    /// Returns what every other run has changed since the session of `record` began, oldest first.
     ///
-    /// A job goes on writing files such as its log. Its other changes cannot be told from the person's own, so they
-    /// are left out.
-    fn changes_continued_by_job(&self, run: &Record) -> Result<Vec<TimedChange>, SnapshotError> {
-        let mut changes = Vec::new();
-        for change in self.changes(run)? {
-            changes.push(TimedChange { change, closed: run.closed, is_shared: run.is_shared });
+    /// A run that is still going on is included, though its changes may lack their `after`.
+    pub fn changes_since_session_began(&self, record: &Record) -> Result<Vec<RecordedChanges>, SnapshotError> {
+        let first = self.first_in_session(record)?;
+        let mut all = Vec::new();
+        for other in
+            self.records("seq != ?1 AND (seq >= ?2 OR open OR closed >= ?3)", (record.seq, first.seq, first.opened))?
+        {
+            let rows = [self.rows(&other)?, self.logged_rows(&other)?].concat();
+            all.push(RecordedChanges { id: other.id, changes: rows.into_iter().map(|row| row.change).collect() });
         }
-        let Some(job) = self.records("id = ?1 || '-job' AND NOT open AND NOT undone", [&run.id])?.pop() else {
-            return Ok(changes);
-        };
-        let job_changes = self.changes(&job)?;
-        for timed in &mut changes {
-            if let Some(continued) = find_change(&job_changes, &timed.change.path) {
-                timed.change.after = continued.after.clone();
-                timed.closed = job.closed;
-                timed.is_shared = true;
+        Ok(all)
+    }
+
+    /// Combines the rows of several records, which must be given oldest first. The result is sorted by path.
+    pub(crate) fn merge_rows(&self, parts: &[Record]) -> Result<Vec<MergedRow>, SnapshotError> {
+        let mut by_path: BTreeMap<PathBuf, Vec<Row>> = BTreeMap::new();
+        for part in parts {
+            for row in self.rows(part)? {
+                by_path.entry(row.change.path.clone()).or_default().push(row);
             }
         }
-        Ok(changes)
+        let mut merged = Vec::new();
+        for mut rows in by_path.into_values() {
+            self.drop_refreshes(&mut rows)?;
+            let mut has_gap = self.has_gap(&rows)?;
+            if has_gap {
+                // A job may write a path after a run that began later has done so.
+                let mut by_time = rows.clone();
+                by_time.sort_by_key(|row| row.touched);
+                if !self.has_gap(&by_time)? {
+                    (rows, has_gap) = (by_time, false);
+                }
+            }
+            merged.extend(combine(&rows).filter(|row| !row.is_empty()).map(|row| MergedRow { row, has_gap }));
+        }
+        Ok(merged)
+    }
+
+    /// Leaves out the runs that only refreshed an index, unless that is all that any of them did.
+    fn drop_refreshes(&self, rows: &mut Vec<Row>) -> Result<(), SnapshotError> {
+        let is_index = rows.first().is_some_and(|row| GitPart::of(&row.change.path) == Some(GitPart::Index));
+        if rows.len() < 2 || !is_index || !self.has_gap(rows)? {
+            return Ok(());
+        }
+        let mut staging = Vec::new();
+        for row in rows.iter() {
+            if !self.is_same_index(&row.change.before, &row.change.after)? {
+                staging.push(row.clone());
+            }
+        }
+        *rows = if staging.is_empty() { Vec::from_iter(rows.pop()) } else { staging };
+        Ok(())
+    }
+
+    /// Returns whether some row does not begin where the one before it ended.
+    fn has_gap(&self, rows: &[Row]) -> Result<bool, SnapshotError> {
+        let original: &Option<Node> = rows.first().map_or(&None, |first| &first.change.before);
+        for (earlier, later) in rows.iter().zip(rows.iter().skip(1)) {
+            let (ended, began) = (&earlier.change.after, &later.change.before);
+            // A path that is back as it first was has lost nobody's edit, and that is what an undo of one path leaves.
+            if are_alike(ended, began) || are_alike(original, began) {
+                continue;
+            }
+            let is_index = GitPart::of(&later.change.path) == Some(GitPart::Index);
+            if !is_index || !self.is_same_index(ended, began)? {
+                return Ok(true);
+            }
+        }
+        Ok(rows.len() > 1 && rows.iter().any(|row| row.displaced.is_some()))
     }
 }
 
-fn find_change<'a>(sorted: &'a [Change], path: &Path) -> Option<&'a Change> {
-    let index = sorted.binary_search_by(|change| change.path.as_path().cmp(path)).ok()?;
-    sorted.get(index)
+/// Returns one row that goes from the first state of `rows` to the last.
+fn combine(rows: &[Row]) -> Option<Row> {
+    let mut row = rows.first()?.clone();
+    for later in rows.iter().skip(1) {
+        row.change.after.clone_from(&later.change.after);
+        row.author = if row.author == later.author { row.author } else { Author::Unsure };
+        row.displaced = None;
+    }
+    Some(row)
 }

@@ -1,6 +1,5 @@
 //! One project's store: its database, its write lock, and the sync that keeps its mirror up to date.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,11 +7,12 @@ use aforge_inspect::Project;
 use aforge_vault::Unsynced;
 use rusqlite::{Connection, Transaction, TransactionBehavior};
 
+use crate::kept::Kept;
 use crate::scan::{Extent, Scan};
 use crate::{Change, Node, SnapshotError, Watcher, file_error};
 
 /// The schema migrations. Each entry turns the format before it into the next.
-const FORMATS: [&str; 3] = ["
+const FORMATS: [&str; 4] = ["
     CREATE TABLE chunks (id INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
     CREATE TABLE folders (path BLOB NOT NULL UNIQUE, listing BLOB NOT NULL);
     CREATE TABLE records (
@@ -28,11 +28,20 @@ const FORMATS: [&str; 3] = ["
     ALTER TABLE records ADD outside BLOB NOT NULL DEFAULT x'00';", "
     ALTER TABLE records ADD named BLOB NOT NULL DEFAULT x'00';
     ALTER TABLE changes ADD claim INTEGER NOT NULL DEFAULT 0;
-    CREATE TABLE watched (one INTEGER PRIMARY KEY, state BLOB NOT NULL);"];
-/// Adds a change to a record. The parameters are the record, the path, the nodes before and after, and the claim.
-///
-/// A path that is already in the record keeps its first `before`, and becomes disputed if the two claims differ.
-pub(crate) const ADD_CHANGE: &str = "INSERT INTO changes VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET after = ?4, claim = iif(claim = ?5, ?5, 1)";
+    CREATE TABLE watched (one INTEGER PRIMARY KEY, state BLOB NOT NULL);", "
+    ALTER TABLE records ADD scanned INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE records ADD opened INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE records ADD log_start INTEGER;
+    ALTER TABLE records ADD intended BLOB;
+    ALTER TABLE records DROP scope;
+    UPDATE records SET opened = time * 1000000;
+    ALTER TABLE changes ADD displaced BLOB;
+    ALTER TABLE changes ADD touched INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE clock (
+        one INTEGER PRIMARY KEY, time INTEGER NOT NULL, wall INTEGER NOT NULL, boot TEXT NOT NULL, uptime INTEGER NOT NULL
+    );
+    INSERT INTO clock SELECT 1, time, time, '', 0 FROM usage;
+    CREATE TABLE trusted_commits (id TEXT PRIMARY KEY) WITHOUT ROWID;"];
 /// The wait for the write lock is long, because another run may be taking the project's first snapshot.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -42,6 +51,7 @@ pub struct Store {
     /// The path of the database.
     pub(crate) file: PathBuf,
     pub(crate) root: PathBuf,
+    pub(crate) kept: Kept,
     /// The compressed bytes that this process has added. A large addition triggers a collection.
     pub(crate) added_bytes: u64,
     /// Whether a watcher process is started if the project is large.
@@ -58,6 +68,7 @@ pub(crate) enum Durability {
 }
 
 /// What a sync found, apart from the changes that it added to the open records.
+#[derive(Default)]
 pub(crate) struct SyncSummary {
     /// The paths whose contents could not be saved.
     pub unsaved: Vec<PathBuf>,
@@ -77,7 +88,25 @@ impl Store {
         }
         let connection = aforge_vault::open_database(file, &FORMATS)?;
         connection.busy_timeout(LOCK_TIMEOUT)?;
-        Ok(Self { connection, file: file.to_owned(), root: root.to_owned(), added_bytes: 0, starts_watcher: false })
+        let kept = Kept::beside(file);
+        Ok(Self {
+            connection,
+            file: file.to_owned(),
+            root: root.to_owned(),
+            kept,
+            added_bytes: 0,
+            starts_watcher: false,
+        })
+    }
+
+    /// Opens the same store again, for a second record that is open beside the first.
+    pub fn reopen(&self) -> Result<Self, SnapshotError> {
+        Ok(Self { starts_watcher: self.starts_watcher, ..Self::open(&self.file, &self.root)? })
+    }
+
+    /// Returns the project as it is now. The store whose root is `/` has none, and serves runs outside any project.
+    pub(crate) fn project(&self) -> Option<Project> {
+        self.root.parent().map(|_| Project::at(&self.root))
     }
 
     /// Returns the root folder of the project.
@@ -100,32 +129,22 @@ impl Store {
         Ok(Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?)
     }
 
-    /// Brings the mirror up to date, and adds each difference to the open records that cover its path.
+    /// Brings the mirror up to date, and adds each difference to the open records whose runs are not watched.
     ///
     /// The caller must hold the transaction from [`Self::lock`].
     pub(crate) fn sync(&self, on_progress: Watcher<'_>) -> Result<SyncSummary, SnapshotError> {
+        let Some(project) = self.project() else { return Ok(SyncSummary::default()) };
         let open_records = self.records("open", [])?;
         let mut has_new_unsaved = false;
-        let mut add_change = self.connection.prepare_cached(ADD_CHANGE)?;
         let mut on_change = |change: Change| {
             let was_unsaved = matches!(change.before, Some(Node::Unsaved { .. }));
             let is_unsaved = matches!(change.after, Some(Node::Unsaved { .. }));
             if is_unsaved && !was_unsaved {
                 has_new_unsaved = true;
             }
-            for record in &open_records {
-                if !record.covers(&change.path, &open_records) {
-                    continue;
-                }
-                let before = postcard::to_stdvec(&change.before)?;
-                let after = postcard::to_stdvec(&change.after)?;
-                let claim = record.claim_to(&change.path, &open_records) as u8;
-                add_change.execute((record.seq, change.path.as_os_str().as_bytes(), before, after, claim))?;
-            }
-            Ok(())
+            self.add_to_unwatched(&change, &open_records)
         };
 
-        let project = Project::at(&self.root);
         let report = self.query_watcher(&project)?;
         let extent = match &report.changed {
             Some(changed) => Extent::Changed(changed),

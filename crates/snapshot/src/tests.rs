@@ -1,14 +1,15 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
-use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use jiff::{SignedDuration, Timestamp};
+use aforge_sandbox::{Write, WriteKind};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
+use crate::clock::Reading;
+use crate::recorder::unstoppable;
 use crate::*;
 
 const KEEP: Retention = Retention { days: 7, mib: 1024 };
@@ -48,29 +49,55 @@ impl Sample {
         }
     }
 
-    fn begin(&mut self) -> OpenRecord {
-        self.records += 1;
-        self.store.begin(&self.records.to_string(), &Purpose::default(), KEEP, &|_| ControlFlow::Continue(())).unwrap()
+    /// Opens a record that is filled by scanning, for an action that names the whole project.
+    fn begin(&mut self) -> Recorder {
+        self.begin_for(&Purpose { named: std::slice::from_ref(&self.root.clone()), ..Purpose::default() })
     }
 
-    fn close(&mut self, open: &OpenRecord) -> String {
-        self.store.settle(&open.record, &|_| ControlFlow::Continue(()), |_, _| true).unwrap();
-        open.record.id.clone()
+    fn begin_for(&mut self, purpose: &Purpose<'_>) -> Recorder {
+        self.records += 1;
+        self.store.reopen().unwrap().begin(&self.records.to_string(), purpose, KEEP, &unstoppable).unwrap()
+    }
+
+    fn close(mut recorder: Recorder) -> String {
+        recorder.close(&unstoppable).unwrap();
+        recorder.record().id.clone()
     }
 
     fn record(&mut self, change: impl FnOnce(&Self)) -> String {
-        let open = self.begin();
+        let recorder = self.begin();
         change(self);
-        self.close(&open)
+        Self::close(recorder)
     }
 
-    /// Undoes a record, and returns the undo's own id. A record with no changes is not kept, so it is skipped.
+    /// Removes a file as a watched run would.
+    fn record_removal(&mut self, path: &str) -> String {
+        let mut recorder = self.begin_for(&Purpose { is_watched: true, saves_project: true, ..Purpose::default() });
+        recorder.before(&Write::new(WriteKind::Remove, &self.root.join(path))).unwrap();
+        fs::remove_file(self.root.join(path)).unwrap();
+        Self::close(recorder)
+    }
+
+    fn plan(&self, id: &str, force: bool) -> UndoPlan {
+        self.store.plan_undo(&self.store.find(id).unwrap(), Selection { paths: &[], force }).unwrap()
+    }
+
+    /// Forces the undo of a record, and returns the undo's own id. A record with no changes is not kept, so it is skipped.
     fn undo(&mut self, id: &str) -> String {
-        self.record(|sample| {
-            if let Ok(record) = sample.store.find(id) {
-                sample.store.restore(&sample.store.plan_undo(&record).unwrap().steps).unwrap();
-            }
-        })
+        let mut recorder = self.begin_for(&Purpose { kind: Kind::Reversal, is_watched: true, ..Purpose::default() });
+        if self.store.find(id).is_ok() {
+            recorder.restore(&self.plan(id, true)).unwrap();
+        }
+        Self::close(recorder)
+    }
+
+    /// Collects when the machine's clock has moved on by `wall_days`, and its uptime by `uptime_days`.
+    fn collect(&self, mib: Option<u32>, wall_days: i64, uptime_days: i64) -> Collected {
+        let now = Reading::now();
+        let later = Reading { wall: now.wall + wall_days * 86_400, uptime: now.uptime + uptime_days * 86_400, ..now };
+        let mut collected = Collected::default();
+        self.store.collect(None, mib, &later, &mut collected).unwrap();
+        collected
     }
 
     fn write(&self, path: &str, bytes: impl AsRef<[u8]>) {
@@ -180,8 +207,8 @@ proptest! {
         let before = sample.tree();
         let id = sample.record(|sample| sample.apply(&run));
         let after = sample.tree();
-        if let Ok(record) = sample.store.find(&id) {
-            prop_assert_eq!(sample.store.plan_undo(&record).unwrap().conflicts, Vec::<PathBuf>::new());
+        if sample.store.find(&id).is_ok() {
+            prop_assert_eq!(sample.plan(&id, false).left, []);
         }
         let undo = sample.undo(&id);
         prop_assert_eq!(sample.tree(), before);
@@ -220,9 +247,12 @@ fn overlapping_runs_hide_nothing_from_each_other() {
     sample.write("a", "old");
     let first = sample.begin();
     sample.write("a", "new");
-    sample.record(|_| {});
-    let id = sample.close(&first);
+    let second = sample.begin();
+    sample.write("b", "new");
+    Sample::close(second);
+    let id = Sample::close(first);
     assert!(sample.store.find(&id).unwrap().is_shared);
+    assert_eq!(sample.plan(&id, false).left, [Left { path: sample.root.join("b"), reason: Reason::Unsure }]);
     sample.undo(&id);
     assert_eq!(fs::read(sample.root.join("a")).unwrap(), b"old");
 }
@@ -232,35 +262,75 @@ fn only_large_untracked_build_output_is_left_out() {
     let mut sample = Sample::new();
     sample.write("node_modules/small.js", "kept");
     let before = sample.tree();
-    let grew = sample
-        .record(|sample| fs::File::create(sample.root.join("node_modules/large")).unwrap().set_len(64 << 20).unwrap());
-    assert!(sample.store.added_bytes < 1024);
+    let recorder = sample.begin();
+    fs::File::create(sample.root.join("node_modules/large")).unwrap().set_len(33 << 20).unwrap();
+    let after = sample.tree();
+    let grew = Sample::close(recorder);
+    assert!(sample.collect(None, 0, 0).kept_bytes < 200 << 10);
     let undo = sample.undo(&grew);
-    assert_eq!(sample.tree(), before);
-    assert_eq!(sample.store.plan_undo(&sample.store.find(&undo).unwrap()).unwrap().steps, []);
+    assert!(sample.tree() == before);
+    sample.undo(&undo);
+    assert!(sample.tree() == after);
+}
+
+fn noise(seed: u8, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    blake3::Hasher::new().update(&[seed]).finalize_xof().fill(&mut bytes);
+    bytes
 }
 
 #[test]
 fn collecting_forgets_by_size_and_by_age_and_keeps_the_rest_undoable() {
     let mut sample = Sample::new();
-    let noise = |seed: u8| {
-        let mut bytes = vec![0; 700 << 10];
-        blake3::Hasher::new().update(&[seed]).finalize_xof().fill(&mut bytes);
-        bytes
-    };
-    let ids: Vec<String> = (0..4).map(|seed| sample.record(|sample| sample.write("data", noise(seed)))).collect();
-    let collect = |sample: &Sample, mib, later| {
-        let mut collected = Collected::default();
-        sample.store.collect(None, mib, Timestamp::now() + SignedDuration::from_hours(later), &mut collected).unwrap();
-        collected
-    };
-    assert_eq!(collect(&sample, None, 24).forgotten_runs, 0);
-    let by_size = collect(&sample, Some(1), 0);
+    sample.write("data", noise(9, 700 << 10));
+    let ids: Vec<String> =
+        (0..4).map(|seed| sample.record(|sample| sample.write("data", noise(seed, 700 << 10)))).collect();
+    assert_eq!(sample.collect(None, 1, 1).forgotten_runs, 0);
+    let by_size = sample.collect(Some(0), 1, 1);
     assert!(by_size.forgotten_runs == 3 && by_size.freed_bytes > 1 << 20, "{by_size:?}");
     sample.undo(&ids[3]);
-    assert!(fs::read(sample.root.join("data")).unwrap() == noise(2));
-    let by_age = collect(&sample, None, 8 * 24);
+    assert!(fs::read(sample.root.join("data")).unwrap() == noise(2, 700 << 10));
+    let by_age = sample.collect(None, 9, 9);
     assert!(by_age.forgotten_runs == 2 && by_age.kept_bytes < 100 << 10, "{by_age:?}");
+}
+
+#[test]
+fn what_is_large_or_regenerable_is_dropped_before_an_older_small_file() {
+    let mut sample = Sample::new();
+    let files = [
+        ("notes", 10),
+        ("node_modules/a/index.js", 900 << 10),
+        ("medium", 1500 << 10),
+        ("large", 2500 << 10),
+        ("last", 5 << 20),
+    ];
+    let mut ids = Vec::new();
+    for (seed, (path, length)) in (0..).zip(files) {
+        sample.write(path, noise(seed, length));
+        ids.push(sample.record_removal(path));
+    }
+    sample.record(|_| {});
+    sample.collect(Some(2), 0, 0);
+    for id in &ids {
+        if sample.store.find(id).is_ok() && sample.plan(id, false).left.is_empty() {
+            sample.undo(id);
+        }
+    }
+    assert_eq!(files.map(|(path, _)| sample.root.join(path).exists()), [true, false, true, false, true]);
+}
+
+#[test]
+fn a_wrong_clock_forgets_nothing() {
+    let mut sample = Sample::new();
+    sample.write("only", "copy");
+    let id = sample.record_removal("only");
+    for wall_days in [3650, -20_000, 0, 3650, 0] {
+        assert_eq!(sample.collect(None, wall_days, 0).forgotten_runs, 0);
+    }
+    let after_restart = Reading { wall: i64::MAX, boot: "another".to_owned(), uptime: 1 };
+    sample.store.collect(None, None, &after_restart, &mut Collected::default()).unwrap();
+    sample.undo(&id);
+    assert_eq!(fs::read(sample.root.join("only")).unwrap(), b"copy");
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use aforge_core::{Digest, Operation, ToolStep};
-use aforge_engine::{PastRun, Reply};
-use aforge_snapshot::{Change, Node};
+use aforge_core::{Digest, Ending, Operation, RecordedRequest, ToolStep};
+use aforge_engine::{EngineError, PastRun, Reply, Whose};
+use aforge_snapshot::{Change, Selection};
 use aforge_vault::{Ticket, TicketStatus};
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -20,7 +20,7 @@ const MAX_WAIT: u32 = 50;
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct RunArguments {
-    /// With none, the last run that changed the project.
+    /// With none, your last run that changed the project.
     run_id: Option<String>,
 }
 
@@ -32,16 +32,33 @@ pub(crate) struct TicketArguments {
     wait_seconds: Option<u32>,
 }
 
-fn past_run(call: &Call, arguments: &RunArguments) -> Result<PastRun, ToolError> {
+/// Says which of the caller's runs a tool may open.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    ThisSession,
+    AnySession,
+}
+
+fn past_run(call: &Call, arguments: &RunArguments, reach: Reach) -> Result<PastRun, ToolError> {
     call.caller.needs_to_act()?;
     call.needs_good_standing()?;
-    let past = call.tools.engine.past_run(arguments.run_id.as_deref(), &call.context.cwd)?;
+    // With no id, the run that is meant is the caller's own last one, whoever has worked since.
+    let own = Whose::Own { actor: &call.caller.name, session: call.caller.session.as_deref() };
+    let whose = if arguments.run_id.is_some() { Whose::Anyones } else { own };
+    let open = |whose: Whose<'_>| call.tools.engine.past_run(arguments.run_id.as_deref(), &call.context.cwd, whose);
+    let past = match open(whose) {
+        Err(EngineError::NothingToUndo) if reach == Reach::AnySession => open(Whose::Anyones)?,
+        past => past?,
+    };
     let run = past.record.id.split('-').next().unwrap_or_default();
     let intent = call.tools.engine.vault()?.receipt(run)?;
-    let is_theirs = intent
-        .as_ref()
-        .and_then(|intent| intent.event.request())
-        .is_some_and(|request| call.caller.sees(&request.actor.name));
+    let is_in_other_session = |request: &RecordedRequest| {
+        request.session.is_some() && call.caller.session.is_some() && request.session != call.caller.session
+    };
+    let is_theirs = intent.as_ref().and_then(|intent| intent.event.request()).is_some_and(|request| {
+        let is_within_reach = reach == Reach::AnySession || call.caller.oversees() || !is_in_other_session(request);
+        call.caller.sees(&request.actor.name) && is_within_reach
+    });
     match is_theirs && past.context.project() == call.context.project() {
         true => Ok(past),
         false => Err(ToolError::Forbidden(format!(
@@ -52,7 +69,7 @@ fn past_run(call: &Call, arguments: &RunArguments) -> Result<PastRun, ToolError>
 
 /// A diff shows what is in files, so it is judged as a read of each file that it would show.
 pub(crate) fn diff(call: &mut Call, arguments: RunArguments) -> Result<ToolReply, ToolError> {
-    let past = past_run(call, &arguments)?;
+    let past = past_run(call, &arguments, Reach::AnySession)?;
     let all = past.store.changes(&past.record)?;
     let changes: Vec<&Change> = Change::real_among(&all).filter(|change| !change.is_in_git()).collect();
     let mut steps = vec![ToolStep::List(past.context.cwd.to_string_lossy().into_owned())];
@@ -66,9 +83,7 @@ pub(crate) fn diff(call: &mut Call, arguments: RunArguments) -> Result<ToolReply
 }
 
 fn shows_contents(past: &PastRun, change: &Change) -> bool {
-    let is_folder =
-        [&change.before, &change.after].into_iter().flatten().all(|node| node.is_folder() || *node == Node::Omitted);
-    !is_folder && !past.context.is_secret(&change.path) && !past.context.hides(&change.path)
+    !change.is_only_folder() && !past.context.is_secret(&change.path) && !past.context.hides(&change.path)
 }
 
 fn unified_diff(past: &PastRun, changes: &[&Change]) -> Result<Worked, ToolError> {
@@ -94,25 +109,27 @@ fn unified_diff(past: &PastRun, changes: &[&Change]) -> Result<Worked, ToolError
 }
 
 pub(crate) fn undo(call: &mut Call, arguments: RunArguments) -> Result<ToolReply, ToolError> {
-    let past = past_run(call, &arguments)?;
-    let (plan, run) = (past.store.plan_undo(&past.record)?, past.record.id.clone());
+    let past = past_run(call, &arguments, Reach::ThisSession)?;
+    let (plan, run) = (past.store.plan_undo(&past.record, Selection::default())?, past.record.id.clone());
     if past.touches_guarded(&plan) {
         return Err(ToolError::Forbidden(format!(
             "that would change guarded files, or files outside the project; a person can run `aforge undo {run}`"
         )));
-    } else if let Some(path) = plan.conflicts.first() {
-        return Err(ToolError::Conflict(format!(
-            "{} has changed again since, or may be the work of another run; a person can run `aforge undo {run} --force`",
-            path.display()
-        )));
     }
-    let unnamed: Vec<String> = past.unnamed_among(&plan).into_iter().take(100).collect();
-    call.context = past.context;
-    let completed = match call.execute(call.request(Operation::Undo { run: run.clone(), force: false }), None)? {
+    call.context = call.tools.engine.context_of_store(past.store.root())?;
+    let completed = match call.execute(call.request(past.undoing(false, &[])), None)? {
         Reply::Completed(completed) => completed,
         Reply::Refused(refusal) => return Ok(refusal.into()),
     };
-    let fields = json!({"undone": run, "changes": completed.report.outcome.changes, "unnamed_paths": unnamed});
+    let (left, changes) = (past.describe_left(&completed.report.left), completed.report.outcome.changes);
+    if completed.report.outcome.ending == Ending::Exited(1) {
+        return Err(ToolError::Conflict(format!(
+            "the rest is undone, but not {}; a person can run `aforge undo {run} --force`",
+            left.join("; nor ")
+        )));
+    }
+    let lasting = call.tools.engine.lasting_effects(&past)?;
+    let fields = json!({"undone": run, "changes": changes, "left": left, "lasting_effects": lasting});
     Ok(ToolAnswer::of(&completed, fields).into())
 }
 

@@ -49,12 +49,18 @@ pub(crate) struct Undo {
     /// List what would be put back
     #[arg(long)]
     pub dry_run: bool,
-    /// Overwrite files that were edited after the run
+    /// Take back only the changes to this file or folder; may be repeated
+    #[arg(long = "path", value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// Also put back the files that somebody else has changed
     #[arg(long)]
     pub force: bool,
     /// The hook adds this to an undo that an agent asks for
     #[arg(long, hide = true)]
     pub as_agent: Option<String>,
+    /// The hook adds this too, if the agent names its session
+    #[arg(long, hide = true, requires = "as_agent")]
+    pub agent_session: Option<String>,
 }
 
 #[derive(Args)]

@@ -165,7 +165,10 @@ impl Chat {
         let runs = named.map(|run| vec![run.to_owned()]).or(self.talk.undoable.last().cloned()).ok_or_else(nothing)?;
         for id in runs.iter().rev() {
             let run = PastRun { id: Some(id.clone()), session: None, folder: Folder { cwd: self.talk.folder.clone() } };
-            if crate::undo::undo(self.host.engine(), &Undo { run, dry_run: false, force: false, as_agent: None })? != 0
+            if crate::undo::undo(
+                self.host.engine(),
+                &Undo { run, dry_run: false, force: false, as_agent: None, agent_session: None, paths: Vec::new() },
+            )? != 0
             {
                 return self.note("The person tried to undo your changes, and some may be undone. Read files again.");
             }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use aforge_agent::{AgentEvent, Observer, ToolResult};
 use aforge_core::{Decision, start_of};
-use aforge_engine::{Engine, Waited};
+use aforge_engine::{Engine, Waited, Whose};
 use aforge_integrations::acknowledgement;
 use aforge_snapshot::Change;
 use aforge_tools::Interrupts;
@@ -88,7 +88,7 @@ impl Screen {
     }
 
     fn show_diff(&self, run: &str) -> Result<(), CliError> {
-        let (past, mut text) = (self.engine.past_run(Some(run), &self.folder)?, Vec::new());
+        let (past, mut text) = (self.engine.past_run(Some(run), &self.folder, Whose::Anyones)?, Vec::new());
         let changes = past.store.changes(&past.record)?;
         for change in Change::real_among(&changes).filter(|change| !change.is_in_git()).take(LINES_OF_DIFF) {
             diff::write_change(&mut text, &past.store, change, &plain(&past.context.relative(&change.path)))?;

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use aforge_core::{Ending, Operation, Outcome, Tier};
-use aforge_engine::{Engine, EngineError, Reply, RunOptions};
+use aforge_engine::{Engine, EngineError, Reply, RunOptions, Whose};
 use aforge_integrations::Notifier;
 
 use crate::error::{CliError, Status};
@@ -114,9 +114,12 @@ fn try_sandbox(tier: Tier, report: &mut Report) -> Result<(), CliError> {
         return Err(CliError::Other(cause.clone()));
     }
     report.line(works.exit == 0, true, "a command can change the project")?;
-    let past = sandboxed.engine.past_run(None, &sandboxed.project)?;
-    crate::undo::perform(&sandboxed.engine, &past, false, None, &mut std::io::sink())?;
+    let past = sandboxed.engine.past_run(None, &sandboxed.project, Whose::Anyones)?;
+    crate::undo::perform(&sandboxed.engine, &past, &crate::undo::Undoing::default(), &mut std::io::sink())?;
     report.line(sandboxed.project.join("src/draft.py").exists(), true, "what it deleted can be brought back")?;
+    let is_watched = tier != Tier::Uncontained && aforge_sandbox::can_journal();
+    let unless = if is_watched { "" } else { ": its writes cannot be watched here, so undo takes only what it named" };
+    report.line(is_watched, false, &format!("undo can tell a command's changes from your own{unless}"))?;
 
     let mut names_refusals = false;
     for (promise, script, weakest) in ATTEMPTS {

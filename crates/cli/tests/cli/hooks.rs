@@ -232,7 +232,7 @@ fn a_whole_session_is_undone_and_nobody_elses_work_with_it() {
 
         machine.write("docs/new.md", "by hand, in between");
         run("first", "echo more >> docs/new.md");
-        machine.aforge(&["undo", "--session", "fi"]).exits(1).says("docs/new.md changed again");
+        machine.aforge(&["undo", "--session", "fi"]).exits(1).says("docs/new.md: somebody else has changed that too");
     });
 }
 

@@ -263,6 +263,16 @@ impl Machine {
             .collect()
     }
 
+    /// Returns the id of the last run that ended.
+    pub(crate) fn last_run(&self) -> String {
+        self.last_receipt("outcome")["run"].as_str().unwrap().to_owned()
+    }
+
+    /// Runs a script as a coding agent would in `session`.
+    pub(crate) fn run_as(&self, session: &str, script: &str) -> Done {
+        self.aforge(&["run", "--actor", "claude", "--session", session, "-c", script])
+    }
+
     /// Has the command held, and returns its ticket.
     #[track_caller]
     pub(crate) fn hold(&self, script: &str) -> Value {

@@ -36,7 +36,7 @@ fn the_readmes_session_is_what_aforge_says() {
 #[test]
 fn the_commands_of_the_manual_run() {
     let last_run = "$(aforge log --json | grep -oP '\"run\":\"\\K\\w+' | tail -n 1)";
-    let runs = "for n in 1 2 3; do aforge run --session s -c \"echo $n >> README.md\"; done";
+    let runs = "for n in 1 2 3; do aforge run --session s -c \"echo $n | tee -a README.md src/main.py\"; done";
     let npm = "mkdir ~/bin; ln -s /bin/true ~/bin/npm; PATH=~/bin:$PATH; touch ~/releases.txt";
     for (page, count, before, replaced) in [
         ("undo", 1, runs, vec![(" ID ", format!(" {last_run} "))]),

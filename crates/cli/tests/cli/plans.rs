@@ -335,7 +335,7 @@ fn a_rollback_waits_for_word_of_a_killed_step_and_spares_later_edits() {
         running.kill().and_then(|()| running.wait()).unwrap();
         machine.shell("sleep 0.5; echo mine > new").exits(0);
         resume(machine, &[]).exits(130).says("--done a");
-        resume(machine, &["--done", "a"]).exits(1).says("somebody else has changed new");
+        resume(machine, &["--done", "a"]).exits(1).says("restored (1 deleted)");
         assert_eq!([machine.read("new"), machine.read("taken-back")], ["mine\n", ""]);
 
         write_plan(

@@ -120,9 +120,9 @@ fn an_approved_run_stops_if_what_it_changes_or_copies_has_changed_since() {
         machine.shell("touch README.md").exits(0);
         machine.run_approved(|| machine.run(script)).exits(0);
         assert_eq!(machine.read("~/notes/a.md"), "notes\nmine\nreadme\nmore\n");
-        machine.aforge(&["undo", "--as-agent=claude"]).exits(77);
+        machine.aforge(&["undo", "--as-agent=claude"]).exits(1).says("no run in this project");
         machine.shell("echo later >> ~/notes/a.md").exits(0);
-        machine.aforge(&["undo"]).exits(1).says("changed again");
+        machine.aforge(&["undo"]).exits(1).says("somebody else has changed that too");
         machine.aforge(&["undo", "--force"]).exits(0);
         assert_eq!(machine.read("~/notes/a.md"), "notes\nmine\n");
     });

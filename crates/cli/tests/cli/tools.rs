@@ -101,7 +101,7 @@ fn a_state_hash_serves_one_actor_and_one_content_while_the_policy_stands() {
             !forge(&served.key, file("one"), &Value::Null) && !forge(&served.key, file("one"), &json!("0".repeat(64)))
         );
         assert!(forge(&served.key, file("one"), &hash) && machine.read("a.txt") == "one");
-        assert_eq!(["diff", "undo"].map(|tool| served.status_of(&other, tool, json!({}))), [403; 2]);
+        assert_eq!(["diff", "undo"].map(|tool| served.status_of(&other, tool, json!({}))), [403, 404]);
         machine.set_user_settings("commands.hold = ['touch']");
         assert!(!forge(&served.key, json!("touch b"), &older) && !machine.path("b").exists());
     });

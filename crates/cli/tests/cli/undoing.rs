@@ -1,3 +1,6 @@
+use std::io::Write;
+use std::process::Stdio;
+
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::machine::{eventually, finish, on_every_sandbox, on_one_sandbox};
@@ -92,50 +95,255 @@ fn a_run_can_be_undone_after_aforge_itself_was_killed() {
 }
 
 #[test]
-fn a_file_too_big_to_save_is_named_and_destroying_it_is_held() {
+fn an_edit_made_after_a_run_was_killed_is_not_taken_for_the_runs() {
     on_one_sandbox(|machine| {
-        machine.shell("truncate -s 3G data/huge.bin").exits(0);
-        machine.run("touch new").exits(0).says("no snapshot holds data/huge.bin");
-        machine.run("rm -rf data").exits(75).says("too big");
-        machine.aforge(&["gc", "--days", "0"]).exits(0).says("Forgot 1 run");
-        machine.aforge(&["undo"]).exits(1);
+        let child =
+            machine.start_unseen(&[], "rm src/draft.py; exec 3>> README.md; echo run >&3; touch made; sleep 600");
+        eventually("it has begun", || machine.path("made").exists());
+        kill_process(Pid::from_child(&child), Signal::KILL).unwrap();
+        finish(child);
+        machine.shell("sleep 0.6; echo person >> README.md; echo person > mine").exits(0);
+        machine.aforge(&["undo"]).exits(1).says("README.md");
+        let files = ["README.md", "mine", "made", "src/draft.py"].map(|path| machine.read(path));
+        assert_eq!(files, ["readme\nrun\nperson\n", "person\n", "(missing)", "draft\n"]);
     });
 }
 
 #[test]
-fn undoing_one_of_two_agents_runs_never_silently_takes_the_others_work_or_the_persons() {
-    on_one_sandbox(|machine| {
+fn undoing_one_of_two_agents_runs_never_takes_the_others_work_or_the_persons() {
+    on_every_sandbox(|machine| {
         let start = |actor: &str, own: &str| {
             let script = format!("echo {actor} | tee {own} >> shared; until test -e ~/go; do sleep 0.05; done");
             let child = machine.start(&["run", "--actor", actor, "--session", actor, "-c", &script]);
             eventually("it has begun", || machine.read("shared").contains(actor));
+            machine.shell("sleep 0.5").exits(0);
             child
         };
         machine.write("shared", "");
-        let first = start("first", "a.txt");
-        let second = start("second", "b.txt");
-        machine.shell("echo first | tee -a a.txt; echo second >> b.txt; echo person >> README.md; touch ~/go").exits(0);
-        [first, second].into_iter().for_each(|child| _ = finish(child).exits(0));
-        let intent = machine.receipts().into_iter().find(|receipt| receipt["kind"] == "intent").unwrap();
-        let (run, all) = (intent["id"].as_str().unwrap(), machine.tree());
+        let children = [start("first", "a.txt"), start("second", "b.txt")];
+        machine.shell("echo person >> README.md; touch ~/go").exits(0);
+        children.into_iter().for_each(|child| _ = finish(child).exits(0));
+        let all = machine.tree();
 
-        machine.aforge(&["undo", run]).exits(1).says("README.md").says("shared").says("another run");
-        assert_eq!(machine.tree(), all);
-        machine.aforge(&["undo", run, "--force"]).exits(0).says("left: b.txt").says("put back: README.md");
-        assert_eq!([machine.read("a.txt"), machine.read("b.txt")], ["(missing)", "second\nsecond\n"]);
-        machine.aforge(&["undo", machine.last_receipt("outcome")["run"].as_str().unwrap()]).exits(0);
+        let done = machine.aforge(&["undo", "--session", "first"]).exits(1).says("not undone: shared");
+        assert!(!done.err.contains("README.md") && !done.err.contains("b.txt"), "{done:?}");
+        let files = ["a.txt", "b.txt", "shared", "README.md"].map(|path| machine.read(path));
+        assert_eq!(files, ["(missing)", "second\n", "first\nsecond\n", "readme\nperson\n"]);
+        machine.aforge(&["undo", &machine.last_run()]).exits(0);
         assert_eq!(machine.tree(), all);
     });
 }
 
 #[test]
-fn a_persons_edit_during_a_run_is_named_when_undo_takes_it() {
+fn a_run_that_overwrites_a_persons_edit_in_mid_run_gives_that_edit_back() {
     on_one_sandbox(|machine| {
-        let child = machine.start(&["run", "-c", "echo made > a.txt; until test -e ~/go; do sleep 0.05; done"]);
-        eventually("it has begun", || machine.path("a.txt").exists());
+        let script = "echo one > README.md; until test -e ~/go; do sleep 0.05; done; echo two > README.md; rm mine";
+        let child = machine.start_unseen(&[], script);
+        eventually("it has begun", || machine.read("README.md") == "one\n");
+        machine.shell("sleep 0.5; echo person > README.md; echo person > mine; touch ~/go").exits(0);
+        finish(child).exits(0);
+        machine.aforge(&["undo"]).exits(1).says("README.md");
+        assert_eq!([machine.read("README.md"), machine.read("mine")], ["person\n", "person\n"]);
+        machine.aforge(&["undo", "--force"]).exits(0);
+        assert_eq!(machine.read("README.md"), "readme\n");
+    });
+}
+
+#[test]
+fn part_of_a_session_can_be_taken_back_and_then_the_rest() {
+    on_one_sandbox(|machine| {
+        let before = machine.tree();
+        machine.run_as("s", "rm -r src; echo more >> README.md").exits(0);
+        machine.run_as("s", "mkdir new; touch new/a new/b").exits(0);
+        machine.aforge(&["undo", "--session", "s", "--path", "link"]).exits(1).says("changed nothing at");
+        machine.shell("cd new && aforge undo --session s --path ../src/draft.py --path a").exits(0).says("in part");
+        let files = ["src/draft.py", "src/main.py", "new/a", "new/b", "README.md"].map(|path| machine.read(path));
+        assert_eq!(files, ["draft\n", "(missing)", "(missing)", "", "readme\nmore\n"]);
+        machine.run_as("s", "mv data moved").exits(0);
+        machine.aforge(&["undo", "--path", "moved"]).exits(0);
+        assert_eq!(machine.read("data/dev.sqlite"), "rows\n");
+        machine.run_as("s", "echo again >> src/draft.py").exits(0);
+        machine.aforge(&["undo", "--session", "s"]).exits(0);
+        assert_eq!(machine.tree(), before);
+    });
+}
+
+#[test]
+fn a_persons_commit_on_top_stays_even_if_the_undo_is_forced() {
+    on_one_sandbox(|machine| {
+        machine.run("git switch -qc topic && echo run > made && git add made && git commit -qm run").exits(0);
+        machine.shell("git commit -qam person").exits(0);
+        let history = machine.shell("git reflog --all; git branch -v").out;
+        machine.aforge(&["undo", "--force"]).exits(1).says("history stays");
+        assert_eq!(machine.shell("git fsck --strict && git reflog --all; git branch -v").out, history);
+        assert_eq!(machine.shell("git status -s made").out, " D made\n");
+    });
+}
+
+#[test]
+fn what_a_person_stages_or_branches_after_a_run_is_not_lost() {
+    on_one_sandbox(|machine| {
+        machine.run("git commit -qam run").exits(0);
+        machine.shell("git add src/draft.py").exits(0);
+        machine.aforge(&["undo"]).exits(1).says(".git").says("--force");
+        machine.shell("git diff --cached --name-only | grep draft && git reset -q && git branch mine").exits(0);
+        machine.aforge(&["undo", "--force"]).exits(1).says("history stays");
+
+        let child = machine.start_unseen(
+            &[],
+            "git commit -q --allow-empty -m later; touch done; until test -e ~/go; do sleep 0.05; done",
+        );
+        eventually("it has committed", || machine.path("done").exists());
+        machine.shell("git branch during && touch ~/go").exits(0);
+        finish(child).exits(0);
+        machine.aforge(&["undo"]).exits(0);
+        machine
+            .shell("git fsck --strict && git log -1 during && git log -1 --format=%s main")
+            .exits(0)
+            .says("later")
+            .says("run\n");
+    });
+}
+
+#[test]
+fn undo_names_a_push_and_never_rewinds_a_remote_tracking_ref() {
+    on_every_sandbox(|machine| {
+        machine.shell("git pack-refs --all").exits(0);
+        for (session, afterwards) in [("loose", "true"), ("packed", "git pack-refs --all")] {
+            machine
+                .run_as(session, &format!("git pull -q --ff-only; git commit -q --allow-empty -m {session}"))
+                .exits(0);
+            machine.run_as(session, "git push -q").exits(0);
+            machine.run_as(session, afterwards).exits(0);
+            machine.aforge(&["undo", "--session", session]).exits(0).says("cannot take back: `git push -q` pushed");
+            let tips = machine
+                .shell("git fsck --strict >&2 && git rev-parse origin/main && git -C ~/remote.git rev-parse main")
+                .exits(0)
+                .out;
+            assert_eq!(tips.lines().next(), tips.lines().last(), "{session}");
+            machine
+                .shell("git log -1 --format=%s main; git log -1 --format=%s origin/main")
+                .says(&format!("first\n{session}"));
+        }
+    });
+}
+
+#[test]
+fn git_still_works_after_an_undo_whatever_the_person_has_done_in_it_meanwhile() {
+    let add_submodule = "git -c protocol.file.allow=always submodule add -q ~/remote.git inner";
+    let tmp_tree = "/tmp/$(basename $(dirname ~))-tree";
+    for (before, run, meanwhile, check) in [
+        (
+            "git worktree add -q ~/other",
+            "echo same > new; git add new",
+            "cd ~/other; echo same > new; git add new",
+            "git -C ~/other commit -qm new",
+        ),
+        ("true", add_submodule, "true", add_submodule),
+        ("true", "git commit -qam run", "git gc -q", "test $(git rev-list --count main) = 1"),
+        ("git gc -q", "git commit -qam run", "git gc -q", "test $(git rev-list --count main) = 1"),
+        ("true", "git switch -qc topic/a; git tag -am a tag", "git gc -q", "test $(git for-each-ref | wc -l) = 2"),
+        ("true", "git remote add other ~/remote.git; git fetch -q other", "true", "! git branch -r | grep other"),
+        (
+            "true",
+            &format!("git worktree add -q -b tree {tmp_tree}"),
+            &format!("! aforge undo && git worktree remove {tmp_tree}"),
+            "! git branch | grep tree",
+        ),
+    ] {
+        on_one_sandbox(|machine| {
+            machine.shell(before).exits(0);
+            let run = machine.shell(&format!("echo \"{run}\"")).out;
+            machine.run(&run).exits(0);
+            machine.shell(meanwhile).exits(0);
+            machine.aforge(&["undo"]).exits(0);
+            machine.shell(&format!("{check} && git fsck --strict")).exits(0);
+        });
+    }
+}
+
+#[test]
+fn the_files_of_a_database_that_is_open_are_never_swapped() {
+    on_one_sandbox(|machine| {
+        let open = "import sqlite3; db = sqlite3.connect('data/app.db', isolation_level=None)";
+        machine
+            .shell(&format!(
+                "python3 -c \"{open}; db.execute('pragma journal_mode=wal'); db.execute('create table t(x)')\""
+            ))
+            .exits(0);
+        let script = format!(
+            "{open}; db.execute('select * from t'); open('data/ready', 'w'); input(); db.execute('insert into t values(2)')"
+        );
+        let mut app = machine.command("python3").args(["-c", &script]).stdin(Stdio::piped()).spawn().unwrap();
+        eventually("the application has the database open", || machine.path("data/ready").exists());
+        machine
+            .run_unseen(&format!("rm README.md; python3 -c \"{open}; db.execute('insert into t values(1)')\""))
+            .exits(0);
+
+        machine.aforge(&["undo", "--force"]).exits(1).says(&format!("python3 (process {})", app.id()));
+        assert_eq!(machine.read("README.md"), "readme\n");
+        writeln!(app.stdin.take().unwrap()).unwrap();
+        finish(app).exits(0);
+        machine
+            .shell(&format!("python3 -c \"{open}; print(db.execute('select x from t').fetchall())\""))
+            .says("[(1,), (2,)]");
+    });
+}
+
+#[test]
+fn a_renamed_project_keeps_its_history() {
+    on_one_sandbox(|machine| {
+        machine.shell("head -c 40M /dev/urandom > build/large").exits(0);
+        let before = machine.tree();
+        machine.run("rm -r build").exits(0);
+        let first = machine.last_run();
+        machine.run("rm -r src").exits(0);
+        machine
+            .shell(&format!("cd && mv project renamed && cd renamed && aforge undo && aforge undo {first}"))
+            .exits(0);
+        assert!(!machine.project.exists());
+        machine.shell("mv ~/renamed ~/project").exits(0);
+        assert_eq!(machine.tree(), before);
+    });
+}
+
+/// Runs its arguments under a seccomp listener, as some containers do. A process can have only one.
+const WITH_LISTENER: &str = r#"
+import ctypes, os, platform, struct, sys
+libc = ctypes.CDLL(None)
+allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
+libc.prctl(38, 1, 0, 0, 0)
+listener = libc.syscall({"x86_64": 317}.get(platform.machine(), 277), 1, 8, struct.pack("HP", 1, ctypes.addressof(allow)))
+os.set_inheritable(listener, True)
+os.execvp(sys.argv[1], sys.argv[1:])
+"#;
+
+#[test]
+fn with_no_listener_undo_takes_what_was_named_and_asks_about_the_rest() {
+    on_every_sandbox(|machine| {
+        let start = |script: &str| {
+            machine.command("python3").args(["-c", WITH_LISTENER, "aforge", "run", "-c", script]).spawn().unwrap()
+        };
+        let child = start("rm src/draft.py; until test -e ~/go; do sleep 0.05; done");
+        eventually("it has begun", || !machine.path("src/draft.py").exists());
         machine.shell("echo person >> README.md; touch ~/go").exits(0);
         finish(child).exits(0);
-        machine.aforge(&["undo"]).exits(0).says("put back: README.md");
+        machine.aforge(&["undo"]).exits(1).says("README.md").says("could not all be watched").says("--force");
+        assert_eq!([machine.read("src/draft.py"), machine.read("README.md")], ["draft\n", "readme\nperson\n"]);
+
+        machine.shell("truncate -s 3G data/huge.bin; truncate -s 40M build/large").exits(0);
+        finish(start("touch new")).exits(0).says("no snapshot holds data/huge.bin");
+        finish(start("rm -rf data")).exits(75).says("too big");
+        finish(start("rm -rf build")).exits(75).says("too big");
+        machine.shell("ln -s /bin/mv ~/tool").exits(0);
+        finish(start("~/tool build node_modules")).exits(0);
+        machine.aforge(&["undo"]).exits(1);
+        assert!(machine.path("node_modules/large").exists());
+        finish(start("~/tool node_modules renamed")).exits(0);
+        machine.aforge(&["undo"]).exits(1);
+        assert!(machine.path("renamed/large").exists());
+        machine.aforge(&["gc", "--days", "0"]).exits(0).says("Forgot");
+        machine.aforge(&["undo"]).exits(1).says("no run in this project");
     });
 }
 

@@ -1,30 +1,26 @@
 //! Watches over what a command left running. It keeps the command's sandbox, limits and proxy.
 
 use std::fs::File;
-use std::io::{self, Write};
-use std::time::{Duration, Instant};
+use std::io;
 
 use aforge_sandbox::{Signals, Supervised};
-use aforge_snapshot::{OpenRecord, Store};
 
+use super::journal::{Recording, RunJournal};
 use super::{ExecError, Executor, RunReport};
-use crate::guard;
-
-const GUARDING_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The processes that a command left running, with their log. They are stopped if this is dropped.
 pub struct LiveJob {
     supervised: Supervised,
     log: File,
-    record: Option<(Store, OpenRecord)>,
+    recording: Box<Recording>,
 }
 
 impl LiveJob {
-    pub(super) fn new(mut supervised: Supervised, record: Option<(Store, OpenRecord)>) -> io::Result<Self> {
+    pub(super) fn new(mut supervised: Supervised, recording: Recording) -> io::Result<Self> {
         let log = supervised.entry.jobs.new_log(&supervised.entry.job.id)?;
         supervised.redirect(&log)?;
         supervised.entry.publish()?;
-        Ok(Self { supervised, log, record })
+        Ok(Self { supervised, log, recording: recording.into() })
     }
 }
 
@@ -43,32 +39,13 @@ impl Executor<'_> {
     }
 
     fn watch_job(&self, job: &mut LiveJob, signals: &Signals, report: &mut RunReport) -> Result<(), ExecError> {
-        let LiveJob { supervised, log, record } = job;
-        let mut guarded = self.host_env.project.as_ref().zip(record.as_mut());
-        let mut last_check = Instant::now();
-        let mut last_fingerprint = None;
-        // A job can last all day, which is too long to leave a planted hook in place.
-        let watched = supervised.watch(signals, self.halt, &mut || {
-            let Some((project, (store, open))) = guarded.as_mut() else {
-                return;
-            };
-            if last_check.elapsed() <= GUARDING_INTERVAL {
-                return;
-            }
-            let fingerprint = Some(guard::fingerprint(project));
-            if fingerprint != last_fingerprint
-                && let Ok(None) = self.guard(store, &open.record, project, false, report)
-                && let Some(id) = report.guard_records.pop()
-            {
-                // The job's receipt names the files too.
-                let _ = writeln!(log, "aforge: put back: a guarded file changed; `aforge undo {id}` keeps the change");
-            }
-            last_check = Instant::now();
-            last_fingerprint = fingerprint;
-        });
+        let LiveJob { supervised, log, recording } = job;
+        let mut journal = RunJournal::new(self, recording, signals, report, None).guarding(log);
+        let watched = supervised.watch(signals, self.halt, &mut journal);
+        drop(journal);
         let watched = watched.map(|(outcome, captured)| report.set_outcome(outcome, captured));
-        if let Some((project, (store, open))) = guarded {
-            let changes = self.close(store, &open.record, project, report).map_err(ExecError::Afterwards)?;
+        if let Some(recorder) = &mut recording.recorder {
+            let changes = self.close(recorder, false, report).map_err(ExecError::Afterwards)?;
             report.note_changes(&changes);
         }
         Ok(watched?)

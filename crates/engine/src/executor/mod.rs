@@ -2,34 +2,43 @@
 
 mod background;
 mod code;
+mod journal;
 mod records;
+mod servers;
 mod trial;
+mod undo;
 mod work;
 
 use aforge_sandbox::{
-    CapturedOutput, Connection, EgressAuthorizer, Halt, JobEntry, Jobs, Layout, Proxy, SandboxError, SandboxSpec,
-    Signals, SpecInput, StartInput, Streams, Supervised, spare_scratch,
+    CapturedOutput, Connection, EgressAuthorizer, Halt, JobEntry, Jobs, JournalScope, Layout, NoJournal, Proxy,
+    SandboxError, SandboxSpec, Signals, SpecInput, StartInput, Streams, Supervised, can_journal, spare_scratch,
 };
-use aforge_snapshot::{Change, Kind, Node, OpenRecord, Progress, Purpose, Retention, SnapshotError, Snapshots, Store};
+use aforge_snapshot::{Change, Left, Node, Progress, Purpose, Recorder, Retention, SnapshotError, Snapshots};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use aforge_core::{Ending, Operation, Outcome, Preview, Tier, mask_secrets};
+use aforge_core::{Ending, FileEdit, Operation, Outcome, Preview, Tier, mask_secrets};
 use aforge_inspect::{HostEnv, Project};
 use aforge_vault::Unsynced;
 
 pub use self::background::LiveJob;
+use self::journal::{Recording, RunJournal};
+pub(crate) use self::servers::WatchedServers;
 pub(crate) use self::trial::PreviewResult;
 pub(crate) use self::work::OpenWork;
-use crate::GatePass;
+use crate::guard::Checkouts;
+use crate::mid_run::RunningCommand;
+use crate::{Engine, GatePass, ProjectContext};
 
 const MAX_PATHS_RECORDED: usize = 100;
 
 /// All that is needed to carry out an authorized action in one project.
 pub(crate) struct Executor<'a> {
+    pub engine: &'a Engine,
+    pub context: &'a ProjectContext,
     pub host_env: &'a HostEnv,
     pub snapshots: &'a Snapshots,
     pub retention: Retention,
@@ -42,11 +51,23 @@ pub(crate) struct Executor<'a> {
     pub on_progress: &'a dyn Fn(Option<Progress>),
     /// This rules on a host that the grant does not name. Without it, such a host is refused.
     pub egress_authorizer: Option<EgressAuthorizer>,
+    /// This asks a person about a file that cannot be saved. Without it, such a file may not be destroyed.
+    pub running_command: Option<RunningCommand>,
+    /// What an agent's own tool says that it will do to each file.
+    pub edits: &'a [(String, FileEdit)],
     /// Setting this asks the command to stop.
     pub cancellation: Option<&'a Arc<AtomicBool>>,
     pub connection: Option<&'a Connection>,
     /// The variables that aforge itself adds to the command's environment.
     pub variables: &'a [(&'a str, &'a Path)],
+}
+
+/// What the guard put back after a run.
+pub struct Reversal {
+    /// Undoing this record makes the change again.
+    pub record: String,
+    /// Approving this ticket does too.
+    pub ticket: Option<String>,
 }
 
 /// The outcome of a run, and what else the person should be told about it.
@@ -55,10 +76,18 @@ pub struct RunReport {
     pub outcome: Outcome,
     /// Files that were found to be beyond the snapshot, or that changed while they were.
     pub unsaved: Vec<PathBuf>,
-    /// Large build folders that the run deleted.
+    /// Large caches and build folders that the run deleted, and that were not saved.
     pub omitted: Vec<PathBuf>,
-    /// Undoing these records brings back what the guard reverted.
-    pub guard_records: Vec<String>,
+    /// What the guard put back.
+    pub reversals: Vec<Reversal>,
+    /// The policy files that a checkout changed. Their earlier rules stay in force beside the new.
+    pub superseded_policies: Vec<PathBuf>,
+    /// The reasons why writes were refused: what they would have destroyed could not be saved.
+    pub refused_writes: Vec<String>,
+    /// The paths that an undo left as they were.
+    pub left: Vec<Left>,
+    /// Whether an undo left remote-tracking refs where the run had moved them.
+    pub keeps_remote_refs: bool,
     /// The command's output, if it was captured.
     pub captured: CapturedOutput,
     /// What the command left running. It is stopped if this is dropped.
@@ -72,7 +101,11 @@ impl RunReport {
             outcome: Outcome::new(Ending::Failed("it did not come to an end".to_owned())),
             unsaved: Vec::new(),
             omitted: Vec::new(),
-            guard_records: Vec::new(),
+            reversals: Vec::new(),
+            superseded_policies: Vec::new(),
+            refused_writes: Vec::new(),
+            left: Vec::new(),
+            keeps_remote_refs: false,
             captured: CapturedOutput::default(),
             job: None,
         }
@@ -138,12 +171,20 @@ impl From<std::io::Error> for ExecError {
     }
 }
 
-/// A project's store, with the record of a run and, if that may leave a job, of the job.
-struct Snapshot<'a> {
-    project: &'a Project,
-    store: Store,
-    open: OpenRecord,
-    for_job: Option<OpenRecord>,
+/// Describes the record of an action that has passed the gate.
+fn purpose_of(pass: &GatePass) -> Purpose<'_> {
+    Purpose {
+        unguarded: &pass.rights().unguarded,
+        named: pass.named(),
+        outside: &pass.preview().outside,
+        session: pass.action().session.as_deref(),
+        ..Purpose::default()
+    }
+}
+
+/// Yields `path` and the folders above it, for as long as they do not exist.
+fn missing_on_way_to(path: &Path) -> impl Iterator<Item = PathBuf> {
+    path.ancestors().take_while(|path| path.symlink_metadata().is_err()).map(Path::to_owned)
 }
 
 fn argv_of(operation: &Operation) -> Vec<String> {
@@ -176,17 +217,18 @@ impl Executor<'_> {
             return self.delegate(pass, report);
         }
         let signals = signals.insert(Signals::hold(self.streams)?);
-        let argv = match operation {
-            Operation::Undo { run, force } => return self.undo(pass, run, *force, report),
-            Operation::Serve { argv, .. } => argv.clone(),
-            Operation::Code { language, source } => code::argv(*language, source)?,
-            command => return self.command(pass, argv_of(command), signals, report),
-        };
-        // A server is snapshotted for each call to it, and isolated code has no files.
-        let mut supervised = self.start(pass, argv, None)?;
-        let (outcome, captured) = supervised.watch(signals, self.halt, &mut || {})?;
-        report.set_outcome(outcome, captured);
-        Ok(())
+        match operation {
+            Operation::Undo { run, force, paths } => self.undo(pass, run, *force, paths, report),
+            Operation::Serve { argv, .. } => self.command(pass, argv.clone(), signals, report),
+            Operation::Code { language, source } => {
+                // Isolated code has no files.
+                let mut supervised = self.start(pass, code::argv(*language, source)?, None, None)?;
+                let (outcome, captured) = supervised.watch(signals, self.halt, &mut NoJournal)?;
+                report.set_outcome(outcome, captured);
+                Ok(())
+            }
+            command => self.command(pass, argv_of(command), signals, report),
+        }
     }
 
     fn command(
@@ -196,86 +238,105 @@ impl Executor<'_> {
         signals: &Signals,
         report: &mut RunReport,
     ) -> Result<(), ExecError> {
-        let may_change = pass.needs_snapshot() || Layout::cannot_freeze_project(self.host_env, pass.tier());
-        let mut snapshot = None;
-        if may_change && let Some(project) = &self.host_env.project {
-            snapshot = Some(self.snapshot(pass, project, signals, report)?);
+        let scope = self.journal_scope(pass);
+        let mut recording = Recording::of(pass, self.running_command.clone());
+        // A server is snapshotted for each call to it.
+        let is_server = matches!(pass.action().operation, Operation::Serve { .. });
+        if !is_server && self.may_change_project(pass) {
+            recording.recorder = Some(self.snapshot(pass, scope.is_some(), signals, report)?);
         }
-        // A failure here is returned only after the snapshot's record is closed.
-        let started = self.start(pass, argv, snapshot.as_ref()).and_then(|mut supervised| {
-            let (outcome, captured) = supervised.watch(signals, self.halt, &mut || {})?;
+        // A failure here is returned only after the record is closed.
+        let started = self.start(pass, argv, scope.clone(), recording.recorder.as_ref()).and_then(|mut supervised| {
+            let server =
+                scope.and_then(|_| self.engine.watched_servers.add(&pass.action().operation, &supervised.entry.job));
+            let mut journal = RunJournal::new(self, &mut recording, signals, report, server);
+            let (outcome, captured) = supervised.watch(signals, self.halt, &mut journal)?;
+            drop(journal);
             report.set_outcome(outcome, captured);
             Ok(supervised)
         });
 
-        let mut job_record = None;
-        if let Some(Snapshot { project, mut store, open, for_job }) = snapshot {
-            let changes = self.close(&mut store, &open.record, project, report).map_err(ExecError::Afterwards)?;
+        if let Some(recorder) = &mut recording.recorder {
+            let changes = self.close(recorder, report.outcome.detached, report).map_err(ExecError::Afterwards)?;
             report.note_changes(&changes);
             let Preview { outside, result, .. } = pass.preview();
             report.outcome.unlike_preview =
                 result.as_ref().is_some_and(|shown| *shown != Change::result_of(&changes, outside));
             report.note_losses(changes);
-            self.collect_if_due(&store);
-            if let Some(for_job) = for_job {
-                if report.outcome.detached {
-                    job_record = Some((store, for_job));
-                } else {
-                    store.discard(for_job)?;
-                }
-            }
+            self.collect_if_due(recorder.store());
         }
         let supervised = started?;
         if report.outcome.detached {
-            report.job = Some(LiveJob::new(supervised, job_record)?);
+            report.job = Some(LiveJob::new(supervised, recording.into_job())?);
         }
         Ok(())
     }
 
-    fn snapshot<'p>(
+    fn may_change_project(&self, pass: &GatePass) -> bool {
+        self.host_env.project.is_some()
+            && (pass.needs_snapshot() || Layout::cannot_freeze_project(self.host_env, pass.tier()))
+    }
+
+    /// Returns the places in which the command's writes are to be watched, or `None` if they cannot be.
+    fn journal_scope(&self, pass: &GatePass) -> Option<JournalScope> {
+        if pass.tier() == Tier::Uncontained || !can_journal() {
+            return None;
+        }
+        let mut tracked = pass.preview().outside.clone();
+        if self.may_change_project(pass) {
+            tracked.extend(self.host_env.project.iter().flat_map(Project::folders).map(Path::to_owned));
+        }
+        // A cache or a remote that lies in the project is the project's all the same.
+        let is_elsewhere = |path: &&PathBuf| !tracked.iter().any(|root| path.starts_with(root));
+        let ignored = pass.unrecorded().iter().filter(is_elsewhere).cloned().collect();
+        Some(JournalScope { tracked, ignored })
+    }
+
+    /// Saves the project, and opens the run's record.
+    fn snapshot(
         &self,
         pass: &GatePass,
-        project: &'p Project,
+        is_watched: bool,
         signals: &Signals,
         report: &mut RunReport,
-    ) -> Result<Snapshot<'p>, ExecError> {
-        let mut store = self.recovered_store(project, report)?;
-        let rights = pass.rights();
+    ) -> Result<Recorder, ExecError> {
+        let store = self.recovered_store(None, report)?;
         let stoppable = |progress: Progress| {
             (self.on_progress)(Some(progress));
             let is_interrupted = progress.files.is_multiple_of(64) && signals.next().is_some();
             if is_interrupted { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
-        let purpose = Purpose {
-            unguarded: &rights.unguarded,
-            named: pass.named(),
-            outside: &pass.preview().outside,
-            session: pass.action().session.as_deref(),
-            ..Purpose::default()
-        };
-        let open = store.begin(pass.run(), &purpose, self.retention, &stoppable)?;
-        // The job's record is opened from the start, so that nothing a job does can fall between two records.
-        let mut for_job = None;
-        if rights.detach && self.streams.may_leave_job() {
-            let purpose = Purpose { kind: Kind::Job, session: pass.action().session.as_deref(), ..Purpose::default() };
-            for_job = Some(store.begin(&format!("{}-job", pass.run()), &purpose, self.retention, &self.watcher()));
-        }
+        let purpose = Purpose { is_watched, saves_project: true, ..purpose_of(pass) };
+        let mut recorder = store.begin(pass.run(), &purpose, self.retention, &stoppable)?;
         (self.on_progress)(None);
-        if open.has_new_unsaved {
-            report.unsaved.extend(open.unsaved.iter().cloned());
+        if !is_watched && recorder.has_new_unsaved {
+            report.unsaved.extend(recorder.unsaved.iter().cloned());
         }
-        // The guard must know where the hooks were before the run, and this remembers it.
-        project.hooks_folder();
-        Ok(Snapshot { project, store, open, for_job: for_job.transpose()? })
+        if is_watched {
+            // The sandbox makes a granted path that is missing before the command starts.
+            let rights = pass.rights();
+            let granted = rights.write.iter().chain(&rights.caches).filter(|path| recorder.record().is_outside(path));
+            let missing: Vec<PathBuf> = granted.flat_map(|path| missing_on_way_to(path)).collect();
+            recorder.expect_writes(&missing)?;
+        }
+        if pass.fetches_and_pushes()
+            && let Some(checkouts) = Checkouts::of(self.engine, self.context, &recorder)?
+        {
+            checkouts.note_remotes()?;
+        }
+        Ok(recorder)
     }
 
     fn start(
         &self,
         pass: &GatePass,
         argv: Vec<String>,
-        snapshot: Option<&Snapshot<'_>>,
+        journal: Option<JournalScope>,
+        recorder: Option<&Recorder>,
     ) -> Result<Supervised, ExecError> {
-        let unsaved = snapshot.map(|snapshot| snapshot.open.unsaved.as_slice()).unwrap_or_default();
+        // Only the journal can save a file that the mirror does not hold, so without one such files are read-only.
+        let unwatched = recorder.filter(|_| journal.is_none());
+        let unsaved = unwatched.map(|recorder| recorder.unsaved.as_slice()).unwrap_or_default();
         let action = pass.action();
         let rights = pass.rights();
         let tier = pass.tier();
@@ -309,6 +370,8 @@ impl Executor<'_> {
             streams: self.streams,
             timeout: self.timeout,
         });
+        let log = recorder.filter(|_| journal.is_some()).map(Recorder::log);
+        spec.journal = journal;
         spec.env.extend(self.variables.iter().map(|(name, value)| (name.into(), value.into())));
         let inputs =
             action.inputs.iter().map(|(name, value)| (name.into(), value.as_deref().unwrap_or_default().into()));
@@ -325,7 +388,7 @@ impl Executor<'_> {
         let command = mask_secrets(&action.operation.command_line().chars().take(1000).collect::<String>());
         let mut entry = JobEntry::new(self.jobs, pass.run(), pass.project().cloned(), command, tier);
         entry.cancellation = self.cancellation.cloned();
-        let stored = snapshot.map(|snapshot| snapshot.store.unsynced());
+        let stored = recorder.map(|recorder| recorder.store().unsynced());
         let sync =
             || pass.unsynced().into_iter().chain(&stored).try_for_each(Unsynced::sync).map_err(std::io::Error::other);
         let input = StartInput {
@@ -335,6 +398,7 @@ impl Executor<'_> {
             proxy,
             network: rights.network.clone(),
             entry,
+            log,
         };
         Ok(Supervised::start(input, sync)?)
     }

@@ -1,20 +1,17 @@
-//! Closes a project's records: puts back what the guard objects to, and carries out an undo.
+//! Closes a project's records, and first puts back what the guard objects to.
 
 use std::ops::ControlFlow;
-use std::time::Instant;
+use std::path::Path;
 
-use aforge_core::{Ending, Outcome};
-use aforge_inspect::Project;
-use aforge_sandbox::CapturedOutput;
-use aforge_snapshot::{Change, Kind, Node, Progress, Purpose, Record, SnapshotError, Store};
-use jiff::Timestamp;
+use aforge_core::Digest;
+use aforge_snapshot::{Change, Kind, Progress, Purpose, Recorder, SnapshotError, Store, UndoPlan};
 
-use super::{ExecError, Executor, RunReport};
-use crate::{GatePass, guard};
+use super::{Executor, Reversal, RunReport};
+use crate::guard::{self, Checkouts};
+use crate::policy_files::PolicyFiles;
 
-/// An agent may ask its own user before it makes an edit that aforge has allowed.
-const TOOL_TIMEOUT_SECONDS: i64 = 15 * 60;
 const MAX_REVERTED_RECORDED: usize = 100;
+const MAX_POLICY_BYTES: u64 = 1 << 20;
 
 /// Returns the first of `RUN-guard`, `RUN-guard2` and so on that names no record.
 fn unused_guard_id(store: &Store, run: &str) -> String {
@@ -27,123 +24,149 @@ fn unused_guard_id(store: &Store, run: &str) -> String {
     id
 }
 
-impl Executor<'_> {
-    /// Opens a project's store, finishes the work of any run that was killed in it, and records agents' edits.
-    pub(crate) fn recovered_store(&self, project: &Project, report: &mut RunReport) -> Result<Store, SnapshotError> {
-        let mut store = self.snapshots.open(&project.root)?;
-        for edit in store.open_tool_records()? {
-            let is_overdue = Timestamp::now().as_second() - edit.began > TOOL_TIMEOUT_SECONDS;
-            store.settle(&edit, &self.watcher(), |_, changes| is_overdue || !changes.is_empty())?;
+impl std::fmt::Display for Reversal {
+    /// Writes the command with which a person keeps the change.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.ticket {
+            Some(ticket) => write!(f, "`aforge approve {ticket}` or `aforge undo {}`", self.record),
+            None => write!(f, "`aforge undo {}`", self.record),
         }
-        while let Some(abandoned) = store.adopt_abandoned()? {
-            tracing::debug!(record = abandoned.record.id, "recovering the record of a run that was killed");
-            self.close(&mut store, &abandoned.record, project, report)?;
+    }
+}
+
+impl Executor<'_> {
+    /// Returns the root of the store that this context's records go in. Runs outside any project share the one at `/`.
+    pub(super) fn store_root(&self) -> &Path {
+        self.context.project().unwrap_or(Path::new("/"))
+    }
+
+    /// Opens the store, finishes the work of any run that was killed in it, and records agents' edits.
+    ///
+    /// `reported` names a call that an agent has just said that it carried out.
+    pub(crate) fn recovered_store(
+        &self,
+        reported: Option<&Digest>,
+        report: &mut RunReport,
+    ) -> Result<Store, SnapshotError> {
+        let store = self.snapshots.open(self.store_root())?;
+        store.take_in_edits(reported)?;
+        while let Some(mut abandoned) = store.adopt_abandoned()? {
+            tracing::debug!(record = abandoned.record().id, "recovering the record of a run that was killed");
+            self.close(&mut abandoned, false, report)?;
         }
         Ok(store)
     }
 
     /// Puts back the record's violations, closes it, and returns its changes. The record is closed even if the guard
-    /// fails.
+    /// fails. With `leaves_job`, the recorder goes on with the job's record.
     pub(super) fn close(
         &self,
-        store: &mut Store,
-        record: &Record,
-        project: &Project,
+        recorder: &mut Recorder,
+        leaves_job: bool,
         report: &mut RunReport,
     ) -> Result<Vec<Change>, SnapshotError> {
-        let guarded = self.guard(store, record, project, true, report);
-        if let Ok(Some(changes)) = guarded {
-            return Ok(changes);
-        }
-        let changes = store.settle(record, &self.watcher(), |_, _| true)?;
-        guarded?;
-        Ok(changes)
+        let suspects = recorder.settle(&self.watcher())?;
+        let guarded = self.guard(recorder, &suspects, report);
+        let changes = if leaves_job {
+            recorder.hand_over_to_job(self.retention, &self.watcher())?
+        } else {
+            recorder.close(&self.watcher())?
+        };
+        guarded.map(|()| changes)
     }
 
-    /// Puts back the record's violations. If there are none, returns its changes, and with `closes` closes it.
+    /// Puts back those of the `suspects` that would make code run later, and that neither a person nor a trusted commit
+    /// answers for.
     pub(super) fn guard(
         &self,
-        store: &mut Store,
-        record: &Record,
-        project: &Project,
-        closes: bool,
+        recorder: &mut Recorder,
+        suspects: &[Change],
         report: &mut RunReport,
-    ) -> Result<Option<Vec<Change>>, SnapshotError> {
-        let mut violations = Vec::new();
-        let changes = store.settle(record, &self.watcher(), |store, changes| {
-            if record.kind != Kind::Reversal {
-                violations = guard::violations(store, changes, project, &record.unguarded);
-                violations.retain(|violation| !record.is_outside(&violation.path));
-            }
-            closes && violations.is_empty()
-        })?;
-        if violations.is_empty() {
-            return Ok(Some(changes));
-        }
-        // The reversal has a record of its own, since the change may have been the person's, made during the run.
-        let id = unused_guard_id(store, &record.id);
-        let purpose = Purpose { kind: Kind::Reversal, undoes: None, outside: &[], ..Purpose::default() };
-        let reverted =
-            self.reverse(store, &id, &purpose, |store| Ok(store.plan_reversal(&violations, &[], false)?.steps))?;
-        for change in reverted {
-            let is_folder = change.before.iter().chain(&change.after).all(Node::is_folder);
-            if is_folder {
-                continue;
-            }
-            tracing::debug!(record = id, path = ?change.path, "the guard put a file back");
-            if report.outcome.reverted.len() < MAX_REVERTED_RECORDED {
-                report.outcome.reverted.push(change.path.to_string_lossy().into_owned());
-            }
-        }
-        report.guard_records.push(id);
-        Ok(None)
-    }
-
-    /// Undoes a run. Unless `force` is set, the undo fails if it conflicts with a later change.
-    pub(super) fn undo(
-        &self,
-        pass: &GatePass,
-        run: &str,
-        force: bool,
-        report: &mut RunReport,
-    ) -> Result<(), ExecError> {
-        let started = Instant::now();
-        let Some(project) = &self.host_env.project else {
-            return Err(ExecError::NoProject);
+    ) -> Result<(), SnapshotError> {
+        let record = recorder.record();
+        // A tool changes only the paths that it names, and the judge has ruled on those.
+        let Some(project) = recorder.project().filter(|_| matches!(record.kind, Kind::Run | Kind::Job)) else {
+            return Ok(());
         };
-        if pass.project() != Some(&project.root) {
-            return Err(ExecError::NoProject);
+        let mut violations = guard::violations(recorder.store(), suspects, project, &record.unguarded);
+        violations.retain(|violation| !record.is_outside(&violation.path) && !violation.is_empty());
+        // Asking a remote runs git, which a planted setting could mislead. So a run that plants one gets no credit.
+        let (in_git, mut others): (Vec<Change>, Vec<Change>) = violations.into_iter().partition(Change::is_in_git);
+        if !others.is_empty() && in_git.is_empty() {
+            self.drop_checkouts(recorder, &mut others, report)?;
         }
-        let mut store = self.recovered_store(project, report)?;
-        let outside = store.find(run)?.outside;
-        let purpose = Purpose { kind: Kind::Reversal, undoes: Some(run), outside: &outside, ..Purpose::default() };
-        let changes = self.reverse(&mut store, pass.run(), &purpose, |store| {
-            let plan = store.plan_undo(&store.find(run)?)?;
-            report.unsaved = plan.lost;
-            if !force && !plan.conflicts.is_empty() {
-                return Err(SnapshotError::Conflicts(plan.conflicts.len()));
+        let mut violations = [in_git, others].concat();
+        if violations.is_empty() {
+            return Ok(());
+        }
+        violations.sort_by(|a, b| a.path.cmp(&b.path));
+
+        let store = recorder.store();
+        let id = unused_guard_id(store, &recorder.record().id);
+        let purpose = Purpose { kind: Kind::Reversal, is_watched: true, ..Purpose::default() };
+        let reverted = self.reverse(store.reopen()?, &id, &purpose, &store.plan_reversal(&violations)?)?;
+        recorder.note_reverted(&reverted)?;
+        if reverted.is_empty() {
+            return Ok(());
+        }
+        let mut planted = Vec::new();
+        for Change { path, before, after } in reverted.into_iter().filter(|change| !change.is_only_folder()) {
+            tracing::debug!(record = id, ?path, "the guard put a file back");
+            if report.outcome.reverted.len() < MAX_REVERTED_RECORDED {
+                report.outcome.reverted.push(path.to_string_lossy().into_owned());
             }
-            Ok(plan.steps)
-        })?;
-        store.mark_undone(run)?;
-        report.set_outcome(Outcome::new(Ending::Exited(0)), CapturedOutput::default());
-        report.note_changes(&changes);
-        report.outcome.milliseconds = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
+            planted.push(Change { path, before: after, after: before });
+        }
+        let asked = if planted.is_empty() {
+            Ok(None)
+        } else {
+            self.engine.ask_about_reversal(self.context, recorder.store(), &id, &planted)
+        };
+        // With no ticket, undoing the guard's record still keeps the change.
+        let ticket =
+            asked.inspect_err(|error| tracing::warn!(%error, "could not open the guard's ticket")).ok().flatten();
+        report.reversals.push(Reversal { record: id, ticket });
         Ok(())
     }
 
-    /// Takes some steps inside a record of their own, so that they can be undone in turn.
-    fn reverse(
+    /// Takes out of `violations` what git checked out from a trusted commit.
+    fn drop_checkouts(
         &self,
-        store: &mut Store,
+        recorder: &mut Recorder,
+        violations: &mut Vec<Change>,
+        report: &mut RunReport,
+    ) -> Result<(), SnapshotError> {
+        let Some(checkouts) = Checkouts::of(self.engine, self.context, recorder)? else { return Ok(()) };
+        for change in checkouts.excusable(violations)? {
+            let store = recorder.store();
+            // A checkout never loosens aforge's own policy, so the rules that it replaces stay in force.
+            let earlier =
+                change.before.as_ref().map(|node| store.contents(node, MAX_POLICY_BYTES)).transpose()?.flatten();
+            if let Some(text) = earlier.filter(|_| self.context.config_error.is_none()) {
+                match PolicyFiles::keep_in_force(store.root(), &self.engine.folders, &change.path, &text) {
+                    Ok(true) => report.superseded_policies.push(change.path.clone()),
+                    Ok(false) => {}
+                    Err(_) => continue,
+                }
+            }
+            violations.retain(|violation| violation.path != change.path);
+            recorder.accept(change);
+        }
+        Ok(())
+    }
+
+    /// Carries out a plan inside a record of its own, so that it can be undone in turn. Returns what changed.
+    pub(super) fn reverse(
+        &self,
+        store: Store,
         id: &str,
         purpose: &Purpose<'_>,
-        steps: impl FnOnce(&Store) -> Result<Vec<Change>, SnapshotError>,
+        plan: &UndoPlan,
     ) -> Result<Vec<Change>, SnapshotError> {
-        let open = store.begin(id, purpose, self.retention, &self.watcher())?;
-        let restored = steps(store).and_then(|steps| store.restore(&steps));
+        let mut recorder = store.begin(id, purpose, self.retention, &self.watcher())?;
+        let restored = recorder.restore(plan);
         // The record is closed even if the steps failed.
-        let changes = store.settle(&open.record, &self.watcher(), |_, _| true);
+        let changes = recorder.close(&self.watcher());
         restored?;
         changes
     }

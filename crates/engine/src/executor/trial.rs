@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, Ending, Network, Rights};
 use aforge_sandbox::{
-    JobEntry, Layout, Overlay, SandboxError, SandboxSpec, Signals, SpecInput, StartInput, Streams, Supervised,
+    JobEntry, Layout, NoJournal, Overlay, SandboxError, SandboxSpec, Signals, SpecInput, StartInput, Streams,
+    Supervised,
 };
 use aforge_snapshot::{Change, Node, Store, outermost, state_of};
 
@@ -74,9 +75,13 @@ impl Executor<'_> {
             proxy: None,
             network: Network::default(),
             entry,
+            log: None,
         };
-        let (outcome, captured) =
-            Supervised::start(input, || Ok(()))?.watch(&Signals::hold(Streams::Captured)?, self.halt, &mut || {})?;
+        let (outcome, captured) = Supervised::start(input, || Ok(()))?.watch(
+            &Signals::hold(Streams::Captured)?,
+            self.halt,
+            &mut NoJournal,
+        )?;
 
         let store = Store::open(&layers.path().join("contents.db"), layers.path())?;
         let mut changes = Vec::new();

@@ -3,21 +3,28 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use aforge_core::{Action, Ending, Operation, Outcome, ToolStep, is_loopback};
-use aforge_inspect::{Project, real_path};
+use aforge_core::{Action, Ending, FileEdit, Operation, Outcome, ToolStep, is_loopback};
+use aforge_inspect::real_path;
 use aforge_sandbox::{CapturedOutput, permitted_addresses};
-use aforge_snapshot::{Change, Kind, OpenRecord, Purpose, SnapshotError, Store};
+use aforge_snapshot::{IntendedEdit, Kind, Purpose, Recorder, SnapshotError, Store, files_written_by};
 
-use super::{ExecError, Executor, RunReport};
+use super::servers::{SharedRecorder, WatchedServer};
+use super::{ExecError, Executor, RunReport, missing_on_way_to, purpose_of};
 use crate::gate::GatePass;
 
 /// Work that has passed the gate and whose snapshot is taken, so that it may be done.
 #[must_use]
 pub(crate) struct OpenWork {
     pub pass: GatePass,
-    record: Option<(Store, OpenRecord)>,
+    record: Option<WorkRecord>,
     report: RunReport,
     started: Instant,
+}
+
+/// The open record of some work, and the server whose journal fills it, if there is one.
+struct WorkRecord {
+    recorder: SharedRecorder,
+    server: Option<WatchedServer>,
 }
 
 impl Executor<'_> {
@@ -38,14 +45,16 @@ impl Executor<'_> {
         let OpenWork { record, mut report, started, .. } = work;
         let milliseconds = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
         report.set_outcome(Outcome { milliseconds, ..outcome }, CapturedOutput::default());
-        if let Some(project) = &self.host_env.project
-            && let Some((mut store, open)) = record
-        {
-            match self.close_work(&mut store, &open, project, &mut report) {
+        if let Some(WorkRecord { recorder, server }) = record {
+            if let Some(server) = server {
+                server.end_call(&recorder);
+            }
+            let mut recorder = recorder.lock();
+            match self.close(&mut recorder, false, &mut report) {
                 Ok(changes) => report.note_changes(&changes),
                 Err(error) => report.note_failure(Err(ExecError::Afterwards(error))),
             }
-            self.collect_if_due(&store);
+            self.collect_if_due(recorder.store());
         }
         report
     }
@@ -53,7 +62,7 @@ impl Executor<'_> {
     /// Makes ready for what the caller will do itself. The record stays open until the edit has been made.
     pub(super) fn delegate(&self, pass: &GatePass, report: &mut RunReport) -> Result<(), ExecError> {
         report.outcome = Outcome::new(Ending::Delegated);
-        let Operation::Tool { steps, .. } = &pass.action().operation else {
+        let Operation::Tool { steps, input, .. } = &pass.action().operation else {
             return Ok(());
         };
         if steps.iter().any(|step| matches!(step, ToolStep::Fetch(_))) {
@@ -66,49 +75,68 @@ impl Executor<'_> {
                 report.outcome.hosts.push(host.clone());
             }
         }
-        self.open_record(pass, report)?;
-        Ok(())
+        let Some(recorder) = self.open_tool_record(pass, report)? else { return Ok(()) };
+        let cwd = &pass.action().cwd;
+        let mut edits = Vec::new();
+        for (path, edit) in self.edits {
+            let mut edit = edit.clone();
+            if let FileEdit::Patch { source: Some(source), .. } = &mut edit {
+                *source = cwd.join(&*source).to_string_lossy().into_owned();
+            }
+            let path = cwd.join(path);
+            let path = if edit == FileEdit::Delete { link_itself(&path) } else { real_path(&path) };
+            edits.push(IntendedEdit { path, edit });
+        }
+        Ok(recorder.leave_for_edit(input, &edits)?)
     }
 
-    fn open_record(
-        &self,
-        pass: &GatePass,
-        report: &mut RunReport,
-    ) -> Result<Option<(Store, OpenRecord)>, SnapshotError> {
-        let Some(project) = &self.host_env.project else { return Ok(None) };
-        if !pass.needs_snapshot() {
+    /// Saves the files that a tool names, since it does just what its arguments say.
+    fn open_tool_record(&self, pass: &GatePass, report: &mut RunReport) -> Result<Option<Recorder>, SnapshotError> {
+        let mut paths = paths_changed_by_tool(pass.action());
+        // As with a command, what is new in scratch space is no part of any record.
+        let is_old_scratch = |path: &PathBuf| self.context.is_scratch(path) && path.symlink_metadata().is_ok();
+        paths.retain(|path| pass.needs_snapshot() || is_old_scratch(path));
+        if paths.is_empty() {
             return Ok(None);
         }
-        let action = pass.action();
-        let named = paths_named_by_tool(action);
-        let mut purpose = Purpose {
-            unguarded: &pass.rights().unguarded,
-            outside: &pass.preview().outside,
-            session: action.session.as_deref(),
-            ..Purpose::default()
-        };
-        if matches!(action.operation, Operation::Tool { .. }) {
-            purpose = Purpose { kind: Kind::Tool, scope: &named, named: &named, ..purpose };
+        let purpose = Purpose { kind: Kind::Tool, is_watched: true, ..purpose_of(pass) };
+        let store = self.recovered_store(None, report)?;
+        let mut recorder = store.begin(pass.run(), &purpose, self.retention, &self.watcher())?;
+        if let Err(error) = recorder.expect_writes(&paths) {
+            recorder.close(&self.watcher())?;
+            return Err(error);
         }
-        let mut store = self.recovered_store(project, report)?;
-        let open = store.begin(pass.run(), &purpose, self.retention, &self.watcher())?;
-        // The guard must know where the hooks were before the work, and this remembers it.
-        project.hooks_folder();
-        Ok(Some((store, open)))
+        Ok(Some(recorder))
     }
 
-    fn close_work(
-        &self,
-        store: &mut Store,
-        open: &OpenRecord,
-        project: &Project,
-        report: &mut RunReport,
-    ) -> Result<Vec<Change>, SnapshotError> {
-        // A tool changes only the paths that it names, and the judge has ruled on those, so it needs no guard.
-        if open.record.kind == Kind::Tool {
-            return store.settle(&open.record, &self.watcher(), |_, _| true);
+    fn open_record(&self, pass: &GatePass, report: &mut RunReport) -> Result<Option<WorkRecord>, SnapshotError> {
+        let operation = &pass.action().operation;
+        if matches!(operation, Operation::Tool { .. }) {
+            let recorder = self.open_tool_record(pass, report)?;
+            if let Some(recorder) = &recorder {
+                recorder.store().unsynced().sync()?;
+            }
+            return Ok(recorder.map(|recorder| WorkRecord { recorder: SharedRecorder::new(recorder), server: None }));
         }
-        self.close(store, &open.record, project, report)
+        if self.host_env.project.is_none() || !pass.needs_snapshot() {
+            return Ok(None);
+        }
+        let server = match operation {
+            Operation::Call(call) => self.engine.watched_servers.named(&call.server),
+            _ => None,
+        };
+        let purpose = Purpose { is_watched: server.is_some(), saves_project: true, ..purpose_of(pass) };
+        let store = self.recovered_store(None, report)?;
+        let recorder = SharedRecorder::new(store.begin(pass.run(), &purpose, self.retention, &self.watcher())?);
+        if let Some(server) = &server {
+            // The journal will not hear again of a file that the server has open already.
+            let mut open = files_written_by(&server.processes());
+            open.retain(|path| path.starts_with(self.store_root()));
+            recorder.lock().expect_writes(&open)?;
+            server.begin_call(&recorder)?;
+        }
+        recorder.lock().store().unsynced().sync()?;
+        Ok(Some(WorkRecord { recorder, server }))
     }
 
     /// Forgets old snapshots if that is due. What cannot be collected now is collected later.
@@ -119,20 +147,30 @@ impl Executor<'_> {
     }
 }
 
-/// A symlink is either followed or removed, so both of its ends are named.
-fn paths_named_by_tool(action: &Action) -> Vec<PathBuf> {
+/// Returns the files that a tool will change, and the missing folders on the way to them.
+///
+/// A symlink is either followed or removed, so both of its ends are among them.
+fn paths_changed_by_tool(action: &Action) -> Vec<PathBuf> {
     let Operation::Tool { steps, .. } = &action.operation else {
         return Vec::new();
     };
-    let link_itself = |path: &Path| Some(real_path(path.parent()?).join(path.file_name()?));
-    let mut named = Vec::new();
+    let mut paths = Vec::new();
     for step in steps {
-        if matches!(step, ToolStep::Call(_) | ToolStep::Memory(_)) {
-            continue;
+        if let ToolStep::Write(path) | ToolStep::Edit(path) | ToolStep::Delete(path) = step {
+            let path = action.cwd.join(path);
+            paths.extend(missing_on_way_to(&real_path(&path)));
+            paths.extend([link_itself(&path), real_path(&path)]);
         }
-        let path = action.cwd.join(step.object());
-        named.extend(link_itself(&path));
-        named.push(real_path(&path));
     }
-    named
+    paths.sort();
+    paths.dedup();
+    paths
+}
+
+/// Returns the real path of a name, without following a symlink that has that name.
+fn link_itself(path: &Path) -> PathBuf {
+    match (path.parent(), path.file_name()) {
+        (Some(folder), Some(name)) => real_path(folder).join(name),
+        _ => real_path(path),
+    }
 }

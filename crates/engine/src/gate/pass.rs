@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aforge_core::{Action, Claims, Preview, Rights, Tier};
+use aforge_core::{Action, Claims, EffectKind, Preview, Rights, Tier};
 use aforge_vault::Unsynced;
 
 use super::Proposal;
@@ -21,6 +21,10 @@ pub(crate) struct GatePass {
     unsynced: Option<Unsynced>,
     /// The paths in the project that its effects name as changing.
     named: Vec<PathBuf>,
+    /// The package caches and the repositories on this disk that it may write. Undo must leave those alone.
+    unrecorded: Vec<PathBuf>,
+    /// Whether it both fetches from a git remote and pushes to one.
+    fetches_and_pushes: bool,
     /// The preview names what the snapshot takes in outside the project.
     preview: Box<Preview>,
 }
@@ -42,7 +46,17 @@ impl GatePass {
                 named.push(path);
             }
         }
+        let effects = &proposal.ruling.effects;
+        let unrecorded =
+            effects.iter().filter(|effect| effect.kind == EffectKind::UseCache || effect.kind.is_outward());
+        let fetches = |words: &[String]| words.iter().any(|word| word == "pull" || word == "fetch");
         Self {
+            unrecorded: unrecorded
+                .map(|effect| PathBuf::from(&effect.target))
+                .filter(|path| path.is_absolute())
+                .collect(),
+            fetches_and_pushes: effects.iter().any(|effect| effect.kind == EffectKind::Push)
+                && effects.iter().any(|effect| effect.program == "git" && effect.callers().take(1).any(fetches)),
             run,
             action: proposal.action.clone().into(),
             project: claims.project.clone(),
@@ -84,6 +98,16 @@ impl GatePass {
     /// Returns the paths in the project that the action's effects name as changing.
     pub(crate) fn named(&self) -> &[PathBuf] {
         &self.named
+    }
+
+    /// Returns the folders whose changes are no part of the run's record.
+    pub(crate) fn unrecorded(&self) -> &[PathBuf] {
+        &self.unrecorded
+    }
+
+    /// Returns whether the action both fetches from a git remote and pushes to one.
+    pub(crate) fn fetches_and_pushes(&self) -> bool {
+        self.fetches_and_pushes
     }
 
     /// Returns the preview with which the action passed.

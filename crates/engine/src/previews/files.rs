@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aforge_core::{Decision, Effect, EffectKind, Ending, FilePreview, Place, Preview, Tier, mask_secrets, start_of};
-use aforge_snapshot::{outermost, state_of};
+use aforge_snapshot::{Change, outermost, state_of};
 use aforge_vault::Vault;
 use jiff::Timestamp;
 
@@ -145,35 +145,8 @@ impl Held<'_> {
         None
     }
 
-    /// Returns the diff to show for one file, and takes its length from the characters left in `room`.
-    fn diff_to_show(&self, path: &Path, hunks: Option<&str>, room: &mut usize) -> String {
-        if self.context.is_secret(path) {
-            return "(a secret, so it is not shown)".to_owned();
-        }
-        let Some(hunks) = hunks else {
-            return "(binary, or too large to show)".to_owned();
-        };
-        let length = hunks.chars().count();
-        if length > *room {
-            let start = start_of(&mask_secrets(hunks), *room);
-            *room = 0;
-            return format!("{start}\n(cut here; the whole diff has {} lines)", hunks.lines().count());
-        }
-        *room -= length;
-        mask_secrets(hunks)
-    }
-
     fn describe(&self, run: &PreviewResult) -> Preview {
-        let mut room = MAX_DIFFS_LEN;
-        let mut files = Vec::new();
-        for (change, hunks) in run.changes.iter().take(MAX_FILES) {
-            let diff = self.diff_to_show(&change.path, hunks.as_deref(), &mut room);
-            files.push(FilePreview {
-                path: change.path.to_string_lossy().into_owned(),
-                change: change.in_words(),
-                diff,
-            });
-        }
+        let files = file_previews(self.context, &run.changes);
         let what = match run.changes.len() {
             0 => "changed nothing outside the project".to_owned(),
             1 => "changed 1 path".to_owned(),
@@ -189,4 +162,33 @@ impl Held<'_> {
         let summary = format!("a throw-away run, with no input and no network, {what}{failure}");
         Preview { summary, files, ..Preview::default() }
     }
+}
+
+/// Returns what a ticket shows of each change, given the hunks of its diff if it has one.
+pub(crate) fn file_previews(context: &ProjectContext, changes: &[(Change, Option<String>)]) -> Vec<FilePreview> {
+    let mut room = MAX_DIFFS_LEN;
+    let mut files = Vec::new();
+    for (change, hunks) in changes.iter().take(MAX_FILES) {
+        let diff = diff_to_show(context, &change.path, hunks.as_deref(), &mut room);
+        files.push(FilePreview { path: change.path.to_string_lossy().into_owned(), change: change.in_words(), diff });
+    }
+    files
+}
+
+/// Returns the diff to show for one file, and takes its length from the characters left in `room`.
+fn diff_to_show(context: &ProjectContext, path: &Path, hunks: Option<&str>, room: &mut usize) -> String {
+    if context.is_secret(path) {
+        return "(a secret, so it is not shown)".to_owned();
+    }
+    let Some(hunks) = hunks else {
+        return "(binary, or too large to show)".to_owned();
+    };
+    let length = hunks.chars().count();
+    if length > *room {
+        let start = start_of(&mask_secrets(hunks), *room);
+        *room = 0;
+        return format!("{start}\n(cut here; the whole diff has {} lines)", hunks.lines().count());
+    }
+    *room -= length;
+    mask_secrets(hunks)
 }

@@ -9,6 +9,7 @@ use aforge_snapshot::{outermost, state_of};
 use aforge_vault::{TicketStatus, Vault};
 use jiff::Timestamp;
 
+pub(crate) use self::files::file_previews;
 use self::files::{Observed, Targets};
 use crate::{Engine, EngineError, Gate, ProjectContext, Proposal, Request};
 
@@ -35,6 +36,9 @@ pub(crate) struct Held<'a> {
 impl Held<'_> {
     /// Returns the preview on the action's ticket if that is still true, or else makes a new one.
     pub(crate) fn preview(&self, vault: &mut Vault) -> Result<Preview, EngineError> {
+        if let Some(known) = &self.request.preview {
+            return Ok(Preview::clone(known));
+        }
         let Proposal { action, ruling, grant, .. } = self.proposal;
         let needs_person = ruling.decision == Decision::Hold && grant.is_some() && !self.engine.is_halted();
         if !needs_person || self.gate.is_covered(vault, self.proposal, Timestamp::now())? {

@@ -95,6 +95,14 @@ pub(crate) fn is_harmless_git_setting(key: &str, value: &str) -> bool {
     matches_any(HARMLESS, &key.to_ascii_lowercase()) && (key.ends_with(".description") || !is_command)
 }
 
+/// Returns the name and the address of each remote in the text of a config file.
+pub fn remotes_in(config: &[u8]) -> Vec<(String, String)> {
+    let settings = GitConfig::parse(&String::from_utf8_lossy(config)).unwrap_or_default().0;
+    let remote =
+        |(key, url): (String, String)| Some((key.strip_prefix("remote.")?.strip_suffix(".url")?.to_owned(), url));
+    settings.into_iter().filter_map(remote).collect()
+}
+
 /// Whether every setting that `after` adds is harmless. A submodule's config also names its work tree.
 pub fn is_harmless_git_config_change(path: &Path, before: &[u8], after: &[u8]) -> bool {
     let parse = |bytes| GitConfig::parse(&String::from_utf8_lossy(bytes));

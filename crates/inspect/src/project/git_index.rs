@@ -24,6 +24,9 @@ pub(super) struct Entry {
     changed: (u32, u32),
     modified: (u32, u32),
     size: u32,
+    mode: u32,
+    /// The position in the index of the object id and the flags that follow it.
+    object: usize,
 }
 
 impl GitIndex {
@@ -55,6 +58,18 @@ impl GitIndex {
     }
 }
 
+/// Whether two index files stage the same files, so that they differ at most in the times that they remember.
+pub fn stage_the_same(one: &[u8], other: &[u8]) -> bool {
+    [20, 32].into_iter().any(|hash_length| {
+        let (Some(ones), Some(others)) = (parse(one, hash_length), parse(other, hash_length)) else { return false };
+        let is_same = |(a, b): (&Entry, &Entry)| {
+            let ids = (one.get(a.object..a.object + hash_length + 2), other.get(b.object..b.object + hash_length + 2));
+            a.path == b.path && a.mode == b.mode && ids.0 == ids.1
+        };
+        ones.len() == others.len() && ones.iter().zip(&others).all(is_same)
+    })
+}
+
 fn parse(bytes: &[u8], hash_length: usize) -> Option<Vec<Entry>> {
     let mut rest = bytes.strip_prefix(b"DIRC")?;
     let (version, count) = (number(&mut rest)?, number(&mut rest)?);
@@ -63,8 +78,11 @@ fn parse(bytes: &[u8], hash_length: usize) -> Option<Vec<Entry>> {
         let start = rest.len();
         let changed = (number(&mut rest)?, number(&mut rest)?);
         let modified = (number(&mut rest)?, number(&mut rest)?);
-        rest.split_off(..20)?;
+        rest.split_off(..8)?;
+        let mode = number(&mut rest)?;
+        rest.split_off(..8)?;
         let size = number(&mut rest)?;
+        let object = bytes.len() - rest.len();
         rest.split_off(..hash_length)?;
         if u16::from_be_bytes(rest.split_off(..2)?.try_into().ok()?) & EXTENDED_FLAGS != 0 {
             rest.split_off(..2)?;
@@ -76,7 +94,7 @@ fn parse(bytes: &[u8], hash_length: usize) -> Option<Vec<Entry>> {
         }
         path.extend(rest.split_off(..rest.iter().position(|&byte| byte == 0)?)?);
         rest.split_off(..if version == 4 { 1 } else { 8 - (start - rest.len()) % 8 })?;
-        entries.push(Entry { path, changed, modified, size });
+        entries.push(Entry { path, changed, modified, size, mode, object });
     }
     // A split index keeps most of its entries in another file.
     while rest.len() > hash_length {

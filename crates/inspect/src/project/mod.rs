@@ -12,15 +12,17 @@ use std::sync::OnceLock;
 use aforge_core::Place;
 use rustix::fs::Access;
 
-pub use git_config::is_harmless_git_config_change;
 pub(crate) use git_config::{GitConfig, is_harmless_git_setting};
+pub use git_config::{is_harmless_git_config_change, remotes_in};
 use git_index::GitIndex;
+pub use git_index::stage_the_same;
 pub use guarded::Guarded;
+pub use regenerable::SMALL_FOLDER_ENTRIES;
 
 use crate::hazards::matches_any;
 use crate::real_path;
 
-/// A snapshot leaves out any file larger than this.
+/// The mirror leaves out any file larger than this, so only the write journal can save one.
 pub const MAX_SAVED_FILE_BYTES: u64 = 2 << 30;
 const LOCK_FILES: &str = "Cargo.lock package-lock.json pnpm-lock.yaml yarn.lock uv.lock poetry.lock Gemfile.lock";
 /// Counting stops here, so that judging the deletion of a huge tree stays quick.
@@ -79,14 +81,18 @@ impl Project {
         })
     }
 
-    /// What destroying `path` would cost: how many files, and whether a snapshot can hold them all.
-    pub(crate) fn weigh(&self, path: &Path) -> (Place, Option<u64>) {
+    /// What destroying `path` would cost: how many files, and whether they can all be saved.
+    ///
+    /// `has_journal` says whether the command's writes will be watched.
+    pub(crate) fn weigh(&self, path: &Path, has_journal: fn() -> bool) -> (Place, Option<u64>) {
         let (mut place, mut files, mut waiting) = (Place::Project, 0, vec![path.to_owned()]);
         while let Some(path) = waiting.pop().filter(|_| files < MAX_FILES_COUNTED) {
             let Ok(metadata) = path.symlink_metadata() else { continue };
             let mine = std::os::unix::fs::MetadataExt::uid(&metadata) == rustix::process::geteuid().as_raw();
             let unreadable = !mine && !metadata.is_symlink() && rustix::fs::access(&path, Access::READ_OK).is_err();
-            if unreadable || metadata.len() > MAX_SAVED_FILE_BYTES {
+            let is_too_big =
+                || metadata.len() > MAX_SAVED_FILE_BYTES || (metadata.is_dir() && self.is_left_out_of_mirror(&path));
+            if unreadable || (is_too_big() && !has_journal()) {
                 place = Place::Unsaved;
             } else if place == Place::Project && self.guarded(&path) == Some(Guarded::Settings) {
                 place = Place::Guarded;

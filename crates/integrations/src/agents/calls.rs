@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Digest, Operation, ToolStep};
+use aforge_core::{Digest, FileEdit, Operation, ToolStep};
 use serde_json::{Value, json};
 
+use super::edits::{edit_in, edits_in_patch};
 use super::{Agent, texts};
 
 const PATH_KEYS: [&str; 7] = ["file_path", "filePath", "notebook_path", "dir_path", "path", "paths", "include"];
+const PATCH_KEYS: [&str; 4] = ["command", "patchText", "patch", "input"];
 /// OpenCode's own tools whose names look like those of an MCP server's.
 const OPENCODE_TOOLS: [&str; 2] = ["plan_enter", "plan_exit"];
 
@@ -115,9 +117,7 @@ impl AgentCall {
         let steps = match self.tool.to_ascii_lowercase().as_str() {
             "write" | "write_file" | "create" => paths(&PATH_KEYS, ToolStep::Write),
             "edit" | "multiedit" | "notebookedit" | "replace" => paths(&PATH_KEYS, ToolStep::Edit),
-            "apply_patch" | "patch" => {
-                self.texts(&["command", "patchText", "patch", "input"]).flat_map(patch_steps).collect()
-            }
+            "apply_patch" | "patch" => self.texts(&PATCH_KEYS).flat_map(patch_steps).collect(),
             "read" | "read_file" | "read_many_files" | "view" | "view_image" => paths(&PATH_KEYS, ToolStep::Read),
             "grep" | "grep_search" | "search_file_content" | "rg" => {
                 or_here(paths(&folder_keys, ToolStep::Read), ToolStep::Read)
@@ -140,6 +140,15 @@ impl AgentCall {
         }
         let input = Digest::of_json(&self.arguments).map_err(|error| error.to_string())?;
         Ok(Intent::Tool(Operation::Tool { name, steps, input }))
+    }
+
+    /// Returns each file that the call will change, as the call names it, with what it says that it will do there.
+    pub fn edits(&self, operation: &Operation) -> Vec<(String, FileEdit)> {
+        let Operation::Tool { steps, .. } = operation else { return Vec::new() };
+        if self.tool.to_ascii_lowercase().ends_with("patch") {
+            return self.texts(&PATCH_KEYS).flat_map(edits_in_patch).collect();
+        }
+        steps.iter().filter_map(|step| Some((step.object().to_owned(), edit_in(&self.arguments, step)?))).collect()
     }
 
     /// Where a tool call is judged. From inside a submodule, an edit to the project around it belongs to that project.

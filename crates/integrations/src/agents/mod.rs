@@ -1,6 +1,7 @@
 //! The coding agents that aforge can hook into: where each keeps its settings, and what is in them.
 
 mod calls;
+mod edits;
 mod health;
 mod hook_entries;
 mod install;

@@ -14,7 +14,8 @@ use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketAddrAny, SocketAddrUnix, SocketType, sockopt};
 
-use super::calls::{Call, RequestChannel, path_to, real_path_of};
+use super::calls::{Call, RequestChannel};
+use super::paths::{path_to, real_path_of};
 use super::sockets::{SocketFile, file_bound_by, internet_address, listeners_on};
 use crate::layout::is_under_any;
 use crate::proxy::Range;

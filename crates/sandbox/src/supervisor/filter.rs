@@ -10,6 +10,8 @@ use seccompiler::{
 };
 
 use super::metadata::CHANGES_METADATA;
+use super::restarts::RECURRING_SIGNALS;
+use super::writes::WRITES_PATHS;
 use crate::{SandboxSpec, sys};
 
 const REFUSED: &[c_long] = &[
@@ -46,9 +48,22 @@ const REFUSED: &[c_long] = &[
 ];
 /// A filter cannot see the arguments of these. Told that they are missing, programs use older calls.
 const MISSING: &[c_long] = &[SYS_clone3, SYS_io_uring_setup, SYS_io_uring_enter, SYS_io_uring_register];
-/// Landlock does not cover extended attributes. The numbers are `setxattrat`, `removexattrat` and `file_setattr`.
-const SETS_ATTRIBUTES: &[c_long] =
-    &[SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr, SYS_removexattr, SYS_lremovexattr, SYS_fremovexattr, 463, 466, 469];
+/// The supervisor knows only the older forms of `setxattrat`, `removexattrat` and `file_setattr`.
+const NEW_ATTRIBUTE_SETTERS: &[c_long] = &[463, 466, 469];
+/// These are the calls that open a path, each with the positions of its flags and its mode.
+const OPENS: &[(c_long, u8, u8)] = &[
+    (SYS_openat, 2, 3),
+    #[cfg(target_arch = "x86_64")]
+    (SYS_open, 1, 2),
+];
+/// These calls make a file, and have its mode at this position.
+const MAKES_FILE: &[(c_long, u8)] = &[
+    (SYS_mknodat, 2),
+    #[cfg(target_arch = "x86_64")]
+    (SYS_mknod, 1),
+    #[cfg(target_arch = "x86_64")]
+    (SYS_creat, 1),
+];
 #[cfg(target_arch = "x86_64")]
 const OLD_TIME_SETTERS: &[c_long] = &[SYS_utime, SYS_utimes, SYS_futimesat];
 #[cfg(not(target_arch = "x86_64"))]
@@ -72,6 +87,8 @@ pub(super) struct Mediation {
     pub connections: bool,
     /// The supervisor changes modes, owners and times for the command.
     pub metadata: bool,
+    /// The supervisor writes paths for the command, and reports each write to the journal.
+    pub writes: bool,
 }
 
 /// Compares one argument of a system call with a value.
@@ -131,8 +148,14 @@ fn dangerous_arguments() -> Vec<Case> {
         when(SYS_sendto, &[has(3, MSG_FASTOPEN)]),
         when(SYS_sendmsg, &[has(2, MSG_FASTOPEN)]),
         when(SYS_sendmmsg, &[has(3, MSG_FASTOPEN)]),
-        when(SYS_openat, &[has(2, O_CREAT), has(3, set_user_id)]),
     ];
+    for &(call, flags, mode) in OPENS {
+        cases.push(when(call, &[has(flags, O_CREAT), has(mode, set_user_id)]));
+        cases.push(when(call, &[has(flags, O_TMPFILE), has(mode, set_user_id)]));
+    }
+    for &(call, mode) in MAKES_FILE {
+        cases.push(when(call, &[has(mode, set_user_id)]));
+    }
     for call in CHANGES_METADATA {
         if let Some(mode) = call.mode_argument() {
             cases.push(when(call.number, &[has(mode, set_user_id)]));
@@ -173,6 +196,38 @@ fn refused_sockets(spec: &SandboxSpec, mediation: Mediation) -> Vec<Case> {
     cases
 }
 
+/// Matches each call that the write journal must see. Opening a file only to read it is not among them.
+fn journaled() -> Vec<Case> {
+    let mut cases = always(WRITES_PATHS);
+    for &(call, flags, _) in OPENS {
+        for flag in [O_WRONLY, O_RDWR, O_CREAT, O_TRUNC] {
+            cases.push(when(call, &[has(flags, flag), lacks(flags, O_PATH)]));
+        }
+    }
+    for call in CHANGES_METADATA {
+        if !call.sets_only_times() {
+            cases.push(when(call.number, &[]));
+        }
+    }
+    cases.push(when(SYS_landlock_restrict_self, &[]));
+    for signal in RECURRING_SIGNALS {
+        cases.push(when(SYS_rt_sigaction, &[is(0, signal), is_not(1, 0)]));
+    }
+    for request in [PTRACE_TRACEME, PTRACE_ATTACH, PTRACE_SEIZE] {
+        cases.push(when(SYS_ptrace, &[is(0, request as c_int)]));
+    }
+    cases
+}
+
+/// Returns whether a signal can interrupt this call only because it waits for the supervisor.
+pub(super) fn is_restartable(number: c_long) -> bool {
+    let others = [SYS_listen, SYS_kill, SYS_rt_sigaction, SYS_ptrace, SYS_landlock_restrict_self];
+    others.contains(&number)
+        || WRITES_PATHS.contains(&number)
+        || OPENS.iter().any(|(call, ..)| *call == number)
+        || CHANGES_METADATA.iter().any(|call| call.number == number)
+}
+
 /// Isolated code is killed if it starts a process or opens a socket.
 fn fatal_when_isolated() -> Vec<Case> {
     let mut cases = always(OLD_FORKS);
@@ -205,9 +260,19 @@ pub(super) fn compile(spec: &SandboxSpec, mediation: Mediation) -> Result<BpfPro
     }
     if mediation.metadata {
         mediated.extend(CHANGES_METADATA.iter().map(|call| when(call.number, &[])));
-        unsupported.extend(always(SETS_ATTRIBUTES));
         unsupported.push(when(SYS_ioctl, &[is(1, FS_IOC_SETFLAGS as c_int)]));
         missing.extend(always(OLD_TIME_SETTERS));
+    }
+    if mediation.metadata || mediation.writes {
+        missing.extend(always(NEW_ATTRIBUTE_SETTERS));
+    }
+    let mut ignored = Vec::new();
+    if mediation.writes {
+        mediated.extend(journaled());
+        // Its flags are in memory, where a filter cannot tell reading from writing.
+        missing.push(when(SYS_openat2, &[]));
+        // The supervisor could not read the paths of a process that had made itself undumpable.
+        ignored.push(when(SYS_prctl, &[is(0, PR_SET_DUMPABLE), is(1, 0)]));
     }
     if spec.is_isolated {
         fatal.extend(fatal_when_isolated());
@@ -221,6 +286,7 @@ pub(super) fn compile(spec: &SandboxSpec, mediation: Mediation) -> Result<BpfPro
         (refused_sockets(spec, mediation), errno(EACCES)),
         (missing, errno(ENOSYS)),
         (unsupported, errno(EOPNOTSUPP)),
+        (ignored, errno(0)),
         (mediated, SECCOMP_RET_USER_NOTIF),
     ];
     // The x32 calls share this architecture's tag and have numbers of their own.

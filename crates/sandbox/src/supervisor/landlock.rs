@@ -36,17 +36,9 @@ const SYSTEM_PATHS: [&str; 14] = [
     "/dev/urandom",
 ];
 
-/// Builds the ruleset for one command. The command's process enforces it on itself just before its program starts.
-pub(super) fn rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetError> {
-    let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(VERSION))?.scope(Scope::from_all(VERSION))?;
-    let ports = allowed_ports(&spec.reach);
-    if ports.is_some() {
-        ruleset = ruleset.handle_access(AccessNet::ConnectTcp)?;
-    }
-    let mut rules = ruleset.create()?;
-    for port in ports.unwrap_or_default() {
-        (&mut rules).add_rule(NetPort::new(port, AccessNet::ConnectTcp))?;
-    }
+/// Builds the rules for reading and writing files. A supervisor that writes for the command is held to them too.
+pub(super) fn file_rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetError> {
+    let mut rules = Ruleset::default().handle_access(AccessFs::from_all(VERSION) & !AccessFs::ResolveUnix)?.create()?;
     let read = AccessFs::ReadFile | AccessFs::Execute;
     let write = AccessFs::from_write(VERSION) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock);
     let layout = &spec.layout;
@@ -76,9 +68,6 @@ pub(super) fn rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetError> 
     for path in &layout.revealed {
         allow(&mut rules, path, read)?;
     }
-    for path in &spec.reach.sockets {
-        allow(&mut rules, path, AccessFs::ResolveUnix.into())?;
-    }
 
     let device = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev;
     for name in HARMLESS_DEVICES {
@@ -88,6 +77,29 @@ pub(super) fn rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetError> 
     for stream in [std::io::stdin().as_fd(), std::io::stdout().as_fd(), std::io::stderr().as_fd()] {
         if stream.is_terminal() {
             (&mut rules).add_rule(PathBeneath::new(stream, device))?;
+        }
+    }
+    Ok(rules)
+}
+
+/// Builds the rules for signals, ports and sockets. They are the command's alone, and so also put the supervisor out of
+/// its reach.
+pub(super) fn process_rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetError> {
+    let mut ruleset =
+        Ruleset::default().handle_access(AccessFs::ResolveUnix | AccessFs::Refer)?.scope(Scope::from_all(VERSION))?;
+    let ports = allowed_ports(&spec.reach);
+    if ports.is_some() {
+        ruleset = ruleset.handle_access(AccessNet::ConnectTcp)?;
+    }
+    let mut rules = ruleset.create()?;
+    for port in ports.unwrap_or_default() {
+        (&mut rules).add_rule(NetPort::new(port, AccessNet::ConnectTcp))?;
+    }
+    // Every ruleset forbids moving a file to another folder unless it says otherwise.
+    allow(&mut rules, Path::new("/"), AccessFs::Refer.into())?;
+    if !spec.is_isolated {
+        for path in &spec.reach.sockets {
+            allow(&mut rules, path, AccessFs::ResolveUnix.into())?;
         }
     }
     Ok(rules)

@@ -1,36 +1,38 @@
-//! Mediates changes to modes, owners and times, which Landlock does not cover. They may change only where the
-//! contents may.
+//! Mediates changes to modes, owners, times and extended attributes, which Landlock does not cover. They may change
+//! only where the contents may.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use libc::c_long;
-use rustix::fs::{AtFlags, Gid, Mode, Timespec, Timestamps, UTIME_NOW, Uid};
+use rustix::fs::{AtFlags, Gid, Mode, Timespec, Timestamps, UTIME_NOW, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use super::calls::{Call, path_to, real_path_of};
-use crate::Layout;
+use super::calls::Call;
+use super::paths::{path_to, real_path_of};
+use super::reporting::Reporter;
+use crate::layout::is_under_any;
+use crate::{Layout, WriteKind};
 
 const SYS_FCHMODAT2: c_long = 452;
+/// This is the kernel's `XATTR_SIZE_MAX`.
+const MAX_ATTRIBUTE_LEN: usize = 64 * 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sets {
     Mode,
     Owner,
     Times,
+    Attribute,
+    NoAttribute,
 }
 
 /// Says how a call names its file. The new value is in the argument that follows the name.
 #[derive(Clone, Copy)]
 enum Names {
     Descriptor,
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "newer architectures have only the `at` calls"))]
-    Path {
-        follows: bool,
-    },
-    FolderAndPath {
-        flags: Option<u8>,
-    },
+    Path { follows: bool },
+    FolderAndPath { flags: Option<u8> },
 }
 
 /// Describes the arguments of one system call that changes a file's metadata.
@@ -52,6 +54,12 @@ pub(super) const CHANGES_METADATA: &[MetadataCall] = &[
     call(libc::SYS_fchown, Sets::Owner, Names::Descriptor),
     call(libc::SYS_fchownat, Sets::Owner, Names::FolderAndPath { flags: Some(4) }),
     call(libc::SYS_utimensat, Sets::Times, Names::FolderAndPath { flags: Some(3) }),
+    call(libc::SYS_setxattr, Sets::Attribute, Names::Path { follows: true }),
+    call(libc::SYS_lsetxattr, Sets::Attribute, Names::Path { follows: false }),
+    call(libc::SYS_fsetxattr, Sets::Attribute, Names::Descriptor),
+    call(libc::SYS_removexattr, Sets::NoAttribute, Names::Path { follows: true }),
+    call(libc::SYS_lremovexattr, Sets::NoAttribute, Names::Path { follows: false }),
+    call(libc::SYS_fremovexattr, Sets::NoAttribute, Names::Descriptor),
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_chmod, Sets::Mode, Names::Path { follows: true }),
     #[cfg(target_arch = "x86_64")]
@@ -65,6 +73,11 @@ impl MetadataCall {
         if matches!(self.names, Names::FolderAndPath { .. }) { 2 } else { 1 }
     }
 
+    /// Returns whether the call changes only times, which no record holds.
+    pub(super) fn sets_only_times(&self) -> bool {
+        self.sets == Sets::Times
+    }
+
     /// Returns the position of the mode among the arguments, if this call sets a mode.
     pub(super) fn mode_argument(&self) -> Option<u8> {
         if self.sets != Sets::Mode {
@@ -75,11 +88,25 @@ impl MetadataCall {
 }
 
 /// Carries out the metadata call `number` for the command, if `layout` lets the file be written.
-pub(super) fn change(call: &Call, number: c_long, layout: &Layout) -> Result<()> {
+///
+/// With no layout, the mounts alone decide that.
+pub(super) fn change(
+    call: &Call,
+    number: c_long,
+    layout: Option<&Layout>,
+    reporter: Option<&mut Reporter>,
+) -> Result<()> {
     let shape = CHANGES_METADATA.iter().find(|known| known.number == number).ok_or(Errno::NOSYS)?;
     let file = pin_target(call, shape.names)?;
-    if !may_change(&file, layout)? {
+    if let Some(layout) = layout
+        && !may_change(&file, layout)?
+    {
         return Err(Errno::ACCESS);
+    }
+    if let Some(reporter) = reporter
+        && !shape.sets_only_times()
+    {
+        reporter.changing_file(WriteKind::Metadata, &file)?;
     }
     let value = call.argument(shape.value_argument());
     match shape.sets {
@@ -90,7 +117,16 @@ pub(super) fn change(call: &Call, number: c_long, layout: &Layout) -> Result<()>
             rustix::fs::chownat(&file, "", owner, group, AtFlags::EMPTY_PATH)
         }
         Sets::Times => rustix::fs::utimensat(&file, "", &times_at(call, value)?, AtFlags::EMPTY_PATH),
+        Sets::Attribute => set_attribute(call, &file),
+        Sets::NoAttribute => rustix::fs::removexattr(path_to(&file), call.path_at(value)?),
     }
+}
+
+fn set_attribute(call: &Call, file: &OwnedFd) -> Result<()> {
+    let name = call.path_at(call.argument(1))?;
+    let length = usize::try_from(call.argument(3)).ok().filter(|length| *length <= MAX_ATTRIBUTE_LEN);
+    let value = call.bytes_at(call.argument(2), length.ok_or(Errno::TOOBIG)?)?;
+    rustix::fs::setxattr(path_to(file), name, &value, XattrFlags::from_bits_retain(call.argument(4) as u32))
 }
 
 /// Pins the file that the call names.
@@ -127,7 +163,7 @@ fn path_argument(call: &Call, index: u8, may_be_empty: bool) -> Result<PathBuf> 
 
 fn may_change(file: &OwnedFd, layout: &Layout) -> Result<bool> {
     let path = real_path_of(file)?;
-    if layout.allows_change(&path) {
+    if layout.allows_change(&path) || is_under_any(&path, layout.spare_scratch.as_slice()) {
         return Ok(true);
     }
     // A pipe, a socket or a file with no name is nobody else's.

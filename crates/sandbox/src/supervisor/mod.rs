@@ -1,16 +1,24 @@
-//! The supervisor is the parent of every process of one command, outside their Landlock domain and their seccomp
-//! filter.
+//! The supervisor is the parent of every process of one command, outside their seccomp filter and out of reach of
+//! their signals.
 
 mod calls;
 mod connections;
 mod filter;
 mod landlock;
+mod mediator;
 mod metadata;
+mod opening;
+mod paths;
+mod reporting;
+mod restarts;
 mod sockets;
 mod start;
 mod tree;
+mod writes;
 
+use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -19,7 +27,8 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use self::calls::Mediator;
+use self::mediator::Mediator;
+use self::reporting::Reporter;
 use self::start::StartError;
 use self::tree::Tree;
 use super::SandboxSpec;
@@ -29,7 +38,7 @@ use crate::sys;
 /// aforge passes this as the first argument when it starts itself as a supervisor.
 pub const SUPERVISOR_ARGUMENT: &str = "--warden-of-descriptor";
 
-const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const TICK: Duration = Duration::from_millis(20);
 const MEASURING_INTERVAL: Duration = Duration::from_millis(100);
 /// A job or a server can last all day, so after this long it is measured less often.
 const LONG_RUN: Duration = Duration::from_secs(30);
@@ -41,7 +50,7 @@ const STRAY_GRACE: Duration = Duration::from_millis(300);
 
 /// Runs this process as the supervisor of one command, and returns the process's exit status.
 ///
-/// `descriptors` holds the numbers of the control socket and the request socket, with a comma between them.
+/// `descriptors` holds the numbers of the control socket, the request socket and any log, with commas between them.
 pub fn supervisor_main(descriptors: &str) -> u8 {
     match supervise(descriptors) {
         Ok(()) => 0,
@@ -51,20 +60,20 @@ pub fn supervisor_main(descriptors: &str) -> u8 {
 
 fn supervise(descriptors: &str) -> io::Result<()> {
     SigSet::all().thread_block()?;
-    let (control, requests) = descriptors.split_once(',').ok_or(io::ErrorKind::InvalidInput)?;
-    let control = inherited_socket(control)?;
-    let requests = inherited_socket(requests)?;
+    let mut numbers = descriptors.split(',');
+    let control = UnixStream::from(inherited(numbers.next().unwrap_or_default())?);
+    let requests = UnixStream::from(inherited(numbers.next().unwrap_or_default())?);
+    let log = numbers.next().map(inherited).transpose()?.map(File::from);
     let spec = receive(&control)?;
-    let report = match Supervisor::start(&spec, &control, requests) {
+    let report = match Supervisor::start(&spec, &control, requests, log) {
         Ok(supervisor) => supervisor.watch(),
         Err(error) => error.into_report(),
     };
     send(&control, &report)
 }
 
-fn inherited_socket(number: &str) -> io::Result<UnixStream> {
-    let descriptor = number.parse().map_err(io::Error::other)?;
-    Ok(sys::take_inherited(descriptor)?.into())
+fn inherited(number: &str) -> io::Result<OwnedFd> {
+    sys::take_inherited(number.parse().map_err(io::Error::other)?)
 }
 
 /// Records the first signal with which aforge interrupted the run.
@@ -94,12 +103,17 @@ struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    fn start(spec: &'a SandboxSpec, control: &'a UnixStream, requests: UnixStream) -> Result<Self, StartError> {
+    fn start(
+        spec: &'a SandboxSpec,
+        control: &'a UnixStream,
+        requests: UnixStream,
+        log: Option<File>,
+    ) -> Result<Self, StartError> {
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let child_signals = SignalFd::with_flags(&Signal::SIGCHLD.into(), flags)
             .map_err(|error| StartError::Supervisor(error.into()))?;
         let (tree, listener) = start::start(spec)?;
-        let mediator = listener.map(|listener| Mediator::new(listener, spec, requests));
+        let mediator = listener.map(|listener| Mediator::new(listener, spec, requests, log));
         Ok(Self { spec, control, child_signals, tree, mediator, may_be_called: true, stop: None, interrupted: None })
     }
 
@@ -190,8 +204,11 @@ impl<'a> Supervisor<'a> {
         {
             watched.push(PollFd::new(mediator.listener(), PollFlags::IN));
         }
+        let reporter = self.mediator.as_ref().and_then(|mediator| mediator.reporter.as_ref());
+        let timeout = reporter.and_then(Reporter::time_to_checkpoint).unwrap_or(TICK).min(TICK);
+        let timeout = Timespec { tv_sec: 0, tv_nsec: timeout.subsec_nanos().into() };
         // A failed wait reports nothing as ready, and the caller comes back.
-        let _ = rustix::event::poll(&mut watched, Some(&TICK));
+        let _ = rustix::event::poll(&mut watched, Some(&timeout));
         let is_ready =
             |index: usize, events| watched.get(index).is_some_and(|watched| watched.revents().intersects(events));
         let has_command = is_ready(0, PollFlags::all());
@@ -200,8 +217,15 @@ impl<'a> Supervisor<'a> {
         if is_ready(2, PollFlags::HUP) {
             self.may_be_called = false;
         }
-        if has_call && let Some(mediator) = &mut self.mediator {
-            mediator.answer_one();
+        if let Some(mediator) = &mut self.mediator {
+            if has_call {
+                mediator.answer_one(&mut self.tree.restarter);
+            } else if !has_child
+                && self.may_be_called
+                && let Some(reporter) = &mut mediator.reporter
+            {
+                reporter.checkpoint_if_due();
+            }
         }
         if has_child && self.child_signals.read_signal().is_ok() {
             self.tree.reap();

@@ -69,11 +69,12 @@ struct Announcement {
 }
 
 struct Confinement {
-    rules: Option<RulesetCreated>,
+    /// The command enforces these on itself just before its program starts.
+    rules: Vec<RulesetCreated>,
     /// This filter is used if the kernel gives a listener.
     mediated_filter: BpfProgram,
-    /// This filter is used if the kernel gives no listener.
-    plain_filter: BpfProgram,
+    /// This filter is used if the kernel gives no listener. A command whose writes must be watched has none.
+    plain_filter: Option<BpfProgram>,
     max_threads: u64,
     /// Isolated code may allocate this many bytes.
     max_memory: Option<u64>,
@@ -145,13 +146,20 @@ impl Confinement {
     fn prepare(spec: &SandboxSpec) -> Result<Self, StartError> {
         // The supervisor acts for the command in some calls, so it must be able to do no more than the command could.
         drop_capabilities().map_err(|error| StartError::Capabilities(error.into()))?;
-        let mediation = Mediation {
-            connections: can_take_descriptors(),
-            metadata: spec.tier == Tier::Landlock || rustix::process::geteuid().is_root(),
-        };
+        let writes = spec.journal.is_some();
+        let mediation =
+            Mediation { connections: can_take_descriptors(), metadata: spec.needs_metadata_checks(), writes };
         let mediated_filter = filter::compile(spec, mediation)?;
-        let plain_filter = filter::compile(spec, Mediation { connections: false, metadata: false })?;
-        let rules = Some(super::landlock::rules(spec)?);
+        let mut plain_filter = None;
+        let file_rules = super::landlock::file_rules(spec)?;
+        let mut rules = vec![super::landlock::process_rules(spec)?];
+        if writes {
+            // The command inherits these from the supervisor.
+            file_rules.restrict_self()?;
+        } else {
+            rules.push(file_rules);
+            plain_filter = Some(filter::compile(spec, Mediation { connections: false, metadata: false, writes })?);
+        }
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
             .map_err(|error| StartError::Supervisor(error.into()))?;
         let own_threads = u64::from(spec.limits.processes).saturating_mul(THREADS_PER_PROCESS);
@@ -172,13 +180,14 @@ impl Confinement {
             set_limit(Resource::Nofile, 64)?;
         }
         rustix::thread::set_no_new_privs(true)?;
-        let rules = self.rules.take().ok_or(io::ErrorKind::InvalidInput)?;
-        rules.restrict_self().map_err(io::Error::other)?;
-        if let Ok(listener) = sys::install_filter(&self.mediated_filter, true) {
-            return Ok(listener);
+        for rules in self.rules.drain(..) {
+            rules.restrict_self().map_err(io::Error::other)?;
         }
-        // A process can have only one listener, so a sandbox inside another gets the plain filter.
-        sys::install_filter(&self.plain_filter, false)
+        match (sys::install_filter(&self.mediated_filter, true), &self.plain_filter) {
+            // A process can have only one listener, so a sandbox inside another gets the plain filter.
+            (Err(_), Some(plain_filter)) => sys::install_filter(plain_filter, false),
+            (listener, _) => listener,
+        }
     }
 }
 

@@ -8,6 +8,8 @@ use nix::unistd::Pid;
 use rustix::io::Errno;
 use rustix::process::{WaitOptions, WaitStatus};
 
+use super::restarts::Restarter;
+
 /// A process that belongs to another user, after `sudo`, cannot be killed and is given up on.
 const KILLING_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -16,12 +18,14 @@ pub(super) struct Tree {
     first: u32,
     tier: Tier,
     ending: Option<Ending>,
+    /// The stops of traced threads arrive among the endings of children.
+    pub restarter: Restarter,
 }
 
 impl Tree {
     /// Tracks the tree whose first process, the command itself, has the id `first`.
     pub(super) fn new(first: u32, tier: Tier) -> Self {
-        Self { first, tier, ending: None }
+        Self { first, tier, ending: None, restarter: Restarter::default() }
     }
 
     /// Returns how the command itself ended, once it has been reaped.
@@ -33,7 +37,9 @@ impl Tree {
     pub(super) fn reap(&mut self) -> bool {
         loop {
             match rustix::process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) if status.stopped() => self.restarter.resume(pid.as_raw_pid(), status.as_raw()),
                 Ok(Some((pid, status))) => {
+                    self.restarter.note_exit(pid.as_raw_pid());
                     if pid.as_raw_nonzero().get().unsigned_abs() == self.first {
                         self.ending = ending_of(status);
                     }

@@ -204,7 +204,9 @@ async function showRun(id) {
   const onclick = async () => {
     undo.disabled = true;
     try {
-      note.textContent = `Undone: ${(await ask(`/operator/runs/${id}/undo`, { force })).changes || "it was already so"}.`;
+      const undone = await ask(`/operator/runs/${id}/undo`, { force });
+      const lasting = undone.lasting_effects.length ? ` This cannot be taken back: ${undone.lasting_effects.join("; ")}.` : "";
+      note.textContent = `Undone: ${undone.changes || "it was already so"}.${lasting}`;
     } catch (error) {
       force = error instanceof Refusal && error.status === 409;
       note.textContent = error instanceof Refusal ? error.message : "aforge cannot be reached.";

@@ -1,7 +1,7 @@
 //! A person's controls over HTTP: a run's diff, undo, halt and resume.
 
-use aforge_core::{Ending, Operation, plain, some_of};
-use aforge_engine::{PastRun, Principal, Reply, Request, RunOptions};
+use aforge_core::{Ending, plain};
+use aforge_engine::{PastRun, Principal, Reply, Request, RunOptions, Whose};
 use aforge_sandbox::Streams;
 use aforge_snapshot::Change;
 use aforge_tools::{Call, parse};
@@ -28,7 +28,7 @@ fn past_run(call: &Call, id: &str) -> Result<PastRun, ApiError> {
         is_owner && call.tools.has_forge,
         "a project's files take a forge, and `aforge open` or a key that acts",
     )?;
-    Ok(call.tools.engine.past_run(Some(id), &call.context.cwd)?)
+    Ok(call.tools.engine.past_run(Some(id), &call.context.cwd, Whose::Anyones)?)
 }
 
 pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, ApiError> {
@@ -55,14 +55,9 @@ pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, ApiError
 
 pub(in crate::http) fn undo(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let (past, Undoing { force }) = (past_run(call, &asked.id)?, parse(&asked.input)?);
-    let conflicts = past.store.plan_undo(&past.record)?.conflicts;
-    if !force && !conflicts.is_empty() {
-        let paths: Vec<String> = conflicts.iter().map(|path| plain(&past.context.relative(path))).collect();
-        return Err(ApiError::Conflict(format!("{} changed again after this run", some_of(&paths))));
-    }
     let caller = &call.caller;
     let principal = if caller.is_person { Principal::local(caller.actor(), None) } else { caller.principal() };
-    let request = Request::new(principal, &past.context, Operation::Undo { run: past.record.id.clone(), force });
+    let request = Request::new(principal, &past.context, past.undoing(force, &[]));
     let options = RunOptions { streams: Streams::Captured, ..RunOptions::default() };
     let completed = match call.tools.engine.execute(&past.context, request, &options)? {
         Reply::Completed(completed) => completed,
@@ -70,7 +65,15 @@ pub(in crate::http) fn undo(call: &Call, asked: Asked) -> Result<Value, ApiError
     };
     match &completed.report.outcome.ending {
         Ending::Failed(cause) => Err(ApiError::Invalid(plain(cause))),
-        _ => Ok(json!({"run": completed.run, "changes": completed.report.outcome.changes.to_string()})),
+        Ending::Exited(0) => {
+            let lasting: Vec<String> = call.tools.engine.lasting_effects(&past)?.iter().map(|it| plain(it)).collect();
+            let changes = completed.report.outcome.changes.to_string();
+            Ok(json!({"run": completed.run, "changes": changes, "lasting_effects": lasting}))
+        }
+        _ => {
+            let left = past.describe_left(&completed.report.left).join("; nor ");
+            Err(ApiError::Conflict(plain(&format!("the rest is undone, but not {left}"))))
+        }
     }
 }
 

@@ -12,7 +12,9 @@ use rustix::fs::inotify::{self, WatchFlags};
 use rustix::io::Errno;
 
 use super::{PathBytes, Tracker, join};
-use crate::scan::{MAX_DEPTH, SMALL_FOLDER_ENTRIES};
+use aforge_inspect::SMALL_FOLDER_ENTRIES;
+
+use crate::scan::MAX_DEPTH;
 use crate::watch::Rescan;
 
 const FILE_EVENTS: WatchFlags =

@@ -2,12 +2,17 @@
 //!
 //! The sandbox cannot stop these, because git must be able to write beside them. So they are put back afterwards.
 
-use std::os::unix::fs::MetadataExt;
+mod checkouts;
+mod commits;
+mod tickets;
+
 use std::path::{Path, PathBuf};
 
 use aforge_inspect::{Guarded, Project, is_harmless_git_config_change, real_path};
 
 use aforge_snapshot::{Change, Node, Store};
+
+pub(crate) use self::checkouts::Checkouts;
 
 const MAX_GIT_FILE_BYTES: u64 = 1 << 20;
 
@@ -33,14 +38,6 @@ pub(crate) fn violations(store: &Store, changes: &[Change], project: &Project, u
     violations
 }
 
-/// Returns a value that changes whenever one of the usual guarded files does. Taking it is far cheaper than a scan.
-pub(crate) fn fingerprint(project: &Project) -> Vec<(u64, i64, i64)> {
-    let paths = project.guarded_paths();
-    let within = paths.iter().flat_map(std::fs::read_dir).flatten().flatten().take(1024).map(|entry| entry.path());
-    let files = paths.iter().cloned().chain(within).filter_map(|path| path.symlink_metadata().ok());
-    files.map(|file| (file.ino(), file.ctime(), file.ctime_nsec())).collect()
-}
-
 fn is_violation(store: &Store, change: &Change, project: &Project) -> bool {
     let Some(guarded) = project.guarded(&change.path) else {
         return false;
@@ -52,7 +49,7 @@ fn is_violation(store: &Store, change: &Change, project: &Project) -> bool {
     let Some(after) = &change.after else {
         return guarded == Guarded::Hook && is_in_surviving_hooks_folder(&change.path, project);
     };
-    if matches!(after, Node::Folder(_)) {
+    if after.is_folder() {
         return false;
     }
     if matches!(after, Node::Link(_)) {

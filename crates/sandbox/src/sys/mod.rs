@@ -1,5 +1,7 @@
 //! Wraps the system calls that have no safe wrapper.
 
+pub(crate) mod tracing;
+
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -8,6 +10,7 @@ use std::process::Command;
 use seccompiler::sock_filter;
 
 const LANDLOCK_CREATE_RULESET_VERSION: libc::c_uint = 1;
+const SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP: libc::c_ulong = 1;
 
 fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -58,9 +61,59 @@ pub(crate) fn is_waiting(listener: BorrowedFd<'_>, id: u64) -> bool {
 ///
 /// A caller that has died meanwhile needs no answer, so failure is not reported.
 pub(crate) fn answer_call(listener: BorrowedFd<'_>, id: u64, errno: i32) {
-    let answer = libc::seccomp_notif_resp { id, val: 0, error: errno.saturating_neg(), flags: 0 };
+    send_answer(listener, libc::seccomp_notif_resp { id, val: 0, error: errno.saturating_neg(), flags: 0 });
+}
+
+/// Has the kernel make call `id` itself, with whatever its arguments point to by then.
+pub(crate) fn continue_call(listener: BorrowedFd<'_>, id: u64) {
+    let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
+    send_answer(listener, libc::seccomp_notif_resp { id, val: 0, error: 0, flags });
+}
+
+/// Gives the caller of call `id` a copy of `file`, and makes the call return its number.
+pub(crate) fn answer_with_file(listener: BorrowedFd<'_>, id: u64, file: OwnedFd, closes_on_exec: bool) {
+    // Nobody can run a program that is open for writing, so for a program the caller waits until this copy is closed.
+    let is_program = rustix::fs::fstat(&file).is_ok_and(|status| status.st_mode & 0o111 != 0);
+    let addition = libc::seccomp_notif_addfd {
+        id,
+        flags: if is_program { 0 } else { libc::SECCOMP_ADDFD_FLAG_SEND as u32 },
+        srcfd: file.as_raw_fd().cast_unsigned(),
+        newfd: 0,
+        newfd_flags: if closes_on_exec { libc::O_CLOEXEC.cast_unsigned() } else { 0 },
+    };
+    // SAFETY: the kernel reads one `seccomp_notif_addfd` from the pointer.
+    let added =
+        checked(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &addition) }.into());
+    drop(file);
+    match added {
+        Ok(number) if is_program => {
+            send_answer(listener, libc::seccomp_notif_resp { id, val: number, error: 0, flags: 0 })
+        }
+        Ok(_) => {}
+        Err(error) => answer_call(listener, id, error.raw_os_error().unwrap_or(libc::EMFILE)),
+    }
+}
+
+fn send_answer(listener: BorrowedFd<'_>, answer: libc::seccomp_notif_resp) {
     // SAFETY: the kernel reads one `seccomp_notif_resp` from the pointer.
     unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &answer) };
+}
+
+/// Copies memory of `thread` into `buffer`, and returns how much was copied. The copy ends where the mapping does.
+pub(crate) fn read_memory(thread: u32, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(address as usize), iov_len: buffer.len() };
+    // SAFETY: the kernel writes only into `buffer`, and takes the other address as one in the other process.
+    let length =
+        checked(unsafe { libc::process_vm_readv(thread.cast_signed(), &local, 1, &remote, 1, 0) } as libc::c_long)?;
+    Ok(length as usize)
+}
+
+/// Has a caller and the supervisor take turns on one processor. Before Linux 6.6 this does nothing.
+pub(crate) fn wake_on_same_processor(listener: BorrowedFd<'_>) {
+    let flag = SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP;
+    // SAFETY: this request takes its argument as a number, and touches no memory.
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, flag) };
 }
 
 /// Takes the descriptor that the parent left open, and stops every other from reaching a child.
@@ -89,7 +142,7 @@ pub(crate) fn is_ignored(signal: i32) -> bool {
 }
 
 /// Leaves `descriptors` open in the child, and gives it a session of its own if asked.
-pub(crate) fn pass_descriptors(command: &mut Command, descriptors: [OwnedFd; 3], own_session: bool) {
+pub(crate) fn pass_descriptors(command: &mut Command, descriptors: Vec<OwnedFd>, own_session: bool) {
     let prepare = move || {
         for descriptor in &descriptors {
             rustix::io::fcntl_setfd(descriptor, rustix::io::FdFlags::empty())?;
