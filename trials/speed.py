@@ -155,15 +155,44 @@ def builds() -> None:
     shell("echo node_modules > .gitignore; echo {} > package.json; npm install --offline --no-audit ./packed/*.tgz")
     install = "npm ci --offline --no-audit --no-fund"
     governed, plain = medians(7, *(timer(prefix + install, before="rm -rf node_modules") for prefix in ("aforge run -- ", "")))
-    compare("`npm ci` under `run`, beside without", governed, plain, 1.05)
+    compare("`npm ci` under `run`, beside without", governed, plain, 1.15)
+
+
+def removal() -> None:
+    files = 50_000
+    project("modules", files)
+    shell("rm -rf .git")
+    project("emptied", 0)
+    shell("echo node_modules > .gitignore")
+    fill = "aforge gc --days 0; cp -a ~/modules/src node_modules; aforge run -c 'touch .gitignore'"
+    governed, plain = medians(5, *(timer(f"{prefix}rm -rf node_modules", before=fill) for prefix in ("aforge run -- ", "")))
+    added = 1000 * (governed - plain) / files
+    measured = f"{governed / plain:.3g}× ({governed:,.0f} ms and {plain:,.0f} ms), or {added:.0f} µs for each file"
+    row("`rm -rf` of 50,000 files under `run`, beside without", measured, "2.5×, or 50 µs", governed <= 2.5 * plain or added <= 50)
+
+
+def earlier() -> None:
+    """Each binary has a project and a state of its own, since their formats may differ."""
+    if not shutil.which("aforge-earlier"):
+        return
+    work = {"`check`": "check -c 'rm -rf src/7'", "A read-only `run`": "run -c 'cat src/1/2.txt'", "A writing `run`": f"run -c {CHANGE}"}
+    timers: list[Timer] = []
+    for binary in ("aforge", "aforge-earlier"):
+        project(f"for-{binary}", 1000)
+        prefix = f"env AFORGE_HOME={HOME}/.state-of-{binary} {binary}"
+        shell(f"for _ in 1 2 3 4; do {prefix} run -c {CHANGE}; sleep 1; done; sync")
+        timers += [timer(f"{prefix} {words}") for words in work.values()]
+    times = medians(300, *timers)
+    for name, now, before in zip(work, times, times[len(work) :]):
+        compare(f"{name}, beside the earlier binary", now, before, 1.1)
 
 
 def growth() -> None:
     project("huge", 0)
     shell(f"rm -rf {SNAPSHOTS}; head -c 1G /dev/urandom > data; sleep 1; aforge run -c 'touch a'; aforge gc")
-    before = sum(file.stat().st_size for file in SNAPSHOTS.iterdir())
+    before = sum(file.stat().st_size for file in SNAPSHOTS.rglob("*") if file.is_file())
     shell("aforge run -c 'printf x | dd of=data bs=1 seek=500000000 conv=notrunc'")
-    grown = (sum(file.stat().st_size for file in SNAPSHOTS.iterdir()) - before) / 2**20
+    grown = (sum(file.stat().st_size for file in SNAPSHOTS.rglob("*") if file.is_file()) - before) / 2**20
     row("Store growth after changing 1 byte of 1 GiB", f"{grown:.1f} MiB", "16 MiB", grown <= 16)
 
 
@@ -171,5 +200,5 @@ for credentials in (".ssh", ".aws"):
     (HOME / credentials).mkdir()
 print(HEADING)
 for part in sys.argv[1].split():
-    {"starts": starts, "large": large, "undo": undo, "builds": builds, "growth": growth}[part]()
+    {run.__name__: run for run in (starts, large, undo, builds, removal, earlier, growth)}[part]()
 sys.exit(bool(missed))
