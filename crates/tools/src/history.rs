@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aforge_core::{Digest, Ending, Operation, RecordedRequest, ToolStep};
+use aforge_core::{Digest, Ending, Operation, ToolStep};
 use aforge_engine::{EngineError, PastRun, Reply, Whose};
 use aforge_snapshot::{Change, Selection};
 use aforge_vault::{Ticket, TicketStatus};
@@ -32,7 +32,7 @@ pub(crate) struct TicketArguments {
     wait_seconds: Option<u32>,
 }
 
-/// Says which of the caller's runs a tool may open.
+/// Says where a tool looks for the caller's last run, when it is given no id.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reach {
     ThisSession,
@@ -52,13 +52,8 @@ fn past_run(call: &Call, arguments: &RunArguments, reach: Reach) -> Result<PastR
     };
     let run = past.record.id.split('-').next().unwrap_or_default();
     let intent = call.tools.engine.vault()?.receipt(run)?;
-    let is_in_other_session = |request: &RecordedRequest| {
-        request.session.is_some() && call.caller.session.is_some() && request.session != call.caller.session
-    };
-    let is_theirs = intent.as_ref().and_then(|intent| intent.event.request()).is_some_and(|request| {
-        let is_within_reach = reach == Reach::AnySession || call.caller.oversees() || !is_in_other_session(request);
-        call.caller.sees(&request.actor.name) && is_within_reach
-    });
+    let request = intent.as_ref().and_then(|intent| intent.event.request());
+    let is_theirs = request.is_some_and(|request| call.caller.sees(&request.actor.name));
     match is_theirs && past.context.project() == call.context.project() {
         true => Ok(past),
         false => Err(ToolError::Forbidden(format!(
