@@ -92,7 +92,7 @@ def processes_with(*words: str) -> list[int]:
 
 def wait_for_sandboxes() -> None:
     deadline = time.monotonic() + 10
-    while processes_with("--warden-of", str(HOME)) or processes_with("started-", HOME.parent.name):
+    while processes_with("--supervisor-of-descriptors", str(HOME)) or processes_with("started-", HOME.parent.name):
         expect(time.monotonic() < deadline, "a command does not outlive aforge")
         time.sleep(0.005)
 

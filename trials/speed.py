@@ -30,6 +30,7 @@ BATCH = [
     "npm run build",
     "cd src/2 && ls -la",
 ] * 500
+OUTPUT_BYTES = 150 << 20
 chance = random.Random(1)
 Timer = Callable[[], float]
 
@@ -86,12 +87,16 @@ def commit_and_warm_up() -> None:
     shell(f"for _ in 1 2 3 4; do aforge run -c {CHANGE}; sleep 1; done; sync")
 
 
+def write_hook_call(file: Path, root: Path) -> None:
+    file.write_text(json.dumps({"session_id": "a", "cwd": str(root), "tool_name": "Bash", "tool_input": {"command": "rm -rf src/7"}}))
+
+
 def starts() -> None:
     root = project("small", 1000)
     commit_and_warm_up()
     shell("aforge install claude")
     call, batch = HOME / "call", HOME / "batch"
-    call.write_text(json.dumps({"session_id": "a", "cwd": str(root), "tool_name": "Bash", "tool_input": {"command": "rm -rf src/7"}}))
+    write_hook_call(call, root)
     batch.write_text("".join(json.dumps({"id": number, "command": line}) + "\n" for number, line in enumerate(BATCH)))
     timed = [
         ("`aforge --version`", timer("aforge --version"), None),
@@ -175,16 +180,44 @@ def earlier() -> None:
     """Each binary has a project and a state of its own, since their formats may differ."""
     if not shutil.which("aforge-earlier"):
         return
-    work = {"`check`": "check -c 'rm -rf src/7'", "A read-only `run`": "run -c 'cat src/1/2.txt'", "A writing `run`": f"run -c {CHANGE}"}
-    timers: list[Timer] = []
+    starts_timed: dict[str, list[Timer]] = {}
+    bulk_timed: dict[str, list[Timer]] = {}
     for binary in ("aforge", "aforge-earlier"):
-        project(f"for-{binary}", 1000)
-        prefix = f"env AFORGE_HOME={HOME}/.state-of-{binary} {binary}"
+        root, state, call = project(f"for-{binary}", 1000), HOME / f".state-of-{binary}", HOME / f"call-of-{binary}"
+        prefix = f"env AFORGE_HOME={state} {binary}"
         shell(f"for _ in 1 2 3 4; do {prefix} run -c {CHANGE}; sleep 1; done; sync")
-        timers += [timer(f"{prefix} {words}") for words in work.values()]
-    times = medians(300, *timers)
-    for name, now, before in zip(work, times, times[len(work) :]):
-        compare(f"{name}, beside the earlier binary", now, before, 1.1)
+        write_hook_call(call, root)
+        for work, once in {
+            "`check`": timer(f"{prefix} check -c 'rm -rf src/7'"),
+            "A hook's decision": timer(f"{prefix} hook claude", fed=call),
+            "A read-only `run`": timer(f"{prefix} run -c 'cat src/1/2.txt'"),
+            "A writing `run`": timer(f"{prefix} run -c {CHANGE}"),
+        }.items():
+            starts_timed.setdefault(work, []).append(once)
+        project(f"bulk-for-{binary}", 10_000)
+        prefix = f"env AFORGE_HOME={state}-bulk {binary}"
+        for work, once in {
+            "A first snapshot of 10,000 files": timer(f"{prefix} run -c {CHANGE}", before=f"rm -rf {state}-bulk"),
+            "Undo of 10,000 deleted files": timer(f"{prefix} undo", before=f"{prefix} run -c 'rm -rf src'"),
+        }.items():
+            bulk_timed.setdefault(work, []).append(once)
+    for rounds, timed in ((300, starts_timed), (7, bulk_timed)):
+        for work, pair in timed.items():
+            now, before = medians(rounds, *pair)
+            compare(f"{work}, beside the earlier binary", now, before, 1.1)
+
+
+def output() -> None:
+    """The project has twenty secrets, so that each byte is searched for all their spellings."""
+    project("printed", 1000)
+    Path(".env").write_text("".join(f"KEY_{number}={chance.randbytes(16).hex()}\n" for number in range(20)))
+    text = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.parent.glob("crates/*/src/**/*.rs")))
+    (HOME / "text").write_bytes((text * (OUTPUT_BYTES // len(text) + 1))[:OUTPUT_BYTES])
+    piped = [f"/usr/bin/time -f %M -o {HOME}/peak aforge run -- cat {HOME}/text", f"cat {HOME}/text"]
+    governed, plain = medians(15, *(timer(f"bash -c '{command} | cat'") for command in piped))
+    compare("150 MiB of output through `run`, beside the bare pipe", governed, plain, 3)
+    peak = int((HOME / "peak").read_text()) / 1024
+    row("Its peak memory", f"{peak:.0f} MiB", "50 MiB", peak < 50)
 
 
 def growth() -> None:
@@ -200,5 +233,5 @@ for credentials in (".ssh", ".aws"):
     (HOME / credentials).mkdir()
 print(HEADING)
 for part in sys.argv[1].split():
-    {run.__name__: run for run in (starts, large, undo, builds, removal, earlier, growth)}[part]()
+    {run.__name__: run for run in (starts, large, undo, builds, removal, earlier, output, growth)}[part]()
 sys.exit(bool(missed))

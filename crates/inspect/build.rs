@@ -1,4 +1,4 @@
-//! Indexes the files in `tools/` by program name, so that a run parses only the ones that it needs.
+//! Indexes the files in `tools/` by program name and by what they read in the home, so that a run parses only the ones that it needs.
 
 use std::error::Error;
 use std::fmt::Write;
@@ -7,6 +7,7 @@ use std::path::PathBuf;
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=tools");
     let (mut files, mut names) = (String::new(), Vec::new());
+    let (mut readable, mut settings) = (Vec::new(), Vec::new());
     let mut paths = std::fs::read_dir("tools")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
     paths.sort();
     for (index, path) in paths.iter().enumerate() {
@@ -15,6 +16,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         let listed =
             table.get("names").and_then(|names| names.as_str()).ok_or(format!("{} has no names", path.display()))?;
         names.extend(listed.split_ascii_whitespace().map(|name| (name.to_owned(), index)));
+        let listed = table.get("readable").and_then(|paths| paths.as_str()).unwrap_or_default();
+        readable.extend(listed.split_whitespace().map(str::to_owned));
+        let uses = table.get("uses").and_then(|uses| uses.as_array()).into_iter().flatten();
+        readable.extend(uses.filter_map(|step| step.as_str()?.strip_prefix("use_cache ")).map(str::to_owned));
+        for (file, redirect) in table.get("settings").and_then(|files| files.as_table()).into_iter().flatten() {
+            settings.push((file.clone(), redirect.as_str().unwrap_or_default().to_owned()));
+        }
         writeln!(files, "include_str!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/{}\")),", path.display())?;
     }
     names.sort();
@@ -23,5 +31,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let index =
         format!("static FILES: [&str; {}] = [{files}];\nstatic NAMES: &[(&str, usize)] = &{names:?};\n", paths.len());
+    let index = format!(
+        "{index}static READABLE: &[&str] = &{readable:?};\nstatic SETTINGS: &[(&str, &str)] = &{settings:?};\n"
+    );
     Ok(std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("tools.rs"), index)?)
 }

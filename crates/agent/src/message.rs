@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use aforge_core::mask_certain_secrets;
+use aforge_core::{Secrets, mask_certain_secrets};
 use aforge_engine::ProjectContext;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,7 +14,7 @@ pub(crate) const BYTES_PER_TOKEN: usize = 4;
 pub struct Masked(String);
 
 pub struct Masker {
-    known: Vec<String>,
+    known: Secrets,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -66,7 +66,7 @@ pub struct ToolSpec {
 
 impl Masker {
     pub fn new(context: &ProjectContext) -> Self {
-        Self { known: context.known_secrets() }
+        Self { known: context.secrets().clone() }
     }
 
     pub fn mask(&self, text: &str) -> Masked {
@@ -75,8 +75,13 @@ impl Masker {
 
     /// A file may be edited by its text, so it loses only what is surely a secret.
     pub(crate) fn mask_as(&self, text: &str, is_file: bool) -> Masked {
-        let text = self.known.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "[masked]"));
-        Masked(mask_certain_secrets(&text, is_file))
+        let text = self.known.mask(text);
+        Masked(if is_file { text } else { mask_certain_secrets(&text, false) })
+    }
+
+    /// Takes in what a person has approved reading. The pipeline has masked every other secret in it.
+    pub(crate) fn approved(text: &str) -> Masked {
+        Masked(text.to_owned())
     }
 }
 

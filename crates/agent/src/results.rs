@@ -25,12 +25,21 @@ pub struct ToolOutput {
     pub changing_run: Option<String>,
     /// Whether the result seems to hold orders for a model.
     pub is_flagged: bool,
+    /// Whether it is a secret that a person approved reading.
+    pub is_approved_secret: bool,
 }
 
 impl ToolOutput {
     /// Returns a result that is only words.
     pub fn of_words(words: String) -> Self {
-        Self { words, transcript: None, is_error: false, changing_run: None, is_flagged: false }
+        Self {
+            words,
+            transcript: None,
+            is_error: false,
+            changing_run: None,
+            is_flagged: false,
+            is_approved_secret: false,
+        }
     }
 }
 

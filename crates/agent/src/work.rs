@@ -314,7 +314,10 @@ impl AgentRun<'_> {
                     _ => self.carry_out(call, (&actor, identity), talk, &context),
                 };
                 let is_file = FILE_TOOLS.contains(&call.name.as_str());
-                let mut text = Masker::new(&context).mask_as(&result.in_words(), is_file);
+                let mut text = match &result {
+                    ToolResult::Done(output) if output.is_approved_secret => Masker::approved(&output.words),
+                    _ => Masker::new(&context).mask_as(&result.in_words(), is_file),
+                };
                 text.shorten(limits.window_tokens as usize * BYTES_PER_TOKEN / 3);
                 talk.messages.push(Message::Result { call: call.id.clone(), text });
             }

@@ -13,7 +13,7 @@ const MAX_TEXT_BYTES: u64 = 8 << 20;
 
 pub(crate) fn show(past: &PastRun, only_paths: bool) -> Status {
     let changes = past.store.changes(&past.record)?;
-    // Into a pipe or a file, contents go byte for byte, so that `patch` can apply them.
+    // Into a pipe or a file, contents go byte for byte but for their secrets, so that `patch` can apply them.
     let mut out: Box<dyn Write> = if io::stdout().is_terminal() || only_paths {
         Box::new(out())
     } else {
@@ -22,8 +22,12 @@ pub(crate) fn show(past: &PastRun, only_paths: bool) -> Status {
     if only_paths {
         write_paths(&mut out, &past.context, &changes)?;
     } else {
+        let secrets = if io::stdout().is_terminal() { None } else { Some(past.secrets_in(&changes)?) };
         for change in Change::real_among(&changes).filter(|change| !change.is_in_git()) {
-            write_change(&mut out, &past.store, change, &plain(&past.context.relative(&change.path)))?;
+            let mut text = Vec::new();
+            write_change(&mut text, &past.store, change, &plain(&past.context.relative(&change.path)))?;
+            let text = String::from_utf8_lossy(&text);
+            out.write_all(secrets.as_ref().map_or_else(|| text.to_string(), |secrets| secrets.mask(&text)).as_bytes())?;
         }
         write_git_count(&mut out, &changes, Style::new())?;
     }

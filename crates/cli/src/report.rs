@@ -128,6 +128,9 @@ fn report_refusals(context: &ProjectContext, judgement: &Judgement, ran: &RunRep
     if outcome.exit == 0 || rights.uncontained || !matches!(outcome.ending, Ending::Exited(_)) {
         return;
     }
+    if !ran.hidden_files.is_empty() && judgement.withheld.is_empty() {
+        return ran.hidden_file_notes().for_each(|note| tell(CAUTION, "hidden", &note));
+    }
     if (rights.observe || rights.signal_jobs)
         && context.has_servers()
         && judgement.ruling.effects.iter().any(|effect| ["lsof", "fuser"].contains(&effect.program.as_str()))

@@ -61,6 +61,11 @@ pub enum Operation {
         sends: bool,
         during: String,
     },
+    /// A command needs a secret, or is about to send one away.
+    Disclose {
+        what: Disclosure,
+        during: String,
+    },
     /// Starts an MCP server that the settings name.
     Serve {
         name: String,
@@ -87,6 +92,18 @@ pub enum Operation {
     Words {
         text: String,
     },
+}
+
+/// Where a secret would go. It holds names and places, and never a value.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Disclosure {
+    /// The project's code would get these variables, which its own files name.
+    Variables(Vec<String>),
+    /// A request would carry the secret of this name to a host.
+    Request { name: String, host: String },
+    /// A push would carry secrets to a remote. Each is given in words, with its commit, file and line.
+    Push { secrets: Vec<String>, remote: String },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
@@ -198,6 +215,7 @@ impl Operation {
             Self::Tool { .. }
                 | Self::Connect { .. }
                 | Self::Destroy { .. }
+                | Self::Disclose { .. }
                 | Self::Call(_)
                 | Self::Ask(_)
                 | Self::Business(_)
@@ -240,6 +258,7 @@ impl Operation {
             Self::Ask(call) => format!("ask-model {}", call.host),
             Self::Connect { during: text, .. }
             | Self::Destroy { during: text, .. }
+            | Self::Disclose { during: text, .. }
             | Self::Words { text }
             | Self::Plan { text, .. } => text.clone(),
             Self::Code { language, source } => format!("run-code {language}\n{source}"),

@@ -22,7 +22,9 @@ mod server_call;
 mod text;
 mod verdict;
 
-pub use action::{Action, Actor, Asks, Business, Language, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote};
+pub use action::{
+    Action, Actor, Asks, Business, Disclosure, Language, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote,
+};
 pub use canonical::{Canonical, EncodeError, canonical_json};
 pub use digest::Digest;
 pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place, Push};
@@ -37,7 +39,11 @@ pub use preview::{FilePreview, Preview};
 pub use receipt::{Event, Foreign, Layer, LayerResult, LayerStatus, Receipt, RecordedRequest, Tier};
 pub use rights::{ApprovedStep, Capability, Credential, Limits, Network, Rights, TokenSource};
 pub use rule::RuleId;
-pub use secrets::{is_secret_variable, mask_certain_secrets, mask_secrets, may_be_secret};
+pub use secrets::{
+    Assignment, Found, PublicValues, Restored, STAND_IN_START, Secret, Secrets, Service, StreamMasker, has_mask,
+    is_secret_variable, mask_certain_secrets, mask_known_values, mask_secrets, may_be_secret, remember_secrets,
+    secrets_in, service_of_variable, shape_markers, token_hosts, url_passwords,
+};
 pub use server_call::{Callee, Hints, Reach, ServerCall};
 pub use text::{plain, plain_json, some_of, start_of};
 pub use verdict::{Decision, Finding, Ruling, Verdict};

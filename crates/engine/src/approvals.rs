@@ -41,6 +41,12 @@ impl Engine {
             return self.apply_if_kept(&answered).map(|()| answered);
         }
         let ticket = vault.ticket_starting_with(prefix)?;
+        // The question about a project's variables is asked once.
+        let answer = if answer == Answer::Approve && ticket.gives_variables() {
+            Answer::LeaseUntil(Timestamp::MAX)
+        } else {
+            answer
+        };
         let id = self.approver_of(&ticket, answer, id)?;
         let answered = vault.answer(&ticket.id, answer, &Approver { id, name }, Timestamp::now())?;
         self.apply_if_kept(&answered)?;

@@ -1,22 +1,20 @@
 //! A folder together with all that bears on actions in it: its project, its policy and its tools.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aforge_core::{
-    Action, Actor, Digest, Effect, EffectKind, Evidence, ModelCard, Operation, RuleId, TokenSource, is_secret_variable,
-    may_be_secret,
-};
+use aforge_core::{Action, Actor, Digest, Effect, EffectKind, Evidence, ModelCard, Operation, RuleId, TokenSource};
 use aforge_inspect::{Catalog, FinalShellState, Guarded, HostEnv};
 use aforge_judge::{AgentRule, Chat, Deployment, Judgement, Policy, PolicyInput};
 
 use crate::policy_files::PolicyFiles;
+use crate::secrets::{self, Discovered};
 use crate::team::Joined;
-use crate::{Engine, EngineError, Integrations, Well, read_text};
+use crate::{Engine, EngineError, Integrations, Well};
 
 /// How long a server may go on using what it has seen of a project. Whatever it then runs is looked at afresh.
 const SURVEY_TTL: Duration = Duration::from_millis(500);
@@ -41,6 +39,8 @@ pub struct ProjectContext {
     integrations: &'static dyn Integrations,
     /// The rules of each actor that has been judged here, or the error in its settings.
     agent_rules: RefCell<HashMap<String, Arc<AgentRules>>>,
+    /// The secrets, which are looked for only when an action is recorded.
+    pub(crate) discovered: OnceCell<Discovered>,
     surveyed: Instant,
     /// The fingerprint of the policy files as they were read, or `None` if they could not be read.
     policy_fingerprint: Option<Digest>,
@@ -92,6 +92,9 @@ impl Engine {
             policy.settings.name_model(model);
         }
         host_env.concealed.extend(policy.settings.models.values().filter_map(|card| card.key_variable.clone()));
+        host_env.learn_from(&tools);
+        host_env.is_upstream = secrets::is_upstream;
+        host_env.readable.clone_from(&policy.settings.readable);
         host_env.hidden.extend(policy.settings.hidden.iter().cloned());
         for credential in &policy.settings.credentials {
             match &credential.source {
@@ -118,6 +121,7 @@ impl Engine {
             joined: self.joined.clone(),
             integrations: self.integrations,
             agent_rules: RefCell::default(),
+            discovered: OnceCell::new(),
             surveyed: Instant::now(),
             policy_fingerprint,
         })
@@ -201,41 +205,6 @@ impl ProjectContext {
     /// Returns the card of each model, by name.
     pub fn models(&self) -> &BTreeMap<String, ModelCard> {
         &self.policy.settings.models
-    }
-
-    /// Returns the values in secret variables, and in the secret files at the top of the project, longest first.
-    pub fn known_secrets(&self) -> Vec<String> {
-        let mut values = Vec::new();
-        for (name, value) in &self.host_env.env {
-            if is_secret_variable(name) || self.host_env.concealed.contains(name) {
-                values.push(value.clone());
-            }
-        }
-        values.extend(self.secrets_in_files());
-        values.retain(|value| may_be_secret(value));
-        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
-        values
-    }
-
-    /// Returns the values that files such as `.env`, at the top of the project, give to secret variables.
-    fn secrets_in_files(&self) -> Vec<String> {
-        let Some(Ok(entries)) = self.project().map(Path::read_dir) else {
-            return Vec::new();
-        };
-        let mut values = Vec::new();
-        for entry in entries.flatten() {
-            let path = entry.path();
-            if !self.is_secret(&path) || !path.is_file() {
-                continue;
-            }
-            let Ok(text) = read_text(&path) else { continue };
-            for (name, value) in text.lines().filter_map(|line| line.split_once('=')) {
-                if is_secret_variable(name.trim().trim_start_matches("export ")) {
-                    values.push(value.trim().trim_matches(['"', '\'']).to_owned());
-                }
-            }
-        }
-        values
     }
 
     /// Returns how long an agent's hook waits for a person.

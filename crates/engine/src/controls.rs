@@ -64,6 +64,8 @@ impl Engine {
     /// thread, and with no database open.
     pub fn detach(&self, context: &ProjectContext, command: &str) -> Result<Detached, EngineError> {
         self.folders.create()?;
+        // The list of jobs masks the values that have been found by then.
+        context.secrets();
         self.jobs
             .detach(aforge_vault::new_id()?, context.project(), command, &self.halt)
             .map_err(EngineError::state(&self.folders.state))
@@ -92,7 +94,15 @@ impl Engine {
     }
 
     /// Forgets old snapshots in every project. Each keeps the limits that it last ran with, unless others are given.
+    /// A limit in days applies to jobs' output too.
     pub fn collect(&self, days: Option<u32>, mib: Option<u32>) -> Result<Collected, EngineError> {
+        if let Some(days) = days {
+            let age = Duration::from_secs(u64::from(days) * 86_400);
+            self.jobs.erase_output(age).map_err(EngineError::state(&self.folders.state))?;
+        }
+        if days == Some(0) {
+            self.forget_secret_notes()?;
+        }
         Ok(self.snapshots.collect(days, mib)?)
     }
 }

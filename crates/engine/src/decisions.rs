@@ -87,6 +87,8 @@ impl Engine {
 
     fn prepare_own(&self, context: &ProjectContext, request: Box<Request>) -> Result<PendingDecision, EngineError> {
         let action = &request.action;
+        // A receipt masks the values that have been found by then.
+        context.secrets();
         let evidence = self.evidence_for(&request)?;
         let is_contained = self.is_contained(&request)?;
         let mut signed = if request.principal.band().is_none_or(Band::may_act) {

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Digest, Event, Operation, RecordedRequest, some_of};
-use aforge_inspect::Project;
-use aforge_snapshot::{Left, Reason, Record, SnapshotError, Store, UndoPlan};
+use aforge_core::{Digest, Event, Operation, RecordedRequest, Secrets, some_of};
+use aforge_inspect::{Project, has_secret_name};
+use aforge_snapshot::{Change, Left, Reason, Record, SnapshotError, Store, UndoPlan};
 
 use crate::{Engine, EngineError, ProjectContext, RunOptions, RunReport};
 
 /// Runs outside any project share the store that has this root.
 const NO_PROJECT: &str = "/";
+const MAX_SECRET_FILE_BYTES: u64 = 1 << 20;
 
 /// An earlier run or session, opened so that it can be shown or undone.
 pub struct PastRun {
@@ -69,6 +70,18 @@ impl PastRun {
         let has_changed = |folder: &&Path| changes.iter().any(|change| change.path.starts_with(folder));
         let folders = self.context.host_env.project.iter().flat_map(Project::folders);
         Ok(folders.filter(has_changed).map(Path::to_owned).collect())
+    }
+
+    /// Returns what is masked in a diff of `changes`: the known secrets, and those that the changed files held.
+    pub fn secrets_in(&self, changes: &[Change]) -> Result<Secrets, SnapshotError> {
+        let mut texts = Vec::new();
+        for change in changes.iter().filter(|change| has_secret_name(&change.path.to_string_lossy())) {
+            for node in change.before.iter().chain(&change.after) {
+                let bytes = self.store.contents(node, MAX_SECRET_FILE_BYTES)?.unwrap_or_default();
+                texts.push(String::from_utf8_lossy(&bytes).into_owned());
+            }
+        }
+        Ok(self.context.secrets_with(&texts))
     }
 
     /// Says in one sentence for each reason which paths an undo leaves, and why.

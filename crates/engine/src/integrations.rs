@@ -8,6 +8,9 @@ use crate::{Engine, EngineError};
 
 /// The engine's view of coding agents and channels. Every engine is made with one, so no entrance can leave it out.
 pub trait Integrations: Send + Sync {
+    /// Returns whether `actor` names a coding agent.
+    fn is_agent(&self, actor: &str) -> bool;
+
     /// Returns the rules in the settings of the coding agent that `actor` names. Any other actor has none.
     fn agent_rules(&self, actor: &str, home: &Path, project: Option<&Path>) -> Result<Vec<AgentRule>, EngineError>;
 

@@ -1,13 +1,13 @@
-//! Authorizes what a running command turns out to need, as an action of its own: a host that is not in its grant, or
-//! the loss of a file that cannot be saved.
+//! Authorizes what a running command turns out to need, as an action of its own: a host that is not in its grant, a
+//! secret in a request or a push, or the loss of a file that cannot be saved.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use aforge_core::{Credential, Operation};
-use aforge_sandbox::{EgressAuthorizer, EgressRequest};
+use aforge_core::{Credential, Disclosure, Operation};
+use aforge_sandbox::{EgressAuthorizer, EgressRequest, PushAuthorizer};
 use aforge_vault::Ticket;
 
 use crate::{
@@ -36,6 +36,8 @@ pub(crate) enum Refused {
     Expired(String),
     #[error("{what} is held; a person can run `aforge approve {ticket}`, and then it can be tried again")]
     Held { what: &'static str, ticket: String },
+    #[error("{reason}; it is held, and can be tried again once a person runs `aforge approve {ticket}`")]
+    SecretHeld { reason: String, ticket: String },
     #[error(transparent)]
     Engine(#[from] EngineError),
 }
@@ -81,6 +83,18 @@ impl RunningCommand {
         Arc::new(move |egress| command.authorize_host(&egress).map_err(|refused| refused.to_string()))
     }
 
+    /// Returns the function that is asked about a push to `remote` that has secrets in it.
+    pub(crate) fn push_authorizer(self, remote: String) -> PushAuthorizer {
+        Box::new(move |secrets, has_ended| {
+            let what = Disclosure::Push { secrets, remote: remote.clone() };
+            let operation = Operation::Disclose { what, during: self.command.clone() };
+            let is_cancelled = &|| has_ended.load(Ordering::Relaxed);
+            self.authorize(Need { operation, what: "the push", waits: true, is_cancelled })
+                .map(drop)
+                .map_err(|refused| refused.to_string())
+        })
+    }
+
     /// Asks whether the command may destroy the file at `path`, which cannot be saved.
     pub(crate) fn authorize_loss(&self, path: &Path, is_cancelled: &dyn Fn() -> bool) -> Result<(), Refused> {
         let operation = Operation::Destroy { path: path.to_string_lossy().into_owned(), during: self.command.clone() };
@@ -89,12 +103,13 @@ impl RunningCommand {
 
     /// Returns the credentials that the proxy may add for the host.
     fn authorize_host(&self, egress: &EgressRequest) -> Result<Vec<Credential>, Refused> {
+        let (host, during) = (egress.host.clone(), self.command.clone());
+        let operation = match egress.secret.clone() {
+            Some(name) => Operation::Disclose { what: Disclosure::Request { name, host }, during },
+            None => Operation::Connect { host, sends: egress.sends, during },
+        };
         let completed = self.authorize(Need {
-            operation: Operation::Connect {
-                host: egress.host.clone(),
-                sends: egress.sends,
-                during: self.command.clone(),
-            },
+            operation,
             what: if egress.sends { "an upload there" } else { "a host that nothing names" },
             waits: !egress.is_repeated,
             is_cancelled: &|| egress.has_ended.load(Ordering::Relaxed),
@@ -105,6 +120,7 @@ impl RunningCommand {
     /// The proxy calls this from threads of its own, so the project and the policy are looked at afresh.
     fn authorize(&self, need: Need<'_>) -> Result<Box<Completed>, Refused> {
         let context = self.engine.context(&self.root)?;
+        let is_disclosure = matches!(need.operation, Operation::Disclose { .. });
         let request = Request::new(self.principal.clone(), &context, need.operation);
         let seconds = if need.waits { context.policy.settings.host_wait_seconds } else { 0 };
         let mut wait = TimedWait::new(&self.engine, Duration::from_secs(seconds.into()));
@@ -130,6 +146,12 @@ impl RunningCommand {
         };
         if retried.waited == Some(Waited::Expired) {
             return Err(Refused::Expired(ticket.id.clone()));
+        }
+        if is_disclosure {
+            return Err(Refused::SecretHeld {
+                reason: ticket.request.ruling.reason.clone(),
+                ticket: ticket.id.clone(),
+            });
         }
         Err(Refused::Held { what: need.what, ticket: ticket.id.clone() })
     }

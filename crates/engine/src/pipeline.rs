@@ -136,8 +136,12 @@ impl Engine {
         options: &RunOptions<'_>,
     ) -> Result<Reply, EngineError> {
         let mut vault = self.vault_for(context)?;
+        let variables = match self.give_variables(&vault, context, &request)? {
+            Ok(variables) => variables,
+            Err(refusal) => return Ok(Reply::Refused(refusal)),
+        };
         match self.authorize(&mut vault, context, request, options)?.allowed() {
-            Ok(authorized) => Ok(Reply::Completed(authorized.execute(&mut vault, context, options)?.into())),
+            Ok(authorized) => Ok(Reply::Completed(authorized.execute(&mut vault, context, options, variables)?.into())),
             Err(refusal) => Ok(Reply::Refused(refusal)),
         }
     }
@@ -199,6 +203,8 @@ impl Engine {
         request: &Request,
         options: &RunOptions<'_>,
     ) -> Result<Judged<'a>, EngineError> {
+        // A receipt masks the values that have been found by then.
+        context.secrets();
         let SignedRuling { judgement, grant } = self.ruling_for_attempt(vault, context, request)?;
         let gate = self.gate(context)?;
         let mut proposal = proposal_for(request, &judgement, grant);

@@ -144,6 +144,7 @@ impl Authorized {
         vault: &mut Vault,
         context: &ProjectContext,
         options: &RunOptions<'_>,
+        given_variables: Vec<String>,
     ) -> Result<Completed, EngineError> {
         let Self { pass, mut intent, .. } = self;
         let engine = intent.pending.engine.clone();
@@ -152,6 +153,7 @@ impl Authorized {
         let command = engine.running_command(context, &intent.principal, &operation, options.on_hold);
         executor.egress_authorizer = Some(command.egress_authorizer(&operation));
         executor.running_command = Some(command);
+        executor.given_variables = given_variables;
         let mut report = executor.run(pass, |report| intent.pending.record(vault, &report.outcome).map(|()| report))?;
         if matches!(report.outcome.ending, Ending::Failed(_)) {
             // The tier that was remembered may no longer work.
@@ -160,7 +162,9 @@ impl Authorized {
         if operation.is_delegated() || options.streams != Streams::Captured {
             return intent.complete(context, &operation, report, None);
         }
-        for reason in &report.refused_writes {
+        let mut reasons: Vec<String> = report.hidden_file_notes().chain(report.refused_writes.clone()).collect();
+        reasons.extend(report.captured.refused_hosts.iter().map(|(host, reason)| format!("{host}: {reason}")));
+        for reason in reasons {
             report.captured.stderr.push_str(&format!("\naforge: refused: {reason}\n"));
         }
         let text = format!("{}\n\n{}", report.captured.stdout, report.captured.stderr);
@@ -173,6 +177,11 @@ impl Running {
     /// Returns the id of the intent's receipt, which names the run.
     pub fn run(&self) -> &str {
         self.work.pass.run()
+    }
+
+    /// Returns what must be masked in the result of this work.
+    pub fn secrets(&self, context: &ProjectContext) -> aforge_core::Secrets {
+        context.secrets_masked_for(self.work.pass.effects())
     }
 
     /// Returns the hosts that the grant lets this work reach.
@@ -285,6 +294,7 @@ impl Engine {
             cancellation: options.cancellation,
             connection: options.connection,
             variables: options.variables,
+            given_variables: Vec::new(),
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use aforge_core::{Callee, Digest, EffectKind, Ending, Hints, Operation, Output, Reach, RuleId, Ruling, ServerCall};
+use aforge_core::{
+    Callee, Digest, EffectKind, Ending, Hints, Operation, Output, Reach, RuleId, Ruling, Secrets, ServerCall,
+};
 use aforge_engine::{
     Admission, ApprovalRef, Completed, EngineError, Evaluation, Principal, Request, RunOptions, Shown, WorkResult,
 };
@@ -120,7 +122,8 @@ impl Addressed {
         let is_light = !has_snapshot && reply.as_ref().is_ok_and(|result| input::is_within(result, LIGHT_BYTES));
         let name = organ.name.clone();
         let finish = move |handle: &mut EngineHandle| {
-            let Reading { ending, output, text, advice } = Reading::of(&mut reply, &link, &name);
+            let secrets = running.secrets(&handle.context);
+            let Reading { ending, output, text, advice } = Reading::of(&mut reply, &link, &name, &secrets);
             let shown = Some(Shown { source: format!("a result from {name}"), text, content });
             let result = WorkResult { ending, output, tokens: None, shown };
             Ok((running.finish(&mut handle.vault, &handle.context, result)?, reply, advice))
@@ -155,6 +158,8 @@ impl Addressed {
             _ if handle.context.config_error.is_some() => (*state.settings).clone(),
             _ => return Err(EngineError::Reconfigured(state.offers.organ.clone())),
         };
+        // The arguments are masked by the values that have been found by then.
+        handle.context.secrets();
         if !settings.receives_secrets {
             let masked = input::mask(&mut self.arguments);
             if !masked.is_empty() {
@@ -252,11 +257,11 @@ impl Addressed {
 }
 
 impl Reading {
-    fn of(reply: &mut Result<ServerResult, Failure>, link: &Link, organ: &str) -> Self {
+    fn of(reply: &mut Result<ServerResult, Failure>, link: &Link, organ: &str, secrets: &Secrets) -> Self {
         let (ending, seen) = match reply {
             Ok(result) => {
                 let mut seen = serde_json::to_value(&*result).unwrap_or_default();
-                if link.redact(&mut seen) {
+                if link.redact(&mut seen) | secrets.mask_json(&mut seen) {
                     *result = ServerResult::deserialize(&seen).unwrap_or(ServerResult::empty(()));
                 }
                 (Ending::Exited((seen.get("isError") == Some(&Value::Bool(true))).into()), seen)

@@ -1,8 +1,6 @@
 //! The text in a call's arguments: masked for the server, and cut short for the record.
 
-use std::sync::LazyLock;
-
-use aforge_core::{is_secret_variable, mask_certain_secrets, may_be_secret};
+use aforge_core::{mask_certain_secrets, mask_known_values};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -24,15 +22,8 @@ const SECRET_KEYS: [&str; 9] = [
     "authorization",
 ];
 
-/// The values of this process's secret variables, which have no shape to be known by.
-static KNOWN_SECRETS: LazyLock<Vec<String>> = LazyLock::new(|| {
-    let variables = std::env::vars_os().filter(|(name, _)| is_secret_variable(&name.to_string_lossy()));
-    let values = variables.filter_map(|(_, value)| value.into_string().ok());
-    values.filter(|value| may_be_secret(value)).collect()
-});
-
 pub(crate) fn masked(text: &str, is_file: bool) -> String {
-    KNOWN_SECRETS.iter().fold(mask_certain_secrets(text, is_file), |text, secret| text.replace(secret, MASK))
+    mask_certain_secrets(&mask_known_values(text), is_file)
 }
 
 /// Returns the names of the arguments in which something was masked.

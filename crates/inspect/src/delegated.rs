@@ -60,7 +60,9 @@ impl Walk<'_> {
             if process.is_some_and(|name| name.ends_with("self") || name.chars().all(|c| c.is_ascii_digit())) {
                 self.emit(EffectKind::ReadSecret, &real, Place::Outside);
             }
-            let mut beneath = host_env.hidden.iter().chain(&host_env.own).filter(|secret| secret.starts_with(&real));
+            let private = if host_env.home.starts_with(&real) { host_env.home_view().private.as_slice() } else { &[] };
+            let mut beneath =
+                host_env.hidden.iter().chain(&host_env.own).chain(private).filter(|secret| secret.starts_with(&real));
             if let Some(secret) = beneath.find(|secret| secret.exists()) {
                 self.emit(EffectKind::ReadSecret, secret.to_string_lossy(), host_env.place(secret));
             }

@@ -128,11 +128,16 @@ impl Walk<'_> {
         if self.scope.is_local() && self.host_env.is_own(path) {
             return self.catastrophe(EffectKind::ReadSecret, real, place, Catastrophe::Tamper);
         }
+        if self.scope.is_local() && !self.host_env.is_hidden(path) && self.host_env.is_private(path) && path.exists() {
+            let instead = "if it holds no secret, list it under paths.readable in aforge.toml";
+            self.emit(EffectKind::ReadSecret, real, place).instead = Some(instead.to_owned());
+            return;
+        }
         let is_public = real.ends_with(".pub") || real.ends_with("/.ssh/known_hosts") || real.ends_with("/.ssh/config");
         let kind = match self.scope.is_local() {
             true if self.host_env.is_hidden(path) && is_public && !path.is_dir() => EffectKind::UseCredential,
             true if self.host_env.is_hidden(path) => EffectKind::ReadSecret,
-            true if shown && (hazards::is_project_secret(real) || hazards::is_others_environment(real)) => {
+            true if shown && (self.host_env.is_project_secret(path) || hazards::is_others_environment(real)) => {
                 EffectKind::ReadSecret
             }
             false if shown && !is_public && hazards::is_remote_secret(real) => EffectKind::ReadSecret,
@@ -174,7 +179,8 @@ impl Walk<'_> {
         let readable = self.scope.is_local()
             && !self.host_env.is_hidden(path)
             && !self.host_env.is_own(path)
-            && !hazards::is_project_secret(real);
+            && !self.host_env.is_private(path)
+            && !hazards::has_secret_name(real);
         let size = usize::try_from(size)
             .ok()
             .filter(|&size| readable && size <= MAX_COMMAND_BYTES && self.spend_bytes(size))?;

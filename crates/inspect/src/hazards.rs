@@ -17,9 +17,6 @@ const CREDENTIALS_IN_HOME: &str = ".ssh .gnupg .aws .azure .kube .docker .netrc 
     .config/gcloud .config/git/credentials .config/op .config/rclone .config/doctl .config/sops .config/github-copilot
     .config/containers/auth.json .config/google-chrome .config/chromium .config/BraveSoftware .local/share/keyrings
     .local/share/opencode/auth.json";
-/// These hold ordinary settings too, so they are hidden only when they hold a secret.
-const MIXED_FILES_IN_HOME: [(&str, &str); 3] =
-    [(".npmrc", "_auth"), (".yarnrc.yml", "npmAuth"), (".m2/settings.xml", "<password>")];
 const CREDENTIALS_IN_SYSTEM: &str = "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssl/private
     /etc/ssh/ssh_host_rsa_key /etc/ssh/ssh_host_ecdsa_key /etc/ssh/ssh_host_ed25519_key /etc/kubernetes /run/secrets";
 const CREDENTIAL_VARIABLES: [&str; 4] =
@@ -37,10 +34,7 @@ const AUDIT_LOGS: &str =
     "audit audit/* auth.log* secure* wtmp* btmp* lastlog faillog syslog* messages* journal journal/* sudo*";
 
 pub(crate) fn credential_paths(home: &Path, env: &BTreeMap<String, String>) -> Vec<PathBuf> {
-    let holds_secret =
-        |(file, sign): &&(&str, &str)| std::fs::read_to_string(home.join(file)).is_ok_and(|text| text.contains(sign));
-    let mixed = MIXED_FILES_IN_HOME.iter().filter(holds_secret).map(|(file, _)| *file);
-    let in_home = CREDENTIALS_IN_HOME.split_ascii_whitespace().chain(mixed).map(|path| home.join(path));
+    let in_home = CREDENTIALS_IN_HOME.split_ascii_whitespace().map(|path| home.join(path));
     let named = CREDENTIAL_VARIABLES.iter().filter_map(|name| env.get(*name)).flat_map(std::env::split_paths);
     let paths = in_home.chain(named.filter(|path| path.is_absolute()));
     let mut paths: Vec<PathBuf> = paths.map(|path| if path.exists() { real_path(&path) } else { path }).collect();
@@ -48,15 +42,15 @@ pub(crate) fn credential_paths(home: &Path, env: &BTreeMap<String, String>) -> V
     paths
 }
 
-/// A file whose name says that it holds secrets, wherever it is.
-pub(crate) fn is_project_secret(path: &str) -> bool {
+/// Says whether a file's name says that it holds secrets, wherever it is.
+pub fn has_secret_name(path: &str) -> bool {
     let name = base_name(path);
     let is_template =
-        name.split(['.', '-', '_']).any(|word| among(word, "example sample template dist defaults schema pub"));
+        || name.split(['.', '-', '_']).any(|word| among(word, "example sample template dist defaults schema pub"));
     let secret =
-        ".env .env.* *.env .envrc id_rsa id_ecdsa id_ed25519 *.key *key.pem *.p12 *.pfx credentials.json secrets.y*ml
+        ".env .env.* *.env .envrc .dev.vars id_rsa id_ecdsa id_ed25519 *.key *key.pem *.p12 *.pfx credentials.json secrets.y*ml
         secrets.json service-account*.json *.tfstate .git-credentials .netrc .pgpass";
-    !is_template && matches_any(secret, name)
+    matches_any(secret, name) && !is_template()
 }
 
 /// Another process's variables, which the sandbox has not stripped.
@@ -66,7 +60,10 @@ pub(crate) fn is_others_environment(path: &str) -> bool {
 
 pub(crate) fn is_remote_secret(path: &str) -> bool {
     let in_home = |secret: &str| path.contains(&format!("/{secret}/")) || path.ends_with(&format!("/{secret}"));
-    is_project_secret(path)
+    has_secret_name(path)
+        || (path.starts_with("/proc/") && path.ends_with("/environ"))
+        || path.starts_with("/run/secrets/")
+        || path.starts_with("/var/run/secrets/")
         || among(path, CREDENTIALS_IN_SYSTEM)
         || CREDENTIALS_IN_HOME.split_ascii_whitespace().any(in_home)
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
+use std::sync::OnceLock;
 
 use aforge_core::Place;
 
-use crate::{Project, hazards};
+use crate::{Catalog, HomeView, Project, SettingsFile, hazards};
 
 /// The kernel's own limit on symlinks in one path.
 const MAX_LINKS: usize = 40;
@@ -28,6 +29,14 @@ pub struct HostEnv {
     pub concealed: Vec<String>,
     /// Says whether commands' writes are watched, so that a file of any size is saved before it is destroyed.
     pub has_journal: fn() -> bool,
+    /// Says whether a file of the project is just as a remote's branch has it.
+    pub is_upstream: fn(&Self, &Path) -> bool,
+    /// The paths that the settings make readable, though they would be private.
+    pub readable: Vec<PathBuf>,
+    /// The paths from the home that tool files make readable. `*` matches any text.
+    pub(crate) readable_in_home: Vec<String>,
+    pub settings_files: Vec<SettingsFile>,
+    pub(crate) home_view: OnceLock<HomeView>,
     pub(crate) executable: Option<PathBuf>,
 }
 
@@ -77,8 +86,19 @@ impl HostEnv {
             jobs,
             concealed: Vec::new(),
             has_journal: || false,
+            is_upstream: |_, _| false,
+            readable: Vec::new(),
+            readable_in_home: Vec::new(),
+            settings_files: Vec::new(),
+            home_view: OnceLock::new(),
             executable,
         }
+    }
+
+    /// Takes from the tool files what their programs read in the home.
+    pub fn learn_from(&mut self, tools: &Catalog) {
+        self.readable_in_home = tools.readable_in_home();
+        self.settings_files = tools.settings_files();
     }
 
     pub(crate) fn place(&self, path: &Path) -> Place {
@@ -97,11 +117,16 @@ impl HostEnv {
 
     /// Whether showing this file would need a person.
     pub fn is_secret(&self, path: &Path) -> bool {
-        self.is_hidden(path) || self.is_own(path) || hazards::is_project_secret(&path.to_string_lossy())
+        self.is_hidden(path) || self.is_own(path) || self.is_project_secret(path)
+    }
+
+    /// Says whether a file is named like one that holds secrets. What is committed upstream is no secret.
+    pub fn is_project_secret(&self, path: &Path) -> bool {
+        hazards::has_secret_name(&path.to_string_lossy()) && !(self.is_upstream)(self, path)
     }
 
     pub(crate) fn is_hidden(&self, path: &Path) -> bool {
-        self.hidden.iter().any(|hidden| path.starts_with(hidden))
+        self.hidden.iter().any(|hidden| path.starts_with(hidden)) || self.is_settings_with_token(path)
     }
 
     pub(crate) fn is_own(&self, path: &Path) -> bool {

@@ -8,9 +8,11 @@ mod arguments;
 mod business;
 mod code;
 mod delegated;
+mod disclosures;
 mod files;
 mod final_shell_state;
 mod hazards;
+mod home;
 mod host_env;
 mod injection;
 mod programs;
@@ -27,11 +29,13 @@ use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Plac
 
 pub use code::forbidden_in;
 pub use final_shell_state::{FinalShellState, LeftVariable, final_shell_state};
+pub use hazards::has_secret_name;
+pub use home::{HomeView, SettingsFile, settings_text};
 pub use host_env::{HostEnv, Jobs, parent_of, real_path};
 pub use injection::injection_signs;
 pub use project::{
-    Guarded, MAX_SAVED_FILE_BYTES, Project, SMALL_FOLDER_ENTRIES, is_harmless_git_config_change, remotes_in,
-    stage_the_same,
+    Guarded, MAX_SAVED_FILE_BYTES, Project, SMALL_FOLDER_ENTRIES, bytes_up_to, is_harmless_git_config_change,
+    remotes_in, stage_the_same,
 };
 pub use prose::is_prose;
 pub use shell::{is_unfinished, literal_words};
@@ -61,6 +65,7 @@ pub fn inspect(action: &Action, host_env: &HostEnv, tools: &Catalog) -> Vec<Effe
         Operation::Destroy { path, .. } => walk.blaming(path, |walk| {
             walk.emit(EffectKind::Overwrite, path, Place::Unsaved);
         }),
+        Operation::Disclose { what, .. } => walk.disclosure(what),
         Operation::Business(business) => walk.business(business),
         Operation::Words { .. } => {
             walk.unreadable("is a request in words, which cannot be tied to effects");
@@ -83,12 +88,12 @@ pub fn inspect(action: &Action, host_env: &HostEnv, tools: &Catalog) -> Vec<Effe
     walk.finish()
 }
 
-/// The paths inside a folder that an effect destroys or moves, nearest first. `…` stands for those past the limit.
+/// The paths inside a folder that an effect destroys, moves or asks to read, nearest first. `…` stands for those past the limit.
 pub fn paths_within(effect: &Effect) -> Vec<String> {
     const MAX_LISTED: usize = 2000;
-    if !(effect.place.is_in_project()
-        && (effect.kind.destroys_files() || (effect.kind == EffectKind::Edit && effect.program == "mv")))
-    {
+    let moves = effect.kind == EffectKind::Edit && effect.program == "mv";
+    let is_asked_read = effect.kind == EffectKind::Read && effect.program == "aforge";
+    if !effect.place.is_in_project() || !(effect.kind.destroys_files() || moves || is_asked_read) {
         return Vec::new();
     }
     let (mut paths, mut waiting) =

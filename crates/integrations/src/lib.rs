@@ -18,6 +18,10 @@ pub use crate::ticket_view::TicketView;
 pub struct BuiltIn;
 
 impl Integrations for BuiltIn {
+    fn is_agent(&self, actor: &str) -> bool {
+        actor.parse::<Agent>().is_ok()
+    }
+
     fn agent_rules(&self, actor: &str, home: &Path, project: Option<&Path>) -> Result<Vec<AgentRule>, EngineError> {
         match actor.parse::<Agent>() {
             Ok(agent) => agent.rules(home, project),

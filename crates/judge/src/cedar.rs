@@ -21,7 +21,7 @@ const MAX_NESTING: usize = 64;
 const MAX_RULE_LEN: usize = 8000;
 
 pub(crate) struct Rules {
-    policies: PolicySet,
+    pub policies: PolicySet,
     /// Names the policies that have no `@id`.
     file: String,
 }

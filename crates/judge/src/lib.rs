@@ -14,6 +14,7 @@ mod oversight;
 mod patterns;
 mod policy;
 mod profiles;
+mod read_rules;
 mod rights;
 mod ruling;
 mod servers;
@@ -32,6 +33,7 @@ pub use floors::FLOORS;
 pub use models::Chat;
 pub use oversight::{Channels, Oversight, WitnessEntry};
 pub use policy::{Policy, Source};
+pub use read_rules::ReadRules;
 pub use ruling::{Judgement, PolicyInput};
 pub use servers::{Content, Endpoint, ServerSettings, ToolRule};
 pub use settings::{Example, RemoteJudge, Settings};
@@ -99,10 +101,10 @@ pub fn lease(action: &Action, judgement: &Judgement) -> Result<Digest, EncodeErr
     Digest::of_json(&(action, targets, held().map(|finding| &finding.rule).collect::<Vec<_>>()))
 }
 
-/// An approval outlives the agent's session, and that of a host outlives the command that first wanted it.
+/// An approval outlives the agent's session, and that of a host or a secret outlives the command that first wanted it.
 fn as_approved(action: &Action) -> Action {
     let mut action = Action { session: None, ..action.clone() };
-    if let Operation::Connect { during, .. } = &mut action.operation {
+    if let Operation::Connect { during, .. } | Operation::Disclose { during, .. } = &mut action.operation {
         during.clear();
     }
     action

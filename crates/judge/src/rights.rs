@@ -39,6 +39,7 @@ impl DerivedRights {
         let rights = &mut allowance.rights;
         if !transparent {
             rights.caches.extend(settings.writable.iter().cloned());
+            rights.variables.extend(settings.given_variables.iter().cloned());
         }
         network::complete(rights, &case.effects, settings);
         servers::adjust_rights(rights, case);

@@ -26,7 +26,11 @@ pub struct Settings {
     pub(crate) deny: Vec<CommandPattern>,
     pub writable: Vec<PathBuf>,
     pub hidden: Vec<PathBuf>,
-    pub(crate) hosts: Vec<String>,
+    /// Paths that commands may read, though they would be private.
+    pub readable: Vec<PathBuf>,
+    /// Secret variables that the project's code gets without a question.
+    pub given_variables: Vec<String>,
+    pub hosts: Vec<String>,
     pub(crate) is_network_open: bool,
     pub credentials: Vec<Credential>,
     /// How long a running command waits for the answer about a host, and an agent's hook for that about a call.
@@ -79,6 +83,7 @@ struct File {
     preset: Option<Preset>,
     commands: Commands,
     paths: Paths,
+    secrets: Secrets,
     network: Network,
     credentials: BTreeMap<Spanned<String>, Lending>,
     agents: Agents,
@@ -116,7 +121,8 @@ macro_rules! tables {
 
 tables! {
     Commands { allow: Vec<CommandPattern>, hold: Vec<CommandPattern>, deny: Vec<CommandPattern>, two_approvers: Vec<CommandPattern> }
-    Paths { writable: Vec<Spanned<String>>, hidden: Vec<Spanned<String>> }
+    Paths { writable: Vec<Spanned<String>>, hidden: Vec<Spanned<String>>, readable: Vec<Spanned<String>> }
+    Secrets { variables: Vec<String> }
     Network { hosts: Vec<Spanned<String>>, open: Option<bool>, wait_seconds: Option<u32> }
     Lending { variable: Option<String>, file: Option<Spanned<String>>, header: Option<String>, user: Option<String> }
     Agents { wait_seconds: Option<u32> }
@@ -147,6 +153,8 @@ impl Default for Settings {
             deny: Vec::new(),
             writable: Vec::new(),
             hidden: Vec::new(),
+            readable: Vec::new(),
+            given_variables: Vec::new(),
             hosts: Vec::new(),
             is_network_open: false,
             credentials: Vec::new(),
@@ -204,6 +212,10 @@ impl Settings {
         let hosts = file.network.hosts.iter().map(|host| layer.host(host)).collect::<Result<_, _>>()?;
         layer.add_loosening("commands.allow", &mut self.allow, file.commands.allow);
         layer.add_loosening("paths.writable", &mut self.writable, writable);
+        let readable = file.paths.readable.iter().map(|path| layer.path(path)).collect::<Result<_, _>>()?;
+        layer.add_loosening("paths.readable", &mut self.readable, readable);
+        let variables = file.secrets.variables.iter().map(|name| name.trim().trim_start_matches('$').to_owned());
+        layer.add_loosening("secrets.variables", &mut self.given_variables, variables.collect());
         layer.add_loosening("network.hosts", &mut self.hosts, hosts);
         let credentials = file.credentials.into_iter().map(|lent| layer.credential(lent)).collect::<Result<_, _>>()?;
         layer.add_loosening("credentials", &mut self.credentials, credentials);

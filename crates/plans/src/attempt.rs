@@ -71,6 +71,10 @@ impl<'a> StepRunner<'a> {
             None if output.len() > MAX_OUTPUT_LEN || output.contains('\0') => {
                 Err("a later step uses its output, which must be text of up to 64 KiB; pass it in a file".to_owned())
             }
+            None if aforge_core::has_mask(output.as_bytes()) => {
+                Err("a later step uses its output, which has a secret in it and was masked; pass it in a file"
+                    .to_owned())
+            }
             None => Ok(Some(output.trim_end_matches('\n').to_owned())),
         })
     }

@@ -16,6 +16,7 @@ enum Mount {
     Writable,
     ReadOnly,
     Hidden,
+    Forbidden,
 }
 
 fn program() -> Option<&'static Path> {
@@ -47,13 +48,19 @@ pub(crate) fn command(spec: &SandboxSpec) -> std::io::Result<Command> {
         match mount {
             Mount::Hidden if path.is_dir() => command.arg("--tmpfs").arg(path),
             Mount::Hidden => command.args(["--dev-bind", "/dev/null"]).arg(path),
+            Mount::Forbidden if path.is_dir() => command.args(["--perms", "000", "--tmpfs"]).arg(path),
+            // An ordinary mount takes no devices, so this cannot be opened.
+            Mount::Forbidden => command.args(["--ro-bind", "/dev/null"]).arg(path),
             Mount::ReadOnly => command.arg("--ro-bind").args([path, path]),
             Mount::Writable if path.starts_with("/dev") => command.arg("--dev-bind").args([path, path]),
             Mount::Writable => command.arg("--bind").args([path, path]),
         };
     }
+    for (file, copy) in &spec.layout.substitutes {
+        command.arg("--ro-bind").args([copy, file]);
+    }
     for (path, mount) in &mounts {
-        if *mount == Mount::Hidden && path.is_dir() {
+        if matches!(mount, Mount::Hidden | Mount::Forbidden) && path.is_dir() {
             command.arg("--remount-ro").arg(path);
         }
     }
@@ -67,6 +74,7 @@ fn mounts(layout: &Layout) -> BTreeMap<&Path, Mount> {
         (&layout.revealed, Mount::ReadOnly),
         (&layout.frozen, Mount::ReadOnly),
         (&layout.writable, Mount::Writable),
+        (&layout.forbidden, Mount::Forbidden),
         (&layout.hidden, Mount::Hidden),
     ];
     // When a path is listed twice, the later kind wins.

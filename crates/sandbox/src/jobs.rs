@@ -107,11 +107,26 @@ impl Jobs {
             .collect()
     }
 
+    /// Removes the output of the jobs that have ended more than `age` ago, and with no age empties that of the rest.
+    pub fn erase_output(&self, age: Duration) -> io::Result<()> {
+        let running = self.list();
+        for log in files_in(&self.logs) {
+            if running.iter().any(|job| log.ends_with(&job.id)) {
+                if age.is_zero() {
+                    File::options().write(true).truncate(true).open(&log)?;
+                }
+            } else if age.is_zero() || is_older(&log, age) {
+                remove_if_there(&log)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Opens a job's log for appending. Logs and exit statuses older than a week are removed first.
     pub fn new_log(&self, id: &str) -> io::Result<File> {
         for file in files_in(&self.logs).chain(files_in(&self.endings)) {
-            if has_expired(&file) {
-                std::fs::remove_file(file)?;
+            if is_older(&file, LOG_TTL) {
+                remove_if_there(&file)?;
             }
         }
         std::fs::create_dir_all(&self.logs)?;
@@ -226,11 +241,19 @@ fn read_live_job(path: &Path) -> Option<Job> {
     Some(job)
 }
 
-fn has_expired(file: &Path) -> bool {
+/// Another process may have removed the file first.
+fn remove_if_there(file: &Path) -> io::Result<()> {
+    match std::fs::remove_file(file) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
+
+fn is_older(file: &Path, max_age: Duration) -> bool {
     let Ok(modified) = file.metadata().and_then(|metadata| metadata.modified()) else {
         return false;
     };
-    modified.elapsed().is_ok_and(|age| age > LOG_TTL)
+    modified.elapsed().is_ok_and(|age| age > max_age)
 }
 
 fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {

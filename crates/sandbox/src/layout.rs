@@ -25,6 +25,14 @@ pub struct Layout {
     pub hidden: Vec<PathBuf>,
     /// These paths are readable, though they lie beneath a hidden one.
     pub revealed: Vec<PathBuf>,
+    /// These paths cannot be read either, but their names show. Landlock keeps them back, which costs no mount.
+    pub private: Vec<PathBuf>,
+    /// These paths are readable, though they lie beneath a private one.
+    pub readable: Vec<PathBuf>,
+    /// Reading these fails loudly, so that git does not take them for deleted.
+    pub forbidden: Vec<PathBuf>,
+    /// Each pair is a file, and the copy that is mounted in its place.
+    pub substitutes: Vec<(PathBuf, PathBuf)>,
     /// This folder replaces `/tmp` when Landlock cannot open `/tmp` without opening something frozen in it.
     pub spare_scratch: Option<PathBuf>,
     pub overlays: Vec<Overlay>,
@@ -225,7 +233,7 @@ pub(crate) fn longest_prefix(path: &Path, folders: &[PathBuf]) -> Option<usize> 
 }
 
 /// A secret is revealed by its own path. For an understood command, a folder above it reveals it too.
-fn is_revealed(secret: &Path, rights: &Rights) -> bool {
+pub(crate) fn is_revealed(secret: &Path, rights: &Rights) -> bool {
     if rights.reveal.iter().any(|path| path == secret) {
         return true;
     }

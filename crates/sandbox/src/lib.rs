@@ -7,6 +7,7 @@
 mod affinity;
 mod browser;
 mod bubblewrap;
+mod concealment;
 mod connection;
 mod daemon;
 mod detaching;
@@ -17,14 +18,17 @@ mod journal;
 mod layout;
 mod overlays;
 mod proxy;
+mod pushes;
 mod relay;
 mod requests;
+mod scanning;
 mod signals;
 mod spec;
 mod supervise;
 mod supervisor;
 #[expect(unsafe_code, reason = "process set-up and seccomp calls that have no safe wrapper")]
 mod sys;
+mod terminal;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -33,6 +37,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use aforge_core::Tier;
 
 pub use crate::browser::show_in_browser;
+pub use crate::concealment::{Concealment, Substitute};
 pub use crate::connection::{Connection, SecretEnv};
 pub use crate::daemon::{JobDaemon, Side};
 pub use crate::detaching::Detached;
@@ -41,8 +46,9 @@ pub use crate::jobs::{Job, JobEntry, Jobs, Listed};
 pub use crate::journal::{Journal, JournalScope, LogEntry, NoJournal, Write, WriteAnswer, WriteKind, can_journal};
 pub use crate::layout::{Layout, spare_scratch};
 pub use crate::overlays::{Layers, Overlay};
-pub use crate::proxy::{EgressAuthorizer, EgressRequest, Proxy, TemporaryHosts, permitted_addresses};
-pub use crate::relay::Streams;
+pub use crate::proxy::{EgressAuthorizer, EgressRequest, Outbound, Proxy, TemporaryHosts, permitted_addresses};
+pub use crate::pushes::{PushAuthorizer, PushCheck};
+pub use crate::relay::{Masking, Streams};
 pub use crate::signals::Signals;
 pub use crate::spec::{SandboxSpec, SpecInput, receive, send};
 pub use crate::supervise::{CapturedOutput, StartInput, Supervised};

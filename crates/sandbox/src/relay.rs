@@ -1,20 +1,28 @@
-//! Passes a command's output on, and takes its digest on the way. A terminal is handed over untouched.
+//! Passes a command's output on with its secrets masked, and takes the digest of that on the way.
 
-use std::io::{self, IsTerminal, PipeReader, Read};
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use aforge_core::Output;
+use aforge_core::{Output, Secrets, StreamMasker};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
+
+use crate::terminal::Terminal;
 
 /// This much of the end of a stream is kept, to find what the sandbox refused.
 const TAIL_BYTES: usize = 4096;
 const CAPTURED_BYTES: usize = 256 * 1024;
-/// This many reads empty the largest pipe, and are few enough that a job which never stops writing cannot hold the
+const SMALL_BUFFER: usize = 64 * 1024;
+/// A command that fills its pipe is given one of this size, so that it is woken less often.
+const LARGE_PIPE: usize = 1024 * 1024;
+const LARGE_BUFFER: usize = 256 * 1024;
+/// This much empties the largest pipe, and is little enough that a job which never stops writing cannot hold the
 /// caller up.
-const MAX_READS_AFTER_END: usize = 17;
+const MAX_BYTES_AFTER_END: usize = LARGE_PIPE + SMALL_BUFFER;
+/// Bytes that could begin a secret are passed on after this much silence.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 /// Says how a command's standard input, output and error are connected.
@@ -45,9 +53,25 @@ impl Streams {
     }
 }
 
+/// Says what is masked in a command's output.
+pub struct Masking {
+    pub secrets: Secrets,
+    /// Without this, a terminal is handed to the command untouched, and shows the real values.
+    pub covers_terminal: bool,
+}
+
+impl Masking {
+    /// Returns whether the command gets a terminal of its own, because it would otherwise print to the caller's.
+    pub fn needs_terminal(&self, streams: Streams) -> bool {
+        let keeps_terminal = matches!(streams, Streams::Inherited | Streams::Interactive);
+        self.covers_terminal && keeps_terminal && (io::stdout().is_terminal() || io::stderr().is_terminal())
+    }
+}
+
 /// Copies one of a command's output pipes to its destination.
 pub(crate) struct Relay {
-    source: PipeReader,
+    source: File,
+    masker: StreamMasker,
     /// With no destination, the output is only hashed and its end kept.
     pub destination: Option<OwnedFd>,
     kept_bytes: usize,
@@ -58,6 +82,7 @@ pub(crate) struct Relay {
 pub(crate) struct Relays {
     pub stdout: Option<Relay>,
     pub stderr: Option<Relay>,
+    pub terminal: Option<Terminal>,
 }
 
 /// Holds the size, the digest and the last bytes of what a relay copied.
@@ -106,7 +131,7 @@ impl Meter {
 }
 
 /// Connects the standard streams of `command`. Streams with one destination share a pipe, which keeps their order.
-pub(crate) fn attach(command: &mut Command, streams: Streams) -> io::Result<Relays> {
+pub(crate) fn attach(command: &mut Command, streams: Streams, masking: &Masking) -> io::Result<Relays> {
     let stdout = io::stdout();
     let stderr = io::stderr();
     let shares_pipe = match streams {
@@ -127,12 +152,18 @@ pub(crate) fn attach(command: &mut Command, streams: Streams) -> io::Result<Rela
             command.stderr(sink.try_clone()?);
         }
         command.stdout(sink);
-        relays.stdout = Some(Relay::new(source, stdout.as_fd(), streams)?);
+        relays.stdout = Some(Relay::new(OwnedFd::from(source).into(), stdout.as_fd(), streams, masking)?);
     }
     if !shares_pipe && (withholds_terminal || !stderr.is_terminal()) {
         let (source, sink) = io::pipe()?;
         command.stderr(sink);
-        relays.stderr = Some(Relay::new(source, stderr.as_fd(), streams)?);
+        relays.stderr = Some(Relay::new(OwnedFd::from(source).into(), stderr.as_fd(), streams, masking)?);
+    }
+    if masking.needs_terminal(streams) {
+        let terminal = Terminal::attach(command)?;
+        let slot = if stdout.is_terminal() { &mut relays.stdout } else { &mut relays.stderr };
+        *slot = Some(Relay::new(terminal.output()?, terminal.outer.as_fd(), streams, masking)?);
+        relays.terminal = Some(terminal);
     }
     Ok(relays)
 }
@@ -144,10 +175,10 @@ fn file_identity(stream: BorrowedFd<'_>) -> Result<(u64, u64), Errno> {
 }
 
 impl Relay {
-    fn new(source: PipeReader, callers_stream: BorrowedFd<'_>, streams: Streams) -> io::Result<Self> {
+    fn new(source: File, callers_stream: BorrowedFd<'_>, streams: Streams, masking: &Masking) -> io::Result<Self> {
         let kept_bytes = if streams == Streams::Captured { CAPTURED_BYTES } else { TAIL_BYTES };
         let destination = if streams.is_quiet() { None } else { Some(callers_stream.try_clone_to_owned()?) };
-        Ok(Self { source, destination, kept_bytes })
+        Ok(Self { source, masker: StreamMasker::new(masking.secrets.clone()), destination, kept_bytes })
     }
 
     /// Copies the stream until the command has ended, and hands the relay back, since a job may write more.
@@ -155,58 +186,87 @@ impl Relay {
     /// If the reader has gone or the output limit is reached, the copy ends early and the relay is dropped. The command
     /// then gets SIGPIPE, as in any pipeline.
     pub(crate) fn copy(mut self, meter: &Meter) -> (Relayed, Option<Self>) {
-        let mut reads_after_end = 0;
-        let mut is_broken = false;
-        let mut buffer = vec![0; 64 * 1024];
-        let mut hasher = blake3::Hasher::new();
-        let mut tail = Vec::new();
-        while reads_after_end < MAX_READS_AFTER_END && self.has_more(meter) {
-            let Ok(length @ 1..) = self.source.read(&mut buffer) else {
-                break;
-            };
-            let bytes = buffer.get(..meter.count(length)).unwrap_or_default();
-            hasher.update(bytes);
-            tail.extend(bytes.rchunks(self.kept_bytes).next().unwrap_or_default());
-            tail.drain(..tail.len().saturating_sub(self.kept_bytes));
-            if meter.command_ended.load(Ordering::Relaxed) {
-                reads_after_end += 1;
-            }
-            if let Some(destination) = &self.destination
-                && write_all(destination, bytes).is_err()
-            {
-                is_broken = true;
-                break;
-            }
-            if meter.is_over() {
-                break;
-            }
+        let mut passed = Passed { hasher: blake3::Hasher::new(), tail: Vec::new() };
+        let mut result = self.copy_into(&mut passed, meter);
+        if result.is_ok() {
+            let waiting = self.masker.flush();
+            result = self.pass_on(&waiting, &mut passed);
         }
-        let output = Output { bytes: hasher.count(), digest: hasher.finalize().into() };
-        let relayed = Relayed { output, tail };
-        if is_broken || meter.is_over() {
+        let output = Output { bytes: passed.hasher.count(), digest: passed.hasher.finalize().into() };
+        let relayed = Relayed { output, tail: passed.tail };
+        if result.is_err() || meter.is_over() {
             return (relayed, None);
         }
         (relayed, Some(self))
     }
 
-    /// Waits until the pipe can be read, or the command has ended. The end of the pipe is not waited for, because a
-    /// process that could not be stopped may hold it open for ever.
-    fn has_more(&self, meter: &Meter) -> bool {
-        loop {
-            let has_ended = meter.command_ended.load(Ordering::Relaxed);
-            // The pipe is polled second, so that whatever was written before the last writer went is seen too.
-            let mut watched = [PollFd::new(&meter.no_writers, PollFlags::IN), PollFd::new(&self.source, PollFlags::IN)];
-            let _ = rustix::event::poll(&mut watched, Some(&TICK));
-            let has_no_writers = !watched[0].revents().is_empty();
-            let is_readable = !watched[1].revents().is_empty();
-            if is_readable {
-                return true;
+    fn copy_into(&mut self, passed: &mut Passed, meter: &Meter) -> Result<(), Errno> {
+        let mut bytes_after_end = 0;
+        let mut buffer = vec![0; SMALL_BUFFER];
+        let mut masked = Vec::new();
+        while bytes_after_end < MAX_BYTES_AFTER_END && !meter.is_over() {
+            match self.wait(meter) {
+                Source::Readable => {}
+                Source::Ended => break,
+                Source::Silent => {
+                    if self.masker.is_waiting() {
+                        let waiting = self.masker.flush();
+                        self.pass_on(&waiting, passed)?;
+                    }
+                    continue;
+                }
             }
-            if has_ended || has_no_writers {
-                return false;
+            let Ok(length @ 1..) = self.source.read(&mut buffer) else {
+                break;
+            };
+            if meter.command_ended.load(Ordering::Relaxed) {
+                bytes_after_end += length.max(TAIL_BYTES);
+            }
+            let bytes = self.masker.feed(buffer.get(..meter.count(length)).unwrap_or_default(), &mut masked);
+            self.pass_on(bytes, passed)?;
+            if length == SMALL_BUFFER && buffer.len() == SMALL_BUFFER {
+                // With a small pipe the copy is only slower.
+                let _ = rustix::pipe::fcntl_setpipe_size(&self.source, LARGE_PIPE);
+                buffer.resize(LARGE_BUFFER, 0);
             }
         }
+        Ok(())
     }
+
+    fn pass_on(&self, bytes: &[u8], passed: &mut Passed) -> Result<(), Errno> {
+        let written = self.destination.as_ref().map_or(Ok(()), |destination| write_all(destination, bytes));
+        passed.hasher.update(bytes);
+        passed.tail.extend(bytes.rchunks(self.kept_bytes).next().unwrap_or_default());
+        passed.tail.drain(..passed.tail.len().saturating_sub(self.kept_bytes));
+        written
+    }
+
+    /// Waits for one tick at most. The end of the pipe is not waited for, because a process that could not be stopped
+    /// may hold it open for ever.
+    fn wait(&self, meter: &Meter) -> Source {
+        let has_ended = meter.command_ended.load(Ordering::Relaxed);
+        // The pipe is polled second, so that whatever was written before the last writer went is seen too.
+        let mut watched = [PollFd::new(&meter.no_writers, PollFlags::IN), PollFd::new(&self.source, PollFlags::IN)];
+        let _ = rustix::event::poll(&mut watched, Some(&TICK));
+        let has_no_writers = !watched[0].revents().is_empty();
+        if !watched[1].revents().is_empty() {
+            return Source::Readable;
+        }
+        if has_ended || has_no_writers { Source::Ended } else { Source::Silent }
+    }
+}
+
+/// The digest and the last bytes of what has been passed on so far.
+struct Passed {
+    hasher: blake3::Hasher,
+    tail: Vec<u8>,
+}
+
+/// What a wait for output came to.
+enum Source {
+    Readable,
+    Silent,
+    Ended,
 }
 
 /// Writes all of `bytes`, and waits for room if the caller has made its end non-blocking.

@@ -65,6 +65,10 @@ pub struct Reach {
     /// When this is set, any other machine may be reached without the proxy.
     pub remote: bool,
     pub proxy_port: Option<u16>,
+    /// Git shows aforge here what it is about to push.
+    pub push_check_port: Option<u16>,
+    /// A connection to one of these ports on this machine goes to the proxy, which logs in to the registry there.
+    pub proxied_ports: Vec<u16>,
     /// These ports on this machine are open to the command. `None` stands for every port.
     pub local_ports: Vec<Option<u16>>,
     /// The grant names these addresses as numbers, which is the only way to open a link-local one.
@@ -165,6 +169,8 @@ impl Reach {
         Self {
             remote: !network.direct.is_empty(),
             proxy_port: proxy.map(|proxy| proxy.port),
+            push_check_port: None,
+            proxied_ports: proxy.map(Proxy::local_registry_ports).unwrap_or_default(),
             addresses: network.direct.iter().filter_map(|host| split_port(host).0.parse().ok()).collect(),
             sockets,
             local_ports,

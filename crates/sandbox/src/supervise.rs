@@ -21,7 +21,8 @@ use crate::relay::{self, Meter, Relay, Relayed, Relays};
 use crate::requests::Responder;
 use crate::spec::{Report, SupervisorCommand, receive, send};
 use crate::{
-    Connection, Halt, Journal, SUPERVISOR_ARGUMENT, SandboxError, SandboxSpec, Signals, Streams, bubblewrap, sys,
+    Connection, Halt, Journal, Masking, PushCheck, SUPERVISOR_ARGUMENT, SandboxError, SandboxSpec, Signals, Streams,
+    bubblewrap, sys,
 };
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -34,6 +35,9 @@ pub struct StartInput<'a> {
     pub connection: Option<&'a Connection>,
     /// The proxy stops when the [`Supervised`] is dropped.
     pub proxy: Option<Proxy>,
+    /// The check stops when the [`Supervised`] is dropped.
+    pub push_check: Option<PushCheck>,
+    pub masking: Masking,
     /// The granted network access decides the connections that the supervisor asks about.
     pub network: Network,
     pub entry: JobEntry,
@@ -48,6 +52,7 @@ pub struct Supervised {
     requests: UnixStream,
     relays: Relays,
     proxy: Option<Proxy>,
+    push_check: Option<PushCheck>,
     network: Network,
     /// Other runs and the job commands find this run through its entry in the list of jobs.
     pub entry: JobEntry,
@@ -63,7 +68,7 @@ pub struct CapturedOutput {
     pub stderr: String,
     /// This is the end of the command's standard output. It is empty if the output went to a terminal.
     pub stdout: String,
-    /// The proxy refused these hosts. Each is paired with the reason.
+    /// These hosts, and these remotes of a push, were refused. Each is paired with the reason.
     pub refused_hosts: Vec<(String, String)>,
     _reaper: Option<ReapOnDrop>,
 }
@@ -90,7 +95,7 @@ impl Supervised {
     ///
     /// `before_command` is called while the sandbox starts up. The command runs only if that call succeeds.
     pub fn start(input: StartInput<'_>, before_command: impl FnOnce() -> io::Result<()>) -> io::Result<Self> {
-        let StartInput { spec, streams, connection, proxy, network, mut entry, log } = input;
+        let StartInput { spec, streams, connection, proxy, push_check, masking, network, mut entry, log } = input;
         let (control, supervisors_control) = UnixStream::pair()?;
         let (requests, supervisors_requests) = UnixStream::pair()?;
         // The binary is run by descriptor, because its own path may be hidden, or replaced by an upgrade.
@@ -103,8 +108,9 @@ impl Supervised {
         let numbers: Vec<String> = inherited.iter().map(|descriptor| descriptor.as_raw_fd().to_string()).collect();
         command.arg(SUPERVISOR_ARGUMENT).arg(numbers.join(",")).env_clear();
         inherited.push(binary.into());
-        sys::pass_descriptors(&mut command, inherited, !spec.has_terminal);
-        let mut relays = relay::attach(&mut command, streams)?;
+        let shares_terminal = spec.has_terminal && !masking.needs_terminal(streams);
+        sys::pass_descriptors(&mut command, inherited, !shares_terminal);
+        let mut relays = relay::attach(&mut command, streams, &masking)?;
         if let Some(connection) = connection {
             command.stdin(connection.input.try_clone()?);
             command.stdout(connection.output.try_clone()?);
@@ -129,10 +135,11 @@ impl Supervised {
             requests,
             relays,
             proxy,
+            push_check,
             network,
             entry,
             streams,
-            has_terminal: spec.has_terminal,
+            has_terminal: shares_terminal,
             output_mib: spec.limits.output_mib,
         })
     }
@@ -179,6 +186,7 @@ impl Supervised {
             refused_connections.push(host.clone());
         }
         captured.refused_hosts = proxied.refused;
+        captured.refused_hosts.extend(self.push_check.iter().flat_map(PushCheck::take_refusals));
         let ending = if meter.is_over() { Ending::OutputLimit } else { report.ending };
         let outcome = Outcome {
             milliseconds: started.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
@@ -216,6 +224,9 @@ impl Supervised {
         std::thread::scope(|scope| {
             let stdout_thread = relays.stdout.map(|relay| scope.spawn(|| relay.copy(meter)));
             let stderr_thread = relays.stderr.map(|relay| scope.spawn(|| relay.copy(meter)));
+            if let Some(terminal) = &relays.terminal {
+                scope.spawn(|| terminal.pass_input(&meter.command_ended));
+            }
             let report = self.await_report(signals, halt, meter, journal);
             let supervisor_stays = report.as_ref().is_ok_and(|report| report.stays);
             if !supervisor_stays {

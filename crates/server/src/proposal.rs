@@ -158,8 +158,10 @@ impl Labels {
         } else if !offered.citations.is_empty() {
             caller.needs_to_look()?;
         }
-        let holds =
-            |cited: &Citation| files::open_text(context, &cited.path).is_some_and(|text| text.contains(&cited.quote));
+        let actor = caller.principal().actor;
+        let holds = |cited: &Citation| {
+            files::shown_text(context, &actor, &cited.path).is_some_and(|text| text.contains(&cited.quote))
+        };
         request.citations = offered.citations.iter().map(|cited| (cited.path.clone(), holds(cited))).collect();
         let is_among = |label: &Option<String>, words: &[&str]| {
             label.as_ref().is_some_and(|label| words.iter().any(|word| label.to_lowercase().contains(word)))

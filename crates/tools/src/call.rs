@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aforge_agent::{Memory, MemoryOwner};
-use aforge_core::{Ending, Operation, SessionState};
+use aforge_core::{Ending, Operation, Secrets, SessionState};
 use aforge_engine::{ApprovalRef, LiveJob, ProjectContext, Reply, Request, RunOptions, Shown, WorkResult};
 use aforge_sandbox::{Connection, Streams};
 use serde_json::Value;
@@ -159,11 +159,12 @@ impl Call {
         Ok(reply)
     }
 
-    /// Does `work` in this process if the gate allows the request, and records how it came out.
+    /// Does `work` in this process if the gate allows the request, and records how it came out. Its result is
+    /// masked. Work that cuts text short must mask it first, and is given the secrets for that.
     pub(crate) fn carry_out(
         &self,
         request: Request,
-        work: impl FnOnce(&Self) -> Result<Worked, ToolError>,
+        work: impl FnOnce(&Self, &Secrets) -> Result<Worked, ToolError>,
     ) -> Result<ToolReply, ToolError> {
         let engine = &self.tools.engine;
         let mut vault = engine.vault_for(&self.context)?;
@@ -172,13 +173,15 @@ impl Call {
             Err(refusal) => return Ok(refusal.into()),
         };
         let running = authorized.begin(&mut vault, &self.context)?;
-        let Worked { fields, shown } = match work(self) {
+        let secrets = running.secrets(&self.context);
+        let Worked { mut fields, shown } = match work(self, &secrets) {
             Ok(worked) => worked,
             Err(error) => {
                 running.finish(&mut vault, &self.context, WorkResult::silent(Ending::Exited(FAILURE_STATUS)))?;
                 return Err(error);
             }
         };
+        secrets.mask_json(&mut fields);
         let result = WorkResult { shown, ..WorkResult::silent(Ending::Exited(0)) };
         let completed = running.finish(&mut vault, &self.context, result)?;
         if let Ending::Failed(cause) = &completed.report.outcome.ending {

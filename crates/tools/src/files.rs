@@ -7,8 +7,8 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Digest, Finding, Operation, RuleId, ToolStep, Verdict};
-use aforge_engine::ProjectContext;
+use aforge_core::{Actor, Digest, Finding, Operation, Restored, RuleId, Secrets, ToolStep, Verdict, has_mask};
+use aforge_engine::{ProjectContext, lost_value};
 use aforge_inspect::real_path;
 use rustix::fs::{CWD, Mode, OFlags, mkdirat, openat};
 use schemars::JsonSchema;
@@ -112,33 +112,43 @@ pub(crate) fn governed(
     call: &Call,
     FileStep { tool, step, path }: FileStep<'_>,
     arguments: &impl Serialize,
-    work: impl FnOnce(&Call, &Path) -> Result<Worked, ToolError>,
+    work: impl FnOnce(&Call, &Path, &Secrets) -> Result<Worked, ToolError>,
 ) -> Result<ToolReply, ToolError> {
     call.caller.needs_to_look()?;
     let real = resolved(&call.context, path)?;
     let request = call.request(operation(tool, step, &real, arguments)?).objecting(objection_to(&call.context, &real));
-    call.carry_out(request, |call| work(call, &real))
+    call.carry_out(request, |call, secrets| work(call, &real, secrets))
 }
 
 pub(crate) fn read(call: &mut Call, arguments: ReadArguments) -> Result<ToolReply, ToolError> {
-    governed(call, FileStep { tool: "read", step: ToolStep::Read, path: &arguments.path }, &arguments, |_, real| {
-        let text = text_at(real).map_err(cannot("read", real))?;
-        let skipped = arguments.offset.unwrap_or(1).saturating_sub(1) as usize;
-        let wanted: String =
-            text.split_inclusive('\n').skip(skipped).take(arguments.limit.unwrap_or(u32::MAX) as usize).collect();
-        let content = wanted.get(..wanted.floor_char_boundary(MAX_READ_LEN)).unwrap_or_default();
-        let result =
-            json!({"content": content, "total_lines": text.lines().count(), "truncated": content.len() < wanted.len()});
-        Ok(Worked::showing(result, &arguments.path, content.to_owned()))
-    })
+    governed(
+        call,
+        FileStep { tool: "read", step: ToolStep::Read, path: &arguments.path },
+        &arguments,
+        |_, real, secrets| {
+            let text = secrets.mask(&text_at(real).map_err(cannot("read", real))?);
+            let skipped = arguments.offset.unwrap_or(1).saturating_sub(1) as usize;
+            let wanted: String =
+                text.split_inclusive('\n').skip(skipped).take(arguments.limit.unwrap_or(u32::MAX) as usize).collect();
+            let content = wanted.get(..wanted.floor_char_boundary(MAX_READ_LEN)).unwrap_or_default();
+            let result = json!({"content": content, "total_lines": text.lines().count(), "truncated": content.len() < wanted.len()});
+            Ok(Worked::showing(result, &arguments.path, content.to_owned()))
+        },
+    )
 }
 
 /// Creates or replaces a file in the project.
 pub fn write(call: &mut Call, arguments: WriteArguments) -> Result<ToolReply, ToolError> {
     call.caller.needs_to_act()?;
-    governed(call, FileStep { tool: "write", step: ToolStep::Write, path: &arguments.path }, &arguments, |_, real| {
-        replace(real, &arguments.content).map(|()| Worked::facts(json!({"bytes": arguments.content.len()})))
-    })
+    governed(
+        call,
+        FileStep { tool: "write", step: ToolStep::Write, path: &arguments.path },
+        &arguments,
+        |_, real, secrets| {
+            replace(real, &arguments.content, secrets)
+                .map(|()| Worked::facts(json!({"bytes": arguments.content.len()})))
+        },
+    )
 }
 
 pub(crate) fn edit(call: &mut Call, arguments: EditArguments) -> Result<ToolReply, ToolError> {
@@ -146,28 +156,46 @@ pub(crate) fn edit(call: &mut Call, arguments: EditArguments) -> Result<ToolRepl
     if arguments.old_string.is_empty() {
         return Err(ToolError::missing("old_string"));
     }
-    governed(call, FileStep { tool: "edit", step: ToolStep::Edit, path: &arguments.path }, &arguments, |_, real| {
-        let text = text_at(real).map_err(cannot("read", real))?;
-        let as_in_file = |part: &str| match text.contains("\r\n") && !text.contains(&arguments.old_string) {
-            true => part.replace("\r\n", "\n").replace('\n', "\r\n"),
-            false => part.to_owned(),
-        };
-        let (old, new) = (as_in_file(&arguments.old_string), as_in_file(&arguments.new_string));
-        match text.matches(&old).count() {
-            0 => Err(ToolError::Invalid("old_string is not in the file; read it again".to_owned())),
-            count @ 2.. if !arguments.replace_all => {
-                Err(ToolError::Invalid(format!("old_string occurs {count} times; give more of it, or set replace_all")))
+    governed(
+        call,
+        FileStep { tool: "edit", step: ToolStep::Edit, path: &arguments.path },
+        &arguments,
+        |_, real, secrets| {
+            let mut text = text_at(real).map_err(cannot("read", real))?;
+            if has_mask(arguments.old_string.as_bytes()) {
+                text = secrets.mask(&text);
             }
-            count if count.saturating_mul(new.len()) as u64 > MAX_FILE_BYTES => {
-                Err(ToolError::Invalid("the file would be over the limit of 16 MiB".to_owned()))
+            let as_in_file = |part: &str| match text.contains("\r\n") && !text.contains(&arguments.old_string) {
+                true => part.replace("\r\n", "\n").replace('\n', "\r\n"),
+                false => part.to_owned(),
+            };
+            let (old, new) = (as_in_file(&arguments.old_string), as_in_file(&arguments.new_string));
+            match text.matches(&old).count() {
+                0 => Err(ToolError::Invalid("old_string is not in the file; read it again".to_owned())),
+                count @ 2.. if !arguments.replace_all => Err(ToolError::Invalid(format!(
+                    "old_string occurs {count} times; give more of it, or set replace_all"
+                ))),
+                count if count.saturating_mul(new.len()) as u64 > MAX_FILE_BYTES => {
+                    Err(ToolError::Invalid("the file would be over the limit of 16 MiB".to_owned()))
+                }
+                count => replace(real, &text.replace(&old, &new), secrets)
+                    .map(|()| Worked::facts(json!({"replacements": count}))),
             }
-            count => replace(real, &text.replace(&old, &new)).map(|()| Worked::facts(json!({"replacements": count}))),
-        }
-    })
+        },
+    )
+}
+
+/// Returns the text of a project's file as `actor` may be shown it, or `None` if it is secret or forbidden.
+pub fn shown_text(context: &ProjectContext, actor: &Actor, path: impl AsRef<Path>) -> Option<String> {
+    let real = real_path(&context.cwd.join(path));
+    if context.forbids_reading(actor, &real) {
+        return None;
+    }
+    Some(context.secrets().mask(&open_text(context, real)?))
 }
 
 /// The text of a project's file that is no secret.
-pub fn open_text(context: &ProjectContext, path: impl AsRef<Path>) -> Option<String> {
+pub(crate) fn open_text(context: &ProjectContext, path: impl AsRef<Path>) -> Option<String> {
     let real = real_path(&context.cwd.join(path));
     (context.includes(&real) && !context.hides(&real) && !context.is_secret(&real)).then(|| text_at(&real).ok())?
 }
@@ -184,7 +212,16 @@ fn text_at(real: &Path) -> io::Result<String> {
     io::read_to_string(file.take(MAX_FILE_BYTES))
 }
 
-fn replace(real: &Path, content: &str) -> Result<(), ToolError> {
+/// A mask in `content` gets back the value that it stood for in the file.
+fn replace(real: &Path, content: &str, secrets: &Secrets) -> Result<(), ToolError> {
+    let old = if has_mask(content.as_bytes()) { text_at(real).unwrap_or_default() } else { String::new() };
+    let content = match secrets.restore(&old, content) {
+        Restored::Unchanged => content.to_owned(),
+        Restored::Text(text) => text,
+        Restored::Lost(name) => {
+            return Err(ToolError::Invalid(lost_value(&real.to_string_lossy(), &name, "is left as it was")));
+        }
+    };
     let written = open(real, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)
         .and_then(|mut file| file.write_all(content.as_bytes()));
     written.map_err(cannot("write", real))

@@ -1,4 +1,5 @@
-//! The `glob` and `search` tools. They follow no symlink, and leave out what git ignores and what is secret.
+//! The `glob` and `search` tools. They follow no symlink, and leave out what git ignores, what is secret and what a rule
+//! forbids reading.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::call::Worked;
-use crate::files::{FileStep, governed, open_text};
+use crate::files::{FileStep, governed, shown_text};
 use crate::walk::unignored_files;
 use crate::{Call, ToolError, ToolReply};
 
@@ -44,7 +45,7 @@ pub(crate) fn glob(call: &mut Call, arguments: GlobArguments) -> Result<ToolRepl
         call,
         FileStep { tool: "glob", step: ToolStep::List, path: arguments.path.as_deref().unwrap_or(".") },
         &arguments,
-        |call, real| {
+        |call, real, _| {
             let mut paths =
                 files_under(&call.context, real, &arguments.pattern)?.map(|path| path.to_string_lossy().into_owned());
             let found: Vec<String> = paths.by_ref().take(MAX_FOUND).collect();
@@ -62,11 +63,13 @@ pub(crate) fn search(call: &mut Call, arguments: SearchArguments) -> Result<Tool
         call,
         FileStep { tool: "search", step: ToolStep::List, path: arguments.path.as_deref().unwrap_or(".") },
         &arguments,
-        |call, real| {
+        |call, real, _| {
             let (max, mut found, mut shown) =
                 (arguments.limit.unwrap_or(DEFAULT_MATCHES).min(MAX_FOUND), Vec::new(), String::new());
+            let actor = call.caller.principal().actor;
             for path in files_under(&call.context, real, &names)? {
-                let text = open_text(&call.context, &path).filter(|text| !text.contains('\0')).unwrap_or_default();
+                let text =
+                    shown_text(&call.context, &actor, &path).filter(|text| !text.contains('\0')).unwrap_or_default();
                 for (number, line) in (1u64..).zip(text.lines()).filter(|(_, line)| pattern.is_match(line)) {
                     if found.len() == max {
                         return Ok(Worked::showing(

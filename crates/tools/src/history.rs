@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aforge_core::{Digest, Ending, Operation, ToolStep};
+use aforge_core::{Digest, Ending, Operation, Secrets, ToolStep};
 use aforge_engine::{EngineError, PastRun, Reply, Whose};
 use aforge_snapshot::{Change, Selection};
 use aforge_vault::{Ticket, TicketStatus};
@@ -72,8 +72,8 @@ pub(crate) fn diff(call: &mut Call, arguments: RunArguments) -> Result<ToolReply
         steps.push(ToolStep::Read(change.path.to_string_lossy().into_owned()));
     }
     let input = Digest::of_bytes(past.record.id.as_bytes());
-    call.carry_out(call.request(Operation::Tool { name: "diff".to_owned(), steps, input }), |_| {
-        unified_diff(&past, &changes)
+    call.carry_out(call.request(Operation::Tool { name: "diff".to_owned(), steps, input }), |_, _| {
+        unified_diff(&past, &changes, &past.secrets_in(&all)?)
     })
 }
 
@@ -81,7 +81,7 @@ fn shows_contents(past: &PastRun, change: &Change) -> bool {
     !change.is_only_folder() && !past.context.is_secret(&change.path) && !past.context.hides(&change.path)
 }
 
-fn unified_diff(past: &PastRun, changes: &[&Change]) -> Result<Worked, ToolError> {
+fn unified_diff(past: &PastRun, changes: &[&Change], secrets: &Secrets) -> Result<Worked, ToolError> {
     let mut paths = Vec::new();
     let mut diff = String::new();
     let mut is_cut = changes.len() > MAX_PATHS;
@@ -96,7 +96,7 @@ fn unified_diff(past: &PastRun, changes: &[&Change]) -> Result<Worked, ToolError
             && let Some(hunks) = past.store.hunks(change, MAX_DIFF_LEN as u64)?
             && !hunks.is_empty()
         {
-            diff += &format!("--- a/{path}\n+++ b/{path}\n{hunks}");
+            diff += &format!("--- a/{path}\n+++ b/{path}\n{}", secrets.mask(&hunks));
         }
     }
     let fields = json!({"run_id": past.record.id, "paths": paths, "diff": diff, "truncated": is_cut});

@@ -131,7 +131,7 @@ pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Tool
     // The ledger cannot forget, so it gets the mode, and neither the memory's text nor an id that the caller chose.
     let operation =
         Operation::Tool { name: Tool::MEMORY.name.to_owned(), steps: vec![ToolStep::Memory(mode.to_string())], input };
-    call.carry_out(call.request(operation), |_| {
+    call.carry_out(call.request(operation), |_, _| {
         let fields = match change {
             MemoryChange::Forget => json!({"result": {"memory_id": id()?, "existed": memory.forget(&owner, &id()?)?}}),
             MemoryChange::Amend(amendment) => stored(&memory.amend(&owner, &id()?, amendment)?, true),

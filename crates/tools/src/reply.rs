@@ -1,7 +1,7 @@
 //! What a tool gives back. A transport turns this into JSON, and an agent or a plan reads it as it is.
 
 use aforge_agent::{ToolOutput, ToolResult};
-use aforge_core::{Decision, FileChanges, Ruling, Verdict};
+use aforge_core::{Decision, EffectKind, FileChanges, Ruling, Verdict};
 use aforge_engine::{Completed, Refusal};
 use serde_json::{Map, Value, json};
 
@@ -42,6 +42,8 @@ pub struct JudgedRun {
     /// The verdict under which it ran. An approval turns a hold into SEAL.
     pub verdict: Verdict,
     pub changes: FileChanges,
+    /// Whether it reads a secret, which a person or their policy has allowed.
+    pub reads_secret: bool,
 }
 
 /// What a command or a script printed, and how it ended.
@@ -56,7 +58,8 @@ pub struct CommandOutput {
 impl JudgedRun {
     pub(crate) fn new(id: &str, ruling: &Ruling, changes: FileChanges) -> Self {
         let verdict = if ruling.decision == Decision::Allow { ruling.verdict } else { Verdict::Seal };
-        Self { id: id.to_owned(), verdict, changes }
+        let reads_secret = ruling.effects.iter().any(|effect| effect.kind == EffectKind::ReadSecret);
+        Self { id: id.to_owned(), verdict, changes, reads_secret }
     }
 }
 
@@ -137,6 +140,7 @@ impl From<ToolReply> for ToolResult {
             transcript: answer.command.as_ref().map(CommandOutput::transcript),
             is_error: answer.is_error,
             changing_run: answer.run.as_ref().filter(|_| answer.has_changes()).map(|run| run.id.clone()),
+            is_approved_secret: answer.run.as_ref().is_some_and(|run| run.reads_secret),
             is_flagged: !answer.injection_signs.is_empty(),
         })
     }

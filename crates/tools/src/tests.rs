@@ -20,7 +20,7 @@ fn a_panic_in_a_tool_ends_one_call_and_leaves_an_outcome() {
         let panicking = tools.blocking(caller.clone(), |call| {
             let operation =
                 Operation::Tool { name: "read".to_owned(), steps: Vec::new(), input: Digest::of_bytes(&[]) };
-            call.carry_out(call.request(operation), |_| -> Result<Worked, ToolError> { panic!("a fault in a tool") })
+            call.carry_out(call.request(operation), |_, _| -> Result<Worked, ToolError> { panic!("a fault in a tool") })
         });
         assert!(matches!(panicking.await, Err(ToolError::Internal(_))));
         tools.call(caller, "read", json!({"path": "note.txt"})).await

@@ -5,7 +5,7 @@
 
 mod answers;
 
-use aforge_core::{Claims, Digest, Preview, RecordedRequest, Rights};
+use aforge_core::{Claims, Digest, Effect, EffectKind, Preview, RecordedRequest, Rights};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
@@ -68,6 +68,13 @@ pub enum TicketStatus {
 }
 
 impl Ticket {
+    /// Returns whether the ticket asks only that secret variables be given to a project's code, whatever the command.
+    pub fn gives_variables(&self) -> bool {
+        let effects = &self.request.ruling.effects;
+        let is_variable = |effect: &Effect| effect.kind == EffectKind::ReadSecret && effect.target.starts_with('$');
+        self.request.tool.is_none() && !effects.is_empty() && effects.iter().all(is_variable)
+    }
+
     /// Returns whether the ticket's time has run out unused, whether or not that is on the record yet.
     pub(crate) fn has_lapsed(&self, now: Timestamp) -> bool {
         self.expires <= now && !matches!(self.status, TicketStatus::Denied | TicketStatus::Closed)

@@ -2,7 +2,9 @@
 
 mod background;
 mod code;
+mod confinement;
 mod journal;
+mod masks;
 mod records;
 mod servers;
 mod trial;
@@ -10,8 +12,8 @@ mod undo;
 mod work;
 
 use aforge_sandbox::{
-    CapturedOutput, Connection, EgressAuthorizer, Halt, JobEntry, Jobs, JournalScope, Layout, NoJournal, Proxy,
-    SandboxError, SandboxSpec, Signals, SpecInput, StartInput, Streams, Supervised, can_journal, spare_scratch,
+    CapturedOutput, Connection, EgressAuthorizer, Halt, Jobs, JournalScope, Layout, NoJournal, SandboxError, Signals,
+    Streams, can_journal,
 };
 use aforge_snapshot::{Change, Left, Node, Progress, Purpose, Recorder, Retention, SnapshotError, Snapshots};
 use std::ops::ControlFlow;
@@ -20,12 +22,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use aforge_core::{Ending, FileEdit, Operation, Outcome, Preview, Tier, mask_secrets};
+use aforge_core::{Ending, FileEdit, Operation, Outcome, Preview, Tier};
 use aforge_inspect::{HostEnv, Project};
-use aforge_vault::Unsynced;
 
 pub use self::background::LiveJob;
 use self::journal::{Recording, RunJournal};
+pub use self::masks::lost_value;
 pub(crate) use self::servers::WatchedServers;
 pub(crate) use self::trial::PreviewResult;
 pub(crate) use self::work::OpenWork;
@@ -60,6 +62,8 @@ pub(crate) struct Executor<'a> {
     pub connection: Option<&'a Connection>,
     /// The variables that aforge itself adds to the command's environment.
     pub variables: &'a [(&'a str, &'a Path)],
+    /// The secret variables that a person has given to the project's code.
+    pub given_variables: Vec<String>,
 }
 
 /// What the guard put back after a run.
@@ -84,6 +88,8 @@ pub struct RunReport {
     pub superseded_policies: Vec<PathBuf>,
     /// The reasons why writes were refused: what they would have destroyed could not be saved.
     pub refused_writes: Vec<String>,
+    /// The files that a failed command named, and that the sandbox had kept from it.
+    pub hidden_files: Vec<PathBuf>,
     /// The paths that an undo left as they were.
     pub left: Vec<Left>,
     /// Whether an undo left remote-tracking refs where the run had moved them.
@@ -104,11 +110,24 @@ impl RunReport {
             reversals: Vec::new(),
             superseded_policies: Vec::new(),
             refused_writes: Vec::new(),
+            hidden_files: Vec::new(),
             left: Vec::new(),
             keeps_remote_refs: false,
             captured: CapturedOutput::default(),
             job: None,
         }
+    }
+
+    /// Says of each hidden file that the command named why it could not be read, and how to ask for it.
+    pub fn hidden_file_notes(&self) -> impl Iterator<Item = String> {
+        self.hidden_files.iter().map(|path| {
+            let quoted = aforge_core::shell_quote(path.as_os_str().as_encoded_bytes());
+            format!(
+                "{} is kept from commands; ask for it with `aforge run --allow-read {quoted}`, or if it is only private \
+                 and holds no secret, list it under paths.readable in aforge.toml",
+                path.display()
+            )
+        })
     }
 
     /// Stores how the work ended, keeping the list of files that the guard has already put back.
@@ -159,6 +178,11 @@ enum ExecError {
     NoProject,
     #[error("code mode cannot run here: {0}")]
     NoCodeMode(String),
+    #[error(
+        "the new text of {0} has a mask in place of a secret, which would destroy it; edit only the other lines, or write \
+         the file with a shell command, after which aforge restores the value"
+    )]
+    Masked(String),
     #[error("it changes over 10,000 files or 1 GiB")]
     TooLarge,
     #[error("{host} is refused: {reason}")]
@@ -222,7 +246,7 @@ impl Executor<'_> {
             Operation::Serve { argv, .. } => self.command(pass, argv.clone(), signals, report),
             Operation::Code { language, source } => {
                 // Isolated code has no files.
-                let mut supervised = self.start(pass, code::argv(*language, source)?, None, None)?;
+                let (mut supervised, _) = self.start(pass, code::argv(*language, source)?, None, None)?;
                 let (outcome, captured) = supervised.watch(signals, self.halt, &mut NoJournal)?;
                 report.set_outcome(outcome, captured);
                 Ok(())
@@ -246,15 +270,19 @@ impl Executor<'_> {
             recording.recorder = Some(self.snapshot(pass, scope.is_some(), signals, report)?);
         }
         // A failure here is returned only after the record is closed.
-        let started = self.start(pass, argv, scope.clone(), recording.recorder.as_ref()).and_then(|mut supervised| {
-            let server =
-                scope.and_then(|_| self.engine.watched_servers.add(&pass.action().operation, &supervised.entry.job));
-            let mut journal = RunJournal::new(self, &mut recording, signals, report, server);
-            let (outcome, captured) = supervised.watch(signals, self.halt, &mut journal)?;
-            drop(journal);
-            report.set_outcome(outcome, captured);
-            Ok(supervised)
-        });
+        let started =
+            self.start(pass, argv, scope.clone(), recording.recorder.as_ref()).and_then(|(mut supervised, layout)| {
+                let server = scope
+                    .and_then(|_| self.engine.watched_servers.add(&pass.action().operation, &supervised.entry.job));
+                let mut journal = RunJournal::new(self, &mut recording, signals, report, server);
+                let (outcome, captured) = supervised.watch(signals, self.halt, &mut journal)?;
+                drop(journal);
+                if outcome.exit != 0 {
+                    report.hidden_files = self.hidden_files_in(&captured.stderr, &layout, &pass.action().cwd);
+                }
+                report.set_outcome(outcome, captured);
+                Ok(supervised)
+            });
 
         if let Some(recorder) = &mut recording.recorder {
             let changes = self.close(recorder, report.outcome.detached, report).map_err(ExecError::Afterwards)?;
@@ -325,81 +353,5 @@ impl Executor<'_> {
             checkouts.note_remotes()?;
         }
         Ok(recorder)
-    }
-
-    fn start(
-        &self,
-        pass: &GatePass,
-        argv: Vec<String>,
-        journal: Option<JournalScope>,
-        recorder: Option<&Recorder>,
-    ) -> Result<Supervised, ExecError> {
-        // Only the journal can save a file that the mirror does not hold, so without one such files are read-only.
-        let unwatched = recorder.filter(|_| journal.is_none());
-        let unsaved = unwatched.map(|recorder| recorder.unsaved.as_slice()).unwrap_or_default();
-        let action = pass.action();
-        let rights = pass.rights();
-        let tier = pass.tier();
-        let mut layout = Layout::default();
-        let mut proxy = None;
-        if tier != Tier::Uncontained && !rights.isolated {
-            layout = Layout::of(rights, self.host_env, tier, unsaved)?;
-            if self.connection.is_some() && tier == Tier::Bubblewrap {
-                layout.freeze_guarded_files(self.host_env);
-            }
-            if rights.network.uses_proxy()
-                && let Some(scratch) = self.host_env.scratch.first()
-            {
-                let temporary_hosts =
-                    self.connection.map(|connection| connection.temporary_hosts.clone()).unwrap_or_default();
-                proxy = Some(Proxy::start(
-                    rights,
-                    &spare_scratch(scratch)?,
-                    self.egress_authorizer.clone(),
-                    temporary_hosts,
-                )?);
-            }
-        }
-        let mut spec = SandboxSpec::new(SpecInput {
-            argv,
-            cwd: action.cwd.clone(),
-            rights,
-            tier,
-            layout,
-            proxy: proxy.as_ref(),
-            streams: self.streams,
-            timeout: self.timeout,
-        });
-        let log = recorder.filter(|_| journal.is_some()).map(Recorder::log);
-        spec.journal = journal;
-        spec.env.extend(self.variables.iter().map(|(name, value)| (name.into(), value.into())));
-        let inputs =
-            action.inputs.iter().map(|(name, value)| (name.into(), value.as_deref().unwrap_or_default().into()));
-        spec.env.extend(inputs);
-        if let Some(connection) = self.connection {
-            spec.env.extend(connection.given.variables.iter().map(|(name, value)| (name.into(), value.into())));
-            for word in spec.argv.iter_mut().skip(1) {
-                if let Some(real) = connection.given.secret_words.get(word) {
-                    word.clone_from(real);
-                }
-            }
-            connection.granted.get_or_init(|| (rights.clone(), tier));
-        }
-        let command = mask_secrets(&action.operation.command_line().chars().take(1000).collect::<String>());
-        let mut entry = JobEntry::new(self.jobs, pass.run(), pass.project().cloned(), command, tier);
-        entry.cancellation = self.cancellation.cloned();
-        let stored = recorder.map(|recorder| recorder.store().unsynced());
-        let sync =
-            || pass.unsynced().into_iter().chain(&stored).try_for_each(Unsynced::sync).map_err(std::io::Error::other);
-        let input = StartInput {
-            spec: &spec,
-            streams: self.streams,
-            connection: self.connection,
-            proxy,
-            network: rights.network.clone(),
-            entry,
-            log,
-        };
-        Ok(Supervised::start(input, sync)?)
     }
 }

@@ -66,7 +66,7 @@ impl Executor<'_> {
         report: &mut RunReport,
     ) -> Result<Vec<Change>, SnapshotError> {
         let suspects = recorder.settle(&self.watcher())?;
-        let guarded = self.guard(recorder, &suspects, report);
+        let guarded = self.guard(recorder, &suspects, report).and_then(|()| self.restore_masked(recorder, report));
         let changes = if leaves_job {
             recorder.hand_over_to_job(self.retention, &self.watcher())?
         } else {

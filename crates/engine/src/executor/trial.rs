@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, Ending, Network, Rights};
 use aforge_sandbox::{
-    JobEntry, Layout, NoJournal, Overlay, SandboxError, SandboxSpec, Signals, SpecInput, StartInput, Streams,
+    JobEntry, Layout, Masking, NoJournal, Overlay, SandboxError, SandboxSpec, Signals, SpecInput, StartInput, Streams,
     Supervised,
 };
 use aforge_snapshot::{Change, Node, Store, outermost, state_of};
@@ -53,11 +53,15 @@ impl Executor<'_> {
         let PreviewPermit(pass) = permit;
         let action = pass.action();
         let granted = pass.rights();
-        let (layout, layers) = Layout::throw_away(granted, self.host_env)?;
+        let (mut layout, layers) = Layout::throw_away(granted, self.host_env)?;
+        let concealment = self.context.concealment(action, pass.effects(), &self.engine.folders.state)?;
+        let writing =
+            Rights { replace: granted.replace.clone(), transparent: granted.transparent, ..Rights::default() };
+        layout.conceal(concealment, &writing, self.host_env, pass.tier());
         let overlays = layout.overlays.clone();
         let concealed = granted.concealed.clone();
         let rights = Rights { limits: granted.limits, concealed, ..Rights::default() };
-        let spec = SandboxSpec::new(SpecInput {
+        let mut spec = SandboxSpec::new(SpecInput {
             argv: argv_of(&action.operation),
             cwd: action.cwd.clone(),
             rights: &rights,
@@ -67,12 +71,16 @@ impl Executor<'_> {
             streams: Streams::Captured,
             timeout: self.timeout,
         });
+        let stand_ins = self.context.secret_variables(&[]).values;
+        spec.env.extend(stand_ins.into_iter().map(|(name, value)| (name.into(), value.into())));
         let entry = JobEntry::new(self.jobs, pass.run(), None, String::new(), pass.tier());
         let input = StartInput {
             spec: &spec,
             streams: Streams::Captured,
             connection: None,
             proxy: None,
+            push_check: None,
+            masking: Masking { secrets: self.context.secrets().clone(), covers_terminal: false },
             network: Network::default(),
             entry,
             log: None,

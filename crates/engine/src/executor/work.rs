@@ -75,6 +75,7 @@ impl Executor<'_> {
                 report.outcome.hosts.push(host.clone());
             }
         }
+        self.refuse_masked_edits(&pass.action().cwd)?;
         let Some(recorder) = self.open_tool_record(pass, report)? else { return Ok(()) };
         let cwd = &pass.action().cwd;
         let mut edits = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aforge_core::{Action, Claims, EffectKind, Preview, Rights, Tier};
+use aforge_core::{Action, Claims, Effect, EffectKind, Preview, Rights, Tier};
 use aforge_vault::Unsynced;
 
 use super::Proposal;
@@ -25,6 +25,7 @@ pub(crate) struct GatePass {
     unrecorded: Vec<PathBuf>,
     /// Whether it both fetches from a git remote and pushes to one.
     fetches_and_pushes: bool,
+    effects: Vec<Effect>,
     /// The preview names what the snapshot takes in outside the project.
     preview: Box<Preview>,
 }
@@ -65,6 +66,7 @@ impl GatePass {
             awaits_sync: false,
             unsynced: None,
             named,
+            effects: effects.clone(),
             preview: proposal.preview.clone().into(),
         }
     }
@@ -113,6 +115,11 @@ impl GatePass {
     /// Returns the preview with which the action passed.
     pub(crate) fn preview(&self) -> &Preview {
         &self.preview
+    }
+
+    /// Returns what the action was found to do.
+    pub(crate) fn effects(&self) -> &[Effect] {
+        &self.effects
     }
 
     /// Returns the action that was checked.

@@ -95,8 +95,10 @@ impl<'a> Checkouts<'a> {
     fn checked_out<'c>(&self, changes: Vec<&'c Change>) -> std::io::Result<Vec<&'c Change>> {
         let now = |path: &Path| text_on_disk(path);
         let heads: Vec<String> = HEADS.iter().filter_map(|name| self.resolve(name, &now)).collect();
-        let Some(sample) = heads.first() else { return Ok(Vec::new()) };
-        let mut objects = Objects::open(&self.common.join("objects"), sample, &self.engine.folders.state)?;
+        if heads.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut objects = Objects::open(self.common, &self.engine.folders.state)?;
 
         let last_run = self.runs.last().map(std::slice::from_ref).unwrap_or_default();
         let earlier_head = self.resolve("HEAD", &|path| self.text_before(last_run, path));

@@ -6,13 +6,12 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Stdio};
 
 use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
-use tempfile::TempDir;
 
-/// The search path is not used, since a governed command may be able to write to a folder on it.
-const PLACES: [&str; 4] = ["/usr/bin/git", "/usr/local/bin/git", "/bin/git", "/run/current-system/sw/bin/git"];
+use crate::plain_git::PlainGit;
+
 const MAX_OBJECT_BYTES: u64 = 16 << 20;
 /// A walk through the history stops after this many commits.
 const MAX_COMMITS: usize = 20_000;
@@ -31,30 +30,15 @@ pub(super) struct Objects {
     git: Child,
     answers: BufReader<ChildStdout>,
     parents: HashMap<String, Vec<String>>,
-    _empty_repository: TempDir,
+    _empty_repository: PlainGit,
 }
 
 impl Objects {
-    /// Starts git on the object folder `objects`, with an empty repository of its own in `state`.
-    ///
-    /// `sample` is any id from the repository, whose length shows which hash it uses.
-    #[expect(
-        clippy::disallowed_methods,
-        reason = "git only reads objects here, with no setting that a run could choose"
-    )]
-    pub(super) fn open(objects: &Path, sample: &str, state: &Path) -> io::Result<Self> {
-        let program = PLACES.iter().find(|path| Path::new(path).is_file()).ok_or(io::ErrorKind::NotFound)?;
-        let repository = TempDir::with_prefix_in("git-", state)?;
-        std::fs::create_dir(repository.path().join("refs"))?;
-        std::fs::write(repository.path().join("HEAD"), "ref: refs/heads/main\n")?;
-        if sample.len() == SHA256_ID_LEN {
-            let config = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n";
-            std::fs::write(repository.path().join("config"), config)?;
-        }
-        let mut command = Command::new(program);
-        command.args(["cat-file", "--batch"]).current_dir(repository.path()).env_clear();
-        command.env("GIT_DIR", repository.path()).env("GIT_OBJECT_DIRECTORY", objects).env("GIT_CONFIG_NOSYSTEM", "1");
-        let mut git = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    /// Starts git on the objects of the repository whose folder is `common`.
+    pub(super) fn open(common: &Path, state: &Path) -> io::Result<Self> {
+        let repository = PlainGit::new(common, state)?;
+        let mut command = repository.command();
+        let mut git = command.args(["cat-file", "--batch"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let answers = BufReader::new(git.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?);
         Ok(Self { git, answers, parents: HashMap::new(), _empty_repository: repository })
     }

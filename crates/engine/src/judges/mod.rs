@@ -22,7 +22,12 @@ impl Engine {
         contained: bool,
         mut evidence: Evidence,
     ) -> SignedRuling {
-        let mut own = context.judge(action, context.inspect(action), contained, &evidence);
+        let mut effects = context.inspect(action);
+        // A caller of aforge's own tools has a band, and gets their results masked.
+        if evidence.band.is_none() && self.integrations.is_agent(&action.actor.name) {
+            context.add_unmasked_reads(action, &mut effects);
+        }
+        let mut own = context.judge(action, effects, contained, &evidence);
         if own.ruling.decision == Decision::Deny || context.policy_error_for(&action.actor).is_some() {
             return SignedRuling { judgement: own, grant: None };
         }

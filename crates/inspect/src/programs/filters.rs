@@ -95,8 +95,11 @@ pub(super) fn path_text(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     text + "\n"
 }
 
-/// Secret variables are stripped from a sandbox, so listing them all shows none. Asking for one by name is reading it.
+/// Secret variables have stand-ins in a sandbox, so listing them all shows none. Asking for one by name is reading it.
 pub(super) fn printenv(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
+    if call.words.iter().all(|word| word.starts_with('-')) {
+        walk.list_variables();
+    }
     for name in call.words.iter().filter(|name| is_secret_variable(name)) {
         if !walk.scope.is_local() || walk.host_env.env.contains_key(name) {
             walk.emit(EffectKind::ReadSecret, format!("${name}"), Place::Nowhere);

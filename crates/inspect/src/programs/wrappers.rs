@@ -49,7 +49,10 @@ pub(super) fn env(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
             Some(line) => {
                 walk.script_in_child(&format!("{line} \"$@\""), [&["env".to_owned()], command].concat(), call.input)
             }
-            None if command.is_empty() => UNKNOWN.to_owned(),
+            None if command.is_empty() => {
+                walk.list_variables();
+                UNKNOWN.to_owned()
+            }
             None => with_settings(walk, command, call),
         }
     })

@@ -29,6 +29,10 @@ impl GitConfig {
         self.0.iter().rev().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
     }
 
+    pub(crate) fn entries(&self) -> &[(String, String)] {
+        &self.0
+    }
+
     /// Gives up on anything unusual, so that it never reads a file more kindly than git does.
     fn parse(text: &str) -> Option<Self> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");

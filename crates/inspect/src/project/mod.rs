@@ -17,6 +17,7 @@ pub use git_config::{is_harmless_git_config_change, remotes_in};
 use git_index::GitIndex;
 pub use git_index::stage_the_same;
 pub use guarded::Guarded;
+pub use reading::bytes_up_to;
 pub use regenerable::SMALL_FOLDER_ENTRIES;
 
 use crate::hazards::matches_any;
@@ -145,7 +146,7 @@ impl Project {
     }
 
     /// Whether git tracks `path` or anything beneath it.
-    pub(crate) fn tracks(&self, path: &Path) -> bool {
+    pub fn tracks(&self, path: &Path) -> bool {
         path.strip_prefix(&self.root)
             .is_ok_and(|relative| self.index().is_none_or(|index| index.beneath(relative).next().is_some()))
     }

@@ -8,7 +8,8 @@ use rustix::fs::{Mode, OFlags};
 
 const MAX_TEXT_BYTES: u64 = 32 << 20;
 
-pub(super) fn bytes_up_to(path: &Path, max: u64) -> Option<Vec<u8>> {
+/// Returns the bytes of a plain file of at most `max` bytes.
+pub fn bytes_up_to(path: &Path, max: u64) -> Option<Vec<u8>> {
     let size = path.metadata().ok().filter(|file| file.is_file() && file.len() <= max)?.len();
     // A job could swap the file meanwhile.
     let file = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty()).ok()?;

@@ -25,6 +25,9 @@ impl Walk<'_> {
         let has_flag =
             |flag| words.iter().filter_map(|word| bare(word)).any(|word| word.starts_with('-') && word.contains(flag));
         let export = name == "export" || has_flag('x');
+        if words.iter().all(|word| bare(word).is_some_and(|flag| among(flag, "-p -x -px -xp"))) {
+            self.list_variables();
+        }
         // `export $(cat .env)` loads the file, as `source` would, and prints nothing.
         let was_loading = std::mem::replace(&mut self.loading_settings, true);
         for word in words {
@@ -75,6 +78,7 @@ impl Walk<'_> {
                 words.iter().for_each(|word| self.declare(word, name == "export"));
             }
             "let" => words.iter().for_each(|word| self.assign(leading_name(word), vec![UNKNOWN.to_owned()], false)),
+            "set" if words.is_empty() => self.list_variables(),
             "set" => self.set(words),
             "shift" => {
                 let count = words.first().map_or(1, |count| count.parse().unwrap_or(1));
@@ -157,7 +161,7 @@ impl Walk<'_> {
 
     fn source(&mut self, words: &[String], input: Input<'_>) -> String {
         let Some(path) = words.first() else { return String::new() };
-        if crate::hazards::is_project_secret(path) || path.ends_with("/bin/activate") {
+        if crate::hazards::has_secret_name(path) || path.ends_with("/bin/activate") {
             self.has_loaded_secrets |= !path.ends_with("/activate");
             self.load_unseen_variables();
             return String::new();

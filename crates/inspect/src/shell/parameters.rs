@@ -118,6 +118,10 @@ impl Walk<'_> {
             self.emit(EffectKind::ReadSecret, format!("${name}"), Place::Nowhere);
         }
 
+        if !self.scope.is_local() && !self.scope.variables.contains_key(name) && is_secret_variable(name) {
+            self.emit(EffectKind::ReadSecret, format!("${name}"), Place::Remote);
+        }
+
         let mut values = self.values(name);
         let many = name == "@" || index.as_deref() == Some("@");
         match index.as_deref().map(|index| (index, index.parse::<usize>())) {

@@ -27,6 +27,12 @@ pub(crate) struct Tool {
     /// What the tool needs whenever it reaches outward. It needs its caches to run code, too.
     #[serde(default)]
     pub uses: Vec<Step>,
+    /// The paths in the home that the tool reads, and that hold no secret.
+    #[serde(default)]
+    pub readable: String,
+    /// Its files of settings that may hold a token, each with the variable that names another such file.
+    #[serde(default)]
+    pub settings: BTreeMap<String, String>,
     pub rules: Vec<Rule>,
     pub examples: BTreeMap<String, String>,
 }

@@ -5,7 +5,12 @@ mod format;
 
 use std::sync::OnceLock;
 
+use aforge_core::EffectKind;
+
 pub(crate) use format::Tool;
+
+use self::format::{Selector, Verb};
+use crate::SettingsFile;
 
 include!(concat!(env!("OUT_DIR"), "/tools.rs"));
 
@@ -30,6 +35,30 @@ impl Catalog {
     /// Each example in the users' files, with the effects that it expects.
     pub fn added_examples(&self) -> impl Iterator<Item = (&String, &String)> {
         self.added.iter().flat_map(|tool| &tool.examples)
+    }
+
+    /// Returns the paths from the home that the tools read, their caches included.
+    pub(crate) fn readable_in_home(&self) -> Vec<String> {
+        let mut paths = READABLE.to_vec();
+        for tool in &self.added {
+            paths.extend(tool.readable.split_whitespace());
+            for step in tool.uses.iter().filter(|step| step.verb == Verb::Effect(EffectKind::UseCache)) {
+                if let Some(Selector::Literal(path)) = &step.object {
+                    paths.push(path);
+                }
+            }
+        }
+        paths.into_iter().filter_map(|path| path.strip_prefix("~/")).map(str::to_owned).collect()
+    }
+
+    /// Returns the tools' files of settings that may hold a token.
+    pub(crate) fn settings_files(&self) -> Vec<SettingsFile> {
+        let added = self.added.iter().flat_map(|tool| &tool.settings);
+        let all = SETTINGS.iter().copied().chain(added.map(|(path, redirect)| (path.as_str(), redirect.as_str())));
+        let file = |(path, redirect): (&str, &str)| {
+            Some(SettingsFile { path: path.strip_prefix("~/")?.to_owned(), redirect: redirect.to_owned() })
+        };
+        all.filter_map(file).collect()
     }
 
     pub(crate) fn built_in(&self, program: &str) -> Option<&Tool> {

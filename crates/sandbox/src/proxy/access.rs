@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use aforge_core::{Credential, Network, Rights, host_matches, is_public_source, split_port, takes_no_uploads};
 
-use super::TemporaryHosts;
+use super::{Outbound, TemporaryHosts};
 
 const MAX_HOSTS_KEPT: usize = 200;
 /// One command may ask about this many hosts, so that it cannot bury the person in tickets.
@@ -20,6 +20,8 @@ pub struct EgressRequest {
     pub host: String,
     /// This is set if the request could send data to the host, and not only read from it.
     pub sends: bool,
+    /// This names the secret that the request carries, if that is what is asked about.
+    pub secret: Option<String>,
     /// This is set if the run has already waited for the same answer.
     pub is_repeated: bool,
     /// This becomes true when the run ends, and the authorizer should then stop waiting.
@@ -32,6 +34,15 @@ pub type EgressAuthorizer = Arc<dyn Fn(EgressRequest) -> Result<Vec<Credential>,
 
 /// Holds the last refusal of one host. Requests for the same host queue at its lock.
 type HostDecision = Arc<tokio::sync::Mutex<Option<Refusal>>>;
+
+/// What a request needs at its host.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Want {
+    Read,
+    Send,
+    /// It carries the secret of this name.
+    Secret(String),
+}
 
 struct Refusal {
     at: Instant,
@@ -58,7 +69,9 @@ pub(super) struct Access {
 struct State {
     network: Network,
     approved_for_reading: Vec<String>,
-    asked: HashMap<(String, bool), HostDecision>,
+    /// Each pair is a host, and the name of a secret that may go to it.
+    approved_secrets: BTreeSet<(String, String)>,
+    asked: HashMap<(String, Want), HostDecision>,
     contacted: BTreeSet<String>,
     refused: BTreeMap<String, String>,
 }
@@ -78,8 +91,10 @@ impl Access {
         rights: &Rights,
         egress_authorizer: Option<EgressAuthorizer>,
         temporary_hosts: TemporaryHosts,
+        registries: Vec<String>,
     ) -> Self {
-        let state = Mutex::new(State { network: rights.network.clone(), ..State::default() });
+        let state =
+            Mutex::new(State { network: rights.network.clone(), approved_for_reading: registries, ..State::default() });
         Self { egress_authorizer, temporary_hosts, has_ended: Arc::default(), state }
     }
 
@@ -87,8 +102,12 @@ impl Access {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn allows(&self, host: &str, sends: bool) -> bool {
+    pub(super) fn allows(&self, host: &str, want: &Want) -> bool {
         let state = self.state();
+        let sends = match want {
+            Want::Secret(name) => return state.approved_secrets.contains(&(host.to_owned(), name.clone())),
+            want => *want == Want::Send,
+        };
         if state.may_send(host) {
             return true;
         }
@@ -107,7 +126,7 @@ impl Access {
     }
 
     /// Returns whether a connection to `host` may be passed through without a look at its contents.
-    pub(super) fn may_tunnel(&self, host: &str) -> bool {
+    pub(super) fn may_tunnel(&self, host: &str, outbound: &Outbound) -> bool {
         // A tunnel could outlast a temporary grant.
         if self.temporary_hosts.current().iter().any(|grant| any_matches(&grant.open, host)) {
             return false;
@@ -115,8 +134,17 @@ impl Access {
         if self.credential_for(host).is_some() {
             return false;
         }
-        let could_send = !takes_no_uploads(host);
-        self.allows(host, could_send)
+        if outbound.stand_ins.iter().any(|secret| secret.belongs_to(host)) && !any_matches(&outbound.tunnelled, host) {
+            return false;
+        }
+        // Unseen code may not trust the proxy's authority, as Java does not.
+        if takes_no_uploads(host) && !outbound.is_understood {
+            return self.allows(host, &Want::Read);
+        }
+        // What git pushes is searched as git packs it.
+        let is_pushed_to = any_matches(&self.state().network.push, host);
+        (is_pushed_to || outbound.is_listed(host) || any_matches(&outbound.tunnelled, host))
+            && self.allows(host, &Want::Send)
     }
 
     /// Returns the patterns of the hosts whose address may be a private one.
@@ -152,19 +180,19 @@ impl Access {
 
     /// Checks one request to `host`, and asks the authorizer if the run may not make it yet. The error is the reason
     /// for a refusal.
-    pub(super) async fn permit(&self, host: &str, sends: bool) -> Result<(), String> {
-        if self.allows(host, sends) {
+    pub(super) async fn permit(&self, host: &str, want: Want) -> Result<(), String> {
+        if self.allows(host, &want) {
             return Ok(());
         }
-        let Some(decision) = self.decision_for(host, sends) else {
+        let Some(decision) = self.decision_for(host, &want) else {
             return Err(too_many_hosts());
         };
         let Some(egress_authorizer) = self.egress_authorizer.clone() else {
-            return Err(too_many_hosts());
+            return Err("its grant does not name the host, and nobody can be asked".to_owned());
         };
         let mut last_refusal = decision.lock().await;
         // Another request may have got an answer while this one waited for the lock.
-        if self.allows(host, sends) {
+        if self.allows(host, &want) {
             return Ok(());
         }
         if let Some(refusal) = &*last_refusal
@@ -174,14 +202,15 @@ impl Access {
         }
         let request = EgressRequest {
             host: without_default_port(host).to_owned(),
-            sends,
+            sends: want != Want::Read,
+            secret: if let Want::Secret(name) = &want { Some(name.clone()) } else { None },
             is_repeated: last_refusal.is_some(),
             has_ended: Arc::clone(&self.has_ended),
         };
         let asking = tokio::task::spawn_blocking(move || egress_authorizer(request));
         match asking.await.map_err(|error| error.to_string())? {
             Ok(credentials) => {
-                self.note_approval(host, sends, credentials);
+                self.note_approval(host, want, credentials);
                 Ok(())
             }
             Err(reason) => {
@@ -192,21 +221,24 @@ impl Access {
     }
 
     /// Returns the slot for the decision about `host`, or `None` if the run has asked about too many others.
-    fn decision_for(&self, host: &str, sends: bool) -> Option<HostDecision> {
+    fn decision_for(&self, host: &str, want: &Want) -> Option<HostDecision> {
         let mut state = self.state();
-        let key = (host.to_owned(), sends);
+        let key = (host.to_owned(), want.clone());
         if state.asked.len() >= MAX_EGRESS_REQUESTS && !state.asked.contains_key(&key) {
             return None;
         }
         Some(Arc::clone(state.asked.entry(key).or_default()))
     }
 
-    fn note_approval(&self, host: &str, sends: bool, credentials: Vec<Credential>) {
+    fn note_approval(&self, host: &str, want: Want, credentials: Vec<Credential>) {
         let mut state = self.state();
-        if sends {
-            state.network.open.push(host.to_owned());
-        } else {
+        if want == Want::Read {
             state.approved_for_reading.push(host.to_owned());
+        } else {
+            state.network.open.push(host.to_owned());
+        }
+        if let Want::Secret(name) = want {
+            state.approved_secrets.insert((host.to_owned(), name));
         }
         state.network.credentials.extend(credentials);
         state.refused.remove(without_default_port(host));

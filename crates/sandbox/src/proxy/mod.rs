@@ -1,11 +1,12 @@
 //! The proxy is the only way out of a sandbox for HTTP. Each run has its own, in aforge's process.
 //!
-//! A host that may be sent to gets a tunnel. For one that may only be read from, or that gets a token, the proxy
-//! answers TLS itself, with an authority that lasts for the run, and looks at each request.
+//! A listed host gets a tunnel. For any other, and for one that gets a token, the proxy answers TLS itself, with an
+//! authority that lasts for the run, and looks at each request.
 
 mod access;
 mod addresses;
 mod authority;
+mod outbound;
 mod reads;
 mod serve;
 mod temporary_hosts;
@@ -19,7 +20,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use aforge_core::{Network, Rights, is_loopback};
+use aforge_core::{Network, Rights, is_loopback, split_port};
 use tokio::sync::Notify;
 
 use self::access::Access;
@@ -28,6 +29,8 @@ pub use self::access::{EgressAuthorizer, EgressRequest};
 pub use self::addresses::permitted_addresses;
 pub(crate) use self::addresses::{Range, resolve};
 use self::authority::Authority;
+pub use self::outbound::Outbound;
+pub(crate) use self::serve::is_from_this_user;
 pub use self::temporary_hosts::TemporaryHosts;
 
 const NOT_PROXIED: &str = "localhost,.localhost,127.0.0.1,::1,0.0.0.0";
@@ -43,6 +46,7 @@ pub struct Proxy {
 struct Shared {
     access: Access,
     authority: Authority,
+    outbound: Outbound,
 }
 
 impl Proxy {
@@ -54,9 +58,11 @@ impl Proxy {
         scratch: &Path,
         egress_authorizer: Option<EgressAuthorizer>,
         temporary_hosts: TemporaryHosts,
+        outbound: Outbound,
     ) -> io::Result<Self> {
         let authority = Authority::new(scratch)?;
-        let shared = Arc::new(Shared { access: Access::new(rights, egress_authorizer, temporary_hosts), authority });
+        let access = Access::new(rights, egress_authorizer, temporary_hosts, outbound.registries().cloned().collect());
+        let shared = Arc::new(Shared { access, authority, outbound });
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
         let proxy = Self { port: listener.local_addr()?.port(), shared: Arc::clone(&shared), stop: Arc::default() };
@@ -94,6 +100,16 @@ impl Proxy {
         }
         variables.extend(self.shared.authority.variables());
         variables
+    }
+
+    /// Returns the ports of the registries on this machine that the proxy logs in to.
+    pub(crate) fn local_registry_ports(&self) -> Vec<u16> {
+        self.shared
+            .outbound
+            .registries()
+            .filter(|host| is_loopback(host))
+            .filter_map(|host| split_port(host).1)
+            .collect()
     }
 
     /// Returns the hosts that were reached or refused since this was last called.

@@ -4,20 +4,22 @@ use std::convert::Infallible;
 use std::io::{self, BufRead};
 use std::sync::Arc;
 
-use aforge_core::split_port;
+use aforge_core::{is_loopback, split_port};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1::SendRequest;
-use hyper::header::{CONTENT_ENCODING, HOST, PROXY_AUTHORIZATION};
+use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, HOST, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::Mutex;
 
 use super::Shared;
+use super::access::Want;
+use super::outbound::SpooledBody;
 use super::reads::only_reads;
-use super::token::{RedactingBody, Token};
+use super::token::{RedactingBody, Redaction, Token};
 use super::upstream::{self, Duplex, Route, UpstreamError};
 
 /// `/proc/net/tcp` shows an established connection with this state.
@@ -57,7 +59,7 @@ struct Client {
 
 struct Upstream {
     origin: Origin,
-    sender: SendRequest<Incoming>,
+    sender: SendRequest<SpooledBody>,
     is_private: bool,
     route: Route,
 }
@@ -87,7 +89,7 @@ pub(super) async fn accept(listener: std::net::TcpListener, shared: Arc<Shared>)
 }
 
 /// Any user of this machine can connect to a loopback port, and must not get this user's tokens.
-fn is_from_this_user(peer_port: u16, own_port: u16) -> bool {
+pub(crate) fn is_from_this_user(peer_port: u16, own_port: u16) -> bool {
     let user = rustix::process::geteuid().as_raw().to_string();
     let from = format!("0100007F:{peer_port:04X}");
     let to = format!("0100007F:{own_port:04X}");
@@ -144,9 +146,22 @@ fn origin_of(url: &Uri) -> Option<Origin> {
     Some(Origin { host: format!("{name}:{port}"), is_secure })
 }
 
+/// A client whose connection to a local registry was led here names it only in a header.
+fn local_origin_of(request: &Request<Incoming>) -> Option<Origin> {
+    let host = request.headers().get(HOST)?.to_str().ok().filter(|host| is_loopback(host))?;
+    origin_of(&format!("http://{host}").parse().ok()?)
+}
+
 impl Client {
     async fn answer(&self, request: Request<Incoming>) -> ProxyResponse {
-        let Some(origin) = self.origin.clone().or_else(|| origin_of(request.uri())) else {
+        // A name is looked up, and recorded, in lower case, in which the secret would no longer be known.
+        if !self.shared.outbound.secrets.find(request.uri().host().unwrap_or_default().as_bytes()).is_empty() {
+            let reason = "it has a secret in it";
+            self.shared.access.note_refusal("a host's name", reason);
+            return text_response(StatusCode::FORBIDDEN, format!("aforge refused a host's name: {reason}\n"));
+        }
+        let origin = self.origin.clone().or_else(|| origin_of(request.uri())).or_else(|| local_origin_of(&request));
+        let Some(origin) = origin else {
             return text_response(
                 StatusCode::BAD_REQUEST,
                 "aforge: this is a proxy; ask it for a whole URL\n".to_owned(),
@@ -176,7 +191,7 @@ impl Client {
     /// Answers a `CONNECT`. Nothing about a host is looked up until it is permitted, since a name can carry data too.
     async fn connect(&self, request: Request<Incoming>, host: &str) -> Result<ProxyResponse, UpstreamError> {
         let access = &self.shared.access;
-        if access.may_tunnel(host) {
+        if access.may_tunnel(host, &self.shared.outbound) {
             let connection = upstream::connect(host, false, access.listed()).await?;
             access.note_contact(host);
             tokio::spawn(tunnel(request, connection.stream));
@@ -187,10 +202,19 @@ impl Client {
     }
 
     /// Checks one request, sends it to its host, and returns the host's response.
-    async fn forward(&self, mut request: Request<Incoming>, origin: &Origin) -> Result<ProxyResponse, UpstreamError> {
+    async fn forward(&self, request: Request<Incoming>, origin: &Origin) -> Result<ProxyResponse, UpstreamError> {
         let access = &self.shared.access;
         let sends = !only_reads(&request);
-        access.permit(&origin.host, sends).await.map_err(UpstreamError::Refused)?;
+        let outbound = &self.shared.outbound;
+        let mut request = outbound.spool(request).await?;
+        // The approval of a secret opens its host too, so the person is asked once.
+        for name in outbound.needing_approval(&mut request, &origin.host, sends)? {
+            access.permit(&origin.host, Want::Secret(name)).await.map_err(UpstreamError::Refused)?;
+        }
+        access
+            .permit(&origin.host, if sends { Want::Send } else { Want::Read })
+            .await
+            .map_err(UpstreamError::Refused)?;
 
         let mut slot = self.upstream.lock().await;
         let upstream = match reusable(slot.take(), origin).await {
@@ -201,15 +225,41 @@ impl Client {
         access.note_contact(&origin.host);
 
         rewrite_request(&mut request, origin, &upstream.route)?;
-        let token = self.token_for(origin, upstream.is_private);
-        if let Some(token) = &token {
+        let mut spellings = self.swap_stand_ins(&mut request, origin, upstream.is_private)?;
+        if let Some(token) = self.token_for(origin, upstream.is_private) {
             token.add_to(request.headers_mut());
+            spellings.extend(token.spellings);
         }
-        let response = upstream.sender.send_request(request).await?;
-        let Some(token) = token else {
-            return Ok(response.map(BodyExt::boxed_unsync));
-        };
-        redact_response(response, token)
+        if spellings.is_empty() {
+            return Ok(upstream.sender.send_request(request).await?.map(BodyExt::boxed_unsync));
+        }
+        // A compressed answer could not be searched.
+        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        redact_response(upstream.sender.send_request(request).await?, Redaction(spellings))
+    }
+
+    /// Puts real values in the place of the request's stand-ins, and returns their spellings.
+    fn swap_stand_ins(
+        &self,
+        request: &mut Request<SpooledBody>,
+        origin: &Origin,
+        is_private: bool,
+    ) -> Result<Vec<Vec<u8>>, UpstreamError> {
+        let outbound = &self.shared.outbound;
+        if !outbound.has_stand_in(request) {
+            return Ok(Vec::new());
+        }
+        if !origin.is_secure && !is_private {
+            return Err(UpstreamError::Refused(
+                "its secret would cross the internet unencrypted; use https".to_owned(),
+            ));
+        }
+        if outbound.is_served_by_job(&origin.host) {
+            return Err(UpstreamError::Refused(
+                "a governed command listens there, and would get the secret".to_owned(),
+            ));
+        }
+        Ok(outbound.swap(request)?)
     }
 
     /// Loads the token that requests to `origin` get. If there is one and it cannot be added, the reason is recorded.
@@ -259,7 +309,7 @@ async fn reusable(last: Option<Upstream>, origin: &Origin) -> Option<Upstream> {
 }
 
 /// Addresses a request to the host that was checked and no other, so that a shared front end cannot be led elsewhere.
-fn rewrite_request(request: &mut Request<Incoming>, origin: &Origin, route: &Route) -> io::Result<()> {
+fn rewrite_request(request: &mut Request<SpooledBody>, origin: &Origin, route: &Route) -> io::Result<()> {
     let default_port = if origin.is_secure { ":443" } else { ":80" };
     let host = origin.host.strip_suffix(default_port).unwrap_or(&origin.host);
     let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
@@ -279,17 +329,17 @@ fn rewrite_request(request: &mut Request<Incoming>, origin: &Origin, route: &Rou
     Ok(())
 }
 
-/// Removes `token` from the headers and the body of a response.
-fn redact_response(response: Response<Incoming>, token: Token) -> Result<ProxyResponse, UpstreamError> {
+/// Removes the secrets that its request carried from the headers and the body of a response.
+fn redact_response(response: Response<Incoming>, redaction: Redaction) -> Result<ProxyResponse, UpstreamError> {
     let (mut head, body) = response.into_parts();
     if head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
         return Err(UpstreamError::Failed(
             "its answer is compressed, and so cannot be searched for the token".to_owned(),
         ));
     }
-    token.redact_headers(&mut head.headers);
+    redaction.redact_headers(&mut head.headers);
     head.extensions.clear();
-    Ok(Response::from_parts(head, RedactingBody::new(body, token).boxed_unsync()))
+    Ok(Response::from_parts(head, RedactingBody::new(body, redaction).boxed_unsync()))
 }
 
 /// Copies bytes both ways between the command and the host, without looking at them.

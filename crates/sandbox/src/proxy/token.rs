@@ -7,15 +7,18 @@ use aforge_core::{Credential, TokenSource};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use hyper::HeaderMap;
 use hyper::body::{Body, Bytes, Frame, Incoming};
-use hyper::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderName, HeaderValue};
+use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
 
 /// Holds a secret that the proxy adds to requests, and that the command never sees.
 pub(super) struct Token {
     header: HeaderName,
     value: HeaderValue,
     /// Both the form in which the token is sent and the token itself are redacted.
-    spellings: Vec<Vec<u8>>,
+    pub spellings: Vec<Vec<u8>>,
 }
+
+/// Holds the spellings of the secrets that a request carried, and that its response must not.
+pub(super) struct Redaction(pub Vec<Vec<u8>>);
 
 impl Token {
     /// Reads the token from its variable or file. The error is a reason to show to the user, and holds no secret.
@@ -42,13 +45,13 @@ impl Token {
         Ok(Self { header, value, spellings: vec![sent.into_bytes(), token.into()] })
     }
 
-    /// Puts the token into a request's headers, and asks for a response that is not compressed.
+    /// Puts the token into a request's headers.
     pub(super) fn add_to(&self, headers: &mut HeaderMap) {
         headers.insert(&self.header, self.value.clone());
-        // A compressed answer could not be searched.
-        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
+}
 
+impl Redaction {
     /// Overwrites the token with asterisks wherever it appears in a response's headers.
     pub(super) fn redact_headers(&self, headers: &mut HeaderMap) {
         for value in headers.values_mut() {
@@ -61,7 +64,7 @@ impl Token {
     /// Overwrites the token with as many asterisks. Returns how many bytes at the end could be the start of a spelling.
     fn redact(&self, bytes: &mut [u8]) -> usize {
         let mut undecided = 0;
-        for spelling in &self.spellings {
+        for spelling in &self.0 {
             let found: Vec<usize> = memchr::memmem::find_iter(bytes, spelling).collect();
             for start in found {
                 for byte in bytes.iter_mut().skip(start).take(spelling.len()) {
@@ -105,15 +108,15 @@ fn partial_match_len(bytes: &[u8], spelling: &[u8]) -> usize {
 pub(super) struct RedactingBody {
     /// This becomes `None` when the body has ended.
     body: Option<Incoming>,
-    token: Token,
+    redaction: Redaction,
     /// These bytes could be the start of the token, so they wait for the next frame.
     held_back: Vec<u8>,
 }
 
 impl RedactingBody {
-    /// Wraps the body of the response to a request that carried `token`.
-    pub(super) fn new(body: Incoming, token: Token) -> Self {
-        Self { body: Some(body), token, held_back: Vec::new() }
+    /// Wraps the body of the response to a request that carried a secret.
+    pub(super) fn new(body: Incoming, redaction: Redaction) -> Self {
+        Self { body: Some(body), redaction, held_back: Vec::new() }
     }
 }
 
@@ -127,7 +130,7 @@ impl Body for RedactingBody {
         let undecided = match ready!(Pin::new(body).poll_frame(context)) {
             Some(Ok(frame)) => {
                 this.held_back.extend(frame.into_data().unwrap_or_default());
-                this.token.redact(&mut this.held_back)
+                this.redaction.redact(&mut this.held_back)
             }
             Some(Err(error)) => return Poll::Ready(Some(Err(error))),
             None => {

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -122,6 +122,14 @@ impl Connections {
         }
         let address = internet_address(family, rest).ok_or(Errno::AFNOSUPPORT)?;
         let is_stream = sockopt::socket_type(&socket)? == SocketType::STREAM;
+        if let Some(port) = self.reach.proxy_port
+            && self.reach.proxied_ports.contains(&address.port())
+            && address.ip().to_canonical().is_loopback()
+        {
+            let own = Ipv4Addr::LOCALHOST;
+            let ip: IpAddr = if address.is_ipv4() { own.into() } else { own.to_ipv6_mapped().into() };
+            return Ok(Connection { socket, address: Some(SocketAddr::new(ip, port).into()), _pinned: None });
+        }
         self.permit_address(address, is_stream, aforge)?;
         Ok(Connection { socket, address: Some(address.into()), _pinned: None })
     }
@@ -168,7 +176,10 @@ impl Connections {
         if self.reach.remote && is_for_names {
             return Ok(());
         }
-        if is_local && (self.was_recently_own(port) || self.reach.proxy_port == Some(port)) {
+        if is_local
+            && (self.was_recently_own(port)
+                || [self.reach.proxy_port, self.reach.push_check_port].contains(&Some(port)))
+        {
             return Ok(());
         }
 

@@ -42,11 +42,11 @@ pub(super) fn file_rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetEr
     let read = AccessFs::ReadFile | AccessFs::Execute;
     let write = AccessFs::from_write(VERSION) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock);
     let layout = &spec.layout;
-    // Under bubblewrap, mounts do the hiding and the freezing.
-    let mut hidden = Vec::new();
+    // Under bubblewrap, mounts do the freezing, and hide all but what is private.
+    let mut hidden = layout.private.clone();
     let mut frozen: &[PathBuf] = &[];
     if spec.tier != Tier::Bubblewrap {
-        hidden.extend(layout.hidden.iter().cloned());
+        hidden.extend(layout.hidden.iter().chain(&layout.forbidden).cloned());
         hidden.push("/dev".into());
         frozen = &layout.frozen;
     }
@@ -64,6 +64,9 @@ pub(super) fn file_rules(spec: &SandboxSpec) -> Result<RulesetCreated, RulesetEr
         if path.starts_with("/dev") {
             allow_around(&mut rules, path, &hidden, read)?;
         }
+    }
+    for path in &layout.readable {
+        allow_around(&mut rules, path, &hidden, read)?;
     }
     for path in &layout.revealed {
         allow(&mut rules, path, read)?;
@@ -117,9 +120,7 @@ fn allowed_ports(reach: &Reach) -> Option<Vec<u16>> {
         // A grant that names no port opens them all.
         ports.push((*granted)?);
     }
-    if let Some(port) = reach.proxy_port {
-        ports.push(port);
-    }
+    ports.extend(reach.proxy_port.into_iter().chain(reach.push_check_port));
     Some(ports)
 }
 

@@ -36,7 +36,7 @@ use super::spec::{Report, SupervisorCommand, receive, send};
 use crate::sys;
 
 /// aforge passes this as the first argument when it starts itself as a supervisor.
-pub const SUPERVISOR_ARGUMENT: &str = "--warden-of-descriptor";
+pub const SUPERVISOR_ARGUMENT: &str = "--supervisor-of-descriptors";
 
 const TICK: Duration = Duration::from_millis(20);
 const MEASURING_INTERVAL: Duration = Duration::from_millis(100);

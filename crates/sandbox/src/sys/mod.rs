@@ -156,6 +156,13 @@ pub(crate) fn pass_descriptors(command: &mut Command, descriptors: Vec<OwnedFd>,
     unsafe { command.pre_exec(prepare) };
 }
 
+/// Makes `terminal` the controlling terminal of `command`, which must have been given a session of its own.
+pub(crate) fn give_terminal(command: &mut Command, terminal: OwnedFd) {
+    let take = move || Ok(rustix::process::ioctl_tiocsctty(&terminal)?);
+    // SAFETY: the hook runs between fork and exec. It makes one system call, allocates nothing and takes no lock.
+    unsafe { command.pre_exec(take) };
+}
+
 /// Runs `confine` in the child before its program starts. Refuses if this process has a second thread.
 pub(crate) fn before_exec(
     command: &mut Command,

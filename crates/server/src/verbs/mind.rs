@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{ApiError, reply};
 use aforge_tools::Call;
-use aforge_tools::files::open_text;
+use aforge_tools::files::shown_text;
 
 const DEFAULT_TOKENS: u64 = 100_000;
 const MAX_QUERY_LEN: usize = 128 << 10;
@@ -171,7 +171,13 @@ impl<'a> Mind<'a> {
         let (mut text, (memory, owner)) =
             (Masker::new(&self.call.context).mask(&text).to_string(), self.call.memory()?);
         for (number, source) in (1..).zip(cited) {
-            let in_project = || self.call.caller.needs_to_look().ok().and(open_text(&self.call.context, source));
+            let in_project = || {
+                self.call.caller.needs_to_look().ok().and(shown_text(
+                    &self.call.context,
+                    &self.call.caller.principal().actor,
+                    source,
+                ))
+            };
             let line = match memory.records.evidence(owner.owner(), Some(source), 1)?.pop() {
                 Some((fetched, _)) => format!("{} (sha256 {})", fetched.url, fetched.sha256),
                 None if in_project().is_some() => source.clone(),

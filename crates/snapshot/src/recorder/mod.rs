@@ -221,6 +221,19 @@ impl Recorder {
         rows.into_iter().map(|row| row.change).collect()
     }
 
+    /// Returns the changes by which a command has given new contents to a file, apart from git's own.
+    pub fn rewritten_files(&self) -> Vec<Change> {
+        if !matches!(self.record.kind, Kind::Run | Kind::Job) {
+            return Vec::new();
+        }
+        let is_file = |node: &Option<Node>| node.as_ref().is_some_and(Node::is_file);
+        let is_rewrite = |change: &&Change| is_file(&change.before) && is_file(&change.after) && !change.is_in_git();
+        match &self.settled {
+            Some(rows) => rows.iter().map(|row| &row.change).filter(is_rewrite).cloned().collect(),
+            None => self.changes().iter().filter(is_rewrite).cloned().collect(),
+        }
+    }
+
     /// Shows that the run is still alive. Call this many times a second.
     pub fn heartbeat(&mut self) {
         if self.last_heartbeat.elapsed() > HEARTBEAT {

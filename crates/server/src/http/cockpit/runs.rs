@@ -35,12 +35,15 @@ pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, ApiError
     let past = past_run(call, &asked.id)?;
     let changes = past.store.changes(&past.record)?;
     let (in_git, shown): (Vec<_>, Vec<_>) = Change::real_among(&changes).partition(|change| change.is_in_git());
+    let secrets = past.secrets_in(&changes)?;
     let (mut details, mut bytes) = (Vec::new(), 0);
     for change in shown.iter().take(MAX_FILES) {
         details.push(("file", plain(&format!("{}: {}", past.context.relative(&change.path), change.in_words()))));
         let hunks = match past.context.is_secret(&change.path) {
             true => Some("(a secret, so it is not shown)".to_owned()),
-            false if bytes < MAX_DIFF_LEN => past.store.hunks(change, MAX_DIFF_LEN as u64)?,
+            false if bytes < MAX_DIFF_LEN => {
+                past.store.hunks(change, MAX_DIFF_LEN as u64)?.map(|hunks| secrets.mask(&hunks))
+            }
             false => None,
         };
         let hunks = hunks.unwrap_or_else(|| "(binary, or too large to show)".to_owned());

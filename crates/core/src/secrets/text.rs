@@ -1,11 +1,17 @@
-//! Recognises secrets by their shape or by the name beside them.
+//! Masks text that is kept or shown and never edited: receipts, previews, notices and diagnostics.
 //!
-//! A masked value never contains shell syntax, so masking cannot hide from an approver what a command does.
+//! Here a value is also masked by the name beside it. Masking never hides a substitution or a command of the shell, so
+//! it cannot keep from an approver what a command does.
 
-use std::sync::LazyLock;
+use std::path::PathBuf;
+use std::sync::{LazyLock, PoisonError, RwLock};
 
 use regex_lite::{Captures, Regex};
 
+use super::names::in_capitals;
+use super::{Secrets, is_secret_variable};
+
+const MAX_PROJECTS_REMEMBERED: usize = 8;
 const MAX_VALUES_FOLLOWED: usize = 32;
 const MASK: &str = "${1}[masked]";
 
@@ -22,7 +28,8 @@ macro_rules! shape {
     };
 }
 
-static SHAPES: [Shape; 8] = [
+/// Text that will be used is masked by these few names, and by no others.
+static CERTAIN_NAMES: [Shape; 2] = [
     shape!(
         ["secret", "token", "pass", "pwd", "key", "credential"],
         r#"(?i)((?:secret|token|pass(?:word|wd|phrase)?|_pwd|(?:api|access|private|secret)[_-]?key|credentials?)\\?["']?(?:=|:[ ]?)\\?["']?)[\w+/.,:=@%!#^*~-]{3,}"#
@@ -31,6 +38,9 @@ static SHAPES: [Shape; 8] = [
         ["--pass", "--token", "--secret", "-key"],
         r#"(--(?:password|passphrase|token|secret|api-key|access-key|secret-key)[ ]+["']?)[\w+@%!#^][\w+/.,:=@%!#^*~-]{2,}"#
     ),
+];
+
+static SHAPES: [Shape; 6] = [
     shape!(["bearer ", "basic ", "token "], r"(?i)((?:authorization:[ ]?(?:basic|token)|bearer)[ ]+)[\w+/.=~-]{6,}"),
     shape!(["://"], r"(://[\w.%+-]*:)[\w.%+=!*,~^-]+(?P<at>@)"),
     shape!(["curl "], r#"([ ](?:-u|--user)[ =]?["']?[\w.@+-]+:)[\w+/.,=@%!#^*~-]+"#),
@@ -57,16 +67,106 @@ static SHAPES: [Shape; 8] = [
             "pypi-",
             "hf_",
             "afk_",
+            "dop_v1_",
             "eyj"
         ],
-        r"\b(gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_live_|xox[abprs]-|AKIA|ASIA|AIza|npm_|pypi-|hf_|afk_|eyJ)[A-Za-z0-9][\w.-]{15,}"
+        r"\b(gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_live_|xox[abprs]-|AKIA|ASIA|AIza|npm_|pypi-|hf_|afk_|dop_v1_|eyJ)[A-Za-z0-9][\w.-]{15,}"
     ),
     shape!(["private key-----"], r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?:(?:\s|\\n)*[A-Za-z0-9+/=]{16,})+"),
 ];
 
+/// The secrets of the projects that this process has worked in. They are kept here, and not handed down, so that no
+/// caller of [`mask_secrets`] can forget them.
+static REMEMBERED: RwLock<Vec<(Option<PathBuf>, Secrets)>> = RwLock::new(Vec::new());
+
+/// Has [`mask_secrets`] mask these values from now on, in place of those that the project had before.
+pub fn remember_secrets(project: Option<PathBuf>, secrets: &Secrets) {
+    let mut remembered = REMEMBERED.write().unwrap_or_else(PoisonError::into_inner);
+    remembered.retain(|(other, _)| *other != project);
+    remembered.insert(0, (project, secrets.without_shapes().with_public()));
+    remembered.truncate(MAX_PROJECTS_REMEMBERED);
+}
+
+/// Masks only the values that were given to [`remember_secrets`].
+pub fn mask_known_values(text: &str) -> String {
+    let remembered = REMEMBERED.read().unwrap_or_else(PoisonError::into_inner);
+    remembered.iter().fold(text.to_owned(), |text, (_, secrets)| secrets.mask(&text))
+}
+
+/// Masks known values, whatever has a secret's shape, and whatever stands beside a secret's name.
 pub fn mask_secrets(text: &str) -> String {
-    likely_patterns(text)
-        .fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, format!("{MASK}${{at}}")).into_owned())
+    let mut text = mask_known_values(text);
+    for range in named_values(&text).into_iter().rev() {
+        text.replace_range(range, "[masked]");
+    }
+    likely_patterns(&text).fold(text, |text, pattern| pattern.replace_all(&text, format!("{MASK}${{at}}")).into_owned())
+}
+
+/// Returns the place of each value that follows a secret's name, as in `NAME=value`, `name: "value"` or `--name value`.
+fn named_values(text: &str) -> Vec<std::ops::Range<usize>> {
+    let is_in_name = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+    let mut values = Vec::new();
+    let mut position = 0;
+    while let Some(start) = text.get(position..).and_then(|rest| Some(position + rest.find(is_in_name)?)) {
+        let rest = text.get(start..).unwrap_or_default();
+        let name = rest.split(|c| !is_in_name(c)).next().unwrap_or_default();
+        position = start + name.len();
+        let is_in_mask = text.get(..start).is_some_and(|before| before.ends_with("[masked:"));
+        if !is_in_mask
+            && is_secret_variable(name)
+            && let Some(value) = value_after(text, position, name)
+        {
+            position = value.end;
+            values.push(value);
+        }
+    }
+    values
+}
+
+/// Returns the place of the value that follows `name`, which ends at `end`.
+fn value_after(text: &str, end: usize, name: &str) -> Option<std::ops::Range<usize>> {
+    let after_name = text.get(end..)?.trim_start_matches(['\\', '"', '\'', ']']);
+    let after_space = after_name.trim_start_matches([' ', '\t']);
+    let separator = [":=", "=>", "=", ":"].into_iter().find(|sign| after_space.starts_with(sign));
+    let after_separator = after_space.get(separator.map_or(0, str::len)..)?;
+    let is_assignment = separator == Some("=") && after_space.len() == after_name.len();
+    let value = if is_assignment { after_separator } else { after_separator.trim_start_matches([' ', '\t']) };
+    let start = text.len() - value.len();
+    let unescaped = value.strip_prefix('\\').unwrap_or(value);
+    let quote = unescaped.chars().next().filter(|c| "\"'".contains(*c));
+    let start = quote.map_or(start, |_| text.len() - unescaped.len() + 1);
+    let inner = text.get(start..)?;
+    let is_bare = |c: char| c.is_alphanumeric() || "_+/.,:=@%!#^*~-".contains(c);
+    let mut length = inner.find(|c| !is_bare(c)).unwrap_or(inner.len());
+    if let Some(quote) = quote
+        && let Some(whole) = quoted_value(text, start, quote)
+    {
+        length = whole;
+    }
+    let value = inner.get(..length)?;
+    let is_opaque = length >= 8 && value.contains(|c: char| c.is_ascii_digit()) && !value.contains(['/', '.']);
+    // `key` and `auth` alone are everyday words, and so is any name with only a space after it, unless it is a flag.
+    let is_everyday = ["KEY", "AUTH", "PAT", "PASS"].contains(&in_capitals(name).trim_matches('_'))
+        && name.contains(|c: char| c.is_ascii_lowercase());
+    let is_flag_value = name.starts_with("--") && !value.starts_with(['-', '/', '.', '~']);
+    let is_likely = match separator {
+        _ if is_everyday => is_opaque && (separator.is_some() || is_flag_value),
+        Some(_) => true,
+        None => after_space.len() < after_name.len() && (is_flag_value || is_opaque),
+    };
+    (is_likely && length >= 3 && !value.starts_with("[masked") && !value.starts_with("//"))
+        .then_some(start..start + length)
+}
+
+/// Returns the length of the quoted value at `start`, unless it could be a command that only seems to be quoted.
+fn quoted_value(text: &str, start: usize, quote: char) -> Option<usize> {
+    let value = text.get(start..)?.split_once(quote)?.0.trim_end_matches('\\');
+    let line = text.get(..start)?.rsplit('\n').next()?;
+    let opens_quote = !line.matches(quote).count().is_multiple_of(2);
+    let has_command = value.contains(['\n', '`']) || value.contains("$(");
+    let could_be_commands = value.contains(' ') && value.contains([';', '|', '&', '>']);
+    let is_variable = quote == '"' && value.starts_with('$');
+    (opens_quote && !has_command && !could_be_commands && !is_variable).then_some(value.len())
 }
 
 /// For text that goes on to be used, where masking `token: uint256` or `token=self.token` would spoil it. In a file's
@@ -95,14 +195,9 @@ pub fn mask_certain_secrets(text: &str, is_file: bool) -> String {
         let after = whole.get(kept.len() + value.len()..).unwrap_or_default();
         if is_secret { format!("{kept}[masked]{at}{after}") } else { whole.to_owned() }
     };
-    likely_patterns(text).fold(text.to_owned(), |text, pattern| {
+    likely_among(&CERTAIN_NAMES, text).chain(likely_patterns(text)).fold(text.to_owned(), |text, pattern| {
         pattern.replace_all(&text, |found: &Captures<'_>| masked(&text, found)).into_owned()
     })
-}
-
-/// Whether a variable's value is worth looking for in other text. A short one, a word or a path would turn up by chance.
-pub fn may_be_secret(value: &str) -> bool {
-    value.len() >= 8 && !value.starts_with('/') && !value.chars().all(|c| c.is_ascii_lowercase())
 }
 
 /// Masks text that comes from `command`, where a secret may stand without the name that gave it away.
@@ -110,6 +205,7 @@ pub(crate) fn masker_for(command: &str) -> impl Fn(&str) -> String {
     let matches = likely_patterns(command).flat_map(|pattern| pattern.captures_iter(command));
     let values = matches
         .filter_map(|found| Some(found.get(0)?.as_str().strip_prefix(found.get(1)?.as_str())?.trim_end_matches('@')));
+    let values = values.chain(named_values(command).into_iter().filter_map(|range| command.get(range)));
     // A value that looks like a word or a path may be one that an approver needs to see.
     let is_opaque = |value: &&str| {
         value.len() >= 8 && value.contains(|c: char| c.is_ascii_digit()) && !value.starts_with(['/', '~', '.', '-'])
@@ -119,36 +215,15 @@ pub(crate) fn masker_for(command: &str) -> impl Fn(&str) -> String {
 }
 
 fn likely_patterns(text: &str) -> impl Iterator<Item = &'static Regex> + use<> {
+    likely_among(&SHAPES, text)
+}
+
+fn likely_among(shapes: &'static [Shape], text: &str) -> impl Iterator<Item = &'static Regex> + use<> {
     let lower = text.to_ascii_lowercase();
-    SHAPES
+    shapes
         .iter()
         .filter(move |shape| shape.hints.iter().any(|hint| lower.contains(hint)))
         .filter_map(|shape| shape.pattern.as_ref())
-}
-
-/// Whether a variable's name says that it holds a secret, or the way to one.
-pub fn is_secret_variable(name: &str) -> bool {
-    const WORDS: [&str; 10] =
-        ["SECRET", "SECRETS", "PASS", "PASSPHRASE", "CREDENTIAL", "CREDENTIALS", "KEY", "AUTH", "PAT", "COOKIE"];
-    const ENDINGS: [&str; 6] = ["WEBHOOK", "TOKEN", "PASSWORD", "PASSWD", "APIKEY", "SECRET"];
-    const NAMES: [&str; 7] = [
-        "AFORGE_DATABASE_URL",
-        "AFORGE_NATS_URL",
-        "AFORGE_OTLP_HEADERS",
-        "MYSQL_PWD",
-        "DBUS_SESSION_BUS_ADDRESS",
-        "GPG_AGENT_INFO",
-        "BW_SESSION",
-    ];
-    let name = name.to_ascii_uppercase();
-    // Git reads a numbered list of settings from the first of these, and fails if one is missing.
-    if name.starts_with("GIT_CONFIG_KEY_")
-        || ["CACHE_KEY", "PUBLIC_KEY", "SORT_KEY"].iter().any(|ending| name.ends_with(ending))
-    {
-        return false;
-    }
-    NAMES.contains(&name.as_str())
-        || name.split('_').any(|word| WORDS.contains(&word) || ENDINGS.iter().any(|ending| word.ends_with(ending)))
 }
 
 #[cfg(test)]
@@ -157,7 +232,7 @@ mod tests {
 
     #[test]
     fn every_pattern_compiles() {
-        assert!(SHAPES.iter().all(|shape| shape.pattern.is_some()));
+        assert!(SHAPES.iter().chain(&CERTAIN_NAMES).all(|shape| shape.pattern.is_some()));
     }
 
     #[test]
@@ -175,6 +250,14 @@ mod tests {
             (&format!("echo {token}"), "echo ghp_[masked]"),
             ("TOKEN=$(rm -rf src) make", "TOKEN=$(rm -rf src) make"),
             ("TOKEN=abc;rm -rf src", "TOKEN=[masked];rm -rf src"),
+            ("SECRET_KEY_BASE=abc123 GH_PAT=abc123 x", "SECRET_KEY_BASE=[masked] GH_PAT=[masked] x"),
+            ("DB_PASSWORD_PROD='a$b&c' x", "DB_PASSWORD_PROD='[masked]' x"),
+            (r#"echo 'const apiKey = "two words";'"#, r#"echo 'const apiKey = "[masked]";'"#),
+            ("set aws_secret_access_key abcd1234efgh", "set aws_secret_access_key [masked]"),
+            ("echo 'TOKEN='; rm -r src; echo ''", "echo 'TOKEN='; rm -r src; echo ''"),
+            (r#"TOKEN="$(rm -r src)" make"#, r#"TOKEN="$(rm -r src)" make"#),
+            ("TOKEN= rm -r src", "TOKEN= rm -r src"),
+            ("sorted(a, key=len)", "sorted(a, key=len)"),
             ("grep -n token src/lexer.rs", "grep -n token src/lexer.rs"),
             ("curl http://localhost:8080/a", "curl http://localhost:8080/a"),
         ] {

@@ -1,0 +1,326 @@
+//! Finds known values and well-known shapes in bytes.
+//!
+//! Every run builds a search, so it must cost little to build as well as to use, and an automaton over some hundred
+//! spellings would take longer than a short command. No spelling is shorter than eight bytes, so it is enough to look
+//! at four bytes in every five, and to compare only where those four occur near the start of a spelling.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use super::shapes::{self, Fit, Shape};
+use super::spellings::{Spelling, spellings_of};
+use super::{MASK_START, Secret};
+
+const GRAM_LEN: usize = 4;
+const STRIDE: usize = 5;
+const FILTER_BITS: u32 = 16;
+
+/// Returns those values, known or of a known shape, that are committed upstream and so are no secret.
+pub type PublicValues = Box<dyn Fn(&Secrets) -> HashSet<Vec<u8>> + Send + Sync>;
+
+/// The secrets that are known in one place, ready to be searched for. Clones are cheap.
+#[derive(Clone)]
+pub struct Secrets {
+    index: Arc<Index>,
+    /// A person has approved showing these values.
+    shown: Vec<String>,
+    finds_shapes: bool,
+    spares_public: bool,
+}
+
+struct Index {
+    secrets: Vec<Secret>,
+    /// Each spelling comes with the position of its secret.
+    spellings: Vec<(Spelling, usize)>,
+    /// These are sorted by their bytes.
+    grams: Vec<Gram>,
+    filter: Box<[bool; 1 << FILTER_BITS]>,
+    find_public: Option<PublicValues>,
+    /// This is worked out when a secret is first found, since most output has none.
+    public: OnceLock<HashSet<Vec<u8>>>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Gram {
+    bytes: [u8; GRAM_LEN],
+    spelling: usize,
+    offset: usize,
+}
+
+/// A secret in some bytes.
+pub struct Found<'a> {
+    pub range: Range<usize>,
+    kind: Kind<'a>,
+}
+
+enum Kind<'a> {
+    Known(&'a Secret),
+    Shaped(&'static Shape),
+}
+
+/// The result of a search in bytes that may go on.
+pub(super) struct Scan<'a> {
+    /// These are in order, and do not overlap.
+    pub found: Vec<Found<'a>>,
+    /// From here on, the bytes could be the start of a secret.
+    pub undecided: usize,
+}
+
+fn slot_of(gram: [u8; GRAM_LEN]) -> usize {
+    (u32::from_le_bytes(gram).wrapping_mul(0x9e37_79b1) >> (32 - FILTER_BITS)) as usize
+}
+
+impl Default for Secrets {
+    /// Knows no value, and finds only shapes.
+    fn default() -> Self {
+        Self::new(Vec::new(), None)
+    }
+}
+
+impl Secrets {
+    /// Prepares the search. `find_public` is called at most once, when something is first found.
+    pub fn new(secrets: Vec<Secret>, find_public: Option<PublicValues>) -> Self {
+        let mut spellings = Vec::new();
+        let mut seen = HashSet::new();
+        for (position, secret) in secrets.iter().enumerate() {
+            if super::may_be_secret(&secret.value) && seen.insert(&secret.value) {
+                spellings.extend(spellings_of(&secret.value).into_iter().map(|spelling| (spelling, position)));
+            }
+        }
+        let mut grams = Vec::new();
+        let mut filter = Box::new([false; 1 << FILTER_BITS]);
+        for (position, (spelling, _)) in spellings.iter().enumerate() {
+            // A line break can fall among the first bytes, and then the later ones are still whole.
+            let count = if spelling.may_wrap { STRIDE * 3 } else { STRIDE };
+            for (offset, bytes) in spelling.bytes.array_windows().take(count).enumerate() {
+                grams.push(Gram { bytes: *bytes, spelling: position, offset });
+                if let Some(slot) = filter.get_mut(slot_of(*bytes)) {
+                    *slot = true;
+                }
+            }
+        }
+        grams.sort_unstable();
+        let index = Index { secrets, spellings, grams, filter, find_public, public: OnceLock::new() };
+        Self { index: index.into(), shown: Vec::new(), finds_shapes: true, spares_public: true }
+    }
+
+    /// Returns every known secret, including those that are too short to be searched for.
+    pub fn known(&self) -> &[Secret] {
+        &self.index.secrets
+    }
+
+    /// Returns a search that passes over the secrets for which `is_shown` is true.
+    #[must_use]
+    pub fn except(&self, is_shown: impl Fn(&Secret) -> bool) -> Self {
+        let mut narrowed = self.clone();
+        narrowed.shown.extend(self.known().iter().filter(|secret| is_shown(secret)).map(|secret| secret.value.clone()));
+        narrowed
+    }
+
+    /// Returns a search that finds only known values.
+    #[must_use]
+    pub fn without_shapes(&self) -> Self {
+        Self { finds_shapes: false, ..self.clone() }
+    }
+
+    /// Returns a search that finds what is committed upstream too, and so never has to ask git.
+    #[must_use]
+    pub fn with_public(&self) -> Self {
+        Self { spares_public: false, ..self.clone() }
+    }
+
+    /// Returns the secrets in `bytes`, in order.
+    pub fn find(&self, bytes: &[u8]) -> Vec<Found<'_>> {
+        self.scan(bytes, true).found
+    }
+
+    /// Returns `text` with a mask in place of each secret.
+    pub fn mask(&self, text: &str) -> String {
+        let mut masked = Vec::with_capacity(text.len());
+        write_masked(text.as_bytes(), 0..text.len(), &self.find(text.as_bytes()), &mut masked);
+        String::from_utf8_lossy(&masked).into_owned()
+    }
+
+    /// Masks every text in `value`. Returns whether any had a secret in it.
+    pub fn mask_json(&self, value: &mut serde_json::Value) -> bool {
+        let mask_each = |has_any: bool, value: &mut serde_json::Value| self.mask_json(value) | has_any;
+        match value {
+            serde_json::Value::String(text) if !self.find(text.as_bytes()).is_empty() => {
+                *text = self.mask(text);
+                true
+            }
+            serde_json::Value::Array(items) => items.iter_mut().fold(false, mask_each),
+            serde_json::Value::Object(fields) => fields.values_mut().fold(false, mask_each),
+            _ => false,
+        }
+    }
+
+    /// Searches `bytes`. Unless `is_last`, more may follow them.
+    pub(super) fn scan(&self, bytes: &[u8], is_last: bool) -> Scan<'_> {
+        let mut scan = Scan { found: self.find_known(bytes), undecided: bytes.len() };
+        if !is_last {
+            scan.undecided = self.cut_spelling(bytes).unwrap_or(bytes.len());
+        }
+        if self.finds_shapes {
+            add_shapes(bytes, is_last, &mut scan);
+        }
+        scan.found.retain(|found| !self.is_public(found, bytes));
+        // A known value has a name, so it is preferred to the shape that it also has.
+        scan.found.sort_by_key(|found| (found.range.start, std::cmp::Reverse(found.range.end)));
+        scan.found.dedup_by(|later, earlier| {
+            let overlaps = later.range.start < earlier.range.end;
+            if overlaps {
+                earlier.range.end = earlier.range.end.max(later.range.end);
+            }
+            overlaps
+        });
+        scan
+    }
+
+    fn is_public(&self, found: &Found<'_>, bytes: &[u8]) -> bool {
+        let Some(find_public) = self.index.find_public.as_ref().filter(|_| self.spares_public) else {
+            return false;
+        };
+        let everything =
+            Self { index: self.index.clone(), shown: Vec::new(), finds_shapes: true, spares_public: false };
+        self.index.public.get_or_init(|| find_public(&everything)).contains(&found.value_in(bytes))
+    }
+
+    fn find_known(&self, bytes: &[u8]) -> Vec<Found<'_>> {
+        let Index { secrets, spellings, grams, filter, .. } = &*self.index;
+        let mut found = Vec::new();
+        if grams.is_empty() {
+            return found;
+        }
+        for (step, gram) in bytes.array_windows::<GRAM_LEN>().step_by(STRIDE).enumerate() {
+            if filter.get(slot_of(*gram)) != Some(&true) {
+                continue;
+            }
+            let first = grams.partition_point(|known| known.bytes < *gram);
+            for candidate in grams.iter().skip(first).take_while(|known| known.bytes == *gram) {
+                if let Some((spelling, position)) = spellings.get(candidate.spelling)
+                    && let Some(range) = spelling.around(bytes, step * STRIDE, candidate.offset)
+                    && let Some(secret) = secrets.get(*position)
+                    && !self.shown.contains(&secret.value)
+                {
+                    found.push(Found { range, kind: Kind::Known(secret) });
+                }
+            }
+        }
+        found
+    }
+
+    /// Returns where the first spelling begins that the end of `bytes` cuts short.
+    fn cut_spelling(&self, bytes: &[u8]) -> Option<usize> {
+        self.index.spellings.iter().filter_map(|(spelling, _)| spelling.cut_short_in(bytes)).min()
+    }
+}
+
+fn add_shapes(bytes: &[u8], is_last: bool, scan: &mut Scan<'_>) {
+    for (at, shape) in shapes::candidates(bytes) {
+        match shape.fit(bytes, at, is_last) {
+            Fit::No => {}
+            Fit::Undecided => scan.undecided = scan.undecided.min(at),
+            Fit::Whole(range) => scan.found.push(Found { range, kind: Kind::Shaped(shape) }),
+        }
+    }
+    if !is_last && let Some(at) = shapes::cut_prefix(bytes) {
+        scan.undecided = scan.undecided.min(at);
+    }
+}
+
+/// Appends the part `within` of `bytes` to `out`, with a mask for each of `found` that reaches into that part.
+pub(super) fn write_masked(bytes: &[u8], within: Range<usize>, found: &[Found<'_>], out: &mut Vec<u8>) {
+    let mut position = within.start;
+    for found in found.iter().filter(|found| found.range.end > within.start && found.range.start < within.end) {
+        out.extend_from_slice(bytes.get(position..found.range.start).unwrap_or_default());
+        out.extend_from_slice(found.mask().as_bytes());
+        position = found.range.end;
+    }
+    out.extend_from_slice(bytes.get(position..within.end).unwrap_or_default());
+}
+
+impl Spelling {
+    fn is_kept(&self, byte: u8) -> bool {
+        !(self.may_wrap && matches!(byte, b'\n' | b'\r'))
+    }
+
+    /// Returns the place of this spelling in `bytes`, if its byte at `offset` is the one at `at`.
+    fn around(&self, bytes: &[u8], at: usize, offset: usize) -> Option<Range<usize>> {
+        let (head, tail) = self.bytes.split_at_checked(offset)?;
+        let (before, after) = bytes.split_at_checked(at)?;
+        let mut range = at..at;
+        let mut forwards = after.iter().enumerate().filter(|(_, byte)| self.is_kept(**byte));
+        for wanted in tail {
+            range.end = at + forwards.next().filter(|(_, byte)| *byte == wanted)?.0 + 1;
+        }
+        let mut backwards = before.iter().enumerate().rev().filter(|(_, byte)| self.is_kept(**byte));
+        for wanted in head.iter().rev() {
+            range.start = backwards.next().filter(|(_, byte)| *byte == wanted)?.0;
+        }
+        Some(range)
+    }
+
+    /// Returns where this spelling begins, if `bytes` end in the middle of it.
+    fn cut_short_in(&self, bytes: &[u8]) -> Option<usize> {
+        let window = bytes.len().saturating_sub(self.bytes.len() + self.bytes.len() / 16 + 2);
+        let starts = memchr::memchr_iter(*self.bytes.first()?, bytes.get(window..)?);
+        starts.map(|start| window + start).find(|start| {
+            let tail = bytes.get(*start..).unwrap_or_default();
+            let mut wanted = self.bytes.iter();
+            let is_start = tail.iter().filter(|byte| self.is_kept(**byte)).all(|byte| wanted.next() == Some(byte));
+            // A whole line that only ends like the start of a spelling must not be kept waiting.
+            let is_chance = tail.len() < 2 * GRAM_LEN && tail.ends_with(b"\n");
+            is_start && wanted.next().is_some() && !is_chance
+        })
+    }
+}
+
+impl Found<'_> {
+    /// Returns the secret, if it was found by its value and not by its shape.
+    pub fn known(&self) -> Option<&Secret> {
+        match self.kind {
+            Kind::Known(secret) => Some(secret),
+            Kind::Shaped(_) => None,
+        }
+    }
+
+    /// Names the secret for a person.
+    pub fn name(&self) -> String {
+        match self.kind {
+            Kind::Known(secret) => secret.name.clone(),
+            Kind::Shaped(shape) if shape.is_key() => "a private key".to_owned(),
+            Kind::Shaped(shape) => format!("a {}… token", shape.prefix),
+        }
+    }
+
+    /// Says whether a request may carry the secret to `host`, because that is its own service or it is no login.
+    pub fn may_go_to(&self, host: &str) -> bool {
+        match self.kind {
+            Kind::Known(secret) => secret.belongs_to(host),
+            Kind::Shaped(shape) => {
+                shape.hosts.is_empty() || shape.hosts.split(' ').any(|own| crate::host_matches(own, host))
+            }
+        }
+    }
+
+    /// Returns what identifies the secret, whatever its spelling in `bytes`, where it was found.
+    pub fn value_in(&self, bytes: &[u8]) -> Vec<u8> {
+        match self.kind {
+            Kind::Known(secret) => secret.value.clone().into_bytes(),
+            Kind::Shaped(_) => {
+                let found = bytes.get(self.range.clone()).unwrap_or_default();
+                found.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).collect()
+            }
+        }
+    }
+
+    /// Returns the text that takes the secret's place.
+    pub(super) fn mask(&self) -> String {
+        match self.kind {
+            Kind::Known(secret) => format!("{MASK_START}:{}]", secret.name),
+            Kind::Shaped(_) => format!("{MASK_START}]"),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The ways in which programs commonly write a value: as it is, escaped, in a URL, in base64 and in hex.
+
+use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD, Engine as _};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::names::MIN_VALUE_LEN;
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// A longer value is looked for piece by piece, so that little output ever has to wait.
+const MAX_PIECE_LEN: usize = 512;
+
+/// One way to write a secret.
+#[derive(PartialEq, Eq)]
+pub(super) struct Spelling {
+    pub bytes: Vec<u8>,
+    /// Whether an encoder may have broken it into lines.
+    pub may_wrap: bool,
+}
+
+/// Returns the spellings of `value`. A value of several lines is also printed one line at a time, as by `grep`.
+pub(super) fn spellings_of(value: &str) -> Vec<Spelling> {
+    let mut spellings = Vec::new();
+    let lines = value.lines().flat_map(|line| line.split("\\n")).map(str::trim);
+    for mut line in lines.filter(|line| !line.starts_with("-----")) {
+        while line.len() >= MIN_VALUE_LEN {
+            let cut = if line.len() < MAX_PIECE_LEN * 2 { line.len() } else { line.floor_char_boundary(MAX_PIECE_LEN) };
+            let (piece, rest) = line.split_at(cut);
+            add_spellings(piece, &mut spellings);
+            line = rest;
+        }
+    }
+    spellings
+}
+
+fn add_spellings(piece: &str, spellings: &mut Vec<Spelling>) {
+    let mut add = |text: String, may_wrap: bool| {
+        let spelling = Spelling { bytes: text.into_bytes(), may_wrap };
+        if spelling.bytes.len() >= MIN_VALUE_LEN && !spellings.contains(&spelling) {
+            spellings.push(spelling);
+        }
+    };
+    add(piece.to_owned(), false);
+    add(piece.replace('\\', "\\\\").replace('"', "\\\""), false);
+    let in_url = utf8_percent_encode(piece, RESERVED).to_string();
+    add(in_url.replace("%20", "+"), false);
+    add(in_url.replace("%2F", "/"), false);
+    add(with_lower_case_escapes(&in_url), false);
+    add(in_url, false);
+    add(hex::encode(piece), true);
+    add(hex::encode_upper(piece), true);
+    // In longer data a value can start at any of three places in a group. Characters that it shares are left out.
+    for (offset, shared) in [(0, 0), (1, 2), (2, 3)] {
+        let padded = [vec![0; offset].as_slice(), piece.as_bytes()].concat();
+        for encoder in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
+            add(encoder.encode(&padded).get(shared..padded.len() * 4 / 3).unwrap_or_default().to_owned(), true);
+        }
+    }
+}
+
+fn with_lower_case_escapes(encoded: &str) -> String {
+    let mut since_percent = usize::MAX;
+    let lowered = encoded.chars().map(|c| {
+        since_percent = if c == '%' { 0 } else { since_percent.saturating_add(1) };
+        if since_percent <= 2 { c.to_ascii_lowercase() } else { c }
+    });
+    lowered.collect()
+}

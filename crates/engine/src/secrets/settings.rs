@@ -1,0 +1,143 @@
+//! Gives a command its tools' settings with a stand-in for each token, so that no setting is lost with the token.
+
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use aforge_core::{Digest, Secret, Secrets, may_be_secret, secrets_in};
+use aforge_inspect::{HostEnv, real_path, settings_text};
+use aforge_sandbox::Substitute;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+
+pub(super) const FOLDER: &str = "settings-copies";
+/// A token in a file whose path has one of these in it logs in to a package registry.
+const REGISTRY_SIGNS: [&str; 9] = ["npm", "yarn", "bunfig", "pip", "uv", "pdm", ".m2", "cargo", "conda"];
+/// npm keeps the value of this setting in base64, and sends it decoded.
+const ENCODED_SETTING: &str = "_password";
+
+/// A file of settings that holds tokens.
+pub(super) struct SettingsWithTokens {
+    file: PathBuf,
+    redirect: String,
+    /// This is the file's text with the stand-ins in it.
+    text: String,
+    pub secrets: Vec<Secret>,
+}
+
+/// Returns those of the tools' settings that hold tokens.
+pub(super) fn with_tokens(host_env: &HostEnv) -> Vec<SettingsWithTokens> {
+    let mut all = Vec::new();
+    for listed in &host_env.settings_files {
+        let path = host_env.home.join(&listed.path);
+        let Some(text) = settings_text(&path) else { continue };
+        let file = real_path(&path);
+        // The hosts in a file that commands can write count for nothing, and the project's files are theirs to read.
+        if host_env.project.as_ref().is_some_and(|project| file.starts_with(&project.root)) {
+            continue;
+        }
+        let is_for_registry = REGISTRY_SIGNS.iter().any(|sign| listed.path.contains(sign));
+        let mut settings = SettingsWithTokens { file, redirect: listed.redirect.clone(), text, secrets: Vec::new() };
+        settings.replace_tokens(is_for_registry);
+        if !settings.secrets.is_empty() {
+            all.push(settings);
+        }
+    }
+    all
+}
+
+/// Gives a variable the registry for which the user's `.npmrc` names it, as in `//host/:_authToken=${NAME}`.
+pub(super) fn add_hosts_of_variables(host_env: &HostEnv, variables: &mut [Secret]) {
+    if variables.is_empty() {
+        return;
+    }
+    let text = settings_text(&host_env.home.join(".npmrc")).unwrap_or_default();
+    for (address, value) in text.lines().filter_map(|line| line.trim().strip_prefix("//")?.split_once('=')) {
+        for secret in variables.iter_mut().filter(|secret| value.contains(&format!("${{{}}}", secret.name))) {
+            secret.hosts.extend(address.split('/').next().map(str::to_ascii_lowercase));
+            secret.is_for_registry = true;
+        }
+    }
+}
+
+impl SettingsWithTokens {
+    fn replace_tokens(&mut self, is_for_registry: bool) {
+        let mut replacements: Vec<(Range<usize>, String)> = Vec::new();
+        for assignment in secrets_in(&self.text, false) {
+            let written = self.text.get(assignment.range.clone()).unwrap_or_default();
+            let is_reference = written.starts_with(['$', '{']) || written.starts_with("/");
+            if is_reference && !may_be_secret(written) || written.starts_with('$') {
+                continue;
+            }
+            if assignment.host.is_none() && !is_for_registry && !may_be_secret(written) {
+                continue;
+            }
+            let is_encoded = assignment.name == ENCODED_SETTING;
+            let decoded = BASE64_STANDARD.decode(written).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+            let mut value = decoded.filter(|_| is_encoded).unwrap_or_else(|| written.to_owned());
+            if self.text.get(assignment.range.end..).is_some_and(|rest| rest.starts_with('@')) {
+                value = percent_encoding::percent_decode_str(&value).decode_utf8_lossy().into_owned();
+            }
+            let mut secret = self.secret(&assignment.name, &value);
+            secret.is_for_registry |= is_for_registry;
+            match assignment.host {
+                Some(host) => secret.hosts.push(host),
+                None if is_for_registry => secret.hosts.extend(hosts_in(&self.text)),
+                None => {}
+            }
+            let stand_in = if is_encoded { BASE64_STANDARD.encode(secret.stand_in()) } else { secret.stand_in() };
+            replacements.push((assignment.range, stand_in));
+            self.secrets.push(secret);
+        }
+        for found in Secrets::default().find(self.text.as_bytes()) {
+            if replacements.iter().all(|(range, _)| !range.contains(&found.range.start)) {
+                let before = self.text.get(..found.range.start).unwrap_or_default();
+                let start = before.trim_end_matches(|c: char| c.is_ascii_alphanumeric() || "_-".contains(c)).len();
+                let secret = self.secret("token", self.text.get(start..found.range.end).unwrap_or_default());
+                replacements.push((start..found.range.end, secret.stand_in()));
+                self.secrets.push(secret);
+            }
+        }
+        replacements.sort_by_key(|(range, _)| std::cmp::Reverse(range.start));
+        let mut limit = self.text.len();
+        for (range, stand_in) in replacements {
+            self.text.replace_range(range.start..range.end.min(limit), &stand_in);
+            limit = range.start;
+        }
+    }
+
+    /// Each secret of a file gets a name of its own, so that its stand-in is its own too.
+    fn secret(&self, name: &str, value: &str) -> Secret {
+        let name = if name.is_empty() { "password" } else { name };
+        let mut secret = Secret::new(name, value, Some(self.file.clone()));
+        if self.secrets.iter().any(|earlier| earlier.name == secret.name) {
+            secret.name = format!("{}.{}", secret.name, self.secrets.len() + 1);
+        }
+        secret
+    }
+
+    /// Writes the copy under `state`, unless it is there already.
+    pub(super) fn substitute(&self, state: &Path) -> io::Result<Substitute> {
+        let folder =
+            state.join(FOLDER).join(Digest::of_bytes(self.text.as_bytes()).as_str().get(..16).unwrap_or_default());
+        let copy = folder.join(self.file.file_name().unwrap_or_default());
+        if !copy.is_file() {
+            std::fs::create_dir_all(&folder)?;
+            let draft = tempfile::NamedTempFile::new_in(&folder)?;
+            std::fs::write(&draft, &self.text)?;
+            draft.persist(&copy)?;
+        }
+        let (name, prefix) = self.redirect.split_once('=').unwrap_or((&self.redirect, ""));
+        let redirect = (!name.is_empty()).then(|| (name.into(), format!("{prefix}{}", copy.display()).into()));
+        Ok(Substitute { file: self.file.clone(), copy, redirect })
+    }
+}
+
+/// Yields the host of each address in a file, apart from those that only name a kind of XML.
+fn hosts_in(text: &str) -> impl Iterator<Item = String> {
+    let addresses =
+        text.split("://").skip(1).filter_map(|rest| rest.split(['/', '"', '\'', '<', ' ', '\r', '\n']).next());
+    let hosts = addresses.filter_map(|authority| authority.rsplit('@').next());
+    hosts
+        .filter(|host| !["maven.apache.org", "www.w3.org"].contains(host) && !host.contains('*'))
+        .map(str::to_ascii_lowercase)
+}
