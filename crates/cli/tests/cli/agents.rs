@@ -9,7 +9,7 @@ use crate::installing::AGENTS;
 use crate::machine::{Machine, finish, lacks, on_one_sandbox};
 
 /// Returns what the model was told of each call.
-fn drive(machine: &Machine, agent: &str, calls: &[&str]) -> Vec<String> {
+pub(crate) fn drive(machine: &Machine, agent: &str, calls: &[&str]) -> Vec<String> {
     let [driver, prefix] = ["AFORGE_AGENT_DRIVER", "AGENTS_PREFIX"].map(|name| std::env::var_os(name).unwrap());
     let mut command = machine.command("python3");
     command.arg("-B").arg(driver).args([agent, "--project", ".", "--log", "../log.json", "--home"]).arg(&machine.home);
@@ -18,7 +18,7 @@ fn drive(machine: &Machine, agent: &str, calls: &[&str]) -> Vec<String> {
         .unwrap()
 }
 
-fn commands<'a>(commands: &[&'a str]) -> Vec<&'a str> {
+pub(crate) fn commands<'a>(commands: &[&'a str]) -> Vec<&'a str> {
     commands.iter().flat_map(|command| ["--command", command]).collect()
 }
 

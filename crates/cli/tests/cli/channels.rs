@@ -9,7 +9,7 @@ use crate::served::{OPERATOR, Served};
 const CHAT: i64 = -1001;
 const TOKEN: &str = "123456:not-a-real-token";
 
-struct Receivers(Listening);
+pub(crate) struct Receivers(Listening);
 
 impl Receivers {
     fn start(machine: &Machine, peers: &str) -> Self {
@@ -38,7 +38,7 @@ impl Receivers {
         self.control(json!({}))[what].as_array().unwrap().clone()
     }
 
-    fn await_count(&self, what: &str, count: usize) -> Vec<Value> {
+    pub(crate) fn await_count(&self, what: &str, count: usize) -> Vec<Value> {
         eventually(&format!("there are {count} {what}"), || self.all(what).len() >= count);
         self.all(what)
     }
@@ -57,7 +57,7 @@ fn pressed(chat: i64, from: i64, data: &Value) -> Value {
     json!({"callback_query": {"id": "q", "from": user(from), "chat_instance": "c", "message": message, "data": data}})
 }
 
-fn with_receivers(test: impl FnOnce(&Machine, &Receivers)) {
+pub(crate) fn with_receivers(test: impl FnOnce(&Machine, &Receivers)) {
     let Some(peers) = installed() else { return };
     on_one_sandbox(|machine| test(machine, &Receivers::start(machine, &peers)));
 }

@@ -15,7 +15,7 @@ fn captured(machine: &Machine, agent: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn ask(machine: &Machine, agent: &str, call: &Value) -> Value {
+pub(crate) fn ask(machine: &Machine, agent: &str, call: &Value) -> Value {
     let answer = machine.aforge_fed(&["hook", agent], call.to_string().as_bytes()).exits(0);
     answer.json_lines().pop().unwrap_or_default()
 }
@@ -32,7 +32,7 @@ fn rewritten<'a>(agent: &str, answer: &'a Value) -> &'a Value {
 }
 
 #[track_caller]
-fn denial<'a>(agent: &str, answer: &'a Value) -> &'a str {
+pub(crate) fn denial<'a>(agent: &str, answer: &'a Value) -> &'a str {
     let (decision, reason) = match agent {
         "claude" | "codex" => (
             &answer["hookSpecificOutput"]["permissionDecision"],
@@ -56,7 +56,7 @@ fn shell_call(machine: &Machine, agent: &str, command: &str) -> Value {
     call
 }
 
-fn tool_call(machine: &Machine, session: &str, tool: &str, input: Value) -> Value {
+pub(crate) fn tool_call(machine: &Machine, session: &str, tool: &str, input: Value) -> Value {
     json!({"session_id": session, "cwd": machine.project, "tool_name": tool, "tool_input": input})
 }
 

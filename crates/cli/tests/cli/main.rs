@@ -49,6 +49,7 @@ mod reporting;
 mod running;
 mod saving;
 mod scripted;
+mod secrets;
 mod served;
 mod serving;
 mod team;

@@ -12,7 +12,7 @@ use crate::world::{PUBLIC_ADDRESS, World};
 const NO_WAIT: &str = "network.wait_seconds = 0\n";
 const TOKEN: &str = "very-private-4711";
 
-fn in_world(test: impl Fn(&Machine, &World)) -> impl Fn(&Machine) {
+pub(crate) fn in_world(test: impl Fn(&Machine, &World)) -> impl Fn(&Machine) {
     move |machine| {
         machine.set_user_settings(NO_WAIT);
         World::around(machine).iter().for_each(|world| test(machine, world));

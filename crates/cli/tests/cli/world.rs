@@ -40,7 +40,9 @@ class Echo(http.server.BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         login = self.headers.get("Authorization", self.headers.get("X-Key", "-"))
         note(f"{self.command} {self.headers['Host']}{self.path} {login}")
-        self.send_response(302 if self.path.startswith("/to/") else 200)
+        is_refused = self.path.startswith("/private/") and login == "-"
+        self.send_response(401 if is_refused else 302 if self.path.startswith("/to/") else 200)
+        self.send_header("WWW-Authenticate", 'Basic realm="private"')
         self.send_header("Location", "http://" + self.path[4:])
         self.send_header("X-Seen", login)
         self.send_header("Transfer-Encoding", "chunked")

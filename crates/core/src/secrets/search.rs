@@ -51,6 +51,8 @@ struct Gram {
 /// A secret in some bytes.
 pub struct Found<'a> {
     pub range: Range<usize>,
+    /// It is recognised by the bytes from here on. For a token, they include the prefix that is not masked.
+    pub(super) begins: usize,
     kind: Kind<'a>,
 }
 
@@ -172,6 +174,7 @@ impl Secrets {
             let overlaps = later.range.start < earlier.range.end;
             if overlaps {
                 earlier.range.end = earlier.range.end.max(later.range.end);
+                earlier.begins = earlier.begins.min(later.begins);
             }
             overlaps
         });
@@ -204,7 +207,7 @@ impl Secrets {
                     && let Some(secret) = secrets.get(*position)
                     && !self.shown.contains(&secret.value)
                 {
-                    found.push(Found { range, kind: Kind::Known(secret) });
+                    found.push(Found { begins: range.start, range, kind: Kind::Known(secret) });
                 }
             }
         }
@@ -222,7 +225,7 @@ fn add_shapes(bytes: &[u8], is_last: bool, scan: &mut Scan<'_>) {
         match shape.fit(bytes, at, is_last) {
             Fit::No => {}
             Fit::Undecided => scan.undecided = scan.undecided.min(at),
-            Fit::Whole(range) => scan.found.push(Found { range, kind: Kind::Shaped(shape) }),
+            Fit::Whole(range) => scan.found.push(Found { begins: at, range, kind: Kind::Shaped(shape) }),
         }
     }
     if !is_last && let Some(at) = shapes::cut_prefix(bytes) {

@@ -27,8 +27,10 @@ impl StreamMasker {
         let scan = self.secrets.scan(&self.pending, false);
         let mut decided = scan.undecided;
         // A secret that reaches into the undecided bytes may turn out to be part of a longer one.
-        if let Some(found) = scan.found.iter().find(|found| found.range.contains(&decided)) {
-            decided = found.range.start;
+        for found in scan.found.iter().rev() {
+            if (found.begins..found.range.end).contains(&decided) {
+                decided = found.begins;
+            }
         }
         let end = decided.max(self.passed);
         let start_of_new = self.pending.len() - bytes.len();

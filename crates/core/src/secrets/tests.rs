@@ -95,7 +95,7 @@ fn secrets_are_found_in_each_kind_of_file() {
             format!(
                 "{}={}{}",
                 found.name,
-                &text[found.range],
+                text.get(found.range).unwrap(),
                 found.host.map(|host| format!("@{host}")).unwrap_or_default()
             )
         });
@@ -114,7 +114,7 @@ fn a_mask_is_restored_only_under_its_own_variable() {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 1000, ..Config::default() })]
 
     #[test]
     fn a_stream_is_masked_alike_however_it_is_cut(

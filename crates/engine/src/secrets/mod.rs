@@ -20,12 +20,11 @@ use self::settings::SettingsWithTokens;
 use crate::ProjectContext;
 
 /// These hold credentials and nothing else that a command needs. Their values are masked when a tool is lent them.
-const CREDENTIAL_FILES: [&str; 7] = [
+const CREDENTIAL_FILES: [&str; 6] = [
     ".git-credentials",
     ".config/git/credentials",
     ".aws/credentials",
     ".pypirc",
-    ".cargo/credentials.toml",
     ".config/gh/hosts.yml",
     ".docker/config.json",
 ];

@@ -14,6 +14,8 @@ pub(super) const FOLDER: &str = "settings-copies";
 const REGISTRY_SIGNS: [&str; 9] = ["npm", "yarn", "bunfig", "pip", "uv", "pdm", ".m2", "cargo", "conda"];
 /// npm keeps the value of this setting in base64, and sends it decoded.
 const ENCODED_SETTING: &str = "_password";
+/// Cargo keeps its tokens in this file, and their registries' addresses in another.
+const CARGO_TOKENS: &str = "credentials.toml";
 
 /// A file of settings that holds tokens.
 pub(super) struct SettingsWithTokens {
@@ -37,7 +39,7 @@ pub(super) fn with_tokens(host_env: &HostEnv) -> Vec<SettingsWithTokens> {
         }
         let is_for_registry = REGISTRY_SIGNS.iter().any(|sign| listed.path.contains(sign));
         let mut settings = SettingsWithTokens { file, redirect: listed.redirect.clone(), text, secrets: Vec::new() };
-        settings.replace_tokens(is_for_registry);
+        settings.replace_tokens(is_for_registry, &host_env.home);
         if !settings.secrets.is_empty() {
             all.push(settings);
         }
@@ -60,7 +62,7 @@ pub(super) fn add_hosts_of_variables(host_env: &HostEnv, variables: &mut [Secret
 }
 
 impl SettingsWithTokens {
-    fn replace_tokens(&mut self, is_for_registry: bool) {
+    fn replace_tokens(&mut self, is_for_registry: bool, home: &Path) {
         let mut replacements: Vec<(Range<usize>, String)> = Vec::new();
         for assignment in secrets_in(&self.text, false) {
             let written = self.text.get(assignment.range.clone()).unwrap_or_default();
@@ -81,6 +83,10 @@ impl SettingsWithTokens {
             secret.is_for_registry |= is_for_registry;
             match assignment.host {
                 Some(host) => secret.hosts.push(host),
+                None if self.file.ends_with(CARGO_TOKENS) => {
+                    let before = self.text.get(..assignment.range.start).unwrap_or_default();
+                    secret.hosts.extend(cargo_registry(before, home));
+                }
                 None if is_for_registry => secret.hosts.extend(hosts_in(&self.text)),
                 None => {}
             }
@@ -130,6 +136,17 @@ impl SettingsWithTokens {
         let redirect = (!name.is_empty()).then(|| (name.into(), format!("{prefix}{}", copy.display()).into()));
         Ok(Substitute { file: self.file.clone(), copy, redirect })
     }
+}
+
+/// Returns the host of the registry in whose section the text `before` a token ends.
+fn cargo_registry(before: &str, home: &Path) -> Option<String> {
+    let section = before.lines().rev().find_map(|line| line.trim().strip_prefix('[')?.split(']').next())?;
+    let Some(name) = section.strip_prefix("registries.") else {
+        return Some("crates.io".to_owned());
+    };
+    let settings: toml::Table = settings_text(&home.join(".cargo/config.toml"))?.parse().ok()?;
+    let index = settings.get("registries")?.get(name.trim_matches(['"', '\'']))?.get("index")?;
+    hosts_in(index.as_str()?).next()
 }
 
 /// Yields the host of each address in a file, apart from those that only name a kind of XML.

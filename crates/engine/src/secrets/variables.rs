@@ -35,7 +35,8 @@ struct Note {
 pub(super) fn holds_secret(name: &str, value: &str) -> bool {
     let is_switch =
         ["", "0", "1", "true", "false", "yes", "no", "on", "off"].iter().any(|it| value.eq_ignore_ascii_case(it));
-    !is_switch && !WITHHELD.contains(&name) && !(value.starts_with('/') && Path::new(value).exists())
+    let is_path = value.starts_with('/') && Path::new(value).exists();
+    !is_switch && !is_path && !WITHHELD.contains(&name)
 }
 
 /// What one command gets of the secret variables.

@@ -94,6 +94,15 @@ impl Authority {
         variables
     }
 
+    /// Writes what the bundles hold as a key store for Java, which reads no PEM, and returns its path.
+    pub(super) fn write_java_store(&self) -> io::Result<PathBuf> {
+        let mut certificates = vec![self.issuer.der().clone()];
+        certificates.extend(CertificateDer::pem_slice_iter(&self.roots).flatten());
+        let path = self.folder.path().join("java.jks");
+        std::fs::write(&path, java_store(&certificates))?;
+        Ok(path)
+    }
+
     /// Removes the bundles now. The proxy's thread shares this value, and the process may end before that thread drops
     /// it.
     pub(super) fn remove_files(&self) {
@@ -135,6 +144,25 @@ impl Authority {
 #[expect(deprecated, reason = "ring has no post-quantum exchange, but builds in a fraction of the other's time")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(tokio_rustls::rustls::crypto::ring::default_provider())
+}
+
+/// Encodes certificates as trusted entries of a JKS file. Given no password, Java does not look for the closing digest.
+fn java_store(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
+    const MAGIC: u32 = 0xfeed_feed;
+    const VERSION: u32 = 2;
+    const TRUSTED_ENTRY: u32 = 2;
+    let with_length = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
+    let mut store = [MAGIC, VERSION, certificates.len() as u32].map(u32::to_be_bytes).concat();
+    for (number, certificate) in certificates.iter().enumerate() {
+        store.extend(TRUSTED_ENTRY.to_be_bytes());
+        store.extend(with_length(&number.to_string()));
+        // This is the time at which the entry was made.
+        store.extend(0_u64.to_be_bytes());
+        store.extend(with_length("X.509"));
+        store.extend((certificate.len() as u32).to_be_bytes());
+        store.extend(certificate.as_ref());
+    }
+    store
 }
 
 fn path_in_variable(name: &str) -> Option<PathBuf> {

@@ -16,7 +16,7 @@ mod upstream;
 use std::ffi::OsString;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -34,6 +34,7 @@ pub(crate) use self::serve::is_from_this_user;
 pub use self::temporary_hosts::TemporaryHosts;
 
 const NOT_PROXIED: &str = "localhost,.localhost,127.0.0.1,::1,0.0.0.0";
+const JAVA_SETTINGS: [&str; 2] = ["settings.xml", "gradle.properties"];
 
 /// Runs one run's HTTP proxy on a thread of its own, until this value is dropped.
 pub struct Proxy {
@@ -41,6 +42,8 @@ pub struct Proxy {
     pub port: u16,
     shared: Arc<Shared>,
     stop: Arc<Notify>,
+    /// There is one if a Java tool has a stand-in, since the proxy must then look into that tool's requests.
+    java_store: Option<PathBuf>,
 }
 
 struct Shared {
@@ -61,11 +64,15 @@ impl Proxy {
         outbound: Outbound,
     ) -> io::Result<Self> {
         let authority = Authority::new(scratch)?;
+        let is_javas = |file: &PathBuf| JAVA_SETTINGS.iter().any(|name| file.ends_with(name));
+        let needs_java_store = outbound.stand_ins.iter().filter_map(|secret| secret.file.as_ref()).any(is_javas);
+        let java_store = needs_java_store.then(|| authority.write_java_store()).transpose()?;
         let access = Access::new(rights, egress_authorizer, temporary_hosts, outbound.registries().cloned().collect());
         let shared = Arc::new(Shared { access, authority, outbound });
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
-        let proxy = Self { port: listener.local_addr()?.port(), shared: Arc::clone(&shared), stop: Arc::default() };
+        let port = listener.local_addr()?.port();
+        let proxy = Self { port, shared: Arc::clone(&shared), stop: Arc::default(), java_store };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let stop = Arc::clone(&proxy.stop);
         std::thread::Builder::new().spawn(move || {
@@ -95,7 +102,10 @@ impl Proxy {
         variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));
         for name in ["MAVEN_OPTS", "GRADLE_OPTS"] {
             let own = std::env::var(name).unwrap_or_default();
-            let options = format!("{own} -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port}");
+            let mut options = format!("{own} -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port}");
+            if let Some(store) = &self.java_store {
+                options.push_str(&format!(" -Djavax.net.ssl.trustStore={}", store.display()));
+            }
             variables.push((name.into(), options.into()));
         }
         variables.extend(self.shared.authority.variables());
