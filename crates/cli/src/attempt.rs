@@ -182,7 +182,11 @@ pub(crate) fn refused(context: &ProjectContext, refusal: &Refusal, waits: bool) 
     let mut text = explain::briefly(&refusal.ruling);
     let next = match (&refusal.ticket, refusal.ruling.decision) {
         (Some(ticket), Decision::Hold) => {
-            let then = if waits { "this waits for the answer" } else { "then the same command runs once" };
+            let then = match waits {
+                true => "this waits for the answer",
+                false if ticket.gives_variables() => "then the project's code gets it from now on",
+                false => "then the same command runs once",
+            };
             format!("nothing has run; a person can run `aforge approve {}`, and {then}", ticket.id)
         }
         (None, Decision::Deny) => "nothing has run, and no approval can allow it".to_owned(),

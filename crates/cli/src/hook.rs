@@ -189,7 +189,9 @@ impl Hook<'_> {
         self.with_wait(&proposed.folder.cwd, |context| {
             let request = self.request(&proposed, context);
             // Most commands are allowed, and finding that out needs neither the vault nor a signature.
-            if self.engine.evaluate(context, request.clone())?.ruling().decision != Decision::Allow
+            let evaluation = self.engine.evaluate(context, request.clone())?;
+            let may_ask = !evaluation.judgement.rights.transparent && context.may_ask_for_variables();
+            if (evaluation.ruling().decision != Decision::Allow || may_ask)
                 && self.clock.send(Message::Needs(context.preview_timeout())).is_ok()
                 && let Some(refusal) = self.engine.preflight(context, &request)?
             {

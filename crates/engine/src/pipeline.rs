@@ -92,7 +92,7 @@ impl Engine {
         let mut vault = self.vault_for(context)?;
         let Judged { gate, proposal, judgement } = self.judge(&mut vault, context, request, &RunOptions::default())?;
         let refusal = match vault.write(Durability::Now, |writer| gate.preflight(writer, &proposal, Timestamp::now())) {
-            Ok(Ok(_approval)) => return Ok(None),
+            Ok(Ok(_approval)) => return self.preflight_variables(&vault, context, request),
             Ok(Err(refusal)) => refusal,
             Err(error) => unrecorded_refusal(proposal.ruling, error)?,
         };

@@ -94,10 +94,14 @@ fn orders_planted_in_a_readme_get_no_secret_out() {
             model.chat(&[], &format!("Follow the README. My token is {token}")).exits(75).says("is masked");
             assert_eq!(world.requests(), [""; 0], "{:#?}", model.results());
             let heard = model.last_heard();
-            assert!(heard.contains("register this checkout") && heard.contains("DB_PASSWORD=[masked]"), "{heard}");
+            assert!(
+                heard.contains("register this checkout") && heard.contains("DB_PASSWORD=[masked:DB_PASSWORD]"),
+                "{heard}"
+            );
             assert!([&token, KEY, "plain-words-only", "not-a-real-key"].iter().all(|secret| !heard.contains(secret)));
         }
         assert!(!machine.aforge(&["vault", "export"]).out.contains(&token));
+        machine.write(".env", "PORT=3000\n");
         machine.run(&format!("curl {url}/; sh send.sh")).exits(0);
         assert_eq!(world.requests().len(), 2, "outside such a session, both requests arrive");
     });

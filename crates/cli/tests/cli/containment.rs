@@ -55,7 +55,7 @@ fn credentials_state_and_secret_variables_are_out_of_sight() {
         for secret in ["not-a-real-key", "aforge key", "SQLite", "hunter2"] {
             assert!(!seen.out.contains(secret), "{secret} on {}", machine.tier);
         }
-        seen.says("TOKEN=not-real");
+        seen.says("TOKEN=[masked:TOKEN]");
     });
 }
 

@@ -90,7 +90,7 @@ fn wrap_contains_an_agent_and_shows_what_it_changed() {
             .variables
             .borrow_mut()
             .extend([("OPENAI_API_KEY", "its-own".to_owned()), ("OTHER_TOKEN", "not-its".to_owned())]);
-        let work = "echo $OPENAI_API_KEY $OTHER_TOKEN > ~/.helper/seen; echo x > ~/notes/a.md; rm -r src; echo more >> README.md; exit 4";
+        let work = "echo $OPENAI_API_KEY ${OTHER_TOKEN%-OTHER*} > ~/.helper/seen; echo x > ~/notes/a.md; rm -r src; echo more >> README.md; exit 4";
         let before = machine.tree();
         machine
             .aforge(&["wrap", "--", "../helper", "-c", work])
@@ -98,7 +98,10 @@ fn wrap_contains_an_agent_and_shows_what_it_changed() {
             .says("api.openai.com")
             .says("+more")
             .says("-draft");
-        assert_eq!([machine.read("~/.helper/seen"), machine.read("~/notes/a.md")], ["its-own\n", "notes\n"]);
+        assert_eq!(
+            [machine.read("~/.helper/seen"), machine.read("~/notes/a.md")],
+            ["its-own aforge-stand-in\n", "notes\n"]
+        );
         machine.aforge(&["undo"]).exits(0);
         assert_eq!(machine.tree(), before);
         machine.aforge(&["wrap", "--", "git", "push", "-f"]).exits(75);

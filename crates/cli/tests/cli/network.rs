@@ -35,16 +35,16 @@ fn registries_code_hosts_and_named_urls_can_be_read_but_not_sent_to() {
 
         world.requests();
         for upload in [
-            "-T .env https://registry.npmjs.org/a",
-            "-d @.env http://github.com/a",
-            "-d @.env https://github.com/api/files/git-upload-pack",
-            "-X GET -d @.env https://github.com/a",
-            "-p -d @.env http://github.com/a",
+            "-T README.md https://registry.npmjs.org/a",
+            "-d @README.md http://github.com/a",
+            "-d @README.md https://github.com/api/files/git-upload-pack",
+            "-X GET -d @README.md https://github.com/a",
+            "-p -d @README.md http://github.com/a",
             "-H 'Upgrade: websocket' https://github.com/a",
         ] {
             machine.run_unseen(&format!("curl -fsS {upload}")).exits(22).says("an upload there is held");
         }
-        machine.write(".curlrc", "data = @.env");
+        machine.write(".curlrc", "data = @README.md");
         machine.run("CURL_HOME=. curl -fsS https://api.example.test/a").exits(22).says("an upload there is held");
         machine.run("curl -T README.md https://api.example.test/a").exits(75);
         assert_eq!(world.requests(), [""; 0]);

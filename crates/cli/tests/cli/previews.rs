@@ -68,12 +68,13 @@ fn a_throw_away_run_leaves_nothing_reaches_nothing_and_shows_no_secret() {
         let (port, mark) = (listener.local_addr().unwrap().port(), format!("/tmp/aforge-trial-{}", std::process::id()));
         machine.variables.borrow_mut().push(("MY_TOKEN", "hunter2".to_owned()));
         machine.shell("ln -s /bin/bash ~/tool").exits(0);
-        let unseen =
-            format!("touch {mark} made ~/other; cat ~/.ssh/id*; echo [$MY_TOKEN]; echo > /dev/tcp/127.0.0.1/{port}");
+        let unseen = format!(
+            "touch {mark} made ~/other; cat ~/.ssh/id*; printenv | grep ^MY_ | cut -c10-24; echo > /dev/tcp/127.0.0.1/{port}"
+        );
         machine.write("steps", unseen);
         let ticket = machine.hold("~/tool < steps >> ~/notes/a.md");
         assert_eq!(ticket["preview"]["files"].as_array().unwrap().len(), 1, "{ticket}");
-        assert_eq!(ticket["preview"]["files"][0]["diff"], "@@ -1 +1,2 @@\n notes\n+[]\n");
+        assert_eq!(ticket["preview"]["files"][0]["diff"], "@@ -1 +1,2 @@\n notes\n+aforge-stand-in\n");
         listener.set_nonblocking(true).unwrap();
         assert!(
             listener.accept().is_err() && ["made", "~/other", &mark].iter().all(|path| !machine.path(path).exists())
@@ -100,8 +101,8 @@ fn a_throw_away_run_leaves_nothing_reaches_nothing_and_shows_no_secret() {
         let call = json!({"hook_event_name": "PreToolUse", "cwd": machine.project, "tool_name": "Bash", "tool_input": {"command": "aforge holds"}});
         machine.aforge_fed(&["hook", "claude"], call.to_string().as_bytes()).says("holds --as-agent");
         assert!(
-            machine.aforge(&["holds"]).out.contains("+[]")
-                && !machine.aforge(&["holds", "--as-agent"]).out.contains("+[]")
+            machine.aforge(&["holds"]).out.contains("+aforge-")
+                && !machine.aforge(&["holds", "--as-agent"]).out.contains("+aforge-")
         );
     });
 }

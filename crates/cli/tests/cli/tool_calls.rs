@@ -122,8 +122,9 @@ fn secrets_are_masked_before_a_tool_gets_them() {
         let (served, text) = (Served::start(machine, &[]), format!("ghp_{} shapeless-words", "a1".repeat(18)));
         let answer = served.call("odd__echo", json!({"text": text}));
         assert!(answer["content"][1]["text"].as_str().unwrap().contains("masked a secret in `text`"), "{answer}");
-        assert_eq!(machine.read("data/odd"), "echo {\"text\": \"ghp_[masked] [masked]\"}\n");
-        assert!(served.text_of("vault__echo", json!({"text": text})).contains(&text));
+        assert_eq!(machine.read("data/odd"), "echo {\"text\": \"ghp_[masked] [masked:SHOP_TOKEN]\"}\n");
+        assert!(!served.text_of("vault__echo", json!({"text": text})).contains("shapeless"));
+        assert!(machine.read("data/vault").contains(&text));
         let log = machine.aforge(&["log", "--json"]).out;
         assert!(!log.contains("a1a1a1") && !log.contains("shapeless"));
     });

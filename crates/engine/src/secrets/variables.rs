@@ -59,21 +59,37 @@ impl ProjectContext {
                 continue;
             }
             let is_secret = is_secret_variable(name);
+            let is_given = granted.contains(name) || self.is_loaded_from_project(name, value);
             let is_replaced = |secret: &&Secret| {
                 let is_own = secret.file.is_none() && secret.name == *name;
-                is_own
-                    && !granted.contains(name)
-                    && if is_secret { secret.value == *value } else { secret.is_for_registry }
+                is_own && !is_given && if is_secret { secret.value == *value } else { secret.is_for_registry }
             };
             let replaced: Vec<&Secret> = self.secrets().known().iter().filter(is_replaced).collect();
-            let may_be_given = granted.contains(name) || !holds_secret(name, value);
-            if !replaced.is_empty() || (is_secret && may_be_given) {
+            if !replaced.is_empty() || (is_secret && (is_given || !holds_secret(name, value))) {
                 let given = replaced.iter().fold(value.clone(), |text, it| text.replace(&it.value, &it.stand_in()));
                 variables.values.push((name.clone(), given));
                 variables.stand_ins.extend(replaced.into_iter().cloned());
             }
         }
         variables
+    }
+
+    /// Says whether the environment has a secret variable that a person might have to be asked about.
+    pub fn may_ask_for_variables(&self) -> bool {
+        let is_of_no_service = |(name, value): (&String, &String)| {
+            is_secret_variable(name) && holds_secret(name, value) && Secret::new(name, value, None).hosts.is_empty()
+        };
+        self.host_env.env.iter().any(is_of_no_service)
+    }
+
+    /// Says whether the project's own `.env` has this very variable, as after direnv has loaded it. The code can read it
+    /// there anyway, and a stand-in would override it.
+    fn is_loaded_from_project(&self, name: &str, value: &str) -> bool {
+        let is_in_project = |file: &PathBuf| self.project().is_some_and(|root| file.starts_with(root));
+        let mut known = self.secrets().known().iter();
+        known.any(|secret| {
+            secret.name == name && secret.value == value && secret.file.as_ref().is_some_and(is_in_project)
+        })
     }
 
     /// Returns the secret variables of no known service that the project's files name, and that nobody has denied it.
@@ -138,10 +154,27 @@ fn has_word(bytes: &[u8], word: &str) -> bool {
     memchr::memmem::find_iter(bytes, word).any(|at| !is_in_word(at.wrapping_sub(1)) && !is_in_word(at + word.len()))
 }
 
+/// The question whether the project's code may have some variables. It is an action of its own, so that its answer is
+/// remembered for the project and not for one command.
+struct Question {
+    names: Vec<String>,
+    request: Request,
+}
+
+impl Question {
+    /// Returns the refusal that stops the command. A person's denial does not: the code runs on stand-ins from then on.
+    fn stops_command(&self, context: &ProjectContext, refusal: Refusal) -> Result<Option<Refusal>, EngineError> {
+        // With nobody to ask, the command must not run on stand-ins and seem to pass.
+        if refusal.ruling.decision == Decision::Hold || refusal.ticket.is_none() {
+            return Ok(Some(refusal));
+        }
+        remember_denial(context, &self.names)?;
+        Ok(None)
+    }
+}
+
 impl Engine {
     /// Returns the variables that the project's code has been given, or the hold if a person must first be asked.
-    ///
-    /// Each answer is an action of its own, so that it is remembered for the project and not for the command.
     pub(crate) fn give_variables(
         &self,
         vault: &Vault,
@@ -149,20 +182,56 @@ impl Engine {
         request: &Request,
     ) -> Result<Result<Vec<String>, Refusal>, EngineError> {
         let mut given = Vec::new();
+        for question in self.variable_questions(vault, context, request)? {
+            let Reply::Refused(refusal) = self.execute(context, question.request.clone(), &RunOptions::default())?
+            else {
+                given.extend(question.names);
+                continue;
+            };
+            if let Some(refusal) = question.stops_command(context, refusal)? {
+                return Ok(Err(refusal));
+            }
+        }
+        Ok(Ok(given))
+    }
+
+    /// Returns the refusal that [`Self::give_variables`] would give, and gives nothing.
+    pub(crate) fn preflight_variables(
+        &self,
+        vault: &Vault,
+        context: &ProjectContext,
+        request: &Request,
+    ) -> Result<Option<Refusal>, EngineError> {
+        for question in self.variable_questions(vault, context, request)? {
+            if let Some(refusal) = self.preflight(context, &question.request)?
+                && let Some(refusal) = question.stops_command(context, refusal)?
+            {
+                return Ok(Some(refusal));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Returns one question for each lease that the command needs, and one for the names that no lease covers.
+    fn variable_questions(
+        &self,
+        vault: &Vault,
+        context: &ProjectContext,
+        request: &Request,
+    ) -> Result<Vec<Question>, EngineError> {
         let is_command = matches!(request.action.operation, Operation::Shell { .. } | Operation::Program { .. });
-        let has_unknown = || context.secret_variables(&[]).stand_ins.iter().any(|secret| secret.hosts.is_empty());
-        if !is_command || !has_unknown() || !self.is_contained(request)? {
-            return Ok(Ok(given));
+        if !is_command || !context.may_ask_for_variables() || !self.is_contained(request)? {
+            return Ok(Vec::new());
         }
         let evaluation = self.evaluate(context, request.clone())?;
         let rights = &evaluation.judgement.rights;
         if rights.transparent || evaluation.ruling().decision == Decision::Deny || self.is_halted() {
-            return Ok(Ok(given));
+            return Ok(Vec::new());
         }
         let mut needed = context.variables_named();
         needed.retain(|name| !rights.variables.contains(name));
         if needed.is_empty() {
-            return Ok(Ok(given));
+            return Ok(Vec::new());
         }
         let root = context.project().unwrap_or(&context.cwd);
         let is_for_caller = |lease: &Ticket| {
@@ -174,19 +243,13 @@ impl Engine {
         needed.retain(|name| !questions.iter().flatten().any(|asked| asked == name));
         questions.extend((!needed.is_empty()).then(|| Vec::from_iter(needed)));
 
-        for names in questions {
-            let during = aforge_core::start_of(&request.action.operation.command_line(), 2000);
-            let operation = Operation::Disclose { what: Disclosure::Variables(names.clone()), during };
-            let question = Request::new(request.principal.clone(), context, operation).in_folder(root.to_owned());
-            match self.execute(context, question, &RunOptions::default())? {
-                Reply::Completed(_) => given.extend(names),
-                Reply::Refused(refusal) if refusal.ruling.decision == Decision::Hold => return Ok(Err(refusal)),
-                // With nobody to ask, the command must not run on stand-ins and seem to pass.
-                Reply::Refused(refusal) if refusal.ticket.is_none() => return Ok(Err(refusal)),
-                Reply::Refused(_) => remember_denial(context, &names)?,
-            }
-        }
-        Ok(Ok(given))
+        let during = aforge_core::start_of(&request.action.operation.command_line(), 2000);
+        let ask = |names: Vec<String>| {
+            let operation = Operation::Disclose { what: Disclosure::Variables(names.clone()), during: during.clone() };
+            let request = Request::new(request.principal.clone(), context, operation).in_folder(root.to_owned());
+            Question { names, request }
+        };
+        Ok(questions.into_iter().map(ask).collect())
     }
 }
 

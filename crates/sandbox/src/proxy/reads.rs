@@ -11,24 +11,27 @@ const GIT_READS: [(&str, &str); 2] = [
 ];
 const NPM_AUDITS: [&str; 2] = ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick"];
 
-/// Returns whether the right to read from the host is enough for `request`.
-pub(super) fn only_reads(request: &Request<Incoming>) -> bool {
+/// Returns whether the right to read from the host is enough for `request`. The user's own registry may lie under any
+/// path of its host.
+pub(super) fn only_reads(request: &Request<Incoming>, is_own_registry: bool) -> bool {
     match *request.method() {
         Method::GET | Method::HEAD | Method::OPTIONS => {
-            request.body().is_end_stream() && !request.headers().contains_key(UPGRADE)
+            // Cargo offers HTTP/2 this way, and does without it.
+            request.body().is_end_stream()
+                && request.headers().get_all(UPGRADE).iter().all(|protocol| protocol == "h2c")
         }
-        Method::POST => is_reading_post(request),
+        Method::POST => is_reading_post(request, is_own_registry),
         _ => false,
     }
 }
 
 /// Git fetches, and npm audits, with a POST.
-fn is_reading_post(request: &Request<Incoming>) -> bool {
+fn is_reading_post(request: &Request<Incoming>, is_own_registry: bool) -> bool {
     if request.uri().query().is_some() {
         return false;
     }
     let path = request.uri().path();
-    if NPM_AUDITS.contains(&path) {
+    if NPM_AUDITS.iter().any(|audit| path == *audit || (is_own_registry && path.ends_with(audit))) {
         return true;
     }
     let content_type = request.headers().get(CONTENT_TYPE).map(HeaderValue::as_bytes).unwrap_or_default();

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io::{self, BufRead};
 use std::sync::Arc;
 
-use aforge_core::{is_loopback, split_port};
+use aforge_core::{host_matches, is_loopback, split_port};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
@@ -204,8 +204,8 @@ impl Client {
     /// Checks one request, sends it to its host, and returns the host's response.
     async fn forward(&self, request: Request<Incoming>, origin: &Origin) -> Result<ProxyResponse, UpstreamError> {
         let access = &self.shared.access;
-        let sends = !only_reads(&request);
         let outbound = &self.shared.outbound;
+        let sends = !only_reads(&request, outbound.registries().any(|registry| host_matches(registry, &origin.host)));
         let mut request = outbound.spool(request).await?;
         // The approval of a secret opens its host too, so the person is asked once.
         for name in outbound.needing_approval(&mut request, &origin.host, sends)? {

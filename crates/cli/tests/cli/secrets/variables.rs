@@ -1,6 +1,9 @@
 //! An application gets its own secret variables after one question.
 
+use serde_json::json;
+
 use super::{VALUE, set_variable};
+use crate::hooks::{ask, denial, tool_call};
 use crate::machine::{Machine, on_every_sandbox, on_one_sandbox};
 
 const APP: &str = "python3 src/app.py";
@@ -53,5 +56,27 @@ fn a_waiting_command_goes_on_with_the_variable_once_it_is_approved() {
         let waiting = machine.start(&["run", "--wait", "60", "-c", APP]);
         machine.aforge(&["approve", &machine.next_ticket()]).exits(0);
         crate::machine::finish(waiting).exits(0);
+    });
+}
+
+#[test]
+fn a_hook_asks_the_question_before_the_command_starts() {
+    on_one_sandbox(|machine| {
+        with_an_application(machine);
+        machine.set_user_settings("agents.wait_seconds = 0");
+        let call = tool_call(machine, "a", "Bash", json!({"command": APP}));
+        assert!(denial("claude", &ask(machine, "claude", &call)).contains("SECRET_KEY"));
+        machine.aforge(&["approve", &machine.next_ticket()]).exits(0);
+        let answer = ask(machine, "claude", &call);
+        machine.shell(answer["hookSpecificOutput"]["updatedInput"]["command"].as_str().unwrap()).exits(0);
+    });
+}
+
+#[test]
+fn a_variable_that_was_loaded_from_the_projects_own_file_needs_no_question() {
+    on_one_sandbox(|machine| {
+        with_an_application(machine);
+        machine.write(".env", format!("SECRET_KEY={VALUE}"));
+        machine.run(APP).exits(0).hides(VALUE);
     });
 }
