@@ -63,6 +63,7 @@ pub(crate) fn report(context: &ProjectContext, run: &str, judgement: &Judgement,
         tell(GOOD, "running", &format!("the command left a background job; {next}"));
     }
     report_refusals(context, judgement, ran);
+    ran.secret_notes.iter().for_each(|note| tell(CAUTION, "note", note));
     let loss = judgement.ruling.findings.iter().find(|finding| finding.verdict == Verdict::Provisional);
     if let Some(loss) = loss.filter(|_| outcome.changes.deleted + outcome.changes.modified > 0) {
         let omitted = some_of(&ran.omitted.iter().map(|path| context.relative(path)).collect::<Vec<_>>());
@@ -125,11 +126,11 @@ fn report_refusals(context: &ProjectContext, judgement: &Judgement, ran: &RunRep
         };
         tell(CAUTION, "refused", &format!("a connection to {}; {how}", some_of(&connections)));
     }
-    if outcome.exit == 0 || rights.uncontained || !matches!(outcome.ending, Ending::Exited(_)) {
-        return;
-    }
     if !ran.hidden_files.is_empty() && judgement.withheld.is_empty() {
         return ran.hidden_file_notes().for_each(|note| tell(CAUTION, "hidden", &note));
+    }
+    if outcome.exit == 0 || rights.uncontained || !matches!(outcome.ending, Ending::Exited(_)) {
+        return;
     }
     if (rights.observe || rights.signal_jobs)
         && context.has_servers()

@@ -135,6 +135,8 @@ pub enum ToolStep {
     List(String),
     /// Shows a file, or searches the files in a folder.
     Read(String),
+    /// Makes the searches take the files that match this pattern, even those that git ignores.
+    Include(String),
     Write(String),
     Edit(String),
     Delete(String),
@@ -149,6 +151,7 @@ impl ToolStep {
     pub fn object(&self) -> &str {
         let (Self::List(object)
         | Self::Read(object)
+        | Self::Include(object)
         | Self::Write(object)
         | Self::Edit(object)
         | Self::Delete(object)

@@ -36,8 +36,8 @@ pub(crate) enum Refused {
     Expired(String),
     #[error("{what} is held; a person can run `aforge approve {ticket}`, and then it can be tried again")]
     Held { what: &'static str, ticket: String },
-    #[error("{reason}; it is held, and can be tried again once a person runs `aforge approve {ticket}`")]
-    SecretHeld { reason: String, ticket: String },
+    #[error("{reason}; it is held, so {instead}, or try again once a person runs `aforge approve {ticket}`")]
+    Explained { reason: String, instead: String, ticket: String },
     #[error(transparent)]
     Engine(#[from] EngineError),
 }
@@ -148,10 +148,10 @@ impl RunningCommand {
             return Err(Refused::Expired(ticket.id.clone()));
         }
         if is_disclosure {
-            return Err(Refused::SecretHeld {
-                reason: ticket.request.ruling.reason.clone(),
-                ticket: ticket.id.clone(),
-            });
+            let ruling = &ticket.request.ruling;
+            let instead = ruling.findings.iter().find_map(|finding| finding.instead.clone());
+            let instead = instead.unwrap_or_else(|| "do without it".to_owned());
+            return Err(Refused::Explained { reason: ruling.reason.clone(), instead, ticket: ticket.id.clone() });
         }
         Err(Refused::Held { what: need.what, ticket: ticket.id.clone() })
     }

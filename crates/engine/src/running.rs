@@ -167,6 +167,9 @@ impl Authorized {
         for reason in reasons {
             report.captured.stderr.push_str(&format!("\naforge: refused: {reason}\n"));
         }
+        for note in &report.secret_notes {
+            report.captured.stderr.push_str(&format!("\naforge: note: {note}\n"));
+        }
         let text = format!("{}\n\n{}", report.captured.stdout, report.captured.stderr);
         let shown = Shown { source: output_of(&operation), text, content: Vec::new() };
         intent.complete(context, &operation, report, Some(shown))

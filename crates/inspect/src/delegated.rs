@@ -25,6 +25,8 @@ impl Walk<'_> {
                 }
                 ToolStep::List(path) => self.glance(path),
                 ToolStep::Read(path) => self.search(path),
+                // The engine knows which of the project's files hold secrets, and adds those that this would show.
+                ToolStep::Include(_) => {}
                 ToolStep::Write(path) => self.write(path, UNKNOWN, false),
                 ToolStep::Edit(path) => self.change(EffectKind::Edit, path),
                 ToolStep::Delete(path) => self.change(EffectKind::Delete, path),

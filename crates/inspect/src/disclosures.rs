@@ -25,7 +25,12 @@ impl Walk<'_> {
             Disclosure::Push { secrets, remote } => self.blaming("git push", |walk| {
                 let instead = "take it out of the commits, with `git commit --amend` or a rebase, and ignore its file";
                 for secret in secrets {
-                    walk.read_secret(secret, Place::Remote, &format!("would send {remote} {secret}"), instead);
+                    walk.read_secret(
+                        secret,
+                        Place::Remote,
+                        &format!("would send a secret to {remote}: {secret}"),
+                        instead,
+                    );
                 }
             }),
         }

@@ -89,6 +89,7 @@ pub(crate) struct Relays {
 pub(crate) struct Relayed {
     pub output: Output,
     pub tail: Vec<u8>,
+    pub has_masks: bool,
 }
 
 /// Counts the output of all the relays of one command, and tells them when to stop.
@@ -193,7 +194,7 @@ impl Relay {
             result = self.pass_on(&waiting, &mut passed);
         }
         let output = Output { bytes: passed.hasher.count(), digest: passed.hasher.finalize().into() };
-        let relayed = Relayed { output, tail: passed.tail };
+        let relayed = Relayed { output, tail: passed.tail, has_masks: self.masker.has_masked() };
         if result.is_err() || meter.is_over() {
             return (relayed, None);
         }

@@ -70,6 +70,8 @@ pub struct CapturedOutput {
     pub stdout: String,
     /// These hosts, and these remotes of a push, were refused. Each is paired with the reason.
     pub refused_hosts: Vec<(String, String)>,
+    /// Whether a secret in the output was masked.
+    pub has_masks: bool,
     _reaper: Option<ReapOnDrop>,
 }
 
@@ -165,7 +167,8 @@ impl Supervised {
             refused_connections = ?report.refused_connections,
             "the supervisor reported"
         );
-        let mut captured = CapturedOutput::default();
+        let has_masks = stdout.iter().chain(&stderr).any(|stream| stream.has_masks);
+        let mut captured = CapturedOutput { has_masks, ..CapturedOutput::default() };
         if left_nothing(&report) {
             captured._reaper = Some(ReapOnDrop(Pid::from_child(&self.supervisor)));
         }

@@ -168,6 +168,10 @@ impl Store {
         self.delete_chunks_except(&chunks)?;
         self.vacuum()?;
         transaction.commit()?;
+        if days == 0 {
+            // This is how secrets are erased, and a page that is still in use keeps what was deleted from it.
+            self.connection.execute_batch("VACUUM")?;
+        }
         self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
         for record in to_delete.iter().filter(|record| record.is_open) {
             // An open record need not have a log.

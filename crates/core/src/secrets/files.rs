@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::names::{MIN_VALUE_LEN, in_capitals, is_secret_variable, url_passwords};
+use super::names::{MIN_VALUE_LEN, in_capitals, inner_passwords, is_secret_variable, url_passwords};
 use super::{may_be_secret, token_hosts};
 
 /// Whatever looks random under a name with one of these words is still no secret.
@@ -44,6 +44,11 @@ pub fn secrets_in(text: &str, takes_random: bool) -> Vec<Assignment> {
                 let scoped = name.strip_prefix("//").and_then(|scoped| scoped.rsplit_once(':'));
                 let host = scoped.and_then(|(address, _)| address.split('/').next()).map(str::to_ascii_lowercase);
                 found.push(Assignment { name: scoped.map_or(name, |(_, name)| name).to_owned(), range, host });
+            } else {
+                for inner in inner_passwords(text.get(range.clone()).unwrap_or_default()) {
+                    let range = range.start + inner.start..range.start + inner.end;
+                    found.push(Assignment { name: name.to_owned(), range, host: None });
+                }
             }
         } else {
             add_netrc_password(line, offset, &mut machine, &mut found);

@@ -3,6 +3,7 @@
 //! A secret is known by its value, by its shape or by the name beside it. Only text that nobody edits, such as a
 //! receipt, is masked by name, since `token=next_token` is as likely to be code.
 
+mod colours;
 mod files;
 mod names;
 mod restoring;

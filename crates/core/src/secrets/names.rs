@@ -22,7 +22,18 @@ const SECRET_NAMES: [&str; 6] = [
     "GPG_AGENT_INFO",
     "BW_SESSION",
 ];
-const PUBLIC_ENDINGS: [&str; 6] = ["CACHE_KEY", "PUBLIC_KEY", "SORT_KEY", "PUBLISHABLE_KEY", "SIGNINGKEY", "OLD_PWD"];
+const PUBLIC_ENDINGS: [&str; 10] = [
+    "PARTITION_KEY",
+    "PRIMARY_KEY",
+    "ROUTING_KEY",
+    "PROJECT_KEY",
+    "CACHE_KEY",
+    "PUBLIC_KEY",
+    "SORT_KEY",
+    "PUBLISHABLE_KEY",
+    "SIGNINGKEY",
+    "OLD_PWD",
+];
 
 /// A remote service whose credentials have well-known names.
 pub struct Service {
@@ -106,7 +117,7 @@ pub(super) fn in_capitals(name: &str) -> String {
     spelt
 }
 
-/// Says whether a value is worth looking for in other text. A short one, a word or a path would turn up by chance.
+/// Says whether a value is worth looking for in other text. A short one, a word, a name or a path would turn up by chance.
 pub fn may_be_secret(value: &str) -> bool {
     if value.len() < MIN_VALUE_LEN || is_path(value) || value.starts_with(['<', '[']) || value.contains("${") {
         return false;
@@ -114,7 +125,8 @@ pub fn may_be_secret(value: &str) -> bool {
     let is_word = value.len() <= MAX_WORD_LEN
         && value.starts_with(|c: char| c.is_ascii_alphabetic())
         && value.chars().skip(1).all(|c| c.is_ascii_lowercase());
-    !is_word && !COMMON_VALUES.split(' ').any(|common| value.eq_ignore_ascii_case(common))
+    let is_identifier = value.contains('_') && value.chars().all(|c| c.is_ascii_lowercase() || c == '_');
+    !is_word && !is_identifier && !COMMON_VALUES.split(' ').any(|common| value.eq_ignore_ascii_case(common))
 }
 
 /// A key in base64 can begin with a slash too, but has capitals and digits and no dot.
@@ -135,4 +147,16 @@ pub fn url_passwords(text: &str) -> impl Iterator<Item = (Range<usize>, &str)> {
         let skipped = login.find(':').map(|colon| colon + 1).or((login.len() >= 20).then_some(0))?;
         Some((start + skipped..start + login.len(), host))
     })
+}
+
+/// Yields the place of each password inside a connection string: `a=b;Password=…`, `?password=…` or `user:…@tcp(host)`.
+pub(super) fn inner_passwords(text: &str) -> impl Iterator<Item = Range<usize>> {
+    let named = text.match_indices('=').filter_map(|(at, _)| {
+        let (before, name) = text.get(..at)?.rsplit_once([';', '?', '&', ' '])?;
+        let length = text.get(at + 1..)?.split(|c: char| c.is_whitespace() || ";&\"'".contains(c)).next()?.len();
+        let is_password = name.eq_ignore_ascii_case("pwd") || is_secret_variable(name);
+        (is_password && before.contains(['=', ':'])).then_some(at + 1..at + 1 + length)
+    });
+    let of_go = text.find("@tcp(").and_then(|end| Some(text.get(..end)?.find(':')? + 1..end));
+    named.chain(of_go)
 }

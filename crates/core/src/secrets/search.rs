@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use super::colours::{Uncoloured, codes_in};
 use super::shapes::{self, Fit, Shape};
 use super::spellings::{Spelling, spellings_of};
 use super::{MASK_START, Secret};
@@ -160,6 +161,17 @@ impl Secrets {
 
     /// Searches `bytes`. Unless `is_last`, more may follow them.
     pub(super) fn scan(&self, bytes: &[u8], is_last: bool) -> Scan<'_> {
+        let Some(plain) = Uncoloured::of(bytes) else { return self.scan_plain(bytes, is_last) };
+        let mut scan = self.scan_plain(&plain.bytes, is_last);
+        for found in &mut scan.found {
+            found.begins = plain.original(found.begins);
+            found.range = plain.original(found.range.start)..plain.original(found.range.end.saturating_sub(1)) + 1;
+        }
+        scan.undecided = plain.original(scan.undecided).min(plain.cut_code.filter(|_| !is_last).unwrap_or(bytes.len()));
+        scan
+    }
+
+    fn scan_plain(&self, bytes: &[u8], is_last: bool) -> Scan<'_> {
         let mut scan = Scan { found: self.find_known(bytes), undecided: bytes.len() };
         if !is_last {
             scan.undecided = self.cut_spelling(bytes).unwrap_or(bytes.len());
@@ -239,6 +251,9 @@ pub(super) fn write_masked(bytes: &[u8], within: Range<usize>, found: &[Found<'_
     for found in found.iter().filter(|found| found.range.end > within.start && found.range.start < within.end) {
         out.extend_from_slice(bytes.get(position..found.range.start).unwrap_or_default());
         out.extend_from_slice(found.mask().as_bytes());
+        // A colour that ends within the secret must still end.
+        let hidden = bytes.get(found.range.clone()).unwrap_or_default();
+        out.extend(codes_in(hidden).filter_map(|code| hidden.get(code)).flatten());
         position = found.range.end;
     }
     out.extend_from_slice(bytes.get(position..within.end).unwrap_or_default());
@@ -255,8 +270,14 @@ impl Spelling {
         let (before, after) = bytes.split_at_checked(at)?;
         let mut range = at..at;
         let mut forwards = after.iter().enumerate().filter(|(_, byte)| self.is_kept(**byte));
+        let mut length = offset;
         for wanted in tail {
-            range.end = at + forwards.next().filter(|(_, byte)| *byte == wanted)?.0 + 1;
+            let Some((place, _)) = forwards.next().filter(|(_, byte)| *byte == wanted) else { break };
+            range.end = at + place + 1;
+            length += 1;
+        }
+        if length < self.min_len {
+            return None;
         }
         let mut backwards = before.iter().enumerate().rev().filter(|(_, byte)| self.is_kept(**byte));
         for wanted in head.iter().rev() {

@@ -10,6 +10,7 @@ use super::names::GITHUB;
 const MAX_BODY_LEN: usize = 255;
 const MAX_KEY_LEN: usize = 16 * 1024;
 const MIN_KEY_LINE_LEN: usize = 40;
+const MAX_LABELLED_LINE_LEN: usize = 400;
 const KEY_START: &str = "-----BEGIN ";
 const KEY_LABEL_ENDS: [&str; 2] = ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----"];
 /// Manuals show tokens with one of these in them.
@@ -121,7 +122,7 @@ impl Shape {
     fn may_begin_at(&self, bytes: &[u8], at: usize) -> bool {
         let is_ambiguous = ["sk-", "hf_", "AKIA", "ASIA", "AIza"].contains(&self.prefix);
         match bytes.get(..at).unwrap_or_default() {
-            [.., b'\\', b'n'] | [.., b'[', b'K'] | [.., b'0'..=b'9' | b'[', b'm'] => true,
+            [.., b'\\', b'n'] => true,
             [.., before] => !is_ambiguous || !(before.is_ascii_alphanumeric() || b"+/".contains(before)),
             [] => true,
         }
@@ -146,6 +147,7 @@ impl Shape {
         let is_in_capitals = self.min_len == 16;
         if !(self.min_len..=self.max_len).contains(&length)
             || (is_in_capitals && body.contains(|c: char| c.is_ascii_lowercase()))
+            || body.chars().all(|c| c.is_ascii_lowercase() || "_-".contains(c))
             || EXAMPLE_SIGNS.iter().any(|sign| body.contains(sign))
         {
             return Fit::No;
@@ -167,14 +169,26 @@ fn fit_key(rest: &[u8], offset: usize, is_last: bool) -> Fit {
         return Fit::No;
     };
     let mut body: Option<Range<usize>> = None;
+    let mut has_labels = false;
     loop {
         match rest.get(position..).unwrap_or_default() {
             [] | [b'\\'] if !is_last && rest.len() < MAX_KEY_LEN => return Fit::Undecided,
             [b'\\', b'n' | b'r', ..] => position += 2,
             [byte, ..] if byte.is_ascii_whitespace() => position += 1,
             line => {
-                let length =
-                    line.iter().take_while(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(byte)).count();
+                let length = line.iter().take_while(|byte| is_base64(byte)).count();
+                if length < MIN_KEY_LINE_LEN {
+                    let end = memchr::memchr(b'\n', line);
+                    if end.is_none() && !is_last && line.len() < MAX_LABELLED_LINE_LEN {
+                        return Fit::Undecided;
+                    }
+                    let whole_line = line.get(..end.unwrap_or(line.len())).unwrap_or_default();
+                    if let Some(label_len) = label_len_in(whole_line, has_labels) {
+                        position += label_len;
+                        has_labels = true;
+                        continue;
+                    }
+                }
                 if length == line.len() && !is_last && rest.len() < MAX_KEY_LEN {
                     return Fit::Undecided;
                 }
@@ -190,4 +204,17 @@ fn fit_key(rest: &[u8], offset: usize, is_last: bool) -> Fit {
         }
     }
     body.map_or(Fit::No, |body| Fit::Whole(offset + body.start..offset + body.end))
+}
+
+fn is_base64(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"+/=".contains(byte)
+}
+
+/// Returns the length of what `grep -n`, `cat -n` or a diff has put before a line of a key. After a line that had such a
+/// label, the key's short last line counts too.
+fn label_len_in(line: &[u8], follows_label: bool) -> Option<usize> {
+    let line = line.trim_ascii_end();
+    let key_len = line.iter().rev().take_while(|byte| is_base64(byte)).count();
+    let is_key = key_len >= MIN_KEY_LINE_LEN || (follows_label && key_len > 0);
+    (is_key && key_len < line.len() && line.len() < MAX_LABELLED_LINE_LEN).then_some(line.len() - key_len)
 }

@@ -8,6 +8,7 @@ use super::names::MIN_VALUE_LEN;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 /// A longer value is looked for piece by piece, so that little output ever has to wait.
 const MAX_PIECE_LEN: usize = 512;
+const MIN_START_LEN: usize = 12;
 
 /// One way to write a secret.
 #[derive(PartialEq, Eq)]
@@ -15,6 +16,8 @@ pub(super) struct Spelling {
     pub bytes: Vec<u8>,
     /// Whether an encoder may have broken it into lines.
     pub may_wrap: bool,
+    /// This much of its start is enough to count, since output is often cut short.
+    pub min_len: usize,
 }
 
 /// Returns the spellings of `value`. A value of several lines is also printed one line at a time, as by `grep`.
@@ -34,7 +37,11 @@ pub(super) fn spellings_of(value: &str) -> Vec<Spelling> {
 
 fn add_spellings(piece: &str, spellings: &mut Vec<Spelling>) {
     let mut add = |text: String, may_wrap: bool| {
-        let spelling = Spelling { bytes: text.into_bytes(), may_wrap };
+        // The start of a value that is made of words could be anything's.
+        let start_len = (text.len() / 2 + 1).max(MIN_START_LEN);
+        let is_start_enough = text == piece && text.get(..start_len).is_some_and(looks_random);
+        let min_len = if is_start_enough { start_len } else { text.len() };
+        let spelling = Spelling { bytes: text.into_bytes(), may_wrap, min_len };
         if spelling.bytes.len() >= MIN_VALUE_LEN && !spellings.contains(&spelling) {
             spellings.push(spelling);
         }
@@ -55,6 +62,10 @@ fn add_spellings(piece: &str, spellings: &mut Vec<Spelling>) {
             add(encoder.encode(&padded).get(shared..padded.len() * 4 / 3).unwrap_or_default().to_owned(), true);
         }
     }
+}
+
+fn looks_random(text: &str) -> bool {
+    text.as_bytes().array_windows().filter(|[a, b]| a.is_ascii_digit() && b.is_ascii_alphabetic()).count() >= 2
 }
 
 fn with_lower_case_escapes(encoded: &str) -> String {

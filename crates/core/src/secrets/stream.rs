@@ -12,12 +12,13 @@ pub struct StreamMasker {
     pending: Vec<u8>,
     /// This many of the pending bytes have been passed on already.
     passed: usize,
+    has_masked: bool,
 }
 
 impl StreamMasker {
     /// Starts a stream.
     pub fn new(secrets: Secrets) -> Self {
-        Self { secrets, pending: Vec::new(), passed: 0 }
+        Self { secrets, pending: Vec::new(), passed: 0, has_masked: false }
     }
 
     /// Takes more bytes, and returns what can be passed on. `scratch` may be used to hold that.
@@ -35,6 +36,7 @@ impl StreamMasker {
         let end = decided.max(self.passed);
         let start_of_new = self.pending.len() - bytes.len();
         let is_untouched = scan.found.is_empty() && self.passed == start_of_new;
+        self.has_masked |= !scan.found.is_empty();
         if !is_untouched {
             write_masked(&self.pending, self.passed..end, &scan.found, scratch);
         }
@@ -42,6 +44,11 @@ impl StreamMasker {
         self.pending.drain(..forgotten);
         self.passed = end - forgotten;
         if is_untouched { bytes.get(..end - start_of_new).unwrap_or_default() } else { scratch }
+    }
+
+    /// Says whether the stream has had a secret in it.
+    pub fn has_masked(&self) -> bool {
+        self.has_masked
     }
 
     /// Says whether any bytes are waiting.
@@ -53,7 +60,9 @@ impl StreamMasker {
     /// the start of a secret, the rest of it is still masked.
     pub fn flush(&mut self) -> Vec<u8> {
         let mut out = Vec::new();
-        write_masked(&self.pending, self.passed..self.pending.len(), &self.secrets.find(&self.pending), &mut out);
+        let found = self.secrets.find(&self.pending);
+        self.has_masked |= !found.is_empty();
+        write_masked(&self.pending, self.passed..self.pending.len(), &found, &mut out);
         self.passed = self.pending.len();
         out
     }

@@ -89,6 +89,9 @@ fn secrets_are_found_in_each_kind_of_file() {
         ("registry=https://r.test/\n//r.test:8443/npm/:_authToken=abc", "_authToken=abc@r.test:8443"),
         ("machine a.test\n  login me\n  password abc\n", "password=abc@a.test"),
         ("  \"client_secret\": \"a\\\"b\",\n  npmAuthToken: c", "client_secret=a\\\"b,npmAuthToken=c"),
+        ("URL=jdbc:mysql://db/app?user=a&password=abc&tls=1", "URL=abc"),
+        ("Db__Default=Server=db;User Id=sa;Password=abc;", "Db__Default=abc"),
+        ("DSN=app:abc@tcp(db:3306)/app", "DSN=abc"),
         ("<server><id>a</id><password>abc</password></server>", "password=abc"),
     ] {
         let shown = secrets_in(text, true).into_iter().map(|found| {
@@ -118,11 +121,11 @@ proptest! {
 
     #[test]
     fn a_stream_is_masked_alike_however_it_is_cut(
-        pieces in prop::collection::vec(0..9_usize, 0..12),
+        pieces in prop::collection::vec(0..12_usize, 0..12),
         cuts in prop::collection::vec(0..40_usize, 0..60),
     ) {
         let (token, key, encoded) = (token(), private_key("\n"), hex::encode(VALUE));
-        let stock = [VALUE, &token, &key, &encoded, "prefix-1234", "-and-more", " s3cr", "\n", "é "];
+        let stock = [VALUE, &token, &key, &encoded, "prefix-1234", "-and-more", " s3cr", "\n", "é ", "\x1b[01;31m", "s3cr/et\x1b[m\x1b[K+va lue&42xyz", "s3cr/et+va lue&42x"];
         let text: String = pieces.iter().map(|piece| stock[*piece]).collect();
         prop_assert_eq!(String::from_utf8(streamed(text.as_bytes(), &cuts)).unwrap(), secrets().mask(&text));
     }

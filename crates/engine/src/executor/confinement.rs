@@ -2,10 +2,8 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::path::{Path, PathBuf};
 
 use aforge_core::{Effect, EffectKind, Operation, Place, Secret, Tier, mask_secrets, split_port, start_of};
-use aforge_inspect::real_path;
 use aforge_sandbox::{
     JobEntry, JournalScope, Layout, Masking, Outbound, Proxy, PushCheck, SandboxSpec, SpecInput, StartInput, Streams,
     Supervised, spare_scratch,
@@ -15,9 +13,6 @@ use aforge_vault::Unsynced;
 
 use super::{ExecError, Executor};
 use crate::{GatePass, PERSON};
-
-const MAX_HIDDEN_NAMED: usize = 3;
-const MAX_WORDS_TRIED: usize = 200;
 
 impl Executor<'_> {
     /// Starts the command. Returns it with its layout, which says afterwards what was kept from it.
@@ -155,21 +150,5 @@ impl Executor<'_> {
         let remote = remote.filter(|effect| effect.place != Place::Unknown).map_or("a remote", |effect| &effect.target);
         let authorizer = command.push_authorizer(start_of(remote, 200));
         PushCheck::start(&self.engine.folders.state, self.context.secrets().clone(), authorizer)
-    }
-
-    /// Returns the concealed paths that a failed command has named in its last words.
-    pub(super) fn hidden_files_in(&self, stderr: &str, layout: &Layout, cwd: &Path) -> Vec<PathBuf> {
-        let words = stderr.rsplit(|c: char| c.is_whitespace() || "'\"`‘’:()[],=".contains(c));
-        let mut hidden = Vec::new();
-        for word in words.filter(|word| word.contains('/') || word.starts_with('.')).take(MAX_WORDS_TRIED) {
-            let word = word.trim_end_matches('.');
-            let path = word.strip_prefix("~/").map_or_else(|| cwd.join(word), |rest| self.host_env.home.join(rest));
-            let path = real_path(&path);
-            let is_new = !hidden.contains(&path) && !self.context.is_aforges(&path);
-            if hidden.len() < MAX_HIDDEN_NAMED && is_new && layout.conceals(&path) && path.exists() {
-                hidden.push(path);
-            }
-        }
-        hidden
     }
 }

@@ -3,6 +3,7 @@
 mod background;
 mod code;
 mod confinement;
+mod explanations;
 mod journal;
 mod masks;
 mod records;
@@ -90,6 +91,8 @@ pub struct RunReport {
     pub refused_writes: Vec<String>,
     /// The files that a failed command named, and that the sandbox had kept from it.
     pub hidden_files: Vec<PathBuf>,
+    /// What the caller should know of masks and stand-ins, in whole sentences.
+    pub secret_notes: Vec<String>,
     /// The paths that an undo left as they were.
     pub left: Vec<Left>,
     /// Whether an undo left remote-tracking refs where the run had moved them.
@@ -111,6 +114,7 @@ impl RunReport {
             superseded_policies: Vec::new(),
             refused_writes: Vec::new(),
             hidden_files: Vec::new(),
+            secret_notes: Vec::new(),
             left: Vec::new(),
             keeps_remote_refs: false,
             captured: CapturedOutput::default(),
@@ -123,8 +127,8 @@ impl RunReport {
         self.hidden_files.iter().map(|path| {
             let quoted = aforge_core::shell_quote(path.as_os_str().as_encoded_bytes());
             format!(
-                "{} is kept from commands; ask for it with `aforge run --allow-read {quoted}`, or if it is only private \
-                 and holds no secret, list it under paths.readable in aforge.toml",
+                "{} is kept from commands, as private or by a rule against reading it; ask with `aforge run --allow-read \
+                 {quoted}`, or list a private one that holds no secret under paths.readable in aforge.toml",
                 path.display()
             )
         })
@@ -277,10 +281,8 @@ impl Executor<'_> {
                 let mut journal = RunJournal::new(self, &mut recording, signals, report, server);
                 let (outcome, captured) = supervised.watch(signals, self.halt, &mut journal)?;
                 drop(journal);
-                if outcome.exit != 0 {
-                    report.hidden_files = self.hidden_files_in(&captured.stderr, &layout, &pass.action().cwd);
-                }
                 report.set_outcome(outcome, captured);
+                self.explain_concealment(pass, &layout, report);
                 Ok(supervised)
             });
 

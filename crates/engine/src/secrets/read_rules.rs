@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Actor, Effect, EffectKind};
+use aforge_core::{Actor, Effect, EffectKind, Place};
 use aforge_judge::ReadRules;
 use aforge_snapshot::outermost;
 
@@ -17,6 +17,8 @@ const MAX_FORBIDDEN_PATHS: usize = 1000;
 const BLIND_PROGRAMS: &str = "rm ls cd mkdir touch echo true test [";
 const BLIND_GIT_COMMANDS: &str =
     "add commit status switch checkout pull push fetch merge rebase reset restore rm branch";
+/// These show a file on disk only if it differs from what git has.
+const COMPARING_GIT_COMMANDS: &str = "diff stash log show";
 
 /// The files that a rule forbids reading are too many to keep back one by one.
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +36,7 @@ impl ProjectContext {
     /// Returns the forbidden files and folders, as they are now. What the effects name has been ruled on, and is left out.
     pub(crate) fn forbidden_paths(&self, actor: &Actor, effects: &[Effect]) -> Result<Vec<PathBuf>, TooManyForbidden> {
         let Some(rules) = self.policy.read_rules(actor, self.project()) else { return Ok(Vec::new()) };
-        if shows_no_contents(effects) {
+        if runs_only(effects, &[BLIND_GIT_COMMANDS]) {
             return Ok(Vec::new());
         }
         let reads = effects.iter().filter(|effect| matches!(effect.kind, EffectKind::Read | EffectKind::ReadSecret));
@@ -54,18 +56,30 @@ impl ProjectContext {
         if walk.entries > MAX_ENTRIES_WALKED || walk.forbidden.len() > MAX_FORBIDDEN_PATHS {
             return Err(TooManyForbidden);
         }
+        if let Some(project) = &self.host_env.project
+            && runs_only(effects, &[BLIND_GIT_COMMANDS, COMPARING_GIT_COMMANDS])
+        {
+            walk.forbidden.retain(|path| project.has_unstaged_edits(path) || !project.tracks(path));
+        }
         Ok(walk.forbidden)
     }
 }
 
-fn shows_no_contents(effects: &[Effect]) -> bool {
+/// Says whether every program is a blind one, or git with a command from one of `git_commands`.
+fn runs_only(effects: &[Effect], git_commands: &[&str]) -> bool {
     let is_among = |word: &str, list: &str| list.split(' ').any(|listed| listed == word);
     let is_blind = |words: &[String]| match words {
-        [git, command, ..] if git == "git" => is_among(command, BLIND_GIT_COMMANDS),
+        [git, command, ..] if git == "git" => git_commands.iter().any(|list| is_among(command, list)),
+        // With no file named, these only pass on their input.
+        [program, flags @ ..] if is_among(program, "head tail cat wc") => {
+            flags.iter().all(|flag| flag.starts_with('-') || flag.parse::<u32>().is_ok())
+        }
         [program, ..] => is_among(program, BLIND_PROGRAMS),
         [] => true,
     };
-    effects.iter().all(|effect| !effect.kind.is_opaque() && effect.callers().all(is_blind))
+    effects
+        .iter()
+        .all(|effect| !effect.kind.is_opaque() && effect.place != Place::Unknown && effect.callers().all(is_blind))
         && effects.iter().any(|effect| effect.kind == EffectKind::Invoke)
 }
 

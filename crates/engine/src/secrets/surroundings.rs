@@ -8,6 +8,7 @@ use aforge_core::{Action, Effect, EffectKind, Operation, Place, Secret, ToolStep
 use aforge_inspect::{bytes_up_to, real_path, settings_text};
 use aforge_sandbox::Concealment;
 use ignore::gitignore::GitignoreBuilder;
+use ignore::overrides::OverrideBuilder;
 
 use super::{settings, survey, variables};
 use crate::{Engine, EngineError, ProjectContext};
@@ -111,14 +112,16 @@ pub(super) fn unmasked_reads(context: &ProjectContext, action: &Action, effects:
                     );
                 }
                 let mut files = context.secrets().known().iter().filter_map(|secret| secret.file.as_deref());
-                let is_searched =
-                    |file: &&Path| file.starts_with(&path) && context.includes(file) && !is_ignored(context, file);
+                let is_searched = |file: &&Path| {
+                    let is_taken = || is_included(steps, &path, file).unwrap_or_else(|| !is_ignored(context, file));
+                    file.starts_with(&path) && context.includes(file) && is_taken()
+                };
                 if let Some(file) = files.find(|file| is_searched(file) && context.is_secret(file)) {
                     add(
                         EffectKind::ReadSecret,
                         file,
                         None,
-                        "add that file to .gitignore, or search with a shell command",
+                        "leave that file out by .gitignore or by the search's pattern, or search with a shell command",
                     );
                 }
             }
@@ -131,6 +134,22 @@ pub(super) fn unmasked_reads(context: &ProjectContext, action: &Action, effects:
         }
     }
     further
+}
+
+/// Says whether a search of `folder` takes `file` by its own patterns, which override what git ignores, as in ripgrep.
+/// Returns `None` if they say nothing of it.
+fn is_included(steps: &[ToolStep], folder: &Path, file: &Path) -> Option<bool> {
+    let mut builder = OverrideBuilder::new(folder);
+    for step in steps {
+        let ToolStep::Include(patterns) = step else { continue };
+        let parted_by_commas = |word| if patterns.contains('{') { vec![word] } else { str::split(word, ',').collect() };
+        for pattern in patterns.split_whitespace().flat_map(parted_by_commas) {
+            builder.add(pattern).ok()?;
+        }
+    }
+    let patterns = builder.build().ok()?;
+    let answer = patterns.matched(file, false);
+    (!answer.is_none()).then(|| answer.is_whitelist())
 }
 
 /// Says whether git ignores `file`, as agents' own searches then do.

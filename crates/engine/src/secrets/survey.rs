@@ -154,7 +154,7 @@ fn list(folder: &Path, bounds: Bounds, now: i64, entries: &mut usize) -> (Listin
                 listing.subfolder_sum = listing.subfolder_sum.wrapping_add(hash.wrapping_mul(hash | 1));
                 subfolders.push(entry.path());
             }
-        } else if may_hold_secrets(&name, bounds) && entry.path().to_str().is_some() {
+        } else if may_hold_secrets(folder, &name, bounds) && entry.path().to_str().is_some() {
             listing.files.push(entry.path());
         }
     }
@@ -162,9 +162,10 @@ fn list(folder: &Path, bounds: Bounds, now: i64, entries: &mut usize) -> (Listin
     (listing, subfolders)
 }
 
-fn may_hold_secrets(name: &str, bounds: Bounds) -> bool {
+/// Some files mix a token with settings. They may be read, but what is secret in them is masked.
+fn may_hold_secrets(folder: &Path, name: &str, bounds: Bounds) -> bool {
     if bounds.is_among_others {
         return (name.starts_with(".env") || name.ends_with(".env")) && has_secret_name(name);
     }
-    name == ".npmrc" || has_secret_name(name)
+    name == ".npmrc" || name.ends_with(".tfvars") || has_secret_name(name) || folder.iter().any(|it| it == ".envs")
 }

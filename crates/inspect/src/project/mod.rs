@@ -152,7 +152,7 @@ impl Project {
     }
 
     /// Whether a tracked file at or beneath `path` may differ from what is staged.
-    pub(crate) fn has_unstaged_edits(&self, path: &Path) -> bool {
+    pub fn has_unstaged_edits(&self, path: &Path) -> bool {
         let known = path.strip_prefix(&self.root).ok().zip(self.index());
         known.is_none_or(|(relative, index)| index.beneath(relative).any(|entry| index.may_differ(entry, &self.root)))
     }

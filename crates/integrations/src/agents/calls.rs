@@ -120,7 +120,8 @@ impl AgentCall {
             "apply_patch" | "patch" => self.texts(&PATCH_KEYS).flat_map(patch_steps).collect(),
             "read" | "read_file" | "read_many_files" | "view" | "view_image" => paths(&PATH_KEYS, ToolStep::Read),
             "grep" | "grep_search" | "search_file_content" | "rg" => {
-                or_here(paths(&folder_keys, ToolStep::Read), ToolStep::Read)
+                let patterns = self.texts(&["glob", "include"]).map(|pattern| ToolStep::Include(pattern.to_owned()));
+                or_here(paths(&folder_keys, ToolStep::Read), ToolStep::Read).into_iter().chain(patterns).collect()
             }
             "glob" | "list" | "list_directory" | "ls" => or_here(paths(&folder_keys, ToolStep::List), ToolStep::List),
             "webfetch" | "web_fetch" => self.urls().map(ToolStep::Fetch).collect(),

@@ -14,7 +14,7 @@ fn values_are_masked_on_both_streams_in_any_common_spelling() {
         plant(machine);
         assert_eq!(machine.run("grep -r APP_SECRET= .").exits(0).out, format!("./.env:APP_SECRET={MASK}\n"));
         let load = |script: &str| machine.run_unseen(&format!(". ./.env; {script}")).exits(0).hides(VALUE);
-        assert_eq!(load("echo $PORT $APP_SECRET >&2").err, format!("3000 {MASK}\n"));
+        assert!(load("echo $PORT $APP_SECRET >&2").err.starts_with(&format!("3000 {MASK}\n")));
         for script in [
             "printf %s $APP_SECRET | base64",
             "printf user:%s $APP_SECRET | base64 -w 8",
@@ -135,6 +135,7 @@ fn the_ledger_masks_by_name_in_any_spelling_and_gc_erases_every_copy() {
         machine.aforge(&["log", "--json"]).hides("Wv3n-canary").says("STRIPE_KEY");
 
         machine.write("plain.txt", "Wv3n-canary");
+        machine.write("untouched.txt", "Wv3n-canary too");
         let job = machine.aforge(&["jobs", "start", "-c", "cat plain.txt && rm plain.txt"]).exits(0).out;
         machine.aforge(&["jobs", "follow", job.trim()]).says("Wv3n-canary");
         let copies = || machine.shell("grep -rl Wv3n-canary ~/.local/state/aforge").out;
@@ -157,6 +158,52 @@ fn reading_secrets_on_another_machine_is_held() {
             "docker compose exec api printenv",
         ] {
             machine.aforge(&["check", "--json", "-c", command]).exits(75).says("read_secret");
+        }
+    });
+}
+
+#[test]
+fn a_highlight_a_cut_or_line_numbers_do_not_uncover_a_secret() {
+    on_one_sandbox(|machine| {
+        plant(machine);
+        for search in ["grep -r --color=always 'APP_SECRET=...' .", "grep -rh APP_SECRET= . | cut -c1-27"] {
+            machine.run(search).exits(0).says(MASK).hides("9xLm").says("secrets in the output were masked");
+        }
+        machine.shell("(echo 'key: |'; openssl genrsa 1024 | sed 's/^/  /') > deploy.yml").exits(0);
+        let key = machine.read("deploy.yml");
+        for numbered in ["grep -Hn '' deploy.yml", "cat -n deploy.yml"] {
+            let shown = machine.run(numbered).exits(0).says("END PRIVATE KEY").out;
+            assert!(
+                key.lines().skip(2).filter(|line| !line.contains("END")).all(|line| !shown.contains(line.trim())),
+                "{shown}"
+            );
+        }
+    });
+}
+
+#[test]
+fn names_and_placeholders_are_not_taken_for_secrets() {
+    on_one_sandbox(|machine| {
+        machine.write(".env", "PARTITION_KEY=customerId\nDB_PASSWORD=myapp_development\n");
+        let text = "f(customerId, myapp_development, 'xoxb-your-bot-token-goes-here')\n";
+        machine.write("src/main.py", text);
+        assert_eq!(machine.run("cat src/main.py").out, text);
+    });
+}
+
+#[test]
+fn an_agents_own_search_is_held_if_its_pattern_takes_an_ignored_secret_file() {
+    on_one_sandbox(|machine| {
+        plant(machine);
+        machine.set_user_settings("agents.wait_seconds = 0");
+        let search = |glob: &str| {
+            ask(machine, "claude", &tool_call(machine, "a", "Grep", json!({"pattern": "A", "glob": glob})))
+        };
+        for glob in [".env*", "*", "*.py,.env"] {
+            assert!(denial("claude", &search(glob)).contains(".env"));
+        }
+        for glob in ["", "*.py", "*.{py,md}", "!*.py"] {
+            assert!(search(glob).is_null(), "{glob}");
         }
     });
 }

@@ -45,3 +45,15 @@ fn the_servers_tools_cannot_read_what_a_rule_forbids() {
         assert!(!machine.path("customers").exists() && !served.call("diff", json!({})).to_string().contains(SALARY));
     });
 }
+
+#[test]
+fn git_still_works_beside_a_forbidden_file_that_it_tracks() {
+    on_every_sandbox(|machine| {
+        with_forbidden_files(machine);
+        machine.shell("touch -d yesterday customers/* src/*.payroll && git add -A && git commit -qm all && echo more >> README.md").exits(0);
+        machine.run("git diff | head -20").exits(0).says("+more");
+        machine.run("git stash -q && git stash pop -q").exits(0);
+        machine.write("src/march.payroll", format!("raised {SALARY}\n"));
+        machine.run("git diff").hides(SALARY);
+    });
+}

@@ -80,3 +80,15 @@ fn a_variable_that_was_loaded_from_the_projects_own_file_needs_no_question() {
         machine.run(APP).exits(0).hides(VALUE);
     });
 }
+
+#[test]
+fn a_failure_names_the_stand_ins_and_the_hint_works() {
+    on_one_sandbox(|machine| {
+        set_variable(machine, "LIBRARY_KEY", VALUE);
+        let needs_key = "printenv | grep -q ^LIBRARY_K..=k7Qv";
+        machine.run_unseen(needs_key).exits(1).says("stand-ins for LIBRARY_KEY");
+        machine
+            .run_approved(|| crate::machine::finish(machine.start_unseen(&["--allow-env", "LIBRARY_KEY"], needs_key)))
+            .exits(0);
+    });
+}
