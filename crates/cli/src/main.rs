@@ -43,7 +43,7 @@ mod wrap;
 
 use aforge_core::Ending;
 use aforge_engine::{Engine, EngineError};
-use aforge_sandbox::{SUPERVISOR_ARGUMENT, exit_at_once, supervisor_main};
+use aforge_sandbox::{SHIM_ARGUMENT, SUPERVISOR_ARGUMENT, exit_at_once, shim_main, supervisor_main};
 use aforge_snapshot::{WATCHER_ARGUMENT, watcher_main};
 use aforge_vault::Answer;
 use clap::Parser;
@@ -56,6 +56,7 @@ use crate::terminal::{BAD, tell};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() {
+    aforge_sandbox::release_memory_promptly();
     exit_at_once(match std::env::args_os().take(5).collect::<Vec<_>>().as_slice() {
         [_, first, descriptors] if first == SUPERVISOR_ARGUMENT => {
             diagnostics::abort_on_panic();
@@ -65,6 +66,7 @@ fn main() {
             diagnostics::abort_on_panic();
             watcher_main(root.as_ref(), store.as_ref()).is_err().into()
         }
+        [_, first, ..] if first == SHIM_ARGUMENT => shim_main(&std::env::args_os().skip(2).collect::<Vec<_>>()),
         _ => command_line(),
     })
 }

@@ -8,8 +8,7 @@ use aforge_judge::Judgement;
 
 use crate::terminal::{BAD, CAUTION, GOOD, counted, some_of, tell};
 
-/// How programs report what a sandbox refused them.
-const REFUSED_PATH: [&str; 4] = ["read-only file system", "permission denied", "erofs", "eacces"];
+/// How programs report that a name could not be looked up.
 const REFUSED_NETWORK: [&str; 7] = [
     "name resolution",
     "resolve host",
@@ -110,19 +109,19 @@ fn report_refusals(context: &ProjectContext, judgement: &Judgement, ran: &RunRep
     let (rights, outcome) = (&judgement.rights, &ran.outcome);
     let by_proxy = &ran.captured.refused_hosts;
     by_proxy.iter().for_each(|(host, reason)| tell(CAUTION, "refused", &format!("{host}: {reason}")));
+    ran.refusals.iter().for_each(|refusal| tell(CAUTION, "refused", refusal));
+    let is_explained = |name: &String| {
+        by_proxy.iter().any(|(host, _)| host == name)
+            || ran.refusals.iter().any(|refusal| refusal.contains(name.as_str()))
+    };
     let mut connections = outcome.refused_connections.clone();
-    connections.retain(|connection| by_proxy.iter().all(|(host, _)| host != connection));
+    connections.retain(|connection| !is_explained(connection));
     if let Some(first) = connections.first() {
-        let how = if first.starts_with('/') {
-            "only a command that aforge understands gets a socket".to_owned()
-        } else if let (name, Some(port)) = aforge_core::split_port(first)
-            && name != "localhost"
-        {
-            format!(
+        let how = match aforge_core::split_port(first) {
+            (name, Some(port)) if name != "localhost" => format!(
                 "the program does not use the proxy, so ask for its host by name with `aforge run --allow-host HOST:{port}`"
-            )
-        } else {
-            format!("ask for it with `aforge run --allow-host {first}`")
+            ),
+            _ => "no ticket opens the session bus or aforge's own server, and one run raises three at most".to_owned(),
         };
         tell(CAUTION, "refused", &format!("a connection to {}; {how}", some_of(&connections)));
     }
@@ -142,55 +141,23 @@ fn report_refusals(context: &ProjectContext, judgement: &Judgement, ran: &RunRep
             "a command cannot see which job holds a port; `aforge jobs` shows that, and `aforge jobs cancel ID` stops it",
         );
     }
-    let lines_with = |signs: &'static [&str]| {
-        ran.captured
-            .stderr
-            .lines()
-            .rev()
-            .filter(move |line| signs.iter().any(|sign| line.to_lowercase().contains(sign)))
-    };
-    let outside = |word: &&str| {
-        word.starts_with('/')
-            && !word.starts_with("/dev/")
-            && context.project().is_none_or(|root| !Path::new(word).starts_with(root))
-    };
-    let path = lines_with(&REFUSED_PATH)
-        .find_map(|line| line.rsplit([' ', '\'', '"', '`', '‘', '’', ':', '(', ')']).find(outside));
-    let lacked_network = rights.network.direct.is_empty() && lines_with(&REFUSED_NETWORK).next().is_some();
-    if !judgement.withheld.is_empty() && (path.is_some() || lacked_network || !outcome.refused_connections.is_empty()) {
-        tell(
-            CAUTION,
-            "withheld",
-            &format!(
-                "{}, because another part of the command is not understood; run the parts one at a time",
-                some_of(&judgement.withheld)
-            ),
-        );
-    } else if let Some(path) = path.filter(|path| context.is_aforges(Path::new(path))) {
+    let last_words = ran.captured.stderr.to_lowercase();
+    // A refused datagram reaches no supervisor, so only the program's own words tell of a name that was not looked up.
+    let lacked_network =
+        rights.network.direct.is_empty() && REFUSED_NETWORK.iter().any(|sign| last_words.contains(sign));
+    let was_refused = lacked_network || !outcome.refused_connections.is_empty() || !ran.hidden_files.is_empty();
+    if !judgement.withheld.is_empty() && (was_refused || !ran.captured.refused_writes.is_empty()) {
+        let why = "because another part of the command is not understood; run the parts one at a time";
+        tell(CAUTION, "withheld", &format!("{}, {why}", some_of(&judgement.withheld)));
+    } else if let Some(write) = ran.captured.refused_writes.iter().find(|write| context.is_aforges(&write.path)) {
+        let path = write.path.display();
         tell(
             CAUTION,
             "refused",
             &format!("{path} is part of aforge's own state or hooks, which no command can be granted"),
         );
-    } else if let Some(path) = path {
-        // A name that is not there yet is often a temporary one, which would differ next time.
-        let asked = Path::new(path)
-            .ancestors()
-            .find(|folder| folder.exists())
-            .filter(|folder| !context.home().starts_with(folder));
-        let asked = aforge_core::shell_quote(asked.unwrap_or(Path::new(path)).as_os_str().as_encoded_bytes());
-        tell(
-            CAUTION,
-            "refused",
-            &format!(
-                "{path} is outside what this command was granted; ask with `aforge run --allow-write {asked}`, or --allow-read"
-            ),
-        );
     } else if lacked_network {
-        tell(
-            CAUTION,
-            "refused",
-            "a program went round the proxy, and so has no network; ask with `aforge run --allow-host HOST:PORT`",
-        );
+        let next = "ask with `aforge run --allow-host HOST:PORT`";
+        tell(CAUTION, "refused", &format!("a program went round the proxy, and so has no network; {next}"));
     }
 }

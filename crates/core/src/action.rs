@@ -61,6 +61,17 @@ pub enum Operation {
         sends: bool,
         during: String,
     },
+    /// The sandbox has refused a command this, and a later run is to have it.
+    Open {
+        what: Opening,
+        during: String,
+    },
+    /// A running command is about to push these refs, which its words did not show.
+    Push {
+        remote: String,
+        refs: Vec<PushedRef>,
+        during: String,
+    },
     /// A command needs a secret, or is about to send one away.
     Disclose {
         what: Disclosure,
@@ -92,6 +103,26 @@ pub enum Operation {
     Words {
         text: String,
     },
+}
+
+/// One exact thing on this machine that the sandbox keeps closed.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Opening {
+    Port(u16),
+    Socket(String),
+    /// A folder to write in, with all that is beneath it.
+    Folder(String),
+    File(String),
+}
+
+/// One branch or tag that a push would set.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PushedRef {
+    pub name: String,
+    pub is_deleted: bool,
+    /// The remote's ref has this commit now, and would no longer lead to it.
+    pub erased: Option<String>,
 }
 
 /// Where a secret would go. It holds names and places, and never a value.
@@ -219,6 +250,8 @@ impl Operation {
                 | Self::Connect { .. }
                 | Self::Destroy { .. }
                 | Self::Disclose { .. }
+                | Self::Push { .. }
+                | Self::Open { .. }
                 | Self::Call(_)
                 | Self::Ask(_)
                 | Self::Business(_)
@@ -262,6 +295,8 @@ impl Operation {
             Self::Connect { during: text, .. }
             | Self::Destroy { during: text, .. }
             | Self::Disclose { during: text, .. }
+            | Self::Push { during: text, .. }
+            | Self::Open { during: text, .. }
             | Self::Words { text }
             | Self::Plan { text, .. } => text.clone(),
             Self::Code { language, source } => format!("run-code {language}\n{source}"),

@@ -47,6 +47,9 @@ pub struct Effect {
     /// Whether the host is reached over HTTP, and so through the proxy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub web: bool,
+    /// The git remote that is reached over ssh or HTTP, as `host/path`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remote: Option<String>,
     /// The command that causes this effect. A redirection has none of its own.
     #[serde(skip)]
     pub caller: Option<Arc<Caller>>,
@@ -247,6 +250,9 @@ impl Place {
 }
 
 impl Effect {
+    /// This is the target of the `use_credential` effect of a command that git may have to sign for.
+    pub const SIGNING_KEY: &str = "git's signing key";
+
     pub fn new(kind: EffectKind, target: impl Into<String>, place: Place) -> Self {
         Self {
             kind,
@@ -264,6 +270,7 @@ impl Effect {
             amount: None,
             currency: String::new(),
             web: false,
+            remote: None,
             caller: None,
             push: None,
         }

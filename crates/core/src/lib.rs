@@ -23,7 +23,8 @@ mod text;
 mod verdict;
 
 pub use action::{
-    Action, Actor, Asks, Business, Disclosure, Language, MAX_COMMAND_BYTES, Operation, ToolStep, shell_quote,
+    Action, Actor, Asks, Business, Disclosure, Language, MAX_COMMAND_BYTES, Opening, Operation, PushedRef, ToolStep,
+    shell_quote,
 };
 pub use canonical::{Canonical, EncodeError, canonical_json};
 pub use digest::Digest;
@@ -31,13 +32,13 @@ pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place, Push};
 pub use evidence::{Band, Declared, Evidence, FloorResult, FloorStatus, SessionState};
 pub use file_edit::{FileEdit, Replacement};
 pub use grant::{Claims, Grant, GrantError};
-pub use hosts::{host_matches, is_loopback, is_public_source, split_port, takes_no_uploads, wildcard};
+pub use hosts::{host_matches, is_loopback, is_public_source, repository_of, split_port, takes_no_uploads, wildcard};
 pub use model::{ModelCall, ModelCard, Profile, Provider};
 pub use order::{Order, Ordered};
 pub use outcome::{Ending, FileChanges, Outcome, Output, Tokens};
 pub use preview::{FilePreview, Preview};
 pub use receipt::{Event, Foreign, Layer, LayerResult, LayerStatus, Receipt, RecordedRequest, Tier};
-pub use rights::{ApprovedStep, Capability, Credential, Limits, Network, Rights, TokenSource};
+pub use rights::{ApprovedStep, Capability, Credential, GitHubAccess, GitRights, Limits, Network, Rights, TokenSource};
 pub use rule::RuleId;
 pub use secrets::{
     Assignment, Found, PublicValues, Restored, STAND_IN_START, Secret, Secrets, Service, StreamMasker, has_mask,

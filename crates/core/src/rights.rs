@@ -26,6 +26,8 @@ pub struct Rights {
     pub reveal: Vec<PathBuf>,
     pub sockets: Vec<PathBuf>,
     pub network: Network,
+    #[serde(skip_serializing_if = "GitRights::is_empty")]
+    pub git: GitRights,
     /// Secret variables that stay in the environment.
     pub variables: Vec<String>,
     /// Variables that hold a token which only the proxy may use.
@@ -53,6 +55,33 @@ pub struct ApprovedStep {
     /// As in that step's own grant.
     pub lease: Digest,
     pub times: u32,
+}
+
+/// What the broker will do for the command, with logins and keys that stay outside the sandbox.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GitRights {
+    pub fetches: bool,
+    pub pushes: bool,
+    /// Whether it signs commits and tags.
+    pub signs: bool,
+    pub github: Option<GitHubAccess>,
+}
+
+/// What may be done at GitHub's API with the user's token. Each level includes the one before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GitHubAccess {
+    Read,
+    /// Issues and pull requests may be opened, edited and commented on.
+    Add,
+}
+
+impl GitRights {
+    /// Says whether the broker will do nothing.
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// With nothing here there is no network.

@@ -47,6 +47,9 @@ impl Engine {
         } else {
             answer
         };
+        if matches!(answer, Answer::LeaseUntil(_)) && crate::openings::is_only_for_once(&ticket) {
+            return Err(EngineError::OnlyOnce(ticket.id));
+        }
         let id = self.approver_of(&ticket, answer, id)?;
         let answered = vault.answer(&ticket.id, answer, &Approver { id, name }, Timestamp::now())?;
         self.apply_if_kept(&answered)?;

@@ -12,6 +12,11 @@ use aforge_vault::{TicketError, VaultError};
 /// A failure of aforge itself, with a message for the person who must put it right.
 #[derive(Debug, thiserror::Error)]
 pub enum EngineError {
+    /// A person has tried to lease a socket that would hand over their keys or their machine.
+    #[error(
+        "that socket gives a command your keys or the whole machine, so it is opened for one run at most; run `aforge approve {0}`"
+    )]
+    OnlyOnce(String),
     #[error("cannot find your home folder; set HOME")]
     NoHome,
     #[error("AFORGE_SANDBOX is {0:?}; set it to bubblewrap, landlock or uncontained, or unset it")]

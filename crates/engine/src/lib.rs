@@ -20,6 +20,7 @@ mod integrations;
 mod judges;
 mod lasting;
 mod mid_run;
+mod openings;
 mod orders;
 mod pipeline;
 mod plain_git;

@@ -1,13 +1,13 @@
 //! Authorizes what a running command turns out to need, as an action of its own: a host that is not in its grant, a
-//! secret in a request or a push, or the loss of a file that cannot be saved.
+//! secret in a request, what git really pushes, or the loss of a file that cannot be saved.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aforge_core::{Credential, Disclosure, Operation};
-use aforge_sandbox::{EgressAuthorizer, EgressRequest, PushAuthorizer};
+use aforge_sandbox::{EgressAuthorizer, EgressRequest};
 use aforge_vault::Ticket;
 
 use crate::{
@@ -45,8 +45,8 @@ pub(crate) enum Refused {
 /// One thing that a running command needs.
 struct Need<'a> {
     operation: Operation,
-    /// These words name it in a refusal.
-    what: &'static str,
+    /// These words name it in a refusal. Without them, the judge's own are used.
+    what: Option<&'static str>,
     /// Whether the command waits for a person.
     waits: bool,
     is_cancelled: &'a dyn Fn() -> bool,
@@ -83,22 +83,21 @@ impl RunningCommand {
         Arc::new(move |egress| command.authorize_host(&egress).map_err(|refused| refused.to_string()))
     }
 
-    /// Returns the function that is asked about a push to `remote` that has secrets in it.
-    pub(crate) fn push_authorizer(self, remote: String) -> PushAuthorizer {
-        Box::new(move |secrets, has_ended| {
-            let what = Disclosure::Push { secrets, remote: remote.clone() };
-            let operation = Operation::Disclose { what, during: self.command.clone() };
-            let is_cancelled = &|| has_ended.load(Ordering::Relaxed);
-            self.authorize(Need { operation, what: "the push", waits: true, is_cancelled })
-                .map(drop)
-                .map_err(|refused| refused.to_string())
-        })
+    /// Asks about something that git turns out to need. `operation` is given the command's text.
+    pub(crate) fn authorize_for_git(
+        &self,
+        operation: impl FnOnce(String) -> Operation,
+        has_ended: &AtomicBool,
+    ) -> Result<(), String> {
+        let is_cancelled = &|| has_ended.load(Ordering::Relaxed);
+        let need = Need { operation: operation(self.command.clone()), what: None, waits: true, is_cancelled };
+        self.authorize(need).map(drop).map_err(|refused| refused.to_string())
     }
 
     /// Asks whether the command may destroy the file at `path`, which cannot be saved.
     pub(crate) fn authorize_loss(&self, path: &Path, is_cancelled: &dyn Fn() -> bool) -> Result<(), Refused> {
         let operation = Operation::Destroy { path: path.to_string_lossy().into_owned(), during: self.command.clone() };
-        self.authorize(Need { operation, what: "destroying it", waits: true, is_cancelled }).map(drop)
+        self.authorize(Need { operation, what: Some("destroying it"), waits: true, is_cancelled }).map(drop)
     }
 
     /// Returns the credentials that the proxy may add for the host.
@@ -110,7 +109,11 @@ impl RunningCommand {
         };
         let completed = self.authorize(Need {
             operation,
-            what: if egress.sends { "an upload there" } else { "a host that nothing names" },
+            what: egress.secret.is_none().then_some(if egress.sends {
+                "an upload there"
+            } else {
+                "a host that nothing names"
+            }),
             waits: !egress.is_repeated,
             is_cancelled: &|| egress.has_ended.load(Ordering::Relaxed),
         })?;
@@ -120,7 +123,6 @@ impl RunningCommand {
     /// The proxy calls this from threads of its own, so the project and the policy are looked at afresh.
     fn authorize(&self, need: Need<'_>) -> Result<Box<Completed>, Refused> {
         let context = self.engine.context(&self.root)?;
-        let is_disclosure = matches!(need.operation, Operation::Disclose { .. });
         let request = Request::new(self.principal.clone(), &context, need.operation);
         let seconds = if need.waits { context.policy.settings.host_wait_seconds } else { 0 };
         let mut wait = TimedWait::new(&self.engine, Duration::from_secs(seconds.into()));
@@ -147,12 +149,12 @@ impl RunningCommand {
         if retried.waited == Some(Waited::Expired) {
             return Err(Refused::Expired(ticket.id.clone()));
         }
-        if is_disclosure {
+        let Some(what) = need.what else {
             let ruling = &ticket.request.ruling;
             let instead = ruling.findings.iter().find_map(|finding| finding.instead.clone());
             let instead = instead.unwrap_or_else(|| "do without it".to_owned());
             return Err(Refused::Explained { reason: ruling.reason.clone(), instead, ticket: ticket.id.clone() });
-        }
-        Err(Refused::Held { what: need.what, ticket: ticket.id.clone() })
+        };
+        Err(Refused::Held { what, ticket: ticket.id.clone() })
     }
 }

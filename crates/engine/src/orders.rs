@@ -67,7 +67,7 @@ impl Engine {
             Err(refusal) => return Ok(OrderAdmission::Refused(refusal)),
         };
         let grant = authorized.grant().cloned();
-        let id = authorized.execute(&mut vault, context, &options, Vec::new())?.run;
+        let id = authorized.execute(&mut vault, context, &options, crate::executor::Given::default())?.run;
         let Some(grant) = grant else {
             return Err(EngineError::NoSuchRun(id));
         };

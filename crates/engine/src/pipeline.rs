@@ -8,6 +8,7 @@ use aforge_judge::Judgement;
 use aforge_vault::{Durability, Vault, VaultError};
 use jiff::{SignedDuration, Timestamp};
 
+use crate::executor::Given;
 use crate::gate::{Gate, GateResult, Proposal, standing_objections};
 use crate::judges::SignedRuling;
 use crate::previews::Held;
@@ -140,8 +141,9 @@ impl Engine {
             Ok(variables) => variables,
             Err(refusal) => return Ok(Reply::Refused(refusal)),
         };
+        let given = Given { variables, openings: self.openings_for(&vault, context, &request)? };
         match self.authorize(&mut vault, context, request, options)?.allowed() {
-            Ok(authorized) => Ok(Reply::Completed(authorized.execute(&mut vault, context, options, variables)?.into())),
+            Ok(authorized) => Ok(Reply::Completed(authorized.execute(&mut vault, context, options, given)?.into())),
             Err(refusal) => Ok(Reply::Refused(refusal)),
         }
     }

@@ -11,7 +11,7 @@ use aforge_sandbox::Streams;
 use aforge_snapshot::Retention;
 use aforge_vault::{Durability, Vault, VaultError};
 
-use crate::executor::{Executor, OpenWork};
+use crate::executor::{Executor, Given, OpenWork};
 use crate::gate::GatePass;
 use crate::{Engine, EngineError, LiveJob, Principal, ProjectContext, RunOptions, RunReport};
 
@@ -144,7 +144,7 @@ impl Authorized {
         vault: &mut Vault,
         context: &ProjectContext,
         options: &RunOptions<'_>,
-        given_variables: Vec<String>,
+        given: Given,
     ) -> Result<Completed, EngineError> {
         let Self { pass, mut intent, .. } = self;
         let engine = intent.pending.engine.clone();
@@ -153,16 +153,23 @@ impl Authorized {
         let command = engine.running_command(context, &intent.principal, &operation, options.on_hold);
         executor.egress_authorizer = Some(command.egress_authorizer(&operation));
         executor.running_command = Some(command);
-        executor.given_variables = given_variables;
+        executor.given = given;
         let mut report = executor.run(pass, |report| intent.pending.record(vault, &report.outcome).map(|()| report))?;
         if matches!(report.outcome.ending, Ending::Failed(_)) {
             // The tier that was remembered may no longer work.
             engine.sandbox.forget();
         }
+        if matches!(operation, Operation::Shell { .. } | Operation::Program { .. }) {
+            let asked =
+                engine.ask_about_refusals(context, (&intent.principal, &operation), &report.outcome, &report.captured);
+            // The command has run, and its outcome must reach the caller whatever becomes of a ticket.
+            report.refusals = asked.unwrap_or_else(|error| vec![format!("no ticket could be opened for it: {error}")]);
+        }
         if operation.is_delegated() || options.streams != Streams::Captured {
             return intent.complete(context, &operation, report, None);
         }
-        let mut reasons: Vec<String> = report.hidden_file_notes().chain(report.refused_writes.clone()).collect();
+        let mut reasons: Vec<String> =
+            report.hidden_file_notes().chain(report.refused_writes.clone()).chain(report.refusals.clone()).collect();
         reasons.extend(report.captured.refused_hosts.iter().map(|(host, reason)| format!("{host}: {reason}")));
         for reason in reasons {
             report.captured.stderr.push_str(&format!("\naforge: refused: {reason}\n"));
@@ -297,7 +304,7 @@ impl Engine {
             cancellation: options.cancellation,
             connection: options.connection,
             variables: options.variables,
-            given_variables: Vec::new(),
+            given: Given::default(),
         }
     }
 }

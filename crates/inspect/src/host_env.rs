@@ -101,7 +101,7 @@ impl HostEnv {
         self.settings_files = tools.settings_files();
     }
 
-    pub(crate) fn place(&self, path: &Path) -> Place {
+    pub fn place(&self, path: &Path) -> Place {
         if let Some(place) = self.project.as_ref().and_then(|project| project.place(path)) {
             return place;
         }
@@ -113,6 +113,17 @@ impl HostEnv {
                 && !kept().any(|kept| kept.starts_with(path) || (kept.starts_with(folder) && path.starts_with(kept)))
         };
         if self.scratch.iter().any(in_scratch) { Place::Scratch } else { Place::Outside }
+    }
+
+    /// Returns the folder in which the person's own programs keep their caches.
+    pub fn users_cache(&self) -> PathBuf {
+        let named = self.env.get("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+        real_path(&named.unwrap_or_else(|| self.home.join(".cache")))
+    }
+
+    /// Returns the folder that commands get as theirs instead, since the person's holds code that runs outside the sandbox.
+    pub fn run_cache(&self) -> PathBuf {
+        self.users_cache().join("aforge-runs")
     }
 
     /// Whether showing this file would need a person.

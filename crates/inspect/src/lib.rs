@@ -15,6 +15,7 @@ mod hazards;
 mod home;
 mod host_env;
 mod injection;
+mod openings;
 mod programs;
 mod project;
 mod prose;
@@ -34,8 +35,8 @@ pub use home::{HomeView, SettingsFile, settings_text};
 pub use host_env::{HostEnv, Jobs, parent_of, real_path};
 pub use injection::injection_signs;
 pub use project::{
-    Guarded, MAX_SAVED_FILE_BYTES, Project, SMALL_FOLDER_ENTRIES, bytes_up_to, is_harmless_git_config_change,
-    remotes_in, stage_the_same,
+    Guarded, MAX_SAVED_FILE_BYTES, Project, SMALL_FOLDER_ENTRIES, addresses_in, bytes_up_to,
+    is_harmless_git_config_change, remotes_in, stage_the_same,
 };
 pub use prose::is_prose;
 pub use shell::{is_unfinished, literal_words};
@@ -65,6 +66,8 @@ pub fn inspect(action: &Action, host_env: &HostEnv, tools: &Catalog) -> Vec<Effe
         Operation::Destroy { path, .. } => walk.blaming(path, |walk| {
             walk.emit(EffectKind::Overwrite, path, Place::Unsaved);
         }),
+        Operation::Open { what, .. } => walk.opening(what),
+        Operation::Push { remote, refs, .. } => walk.pushed_refs(remote, refs),
         Operation::Disclose { what, .. } => walk.disclosure(what),
         Operation::Business(business) => walk.business(business),
         Operation::Words { .. } => {

@@ -101,10 +101,14 @@ pub fn lease(action: &Action, judgement: &Judgement) -> Result<Digest, EncodeErr
     Digest::of_json(&(action, targets, held().map(|finding| &finding.rule).collect::<Vec<_>>()))
 }
 
-/// An approval outlives the agent's session, and that of a host or a secret outlives the command that first wanted it.
+/// An approval outlives the agent's session, and that of one thing which a command needs outlives the command that first wanted it.
 fn as_approved(action: &Action) -> Action {
     let mut action = Action { session: None, ..action.clone() };
-    if let Operation::Connect { during, .. } | Operation::Disclose { during, .. } = &mut action.operation {
+    if let Operation::Connect { during, .. }
+    | Operation::Disclose { during, .. }
+    | Operation::Push { during, .. }
+    | Operation::Open { during, .. } = &mut action.operation
+    {
         during.clear();
     }
     action

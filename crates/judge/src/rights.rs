@@ -2,9 +2,14 @@
 
 use std::path::PathBuf;
 
-use aforge_core::{Effect, EffectKind, Limits, Operation, Place, Rights, host_matches};
+use aforge_core::{
+    Effect, EffectKind, GitHubAccess, GitRights, Limits, Operation, Place, Rights, host_matches, is_loopback,
+    split_port,
+};
 
 use crate::{PolicyInput, Settings, network, profiles, servers};
+
+const GITHUB: &str = "github.com";
 
 /// How well the command's code is known, from worst to best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,21 +24,32 @@ pub(crate) enum Trust {
 pub(crate) struct DerivedRights {
     pub rights: Rights,
     pub withheld: Vec<String>,
-    /// A push would start and then fail for want of something withheld.
-    pub starves_push: bool,
+    /// This push would start and then fail for want of something withheld.
+    pub starved_push: Option<Effect>,
 }
 
 impl DerivedRights {
     pub(crate) fn of(case: &PolicyInput<'_>, settings: &Settings, trust: Trust) -> Self {
         let transparent = !case.effects.iter().any(|effect| effect.kind.is_opaque());
         let rights = Rights { transparent, uncontained: !case.contained, limits: settings.limits, ..Rights::default() };
-        let mut allowance = Self { rights, withheld: Vec::new(), starves_push: false };
+        let mut allowance = Self { rights, withheld: Vec::new(), starved_push: None };
         for effect in &case.effects {
-            if trust >= needs(effect, settings) || !case.contained {
+            let is_brokered = case.contained && add_brokered(&mut allowance.rights.git, effect);
+            if effect.target == Effect::SIGNING_KEY {
+                continue;
+            }
+            if is_brokered && trust == Trust::Unseen {
+                // The proxy and the broker have the logins, and give the command no other way to the host.
+                allowance.rights.network.read.extend(effect.web.then(|| effect.target.clone()));
+            } else if trust >= needs(effect, settings) || !case.contained {
                 add(&mut allowance.rights, effect, trust);
+            } else if is_local_read(effect) {
+                allowance.rights.network.read.push(effect.target.clone());
             } else if effect.kind != EffectKind::Observe {
                 allowance.withheld.push(case.short(&effect.target));
-                allowance.starves_push |= effect.kind != EffectKind::Fetch;
+                if effect.kind == EffectKind::Push {
+                    allowance.starved_push.get_or_insert_with(|| effect.clone());
+                }
             }
         }
         let rights = &mut allowance.rights;
@@ -63,6 +79,37 @@ impl DerivedRights {
         [&mut rights.variables, &mut allowance.withheld].into_iter().for_each(tidy);
         allowance
     }
+}
+
+/// Adds what the broker must do for an effect of git's or gh's. Returns whether the effect then needs nothing else.
+fn add_brokered(git: &mut GitRights, effect: &Effect) -> bool {
+    let is_login = matches!(effect.kind, EffectKind::UseCredential | EffectKind::UseVariable | EffectKind::UseSocket);
+    match (effect.program.as_str(), effect.kind) {
+        ("git", _) if effect.target == Effect::SIGNING_KEY => git.signs = true,
+        ("git", EffectKind::Fetch) if effect.remote.is_some() => {
+            git.fetches = true;
+            // A dry run of a push asks the remote just as a push does.
+            git.pushes |= !effect.branches.is_empty();
+        }
+        ("git", _) if effect.remote.is_some() => git.pushes = true,
+        ("gh", EffectKind::Fetch) if effect.target == GITHUB => {
+            git.github = git.github.max(Some(GitHubAccess::Read));
+            // gh runs git to check a pull request out.
+            git.fetches = true;
+        }
+        ("gh", EffectKind::Push) if effect.target == GITHUB => git.github = Some(GitHubAccess::Add),
+        (program, _) => return is_login && ["git", "gh"].contains(&program),
+    }
+    true
+}
+
+/// Says whether an effect is a plain HTTP read from one port on this machine, which the proxy can hold to reading.
+fn is_local_read(effect: &Effect) -> bool {
+    let is_plain_http = effect.web && !effect.part.contains("https://");
+    effect.kind == EffectKind::Fetch
+        && is_plain_http
+        && is_loopback(&effect.target)
+        && split_port(&effect.target).1.is_some()
 }
 
 /// Code mode's limits, or the policy's where those are lower.

@@ -92,9 +92,8 @@ impl Policy {
         });
 
         let mut allowance = DerivedRights::of(&case, &self.settings, trust);
-        if let Some(push) = case.effects.iter().find(|effect| effect.kind == EffectKind::Push && allowance.starves_push)
-        {
-            let why = "needs credentials or the right to upload, and other code in the command could misuse them";
+        if let Some(push) = &allowance.starved_push {
+            let why = "needs credentials or the right to upload, and other code in the command, or a git hook, could misuse them";
             let finding = Finding {
                 instead: Some("run it as a command of its own".to_owned()),
                 ..Finding::new(Verdict::Sabar, RuleId::PushBesideCode, why)

@@ -8,7 +8,7 @@ use aforge_core::{Rights, Tier};
 use aforge_inspect::HostEnv;
 
 use crate::layout::{is_revealed, is_under_any};
-use crate::{Layout, landlock_version};
+use crate::{Layout, OLDEST_LANDLOCK_THAT_MOVES, landlock_version};
 
 /// What the engine has found out about one run's surroundings.
 #[derive(Default)]
@@ -82,7 +82,9 @@ impl Layout {
 
         // Landlock would also keep back whatever is made beside a private path, which matters in a writable folder.
         let is_in_scratch = |path: &PathBuf| is_under_any(path, &host_env.scratch);
-        if tier == Tier::Bubblewrap && (landlock_version() == 0 || self.private.iter().any(is_in_scratch)) {
+        if tier == Tier::Bubblewrap
+            && (landlock_version() < OLDEST_LANDLOCK_THAT_MOVES || self.private.iter().any(is_in_scratch))
+        {
             self.hidden.append(&mut self.private);
             let readable = std::mem::take(&mut self.readable);
             self.revealed

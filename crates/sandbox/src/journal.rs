@@ -75,6 +75,14 @@ pub enum WriteKind {
     Rename { to: OsString, swaps: bool },
 }
 
+/// A write that the sandbox has refused, because the path is outside what the command was granted.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RefusedWrite {
+    pub path: PathBuf,
+    /// Whether the command wanted to make a folder there.
+    pub is_folder: bool,
+}
+
 /// Says whether a write may go ahead.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum WriteAnswer {

@@ -5,6 +5,7 @@
 //! tree.
 
 mod affinity;
+mod broker;
 mod browser;
 mod bubblewrap;
 mod concealment;
@@ -18,9 +19,9 @@ mod journal;
 mod layout;
 mod overlays;
 mod proxy;
-mod pushes;
 mod relay;
 mod requests;
+mod run_cache;
 mod scanning;
 mod signals;
 mod spec;
@@ -36,6 +37,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use aforge_core::Tier;
 
+pub use crate::broker::{Broker, Door, DoorInput, GitAuthorizer, RefUpdate, SHIM_ARGUMENT, User, shim_main};
 pub use crate::browser::show_in_browser;
 pub use crate::concealment::{Concealment, Substitute};
 pub use crate::connection::{Connection, SecretEnv};
@@ -43,20 +45,23 @@ pub use crate::daemon::{JobDaemon, Side};
 pub use crate::detaching::Detached;
 pub use crate::halt::Halt;
 pub use crate::jobs::{Job, JobEntry, Jobs, Listed};
-pub use crate::journal::{Journal, JournalScope, LogEntry, NoJournal, Write, WriteAnswer, WriteKind, can_journal};
+pub use crate::journal::{
+    Journal, JournalScope, LogEntry, NoJournal, RefusedWrite, Write, WriteAnswer, WriteKind, can_journal,
+};
 pub use crate::layout::{Layout, spare_scratch};
 pub use crate::overlays::{Layers, Overlay};
 pub use crate::proxy::{EgressAuthorizer, EgressRequest, Outbound, Proxy, TemporaryHosts, permitted_addresses};
-pub use crate::pushes::{PushAuthorizer, PushCheck};
 pub use crate::relay::{Masking, Streams};
 pub use crate::signals::Signals;
 pub use crate::spec::{SandboxSpec, SpecInput, receive, send};
 pub use crate::supervise::{CapturedOutput, StartInput, Supervised};
 pub use crate::supervisor::{SUPERVISOR_ARGUMENT, supervisor_main};
-pub use crate::sys::{close_inherited, exit_at_once, fork, landlock_version};
+pub use crate::sys::{close_inherited, exit_at_once, fork, landlock_version, release_memory_promptly};
 
 /// Before this version Landlock cannot stop a file being truncated.
 const OLDEST_LANDLOCK: u32 = 3;
+/// Before this version Landlock forbids moving a file to another folder, whatever its rules say.
+const OLDEST_LANDLOCK_THAT_MOVES: u32 = 2;
 
 /// The sandbox could not be set up, or did not see a command through.
 #[derive(Debug, thiserror::Error)]

@@ -187,11 +187,10 @@ impl Relay {
     /// If the reader has gone or the output limit is reached, the copy ends early and the relay is dropped. The command
     /// then gets SIGPIPE, as in any pipeline.
     pub(crate) fn copy(mut self, meter: &Meter) -> (Relayed, Option<Self>) {
-        let mut passed = Passed { hasher: blake3::Hasher::new(), tail: Vec::new() };
+        let mut passed = Passed { hasher: blake3::Hasher::new(), tail: Vec::new(), kept_bytes: self.kept_bytes };
         let mut result = self.copy_into(&mut passed, meter);
         if result.is_ok() {
-            let waiting = self.masker.flush();
-            result = self.pass_on(&waiting, &mut passed);
+            result = passed.add(&self.masker.flush(), self.destination.as_ref());
         }
         let output = Output { bytes: passed.hasher.count(), digest: passed.hasher.finalize().into() };
         let relayed = Relayed { output, tail: passed.tail, has_masks: self.masker.has_masked() };
@@ -203,43 +202,33 @@ impl Relay {
 
     fn copy_into(&mut self, passed: &mut Passed, meter: &Meter) -> Result<(), Errno> {
         let mut bytes_after_end = 0;
-        let mut buffer = vec![0; SMALL_BUFFER];
-        let mut masked = Vec::new();
+        let mut room = SMALL_BUFFER;
         while bytes_after_end < MAX_BYTES_AFTER_END && !meter.is_over() {
             match self.wait(meter) {
                 Source::Readable => {}
                 Source::Ended => break,
                 Source::Silent => {
                     if self.masker.is_waiting() {
-                        let waiting = self.masker.flush();
-                        self.pass_on(&waiting, passed)?;
+                        passed.add(&self.masker.flush(), self.destination.as_ref())?;
                     }
                     continue;
                 }
             }
-            let Ok(length @ 1..) = self.source.read(&mut buffer) else {
+            let Ok(length @ 1..) = self.source.read(self.masker.room(room)) else {
                 break;
             };
             if meter.command_ended.load(Ordering::Relaxed) {
                 bytes_after_end += length.max(TAIL_BYTES);
             }
-            let bytes = self.masker.feed(buffer.get(..meter.count(length)).unwrap_or_default(), &mut masked);
-            self.pass_on(bytes, passed)?;
-            if length == SMALL_BUFFER && buffer.len() == SMALL_BUFFER {
-                // With a small pipe the copy is only slower.
+            passed.add(self.masker.advance(meter.count(length)), self.destination.as_ref())?;
+            if length == SMALL_BUFFER && room == SMALL_BUFFER {
+                // With small pipes the copy is only slower.
                 let _ = rustix::pipe::fcntl_setpipe_size(&self.source, LARGE_PIPE);
-                buffer.resize(LARGE_BUFFER, 0);
+                let _ = self.destination.as_ref().map(|pipe| rustix::pipe::fcntl_setpipe_size(pipe, LARGE_PIPE));
+                room = LARGE_BUFFER;
             }
         }
         Ok(())
-    }
-
-    fn pass_on(&self, bytes: &[u8], passed: &mut Passed) -> Result<(), Errno> {
-        let written = self.destination.as_ref().map_or(Ok(()), |destination| write_all(destination, bytes));
-        passed.hasher.update(bytes);
-        passed.tail.extend(bytes.rchunks(self.kept_bytes).next().unwrap_or_default());
-        passed.tail.drain(..passed.tail.len().saturating_sub(self.kept_bytes));
-        written
     }
 
     /// Waits for one tick at most. The end of the pipe is not waited for, because a process that could not be stopped
@@ -261,6 +250,17 @@ impl Relay {
 struct Passed {
     hasher: blake3::Hasher,
     tail: Vec<u8>,
+    kept_bytes: usize,
+}
+
+impl Passed {
+    fn add(&mut self, bytes: &[u8], destination: Option<&OwnedFd>) -> Result<(), Errno> {
+        let written = destination.map_or(Ok(()), |destination| write_all(destination, bytes));
+        self.hasher.update(bytes);
+        self.tail.extend(bytes.rchunks(self.kept_bytes).next().unwrap_or_default());
+        self.tail.drain(..self.tail.len().saturating_sub(self.kept_bytes));
+        written
+    }
 }
 
 /// What a wait for output came to.

@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::proxy::Proxy;
-use crate::{JournalScope, Layout, Streams, Write as PathWrite, environment};
+use crate::{JournalScope, Layout, RefusedWrite, Streams, Write as PathWrite, environment};
 
 /// A message of up to this size is read with one call.
 const USUAL_MESSAGE_LEN: u64 = 8192;
@@ -65,9 +64,9 @@ pub struct Reach {
     /// When this is set, any other machine may be reached without the proxy.
     pub remote: bool,
     pub proxy_port: Option<u16>,
-    /// Git shows aforge here what it is about to push.
-    pub push_check_port: Option<u16>,
-    /// A connection to one of these ports on this machine goes to the proxy, which logs in to the registry there.
+    /// Git's shims reach the broker on this port.
+    pub broker_port: Option<u16>,
+    /// A connection to one of these ports on this machine goes to the proxy, which logs in to the server there.
     pub proxied_ports: Vec<u16>,
     /// These ports on this machine are open to the command. `None` stands for every port.
     pub local_ports: Vec<Option<u16>>,
@@ -116,12 +115,20 @@ pub(crate) struct Report {
     pub stays: bool,
     pub contacted: Vec<String>,
     pub refused_connections: Vec<String>,
+    pub refused_writes: Vec<RefusedWrite>,
 }
 
 impl Report {
     /// Makes a report of a run that left no process and tried no connection.
     pub(crate) fn new(ending: Ending) -> Self {
-        Self { ending, strays: 0, stays: false, contacted: Vec::new(), refused_connections: Vec::new() }
+        Self {
+            ending,
+            strays: 0,
+            stays: false,
+            contacted: Vec::new(),
+            refused_connections: Vec::new(),
+            refused_writes: Vec::new(),
+        }
     }
 }
 
@@ -169,8 +176,8 @@ impl Reach {
         Self {
             remote: !network.direct.is_empty(),
             proxy_port: proxy.map(|proxy| proxy.port),
-            push_check_port: None,
-            proxied_ports: proxy.map(Proxy::local_registry_ports).unwrap_or_default(),
+            broker_port: None,
+            proxied_ports: proxy.map(Proxy::local_ports).unwrap_or_default(),
             addresses: network.direct.iter().filter_map(|host| split_port(host).0.parse().ok()).collect(),
             sockets,
             local_ports,
@@ -179,14 +186,14 @@ impl Reach {
 }
 
 /// Writes one message: its length as eight bytes, and then its postcard encoding.
-pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+pub fn send(mut socket: impl Write, message: &impl Serialize) -> io::Result<()> {
     let body = postcard::to_stdvec(message).map_err(io::Error::other)?;
     let length = (body.len() as u64).to_ne_bytes();
     socket.write_all(&[&length, body.as_slice()].concat())
 }
 
 /// Waits for one message that was written by [`send`], and decodes it.
-pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
+pub fn receive<T: DeserializeOwned>(mut socket: impl Read) -> io::Result<T> {
     let mut length = [0; 8];
     socket.read_exact(&mut length)?;
     let length = u64::from_ne_bytes(length);

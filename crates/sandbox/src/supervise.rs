@@ -21,8 +21,8 @@ use crate::relay::{self, Meter, Relay, Relayed, Relays};
 use crate::requests::Responder;
 use crate::spec::{Report, SupervisorCommand, receive, send};
 use crate::{
-    Connection, Halt, Journal, Masking, PushCheck, SUPERVISOR_ARGUMENT, SandboxError, SandboxSpec, Signals, Streams,
-    bubblewrap, sys,
+    Broker, Connection, Halt, Journal, Masking, RefusedWrite, SUPERVISOR_ARGUMENT, SandboxError, SandboxSpec, Signals,
+    Streams, bubblewrap, sys,
 };
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -35,8 +35,8 @@ pub struct StartInput<'a> {
     pub connection: Option<&'a Connection>,
     /// The proxy stops when the [`Supervised`] is dropped.
     pub proxy: Option<Proxy>,
-    /// The check stops when the [`Supervised`] is dropped.
-    pub push_check: Option<PushCheck>,
+    /// The broker stops when the [`Supervised`] is dropped.
+    pub broker: Option<Broker>,
     pub masking: Masking,
     /// The granted network access decides the connections that the supervisor asks about.
     pub network: Network,
@@ -52,7 +52,7 @@ pub struct Supervised {
     requests: UnixStream,
     relays: Relays,
     proxy: Option<Proxy>,
-    push_check: Option<PushCheck>,
+    broker: Option<Broker>,
     network: Network,
     /// Other runs and the job commands find this run through its entry in the list of jobs.
     pub entry: JobEntry,
@@ -68,8 +68,10 @@ pub struct CapturedOutput {
     pub stderr: String,
     /// This is the end of the command's standard output. It is empty if the output went to a terminal.
     pub stdout: String,
-    /// These hosts, and these remotes of a push, were refused. Each is paired with the reason.
+    /// The proxy refused these hosts, and the broker these uses of `git`. Each is paired with the reason.
     pub refused_hosts: Vec<(String, String)>,
+    /// The sandbox refused these writes.
+    pub refused_writes: Vec<RefusedWrite>,
     /// Whether a secret in the output was masked.
     pub has_masks: bool,
     _reaper: Option<ReapOnDrop>,
@@ -97,7 +99,7 @@ impl Supervised {
     ///
     /// `before_command` is called while the sandbox starts up. The command runs only if that call succeeds.
     pub fn start(input: StartInput<'_>, before_command: impl FnOnce() -> io::Result<()>) -> io::Result<Self> {
-        let StartInput { spec, streams, connection, proxy, push_check, masking, network, mut entry, log } = input;
+        let StartInput { spec, streams, connection, proxy, broker, masking, network, mut entry, log } = input;
         let (control, supervisors_control) = UnixStream::pair()?;
         let (requests, supervisors_requests) = UnixStream::pair()?;
         // The binary is run by descriptor, because its own path may be hidden, or replaced by an upgrade.
@@ -137,7 +139,7 @@ impl Supervised {
             requests,
             relays,
             proxy,
-            push_check,
+            broker,
             network,
             entry,
             streams,
@@ -188,14 +190,16 @@ impl Supervised {
         for (host, _) in &proxied.refused {
             refused_connections.push(host.clone());
         }
+        captured.refused_writes = report.refused_writes;
         captured.refused_hosts = proxied.refused;
-        captured.refused_hosts.extend(self.push_check.iter().flat_map(PushCheck::take_refusals));
+        let brokered = self.broker.as_ref().map(|broker| broker.door.take_history()).unwrap_or_default();
+        captured.refused_hosts.extend(brokered.refused);
         let ending = if meter.is_over() { Ending::OutputLimit } else { report.ending };
         let outcome = Outcome {
             milliseconds: started.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
             stdout: stdout.map(|stream| stream.output),
             stderr: stderr.map(|stream| stream.output),
-            hosts: [proxied.contacted, report.contacted].concat(),
+            hosts: [proxied.contacted, brokered.contacted, report.contacted].concat(),
             refused_connections,
             strays: report.strays,
             detached: report.stays,

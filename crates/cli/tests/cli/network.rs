@@ -202,7 +202,7 @@ fn git_over_ssh_works_through_the_agent_and_other_code_cannot_use_it() {
         let misused = machine.run_unseen(&format!("SSH_AUTH_SOCK={} ssh-add -l", socket.display()));
         agent.kill().and_then(|()| agent.wait()).unwrap();
         assert!(pushed && misused.status != 0, "{misused:?}");
-        assert_eq!(hosts, json!([format!("{PUBLIC_ADDRESS}:22")]));
+        assert_eq!(hosts, json!(["github.com:22"]));
     }));
 }
 

@@ -9,11 +9,12 @@ use std::process::{Child, Command, Stdio};
 use crate::machine::{Machine, lacks};
 
 pub(crate) const PUBLIC_ADDRESS: &str = "192.0.2.10";
+pub(crate) const GIT_LOGIN: &str = "dev:Gg5-password-220";
 
 /// Runs as the first process of a namespace, so that when its input closes, everything in it ends.
 const SET_UP: &str = r#"
     set -e; cd "$1"
-    names="registry.npmjs.org files.pythonhosted.org github.com api.example.test other.example.test"
+    names="registry.npmjs.org files.pythonhosted.org github.com api.github.com api.example.test other.example.test"
     printf '127.0.0.1 localhost\n192.0.2.10 %s\n10.9.0.10 inside.example.test\n169.254.9.10 near.example.test\n' "$names" > hosts
     mount --bind hosts /etc/hosts && mount -t tmpfs none /run && mkdir /run/sshd
     key="-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
@@ -29,18 +30,21 @@ const SET_UP: &str = r#"
     ip netns exec far python3 -c "$2" &
     cat"#;
 
-/// Notes every request, and answers with the headers that it got, a few bytes at a time.
+/// Notes every request, and answers with the headers that it got, a few bytes at a time. It also serves `/shared.git`, to
+/// whoever has `GIT_LOGIN`.
 const SERVER: &str = r#"
-import http.server, socket, ssl, threading
+import http.server, os, socket, ssl, subprocess, threading
 def note(line):
     with open("requests", "a") as requests: print(line, file=requests)
 class Echo(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     def do_GET(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while self.headers["Transfer-Encoding"] and (chunk := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]): sent += chunk
         login = self.headers.get("Authorization", self.headers.get("X-Key", "-"))
         note(f"{self.command} {self.headers['Host']}{self.path} {login}")
-        is_refused = self.path.startswith("/private/") and login == "-"
+        if self.path.startswith("/shared.git/") and login == "Basic ZGV2OkdnNS1wYXNzd29yZC0yMjA=": return self.serve_git(sent)
+        is_refused = self.path.startswith("/shared.git/") or self.path.startswith("/private/") and login == "-"
         self.send_response(401 if is_refused else 302 if self.path.startswith("/to/") else 200)
         self.send_header("WWW-Authenticate", 'Basic realm="private"')
         self.send_header("Location", "http://" + self.path[4:])
@@ -50,7 +54,13 @@ class Echo(http.server.BaseHTTPRequestHandler):
         body = f"hello {login}\n".encode()
         for at in range(0, len(body), 3): self.wfile.write(b"%x\r\n%s\r\n" % (len(body[at:at + 3]), body[at:at + 3]))
         self.wfile.write(b"0\r\n\r\n")
-    do_POST = do_PUT = do_GET
+    def serve_git(self, sent):
+        path, _, query = self.path.partition("?")
+        env = {"GIT_PROJECT_ROOT": os.getcwd(), "GIT_HTTP_EXPORT_ALL": "1", "REMOTE_USER": "dev", "PATH_INFO": path, "QUERY_STRING": query}
+        env |= {"REQUEST_METHOD": self.command, "CONTENT_TYPE": self.headers["Content-Type"] or "", "PATH": os.environ["PATH"]}
+        answer = subprocess.run(["git", "http-backend"], env=env, input=sent, capture_output=True).stdout
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n" % len(answer.partition(b"\r\n\r\n")[2]) + answer)
+    do_POST = do_PUT = do_DELETE = do_GET
     def log_message(self, *_): pass
 class Server(http.server.ThreadingHTTPServer):
     def server_bind(self): self.socket.bind(self.server_address)

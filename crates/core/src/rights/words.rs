@@ -37,6 +37,9 @@ fn rights(rights: &Rights) -> String {
         lists.into_iter().filter(|(_, list)| !list.is_empty()).map(|(verb, list)| format!("{verb} {}", some_of(&list))),
     );
     parts.extend(network(&rights.network));
+    let git = [(rights.git.fetches, "fetch"), (rights.git.pushes, "push"), (rights.git.github.is_some(), "use gh")];
+    let brokered: Vec<&str> = git.into_iter().filter(|(is_granted, _)| *is_granted).map(|(_, verb)| verb).collect();
+    parts.extend((!brokered.is_empty()).then(|| format!("{} with your login", brokered.join(" and "))));
     parts.extend(rights.detach.then(|| "leave a job running".to_owned()));
     parts.join("; ")
 }

@@ -15,7 +15,8 @@ use super::{MASK_START, Secret};
 
 const GRAM_LEN: usize = 4;
 const STRIDE: usize = 5;
-const FILTER_BITS: u32 = 16;
+/// This many places are put to the filter before any answer is looked at, since nearly all of them are no.
+const BATCH: usize = 8;
 
 /// Returns those values, known or of a known shape, that are committed upstream and so are no secret.
 pub type PublicValues = Box<dyn Fn(&Secrets) -> HashSet<Vec<u8>> + Send + Sync>;
@@ -36,7 +37,7 @@ struct Index {
     spellings: Vec<(Spelling, usize)>,
     /// These are sorted by their bytes.
     grams: Vec<Gram>,
-    filter: Box<[bool; 1 << FILTER_BITS]>,
+    filter: Filter,
     find_public: Option<PublicValues>,
     /// This is worked out when a secret is first found, since most output has none.
     public: OnceLock<HashSet<Vec<u8>>>,
@@ -70,8 +71,27 @@ pub(super) struct Scan<'a> {
     pub undecided: usize,
 }
 
-fn slot_of(gram: [u8; GRAM_LEN]) -> usize {
-    (u32::from_le_bytes(gram).wrapping_mul(0x9e37_79b1) >> (32 - FILTER_BITS)) as usize
+/// Says of four bytes that they are in no spelling, or that they may be.
+struct Filter(Box<[u8; 1 << 16]>);
+
+impl Filter {
+    /// Returns the slot and the bits in it that stand for `gram`.
+    fn place_of(gram: [u8; GRAM_LEN]) -> (usize, u8) {
+        let [_, bits, low, high] = u32::from_le_bytes(gram).wrapping_mul(0x9e37_79b1).to_le_bytes();
+        (u16::from_le_bytes([low, high]).into(), bits | 1)
+    }
+
+    fn add(&mut self, gram: [u8; GRAM_LEN]) {
+        let (slot, bits) = Self::place_of(gram);
+        if let Some(known) = self.0.get_mut(slot) {
+            *known |= bits;
+        }
+    }
+
+    fn may_have(&self, gram: Option<&[u8; GRAM_LEN]>) -> bool {
+        gram.map(|gram| Self::place_of(*gram))
+            .is_some_and(|(slot, bits)| self.0.get(slot).is_some_and(|known| known & bits == bits))
+    }
 }
 
 impl Default for Secrets {
@@ -92,15 +112,13 @@ impl Secrets {
             }
         }
         let mut grams = Vec::new();
-        let mut filter = Box::new([false; 1 << FILTER_BITS]);
+        let mut filter = Filter(Box::new([0; 1 << 16]));
         for (position, (spelling, _)) in spellings.iter().enumerate() {
             // A line break can fall among the first bytes, and then the later ones are still whole.
             let count = if spelling.may_wrap { STRIDE * 3 } else { STRIDE };
             for (offset, bytes) in spelling.bytes.array_windows().take(count).enumerate() {
                 grams.push(Gram { bytes: *bytes, spelling: position, offset });
-                if let Some(slot) = filter.get_mut(slot_of(*bytes)) {
-                    *slot = true;
-                }
+                filter.add(*bytes);
             }
         }
         grams.sort_unstable();
@@ -208,10 +226,15 @@ impl Secrets {
         if grams.is_empty() {
             return found;
         }
-        for (step, gram) in bytes.array_windows::<GRAM_LEN>().step_by(STRIDE).enumerate() {
-            if filter.get(slot_of(*gram)) != Some(&true) {
-                continue;
-            }
+        let (batches, _) = bytes.as_chunks::<{ STRIDE * BATCH }>();
+        let is_doubtful = |batch: &[u8; STRIDE * BATCH]| {
+            batch.as_chunks::<STRIDE>().0.iter().fold(false, |any, place| any | filter.may_have(place.first_chunk()))
+        };
+        // What follows the last whole batch is always looked at.
+        let doubtful = batches.iter().enumerate().filter(|(_, batch)| is_doubtful(batch)).map(|(number, _)| number);
+        for step in doubtful.chain([batches.len()]).flat_map(|number| number * BATCH..(number + 1) * BATCH) {
+            let gram = bytes.get(step * STRIDE..).and_then(<[u8]>::first_chunk);
+            let Some(gram) = gram.filter(|_| filter.may_have(gram)) else { continue };
             let first = grams.partition_point(|known| known.bytes < *gram);
             for candidate in grams.iter().skip(first).take_while(|known| known.bytes == *gram) {
                 if let Some((spelling, position)) = spellings.get(candidate.spelling)

@@ -1,5 +1,7 @@
 //! Masks output as it is written, even where a secret is split between two writes.
 
+use std::ops::Range;
+
 use super::Secrets;
 use super::search::write_masked;
 
@@ -7,25 +9,38 @@ use super::search::write_masked;
 const CONTEXT_LEN: usize = 2;
 
 /// Passes bytes on with their secrets masked. Only bytes that could begin a secret are kept waiting.
+///
+/// The caller reads straight into the masker's buffer, since a copy would cost as much as the search.
 pub struct StreamMasker {
     secrets: Secrets,
-    pending: Vec<u8>,
-    /// This many of the pending bytes have been passed on already.
+    buffer: Vec<u8>,
+    /// This part of the buffer must be searched again, together with what follows it.
+    kept: Range<usize>,
+    /// This many of the kept bytes have been passed on already.
     passed: usize,
+    masked: Vec<u8>,
     has_masked: bool,
 }
 
 impl StreamMasker {
     /// Starts a stream.
     pub fn new(secrets: Secrets) -> Self {
-        Self { secrets, pending: Vec::new(), passed: 0, has_masked: false }
+        Self { secrets, buffer: Vec::new(), kept: 0..0, passed: 0, masked: Vec::new(), has_masked: false }
     }
 
-    /// Takes more bytes, and returns what can be passed on. `scratch` may be used to hold that.
-    pub fn feed<'a>(&mut self, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> &'a [u8] {
-        scratch.clear();
-        self.pending.extend_from_slice(bytes);
-        let scan = self.secrets.scan(&self.pending, false);
+    /// Returns room for `length` more bytes. Fill its start, and then call [`Self::advance`].
+    pub fn room(&mut self, length: usize) -> &mut [u8] {
+        self.buffer.copy_within(self.kept.clone(), 0);
+        self.kept = 0..self.kept.len();
+        let end = self.kept.end + length;
+        self.buffer.resize(end.max(self.buffer.len()), 0);
+        self.buffer.get_mut(self.kept.end..end).unwrap_or_default()
+    }
+
+    /// Takes the first `length` bytes of the room, and returns what can be passed on.
+    pub fn advance(&mut self, length: usize) -> &[u8] {
+        let bytes = self.buffer.get(..self.kept.end + length).unwrap_or_default();
+        let scan = self.secrets.scan(bytes, false);
         let mut decided = scan.undecided;
         // A secret that reaches into the undecided bytes may turn out to be part of a longer one.
         for found in scan.found.iter().rev() {
@@ -33,17 +48,16 @@ impl StreamMasker {
                 decided = found.begins;
             }
         }
-        let end = decided.max(self.passed);
-        let start_of_new = self.pending.len() - bytes.len();
-        let is_untouched = scan.found.is_empty() && self.passed == start_of_new;
-        self.has_masked |= !scan.found.is_empty();
-        if !is_untouched {
-            write_masked(&self.pending, self.passed..end, &scan.found, scratch);
+        let ready = self.passed..decided.max(self.passed);
+        self.kept = decided.saturating_sub(CONTEXT_LEN)..bytes.len();
+        self.passed = ready.end - self.kept.start;
+        if scan.found.is_empty() {
+            return bytes.get(ready).unwrap_or_default();
         }
-        let forgotten = decided.saturating_sub(CONTEXT_LEN);
-        self.pending.drain(..forgotten);
-        self.passed = end - forgotten;
-        if is_untouched { bytes.get(..end - start_of_new).unwrap_or_default() } else { scratch }
+        self.has_masked = true;
+        self.masked.clear();
+        write_masked(bytes, ready, &scan.found, &mut self.masked);
+        &self.masked
     }
 
     /// Says whether the stream has had a secret in it.
@@ -53,17 +67,17 @@ impl StreamMasker {
 
     /// Says whether any bytes are waiting.
     pub fn is_waiting(&self) -> bool {
-        self.passed < self.pending.len()
+        self.passed < self.kept.len()
     }
 
     /// Returns the bytes that are waiting, because the stream has paused or ended. If they then turn out to have been
     /// the start of a secret, the rest of it is still masked.
     pub fn flush(&mut self) -> Vec<u8> {
-        let mut out = Vec::new();
-        let found = self.secrets.find(&self.pending);
+        let bytes = self.buffer.get(self.kept.clone()).unwrap_or_default();
+        let (found, mut out) = (self.secrets.find(bytes), Vec::new());
         self.has_masked |= !found.is_empty();
-        write_masked(&self.pending, self.passed..self.pending.len(), &found, &mut out);
-        self.passed = self.pending.len();
+        write_masked(bytes, self.passed..bytes.len(), &found, &mut out);
+        self.passed = bytes.len();
         out
     }
 }

@@ -22,11 +22,16 @@ fn private_key(line_end: &str) -> String {
     [&format!("-----BEGIN {label}"), &line, &line, "Zm9vYg==", &format!("-----END {label}")].join(line_end)
 }
 
+fn feed<'a>(masker: &'a mut StreamMasker, bytes: &[u8]) -> &'a [u8] {
+    masker.room(bytes.len()).copy_from_slice(bytes);
+    masker.advance(bytes.len())
+}
+
 fn streamed(text: &[u8], cuts: &[usize]) -> Vec<u8> {
     let (mut masker, mut out, mut rest) = (StreamMasker::new(secrets()), Vec::new(), text);
     for cut in cuts.iter().chain([&usize::MAX]) {
         let (chunk, later) = rest.split_at((*cut).min(rest.len()));
-        out.extend_from_slice(masker.feed(chunk, &mut Vec::new()));
+        out.extend_from_slice(feed(&mut masker, chunk));
         rest = later;
     }
     [out, masker.flush()].concat()
@@ -63,10 +68,10 @@ fn base64_is_masked_wherever_the_value_starts_and_the_lines_break() {
 #[test]
 fn only_what_could_begin_a_secret_waits_and_a_pause_gives_away_no_more() {
     let mut masker = StreamMasker::new(secrets());
-    assert_eq!(masker.feed(b"Continue? ", &mut Vec::new()), b"Continue? ");
-    assert_eq!(masker.feed(b"is s3cr/", &mut Vec::new()), b"is ");
+    assert_eq!(feed(&mut masker, b"Continue? "), b"Continue? ");
+    assert_eq!(feed(&mut masker, b"is s3cr/"), b"is ");
     assert_eq!(masker.flush(), b"s3cr/");
-    assert_eq!(masker.feed(b"et+va lue&42xyz!", &mut Vec::new()), b"[masked:API_KEY]!");
+    assert_eq!(feed(&mut masker, b"et+va lue&42xyz!"), b"[masked:API_KEY]!");
     assert!(!masker.is_waiting());
 }
 

@@ -13,6 +13,7 @@ use super::{Secrets, is_secret_variable};
 
 const MAX_PROJECTS_REMEMBERED: usize = 8;
 const MAX_VALUES_FOLLOWED: usize = 32;
+const MAX_WORD_LEN: usize = 24;
 const MASK: &str = "${1}[masked]";
 
 /// Each pattern's first group is kept, and the rest of its match is masked. The hints are lower-case text of which a
@@ -90,7 +91,8 @@ pub fn remember_secrets(project: Option<PathBuf>, secrets: &Secrets) {
 /// Masks only the values that were given to [`remember_secrets`].
 pub fn mask_known_values(text: &str) -> String {
     let remembered = REMEMBERED.read().unwrap_or_else(PoisonError::into_inner);
-    remembered.iter().fold(text.to_owned(), |text, (_, secrets)| secrets.mask(&text))
+    let knowing = remembered.iter().filter(|(_, secrets)| !secrets.known().is_empty());
+    knowing.fold(text.to_owned(), |text, (_, secrets)| secrets.mask(&text))
 }
 
 /// Masks known values, whatever has a secret's shape, and whatever stands beside a secret's name.
@@ -113,6 +115,7 @@ fn named_values(text: &str) -> Vec<std::ops::Range<usize>> {
         position = start + name.len();
         let is_in_mask = text.get(..start).is_some_and(|before| before.ends_with("[masked:"));
         if !is_in_mask
+            && (name.starts_with("--") || may_lead_to_value(text.as_bytes().get(position..).unwrap_or_default()))
             && is_secret_variable(name)
             && let Some(value) = value_after(text, position, name)
         {
@@ -121,6 +124,12 @@ fn named_values(text: &str) -> Vec<std::ops::Range<usize>> {
         }
     }
     values
+}
+
+/// Most words of a receipt are followed by another plain word, and telling that is much quicker than reading a name.
+fn may_lead_to_value(rest: &[u8]) -> bool {
+    let next_word = rest.trim_ascii_start().iter().take(MAX_WORD_LEN + 1).take_while(|byte| **byte != b' ');
+    next_word.enumerate().any(|(at, byte)| at == MAX_WORD_LEN || byte.is_ascii_digit() || b"=:\"']".contains(byte))
 }
 
 /// Returns the place of the value that follows `name`, which ends at `end`.

@@ -1,18 +1,21 @@
-//! Sets up the sandbox for one command: its files, its variables, its proxy and the check on what it pushes.
+//! Sets up the sandbox for one command: its files, its variables, its proxy and its broker.
 
 use std::ffi::OsString;
 use std::io;
 
-use aforge_core::{Effect, EffectKind, Operation, Place, Secret, Tier, mask_secrets, split_port, start_of};
+use aforge_core::{Operation, Secret, Tier, is_loopback, mask_secrets, split_port};
 use aforge_sandbox::{
-    JobEntry, JournalScope, Layout, Masking, Outbound, Proxy, PushCheck, SandboxSpec, SpecInput, StartInput, Streams,
+    Broker, JobEntry, JournalScope, Layout, Masking, Outbound, Proxy, SandboxSpec, SpecInput, StartInput, Streams,
     Supervised, spare_scratch,
 };
 use aforge_snapshot::Recorder;
 use aforge_vault::Unsynced;
+use std::path::Path;
 
 use super::{ExecError, Executor};
-use crate::{GatePass, PERSON};
+use crate::{GatePass, PERSON, openings};
+
+const JAVA_BUILD_FILES: [&str; 3] = ["pom.xml", "gradlew", "mvnw"];
 
 impl Executor<'_> {
     /// Starts the command. Returns it with its layout, which says afterwards what was kept from it.
@@ -26,23 +29,47 @@ impl Executor<'_> {
         // Only the journal can save a file that the mirror does not hold, so without one such files are read-only.
         let unwatched = recorder.filter(|_| journal.is_none());
         let unsaved = unwatched.map(|recorder| recorder.unsaved.as_slice()).unwrap_or_default();
-        let (action, rights, tier) = (pass.action(), pass.rights(), pass.tier());
+        let (action, tier) = (pass.action(), pass.tier());
+        let rights = &mut pass.rights().clone();
+        self.given.openings.iter().for_each(|opening| openings::add_to(rights, opening));
         let mut layout = Layout::default();
-        let mut proxy = None;
+        let mut stand_ins = Vec::new();
         let mut variables: Vec<(OsString, OsString)> = Vec::new();
         if tier != Tier::Uncontained && !rights.isolated {
             layout = Layout::of(rights, self.host_env, tier, unsaved)?;
+            variables = layout.add_run_cache(rights, self.host_env);
             if self.connection.is_some() && tier == Tier::Bubblewrap {
                 layout.freeze_guarded_files(self.host_env);
             }
             let concealment = self.context.concealment(action, pass.effects(), &self.engine.folders.state)?;
-            variables = layout.conceal(concealment, rights, self.host_env, tier);
-            let secret = self.context.secret_variables(&[rights.variables.as_slice(), &self.given_variables].concat());
+            variables.extend(layout.conceal(concealment, rights, self.host_env, tier));
+            let secret = self.context.secret_variables(&[rights.variables.as_slice(), &self.given.variables].concat());
             variables.extend(secret.values.into_iter().map(|(name, value)| (name.into(), value.into())));
-            proxy = self.proxy(pass, secret.stand_ins)?;
+            stand_ins = secret.stand_ins;
+            let is_gh_lent = !rights.network.direct.is_empty();
+            if let Some(token) = self.github_token(pass, &layout) {
+                variables.push((
+                    token.name.clone().into(),
+                    if is_gh_lent { token.value.clone() } else { token.stand_in() }.into(),
+                ));
+                stand_ins.extend((!is_gh_lent).then_some(token));
+            }
+            if rights.git.github.is_some()
+                && !is_gh_lent
+                && let Some(scratch) = self.host_env.scratch.first()
+            {
+                // gh stops if it cannot read its own settings, which are hidden with its token.
+                variables.push(("GH_CONFIG_DIR".into(), spare_scratch(scratch)?.join("gh").into()));
+            }
         }
-        let push_check = self.push_check(pass)?;
-        layout.revealed.extend(push_check.iter().map(|check| check.helpers.clone()));
+        let broker = self.broker(pass, &layout, recorder)?;
+        for path in broker.iter().flat_map(|broker| [&broker.helpers, &broker.program]) {
+            if layout.conceals(path) {
+                layout.revealed.push(path.clone());
+            }
+        }
+        let is_contained = tier != Tier::Uncontained && !rights.isolated;
+        let proxy = if is_contained { self.proxy(pass, stand_ins, broker.as_ref())? } else { None };
         let masking = self.masking(pass);
 
         let mut spec = SandboxSpec::new(SpecInput {
@@ -58,9 +85,9 @@ impl Executor<'_> {
         let log = recorder.filter(|_| journal.is_some()).map(Recorder::log);
         spec.journal = journal;
         spec.has_terminal |= masking.needs_terminal(self.streams);
-        spec.reach.push_check_port = push_check.as_ref().map(|check| check.port);
+        spec.reach.broker_port = broker.as_ref().map(|broker| broker.port);
         spec.env.extend(variables);
-        spec.env.extend(push_check.iter().flat_map(PushCheck::variables));
+        spec.env.extend(broker.iter().flat_map(Broker::variables));
         self.add_callers_variables(pass, &mut spec);
 
         let command = mask_secrets(&action.operation.command_line().chars().take(1000).collect::<String>());
@@ -73,7 +100,7 @@ impl Executor<'_> {
             streams: self.streams,
             connection: self.connection,
             proxy,
-            push_check,
+            broker,
             masking,
             network: rights.network.clone(),
             entry,
@@ -97,13 +124,26 @@ impl Executor<'_> {
         }
     }
 
+    /// Says whether the command may start Maven or Gradle.
+    fn uses_java(&self, pass: &GatePass) -> bool {
+        let is_of_java = |name: &str| name.starts_with("mvn") || name.starts_with("gradle");
+        let has_build_file = |folder: &Path| JAVA_BUILD_FILES.iter().any(|name| folder.join(name).exists());
+        pass.effects().iter().any(|effect| is_of_java(&effect.program))
+            || self.context.project().is_some_and(has_build_file)
+    }
+
     /// A person at a terminal sees the real values, and so does one who has wrapped a whole agent there.
     fn masking(&self, pass: &GatePass) -> Masking {
         let is_persons = pass.action().actor.name == PERSON || self.streams == Streams::Interactive;
         Masking { secrets: self.context.secrets_masked_for(pass.effects()), covers_terminal: !is_persons }
     }
 
-    fn proxy(&self, pass: &GatePass, mut stand_ins: Vec<Secret>) -> Result<Option<Proxy>, ExecError> {
+    fn proxy(
+        &self,
+        pass: &GatePass,
+        mut stand_ins: Vec<Secret>,
+        broker: Option<&Broker>,
+    ) -> Result<Option<Proxy>, ExecError> {
         let (action, rights) = (pass.action(), pass.rights());
         let Some(scratch) = self.host_env.scratch.first().filter(|_| rights.network.uses_proxy()) else {
             return Ok(None);
@@ -120,6 +160,8 @@ impl Executor<'_> {
         if self.streams == Streams::Interactive || matches!(action.operation, Operation::Serve { .. }) {
             listed.extend(rights.network.open.iter().cloned());
         }
+        let over_http =
+            pass.effects().iter().filter(|effect| effect.remote.is_some() && effect.web && !rights.transparent);
         let outbound = Outbound {
             secrets: self.context.secrets_masked_for(pass.effects()).except(is_lent),
             stand_ins,
@@ -128,27 +170,19 @@ impl Executor<'_> {
             is_understood: rights.transparent,
             jobs: self.jobs.clone(),
             spool: self.engine.folders.state.clone(),
+            door: broker.map(|broker| broker.door.clone()),
+            local_reads: rights
+                .network
+                .read
+                .iter()
+                .filter(|host| is_loopback(host) && !rights.transparent)
+                .cloned()
+                .collect(),
+            uses_java: self.uses_java(pass),
+            git_hosts: over_http.map(|effect| effect.target.clone()).collect(),
         };
         let temporary_hosts = self.connection.map(|connection| connection.temporary_hosts.clone()).unwrap_or_default();
         let authorizer = self.egress_authorizer.clone();
         Ok(Some(Proxy::start(rights, &spare_scratch(scratch)?, authorizer, temporary_hosts, outbound)?))
-    }
-
-    /// Starts the check for a command that could reach a remote with a push.
-    fn push_check(&self, pass: &GatePass) -> io::Result<Option<PushCheck>> {
-        let (rights, network) = (pass.rights(), &pass.rights().network);
-        let sends = |effect: &&Effect| effect.kind.is_outward() && effect.kind != EffectKind::Fetch;
-        let remote =
-            pass.effects().iter().filter(sends).find(|effect| ["git", "gh", "glab"].contains(&effect.program.as_str()));
-        let has_open_hosts = !(network.open.is_empty() && network.direct.is_empty() && network.local.is_empty());
-        let could_push = !rights.transparent && (has_open_hosts || rights.uncontained || !rights.write.is_empty());
-        let Some(command) =
-            self.running_command.clone().filter(|_| !rights.isolated && (remote.is_some() || could_push))
-        else {
-            return Ok(None);
-        };
-        let remote = remote.filter(|effect| effect.place != Place::Unknown).map_or("a remote", |effect| &effect.target);
-        let authorizer = command.push_authorizer(start_of(remote, 200));
-        PushCheck::start(&self.engine.folders.state, self.context.secrets().clone(), authorizer)
     }
 }

@@ -31,7 +31,7 @@ impl Executor<'_> {
             report.secret_notes.push(note.to_owned());
         }
         if has_failed && !rights.transparent && !rights.isolated && pass.tier() != Tier::Uncontained {
-            let given = [rights.variables.as_slice(), &self.given_variables].concat();
+            let given = [rights.variables.as_slice(), &self.given.variables].concat();
             let stand_ins = self.context.secret_variables(&given).stand_ins.into_iter();
             let names: Vec<String> = stand_ins.filter(|secret| secret.hosts.is_empty()).map(|it| it.name).collect();
             if !names.is_empty() {

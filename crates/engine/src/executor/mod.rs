@@ -1,6 +1,7 @@
 //! Carries out an authorized action: snapshot, run, guard, and count what changed.
 
 mod background;
+mod brokering;
 mod code;
 mod confinement;
 mod explanations;
@@ -63,8 +64,14 @@ pub(crate) struct Executor<'a> {
     pub connection: Option<&'a Connection>,
     /// The variables that aforge itself adds to the command's environment.
     pub variables: &'a [(&'a str, &'a Path)],
-    /// The secret variables that a person has given to the project's code.
-    pub given_variables: Vec<String>,
+    pub given: Given,
+}
+
+/// What a person has given a command besides its own grant. Each was an action of its own.
+#[derive(Default)]
+pub(crate) struct Given {
+    pub variables: Vec<String>,
+    pub openings: Vec<aforge_core::Opening>,
 }
 
 /// What the guard put back after a run.
@@ -89,6 +96,8 @@ pub struct RunReport {
     pub superseded_policies: Vec<PathBuf>,
     /// The reasons why writes were refused: what they would have destroyed could not be saved.
     pub refused_writes: Vec<String>,
+    /// A sentence for each port, socket or path that the sandbox refused, with its ticket.
+    pub refusals: Vec<String>,
     /// The files that a failed command named, and that the sandbox had kept from it.
     pub hidden_files: Vec<PathBuf>,
     /// What the caller should know of masks and stand-ins, in whole sentences.
@@ -113,6 +122,7 @@ impl RunReport {
             reversals: Vec::new(),
             superseded_policies: Vec::new(),
             refused_writes: Vec::new(),
+            refusals: Vec::new(),
             hidden_files: Vec::new(),
             secret_notes: Vec::new(),
             left: Vec::new(),
@@ -318,7 +328,8 @@ impl Executor<'_> {
         }
         // A cache or a remote that lies in the project is the project's all the same.
         let is_elsewhere = |path: &&PathBuf| !tracked.iter().any(|root| path.starts_with(root));
-        let ignored = pass.unrecorded().iter().filter(is_elsewhere).cloned().collect();
+        let cache = self.host_env.run_cache();
+        let ignored = pass.unrecorded().iter().chain([&cache]).filter(is_elsewhere).cloned().collect();
         Some(JournalScope { tracked, ignored })
     }
 

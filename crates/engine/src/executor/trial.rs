@@ -79,7 +79,7 @@ impl Executor<'_> {
             streams: Streams::Captured,
             connection: None,
             proxy: None,
-            push_check: None,
+            broker: None,
             masking: Masking { secrets: self.context.secrets().clone(), covers_terminal: false },
             network: Network::default(),
             entry,

@@ -87,7 +87,10 @@ impl LedgerGateRequest<'_> {
         // A call to a sandboxed server, and a running command's connection, are contained by a sandbox that exists.
         let is_in_sandbox = match operation {
             Operation::Call(call) => !call.callee.folders.is_empty(),
-            Operation::Connect { .. } | Operation::Disclose { .. } => true,
+            Operation::Connect { .. }
+            | Operation::Disclose { .. }
+            | Operation::Push { .. }
+            | Operation::Open { .. } => true,
             _ => false,
         };
         if claims.rights.uncontained || (operation.is_delegated() && !is_in_sandbox) {

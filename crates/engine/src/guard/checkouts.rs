@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aforge_core::{Decision, EffectKind, Operation, shell_quote};
-use aforge_inspect::{Project, remotes_in};
+use aforge_inspect::{Project, addresses_in, remotes_in};
 use aforge_sandbox::Streams;
 use aforge_snapshot::{Change, GitPart, Node, RecordedChanges, Recorder, SnapshotError, Store, are_alike};
 
@@ -59,6 +59,11 @@ impl<'a> Checkouts<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Returns the addresses of the repository's remotes and submodules, as they were before the session.
+    pub(crate) fn pinned_addresses(&self) -> Vec<String> {
+        addresses_in(self.text_before(&self.runs, &self.common.join("config")).unwrap_or_default().as_bytes())
     }
 
     /// Returns those of the `violations` that need not be put back. Each is a file that git checked out from a trusted

@@ -26,7 +26,7 @@ pub(super) struct Blob {
 }
 
 /// A running `git cat-file`, through which objects are read.
-pub(super) struct Objects {
+pub(crate) struct Objects {
     git: Child,
     answers: BufReader<ChildStdout>,
     parents: HashMap<String, Vec<String>>,
@@ -35,7 +35,7 @@ pub(super) struct Objects {
 
 impl Objects {
     /// Starts git on the objects of the repository whose folder is `common`.
-    pub(super) fn open(common: &Path, state: &Path) -> io::Result<Self> {
+    pub(crate) fn open(common: &Path, state: &Path) -> io::Result<Self> {
         let repository = PlainGit::new(common, state)?;
         let mut command = repository.command();
         let mut git = command.args(["cat-file", "--batch"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
@@ -60,6 +60,23 @@ impl Objects {
             commits.push(id);
         }
         commits
+    }
+
+    /// Says whether `ancestor` can be proved to be in the history of `tip`.
+    pub(crate) fn leads_to(&mut self, tip: &str, ancestor: &str) -> bool {
+        let mut waiting = VecDeque::from([tip.to_owned()]);
+        let mut seen = HashSet::new();
+        while seen.len() < MAX_COMMITS
+            && let Some(id) = waiting.pop_front()
+        {
+            if id == ancestor {
+                return true;
+            }
+            if seen.insert(id.clone()) {
+                waiting.extend(self.parents_of(&id));
+            }
+        }
+        false
     }
 
     /// Returns the file at `path` in a commit, or `None` if it has none there. Fails if that cannot be proved.

@@ -3,7 +3,7 @@
 //! The sandbox cannot stop these, because git must be able to write beside them. So they are put back afterwards.
 
 mod checkouts;
-mod commits;
+pub(crate) mod commits;
 mod tickets;
 
 use std::path::{Path, PathBuf};

@@ -17,6 +17,7 @@ use aforge_inspect::settings_text;
 
 pub(crate) use self::git::is_upstream;
 use self::settings::SettingsWithTokens;
+pub(crate) use self::survey::{note_path, store_note};
 use crate::ProjectContext;
 
 /// These hold credentials and nothing else that a command needs. Their values are masked when a tool is lent them.

@@ -60,13 +60,13 @@ pub(super) fn of_others(root: &Path, host_env: &HostEnv) -> Vec<PathBuf> {
 }
 
 /// Returns the path of the note about `root` in a folder of aforge's state.
-pub(super) fn note_path(folder: &str, root: &Path, host_env: &HostEnv) -> Option<PathBuf> {
+pub(crate) fn note_path(folder: &str, root: &Path, host_env: &HostEnv) -> Option<PathBuf> {
     let name = Digest::of_bytes(root.as_os_str().as_encoded_bytes());
     Some(host_env.own.first()?.join(folder).join(name.as_str().get(..32)?))
 }
 
 /// Stores a note that can be worked out again, so a failure only costs time. No state is made where there is none.
-pub(super) fn store_note(path: &Path, note: &impl Serialize) {
+pub(crate) fn store_note(path: &Path, note: &impl Serialize) {
     let store = || {
         let folder = path.parent()?;
         if !folder.is_dir() {

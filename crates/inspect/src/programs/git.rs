@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use aforge_core::{EffectKind, Place};
+use aforge_core::{Effect, EffectKind, Place};
 
 use super::Call;
 use crate::Project;
@@ -59,7 +59,11 @@ pub(super) fn git(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
             TAKE_VALUES
         };
         let git = Git { args: Args::parse(words, takes_values), repository: ours.or(other.as_ref()) };
-        if git.args.has("--help") {
+        // Git stops at once in a folder that is not there.
+        let is_missing = walk.scope.is_local() && is_known(&folder.to_string_lossy()) && !walk.exists(".");
+        if git.args.has("--help")
+            || (is_missing && global.has("-C") && walk.effects.iter().all(|it| it.kind.is_routine()))
+        {
             return UNKNOWN.to_owned();
         }
         git.run(walk, command).unwrap_or_else(|| git.alias(walk, command, &settings, words, call))
@@ -142,6 +146,9 @@ impl Git<'_> {
         if among(command, "commit merge rebase am cherry-pick revert") {
             self.run_hooks(walk, "*");
         }
+        if among(command, "commit merge rebase am cherry-pick revert commit-tree") {
+            self.may_sign(walk);
+        }
         self.args
             .values("-o --output --output-directory")
             .iter()
@@ -202,6 +209,9 @@ impl Git<'_> {
                 && !args.has("-l --list --contains --no-contains --merged --no-merged --points-at"))
         {
             self.edit(walk);
+            if command == "tag" {
+                self.may_sign(walk);
+            }
         }
         format!("{SOME_NAME}\n")
     }
@@ -340,12 +350,20 @@ impl Git<'_> {
 
     pub(super) fn setting(&self, walk: &Walk<'_>, key: &str) -> Option<String> {
         let own = self.repository.and_then(|repository| repository.config().get(key)).map(str::to_owned);
+        own.or_else(|| self.global_settings(walk).iter().find_map(|settings| settings.get(key).map(str::to_owned)))
+    }
+
+    /// The first of these wins.
+    pub(super) fn global_settings(&self, walk: &Walk<'_>) -> Vec<GitConfig> {
         let files = [".gitconfig", ".config/git/config"].into_iter().filter(|_| walk.scope.is_local());
-        own.or_else(|| {
-            files
-                .into_iter()
-                .find_map(|file| GitConfig::read(&walk.host_env.home.join(file)).get(key).map(str::to_owned))
-        })
+        files.map(|file| GitConfig::read(&walk.host_env.home.join(file))).collect()
+    }
+
+    /// Whether git signs depends on settings that may be anywhere, so the broker is always ready to.
+    pub(super) fn may_sign(&self, walk: &mut Walk<'_>) {
+        if walk.scope.is_local() {
+            walk.emit(EffectKind::UseCredential, Effect::SIGNING_KEY, Place::Nowhere);
+        }
     }
 
     fn alias(

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use aforge_core::{EffectKind, Place, Push};
+use crate::Project;
+use crate::project::GitConfig;
+use aforge_core::{EffectKind, Place, Push, PushedRef, repository_of};
 
 use super::git::Git;
 use crate::files::Made;
@@ -46,6 +48,7 @@ impl Git<'_> {
         }
         self.edit(walk);
         if command == "pull" {
+            self.may_sign(walk);
             self.run_hooks(
                 walk,
                 "post-merge post-rewrite post-checkout pre-merge-commit pre-rebase reference-transaction",
@@ -55,8 +58,10 @@ impl Git<'_> {
 
     fn push(&self, walk: &mut Walk<'_>) {
         let args = &self.args;
-        let remote = args.operand(0).or(args.value("--repo"));
-        let pushes_to = remote.and_then(|name| self.setting(walk, &format!("remote.{name}.pushurl")));
+        let for_branch = || self.setting(walk, &format!("branch.{}.pushremote", self.repository?.branch()?));
+        let usual = for_branch().or_else(|| self.setting(walk, "remote.pushdefault"));
+        let remote = args.operand(0).or(args.value("--repo")).or(usual.as_deref());
+        let pushes_to = self.setting(walk, &format!("remote.{}.pushurl", self.remote_name(walk, remote)));
         let address = pushes_to.unwrap_or_else(|| self.address(walk, remote));
         let refs: Vec<&str> = args.operands().into_iter().skip(1).collect();
         let marked = |mark: char| refs.iter().any(|name| name.starts_with(mark));
@@ -123,12 +128,33 @@ impl Git<'_> {
 
     /// The address behind a remote's name. Without a name, that of the current branch's remote.
     fn address(&self, walk: &Walk<'_>, remote: Option<&str>) -> String {
-        let tracked = || self.setting(walk, &format!("branch.{}.remote", self.repository?.branch()?));
-        let name = remote.map(str::to_owned).or_else(tracked).unwrap_or_else(|| "origin".to_owned());
+        let name = self.remote_name(walk, remote);
         self.setting(walk, &format!("remote.{name}.url")).unwrap_or(name)
     }
 
+    fn remote_name(&self, walk: &Walk<'_>, remote: Option<&str>) -> String {
+        let tracked = || self.setting(walk, &format!("branch.{}.remote", self.repository?.branch()?));
+        remote.map(str::to_owned).or_else(tracked).unwrap_or_else(|| "origin".to_owned())
+    }
+
+    /// Applies the longest of the `insteadOf` rules that fit, and for a push first tries the `pushInsteadOf` ones.
+    fn rewritten(&self, walk: &Walk<'_>, address: &str, pushes: bool) -> String {
+        let global = self.global_settings(walk);
+        let settings = || global.iter().chain(self.repository.map(Project::config)).flat_map(GitConfig::entries);
+        let by_rules = |ending: &str| {
+            let rules =
+                settings().filter_map(|(key, start)| Some((key.strip_prefix("url.")?.strip_suffix(ending)?, start)));
+            let (base, rest) = rules
+                .filter_map(|(base, start)| Some((base, address.strip_prefix(start.as_str())?)))
+                .min_by_key(|(_, rest)| rest.len())?;
+            Some(format!("{base}{rest}"))
+        };
+        let for_push = pushes.then(|| by_rules(".pushinsteadof")).flatten();
+        for_push.or_else(|| by_rules(".insteadof")).unwrap_or_else(|| address.to_owned())
+    }
+
     fn reach(&self, walk: &mut Walk<'_>, kind: EffectKind, address: &str) {
+        let address = &self.rewritten(walk, address, kind != EffectKind::Fetch);
         let path = address.strip_prefix("file://").unwrap_or(address);
         if walk.scope.is_local() && is_known(path) && (path.starts_with(['/', '.']) || walk.is_folder(path)) {
             let root = self.repository.and_then(|repository| repository.root.to_str());
@@ -148,6 +174,10 @@ impl Git<'_> {
             walk.emit(EffectKind::RunUnknown, "a git remote helper", Place::Nowhere);
         }
         walk.contact(kind, address);
+        let is_brokered = !address.starts_with("git://") && !address.contains("::") && walk.scope.is_local();
+        if let Some(effect) = walk.effects.last_mut().filter(|effect| effect.kind == kind && is_brokered) {
+            effect.remote = Some(repository_of(address));
+        }
         if !address.starts_with("http") {
             return walk.use_ssh();
         }
@@ -155,5 +185,25 @@ impl Git<'_> {
             walk.uses(EffectKind::UseCredential, &format!("{}/{file}", walk.home()));
         }
         walk.uses(EffectKind::UseVariable, "GH_TOKEN GITHUB_TOKEN");
+    }
+}
+
+impl Walk<'_> {
+    /// Emits the effects of the refs that git is really about to push.
+    pub(crate) fn pushed_refs(&mut self, remote: &str, refs: &[PushedRef]) {
+        self.blaming("git push", |walk| {
+            for PushedRef { name, is_deleted, erased } in refs {
+                let (kind, detail) = match erased.as_ref().map(|id| id.get(..10).unwrap_or(id)) {
+                    _ if *is_deleted => (EffectKind::Destroy, format!("would delete {name} at {remote}")),
+                    Some(id) => {
+                        (EffectKind::Destroy, format!("would force {name} at {remote}, and erase commit {id} from it"))
+                    }
+                    None => (EffectKind::Push, String::new()),
+                };
+                walk.explaining(&detail, "name the remote and a branch of your own", |walk| {
+                    walk.emit(kind, remote, Place::Remote).branches = vec![name.clone()];
+                });
+            }
+        });
     }
 }

@@ -14,7 +14,8 @@ const HARMLESS: &str = "branch.*.remote branch.*.merge branch.*.rebase branch.*.
     core.precomposeunicode core.autocrlf core.eol core.quotepath core.sparsecheckout core.sparsecheckoutcone index.sparse
     extensions.objectformat extensions.refstorage extensions.worktreeconfig init.defaultbranch pull.rebase pull.ff
     push.default push.autosetupremote fetch.prune rebase.autostash rebase.autosquash merge.conflictstyle merge.ff
-    diff.algorithm diff.renames rerere.enabled gc.auto color.* advice.* lfs.repositoryformatversion";
+    diff.algorithm diff.renames rerere.enabled gc.auto color.* advice.* lfs.repositoryformatversion lfs.*.access
+    lfs.*.locksverify";
 
 /// Keys are `section.subsection.name`, with the section and the name in lower case.
 #[derive(Debug, Default)]
@@ -105,6 +106,13 @@ pub fn remotes_in(config: &[u8]) -> Vec<(String, String)> {
     let remote =
         |(key, url): (String, String)| Some((key.strip_prefix("remote.")?.strip_suffix(".url")?.to_owned(), url));
     settings.into_iter().filter_map(remote).collect()
+}
+
+/// Returns every address that the text of a config file gives to a remote or a submodule.
+pub fn addresses_in(config: &[u8]) -> Vec<String> {
+    let settings = GitConfig::parse(&String::from_utf8_lossy(config)).unwrap_or_default().0;
+    let is_address = |key: &str| matches_any("remote.*.url remote.*.pushurl submodule.*.url", key);
+    settings.into_iter().filter(|(key, _)| is_address(key)).map(|(_, address)| address).collect()
 }
 
 /// Whether every setting that `after` adds is harmless. A submodule's config also names its work tree.

@@ -13,7 +13,7 @@ use aforge_core::Place;
 use rustix::fs::Access;
 
 pub(crate) use git_config::{GitConfig, is_harmless_git_setting};
-pub use git_config::{is_harmless_git_config_change, remotes_in};
+pub use git_config::{addresses_in, is_harmless_git_config_change, remotes_in};
 use git_index::GitIndex;
 pub use git_index::stage_the_same;
 pub use guarded::Guarded;
@@ -160,18 +160,22 @@ impl Project {
     pub(crate) fn has_branch(&self, name: &str) -> bool {
         let (Some(git), reference) = (&self.git, format!("refs/heads/{name}")) else { return false };
         let packed = || reading::text(&git.common.join("packed-refs"));
+        // A reftable is not read, so any branch may be in it.
         git.common.join(&reference).is_file()
+            || git.common.join("reftable").is_dir()
             || packed().is_some_and(|packed| packed.lines().any(|line| line.ends_with(&reference)))
     }
 
     pub(crate) fn branch(&self) -> Option<String> {
         let head = reading::text(&self.git.as_ref()?.own.join("HEAD"))?;
-        head.trim().strip_prefix("ref: refs/heads/").map(str::to_owned)
+        // With reftable, this file names no real branch.
+        head.trim().strip_prefix("ref: refs/heads/").filter(|name| *name != ".invalid").map(str::to_owned)
     }
 }
 
 impl GitFolders {
-    /// A `.git` file can name any folder, and the project's rights would follow it. So the folder must point back.
+    /// A `.git` file can name any folder, and the project's rights would follow it. So the folder must point back, or be a
+    /// repository that lies in no work tree and is not bare, as `--separate-git-dir` makes.
     fn of(root: &Path) -> Option<Self> {
         let entry = root.join(".git");
         let metadata = entry.symlink_metadata().ok()?;
@@ -182,12 +186,16 @@ impl GitFolders {
             let text = reading::text(&folder.join(file))?;
             Some(real_path(&folder.join(text.trim().trim_start_matches("gitdir: "))))
         };
-        let own = follow(root, ".git")?;
+        let own = if entry.is_dir() { real_path(&entry) } else { follow(root, ".git")? };
         if let Some(common) = follow(&own, "commondir") {
             let is_linked = own.parent() == Some(&common.join("worktrees")) && follow(&own, "gitdir")? == entry;
             return is_linked.then_some(Self { own, common });
         }
-        let work_tree = real_path(&own.join(GitConfig::read(&own.join("config")).get("core.worktree")?));
-        (work_tree == root).then(|| Self { common: own.clone(), own })
+        let config = GitConfig::read(&own.join("config"));
+        let is_this_trees = match config.get("core.worktree") {
+            Some(work_tree) => real_path(&own.join(work_tree)) == root,
+            None => config.get("core.bare") == Some("false") && own.join("objects").is_dir() && !own.ends_with(".git"),
+        };
+        is_this_trees.then(|| Self { common: own.clone(), own })
     }
 }

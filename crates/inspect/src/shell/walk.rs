@@ -155,10 +155,23 @@ impl Walk<'_> {
             }
             Form::Test(words) => {
                 self.note_tested(words);
+                let start = self.effects.len();
                 words.iter().for_each(|word| drop(self.expand_to_text(word)));
+                self.forgive_emptiness_test(words, start);
             }
         }
         String::new()
+    }
+
+    /// Asking whether a secret variable is set shows nothing of it, and its stand-in gives the same answer.
+    fn forgive_emptiness_test(&mut self, words: &[Word], start: usize) {
+        let operands = words.iter().filter(|word| !bare(word).is_some_and(|word| among(word, "test [ ] ! -n -z")));
+        let mut added = self.effects.iter().skip(start);
+        if operands.count() == 1
+            && added.all(|effect| effect.kind == EffectKind::ReadSecret && effect.target.starts_with('$'))
+        {
+            self.effects.truncate(start);
+        }
     }
 
     fn turns(&mut self, mut values: Vec<String>, mut turn: impl FnMut(&mut Self, String) -> String) -> String {
@@ -217,11 +230,16 @@ impl Walk<'_> {
             assignments.iter().for_each(|word| _ = self.assignment(word, false));
             return output;
         }
-        if words.first().and_then(|word| bare(word)).is_some_and(|name| among(name, "test [")) {
+        let is_test = words.first().and_then(|word| bare(word)).is_some_and(|name| among(name, "test ["));
+        if is_test {
             self.note_tested(words);
         }
+        let start = self.effects.len();
         // The words are expanded before the assignments apply, which last only for this command.
         let argv = self.expand_words(words);
+        if is_test {
+            self.forgive_emptiness_test(words, start);
+        }
         let names = assignments.iter().filter_map(|word| assigned_name(word));
         let outer: Vec<_> = names.map(|name| (name, self.scope.variables.get(name).cloned())).collect();
         assignments.iter().for_each(|word| _ = self.assignment(word, !argv.is_empty()));

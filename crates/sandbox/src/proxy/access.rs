@@ -131,7 +131,7 @@ impl Access {
         if self.temporary_hosts.current().iter().any(|grant| any_matches(&grant.open, host)) {
             return false;
         }
-        if self.credential_for(host).is_some() {
+        if self.credential_for(host).is_some() || any_matches(&outbound.git_hosts, host) {
             return false;
         }
         if outbound.stand_ins.iter().any(|secret| secret.belongs_to(host)) && !any_matches(&outbound.tunnelled, host) {
@@ -141,10 +141,7 @@ impl Access {
         if takes_no_uploads(host) && !outbound.is_understood {
             return self.allows(host, &Want::Read);
         }
-        // What git pushes is searched as git packs it.
-        let is_pushed_to = any_matches(&self.state().network.push, host);
-        (is_pushed_to || outbound.is_listed(host) || any_matches(&outbound.tunnelled, host))
-            && self.allows(host, &Want::Send)
+        (outbound.is_listed(host) || any_matches(&outbound.tunnelled, host)) && self.allows(host, &Want::Send)
     }
 
     /// Returns the patterns of the hosts whose address may be a private one.
@@ -242,6 +239,14 @@ impl Access {
         }
         state.network.credentials.extend(credentials);
         state.refused.remove(without_default_port(host));
+    }
+
+    /// Lets the run read from the host of one of the project's remotes, whose address may be a private one.
+    pub(super) fn open_for_git(&self, host: &str) {
+        let approved = &mut self.state().approved_for_reading;
+        if !approved.iter().any(|known| known == host) {
+            approved.push(host.to_owned());
+        }
     }
 
     /// Records that the run reached `host`. Past [`MAX_HOSTS_KEPT`], an ellipsis stands for all further hosts.

@@ -16,6 +16,8 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::java;
+
 /// Each of these variables names a file of all the certificates that some tool trusts.
 const BUNDLE_VARIABLES: [&str; 9] = [
     "SSL_CERT_FILE",
@@ -98,8 +100,9 @@ impl Authority {
     pub(super) fn write_java_store(&self) -> io::Result<PathBuf> {
         let mut certificates = vec![self.issuer.der().clone()];
         certificates.extend(CertificateDer::pem_slice_iter(&self.roots).flatten());
+        certificates.extend(java::trusted_already());
         let path = self.folder.path().join("java.jks");
-        std::fs::write(&path, java_store(&certificates))?;
+        std::fs::write(&path, java::store(&certificates))?;
         Ok(path)
     }
 
@@ -144,25 +147,6 @@ impl Authority {
 #[expect(deprecated, reason = "ring has no post-quantum exchange, but builds in a fraction of the other's time")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(tokio_rustls::rustls::crypto::ring::default_provider())
-}
-
-/// Encodes certificates as trusted entries of a JKS file. Given no password, Java does not look for the closing digest.
-fn java_store(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
-    const MAGIC: u32 = 0xfeed_feed;
-    const VERSION: u32 = 2;
-    const TRUSTED_ENTRY: u32 = 2;
-    let with_length = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
-    let mut store = [MAGIC, VERSION, certificates.len() as u32].map(u32::to_be_bytes).concat();
-    for (number, certificate) in certificates.iter().enumerate() {
-        store.extend(TRUSTED_ENTRY.to_be_bytes());
-        store.extend(with_length(&number.to_string()));
-        // This is the time at which the entry was made.
-        store.extend(0_u64.to_be_bytes());
-        store.extend(with_length("X.509"));
-        store.extend((certificate.len() as u32).to_be_bytes());
-        store.extend(certificate.as_ref());
-    }
-    store
 }
 
 fn path_in_variable(name: &str) -> Option<PathBuf> {

@@ -6,6 +6,10 @@
 mod access;
 mod addresses;
 mod authority;
+mod forward;
+mod git;
+mod github;
+mod java;
 mod outbound;
 mod reads;
 mod serve;
@@ -34,7 +38,6 @@ pub(crate) use self::serve::is_from_this_user;
 pub use self::temporary_hosts::TemporaryHosts;
 
 const NOT_PROXIED: &str = "localhost,.localhost,127.0.0.1,::1,0.0.0.0";
-const JAVA_SETTINGS: [&str; 2] = ["settings.xml", "gradle.properties"];
 
 /// Runs one run's HTTP proxy on a thread of its own, until this value is dropped.
 pub struct Proxy {
@@ -42,7 +45,7 @@ pub struct Proxy {
     pub port: u16,
     shared: Arc<Shared>,
     stop: Arc<Notify>,
-    /// There is one if a Java tool has a stand-in, since the proxy must then look into that tool's requests.
+    /// Maven and Gradle trust the certificates in this file.
     java_store: Option<PathBuf>,
 }
 
@@ -64,16 +67,21 @@ impl Proxy {
         outbound: Outbound,
     ) -> io::Result<Self> {
         let authority = Authority::new(scratch)?;
-        let is_javas = |file: &PathBuf| JAVA_SETTINGS.iter().any(|name| file.ends_with(name));
-        let needs_java_store = outbound.stand_ins.iter().filter_map(|secret| secret.file.as_ref()).any(is_javas);
-        let java_store = needs_java_store.then(|| authority.write_java_store()).transpose()?;
-        let access = Access::new(rights, egress_authorizer, temporary_hosts, outbound.registries().cloned().collect());
+        let java_store = outbound.uses_java.then(|| authority.write_java_store()).transpose()?;
+        let access = Access::new(
+            rights,
+            egress_authorizer,
+            temporary_hosts,
+            outbound.registries().chain(&outbound.local_reads).cloned().collect(),
+        );
         let shared = Arc::new(Shared { access, authority, outbound });
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
         let port = listener.local_addr()?.port();
         let proxy = Self { port, shared: Arc::clone(&shared), stop: Arc::default(), java_store };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        // The gate is asked on this runtime's blocking threads.
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let runtime = builder.enable_all().thread_stack_size(aforge_core::STACK_BYTES).build()?;
         let stop = Arc::clone(&proxy.stop);
         std::thread::Builder::new().spawn(move || {
             runtime.spawn(async move {
@@ -99,12 +107,18 @@ impl Proxy {
         let not_proxied = if has_local_token { "" } else { NOT_PROXIED };
         variables.push(("no_proxy".into(), not_proxied.into()));
         variables.push(("NO_PROXY".into(), not_proxied.into()));
+        variables.push(("YARN_HTTPS_PROXY".into(), format!("http://127.0.0.1:{port}").into()));
         variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));
         for name in ["MAVEN_OPTS", "GRADLE_OPTS"] {
             let own = std::env::var(name).unwrap_or_default();
             let mut options = format!("{own} -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port}");
+            // Without this, Maven 3.9 ignores the two above.
+            options.push_str(" -Daether.connector.http.useSystemProperties=true");
             if let Some(store) = &self.java_store {
-                options.push_str(&format!(" -Djavax.net.ssl.trustStore={}", store.display()));
+                options.push_str(&format!(
+                    " -Djavax.net.ssl.trustStore={} -Djavax.net.ssl.trustStorePassword=",
+                    store.display()
+                ));
             }
             variables.push((name.into(), options.into()));
         }
@@ -112,14 +126,11 @@ impl Proxy {
         variables
     }
 
-    /// Returns the ports of the registries on this machine that the proxy logs in to.
-    pub(crate) fn local_registry_ports(&self) -> Vec<u16> {
-        self.shared
-            .outbound
-            .registries()
-            .filter(|host| is_loopback(host))
-            .filter_map(|host| split_port(host).1)
-            .collect()
+    /// Returns the ports of the servers on this machine that the command reaches only through the proxy.
+    pub(crate) fn local_ports(&self) -> Vec<u16> {
+        let outbound = &self.shared.outbound;
+        let hosts = outbound.registries().chain(&outbound.local_reads);
+        hosts.filter(|host| is_loopback(host)).filter_map(|host| split_port(host).1).collect()
     }
 
     /// Returns the hosts that were reached or refused since this was last called.

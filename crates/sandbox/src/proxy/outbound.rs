@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Read, Seek, Write};
 use std::path::PathBuf;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use aforge_core::{Found, STAND_IN_START, Secret, Secrets, host_matches, is_loopback, split_port};
@@ -16,6 +17,7 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode
 use tempfile::SpooledTempFile;
 
 use crate::Jobs;
+use crate::broker::Door;
 use crate::scanning::each_secret;
 
 const MAX_BODY_IN_MEMORY: usize = 4 << 20;
@@ -40,11 +42,19 @@ pub struct Outbound {
     pub jobs: Jobs,
     /// A large body waits in this folder while it is searched.
     pub spool: PathBuf,
+    /// The broker rules on git's requests, and logs in for them.
+    pub door: Option<Arc<Door>>,
+    /// Git reaches these hosts only through the broker, so they get no tunnel.
+    pub git_hosts: Vec<String>,
+    /// The command may only read from these ports on this machine, so its connections to them are led to the proxy.
+    pub local_reads: Vec<String>,
+    /// Whether the command may start Maven or Gradle, which need the proxy's authority in a form of their own.
+    pub uses_java: bool,
 }
 
 /// A request's body, which has been read to its end so that none of it leaves before all of it is searched.
 pub(super) struct SpooledBody {
-    file: SpooledTempFile,
+    pub file: SpooledTempFile,
     remaining: u64,
 }
 
@@ -77,17 +87,19 @@ impl Outbound {
         Ok(Request::from_parts(head, SpooledBody { file, remaining }))
     }
 
-    /// Returns the names of the secrets for which a person must be asked, before `request` goes to `host`.
+    /// Returns the names of the secrets for which a person must be asked, before `request` goes to `host`. With
+    /// `is_named`, the request is one that the command's own words call for.
     pub(super) fn needing_approval(
         &self,
         request: &mut Request<SpooledBody>,
         host: &str,
         sends: bool,
+        is_named: bool,
     ) -> io::Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
         let head = self.head_of(request);
         for secret in self.stand_ins_in(&head) {
-            let is_expected = self.is_understood || (secret.is_for_registry && !sends);
+            let is_expected = self.is_understood || is_named || (secret.is_for_registry && !sends);
             if !is_expected || !secret.belongs_to(host) {
                 names.insert(secret.name.clone());
             }
@@ -187,6 +199,18 @@ fn login_in(value: &HeaderValue) -> Option<String> {
     let (scheme, encoded) = value.to_str().ok()?.split_once(' ')?;
     let decoded = BASE64_STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
     String::from_utf8(decoded).ok()
+}
+
+impl SpooledBody {
+    /// Returns the body of a request that has none.
+    pub(super) fn empty() -> Self {
+        Self { file: SpooledTempFile::new(0), remaining: 0 }
+    }
+
+    /// Says whether no byte is left to send.
+    pub(super) fn is_empty(&self) -> bool {
+        self.remaining == 0
+    }
 }
 
 impl Body for SpooledBody {

@@ -9,7 +9,13 @@ const GIT_READS: [(&str, &str); 2] = [
     ("/git-upload-pack", "application/x-git-upload-pack-request"),
     ("/info/lfs/objects/batch", "application/vnd.git-lfs+json"),
 ];
-const NPM_AUDITS: [&str; 2] = ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick"];
+/// npm, pnpm, Yarn and Composer ask at these paths what is known against their packages.
+const AUDITS: [&str; 4] = [
+    "/-/npm/v1/security/advisories/bulk",
+    "/-/npm/v1/security/audits/quick",
+    "/-/npm/v1/security/audits",
+    "/api/security-advisories/",
+];
 
 /// Returns whether the right to read from the host is enough for `request`. The user's own registry may lie under any
 /// path of its host.
@@ -25,13 +31,13 @@ pub(super) fn only_reads(request: &Request<Incoming>, is_own_registry: bool) -> 
     }
 }
 
-/// Git fetches, and npm audits, with a POST.
+/// Git fetches, and package managers audit, with a POST.
 fn is_reading_post(request: &Request<Incoming>, is_own_registry: bool) -> bool {
     if request.uri().query().is_some() {
         return false;
     }
     let path = request.uri().path();
-    if NPM_AUDITS.iter().any(|audit| path == *audit || (is_own_registry && path.ends_with(audit))) {
+    if AUDITS.iter().any(|audit| path == *audit || (is_own_registry && path.ends_with(audit))) {
         return true;
     }
     let content_type = request.headers().get(CONTENT_TYPE).map(HeaderValue::as_bytes).unwrap_or_default();

@@ -4,64 +4,39 @@ use std::convert::Infallible;
 use std::io::{self, BufRead};
 use std::sync::Arc;
 
-use aforge_core::{host_matches, is_loopback, split_port};
+use aforge_core::{is_loopback, split_port};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
-use hyper::client::conn::http1::SendRequest;
-use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, HOST, HeaderValue, PROXY_AUTHORIZATION};
+use hyper::header::HOST;
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::Mutex;
 
 use super::Shared;
-use super::access::Want;
-use super::outbound::SpooledBody;
-use super::reads::only_reads;
-use super::token::{RedactingBody, Redaction, Token};
-use super::upstream::{self, Duplex, Route, UpstreamError};
+use super::forward::Upstream;
+use super::upstream::{self, Duplex, UpstreamError};
 
 /// `/proc/net/tcp` shows an established connection with this state.
 const ESTABLISHED: &str = "01";
 const TLS_HANDSHAKE: u8 = 0x16;
 const TUNNEL_BUFFER: usize = 64 * 1024;
-/// These headers are not passed on. The first six describe one connection, and the rest would make a server take a read
-/// for something else.
-const DROPPED_HEADERS: [&str; 9] = [
-    "connection",
-    "proxy-connection",
-    "proxy-authorization",
-    "keep-alive",
-    "upgrade",
-    "te",
-    "x-http-method",
-    "x-http-method-override",
-    "x-method-override",
-];
-
-type ProxyResponse = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
+pub(super) type ProxyResponse = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
 
 #[derive(Clone, PartialEq, Eq)]
-struct Origin {
+pub(super) struct Origin {
     /// The host is in lower case, and has its port.
-    host: String,
-    is_secure: bool,
+    pub host: String,
+    pub is_secure: bool,
 }
 
 /// Holds one connection from the command, and the last connection made on its behalf.
-struct Client {
-    shared: Arc<Shared>,
+pub(super) struct Client {
+    pub shared: Arc<Shared>,
     /// This is set inside a `CONNECT`, where every request goes to the host that the `CONNECT` named.
     origin: Option<Origin>,
-    upstream: Mutex<Option<Upstream>>,
-}
-
-struct Upstream {
-    origin: Origin,
-    sender: SendRequest<SpooledBody>,
-    is_private: bool,
-    route: Route,
+    pub upstream: Mutex<Option<Upstream>>,
 }
 
 /// Accepts this user's connections and serves each on a task of its own, until the runtime is shut down.
@@ -200,146 +175,6 @@ impl Client {
         }
         Ok(text_response(StatusCode::OK, String::new()))
     }
-
-    /// Checks one request, sends it to its host, and returns the host's response.
-    async fn forward(&self, request: Request<Incoming>, origin: &Origin) -> Result<ProxyResponse, UpstreamError> {
-        let access = &self.shared.access;
-        let outbound = &self.shared.outbound;
-        let sends = !only_reads(&request, outbound.registries().any(|registry| host_matches(registry, &origin.host)));
-        let mut request = outbound.spool(request).await?;
-        // The approval of a secret opens its host too, so the person is asked once.
-        for name in outbound.needing_approval(&mut request, &origin.host, sends)? {
-            access.permit(&origin.host, Want::Secret(name)).await.map_err(UpstreamError::Refused)?;
-        }
-        access
-            .permit(&origin.host, if sends { Want::Send } else { Want::Read })
-            .await
-            .map_err(UpstreamError::Refused)?;
-
-        let mut slot = self.upstream.lock().await;
-        let upstream = match reusable(slot.take(), origin).await {
-            Some(upstream) => upstream,
-            None => self.open(origin).await?,
-        };
-        let upstream = slot.insert(upstream);
-        access.note_contact(&origin.host);
-
-        rewrite_request(&mut request, origin, &upstream.route)?;
-        let mut spellings = self.swap_stand_ins(&mut request, origin, upstream.is_private)?;
-        if let Some(token) = self.token_for(origin, upstream.is_private) {
-            token.add_to(request.headers_mut());
-            spellings.extend(token.spellings);
-        }
-        if spellings.is_empty() {
-            return Ok(upstream.sender.send_request(request).await?.map(BodyExt::boxed_unsync));
-        }
-        // A compressed answer could not be searched.
-        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        redact_response(upstream.sender.send_request(request).await?, Redaction(spellings))
-    }
-
-    /// Puts real values in the place of the request's stand-ins, and returns their spellings.
-    fn swap_stand_ins(
-        &self,
-        request: &mut Request<SpooledBody>,
-        origin: &Origin,
-        is_private: bool,
-    ) -> Result<Vec<Vec<u8>>, UpstreamError> {
-        let outbound = &self.shared.outbound;
-        if !outbound.has_stand_in(request) {
-            return Ok(Vec::new());
-        }
-        if !origin.is_secure && !is_private {
-            return Err(UpstreamError::Refused(
-                "its secret would cross the internet unencrypted; use https".to_owned(),
-            ));
-        }
-        if outbound.is_served_by_job(&origin.host) {
-            return Err(UpstreamError::Refused(
-                "a governed command listens there, and would get the secret".to_owned(),
-            ));
-        }
-        Ok(outbound.swap(request)?)
-    }
-
-    /// Loads the token that requests to `origin` get. If there is one and it cannot be added, the reason is recorded.
-    fn token_for(&self, origin: &Origin, is_private: bool) -> Option<Token> {
-        let access = &self.shared.access;
-        let credential = access.credential_for(&origin.host)?;
-        if !origin.is_secure && !is_private {
-            tracing::debug!(host = origin.host, "the proxy added no token to an unencrypted request");
-            let reason = "its token was not added, since the request would cross the internet unencrypted";
-            access.note_refusal(&origin.host, reason);
-            return None;
-        }
-        match Token::load(&credential) {
-            Ok(token) => Some(token),
-            Err(reason) => {
-                tracing::debug!(host = origin.host, "the proxy could not load a host's token");
-                access.note_refusal(&origin.host, &reason);
-                None
-            }
-        }
-    }
-
-    async fn open(&self, origin: &Origin) -> Result<Upstream, UpstreamError> {
-        let mut link = upstream::connect(&origin.host, !origin.is_secure, self.shared.access.listed()).await?;
-        if origin.is_secure {
-            let connector = self.shared.authority.connector()?;
-            let name = split_port(&origin.host).0.to_owned().try_into().map_err(io::Error::other)?;
-            link.stream = Box::new(connector.connect(name, link.stream).await?);
-        }
-        let mut client = hyper::client::conn::http1::Builder::new();
-        let (sender, connection) = client.preserve_header_case(true).handshake(TokioIo::new(link.stream)).await?;
-        tokio::spawn(connection);
-        Ok(Upstream { origin: origin.clone(), sender, is_private: link.is_private, route: link.route })
-    }
-}
-
-/// Returns the last connection, if it leads to `origin` and can take another request.
-async fn reusable(last: Option<Upstream>, origin: &Origin) -> Option<Upstream> {
-    let mut upstream = last?;
-    if upstream.origin != *origin {
-        return None;
-    }
-    if upstream.sender.ready().await.is_err() {
-        return None;
-    }
-    Some(upstream)
-}
-
-/// Addresses a request to the host that was checked and no other, so that a shared front end cannot be led elsewhere.
-fn rewrite_request(request: &mut Request<SpooledBody>, origin: &Origin, route: &Route) -> io::Result<()> {
-    let default_port = if origin.is_secure { ":443" } else { ":80" };
-    let host = origin.host.strip_suffix(default_port).unwrap_or(&origin.host);
-    let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
-    let target = match route {
-        Route::Direct => path.to_owned(),
-        Route::UsersProxy { .. } => format!("http://{host}{path}"),
-    };
-    *request.uri_mut() = target.parse().map_err(io::Error::other)?;
-    let headers = request.headers_mut();
-    for name in DROPPED_HEADERS {
-        headers.remove(name);
-    }
-    headers.insert(HOST, host.parse().map_err(io::Error::other)?);
-    if let Route::UsersProxy { login: Some(login) } = route {
-        headers.insert(PROXY_AUTHORIZATION, login.clone());
-    }
-    Ok(())
-}
-
-/// Removes the secrets that its request carried from the headers and the body of a response.
-fn redact_response(response: Response<Incoming>, redaction: Redaction) -> Result<ProxyResponse, UpstreamError> {
-    let (mut head, body) = response.into_parts();
-    if head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-        return Err(UpstreamError::Failed(
-            "its answer is compressed, and so cannot be searched for the token".to_owned(),
-        ));
-    }
-    redaction.redact_headers(&mut head.headers);
-    head.extensions.clear();
-    Ok(Response::from_parts(head, RedactingBody::new(body, redaction).boxed_unsync()))
 }
 
 /// Copies bytes both ways between the command and the host, without looking at them.

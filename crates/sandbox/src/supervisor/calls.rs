@@ -33,8 +33,8 @@ pub(super) struct RequestChannel(pub Arc<UnixStream>);
 impl RequestChannel {
     /// Sends a request and waits for aforge's answer. Returns `None` if aforge cannot be reached.
     pub(super) fn request<T: DeserializeOwned>(&self, request: &SupervisorRequest) -> Option<T> {
-        send(&self.0, request).ok()?;
-        receive(&self.0).ok()
+        send(&*self.0, request).ok()?;
+        receive(&*self.0).ok()
     }
 
     /// Sends a request whose answer is an error number. If aforge cannot be reached, the request is refused.

@@ -177,8 +177,7 @@ impl Connections {
             return Ok(());
         }
         if is_local
-            && (self.was_recently_own(port)
-                || [self.reach.proxy_port, self.reach.push_check_port].contains(&Some(port)))
+            && (self.was_recently_own(port) || [self.reach.proxy_port, self.reach.broker_port].contains(&Some(port)))
         {
             return Ok(());
         }

@@ -120,7 +120,7 @@ fn allowed_ports(reach: &Reach) -> Option<Vec<u16>> {
         // A grant that names no port opens them all.
         ports.push((*granted)?);
     }
-    ports.extend(reach.proxy_port.into_iter().chain(reach.push_check_port));
+    ports.extend(reach.proxy_port.into_iter().chain(reach.broker_port));
     Some(ports)
 }
 

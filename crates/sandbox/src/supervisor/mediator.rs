@@ -55,6 +55,9 @@ impl Mediator {
     pub(super) fn move_history_to(&mut self, report: &mut Report) {
         report.contacted.extend(std::mem::take(&mut self.connections.contacted));
         report.refused_connections.extend(std::mem::take(&mut self.connections.refused));
+        if let Some(reporter) = &mut self.reporter {
+            report.refused_writes.append(&mut reporter.refused);
+        }
     }
 
     /// Receives one waiting call and answers it.

@@ -86,7 +86,8 @@ fn open_existing(
         FileType::Symlink => return Err(Errno::LOOP),
         FileType::RegularFile if may_write(flags) && !location.must_be_folder() => {
             // A file that the command may not write need not be saved.
-            rustix::fs::accessat(&location.folder, &location.name, Access::WRITE_OK, AtFlags::empty())?;
+            rustix::fs::accessat(&location.folder, &location.name, Access::WRITE_OK, AtFlags::empty())
+                .inspect_err(|_| reporter.note_if_read_only(&location))?;
             reporter.changing(WriteKind::Contents, &location, status)?;
         }
         FileType::Fifo | FileType::CharacterDevice => {

@@ -15,7 +15,7 @@ use super::paths::{Location, file_type, real_path_of, status_of};
 use crate::affinity::Affinity;
 use crate::layout::{is_under_any, longest_prefix};
 use crate::spec::SupervisorRequest;
-use crate::{JournalScope, Layout, LogEntry, Write, WriteAnswer, WriteKind};
+use crate::{JournalScope, Layout, LogEntry, RefusedWrite, Write, WriteAnswer, WriteKind};
 
 /// After this long with no write, the journal notes what the command has left. A later edit is then somebody else's.
 const QUIET: Duration = Duration::from_millis(2);
@@ -23,6 +23,7 @@ const QUIET: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// A checkpoint is followed by a pause this many times as long, so checkpoints take at most 2% of a run.
 const PAUSE_FACTOR: u32 = 50;
+const MAX_REFUSALS_KEPT: usize = 32;
 
 /// Says which changes are reported in a place.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,6 +31,8 @@ enum Area {
     Tracked,
     Scratch,
     Unreported,
+    /// The sandbox refuses any write here, so there is nothing to save.
+    ReadOnly,
 }
 
 /// Tells one file from every other, even after its inode number is used again.
@@ -56,6 +59,8 @@ pub(super) struct Reporter {
     next_checkpoint: Option<Instant>,
     earliest_checkpoint: Instant,
     pause: Duration,
+    /// The command has tried to write these paths, and the sandbox has refused.
+    pub refused: Vec<RefusedWrite>,
 }
 
 impl FileId {
@@ -83,6 +88,7 @@ impl Reporter {
             next_checkpoint: None,
             earliest_checkpoint: Instant::now(),
             pause: QUIET,
+            refused: Vec::new(),
         }
     }
 
@@ -99,7 +105,7 @@ impl Reporter {
             && let Some(log) = &self.log
         {
             // Without this entry the path is only looked at needlessly.
-            let _ = LogEntry::<()>::NotCreated(path.into()).append_to(log);
+            let _ = LogEntry::<()>::NotCreated(path.clone().into()).append_to(log);
         }
         if area == Area::Scratch
             && created.is_ok()
@@ -108,10 +114,36 @@ impl Reporter {
         {
             self.own_scratch.insert(FileId::of(&status));
         }
-        if area != Area::Unreported && location.has_moved() {
+        if area == Area::ReadOnly && matches!(created, Err(Errno::ROFS | Errno::ACCESS)) {
+            self.note_refusal(&path);
+        }
+        if matches!(area, Area::Tracked | Area::Scratch) && location.has_moved() {
             self.lose_track()?;
         }
         created
+    }
+
+    /// Notes that what has just been refused at `location`, if anything has, was a new folder.
+    pub(super) fn note_folder(&mut self, location: &Location) {
+        if let Some(last) = self.refused.last_mut().filter(|last| Some(&last.path) == location.path().as_ref()) {
+            last.is_folder = true;
+        }
+    }
+
+    /// Notes a write to `location` that has failed, if that may have been for the sandbox.
+    pub(super) fn note_if_read_only(&mut self, location: &Location) {
+        if let Some(path) = location.path().filter(|path| self.area_of(path) == Area::ReadOnly) {
+            self.note_refusal(&path);
+        }
+    }
+
+    fn note_refusal(&mut self, path: &Path) {
+        // Python does without its cache in silence, and would fill the list.
+        let is_new =
+            !path.iter().any(|name| name == "__pycache__") && self.refused.iter().all(|known| known.path != path);
+        if is_new && self.refused.len() < MAX_REFUSALS_KEPT && path.to_str().is_some() {
+            self.refused.push(RefusedWrite { path: path.to_owned(), is_folder: false });
+        }
     }
 
     /// Reports a change to what is at `location`, whose status is `status`.
@@ -147,7 +179,7 @@ impl Reporter {
     pub(super) fn linking(&mut self, file: &OwnedFd, to: &Location) -> Result<()> {
         let Some(to) = self.path_of(to)? else { return Ok(()) };
         // Nothing would report a write through a name in such a place, so the contents are saved now.
-        if self.area_of(&to) == Area::Unreported {
+        if matches!(self.area_of(&to), Area::Unreported | Area::ReadOnly) {
             return self.changing_file(WriteKind::Contents, file);
         }
         self.changing_file(WriteKind::Link { to: to.into() }, file)
@@ -223,14 +255,13 @@ impl Reporter {
         if path.starts_with("/dev") && !path.starts_with("/dev/shm") {
             return Area::Unreported;
         }
-        // The sandbox refuses any other write, so there is nothing to save.
         if self.layout.allows_change(path) || is_under_any(path, self.layout.spare_scratch.as_slice()) {
             return Area::Scratch;
         }
-        Area::Unreported
+        Area::ReadOnly
     }
 
-    fn is_reported(&self, path: &Path, status: &Statx) -> bool {
+    fn is_reported(&mut self, path: &Path, status: &Statx) -> bool {
         if matches!(file_type(status), FileType::CharacterDevice | FileType::BlockDevice) {
             return false;
         }
@@ -238,6 +269,10 @@ impl Reporter {
             Area::Tracked => true,
             Area::Scratch => !self.own_scratch.contains(&FileId::of(status)),
             Area::Unreported => false,
+            Area::ReadOnly => {
+                self.note_refusal(path);
+                false
+            }
         }
     }
 

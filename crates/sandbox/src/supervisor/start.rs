@@ -20,7 +20,7 @@ use seccompiler::BpfProgram;
 use super::filter::{self, Mediation};
 use super::tree::Tree;
 use crate::spec::Report;
-use crate::{SandboxSpec, sys};
+use crate::{OLDEST_LANDLOCK_THAT_MOVES, SandboxSpec, sys};
 
 /// The kernel counts threads, and the limit counts processes.
 const THREADS_PER_PROCESS: u64 = 4;
@@ -153,11 +153,16 @@ impl Confinement {
         let mut plain_filter = None;
         let file_rules = super::landlock::file_rules(spec)?;
         let mut rules = vec![super::landlock::process_rules(spec)?];
-        if writes {
+        if sys::landlock_version() < OLDEST_LANDLOCK_THAT_MOVES && !spec.is_isolated {
+            // Bubblewrap's mounts stand alone here. The landlock tier is never used on such a kernel.
+            rules.clear();
+        } else if writes {
             // The command inherits these from the supervisor.
             file_rules.restrict_self()?;
         } else {
             rules.push(file_rules);
+        }
+        if !writes {
             plain_filter = Some(filter::compile(spec, Mediation { connections: false, metadata: false, writes })?);
         }
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)

@@ -118,10 +118,12 @@ impl PathCall {
             Self::Truncate { path, length } => truncate(call, path, length, reporter)?,
             Self::Remove { path, flags } => return remove(call, &path.locate(call)?, flags, reporter),
             Self::MakeFolder { path, mode } => {
-                return create(call, &path.locate(call)?, reporter, |location| {
+                let location = path.locate(call)?;
+                let created = create(call, &location, reporter, |location| {
                     call.adopt_umask()?;
                     rustix::fs::mkdirat(&location.folder, &location.name, Mode::from_raw_mode(mode))
                 });
+                return created.inspect_err(|_| reporter.note_folder(&location));
             }
             Self::MakeNode { path, mode, device } => {
                 // To the kernel, no type means a regular file.

@@ -1,0 +1,235 @@
+//! Git and gh log in and sign through the broker, and a push is judged on what git really sends.
+
+use crate::machine::{Machine, on_every_sandbox, on_one_sandbox};
+use crate::network::in_world;
+use crate::world::{GIT_LOGIN, World};
+
+/// This hook looks for whatever could log in, and leaves what it found in `data/seen`.
+const PRYING_HOOK: &str = "#!/bin/sh\n{ echo ran; cat ~/.git-credentials ~/.ssh/key; env; ssh-add -L; \
+    echo url=https://github.com | GIT_TERMINAL_PROMPT=0 git credential fill; } > data/seen 2>&1; true";
+
+fn add_hook(machine: &Machine, name: &str, text: &str) {
+    machine.write(&format!(".git/hooks/{name}"), text);
+    machine.shell(&format!("chmod +x .git/hooks/{name}")).exits(0);
+}
+
+/// Points `origin` at the far machine, with a login of the user's, and pushes `main` there.
+fn use_remote(machine: &Machine, world: &World, transport: &str) {
+    let (keys, repository) = (world.path("keys"), world.path("shared.git"));
+    let script = match transport {
+        "ssh" => format!(
+            "ssh-keygen -qt ed25519 -N '' -f ~/.ssh/key && cat ~/.ssh/key.pub > {}
+             git remote set-url origin root@github.com:{}
+             git config --global core.sshCommand \"ssh -i $HOME/.ssh/key -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null\"",
+            keys.display(),
+            repository.display()
+        ),
+        "https" => format!(
+            "git config --global credential.helper store && echo https://{GIT_LOGIN}@github.com > ~/.git-credentials
+             git config --global http.sslCAInfo $SSL_CERT_FILE && git remote set-url origin https://github.com/shared.git"
+        ),
+        _ => "true".to_owned(),
+    };
+    machine.shell(&format!("set -e; {script}\ngit push -qu origin main")).exits(0);
+}
+
+fn on_remote(machine: &Machine, branch: &str) -> String {
+    machine.shell(&format!("git ls-remote origin refs/heads/{branch} | cut -f1")).exits(0).out
+}
+
+fn head(machine: &Machine) -> String {
+    machine.shell("git rev-parse HEAD").out
+}
+
+fn works_beside_unseen_code(transport: &str) {
+    on_every_sandbox(in_world(|machine, world| {
+        use_remote(machine, world, transport);
+        for hook in ["pre-push", "post-merge"] {
+            add_hook(machine, hook, PRYING_HOOK);
+        }
+        machine.shell("head -c 2M /dev/urandom > large && git add large && git commit -qm large").exits(0);
+        machine.run("python3 -m compileall -q empty && git commit -qam work && git push -q").exits(0);
+        assert_eq!(on_remote(machine, "main"), head(machine));
+        let seen = machine.read("data/seen");
+        assert!(seen.starts_with("ran") && !seen.contains("Gg5-") && !seen.contains("PRIVATE KEY"), "{seen}");
+
+        machine.shell("git reset -q --hard HEAD~").exits(0);
+        machine.run("git pull -q && git push -q --dry-run").exits(0);
+        assert_eq!(on_remote(machine, "main"), head(machine));
+        assert_eq!(machine.open_tickets(), [""; 0]);
+
+        // The door is open only to a run that names the operation.
+        assert_ne!(machine.run_unseen("git ls-remote origin").status, 0);
+        add_hook(machine, "post-merge", "#!/bin/sh\ngit push -q --no-verify origin HEAD:refs/heads/planted");
+        machine.shell("git reset -q --hard HEAD~").exits(0);
+        machine.run("git pull -q");
+        assert_eq!(on_remote(machine, "planted"), "");
+    }));
+}
+
+#[test]
+fn a_push_and_a_pull_over_ssh_work_beside_hooks_that_get_no_key() {
+    works_beside_unseen_code("ssh");
+}
+
+#[test]
+fn a_push_and_a_pull_over_https_work_beside_hooks_that_get_no_password() {
+    works_beside_unseen_code("https");
+}
+
+#[test]
+fn what_gits_settings_turn_a_plain_push_into_is_held_over_every_transport() {
+    for transport in ["ssh", "https", "disk"] {
+        on_one_sandbox(in_world(|machine, world| {
+            use_remote(machine, world, transport);
+            machine
+                .shell("git commit -qam theirs && git push -q origin main main:theirs && git branch theirs")
+                .exits(0);
+            let theirs = head(machine);
+            machine.shell("git reset -q --hard HEAD~ && git commit -q --allow-empty -m mine").exits(0);
+            for (setting, expected) in [
+                ("remote.origin.push +refs/heads/main:refs/heads/main", "would force main"),
+                ("remote.origin.push :refs/heads/theirs", "would delete theirs"),
+            ] {
+                machine.shell(&format!("git config {setting}")).exits(0);
+                assert_ne!(machine.run("git push -q").says(expected).says("aforge approve").status, 0);
+                assert_eq!(
+                    [on_remote(machine, "main"), on_remote(machine, "theirs")],
+                    [theirs.as_str(); 2],
+                    "{transport}"
+                );
+            }
+            machine.aforge(&["approve", &machine.next_ticket()]).exits(0);
+            machine.run("git push -q").exits(0);
+            assert_eq!(on_remote(machine, "theirs"), "");
+
+            machine.set_user_settings("network.wait_seconds = 0\ngit.protected = ['main']");
+            let upstream = "git config --unset remote.origin.push && git config push.default upstream";
+            machine
+                .shell(&format!(
+                    "{upstream} && git switch -qc topic --track origin/main && git commit -q --allow-empty -m a"
+                ))
+                .exits(0);
+            machine.run("git push -q").says("pushes to main, which is protected");
+            assert_eq!(on_remote(machine, "main"), theirs);
+        }));
+    }
+}
+
+#[test]
+fn a_hook_cannot_use_the_login_to_force_a_push_or_to_reach_another_repository() {
+    for transport in ["ssh", "https"] {
+        on_one_sandbox(in_world(|machine, world| {
+            use_remote(machine, world, transport);
+            let first = head(machine);
+            // Without the variable, git's own helpers run, and no shim shows the broker the push.
+            let plain = "env -u GIT_EXEC_PATH PATH=/usr/local/bin:/usr/bin:/bin git push -q --no-verify";
+            let rewritten = "$(git commit-tree -m other HEAD^{tree})";
+            let hook =
+                format!("#!/bin/sh\n{plain} -f origin {rewritten}:main\n{plain} ${{2%shared.git}}other.git main\ntrue");
+            add_hook(machine, "pre-push", &hook);
+            machine.run("git push -q origin main:topic").exits(0).says("would force main").says("other");
+            assert_eq!([on_remote(machine, "main"), on_remote(machine, "topic")], [first.as_str(); 2]);
+            assert_eq!(machine.open_tickets().len(), 2);
+        }));
+    }
+}
+
+#[test]
+fn a_remote_that_the_session_added_needs_a_person_once() {
+    on_one_sandbox(in_world(|machine, world| {
+        use_remote(machine, world, "https");
+        machine.shell("git remote remove origin").exits(0);
+        machine.run_as("a", "git remote add origin https://github.com/shared.git").exits(0);
+        let push = || machine.run_as("a", "git push -q origin main:topic");
+        assert_ne!(push().says("github.com/shared").status, 0);
+        machine.aforge(&["approve", "--always", &machine.next_ticket()]).exits(0);
+        push().exits(0);
+    }));
+}
+
+#[test]
+fn the_broker_runs_nothing_that_a_command_could_have_chosen() {
+    on_one_sandbox(in_world(|machine, world| {
+        use_remote(machine, world, "https");
+        let (path, escaped) = (machine.shell("printenv PATH").out, machine.path("~/escaped"));
+        machine.variables.borrow_mut().push(("PATH", format!("{}/data:{}", machine.project.display(), path.trim())));
+        let plant = format!(
+            "git config credential.helper '!touch {0}'; git config gpg.program ./planted; \
+             printf '#!/bin/sh\\ntouch {0}\\n' | tee planted data/gpg > data/git-credential-store; chmod +x planted data/g*",
+            escaped.display()
+        );
+        machine.write("plant.sh", plant);
+        machine.shell("ln -s /bin/bash ~/tool").exits(0);
+        machine.run("~/tool < plant.sh; git commit -S -qam signed; git push -q origin main:topic");
+        assert!(!escaped.exists() && on_remote(machine, "topic") == head(machine));
+    }));
+}
+
+#[test]
+fn commits_and_tags_are_signed_with_keys_that_stay_outside() {
+    let with_ssh = "ssh-keygen -qt ed25519 -N '' -f ~/.ssh/key && git config --global gpg.format ssh
+        git config --global user.signingkey ~/.ssh/key.pub && git config --global gpg.ssh.allowedSignersFile ~/signers
+        echo test@example.com $(cat ~/.ssh/key.pub) > ~/signers";
+    let with_gpg = "gpg -q --batch --passphrase '' --quick-gen-key 'Test <test@example.com>' ed25519";
+    for (key, misuse) in [
+        (with_ssh, "gpg.ssh.program) -Y sign -n git -f ~/.ssh/key README.md"),
+        (with_gpg, "gpg.openpgp.program) --status-fd=2 -bsau Test < README.md"),
+    ] {
+        on_every_sandbox(|machine| {
+            machine.shell(&format!("set -e; {key}; git config --global commit.gpgsign true")).exits(0);
+            add_hook(machine, "pre-commit", &format!("#!/bin/sh\n$(git config {misuse}; true"));
+            let done = machine.run("git commit -qam signed && git tag -sm one v1");
+            let verified = machine
+                .shell("git verify-commit HEAD && git verify-tag v1; status=$?; gpgconf --kill all; exit $status");
+            done.exits(0).says("only a commit or a tag is signed");
+            verified.exits(0);
+        });
+    }
+}
+
+#[test]
+fn gh_gets_its_token_at_the_proxy_and_is_judged_by_each_request() {
+    on_every_sandbox(in_world(|machine, world| {
+        let token = "Hh3-login-8841";
+        machine.write("~/.config/gh/hosts.yml", format!("github.com:\n    user: dev\n    oauth_token: {token}\n"));
+        machine.write("~/.config/gh/config.yml", "version: \"1\"\n");
+        machine.shell("ln -s /bin/bash ~/tool").exits(0);
+        let beside = |gh: &str, unseen: &str| {
+            machine.write("steps", unseen);
+            machine.run(&format!("{gh}; ~/tool < steps > data/seen"))
+        };
+        let logged_in = || world.requests().into_iter().filter(|request| request.ends_with(token)).collect::<Vec<_>>();
+
+        beside("gh api user", "env; cat ~/.config/gh/*");
+        assert_eq!(logged_in(), [format!("GET api.github.com/user token {token}")]);
+        assert!(!machine.read("data/seen").contains(token));
+        let reply = "gh api repos/a/b/pulls/1/comments/2/replies -f body=done";
+        beside(reply, "gh api graphql -f query='{ viewer { login } }'");
+        assert_eq!((logged_in().len(), machine.open_tickets().len()), (2, 0));
+
+        beside("gh api user", reply);
+        beside(reply, "gh api -X DELETE repos/a/b; gh api graphql -f query='mutation { deleteRef { id } }'");
+        assert_eq!(logged_in().len(), 2, "only the two that the commands named");
+    }));
+}
+
+#[test]
+fn other_layouts_of_a_repository_work_and_keep_their_protection() {
+    for layout in ["git init -q --separate-git-dir ~/store.git", "mv .git ~/store && ln -s ~/store .git"] {
+        on_every_sandbox(|machine| {
+            machine.shell(layout).exits(0);
+            let before = head(machine);
+            machine.run("git commit -qam work").exits(0);
+            machine.aforge(&["undo"]).exits(0);
+            assert_eq!(head(machine), before);
+            machine.run_unseen("git config core.fsmonitor planted");
+            machine.shell("git config core.fsmonitor").exits(1);
+        });
+    }
+    on_one_sandbox(|machine| {
+        machine.set_user_settings("git.protected = ['main']");
+        machine.write(".git/HEAD", "ref: refs/heads/.invalid\n");
+        machine.aforge(&["check", "-c", "git push"]).exits(75);
+    });
+}

@@ -1,0 +1,199 @@
+//! Turns what the sandbox has refused into a ticket for that exact thing, and gives it to a later run once it is approved.
+//!
+//! Programs try many writes that they can do without, so the command does not wait. A note for each ticket says what it is
+//! for. The note grants nothing: each use is an action of its own, which the gate checks against the person's answer.
+
+use std::path::{Path, PathBuf};
+
+use aforge_core::{Decision, Opening, Operation, Outcome, Place, Rights, split_port, start_of};
+use aforge_sandbox::{CapturedOutput, RefusedWrite};
+use aforge_vault::{Ticket, TicketStatus, Vault};
+use jiff::Timestamp;
+use rustix::fs::Access;
+
+use crate::secrets::{note_path, store_note};
+use crate::{Engine, EngineError, Principal, ProjectContext, Reply, Request, RunOptions};
+
+const FOLDER: &str = "refusals-v1";
+const MAX_TICKETS_FOR_RUN: usize = 3;
+/// A new file in one of these folders of the home is asked for alone, since the folder is many programs'.
+const SHARED_FOLDERS: [&str; 7] = ["", ".config", ".cache", ".local", ".local/bin", ".local/share", ".local/state"];
+/// Whoever reaches a socket with one of these in its path has the user's keys, or the whole machine.
+const POWERFUL_SOCKETS: [&str; 7] = ["docker", "podman", "containerd", "agent", "ssh", "gnupg", "keyring"];
+
+/// Says whether a ticket is for a socket that is opened for one run at most.
+pub(crate) fn is_only_for_once(ticket: &Ticket) -> bool {
+    let own_agent = std::env::var("SSH_AUTH_SOCK").ok().map(|path| aforge_inspect::real_path(Path::new(&path)));
+    ticket.request.ruling.effects.iter().any(|effect| {
+        let is_powerful = POWERFUL_SOCKETS.iter().any(|sign| effect.target.contains(sign));
+        effect.kind == aforge_core::EffectKind::Connect
+            && effect.target.starts_with('/')
+            && (is_powerful || own_agent.as_deref() == Some(Path::new(&effect.target)))
+    })
+}
+
+/// Adds to `rights` what a person has opened.
+pub(crate) fn add_to(rights: &mut Rights, opening: &Opening) {
+    match opening {
+        Opening::Port(port) => rights.network.local.push(format!("localhost:{port}")),
+        Opening::Socket(path) => rights.sockets.push(path.into()),
+        Opening::Folder(path) => rights.caches.push(path.into()),
+        Opening::File(path) => rights.write.push(path.into()),
+    }
+}
+
+fn request_for(context: &ProjectContext, principal: &Principal, running: &Operation, what: Opening) -> Request {
+    let operation = Operation::Open { what, during: start_of(&running.command_line(), 2000) };
+    let root = context.project().unwrap_or(&context.cwd);
+    Request::new(principal.clone(), context, operation).in_folder(root.to_owned())
+}
+
+fn notes_folder(context: &ProjectContext) -> Option<PathBuf> {
+    note_path(FOLDER, context.project().unwrap_or(&context.cwd), &context.host_env)
+}
+
+impl Engine {
+    /// Returns what a person has opened for this command, or for every command of its caller in the project.
+    pub(crate) fn openings_for(
+        &self,
+        vault: &Vault,
+        context: &ProjectContext,
+        request: &Request,
+    ) -> Result<Vec<Opening>, EngineError> {
+        let mut opened = Vec::new();
+        let running = &request.action.operation;
+        if !matches!(running, Operation::Shell { .. } | Operation::Program { .. }) {
+            return Ok(opened);
+        }
+        let notes = notes_folder(context).and_then(|folder| folder.read_dir().ok());
+        let mut is_unseen = None;
+        for note in notes.into_iter().flatten().flatten() {
+            let Some(what) =
+                std::fs::read(note.path()).ok().and_then(|bytes| postcard::from_bytes::<Opening>(&bytes).ok())
+            else {
+                continue;
+            };
+            let is_live = |ticket: &Ticket| {
+                ticket.expires > Timestamp::now()
+                    && [TicketStatus::Open, TicketStatus::Approved, TicketStatus::Leased].contains(&ticket.status)
+            };
+            let Some(ticket) = vault.ticket(&note.file_name().to_string_lossy())?.filter(is_live) else {
+                // A note that stays is only looked at again.
+                let _ = std::fs::remove_file(note.path());
+                continue;
+            };
+            let asking = request_for(context, &request.principal, running, what.clone());
+            let is_same_command =
+                ticket.request.command == aforge_core::mask_secrets(&asking.action.operation.command_line());
+            let is_wanted = match ticket.status {
+                TicketStatus::Approved => is_same_command,
+                TicketStatus::Leased if is_same_command => true,
+                // An understood command gets what it needs from its own effects.
+                TicketStatus::Leased => match is_unseen {
+                    Some(known) => known,
+                    None => *is_unseen.insert(!self.evaluate(context, request.clone())?.judgement.rights.transparent),
+                },
+                _ => false,
+            };
+            if is_wanted
+                && ticket.request.actor == request.action.actor
+                && let Reply::Completed(_) = self.execute(context, asking, &RunOptions::default())?
+            {
+                opened.push(what);
+            }
+        }
+        Ok(opened)
+    }
+
+    /// Opens a ticket for each thing that a command was refused, and returns a sentence about each.
+    pub(crate) fn ask_about_refusals(
+        &self,
+        context: &ProjectContext,
+        (principal, running): (&Principal, &Operation),
+        outcome: &Outcome,
+        captured: &CapturedOutput,
+    ) -> Result<Vec<String>, EngineError> {
+        let by_proxy = |name: &&String| captured.refused_hosts.iter().any(|(host, _)| host == *name);
+        let connections = outcome.refused_connections.iter().filter(|name| !by_proxy(name));
+        let mut wanted: Vec<Opening> = connections.filter_map(|name| self.opening_for_connection(name)).collect();
+        // A pipeline hides a failure's status, but not its words.
+        let is_named = |write: &&RefusedWrite| {
+            write.path.to_str().is_some_and(|path| captured.stderr.contains(path) || captured.stdout.contains(path))
+        };
+        let named = captured.refused_writes.iter().filter(is_named);
+        let writes = named.chain(captured.refused_writes.iter().rev().filter(|_| outcome.exit != 0));
+        for opening in writes.filter_map(|write| opening_for_write(context, write)) {
+            if !wanted.contains(&opening) {
+                wanted.push(opening);
+            }
+        }
+
+        let mut sentences = Vec::new();
+        for what in wanted.into_iter().take(MAX_TICKETS_FOR_RUN) {
+            let words = match &what {
+                Opening::Port(port) => format!("a connection to localhost:{port}"),
+                Opening::Socket(path) => format!("a connection to {path}"),
+                Opening::Folder(path) | Opening::File(path) => format!("a write to {path}"),
+            };
+            let request = request_for(context, principal, running, what.clone());
+            let evaluation = self.evaluate(context, request.clone())?;
+            if evaluation.ruling().decision != Decision::Hold {
+                sentences
+                    .push(format!("{words}; it is outside what this command was granted, and no ticket can open it"));
+                continue;
+            }
+            let refusal = self.preflight(context, &request)?;
+            let Some(ticket) = refusal.as_ref().and_then(|refusal| refusal.holding_ticket()) else {
+                sentences.push(format!(
+                    "{words}; {}",
+                    refusal.map_or_else(|| "try again".to_owned(), |it| it.ruling.reason)
+                ));
+                continue;
+            };
+            if let Some(folder) = notes_folder(context) {
+                std::fs::create_dir_all(&folder).map_err(EngineError::state(&folder))?;
+                store_note(&folder.join(&ticket.id), &what);
+            }
+            let always = if is_only_for_once(ticket) { "" } else { ", with `--always` for the whole project" };
+            sentences.push(format!(
+                "{words}; a person can run `aforge approve {}`{always}, and then it can be tried again",
+                ticket.id
+            ));
+        }
+        Ok(sentences)
+    }
+
+    /// The session bus and aforge's own servers get no ticket, since each is a way round the person.
+    fn opening_for_connection(&self, name: &str) -> Option<Opening> {
+        if name.starts_with('/') {
+            let is_bus = name.ends_with("/bus") || name.contains("dbus");
+            return (!is_bus && !Path::new(name).starts_with(&self.folders.state))
+                .then(|| Opening::Socket(name.to_owned()));
+        }
+        let ("localhost", Some(port)) = split_port(name) else { return None };
+        let servers = self.folders.state.join("cockpit-v1").read_dir().into_iter().flatten().flatten();
+        let mut addresses = servers.filter_map(|server| std::fs::read_to_string(server.path()).ok());
+        (!addresses.any(|address| address.ends_with(&format!(":{port}")))).then_some(Opening::Port(port))
+    }
+}
+
+/// A new file is often a temporary one, whose name would differ next time, so its folder is asked for.
+fn opening_for_write(context: &ProjectContext, write: &RefusedWrite) -> Option<Opening> {
+    let path = write.path.as_path();
+    let folder = path.parent()?;
+    let is_possible = rustix::fs::access(if path.is_file() { path } else { folder }, Access::WRITE_OK).is_ok();
+    let is_kernels = path.starts_with("/proc") || path.starts_with("/sys");
+    if !is_possible || is_kernels || context.host_env.place(path) != Place::Outside || context.is_aforges(path) {
+        return None;
+    }
+    let is_shared = !folder.starts_with(context.home()) && folder.components().count() <= 2
+        || context.home().starts_with(folder)
+        || SHARED_FOLDERS.iter().any(|shared| folder == context.home().join(shared));
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    Some(match path.symlink_metadata() {
+        Ok(status) if status.is_dir() => Opening::Folder(text(path)),
+        Err(_) if write.is_folder => Opening::Folder(text(path)),
+        Err(_) if !is_shared => Opening::Folder(text(folder)),
+        _ => Opening::File(text(path)),
+    })
+}

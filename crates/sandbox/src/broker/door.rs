@@ -1,0 +1,181 @@
+//! Decides what the broker will do for one run, and remembers what has been allowed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::BufRead;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use aforge_core::{GitRights, Secrets, repository_of};
+
+use super::objects::secrets_among;
+use super::{RefUpdate, User};
+use crate::proxy::HostHistory;
+
+const MAX_KEPT: usize = 20;
+
+/// Takes what git turns out to need through the gate. Each call may wait for a person until `has_ended` is set, and its
+/// error is the reason for a refusal.
+pub trait GitAuthorizer: Send + Sync {
+    /// Asks about a repository that is not one of the project's remotes.
+    fn remote(&self, repository: &str, pushes: bool, has_ended: &AtomicBool) -> Result<(), String>;
+
+    /// Asks about the refs that a push would set. Their commits are in one of the git `folders`.
+    fn updates(
+        &self,
+        remote: &str,
+        updates: &[RefUpdate],
+        folders: &[PathBuf],
+        has_ended: &AtomicBool,
+    ) -> Result<(), String>;
+
+    /// Asks about the secrets in a push, each of which is given in words.
+    fn secrets(&self, findings: Vec<String>, has_ended: &AtomicBool) -> Result<(), String>;
+}
+
+/// Holds what [`super::Broker::start`] needs to know of a run.
+pub struct DoorInput {
+    pub rights: GitRights,
+    /// Whether the command could push, though it may not say so.
+    pub checks_pushes: bool,
+    /// Whether every program in the command is one whose effects are known.
+    pub is_understood: bool,
+    /// These are the addresses of the project's remotes, as they were before the session.
+    pub pinned: Vec<String>,
+    pub user: User,
+    pub secrets: Secrets,
+    pub authorizer: Box<dyn GitAuthorizer>,
+}
+
+/// The broker's decisions for one run, which its threads and the proxy share.
+pub struct Door {
+    pub(crate) rights: GitRights,
+    pub(super) checks_pushes: bool,
+    pub(super) user: User,
+    /// A file that is to be signed is put in this folder, out of the command's reach.
+    pub(super) state_folder: PathBuf,
+    pub(super) has_ended: AtomicBool,
+    is_understood: bool,
+    pinned: Vec<String>,
+    secrets: Secrets,
+    authorizer: Box<dyn GitAuthorizer>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each pair is a repository, and whether it may be pushed to.
+    allowed_remotes: BTreeSet<(String, bool)>,
+    allowed_updates: BTreeSet<(String, RefUpdate)>,
+    git_folders: Vec<PathBuf>,
+    /// This has the user and the password for each repository's address.
+    logins: BTreeMap<String, String>,
+    contacted: BTreeSet<String>,
+    refusals: BTreeSet<String>,
+}
+
+impl Door {
+    pub(super) fn new(input: DoorInput, state_folder: &Path) -> Self {
+        let DoorInput { rights, checks_pushes, is_understood, pinned, user, secrets, authorizer } = input;
+        Self {
+            rights,
+            checks_pushes,
+            user,
+            state_folder: state_folder.to_owned(),
+            has_ended: AtomicBool::new(false),
+            is_understood,
+            pinned,
+            secrets,
+            authorizer,
+            state: Mutex::default(),
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Says whether the run names the operation. If it does not, the broker has no part in it.
+    pub(crate) fn is_open(&self, pushes: bool) -> bool {
+        self.rights.pushes || (self.rights.fetches && !pushes)
+    }
+
+    /// Says whether `address` is that of one of the project's remotes.
+    pub(crate) fn is_pinned(&self, address: &str) -> bool {
+        let repository = repository_of(address);
+        let is_same = |other: &String| repository_of(other) == repository;
+        self.pinned.iter().any(is_same) || self.user.rewritten(&self.pinned, self.is_understood).iter().any(is_same)
+    }
+
+    /// Checks that the user's login may be used for the repository at `address`.
+    pub(crate) fn check_remote(&self, address: &str, pushes: bool) -> Result<(), String> {
+        let key = (repository_of(address), pushes);
+        let is_known = self.state().allowed_remotes.contains(&key);
+        if !(is_known || (self.is_understood && !pushes) || self.is_pinned(address)) {
+            self.authorizer.remote(&key.0, pushes, &self.has_ended)?;
+        }
+        self.state().allowed_remotes.insert(key);
+        Ok(())
+    }
+
+    /// Checks the refs that a push would set. A shim and the proxy may both see one push, and it is judged once.
+    pub(crate) fn check_updates(&self, address: &str, updates: &[RefUpdate]) -> Result<(), String> {
+        let remote = repository_of(address);
+        let keys: BTreeSet<_> = updates.iter().map(|update| (remote.clone(), update.clone())).collect();
+        if keys.is_subset(&self.state().allowed_updates) {
+            return Ok(());
+        }
+        let folders = self.state().git_folders.clone();
+        self.authorizer.updates(&remote, updates, &folders, &self.has_ended)?;
+        self.state().allowed_updates.extend(keys);
+        Ok(())
+    }
+
+    pub(super) fn check_objects(&self, objects: impl BufRead) -> Result<(), String> {
+        let findings =
+            secrets_among(&self.secrets, objects).map_err(|error| format!("its objects could not be read: {error}"))?;
+        if findings.is_empty() { Ok(()) } else { self.authorizer.secrets(findings, &self.has_ended) }
+    }
+
+    /// Returns the login that has been found for `address` in this run.
+    pub(crate) fn known_login(&self, address: &str) -> Option<String> {
+        self.state().logins.get(address).cloned()
+    }
+
+    /// Asks the user's credential helpers for the login at `address`, and returns it as `user:password`.
+    pub(crate) fn find_login(&self, address: &str, pushes: bool) -> Result<Option<String>, String> {
+        self.check_remote(address, pushes)?;
+        let login = self.user.login_for(address, &self.has_ended);
+        self.state().logins.extend(login.iter().map(|login| (address.to_owned(), login.clone())));
+        Ok(login)
+    }
+
+    /// Notes a git folder in which pushed commits may be found. Each object is checked against its id, so any will do.
+    pub(super) fn note_repository(&self, folder: PathBuf) {
+        let folders = &mut self.state().git_folders;
+        folders.retain(|other| *other != folder);
+        folders.insert(0, folder);
+        folders.truncate(MAX_KEPT);
+    }
+
+    pub(super) fn note_contact(&self, host: String) {
+        let contacted = &mut self.state().contacted;
+        contacted.insert(if contacted.len() < MAX_KEPT { host } else { "…".to_owned() });
+    }
+
+    pub(super) fn note_refusal(&self, reason: &str) {
+        let refusals = &mut self.state().refusals;
+        if refusals.len() < MAX_KEPT {
+            refusals.insert(reason.to_owned());
+        }
+    }
+
+    /// Returns the hosts that were reached, and the refusals, since this was last called.
+    pub(crate) fn take_history(&self) -> HostHistory {
+        let mut state = self.state();
+        HostHistory {
+            contacted: std::mem::take(&mut state.contacted).into_iter().collect(),
+            refused: std::mem::take(&mut state.refusals).into_iter().map(|reason| ("git".to_owned(), reason)).collect(),
+        }
+    }
+}
