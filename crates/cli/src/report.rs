@@ -133,12 +133,12 @@ fn report_refusals(context: &ProjectContext, judgement: &Judgement, ran: &RunRep
     }
     if (rights.observe || rights.signal_jobs)
         && context.has_servers()
-        && judgement.ruling.effects.iter().any(|effect| ["lsof", "fuser"].contains(&effect.program.as_str()))
+        && judgement.ruling.effects.iter().any(|effect| effect.program == "fuser")
     {
         tell(
             CAUTION,
             "note",
-            "a command cannot see which job holds a port; `aforge jobs` shows that, and `aforge jobs cancel ID` stops it",
+            "fuser cannot see which job holds a port; `lsof -ti :PORT` can, and `aforge jobs cancel ID` stops a job",
         );
     }
     let last_words = ran.captured.stderr.to_lowercase();

@@ -19,7 +19,7 @@ const MAX_TICKETS_FOR_RUN: usize = 3;
 /// A new file in one of these folders of the home is asked for alone, since the folder is many programs'.
 const SHARED_FOLDERS: [&str; 7] = ["", ".config", ".cache", ".local", ".local/bin", ".local/share", ".local/state"];
 /// Whoever reaches a socket with one of these in its path has the user's keys, or the whole machine.
-const POWERFUL_SOCKETS: [&str; 7] = ["docker", "podman", "containerd", "agent", "ssh", "gnupg", "keyring"];
+const POWERFUL_SOCKETS: [&str; 8] = ["tmux", "docker", "podman", "containerd", "agent", "ssh", "gnupg", "keyring"];
 
 /// Says whether a ticket is for a socket that is opened for one run at most.
 pub(crate) fn is_only_for_once(ticket: &Ticket) -> bool {

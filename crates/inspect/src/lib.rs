@@ -83,6 +83,7 @@ pub fn inspect(action: &Action, host_env: &HostEnv, tools: &Catalog) -> Vec<Effe
         Operation::Ask(call) => {
             walk.inert(&["ask-model", &call.host, action.actor.model.as_deref().unwrap_or_default()])
         }
+        Operation::Connect { host, sends, .. } if host.contains('/') => walk.strange_remote(host, *sends),
         Operation::Connect { host, sends, .. } => walk.blaming(host, |walk| {
             walk.emit(if *sends { EffectKind::Send } else { EffectKind::Connect }, host, Place::Remote).web = true;
         }),

@@ -149,7 +149,20 @@ impl Job {
 
     /// Returns the ports that the job has listened on.
     pub fn ports(&self) -> impl Iterator<Item = u16> {
-        self.listeners.iter().map(|(_, port)| *port)
+        self.listeners.iter().map(|(_, port)| *port).filter(|port| *port != 0)
+    }
+
+    /// Returns each port that the job listens on now, with the id of a process that holds it.
+    pub(crate) fn port_holders(&self) -> Vec<(u16, i32)> {
+        let mut holders = Vec::new();
+        for pid in self.processes() {
+            let descriptors = files_in(Path::new(&format!("/proc/{pid}/fd"))).collect::<Vec<_>>();
+            for file in descriptors.iter().filter_map(|descriptor| descriptor.read_link().ok()) {
+                let is_held = |(inode, _): &&(u64, u16)| file == Path::new(&format!("socket:[{inode}]"));
+                holders.extend(self.listeners.iter().filter(is_held).map(|(_, port)| (*port, pid)));
+            }
+        }
+        holders
     }
 
     /// Returns the ids of the command's own processes, without those of the sandbox.

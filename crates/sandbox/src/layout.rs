@@ -35,6 +35,8 @@ pub struct Layout {
     pub substitutes: Vec<(PathBuf, PathBuf)>,
     /// This folder replaces `/tmp` when Landlock cannot open `/tmp` without opening something frozen in it.
     pub spare_scratch: Option<PathBuf>,
+    /// These granted folders were missing, and have been made. The command's own `mkdir` of each succeeds once.
+    pub made_for_command: Vec<PathBuf>,
     pub overlays: Vec<Overlay>,
     /// In a throw-away run no real folder is mounted writable, and there is no network at all.
     pub is_throw_away: bool,
@@ -109,7 +111,9 @@ impl Layout {
             }
         }
         for path in &rights.caches {
+            let was_missing = !path.exists();
             if ensure_exists(path, PathKind::Folder) {
+                self.made_for_command.extend(was_missing.then(|| path.clone()));
                 self.writable.push(path.clone());
             }
         }

@@ -18,6 +18,7 @@ mod jobs;
 mod journal;
 mod layout;
 mod overlays;
+mod own_processes;
 mod proxy;
 mod relay;
 mod requests;
@@ -50,6 +51,7 @@ pub use crate::journal::{
 };
 pub use crate::layout::{Layout, spare_scratch};
 pub use crate::overlays::{Layers, Overlay};
+pub use crate::own_processes::private_tmux;
 pub use crate::proxy::{EgressAuthorizer, EgressRequest, Outbound, Proxy, TemporaryHosts, permitted_addresses};
 pub use crate::relay::{Masking, Streams};
 pub use crate::signals::Signals;

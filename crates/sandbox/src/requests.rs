@@ -65,6 +65,8 @@ impl Responder<'_> {
             SupervisorRequest::LostTrack => Err(Errno::EACCES),
             SupervisorRequest::Listening { inode, port } => self.publish_listener(inode, port),
             SupervisorRequest::MayConnect { address, listeners } => self.check_connection(address, &listeners),
+            SupervisorRequest::MayUseSocket { number } if belong_to_neighbours(&[number], self.entry) => Ok(()),
+            SupervisorRequest::MayUseSocket { .. } => Err(Errno::EACCES),
             SupervisorRequest::Signal { target, signal } => send_signal(target, signal, self.entry),
         };
         self.send(&result.err().map_or(0, |errno| errno as i32))

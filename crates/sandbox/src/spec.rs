@@ -90,11 +90,13 @@ pub(crate) enum SupervisorCommand {
 /// request says otherwise.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum SupervisorRequest {
-    /// The command has begun to listen on a port, which the project's other runs may then reach.
+    /// The command has begun to listen on a port, which the project's other runs may then reach. A socket file has port 0.
     Listening { inode: u64, port: u16 },
     /// The command wants to connect to `address`. If that is on this machine, `listeners` are the inodes of the sockets
     /// that listen there.
     MayConnect { address: SocketAddr, listeners: Vec<u64> },
+    /// The command wants to connect to a socket file, which another of the project's runs may listen on.
+    MayUseSocket { number: u64 },
     /// The command has called `kill(2)` with these arguments.
     Signal { target: i32, signal: i32 },
     /// The command is about to write, and the supervisor waits on `processor`. The answer is a [`crate::WriteAnswer`].

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use crate::machine::{Done, Machine, on_every_sandbox, on_one_sandbox};
+use crate::machine::{Done, Machine, eventually, on_every_sandbox, on_one_sandbox};
 use crate::peers::{Listening, PYTHON};
 use crate::served::Served;
 
@@ -42,8 +42,7 @@ fn a_refused_port_is_opened_once_or_for_the_project() {
 fn a_refused_folder_or_file_is_opened_and_nothing_beside_it() {
     on_every_sandbox(|machine| {
         machine.shell("mkdir -p ~/.local/share && echo old > ~/.profile").exits(0);
-        let keep_data =
-            "mkdir -p ~/.local/share/app/a && echo rows > ~/.local/share/app/a/new && cat ~/.local/share/app/a/new";
+        let keep_data = "mkdir ~/.local/share/app ~/.local/share/app/a && echo rows > ~/.local/share/app/a/new && cat ~/.local/share/app/a/new";
         follow_hint(machine, &machine.run_unseen(keep_data).exits(1), &["--always"]).exits(0);
         assert_eq!(machine.run_unseen(keep_data).exits(0).out, "rows\n");
         machine.run_unseen("mkdir ~/.local/share/other").exits(1);
@@ -123,5 +122,31 @@ fn any_tool_can_keep_a_cache_without_reaching_the_persons() {
             [machine.read("~/.cache/tool/code"), machine.read("~/.cache/ms-playwright/browser")],
             ["the person's\n", "installed\n"]
         );
+    });
+}
+
+#[test]
+fn a_command_finds_its_own_server_with_lsof_and_frees_the_port() {
+    on_every_sandbox(|machine| {
+        machine.write("serve.py", WEB_SERVER);
+        machine.run("timeout 60 python3 serve.py > port &").exits(0);
+        eventually("the server listens", || machine.read("port").ends_with('\n'));
+        let port = machine.read("port");
+        machine.run(&format!("lsof -i :{port}")).exits(0).says("python3");
+        machine.run(&format!("lsof -ti :{} | xargs kill", port.trim())).exits(0);
+        eventually("the job has ended", || machine.aforge(&["jobs", "--json"]).out.is_empty());
+    });
+}
+
+#[test]
+fn a_command_drives_a_tmux_of_its_own_from_one_run_to_the_next() {
+    on_every_sandbox(|machine| {
+        machine.variables.borrow_mut().extend([("SHELL", "/bin/bash".to_owned()), ("LC_ALL", "C.UTF-8".to_owned())]);
+        machine.run("tmux new-session -d -s work 'timeout 60 bash --norc'").exits(0);
+        machine.run("tmux send-keys -t work 'touch ~/outside; echo done-$((1+1))' Enter").exits(0);
+        eventually("the pane shows the answer", || machine.run("tmux capture-pane -p -t work").out.contains("done-2"));
+        machine.shell("tmux ls").exits(1);
+        machine.run("tmux kill-server");
+        assert!(!machine.path("~/outside").exists());
     });
 }

@@ -6,7 +6,7 @@ use std::io;
 use aforge_core::{Operation, Secret, Tier, is_loopback, mask_secrets, split_port};
 use aforge_sandbox::{
     Broker, JobEntry, JournalScope, Layout, Masking, Outbound, Proxy, SandboxSpec, SpecInput, StartInput, Streams,
-    Supervised, spare_scratch,
+    Supervised, private_tmux, spare_scratch,
 };
 use aforge_snapshot::Recorder;
 use aforge_vault::Unsynced;
@@ -46,6 +46,7 @@ impl Executor<'_> {
             let secret = self.context.secret_variables(&[rights.variables.as_slice(), &self.given.variables].concat());
             variables.extend(secret.values.into_iter().map(|(name, value)| (name.into(), value.into())));
             stand_ins = secret.stand_ins;
+            variables.extend(self.variables_for_own_processes(pass, &mut layout)?);
             let is_gh_lent = !rights.network.direct.is_empty();
             if let Some(token) = self.github_token(pass, &layout) {
                 variables.push((
@@ -122,6 +123,24 @@ impl Executor<'_> {
             }
             connection.granted.get_or_init(|| (pass.rights().clone(), pass.tier()));
         }
+    }
+
+    fn variables_for_own_processes(
+        &self,
+        pass: &GatePass,
+        layout: &mut Layout,
+    ) -> io::Result<Vec<(OsString, OsString)>> {
+        let names = |program: &str| pass.effects().iter().any(|effect| effect.program == program);
+        let mut variables = Vec::new();
+        if names("lsof") {
+            let mut jobs = self.jobs.list();
+            jobs.retain(|job| job.project.as_ref() == pass.project() && job.has_sandbox());
+            variables = layout.add_lsof(&jobs, &self.engine.folders.state)?;
+        }
+        if let Some(scratch) = self.host_env.scratch.first().filter(|_| names("tmux")) {
+            variables.extend(private_tmux(scratch, self.context.project().unwrap_or(&pass.action().cwd)));
+        }
+        Ok(variables)
     }
 
     /// Says whether the command may start Maven or Gradle.

@@ -189,6 +189,16 @@ impl Git<'_> {
 }
 
 impl Walk<'_> {
+    /// Emits the effect of using the user's login for a repository that is not one of the project's remotes.
+    pub(crate) fn strange_remote(&mut self, repository: &str, pushes: bool) {
+        let (kind, verb) = if pushes { (EffectKind::Send, "push to") } else { (EffectKind::Connect, "fetch from") };
+        let detail =
+            format!("was not a remote of the project before this session, and git would {verb} it with your login");
+        self.blaming(repository, |walk| {
+            walk.explaining(&detail, "use one that was", |walk| walk.emit(kind, repository, Place::Remote).web = true);
+        });
+    }
+
     /// Emits the effects of the refs that git is really about to push.
     pub(crate) fn pushed_refs(&mut self, remote: &str, refs: &[PushedRef]) {
         self.blaming("git push", |walk| {

@@ -1,6 +1,6 @@
 //! Decides what one run may do at each host: what its grant says, and what a person has allowed since.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -73,7 +73,8 @@ struct State {
     approved_secrets: BTreeSet<(String, String)>,
     asked: HashMap<(String, Want), HostDecision>,
     contacted: BTreeSet<String>,
-    refused: BTreeMap<String, String>,
+    /// Each pair is a host, and a reason why it was refused.
+    refused: BTreeSet<(String, String)>,
 }
 
 fn any_matches(patterns: &[String], host: &str) -> bool {
@@ -238,7 +239,7 @@ impl Access {
             state.approved_secrets.insert((host.to_owned(), name));
         }
         state.network.credentials.extend(credentials);
-        state.refused.remove(without_default_port(host));
+        state.refused.retain(|(refused, _)| refused != without_default_port(host));
     }
 
     /// Lets the run read from the host of one of the project's remotes, whose address may be a private one.
@@ -260,7 +261,7 @@ impl Access {
     pub(super) fn note_refusal(&self, host: &str, reason: &str) {
         let mut state = self.state();
         if state.refused.len() < MAX_EGRESS_REQUESTS {
-            state.refused.insert(without_default_port(host).to_owned(), reason.to_owned());
+            state.refused.insert((without_default_port(host).to_owned(), reason.to_owned()));
         }
     }
 

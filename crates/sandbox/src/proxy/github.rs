@@ -11,15 +11,17 @@ pub(super) const API_HOST: &str = "api.github.com:443";
 const MAX_GRAPHQL_LEN: u64 = 1 << 20;
 /// These open, edit or discuss an issue or a pull request, as `gh pr create` and `gh pr comment` do.
 const ADDING_MUTATIONS: &str = "createPullRequest updatePullRequest markPullRequestReadyForReview requestReviews \
-    requestReviewsByLogin createIssue updateIssue addComment updateIssueComment addPullRequestReviewThreadReply \
+    requestReviewsByLogin createIssue closeIssue reopenIssue updateIssue addComment updateIssueComment addPullRequestReviewThreadReply \
     addLabelsToLabelable addAssigneesToAssignable replaceActorsForAssignable addReaction";
 /// These are the like for the REST API. Each path follows `/repos/OWNER/NAME/`, and `*` stands for a number.
-const ADDING_ROUTES: [(Method, &str); 7] = [
+const ADDING_ROUTES: [(Method, &str); 9] = [
     (Method::POST, "pulls"),
     (Method::POST, "pulls/*/requested_reviewers"),
     (Method::POST, "pulls/*/comments"),
     (Method::POST, "pulls/*/comments/*/replies"),
     (Method::POST, "issues/*/comments"),
+    (Method::PATCH, "issues/*"),
+    (Method::PATCH, "pulls/*"),
     (Method::PATCH, "issues/comments/*"),
     (Method::PATCH, "pulls/comments/*"),
 ];

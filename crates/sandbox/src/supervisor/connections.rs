@@ -101,6 +101,7 @@ impl Connections {
                 self.own_abstract_names.insert(name.to_vec());
             }
             if let Some(file) = file_bound_by(&socket) {
+                let _ = aforge.ask(&SupervisorRequest::Listening { inode: file.number(), port: 0 });
                 self.own_files.insert(file);
             }
         }
@@ -118,7 +119,7 @@ impl Connections {
             return Ok(Connection { socket, address: None, _pinned: None });
         }
         if family == AddressFamily::UNIX {
-            return self.permit_unix(call, socket, rest);
+            return self.permit_unix(call, socket, rest, aforge);
         }
         let address = internet_address(family, rest).ok_or(Errno::AFNOSUPPORT)?;
         let is_stream = sockopt::socket_type(&socket)? == SocketType::STREAM;
@@ -135,7 +136,13 @@ impl Connections {
     }
 
     /// `sun_path` holds either a zero byte and an abstract name, or the path of a socket file.
-    fn permit_unix(&mut self, call: &Call, socket: OwnedFd, sun_path: &[u8]) -> Result<Connection> {
+    fn permit_unix(
+        &mut self,
+        call: &Call,
+        socket: OwnedFd,
+        sun_path: &[u8],
+        aforge: &RequestChannel,
+    ) -> Result<Connection> {
         if let [0, name @ ..] = sun_path {
             if !self.own_abstract_names.contains(name) {
                 return Err(Errno::CONNREFUSED);
@@ -145,22 +152,26 @@ impl Connections {
         }
         let path = sun_path.split(|&byte| byte == 0).next().unwrap_or_default();
         let file = call.pin(libc::AT_FDCWD, Path::new(OsStr::from_bytes(path)), true)?;
-        self.permit_file(&file)?;
+        self.permit_file(&file, aforge)?;
         let address = SocketAddrUnix::new(path_to(&file))?;
         Ok(Connection { socket, address: Some(address.into()), _pinned: Some(file) })
     }
 
-    fn permit_file(&mut self, file: &OwnedFd) -> Result<()> {
+    fn permit_file(&mut self, file: &OwnedFd, aforge: &RequestChannel) -> Result<()> {
         let path = real_path_of(file)?;
         let status = rustix::fs::fstat(file)?;
         if is_under_any(&path, &self.reach.sockets) || is_under_any(&path, &NAME_SERVICES) {
             return Ok(());
         }
-        if self.own_files.contains(&SocketFile { device: status.st_dev, inode: status.st_ino as u32 }) {
+        let socket_file = SocketFile { device: status.st_dev, inode: status.st_ino as u32 };
+        if self.own_files.contains(&socket_file) {
             return Ok(());
         }
         if is_under_any(&path, &OPTIONAL_SERVICES) {
             return Err(Errno::ACCESS);
+        }
+        if aforge.ask(&SupervisorRequest::MayUseSocket { number: socket_file.number() }).is_ok() {
+            return Ok(());
         }
         self.refuse(path.display().to_string())
     }

@@ -123,6 +123,12 @@ impl Reporter {
         created
     }
 
+    /// Says whether the folder at `location` was made for the command to make, and has not been claimed before.
+    pub(super) fn claims_folder(&mut self, location: &Location) -> bool {
+        let folders = &mut self.layout.made_for_command;
+        !folders.is_empty() && folders.extract_if(.., |folder| Some(&*folder) == location.path().as_ref()).count() > 0
+    }
+
     /// Notes that what has just been refused at `location`, if anything has, was a new folder.
     pub(super) fn note_folder(&mut self, location: &Location) {
         if let Some(last) = self.refused.last_mut().filter(|last| Some(&last.path) == location.path().as_ref()) {

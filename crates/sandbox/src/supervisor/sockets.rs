@@ -26,6 +26,13 @@ pub(super) struct SocketFile {
     pub inode: u32,
 }
 
+impl SocketFile {
+    /// Returns the number under which the project's other runs know of it. No TCP socket's inode is as large.
+    pub(super) fn number(&self) -> u64 {
+        1 << 63 | self.device << 32 | u64::from(self.inode)
+    }
+}
+
 /// Returns the file that a Unix socket is bound to.
 ///
 /// The socket's path may by now lead to somebody else's socket, so the kernel is asked, through `sock_diag(7)`.

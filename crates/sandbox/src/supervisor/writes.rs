@@ -119,6 +119,9 @@ impl PathCall {
             Self::Remove { path, flags } => return remove(call, &path.locate(call)?, flags, reporter),
             Self::MakeFolder { path, mode } => {
                 let location = path.locate(call)?;
+                if reporter.claims_folder(&location) {
+                    return Ok(Reply::Done);
+                }
                 let created = create(call, &location, reporter, |location| {
                     call.adopt_umask()?;
                     rustix::fs::mkdirat(&location.folder, &location.name, Mode::from_raw_mode(mode))
