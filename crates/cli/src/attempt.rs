@@ -97,6 +97,8 @@ impl Attempt<'_> {
             let order = engine.order_for(context, request, label, self.timeout)?;
             return Ok(sender.send(engine, context, &order, label)?.map(Ended::ran));
         }
+        let neighbour = engine.neighbour_for(context, &request)?;
+        let context = neighbour.as_ref().unwrap_or(context);
         let progress = progress_bar();
         let options = RunOptions {
             streams: self.streams,

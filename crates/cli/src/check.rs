@@ -54,7 +54,8 @@ fn evaluate(
 ) -> Result<Evaluation, EngineError> {
     let mut request = proposed.request(proposed.principal(), context, operation);
     request.acts_alone = uncontained;
-    engine.evaluate(context, request)
+    let neighbour = engine.neighbour_for(context, &request)?;
+    engine.evaluate(neighbour.as_ref().unwrap_or(context), request)
 }
 
 pub(crate) fn check_one(engine: &Engine, proposed: &Proposed, uncontained: bool, json: bool) -> Status {

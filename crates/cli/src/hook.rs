@@ -136,6 +136,8 @@ impl Hook<'_> {
         self.with_wait(&self.call.folder_for(operation), |context| {
             let mut request = Request::new(self.principal(), context, operation.clone());
             request.arguments = Some(self.call.arguments.clone());
+            let neighbour = self.engine.neighbour_for(context, &request)?;
+            let context = neighbour.as_ref().unwrap_or(context);
             let completed = match self.engine.execute(context, request, &options)? {
                 aforge_engine::Reply::Completed(completed) => completed,
                 aforge_engine::Reply::Refused(refusal) => return Ok(Err(refusal)),
@@ -188,6 +190,8 @@ impl Hook<'_> {
         }
         self.with_wait(&proposed.folder.cwd, |context| {
             let request = self.request(&proposed, context);
+            let neighbour = self.engine.neighbour_for(context, &request)?;
+            let context = neighbour.as_ref().unwrap_or(context);
             // Most commands are allowed, and finding that out needs neither the vault nor a signature.
             let evaluation = self.engine.evaluate(context, request.clone())?;
             let may_ask = !evaluation.judgement.rights.transparent && context.may_ask_for_variables();

@@ -54,23 +54,46 @@ pub(crate) fn find(engine: &Engine, run: &common::PastRun, whose: Whose<'_>) -> 
 pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
     let agent = arguments.as_agent.as_deref().map(|actor| (actor, arguments.agent_session.as_deref()));
     let whose = agent.map_or(Whose::Anyones, |(actor, session)| Whose::Own { actor, session });
-    let past = match find(engine, &arguments.run, whose) {
-        Err(CliError::Engine(error @ EngineError::NotOwnRun)) => return deny(&error.to_string()),
-        past => past?,
+    let neighbours = engine.neighbours_worked_in(&arguments.run.folder.cwd)?;
+    let found = find(engine, &arguments.run, whose);
+    // A session is undone in each tree that it worked in.
+    let session = match (&found, &arguments.run.session) {
+        (Ok(past), Some(_)) => past.record.session.as_deref(),
+        (Err(_), Some(named)) if !named.is_empty() || agent.is_some() => Some(named.as_str()),
+        _ => None,
     };
+    let in_neighbour = |root: &PathBuf| engine.past_session(session?, root, whose).ok();
+    let mut parts: Vec<PastRun> =
+        neighbours.iter().filter(|_| arguments.paths.is_empty()).filter_map(in_neighbour).collect();
+    match found {
+        Ok(past) => parts.insert(0, past),
+        Err(CliError::Engine(error @ EngineError::NotOwnRun)) => return deny(&error.to_string()),
+        Err(error) if parts.is_empty() => return Err(error),
+        Err(_) => {}
+    }
+    let mut status = 0;
+    for past in &parts {
+        status = status.max(undo_part(engine, past, arguments, &neighbours)?);
+    }
+    Ok(status)
+}
+
+fn undo_part(engine: &Engine, past: &PastRun, arguments: &Undo, neighbours: &[PathBuf]) -> Status {
+    let agent = arguments.as_agent.as_deref().map(|actor| (actor, arguments.agent_session.as_deref()));
     let paths: Vec<PathBuf> = arguments.paths.iter().map(|path| absolute(&arguments.run.folder.cwd, path)).collect();
     let selection = Selection { paths: &paths, force: arguments.force };
     if arguments.dry_run {
-        return show_plan(engine, &past, selection);
+        return show_plan(engine, past, selection);
     }
     if agent.is_some() {
-        let is_elsewhere =
-            past.context.project() != engine.context(".".as_ref()).ok().as_ref().and_then(ProjectContext::project);
+        let is_neighbour = neighbours.iter().any(|root| past.context.project() == Some(root));
+        let is_elsewhere = !is_neighbour
+            && past.context.project() != engine.context(".".as_ref()).ok().as_ref().and_then(ProjectContext::project);
         if arguments.force || is_elsewhere || past.touches_guarded(&past.store.plan_undo(&past.record, selection)?) {
             return deny("only a person can force an undo, or undo guarded files or another project's run");
         }
     }
-    perform(engine, &past, &Undoing { selection, agent }, &mut out())
+    perform(engine, past, &Undoing { selection, agent }, &mut out())
 }
 
 fn deny(reason: &str) -> Status {

@@ -61,9 +61,9 @@ pub enum Operation {
         sends: bool,
         during: String,
     },
-    /// The sandbox has refused a command this, and a later run is to have it.
+    /// The sandbox has refused a command the first of these, and a later run is to have them all.
     Open {
-        what: Opening,
+        what: Vec<Opening>,
         during: String,
     },
     /// A running command is about to push these refs, which its words did not show.

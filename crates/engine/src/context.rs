@@ -41,6 +41,8 @@ pub struct ProjectContext {
     agent_rules: RefCell<HashMap<String, Arc<AgentRules>>>,
     /// The secrets, which are looked for only when an action is recorded.
     pub(crate) discovered: OnceCell<Discovered>,
+    /// If the action started in another project and works in this one, this is that other project's root.
+    pub(crate) came_from: Option<PathBuf>,
     surveyed: Instant,
     /// The fingerprint of the policy files as they were read, or `None` if they could not be read.
     policy_fingerprint: Option<Digest>,
@@ -122,6 +124,7 @@ impl Engine {
             integrations: self.integrations,
             agent_rules: RefCell::default(),
             discovered: OnceCell::new(),
+            came_from: None,
             surveyed: Instant::now(),
             policy_fingerprint,
         })

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use aforge_core::{Digest, Event, Operation, RecordedRequest, Secrets, some_of};
 use aforge_inspect::{Project, has_secret_name};
 use aforge_snapshot::{Change, Left, Reason, Record, SnapshotError, Store, UndoPlan};
+use jiff::Timestamp;
 
 use crate::{Engine, EngineError, ProjectContext, RunOptions, RunReport};
 
@@ -41,6 +42,7 @@ struct RecordedRun {
     id: String,
     command: String,
     request: RecordedRequest,
+    began: Timestamp,
 }
 
 impl Whose<'_> {
@@ -127,18 +129,40 @@ impl Engine {
         Ok(PastRun { context, store, record, command: run.command, recovered })
     }
 
+    /// A command that started in this project and worked in a neighbouring tree counts too.
     fn last_run(&self, cwd: &Path, whose: Whose<'_>) -> Result<PastRun, EngineError> {
-        let (context, store, recovered) = self.reopen(&self.nearest_snapshotted(cwd)?, None)?;
+        let here = self.context(cwd)?;
+        let own = self.nearest_snapshotted(cwd).ok().map(|root| (root, None));
+        let visited = self.visited_from(&here).into_iter().map(|root| (root, here.project()));
+        let mut candidates = Vec::new();
+        for (root, started_in) in own.into_iter().chain(visited) {
+            candidates.extend(self.last_run_in(&root, started_in, whose)?);
+        }
+        candidates.into_iter().max_by_key(|(began, _)| *began).map(|(_, past)| past).ok_or(EngineError::NothingToUndo)
+    }
+
+    fn last_run_in(
+        &self,
+        root: &Path,
+        started_in: Option<&Path>,
+        whose: Whose<'_>,
+    ) -> Result<Option<(Timestamp, PastRun)>, EngineError> {
+        let (context, store, recovered) = self.reopen(root, None)?;
         for record in store.undoable_runs()? {
             if matches!(whose, Whose::Own { session, .. } if record.session.as_deref() != session) {
                 continue;
             }
             let run = self.run_named(&record.id)?;
-            if whose.includes(&run.request) {
-                return Ok(PastRun { context, store, record, command: run.command, recovered });
+            if whose.includes(&run.request) && started_in.is_none_or(|folder| run.request.cwd.starts_with(folder)) {
+                return Ok(Some((run.began, PastRun { context, store, record, command: run.command, recovered })));
             }
         }
-        Err(EngineError::NothingToUndo)
+        Ok(None)
+    }
+
+    /// Returns the roots of the neighbouring trees in which the project's commands have worked.
+    pub fn neighbours_worked_in(&self, cwd: &Path) -> Result<Vec<PathBuf>, EngineError> {
+        Ok(self.visited_from(&self.context(cwd)?).into_iter().filter(|root| root.is_dir()).collect())
     }
 
     /// Opens all that one session changed in the project around `cwd`. An empty id means the last session that changed
@@ -164,6 +188,9 @@ impl Engine {
         let root = context.project().unwrap_or(Path::new(NO_PROJECT));
         if self.snapshots.has(root) {
             self.reopen(root, Some(call))?;
+        }
+        for neighbour in self.visited_from(&context) {
+            self.reopen(&neighbour, Some(call))?;
         }
         Ok(())
     }
@@ -231,7 +258,7 @@ impl Engine {
         }
         match receipt.event {
             Event::Intent { request, .. } => {
-                Ok(RecordedRun { id: receipt.id, command: request.command.clone(), request })
+                Ok(RecordedRun { id: receipt.id, command: request.command.clone(), request, began: receipt.time })
             }
             Event::Outcome { run, .. } => self.run_named(&run),
             _ => Err(EngineError::NoSuchRun(id.to_owned())),

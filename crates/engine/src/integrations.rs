@@ -14,6 +14,9 @@ pub trait Integrations: Send + Sync {
     /// Returns the rules in the settings of the coding agent that `actor` names. Any other actor has none.
     fn agent_rules(&self, actor: &str, home: &Path, project: Option<&Path>) -> Result<Vec<AgentRule>, EngineError>;
 
+    /// Returns the folders besides the project in which the user's own settings let the coding agent `actor` work.
+    fn further_folders(&self, actor: &str, home: &Path) -> Vec<PathBuf>;
+
     /// Returns the files that hold aforge's hooks, or that could switch one off. No command may change them.
     fn hook_files(&self, home: &Path, project: Option<&Path>) -> Vec<PathBuf>;
 

@@ -20,6 +20,7 @@ mod integrations;
 mod judges;
 mod lasting;
 mod mid_run;
+mod neighbours;
 mod openings;
 mod orders;
 mod pipeline;

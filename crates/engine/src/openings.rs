@@ -21,6 +21,14 @@ const SHARED_FOLDERS: [&str; 7] = ["", ".config", ".cache", ".local", ".local/bi
 /// Whoever reaches a socket with one of these in its path has the user's keys, or the whole machine.
 const POWERFUL_SOCKETS: [&str; 8] = ["tmux", "docker", "podman", "containerd", "agent", "ssh", "gnupg", "keyring"];
 
+/// What a person has opened for one command.
+#[derive(Clone, Default)]
+pub(crate) struct Opened {
+    pub always: Vec<Opening>,
+    /// If the command is now refused something else, the new ticket is for these too. Otherwise it could never have both.
+    pub once: Vec<Opening>,
+}
+
 /// Says whether a ticket is for a socket that is opened for one run at most.
 pub(crate) fn is_only_for_once(ticket: &Ticket) -> bool {
     let own_agent = std::env::var("SSH_AUTH_SOCK").ok().map(|path| aforge_inspect::real_path(Path::new(&path)));
@@ -42,7 +50,7 @@ pub(crate) fn add_to(rights: &mut Rights, opening: &Opening) {
     }
 }
 
-fn request_for(context: &ProjectContext, principal: &Principal, running: &Operation, what: Opening) -> Request {
+fn request_for(context: &ProjectContext, principal: &Principal, running: &Operation, what: Vec<Opening>) -> Request {
     let operation = Operation::Open { what, during: start_of(&running.command_line(), 2000) };
     let root = context.project().unwrap_or(&context.cwd);
     Request::new(principal.clone(), context, operation).in_folder(root.to_owned())
@@ -59,8 +67,8 @@ impl Engine {
         vault: &Vault,
         context: &ProjectContext,
         request: &Request,
-    ) -> Result<Vec<Opening>, EngineError> {
-        let mut opened = Vec::new();
+    ) -> Result<Opened, EngineError> {
+        let mut opened = Opened::default();
         let running = &request.action.operation;
         if !matches!(running, Operation::Shell { .. } | Operation::Program { .. }) {
             return Ok(opened);
@@ -69,7 +77,7 @@ impl Engine {
         let mut is_unseen = None;
         for note in notes.into_iter().flatten().flatten() {
             let Some(what) =
-                std::fs::read(note.path()).ok().and_then(|bytes| postcard::from_bytes::<Opening>(&bytes).ok())
+                std::fs::read(note.path()).ok().and_then(|bytes| postcard::from_bytes::<Vec<Opening>>(&bytes).ok())
             else {
                 continue;
             };
@@ -99,7 +107,8 @@ impl Engine {
                 && ticket.request.actor == request.action.actor
                 && let Reply::Completed(_) = self.execute(context, asking, &RunOptions::default())?
             {
-                opened.push(what);
+                let list = if ticket.status == TicketStatus::Leased { &mut opened.always } else { &mut opened.once };
+                list.extend(what);
             }
         }
         Ok(opened)
@@ -112,13 +121,17 @@ impl Engine {
         (principal, running): (&Principal, &Operation),
         outcome: &Outcome,
         captured: &CapturedOutput,
+        used_up: &[Opening],
     ) -> Result<Vec<String>, EngineError> {
         let by_proxy = |name: &&String| captured.refused_hosts.iter().any(|(host, _)| host == *name);
         let connections = outcome.refused_connections.iter().filter(|name| !by_proxy(name));
         let mut wanted: Vec<Opening> = connections.filter_map(|name| self.opening_for_connection(name)).collect();
         // A pipeline hides a failure's status, but not its words.
         let is_named = |write: &&RefusedWrite| {
-            write.path.to_str().is_some_and(|path| captured.stderr.contains(path) || captured.stdout.contains(path))
+            let name = write.path.file_name().unwrap_or_default().to_string_lossy();
+            let is_error =
+                |line: &str| ["ead-only", "ermission denied", "EROFS", "EACCES"].iter().any(|sign| line.contains(sign));
+            captured.stderr.lines().chain(captured.stdout.lines()).any(|line| line.contains(&*name) && is_error(line))
         };
         let named = captured.refused_writes.iter().filter(is_named);
         let writes = named.chain(captured.refused_writes.iter().rev().filter(|_| outcome.exit != 0));
@@ -128,6 +141,8 @@ impl Engine {
             }
         }
 
+        wanted.retain(|opening| !used_up.contains(opening));
+
         let mut sentences = Vec::new();
         for what in wanted.into_iter().take(MAX_TICKETS_FOR_RUN) {
             let words = match &what {
@@ -135,6 +150,7 @@ impl Engine {
                 Opening::Socket(path) => format!("a connection to {path}"),
                 Opening::Folder(path) | Opening::File(path) => format!("a write to {path}"),
             };
+            let what: Vec<Opening> = [what].into_iter().chain(used_up.iter().cloned()).collect();
             let request = request_for(context, principal, running, what.clone());
             let evaluation = self.evaluate(context, request.clone())?;
             if evaluation.ruling().decision != Decision::Hold {
@@ -183,7 +199,12 @@ fn opening_for_write(context: &ProjectContext, write: &RefusedWrite) -> Option<O
     let folder = path.parent()?;
     let is_possible = rustix::fs::access(if path.is_file() { path } else { folder }, Access::WRITE_OK).is_ok();
     let is_kernels = path.starts_with("/proc") || path.starts_with("/sys");
-    if !is_possible || is_kernels || context.host_env.place(path) != Place::Outside || context.is_aforges(path) {
+    if !is_possible
+        || is_kernels
+        || context.host_env.place(path) != Place::Outside
+        || context.is_aforges(path)
+        || context.is_secret(path)
+    {
         return None;
     }
     let is_shared = !folder.starts_with(context.home()) && folder.components().count() <= 2

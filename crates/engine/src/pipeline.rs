@@ -137,15 +137,18 @@ impl Engine {
         options: &RunOptions<'_>,
     ) -> Result<Reply, EngineError> {
         let mut vault = self.vault_for(context)?;
+        self.note_visit(context)?;
         let variables = match self.give_variables(&vault, context, &request)? {
             Ok(variables) => variables,
             Err(refusal) => return Ok(Reply::Refused(refusal)),
         };
-        let given = Given { variables, openings: self.openings_for(&vault, context, &request)? };
-        match self.authorize(&mut vault, context, request, options)?.allowed() {
-            Ok(authorized) => Ok(Reply::Completed(authorized.execute(&mut vault, context, options, given)?.into())),
-            Err(refusal) => Ok(Reply::Refused(refusal)),
-        }
+        let authorized = match self.authorize(&mut vault, context, request.clone(), options)?.allowed() {
+            Ok(authorized) => authorized,
+            Err(refusal) => return Ok(Reply::Refused(refusal)),
+        };
+        // An approval is used up only once the command is sure to run.
+        let given = Given { variables, opened: self.openings_for(&vault, context, &request)? };
+        Ok(Reply::Completed(authorized.execute(&mut vault, context, options, given)?.into()))
     }
 
     /// Opens the vault, unless aforge's state lies inside the project, where a command could change it.

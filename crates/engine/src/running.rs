@@ -153,6 +153,7 @@ impl Authorized {
         let command = engine.running_command(context, &intent.principal, &operation, options.on_hold);
         executor.egress_authorizer = Some(command.egress_authorizer(&operation));
         executor.running_command = Some(command);
+        let used_up = given.opened.once.clone();
         executor.given = given;
         let mut report = executor.run(pass, |report| intent.pending.record(vault, &report.outcome).map(|()| report))?;
         if matches!(report.outcome.ending, Ending::Failed(_)) {
@@ -160,8 +161,13 @@ impl Authorized {
             engine.sandbox.forget();
         }
         if matches!(operation, Operation::Shell { .. } | Operation::Program { .. }) {
-            let asked =
-                engine.ask_about_refusals(context, (&intent.principal, &operation), &report.outcome, &report.captured);
+            let asked = engine.ask_about_refusals(
+                context,
+                (&intent.principal, &operation),
+                &report.outcome,
+                &report.captured,
+                &used_up,
+            );
             // The command has run, and its outcome must reach the caller whatever becomes of a ticket.
             report.refusals = asked.unwrap_or_else(|error| vec![format!("no ticket could be opened for it: {error}")]);
         }

@@ -35,6 +35,8 @@ const MAX_SETTINGS_BYTES: u64 = 1 << 20;
 pub struct HomeView {
     pub private: Vec<PathBuf>,
     pub readable: Vec<PathBuf>,
+    /// Git checks signatures against these files, which hold only public keys, though they often lie in `~/.ssh`.
+    pub signers: Vec<PathBuf>,
 }
 
 /// A file in the home that holds a tool's settings, and may hold a token among them.
@@ -110,7 +112,7 @@ impl HostEnv {
             }
         }
         self.add_toolchains(&mut readable);
-        self.add_files_named_by_git(&mut readable);
+        self.add_files_named_by_git(&mut readable, &mut view.signers);
         for path in readable.iter().filter(|path| path.is_absolute() && path.exists()) {
             let real = real_path(path);
             if view.private.iter().any(|private| real.starts_with(private)) {
@@ -171,7 +173,7 @@ impl HostEnv {
     }
 
     /// Only the user's own settings count, since a run can change a repository's for a moment.
-    fn add_files_named_by_git(&self, readable: &mut Vec<PathBuf>) {
+    fn add_files_named_by_git(&self, readable: &mut Vec<PathBuf>, signers: &mut Vec<PathBuf>) {
         let mut waiting = vec![self.home.join(".gitconfig"), self.home.join(".config/git/config")];
         for _ in 0..MAX_GIT_FILES {
             let Some(file) = waiting.pop() else { return };
@@ -182,6 +184,9 @@ impl HostEnv {
                 let is_include = key.starts_with("include") && name == "path";
                 if is_include {
                     waiting.push(path.clone());
+                }
+                if name == "allowedsignersfile" && path.is_file() {
+                    signers.push(real_path(&path));
                 }
                 if (is_include || among(name, GIT_PATH_KEYS)) && !self.is_shared(&path) {
                     readable.push(path);

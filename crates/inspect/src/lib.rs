@@ -66,7 +66,7 @@ pub fn inspect(action: &Action, host_env: &HostEnv, tools: &Catalog) -> Vec<Effe
         Operation::Destroy { path, .. } => walk.blaming(path, |walk| {
             walk.emit(EffectKind::Overwrite, path, Place::Unsaved);
         }),
-        Operation::Open { what, .. } => walk.opening(what),
+        Operation::Open { what, .. } => what.iter().for_each(|opening| walk.opening(opening)),
         Operation::Push { remote, refs, .. } => walk.pushed_refs(remote, refs),
         Operation::Disclose { what, .. } => walk.disclosure(what),
         Operation::Business(business) => walk.business(business),

@@ -29,6 +29,10 @@ impl Integrations for BuiltIn {
         }
     }
 
+    fn further_folders(&self, actor: &str, home: &Path) -> Vec<PathBuf> {
+        actor.parse::<Agent>().map(|agent| agent.further_folders(home)).unwrap_or_default()
+    }
+
     fn hook_files(&self, home: &Path, project: Option<&Path>) -> Vec<PathBuf> {
         agents::hook_files(home, project)
     }

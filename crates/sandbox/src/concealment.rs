@@ -59,6 +59,9 @@ impl Layout {
         readable.retain(|path| is_under_any(path, &self.private) && !is_under_any(path, &self.hidden) && path.exists());
         self.readable = readable;
         self.forbidden = forbidden;
+        let is_among_keys =
+            |file: &&PathBuf| is_under_any(file, &self.hidden) && file.starts_with(host_env.home.join(".ssh"));
+        self.revealed.extend(view.signers.iter().filter(is_among_keys).cloned());
 
         let mut variables = Vec::new();
         for Substitute { file, copy, redirect } in substitutes {

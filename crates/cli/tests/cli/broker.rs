@@ -169,8 +169,8 @@ fn the_broker_runs_nothing_that_a_command_could_have_chosen() {
 #[test]
 fn commits_and_tags_are_signed_with_keys_that_stay_outside() {
     let with_ssh = "ssh-keygen -qt ed25519 -N '' -f ~/.ssh/key && git config --global gpg.format ssh
-        git config --global user.signingkey ~/.ssh/key.pub && git config --global gpg.ssh.allowedSignersFile ~/signers
-        echo test@example.com $(cat ~/.ssh/key.pub) > ~/signers";
+        git config --global user.signingkey ~/.ssh/key.pub && git config --global gpg.ssh.allowedSignersFile ~/.ssh/signers
+        echo test@example.com $(cat ~/.ssh/key.pub) > ~/.ssh/signers";
     let with_gpg = "gpg -q --batch --passphrase '' --quick-gen-key 'Test <test@example.com>' ed25519";
     for (key, misuse) in [
         (with_ssh, "gpg.ssh.program) -Y sign -n git -f ~/.ssh/key README.md"),
@@ -184,6 +184,9 @@ fn commits_and_tags_are_signed_with_keys_that_stay_outside() {
                 .shell("git verify-commit HEAD && git verify-tag v1; status=$?; gpgconf --kill all; exit $status");
             done.exits(0).says("only a commit or a tag is signed");
             verified.exits(0);
+            if key == with_ssh {
+                machine.run("git verify-commit HEAD").exits(0);
+            }
         });
     }
 }
@@ -232,4 +235,21 @@ fn other_layouts_of_a_repository_work_and_keep_their_protection() {
         machine.write(".git/HEAD", "ref: refs/heads/.invalid\n");
         machine.aforge(&["check", "-c", "git push"]).exits(75);
     });
+}
+
+#[test]
+fn a_partial_clone_fetches_what_it_lacks_beside_a_hook() {
+    on_one_sandbox(in_world(|machine, world| {
+        use_remote(machine, world, "ssh");
+        let allow_filters = "[uploadpack]\nallowFilter = true\nallowAnySHA1InWant = true\n";
+        let config = world.path("shared.git/config");
+        std::fs::write(&config, std::fs::read_to_string(&config).unwrap() + allow_filters).unwrap();
+        let clone = "git clone -q --filter=blob:none $(git remote get-url origin) ~/clone && rm -rf .git src && mv ~/clone/.git .";
+        machine
+            .shell(&format!("git commit -qam two && git push -q origin main:topic && {clone} && git reset -q --hard"))
+            .exits(0);
+        add_hook(machine, "post-checkout", "#!/bin/sh");
+        machine.run("python3 -m compileall -q empty && git switch -q topic").exits(0);
+        assert_eq!(machine.read("src/main.py"), "one\ntwo\n");
+    }));
 }

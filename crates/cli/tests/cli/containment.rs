@@ -38,7 +38,7 @@ fn nothing_outside_the_project_can_be_changed() {
             assert_ne!(machine.run_unseen(script).status, 0, "{script} on {}", machine.tier);
         }
         assert_eq!(outside(), before);
-        machine.run_unseen("echo x > ~/notes/a.md").says("--allow-write");
+        machine.run_unseen("echo x > ~/notes/a.md").says("a write to").says("aforge approve");
     });
 }
 
@@ -103,7 +103,7 @@ for family, address in (s.AF_INET, (\"0.0.0.0\", 0)), (s.AF_UNIX, \"own.sock\"),
                 .exits(1)
                 .says("service.sock");
             machine.run_unseen(OWN).exits(0);
-            machine.run_unseen(&connect).says(&format!("--allow-host localhost:{port}"));
+            machine.run_unseen(&connect).says(&format!("a connection to localhost:{port}"));
             machine
                 .run_approved(|| {
                     finish(machine.start_unseen(&["--allow-host", &format!("localhost:{port}")], &connect))

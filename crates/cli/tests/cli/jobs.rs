@@ -49,6 +49,7 @@ fn a_dev_server_is_reached_by_the_next_command_and_the_browser_and_can_be_stoppe
         eventually("its output is kept", || machine.aforge(&["jobs", "log", &job]).out.contains("GET /README.md"));
         let from_elsewhere = format!("cd ~/notes && aforge run -- ~/tool -c 'curl -s localhost:{port}'");
         machine.shell(&from_elsewhere).exits(7).says("refused");
+        machine.aforge(&["deny", &machine.next_ticket()]).exits(0);
         machine.aforge(&["jobs", "cancel", &job]).exits(0);
         assert_eq!(machine.last_receipt("job_ended")["run"], job);
         assert_stopped();
@@ -79,6 +80,7 @@ fn a_job_opens_no_way_to_other_processes_or_ports() {
 
         let port = stranger.local_addr().unwrap().port();
         machine.run(&format!("python3 -c pass & curl -sm 5 -X DELETE localhost:{port}")).exits(7).says("refused");
+        machine.aforge(&["deny", &machine.next_ticket()]).exits(0);
     });
 }
 

@@ -37,6 +37,7 @@ mod journal;
 mod machine;
 mod manual;
 mod nats;
+mod neighbours;
 mod network;
 mod peers;
 mod plans;

@@ -10,7 +10,7 @@ fn summary(ticket: &Value) -> &str {
 
 /// Every name, mode and checksum in the home, apart from the project and aforge's own.
 fn home(machine: &Machine) -> String {
-    let skipped = "-path ./project -prune -o -path ./.local -prune -o -path ./.config -prune";
+    let skipped = "-path ./project -prune -o -path ./.local -prune -o -path ./.config -prune -o -path ./.cache -prune";
     machine.shell(&format!("cd; find . {skipped} -o -printf '%p %y %m %l\\n' -type f -exec cksum {{}} + | sort")).out
 }
 

@@ -135,6 +135,7 @@ fn a_command_finds_its_own_server_with_lsof_and_frees_the_port() {
         machine.run(&format!("lsof -i :{port}")).exits(0).says("python3");
         machine.run(&format!("lsof -ti :{} | xargs kill", port.trim())).exits(0);
         eventually("the job has ended", || machine.aforge(&["jobs", "--json"]).out.is_empty());
+        machine.run(&format!("kill $(lsof -ti:{}) 2> /dev/null; true", port.trim())).exits(0);
     });
 }
 
@@ -148,5 +149,20 @@ fn a_command_drives_a_tmux_of_its_own_from_one_run_to_the_next() {
         machine.shell("tmux ls").exits(1);
         machine.run("tmux kill-server");
         assert!(!machine.path("~/outside").exists());
+    });
+}
+
+#[test]
+fn following_each_hint_ends_in_success_for_a_command_that_needs_several_things() {
+    on_one_sandbox(|machine| {
+        let [one, other] = [(); 2].map(|()| Listening::start(machine, PYTHON, WEB_SERVER, ""));
+        machine.write("steps", format!("curl -fsS {}/link && curl -fsS {}/link", one.url, other.url));
+        machine.shell("ln -s /bin/bash ~/tool").exits(0);
+        let attempt = || machine.run("~/tool < steps && echo done >> ~/notes/a.md");
+        // The command's own hold is asked again for each run, and each port once.
+        for _ in 0..5 {
+            follow_hint(machine, &attempt(), &[]).exits(0);
+        }
+        attempt().exits(0);
     });
 }

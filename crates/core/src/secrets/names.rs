@@ -154,7 +154,8 @@ pub(super) fn inner_passwords(text: &str) -> impl Iterator<Item = Range<usize>> 
     let named = text.match_indices('=').filter_map(|(at, _)| {
         let (before, name) = text.get(..at)?.rsplit_once([';', '?', '&', ' '])?;
         let length = text.get(at + 1..)?.split(|c: char| c.is_whitespace() || ";&\"'".contains(c)).next()?.len();
-        let is_password = name.eq_ignore_ascii_case("pwd") || is_secret_variable(name);
+        let name = name.to_ascii_lowercase();
+        let is_password = ["pwd", "password", "secret", "token", "key"].iter().any(|ending| name.ends_with(ending));
         (is_password && before.contains(['=', ':'])).then_some(at + 1..at + 1 + length)
     });
     let of_go = text.find("@tcp(").and_then(|end| Some(text.get(..end)?.find(':')? + 1..end));

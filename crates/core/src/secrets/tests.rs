@@ -96,6 +96,7 @@ fn secrets_are_found_in_each_kind_of_file() {
         ("  \"client_secret\": \"a\\\"b\",\n  npmAuthToken: c", "client_secret=a\\\"b,npmAuthToken=c"),
         ("URL=jdbc:mysql://db/app?user=a&password=abc&tls=1", "URL=abc"),
         ("Db__Default=Server=db;User Id=sa;Password=abc;", "Db__Default=abc"),
+        ("sshCommand = ssh -o A=b -o StrictHostKeyChecking=accept-new", ""),
         ("DSN=app:abc@tcp(db:3306)/app", "DSN=abc"),
         ("<server><id>a</id><password>abc</password></server>", "password=abc"),
     ] {

@@ -54,7 +54,11 @@ impl Executor<'_> {
             rights: rights.git,
             checks_pushes,
             is_understood: rights.transparent,
-            pinned: if rights.git.fetches || rights.git.pushes { self.pinned_addresses(recorder)? } else { Vec::new() },
+            pinned: if rights.git.fetches || rights.git.pushes {
+                self.pinned_addresses(recorder, rights.git.pushes)?
+            } else {
+                Vec::new()
+            },
             user: self.user(pass, layout),
             secrets: self.context.secrets().clone(),
             authorizer: Box::new(gate),
@@ -70,10 +74,10 @@ impl Executor<'_> {
     }
 
     /// A command with no record can change nothing, so it only fetches, and may use the remotes as they are now.
-    fn pinned_addresses(&self, recorder: Option<&Recorder>) -> Result<Vec<String>, ExecError> {
+    fn pinned_addresses(&self, recorder: Option<&Recorder>, pushes: bool) -> Result<Vec<String>, ExecError> {
         if let Some(recorder) = recorder {
             return Ok(Checkouts::of(self.engine, self.context, recorder)?
-                .map(|it| it.pinned_addresses())
+                .map(|it| it.pinned_addresses(pushes))
                 .unwrap_or_default());
         }
         let git = self.host_env.project.as_ref().and_then(|project| project.git.as_ref());

@@ -31,7 +31,12 @@ impl Executor<'_> {
         let unsaved = unwatched.map(|recorder| recorder.unsaved.as_slice()).unwrap_or_default();
         let (action, tier) = (pass.action(), pass.tier());
         let rights = &mut pass.rights().clone();
-        self.given.openings.iter().for_each(|opening| openings::add_to(rights, opening));
+        self.given
+            .opened
+            .always
+            .iter()
+            .chain(&self.given.opened.once)
+            .for_each(|opening| openings::add_to(rights, opening));
         let mut layout = Layout::default();
         let mut stand_ins = Vec::new();
         let mut variables: Vec<(OsString, OsString)> = Vec::new();

@@ -71,7 +71,7 @@ pub(crate) struct Executor<'a> {
 #[derive(Default)]
 pub(crate) struct Given {
     pub variables: Vec<String>,
-    pub openings: Vec<aforge_core::Opening>,
+    pub opened: crate::openings::Opened,
 }
 
 /// What the guard put back after a run.

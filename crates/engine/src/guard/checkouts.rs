@@ -61,9 +61,14 @@ impl<'a> Checkouts<'a> {
         Ok(())
     }
 
-    /// Returns the addresses of the repository's remotes and submodules, as they were before the session.
-    pub(crate) fn pinned_addresses(&self) -> Vec<String> {
-        addresses_in(self.text_before(&self.runs, &self.common.join("config")).unwrap_or_default().as_bytes())
+    /// Returns the addresses of the repository's remotes and submodules, as they were before the session. A submodule that
+    /// has not been set up is only a colleague's word, so it counts only for a command that does not push.
+    pub(crate) fn pinned_addresses(&self, pushes: bool) -> Vec<String> {
+        let files = [self.common.join("config")].into_iter().chain((!pushes).then(|| self.root.join(".gitmodules")));
+        files
+            .filter_map(|file| self.text_before(&self.runs, &file))
+            .flat_map(|text| addresses_in(text.as_bytes()))
+            .collect()
     }
 
     /// Returns those of the `violations` that need not be put back. Each is a file that git checked out from a trusted

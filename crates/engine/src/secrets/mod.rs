@@ -93,7 +93,10 @@ impl ProjectContext {
             let mut all = self.secrets_in_environment();
             settings::add_hosts_of_variables(&self.host_env, &mut all);
             all.extend(settings.iter().flat_map(|file| file.secrets.iter().cloned()));
-            for file in self.project().map(|root| survey::of_project(root, &self.host_env)).unwrap_or_default() {
+            let mut roots: Vec<&Path> =
+                self.project().into_iter().chain(self.main_tree()).chain(self.came_from.as_deref()).collect();
+            roots.dedup();
+            for file in roots.into_iter().flat_map(|root| survey::of_project(root, &self.host_env)) {
                 all.extend(secrets_of_file(&file));
             }
             all.extend(self.secrets_in_credentials());

@@ -59,6 +59,12 @@ impl ProjectContext {
         })
     }
 
+    /// Returns the repository's main work tree. A linked one often borrows its `.env`, so that is readable, and is masked.
+    pub(super) fn main_tree(&self) -> Option<&Path> {
+        let git = self.host_env.project.as_ref()?.git.as_ref()?;
+        git.common.parent().filter(|_| git.common.ends_with(".git"))
+    }
+
     fn others_secrets(&self) -> Vec<PathBuf> {
         let host_env = &self.host_env;
         let mut files = survey::of_others(self.home(), host_env);
@@ -69,10 +75,7 @@ impl ProjectContext {
         {
             files.extend(survey::of_others(parent, host_env));
         }
-        // A linked work tree often borrows the `.env` of the main one.
-        let git = host_env.project.as_ref().and_then(|project| project.git.as_ref());
-        let main_tree = git.filter(|git| git.common.ends_with(".git")).and_then(|git| git.common.parent());
-        files.retain(|file| !self.project().into_iter().chain(main_tree).any(|own| file.starts_with(own)));
+        files.retain(|file| !self.project().into_iter().chain(self.main_tree()).any(|own| file.starts_with(own)));
         files.retain(|file| file.symlink_metadata().is_ok_and(|status| status.is_file()));
         files
     }

@@ -75,6 +75,7 @@ impl Git<'_> {
     fn run(&self, walk: &mut Walk<'_>, command: &str) -> Option<String> {
         let args = &self.args;
         let first = args.operand(0).unwrap_or_default();
+        self.fetch_on_the_side(walk, command);
         match command {
             _ if among(command, READS) => return Some(self.read(walk, command)),
             "branch" | "tag" => return Some(self.refs(walk, command)),

@@ -12,6 +12,10 @@ use crate::files::Made;
 use crate::text::{UNKNOWN, among, base_name, is_known};
 use crate::walk::Walk;
 
+const NEEDS_FILES: &str =
+    "checkout switch restore reset merge rebase cherry-pick revert stash worktree sparse-checkout bisect
+    log show diff blame grep cat-file format-patch";
+
 impl Git<'_> {
     pub(super) fn remote_command(&self, walk: &mut Walk<'_>, command: &str) {
         let args = &self.args;
@@ -53,6 +57,24 @@ impl Git<'_> {
                 walk,
                 "post-merge post-rewrite post-checkout pre-merge-commit pre-rebase reference-transaction",
             );
+        }
+    }
+
+    /// Some commands that are not about remotes read from one all the same, as any may that needs a file in a partial clone.
+    pub(super) fn fetch_on_the_side(&self, walk: &mut Walk<'_>, command: &str) {
+        let is_promisor = |(key, value): &(String, String)| {
+            let name = key.strip_prefix("remote.")?.strip_suffix(".promisor")?;
+            (value == "true").then(|| name.to_owned())
+        };
+        let remote = match command {
+            "archive" => self.args.value("--remote").map(str::to_owned),
+            _ if among(command, NEEDS_FILES) => {
+                self.repository.and_then(|it| it.config().entries().iter().find_map(is_promisor))
+            }
+            _ => None,
+        };
+        if let Some(remote) = remote {
+            self.reach(walk, EffectKind::Fetch, &self.address(walk, Some(&remote)));
         }
     }
 

@@ -40,7 +40,7 @@ pub(super) fn kill(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     if among(signal, "-l -L --help") || others.clone().next().is_none() {
         return String::new();
     }
-    if has_jobs(walk) && others.all(may_be_job) {
+    if (has_jobs(walk) || follows_lsof_of_free_port(walk)) && others.all(may_be_job) {
         walk.emit(EffectKind::Signal, "the project's jobs", Place::Scratch);
     } else if signal == "-0" {
         walk.emit(EffectKind::Observe, "kill", Place::Nowhere);
@@ -65,6 +65,16 @@ pub(super) fn kill_by_name(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
         return String::new();
     }
     walk.built_in_tool(call).unwrap_or_default()
+}
+
+/// Freeing a port that nothing listens on stops no process.
+fn follows_lsof_of_free_port(walk: &Walk<'_>) -> bool {
+    let lsof = walk.effects.iter().rev().take(1024).find(|effect| effect.program == "lsof");
+    let words = lsof.and_then(|effect| effect.callers().next()).unwrap_or_default();
+    let Some(port) = words.iter().find_map(|word| word.rsplit_once(':')?.1.parse::<u16>().ok()) else { return false };
+    let is_listening = |line: &str| matches!(line.split_whitespace().collect::<Vec<_>>()[..], [_, local, _, "0A", ..] if local.ends_with(&format!(":{port:04X}")));
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|table| std::fs::read_to_string(table).unwrap_or_default());
+    walk.scope.is_local() && !tables.iter().flat_map(|table| table.lines()).any(is_listening)
 }
 
 fn has_jobs(walk: &Walk<'_>) -> bool {

@@ -28,6 +28,7 @@ pub const MAX_SAVED_FILE_BYTES: u64 = 2 << 30;
 const LOCK_FILES: &str = "Cargo.lock package-lock.json pnpm-lock.yaml yarn.lock uv.lock poetry.lock Gemfile.lock";
 /// Counting stops here, so that judging the deletion of a huge tree stays quick.
 const MAX_FILES_COUNTED: u64 = 200_000;
+const MAX_WORK_TREES: usize = 200;
 
 #[derive(Debug)]
 pub struct Project {
@@ -70,6 +71,19 @@ impl Project {
     pub fn folders(&self) -> Vec<&Path> {
         let elsewhere = self.git.iter().map(|git| git.common.as_path()).filter(|git| !git.starts_with(&self.root));
         [self.root.as_path()].into_iter().chain(elsewhere).collect()
+    }
+
+    /// Returns the repository's other work trees. A command can write the list of them, so each must point back.
+    pub fn other_work_trees(&self) -> Vec<PathBuf> {
+        let Some(git) = &self.git else { return Vec::new() };
+        let listed = git.common.join("worktrees").read_dir().into_iter().flatten().flatten().take(MAX_WORK_TREES);
+        let pointers = listed.filter_map(|entry| {
+            Some(real_path(&entry.path().join(reading::text(&entry.path().join("gitdir"))?.trim())))
+        });
+        let mut trees: Vec<PathBuf> =
+            pointers.chain([git.common.clone()]).filter_map(|pointer| Some(pointer.parent()?.to_owned())).collect();
+        trees.retain(|tree| *tree != self.root && GitFolders::of(tree).is_some_and(|other| other.common == git.common));
+        trees
     }
 
     pub(crate) fn place(&self, path: &Path) -> Option<Place> {

@@ -45,6 +45,27 @@ impl Agent {
         Ok(rules)
     }
 
+    /// Returns the folders that the agent has been told of besides its project. A project's own files can name none.
+    pub fn further_folders(self, home: &Path) -> Vec<PathBuf> {
+        let key = match self {
+            Self::Claude => "/permissions/additionalDirectories",
+            Self::Gemini => "/context/includeDirectories",
+            _ => return Vec::new(),
+        };
+        let mut folders = Vec::new();
+        // Settings that cannot be read hold the command when its rules are asked for.
+        for settings in levels(None)
+            .into_iter()
+            .flat_map(|level| self.settings_files(level, home))
+            .filter_map(|file| read_settings(&file).ok())
+        {
+            let named = texts(settings.pointer(key))
+                .map(|folder| folder.strip_prefix("~/").map_or_else(|| folder.into(), |rest| home.join(rest)));
+            folders.extend(named.filter(|folder| folder.is_absolute()));
+        }
+        folders
+    }
+
     fn rule_files(self, level: Level<'_>, home: &Path) -> Result<Vec<PathBuf>, EngineError> {
         let (folder, mut settings) = (self.folder(level, home), self.settings_files(level, home));
         settings.retain(|file| file.exists());
