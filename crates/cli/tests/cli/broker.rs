@@ -253,3 +253,12 @@ fn a_partial_clone_fetches_what_it_lacks_beside_a_hook() {
         assert_eq!(machine.read("src/main.py"), "one\ntwo\n");
     }));
 }
+
+#[test]
+fn a_remote_is_read_from_outside_any_project() {
+    on_one_sandbox(in_world(|machine, world| {
+        use_remote(machine, world, "ssh");
+        let list = "url=$(git remote get-url origin) && cd && aforge run -c \"git ls-remote $url\"";
+        machine.shell(list).exits(0).says("refs/heads/main");
+    }));
+}

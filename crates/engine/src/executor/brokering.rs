@@ -59,18 +59,17 @@ impl Executor<'_> {
             } else {
                 Vec::new()
             },
-            user: self.user(pass, layout),
+            user: self.user(layout),
             secrets: self.context.secrets().clone(),
             authorizer: Box::new(gate),
         };
         Ok(Broker::start(&state, input)?)
     }
 
-    fn user(&self, pass: &GatePass, layout: &Layout) -> User {
+    fn user(&self, layout: &Layout) -> User {
         let project = self.host_env.project.iter().flat_map(|project| project.folders()).map(Path::to_owned);
         let writable = project.chain(layout.writable.iter().chain(&self.host_env.scratch).cloned()).collect();
-        let folder = self.context.project().unwrap_or(&pass.action().cwd);
-        User::new(self.host_env.home.clone(), folder.to_owned(), writable)
+        User::new(self.host_env.home.clone(), self.context.project().map(Path::to_owned), writable)
     }
 
     /// A command with no record can change nothing, so it only fetches, and may use the remotes as they are now.
@@ -102,7 +101,7 @@ impl Executor<'_> {
         if !names_gh || in_variable || (is_lent && in_file()) {
             return None;
         }
-        Some(Secret::new(GITHUB_VARIABLES[0], &self.user(pass, layout).github_token()?, None))
+        Some(Secret::new(GITHUB_VARIABLES[0], &self.user(layout).github_token()?, None))
     }
 }
 

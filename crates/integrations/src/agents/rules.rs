@@ -54,10 +54,8 @@ impl Agent {
         };
         let mut folders = Vec::new();
         // Settings that cannot be read hold the command when its rules are asked for.
-        for settings in levels(None)
-            .into_iter()
-            .flat_map(|level| self.settings_files(level, home))
-            .filter_map(|file| read_settings(&file).ok())
+        for settings in
+            levels(None).flat_map(|level| self.settings_files(level, home)).filter_map(|file| read_settings(&file).ok())
         {
             let named = texts(settings.pointer(key))
                 .map(|folder| folder.strip_prefix("~/").map_or_else(|| folder.into(), |rest| home.join(rest)));

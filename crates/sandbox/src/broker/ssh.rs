@@ -104,7 +104,10 @@ fn relay(
     let replies = Arc::new(Mutex::new(stream.try_clone()?));
     let (errors_ended, errors_end) = mpsc::channel();
     let for_errors = Arc::clone(&replies);
-    std::thread::Builder::new().spawn(move || errors_ended.send(pass_back(stderr, Reply::Errors, &for_errors)))?;
+    std::thread::Builder::new().spawn(move || {
+        pass_back(stderr, Reply::Errors, &for_errors);
+        errors_ended.send(())
+    })?;
 
     let is_refused = AtomicBool::new(false);
     let (status, passed_on) = std::thread::scope(|scope| {

@@ -25,7 +25,7 @@ const SETTINGS_IN_HOME: [&str; 4] = [".ssh/config", ".gnupg/gpg.conf", ".gnupg/g
 pub struct User {
     home: PathBuf,
     /// Git's settings are read as they apply in this folder.
-    project: PathBuf,
+    project: Option<PathBuf>,
     /// Commands can change what is in these folders.
     writable: Vec<PathBuf>,
     settings: OnceLock<Result<Vec<Setting>, String>>,
@@ -41,7 +41,7 @@ struct Setting {
 
 impl User {
     /// Describes the user for a run in `project`. `writable` are the real paths that commands can change.
-    pub fn new(home: PathBuf, project: PathBuf, writable: Vec<PathBuf>) -> Self {
+    pub fn new(home: PathBuf, project: Option<PathBuf>, writable: Vec<PathBuf>) -> Self {
         Self { home, project, writable, settings: OnceLock::new() }
     }
 
@@ -67,7 +67,9 @@ impl User {
         let mut command = Command::new(program);
         for (name, value) in std::env::vars_os() {
             let is_dropped = DROPPED_PREFIXES.iter().any(|prefix| name.to_string_lossy().starts_with(prefix));
-            if is_dropped || std::env::split_paths(&value).any(|path| path.starts_with(&self.project)) {
+            if is_dropped
+                || std::env::split_paths(&value).any(|path| self.project.iter().any(|root| path.starts_with(root)))
+            {
                 command.env_remove(name);
             }
         }
@@ -88,14 +90,15 @@ impl User {
             return Err(exposed(file));
         }
         let mut git = self.command("git");
-        git.current_dir(&self.project).args(["config", "--list", "-z", "--show-scope", "--show-origin"]);
+        let folder = self.project.as_deref().unwrap_or(Path::new("/"));
+        git.current_dir(folder).args(["config", "--list", "-z", "--show-scope", "--show-origin"]);
         let listed = run(&mut git, b"", QUICK_TIMEOUT, &AtomicBool::new(false));
         let listed = listed.map_err(|error| format!("git's settings could not be read: {error}"))?;
         let listed = String::from_utf8_lossy(&listed.stdout);
         let mut settings = Vec::new();
         for [scope, origin, entry] in listed.split('\0').collect::<Vec<_>>().as_chunks().0 {
             let is_repositorys = !["system", "global", "command"].contains(scope);
-            if let Some(file) = origin.strip_prefix("file:").map(|file| self.project.join(file))
+            if let Some(file) = origin.strip_prefix("file:").map(|file| folder.join(file))
                 && !is_repositorys
                 && self.is_writable(&file)
             {

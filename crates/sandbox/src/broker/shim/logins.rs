@@ -26,7 +26,7 @@ pub(super) fn ssh(arguments: &[OsString]) -> io::Result<i32> {
         let mut command = own_ssh(arguments);
         let status = if pushes { run_checked(&mut command, address)? } else { super::code_of(command.status()?) };
         if status != 0 {
-            writeln!(io::stderr(), "aforge: ssh ran inside the sandbox, because {reason}")?;
+            writeln!(io::stderr(), "aforge: the broker did not run ssh, because {reason}")?;
         }
         return Ok(status);
     }
