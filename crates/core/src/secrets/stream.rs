@@ -7,6 +7,8 @@ use super::search::write_masked;
 
 /// This many bytes are kept from before what is undecided, to tell whether a token begins a word.
 const CONTEXT_LEN: usize = 2;
+/// The room begins a page. Some processors copy a pipe's pages several times more slowly to any other place.
+const ALIGNMENT: usize = 4096;
 
 /// Passes bytes on with their secrets masked. Only bytes that could begin a secret are kept waiting.
 ///
@@ -30,16 +32,17 @@ impl StreamMasker {
 
     /// Returns room for `length` more bytes. Fill its start, and then call [`Self::advance`].
     pub fn room(&mut self, length: usize) -> &mut [u8] {
-        self.buffer.copy_within(self.kept.clone(), 0);
-        self.kept = 0..self.kept.len();
-        let end = self.kept.end + length;
-        self.buffer.resize(end.max(self.buffer.len()), 0);
-        self.buffer.get_mut(self.kept.end..end).unwrap_or_default()
+        let kept_len = self.kept.len();
+        self.buffer.resize((ALIGNMENT + kept_len + length).max(self.buffer.len()), 0);
+        let start = (ALIGNMENT - (self.buffer.as_ptr().addr() + kept_len) % ALIGNMENT) % ALIGNMENT;
+        self.buffer.copy_within(self.kept.clone(), start);
+        self.kept = start..start + kept_len;
+        self.buffer.get_mut(self.kept.end..self.kept.end + length).unwrap_or_default()
     }
 
     /// Takes the first `length` bytes of the room, and returns what can be passed on.
     pub fn advance(&mut self, length: usize) -> &[u8] {
-        let bytes = self.buffer.get(..self.kept.end + length).unwrap_or_default();
+        let bytes = self.buffer.get(self.kept.start..self.kept.end + length).unwrap_or_default();
         let scan = self.secrets.scan(bytes, false);
         let mut decided = scan.undecided;
         // A secret that reaches into the undecided bytes may turn out to be part of a longer one.
@@ -49,8 +52,9 @@ impl StreamMasker {
             }
         }
         let ready = self.passed..decided.max(self.passed);
-        self.kept = decided.saturating_sub(CONTEXT_LEN)..bytes.len();
-        self.passed = ready.end - self.kept.start;
+        let forgotten = decided.saturating_sub(CONTEXT_LEN);
+        self.kept = self.kept.start + forgotten..self.kept.start + bytes.len();
+        self.passed = ready.end - forgotten;
         if scan.found.is_empty() {
             return bytes.get(ready).unwrap_or_default();
         }
