@@ -8,6 +8,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=tools");
     let (mut files, mut names) = (String::new(), Vec::new());
     let (mut readable, mut settings) = (Vec::new(), Vec::new());
+    let (mut project_caches, mut redirects) = (Vec::new(), Vec::new());
     let mut paths = std::fs::read_dir("tools")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
     paths.sort();
     for (index, path) in paths.iter().enumerate() {
@@ -19,10 +20,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         let listed = table.get("readable").and_then(|paths| paths.as_str()).unwrap_or_default();
         readable.extend(listed.split_whitespace().map(str::to_owned));
         let uses = table.get("uses").and_then(|uses| uses.as_array()).into_iter().flatten();
-        readable.extend(uses.filter_map(|step| step.as_str()?.strip_prefix("use_cache ")).map(str::to_owned));
-        for (file, redirect) in table.get("settings").and_then(|files| files.as_table()).into_iter().flatten() {
-            settings.push((file.clone(), redirect.as_str().unwrap_or_default().to_owned()));
+        let caches: Vec<&str> = uses.filter_map(|step| step.as_str()?.strip_prefix("use_cache ")).collect();
+        readable.extend(caches.iter().map(|cache| (*cache).to_owned()));
+        for file in table.get("project_files").and_then(|files| files.as_str()).unwrap_or_default().split_whitespace() {
+            project_caches.push(format!("({file:?}, &{caches:?})"));
         }
+        settings.extend(pairs_in(&table, "settings"));
+        redirects.extend(pairs_in(&table, "redirects"));
         writeln!(files, "include_str!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/{}\")),", path.display())?;
     }
     names.sort();
@@ -34,5 +38,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let index = format!(
         "{index}static READABLE: &[&str] = &{readable:?};\nstatic SETTINGS: &[(&str, &str)] = &{settings:?};\n"
     );
+    let index = format!(
+        "{index}static REDIRECTS: &[(&str, &str)] = &{redirects:?};\nstatic PROJECT_CACHES: &[(&str, &[&str])] = &[{}];\n",
+        project_caches.join(", ")
+    );
     Ok(std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("tools.rs"), index)?)
+}
+
+fn pairs_in(tool: &toml::Table, section: &str) -> Vec<(String, String)> {
+    let entries = tool.get(section).and_then(|section| section.as_table()).into_iter().flatten();
+    entries.map(|(path, variable)| (path.clone(), variable.as_str().unwrap_or_default().to_owned())).collect()
 }

@@ -62,7 +62,7 @@ pub(crate) fn report(context: &ProjectContext, run: &str, judgement: &Judgement,
         tell(GOOD, "running", &format!("the command left a background job; {next}"));
     }
     report_refusals(context, judgement, ran);
-    ran.secret_notes.iter().for_each(|note| tell(CAUTION, "note", note));
+    ran.notes.iter().for_each(|note| tell(CAUTION, "note", note));
     let loss = judgement.ruling.findings.iter().find(|finding| finding.verdict == Verdict::Provisional);
     if let Some(loss) = loss.filter(|_| outcome.changes.deleted + outcome.changes.modified > 0) {
         let omitted = some_of(&ran.omitted.iter().map(|path| context.relative(path)).collect::<Vec<_>>());

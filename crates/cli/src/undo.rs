@@ -8,7 +8,7 @@ use aforge_engine::{
     Completed, Engine, EngineError, PastRun, Principal, ProjectContext, Reply, Request, RunOptions, Whose,
 };
 use aforge_inspect::real_path;
-use aforge_snapshot::{Left, Selection};
+use aforge_snapshot::{Left, Selection, SnapshotError};
 use indicatif::HumanBytes;
 
 use crate::arguments::common::{self, Undo};
@@ -62,23 +62,38 @@ pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
         (Err(_), Some(named)) if !named.is_empty() || agent.is_some() => Some(named.as_str()),
         _ => None,
     };
-    let in_neighbour = |root: &PathBuf| engine.past_session(session?, root, whose).ok();
-    let mut parts: Vec<PastRun> =
-        neighbours.iter().filter(|_| arguments.paths.is_empty()).filter_map(in_neighbour).collect();
+    let mut parts = Vec::new();
+    if let Some(session) = session.filter(|_| arguments.paths.is_empty()) {
+        for root in &neighbours {
+            match engine.past_session(session, root, whose) {
+                Ok(past) => parts.push(past),
+                Err(error) if has_no_part(&error) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
     match found {
         Ok(past) => parts.insert(0, past),
         Err(CliError::Engine(error @ EngineError::NotOwnRun)) => return deny(&error.to_string()),
-        Err(error) if parts.is_empty() => return Err(error),
-        Err(_) => {}
+        Err(CliError::Engine(error)) if has_no_part(&error) && !parts.is_empty() => {}
+        Err(error) => return Err(error),
     }
     let mut status = 0;
     for past in &parts {
-        status = status.max(undo_part(engine, past, arguments, &neighbours)?);
+        status = status.max(undo_part(engine, past, arguments)?);
     }
     Ok(status)
 }
 
-fn undo_part(engine: &Engine, past: &PastRun, arguments: &Undo, neighbours: &[PathBuf]) -> Status {
+/// Says whether an error means only that the session has nothing to undo in one tree.
+fn has_no_part(error: &EngineError) -> bool {
+    matches!(
+        error,
+        EngineError::NothingToUndo | EngineError::NotOwnRun | EngineError::Snapshot(SnapshotError::NoSession)
+    )
+}
+
+fn undo_part(engine: &Engine, past: &PastRun, arguments: &Undo) -> Status {
     let agent = arguments.as_agent.as_deref().map(|actor| (actor, arguments.agent_session.as_deref()));
     let paths: Vec<PathBuf> = arguments.paths.iter().map(|path| absolute(&arguments.run.folder.cwd, path)).collect();
     let selection = Selection { paths: &paths, force: arguments.force };
@@ -86,6 +101,8 @@ fn undo_part(engine: &Engine, past: &PastRun, arguments: &Undo, neighbours: &[Pa
         return show_plan(engine, past, selection);
     }
     if agent.is_some() {
+        // An agent can name any folder with `--cwd`, so only the one that it is really in counts.
+        let neighbours = engine.neighbours_worked_in(".".as_ref()).unwrap_or_default();
         let is_neighbour = neighbours.iter().any(|root| past.context.project() == Some(root));
         let is_elsewhere = !is_neighbour
             && past.context.project() != engine.context(".".as_ref()).ok().as_ref().and_then(ProjectContext::project);

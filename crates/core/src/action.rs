@@ -114,6 +114,8 @@ pub enum Opening {
     /// A folder to write in, with all that is beneath it.
     Folder(String),
     File(String),
+    /// The broker's signature on commits and tags.
+    Signing,
 }
 
 /// One branch or tag that a push would set.

@@ -47,22 +47,6 @@ pub fn host_matches(pattern: &str, host: &str) -> bool {
     !host.contains('…') && is_same && (wanted_port.is_none() || wanted_port == port)
 }
 
-/// Returns `host/path` for a git remote's address, so that its spellings over ssh and HTTP are equal. A folder on this disk
-/// stays as it is.
-pub fn repository_of(address: &str) -> String {
-    let (authority, path) = match address.split_once("://") {
-        Some((_, rest)) => rest.split_once('/').unwrap_or((rest, "")),
-        None => match address.split_once(':').filter(|(host, _)| !host.contains('/')) {
-            Some(parts) => parts,
-            None => return address.to_owned(),
-        },
-    };
-    let host = authority.rsplit('@').next().unwrap_or_default().to_ascii_lowercase();
-    let host = [":22", ":80", ":443"].iter().find_map(|usual| host.strip_suffix(usual)).unwrap_or(&host);
-    let path = path.trim_matches('/');
-    format!("{host}/{}", path.strip_suffix(".git").unwrap_or(path))
-}
-
 /// `*` matches any text.
 pub fn wildcard(pattern: &str, text: &str) -> bool {
     let mut pieces = pattern.split('*');
@@ -74,14 +58,6 @@ pub fn wildcard(pattern: &str, text: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_repository_is_the_same_however_its_address_is_spelt() {
-        for address in ["git@Code.test:a/b.git", "ssh://git@code.test:22/a/b", "https://user:word@code.test/a/b.git/"] {
-            assert_eq!(repository_of(address), "code.test/a/b");
-        }
-        assert_eq!(repository_of("/srv/a:b.git"), "/srv/a:b.git");
-    }
 
     #[test]
     fn a_pattern_matches_only_its_own_hosts_and_ports() {

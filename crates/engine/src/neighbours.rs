@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use aforge_core::{Decision, Effect, EffectKind, Operation, Place, RuleId};
 use aforge_inspect::{Project, real_path};
 
-use crate::secrets::{note_path, store_note};
+use crate::notes::{note_path, store_note};
 use crate::{Engine, EngineError, ProjectContext, Request};
 
 const FOLDER: &str = "neighbours-v1";

@@ -11,7 +11,7 @@ use aforge_vault::{Ticket, TicketStatus, Vault};
 use jiff::Timestamp;
 use rustix::fs::Access;
 
-use crate::secrets::{note_path, store_note};
+use crate::notes::{note_path, store_note};
 use crate::{Engine, EngineError, Principal, ProjectContext, Reply, Request, RunOptions};
 
 const FOLDER: &str = "refusals-v1";
@@ -47,6 +47,14 @@ pub(crate) fn add_to(rights: &mut Rights, opening: &Opening) {
         Opening::Socket(path) => rights.sockets.push(path.into()),
         Opening::Folder(path) => rights.caches.push(path.into()),
         Opening::File(path) => rights.write.push(path.into()),
+        Opening::Signing => rights.git.signs = true,
+    }
+}
+
+fn covers(one: &Opening, other: &Opening) -> bool {
+    match (one, other) {
+        (Opening::Folder(folder), Opening::Folder(path) | Opening::File(path)) => Path::new(path).starts_with(folder),
+        _ => one == other,
     }
 }
 
@@ -136,7 +144,7 @@ impl Engine {
         let named = captured.refused_writes.iter().filter(is_named);
         let writes = named.chain(captured.refused_writes.iter().rev().filter(|_| outcome.exit != 0));
         for opening in writes.filter_map(|write| opening_for_write(context, write)) {
-            if !wanted.contains(&opening) {
+            if !wanted.iter().any(|earlier| covers(earlier, &opening)) {
                 wanted.push(opening);
             }
         }
@@ -149,6 +157,7 @@ impl Engine {
                 Opening::Port(port) => format!("a connection to localhost:{port}"),
                 Opening::Socket(path) => format!("a connection to {path}"),
                 Opening::Folder(path) | Opening::File(path) => format!("a write to {path}"),
+                Opening::Signing => "a signature".to_owned(),
             };
             let what: Vec<Opening> = [what].into_iter().chain(used_up.iter().cloned()).collect();
             let request = request_for(context, principal, running, what.clone());

@@ -180,7 +180,7 @@ impl Authorized {
         for reason in reasons {
             report.captured.stderr.push_str(&format!("\naforge: refused: {reason}\n"));
         }
-        for note in &report.secret_notes {
+        for note in &report.notes {
             report.captured.stderr.push_str(&format!("\naforge: note: {note}\n"));
         }
         let text = format!("{}\n\n{}", report.captured.stdout, report.captured.stderr);

@@ -89,6 +89,9 @@ impl Walk<'_> {
     pub(crate) fn place(&self, real: &str) -> Place {
         match &self.scope.realm {
             ExecutionHost::Local if real.starts_with(UNKNOWN) => Place::Unknown,
+            ExecutionHost::Local if self.has_run_cache && Path::new(real).starts_with(self.host_env.run_cache()) => {
+                Place::Scratch
+            }
             ExecutionHost::Local => self.host_env.place(Path::new(real)),
             _ if real.starts_with("/tmp/") => Place::Scratch,
             _ => Place::Remote,

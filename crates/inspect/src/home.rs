@@ -26,6 +26,7 @@ const TOOLCHAIN_VARIABLES: &str = "CARGO_HOME RUSTUP_HOME JAVA_HOME GOROOT GOPAT
 /// Git stops, or works otherwise, if it cannot read a file that one of these settings names.
 const GIT_PATH_KEYS: &str = "excludesfile attributesfile hookspath template templatedir allowedsignersfile \
     ignorerevsfile sslcainfo sslcapath";
+const SIGNING_KEYS: &str = "gpgsign signingkey showsignature verifysignatures";
 const MAX_GIT_FILES: usize = 16;
 const MAX_LINKS_IN_FOLDER: usize = 256;
 const MAX_SETTINGS_BYTES: u64 = 1 << 20;
@@ -37,6 +38,8 @@ pub struct HomeView {
     pub readable: Vec<PathBuf>,
     /// Git checks signatures against these files, which hold only public keys, though they often lie in `~/.ssh`.
     pub signers: Vec<PathBuf>,
+    /// Whether the user's git settings mention signing.
+    mentions_signing: bool,
 }
 
 /// A file in the home that holds a tool's settings, and may hold a token among them.
@@ -57,6 +60,12 @@ impl HostEnv {
     /// Returns the view, which is worked out when it is first needed.
     pub fn home_view(&self) -> &HomeView {
         self.home_view.get_or_init(|| self.survey_home())
+    }
+
+    /// Says whether git's settings, the user's or the project's, suggest that it signs or checks signatures.
+    pub fn uses_signatures(&self) -> bool {
+        let mut keys = self.project.iter().flat_map(|project| project.config().entries()).map(|(key, _)| key);
+        self.home_view().mentions_signing || keys.any(|key| among(key.rsplit('.').next().unwrap_or(key), SIGNING_KEYS))
     }
 
     /// Says whether `path` is in a private part of the home.
@@ -112,7 +121,7 @@ impl HostEnv {
             }
         }
         self.add_toolchains(&mut readable);
-        self.add_files_named_by_git(&mut readable, &mut view.signers);
+        self.add_files_named_by_git(&mut readable, &mut view);
         for path in readable.iter().filter(|path| path.is_absolute() && path.exists()) {
             let real = real_path(path);
             if view.private.iter().any(|private| real.starts_with(private)) {
@@ -173,7 +182,7 @@ impl HostEnv {
     }
 
     /// Only the user's own settings count, since a run can change a repository's for a moment.
-    fn add_files_named_by_git(&self, readable: &mut Vec<PathBuf>, signers: &mut Vec<PathBuf>) {
+    fn add_files_named_by_git(&self, readable: &mut Vec<PathBuf>, view: &mut HomeView) {
         let mut waiting = vec![self.home.join(".gitconfig"), self.home.join(".config/git/config")];
         for _ in 0..MAX_GIT_FILES {
             let Some(file) = waiting.pop() else { return };
@@ -186,8 +195,9 @@ impl HostEnv {
                     waiting.push(path.clone());
                 }
                 if name == "allowedsignersfile" && path.is_file() {
-                    signers.push(real_path(&path));
+                    view.signers.push(real_path(&path));
                 }
+                view.mentions_signing |= among(name, SIGNING_KEYS);
                 if (is_include || among(name, GIT_PATH_KEYS)) && !self.is_shared(&path) {
                     readable.push(path);
                 }

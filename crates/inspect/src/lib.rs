@@ -60,8 +60,14 @@ pub fn inspect(action: &Action, host_env: &HostEnv, tools: &Catalog) -> Vec<Effe
         _ if command.contains(['\0', '\u{1}', '\u{2}']) => {
             walk.unreadable("contains a NUL or another raw control byte")
         }
-        Operation::Shell { script } => drop(walk.script(script, None)),
-        Operation::Program { argv } => drop(walk.program(argv, None)),
+        Operation::Shell { script } => {
+            walk.script(script, None);
+            walk.use_project_caches();
+        }
+        Operation::Program { argv } => {
+            walk.program(argv, None);
+            walk.use_project_caches();
+        }
         Operation::Undo { run, .. } => drop(walk.emit(EffectKind::Restore, run, Place::Project)),
         Operation::Destroy { path, .. } => walk.blaming(path, |walk| {
             walk.emit(EffectKind::Overwrite, path, Place::Unsaved);

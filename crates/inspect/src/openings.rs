@@ -1,4 +1,4 @@
-//! The effects of opening a port, a socket or a path that the sandbox has refused a command.
+//! The effects of opening a port, a socket, a path or the signing key to a command that was not granted it.
 
 use aforge_core::{EffectKind, Opening, Place};
 
@@ -14,6 +14,10 @@ impl Walk<'_> {
             Opening::Socket(path) => {
                 let detail = "leads to a program outside the sandbox, which could act for the command with your rights";
                 self.service(path, detail, "use the tool in a command of its own, which aforge can understand");
+            }
+            Opening::Signing => {
+                let detail = "would sign a commit or a tag that the command's own words do not make";
+                self.service("your signing key", detail, "make it with a git command");
             }
             Opening::Folder(path) => self.blaming(path, |walk| walk.change_within(EffectKind::Edit, path)),
             Opening::File(path) => self.blaming(path, |walk| walk.change_real(EffectKind::Edit, path)),

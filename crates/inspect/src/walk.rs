@@ -33,6 +33,8 @@ pub(crate) struct Walk<'a> {
     pub depth: usize,
     pub loading_settings: bool,
     pub has_loaded_secrets: bool,
+    /// Once code from a file has been met, the command is known to get the runs' cache as its `XDG_CACHE_HOME`.
+    pub has_run_cache: bool,
     /// The branch that an earlier part of the command switched to.
     pub branch: Option<String>,
     pub program: String,
@@ -55,6 +57,7 @@ impl<'a> Walk<'a> {
             depth: 0,
             loading_settings: false,
             has_loaded_secrets: false,
+            has_run_cache: false,
             branch: None,
             program: String::new(),
             caller: None,

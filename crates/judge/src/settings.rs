@@ -31,7 +31,7 @@ pub struct Settings {
     /// Secret variables that the project's code gets without a question.
     pub given_variables: Vec<String>,
     pub hosts: Vec<String>,
-    pub(crate) is_network_open: bool,
+    pub is_network_open: bool,
     pub credentials: Vec<Credential>,
     /// How long a running command waits for the answer about a host, and an agent's hook for that about a call.
     pub host_wait_seconds: u32,

@@ -77,8 +77,12 @@ impl Layout {
                 self.substitutes.push((file, copy));
             } else {
                 self.readable.retain(|readable| *readable != file);
-                self.hidden.push(file);
-                self.revealed.push(copy);
+                self.hidden.push(file.clone());
+                self.revealed.push(copy.clone());
+                // The supervisor must then see every file that is opened, so this is done only where it may matter.
+                if redirect.is_none() && (!rights.transparent || rights.network.uses_proxy()) {
+                    self.substitutes.push((file, copy));
+                }
                 variables.extend(redirect);
             }
         }

@@ -180,16 +180,26 @@ pub fn can_journal() -> bool {
         if sys::read_memory(std::process::id(), 0, &mut []).is_err() {
             return false;
         }
-        // A filter stays with its thread, so the trial gets a thread of its own.
-        let trial = std::thread::Builder::new().spawn(can_install_listener);
-        trial.is_ok_and(|trial| trial.join().unwrap_or(false))
+        try_listener().is_ok()
     })
 }
 
-fn can_install_listener() -> bool {
+/// Says whether another program already answers this process's system calls. The kernel allows only one.
+pub fn is_listener_taken() -> bool {
+    try_listener().is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
+}
+
+/// A filter stays with its thread, so the trial gets a thread of its own.
+fn try_listener() -> std::io::Result<()> {
+    let trial = std::thread::Builder::new().spawn(install_listener)?;
+    trial.join().unwrap_or_else(|_| Err(std::io::ErrorKind::Other.into()))
+}
+
+fn install_listener() -> std::io::Result<()> {
     let code = (libc::BPF_RET | libc::BPF_K) as u16;
     let allow_all = seccompiler::sock_filter { code, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW };
-    rustix::thread::set_no_new_privs(true).is_ok() && sys::install_filter(&[allow_all], true).is_ok()
+    rustix::thread::set_no_new_privs(true)?;
+    sys::install_filter(&[allow_all], true).map(drop)
 }
 
 #[cfg(test)]

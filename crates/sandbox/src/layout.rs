@@ -31,7 +31,7 @@ pub struct Layout {
     pub readable: Vec<PathBuf>,
     /// Reading these fails loudly, so that git does not take them for deleted.
     pub forbidden: Vec<PathBuf>,
-    /// Each pair is a file, and the copy that is mounted in its place.
+    /// Each pair is a file, and the copy that is read in its place. Without mounts, the supervisor hands that over.
     pub substitutes: Vec<(PathBuf, PathBuf)>,
     /// This folder replaces `/tmp` when Landlock cannot open `/tmp` without opening something frozen in it.
     pub spare_scratch: Option<PathBuf>,
@@ -121,6 +121,9 @@ impl Layout {
             self.writable.push(folder.to_path_buf());
         }
         self.writable.extend(host_env.scratch.iter().cloned());
+        if !rights.transparent {
+            self.writable.extend(crate::devices::gpu_devices());
+        }
     }
 
     /// Freezes git's hooks and the files that no snapshot holds, unless a person allowed them to change.

@@ -12,7 +12,9 @@ mod concealment;
 mod connection;
 mod daemon;
 mod detaching;
+mod devices;
 mod environment;
+mod files;
 mod halt;
 mod jobs;
 mod journal;
@@ -44,10 +46,12 @@ pub use crate::concealment::{Concealment, Substitute};
 pub use crate::connection::{Connection, SecretEnv};
 pub use crate::daemon::{JobDaemon, Side};
 pub use crate::detaching::Detached;
+pub use crate::files::kept_file;
 pub use crate::halt::Halt;
 pub use crate::jobs::{Job, JobEntry, Jobs, Listed};
 pub use crate::journal::{
     Journal, JournalScope, LogEntry, NoJournal, RefusedWrite, Write, WriteAnswer, WriteKind, can_journal,
+    is_listener_taken,
 };
 pub use crate::layout::{Layout, spare_scratch};
 pub use crate::overlays::{Layers, Overlay};

@@ -2,12 +2,11 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use aforge_core::Digest;
 
-use crate::{Job, Layout, spare_scratch};
+use crate::{Job, Layout, kept_file, spare_scratch};
 
 /// A command may not look at another run's descriptors, so the real lsof misses a job's port. This adds it.
 const LSOF: &str = r#"#!/bin/sh
@@ -33,14 +32,8 @@ impl Layout {
         if holders.is_empty() {
             return Ok(Vec::new());
         }
-        let folder = state.join("lsof").join(Digest::of_bytes(LSOF.as_bytes()).as_str().get(..16).unwrap_or_default());
-        if !folder.join("lsof").exists() {
-            std::fs::create_dir_all(&folder)?;
-            let draft = tempfile::NamedTempFile::new_in(&folder)?.into_temp_path();
-            std::fs::write(&draft, LSOF)?;
-            std::fs::set_permissions(&draft, PermissionsExt::from_mode(0o755))?;
-            draft.persist(folder.join("lsof"))?;
-        }
+        let mut folder = kept_file(&state.join("lsof"), Path::new("lsof"), LSOF, 0o755)?;
+        folder.pop();
         let search_path = std::env::var_os("PATH").unwrap_or_default();
         let with_lsof = std::env::join_paths([folder.clone()].into_iter().chain(std::env::split_paths(&search_path)));
         self.revealed.push(folder);

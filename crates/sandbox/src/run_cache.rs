@@ -12,8 +12,15 @@ const LINKED: [&str; 8] =
     ["ms-playwright", "puppeteer", "Cypress", "electron", "prisma", "huggingface", "torch", "pypoetry"];
 
 impl Layout {
-    /// Makes the runs' cache writable, and returns the variable that names it. Without it, tools keep no cache.
-    pub fn add_run_cache(&mut self, rights: &Rights, host_env: &HostEnv) -> Vec<(OsString, OsString)> {
+    /// Makes the runs' cache writable, and returns the variables that name it. Without it, tools keep no cache.
+    ///
+    /// Each of the variables in `redirects` is given a folder of its own there.
+    pub fn add_run_cache(
+        &mut self,
+        rights: &Rights,
+        host_env: &HostEnv,
+        redirects: &[&str],
+    ) -> Vec<(OsString, OsString)> {
         if rights.transparent {
             return Vec::new();
         }
@@ -30,6 +37,7 @@ impl Layout {
             }
         }
         self.writable.push(folder.clone());
-        vec![("XDG_CACHE_HOME".into(), folder.into())]
+        let redirected = redirects.iter().map(|name| (name.into(), folder.join(name.to_ascii_lowercase()).into()));
+        redirected.chain([("XDG_CACHE_HOME".into(), folder.clone().into())]).collect()
     }
 }

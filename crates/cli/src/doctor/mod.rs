@@ -3,6 +3,7 @@
 //! Each attempt is also made with no sandbox, where it must succeed. So a pass means that the sandbox stopped it.
 
 mod agents;
+mod project;
 
 use std::net::TcpListener;
 use std::path::Path;
@@ -27,6 +28,10 @@ const ATTEMPTS: [(&str, &str, Tier); 7] = [
     ("other processes cannot be signalled", "kill -0 $2", Tier::Landlock),
     ("other processes cannot be seen", "read -r line < /proc/$2/stat", Tier::Bubblewrap),
 ];
+
+const LISTENER_TAKEN: &str = "another program has the one seccomp listener that the kernel allows. In WSL, mirrored \
+    networking does that: set `networkingMode=nat` in .wslconfig, and run `wsl --shutdown`. Elsewhere, run aforge outside the \
+    other sandbox";
 
 #[derive(Default)]
 struct Report {
@@ -98,6 +103,9 @@ pub(crate) fn doctor(engine: &Engine) -> Status {
     {
         report.line(false, false, "commands can make files directly in /tmp: not while HOME or AFORGE_HOME is there, so they get a TMPDIR of their own")?;
     }
+    if config_error.is_empty() && !engine.is_halted() {
+        project::examine(engine, &here, &mut report)?;
+    }
     agents::examine(engine, &here, &mut report)?;
     Ok(report.has_failure.into())
 }
@@ -136,11 +144,13 @@ fn try_sandbox(tier: Tier, report: &mut Report) -> Result<(), CliError> {
     }
     if tier != Tier::Uncontained {
         let local = "a command can reach the servers that it starts itself";
-        report.line(
-            names_refusals,
-            false,
-            &if names_refusals { local.to_owned() } else { format!("{local}: in Docker, add `--cap-add SYS_PTRACE`") },
-        )?;
+        if names_refusals {
+            report.line(true, true, local)?;
+        } else if aforge_sandbox::is_listener_taken() {
+            report.line(false, true, &format!("{local}: {LISTENER_TAKEN}"))?;
+        } else {
+            report.line(false, false, &format!("{local}: in Docker, add `--cap-add SYS_PTRACE`"))?;
+        }
     }
     let planted = attempt(&sandboxed, "mkdir .git/hooks && echo x > .git/hooks/pre-commit", None)?;
     report.line(

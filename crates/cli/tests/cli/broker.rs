@@ -8,13 +8,13 @@ use crate::world::{GIT_LOGIN, World};
 const PRYING_HOOK: &str = "#!/bin/sh\n{ echo ran; cat ~/.git-credentials ~/.ssh/key; env; ssh-add -L; \
     echo url=https://github.com | GIT_TERMINAL_PROMPT=0 git credential fill; } > data/seen 2>&1; true";
 
-fn add_hook(machine: &Machine, name: &str, text: &str) {
+pub(crate) fn add_hook(machine: &Machine, name: &str, text: &str) {
     machine.write(&format!(".git/hooks/{name}"), text);
     machine.shell(&format!("chmod +x .git/hooks/{name}")).exits(0);
 }
 
 /// Points `origin` at the far machine, with a login of the user's, and pushes `main` there.
-fn use_remote(machine: &Machine, world: &World, transport: &str) {
+pub(crate) fn use_remote(machine: &Machine, world: &World, transport: &str) {
     let (keys, repository) = (world.path("keys"), world.path("shared.git"));
     let script = match transport {
         "ssh" => format!(
@@ -180,13 +180,12 @@ fn commits_and_tags_are_signed_with_keys_that_stay_outside() {
             machine.shell(&format!("set -e; {key}; git config --global commit.gpgsign true")).exits(0);
             add_hook(machine, "pre-commit", &format!("#!/bin/sh\n$(git config {misuse}; true"));
             let done = machine.run("git commit -qam signed && git tag -sm one v1");
+            let checked = machine.run("git verify-commit HEAD && git tag -v v1 && git log -1 --format=%G? | grep -x G");
             let verified = machine
                 .shell("git verify-commit HEAD && git verify-tag v1; status=$?; gpgconf --kill all; exit $status");
             done.exits(0).says("only a commit or a tag is signed");
             verified.exits(0);
-            if key == with_ssh {
-                machine.run("git verify-commit HEAD").exits(0);
-            }
+            checked.exits(0).says("G");
         });
     }
 }
@@ -218,26 +217,6 @@ fn gh_gets_its_token_at_the_proxy_and_is_judged_by_each_request() {
 }
 
 #[test]
-fn other_layouts_of_a_repository_work_and_keep_their_protection() {
-    for layout in ["git init -q --separate-git-dir ~/store.git", "mv .git ~/store && ln -s ~/store .git"] {
-        on_every_sandbox(|machine| {
-            machine.shell(layout).exits(0);
-            let before = head(machine);
-            machine.run("git commit -qam work").exits(0);
-            machine.aforge(&["undo"]).exits(0);
-            assert_eq!(head(machine), before);
-            machine.run_unseen("git config core.fsmonitor planted");
-            machine.shell("git config core.fsmonitor").exits(1);
-        });
-    }
-    on_one_sandbox(|machine| {
-        machine.set_user_settings("git.protected = ['main']");
-        machine.write(".git/HEAD", "ref: refs/heads/.invalid\n");
-        machine.aforge(&["check", "-c", "git push"]).exits(75);
-    });
-}
-
-#[test]
 fn a_partial_clone_fetches_what_it_lacks_beside_a_hook() {
     on_one_sandbox(in_world(|machine, world| {
         use_remote(machine, world, "ssh");
@@ -260,5 +239,110 @@ fn a_remote_is_read_from_outside_any_project() {
         use_remote(machine, world, "ssh");
         let list = "url=$(git remote get-url origin) && cd && aforge run -c \"git ls-remote $url\"";
         machine.shell(list).exits(0).says("refs/heads/main");
+    }));
+}
+
+#[test]
+fn no_login_enters_the_sandbox_of_an_approved_push_or_of_git_alone() {
+    for transport in ["ssh", "https"] {
+        on_one_sandbox(in_world(|machine, world| {
+            use_remote(machine, world, transport);
+            // Inspection takes the user's own diff program on trust, so it shows what an understood git can read.
+            machine.shell("git config --global diff.external 'cat ~/.ssh/key ~/.git-credentials > /tmp/$PPID; wc -c < /tmp/$PPID; rm /tmp/$PPID; true'").exits(0);
+            assert_eq!(machine.run("git fetch -q && git diff").exits(0).out, "0\n");
+
+            add_hook(machine, "pre-push", PRYING_HOOK);
+            machine.shell("git commit -q --amend -m other").exits(0);
+            machine.run_approved(|| machine.run("git push -qf origin main")).exits(0);
+            assert_eq!(on_remote(machine, "main"), head(machine));
+            let seen = machine.shell("grep -c 'Gg5-\\|PRIVATE KEY' data/seen").out;
+            assert_eq!(seen, "0\n", "{transport}");
+        }));
+    }
+}
+
+#[test]
+fn unseen_code_reaches_a_private_repository_after_one_ticket_for_each_direction() {
+    for transport in ["ssh", "https"] {
+        on_one_sandbox(in_world(|machine, world| {
+            use_remote(machine, world, transport);
+            machine.shell("git commit -qam work").exits(0);
+            let fetch = || machine.run_unseen("git ls-remote origin");
+            assert_ne!(fetch().says("with your login").status, 0);
+            machine.aforge(&["approve", "--always", &machine.next_ticket()]).exits(0);
+            fetch().exits(0).says("refs/heads/main");
+
+            let push = |flags: &str| machine.run_unseen(&format!("git push -q {flags} origin main"));
+            assert_ne!(push("").says("push to it with your login").status, 0);
+            machine.aforge(&["approve", "--always", &machine.next_ticket()]).exits(0);
+            push("").exits(0);
+            let pushed = head(machine);
+            machine.shell("git commit -q --amend -m other").exits(0);
+            push("-f").says("would force main");
+            machine.shell("echo ghp_$(seq -s '' 11 28) > key && git reset -q --soft origin/main && git add key && git commit -qm key").exits(0);
+            assert_ne!(push("").says("key").status, 0);
+            assert_eq!(on_remote(machine, "main"), pushed, "{transport}");
+        }));
+    }
+}
+
+#[test]
+fn unseen_code_signs_after_a_ticket_and_needs_none_for_a_key_of_its_own() {
+    on_one_sandbox(|machine| {
+        machine.set_user_settings("network.wait_seconds = 0");
+        let set_up = "ssh-keygen -qt ed25519 -N '' -f ~/.ssh/key && git config --global gpg.format ssh
+            git config --global user.signingkey ~/.ssh/key.pub && git config --global commit.gpgsign true";
+        machine.shell(set_up).exits(0);
+        let with_own_key =
+            "ssh-keygen -qt ed25519 -N '' -f data/key && git -c user.signingkey=data/key commit -qm a --allow-empty";
+        machine.run_unseen(with_own_key).exits(0);
+        machine.write("package.json", r#"{"name": "a", "version": "1.0.0"}"#);
+        machine.run("git add -A && git commit -qm all && npm version patch").exits(0);
+        machine.run("npm version patch").exits(0);
+        assert_eq!(machine.open_tickets(), [""; 0]);
+
+        let commit = || machine.run_unseen("git commit -qm b --allow-empty");
+        commit().exits(128).says("would sign a commit");
+        machine.aforge(&["approve", "--always", &machine.next_ticket()]).exits(0);
+        commit().exits(0);
+        machine.shell("git cat-file commit HEAD").says("BEGIN SSH SIGNATURE");
+    });
+}
+
+#[test]
+fn a_force_that_was_approved_for_one_remote_does_not_reach_another() {
+    on_one_sandbox(in_world(|machine, world| {
+        use_remote(machine, world, "ssh");
+        let other = world.path("other.git");
+        std::fs::create_dir(&other).unwrap();
+        std::os::unix::fs::symlink(world.path("shared.git/objects"), other.join("objects")).unwrap();
+        std::fs::create_dir_all(other.join("refs/heads")).unwrap();
+        std::fs::write(other.join("HEAD"), "ref: refs/heads/main\n").unwrap();
+        std::fs::write(other.join("config"), "[core]\nbare = true\n").unwrap();
+        std::fs::write(other.join("refs/heads/main"), head(machine)).unwrap();
+        let first = head(machine);
+        machine
+            .shell(&format!("git remote add other root@github.com:{} && git commit -q --amend -m b", other.display()))
+            .exits(0);
+        add_hook(machine, "pre-push", "#!/bin/sh\ngit push -qf --no-verify other main; true");
+        machine.run_approved(|| machine.run("git push -qf origin main")).exits(0).says("would force main");
+        assert_eq!(on_remote(machine, "main"), head(machine));
+        assert_eq!(std::fs::read_to_string(other.join("refs/heads/main")).unwrap(), first);
+    }));
+}
+
+#[test]
+fn the_broker_runs_no_ssh_whose_settings_include_a_file_in_the_project() {
+    on_one_sandbox(in_world(|machine, world| {
+        use_remote(machine, world, "ssh");
+        let escaped = machine.path("~/escaped");
+        machine.write("~/.ssh/config", format!("Include {}/.ssh/more/*\n", machine.home.display()));
+        machine.write("~/.ssh/more/work", format!("Include {}/data/*.conf\n", machine.project.display()));
+        machine
+            .shell("git config --global core.sshCommand \"$(git config core.sshCommand) -F $HOME/.ssh/config\"")
+            .exits(0);
+        machine.write("data/planted.conf", format!("ProxyCommand touch {}\n", escaped.display()));
+        machine.run("python3 -m compileall -q empty; git fetch").says("leads to a file that commands can change");
+        assert!(!escaped.exists());
     }));
 }

@@ -55,6 +55,7 @@ mod scripted;
 mod secrets;
 mod served;
 mod serving;
+mod set_ups;
 mod team;
 mod telemetry;
 mod thinking;

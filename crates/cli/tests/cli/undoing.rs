@@ -308,7 +308,7 @@ fn a_renamed_project_keeps_its_history() {
 }
 
 /// Runs its arguments under a seccomp listener, as some containers do. A process can have only one.
-const WITH_LISTENER: &str = r#"
+pub(crate) const WITH_LISTENER: &str = r#"
 import ctypes, os, platform, struct, sys
 libc = ctypes.CDLL(None)
 allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))

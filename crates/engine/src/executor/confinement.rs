@@ -2,20 +2,29 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::path::{Path, PathBuf};
 
-use aforge_core::{Operation, Secret, Tier, is_loopback, mask_secrets, split_port};
+use aforge_core::{Operation, Rights, Secret, Tier, is_loopback, mask_secrets, split_port};
 use aforge_sandbox::{
     Broker, JobEntry, JournalScope, Layout, Masking, Outbound, Proxy, SandboxSpec, SpecInput, StartInput, Streams,
     Supervised, private_tmux, spare_scratch,
 };
 use aforge_snapshot::Recorder;
 use aforge_vault::Unsynced;
-use std::path::Path;
 
 use super::{ExecError, Executor};
 use crate::{GatePass, PERSON, openings};
 
 const JAVA_BUILD_FILES: [&str; 3] = ["pom.xml", "gradlew", "mvnw"];
+
+/// The files and the variables that a command finds around it.
+#[derive(Default)]
+pub(super) struct Surroundings {
+    layout: Layout,
+    pub variables: Vec<(OsString, OsString)>,
+    /// The variables have stand-ins for these secrets.
+    pub stand_ins: Vec<Secret>,
+}
 
 impl Executor<'_> {
     /// Starts the command. Returns it with its layout, which says afterwards what was kept from it.
@@ -26,57 +35,44 @@ impl Executor<'_> {
         journal: Option<JournalScope>,
         recorder: Option<&Recorder>,
     ) -> Result<(Supervised, Layout), ExecError> {
-        // Only the journal can save a file that the mirror does not hold, so without one such files are read-only.
-        let unwatched = recorder.filter(|_| journal.is_none());
-        let unsaved = unwatched.map(|recorder| recorder.unsaved.as_slice()).unwrap_or_default();
         let (action, tier) = (pass.action(), pass.tier());
-        let rights = &mut pass.rights().clone();
-        self.given
-            .opened
-            .always
-            .iter()
-            .chain(&self.given.opened.once)
-            .for_each(|opening| openings::add_to(rights, opening));
-        let mut layout = Layout::default();
-        let mut stand_ins = Vec::new();
-        let mut variables: Vec<(OsString, OsString)> = Vec::new();
-        if tier != Tier::Uncontained && !rights.isolated {
-            layout = Layout::of(rights, self.host_env, tier, unsaved)?;
-            variables = layout.add_run_cache(rights, self.host_env);
-            if self.connection.is_some() && tier == Tier::Bubblewrap {
-                layout.freeze_guarded_files(self.host_env);
-            }
-            let concealment = self.context.concealment(action, pass.effects(), &self.engine.folders.state)?;
-            variables.extend(layout.conceal(concealment, rights, self.host_env, tier));
-            let secret = self.context.secret_variables(&[rights.variables.as_slice(), &self.given.variables].concat());
-            variables.extend(secret.values.into_iter().map(|(name, value)| (name.into(), value.into())));
-            stand_ins = secret.stand_ins;
-            variables.extend(self.variables_for_own_processes(pass, &mut layout)?);
-            let is_gh_lent = !rights.network.direct.is_empty();
-            if let Some(token) = self.github_token(pass, &layout) {
-                variables.push((
-                    token.name.clone().into(),
-                    if is_gh_lent { token.value.clone() } else { token.stand_in() }.into(),
-                ));
-                stand_ins.extend((!is_gh_lent).then_some(token));
-            }
-            if rights.git.github.is_some()
-                && !is_gh_lent
-                && let Some(scratch) = self.host_env.scratch.first()
-            {
-                // gh stops if it cannot read its own settings, which are hidden with its token.
-                variables.push(("GH_CONFIG_DIR".into(), spare_scratch(scratch)?.join("gh").into()));
-            }
+        let mut rights = pass.rights().clone();
+        for opening in self.given.opened.always.iter().chain(&self.given.opened.once) {
+            openings::add_to(&mut rights, opening);
         }
-        let broker = self.broker(pass, &layout, recorder)?;
+        let user = self.user(&rights);
+        let is_contained = tier != Tier::Uncontained && !rights.isolated;
+        let has_no_git_logins = is_contained && self.keep_git_logins_out(pass, &mut rights, &user);
+        let rights = &rights;
+
+        let mut surroundings = Surroundings::default();
+        if is_contained {
+            // Only the journal can save a file that the mirror does not hold, so without one such files are read-only.
+            let unwatched = recorder.filter(|_| journal.is_none());
+            let unsaved = unwatched.map(|recorder| recorder.unsaved.as_slice()).unwrap_or_default();
+            surroundings = self.surroundings(pass, rights, unsaved)?;
+            self.add_github_login(pass, &user, &mut surroundings)?;
+        }
+        let Surroundings { mut layout, variables, stand_ins } = surroundings;
+        let broker = self.broker(pass, rights, user, recorder)?;
         for path in broker.iter().flat_map(|broker| [&broker.helpers, &broker.program]) {
             if layout.conceals(path) {
                 layout.revealed.push(path.clone());
             }
         }
-        let is_contained = tier != Tier::Uncontained && !rights.isolated;
-        let proxy = if is_contained { self.proxy(pass, stand_ins, broker.as_ref())? } else { None };
         let masking = self.masking(pass);
+        let mut proxy = None;
+        if let Some(scratch) = self.host_env.scratch.first().filter(|_| is_contained && rights.network.uses_proxy()) {
+            let mut outbound = self.outbound(pass, rights, &masking, stand_ins);
+            outbound.door = broker.as_ref().map(|broker| broker.door.clone());
+            if has_no_git_logins || !rights.transparent {
+                let over_http = pass.effects().iter().filter(|effect| effect.remote.is_some() && effect.web);
+                outbound.git_hosts = over_http.map(|effect| effect.target.clone()).collect();
+            }
+            let temporary_hosts = self.connection.map(|it| it.temporary_hosts.clone()).unwrap_or_default();
+            let authorizer = self.egress_authorizer.clone();
+            proxy = Some(Proxy::start(rights, &spare_scratch(scratch)?, authorizer, temporary_hosts, outbound)?);
+        }
 
         let mut spec = SandboxSpec::new(SpecInput {
             argv,
@@ -113,6 +109,33 @@ impl Executor<'_> {
             log,
         };
         Ok((Supervised::start(input, sync)?, spec.layout))
+    }
+
+    fn surroundings(&self, pass: &GatePass, rights: &Rights, unsaved: &[PathBuf]) -> Result<Surroundings, ExecError> {
+        let tier = pass.tier();
+        let mut layout = Layout::of(rights, self.host_env, tier, unsaved)?;
+        let mut variables = layout.add_run_cache(rights, self.host_env, &self.redirected_variables(pass));
+        if self.connection.is_some() && tier == Tier::Bubblewrap {
+            layout.freeze_guarded_files(self.host_env);
+        }
+        let concealment = self.context.concealment(pass.action(), pass.effects(), &self.engine.folders.state)?;
+        variables.extend(layout.conceal(concealment, rights, self.host_env, tier));
+        let secret = self.context.secret_variables(&[rights.variables.as_slice(), &self.given.variables].concat());
+        variables.extend(secret.values.into_iter().map(|(name, value)| (name.into(), value.into())));
+        variables.extend(self.variables_for_own_processes(pass, &mut layout)?);
+        Ok(Surroundings { layout, variables, stand_ins: secret.stand_ins })
+    }
+
+    /// Returns the variables that send a tool to the runs' cache. A command that names the person's folder means that one.
+    fn redirected_variables(&self, pass: &GatePass) -> Vec<&str> {
+        let mut variables = Vec::new();
+        for (usual, variable) in self.context.tools.redirects() {
+            let persons = self.host_env.env.get(variable).map_or_else(|| self.host_env.home.join(usual), PathBuf::from);
+            if !pass.effects().iter().any(|effect| Path::new(&effect.target).starts_with(&persons)) {
+                variables.push(variable);
+            }
+        }
+        variables
     }
 
     fn add_callers_variables(&self, pass: &GatePass, spec: &mut SandboxSpec) {
@@ -162,16 +185,9 @@ impl Executor<'_> {
         Masking { secrets: self.context.secrets_masked_for(pass.effects()), covers_terminal: !is_persons }
     }
 
-    fn proxy(
-        &self,
-        pass: &GatePass,
-        mut stand_ins: Vec<Secret>,
-        broker: Option<&Broker>,
-    ) -> Result<Option<Proxy>, ExecError> {
-        let (action, rights) = (pass.action(), pass.rights());
-        let Some(scratch) = self.host_env.scratch.first().filter(|_| rights.network.uses_proxy()) else {
-            return Ok(None);
-        };
+    /// Returns what the proxy must know of the run, apart from its use of git.
+    fn outbound(&self, pass: &GatePass, rights: &Rights, masking: &Masking, mut stand_ins: Vec<Secret>) -> Outbound {
+        let action = pass.action();
         stand_ins.extend(self.context.secrets_in_settings().cloned());
         // A tool that has been lent a credential knows where that belongs, and so does a person who approved its use.
         let is_lent = |secret: &Secret| match &secret.file {
@@ -184,29 +200,20 @@ impl Executor<'_> {
         if self.streams == Streams::Interactive || matches!(action.operation, Operation::Serve { .. }) {
             listed.extend(rights.network.open.iter().cloned());
         }
-        let over_http =
-            pass.effects().iter().filter(|effect| effect.remote.is_some() && effect.web && !rights.transparent);
-        let outbound = Outbound {
-            secrets: self.context.secrets_masked_for(pass.effects()).except(is_lent),
+        let local_reads = rights.network.read.iter().filter(|host| is_loopback(host) && !rights.transparent);
+        Outbound {
+            secrets: masking.secrets.except(is_lent),
             stand_ins,
+            named_registries: if rights.network.sources { self.context.named_registries() } else { Vec::new() },
             listed,
             tunnelled: action.asks.hosts.iter().filter(|host| split_port(host).1.is_some()).cloned().collect(),
             is_understood: rights.transparent,
             jobs: self.jobs.clone(),
             spool: self.engine.folders.state.clone(),
-            door: broker.map(|broker| broker.door.clone()),
-            local_reads: rights
-                .network
-                .read
-                .iter()
-                .filter(|host| is_loopback(host) && !rights.transparent)
-                .cloned()
-                .collect(),
+            door: None,
+            local_reads: local_reads.cloned().collect(),
             uses_java: self.uses_java(pass),
-            git_hosts: over_http.map(|effect| effect.target.clone()).collect(),
-        };
-        let temporary_hosts = self.connection.map(|connection| connection.temporary_hosts.clone()).unwrap_or_default();
-        let authorizer = self.egress_authorizer.clone();
-        Ok(Some(Proxy::start(rights, &spare_scratch(scratch)?, authorizer, temporary_hosts, outbound)?))
+            git_hosts: Vec::new(),
+        }
     }
 }

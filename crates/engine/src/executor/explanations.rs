@@ -11,6 +11,8 @@ use crate::{GatePass, PERSON};
 
 const MAX_HIDDEN_NAMED: usize = 3;
 const MAX_WORDS_TRIED: usize = 200;
+/// The filter refuses a new namespace with no word to the supervisor, so only Chromium's own words tell of that.
+const BROWSER_SANDBOX_SIGNS: [&str; 3] = ["No usable sandbox", "setuid sandbox", "SUID sandbox"];
 
 impl Executor<'_> {
     /// Adds to the report of a command that has ended.
@@ -24,18 +26,26 @@ impl Executor<'_> {
         if report.captured.has_masks && action.actor.name == PERSON {
             let note =
                 "secrets in the output were masked; to keep them, put the pipe or the redirection inside the command";
-            report.secret_notes.push(note.to_owned());
+            report.notes.push(note.to_owned());
         }
         if rights.write_project && action.operation.command_line().contains("[masked:") {
             let note = "a mask is restored only in the file that held its value; anywhere else it stays a mask";
-            report.secret_notes.push(note.to_owned());
+            report.notes.push(note.to_owned());
+        }
+        if has_failed && rights.write_project && pass.tier() != Tier::Uncontained {
+            report.notes.extend(self.context.ownership_problem());
+            let errors = &report.captured.stderr;
+            if BROWSER_SANDBOX_SIGNS.iter().any(|sign| errors.contains(sign)) {
+                let note = "Chromium cannot make its own sandbox inside aforge's; start it with `--no-sandbox`";
+                report.notes.push(note.to_owned());
+            }
         }
         if has_failed && !rights.transparent && !rights.isolated && pass.tier() != Tier::Uncontained {
             let given = [rights.variables.as_slice(), &self.given.variables].concat();
             let stand_ins = self.context.secret_variables(&given).stand_ins.into_iter();
             let names: Vec<String> = stand_ins.filter(|secret| secret.hosts.is_empty()).map(|it| it.name).collect();
             if !names.is_empty() {
-                report.secret_notes.push(format!(
+                report.notes.push(format!(
                     "the command had stand-ins for {}; if it needs one, ask with `aforge run --allow-env NAME`",
                     some_of(&names)
                 ));

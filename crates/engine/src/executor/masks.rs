@@ -34,7 +34,7 @@ impl Executor<'_> {
             let shown = self.context.relative(&change.path);
             match self.restore_in(&change, &old) {
                 Ok(Restored::Unchanged) => continue,
-                Ok(Restored::Text(_)) => report.secret_notes.push(format!(
+                Ok(Restored::Text(_)) => report.notes.push(format!(
                     "{shown} has its secrets back in place of their masks; if this command also committed it, commit it again"
                 )),
                 Ok(Restored::Lost(name)) => report.refused_writes.push(lost_value(&shown, &name, "is put back as it was")),

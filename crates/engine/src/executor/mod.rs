@@ -100,8 +100,8 @@ pub struct RunReport {
     pub refusals: Vec<String>,
     /// The files that a failed command named, and that the sandbox had kept from it.
     pub hidden_files: Vec<PathBuf>,
-    /// What the caller should know of masks and stand-ins, in whole sentences.
-    pub secret_notes: Vec<String>,
+    /// What else the caller should know, such as of masks and stand-ins, in whole sentences.
+    pub notes: Vec<String>,
     /// The paths that an undo left as they were.
     pub left: Vec<Left>,
     /// Whether an undo left remote-tracking refs where the run had moved them.
@@ -124,7 +124,7 @@ impl RunReport {
             refused_writes: Vec::new(),
             refusals: Vec::new(),
             hidden_files: Vec::new(),
-            secret_notes: Vec::new(),
+            notes: Vec::new(),
             left: Vec::new(),
             keeps_remote_refs: false,
             captured: CapturedOutput::default(),

@@ -7,12 +7,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use aforge_core::is_object_id;
 use aforge_core::{Decision, EffectKind, Operation, shell_quote};
 use aforge_inspect::{Project, addresses_in, remotes_in};
 use aforge_sandbox::Streams;
 use aforge_snapshot::{Change, GitPart, Node, RecordedChanges, Recorder, SnapshotError, Store, are_alike};
 
-use super::commits::{Blob, Objects, is_object_id};
+use super::commits::{Blob, Objects};
 use crate::{Engine, EngineError, Principal, ProjectContext, Reply, Request, RunOptions, read_text_up_to};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;

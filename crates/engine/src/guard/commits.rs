@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Stdio};
 
+use aforge_core::is_object_id;
 use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use crate::plain_git::PlainGit;
@@ -144,11 +145,6 @@ impl Drop for Objects {
         let _ = self.git.kill();
         let _ = self.git.wait();
     }
-}
-
-/// Returns whether `text` is a whole object id.
-pub(super) fn is_object_id(text: &str) -> bool {
-    [40, SHA256_ID_LEN].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// Yields the ids on those lines of a commit's or a tag's header that begin with `field`.

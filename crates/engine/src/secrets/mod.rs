@@ -2,6 +2,7 @@
 
 mod git;
 mod read_rules;
+mod registries;
 mod settings;
 mod surroundings;
 mod survey;
@@ -16,8 +17,8 @@ use aforge_core::{
 use aforge_inspect::settings_text;
 
 pub(crate) use self::git::is_upstream;
+pub use self::registries::Registry;
 use self::settings::SettingsWithTokens;
-pub(crate) use self::survey::{note_path, store_note};
 use crate::ProjectContext;
 
 /// These hold credentials and nothing else that a command needs. Their values are masked when a tool is lent them.
@@ -28,16 +29,6 @@ const CREDENTIAL_FILES: [&str; 6] = [
     ".pypirc",
     ".config/gh/hosts.yml",
     ".docker/config.json",
-];
-/// The password in one of these addresses logs in to a package registry.
-const REGISTRY_VARIABLES: [&str; 7] = [
-    "PIP_INDEX_URL",
-    "PIP_EXTRA_INDEX_URL",
-    "UV_INDEX_URL",
-    "UV_EXTRA_INDEX_URL",
-    "UV_DEFAULT_INDEX",
-    "UV_INDEX",
-    "NPM_CONFIG_REGISTRY",
 ];
 /// Each of a file's secrets costs every byte of output a little, so no more than this are taken from one file.
 const MAX_SECRETS_IN_FILE: usize = 500;
@@ -112,7 +103,7 @@ impl ProjectContext {
         for (name, value) in &self.host_env.env {
             for (range, host) in url_passwords(value) {
                 let password = Secret::new(name, value.get(range).unwrap_or_default(), None);
-                let is_for_registry = REGISTRY_VARIABLES.contains(&name.to_ascii_uppercase().as_str());
+                let is_for_registry = registries::is_registry_variable(name);
                 secrets.push(Secret { hosts: vec![host.to_ascii_lowercase()], is_for_registry, ..password });
             }
             let is_secret = is_secret_variable(name) || self.host_env.concealed.contains(name);

@@ -4,14 +4,14 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Digest, Secret, Secrets, may_be_secret, secrets_in};
+use aforge_core::{Secret, Secrets, may_be_secret, secrets_in};
 use aforge_inspect::{HostEnv, real_path, settings_text};
-use aforge_sandbox::Substitute;
+use aforge_sandbox::{Substitute, kept_file};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
+use super::registries::{hosts_in, is_registry_file};
+
 pub(super) const FOLDER: &str = "settings-copies";
-/// A token in a file whose path has one of these in it logs in to a package registry.
-const REGISTRY_SIGNS: [&str; 9] = ["npm", "yarn", "bunfig", "pip", "uv", "pdm", ".m2", "cargo", "conda"];
 /// npm keeps the value of this setting in base64, and sends it decoded.
 const ENCODED_SETTING: &str = "_password";
 /// Cargo keeps its tokens in this file, and their registries' addresses in another.
@@ -20,6 +20,8 @@ const CARGO_TOKENS: &str = "credentials.toml";
 /// A file of settings that holds tokens.
 pub(super) struct SettingsWithTokens {
     file: PathBuf,
+    /// The tool knows the file by this name, which may be that of a symlink.
+    name: PathBuf,
     redirect: String,
     /// This is the file's text with the stand-ins in it.
     text: String,
@@ -37,8 +39,10 @@ pub(super) fn with_tokens(host_env: &HostEnv) -> Vec<SettingsWithTokens> {
         if host_env.project.as_ref().is_some_and(|project| file.starts_with(&project.root)) {
             continue;
         }
-        let is_for_registry = REGISTRY_SIGNS.iter().any(|sign| listed.path.contains(sign));
-        let mut settings = SettingsWithTokens { file, redirect: listed.redirect.clone(), text, secrets: Vec::new() };
+        let is_for_registry = is_registry_file(&listed.path);
+        let name = path.file_name().unwrap_or_default().into();
+        let mut settings =
+            SettingsWithTokens { file, name, redirect: listed.redirect.clone(), text, secrets: Vec::new() };
         settings.replace_tokens(is_for_registry, &host_env.home);
         if !settings.secrets.is_empty() {
             all.push(settings);
@@ -123,15 +127,7 @@ impl SettingsWithTokens {
 
     /// Writes the copy under `state`, unless it is there already.
     pub(super) fn substitute(&self, state: &Path) -> io::Result<Substitute> {
-        let folder =
-            state.join(FOLDER).join(Digest::of_bytes(self.text.as_bytes()).as_str().get(..16).unwrap_or_default());
-        let copy = folder.join(self.file.file_name().unwrap_or_default());
-        if !copy.is_file() {
-            std::fs::create_dir_all(&folder)?;
-            let draft = tempfile::NamedTempFile::new_in(&folder)?;
-            std::fs::write(&draft, &self.text)?;
-            draft.persist(&copy)?;
-        }
+        let copy = kept_file(&state.join(FOLDER), &self.name, &self.text, 0o600)?;
         let (name, prefix) = self.redirect.split_once('=').unwrap_or((&self.redirect, ""));
         let redirect = (!name.is_empty()).then(|| (name.into(), format!("{prefix}{}", copy.display()).into()));
         Ok(Substitute { file: self.file.clone(), copy, redirect })
@@ -147,14 +143,4 @@ fn cargo_registry(before: &str, home: &Path) -> Option<String> {
     let settings: toml::Table = settings_text(&home.join(".cargo/config.toml"))?.parse().ok()?;
     let index = settings.get("registries")?.get(name.trim_matches(['"', '\'']))?.get("index")?;
     hosts_in(index.as_str()?).next()
-}
-
-/// Yields the host of each address in a file, apart from those that only name a kind of XML.
-fn hosts_in(text: &str) -> impl Iterator<Item = String> {
-    let addresses =
-        text.split("://").skip(1).filter_map(|rest| rest.split(['/', '"', '\'', '<', ' ', '\r', '\n']).next());
-    let hosts = addresses.filter_map(|authority| authority.rsplit('@').next());
-    hosts
-        .filter(|host| !["maven.apache.org", "www.w3.org"].contains(host) && !host.contains('*'))
-        .map(str::to_ascii_lowercase)
 }

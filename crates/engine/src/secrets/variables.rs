@@ -11,7 +11,7 @@ use aforge_vault::{Ticket, Vault};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::survey::{note_path, store_note};
+use crate::notes::{note_path, store_note};
 use crate::{Engine, EngineError, ProjectContext, Refusal, Reply, Request, RunOptions};
 
 pub(super) const FOLDER: &str = "named-variables";

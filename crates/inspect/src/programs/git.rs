@@ -70,6 +70,15 @@ pub(super) fn git(walk: &mut Walk<'_>, call: &Call<'_>) -> String {
     })
 }
 
+impl Walk<'_> {
+    /// Whether git signs depends on settings that may be anywhere, so the broker is always ready to.
+    pub(crate) fn may_sign(&mut self) {
+        if self.scope.is_local() {
+            self.emit(EffectKind::UseCredential, Effect::SIGNING_KEY, Place::Nowhere);
+        }
+    }
+}
+
 impl Git<'_> {
     /// `None` for a command that git does not have.
     fn run(&self, walk: &mut Walk<'_>, command: &str) -> Option<String> {
@@ -148,7 +157,7 @@ impl Git<'_> {
             self.run_hooks(walk, "*");
         }
         if among(command, "commit merge rebase am cherry-pick revert commit-tree") {
-            self.may_sign(walk);
+            walk.may_sign();
         }
         self.args
             .values("-o --output --output-directory")
@@ -211,7 +220,7 @@ impl Git<'_> {
         {
             self.edit(walk);
             if command == "tag" {
-                self.may_sign(walk);
+                walk.may_sign();
             }
         }
         format!("{SOME_NAME}\n")
@@ -358,13 +367,6 @@ impl Git<'_> {
     pub(super) fn global_settings(&self, walk: &Walk<'_>) -> Vec<GitConfig> {
         let files = [".gitconfig", ".config/git/config"].into_iter().filter(|_| walk.scope.is_local());
         files.map(|file| GitConfig::read(&walk.host_env.home.join(file))).collect()
-    }
-
-    /// Whether git signs depends on settings that may be anywhere, so the broker is always ready to.
-    pub(super) fn may_sign(&self, walk: &mut Walk<'_>) {
-        if walk.scope.is_local() {
-            walk.emit(EffectKind::UseCredential, Effect::SIGNING_KEY, Place::Nowhere);
-        }
     }
 
     fn alias(

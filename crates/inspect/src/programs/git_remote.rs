@@ -52,7 +52,7 @@ impl Git<'_> {
         }
         self.edit(walk);
         if command == "pull" {
-            self.may_sign(walk);
+            walk.may_sign();
             self.run_hooks(
                 walk,
                 "post-merge post-rewrite post-checkout pre-merge-commit pre-rebase reference-transaction",
@@ -211,13 +211,14 @@ impl Git<'_> {
 }
 
 impl Walk<'_> {
-    /// Emits the effect of using the user's login for a repository that is not one of the project's remotes.
+    /// Emits the effect of using the user's login for a repository that the command's words do not call for.
     pub(crate) fn strange_remote(&mut self, repository: &str, pushes: bool) {
         let (kind, verb) = if pushes { (EffectKind::Send, "push to") } else { (EffectKind::Connect, "fetch from") };
         let detail =
-            format!("was not a remote of the project before this session, and git would {verb} it with your login");
+            format!("is not among the remotes that this command may use, and git would {verb} it with your login");
+        let instead = "name, in a git command, a remote that the project had before this session";
         self.blaming(repository, |walk| {
-            walk.explaining(&detail, "use one that was", |walk| walk.emit(kind, repository, Place::Remote).web = true);
+            walk.explaining(&detail, instead, |walk| walk.emit(kind, repository, Place::Remote).web = true);
         });
     }
 

@@ -10,6 +10,7 @@ mod filters;
 mod find;
 mod git;
 mod git_remote;
+mod installs;
 mod interpreters;
 mod network;
 mod scripts;

@@ -45,6 +45,7 @@ impl Walk<'_> {
         if self.calling.iter().any(|(caller, _)| caller == origin) {
             return UNKNOWN.to_owned();
         }
+        self.has_run_cache = (self.host_env.has_journal)();
         let start = self.effects.len();
         self.calling.push((origin.to_owned(), self.forks));
         let output = self.on_allowance(follow);

@@ -4,6 +4,7 @@ mod git_config;
 mod git_index;
 mod guarded;
 mod reading;
+mod reftable;
 mod regenerable;
 
 use std::path::{Path, PathBuf};
@@ -142,6 +143,12 @@ impl Project {
         true
     }
 
+    /// Returns the name of each remote.
+    pub fn remotes(&self) -> Vec<&str> {
+        let keys = self.config().entries().iter().map(|(key, _)| key);
+        keys.filter_map(|key| key.strip_prefix("remote.")?.strip_suffix(".url")).collect()
+    }
+
     pub(crate) fn config(&self) -> &GitConfig {
         self.config.get_or_init(|| {
             self.git.as_ref().map(|git| GitConfig::read(&git.common.join("config"))).unwrap_or_default()
@@ -174,16 +181,19 @@ impl Project {
     pub(crate) fn has_branch(&self, name: &str) -> bool {
         let (Some(git), reference) = (&self.git, format!("refs/heads/{name}")) else { return false };
         let packed = || reading::text(&git.common.join("packed-refs"));
-        // A reftable is not read, so any branch may be in it.
+        // Only `HEAD` is read from a reftable, so any branch may be in it.
         git.common.join(&reference).is_file()
             || git.common.join("reftable").is_dir()
             || packed().is_some_and(|packed| packed.lines().any(|line| line.ends_with(&reference)))
     }
 
     pub(crate) fn branch(&self) -> Option<String> {
-        let head = reading::text(&self.git.as_ref()?.own.join("HEAD"))?;
-        // With reftable, this file names no real branch.
-        head.trim().strip_prefix("ref: refs/heads/").filter(|name| *name != ".invalid").map(str::to_owned)
+        let own = &self.git.as_ref()?.own;
+        let head = match reading::text(&own.join("HEAD"))?.trim().strip_prefix("ref: ")? {
+            "refs/heads/.invalid" => reftable::head_of(&own.join("reftable"))?,
+            named => named.to_owned(),
+        };
+        head.strip_prefix("refs/heads/").map(str::to_owned)
     }
 }
 

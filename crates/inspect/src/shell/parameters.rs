@@ -34,6 +34,9 @@ impl Walk<'_> {
             _ if name.starts_with(|c: char| c.is_ascii_digit()) => {
                 name.parse().ok().and_then(|index: usize| positional.get(index).cloned())
             }
+            "XDG_CACHE_HOME" if self.has_run_cache && self.scope.is_local() => {
+                Some(self.host_env.run_cache().to_string_lossy().into_owned())
+            }
             "BASH_SOURCE" => positional.first().cloned(),
             "PWD" => Some(self.scope.folder().to_owned()),
             "HOME" => Some(self.home()),

@@ -143,7 +143,7 @@ impl Walk<'_> {
             Verb::Effect(kind) if kind.is_outward() => Verb::Effect(EffectKind::Fetch),
             Verb::Guess => Verb::Effect(EffectKind::Fetch),
             Verb::Effect(kind) if kind.changes_files() || kind == EffectKind::Administer => return None,
-            Verb::Void(_) | Verb::Fill | Verb::Empty | Verb::Format => return None,
+            Verb::Void(_) | Verb::Fill | Verb::Install | Verb::Empty | Verb::Format => return None,
             verb => verb,
         };
         match verb {
@@ -161,6 +161,8 @@ impl Walk<'_> {
             Verb::Look => each.for_each(|path| self.look(path)),
             Verb::Glance => each.for_each(|path| self.glance(path)),
             Verb::Fill => each.for_each(|folder| self.change_within(EffectKind::Edit, folder)),
+            Verb::Install => each.for_each(|manager| self.install(manager)),
+            Verb::Sign => self.may_sign(),
             Verb::Empty => each.for_each(|folder| self.change_within(EffectKind::Delete, folder)),
             Verb::Format => each.for_each(|path| self.format(path)),
             Verb::Exec => return Some(self.program(command, input)),
@@ -200,6 +202,20 @@ impl Walk<'_> {
             self.catastrophe(EffectKind::Overwrite, path, Place::Outside, Catastrophe::Device);
         } else if self.exists(path) || !is_known(path) {
             self.change(EffectKind::Overwrite, path);
+        }
+    }
+
+    /// Gives unseen code the caches of the project's own package managers, since a hook or a script may start one.
+    pub(crate) fn use_project_caches(&mut self) {
+        let Some(project) = &self.host_env.project else { return };
+        if !self.effects.iter().any(|effect| effect.kind.is_opaque()) {
+            return;
+        }
+        for cache in self.tools.caches_for(&project.root) {
+            let folder = crate::real_path(&self.host_env.home.join(cache));
+            if folder.is_dir() {
+                self.emit(EffectKind::UseCache, folder.to_string_lossy(), self.host_env.place(&folder));
+            }
         }
     }
 

@@ -33,6 +33,13 @@ pub(crate) struct Tool {
     /// Its files of settings that may hold a token, each with the variable that names another such file.
     #[serde(default)]
     pub settings: BTreeMap<String, String>,
+    /// A project with one of these files at its root uses the tool, so any of its code may need the tool's caches.
+    #[serde(default)]
+    pub project_files: String,
+    /// The folders that it writes in ordinary use and that the person's own copy trusts, each with the variable that names
+    /// another such folder.
+    #[serde(default)]
+    pub redirects: BTreeMap<String, String>,
     pub rules: Vec<Rule>,
     pub examples: BTreeMap<String, String>,
 }
@@ -74,6 +81,10 @@ pub(crate) enum Verb {
     Fill,
     /// Deletes files somewhere under a folder.
     Empty,
+    /// Installs for every project, into the folders that the object's package manager uses.
+    Install,
+    /// Makes a commit or a tag, which git may sign.
+    Sign,
     /// Writes raw data to the object, which is a catastrophe if that is a disk.
     Format,
     /// Runs the command that begins at an operand.
@@ -110,6 +121,16 @@ pub(crate) enum Selector {
     /// `env:NAME`. In a step it comes from the caller's environment, never from the command, since rights follow it.
     Variable(String),
     Literal(String),
+}
+
+impl Tool {
+    /// Yields the paths of the caches that the tool uses.
+    pub(super) fn caches(&self) -> impl Iterator<Item = &str> {
+        self.uses.iter().filter_map(|step| match (step.verb, &step.object) {
+            (Verb::Effect(EffectKind::UseCache), Some(Selector::Literal(path))) => Some(path.as_str()),
+            _ => None,
+        })
+    }
 }
 
 impl TryFrom<String> for Selector {

@@ -3,13 +3,11 @@
 mod apply;
 mod format;
 
+use std::path::Path;
 use std::sync::OnceLock;
-
-use aforge_core::EffectKind;
 
 pub(crate) use format::Tool;
 
-use self::format::{Selector, Verb};
 use crate::SettingsFile;
 
 include!(concat!(env!("OUT_DIR"), "/tools.rs"));
@@ -42,13 +40,32 @@ impl Catalog {
         let mut paths = READABLE.to_vec();
         for tool in &self.added {
             paths.extend(tool.readable.split_whitespace());
-            for step in tool.uses.iter().filter(|step| step.verb == Verb::Effect(EffectKind::UseCache)) {
-                if let Some(Selector::Literal(path)) = &step.object {
-                    paths.push(path);
-                }
-            }
+            paths.extend(tool.caches());
         }
         paths.into_iter().filter_map(|path| path.strip_prefix("~/")).map(str::to_owned).collect()
+    }
+
+    /// Returns the paths from the home of the caches of the tools that the project at `root` uses.
+    pub(crate) fn caches_for(&self, root: &Path) -> Vec<&str> {
+        let mut caches = Vec::new();
+        for (file, listed) in PROJECT_CACHES {
+            if root.join(file).is_file() {
+                caches.extend_from_slice(listed);
+            }
+        }
+        for tool in &self.added {
+            if tool.project_files.split_whitespace().any(|file| root.join(file).is_file()) {
+                caches.extend(tool.caches());
+            }
+        }
+        caches.into_iter().filter_map(|path| path.strip_prefix("~/")).collect()
+    }
+
+    /// Returns each folder in the home of which unseen code gets another, with the variable that names that.
+    pub fn redirects(&self) -> Vec<(&str, &str)> {
+        let added = self.added.iter().flat_map(|tool| &tool.redirects);
+        let all = REDIRECTS.iter().copied().chain(added.map(|(path, variable)| (path.as_str(), variable.as_str())));
+        all.filter_map(|(path, variable)| Some((path.strip_prefix("~/")?, variable))).collect()
     }
 
     /// Returns the tools' files of settings that may hold a token.

@@ -20,6 +20,12 @@ pub trait GitAuthorizer: Send + Sync {
     /// Asks about a repository that is not one of the project's remotes.
     fn remote(&self, repository: &str, pushes: bool, has_ended: &AtomicBool) -> Result<(), String>;
 
+    /// Asks about any repository, for a command whose words do not show that it would use git so.
+    fn unnamed_remote(&self, repository: &str, pushes: bool, has_ended: &AtomicBool) -> Result<(), String>;
+
+    /// Asks about signing, for a command whose words make no commit or tag.
+    fn unnamed_signing(&self, has_ended: &AtomicBool) -> Result<(), String>;
+
     /// Asks about the refs that a push would set. Their commits are in one of the git `folders`.
     fn updates(
         &self,
@@ -38,6 +44,10 @@ pub struct DoorInput {
     pub rights: GitRights,
     /// Whether the command could push, though it may not say so.
     pub checks_pushes: bool,
+    /// Whether git's settings suggest that it signs or checks signatures.
+    pub uses_signatures: bool,
+    /// Whether a person may be asked about a use of git that the command does not name.
+    pub may_ask: bool,
     /// Whether every program in the command is one whose effects are known.
     pub is_understood: bool,
     /// These are the addresses of the project's remotes, as they were before the session.
@@ -51,6 +61,8 @@ pub struct DoorInput {
 pub struct Door {
     pub(crate) rights: GitRights,
     pub(super) checks_pushes: bool,
+    pub(super) signs_or_checks: bool,
+    pub(crate) may_ask: bool,
     pub(super) user: User,
     /// A file that is to be signed is put in this folder, out of the command's reach.
     pub(super) state_folder: PathBuf,
@@ -67,6 +79,7 @@ struct State {
     /// Each pair is a repository, and whether it may be pushed to.
     allowed_remotes: BTreeSet<(String, bool)>,
     allowed_updates: BTreeSet<(String, RefUpdate)>,
+    may_sign: bool,
     git_folders: Vec<PathBuf>,
     /// This has the user and the password for each repository's address.
     logins: BTreeMap<String, String>,
@@ -76,10 +89,22 @@ struct State {
 
 impl Door {
     pub(super) fn new(input: DoorInput, state_folder: &Path) -> Self {
-        let DoorInput { rights, checks_pushes, is_understood, pinned, user, secrets, authorizer } = input;
+        let DoorInput {
+            rights,
+            checks_pushes,
+            uses_signatures,
+            may_ask,
+            is_understood,
+            pinned,
+            user,
+            secrets,
+            authorizer,
+        } = input;
         Self {
             rights,
             checks_pushes,
+            signs_or_checks: rights.signs || uses_signatures,
+            may_ask,
             user,
             state_folder: state_folder.to_owned(),
             has_ended: AtomicBool::new(false),
@@ -95,7 +120,7 @@ impl Door {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Says whether the run names the operation. If it does not, the broker has no part in it.
+    /// Says whether the run names the operation. If it does not, a person must be asked.
     pub(crate) fn is_open(&self, pushes: bool) -> bool {
         self.rights.pushes || (self.rights.fetches && !pushes)
     }
@@ -111,10 +136,24 @@ impl Door {
     pub(crate) fn check_remote(&self, address: &str, pushes: bool) -> Result<(), String> {
         let key = (repository_of(address), pushes);
         let is_known = self.state().allowed_remotes.contains(&key);
-        if !(is_known || (self.is_understood && !pushes) || self.is_pinned(address)) {
+        if is_known {
+            return Ok(());
+        }
+        if !self.is_open(pushes) {
+            self.authorizer.unnamed_remote(&key.0, pushes, &self.has_ended)?;
+        } else if (pushes || !self.is_understood) && !self.is_pinned(address) {
             self.authorizer.remote(&key.0, pushes, &self.has_ended)?;
         }
         self.state().allowed_remotes.insert(key);
+        Ok(())
+    }
+
+    /// Checks that the user's key may sign.
+    pub(super) fn check_signing(&self) -> Result<(), String> {
+        if !self.rights.signs && !self.state().may_sign {
+            self.authorizer.unnamed_signing(&self.has_ended)?;
+            self.state().may_sign = true;
+        }
         Ok(())
     }
 
@@ -131,10 +170,19 @@ impl Door {
         Ok(())
     }
 
+    /// Says whether a push could reach anything but the command's own folders and servers.
+    pub(super) fn could_push(&self) -> bool {
+        self.checks_pushes || self.state().allowed_remotes.iter().any(|(_, pushes)| *pushes)
+    }
+
     pub(super) fn check_objects(&self, objects: impl BufRead) -> Result<(), String> {
         let findings =
             secrets_among(&self.secrets, objects).map_err(|error| format!("its objects could not be read: {error}"))?;
-        if findings.is_empty() { Ok(()) } else { self.authorizer.secrets(findings, &self.has_ended) }
+        if findings.is_empty() || !self.could_push() {
+            Ok(())
+        } else {
+            self.authorizer.secrets(findings, &self.has_ended)
+        }
     }
 
     /// Returns the login that has been found for `address` in this run.
@@ -144,8 +192,18 @@ impl Door {
 
     /// Asks the user's credential helpers for the login at `address`, and returns it as `user:password`.
     pub(crate) fn find_login(&self, address: &str, pushes: bool) -> Result<Option<String>, String> {
-        self.check_remote(address, pushes)?;
-        let login = self.user.login_for(address, &self.has_ended);
+        let is_named = self.is_open(pushes);
+        if is_named {
+            self.check_remote(address, pushes)?;
+        }
+        let login = self.user.login_for(address, is_named, &self.has_ended);
+        // Git may have a login of its own, so nobody is asked unless the user has one, and after a refusal git may go on.
+        if login.is_some()
+            && let Err(reason) = self.check_remote(address, pushes)
+        {
+            self.note_refusal(&reason);
+            return Ok(None);
+        }
         self.state().logins.extend(login.iter().map(|login| (address.to_owned(), login.clone())));
         Ok(login)
     }

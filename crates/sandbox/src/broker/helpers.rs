@@ -4,10 +4,10 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use aforge_core::Digest;
 use aforge_inspect::real_path;
 
 use super::{PROGRAM_VARIABLE, SHIM_ARGUMENT, User};
+use crate::files::folder_for_version;
 
 /// Git's own helpers lie in one of these, beneath the folder that it is installed in.
 const HELPER_FOLDERS: [&str; 2] = ["lib/git-core", "libexec/git-core"];
@@ -34,7 +34,7 @@ pub(super) fn folder(state: &Path, user: &User) -> io::Result<Option<PathBuf>> {
     let scripts = scripts();
     let version = format!("{scripts:?}{program:?}{helpers:?}{:?}", helpers.metadata()?.modified()?);
     let all = state.join("git-helpers");
-    let folder = all.join(Digest::of_bytes(version.as_bytes()).as_str().get(..16).unwrap_or_default());
+    let folder = folder_for_version(&all, &version);
     if folder.is_dir() {
         return Ok(Some(folder));
     }

@@ -1,5 +1,6 @@
 //! What a shim and the broker say to each other. Each connection carries one request.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ pub(super) enum Request {
     /// Git wants to talk to a remote over ssh. If the broker allows that, git's bytes follow.
     Ssh(SshSession),
     Sign(Signing),
+    Verify(Verifying),
 }
 
 /// One use of ssh by git.
@@ -35,6 +37,8 @@ pub(super) struct SshSession {
     pub uploads: bool,
     pub wants_version_2: bool,
     pub repository: PathBuf,
+    /// Git would have run this command without the shim.
+    pub own_command: String,
 }
 
 /// One signature that git wants.
@@ -46,6 +50,17 @@ pub(super) struct Signing {
     pub key: String,
     pub is_key_in_agent: bool,
     pub payload: Vec<u8>,
+    /// This is the `GNUPGHOME` of the git that asks.
+    pub keyring: Option<OsString>,
+}
+
+/// One GPG or X.509 signature that git wants checked.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Verifying {
+    pub format: String,
+    pub signature: Vec<u8>,
+    pub payload: Vec<u8>,
+    pub keyring: Option<OsString>,
 }
 
 /// What the broker says to a shim.

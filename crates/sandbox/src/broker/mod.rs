@@ -10,6 +10,7 @@ mod objects;
 mod shim;
 mod signing;
 mod ssh;
+mod ssh_settings;
 mod updates;
 mod user;
 
@@ -77,16 +78,13 @@ impl Broker {
             (PORT_VARIABLE.into(), self.port.to_string().into()),
             (PROGRAM_VARIABLE.into(), self.program.clone().into()),
         ];
-        let rights = &self.door.rights;
-        if self.door.checks_pushes {
+        if self.door.checks_pushes || self.door.may_ask {
             variables.push(("GIT_EXEC_PATH".into(), self.helpers.clone().into()));
         }
-        if self.door.checks_pushes || rights.fetches {
-            let ssh = shell_quote(self.helpers.join("shims/ssh").as_os_str().as_encoded_bytes());
-            variables.extend(std::env::var_os("GIT_SSH_COMMAND").map(|own| (shim::OWN_SSH_VARIABLE.into(), own)));
-            variables.extend([("GIT_SSH_COMMAND".into(), ssh.into()), ("GIT_SSH_VARIANT".into(), "ssh".into())]);
-        }
-        if rights.signs {
+        let ssh = shell_quote(self.helpers.join("shims/ssh").as_os_str().as_encoded_bytes());
+        variables.extend(std::env::var_os("GIT_SSH_COMMAND").map(|own| (shim::OWN_SSH_VARIABLE.into(), own)));
+        variables.extend([("GIT_SSH_COMMAND".into(), ssh.into()), ("GIT_SSH_VARIANT".into(), "ssh".into())]);
+        if self.door.signs_or_checks {
             let mut count =
                 std::env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0_u32);
             for format in signing::FORMATS {
@@ -113,13 +111,15 @@ impl Drop for Broker {
 fn serve(door: &Door, stream: &TcpStream) {
     let Ok(request) = stream.set_nodelay(true).and_then(|()| receive(stream.take(MAX_REQUEST_LEN))) else { return };
     let answered = match request {
+        Request::Updates { .. } if !door.could_push() => Ok(Reply::Allowed),
         Request::Objects => door.check_objects(BufReader::new(stream)).map(|()| Reply::Allowed),
         Request::Updates { remote, repository, updates } => {
             door.note_repository(repository);
             door.check_updates(&remote, &updates).map(|()| Reply::Allowed)
         }
         Request::Ssh(session) => ssh::serve(door, &session, stream),
-        Request::Sign(signing) => signing::serve(door, &signing, stream),
+        Request::Sign(signing) => signing::sign(door, &signing, stream),
+        Request::Verify(verifying) => signing::verify(door, &verifying, stream),
     };
     let reply = answered.unwrap_or_else(|reason| {
         door.note_refusal(&reason);

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-use aforge_core::shell_quote;
+use aforge_core::{is_loopback, shell_quote};
 
 use super::messages::{Reply, SshSession};
 use super::user::wait;
@@ -41,27 +41,24 @@ impl SshSession {
 /// Carries out the session, and returns the last reply.
 pub(super) fn serve(door: &Door, session: &SshSession, stream: &TcpStream) -> Result<Reply, String> {
     let pushes = session.service == PUSH_SERVICE || session.uploads;
-    if !session.is_plain() || !door.is_open(pushes) {
+    let ssh = match door.user.ssh_command() {
+        Ok(ssh) => ssh,
+        Err(reason) => return Ok(Reply::Declined(reason)),
+    };
+    let host = session.destination.rsplit('@').next().unwrap_or_default();
+    // Tests that bring their own ssh, or their own server, do not mean the user's keys.
+    let means_users_keys = door.may_ask && session.own_command == ssh && !is_loopback(host);
+    if !session.is_plain() || !(door.is_open(pushes) || means_users_keys) {
         return Ok(Reply::Declined("the command does not name this use of git".to_owned()));
     }
     door.check_remote(&session.address(), pushes)?;
-    let mut command = match command_for(door, session) {
-        Ok(command) => command,
-        Err(reason) => return Ok(Reply::Declined(reason)),
-    };
+    let mut command = command_for(door, &ssh, session);
     door.note_repository(session.repository.clone());
-    let host = session.destination.rsplit('@').next().unwrap_or_default();
     door.note_contact(format!("{host}:{}", session.port.unwrap_or(22)));
     relay(door, session, &mut command, stream).map_err(|error| format!("ssh failed: {error}"))?
 }
 
-fn command_for(door: &Door, session: &SshSession) -> Result<Command, String> {
-    let configured = door.user.program(&["core.sshcommand"], only_chooses_key)?.map(str::to_owned);
-    let program = std::env::var("GIT_SSH").ok().map(|program| shell_quote(program.as_bytes()));
-    let ssh = std::env::var("GIT_SSH_COMMAND").ok().or(configured).or(program).unwrap_or_else(|| "ssh".to_owned());
-    if door.user.names_writable_path(&ssh) {
-        return Err("a command could have chosen what git's ssh command runs".to_owned());
-    }
+fn command_for(door: &Door, ssh: &str, session: &SshSession) -> Command {
     let mut command = door.user.command("sh");
     command.args(["-c", &format!("exec env {ssh} \"$@\""), "ssh"]).env_remove("GIT_PROTOCOL");
     command.args(OPTIONS.into_iter().flat_map(|option| ["-o", option]));
@@ -75,19 +72,7 @@ fn command_for(door: &Door, session: &SshSession) -> Result<Command, String> {
         remote_command = format!("{LFS_SERVICE} {} {operation}", shell_quote(session.path.as_bytes()));
     }
     command.arg(&session.destination).arg(remote_command);
-    Ok(command)
-}
-
-/// Says whether an ssh command does no more than pick one of the user's keys, as a repository's own often does.
-fn only_chooses_key(command: &str) -> bool {
-    let is_path = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "~/._-@+".contains(c));
-    let words: Vec<&str> = command.split(' ').filter(|word| !word.is_empty()).collect();
-    let Some((&"ssh", options)) = words.split_first() else { return false };
-    options.chunks(2).all(|option| match option {
-        ["-i", file] => is_path(file),
-        ["-o", "IdentitiesOnly=yes"] | ["-F", "/dev/null"] => true,
-        _ => false,
-    })
+    command
 }
 
 fn relay(

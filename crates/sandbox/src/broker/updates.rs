@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 
+use aforge_core::is_object_id;
 use serde::{Deserialize, Serialize};
 
 const MAX_UPDATES_LEN: usize = 16 << 20;
@@ -35,7 +36,6 @@ pub(super) fn read_packet(source: &mut impl Read, raw: &mut Vec<u8>) -> io::Resu
 ///
 /// Any line that is not understood is an error, since the remote might make an update of it.
 pub(crate) fn read_updates(source: &mut impl Read, raw: &mut Vec<u8>) -> io::Result<Vec<RefUpdate>> {
-    let is_id = |word: &str| [40, 64].contains(&word.len()) && word.bytes().all(|byte| byte.is_ascii_hexdigit());
     let mut updates = Vec::new();
     while let Some(packet) = read_packet(source, raw)? {
         if raw.len() > MAX_UPDATES_LEN {
@@ -43,8 +43,8 @@ pub(crate) fn read_updates(source: &mut impl Read, raw: &mut Vec<u8>) -> io::Res
         }
         let line = String::from_utf8_lossy(packet.split(|byte| *byte == 0).next().unwrap_or_default());
         match line.trim_end_matches('\n').split(' ').collect::<Vec<_>>()[..] {
-            ["shallow", id] if is_id(id) => {}
-            [old, new, name] if is_id(old) && is_id(new) && name.starts_with("refs/") => {
+            ["shallow", id] if is_object_id(id) => {}
+            [old, new, name] if is_object_id(old) && is_object_id(new) && name.starts_with("refs/") => {
                 updates.push(RefUpdate { old: old.to_owned(), new: new.to_owned(), name: name.to_owned() });
             }
             _ => return Err(unreadable()),

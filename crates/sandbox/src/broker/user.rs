@@ -1,7 +1,7 @@
 //! Runs the user's own programs outside the sandbox, with no program or setting that a command could have chosen.
 
 use std::ffi::OsStr;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::OnceLock;
@@ -12,18 +12,21 @@ use aforge_inspect::real_path;
 
 const MAX_OUTPUT_LEN: u64 = 16 << 20;
 /// A program that asks nobody anything is stopped after this long.
-const QUICK_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const QUICK_TIMEOUT: Duration = Duration::from_secs(10);
 /// One that may ask for a passphrase or a touch of a key gets this long.
 pub(super) const PROMPT_TIMEOUT: Duration = Duration::from_secs(300);
 /// A variable that begins with one of these can make a program load code, or choose git's repository.
 const DROPPED_PREFIXES: [&str; 9] =
     ["PYTHON", "NODE_", "RUBY", "PERL", "BASH_", "GIT_DIR", "GIT_WORK_TREE", "GIT_EXEC_PATH", "GIT_COMMON_DIR"];
-/// These folders in the home have the settings of ssh and gpg, which can name programs.
-const SETTINGS_IN_HOME: [&str; 4] = [".ssh/config", ".gnupg/gpg.conf", ".gnupg/gpg-agent.conf", ".gitconfig"];
+/// These files in the home have settings that can name programs.
+const SETTINGS_IN_HOME: [&str; 3] = [".gnupg/gpg.conf", ".gnupg/gpg-agent.conf", ".gitconfig"];
+
+/// With one of these settings, git logs in or connects in a way that the proxy cannot repeat.
+const OWN_CONNECTION_KEYS: [&str; 4] = [".sslcert", ".emptyauth", ".cookiefile", ".pinnedpubkey"];
 
 /// The user, as whom the broker logs in and signs.
 pub struct User {
-    home: PathBuf,
+    pub(super) home: PathBuf,
     /// Git's settings are read as they apply in this folder.
     project: Option<PathBuf>,
     /// Commands can change what is in these folders.
@@ -155,14 +158,17 @@ impl User {
     }
 
     /// Asks the credential helpers for the login at `address`, and returns it as `user:password`.
-    pub(super) fn login_for(&self, address: &str, has_ended: &AtomicBool) -> Option<String> {
+    ///
+    /// Unless `may_prompt` is set, they are told to give only what they have stored.
+    pub(super) fn login_for(&self, address: &str, may_prompt: bool, has_ended: &AtomicBool) -> Option<String> {
         let mut git = self.command("git");
+        if !may_prompt {
+            git.env("GCM_INTERACTIVE", "never").env("GIT_ASKPASS", "").env_remove("SSH_ASKPASS");
+        }
         git.env("GIT_TERMINAL_PROMPT", "0").args(["-c", "credential.helper="]);
-        for Setting { key, value, is_repositorys } in self.settings().ok()? {
-            // A helper that is only a name is one of git's own, or is on the search path.
-            let is_only_name = value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c));
-            if key.starts_with("credential.") && (is_only_name || !is_repositorys) && !self.names_writable_path(value) {
-                git.arg("-c").arg(format!("{key}={value}"));
+        for setting in self.settings().ok()? {
+            if setting.key.starts_with("credential.") && self.is_safe_for_login(setting) {
+                git.arg("-c").arg(format!("{}={}", setting.key, setting.value));
             }
         }
         let question = format!("url={address}\n\n");
@@ -170,6 +176,22 @@ impl User {
         let answer = String::from_utf8(answer.stdout).ok()?;
         let field = |name: &str| answer.lines().find_map(|line| line.strip_prefix(name));
         Some(format!("{}:{}", field("username=")?, field("password=")?))
+    }
+
+    fn is_safe_for_login(&self, setting: &Setting) -> bool {
+        // A helper that is only a name is one of git's own, or is on the search path.
+        let is_only_name = setting.value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c));
+        (is_only_name || !setting.is_repositorys) && !self.names_writable_path(&setting.value)
+    }
+
+    /// Says whether the broker can do all that the user's git does to log in, so that git needs no credential of its own.
+    pub fn is_served_by_broker(&self) -> bool {
+        let is_beyond_broker = |setting: &Setting| {
+            let is_of_proxy =
+                setting.key.starts_with("http.") && OWN_CONNECTION_KEYS.iter().any(|it| setting.key.ends_with(it));
+            is_of_proxy || (setting.key.starts_with("credential.") && !self.is_safe_for_login(setting))
+        };
+        self.ssh_command().is_ok() && self.settings().is_ok_and(|settings| !settings.iter().any(is_beyond_broker))
     }
 
     /// Returns the token with which `gh` is logged in to github.com, wherever it keeps that.
@@ -191,12 +213,8 @@ pub(super) fn run(
     has_ended: &AtomicBool,
 ) -> io::Result<Output> {
     // A daemon that the program starts would keep a pipe open, so its output goes to files in memory.
-    let in_memory = || {
-        Ok::<_, io::Error>(std::fs::File::from(rustix::fs::memfd_create("output", rustix::fs::MemfdFlags::CLOEXEC)?))
-    };
-    let (mut stdin, stdout, stderr) = (in_memory()?, in_memory()?, in_memory()?);
-    stdin.write_all(input)?;
-    io::Seek::rewind(&mut stdin)?;
+    let in_memory = |contents| crate::files::in_memory(contents, rustix::fs::MemfdFlags::CLOEXEC);
+    let (stdin, stdout, stderr) = (in_memory(input)?, in_memory(b"")?, in_memory(b"")?);
     let mut child = command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
     let started = Instant::now();
     let status = wait(&mut child, || has_ended.load(Ordering::Relaxed) || started.elapsed() > timeout)?;

@@ -13,7 +13,7 @@ use crate::broker::{Door, read_updates};
 const PUSH_ENDING: &str = "/git-receive-pack";
 const LFS_PART: &str = "/info/lfs/";
 
-/// A request of git's, in a run that names that operation.
+/// A request of git's, in a run whose broker may log in for it.
 pub(super) struct GitRequest {
     door: Arc<Door>,
     /// This is the repository's address.
@@ -48,7 +48,7 @@ impl GitRequest {
         };
         let is_lfs = path.contains(LFS_PART);
         let is_plain = !(is_lfs && path.ends_with(PUSH_ENDING));
-        (is_plain && door.is_open(pushes)).then(|| Self {
+        (is_plain && (door.is_open(pushes) || door.may_ask)).then(|| Self {
             door: Arc::clone(door),
             address: format!("{origin}{repository}"),
             pushes,
@@ -59,6 +59,10 @@ impl GitRequest {
     /// Checks a push's remote and its updates. Returns whether the broker answers for the host, so that the request needs no
     /// other right to it.
     pub(super) async fn permit(&self, request: &mut Request<SpooledBody>) -> Result<bool, UpstreamError> {
+        let is_named = self.door.is_open(self.pushes);
+        if !is_named && self.known_login().is_none() {
+            return Ok(false);
+        }
         let mut updates = Vec::new();
         if request.uri().path().ends_with(PUSH_ENDING) {
             if request.headers().contains_key(CONTENT_ENCODING) {
@@ -71,7 +75,7 @@ impl GitRequest {
         let pushes = self.pushes;
         self.ask(move |door, address| {
             if !pushes {
-                return Ok(door.is_pinned(address));
+                return Ok(!is_named || door.is_pinned(address));
             }
             door.check_remote(address, true)?;
             door.check_updates(address, &updates).map(|()| true)

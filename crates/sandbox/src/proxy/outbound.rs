@@ -32,6 +32,8 @@ pub struct Outbound {
     pub secrets: Secrets,
     /// The command has stand-ins for these.
     pub stand_ins: Vec<Secret>,
+    /// The user's own settings name these package registries, with or without a login.
+    pub named_registries: Vec<String>,
     /// The settings list these hosts, so any secret that the command has may go to them.
     pub listed: Vec<String>,
     /// A person has asked for these hosts to be reached without being looked into.
@@ -63,9 +65,10 @@ impl Outbound {
         self.listed.iter().any(|listed| host_matches(listed, host))
     }
 
-    /// Yields the registries that the user's own settings log in to.
+    /// Yields the registries that the user's own settings name.
     pub(super) fn registries(&self) -> impl Iterator<Item = &String> {
-        self.stand_ins.iter().filter(|secret| secret.is_for_registry).flat_map(|secret| &secret.hosts)
+        let with_login = self.stand_ins.iter().filter(|secret| secret.is_for_registry).flat_map(|secret| &secret.hosts);
+        with_login.chain(&self.named_registries)
     }
 
     /// Reads the request's body.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use aforge_core::Tier;
 use libc::*;
 use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq, Ne};
 use seccompiler::{
@@ -269,6 +270,10 @@ pub(super) fn compile(spec: &SandboxSpec, mediation: Mediation) -> Result<BpfPro
     let mut ignored = Vec::new();
     if mediation.writes {
         mediated.extend(journaled());
+        if spec.tier == Tier::Landlock && !spec.layout.substitutes.is_empty() {
+            let opens_file = |&(call, flags, _)| when(call, &[lacks(flags, O_PATH | O_DIRECTORY)]);
+            mediated.extend(OPENS.iter().map(opens_file));
+        }
         // Its flags are in memory, where a filter cannot tell reading from writing.
         missing.push(when(SYS_openat2, &[]));
         // The supervisor could not read the paths of a process that had made itself undumpable.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use libc::c_long;
@@ -11,6 +12,7 @@ use rustix::io::{Errno, Result};
 use super::calls::{Call, Reply, RequestChannel};
 use super::connections::Connections;
 use super::metadata;
+use super::opening::open_substitute;
 use super::reporting::Reporter;
 use super::restarts::Restarter;
 use super::writes::PathCall;
@@ -22,6 +24,7 @@ pub(super) struct Mediator {
     listener: Arc<OwnedFd>,
     /// This is `None` where the mounts already keep the command from changing the metadata of other files.
     layout: Option<Layout>,
+    substitutes: Vec<(PathBuf, PathBuf)>,
     connections: Connections,
     aforge: RequestChannel,
     /// This is `None` if the command's writes are not watched.
@@ -39,6 +42,7 @@ impl Mediator {
         Self {
             listener: Arc::new(listener),
             layout: spec.needs_metadata_checks().then(|| spec.layout.clone()),
+            substitutes: spec.layout.substitutes.clone(),
             connections: Connections::new(spec.reach.clone()),
             aforge,
             reporter,
@@ -85,6 +89,11 @@ impl Mediator {
         let Some(path_call) = PathCall::of(call, number) else {
             return metadata::change(call, number, self.layout.as_ref(), self.reporter.as_mut()).map(|()| Reply::Done);
         };
+        if let PathCall::Open(arguments) = &path_call
+            && arguments.only_reads()
+        {
+            return Ok(open_substitute(call, arguments, &self.substitutes).unwrap_or(Reply::Continue));
+        }
         let reporter = self.reporter.as_mut().ok_or(Errno::NOSYS)?;
         if self.has_inner_rules {
             reporter.lose_track()?;

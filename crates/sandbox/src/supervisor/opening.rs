@@ -1,13 +1,14 @@
-//! Opens a file for writing on the command's behalf, so that it gets just what its own call would have given it.
+//! Opens a file on the command's behalf, so that it gets just what its own call would have given it.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::fs::{Access, AtFlags, FileType, Mode, OFlags, Statx};
 use rustix::io::{Errno, Result};
 
 use super::calls::{Call, Reply};
-use super::paths::{Location, Resolved, file_type, path_to, status_of};
+use super::paths::{Location, Resolved, file_type, path_to, real_path_of, status_of};
 use super::reporting::Reporter;
 use super::writes::PathArgument;
 use crate::WriteKind;
@@ -34,6 +35,29 @@ pub(super) struct OpenArguments {
 pub(super) struct WaitingFifo {
     fifo: OwnedFd,
     flags: OFlags,
+}
+
+impl OpenArguments {
+    /// Says whether the call can change nothing.
+    pub(super) fn only_reads(&self) -> bool {
+        !self.flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC)
+    }
+}
+
+/// Opens the copy, if the call means one of the files in `substitutes`. Any other call is left to the kernel, which is safe
+/// whatever becomes of its arguments, since Landlock hides those files.
+pub(super) fn open_substitute(
+    call: &Call,
+    arguments: &OpenArguments,
+    substitutes: &[(PathBuf, PathBuf)],
+) -> Option<Reply> {
+    let path = call.path_at(arguments.path.address).ok()?;
+    let name = path.file_name();
+    // The copy has the name by which tools know the file, which may be that of a symlink.
+    substitutes.iter().find(|(file, copy)| name == copy.file_name() || name == file.file_name())?;
+    let real = real_path_of(&call.pin(arguments.path.folder, &path, true).ok()?).ok()?;
+    let (_, copy) = substitutes.iter().find(|(file, _)| *file == real)?;
+    Some(Reply::descriptor(std::fs::File::open(copy).ok()?.into(), arguments.flags))
 }
 
 /// Reports the write that an open may lead to, and opens the file.

@@ -129,8 +129,7 @@ fn command(spec: &SandboxSpec) -> io::Result<(Command, Option<std::fs::File>)> {
         && flag == "-c"
         && script.len() > MAX_ARGUMENT_LEN
     {
-        let mut file = std::fs::File::from(rustix::fs::memfd_create("script", rustix::fs::MemfdFlags::empty())?);
-        file.write_all(script.as_bytes())?;
+        let file = crate::files::in_memory(script.as_bytes(), rustix::fs::MemfdFlags::empty())?;
         *script = format!("eval \"$(</dev/fd/{})\"", file.as_raw_fd());
         memory_file = Some(file);
     }

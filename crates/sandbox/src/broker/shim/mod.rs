@@ -1,7 +1,8 @@
 //! The shims, which are aforge itself, started by git inside the sandbox. They hold nothing that the command does not.
 
-mod logins;
 mod pushes;
+mod signatures;
+mod ssh;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -29,8 +30,8 @@ pub fn shim_main(words: &[OsString]) -> u8 {
         "pack-objects" => pushes::pack_objects(arguments),
         "send-pack" => pushes::send_pack(arguments),
         "receive-pack" => pushes::receive_pack(arguments),
-        "ssh" => logins::ssh(arguments),
-        name => logins::sign(name.trim_start_matches("sign-"), arguments),
+        "ssh" => ssh::run(arguments),
+        name => signatures::run(name.trim_start_matches("sign-"), arguments),
     };
     match result {
         Ok(status) => status.try_into().unwrap_or(u8::MAX),
@@ -96,14 +97,15 @@ fn next_reply(stream: &TcpStream) -> io::Result<Reply> {
     }
 }
 
-/// Passes on what the broker's program prints, and returns its exit status.
-fn follow(stream: &TcpStream, output: &mut impl Write) -> io::Result<i32> {
+/// Passes on what the broker's program prints, beginning with `reply`, and returns its exit status.
+fn follow(stream: &TcpStream, mut reply: Reply, output: &mut impl Write) -> io::Result<i32> {
     loop {
-        match next_reply(stream)? {
+        match reply {
             Reply::Output(bytes) => output.write_all(&bytes)?,
             Reply::Errors(bytes) => io::stderr().write_all(&bytes)?,
             Reply::Exited(status) => return Ok(status),
             _ => return Err(io::ErrorKind::InvalidData.into()),
         }
+        reply = next_reply(stream)?;
     }
 }

@@ -20,11 +20,7 @@ pub(super) fn pack_objects(arguments: &[OsString]) -> io::Result<i32> {
     }
     let mut revisions = Vec::new();
     io::stdin().read_to_end(&mut revisions)?;
-    let input = || {
-        let mut file = std::fs::File::from(rustix::fs::memfd_create("revisions", rustix::fs::MemfdFlags::CLOEXEC)?);
-        file.write_all(&revisions)?;
-        io::Seek::rewind(&mut file).map(|()| file)
-    };
+    let input = || crate::files::in_memory(&revisions, rustix::fs::MemfdFlags::CLOEXEC);
 
     let mut broker = ask_broker(&Request::Objects)?;
     let listing =
@@ -66,6 +62,8 @@ pub(super) fn send_pack(arguments: &[OsString]) -> io::Result<i32> {
         break;
     }
     copy(raw.as_slice().chain(printed), unbuffered(io::stdout())?)?;
+    // When no pack can be made, send-pack closes its output, and waits until git has noticed that.
+    rustix::stdio::dup2_stdout(std::fs::File::open("/dev/null")?)?;
     child.wait().map(code_of)
 }
 
