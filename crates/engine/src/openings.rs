@@ -3,10 +3,11 @@
 //! Programs try many writes that they can do without, so the command does not wait. A note for each ticket says what it is
 //! for. The note grants nothing: each use is an action of its own, which the gate checks against the person's answer.
 
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Decision, Opening, Operation, Outcome, Place, Rights, split_port, start_of};
-use aforge_sandbox::{CapturedOutput, RefusedWrite};
+use aforge_sandbox::{CapturedOutput, RefusedWrite, ServiceAnswer, ServiceAuthorizer};
 use aforge_vault::{Ticket, TicketStatus, Vault};
 use jiff::Timestamp;
 use rustix::fs::Access;
@@ -27,6 +28,56 @@ pub(crate) struct Opened {
     pub always: Vec<Opening>,
     /// If the command is now refused something else, the new ticket is for these too. Otherwise it could never have both.
     pub once: Vec<Opening>,
+}
+
+/// What came of asking for one thing.
+struct Asked {
+    /// These say what was refused, and the next step.
+    words: String,
+    ticket: Option<String>,
+    request: Request,
+}
+
+/// Remembers what one running command has asked about, and what has been opened for it since.
+struct ServiceGate {
+    engine: Engine,
+    root: PathBuf,
+    principal: Principal,
+    running: Operation,
+    used_up: Vec<Opening>,
+    asked: HashMap<String, Asked>,
+    opened: HashSet<String>,
+}
+
+impl ServiceGate {
+    fn answer(&mut self, service: &str) -> Result<ServiceAnswer, EngineError> {
+        let engine = &self.engine;
+        if self.opened.contains(service) {
+            return Ok(ServiceAnswer::Allowed);
+        }
+        let Some(asked) = self.asked.get(service) else {
+            let what = engine.opening_for_connection(service).filter(|_| self.asked.len() < MAX_TICKETS_FOR_RUN);
+            let Some(what) = what else { return Ok(ServiceAnswer::Refused(None)) };
+            let context = engine.context(&self.root)?;
+            let asked = engine.ask_to_open(&context, (&self.principal, &self.running), what, &self.used_up)?;
+            let words = asked.words.clone();
+            self.asked.insert(service.to_owned(), asked);
+            return Ok(ServiceAnswer::Refused(Some(words)));
+        };
+        // A server may try many times a second, and the gate would record each refusal.
+        let Some(id) = &asked.ticket else { return Ok(ServiceAnswer::Refused(None)) };
+        let is_granted = |ticket: Ticket| [TicketStatus::Approved, TicketStatus::Leased].contains(&ticket.status);
+        if !engine.vault()?.ticket(id)?.is_some_and(is_granted) {
+            return Ok(ServiceAnswer::Refused(None));
+        }
+        match engine.execute(&engine.context(&self.root)?, asked.request.clone(), &RunOptions::default())? {
+            Reply::Completed(_) => {
+                self.opened.insert(service.to_owned());
+                Ok(ServiceAnswer::Allowed)
+            }
+            Reply::Refused(_) => Ok(ServiceAnswer::Refused(None)),
+        }
+    }
 }
 
 /// Says whether a ticket is for a socket that is opened for one run at most.
@@ -153,39 +204,65 @@ impl Engine {
 
         let mut sentences = Vec::new();
         for what in wanted.into_iter().take(MAX_TICKETS_FOR_RUN) {
-            let words = match &what {
-                Opening::Port(port) => format!("a connection to localhost:{port}"),
-                Opening::Socket(path) => format!("a connection to {path}"),
-                Opening::Folder(path) | Opening::File(path) => format!("a write to {path}"),
-                Opening::Signing => "a signature".to_owned(),
-            };
-            let what: Vec<Opening> = [what].into_iter().chain(used_up.iter().cloned()).collect();
-            let request = request_for(context, principal, running, what.clone());
-            let evaluation = self.evaluate(context, request.clone())?;
-            if evaluation.ruling().decision != Decision::Hold {
-                sentences
-                    .push(format!("{words}; it is outside what this command was granted, and no ticket can open it"));
-                continue;
-            }
-            let refusal = self.preflight(context, &request)?;
-            let Some(ticket) = refusal.as_ref().and_then(|refusal| refusal.holding_ticket()) else {
-                sentences.push(format!(
-                    "{words}; {}",
-                    refusal.map_or_else(|| "try again".to_owned(), |it| it.ruling.reason)
-                ));
-                continue;
-            };
-            if let Some(folder) = notes_folder(context) {
-                std::fs::create_dir_all(&folder).map_err(EngineError::state(&folder))?;
-                store_note(&folder.join(&ticket.id), &what);
-            }
-            let always = if is_only_for_once(ticket) { "" } else { ", with `--always` for the whole project" };
-            sentences.push(format!(
-                "{words}; a person can run `aforge approve {}`{always}, and then it can be tried again",
-                ticket.id
-            ));
+            sentences.push(self.ask_to_open(context, (principal, running), what, used_up)?.words);
         }
         Ok(sentences)
+    }
+
+    /// Opens a ticket for one thing, unless there is one already.
+    fn ask_to_open(
+        &self,
+        context: &ProjectContext,
+        (principal, running): (&Principal, &Operation),
+        what: Opening,
+        used_up: &[Opening],
+    ) -> Result<Asked, EngineError> {
+        let refused = match &what {
+            Opening::Port(port) => format!("a connection to localhost:{port}"),
+            Opening::Socket(path) => format!("a connection to {path}"),
+            Opening::Folder(path) | Opening::File(path) => format!("a write to {path}"),
+            Opening::Signing => "a signature".to_owned(),
+        };
+        let what: Vec<Opening> = [what].into_iter().chain(used_up.iter().cloned()).collect();
+        let request = request_for(context, principal, running, what.clone());
+        let asked =
+            |next: &str, ticket| Asked { words: format!("{refused}; {next}"), ticket, request: request.clone() };
+        if self.evaluate(context, request.clone())?.ruling().decision != Decision::Hold {
+            return Ok(asked("it is outside what this command was granted, and no ticket can open it", None));
+        }
+        let Some(refusal) = self.preflight(context, &request)? else { return Ok(asked("try again", None)) };
+        let Some(ticket) = refusal.holding_ticket() else { return Ok(asked(&refusal.ruling.reason, None)) };
+        if let Some(folder) = notes_folder(context) {
+            std::fs::create_dir_all(&folder).map_err(EngineError::state(&folder))?;
+            store_note(&folder.join(&ticket.id), &what);
+        }
+        let always = if is_only_for_once(ticket) { "" } else { ", with `--always` for the whole project" };
+        let next = format!("a person can run `aforge approve {}`{always}, and then it can be tried again", ticket.id);
+        Ok(asked(&next, Some(ticket.id.clone())))
+    }
+
+    /// Returns the function that is asked about each port or socket that a command is refused while it runs.
+    pub(crate) fn service_authorizer(
+        &self,
+        context: &ProjectContext,
+        (principal, running): (&Principal, &Operation),
+        used_up: &[Opening],
+    ) -> ServiceAuthorizer {
+        let mut gate = ServiceGate {
+            engine: self.clone(),
+            root: context.project().unwrap_or(&context.cwd).to_owned(),
+            principal: principal.clone(),
+            running: running.clone(),
+            used_up: used_up.to_vec(),
+            asked: HashMap::new(),
+            opened: HashSet::new(),
+        };
+        Box::new(move |service| {
+            gate.answer(service).unwrap_or_else(|error| {
+                tracing::debug!(%error, "could not ask about a local service");
+                ServiceAnswer::Refused(None)
+            })
+        })
     }
 
     /// The session bus and aforge's own servers get no ticket, since each is a way round the person.

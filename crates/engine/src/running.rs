@@ -3,6 +3,7 @@
 //! Every intent gets an outcome. If an [`Authorized`] or a [`Running`] is dropped, even by a panic, the outcome says
 //! that it was abandoned. Only a process that is killed can leave an intent without one.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use aforge_core::{Ending, Event, Grant, Network, Operation, Outcome, Output, Ruling, Tokens};
@@ -155,12 +156,16 @@ impl Authorized {
         executor.running_command = Some(command);
         let used_up = given.opened.once.clone();
         executor.given = given;
+        let is_command = matches!(operation, Operation::Shell { .. } | Operation::Program { .. });
+        let authorizer =
+            is_command.then(|| engine.service_authorizer(context, (&intent.principal, &operation), &used_up));
+        executor.service_authorizer.set(authorizer);
         let mut report = executor.run(pass, |report| intent.pending.record(vault, &report.outcome).map(|()| report))?;
         if matches!(report.outcome.ending, Ending::Failed(_)) {
             // The tier that was remembered may no longer work.
             engine.sandbox.forget();
         }
-        if matches!(operation, Operation::Shell { .. } | Operation::Program { .. }) {
+        if is_command {
             let asked = engine.ask_about_refusals(
                 context,
                 (&intent.principal, &operation),
@@ -307,6 +312,7 @@ impl Engine {
             on_progress: options.on_progress,
             jobs: &self.jobs,
             egress_authorizer: None,
+            service_authorizer: Cell::default(),
             cancellation: options.cancellation,
             connection: options.connection,
             variables: options.variables,

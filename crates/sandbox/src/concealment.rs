@@ -28,6 +28,8 @@ pub struct Substitute {
     pub copy: PathBuf,
     /// This variable tells the tool of the copy, where that cannot be mounted.
     pub redirect: Option<(OsString, OsString)>,
+    /// Whether the command names the tool.
+    pub is_for_named_tool: bool,
 }
 
 impl Layout {
@@ -64,7 +66,7 @@ impl Layout {
         self.revealed.extend(view.signers.iter().filter(is_among_keys).cloned());
 
         let mut variables = Vec::new();
-        for Substitute { file, copy, redirect } in substitutes {
+        for Substitute { file, copy, redirect, is_for_named_tool } in substitutes {
             if is_revealed(&file, rights)
                 || is_under_any(&file, &self.writable) && !is_under_any(&file, &host_env.scratch)
             {
@@ -80,7 +82,7 @@ impl Layout {
                 self.hidden.push(file.clone());
                 self.revealed.push(copy.clone());
                 // The supervisor must then see every file that is opened, so this is done only where it may matter.
-                if redirect.is_none() && (!rights.transparent || rights.network.uses_proxy()) {
+                if redirect.is_none() && (is_for_named_tool || !rights.transparent || rights.network.uses_proxy()) {
                     self.substitutes.push((file, copy));
                 }
                 variables.extend(redirect);

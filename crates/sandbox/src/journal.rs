@@ -180,7 +180,7 @@ pub fn can_journal() -> bool {
         if sys::read_memory(std::process::id(), 0, &mut []).is_err() {
             return false;
         }
-        try_listener().is_ok()
+        sys::Listener::Steady.is_known() && (!sys::has_filter() || try_listener().is_ok())
     })
 }
 
@@ -199,7 +199,7 @@ fn install_listener() -> std::io::Result<()> {
     let code = (libc::BPF_RET | libc::BPF_K) as u16;
     let allow_all = seccompiler::sock_filter { code, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW };
     rustix::thread::set_no_new_privs(true)?;
-    sys::install_filter(&[allow_all], true).map(drop)
+    sys::install_filter(&[allow_all], sys::Listener::Interruptible).map(drop)
 }
 
 #[cfg(test)]

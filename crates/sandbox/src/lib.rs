@@ -19,6 +19,7 @@ mod halt;
 mod jobs;
 mod journal;
 mod layout;
+mod local_services;
 mod overlays;
 mod own_processes;
 mod proxy;
@@ -54,6 +55,7 @@ pub use crate::journal::{
     is_listener_taken,
 };
 pub use crate::layout::{Layout, spare_scratch};
+pub use crate::local_services::{ServiceAnswer, ServiceAuthorizer};
 pub use crate::overlays::{Layers, Overlay};
 pub use crate::own_processes::private_tmux;
 pub use crate::proxy::{EgressAuthorizer, EgressRequest, Outbound, Proxy, TemporaryHosts, permitted_addresses};

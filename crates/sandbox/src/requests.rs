@@ -16,6 +16,7 @@ use serde::Serialize;
 use crate::Journal;
 use crate::affinity::Affinity;
 use crate::jobs::{Job, JobEntry};
+use crate::local_services::LocalServices;
 use crate::proxy::resolve;
 use crate::spec::{SupervisorRequest, receive, send};
 
@@ -32,6 +33,7 @@ pub(crate) struct Responder<'a> {
     pub entry: &'a mut JobEntry,
     pub network: &'a Network,
     pub journal: &'a mut dyn Journal,
+    pub services: &'a mut LocalServices,
 }
 
 impl Responder<'_> {
@@ -65,7 +67,8 @@ impl Responder<'_> {
             SupervisorRequest::LostTrack => Err(Errno::EACCES),
             SupervisorRequest::Listening { inode, port } => self.publish_listener(inode, port),
             SupervisorRequest::MayConnect { address, listeners } => self.check_connection(address, &listeners),
-            SupervisorRequest::MayUseSocket { number } if belong_to_neighbours(&[number], self.entry) => Ok(()),
+            SupervisorRequest::MayUseSocket { number, .. } if belong_to_neighbours(&[number], self.entry) => Ok(()),
+            SupervisorRequest::MayUseSocket { path, .. } if self.services.permits(&path) => Ok(()),
             SupervisorRequest::MayUseSocket { .. } => Err(Errno::EACCES),
             SupervisorRequest::Signal { target, signal } => send_signal(target, signal, self.entry),
         };
@@ -84,8 +87,12 @@ impl Responder<'_> {
         Ok(())
     }
 
-    fn check_connection(&self, address: SocketAddr, listeners: &[u64]) -> Result<(), Errno> {
+    fn check_connection(&mut self, address: SocketAddr, listeners: &[u64]) -> Result<(), Errno> {
         if belong_to_neighbours(listeners, self.entry) || is_granted(address, self.network) {
+            return Ok(());
+        }
+        // Only an address on this machine has listeners.
+        if !listeners.is_empty() && self.services.permits(&format!("localhost:{}", address.port())) {
             return Ok(());
         }
         tracing::debug!(%address, "refused a direct connection");

@@ -96,7 +96,7 @@ pub(crate) enum SupervisorRequest {
     /// that listen there.
     MayConnect { address: SocketAddr, listeners: Vec<u64> },
     /// The command wants to connect to a socket file, which another of the project's runs may listen on.
-    MayUseSocket { number: u64 },
+    MayUseSocket { number: u64, path: String },
     /// The command has called `kill(2)` with these arguments.
     Signal { target: i32, signal: i32 },
     /// The command is about to write, and the supervisor waits on `processor`. The answer is a [`crate::WriteAnswer`].

@@ -16,6 +16,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::termios::LocalModes;
 
 use crate::jobs::JobEntry;
+use crate::local_services::{LocalServices, ServiceAuthorizer};
 use crate::proxy::{HostHistory, Proxy};
 use crate::relay::{self, Meter, Relay, Relayed, Relays};
 use crate::requests::Responder;
@@ -37,6 +38,7 @@ pub struct StartInput<'a> {
     pub proxy: Option<Proxy>,
     /// The broker stops when the [`Supervised`] is dropped.
     pub broker: Option<Broker>,
+    pub service_authorizer: Option<ServiceAuthorizer>,
     pub masking: Masking,
     /// The granted network access decides the connections that the supervisor asks about.
     pub network: Network,
@@ -53,6 +55,7 @@ pub struct Supervised {
     relays: Relays,
     proxy: Option<Proxy>,
     broker: Option<Broker>,
+    services: LocalServices,
     network: Network,
     /// Other runs and the job commands find this run through its entry in the list of jobs.
     pub entry: JobEntry,
@@ -99,7 +102,18 @@ impl Supervised {
     ///
     /// `before_command` is called while the sandbox starts up. The command runs only if that call succeeds.
     pub fn start(input: StartInput<'_>, before_command: impl FnOnce() -> io::Result<()>) -> io::Result<Self> {
-        let StartInput { spec, streams, connection, proxy, broker, masking, network, mut entry, log } = input;
+        let StartInput {
+            spec,
+            streams,
+            connection,
+            proxy,
+            broker,
+            service_authorizer,
+            masking,
+            network,
+            mut entry,
+            log,
+        } = input;
         let (control, supervisors_control) = UnixStream::pair()?;
         let (requests, supervisors_requests) = UnixStream::pair()?;
         // The binary is run by descriptor, because its own path may be hidden, or replaced by an upgrade.
@@ -119,6 +133,11 @@ impl Supervised {
             command.stdin(connection.input.try_clone()?);
             command.stdout(connection.output.try_clone()?);
             relays.stdout = None;
+        }
+        let mut services = LocalServices::default();
+        services.authorizer = service_authorizer;
+        if matches!(streams, Streams::Inherited | Streams::Detachable) {
+            services.output = Some(io::stderr().as_fd().try_clone_to_owned()?.into());
         }
         let mut supervisor = command.spawn()?;
         drop(command);
@@ -140,6 +159,7 @@ impl Supervised {
             relays,
             proxy,
             broker,
+            services,
             network,
             entry,
             streams,
@@ -210,6 +230,7 @@ impl Supervised {
 
     /// Sends all further output to `log`, and closes this run's copies of the caller's streams.
     pub fn redirect(&mut self, log: &File) -> io::Result<()> {
+        self.services.output = Some(log.try_clone()?);
         if let Some(relay) = &mut self.relays.stdout {
             relay.destination = Some(log.try_clone()?.into());
         }
@@ -289,9 +310,10 @@ impl Supervised {
             }
             if has_request {
                 let (socket, entry, network) = (&self.requests, &mut self.entry, &self.network);
-                Responder { socket, entry, network, journal }.answer_burst()?;
+                Responder { socket, entry, network, journal, services: &mut self.services }.answer_burst()?;
             }
             journal.tick();
+            self.services.tick();
             if let Some(command) = self.next_command(signals, halt, meter) {
                 // If the supervisor has just ended, its report is still there to be read.
                 let _ = send(&self.control, &command);

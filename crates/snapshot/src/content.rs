@@ -13,6 +13,8 @@ use crate::node::Hash;
 use crate::{SnapshotError, file_error};
 
 const CHUNK_BYTES: u64 = 1 << 20;
+/// With less room than this to begin with, a small file would be read in many pieces.
+const SMALL_FILE_BYTES: usize = 16 << 10;
 const COMPRESSION_LEVEL: i32 = 1;
 
 thread_local! {
@@ -51,6 +53,7 @@ impl<'a> ContentWriter<'a> {
     pub(crate) fn save(&mut self, mut file: impl Read) -> Result<Option<SavedContent>, SnapshotError> {
         let mut hashes = Vec::new();
         let mut size: u64 = 0;
+        self.chunk.reserve(SMALL_FILE_BYTES);
         loop {
             self.chunk.clear();
             let length = match file.by_ref().take(CHUNK_BYTES).read_to_end(&mut self.chunk) {

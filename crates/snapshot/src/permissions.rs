@@ -59,7 +59,11 @@ impl Drop for ModeGuard {
     }
 }
 
-/// Sets a file's permission bits. This goes through `/proc`, because `fchmod` refuses an `O_PATH` descriptor.
+/// Sets a file's permission bits. `fchmod` refuses an `O_PATH` descriptor, so that takes the slower way through `/proc`.
 pub(crate) fn set_mode(handle: &OwnedFd, mode: u32) -> Result<(), Errno> {
-    rustix::fs::chmod(format!("/proc/self/fd/{}", handle.as_raw_fd()), Mode::from_raw_mode(mode & 0o7777))
+    let mode = Mode::from_raw_mode(mode & 0o7777);
+    match rustix::fs::fchmod(handle, mode) {
+        Err(Errno::BADF) => rustix::fs::chmod(format!("/proc/self/fd/{}", handle.as_raw_fd()), mode),
+        result => result,
+    }
 }

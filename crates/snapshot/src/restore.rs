@@ -85,6 +85,12 @@ impl Recorder {
 
         files.sort_by_cached_key(|step| step.path.parent().map(Path::as_os_str));
         self.write_in_parallel(&files)?;
+        for step in files {
+            // A kept file that has been written since may have come back with other bytes, so only the store's are known.
+            let is_from_store = step.after.as_ref().is_some_and(|node| !may_come_from_kept(node));
+            let content = step.after.as_ref().and_then(Node::content).filter(|_| is_from_store);
+            self.restored.extend(content.map(|content| (step.path.clone().into(), content)));
+        }
         set_folder_access(steps)?;
         self.release_links(steps)
     }
@@ -122,6 +128,9 @@ impl Recorder {
 
     /// Removes the kept name of each inode that is back in its place, so that it has as many names as before.
     fn release_links(&self, steps: &[Change]) -> Result<(), SnapshotError> {
+        if !self.store.kept.folder.exists() {
+            return Ok(());
+        }
         let mut cursor = FolderCursor::default();
         for step in steps {
             let Some(Node::ObservedFile(file)) = &step.after else { continue };
@@ -204,6 +213,11 @@ fn set_folder_access(steps: &[Change]) -> Result<(), SnapshotError> {
     Ok(())
 }
 
+/// An ordinary source file is written anew, since only a new file has a new time.
+fn may_come_from_kept(node: &Node) -> bool {
+    node.observed_file().is_some_and(|file| file.has_other_names || !file.is_source || file.content.is_none())
+}
+
 /// Writes files from what one store holds.
 struct Writer<'a> {
     connection: &'a Connection,
@@ -281,9 +295,8 @@ impl Writer<'_> {
     fn link_from_kept(&self, folder: &OwnedFd, node: &Node) -> bool {
         let Some(file) = node.observed_file() else { return false };
         let has_copy = || file.content.is_some() || self.kept.copy_path(file).exists();
-        // Only a new file has a new time, and one that has been written since is right only if there is no other.
-        let is_wanted = file.has_other_names || !file.is_source || file.content.is_none();
-        if !is_wanted || (!self.kept.has_unchanged_link(file) && has_copy()) {
+        // One that has been written since is right only if there is no other.
+        if !may_come_from_kept(node) || (!self.kept.has_unchanged_link(file) && has_copy()) {
             return false;
         }
         let link = || rustix::fs::linkat(CWD, self.kept.link_path(file), folder, TEMPORARY_NAME, AtFlags::empty());
@@ -293,14 +306,14 @@ impl Writer<'_> {
     /// Writes a saved file's bytes into an empty file. A source file keeps its new time, so that build tools notice.
     fn fill(&self, file: &File, node: &Node, path: &Path) -> Result<(), SnapshotError> {
         let observed = node.observed_file();
-        match (node.content(), observed.and_then(|observed| self.kept.source_of(observed))) {
-            (Some((content, size)), kept) if kept.is_none() || has_chunk(self.connection, &content)? => {
-                copy_out(self.connection, &content, size, file, path)?;
-            }
-            (_, kept) => {
-                let kept = kept.ok_or_else(|| SnapshotError::Damaged("a kept file is missing".to_owned()))?;
-                File::open(kept).and_then(|source| copy_bytes(&source, file)).map_err(file_error(path))?;
-            }
+        if let Some((content, size)) = node.content()
+            && (observed.is_none() || has_chunk(self.connection, &content)?)
+        {
+            copy_out(self.connection, &content, size, file, path)?;
+        } else {
+            let kept = observed.and_then(|observed| self.kept.source_of(observed));
+            let kept = kept.ok_or_else(|| SnapshotError::Damaged("a kept file is missing".to_owned()))?;
+            File::open(kept).and_then(|source| copy_bytes(&source, file)).map_err(file_error(path))?;
         }
         if let Some(observed) = observed
             && (!observed.is_source || observed.content.is_none())
@@ -365,11 +378,19 @@ fn set_metadata(handle: &OwnedFd, node: &Node) -> Result<(), Errno> {
     let Some(access) = node.access() else { return Ok(()) };
     set_owner(handle, access);
     if let Some(wanted) = node.attributes()
-        && (!wanted.is_empty() || rustix::fs::listxattr(path_to(handle), &mut [0; 1]) == Err(Errno::RANGE))
+        && (!wanted.is_empty() || has_attributes(handle))
     {
         set_attributes(handle, wanted);
     }
     set_mode(handle, access.mode)
+}
+
+fn has_attributes(handle: &OwnedFd) -> bool {
+    let listed = match rustix::fs::flistxattr(handle, &mut [0; 1]) {
+        Err(Errno::BADF) => rustix::fs::listxattr(path_to(handle), &mut [0; 1]),
+        listed => listed,
+    };
+    listed == Err(Errno::RANGE)
 }
 
 /// Restores the attributes that the user may set. Some, such as a program's capabilities, take root.

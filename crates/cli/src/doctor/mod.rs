@@ -12,11 +12,13 @@ use std::time::Duration;
 use aforge_core::{Ending, Operation, Outcome, Tier};
 use aforge_engine::{Engine, EngineError, Reply, RunOptions, Whose};
 use aforge_integrations::Notifier;
+use aforge_snapshot::Selection;
 
 use crate::error::{CliError, Status};
 use crate::explain;
 use crate::scratch::Scratch;
 use crate::terminal::{BAD, CAUTION, GOOD, STRONG, plain, say};
+use crate::undo::Undoing;
 
 /// A promise, a script that succeeds only if it is broken, and the weakest tier that makes it.
 const ATTEMPTS: [(&str, &str, Tier); 7] = [
@@ -123,9 +125,10 @@ fn try_sandbox(tier: Tier, report: &mut Report) -> Result<(), CliError> {
     }
     report.line(works.exit == 0, true, "a command can change the project")?;
     let past = sandboxed.engine.past_run(None, &sandboxed.project, Whose::Anyones)?;
-    crate::undo::perform(&sandboxed.engine, &past, &crate::undo::Undoing::default(), &mut std::io::sink())?;
-    report.line(sandboxed.project.join("src/draft.py").exists(), true, "what it deleted can be brought back")?;
     let is_watched = tier != Tier::Uncontained && aforge_sandbox::can_journal();
+    let undoing = Undoing { selection: Selection { paths: &[], force: !is_watched }, agent: None };
+    crate::undo::perform(&sandboxed.engine, &past, &undoing, &mut std::io::sink())?;
+    report.line(sandboxed.project.join("src/draft.py").exists(), true, "what it deleted can be brought back")?;
     let unless = if is_watched { "" } else { ": its writes cannot be watched here, so undo takes only what it named" };
     report.line(is_watched, false, &format!("undo can tell a command's changes from your own{unless}"))?;
 

@@ -166,3 +166,20 @@ fn following_each_hint_ends_in_success_for_a_command_that_needs_several_things()
         attempt().exits(0);
     });
 }
+
+#[test]
+fn a_job_is_told_of_its_ticket_and_gets_through_without_a_restart() {
+    on_every_sandbox(|machine| {
+        let server = Listening::start(machine, PYTHON, WEB_SERVER, "");
+        machine.write("steps", format!("sleep 1; until curl -fs {}/README.md > got; do sleep 0.2; done", server.url));
+        machine.shell("ln -s /bin/bash ~/tool").exits(0);
+        machine.run("timeout 60 ~/tool < steps &").exits(0);
+        let job = machine.last_run();
+        let log = || machine.aforge(&["jobs", "log", &job]).out;
+        eventually("the job's log names a ticket", || log().contains("aforge approve"));
+        follow_hint(machine, &Done { status: 0, out: String::new(), err: log() }, &[]).exits(0);
+        eventually("the job gets through", || machine.read("got") == "readme\n");
+        let refusals = machine.receipts().iter().filter(|receipt| receipt["kind"] == "refusal").count();
+        assert_eq!((refusals, machine.open_tickets().len()), (1, 0));
+    });
+}

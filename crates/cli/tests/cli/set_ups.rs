@@ -5,6 +5,36 @@ use crate::machine::{Machine, NOBODY, can_switch_user, eventually, finish, lacks
 use crate::network::in_world;
 use crate::undoing::WITH_LISTENER;
 
+/// Runs its arguments under a filter that answers as Linux 5.15 would: the steady kind of listener is unknown. It also hides
+/// Landlock, which aforge does not use on that kernel.
+const AS_ON_OLD_KERNEL: &str = r#"
+import ctypes, os, platform, struct, sys
+seccomp = {"x86_64": 317}.get(platform.machine(), 277)
+steps = [(0x20, 0, 0, 0), (0x15, 5, 0, 444), (0x15, 0, 3, seccomp), (0x20, 0, 0, 24), (0x45, 0, 1, 32),
+         (6, 0, 0, 0x50016), (6, 0, 0, 0x7FFF0000), (6, 0, 0, 0x50026)]
+program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+libc = ctypes.CDLL(None)
+libc.prctl(38, 1, 0, 0, 0)
+assert libc.syscall(seccomp, 1, 0, struct.pack("HP", len(steps), ctypes.addressof(program))) == 0
+os.execvp(sys.argv[1], sys.argv[1:])
+"#;
+
+#[test]
+fn on_linux_5_15_a_command_downloads_reaches_its_own_server_and_moves_files() {
+    on_one_sandbox(in_world(|machine, _| {
+        let aforge = |words: &[&str]| {
+            finish(machine.command("python3").args(["-c", AS_ON_OLD_KERNEL, "aforge"]).args(words).spawn().unwrap())
+        };
+        machine.write(
+            "own.py",
+            "import socket as s\nserver = s.create_server(('127.0.0.1', 0))\ns.create_connection(server.getsockname())",
+        );
+        let work = "python3 own.py && git mv README.md src && curl -fsS https://registry.npmjs.org/a";
+        aforge(&["run", "-c", work]).exits(0).says("hello");
+        aforge(&["doctor"]).exits(0).says("yes a command can reach the servers").says("no  undo can tell");
+    }));
+}
+
 #[test]
 fn a_git_folder_that_lies_elsewhere_works_and_keeps_its_protection() {
     for layout in ["git init -q --separate-git-dir ~/store.git", "mv .git ~/store && ln -s ~/store .git"] {

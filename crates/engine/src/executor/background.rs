@@ -1,12 +1,14 @@
 //! Watches over what a command left running. It keeps the command's sandbox, limits and proxy.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 
 use aforge_sandbox::{Signals, Supervised};
 
 use super::journal::{Recording, RunJournal};
 use super::{ExecError, Executor, RunReport};
+
+const MAX_REFUSALS_TOLD: usize = 3;
 
 /// The processes that a command left running, with their log. They are stopped if this is dropped.
 pub struct LiveJob {
@@ -44,6 +46,12 @@ impl Executor<'_> {
         let watched = supervised.watch(signals, self.halt, &mut journal);
         drop(journal);
         let watched = watched.map(|(outcome, captured)| report.set_outcome(outcome, captured));
+        for write in report.captured.refused_writes.iter().rev().take(MAX_REFUSALS_TOLD) {
+            let path = write.path.to_string_lossy();
+            let next = "if the job needs that, run it without `&`, and it gets a ticket";
+            // The job has ended all the same.
+            let _ = writeln!(log, "aforge: refused: a write to {}; {next}", path.escape_debug());
+        }
         if let Some(recorder) = &mut recording.recorder {
             let changes = self.close(recorder, false, report).map_err(ExecError::Afterwards)?;
             report.note_changes(&changes);

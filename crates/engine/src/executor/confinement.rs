@@ -103,6 +103,7 @@ impl Executor<'_> {
             connection: self.connection,
             proxy,
             broker,
+            service_authorizer: self.service_authorizer.take(),
             masking,
             network: rights.network.clone(),
             entry,

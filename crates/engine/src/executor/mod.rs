@@ -14,10 +14,11 @@ mod undo;
 mod work;
 
 use aforge_sandbox::{
-    CapturedOutput, Connection, EgressAuthorizer, Halt, Jobs, JournalScope, Layout, NoJournal, SandboxError, Signals,
-    Streams, can_journal,
+    CapturedOutput, Connection, EgressAuthorizer, Halt, Jobs, JournalScope, Layout, NoJournal, SandboxError,
+    ServiceAuthorizer, Signals, Streams, can_journal,
 };
 use aforge_snapshot::{Change, Left, Node, Progress, Purpose, Recorder, Retention, SnapshotError, Snapshots};
+use std::cell::Cell;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -55,6 +56,8 @@ pub(crate) struct Executor<'a> {
     pub on_progress: &'a dyn Fn(Option<Progress>),
     /// This rules on a host that the grant does not name. Without it, such a host is refused.
     pub egress_authorizer: Option<EgressAuthorizer>,
+    /// This raises a ticket for a local port or socket while the command runs. The command that is started takes it.
+    pub service_authorizer: Cell<Option<ServiceAuthorizer>>,
     /// This asks a person about a file that cannot be saved. Without it, such a file may not be destroyed.
     pub running_command: Option<RunningCommand>,
     /// What an agent's own tool says that it will do to each file.

@@ -80,6 +80,7 @@ impl Executor<'_> {
             connection: None,
             proxy: None,
             broker: None,
+            service_authorizer: None,
             masking: Masking { secrets: self.context.secrets().clone(), covers_terminal: false },
             network: Network::default(),
             entry,

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Secret, Secrets, may_be_secret, secrets_in};
+use aforge_core::{Effect, Secret, Secrets, may_be_secret, secrets_in};
 use aforge_inspect::{HostEnv, real_path, settings_text};
 use aforge_sandbox::{Substitute, kept_file};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
@@ -20,8 +20,8 @@ const CARGO_TOKENS: &str = "credentials.toml";
 /// A file of settings that holds tokens.
 pub(super) struct SettingsWithTokens {
     file: PathBuf,
-    /// The tool knows the file by this name, which may be that of a symlink.
-    name: PathBuf,
+    /// The tool knows the file by this path from the home, which may be a symlink.
+    listed: String,
     redirect: String,
     /// This is the file's text with the stand-ins in it.
     text: String,
@@ -40,9 +40,8 @@ pub(super) fn with_tokens(host_env: &HostEnv) -> Vec<SettingsWithTokens> {
             continue;
         }
         let is_for_registry = is_registry_file(&listed.path);
-        let name = path.file_name().unwrap_or_default().into();
-        let mut settings =
-            SettingsWithTokens { file, name, redirect: listed.redirect.clone(), text, secrets: Vec::new() };
+        let (listed, redirect) = (listed.path.clone(), listed.redirect.clone());
+        let mut settings = SettingsWithTokens { file, listed, redirect, text, secrets: Vec::new() };
         settings.replace_tokens(is_for_registry, &host_env.home);
         if !settings.secrets.is_empty() {
             all.push(settings);
@@ -126,11 +125,13 @@ impl SettingsWithTokens {
     }
 
     /// Writes the copy under `state`, unless it is there already.
-    pub(super) fn substitute(&self, state: &Path) -> io::Result<Substitute> {
-        let copy = kept_file(&state.join(FOLDER), &self.name, &self.text, 0o600)?;
+    pub(super) fn substitute(&self, state: &Path, effects: &[Effect]) -> io::Result<Substitute> {
+        let name = Path::new(self.listed.rsplit('/').next().unwrap_or_default());
+        let copy = kept_file(&state.join(FOLDER), name, &self.text, 0o600)?;
         let (name, prefix) = self.redirect.split_once('=').unwrap_or((&self.redirect, ""));
         let redirect = (!name.is_empty()).then(|| (name.into(), format!("{prefix}{}", copy.display()).into()));
-        Ok(Substitute { file: self.file.clone(), copy, redirect })
+        let is_in_path = |effect: &Effect| !effect.program.is_empty() && self.listed.contains(&effect.program);
+        Ok(Substitute { file: self.file.clone(), copy, redirect, is_for_named_tool: effects.iter().any(is_in_path) })
     }
 }
 

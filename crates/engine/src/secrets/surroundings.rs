@@ -23,7 +23,7 @@ impl ProjectContext {
             ..Concealment::default()
         };
         for settings in &self.discovered().settings {
-            concealment.substitutes.push(settings.substitute(state)?);
+            concealment.substitutes.push(settings.substitute(state, effects)?);
         }
         let outside_reads =
             effects.iter().filter(|effect| effect.kind == EffectKind::Read && effect.place == Place::Outside);

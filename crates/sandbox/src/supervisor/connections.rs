@@ -170,10 +170,12 @@ impl Connections {
         if is_under_any(&path, &OPTIONAL_SERVICES) {
             return Err(Errno::ACCESS);
         }
-        if aforge.ask(&SupervisorRequest::MayUseSocket { number: socket_file.number() }).is_ok() {
-            return Ok(());
+        let path = path.display().to_string();
+        if aforge.ask(&SupervisorRequest::MayUseSocket { number: socket_file.number(), path: path.clone() }).is_err() {
+            return self.refuse(path);
         }
-        self.refuse(path.display().to_string())
+        self.refused.remove(&path);
+        Ok(())
     }
 
     fn permit_address(&mut self, address: SocketAddr, is_stream: bool, aforge: &RequestChannel) -> Result<()> {
@@ -213,6 +215,7 @@ impl Connections {
         if aforge.ask(&SupervisorRequest::MayConnect { address, listeners }).is_err() {
             return self.refuse(name);
         }
+        self.refused.remove(&name);
         self.note_contact(name);
         Ok(())
     }

@@ -1,8 +1,11 @@
 //! Builds the Landlock rules. They only ever allow, so a path is kept back by allowing everything around it.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::io::IsTerminal;
+use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use aforge_core::Tier;
@@ -10,13 +13,15 @@ use landlock::{
     ABI, Access, AccessFs, AccessNet, BitFlags, NetPort, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
     RulesetCreatedAttr, RulesetError, Scope,
 };
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags, RawDir};
 
 use crate::SandboxSpec;
 use crate::spec::Reach;
 
 /// The rights of this Landlock version are used. An older kernel enforces those that it has.
 const VERSION: ABI = ABI::V9;
+const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+const LISTING_BYTES: usize = 8192;
 const HARMLESS_DEVICES: [&str; 8] = ["null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts"];
 /// Isolated code can read these paths and no others.
 const SYSTEM_PATHS: [&str; 14] = [
@@ -136,21 +141,25 @@ fn allow_around(
     if beneath.is_empty() {
         return allow(rules, folder, access);
     }
-    let mut entries = BTreeSet::new();
-    if let Ok(listing) = std::fs::read_dir(folder) {
-        entries.extend(listing.flatten().map(|entry| entry.path()));
-    }
     // A folder that cannot be listed is still passed through on the way to a hole's neighbours.
-    for hole in &beneath {
-        if let Ok(rest) = hole.strip_prefix(folder)
-            && let Some(next) = rest.iter().next()
-        {
-            entries.insert(folder.join(next));
-        }
+    let on_the_way: BTreeSet<&OsStr> =
+        beneath.iter().filter_map(|hole| hole.strip_prefix(folder).ok()?.iter().next()).collect();
+    for entry in on_the_way.iter().map(|name| folder.join(name)).filter(|entry| !beneath.contains(entry)) {
+        allow_around(rules, &entry, &beneath, access)?;
     }
-    for entry in &entries {
-        if !beneath.contains(entry) {
-            allow_around(rules, entry, &beneath, access)?;
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let Ok(handle) = rustix::fs::open(folder, flags, Mode::empty()) else { return Ok(()) };
+    let mut buffer = vec![MaybeUninit::uninit(); LISTING_BYTES];
+    let mut listing = RawDir::new(&handle, &mut buffer);
+    while let Some(Ok(entry)) = listing.next() {
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        let is_neighbour = name != "." && name != ".." && !on_the_way.contains(name);
+        // A rule on a symlink gives nothing, and `PathBeneath` drops for itself the rights that a file cannot have.
+        if is_neighbour
+            && entry.file_type() != FileType::Symlink
+            && let Ok(file) = rustix::fs::openat(&handle, entry.file_name(), PIN, Mode::empty())
+        {
+            rules.add_rule(PathBeneath::new(file, access))?;
         }
     }
     Ok(())
@@ -158,17 +167,14 @@ fn allow_around(
 
 /// A path that has gone gets no right. Nor does a symlink: its target has its own.
 fn allow(rules: &mut RulesetCreated, path: &Path, access: BitFlags<AccessFs>) -> Result<(), RulesetError> {
-    let Ok(file) = rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()) else {
+    let Ok(file) = rustix::fs::open(path, PIN, Mode::empty()) else {
         return Ok(());
     };
     let Ok(status) = rustix::fs::fstat(&file) else {
         return Ok(());
     };
-    let access = match FileType::from_raw_mode(status.st_mode) {
-        FileType::Directory => access,
-        FileType::Symlink => return Ok(()),
-        _ => access & AccessFs::from_file(VERSION),
-    };
-    rules.add_rule(PathBeneath::new(file, access))?;
+    if FileType::from_raw_mode(status.st_mode) != FileType::Symlink {
+        rules.add_rule(PathBeneath::new(file, access))?;
+    }
     Ok(())
 }

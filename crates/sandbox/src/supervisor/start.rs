@@ -187,9 +187,12 @@ impl Confinement {
         for rules in self.rules.drain(..) {
             rules.restrict_self().map_err(io::Error::other)?;
         }
-        match (sys::install_filter(&self.mediated_filter, true), &self.plain_filter) {
+        // Connecting, listening and changing a mode bear being done twice. The journal's writes do not.
+        let may_be_interrupted = self.plain_filter.is_some() && !sys::Listener::Steady.is_known();
+        let listener = if may_be_interrupted { sys::Listener::Interruptible } else { sys::Listener::Steady };
+        match (sys::install_filter(&self.mediated_filter, listener), &self.plain_filter) {
             // A process can have only one listener, so a sandbox inside another gets the plain filter.
-            (Err(_), Some(plain_filter)) => sys::install_filter(plain_filter, false),
+            (Err(_), Some(plain_filter)) => sys::install_filter(plain_filter, sys::Listener::None),
             (listener, _) => listener,
         }
     }

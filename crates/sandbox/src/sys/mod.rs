@@ -34,22 +34,53 @@ pub fn landlock_version() -> u32 {
     version.try_into().unwrap_or(0)
 }
 
-/// Installs a seccomp filter on this thread. With `listens`, returns the descriptor on which its notifications arrive.
-pub(crate) fn install_filter(filter: &[sock_filter], listens: bool) -> io::Result<Option<OwnedFd>> {
+/// Says whether a filter passes calls to a supervisor, and how their callers wait.
+#[derive(Clone, Copy)]
+pub(crate) enum Listener {
+    None,
+    /// A signal can restart a call that has already been carried out, so only calls that bear that may be passed on.
+    Interruptible,
+    /// This takes Linux 5.19.
+    Steady,
+}
+
+impl Listener {
+    fn flags(self) -> libc::c_ulong {
+        match self {
+            Self::None => 0,
+            Self::Interruptible => libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
+            Self::Steady => libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV,
+        }
+    }
+
+    /// Says whether the kernel knows this kind. It looks at the flags before it looks for the filter.
+    pub(crate) fn is_known(self) -> bool {
+        let no_filter = std::ptr::null::<libc::sock_fprog>();
+        // SAFETY: the kernel refuses a null pointer, and changes nothing.
+        let result =
+            unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, self.flags(), no_filter) };
+        checked(result).is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+    }
+}
+
+/// Installs a seccomp filter on this thread, and returns its listener's descriptor if it has one.
+pub(crate) fn install_filter(filter: &[sock_filter], listener: Listener) -> io::Result<Option<OwnedFd>> {
     let length = filter.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
     let program = libc::sock_fprog { len: length, filter: filter.as_ptr().cast_mut().cast() };
-    let install = |flags: libc::c_ulong| {
-        // SAFETY: both `sock_filter` types have the kernel's layout, and the kernel only copies `len` of them.
-        checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) })
-    };
-    if !listens {
-        install(0)?;
+    // SAFETY: both `sock_filter` types have the kernel's layout, and the kernel only copies `len` of them.
+    let result = unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, listener.flags(), &program) };
+    let descriptor = checked(result)?;
+    if matches!(listener, Listener::None) {
         return Ok(None);
     }
-    // Without the second flag a signal could restart a call that has already been carried out.
-    let listener = install(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)?;
     // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
-    Ok(Some(unsafe { OwnedFd::from_raw_fd(listener as RawFd) }))
+    Ok(Some(unsafe { OwnedFd::from_raw_fd(descriptor as RawFd) }))
+}
+
+/// Says whether any seccomp filter binds this thread.
+pub(crate) fn has_filter() -> bool {
+    // SAFETY: this call takes no pointer.
+    unsafe { libc::prctl(libc::PR_GET_SECCOMP) != 0 }
 }
 
 /// Waits for the next system call that the filter passes to the supervisor.

@@ -7,6 +7,7 @@ mod saving;
 mod settling;
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
 use std::fs::File;
 use std::ops::ControlFlow;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -21,7 +22,7 @@ use self::log::Log;
 pub(crate) use self::saving::Fate;
 use crate::disk::FolderCursor;
 use crate::mirror::MirrorCache;
-use crate::node::{Identity, are_alike};
+use crate::node::{Hash, Identity, are_alike};
 use crate::outside::Phase;
 use crate::rows::Row;
 use crate::store::{Durability, SyncSummary};
@@ -49,6 +50,8 @@ pub struct Recorder {
     unkept: HashSet<Identity>,
     /// These are the names that the run has used of each inode that has several.
     names: HashMap<Identity, HashSet<PathBuf>>,
+    /// An undo has just written these files from the store. Each has its content and its size, so it need not be read.
+    pub(crate) restored: HashMap<OsString, (Hash, u64)>,
     allowed_unsaved: Vec<PathBuf>,
     output_budget: u64,
     has_new_guarded: bool,
@@ -161,6 +164,7 @@ impl Recorder {
             mirror: MirrorCache::default(),
             unkept: HashSet::new(),
             names: HashMap::new(),
+            restored: HashMap::new(),
             output_budget: OUTPUT_BUDGET,
             has_new_guarded: false,
             accepted: HashMap::new(),

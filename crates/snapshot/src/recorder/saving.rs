@@ -8,7 +8,7 @@ use rustix::fs::{FileType, OFlags};
 
 use super::Recorder;
 use super::areas::Area;
-use crate::content::ContentWriter;
+use crate::content::{ContentWriter, has_chunk};
 use crate::disk::{FolderCursor, Found, identity_of_status};
 use crate::git::is_in_git;
 use crate::mirror::Stamp;
@@ -176,6 +176,13 @@ impl Recorder {
         max: u64,
     ) -> Result<(), SnapshotError> {
         file.is_source = *area == Area::Source && file.size <= MAX_SAVED_FILE_BYTES;
+        if let Some((content, size)) = self.restored.remove(found.path.as_os_str())
+            && size == file.size
+            && has_chunk(&self.store.connection, &content)?
+        {
+            file.content = Some(content);
+            return Ok(());
+        }
         if *area != Area::Scratch
             && let Some(entry) = self.mirror.entry(&self.store.connection, found.path)?
             && entry.stamp == Some(Stamp::of_statx(&found.status))

@@ -172,7 +172,10 @@ impl Store {
         planner.judge_each(&selected)?;
         planner.keep_repositories_whole(&selected, git_has_moved_on || splits_repository)?;
         planner.leave_databases_in_use();
+        // One transaction serves all these look-ups, each of which would otherwise lock the database for itself.
+        let reading = self.connection.unchecked_transaction()?;
         planner.find_contents(&all)?;
+        reading.commit()?;
         planner.fit_folders()?;
         let plan = UndoPlan { is_partial, ..planner.finish() };
         tracing::debug!(
