@@ -142,6 +142,9 @@ fn report_refusals(context: &ProjectContext, judgement: &Judgement, ran: &RunRep
         );
     }
     let last_words = ran.captured.stderr.to_lowercase();
+    if last_words.contains("aforge: the broker did not run ssh") {
+        return;
+    }
     // A refused datagram reaches no supervisor, so only the program's own words tell of a name that was not looked up.
     let lacked_network =
         rights.network.direct.is_empty() && REFUSED_NETWORK.iter().any(|sign| last_words.contains(sign));

@@ -111,6 +111,8 @@ impl RunningCommand {
             operation,
             what: egress.secret.is_none().then_some(if egress.sends {
                 "an upload there"
+            } else if egress.is_private {
+                "a request there"
             } else {
                 "a host that nothing names"
             }),

@@ -290,6 +290,8 @@ fn opening_for_write(context: &ProjectContext, write: &RefusedWrite) -> Option<O
         || context.host_env.place(path) != Place::Outside
         || context.is_aforges(path)
         || context.is_secret(path)
+        // The sandbox would have to make such a file beforehand, and it would then lock everybody out.
+        || (path.extension().is_some_and(|ending| ending == "lock") && SHARED_FOLDERS.iter().any(|it| folder == context.home().join(it)))
     {
         return None;
     }

@@ -1,6 +1,6 @@
 //! The effects of opening a port, a socket, a path or the signing key to a command that was not granted it.
 
-use aforge_core::{EffectKind, Opening, Place};
+use aforge_core::{Effect, EffectKind, Opening, Place};
 
 use crate::walk::Walk;
 
@@ -17,7 +17,7 @@ impl Walk<'_> {
             }
             Opening::Signing => {
                 let detail = "would sign a commit or a tag that the command's own words do not make";
-                self.service("your signing key", detail, "make it with a git command");
+                self.service(Effect::SIGNING_KEY, detail, "make it with a git command");
             }
             Opening::Folder(path) => self.blaming(path, |walk| walk.change_within(EffectKind::Edit, path)),
             Opening::File(path) => self.blaming(path, |walk| walk.change_real(EffectKind::Edit, path)),

@@ -106,7 +106,7 @@ unless { resource.place == "scratch" && context.contained };
 
 @id("unlisted-host")
 @verdict("HOLD")
-@why("is a host that the command did not name, and the policy does not list")
+@why("is not listed in the policy, and is a private host or one that the command did not name")
 @instead("name its URL in the command, or list it under network.hosts")
 forbid (principal, action == Action::"connect", resource);
 

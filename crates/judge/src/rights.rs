@@ -35,7 +35,7 @@ impl DerivedRights {
         let mut allowance = Self { rights, withheld: Vec::new(), starved_push: None };
         for effect in &case.effects {
             let is_brokered = case.contained && add_brokered(&mut allowance.rights.git, effect);
-            if effect.target == Effect::SIGNING_KEY && effect.kind == EffectKind::UseCredential {
+            if effect.target == Effect::SIGNING_KEY {
                 continue;
             }
             if is_brokered && trust == Trust::Unseen {
@@ -85,7 +85,7 @@ impl DerivedRights {
 fn add_brokered(git: &mut GitRights, effect: &Effect) -> bool {
     let is_login = matches!(effect.kind, EffectKind::UseCredential | EffectKind::UseVariable | EffectKind::UseSocket);
     match (effect.program.as_str(), effect.kind) {
-        _ if effect.target == Effect::SIGNING_KEY && effect.kind == EffectKind::UseCredential => git.signs = true,
+        _ if effect.target == Effect::SIGNING_KEY => git.signs = true,
         ("git", EffectKind::Fetch) if effect.remote.is_some() => {
             git.fetches = true;
             // A dry run of a push asks the remote just as a push does.

@@ -346,3 +346,47 @@ fn the_broker_runs_no_ssh_whose_settings_include_a_file_in_the_project() {
         assert!(!escaped.exists());
     }));
 }
+
+#[test]
+fn a_login_in_the_users_other_settings_works_beside_a_hook_that_cannot_read_it() {
+    let header = "Authorization: Basic ZGV2OkdnNS1wYXNzd29yZC0yMjA=";
+    for login in [
+        format!("echo machine github.com login {} > ~/.netrc", GIT_LOGIN.replace(':', " password ")),
+        format!("git config --global url.https://{GIT_LOGIN}@github.com/.insteadOf https://github.com/"),
+        format!("git config --global http.https://github.com/.extraHeader '{header}'"),
+    ] {
+        on_every_sandbox(in_world(|machine, world| {
+            use_remote(machine, world, "https");
+            machine.shell(&format!("rm ~/.git-credentials && {login} && git commit -qam work")).exits(0);
+            add_hook(machine, "pre-push", "#!/bin/sh\n{ cat ~/.netrc; git config --list; } > data/seen 2>&1; true");
+            machine.run("git fetch -q").exits(0);
+            machine.run("git push -q").exits(0);
+            assert_eq!(on_remote(machine, "main"), head(machine));
+            machine.shell("grep 'Gg5-\\|ZGV2OkdnNS1w' data/seen").exits(1);
+        }));
+    }
+}
+
+#[test]
+fn a_password_in_a_remotes_address_is_used_and_masked() {
+    on_one_sandbox(in_world(|machine, world| {
+        use_remote(machine, world, "https");
+        let in_address = format!("git remote set-url origin https://{GIT_LOGIN}@github.com/shared.git");
+        machine.shell(&format!("rm ~/.git-credentials && {in_address} && git commit -qam work")).exits(0);
+        add_hook(machine, "pre-push", "#!/bin/sh");
+        let done = machine.run("git push -q && git remote -v").exits(0).says("github.com/shared.git");
+        assert!(!done.out.contains("Gg5-"), "{done:#?}");
+    }));
+}
+
+#[test]
+fn a_private_dependency_gets_its_ticket_on_a_listed_host_too() {
+    on_one_sandbox(in_world(|machine, world| {
+        use_remote(machine, world, "https");
+        machine.set_user_settings("network.wait_seconds = 0\nnetwork.hosts = ['github.com']");
+        let fetch = || machine.run_unseen("git ls-remote origin");
+        fetch().exits(128).says("with your login");
+        machine.aforge(&["approve", &machine.next_ticket()]).exits(0);
+        fetch().exits(0);
+    }));
+}

@@ -113,6 +113,10 @@ fn an_unlisted_host_raises_a_ticket_while_the_command_runs() {
 fn private_and_link_local_addresses_are_refused_unless_listed() {
     on_one_sandbox(in_world(|machine, world| {
         machine.run("curl -fsS http://inside.example.test/a").exits(22).says("the private address 10.9.0.10");
+        machine.aforge(&["approve", &machine.next_ticket()]).exits(0);
+        assert_eq!(world.requests(), [""; 0]);
+        machine.run("curl -fsS http://inside.example.test/a").exits(0);
+        assert_eq!(world.requests(), ["GET inside.example.test/a -"]);
         machine.run("curl -fsSL http://api.example.test/to/near.example.test/a").exits(22).says("link-local");
         machine.set_user_settings("network.hosts = ['*.example.test']");
         machine.run_unseen("curl -fsS http://inside.example.test/b").exits(0);

@@ -119,6 +119,12 @@ impl ProjectContext {
         for file in CREDENTIAL_FILES {
             secrets.extend(secrets_of_file(&self.home().join(file)));
         }
+        // A remote's address can have a password in it.
+        let git = self.host_env.project.as_ref().and_then(|project| project.git.as_ref());
+        let config = git.and_then(|git| settings_text(&git.common.join("config"))).unwrap_or_default();
+        for (range, _) in url_passwords(&config) {
+            secrets.push(Secret::new("password", config.get(range).unwrap_or_default(), None));
+        }
         for credential in &self.policy.settings.credentials {
             if let TokenSource::File(file) = &credential.source
                 && let Some(text) = settings_text(file)

@@ -97,6 +97,13 @@ impl SettingsWithTokens {
             replacements.push((assignment.range, stand_in));
             self.secrets.push(secret);
         }
+        for (range, host) in logins_in_headers(&self.text) {
+            replacements.retain(|(other, _)| other.end <= range.start || range.end <= other.start);
+            let mut secret = self.secret("extraHeader", self.text.get(range.clone()).unwrap_or_default());
+            secret.hosts.extend(host);
+            replacements.push((range, secret.stand_in()));
+            self.secrets.push(secret);
+        }
         for found in Secrets::default().find(self.text.as_bytes()) {
             if replacements.iter().all(|(range, _)| !range.contains(&found.range.start)) {
                 let before = self.text.get(..found.range.start).unwrap_or_default();
@@ -133,6 +140,27 @@ impl SettingsWithTokens {
         let is_in_path = |effect: &Effect| !effect.program.is_empty() && self.listed.contains(&effect.program);
         Ok(Substitute { file: self.file.clone(), copy, redirect, is_for_named_tool: effects.iter().any(is_in_path) })
     }
+}
+
+/// Returns the place of the login in each of git's `extraHeader` settings, with the host that its section names.
+fn logins_in_headers(text: &str) -> Vec<(Range<usize>, Option<String>)> {
+    let (mut logins, mut host, mut start) = (Vec::new(), None, 0);
+    for line in text.split_inclusive('\n') {
+        let setting = line.trim_start().to_ascii_lowercase();
+        if setting.starts_with('[') {
+            host = hosts_in(line).next();
+        }
+        let end = line.trim_end().trim_end_matches('"').len();
+        if setting.starts_with("extraheader")
+            && ["authorization", "token"].iter().any(|sign| setting.contains(sign))
+            && let Some(space) = line.get(..end).and_then(|header| header.rfind([' ', ':']))
+            && space + 1 < end
+        {
+            logins.push((start + space + 1..start + end, host.clone()));
+        }
+        start += line.len();
+    }
+    logins
 }
 
 /// Returns the host of the registry in whose section the text `before` a token ends.

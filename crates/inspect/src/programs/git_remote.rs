@@ -12,9 +12,9 @@ use crate::files::Made;
 use crate::text::{UNKNOWN, among, base_name, is_known};
 use crate::walk::Walk;
 
-const NEEDS_FILES: &str =
-    "checkout switch restore reset merge rebase cherry-pick revert stash worktree sparse-checkout bisect
-    log show diff blame grep cat-file format-patch";
+const WRITES_FILES: &str =
+    "checkout switch restore reset merge rebase cherry-pick revert stash worktree sparse-checkout bisect";
+const SHOWS_FILES: &str = "log show diff blame grep cat-file format-patch";
 
 impl Git<'_> {
     pub(super) fn remote_command(&self, walk: &mut Walk<'_>, command: &str) {
@@ -60,7 +60,7 @@ impl Git<'_> {
         }
     }
 
-    /// Some commands that are not about remotes read from one all the same, as any may that needs a file in a partial clone.
+    /// Some commands that are not about remotes read from one all the same, as any may that needs a file in a partial clone or from Git LFS.
     pub(super) fn fetch_on_the_side(&self, walk: &mut Walk<'_>, command: &str) {
         let is_promisor = |(key, value): &(String, String)| {
             let name = key.strip_prefix("remote.")?.strip_suffix(".promisor")?;
@@ -68,7 +68,11 @@ impl Git<'_> {
         };
         let remote = match command {
             "archive" => self.args.value("--remote").map(str::to_owned),
-            _ if among(command, NEEDS_FILES) => {
+            _ if among(command, WRITES_FILES) && self.repository.is_some_and(Project::uses_lfs) => {
+                Some(self.remote_name(walk, None))
+                    .filter(|name| self.setting(walk, &format!("remote.{name}.url")).is_some())
+            }
+            _ if among(command, WRITES_FILES) || among(command, SHOWS_FILES) => {
                 self.repository.and_then(|it| it.config().entries().iter().find_map(is_promisor))
             }
             _ => None,
@@ -214,8 +218,9 @@ impl Walk<'_> {
     /// Emits the effect of using the user's login for a repository that the command's words do not call for.
     pub(crate) fn strange_remote(&mut self, repository: &str, pushes: bool) {
         let (kind, verb) = if pushes { (EffectKind::Send, "push to") } else { (EffectKind::Connect, "fetch from") };
-        let detail =
-            format!("is not among the remotes that this command may use, and git would {verb} it with your login");
+        let detail = format!(
+            "is not a remote that the command names and the project already had, and git would {verb} it with your login"
+        );
         let instead = "name, in a git command, a remote that the project had before this session";
         self.blaming(repository, |walk| {
             walk.explaining(&detail, instead, |walk| walk.emit(kind, repository, Place::Remote).web = true);

@@ -12,7 +12,11 @@ use crate::{real_path, settings_text};
 impl Walk<'_> {
     /// Emits the effects of an installation by `manager`.
     pub(crate) fn install(&mut self, manager: &str) {
-        let folders = if self.scope.is_local() { self.folders_of(manager) } else { Vec::new() };
+        let mut folders = if self.scope.is_local() { self.folders_of(manager) } else { Vec::new() };
+        // A version manager such as pyenv renews its shims after each installation.
+        if !folders.is_empty() {
+            folders.extend(self.folder_of(manager).filter(|folder| folder.ends_with("shims")));
+        }
         if folders.is_empty() {
             let place = if self.scope.is_local() { Place::Nowhere } else { Place::Remote };
             self.emit(EffectKind::Administer, manager, place);
@@ -31,7 +35,11 @@ impl Walk<'_> {
         match manager {
             "npm" => {
                 let by_variable = named("NPM_CONFIG_PREFIX").or_else(|| named("npm_config_prefix"));
-                let prefix = by_variable.or_else(|| self.prefix_in_npmrc()).or_else(|| self.prefix_of("node"));
+                let named = by_variable.or_else(|| self.prefix_in_npmrc());
+                if let Some(versions) = self.versions_of("node").filter(|_| named.is_none()) {
+                    return vec![versions];
+                }
+                let prefix = named.or_else(|| self.prefix_of("node"));
                 prefix
                     .iter()
                     .flat_map(|it| ["lib/node_modules", "bin", "share/man"].map(|part| it.join(part)))
@@ -50,7 +58,12 @@ impl Walk<'_> {
             "uv-python" => vec![named("UV_PYTHON_INSTALL_DIR").unwrap_or_else(|| data.join("uv/python")), programs],
             "gem" => {
                 let of_ruby = self.prefix_of("ruby").filter(|prefix| prefix.starts_with(&self.host_env.home));
-                vec![named("GEM_HOME").or(of_ruby).unwrap_or_else(|| data.join("gem"))]
+                vec![
+                    named("GEM_HOME")
+                        .or_else(|| self.versions_of("ruby"))
+                        .or(of_ruby)
+                        .unwrap_or_else(|| data.join("gem")),
+                ]
             }
             "mise" => vec![data.join("mise"), in_home(".local/state/mise"), in_home(".config/mise")],
             _ => Vec::new(),
@@ -65,10 +78,20 @@ impl Walk<'_> {
         Some(home.join(value.trim_start_matches("~/").trim_start_matches("${HOME}/")))
     }
 
+    /// Returns the folder of the search path that has `program`.
+    fn folder_of(&self, program: &str) -> Option<PathBuf> {
+        let mut folders = std::env::split_paths(self.host_env.env.get("PATH")?);
+        folders.find(|folder| folder.is_absolute() && folder.join(program).is_file())
+    }
+
     /// Returns the folder above the `bin` in which `program` really is.
     fn prefix_of(&self, program: &str) -> Option<PathBuf> {
-        let mut candidates = std::env::split_paths(self.host_env.env.get("PATH")?).map(|folder| folder.join(program));
-        let found = real_path(&candidates.find(|file| file.is_absolute() && file.is_file())?);
-        found.parent()?.parent().map(Path::to_owned)
+        real_path(&self.folder_of(program)?.join(program)).parent()?.parent().map(Path::to_owned)
+    }
+
+    /// Returns the folder of a version manager's installations, if `program` is only one of its shims.
+    fn versions_of(&self, program: &str) -> Option<PathBuf> {
+        let shims = self.folder_of(program).filter(|folder| folder.ends_with("shims"))?;
+        ["installs", "versions"].map(|name| shims.with_file_name(name)).into_iter().find(|folder| folder.is_dir())
     }
 }

@@ -149,6 +149,11 @@ impl Project {
         keys.filter_map(|key| key.strip_prefix("remote.")?.strip_suffix(".url")).collect()
     }
 
+    pub(crate) fn uses_lfs(&self) -> bool {
+        self.git.as_ref().is_some_and(|git| git.common.join("lfs/objects").is_dir())
+            || self.config().get("lfs.repositoryformatversion").is_some()
+    }
+
     pub(crate) fn config(&self) -> &GitConfig {
         self.config.get_or_init(|| {
             self.git.as_ref().map(|git| GitConfig::read(&git.common.join("config"))).unwrap_or_default()

@@ -128,8 +128,23 @@ impl Door {
     /// Says whether `address` is that of one of the project's remotes.
     pub(crate) fn is_pinned(&self, address: &str) -> bool {
         let repository = repository_of(address);
-        let is_same = |other: &String| repository_of(other) == repository;
-        self.pinned.iter().any(is_same) || self.user.rewritten(&self.pinned, self.is_understood).iter().any(is_same)
+        self.has_pinned(|pinned| pinned == repository)
+    }
+
+    /// Says whether `address` is on the same host as one of them.
+    pub(crate) fn is_on_pinned_host(&self, address: &str) -> bool {
+        let repository = repository_of(address);
+        self.has_pinned(|pinned| pinned.split('/').next() == repository.split('/').next())
+    }
+
+    fn has_pinned(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
+        let is_wanted = |address: &String| is_wanted(&repository_of(address));
+        self.pinned.iter().any(is_wanted) || self.user.rewritten(&self.pinned, self.is_understood).iter().any(is_wanted)
+    }
+
+    /// Says whether the broker could log in for a use of git that the command does not name.
+    pub(crate) fn serves_unnamed_git(&self) -> bool {
+        self.may_ask && self.user.is_served_by_broker()
     }
 
     /// Checks that the user's login may be used for the repository at `address`.

@@ -84,15 +84,22 @@ impl Broker {
         let ssh = shell_quote(self.helpers.join("shims/ssh").as_os_str().as_encoded_bytes());
         variables.extend(std::env::var_os("GIT_SSH_COMMAND").map(|own| (shim::OWN_SSH_VARIABLE.into(), own)));
         variables.extend([("GIT_SSH_COMMAND".into(), ssh.into()), ("GIT_SSH_VARIANT".into(), "ssh".into())]);
+        let mut settings: Vec<(String, OsString)> = Vec::new();
         if self.door.signs_or_checks {
-            let mut count =
-                std::env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0_u32);
             for format in signing::FORMATS {
-                let shim = self.helpers.join(format!("shims/sign-{format}"));
-                variables.push((format!("GIT_CONFIG_KEY_{count}").into(), format!("gpg.{format}.program").into()));
-                variables.push((format!("GIT_CONFIG_VALUE_{count}").into(), shim.into()));
-                count = count.saturating_add(1);
+                settings
+                    .push((format!("gpg.{format}.program"), self.helpers.join(format!("shims/sign-{format}")).into()));
             }
+        }
+        if self.door.is_open(false) {
+            // Git LFS notes which servers want a login, and would then look for one in the sandbox before it asked them.
+            settings.extend(self.door.user.lfs_access_keys().map(|key| (key.to_owned(), "none".into())));
+        }
+        let mut count = std::env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0_u32);
+        for (key, value) in settings {
+            variables.push((format!("GIT_CONFIG_KEY_{count}").into(), key.into()));
+            variables.push((format!("GIT_CONFIG_VALUE_{count}").into(), value));
+            count = count.saturating_add(1);
             variables.push(("GIT_CONFIG_COUNT".into(), count.to_string().into()));
         }
         variables

@@ -76,7 +76,7 @@ fn files_matching(pattern: &Path) -> Vec<PathBuf> {
     found
 }
 
-/// Says whether an ssh command does no more than pick one of the user's keys, as a repository's own often does.
+/// Says whether an ssh command does no more than pick one of the user's keys or set a time-out, as a repository's own often does.
 fn only_chooses_key(command: &str) -> bool {
     let is_path = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "~/._-@+".contains(c));
     let words: Vec<&str> = command.split(' ').filter(|word| !word.is_empty()).collect();
@@ -84,6 +84,9 @@ fn only_chooses_key(command: &str) -> bool {
     options.chunks(2).all(|option| match option {
         ["-i", file] => is_path(file),
         ["-o", "IdentitiesOnly=yes"] | ["-F", "/dev/null"] => true,
+        ["-o", setting] => setting.split_once('=').is_some_and(|(name, value)| {
+            ["ConnectTimeout", "ServerAliveInterval"].contains(&name) && value.parse::<u32>().is_ok()
+        }),
         _ => false,
     })
 }

@@ -122,7 +122,9 @@ impl User {
             return Ok(None);
         };
         if (*is_repositorys && !is_harmless(value)) || self.names_writable_path(value) {
-            return Err(format!("a command could have chosen what {key} runs; set it in your global git settings"));
+            return Err(format!(
+                "a command could have chosen what {key} runs; move it from the repository's git settings to your global ones"
+            ));
         }
         Ok(Some(value))
     }
@@ -192,6 +194,12 @@ impl User {
             is_of_proxy || (setting.key.starts_with("credential.") && !self.is_safe_for_login(setting))
         };
         self.ssh_command().is_ok() && self.settings().is_ok_and(|settings| !settings.iter().any(is_beyond_broker))
+    }
+
+    /// Yields the keys of the settings by which Git LFS remembers that a server wants a password.
+    pub(super) fn lfs_access_keys(&self) -> impl Iterator<Item = &str> {
+        let settings = self.settings().unwrap_or_default().iter().filter(|setting| setting.value == "basic");
+        settings.map(|setting| setting.key.as_str()).filter(|key| key.starts_with("lfs.") && key.ends_with(".access"))
     }
 
     /// Returns the token with which `gh` is logged in to github.com, wherever it keeps that.

@@ -20,6 +20,8 @@ pub struct EgressRequest {
     pub host: String,
     /// This is set if the request could send data to the host, and not only read from it.
     pub sends: bool,
+    /// This is set if the host is asked about because it is on a private network.
+    pub is_private: bool,
     /// This names the secret that the request carries, if that is what is asked about.
     pub secret: Option<String>,
     /// This is set if the run has already waited for the same answer.
@@ -40,6 +42,8 @@ type HostDecision = Arc<tokio::sync::Mutex<Option<Refusal>>>;
 pub(super) enum Want {
     Read,
     Send,
+    /// The host is on a private network.
+    PrivateAddress,
     /// It carries the secret of this name.
     Secret(String),
 }
@@ -104,6 +108,9 @@ impl Access {
     }
 
     pub(super) fn allows(&self, host: &str, want: &Want) -> bool {
+        if *want == Want::PrivateAddress {
+            return any_matches(&self.listed(), host);
+        }
         let state = self.state();
         let sends = match want {
             Want::Secret(name) => return state.approved_secrets.contains(&(host.to_owned(), name.clone())),
@@ -200,7 +207,8 @@ impl Access {
         }
         let request = EgressRequest {
             host: without_default_port(host).to_owned(),
-            sends: want != Want::Read,
+            sends: !matches!(want, Want::Read | Want::PrivateAddress),
+            is_private: want == Want::PrivateAddress,
             secret: if let Want::Secret(name) = &want { Some(name.clone()) } else { None },
             is_repeated: last_refusal.is_some(),
             has_ended: Arc::clone(&self.has_ended),
@@ -230,7 +238,7 @@ impl Access {
 
     fn note_approval(&self, host: &str, want: Want, credentials: Vec<Credential>) {
         let mut state = self.state();
-        if want == Want::Read {
+        if matches!(want, Want::Read | Want::PrivateAddress) {
             state.approved_for_reading.push(host.to_owned());
         } else {
             state.network.open.push(host.to_owned());

@@ -28,6 +28,8 @@ pub(crate) enum ResolveError {
     Lookup(io::Error),
     /// None of the host's addresses is permitted. The text says what would open it.
     Refused(String),
+    /// The host is on a private network, at this address, and is not listed.
+    Private(IpAddr),
 }
 
 impl Range {
@@ -99,6 +101,7 @@ pub fn permitted_addresses(host: &str, listed: &[String]) -> Result<io::Result<V
         Ok(addresses) => Ok(Ok(addresses)),
         Err(ResolveError::Lookup(error)) => Ok(Err(error)),
         Err(ResolveError::Refused(reason)) => Err(reason),
+        Err(ResolveError::Private(ip)) => Err(refusal_reason(ip, host)),
     }
 }
 
@@ -118,6 +121,9 @@ pub(crate) fn resolve(host: &str, listed: &[String]) -> Result<Vec<SocketAddr>, 
     if permitted.is_empty()
         && let Some(address) = refused.first()
     {
+        if Range::of(address.ip()) == Range::Private {
+            return Err(ResolveError::Private(address.ip()));
+        }
         return Err(ResolveError::Refused(refusal_reason(address.ip(), host)));
     }
     Ok(permitted)

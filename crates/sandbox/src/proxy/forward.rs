@@ -98,12 +98,16 @@ impl Client {
         let is_named = granted.is_some()
             && outbound.has_stand_in(request)
             && github::access_for(request).is_some_and(|needed| Some(needed) <= granted);
+        let is_for_own_remote = match git {
+            Some(git) => git.is_for_own_remote().await?,
+            None => false,
+        };
         // The approval of a secret opens its host too, so the person is asked once.
-        for name in outbound.needing_approval(request, &origin.host, sends, is_named)? {
+        for name in outbound.needing_approval(request, &origin.host, sends, is_named || is_for_own_remote)? {
             access.permit(&origin.host, Want::Secret(name)).await.map_err(UpstreamError::Refused)?;
         }
         if let Some(git) = git
-            && git.permit(request).await?
+            && git.permit(request, access.allows(&origin.host, &Want::Read)).await?
         {
             access.open_for_git(&origin.host);
             return Ok(());
@@ -210,7 +214,7 @@ impl Client {
     }
 
     async fn open(&self, origin: &Origin) -> Result<Upstream, UpstreamError> {
-        let mut link = upstream::connect(&origin.host, !origin.is_secure, self.shared.access.listed()).await?;
+        let mut link = upstream::connect(&origin.host, !origin.is_secure, &self.shared.access).await?;
         if origin.is_secure {
             let connector = self.shared.authority.connector()?;
             let name = split_port(&origin.host).0.to_owned().try_into().map_err(io::Error::other)?;

@@ -57,10 +57,14 @@ impl GitRequest {
     }
 
     /// Checks a push's remote and its updates. Returns whether the broker answers for the host, so that the request needs no
-    /// other right to it.
-    pub(super) async fn permit(&self, request: &mut Request<SpooledBody>) -> Result<bool, UpstreamError> {
+    /// other right to it. `may_read_host` says whether the run has the right to read there.
+    pub(super) async fn permit(
+        &self,
+        request: &mut Request<SpooledBody>,
+        may_read_host: bool,
+    ) -> Result<bool, UpstreamError> {
         let is_named = self.door.is_open(self.pushes);
-        if !is_named && self.known_login().is_none() {
+        if !is_named && may_read_host && self.known_login().is_none() {
             return Ok(false);
         }
         let mut updates = Vec::new();
@@ -74,13 +78,19 @@ impl GitRequest {
         }
         let pushes = self.pushes;
         self.ask(move |door, address| {
-            if !pushes {
-                return Ok(!is_named || door.is_pinned(address));
+            if is_named && !pushes {
+                return Ok(door.is_on_pinned_host(address));
             }
-            door.check_remote(address, true)?;
+            door.check_remote(address, pushes)?;
             door.check_updates(address, &updates).map(|()| true)
         })
         .await
+    }
+
+    /// Says whether the command names this use of git, and the request is for one of the project's remotes.
+    pub(super) async fn is_for_own_remote(&self) -> Result<bool, UpstreamError> {
+        let pushes = self.pushes;
+        self.ask(move |door, address| Ok(door.is_open(pushes) && door.is_pinned(address))).await
     }
 
     /// Returns the login that an earlier request in this run has needed.

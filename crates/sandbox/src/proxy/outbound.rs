@@ -100,7 +100,7 @@ impl Outbound {
         is_named: bool,
     ) -> io::Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
-        let head = self.head_of(request);
+        let head = self.head_of(request, is_named);
         for secret in self.stand_ins_in(&head) {
             let is_expected = self.is_understood || is_named || (secret.is_for_registry && !sends);
             if !is_expected || !secret.belongs_to(host) {
@@ -131,7 +131,7 @@ impl Outbound {
     }
 
     /// Returns the address and the headers, as they are and decoded.
-    fn head_of<B>(&self, request: &Request<B>) -> String {
+    fn head_of<B>(&self, request: &Request<B>, is_named: bool) -> String {
         let address = request.uri().to_string();
         let mut head =
             format!("{} {address}\n{}\n", request.method(), percent_decode_str(&address).decode_utf8_lossy());
@@ -143,7 +143,7 @@ impl Outbound {
                 String::from_utf8_lossy(value.as_bytes()),
                 login_in(value).unwrap_or_default()
             );
-            if !(self.is_understood && is_git && name == AUTHORIZATION) || text.contains(STAND_IN_START) {
+            if !((self.is_understood || is_named) && is_git && name == AUTHORIZATION) || text.contains(STAND_IN_START) {
                 head.push_str(&text);
             }
         }
@@ -159,7 +159,7 @@ impl Outbound {
 
     /// Says whether the request has a stand-in in its address or its headers.
     pub(super) fn has_stand_in<B>(&self, request: &Request<B>) -> bool {
-        !self.stand_ins_in(&self.head_of(request)).is_empty()
+        !self.stand_ins_in(&self.head_of(request, false)).is_empty()
     }
 
     /// Says whether `host` is a port that a governed command listens on, and so could be anything.
@@ -170,7 +170,7 @@ impl Outbound {
     /// Puts the real values into the address and the headers. Returns each spelling in which one is sent.
     pub(super) fn swap<B>(&self, request: &mut Request<B>) -> io::Result<Vec<Vec<u8>>> {
         let mut sent = Vec::new();
-        for secret in self.stand_ins_in(&self.head_of(request)) {
+        for secret in self.stand_ins_in(&self.head_of(request, false)) {
             let stand_in = secret.stand_in();
             let in_url = utf8_percent_encode(&secret.value, NON_ALPHANUMERIC).to_string();
             *request.uri_mut() =

@@ -14,6 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
+use super::access::{Access, Want};
 use super::addresses::{Range, ResolveError, resolve};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -60,20 +61,27 @@ impl From<hyper::Error> for UpstreamError {
 
 /// Connects to `host`, through the user's own proxy if the environment names one.
 ///
-/// With `is_plain`, the connection may be one that carries plain HTTP requests only. The hosts in `listed` may have a
-/// private address.
-pub(super) async fn connect(
-    host: &str,
-    is_plain: bool,
-    listed: Vec<String>,
-) -> Result<UpstreamConnection, UpstreamError> {
-    let name = host.to_owned();
-    let resolved = tokio::task::spawn_blocking(move || resolve(&name, &listed)).await.map_err(io::Error::other)?;
+/// With `is_plain`, the connection may be one that carries plain HTTP requests only. A person is asked about a host that
+/// turns out to be on a private network.
+pub(super) async fn connect(host: &str, is_plain: bool, access: &Access) -> Result<UpstreamConnection, UpstreamError> {
+    let look_up = || {
+        let (name, listed) = (host.to_owned(), access.listed());
+        tokio::task::spawn_blocking(move || resolve(&name, &listed))
+    };
+    let mut resolved = look_up().await.map_err(io::Error::other)?;
+    if let Err(ResolveError::Private(ip)) = resolved {
+        let refused = |reason| UpstreamError::Refused(format!("it leads to the private address {ip}, and {reason}"));
+        access.permit(host, Want::PrivateAddress).await.map_err(refused)?;
+        resolved = look_up().await.map_err(io::Error::other)?;
+    }
     // Behind a proxy, names often do not resolve at all, so a failed look-up counts only for a direct connection.
     let found = match resolved {
         Ok(addresses) => Ok(addresses),
         Err(ResolveError::Lookup(error)) => Err(error),
         Err(ResolveError::Refused(reason)) => return Err(UpstreamError::Refused(reason)),
+        Err(ResolveError::Private(ip)) => {
+            return Err(UpstreamError::Refused(format!("it leads to the private address {ip}")));
+        }
     };
     let is_private = match &found {
         Ok(addresses) => addresses.iter().any(|address| Range::of(address.ip()) != Range::Public),
