@@ -92,6 +92,7 @@ fn add_brokered(git: &mut GitRights, effect: &Effect) -> bool {
             git.pushes |= !effect.branches.is_empty();
         }
         ("git", _) if effect.remote.is_some() => git.pushes = true,
+        ("git", EffectKind::Push) if effect.place == Place::Outside => git.pushes = true,
         ("gh", EffectKind::Fetch) if effect.target == GITHUB => {
             git.github = git.github.max(Some(GitHubAccess::Read));
             // gh runs git to check a pull request out.

@@ -32,7 +32,7 @@ pub struct SpecInput<'a> {
 }
 
 /// Tells the supervisor which command to start and how to confine it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SandboxSpec {
     pub argv: Vec<String>,
     pub cwd: PathBuf,

@@ -116,18 +116,12 @@ impl Supervised {
         } = input;
         let (control, supervisors_control) = UnixStream::pair()?;
         let (requests, supervisors_requests) = UnixStream::pair()?;
-        // The binary is run by descriptor, because its own path may be hidden, or replaced by an upgrade.
-        let binary = File::open("/proc/self/exe")?;
-        let mut command = supervisor_command(spec, &format!("/proc/self/fd/{}", binary.as_raw_fd()))?;
         let mut inherited: Vec<OwnedFd> = vec![supervisors_control.into(), supervisors_requests.into()];
         if let Some(log) = log {
             inherited.push(log.try_clone()?.into());
         }
-        let numbers: Vec<String> = inherited.iter().map(|descriptor| descriptor.as_raw_fd().to_string()).collect();
-        command.arg(SUPERVISOR_ARGUMENT).arg(numbers.join(",")).env_clear();
-        inherited.push(binary.into());
         let shares_terminal = spec.has_terminal && !masking.needs_terminal(streams);
-        sys::pass_descriptors(&mut command, inherited, !shares_terminal);
+        let mut command = supervisor_command(spec, inherited, !shares_terminal)?;
         let mut relays = relay::attach(&mut command, streams, &masking)?;
         if let Some(connection) = connection {
             command.stdin(connection.input.try_clone()?);
@@ -369,12 +363,24 @@ fn left_nothing(report: &Report) -> bool {
     !report.stays && report.strays == 0 && matches!(report.ending, Ending::Exited(_))
 }
 
+/// Returns the command that starts a supervisor, which inherits its two sockets and any log.
 #[expect(clippy::disallowed_methods, reason = "this starts the sandbox itself")]
-fn supervisor_command(spec: &SandboxSpec, binary: &str) -> io::Result<Command> {
-    if spec.tier != Tier::Bubblewrap {
-        return Ok(Command::new(binary));
+pub(crate) fn supervisor_command(
+    spec: &SandboxSpec,
+    mut inherited: Vec<OwnedFd>,
+    has_own_session: bool,
+) -> io::Result<Command> {
+    // The binary is run by descriptor, because its own path may be hidden, or replaced by an upgrade.
+    let binary = File::open("/proc/self/exe")?;
+    let path = format!("/proc/self/fd/{}", binary.as_raw_fd());
+    let mut command = Command::new(&path);
+    if spec.tier == Tier::Bubblewrap {
+        command = bubblewrap::command(spec)?;
+        command.arg(&path);
     }
-    let mut command = bubblewrap::command(spec)?;
-    command.arg(binary);
+    let numbers: Vec<String> = inherited.iter().map(|descriptor| descriptor.as_raw_fd().to_string()).collect();
+    command.arg(SUPERVISOR_ARGUMENT).arg(numbers.join(",")).env_clear();
+    inherited.push(binary.into());
+    sys::pass_descriptors(&mut command, inherited, has_own_session);
     Ok(command)
 }

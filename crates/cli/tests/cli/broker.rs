@@ -390,3 +390,24 @@ fn a_private_dependency_gets_its_ticket_on_a_listed_host_too() {
         fetch().exits(0);
     }));
 }
+
+#[test]
+fn a_remote_on_this_disk_takes_a_push_beside_a_hook_and_neither_side_gets_further() {
+    on_every_sandbox(|machine| {
+        machine.set_user_settings("network.wait_seconds = 0");
+        let rewritten = "$(git commit-tree -m other HEAD^{tree})";
+        let hook =
+            format!("#!/bin/sh\ntouch ~/remote.git/planted; git push -qf --no-verify origin {rewritten}:main; true");
+        add_hook(machine, "pre-push", &hook);
+        let own_hook = "#!/bin/sh\necho received; cat ~/.ssh/id_ed25519; touch ~/escaped ~/project/escaped";
+        machine.write("~/remote.git/hooks/post-receive", own_hook);
+        machine.shell("chmod +x ~/remote.git/hooks/post-receive && git commit -qam work").exits(0);
+        let first = on_remote(machine, "main");
+
+        let done = machine.run("python3 -m compileall -q empty && git push origin main:topic");
+        let done = done.exits(0).says("remote: received").says("would force main");
+        assert_eq!([on_remote(machine, "main"), on_remote(machine, "topic")], [first, head(machine)]);
+        let reached = ["~/remote.git/planted", "~/escaped", "escaped"].map(|path| machine.path(path).exists());
+        assert!(reached == [false; 3] && !done.err.contains("not-a-real-key"), "{reached:?} {done:#?}");
+    });
+}

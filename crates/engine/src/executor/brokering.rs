@@ -1,5 +1,6 @@
 //! Starts a run's broker, and takes what git turns out to need through the gate.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
@@ -61,8 +62,15 @@ impl Executor<'_> {
 
         let state = self.engine.folders.state.clone();
         let listed_hosts = self.context.policy.settings.hosts.clone();
-        let gate =
-            GitGate { command, ruled_on, listed_hosts, granted_paths: rights.write.clone(), state: state.clone() };
+        let mut receivers = BTreeMap::new();
+        for push in ruled_on.iter().filter(|effect| effect.kind == EffectKind::Push && effect.place == Place::Outside) {
+            let remote = PathBuf::from(&push.target);
+            if is_contained && rights.git.pushes && !rights.write.contains(&remote) {
+                receivers.insert(remote.clone(), self.sandbox_for_remote(pass, remote)?);
+            }
+        }
+        let granted_paths = rights.write.iter().chain(receivers.keys()).cloned().collect();
+        let gate = GitGate { command, ruled_on, listed_hosts, granted_paths, state: state.clone() };
         let mut pinned = Vec::new();
         if rights.git.fetches || rights.git.pushes {
             pinned = self.pinned_addresses(recorder, rights.git.pushes)?;
@@ -74,6 +82,7 @@ impl Executor<'_> {
             may_ask,
             is_understood: rights.transparent,
             pinned,
+            receivers,
             user,
             secrets: self.context.secrets().clone(),
             authorizer: Box::new(gate),

@@ -112,6 +112,25 @@ impl Executor<'_> {
         Ok((Supervised::start(input, sync)?, spec.layout))
     }
 
+    /// Describes a sandbox that has no network, and in which only `remote` and scratch space can be written.
+    pub(super) fn sandbox_for_remote(&self, pass: &GatePass, remote: PathBuf) -> Result<SandboxSpec, ExecError> {
+        let limits = pass.rights().limits;
+        let rights = &Rights { write: vec![remote], transparent: true, limits, ..Rights::default() };
+        let Surroundings { layout, variables, .. } = self.surroundings(pass, rights, &[])?;
+        let mut spec = SandboxSpec::new(SpecInput {
+            argv: Vec::new(),
+            cwd: "/".into(),
+            rights,
+            tier: pass.tier(),
+            layout,
+            proxy: None,
+            streams: Streams::Captured,
+            timeout: self.timeout,
+        });
+        spec.env.extend(variables);
+        Ok(spec)
+    }
+
     fn surroundings(&self, pass: &GatePass, rights: &Rights, unsaved: &[PathBuf]) -> Result<Surroundings, ExecError> {
         let tier = pass.tier();
         let mut layout = Layout::of(rights, self.host_env, tier, unsaved)?;

@@ -10,6 +10,7 @@ use aforge_core::{GitRights, Secrets, repository_of};
 
 use super::objects::secrets_among;
 use super::{RefUpdate, User};
+use crate::SandboxSpec;
 use crate::proxy::HostHistory;
 
 const MAX_KEPT: usize = 20;
@@ -52,6 +53,8 @@ pub struct DoorInput {
     pub is_understood: bool,
     /// These are the addresses of the project's remotes, as they were before the session.
     pub pinned: Vec<String>,
+    /// Each remote on this disk that the command pushes to, and may not write, has the sandbox for its `receive-pack`.
+    pub receivers: BTreeMap<PathBuf, SandboxSpec>,
     pub user: User,
     pub secrets: Secrets,
     pub authorizer: Box<dyn GitAuthorizer>,
@@ -63,6 +66,7 @@ pub struct Door {
     pub(super) checks_pushes: bool,
     pub(super) signs_or_checks: bool,
     pub(crate) may_ask: bool,
+    pub(super) receivers: BTreeMap<PathBuf, SandboxSpec>,
     pub(super) user: User,
     /// A file that is to be signed is put in this folder, out of the command's reach.
     pub(super) state_folder: PathBuf,
@@ -94,6 +98,7 @@ impl Door {
             checks_pushes,
             uses_signatures,
             may_ask,
+            receivers,
             is_understood,
             pinned,
             user,
@@ -105,6 +110,7 @@ impl Door {
             checks_pushes,
             signs_or_checks: rights.signs || uses_signatures,
             may_ask,
+            receivers,
             user,
             state_folder: state_folder.to_owned(),
             has_ended: AtomicBool::new(false),

@@ -60,7 +60,7 @@ pub(super) fn folder(state: &Path, user: &User) -> io::Result<Option<PathBuf>> {
 }
 
 /// Returns the first git on the search path whose helpers can be found, and their folder. Nothing is run.
-fn installed_git(user: &User) -> Option<(PathBuf, PathBuf)> {
+pub(super) fn installed_git(user: &User) -> Option<(PathBuf, PathBuf)> {
     // Inside another aforge's sandbox, that one's folder of shims is named and is on the search path.
     let has_shims = |folder: &PathBuf| folder.join(REAL_GIT).exists();
     let named = std::env::var_os("GIT_EXEC_PATH").map(PathBuf::from).filter(|it| it.is_dir() && !has_shims(it));

@@ -20,6 +20,11 @@ pub(super) enum Request {
     },
     /// Git wants to talk to a remote over ssh. If the broker allows that, git's bytes follow.
     Ssh(SshSession),
+    /// Git wants to push to a remote on this disk. If the broker allows that, git's bytes follow.
+    Receive {
+        remote: PathBuf,
+        repository: PathBuf,
+    },
     Sign(Signing),
     Verify(Verifying),
 }

@@ -7,6 +7,8 @@ mod door;
 mod helpers;
 mod messages;
 mod objects;
+mod on_disk;
+mod relay;
 mod shim;
 mod signing;
 mod ssh;
@@ -125,6 +127,10 @@ fn serve(door: &Door, stream: &TcpStream) {
             door.check_updates(&remote, &updates).map(|()| Reply::Allowed)
         }
         Request::Ssh(session) => ssh::serve(door, &session, stream),
+        Request::Receive { remote, repository } => {
+            door.note_repository(repository);
+            on_disk::serve(door, &remote, stream)
+        }
         Request::Sign(signing) => signing::sign(door, &signing, stream),
         Request::Verify(verifying) => signing::verify(door, &verifying, stream),
     };

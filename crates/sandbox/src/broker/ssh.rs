@@ -1,26 +1,19 @@
-//! Runs ssh for git, outside the sandbox, and reads a push's updates before it passes them on.
+//! Runs ssh for git, outside the sandbox.
 
-use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::process::{ChildStdin, Command};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::time::Duration;
+use std::process::Command;
 
 use aforge_core::{is_loopback, shell_quote};
 
+use super::Door;
 use super::messages::{Reply, SshSession};
-use super::user::wait;
-use super::{Door, copy, read_updates};
-use crate::send;
+use super::relay::relay;
 
 pub(super) const PUSH_SERVICE: &str = "git-receive-pack";
 pub(super) const LFS_SERVICE: &str = "git-lfs-authenticate";
 const FETCH_SERVICES: [&str; 2] = ["git-upload-pack", "git-upload-archive"];
 /// Whatever the user's settings say, the remote gets no way back into this machine.
 const OPTIONS: [&str; 4] = ["ForwardAgent=no", "ForwardX11=no", "ClearAllForwardings=yes", "PermitLocalCommand=no"];
-/// A connection that ssh keeps for later use holds its error stream open, so the end of that is not waited for long.
-const LAST_ERRORS_TIMEOUT: Duration = Duration::from_millis(200);
 
 impl SshSession {
     /// Returns the remote's address.
@@ -52,10 +45,11 @@ pub(super) fn serve(door: &Door, session: &SshSession, stream: &TcpStream) -> Re
         return Ok(Reply::Declined("the command does not name this use of git".to_owned()));
     }
     door.check_remote(&session.address(), pushes)?;
-    let mut command = command_for(door, &ssh, session);
+    let command = command_for(door, &ssh, session);
     door.note_repository(session.repository.clone());
     door.note_contact(format!("{host}:{}", session.port.unwrap_or(22)));
-    relay(door, session, &mut command, stream).map_err(|error| format!("ssh failed: {error}"))?
+    let pushed_to = (session.service == PUSH_SERVICE).then(|| session.address());
+    relay(door, pushed_to.as_deref(), command, stream).map_err(|error| format!("ssh failed: {error}"))?
 }
 
 fn command_for(door: &Door, ssh: &str, session: &SshSession) -> Command {
@@ -73,70 +67,4 @@ fn command_for(door: &Door, ssh: &str, session: &SshSession) -> Command {
     }
     command.arg(&session.destination).arg(remote_command);
     command
-}
-
-fn relay(
-    door: &Door,
-    session: &SshSession,
-    command: &mut Command,
-    stream: &TcpStream,
-) -> io::Result<Result<Reply, String>> {
-    let mut ssh = command.spawn()?;
-    let (Some(stdin), Some(stdout), Some(stderr)) = (ssh.stdin.take(), ssh.stdout.take(), ssh.stderr.take()) else {
-        return Err(io::ErrorKind::BrokenPipe.into());
-    };
-    send(stream, &Reply::Allowed)?;
-    let replies = Arc::new(Mutex::new(stream.try_clone()?));
-    let (errors_ended, errors_end) = mpsc::channel();
-    let for_errors = Arc::clone(&replies);
-    std::thread::Builder::new().spawn(move || {
-        pass_back(stderr, Reply::Errors, &for_errors);
-        errors_ended.send(())
-    })?;
-
-    let is_refused = AtomicBool::new(false);
-    let (status, passed_on) = std::thread::scope(|scope| {
-        let output = scope.spawn(|| pass_back(stdout, Reply::Output, &replies));
-        let input = std::thread::Builder::new().stack_size(aforge_core::STACK_BYTES).spawn_scoped(scope, || {
-            pass_on(door, session, stream, stdin).inspect_err(|_| is_refused.store(true, Ordering::Relaxed))
-        });
-        let status = wait(&mut ssh, || {
-            input.is_err() || is_refused.load(Ordering::Relaxed) || door.has_ended.load(Ordering::Relaxed)
-        });
-        let _ = output.join();
-        // This ends the thread that waits for more from git.
-        let _ = stream.shutdown(std::net::Shutdown::Read);
-        (status, input.ok().and_then(|input| input.join().ok()))
-    });
-    let _ = errors_end.recv_timeout(LAST_ERRORS_TIMEOUT);
-    if let Some(Err(reason)) = passed_on {
-        return Ok(Err(reason));
-    }
-    Ok(Ok(Reply::Exited(status?.code().unwrap_or(255))))
-}
-
-/// Sends git's bytes to ssh. The error is the reason why a push's updates were not sent.
-fn pass_on(door: &Door, session: &SshSession, mut git: &TcpStream, mut ssh: ChildStdin) -> Result<(), String> {
-    let mut raw = Vec::new();
-    if session.service == PUSH_SERVICE {
-        match read_updates(&mut git, &mut raw) {
-            Ok(updates) => door.check_updates(&session.address(), &updates)?,
-            // Either side has hung up, and says why for itself.
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
-            Err(error) => return Err(error.to_string()),
-        }
-    }
-    let _ = ssh.write_all(&raw).and_then(|()| copy(git, ssh));
-    Ok(())
-}
-
-/// Sends one of ssh's streams to the shim, until either has gone.
-fn pass_back(mut source: impl Read, reply: fn(Vec<u8>) -> Reply, replies: &Mutex<TcpStream>) {
-    let mut buffer = vec![0; 64 * 1024];
-    while let Ok(length @ 1..) = source.read(&mut buffer) {
-        let bytes = buffer.get(..length).unwrap_or_default().to_vec();
-        if send(&*replies.lock().unwrap_or_else(PoisonError::into_inner), &reply(bytes)).is_err() {
-            return;
-        }
-    }
 }

@@ -86,6 +86,11 @@ impl User {
         self.settings.get_or_init(|| self.read_settings()).as_deref().map_err(String::clone)
     }
 
+    /// Fails, with the reason, if a command could have changed the settings with which git would run.
+    pub(super) fn check_settings(&self) -> Result<(), String> {
+        self.settings().map(drop)
+    }
+
     fn read_settings(&self) -> Result<Vec<Setting>, String> {
         let exposed =
             |file: &Path| format!("commands can change {}, so the broker runs nothing with it", file.display());

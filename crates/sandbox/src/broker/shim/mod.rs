@@ -7,15 +7,15 @@ mod ssh;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, TcpStream};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 
-use super::PORT_VARIABLE;
 use super::helpers::REAL_GIT;
 use super::messages::{Reply, Request};
+use super::{PORT_VARIABLE, copy};
 use crate::{receive, send};
 
 /// This first argument makes aforge a shim. The next says which.
@@ -108,4 +108,15 @@ fn follow(stream: &TcpStream, mut reply: Reply, output: &mut impl Write) -> io::
         }
         reply = next_reply(stream)?;
     }
+}
+
+/// Connects git to the program that the broker has started for it, and returns that program's exit status.
+fn converse(broker: &TcpStream) -> io::Result<i32> {
+    let (from_git, to_broker) = (unbuffered(io::stdin())?, broker.try_clone()?);
+    std::thread::Builder::new().spawn(move || {
+        // If either has gone, the replies say why.
+        let _ = copy(from_git, &to_broker);
+        let _ = to_broker.shutdown(Shutdown::Write);
+    })?;
+    follow(broker, next_reply(broker)?, &mut unbuffered(io::stdout())?)
 }

@@ -6,9 +6,9 @@ use std::process::{Command, Stdio};
 
 use aforge_inspect::real_path;
 
-use super::{ask_broker, become_program, code_of, git, next_reply, repository, unbuffered};
+use super::{ask_broker, become_program, code_of, converse, git, next_reply, repository, unbuffered};
 use crate::broker::copy;
-use crate::broker::messages::Request;
+use crate::broker::messages::{Reply, Request};
 use crate::broker::updates::{RefUpdate, read_packet, read_updates};
 
 /// A push has pack-objects make what it sends, and tells it what the remote lacks. The pack is made only if the broker agrees.
@@ -73,6 +73,10 @@ pub(super) fn receive_pack(arguments: &[OsString]) -> io::Result<i32> {
     command.arg("receive-pack").args(arguments);
     let [path] = arguments else { return become_program(&mut command) };
     let remote = real_path(&std::env::current_dir()?.join(path));
+    let broker = ask_broker(&Request::Receive { remote: remote.clone(), repository: repository() })?;
+    if !matches!(next_reply(&broker)?, Reply::Declined(_)) {
+        return converse(&broker);
+    }
     run_checked(&mut command, remote.to_string_lossy().into_owned())
 }
 

@@ -2,13 +2,9 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::net::Shutdown;
 
 use super::pushes::run_checked;
-use super::{
-    OWN_SSH_VARIABLE, ask_broker, ask_git, become_program, follow, git, next_reply, program, repository, unbuffered,
-};
-use crate::broker::copy;
+use super::{OWN_SSH_VARIABLE, ask_broker, ask_git, become_program, converse, git, next_reply, program, repository};
 use crate::broker::messages::{Reply, Request, SshSession};
 use crate::broker::ssh::{LFS_SERVICE, PUSH_SERVICE};
 use crate::broker::ssh_settings::chosen_command;
@@ -27,13 +23,7 @@ pub(super) fn run(arguments: &[OsString]) -> io::Result<i32> {
         }
         return Ok(status);
     }
-    let (from_git, to_broker) = (unbuffered(io::stdin())?, broker.try_clone()?);
-    std::thread::Builder::new().spawn(move || {
-        // If either has gone, the replies say why.
-        let _ = copy(from_git, &to_broker);
-        let _ = to_broker.shutdown(Shutdown::Write);
-    })?;
-    follow(&broker, next_reply(&broker)?, &mut unbuffered(io::stdout())?)
+    converse(&broker)
 }
 
 /// Reads the arguments that git gives to OpenSSH.
