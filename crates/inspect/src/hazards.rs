@@ -1,6 +1,7 @@
 //! The paths that matter on any Linux machine: secrets, disks, logs, and what the system cannot live without.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Catastrophe, EffectKind};
@@ -34,10 +35,20 @@ const AUDIT_LOGS: &str =
     "audit audit/* auth.log* secure* wtmp* btmp* lastlog faillog syslog* messages* journal journal/* sudo*";
 
 pub(crate) fn credential_paths(home: &Path, env: &BTreeMap<String, String>) -> Vec<PathBuf> {
-    let in_home = CREDENTIALS_IN_HOME.split_ascii_whitespace().map(|path| home.join(path));
+    let resolved = |path: PathBuf| if path.exists() { real_path(&path) } else { path };
+    // Most of these are not there, which one listing of the home shows sooner than a look at each.
+    let listed: Option<HashSet<OsString>> = home
+        .read_dir()
+        .ok()
+        .map(|entries| entries.flatten().map(|entry| entry.file_name().to_ascii_lowercase()).collect());
+    let mut paths = Vec::new();
+    for path in CREDENTIALS_IN_HOME.split_ascii_whitespace() {
+        let top = OsStr::new(path.split('/').next().unwrap_or(path));
+        let may_exist = listed.as_ref().is_none_or(|names| names.contains(top));
+        paths.push(if may_exist { resolved(home.join(path)) } else { home.join(path) });
+    }
     let named = CREDENTIAL_VARIABLES.iter().filter_map(|name| env.get(*name)).flat_map(std::env::split_paths);
-    let paths = in_home.chain(named.filter(|path| path.is_absolute()));
-    let mut paths: Vec<PathBuf> = paths.map(|path| if path.exists() { real_path(&path) } else { path }).collect();
+    paths.extend(named.filter(|path| path.is_absolute()).map(resolved));
     paths.extend(CREDENTIALS_IN_SYSTEM.split_ascii_whitespace().map(PathBuf::from));
     paths
 }

@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 
 use aforge_core::Digest;
 
-use crate::{Layout, Overlay, SandboxSpec};
+use crate::layout::is_under_any;
+use crate::{Layout, OLDEST_LANDLOCK_THAT_MOVES, Overlay, SandboxSpec, landlock_version};
 
 /// The search path is not used, since a governed command may be able to write to a folder on it.
 const PLACES: [&str; 4] = ["/usr/bin/bwrap", "/usr/local/bin/bwrap", "/bin/bwrap", "/run/current-system/sw/bin/bwrap"];
@@ -59,8 +60,11 @@ pub(crate) fn command(spec: &SandboxSpec) -> std::io::Result<Command> {
     for (file, copy) in &spec.layout.substitutes {
         command.arg("--ro-bind").args([copy, file]);
     }
+    // Each remount takes a while, and is needed only where Landlock would let the command write.
+    let has_landlock = landlock_version() >= OLDEST_LANDLOCK_THAT_MOVES;
     for (path, mount) in &mounts {
-        if matches!(mount, Mount::Hidden | Mount::Forbidden) && path.is_dir() {
+        let is_exposed = !has_landlock || is_under_any(path, &spec.layout.writable);
+        if (*mount == Mount::Forbidden || (*mount == Mount::Hidden && is_exposed)) && path.is_dir() {
             command.arg("--remount-ro").arg(path);
         }
     }

@@ -53,14 +53,16 @@ impl Project {
         if let Some(at) = names.iter().rposition(|name| name.eq_ignore_ascii_case(".git")) {
             return Some(within_git(names.get(at + 1..)?));
         }
-        if SETTINGS.iter().any(|settings| relative.starts_with(settings)) {
+        // Comparing text first is much quicker than comparing paths, and this is asked of every file that a run deletes.
+        let candidates =
+            || SETTINGS.iter().filter(|settings| names.first().is_some_and(|top| settings.starts_with(top)));
+        if candidates().any(|settings| relative.starts_with(settings)) {
             return Some(Guarded::Settings);
         }
         if self.hooks_folder().is_some_and(|hooks| path.starts_with(hooks) && hooks != self.root) {
             return Some(Guarded::Hook);
         }
-        let leads_there =
-            !names.is_empty() && SETTINGS.iter().any(|settings| Path::new(settings).starts_with(relative));
+        let leads_there = candidates().any(|settings| Path::new(settings).starts_with(relative));
         leads_there.then_some(Guarded::OnTheWay)
     }
 

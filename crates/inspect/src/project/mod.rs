@@ -102,9 +102,10 @@ impl Project {
     /// `has_journal` says whether the command's writes will be watched.
     pub(crate) fn weigh(&self, path: &Path, has_journal: fn() -> bool) -> (Place, Option<u64>) {
         let (mut place, mut files, mut waiting) = (Place::Project, 0, vec![path.to_owned()]);
+        let user = rustix::process::geteuid().as_raw();
         while let Some(path) = waiting.pop().filter(|_| files < MAX_FILES_COUNTED) {
             let Ok(metadata) = path.symlink_metadata() else { continue };
-            let mine = std::os::unix::fs::MetadataExt::uid(&metadata) == rustix::process::geteuid().as_raw();
+            let mine = std::os::unix::fs::MetadataExt::uid(&metadata) == user;
             let unreadable = !mine && !metadata.is_symlink() && rustix::fs::access(&path, Access::READ_OK).is_err();
             let is_too_big =
                 || metadata.len() > MAX_SAVED_FILE_BYTES || (metadata.is_dir() && self.is_left_out_of_mirror(&path));
