@@ -114,7 +114,11 @@ impl Store {
                     (rows, has_gap) = (by_time, false);
                 }
             }
-            merged.extend(combine(&rows).filter(|row| !row.is_empty()).map(|row| MergedRow { row, has_gap }));
+            // Only a database whose log was written is recorded without a change.
+            let is_database = rows.iter().any(Row::is_empty);
+            merged.extend(
+                combine(&rows).filter(|row| is_database || !row.is_empty()).map(|row| MergedRow { row, has_gap }),
+            );
         }
         Ok(merged)
     }

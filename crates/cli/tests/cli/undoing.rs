@@ -291,6 +291,32 @@ fn the_files_of_a_database_that_is_open_are_never_swapped() {
 }
 
 #[test]
+fn rows_that_a_run_deleted_in_a_write_ahead_log_come_back_once_the_application_has_stopped() {
+    for undo in [&["undo"][..], &["undo", "--session"]] {
+        on_one_sandbox(|machine| {
+            let open = "import sqlite3; db = sqlite3.connect('data/app.db', isolation_level=None)";
+            let fill = "db.executescript('pragma journal_mode=wal; create table t(x); insert into t values(1)')";
+            machine.shell(&format!("python3 -c \"{open}; {fill}\"")).exits(0);
+            let script =
+                format!("{open}; db.execute('insert into t values(2)'); open('data/ready', 'w'); input(); db.close()");
+            let mut app = machine.command("python3").args(["-c", &script]).stdin(Stdio::piped()).spawn().unwrap();
+            eventually("the application has the database open", || machine.path("data/ready").exists());
+            machine.write("fixtures.py", format!("{open}; db.execute('delete from t')"));
+            machine.run_as("a", "python3 fixtures.py").exits(0);
+            writeln!(app.stdin.take().unwrap()).unwrap();
+            finish(app).exits(0);
+
+            // The application's last act was to move the log into the database, which counts as its own change.
+            machine.aforge(undo).exits(1).says("--force");
+            machine.aforge(&[undo, &["--force"]].concat()).exits(0);
+            let query =
+                "print(db.execute('select x from t').fetchall(), db.execute('pragma integrity_check').fetchall())";
+            machine.shell(&format!("python3 -c \"{open}; {query}\"")).says("[(1,), (2,)] [('ok',)]");
+        });
+    }
+}
+
+#[test]
 fn a_renamed_project_keeps_its_history() {
     on_one_sandbox(|machine| {
         machine.shell("head -c 40M /dev/urandom > build/large").exits(0);

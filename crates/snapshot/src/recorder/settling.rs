@@ -13,6 +13,7 @@ use crate::open_files::files_written_by;
 use crate::outside::Phase;
 use crate::restore::replace_with_copy;
 use crate::rows::{Author, Row, sort_rows};
+use crate::undo::database_of_log;
 use crate::{Change, Node, SnapshotError, Watcher};
 
 /// While the run goes on, a larger file is not read, since it may well be written again.
@@ -149,10 +150,14 @@ impl Recorder {
             rows = by_path.into_values().collect();
             sort_rows(&mut rows);
         }
+        // Commits in a log reach the database's own file later, so undo will need that too as it was.
+        let changed = rows.iter().filter(|row| !row.is_empty());
+        let logged_databases: HashSet<PathBuf> =
+            changed.filter_map(|row| database_of_log(&row.change.path)).map(Path::to_owned).collect();
         let mut kept = Vec::new();
         for row in rows {
             let is_in_cache = row.change.before.is_none() && matches!(self.area_of(&row.change.path)?, Area::Cache(_));
-            if !row.is_empty() && !is_in_cache {
+            if (!row.is_empty() || logged_databases.contains(&row.change.path)) && !is_in_cache {
                 kept.push(row);
             }
         }

@@ -93,3 +93,8 @@ fn main_file(path: &Path) -> &Path {
     let main = COMPANION_ENDINGS.iter().find_map(|ending| bytes.strip_suffix(ending.as_bytes()));
     main.filter(|main| !main.ends_with(b"/")).map_or(path, |main| Path::new(OsStr::from_bytes(main)))
 }
+
+/// Returns the database whose write-ahead log `path` is, if it is one.
+pub(crate) fn database_of_log(path: &Path) -> Option<&Path> {
+    path.as_os_str().as_bytes().ends_with(b"-wal").then(|| main_file(path))
+}

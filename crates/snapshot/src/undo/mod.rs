@@ -16,6 +16,7 @@ use aforge_inspect::{MAX_SAVED_FILE_BYTES, stage_the_same};
 use rustix::fs::OFlags;
 
 pub use self::databases::Process;
+pub(crate) use self::databases::database_of_log;
 use crate::content::ContentWriter;
 use crate::disk::FolderCursor;
 use crate::git::MAX_INDEX_BYTES;
