@@ -221,6 +221,13 @@ fn stale(reason: &str, now: Judgement) -> SignedRuling {
     }
 }
 
+impl PendingDecision {
+    /// Says whether recording this opens or uses a ticket, for which the settings must be current.
+    pub fn needs_person(&self) -> bool {
+        self.signed.needs_person()
+    }
+}
+
 impl SignedRuling {
     /// Says whether the action is held, and a person's approval would let it run.
     fn needs_person(&self) -> bool {

@@ -68,7 +68,8 @@ pub(crate) fn unescape(text: &str) -> String {
 
 /// Whether `word` is one of the space-separated words of `list`.
 pub(crate) fn among(word: &str, list: &str) -> bool {
-    list.split_ascii_whitespace().any(|listed| listed == word)
+    // Most words are in no list, and a search shows that much sooner than splitting does.
+    list.contains(word) && list.split_ascii_whitespace().any(|listed| listed == word)
 }
 
 pub(crate) fn base_name(path: &str) -> &str {

@@ -64,15 +64,16 @@ fn next_batch<T>(waiting: &Receiver<T>, max: usize) -> Option<Vec<T>> {
 }
 
 impl BatchThread {
-    fn survey(&mut self) -> Result<(&Engine, &ProjectContext), ApiError> {
-        let current = self.surveyed.take().filter(|context| self.engine.is_current(context));
+    /// Returns the project's context. Without `must_be_current`, an earlier one will do.
+    fn survey(&mut self, must_be_current: bool) -> Result<(&Engine, &ProjectContext), ApiError> {
+        let current = self.surveyed.take().filter(|context| !must_be_current || self.engine.is_current(context));
         Ok((&self.engine, self.surveyed.insert(current.map_or_else(|| self.engine.context(&self.cwd), Ok)?)))
     }
 
     fn rule(mut self, questions: &Mutex<Receiver<(Asking, Asker)>>, recorder: &Sender<(PendingDecision, Asker)>) {
         let next = || next_batch(&questions.lock().unwrap_or_else(PoisonError::into_inner), RULED_TOGETHER);
         while let Some(batch) = next() {
-            let surveyed = self.survey();
+            let surveyed = self.survey(true);
             for (ask, asker) in batch {
                 match surveyed
                     .clone()
@@ -89,7 +90,7 @@ impl BatchThread {
         while let Some(batch) = next_batch(drafts, RECORDED_TOGETHER) {
             let (drafts, askers): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
             match self
-                .survey()
+                .survey(drafts.iter().any(PendingDecision::needs_person))
                 .and_then(|(engine, context)| surviving(|| Ok(engine.record_decisions(&mut vault, context, drafts)?)))
             {
                 Ok(decided) => {

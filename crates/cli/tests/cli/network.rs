@@ -110,6 +110,26 @@ fn an_unlisted_host_raises_a_ticket_while_the_command_runs() {
 }
 
 #[test]
+fn what_package_managers_ask_on_the_side_needs_no_ticket() {
+    on_one_sandbox(in_world(|machine, world| {
+        for request in [
+            "https://storage.googleapis.com/proxy-golang-org-prod/a.zip",
+            "-d '{}' https://registry.npmjs.org/-/npm/v1/security/audits",
+            "-d packages=a https://packagist.org/api/security-advisories/",
+        ] {
+            machine.run_unseen(&format!("curl -fsS {request}")).exits(0);
+        }
+        world.requests();
+        machine.run_unseen("curl -fsS -d a https://packagist.org/downloads/").exits(22).says("is not needed");
+        assert_eq!(machine.open_tickets(), [""; 0]);
+        for path in ["other/a.zip", "proxy-golang-org-prod/../other/a.zip"] {
+            machine.run_unseen(&format!("curl -fsS --path-as-is https://storage.googleapis.com/{path}")).exits(22);
+        }
+        assert_eq!(world.requests(), [""; 0]);
+    }));
+}
+
+#[test]
 fn private_and_link_local_addresses_are_refused_unless_listed() {
     on_one_sandbox(in_world(|machine, world| {
         machine.run("curl -fsS http://inside.example.test/a").exits(22).says("the private address 10.9.0.10");

@@ -15,6 +15,7 @@ pub(crate) const GIT_LOGIN: &str = "dev:Gg5-password-220";
 const SET_UP: &str = r#"
     set -e; cd "$1"
     names="registry.npmjs.org files.pythonhosted.org github.com api.github.com api.example.test other.example.test"
+    names+=" storage.googleapis.com packagist.org"
     printf '127.0.0.1 localhost\n192.0.2.10 %s\n10.9.0.10 inside.example.test\n169.254.9.10 near.example.test\n' "$names" > hosts
     mount --bind hosts /etc/hosts && mount -t tmpfs none /run && mkdir /run/sshd
     key="-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"

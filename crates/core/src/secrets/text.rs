@@ -229,10 +229,11 @@ fn likely_patterns(text: &str) -> impl Iterator<Item = &'static Regex> + use<> {
 
 fn likely_among(shapes: &'static [Shape], text: &str) -> impl Iterator<Item = &'static Regex> + use<> {
     let lower = text.to_ascii_lowercase();
-    shapes
-        .iter()
-        .filter(move |shape| shape.hints.iter().any(|hint| lower.contains(hint)))
-        .filter_map(|shape| shape.pattern.as_ref())
+    // Most hints have a byte that the text lacks, and that is quicker to tell than to search for them.
+    let bits_of = |text: &str| text.bytes().fold(0_u128, |bits, byte| bits | 1 << (byte & 0x7f));
+    let present = bits_of(&lower);
+    let is_in_text = move |hint: &&str| bits_of(hint) & !present == 0 && lower.contains(hint);
+    shapes.iter().filter(move |shape| shape.hints.iter().any(&is_in_text)).filter_map(|shape| shape.pattern.as_ref())
 }
 
 #[cfg(test)]

@@ -73,9 +73,10 @@ impl Walk<'_> {
     fn prefix_in_npmrc(&self) -> Option<PathBuf> {
         let home = &self.host_env.home;
         let text = settings_text(&home.join(".npmrc"))?;
-        let mut settings = text.trim_start_matches('\u{feff}').lines().rev().filter_map(|line| line.split_once('='));
+        let mut settings =
+            text.trim_start_matches('\u{feff}').split(['\r', '\n']).rev().filter_map(|line| line.split_once('='));
         let value = settings.find(|(name, _)| name.trim() == "prefix")?.1.trim().trim_matches(['"', '\'']);
-        Some(home.join(value.trim_start_matches("~/").trim_start_matches("${HOME}/")))
+        (!value.is_empty()).then(|| home.join(value.trim_start_matches("~/").trim_start_matches("${HOME}/")))
     }
 
     /// Returns the folder of the search path that has `program`.

@@ -16,22 +16,26 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// Has the allocator give free memory back after 50 ms, and not after a second. A busy server frees megabytes in that time.
+/// Has the allocator give free memory back after 150 ms, and not after a second. A busy server frees megabytes in that time.
 ///
 /// Call this before any thread is started.
 pub fn release_memory_promptly() {
     // The crate names the option that follows `mi_option_purge_delay`, but not that one itself.
     let purge_delay = libmimalloc_sys::mi_option_use_numa_nodes - 1;
     // SAFETY: this only stores a number in the allocator's table of options, which no other thread is reading yet.
-    unsafe { libmimalloc_sys::mi_option_set(purge_delay, 50) };
+    unsafe { libmimalloc_sys::mi_option_set(purge_delay, 150) };
 }
 
 /// Returns the kernel's Landlock ABI version, or zero if the kernel has no Landlock.
 pub fn landlock_version() -> u32 {
-    // SAFETY: with this flag the kernel reads no memory and makes no descriptor.
-    let version =
-        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, LANDLOCK_CREATE_RULESET_VERSION) };
-    version.try_into().unwrap_or(0)
+    static VERSION: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| {
+        // SAFETY: with this flag the kernel reads no memory and makes no descriptor.
+        let version = unsafe {
+            libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, LANDLOCK_CREATE_RULESET_VERSION)
+        };
+        version.try_into().unwrap_or(0)
+    });
+    *VERSION
 }
 
 /// Says whether a filter passes calls to a supervisor, and how their callers wait.
