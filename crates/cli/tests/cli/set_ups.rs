@@ -78,6 +78,19 @@ fn the_branch_is_read_from_a_reftable() {
 }
 
 #[test]
+fn a_read_only_git_command_can_compare_a_file_that_git_lfs_keeps() {
+    on_every_sandbox(|machine| {
+        if machine.shell("git lfs install").status != 0 {
+            return lacks("Git LFS");
+        }
+        let files = "git lfs track '*.pdf' && echo one | tee a.pdf > b.pdf && git add -A && git commit -qm pdf";
+        machine.shell(&format!("{files} && echo two > a.pdf && touch b.pdf")).exits(0);
+        assert_eq!(machine.run("git status --short").exits(0).out, " M a.pdf\n");
+        machine.run("git diff").exits(0).says("+oid sha256:");
+    });
+}
+
+#[test]
 fn a_split_index_says_what_is_tracked_as_a_whole_one_does() {
     on_one_sandbox(|machine| {
         let history = "git config splitIndex.maxPercentChange 100

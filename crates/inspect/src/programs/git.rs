@@ -22,6 +22,7 @@ const EDITS: &str = "add stage mv merge rebase cherry-pick revert am apply commi
     maintenance commit-graph merge-tree merge-file replace read-tree checkout-index multi-pack-index bugreport";
 const TAKE_VALUES: &str = "-m --message -F --file -b -B --orphan --source -e --exclude --author --date --format --pretty -o
     --output --output-directory -x --exec --onto -X --strategy-option --depth --branch --origin --push-option --repo --sort";
+const COMPARES_FILES: &str = "status diff diff-files diff-index ls-files describe blame";
 const STASH_FIRST: &str = "run `git stash -u` first, which keeps the work";
 
 /// One call of git, in the folder where it will run.
@@ -133,7 +134,21 @@ impl Git<'_> {
         Some(UNKNOWN.to_owned())
     }
 
+    /// To compare a file with its pointer, Git LFS copies it into its store. Of another project's, only the scratch part is lent.
+    pub(super) fn use_lfs_store(&self, walk: &mut Walk<'_>) {
+        let Some(git) = self.repository.filter(|it| it.uses_lfs()).and_then(|it| it.git.as_ref()) else { return };
+        let store = git.common.join("lfs").to_string_lossy().into_owned();
+        let folder = if walk.place(&store).is_in_project() { store } else { format!("{store}/tmp") };
+        // A symlink here would lend whatever it leads to.
+        if crate::real_path(Path::new(&folder)) == Path::new(&folder) {
+            walk.uses(EffectKind::UseCache, &folder);
+        }
+    }
+
     fn read(&self, walk: &mut Walk<'_>, command: &str) -> String {
+        if among(command, COMPARES_FILES) {
+            self.use_lfs_store(walk);
+        }
         self.args.values("--output").iter().for_each(|path| walk.write(path, UNKNOWN, false));
         if self.args.has("--ext-diff --open-files-in-pager") || (command == "grep" && self.args.has("-O")) {
             walk.emit(EffectKind::RunUnknown, "a git helper", Place::Nowhere);

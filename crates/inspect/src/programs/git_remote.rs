@@ -37,7 +37,7 @@ impl Git<'_> {
             (
                 "remote" | "submodule" | "lfs",
                 "" | "get-url" | "status" | "summary" | "ls-files" | "env" | "version",
-            ) => return,
+            ) => return self.use_lfs_store(walk),
             ("submodule", "foreach") => drop(walk.script_in_child(&args.words_from(1).join(" "), Vec::new(), None)),
             ("submodule", "add") => self.reach(walk, EffectKind::Fetch, args.operand(1).unwrap_or_default()),
             ("remote", "show" | "update" | "prune") => {
