@@ -101,7 +101,7 @@ impl Engine {
             self.jobs.erase_output(age).map_err(EngineError::state(&self.folders.state))?;
         }
         if days == Some(0) {
-            self.forget_notes()?;
+            self.forget_secret_notes()?;
         }
         Ok(self.snapshots.collect(days, mib)?)
     }

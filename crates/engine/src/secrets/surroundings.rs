@@ -178,7 +178,7 @@ fn is_ignored(context: &ProjectContext, file: &Path) -> bool {
 
 impl Engine {
     /// Removes the notes about secret files, and the copies of tools' settings. Each is made again when it is needed.
-    pub(crate) fn forget_notes(&self) -> Result<(), EngineError> {
+    pub(crate) fn forget_secret_notes(&self) -> Result<(), EngineError> {
         for name in [survey::FOLDER, variables::FOLDER, settings::FOLDER] {
             let folder = self.folders.state.join(name);
             if folder.exists() {

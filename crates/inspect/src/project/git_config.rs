@@ -34,6 +34,11 @@ impl GitConfig {
         &self.0
     }
 
+    /// Returns the name and the address of each remote.
+    pub(crate) fn remotes(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().filter_map(|(key, url)| Some((key.strip_prefix("remote.")?.strip_suffix(".url")?, url.as_str())))
+    }
+
     /// Gives up on anything unusual, so that it never reads a file more kindly than git does.
     fn parse(text: &str) -> Option<Self> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
@@ -102,10 +107,8 @@ pub(crate) fn is_harmless_git_setting(key: &str, value: &str) -> bool {
 
 /// Returns the name and the address of each remote in the text of a config file.
 pub fn remotes_in(config: &[u8]) -> Vec<(String, String)> {
-    let settings = GitConfig::parse(&String::from_utf8_lossy(config)).unwrap_or_default().0;
-    let remote =
-        |(key, url): (String, String)| Some((key.strip_prefix("remote.")?.strip_suffix(".url")?.to_owned(), url));
-    settings.into_iter().filter_map(remote).collect()
+    let settings = GitConfig::parse(&String::from_utf8_lossy(config)).unwrap_or_default();
+    settings.remotes().map(|(name, url)| (name.to_owned(), url.to_owned())).collect()
 }
 
 /// Returns every address that the text of a config file gives to a remote or a submodule.

@@ -146,8 +146,7 @@ impl Project {
 
     /// Returns the name of each remote.
     pub fn remotes(&self) -> Vec<&str> {
-        let keys = self.config().entries().iter().map(|(key, _)| key);
-        keys.filter_map(|key| key.strip_prefix("remote.")?.strip_suffix(".url")).collect()
+        self.config().remotes().map(|(name, _)| name).collect()
     }
 
     pub(crate) fn uses_lfs(&self) -> bool {

@@ -136,7 +136,7 @@ impl Outbound {
         let mut head =
             format!("{} {address}\n{}\n", request.method(), percent_decode_str(&address).decode_utf8_lossy());
         // Git's own credential helper may know a token that belongs to a host of the user's company.
-        let is_git = request.headers().get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"git/"));
+        let is_git = is_from_git(request);
         for (name, value) in request.headers() {
             let text = format!(
                 "{name}: {} {}\n",
@@ -195,6 +195,11 @@ impl Outbound {
         }
         Ok(sent)
     }
+}
+
+/// Says whether a request names git as its sender, which any program can do.
+pub(super) fn is_from_git<B>(request: &Request<B>) -> bool {
+    request.headers().get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"git/"))
 }
 
 /// Returns the user and the password in a header of basic authentication.

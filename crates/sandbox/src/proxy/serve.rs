@@ -8,7 +8,7 @@ use aforge_core::{is_loopback, split_port};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{HOST, USER_AGENT};
+use hyper::header::HOST;
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -16,6 +16,7 @@ use tokio::sync::Mutex;
 
 use super::Shared;
 use super::forward::Upstream;
+use super::outbound;
 use super::upstream::{self, Duplex, UpstreamError};
 
 /// `/proc/net/tcp` shows an established connection with this state.
@@ -167,7 +168,7 @@ impl Client {
     async fn connect(&self, request: Request<Incoming>, host: &str) -> Result<ProxyResponse, UpstreamError> {
         let access = &self.shared.access;
         // Through a tunnel the broker could not log in for git.
-        let is_git = request.headers().get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"git/"));
+        let is_git = outbound::is_from_git(&request);
         let is_for_broker = is_git && self.shared.outbound.door.as_ref().is_some_and(|door| door.serves_unnamed_git());
         if !is_for_broker && access.may_tunnel(host, &self.shared.outbound) {
             let connection = upstream::connect(host, false, access).await?;
