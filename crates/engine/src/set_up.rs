@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use aforge_inspect::{real_path, settings_text};
+use aforge_inspect::{absolute_paths_in, real_path, settings_text};
 
 use crate::ProjectContext;
 
@@ -45,15 +45,13 @@ impl ProjectContext {
 
     /// Returns the files in the home that a script names, and that commands are kept from reading.
     pub fn concealed_files_named_in(&self, script: &Path) -> Vec<PathBuf> {
-        let text = settings_text(script).unwrap_or_default().replace(['"', '\''], "");
+        let text = settings_text(script).unwrap_or_default();
         let lines = text.lines().filter(|line| !line.trim_start().starts_with('#') || line.starts_with("#!"));
         let mut files = Vec::new();
-        for word in lines.flat_map(|line| line.split(|c: char| c.is_whitespace() || "!=;()`|&<>".contains(c))) {
-            let in_home = ["~/", "$HOME/", "${HOME}/"].iter().find_map(|start| word.strip_prefix(start));
-            let path = in_home.map_or_else(|| PathBuf::from(word), |rest| self.home().join(rest));
+        for path in lines.flat_map(|line| absolute_paths_in(line, self.home())) {
             let real = real_path(&path);
             let is_concealed = || self.host_env.is_private(&real) || self.hides(&real);
-            if path.is_absolute() && real.is_file() && is_concealed() && !files.contains(&real) {
+            if real.is_file() && is_concealed() && !files.contains(&real) {
                 files.push(real);
             }
         }

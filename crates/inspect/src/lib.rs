@@ -15,6 +15,7 @@ mod hazards;
 mod home;
 mod host_env;
 mod injection;
+mod named_paths;
 mod openings;
 mod programs;
 mod project;
@@ -34,6 +35,7 @@ pub use hazards::has_secret_name;
 pub use home::{HomeView, SettingsFile, settings_text};
 pub use host_env::{HostEnv, Jobs, parent_of, real_path};
 pub use injection::injection_signs;
+pub use named_paths::absolute_paths_in;
 pub use project::{
     Guarded, MAX_SAVED_FILE_BYTES, Project, SMALL_FOLDER_ENTRIES, addresses_in, bytes_up_to,
     is_harmless_git_config_change, remotes_in, stage_the_same,

@@ -5,7 +5,10 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use crate::Door;
 
 /// A command that ends sooner than this after a refusal is told in its report instead.
 const NOTICE_DELAY: Duration = Duration::from_secs(2);
@@ -26,6 +29,8 @@ pub(crate) struct LocalServices {
     pub authorizer: Option<ServiceAuthorizer>,
     /// Notices are written here. Without it, they wait.
     pub output: Option<File>,
+    /// The run's broker is told of each service that is opened.
+    pub door: Option<Arc<Door>>,
     notices: Vec<(Instant, String)>,
 }
 
@@ -33,7 +38,12 @@ impl LocalServices {
     /// Says whether a person has opened `service`, and raises a ticket for it if none has been.
     pub(crate) fn permits(&mut self, service: &str) -> bool {
         match self.authorizer.as_mut().map(|authorize| authorize(service)) {
-            Some(ServiceAnswer::Allowed) => return true,
+            Some(ServiceAnswer::Allowed) => {
+                if let Some(door) = &self.door {
+                    door.note_new_service();
+                }
+                return true;
+            }
             Some(ServiceAnswer::Refused(Some(words))) => self.notices.push((Instant::now(), words)),
             _ => {}
         }

@@ -130,6 +130,7 @@ impl Supervised {
         }
         let mut services = LocalServices::default();
         services.authorizer = service_authorizer;
+        services.door = broker.as_ref().map(|broker| broker.door.clone());
         if matches!(streams, Streams::Inherited | Streams::Detachable) {
             services.output = Some(io::stderr().as_fd().try_clone_to_owned()?.into());
         }

@@ -47,7 +47,8 @@ impl Executor<'_> {
         let ruled_on: Vec<Effect> = pass.effects().iter().filter(is_of_git).cloned().collect();
         let network = &rights.network;
         let has_open_hosts = !(network.open.is_empty() && network.direct.is_empty() && network.local.is_empty());
-        let could_push = !rights.transparent && (has_open_hosts || rights.uncontained || !rights.write.is_empty());
+        let has_open_paths = !(rights.write.is_empty() && rights.sockets.is_empty());
+        let could_push = !rights.transparent && (has_open_hosts || has_open_paths || rights.uncontained);
         let checks_pushes = could_push || ruled_on.iter().any(|effect| effect.kind != EffectKind::Fetch);
         let is_contained = pass.tier() != Tier::Uncontained;
         // What a server can reach cannot grow while it runs, and a command that was lent keys can use those.

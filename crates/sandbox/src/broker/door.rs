@@ -84,6 +84,8 @@ struct State {
     allowed_remotes: BTreeSet<(String, bool)>,
     allowed_updates: BTreeSet<(String, RefUpdate)>,
     may_sign: bool,
+    /// Whether a person has opened a port or a socket since the run began.
+    has_new_service: bool,
     git_folders: Vec<PathBuf>,
     /// This has the user and the password for each repository's address.
     logins: BTreeMap<String, String>,
@@ -193,7 +195,13 @@ impl Door {
 
     /// Says whether a push could reach anything but the command's own folders and servers.
     pub(super) fn could_push(&self) -> bool {
-        self.checks_pushes || self.state().allowed_remotes.iter().any(|(_, pushes)| *pushes)
+        let state = self.state();
+        self.checks_pushes || state.has_new_service || state.allowed_remotes.iter().any(|(_, pushes)| *pushes)
+    }
+
+    /// Notes that a port or a socket has been opened for the running command, since a push could go there.
+    pub(crate) fn note_new_service(&self) {
+        self.state().has_new_service = true;
     }
 
     pub(super) fn check_objects(&self, objects: impl BufRead) -> Result<(), String> {

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use aforge_inspect::real_path;
+use aforge_inspect::{absolute_paths_in, real_path};
 
 const MAX_OUTPUT_LEN: u64 = 16 << 20;
 /// A program that asks nobody anything is stopped after this long.
@@ -136,11 +136,7 @@ impl User {
 
     /// Says whether any word of a shell command is a path that commands can change.
     pub(super) fn names_writable_path(&self, command: &str) -> bool {
-        command.split([' ', '=', '"', '\'', '!']).any(|word| {
-            let in_home = word.strip_prefix("~/").or(word.strip_prefix("$HOME/"));
-            let path = in_home.map_or_else(|| PathBuf::from(word), |rest| self.home.join(rest));
-            path.is_absolute() && self.is_writable(&path)
-        })
+        absolute_paths_in(command, &self.home).iter().any(|path| self.is_writable(path))
     }
 
     /// Returns what the user's `insteadOf` rules make of `addresses`, and the remotes that their own settings add.

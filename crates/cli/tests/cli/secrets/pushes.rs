@@ -1,7 +1,7 @@
 //! Pushes are judged on the objects that git sends.
 
 use super::{MASK, VALUE, github_token, plant};
-use crate::machine::{Machine, on_every_sandbox, on_one_sandbox};
+use crate::machine::{Machine, eventually, finish, on_every_sandbox, on_one_sandbox};
 
 fn on_a_branch(machine: &Machine) {
     machine.set_user_settings("network.wait_seconds = 0");
@@ -76,5 +76,27 @@ fn what_is_upstream_is_no_secret() {
         machine.write(".env.test", format!("{text}APP_SECRET={VALUE}\n"));
         machine.run("cat .env.test").exits(75);
         machine.run("grep -rh SECRET= .").says("Tt4-fixture-7781").says(MASK).hides(VALUE);
+    });
+}
+
+#[test]
+fn a_push_to_a_port_that_was_opened_in_mid_run_is_searched_too() {
+    on_one_sandbox(|machine| {
+        on_a_branch(machine);
+        let port = crate::jobs::free_port();
+        let serve = format!("--listen=127.0.0.1 --port={port} --export-all --enable=receive-pack --base-path=$HOME");
+        let serve = format!("exec \"$(git --exec-path)/git-daemon\" {serve}");
+        let mut daemon = machine.command("bash").args(["-c", &serve]).spawn().unwrap();
+        let remote = format!("git://127.0.0.1:{port}/remote.git");
+        eventually("git is served", || machine.shell(&format!("git ls-remote {remote}")).status == 0);
+        machine.shell(&format!("git commit -qam 'use {VALUE}'")).exits(0);
+
+        let steps = format!("until git ls-remote {remote}; do sleep 0.2; done; git push {remote} work");
+        let run = machine.start_unseen(&["--timeout", "60"], &steps);
+        machine.aforge(&["approve", &machine.next_ticket()]).exits(0);
+        let done = finish(run);
+        daemon.kill().and_then(|()| daemon.wait()).unwrap();
+        done.says("APP_SECRET");
+        assert!(!pushed(machine).contains(VALUE));
     });
 }
