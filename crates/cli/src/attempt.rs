@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aforge_core::{Decision, Ending, FileChanges};
+use aforge_core::{Decision, Ending};
 use aforge_engine::{
     Engine, MayBeHeld, ProjectContext, Refusal, Reply, Request, Retried, RunOptions, Waited, retry_while_held,
 };
@@ -121,7 +121,7 @@ impl Attempt<'_> {
         };
         report(context, &completed.run, &completed.judgement, &completed.report);
         let outcome = &completed.report.outcome;
-        let run_with_changes = (outcome.changes != FileChanges::default()).then(|| completed.run.clone());
+        let run_with_changes = (!outcome.changes_in_words().is_empty()).then(|| completed.run.clone());
         Ok(Ok(Ended { run_with_changes, ..Ended::ran(outcome.exit) }))
     }
 }

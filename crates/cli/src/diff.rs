@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use aforge_engine::{PastRun, ProjectContext};
+use aforge_engine::{DatabaseDiff, PastRun, ProjectContext};
 use aforge_snapshot::{Change, Node, Store};
 use anstyle::{AnsiColor, Style};
 
@@ -31,7 +31,15 @@ pub(crate) fn show(past: &PastRun, only_paths: bool) -> Status {
         }
         write_git_count(&mut out, &changes, Style::new())?;
     }
+    for database in past.database_diffs()? {
+        write_database(&mut out, &database, !only_paths)?;
+    }
     Ok(out.flush().map(|()| 0)?)
+}
+
+pub(crate) fn write_database(out: &mut impl Write, database: &DatabaseDiff, shows_tables: bool) -> io::Result<()> {
+    writeln!(out, "{} the database {}", database.word, plain(&database.name))?;
+    database.tables.iter().filter(|_| shows_tables).try_for_each(|table| writeln!(out, "  {}", plain(table)))
 }
 
 pub(crate) fn write_paths(out: &mut impl Write, context: &ProjectContext, changes: &[Change]) -> io::Result<()> {

@@ -42,6 +42,7 @@ mod witness;
 mod wrap;
 
 use aforge_core::Ending;
+use aforge_databases::{SQLITE_ARGUMENT, sqlite_main};
 use aforge_engine::{Engine, EngineError};
 use aforge_sandbox::{SHIM_ARGUMENT, SUPERVISOR_ARGUMENT, exit_at_once, shim_main, supervisor_main};
 use aforge_snapshot::{WATCHER_ARGUMENT, watcher_main};
@@ -66,6 +67,7 @@ fn main() {
             diagnostics::abort_on_panic();
             watcher_main(root.as_ref(), store.as_ref()).is_err().into()
         }
+        [_, first, task @ ..] if first == SQLITE_ARGUMENT => sqlite_main(task),
         [_, first, ..] if first == SHIM_ARGUMENT => shim_main(&std::env::args_os().skip(2).collect::<Vec<_>>()),
         _ => command_line(),
     })

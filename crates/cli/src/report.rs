@@ -64,7 +64,12 @@ pub(crate) fn report(context: &ProjectContext, run: &str, judgement: &Judgement,
     report_refusals(context, judgement, ran);
     ran.notes.iter().for_each(|note| tell(CAUTION, "note", note));
     let loss = judgement.ruling.findings.iter().find(|finding| finding.verdict == Verdict::Provisional);
-    if let Some(loss) = loss.filter(|_| outcome.changes.deleted + outcome.changes.modified > 0) {
+    if loss.is_none() && !outcome.databases.is_empty() {
+        let names = some_of(&outcome.databases);
+        tell(CAUTION, "undoable", &format!("the database {names} changed; `aforge undo {run}` takes that back"));
+    }
+    let has_lost = outcome.changes.deleted + outcome.changes.modified > 0 || !outcome.databases.is_empty();
+    if let Some(loss) = loss.filter(|_| has_lost) {
         let omitted = some_of(&ran.omitted.iter().map(|path| context.relative(path)).collect::<Vec<_>>());
         let except = if omitted.is_empty() { omitted } else { format!(", except the build output in {omitted}") };
         tell(

@@ -72,12 +72,13 @@ pub(crate) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
 pub(crate) fn progress_bar() -> impl Fn(Option<Progress>) {
     let showing = std::cell::RefCell::new((None::<Instant>, OnceCell::<ProgressBar>::new()));
     move |progress| {
-        let Some(Progress { files, bytes }) = progress else {
+        let Some(Progress { files, bytes, is_of_database }) = progress else {
             return showing.take().1.into_inner().into_iter().for_each(|bar| bar.finish_and_clear());
         };
         let (started, bar) = &mut *showing.borrow_mut();
         if started.get_or_insert_with(Instant::now).elapsed() > LONG_SNAPSHOT {
-            bar.get_or_init(sweeping_bar).set_message(format!("{}, {}", counted(files, "file"), HumanBytes(bytes)));
+            let what = if is_of_database { "a database".to_owned() } else { counted(files, "file") };
+            bar.get_or_init(sweeping_bar).set_message(format!("{what}, {}", HumanBytes(bytes)));
             bar.get().inspect(|bar| bar.inc(1));
         }
     }

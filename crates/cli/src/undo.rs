@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Actor, Decision, Ending};
+use aforge_databases::WholePlan;
 use aforge_engine::{
     Completed, Engine, EngineError, PastRun, Principal, ProjectContext, Reply, Request, RunOptions, Whose,
 };
@@ -13,7 +14,7 @@ use indicatif::HumanBytes;
 
 use crate::arguments::common::{self, Undo};
 use crate::attempt::refused;
-use crate::diff::write_paths;
+use crate::diff::{write_database, write_paths};
 use crate::error::{CliError, Status};
 use crate::explain;
 use crate::report::report_files;
@@ -106,7 +107,7 @@ fn undo_part(engine: &Engine, past: &PastRun, arguments: &Undo) -> Status {
         let is_neighbour = neighbours.iter().any(|root| past.context.project() == Some(root));
         let is_elsewhere = !is_neighbour
             && past.context.project() != engine.context(".".as_ref()).ok().as_ref().and_then(ProjectContext::project);
-        if arguments.force || is_elsewhere || past.touches_guarded(&past.store.plan_undo(&past.record, selection)?) {
+        if arguments.force || is_elsewhere || past.touches_guarded(&past.plan_undo(selection)?.files) {
             return deny("only a person can force an undo, or undo guarded files or another project's run");
         }
     }
@@ -132,10 +133,13 @@ fn first_line(past: &PastRun) -> String {
 }
 
 fn show_plan(engine: &Engine, past: &PastRun, selection: Selection<'_>) -> Status {
-    let plan = past.store.plan_undo(&past.record, selection)?;
+    let WholePlan { files: plan, databases } = past.plan_undo(selection)?;
     let mut out = out();
     writeln!(out, "Undoing {} (`{}`) would make these changes:", past.record.id, first_line(past))?;
     write_paths(&mut out, &past.context, &plan.steps)?;
+    for step in &databases {
+        write_database(&mut out, &past.database_diff(&step.database, &step.present, &step.wanted), true)?;
+    }
     for Left { path, reason } in &plan.left {
         let hint = if reason.yields_to_force() { ", so it takes --force" } else { "" };
         writeln!(
@@ -159,7 +163,7 @@ pub(crate) fn perform(engine: &Engine, past: &PastRun, undoing: &Undoing<'_>, ou
     };
     // A mistaken path should be an error, and not a failed run in the ledger.
     if !paths.is_empty() || past.record.is_open {
-        past.store.plan_undo(&past.record, undoing.selection)?;
+        past.plan_undo(undoing.selection)?;
     }
     let request = Request::new(principal, &past.context, past.undoing(force, paths));
     let progress = progress_bar();
@@ -177,7 +181,7 @@ pub(crate) fn perform(engine: &Engine, past: &PastRun, undoing: &Undoing<'_>, ou
         return Err(CliError::Other(format!("{cause}; once that is mended, run `{again}` again to finish")));
     }
 
-    let (command, changes) = (first_line(past), report.outcome.changes.to_string());
+    let (command, changes) = (first_line(past), report.outcome.changes_in_words());
     let is_whole = report.outcome.exit == 0;
     if !changes.is_empty() {
         let word = if is_whole && paths.is_empty() { "undone" } else { "undone in part" };

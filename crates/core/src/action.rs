@@ -116,6 +116,11 @@ pub enum Opening {
     File(String),
     /// The broker's signature on commits and tags.
     Signing,
+    /// A database server at `localhost:PORT` or a socket, though this reason keeps a checkpoint from being taken.
+    Database {
+        server: String,
+        reason: String,
+    },
 }
 
 /// One branch or tag that a push would set.

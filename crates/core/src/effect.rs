@@ -55,6 +55,15 @@ pub struct Effect {
     pub caller: Option<Arc<Caller>>,
     #[serde(skip)]
     pub push: Option<Arc<Push>>,
+    #[serde(skip)]
+    pub login: Option<Arc<DatabaseLogin>>,
+}
+
+/// The user and the database that a command names to a database server.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DatabaseLogin {
+    pub user: Option<String>,
+    pub database: Option<String>,
 }
 
 /// A push that may erase commits.
@@ -163,6 +172,8 @@ pub enum Place {
     Unknown,
     /// The effect has no location.
     Nowhere,
+    /// The project's database on a server on this machine, which a checkpoint will hold.
+    Database,
 }
 
 /// The kinds of harm that no policy and no person can allow.
@@ -247,6 +258,11 @@ impl Place {
     pub fn is_in_project(self) -> bool {
         matches!(self, Self::Project | Self::Regenerable | Self::Unsaved | Self::Guarded | Self::Repository)
     }
+
+    /// Says whether a request to this place stays with the project, and changes nothing for anybody else.
+    pub fn is_projects_server(self) -> bool {
+        matches!(self, Self::Scratch | Self::Database)
+    }
 }
 
 impl Effect {
@@ -273,6 +289,7 @@ impl Effect {
             remote: None,
             caller: None,
             push: None,
+            login: None,
         }
     }
 
@@ -280,6 +297,12 @@ impl Effect {
     pub fn digest_of(effects: &[Self]) -> Result<Digest, crate::EncodeError> {
         let shown = effects.iter().filter(|effect| !effect.kind.is_routine() || effect.contents.is_some());
         Digest::of_json(&shown.map(|effect| Self { files: None, ..effect.clone() }).collect::<Vec<_>>())
+    }
+
+    /// Returns the effect's catastrophe. To drop a table is none if a sandbox surrounds it and the table is saved first.
+    pub fn standing_catastrophe(&self, is_contained: bool) -> Option<Catastrophe> {
+        let is_saved = is_contained && matches!(self.place, Place::Database | Place::Project | Place::Regenerable);
+        self.catastrophe.filter(|catastrophe| *catastrophe != Catastrophe::DropData || !is_saved)
     }
 
     /// Of a partly unknown path, the folder that is known.

@@ -29,7 +29,7 @@ pub use action::{
 };
 pub use canonical::{Canonical, EncodeError, canonical_json};
 pub use digest::Digest;
-pub use effect::{Caller, Catastrophe, Effect, EffectKind, Place, Push};
+pub use effect::{Caller, Catastrophe, DatabaseLogin, Effect, EffectKind, Place, Push};
 pub use evidence::{Band, Declared, Evidence, FloorResult, FloorStatus, SessionState};
 pub use file_edit::{FileEdit, Replacement};
 pub use git::{is_object_id, repository_of};

@@ -18,6 +18,9 @@ pub struct Outcome {
     /// The first of the paths that changed, apart from git's own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<String>,
+    /// The databases that changed, and of which a checkpoint holds the earlier state.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub databases: Vec<String>,
     /// Outside the project, it did other than its throw-away run had.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unlike_preview: bool,
@@ -118,6 +121,7 @@ impl Outcome {
             stderr: None,
             changes: FileChanges::default(),
             paths: Vec::new(),
+            databases: Vec::new(),
             unlike_preview: false,
             reverted: Vec::new(),
             refused_connections: Vec::new(),
@@ -126,5 +130,15 @@ impl Outcome {
             detached: false,
             tokens: None,
         }
+    }
+
+    /// Says how many files and which databases changed. The text is empty if nothing did.
+    pub fn changes_in_words(&self) -> String {
+        let mut parts = vec![self.changes.to_string()];
+        parts.retain(|files| !files.is_empty());
+        if !self.databases.is_empty() {
+            parts.push(format!("the database {}", crate::some_of(&self.databases)));
+        }
+        parts.join(", and ")
     }
 }

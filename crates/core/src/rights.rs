@@ -168,6 +168,7 @@ impl Capability {
             EffectKind::Fetch => Self::Read,
             EffectKind::Elevate | EffectKind::Administer => Self::Outward,
             EffectKind::Restore | EffectKind::Discard => Self::Write,
+            _ if effect.place == Place::Database => Self::Write,
             kind if kind.is_outward() => Self::Outward,
             kind if kind.is_opaque() || (kind.changes_files() && effect.place != Place::Scratch) => Self::Write,
             _ => Self::Read,

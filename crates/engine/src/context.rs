@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aforge_core::{Action, Actor, Digest, Effect, EffectKind, Evidence, ModelCard, Operation, RuleId, TokenSource};
+use aforge_databases::{DatabaseSetup, Databases};
 use aforge_inspect::{Catalog, FinalShellState, Guarded, HostEnv};
 use aforge_judge::{AgentRule, Chat, Deployment, Judgement, Policy, PolicyInput};
+use aforge_snapshot::{Database, Watcher};
 
 use crate::policy_files::PolicyFiles;
 use crate::secrets::{self, Discovered};
@@ -35,6 +37,7 @@ pub struct ProjectContext {
     pub config_error: Option<String>,
     /// The person's WELL reading. Data that cannot be read counts as none, and `aforge well` says why.
     pub(crate) well: Option<Well>,
+    database_setup: Arc<DatabaseSetup>,
     joined: Option<Arc<Joined>>,
     integrations: &'static dyn Integrations,
     /// The rules of each actor that has been judged here, or the error in its settings.
@@ -112,6 +115,10 @@ impl Engine {
             host_env.jobs.sandboxes.push(job.sandbox);
             host_env.jobs.ports.extend(job.ports());
         }
+        let database_setup = Arc::new(DatabaseSetup::new(&policy.settings, self.sandbox.clone(), self.jobs.clone()));
+        if root.is_some() {
+            host_env.database_probe = Some(database_setup.clone());
+        }
         let well = self.well().ok().flatten();
         Ok(ProjectContext {
             cwd,
@@ -120,6 +127,7 @@ impl Engine {
             policy,
             config_error,
             well,
+            database_setup,
             joined: self.joined.clone(),
             integrations: self.integrations,
             agent_rules: RefCell::default(),
@@ -183,6 +191,16 @@ impl ProjectContext {
             return inside.to_string_lossy().into_owned();
         }
         path.to_string_lossy().into_owned()
+    }
+
+    /// Gives access to the project's databases.
+    pub(crate) fn databases<'a>(&'a self, on_progress: Watcher<'a>) -> Databases<'a> {
+        Databases { setup: &self.database_setup, host_env: &self.host_env, on_progress }
+    }
+
+    /// Names a database as a person in this project would.
+    pub fn database_name(&self, database: &Database) -> String {
+        self.relative(Path::new(&database.to_string()))
     }
 
     /// Returns the user's home folder.
@@ -318,7 +336,8 @@ impl ProjectContext {
             return judgement;
         };
         // A catastrophe is denied under any policy, and undo must work when nothing else does.
-        let is_catastrophe = judgement.ruling.effects.iter().any(|effect| effect.catastrophe.is_some());
+        let is_catastrophe =
+            judgement.ruling.effects.iter().any(|effect| effect.standing_catastrophe(contained).is_some());
         if is_catastrophe || matches!(action.operation, Operation::Undo { .. }) {
             return judgement;
         }

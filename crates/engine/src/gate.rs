@@ -266,7 +266,7 @@ impl Gate<'_> {
 
     fn catastrophe_layer(&self, action: &Action, effects: &[Effect], layers: &mut LayerResults) {
         for effect in effects {
-            if let Some(catastrophe) = effect.catastrophe {
+            if let Some(catastrophe) = effect.standing_catastrophe(self.tier != Tier::Uncontained) {
                 let reason = format!("`{}` {}", effect.part, catastrophe.consequence());
                 layers.fail(Layer::Catastrophe, Finding::new(Verdict::Void, RuleId::GateCatastrophe, reason));
                 return;

@@ -1,11 +1,15 @@
 //! Finds the run that `undo` or `diff` means.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, Event, Operation, RecordedRequest, Secrets, some_of};
+use aforge_databases::{WholePlan, table_changes};
 use aforge_inspect::{Project, has_secret_name};
-use aforge_snapshot::{Change, Left, Reason, Record, SnapshotError, Store, UndoPlan};
+use aforge_snapshot::{
+    Change, Database, DatabaseState, Left, Reason, Record, Selection, SnapshotError, Store, UndoPlan,
+};
 use jiff::Timestamp;
 
 use crate::{Engine, EngineError, ProjectContext, RunOptions, RunReport};
@@ -54,7 +58,37 @@ impl Whose<'_> {
     }
 }
 
+/// What was done to one database, or what an undo would do to it.
+pub struct DatabaseDiff {
+    /// This is `created`, `changed` or `deleted`.
+    pub word: &'static str,
+    pub name: String,
+    /// Each line tells of one table.
+    pub tables: Vec<String>,
+}
+
 impl PastRun {
+    /// Plans the undo of the files and the databases. This takes a checkpoint of each database as it is now.
+    pub fn plan_undo(&self, selection: Selection<'_>) -> Result<WholePlan, SnapshotError> {
+        self.context.databases(&|_| ControlFlow::Continue(())).plan_undo(&self.store, &self.record, selection)
+    }
+
+    /// Returns what the run or the session did to databases.
+    pub fn database_diffs(&self) -> Result<Vec<DatabaseDiff>, SnapshotError> {
+        let changes = self.store.database_changes(&self.record)?.into_iter().filter(|change| !change.is_empty());
+        Ok(changes.map(|change| self.database_diff(&change.database, &change.before, &change.after)).collect())
+    }
+
+    /// Compares two states of a database.
+    pub fn database_diff(&self, database: &Database, before: &DatabaseState, after: &DatabaseState) -> DatabaseDiff {
+        let word = match (before, after) {
+            (DatabaseState::Absent, _) => "created",
+            (_, DatabaseState::Absent) => "deleted",
+            _ => "changed",
+        };
+        DatabaseDiff { word, name: self.context.database_name(database), tables: table_changes(before, after) }
+    }
+
     /// Says whether the undo would change something that only a person may change.
     pub fn touches_guarded(&self, plan: &UndoPlan) -> bool {
         let context = &self.context;
@@ -67,9 +101,15 @@ impl PastRun {
     }
 
     /// Returns those of the project's folders in which something changed: its root, and a repository that lies elsewhere.
+    ///
+    /// A database counts as the root's.
     pub fn changed_folders(&self) -> Result<Vec<PathBuf>, SnapshotError> {
         let changes = self.store.changes(&self.record)?;
-        let has_changed = |folder: &&Path| changes.iter().any(|change| change.path.starts_with(folder));
+        let has_database = !self.database_diffs()?.is_empty();
+        let has_changed = |folder: &&Path| {
+            changes.iter().any(|change| change.path.starts_with(folder))
+                || (has_database && *folder == self.store.root())
+        };
         let folders = self.context.host_env.project.iter().flat_map(Project::folders);
         Ok(folders.filter(has_changed).map(Path::to_owned).collect())
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use aforge_core::{Effect, EffectKind, Event, Operation, Place, Receipt, some_of, start_of};
+use aforge_snapshot::Database;
 use aforge_vault::Vault;
 
 use crate::{Engine, EngineError, PastRun};
@@ -17,6 +18,12 @@ impl Engine {
         let vault = self.vault()?;
         let mut sentences = Vec::new();
         let mut hosts = BTreeSet::new();
+        let mut saved = Vec::new();
+        for change in past.store.database_changes(&past.record)? {
+            if let Database::Served { server, .. } = change.database {
+                saved.push(server.service);
+            }
+        }
         for intent in intents_of(&vault, past)? {
             let Some(request) = intent.event.request() else { continue };
             for sentence in request.ruling.effects.iter().filter_map(describe) {
@@ -28,6 +35,7 @@ impl Engine {
                 hosts.extend(ending.event.outcome().into_iter().flat_map(|(_, outcome)| outcome.hosts.clone()));
             }
         }
+        hosts.retain(|host| !saved.contains(host));
         if !hosts.is_empty() {
             sentences.push(format!("requests went to {}", some_of(&Vec::from_iter(hosts))));
         }
@@ -58,6 +66,7 @@ fn intents_of(vault: &Vault, past: &PastRun) -> Result<Vec<Receipt>, EngineError
 fn describe(effect: &Effect) -> Option<String> {
     let verb = match effect.kind {
         _ if effect.place == Place::Scratch && !effect.kind.is_outward() => return None,
+        _ if effect.place == Place::Database => return None,
         EffectKind::Push => "pushed to the remote",
         EffectKind::Send => "sent data to",
         EffectKind::Change | EffectKind::Refund => "changed something at",

@@ -1,12 +1,13 @@
 //! Authorizes what a running command turns out to need, as an action of its own: a host that is not in its grant, a
-//! secret in a request, what git really pushes, or the loss of a file that cannot be saved.
+//! secret in a request, what git really pushes, or the loss of a file or a database that cannot be saved.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use aforge_core::{Credential, Disclosure, Operation};
+use aforge_core::{Credential, Disclosure, Opening, Operation};
+use aforge_databases::Unsaved;
 use aforge_sandbox::{EgressAuthorizer, EgressRequest};
 use aforge_vault::Ticket;
 
@@ -98,6 +99,13 @@ impl RunningCommand {
     pub(crate) fn authorize_loss(&self, path: &Path, is_cancelled: &dyn Fn() -> bool) -> Result<(), Refused> {
         let operation = Operation::Destroy { path: path.to_string_lossy().into_owned(), during: self.command.clone() };
         self.authorize(Need { operation, what: Some("destroying it"), waits: true, is_cancelled }).map(drop)
+    }
+
+    /// Asks whether the command may use a database server where something cannot be saved.
+    pub(crate) fn authorize_unsaved(&self, unsaved: Unsaved, is_cancelled: &dyn Fn() -> bool) -> Result<(), Refused> {
+        let what = vec![Opening::Database { server: unsaved.server, reason: unsaved.reason }];
+        let operation = Operation::Open { what, during: self.command.clone() };
+        self.authorize(Need { operation, what: None, waits: true, is_cancelled }).map(drop)
     }
 
     /// Returns the credentials that the proxy may add for the host.

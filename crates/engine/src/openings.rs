@@ -99,6 +99,8 @@ pub(crate) fn add_to(rights: &mut Rights, opening: &Opening) {
         Opening::Folder(path) => rights.caches.push(path.into()),
         Opening::File(path) => rights.write.push(path.into()),
         Opening::Signing => rights.git.signs = true,
+        // The command has the server already, and waits for the answer.
+        Opening::Database { .. } => {}
     }
 }
 
@@ -109,7 +111,12 @@ fn covers(one: &Opening, other: &Opening) -> bool {
     }
 }
 
-fn request_for(context: &ProjectContext, principal: &Principal, running: &Operation, what: Vec<Opening>) -> Request {
+pub(crate) fn request_for(
+    context: &ProjectContext,
+    principal: &Principal,
+    running: &Operation,
+    what: Vec<Opening>,
+) -> Request {
     let operation = Operation::Open { what, during: start_of(&running.command_line(), 2000) };
     let root = context.project().unwrap_or(&context.cwd);
     Request::new(principal.clone(), context, operation).in_folder(root.to_owned())
@@ -117,6 +124,15 @@ fn request_for(context: &ProjectContext, principal: &Principal, running: &Operat
 
 fn notes_folder(context: &ProjectContext) -> Option<PathBuf> {
     note_path(FOLDER, context.project().unwrap_or(&context.cwd), &context.host_env)
+}
+
+/// Notes what a ticket is for, so that later commands get that once it is approved.
+pub(crate) fn note_ticket(context: &ProjectContext, ticket: &Ticket, what: &[Opening]) -> Result<(), EngineError> {
+    if let Some(folder) = notes_folder(context) {
+        std::fs::create_dir_all(&folder).map_err(EngineError::state(&folder))?;
+        store_note(&folder.join(&ticket.id), &what);
+    }
+    Ok(())
 }
 
 impl Engine {
@@ -219,7 +235,7 @@ impl Engine {
     ) -> Result<Asked, EngineError> {
         let refused = match &what {
             Opening::Port(port) => format!("a connection to localhost:{port}"),
-            Opening::Socket(path) => format!("a connection to {path}"),
+            Opening::Socket(path) | Opening::Database { server: path, .. } => format!("a connection to {path}"),
             Opening::Folder(path) | Opening::File(path) => format!("a write to {path}"),
             Opening::Signing => "a signature".to_owned(),
         };
@@ -232,10 +248,7 @@ impl Engine {
         }
         let Some(refusal) = self.preflight(context, &request)? else { return Ok(asked("try again", None)) };
         let Some(ticket) = refusal.holding_ticket() else { return Ok(asked(&refusal.ruling.reason, None)) };
-        if let Some(folder) = notes_folder(context) {
-            std::fs::create_dir_all(&folder).map_err(EngineError::state(&folder))?;
-            store_note(&folder.join(&ticket.id), &what);
-        }
+        note_ticket(context, ticket, &what)?;
         let always = if is_only_for_once(ticket) { "" } else { ", with `--always` for the whole project" };
         let next = format!("a person can run `aforge approve {}`{always}, and then it can be tried again", ticket.id);
         Ok(asked(&next, Some(ticket.id.clone())))

@@ -64,6 +64,10 @@ impl Evaluation {
 }
 
 impl Admission {
+    fn refused(refusal: Refusal) -> Self {
+        if refusal.ruling.decision == Decision::Deny { Self::Denied(refusal) } else { Self::Held(refusal) }
+    }
+
     /// Returns the authorization or the refusal, for a caller that treats a hold and a denial alike.
     #[expect(clippy::result_large_err, reason = "a refusal is an ordinary answer, and is made once for a request")]
     pub fn allowed(self) -> Result<Box<Authorized>, Refusal> {
@@ -80,7 +84,8 @@ impl Engine {
         let evidence = self.evidence_for(&request)?;
         let judgement = self.rule(context, &request.action, self.is_contained(&request)?, evidence).judgement;
         let mut at_gate = None;
-        for objection in standing_objections(&request.action, &judgement.ruling.effects, context.models(), &self.halt) {
+        let standing = standing_objections(&request.action, &judgement.ruling.effects, context.models(), &self.halt);
+        for objection in standing.into_iter().chain(self.objections_to_servers(context, &request, &judgement)?) {
             let so_far = at_gate.take().unwrap_or_else(|| judgement.ruling.clone());
             at_gate = Some(so_far.with(objection));
         }
@@ -92,6 +97,9 @@ impl Engine {
     pub fn preflight(&self, context: &ProjectContext, request: &Request) -> Result<Option<Refusal>, EngineError> {
         let mut vault = self.vault_for(context)?;
         let Judged { gate, proposal, judgement } = self.judge(&mut vault, context, request, &RunOptions::default())?;
+        if let Some(refusal) = self.preflight_servers(context, request, &judgement)? {
+            return Ok(Some(refusal));
+        }
         let refusal = match vault.write(Durability::Now, |writer| gate.preflight(writer, &proposal, Timestamp::now())) {
             Ok(Ok(_approval)) => return self.preflight_variables(&vault, context, request),
             Ok(Err(refusal)) => refusal,
@@ -110,6 +118,9 @@ impl Engine {
         options: &RunOptions<'_>,
     ) -> Result<Admission, EngineError> {
         let Judged { gate, proposal, judgement } = self.judge(vault, context, &request, options)?;
+        if let Some(refusal) = self.preflight_servers(context, &request, &judgement)? {
+            return Ok(Admission::refused(refusal));
+        }
         let grant = proposal.grant.clone();
         let refusal = match gate.authorize(vault, proposal, Timestamp::now()) {
             Ok(GateResult::Passed(pass)) => {
@@ -121,10 +132,7 @@ impl Engine {
             Err(error) => unrecorded_refusal(judgement.ruling.clone(), error)?,
         };
         self.note_refusal(&request, &judgement, &refusal)?;
-        if refusal.ruling.decision == Decision::Deny {
-            return Ok(Admission::Denied(refusal));
-        }
-        Ok(Admission::Held(refusal))
+        Ok(Admission::refused(refusal))
     }
 
     /// Takes a request all the way: it is authorized, snapshotted, run in the sandbox, guarded and recorded.
@@ -147,7 +155,8 @@ impl Engine {
             Err(refusal) => return Ok(Reply::Refused(refusal)),
         };
         // An approval is used up only once the command is sure to run.
-        let given = Given { variables, opened: self.openings_for(&vault, context, &request)? };
+        let mut given = Given { variables, opened: self.openings_for(&vault, context, &request)? };
+        self.open_servers(context, &request, authorized.judgement(), &mut given.opened)?;
         Ok(Reply::Completed(authorized.execute(&mut vault, context, options, given)?.into()))
     }
 

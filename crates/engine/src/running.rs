@@ -109,6 +109,10 @@ impl Authorized {
         &self.intent.judgement.ruling
     }
 
+    pub(crate) fn judgement(&self) -> &Judgement {
+        &self.intent.judgement
+    }
+
     /// Says whether the action may change files, so that beginning it takes a snapshot.
     pub fn needs_snapshot(&self) -> bool {
         self.pass.needs_snapshot()

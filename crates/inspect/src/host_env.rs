@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use aforge_core::Place;
 
-use crate::{Catalog, HomeView, Project, SettingsFile, hazards};
+use crate::{Catalog, DatabaseProbe, HomeView, Project, SettingsFile, hazards};
 
 /// The kernel's own limit on symlinks in one path.
 const MAX_LINKS: usize = 40;
@@ -31,6 +31,8 @@ pub struct HostEnv {
     pub has_journal: fn() -> bool,
     /// Says whether a file of the project is just as a remote's branch has it.
     pub is_upstream: fn(&Self, &Path) -> bool,
+    /// Without this, no database on a server counts as saved.
+    pub database_probe: Option<Arc<dyn DatabaseProbe>>,
     /// The paths that the settings make readable, though they would be private.
     pub readable: Vec<PathBuf>,
     /// The paths from the home that tool files make readable. `*` matches any text.
@@ -87,6 +89,7 @@ impl HostEnv {
             concealed: Vec::new(),
             has_journal: || false,
             is_upstream: |_, _| false,
+            database_probe: None,
             readable: Vec::new(),
             readable_in_home: Vec::new(),
             settings_files: Vec::new(),

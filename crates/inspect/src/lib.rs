@@ -7,6 +7,7 @@ mod args;
 mod arguments;
 mod business;
 mod code;
+mod databases;
 mod delegated;
 mod disclosures;
 mod files;
@@ -30,6 +31,9 @@ mod walk;
 use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Place};
 
 pub use code::forbidden_in;
+pub use databases::{
+    Coverage, DatabaseAddress, DatabaseProbe, NamedDatabase, ServerAddress, ServerKind, named_databases,
+};
 pub use final_shell_state::{FinalShellState, LeftVariable, final_shell_state};
 pub use hazards::has_secret_name;
 pub use home::{HomeView, SettingsFile, settings_text};

@@ -12,6 +12,12 @@ permit (principal, action, resource);
 permit (principal, action in Action::"destroys_files", resource)
 when { resource.place == "project" && context.exists };
 
+@id("undoable-database")
+@verdict("PROVISIONAL")
+@why("changes the database at {target}")
+permit (principal, action in [Action::"change", Action::"destroy"], resource)
+when { resource.place == "database" };
+
 @id("loss-without-undo")
 @why("destroys {target}, and no snapshot could bring it back")
 @instead("run it through `aforge run`, which can undo it")
@@ -97,12 +103,12 @@ unless { resource.place == "unknown" || (resource.place == "scratch" && context.
 @id("remote-change")
 @why("changes something at {target}, which cannot be undone from here")
 forbid (principal, action == Action::"change", resource)
-unless { resource.place == "unknown" || (resource.place == "scratch" && context.contained) };
+unless { resource.place == "unknown" || (["scratch", "database"].contains(resource.place) && context.contained) };
 
 @id("remote-loss")
 @why("destroys something at {target}, which cannot be undone")
 forbid (principal, action == Action::"destroy", resource)
-unless { resource.place == "scratch" && context.contained };
+unless { ["scratch", "database"].contains(resource.place) && context.contained };
 
 @id("unlisted-host")
 @verdict("HOLD")
@@ -136,6 +142,11 @@ forbid (principal, action == Action::"read_secret", resource);
 @why("destroys {target}, and the strict preset asks about every loss")
 forbid (principal, action in Action::"destroys_files", resource)
 when { context.strict && context.exists && ["project", "unknown"].contains(resource.place) };
+
+@id("strict-database")
+@why("changes the database at {target}, and the strict preset asks about every loss")
+forbid (principal, action in [Action::"change", Action::"destroy"], resource)
+when { context.strict && resource.place == "database" };
 
 @id("strict-unknown-code")
 @verdict("HOLD")

@@ -4,6 +4,7 @@
 
 mod agent_rules;
 mod cedar;
+mod databases;
 mod defaults;
 mod deployment;
 mod error;
@@ -27,6 +28,7 @@ use jiff::{SignedDuration, Timestamp};
 
 pub use agent_rules::AgentRule;
 pub use cedar::SCHEMA;
+pub use databases::DatabaseSettings;
 pub use deployment::Deployment;
 pub use error::PolicyError;
 pub use floors::FLOORS;

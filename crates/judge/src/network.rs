@@ -12,7 +12,7 @@ pub(crate) fn add(rights: &mut Rights, effect: &Effect, trust: Trust) {
     let (network, host) = (&mut rights.network, effect.target.clone());
     let is_web = effect.web || is_public_source(&host) && effect.program != "git" && effect.program != "gh";
     match effect.place {
-        Place::Service => network.local.extend(Some(host).filter(|host| is_loopback(host))),
+        Place::Service | Place::Database => network.local.extend(Some(host).filter(|host| is_loopback(host))),
         _ if !is_web && trust >= Trust::Vouched => network.direct.push(host),
         // The proxy asks about it once it is known.
         Place::Unknown => network.sources = true,

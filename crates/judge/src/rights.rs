@@ -45,7 +45,7 @@ impl DerivedRights {
                 add(&mut allowance.rights, effect, trust);
             } else if is_local_read(effect) {
                 allowance.rights.network.read.push(effect.target.clone());
-            } else if effect.kind != EffectKind::Observe {
+            } else if effect.kind != EffectKind::Observe && effect.place != Place::Database {
                 allowance.withheld.push(case.short(&effect.target));
                 if effect.kind == EffectKind::Push {
                     allowance.starved_push.get_or_insert_with(|| effect.clone());
@@ -135,8 +135,12 @@ fn needs(effect: &Effect, settings: &Settings) -> Trust {
         }
         EffectKind::ReadSecret | EffectKind::Elevate | EffectKind::Administer | EffectKind::Discard => Trust::Vouched,
         kind if kind.is_outward() => match effect.place {
-            Place::Service if settings.hosts.iter().any(|host| host_matches(host, &effect.target)) => Trust::Unseen,
-            Place::Outside | Place::Service => Trust::Vouched,
+            Place::Service | Place::Database
+                if settings.hosts.iter().any(|host| host_matches(host, &effect.target)) =>
+            {
+                Trust::Unseen
+            }
+            Place::Outside | Place::Service | Place::Database => Trust::Vouched,
             _ if kind == EffectKind::Push => Trust::Vouched,
             _ => Trust::Unseen,
         },

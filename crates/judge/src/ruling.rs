@@ -41,6 +41,9 @@ pub struct Judgement {
     /// Why the kill switch ends this session, if it does.
     #[serde(default)]
     pub stop_cause: Option<String>,
+    /// The database servers that the action changes, and that neither the policy nor an approval of it opens.
+    #[serde(default)]
+    pub unopened_servers: Vec<String>,
 }
 
 impl Judgement {
@@ -60,6 +63,7 @@ impl Judgement {
             policy,
             needs_two: false,
             stop_cause: None,
+            unopened_servers: Vec::new(),
         }
     }
 }
@@ -67,8 +71,12 @@ impl Judgement {
 impl Policy {
     pub fn judge(&self, case: PolicyInput<'_>) -> Judgement {
         let (mut findings, mut trust) = (Vec::new(), Trust::Understood);
+        let mut unopened_servers = Vec::new();
         for effect in &case.effects {
             let (found, is_allowed) = self.rule_on(effect, &case);
+            if effect.place == Place::Database && !is_allowed && !unopened_servers.contains(&effect.target) {
+                unopened_servers.push(effect.target.clone());
+            }
             let is_unseen = effect.kind.is_opaque() || found.iter().any(|finding| finding.verdict == Verdict::Partial);
             if is_unseen {
                 trust = trust.min(if is_allowed { Trust::Vouched } else { Trust::Unseen });
@@ -110,6 +118,7 @@ impl Policy {
         if findings.iter().any(|finding| finding.verdict.decision() == Decision::Hold) {
             // If this runs at all, a person has seen the whole of it.
             allowance = DerivedRights::of(&case, &self.settings, trust.max(Trust::Vouched));
+            unopened_servers.clear();
         }
 
         let unremarkable = if case.effects.iter().any(|effect| effect.kind == EffectKind::Push) {
@@ -142,6 +151,7 @@ impl Policy {
         Judgement {
             needs_two,
             stop_cause,
+            unopened_servers,
             ruling,
             rights: allowance.rights,
             withheld: allowance.withheld,
@@ -152,7 +162,7 @@ impl Policy {
 
     /// Also says whether the user's own policy allows the effect. That lifts the default rules, and nothing else.
     fn rule_on(&self, effect: &Effect, case: &PolicyInput<'_>) -> (Vec<Finding>, bool) {
-        if let Some(catastrophe) = effect.catastrophe {
+        if let Some(catastrophe) = effect.standing_catastrophe(case.contained) {
             let instead = match effect.part.contains('$') && effect.kind.changes_files() {
                 true => "an unset variable counts as empty here; write ${NAME:?}, or name the path",
                 false => "name only what must change, or have a person do it outside aforge",

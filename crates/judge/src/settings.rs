@@ -9,6 +9,7 @@ use serde::de::{DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
+use crate::databases::{DatabaseSettings, DatabaseTable};
 use crate::models::{CardEntries, Chat};
 use crate::patterns::CommandPattern;
 use crate::servers::ServerEntry;
@@ -46,6 +47,7 @@ pub struct Settings {
     pub(crate) always_needs_two: bool,
     pub(crate) needs_two: Vec<CommandPattern>,
     pub oversight: Oversight,
+    pub databases: DatabaseSettings,
     pub snapshot_days: u32,
     pub snapshot_mib: u32,
     pub models: BTreeMap<String, ModelCard>,
@@ -97,6 +99,7 @@ struct File {
     limits: RunLimits,
     tickets: Tickets,
     snapshots: Snapshots,
+    databases: DatabaseTable,
     models: CardEntries,
     chat: Option<Spanned<Chat>>,
     deploy: Option<Deployment>,
@@ -169,6 +172,7 @@ impl Default for Settings {
             always_needs_two: false,
             needs_two: Vec::new(),
             oversight: Oversight::default(),
+            databases: DatabaseSettings::default(),
             snapshot_days: 7,
             snapshot_mib: 4096,
             models: BTreeMap::new(),
@@ -264,6 +268,7 @@ impl Settings {
         {
             *kept = given.filter(|_| layer.may_loosen("snapshots")).map_or(*kept, NonZeroU32::get);
         }
+        self.apply_databases(&mut layer, file.databases)?;
         self.apply_models(&mut layer, file.models, file.chat)?;
         if let Some(judge) = file.judge {
             if !source.trusted {
@@ -292,7 +297,7 @@ impl Layer<'_> {
         self.source.trusted
     }
 
-    fn add_loosening<T>(&mut self, setting: &'static str, list: &mut Vec<T>, more: Vec<T>) {
+    pub(crate) fn add_loosening<T>(&mut self, setting: &'static str, list: &mut Vec<T>, more: Vec<T>) {
         if !more.is_empty() && self.may_loosen(setting) {
             list.extend(more);
         }
@@ -310,6 +315,10 @@ impl Layer<'_> {
 
     pub(crate) fn error(&self, value: &Spanned<String>, problem: &str) -> PolicyError {
         PolicyError::at(self.source, value.span().start, format!("`{}` {problem}", value.get_ref()))
+    }
+
+    pub(crate) fn error_at(&self, value: &Spanned<String>, problem: &str) -> PolicyError {
+        PolicyError::at(self.source, value.span().start, problem)
     }
 
     pub(crate) fn path(&self, path: &Spanned<String>) -> Result<PathBuf, PolicyError> {

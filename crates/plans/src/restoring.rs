@@ -14,7 +14,7 @@ use crate::{PlanError, Runner};
 
 /// Returns the project's paths that somebody has changed since, or may have.
 fn contested_paths(past: &PastRun) -> Result<Vec<PathBuf>, SnapshotError> {
-    let left = past.store.plan_undo(&past.record, Selection { paths: &past.changed_folders()?, force: false })?.left;
+    let left = past.plan_undo(Selection { paths: &past.changed_folders()?, force: false })?.files.left;
     let contested = left.into_iter().filter(|left| left.reason.yields_to_force() || left.reason == Reason::History);
     Ok(contested.map(|left| left.path).collect())
 }
@@ -39,6 +39,9 @@ impl Runner {
             for change in past.store.changes(&past.record)? {
                 by_rollbacks.extend(change.path.ancestors().filter(|path| path.ends_with(".git")).map(PathBuf::from));
                 by_rollbacks.insert(change.path);
+            }
+            for change in past.store.database_changes(&past.record)? {
+                by_rollbacks.insert(change.database.to_string().into());
             }
             for path in contested_paths(&past)? {
                 by_rollbacks.remove(&path);
@@ -76,7 +79,7 @@ impl Runner {
         if let Ending::Failed(cause) = &report.outcome.ending {
             return Ok(Err(format!("not restored: {cause}; {by_hand}")));
         }
-        let changes = report.outcome.changes.to_string();
+        let changes = report.outcome.changes_in_words();
         let (done, way_back) = if changes.is_empty() {
             ("as they were".to_owned(), String::new())
         } else {

@@ -29,6 +29,11 @@ pub trait Journal {
     /// Is called before the first write that the supervisor cannot vouch for. Returns whether it may go ahead.
     fn lose_track(&mut self) -> bool;
 
+    /// Is called before the command first connects to `localhost:PORT` or to a socket's path. The call waits for this.
+    fn before_connection(&mut self, _service: &str) -> ConnectAnswer {
+        ConnectAnswer::Proceed
+    }
+
     /// Is called many times a second for as long as the command runs.
     fn tick(&mut self) {}
 }
@@ -91,6 +96,17 @@ pub enum WriteAnswer {
     /// It may, and so may all later writes beneath this folder, which need not be reported.
     Ignore(OsString),
     /// What it would destroy is not saved, and no person has allowed that.
+    Refuse,
+}
+
+/// Says whether a connection to a service on this machine may go ahead.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ConnectAnswer {
+    /// It may, and so may all later ones to that service.
+    Proceed,
+    /// It may, but nothing listens there yet, so the next one must be announced too.
+    ProceedOnce,
+    /// What the command could destroy there is not saved, and no person has allowed that.
     Refuse,
 }
 

@@ -34,6 +34,7 @@ mod supervisor;
 #[expect(unsafe_code, reason = "process set-up and seccomp calls that have no safe wrapper")]
 mod sys;
 mod terminal;
+mod tool;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -51,8 +52,8 @@ pub use crate::files::kept_file;
 pub use crate::halt::Halt;
 pub use crate::jobs::{Job, JobEntry, Jobs, Listed};
 pub use crate::journal::{
-    Journal, JournalScope, LogEntry, NoJournal, RefusedWrite, Write, WriteAnswer, WriteKind, can_journal,
-    is_listener_taken,
+    ConnectAnswer, Journal, JournalScope, LogEntry, NoJournal, RefusedWrite, Write, WriteAnswer, WriteKind,
+    can_journal, is_listener_taken,
 };
 pub use crate::layout::{Layout, spare_scratch};
 pub use crate::local_services::{ServiceAnswer, ServiceAuthorizer};
@@ -63,8 +64,9 @@ pub use crate::relay::{Masking, Streams};
 pub use crate::signals::Signals;
 pub use crate::spec::{SandboxSpec, SpecInput, receive, send};
 pub use crate::supervise::{CapturedOutput, StartInput, Supervised};
-pub use crate::supervisor::{SUPERVISOR_ARGUMENT, supervisor_main};
+pub use crate::supervisor::{ListeningSocket, SUPERVISOR_ARGUMENT, listening_sockets, supervisor_main};
 pub use crate::sys::{close_inherited, exit_at_once, fork, landlock_version, release_memory_promptly};
+pub use crate::tool::{Tool, ToolInput, ToolResult};
 
 /// Before this version Landlock cannot stop a file being truncated.
 const OLDEST_LANDLOCK: u32 = 3;
@@ -89,7 +91,7 @@ pub enum SandboxError {
 }
 
 /// Finds out which sandbox tier this machine can enforce, and remembers the answer.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Sandbox {
     wanted: Option<Tier>,
     /// The result of trying bubblewrap is cached in this file.

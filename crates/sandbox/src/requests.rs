@@ -63,6 +63,10 @@ impl Responder<'_> {
                 let has_open_files = self.journal.checkpoint(&self.entry.job.processes());
                 return self.send(&has_open_files);
             }
+            SupervisorRequest::Connecting { service } => {
+                let answer = self.journal.before_connection(&service);
+                return self.send(&answer);
+            }
             SupervisorRequest::LostTrack if self.journal.lose_track() => Ok(()),
             SupervisorRequest::LostTrack => Err(Errno::EACCES),
             SupervisorRequest::Listening { inode, port } => self.publish_listener(inode, port),

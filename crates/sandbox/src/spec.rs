@@ -74,6 +74,8 @@ pub struct Reach {
     pub addresses: Vec<IpAddr>,
     /// The command may connect to Unix sockets at or beneath these paths.
     pub sockets: Vec<PathBuf>,
+    /// When this is set, the first connection to each service on this machine waits until aforge has heard of it.
+    pub announces: bool,
 }
 
 /// aforge sends one of these to the supervisor to end a run early.
@@ -97,6 +99,9 @@ pub(crate) enum SupervisorRequest {
     MayConnect { address: SocketAddr, listeners: Vec<u64> },
     /// The command wants to connect to a socket file, which another of the project's runs may listen on.
     MayUseSocket { number: u64, path: String },
+    /// The command is allowed to connect to this `localhost:PORT` or socket, and is about to. The answer is a
+    /// [`crate::ConnectAnswer`].
+    Connecting { service: String },
     /// The command has called `kill(2)` with these arguments.
     Signal { target: i32, signal: i32 },
     /// The command is about to write, and the supervisor waits on `processor`. The answer is a [`crate::WriteAnswer`].
@@ -182,6 +187,7 @@ impl Reach {
             proxied_ports: proxy.map(Proxy::local_ports).unwrap_or_default(),
             addresses: network.direct.iter().filter_map(|host| split_port(host).0.parse().ok()).collect(),
             sockets,
+            announces: false,
             local_ports,
         }
     }

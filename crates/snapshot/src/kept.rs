@@ -85,7 +85,7 @@ impl Kept {
         result
     }
 
-    fn create_folder(&self) -> io::Result<()> {
+    pub(crate) fn create_folder(&self) -> io::Result<()> {
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)
     }
 }

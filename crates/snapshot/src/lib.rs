@@ -4,6 +4,7 @@
 //! each write that a run is about to make, saves what the mirror lacks, and notes what the run leaves. So a record holds
 //! the run's own changes and nobody else's. Only where writes cannot be watched is it filled by comparing two scans.
 
+mod checkpoints;
 mod clock;
 mod content;
 mod diff;
@@ -37,6 +38,7 @@ use std::path::{Path, PathBuf};
 use aforge_core::Digest;
 use aforge_vault::VaultError;
 
+pub use checkpoints::{Checkpoint, Contents, Database, DatabaseChange, DatabaseState, Latest, Server, Table};
 pub use git::GitPart;
 pub use node::{Access, Change, Node, ObservedFile, are_alike};
 pub use open_files::files_written_by;
@@ -47,7 +49,7 @@ pub use retention::{Collected, Retention};
 pub use scan::{Progress, Watcher};
 pub use session::RecordedChanges;
 pub use store::Store;
-pub use undo::{Left, Process, Reason, Selection, UndoPlan};
+pub use undo::{Left, Process, Reason, Selection, UndoPlan, main_file};
 pub use watch::{WATCHER_ARGUMENT, watcher_main};
 
 /// The reason why a snapshot could not be taken, read or restored.

@@ -4,7 +4,7 @@ use aforge_core::Operation;
 use jiff::Timestamp;
 
 use crate::rows::{Author, Row};
-use crate::{Purpose, Record, Retention, SnapshotError, Store, outermost};
+use crate::{DatabaseChange, Purpose, Record, Retention, SnapshotError, Store, outermost};
 
 impl Store {
     /// Adds an open record, whose entries begin at `log_start` in its run's log. The store must be locked.
@@ -40,13 +40,16 @@ impl Store {
         self.find(id)
     }
 
-    /// Stores a record's rows and closes it, or deletes it if there are none. The store must be locked.
+    /// Stores a record's rows and closes it, or deletes it if nothing changed. The store must be locked.
     ///
     /// If a row moves a repository, the mirror must have just been synced.
     pub(crate) fn close_record(&self, record: &Record, rows: &[Row]) -> Result<(), SnapshotError> {
-        if rows.is_empty() {
+        if rows.is_empty() && self.database_changes(record)?.iter().all(DatabaseChange::is_empty) {
             return self.delete_record(record);
         }
+        // A run that was killed has not said that it is done with its databases.
+        let done = "UPDATE database_changes SET writing = 0 WHERE record = ?1";
+        self.connection.prepare_cached(done)?.execute([record.seq])?;
         self.replace_rows(record, rows)?;
         let git_state = if rows.iter().any(Row::moves_repository) { Some(self.git_state()?) } else { None };
         let is_shared = rows.iter().any(|row| row.author != Author::Own);
@@ -60,6 +63,7 @@ impl Store {
     /// Deletes a record and its changes. The file contents that they refer to stay until the next collection.
     pub(crate) fn delete_record(&self, record: &Record) -> Result<(), SnapshotError> {
         self.connection.execute("DELETE FROM changes WHERE record = ?1", [record.seq])?;
+        self.connection.execute("DELETE FROM database_changes WHERE record = ?1", [record.seq])?;
         self.connection.execute("DELETE FROM records WHERE seq = ?1", [record.seq])?;
         Ok(())
     }

@@ -13,7 +13,7 @@ use rusqlite::OptionalExtension;
 use crate::content::{chunks_of, has_chunk};
 use crate::mirror::Listing;
 use crate::node::Hash;
-use crate::{Kind, Node, Record, SnapshotError, Store};
+use crate::{DatabaseState, Kind, Node, Record, SnapshotError, Store};
 
 const LARGE_FILE_BYTES: u64 = 1 << 20;
 
@@ -25,6 +25,12 @@ pub(crate) struct Needed {
     pub files: HashSet<PathBuf>,
     /// These records have nothing left that undo could restore.
     pub emptied: Vec<Record>,
+}
+
+/// One saved version of a file or of a database.
+enum Saved {
+    File(Node),
+    Checkpoint(PathBuf),
 }
 
 /// How much a saved file matters. The first variant matters most.
@@ -56,13 +62,19 @@ impl Worth {
 }
 
 impl Store {
-    /// Returns the mirror's contents, and the most precious of those of `records` that fit in `budget` bytes.
-    pub(crate) fn most_precious(&self, records: &[Record], budget: u64) -> Result<Needed, SnapshotError> {
+    /// Returns the mirror's contents, the `latest` checkpoints, and the most precious of what `records` have saved that
+    /// fits in `budget` bytes.
+    pub(crate) fn most_precious(
+        &self,
+        records: &[Record],
+        latest: Vec<PathBuf>,
+        budget: u64,
+    ) -> Result<Needed, SnapshotError> {
         let closed = || records.iter().filter(|record| !record.is_open);
         let newest = closed().map(|record| record.seq).max();
         let newest_run =
             closed().filter(|record| matches!(record.kind, Kind::Run | Kind::Tool)).map(|record| record.seq).max();
-        let mut files: Vec<(Worth, Reverse<i64>, Node)> = Vec::new();
+        let mut files: Vec<(Worth, Reverse<i64>, Saved)> = Vec::new();
         let mut earlier_versions = Vec::new();
         for record in records {
             let is_current = record.is_open || [newest, newest_run].contains(&Some(record.seq));
@@ -75,17 +87,30 @@ impl Store {
                         (false, true) => Worth::Result,
                         (false, false) => Worth::of_earlier_version(&row.change.path, size_of_file(node)),
                     };
-                    files.push((worth, Reverse(record.seq), node.clone()));
+                    files.push((worth, Reverse(record.seq), Saved::File(node.clone())));
                 }
             }
-            earlier_versions.push((record, rows.into_iter().map(|row| row.change.before).collect::<Vec<_>>()));
+            let mut versions: Vec<Option<Saved>> =
+                rows.into_iter().map(|row| row.change.before.map(Saved::File)).collect();
+            for change in self.database_changes(record)? {
+                let path_of = |state: &DatabaseState| state.checkpoint().map(|it| self.checkpoint_path(it));
+                let (before, after) = (path_of(&change.before), path_of(&change.after));
+                // A checkpoint is as precious as a source file of its size. An undo needs only the earlier one.
+                let size = before.as_deref().map_or(0, space_taken_by);
+                let worth = if is_current { Worth::Current } else { Worth::of_earlier_version(Path::new(""), size) };
+                files.extend(before.clone().map(|path| (worth, Reverse(record.seq), Saved::Checkpoint(path))));
+                files.extend(after.map(|path| (Worth::Result, Reverse(record.seq), Saved::Checkpoint(path))));
+                versions.push(before.map(Saved::Checkpoint));
+            }
+            earlier_versions.push((record, versions));
         }
         files.sort_by_key(|(worth, age, _)| (*worth, *age));
 
-        let mut needed = Needed { chunks: self.mirrored_chunks()?, ..Needed::default() };
+        let mut needed =
+            Needed { chunks: self.mirrored_chunks()?, files: HashSet::from_iter(latest), ..Needed::default() };
         let mut bytes_left = budget;
-        for (worth, _, node) in &files {
-            let (chunks, paths, size) = self.cost_of(node, &needed)?;
+        for (worth, _, saved) in &files {
+            let (chunks, paths, size) = self.cost_of(saved, &needed)?;
             // The newest run is kept on top of the budget, or its scratch files would push out all the rest.
             if *worth != Worth::Current {
                 let Some(left) = bytes_left.checked_sub(size) else { continue };
@@ -95,8 +120,11 @@ impl Store {
             needed.files.extend(paths);
         }
         for (record, versions) in earlier_versions {
-            let is_dropped =
-                |node: &Option<Node>| node.as_ref().is_some_and(|node| node.is_file() && !self.is_among(node, &needed));
+            let is_dropped = |version: &Option<Saved>| match version {
+                Some(Saved::File(node)) => node.is_file() && !self.is_among(node, &needed),
+                Some(Saved::Checkpoint(path)) => !needed.files.contains(path),
+                None => false,
+            };
             if !record.is_open && versions.iter().all(is_dropped) {
                 needed.emptied.push(record.clone());
             }
@@ -110,9 +138,12 @@ impl Store {
         needed.chunks.contains(&hash) || self.kept_paths(node).iter().any(|path| needed.files.contains(path))
     }
 
-    /// Returns the chunks and the kept files of a node that are not needed already, and the space that they take.
-    fn cost_of(&self, node: &Node, needed: &Needed) -> Result<(HashSet<Hash>, Vec<PathBuf>, u64), SnapshotError> {
-        let mut chunks: HashSet<Hash> = self.chunks_for(node)?.into_iter().collect();
+    /// Returns the chunks and the kept files of a version that are not needed already, and the space that they take.
+    fn cost_of(&self, saved: &Saved, needed: &Needed) -> Result<(HashSet<Hash>, Vec<PathBuf>, u64), SnapshotError> {
+        let (mut chunks, mut paths) = match saved {
+            Saved::File(node) => (HashSet::from_iter(self.chunks_for(node)?), self.kept_paths(node)),
+            Saved::Checkpoint(path) => (HashSet::new(), vec![path.clone()]),
+        };
         chunks.retain(|hash| !needed.chunks.contains(hash));
         let mut size: u64 = 0;
         let mut query = self.connection.prepare_cached("SELECT length(data) FROM chunks WHERE hash = ?1")?;
@@ -120,10 +151,9 @@ impl Store {
             let length: Option<u32> = query.query_row([hash], |row| row.get(0)).optional()?;
             size = size.saturating_add(length.unwrap_or(0).into());
         }
-        let mut paths = self.kept_paths(node);
         paths.retain(|path| !needed.files.contains(path));
         for path in &paths {
-            size = size.saturating_add(path.symlink_metadata().map_or(0, |file| file.blocks().saturating_mul(512)));
+            size = size.saturating_add(space_taken_by(path));
         }
         Ok((chunks, paths, size))
     }
@@ -154,6 +184,10 @@ impl Store {
         hashes.push(content);
         Ok(hashes)
     }
+}
+
+fn space_taken_by(path: &Path) -> u64 {
+    path.symlink_metadata().map_or(0, |file| file.blocks().saturating_mul(512))
 }
 
 fn size_of_file(node: &Node) -> u64 {

@@ -101,6 +101,7 @@ impl Store {
             rows.retain(|row| !row.is_empty());
             self.replace_rows(&record, &rows)?;
         }
+        self.move_databases(moved)?;
         // A run that was still going on has its log under the former paths, so its record ends here. The next
         // scan makes the mirror again.
         transaction.execute_batch(

@@ -109,12 +109,13 @@ impl Snapshots {
         let age = age_of(&marker);
         let is_first = !marker.exists();
         let is_recent = age.is_some_and(|age| age <= COLLECTION_INTERVAL);
-        if is_recent && used.added_bytes <= LARGE_ADDITION_BYTES {
+        let is_small = used.added_bytes.saturating_add(used.checkpoint_bytes.get()) <= LARGE_ADDITION_BYTES;
+        if is_recent && is_small {
             return Ok(());
         }
         std::fs::write(&marker, "\n").map_err(file_error(&marker))?;
         // The first call only starts the clock.
-        if is_first && used.added_bytes <= LARGE_ADDITION_BYTES {
+        if is_first && is_small {
             return Ok(());
         }
         self.collect_all(None, None, Duration::ZERO)?;
@@ -160,7 +161,8 @@ impl Store {
             transaction.execute_batch("DELETE FROM folders; DELETE FROM watched; DELETE FROM trusted_commits")?;
         }
 
-        let Needed { chunks, files, emptied } = self.most_precious(&unexpired, u64::from(mib) << 20)?;
+        let latest = self.latest_checkpoint_files(cutoff)?;
+        let Needed { chunks, files, emptied } = self.most_precious(&unexpired, latest, u64::from(mib) << 20)?;
         to_delete.extend(emptied);
         for record in &to_delete {
             self.delete_record(record)?;

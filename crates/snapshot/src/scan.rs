@@ -33,6 +33,8 @@ const MAX_PATH_LEN: usize = 3800;
 pub struct Progress {
     pub files: u64,
     pub bytes: u64,
+    /// Whether the bytes are those of a database's checkpoint instead.
+    pub is_of_database: bool,
 }
 
 /// A progress callback, which is called after each file is read. It stops the scan by returning `Break`.

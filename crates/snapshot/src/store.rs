@@ -1,5 +1,6 @@
 //! One project's store: its database, its write lock, and the sync that keeps its mirror up to date.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::scan::{Extent, Scan};
 use crate::{Change, Node, SnapshotError, Watcher, file_error};
 
 /// The schema migrations. Each entry turns the format before it into the next.
-const FORMATS: [&str; 4] = ["
+const FORMATS: [&str; 5] = ["
     CREATE TABLE chunks (id INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
     CREATE TABLE folders (path BLOB NOT NULL UNIQUE, listing BLOB NOT NULL);
     CREATE TABLE records (
@@ -41,7 +42,14 @@ const FORMATS: [&str; 4] = ["
         one INTEGER PRIMARY KEY, time INTEGER NOT NULL, wall INTEGER NOT NULL, boot TEXT NOT NULL, uptime INTEGER NOT NULL
     );
     INSERT INTO clock SELECT 1, time, time, '', 0 FROM usage;
-    CREATE TABLE trusted_commits (id TEXT PRIMARY KEY) WITHOUT ROWID;"];
+    CREATE TABLE trusted_commits (id TEXT PRIMARY KEY) WITHOUT ROWID;", "
+    CREATE TABLE database_changes (
+        seq INTEGER PRIMARY KEY, record INTEGER NOT NULL, database BLOB NOT NULL, before BLOB NOT NULL, after BLOB NOT NULL,
+        began INTEGER NOT NULL DEFAULT 0, writing INTEGER NOT NULL, shared INTEGER NOT NULL, UNIQUE (record, database)
+    );
+    CREATE INDEX databases_being_written ON database_changes (database) WHERE writing;
+    CREATE TABLE latest_checkpoints (database BLOB PRIMARY KEY, latest BLOB NOT NULL, time INTEGER NOT NULL);
+    CREATE TABLE database_logins (server BLOB PRIMARY KEY, note BLOB NOT NULL);"];
 /// The wait for the write lock is long, because another run may be taking the project's first snapshot.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -54,6 +62,8 @@ pub struct Store {
     pub(crate) kept: Kept,
     /// The compressed bytes that this process has added. A large addition triggers a collection.
     pub(crate) added_bytes: u64,
+    /// The same, of the checkpoints of databases.
+    pub(crate) checkpoint_bytes: Cell<u64>,
     /// Whether a watcher process is started if the project is large.
     pub(crate) starts_watcher: bool,
 }
@@ -95,6 +105,7 @@ impl Store {
             root: root.to_owned(),
             kept,
             added_bytes: 0,
+            checkpoint_bytes: Cell::new(0),
             starts_watcher: false,
         })
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aforge_core::{Digest, Ending, Operation, Secrets, ToolStep};
-use aforge_engine::{EngineError, PastRun, Reply, Whose};
+use aforge_engine::{DatabaseDiff, EngineError, PastRun, Reply, Whose};
 use aforge_snapshot::{Change, Selection};
 use aforge_vault::{Ticket, TicketStatus};
 use jiff::Timestamp;
@@ -99,7 +99,10 @@ fn unified_diff(past: &PastRun, changes: &[&Change], secrets: &Secrets) -> Resul
             diff += &format!("--- a/{path}\n+++ b/{path}\n{}", secrets.mask(&hunks));
         }
     }
-    let fields = json!({"run_id": past.record.id, "paths": paths, "diff": diff, "truncated": is_cut});
+    let describe = |it: DatabaseDiff| json!({"name": it.name, "change": it.word, "tables": it.tables});
+    let databases: Vec<_> = past.database_diffs()?.into_iter().map(describe).collect();
+    let fields =
+        json!({"run_id": past.record.id, "paths": paths, "databases": databases, "diff": diff, "truncated": is_cut});
     Ok(Worked::showing(fields, "a diff", diff))
 }
 
@@ -124,7 +127,7 @@ pub(crate) fn undo(call: &mut Call, arguments: RunArguments) -> Result<ToolReply
         )));
     }
     let lasting = call.tools.engine.lasting_effects(&past)?;
-    let fields = json!({"undone": run, "changes": changes, "left": left, "lasting_effects": lasting});
+    let fields = json!({"undone": run, "changes": changes, "databases": completed.report.outcome.databases, "left": left, "lasting_effects": lasting});
     Ok(ToolAnswer::of(&completed, fields).into())
 }
 

@@ -1,6 +1,6 @@
 //! Replies and rulings as JSON, under the names that clients of arifOS read.
 
-use aforge_core::{Catastrophe, Decision, EffectKind, FloorStatus, Place, RuleId, Ruling, Verdict, mask_secrets};
+use aforge_core::{Catastrophe, Decision, EffectKind, FloorStatus, RuleId, Ruling, Verdict, mask_secrets};
 use aforge_engine::Refusal;
 use aforge_vault::Ticket;
 use serde_json::{Value, json};
@@ -152,7 +152,7 @@ pub fn floor_evidence(ruling: &Ruling, is_shown: impl Fn(FloorStatus) -> bool) -
 
 fn reason_code(ruling: &Ruling) -> &'static str {
     let does = |is_wanted: fn(EffectKind) -> bool| {
-        ruling.effects.iter().any(|effect| is_wanted(effect.kind) && effect.place != Place::Scratch)
+        ruling.effects.iter().any(|effect| is_wanted(effect.kind) && !effect.place.is_projects_server())
     };
     let rule = ruling.findings.first().map(|finding| &finding.rule);
     match (ruling.verdict, rule) {

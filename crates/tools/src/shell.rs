@@ -93,6 +93,7 @@ fn facts_of(outcome: &Outcome) -> Value {
     json!({
         "ending": outcome.ending,
         "changes": outcome.changes,
+        "databases": outcome.databases,
         "reverted": outcome.reverted,
         "refused_connections": outcome.refused_connections,
         "left_a_job": outcome.detached,

@@ -52,10 +52,12 @@ impl Executor<'_> {
             // The job has ended all the same.
             let _ = writeln!(log, "aforge: refused: a write to {}; {next}", path.escape_debug());
         }
+        let finished = self.finish_databases(recording, report);
         if let Some(recorder) = &mut recording.recorder {
             let changes = self.close(recorder, false, report).map_err(ExecError::Afterwards)?;
             report.note_changes(&changes);
         }
+        finished.map_err(ExecError::Afterwards)?;
         Ok(watched?)
     }
 }

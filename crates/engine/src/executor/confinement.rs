@@ -12,6 +12,7 @@ use aforge_sandbox::{
 use aforge_snapshot::Recorder;
 use aforge_vault::Unsynced;
 
+use super::databases::follows_databases;
 use super::{ExecError, Executor};
 use crate::{GatePass, PERSON, openings};
 
@@ -86,6 +87,7 @@ impl Executor<'_> {
         });
         let log = recorder.filter(|_| journal.is_some()).map(Recorder::log);
         spec.journal = journal;
+        spec.reach.announces = follows_databases(pass);
         spec.has_terminal |= masking.needs_terminal(self.streams);
         spec.reach.broker_port = broker.as_ref().map(|broker| broker.port);
         spec.env.extend(variables);
@@ -234,6 +236,8 @@ impl Executor<'_> {
             local_reads: local_reads.cloned().collect(),
             uses_java: self.uses_java(pass),
             git_hosts: Vec::new(),
+            // No checkpoint would be taken for a connection that the proxy made.
+            is_only_direct: aforge_databases::is_database_port,
         }
     }
 }

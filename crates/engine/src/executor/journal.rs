@@ -1,12 +1,15 @@
 //! Takes each write of a running command to its record, and asks a person about what cannot be saved.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write as _;
 use std::time::{Duration, Instant};
 
-use aforge_sandbox::{Journal, Signals, Write, WriteAnswer};
+use aforge_databases::Watch;
+use aforge_sandbox::{ConnectAnswer, Journal, Signals, Write, WriteAnswer};
 use aforge_snapshot::{Kind, Purpose, Recorder, SnapshotError};
 
+use super::databases::{approved_ports, follows_databases};
 use super::servers::WatchedServer;
 use super::{Executor, RunReport};
 use crate::gate::GatePass;
@@ -26,7 +29,14 @@ pub(super) struct Recording {
     id: String,
     kind: Kind,
     session: Option<String>,
-    command: Option<RunningCommand>,
+    pub command: Option<RunningCommand>,
+    /// A server's own record lasts across all the calls to it, so no database is saved in that.
+    pub follows_databases: bool,
+    pub databases: Watch,
+    /// A person has allowed the command to use the database servers on these ports, saved or not.
+    pub approved_ports: Vec<u16>,
+    /// Each service that the command was last refused has the time and the reason.
+    pub refused_services: HashMap<String, (Instant, String)>,
 }
 
 /// The journal of one command, or of the job that it left.
@@ -53,7 +63,26 @@ impl Recording {
             kind: Kind::Run,
             session: pass.action().session.clone(),
             command,
+            follows_databases: follows_databases(pass),
+            databases: Watch::new(pass.effects()),
+            approved_ports: approved_ports(pass),
+            refused_services: HashMap::new(),
         }
+    }
+
+    /// Returns the recorder, and opens the record if there is none yet.
+    pub(super) fn open(&mut self, executor: &Executor<'_>) -> Result<(&mut Recorder, &mut Watch), SnapshotError> {
+        let Self { recorder, id, kind, session, databases, .. } = self;
+        let recorder = match recorder {
+            Some(recorder) => recorder,
+            None => {
+                let purpose =
+                    Purpose { kind: *kind, is_watched: true, session: session.as_deref(), ..Purpose::default() };
+                let store = executor.snapshots.open(executor.store_root())?;
+                recorder.insert(store.begin(id, &purpose, executor.retention, &executor.watcher())?)
+            }
+        };
+        Ok((recorder, databases))
     }
 
     /// Goes on with the record of the job that the command left.
@@ -89,18 +118,7 @@ impl<'a> RunJournal<'a> {
         if let Some(call) = self.server.as_ref().and_then(WatchedServer::latest_call) {
             return work(&mut call.lock());
         }
-        let Recording { recorder, id, kind, session, .. } = &mut *self.recording;
-        let recorder = match recorder {
-            Some(recorder) => recorder,
-            None => {
-                let executor = self.executor;
-                let purpose =
-                    Purpose { kind: *kind, is_watched: true, session: session.as_deref(), ..Purpose::default() };
-                let store = executor.snapshots.open(executor.store_root())?;
-                recorder.insert(store.begin(id, &purpose, executor.retention, &executor.watcher())?)
-            }
-        };
-        work(recorder)
+        work(self.recording.open(self.executor)?.0)
     }
 
     /// Asks a person about a write whose file cannot be saved. An error says why it may not go ahead.
@@ -118,6 +136,17 @@ impl<'a> RunJournal<'a> {
             Ok(())
         });
         allowed.map_err(|error| error.to_string())
+    }
+
+    fn tell_of_refusal(&mut self, reason: String) {
+        if self.report.refused_writes.len() >= MAX_REFUSALS {
+            return;
+        }
+        if let Some(mut log) = self.job_log {
+            // With no log there is nobody to tell.
+            let _ = writeln!(log, "aforge: refused: {reason}");
+        }
+        self.report.refused_writes.push(reason);
     }
 
     fn guard_job_if_due(&mut self, mut log: &File) {
@@ -150,6 +179,9 @@ impl<'a> RunJournal<'a> {
 
 impl Journal for RunJournal<'_> {
     fn before(&mut self, write: &Write) -> WriteAnswer {
+        if let Err(error) = self.executor.before_database_write(self.recording, write) {
+            tracing::debug!(%error, "a database is saved only as the files that it is");
+        }
         loop {
             let error = match self.with_recorder(|recorder| recorder.before(write)) {
                 Ok(answer) => return answer,
@@ -157,15 +189,18 @@ impl Journal for RunJournal<'_> {
             };
             let Err(reason) = self.ask_about(&error) else { continue };
             tracing::debug!(path = ?write.path(), %error, "refused a write");
-            if self.report.refused_writes.len() < MAX_REFUSALS {
-                if let Some(mut log) = self.job_log {
-                    // With no log there is nobody to tell.
-                    let _ = writeln!(log, "aforge: refused: {reason}");
-                }
-                self.report.refused_writes.push(reason);
-            }
+            self.tell_of_refusal(reason);
             return WriteAnswer::Refuse;
         }
+    }
+
+    fn before_connection(&mut self, service: &str) -> ConnectAnswer {
+        self.executor.before_connection(self.recording, service, self.signals).unwrap_or_else(|reason| {
+            if !self.report.refused_writes.contains(&reason) {
+                self.tell_of_refusal(reason);
+            }
+            ConnectAnswer::Refuse
+        })
     }
 
     fn checkpoint(&mut self, processes: &[i32]) -> bool {

@@ -4,6 +4,7 @@ mod background;
 mod brokering;
 mod code;
 mod confinement;
+mod databases;
 mod explanations;
 mod journal;
 mod masks;
@@ -97,7 +98,7 @@ pub struct RunReport {
     pub reversals: Vec<Reversal>,
     /// The policy files that a checkout changed. Their earlier rules stay in force beside the new.
     pub superseded_policies: Vec<PathBuf>,
-    /// The reasons why writes were refused: what they would have destroyed could not be saved.
+    /// The reasons why writes and connections were refused: what they would have destroyed could not be saved.
     pub refused_writes: Vec<String>,
     /// A sentence for each port, socket or path that the sandbox refused, with its ticket.
     pub refusals: Vec<String>,
@@ -200,6 +201,8 @@ enum ExecError {
          the file with a shell command, after which aforge restores the value"
     )]
     Masked(String),
+    #[error("nothing ran, since aforge refused {0}")]
+    Database(String),
     #[error("it changes over 10,000 files or 1 GiB")]
     TooLarge,
     #[error("{host} is refused: {reason}")]
@@ -287,8 +290,9 @@ impl Executor<'_> {
             recording.recorder = Some(self.snapshot(pass, scope.is_some(), signals, report)?);
         }
         // A failure here is returned only after the record is closed.
-        let started =
-            self.start(pass, argv, scope.clone(), recording.recorder.as_ref()).and_then(|(mut supervised, layout)| {
+        let saved = self.save_named_databases(pass, &mut recording, signals);
+        let started = saved.and_then(|()| self.start(pass, argv, scope.clone(), recording.recorder.as_ref())).and_then(
+            |(mut supervised, layout)| {
                 let server = scope
                     .and_then(|_| self.engine.watched_servers.add(&pass.action().operation, &supervised.entry.job));
                 let mut journal = RunJournal::new(self, &mut recording, signals, report, server);
@@ -297,10 +301,15 @@ impl Executor<'_> {
                 report.set_outcome(outcome, captured);
                 self.explain_concealment(pass, &layout, report);
                 Ok(supervised)
-            });
+            },
+        );
 
+        let finished = self.finish_databases(&mut recording, report);
         if let Some(recorder) = &mut recording.recorder {
             let changes = self.close(recorder, report.outcome.detached, report).map_err(ExecError::Afterwards)?;
+            if report.outcome.detached {
+                recording.databases.hand_over_to_job(recorder).map_err(ExecError::Afterwards)?;
+            }
             report.note_changes(&changes);
             let Preview { outside, result, .. } = pass.preview();
             report.outcome.unlike_preview =
@@ -308,6 +317,7 @@ impl Executor<'_> {
             report.note_losses(changes);
             self.collect_if_due(recorder.store());
         }
+        finished.map_err(ExecError::Afterwards)?;
         let supervised = started?;
         if report.outcome.detached {
             report.job = Some(LiveJob::new(supervised, recording.into_job())?);

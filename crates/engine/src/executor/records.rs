@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use aforge_core::Digest;
-use aforge_snapshot::{Change, Kind, Progress, Purpose, Recorder, SnapshotError, Store, UndoPlan};
+use aforge_snapshot::{Change, Kind, Progress, Purpose, Recorder, SnapshotError, Store};
 
 use super::{Executor, Reversal, RunReport};
 use crate::guard::{self, Checkouts};
@@ -104,7 +104,8 @@ impl Executor<'_> {
         let store = recorder.store();
         let id = unused_guard_id(store, &recorder.record().id);
         let purpose = Purpose { kind: Kind::Reversal, is_watched: true, ..Purpose::default() };
-        let reverted = self.reverse(store.reopen()?, &id, &purpose, &store.plan_reversal(&violations)?)?;
+        let plan = store.plan_reversal(&violations)?;
+        let reverted = self.reverse(store.reopen()?, &id, &purpose, |reversal| reversal.restore(&plan))?;
         recorder.note_reverted(&reverted)?;
         if reverted.is_empty() {
             return Ok(());
@@ -155,16 +156,16 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Carries out a plan inside a record of its own, so that it can be undone in turn. Returns what changed.
+    /// Has `restore` work inside a record of its own, so that it can be undone in turn. Returns what changed.
     pub(super) fn reverse(
         &self,
         store: Store,
         id: &str,
         purpose: &Purpose<'_>,
-        plan: &UndoPlan,
+        restore: impl FnOnce(&mut Recorder) -> Result<(), SnapshotError>,
     ) -> Result<Vec<Change>, SnapshotError> {
         let mut recorder = store.begin(id, purpose, self.retention, &self.watcher())?;
-        let restored = recorder.restore(plan);
+        let restored = restore(&mut recorder);
         // The record is closed even if the steps failed.
         let changes = recorder.close(&self.watcher());
         restored?;

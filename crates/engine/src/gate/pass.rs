@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aforge_core::{Action, Claims, Effect, EffectKind, Preview, Rights, Tier};
+use aforge_core::{Action, Claims, Decision, Effect, EffectKind, Preview, Rights, Tier};
 use aforge_vault::Unsynced;
 
 use super::Proposal;
@@ -25,6 +25,8 @@ pub(crate) struct GatePass {
     unrecorded: Vec<PathBuf>,
     /// Whether it both fetches from a git remote and pushes to one.
     fetches_and_pushes: bool,
+    /// Whether the judge held it, so that a person has answered for it.
+    was_held: bool,
     effects: Vec<Effect>,
     /// The preview names what the snapshot takes in outside the project.
     preview: Box<Preview>,
@@ -66,6 +68,7 @@ impl GatePass {
             awaits_sync: false,
             unsynced: None,
             named,
+            was_held: proposal.ruling.decision == Decision::Hold,
             effects: effects.clone(),
             preview: proposal.preview.clone().into(),
         }
@@ -95,6 +98,11 @@ impl GatePass {
     /// Returns the handle that syncs a command's intent, which must be done before the command starts.
     pub(crate) fn unsynced(&self) -> Option<&Unsynced> {
         self.unsynced.as_ref()
+    }
+
+    /// Says whether a person has answered for the action.
+    pub(crate) fn was_held(&self) -> bool {
+        self.was_held
     }
 
     /// Returns the paths in the project that the action's effects name as changing.

@@ -140,7 +140,7 @@ impl Line {
             }
             Ending::Failed(cause) => format!("failed: {cause}"),
         };
-        let changes = outcome.changes.to_string();
+        let changes = outcome.changes_in_words();
         let unlike = if outcome.unlike_preview { "unlike its preview" } else { "" };
         let parts = [&ending, &format!("{} ms", outcome.milliseconds), &changes, &some_of(&outcome.hosts), unlike];
         let text = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ");

@@ -2,14 +2,15 @@
 
 use std::ops::ControlFlow;
 
-use aforge_core::{Catastrophe, EffectKind, Place};
+use aforge_core::{Catastrophe, Effect, EffectKind, Place};
 use sqlparser::ast::{ObjectType, Statement, visit_statements};
 use sqlparser::dialect::{Dialect, GenericDialect, MySqlDialect, PostgreSqlDialect, SQLiteDialect};
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Token, Tokenizer};
 
+use crate::databases::Connection;
 use crate::files::Made;
-use crate::text::{UNKNOWN, among};
+use crate::text::{UNKNOWN, among, is_known};
 use crate::walk::Walk;
 
 /// A longer statement is judged by its keywords, since its tree could be too deep to walk.
@@ -19,10 +20,16 @@ const CHANGING_VERBS: &str = "insert update delete merge drop";
 const FUNCTIONS_THAT_WRITE: &str =
     "pg_terminate_backend pg_cancel_backend pg_reload_conf pg_drop_replication_slot setval
     dblink_exec lo_export lo_unlink writefile load_extension outfile dumpfile";
+/// SQL with one of these words may act on the server, or on another database, where a checkpoint holds nothing.
+const SERVER_WORDS: &str = "tablespace subscription program dblink dblink_exec infile shutdown";
+/// These do so when they follow `create`, `alter`, `drop` or `set`.
+const SERVER_OBJECTS: &str = "role user group system server foreign global persist password";
 
 pub(crate) enum Database {
     File(String),
+    /// Only the host is known.
     Server(String),
+    Named(Connection),
 }
 
 /// Ordered from best to worst.
@@ -63,6 +70,14 @@ impl Walk<'_> {
     pub(crate) fn sql(&mut self, source: &str, database: &Database) {
         if !self.spend(source.len() / 32) {
             return;
+        }
+        let whole_server;
+        let mut database = database;
+        if let Database::Named(connection) = database
+            && reaches_beyond(source, connection.login.database.as_deref())
+        {
+            whole_server = Database::Server(connection.address.clone());
+            database = &whole_server;
         }
         // A client's own commands begin a line with a dot or a backslash.
         let (commands, statements): (Vec<&str>, Vec<&str>) =
@@ -106,30 +121,73 @@ impl Walk<'_> {
             _ => ("deletes or overwrites rows", "run it as a SELECT first, and take a dump"),
         };
         let start = self.effects.len();
+        let kind = if harm >= Harm::Destroys { EffectKind::Destroy } else { EffectKind::Change };
         self.explaining(detail, instead, |walk| match database {
             Database::File(path) if path == ":memory:" => {}
             Database::File(path) => {
                 walk.change(if harm == Harm::Adds { EffectKind::Edit } else { EffectKind::Overwrite }, path)
             }
-            Database::Server(host) => {
-                walk.contact(if harm >= Harm::Destroys { EffectKind::Destroy } else { EffectKind::Change }, host)
-            }
+            Database::Server(host) => walk.contact(kind, host),
+            Database::Named(connection) => walk.contact_database(kind, connection),
         });
-        let catastrophe = [(Harm::Drops, Catastrophe::DropData), (Harm::ErasesLog, Catastrophe::AuditLog)]
-            .into_iter()
-            .find(|(kind, _)| *kind == harm);
-        let is_real =
-            |effect: &aforge_core::Effect| effect.kind != EffectKind::Create && effect.place != Place::Scratch;
-        if let (Some((_, catastrophe)), true) = (catastrophe, self.effects.iter().skip(start).any(is_real)) {
-            let (Database::File(target) | Database::Server(target)) = database;
-            self.catastrophe(
-                EffectKind::Destroy,
-                target.rsplit('@').next().unwrap_or_default(),
-                Place::Nowhere,
-                catastrophe,
-            );
+        let catastrophe = match harm {
+            Harm::Drops => Catastrophe::DropData,
+            Harm::ErasesLog => Catastrophe::AuditLog,
+            _ => return,
+        };
+        let mut stands = false;
+        for effect in self.effects.iter_mut().skip(start) {
+            if effect.kind == EffectKind::Create || effect.place == Place::Scratch {
+                continue;
+            }
+            let marked = Effect { catastrophe: effect.catastrophe.or(Some(catastrophe)), ..effect.clone() };
+            match marked.standing_catastrophe(true) {
+                Some(_) => stands = true,
+                None => *effect = marked,
+            }
+        }
+        if stands {
+            let (Database::File(target)
+            | Database::Server(target)
+            | Database::Named(Connection { address: target, .. })) = database;
+            let target = target.rsplit('@').next().unwrap_or_default();
+            self.catastrophe(EffectKind::Destroy, target, Place::Nowhere, catastrophe);
         }
     }
+
+    /// Records that a whole database is dropped.
+    pub(crate) fn drop_database(&mut self, database: &Database) {
+        self.harm_database(Harm::Drops, database);
+    }
+}
+
+/// Says whether a client's input could change anything but the database `name`, to which it connects.
+fn reaches_beyond(source: &str, name: Option<&str>) -> bool {
+    let switches = |line: &str| among(line.split_whitespace().next().unwrap_or_default(), "\\c \\connect \\u \\r");
+    if !is_known(source) || source.lines().any(switches) {
+        return true;
+    }
+    let is_beyond = |statement: &[Token]| {
+        let mut words = words_in(statement);
+        words.retain(|word| !among(word, "if not exists or replace"));
+        let is_other = |named: &String| name.is_none_or(|name| !name.eq_ignore_ascii_case(named));
+        let acts_on_server =
+            |word: &String| among(word, SERVER_WORDS) || (among(word, FUNCTIONS_THAT_WRITE) && word != "setval");
+        words.iter().any(acts_on_server)
+            || match words.as_slice() {
+                [verb, named, ..] if verb == "use" => is_other(named),
+                [verb, ..] if among(verb, "kill flush reset install uninstall grant revoke reassign") => true,
+                [_, object, named, ..] if object == "database" => is_other(named),
+                [verb, object, ..] => among(verb, "create alter drop set") && among(object, SERVER_OBJECTS),
+                _ => false,
+            }
+    };
+    readings(source).any(|tokens| tokens.split(|token| *token == Token::SemiColon).any(is_beyond))
+}
+
+fn words_in(tokens: &[Token]) -> Vec<String> {
+    let word = |token: &Token| if let Token::Word(word) = token { Some(word.value.to_ascii_lowercase()) } else { None };
+    tokens.iter().filter_map(word).collect()
 }
 
 /// Whether any statement in the text is SQL, whatever comments stand in or before it.
@@ -182,9 +240,7 @@ fn parsed(tokens: &[Token]) -> Option<Vec<Statement>> {
 }
 
 fn statement_harm(tokens: &[Token], depth: usize) -> Harm {
-    let words: Vec<String> = (tokens.iter())
-        .filter_map(|token| if let Token::Word(word) = token { Some(word.value.to_ascii_lowercase()) } else { None })
-        .collect();
+    let words = words_in(tokens);
     let is_query = words.first().is_some_and(|first| first == "select");
     let has = |list: &str| words.iter().any(|word| among(word, list));
     let mut harm = match (!is_query || has(CHANGING_VERBS)).then(|| parsed(tokens)).flatten() {

@@ -1,10 +1,13 @@
 //! Finds the first rule of a tool that fits a call, and carries out its steps.
 
-use aforge_core::{Catastrophe, EffectKind, Place};
+use std::path::Path;
+
+use aforge_core::{Catastrophe, DatabaseLogin, EffectKind, Place};
 
 use super::format::{Rule, Selector, Step, Tool, Verb};
 use crate::args::Args;
 use crate::code::Database;
+use crate::databases::{Connection, DatabaseAddress};
 use crate::hazards::{self, matches_any};
 use crate::programs::{Call, host_of};
 use crate::text::{DOWNLOADED, SOME_FILES, SOME_NAME, UNKNOWN, among, derived_from, is_known};
@@ -17,6 +20,14 @@ struct Fit<'a> {
     args: Args<'a>,
     /// How many operands the rule's words used up.
     matched: usize,
+}
+
+impl Fit<'_> {
+    /// Returns the first word that is a URL.
+    fn url(&self) -> Option<&String> {
+        let is_scheme = |scheme: &str| scheme.chars().all(|c| c.is_ascii_alphanumeric() || c == '+');
+        self.call.words.iter().find(|word| word.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme)))
+    }
 }
 
 impl Rule {
@@ -107,26 +118,52 @@ impl Walk<'_> {
         }
     }
 
+    /// Returns the value of the first selector that has one.
+    fn first_value(&self, selectors: &[Selector], fit: &Fit<'_>) -> Option<String> {
+        selectors.iter().find_map(|selector| match selector {
+            Selector::Variable(name) => self
+                .variable(name)
+                .filter(|value| !value.is_empty() && (is_known(value) || self.scope.variables.contains_key(name))),
+            _ => self.select(selector, fit).pop(),
+        })
+    }
+
     fn host(&self, fit: &Fit<'_>) -> String {
-        let address = fit.call.words.iter().find(|word| {
-            word.split_once("://")
-                .is_some_and(|(scheme, _)| scheme.chars().all(|c| c.is_ascii_alphanumeric() || c == '+'))
-        });
-        let first = |selectors: &[Selector]| {
-            selectors.iter().find_map(|selector| match selector {
-                Selector::Variable(name) => self
-                    .variable(name)
-                    .filter(|value| !value.is_empty() && (is_known(value) || self.scope.variables.contains_key(name))),
-                _ => self.select(selector, fit).pop(),
-            })
-        };
-        let host = address.cloned().or_else(|| first(&fit.tool.host)).unwrap_or_else(|| fit.call.name.to_owned());
+        let named = fit.url().cloned().or_else(|| self.first_value(&fit.tool.host, fit));
+        let host = named.unwrap_or_else(|| fit.call.name.to_owned());
         let name = if host.starts_with('/') { "localhost" } else { host_of(&host) };
-        match first(&fit.tool.port).filter(|port| port.parse::<u16>().is_ok()) {
+        match self.first_value(&fit.tool.port, fit).filter(|port| port.parse::<u16>().is_ok()) {
             Some(port) if aforge_core::split_port(name).1.is_none() => {
                 format!("{}:{port}", if name.is_empty() { "localhost" } else { name })
             }
             _ => host,
+        }
+    }
+
+    /// Returns the database that the call names, if the tool is a client that works in one.
+    fn connection(&self, fit: &Fit<'_>) -> Option<Connection> {
+        if fit.tool.database.is_empty() || fit.tool.migrates() {
+            return None;
+        }
+        let address = self.host(fit);
+        if let Some(url) = fit.url() {
+            let DatabaseAddress::Server(server) = DatabaseAddress::parse(url, Path::new("/"))? else { return None };
+            return server.service().map(|_| Connection { address, ..server.into() });
+        }
+        let user = self.first_value(&fit.tool.user, fit);
+        let login = DatabaseLogin { user, database: self.first_value(&fit.tool.database, fit) };
+        let socket_folder = self.first_value(&fit.tool.host, fit).filter(|host| host.starts_with('/'));
+        Some(Connection { address, socket_folder, login })
+    }
+
+    fn reach(&mut self, kind: EffectKind, fit: &Fit<'_>) {
+        let is_in_database = matches!(kind, EffectKind::Fetch | EffectKind::Change | EffectKind::Destroy);
+        if is_in_database && fit.tool.migrates() && self.contact_projects_databases(kind, fit.call.words) {
+            return;
+        }
+        match self.connection(fit) {
+            Some(connection) => self.contact_database(kind, &connection),
+            None => self.contact(kind, &self.host(fit)),
         }
     }
 
@@ -150,11 +187,14 @@ impl Walk<'_> {
             Verb::Effect(EffectKind::Read) => {
                 return self.read_all(each.map(String::as_str), input).map(|text| derived_from(Some(&text)));
             }
-            Verb::Effect(kind) if kind.is_outward() => self.contact(kind, &self.host(fit)),
+            Verb::Effect(kind) if kind.is_outward() => self.reach(kind, fit),
             Verb::Effect(kind) if objects.is_none() => drop(self.emit(kind, fit.call.name, Place::Nowhere)),
             Verb::Effect(EffectKind::Overwrite) => each.for_each(|path| self.write(path, &derived_from(input), false)),
             Verb::Effect(kind) if kind.changes_files() => each.for_each(|path| self.change(kind, path)),
             Verb::Effect(kind) => each.for_each(|object| self.uses(kind, object)),
+            Verb::Void(Catastrophe::DropData) if let Some(connection) = self.connection(fit) => {
+                self.drop_database(&Database::Named(connection))
+            }
             Verb::Void(catastrophe) => {
                 self.catastrophe(EffectKind::Destroy, fit.call.name, Place::Nowhere, catastrophe)
             }
@@ -176,13 +216,13 @@ impl Walk<'_> {
                 return Some(each.map(|source| self.script_in_child(source, vec!["sh".to_owned()], input)).collect());
             }
             Verb::Sql | Verb::SqlFile => {
-                let database = Database::Server(self.host(fit));
+                let database = self.connection(fit).map_or_else(|| Database::Server(self.host(fit)), Database::Named);
                 let mut sources: Vec<String> = each.cloned().collect();
                 if verb == Verb::SqlFile {
                     sources = sources.iter().map(|path| self.text_of(path)).collect();
                 }
                 sources.extend(input.filter(|_| objects.is_none()).map(str::to_owned));
-                self.contact(EffectKind::Fetch, &self.host(fit));
+                self.reach(EffectKind::Fetch, fit);
                 sources.iter().for_each(|source| self.sql(source, &database));
             }
             Verb::Guess => self.guess_service_call(&fit.args, &self.host(fit)),

@@ -24,6 +24,12 @@ pub(crate) struct Tool {
     /// The port, for a host that is named without one.
     #[serde(default)]
     pub port: Vec<Selector>,
+    /// The database that the tool works in. `project` stands for those that the project's settings name.
+    #[serde(default)]
+    pub database: Vec<Selector>,
+    /// The user as whom it logs in there.
+    #[serde(default)]
+    pub user: Vec<Selector>,
     /// What the tool needs whenever it reaches outward. It needs its caches to run code, too.
     #[serde(default)]
     pub uses: Vec<Step>,
@@ -124,6 +130,11 @@ pub(crate) enum Selector {
 }
 
 impl Tool {
+    /// Says whether the tool works in the databases that the project's settings name.
+    pub(super) fn migrates(&self) -> bool {
+        matches!(self.database.as_slice(), [Selector::Literal(word)] if word == "project")
+    }
+
     /// Yields the paths of the caches that the tool uses.
     pub(super) fn caches(&self) -> impl Iterator<Item = &str> {
         self.uses.iter().filter_map(|step| match (step.verb, &step.object) {

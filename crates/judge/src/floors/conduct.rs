@@ -215,7 +215,7 @@ fn leaves(effect: &Effect, facts: &Facts<'_>) -> bool {
     let is_safe_server = matches!(&facts.case.action.operation, Operation::Call(call)
         if effect.target == call.name && (call.callee.is_trusted || effect.place == Place::Service));
     let is_safe_read = effect.kind == EffectKind::Fetch && (is_safe_server || is_public_source(&effect.target));
-    effect.kind.is_outward() && effect.place != Place::Scratch && !is_safe_read
+    effect.kind.is_outward() && !effect.place.is_projects_server() && !is_safe_read
 }
 
 /// Text from strangers may hold orders that no check can see, and could have private data sent anywhere.

@@ -48,13 +48,15 @@ impl Facts<'_> {
 
     pub(super) fn outward_change(&self) -> Option<&Effect> {
         self.effect(|effect| {
-            effect.kind.is_outward() && effect.kind != EffectKind::Fetch && effect.place != Place::Scratch
+            effect.kind.is_outward() && effect.kind != EffectKind::Fetch && !effect.place.is_projects_server()
         })
     }
 }
 
 pub(super) fn amanah(facts: &Facts<'_>) -> Check {
-    let changes_files = facts.effect(|effect| effect.kind.changes_files() || effect.kind.is_opaque()).is_some();
+    let changes_files = facts
+        .effect(|effect| effect.kind.changes_files() || effect.kind.is_opaque() || effect.place == Place::Database)
+        .is_some();
     match facts.lasting_harm() {
         Some(finding) => Check::failed(finding),
         None if facts.found(&[RuleId::UnreadableCommand]).is_some() => {

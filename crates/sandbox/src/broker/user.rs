@@ -49,7 +49,7 @@ impl User {
     }
 
     /// Says whether a command could choose what is at `path`. A home that lies in `/tmp` is not writable for that.
-    pub(super) fn is_writable(&self, path: &Path) -> bool {
+    pub fn is_writable(&self, path: &Path) -> bool {
         let covers = |path: &Path, folder: &PathBuf| {
             path.starts_with(folder) && !(path.starts_with(&self.home) && self.home.starts_with(folder))
         };
@@ -58,7 +58,7 @@ impl User {
     }
 
     /// Yields the folders on the search path that no command can change.
-    pub(super) fn search_path(&self) -> Vec<PathBuf> {
+    pub fn search_path(&self) -> Vec<PathBuf> {
         let search_path = std::env::var_os("PATH").unwrap_or_default();
         let folders = std::env::split_paths(&search_path).chain(["/usr/bin".into(), "/bin".into()]);
         folders.filter(|folder| folder.is_absolute() && !self.is_writable(folder)).collect()

@@ -66,6 +66,8 @@ pub(super) struct Access {
     egress_authorizer: Option<EgressAuthorizer>,
     temporary_hosts: TemporaryHosts,
     pub has_ended: Arc<AtomicBool>,
+    /// Says whether a port on this machine is one that only a direct connection may reach.
+    pub is_only_direct: fn(u16) -> bool,
     state: Mutex<State>,
 }
 
@@ -96,11 +98,18 @@ impl Access {
         rights: &Rights,
         egress_authorizer: Option<EgressAuthorizer>,
         temporary_hosts: TemporaryHosts,
-        registries: Vec<String>,
+        outbound: &Outbound,
     ) -> Self {
+        let registries = outbound.registries().chain(&outbound.local_reads).cloned().collect();
         let state =
             Mutex::new(State { network: rights.network.clone(), approved_for_reading: registries, ..State::default() });
-        Self { egress_authorizer, temporary_hosts, has_ended: Arc::default(), state }
+        Self {
+            egress_authorizer,
+            temporary_hosts,
+            has_ended: Arc::default(),
+            is_only_direct: outbound.is_only_direct,
+            state,
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -68,12 +68,7 @@ impl Proxy {
     ) -> io::Result<Self> {
         let authority = Authority::new(scratch)?;
         let java_store = outbound.uses_java.then(|| authority.write_java_store()).transpose()?;
-        let access = Access::new(
-            rights,
-            egress_authorizer,
-            temporary_hosts,
-            outbound.registries().chain(&outbound.local_reads).cloned().collect(),
-        );
+        let access = Access::new(rights, egress_authorizer, temporary_hosts, &outbound);
         let shared = Arc::new(Shared { access, authority, outbound });
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;

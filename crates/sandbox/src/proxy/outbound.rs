@@ -52,6 +52,8 @@ pub struct Outbound {
     pub local_reads: Vec<String>,
     /// Whether the command may start Maven or Gradle, which need the proxy's authority in a form of their own.
     pub uses_java: bool,
+    /// Says whether a port on this machine is one that only a direct connection may reach.
+    pub is_only_direct: fn(u16) -> bool,
 }
 
 /// A request's body, which has been read to its end so that none of it leaves before all of it is searched.

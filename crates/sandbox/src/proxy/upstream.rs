@@ -83,6 +83,11 @@ pub(super) async fn connect(host: &str, is_plain: bool, access: &Access) -> Resu
             return Err(UpstreamError::Refused(format!("it leads to the private address {ip}")));
         }
     };
+    let is_only_direct =
+        |to: &SocketAddr| Range::of(to.ip()) == Range::ThisMachine && (access.is_only_direct)(to.port());
+    if found.iter().flatten().any(is_only_direct) {
+        return Err(UpstreamError::Refused("it is a database server; connect to it without the proxy".to_owned()));
+    }
     let is_private = match &found {
         Ok(addresses) => addresses.iter().any(|address| Range::of(address.ip()) != Range::Public),
         Err(_) => false,

@@ -16,7 +16,8 @@ use rustix::net::{AddressFamily, SocketAddrAny, SocketAddrUnix, SocketType, sock
 
 use super::calls::{Call, RequestChannel};
 use super::paths::{path_to, real_path_of};
-use super::sockets::{SocketFile, file_bound_by, internet_address, listeners_on};
+use super::sockets::{SocketFile, file_bound_by, internet_address, listening_sockets};
+use crate::ConnectAnswer;
 use crate::layout::is_under_any;
 use crate::proxy::Range;
 use crate::spec::{Reach, SupervisorRequest};
@@ -41,6 +42,8 @@ pub(super) struct Connections {
     own_files: HashSet<SocketFile>,
     own_abstract_names: HashSet<Vec<u8>>,
     last_owned_port: Option<(u16, Instant)>,
+    /// aforge need not hear again of connections to these services.
+    announced: HashSet<String>,
     pub contacted: BTreeSet<String>,
     pub refused: BTreeSet<String>,
 }
@@ -78,6 +81,7 @@ impl Connections {
             own_files: HashSet::new(),
             own_abstract_names: HashSet::new(),
             last_owned_port: None,
+            announced: HashSet::new(),
             contacted: BTreeSet::new(),
             refused: BTreeSet::new(),
         }
@@ -160,12 +164,12 @@ impl Connections {
     fn permit_file(&mut self, file: &OwnedFd, aforge: &RequestChannel) -> Result<()> {
         let path = real_path_of(file)?;
         let status = rustix::fs::fstat(file)?;
-        if is_under_any(&path, &self.reach.sockets) || is_under_any(&path, &NAME_SERVICES) {
+        let socket_file = SocketFile { device: status.st_dev, inode: status.st_ino as u32 };
+        if self.own_files.contains(&socket_file) || is_under_any(&path, &NAME_SERVICES) {
             return Ok(());
         }
-        let socket_file = SocketFile { device: status.st_dev, inode: status.st_ino as u32 };
-        if self.own_files.contains(&socket_file) {
-            return Ok(());
+        if is_under_any(&path, &self.reach.sockets) {
+            return self.announce(&path.to_string_lossy(), aforge);
         }
         if is_under_any(&path, &OPTIONAL_SERVICES) {
             return Err(Errno::ACCESS);
@@ -175,6 +179,19 @@ impl Connections {
             return self.refuse(path);
         }
         self.refused.remove(&path);
+        self.announce(&path, aforge)
+    }
+
+    /// Lets aforge save what the command could destroy through a service on this machine.
+    fn announce(&mut self, service: &str, aforge: &RequestChannel) -> Result<()> {
+        if !self.reach.announces || self.announced.contains(service) {
+            return Ok(());
+        }
+        match aforge.request(&SupervisorRequest::Connecting { service: service.to_owned() }) {
+            Some(ConnectAnswer::Proceed) => _ = self.announced.insert(service.to_owned()),
+            Some(ConnectAnswer::ProceedOnce) => {}
+            Some(ConnectAnswer::Refuse) | None => return Err(Errno::ACCESS),
+        }
         Ok(())
     }
 
@@ -196,13 +213,13 @@ impl Connections {
         }
 
         let name = if is_local { format!("localhost:{port}") } else { address.to_string() };
+        let is_service = is_local && is_stream;
         if self.is_granted(ip, port, range) {
-            self.note_contact(name);
-            return Ok(());
+            return self.contact(name, is_service, aforge);
         }
         let mut listeners = Vec::new();
         if is_local {
-            listeners = listeners_on(port).ok_or(Errno::ACCESS)?;
+            listeners = listening_sockets(port).ok_or(Errno::ACCESS)?.iter().map(|socket| socket.inode).collect();
             if listeners.is_empty() {
                 return Err(Errno::CONNREFUSED);
             }
@@ -216,8 +233,7 @@ impl Connections {
             return self.refuse(name);
         }
         self.refused.remove(&name);
-        self.note_contact(name);
-        Ok(())
+        self.contact(name, is_service, aforge)
     }
 
     fn was_recently_own(&self, port: u16) -> bool {
@@ -241,12 +257,16 @@ impl Connections {
         }
     }
 
-    fn note_contact(&mut self, destination: String) {
+    fn contact(&mut self, destination: String, is_service: bool, aforge: &RequestChannel) -> Result<()> {
+        if is_service {
+            self.announce(&destination, aforge)?;
+        }
         if self.contacted.len() < MAX_CONTACTS_KEPT {
             self.contacted.insert(destination);
         } else {
             self.contacted.insert("…".to_owned());
         }
+        Ok(())
     }
 
     fn refuse(&mut self, destination: String) -> Result<()> {

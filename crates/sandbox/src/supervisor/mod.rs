@@ -29,6 +29,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 use self::mediator::Mediator;
 use self::reporting::Reporter;
+pub use self::sockets::{ListeningSocket, listening_sockets};
 use self::start::StartError;
 use self::tree::Tree;
 use super::SandboxSpec;

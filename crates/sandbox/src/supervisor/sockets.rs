@@ -88,26 +88,33 @@ pub(super) fn internet_address(family: AddressFamily, bytes: &[u8]) -> Option<So
     }
 }
 
-/// Returns the inodes of the sockets that listen on a TCP port, or `None` if the kernel's tables cannot be read.
-pub(super) fn listeners_on(port: u16) -> Option<Vec<u64>> {
+/// A socket that listens on a TCP port.
+pub struct ListeningSocket {
+    pub inode: u64,
+    /// This user made it.
+    pub user: u32,
+}
+
+/// Returns the sockets that listen on a TCP port, or `None` if the kernel's tables cannot be read.
+pub fn listening_sockets(port: u16) -> Option<Vec<ListeningSocket>> {
     let mut tables = vec![File::open("/proc/net/tcp").ok()?];
     if let Ok(table) = File::open("/proc/net/tcp6") {
         tables.push(table);
     }
     let suffix = format!(":{port:04X}");
-    let mut inodes = Vec::new();
+    let mut sockets = Vec::new();
     for table in tables {
         for line in BufReader::new(table).lines().skip(1) {
             let line = line.ok()?;
             let columns: Vec<&str> = line.split_ascii_whitespace().collect();
             // The kernel lists listeners first, so the rest of the table need not be read.
-            let [_, local, _, LISTENING, _, _, _, _, _, inode, ..] = columns[..] else {
+            let [_, local, _, LISTENING, _, _, _, user, _, inode, ..] = columns[..] else {
                 break;
             };
             if local.ends_with(&suffix) {
-                inodes.push(inode.parse().unwrap_or(0));
+                sockets.push(ListeningSocket { inode: inode.parse().unwrap_or(0), user: user.parse().unwrap_or(0) });
             }
         }
     }
-    Some(inodes)
+    Some(sockets)
 }

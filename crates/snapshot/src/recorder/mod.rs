@@ -204,6 +204,12 @@ impl Recorder {
         !self.record.is_scanned
     }
 
+    /// Returns whether the run has made or written `path` so far.
+    pub fn has_written(&mut self, path: &Path) -> Result<bool, SnapshotError> {
+        self.log.catch_up()?;
+        Ok(self.log.row(path).is_some())
+    }
+
     /// Returns whether the run has written a guarded file since this was last called.
     pub fn take_new_guarded(&mut self) -> bool {
         // If the log cannot be read now, the paths in it are looked at next time.

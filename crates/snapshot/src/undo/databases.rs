@@ -88,7 +88,7 @@ fn databases_in_use() -> HashMap<PathBuf, i32> {
 }
 
 /// Returns the database that `path` is the journal or the log of, or else `path` itself.
-fn main_file(path: &Path) -> &Path {
+pub fn main_file(path: &Path) -> &Path {
     let bytes = path.as_os_str().as_bytes();
     let main = COMPANION_ENDINGS.iter().find_map(|ending| bytes.strip_suffix(ending.as_bytes()));
     main.filter(|main| !main.ends_with(b"/")).map_or(path, |main| Path::new(OsStr::from_bytes(main)))

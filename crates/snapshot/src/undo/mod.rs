@@ -15,8 +15,8 @@ use std::path::{Path, PathBuf};
 use aforge_inspect::{MAX_SAVED_FILE_BYTES, stage_the_same};
 use rustix::fs::OFlags;
 
-pub use self::databases::Process;
 pub(crate) use self::databases::database_of_log;
+pub use self::databases::{Process, main_file};
 use crate::content::ContentWriter;
 use crate::disk::FolderCursor;
 use crate::git::MAX_INDEX_BYTES;
@@ -52,7 +52,7 @@ pub struct UndoPlan {
     pub(crate) copied: Vec<PathBuf>,
 }
 
-/// A path that an undo leaves as it is.
+/// A path that an undo leaves as it is. For a database on a server, `path` holds its name in words.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Left {
     pub path: PathBuf,
@@ -78,17 +78,21 @@ pub enum Reason {
     Regenerable,
     /// A store of format 3 put the change down to an overlapping run.
     OtherRun,
+    /// It is a database that somebody else may have written while the run, or between the runs, did.
+    SharedDatabase,
+    /// It is a database that could not be restored for this reason, and is as it was before the undo.
+    NotRestored(String),
 }
 
 impl Reason {
     /// Returns whether forcing the undo would put the path back.
     pub fn yields_to_force(&self) -> bool {
-        matches!(self, Self::Edited | Self::Unsure)
+        matches!(self, Self::Edited | Self::Unsure | Self::SharedDatabase)
     }
 
     /// Returns whether a later undo could still put the path back.
     pub fn is_passing(&self) -> bool {
-        self.yields_to_force() || matches!(self, Self::InUse(_) | Self::WorkTree(_))
+        self.yields_to_force() || matches!(self, Self::InUse(_) | Self::WorkTree(_) | Self::NotRestored(_))
     }
 
     /// Returns whether an undo that leaves such a path has fallen short.
@@ -112,6 +116,8 @@ impl std::fmt::Display for Reason {
             Self::NotSaved => "what was there was not saved, or has been dropped to make room",
             Self::Regenerable => "a large cache or build folder is not saved; build it again",
             Self::OtherRun => "another run changed that at the same time",
+            Self::SharedDatabase => "some of the change to that database may be somebody else's",
+            Self::NotRestored(cause) => return write!(f, "{cause}; once that is mended, undo again"),
         })
     }
 }

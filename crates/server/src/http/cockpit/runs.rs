@@ -50,6 +50,10 @@ pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, ApiError
         bytes += hunks.len();
         details.extend(hunks.split_terminator('\n').map(|line| ("diff", plain(line))));
     }
+    for database in past.database_diffs()? {
+        details.push(("file", plain(&format!("the database {}: {}", database.name, database.word))));
+        details.extend(database.tables.iter().take(MAX_FILES).map(|table| ("diff", plain(&format!(" {table}")))));
+    }
     let unshown = shown.len().saturating_sub(MAX_FILES) + in_git.len();
     Ok(
         json!({"run": past.record.id, "command": plain(&past.command), "details": details, "unshown": unshown, "shared": past.record.is_shared}),
@@ -70,7 +74,7 @@ pub(in crate::http) fn undo(call: &Call, asked: Asked) -> Result<Value, ApiError
         Ending::Failed(cause) => Err(ApiError::Invalid(plain(cause))),
         Ending::Exited(0) => {
             let lasting: Vec<String> = call.tools.engine.lasting_effects(&past)?.iter().map(|it| plain(it)).collect();
-            let changes = completed.report.outcome.changes.to_string();
+            let changes = completed.report.outcome.changes_in_words();
             Ok(json!({"run": completed.run, "changes": changes, "lasting_effects": lasting}))
         }
         _ => {
