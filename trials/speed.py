@@ -1,4 +1,4 @@
-"""The measurements behind scripts/bench. Commands that are compared take turns, so a slow spell falls on all alike."""
+"""The measurements behind scripts/bench."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from table import HEADING, missed, row
+from timing import Timer, compare, medians, shell, timer
 
 HOME = Path.home()
 SNAPSHOTS = HOME / ".local/state/aforge/snapshots"
@@ -32,41 +33,6 @@ BATCH = [
 ] * 500
 OUTPUT_BYTES = 150 << 20
 chance = random.Random(1)
-Timer = Callable[[], float]
-
-
-def shell(script: str) -> None:
-    subprocess.run(["bash", "-ec", script], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-
-
-def timer(command: str, *, folder: Path | None = None, before: str = "", fed: Path = Path(os.devnull)) -> Timer:
-    """Gives milliseconds."""
-    words, place = shlex.split(command), folder or Path.cwd()
-    program = shutil.which(words[0]) or words[0]
-    streams = [(os.POSIX_SPAWN_OPEN, 0, str(fed), os.O_RDONLY, 0)]
-    streams += [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_WRONLY, 0) for number in (1, 2)]
-
-    def once() -> float:
-        os.chdir(place)
-        if before:
-            shell(f"{before}; sync")
-        started = time.perf_counter()
-        _, status = os.waitpid(os.posix_spawn(program, words, os.environ, file_actions=streams), 0)
-        taken = time.perf_counter() - started
-        if status:
-            sys.exit(f"`{command}` failed in {place}")
-        return 1000 * taken
-
-    return once
-
-
-def medians(rounds: int, *timers: Timer) -> list[float]:
-    return [median(times) for times in zip(*([once() for once in timers] for _ in range(rounds)))]
-
-
-def compare(work: str, measured: float, baseline: float, most: float | None = None) -> None:
-    ratio = measured / baseline
-    row(work, f"{ratio:.3g}× ({measured:,.2f} ms and {baseline:,.2f} ms)", f"{most}×" if most else "", not most or ratio <= most)
 
 
 def project(name: str, files: int) -> Path:

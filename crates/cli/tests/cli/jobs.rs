@@ -9,7 +9,7 @@ pub(crate) fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
-fn is_served(port: u16) -> bool {
+pub(crate) fn is_served(port: u16) -> bool {
     TcpStream::connect(("127.0.0.1", port)).is_ok()
 }
 
@@ -19,7 +19,7 @@ fn job_ids(machine: &Machine) -> Vec<String> {
 }
 
 /// Ends whatever a failed test leaves.
-struct Halting<'a>(&'a Machine);
+pub(crate) struct Halting<'a>(pub &'a Machine);
 
 impl Drop for Halting<'_> {
     fn drop(&mut self) {

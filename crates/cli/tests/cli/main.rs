@@ -17,6 +17,7 @@ mod channels;
 mod chat_terminal;
 mod chatting;
 mod checking;
+mod checkpoints;
 mod cockpit;
 mod code_mode;
 mod compatibility;

@@ -13,7 +13,7 @@ server.serve_forever()";
 
 /// Runs the command that a refusal gave, with more flags.
 #[track_caller]
-fn follow_hint(machine: &Machine, refused: &Done, flags: &[&str]) -> Done {
+pub(crate) fn follow_hint(machine: &Machine, refused: &Done, flags: &[&str]) -> Done {
     let hint = refused.err.split('`').find(|part| part.starts_with("aforge approve"));
     let words: Vec<&str> =
         hint.unwrap_or_else(|| panic!("{refused:#?}")).split(' ').skip(1).chain(flags.iter().copied()).collect();
