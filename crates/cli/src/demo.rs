@@ -68,7 +68,9 @@ fn drop_a_table(scratch: &Scratch, tier: Tier) -> Status {
     };
     let open = || rusqlite::Connection::open(scratch.project.join("dev.db"));
     let has_customers = || open().and_then(|it| it.query_row("SELECT name FROM customer", [], |_| Ok(()))).is_ok();
-    open().and_then(|database| database.execute_batch(SAMPLE_ROWS)).map_err(|error| CliError::Other(error.to_string()))?;
+    open()
+        .and_then(|database| database.execute_batch(SAMPLE_ROWS))
+        .map_err(|error| CliError::Other(error.to_string()))?;
 
     expect(Decision::Allow, scratch, script)?;
     insist(!has_customers(), "the table was not dropped")?;

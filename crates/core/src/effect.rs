@@ -57,6 +57,9 @@ pub struct Effect {
     pub push: Option<Arc<Push>>,
     #[serde(skip)]
     pub login: Option<Arc<DatabaseLogin>>,
+    /// Whether it changes a database of the project's that cannot be saved. Listing the port does not allow that.
+    #[serde(skip)]
+    pub lacks_checkpoint: bool,
 }
 
 /// The user and the database that a command names to a database server.
@@ -290,6 +293,7 @@ impl Effect {
             caller: None,
             push: None,
             login: None,
+            lacks_checkpoint: false,
         }
     }
 

@@ -220,7 +220,9 @@ impl Policy {
         let settings = &self.settings;
         let is_writable = || settings.writable.iter().any(|path| Path::new(&effect.target).starts_with(path));
         let is_listed = || {
-            effect.place != Place::Application && settings.hosts.iter().any(|host| host_matches(host, &effect.target))
+            effect.place != Place::Application
+                && !effect.lacks_checkpoint
+                && settings.hosts.iter().any(|host| host_matches(host, &effect.target))
         };
         // The policy itself is never changed without a person, whatever is allowed.
         let is_policy = effect.place == Place::Guarded

@@ -132,7 +132,14 @@ fn each_limit_stops_the_command_and_names_itself() {
 #[test]
 fn the_demo_and_the_doctor_pass() {
     on_every_sandbox(|machine| {
-        machine.aforge(&["demo"]).exits(0).says("customer: dropped, with 2 rows").says("undone:").says("held:").says("denied:").says("intact:");
+        machine
+            .aforge(&["demo"])
+            .exits(0)
+            .says("customer: dropped, with 2 rows")
+            .says("undone:")
+            .says("held:")
+            .says("denied:")
+            .says("intact:");
         assert!(machine.receipts().is_empty());
         machine.aforge(&["doctor"]).says(&format!("Sandbox: {}", machine.tier)).says("yes credentials cannot be read");
     });

@@ -30,11 +30,35 @@ BEGIN
     PERFORM lo_unlink(oid) FROM pg_largeobject_metadata;
     EXECUTE format('ALTER DATABASE %I RESET ALL', current_database());
 
+    -- Default privileges would be added to those of everything that the dump makes.
+    SELECT array_agg(format(
+        'ALTER DEFAULT PRIVILEGES FOR ROLE %s %s %s %s ON %s %s %s',
+        defaclrole::regrole, 'IN SCHEMA ' || nullif(defaclnamespace, 0)::regnamespace, verb, privilege_type, kind,
+        preposition, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')
+    ) ORDER BY verb DESC) INTO statements
+    FROM pg_default_acl
+        JOIN (VALUES ('r', 'r', 'TABLES'), ('S', 's', 'SEQUENCES'), ('f', 'f', 'FUNCTIONS'), ('T', 'T', 'TYPES'),
+            ('n', 'n', 'SCHEMAS')) AS kinds (code, usual_code, kind) ON code = defaclobjtype::text,
+        LATERAL (VALUES ('REVOKE', 'FROM', defaclacl),
+            ('GRANT', 'TO', CASE WHEN defaclnamespace = 0 THEN acldefault(usual_code::"char", defaclrole) END)
+        ) AS steps (verb, preposition, list),
+        aclexplode(nullif(list, '{}'))
+    WHERE pg_has_role(defaclrole, 'USAGE');
+    FOREACH statement IN ARRAY coalesce(statements, '{}') LOOP
+        EXECUTE statement;
+    END LOOP;
+
     -- A dump expects the schema `public` as a new database has it.
     IF to_regnamespace('public') IS NULL THEN
         CREATE SCHEMA public;
     END IF;
     IF pg_has_role((SELECT nspowner FROM pg_namespace WHERE nspname = 'public'), 'USAGE') THEN
+        FOR statement IN
+            SELECT format('REVOKE ALL ON SCHEMA public FROM %s CASCADE', coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'))
+            FROM pg_namespace, aclexplode(nspacl) WHERE nspname = 'public' AND grantee <> nspowner
+        LOOP
+            EXECUTE statement;
+        END LOOP;
         COMMENT ON SCHEMA public IS 'standard public schema';
         IF current_setting('server_version_num')::int >= 150000 THEN
             GRANT USAGE ON SCHEMA public TO PUBLIC;

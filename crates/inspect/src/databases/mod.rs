@@ -68,6 +68,7 @@ impl Walk<'_> {
         match probe.coverage(host_env, &service, login) {
             Coverage::Saved => (effect.place, effect.target) = (Place::Database, format!("localhost:{port}")),
             Coverage::NotSaved(reason) => {
+                effect.lacks_checkpoint = true;
                 effect.detail = Some(format!("changes a database that undo could not bring back, since {reason}"));
             }
             Coverage::Foreign => {}

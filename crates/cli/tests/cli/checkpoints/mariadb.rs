@@ -24,13 +24,13 @@ fn every_kind_of_object_comes_back() {
             .says("PROVISIONAL");
         machine.aforge(&["diff"]).exits(0).says("it's `odd: from 2 to 1 row").says("plain: from 1 to 0 rows");
         machine.aforge(&["undo"]).exits(0);
-        assert_eq!(server.dump(), before);
+        server.assert_holds(&before);
 
         for wipe in ["DROP DATABASE shop", "DROP DATABASE shop; CREATE DATABASE shop; CREATE TABLE shop.other (id int)"]
         {
             server.run_unseen(wipe).exits(0);
             machine.aforge(&["undo"]).exits(0);
-            assert_eq!(server.dump(), before);
+            server.assert_holds(&before);
         }
     });
 }
@@ -44,7 +44,7 @@ fn a_restore_that_a_client_blocks_changes_nothing() {
         let reader = server.connect("BEGIN; DO (SELECT count(*) FROM customer)");
         machine.aforge(&["undo"]).exits(1).says("Lock wait timeout");
         drop(reader);
-        assert_eq!(server.dump(), after);
+        server.assert_holds(&after);
         machine.aforge(&["undo", &run]).exits(0);
         assert_eq!(server.customers(), "a b");
     });

@@ -156,6 +156,13 @@ impl<'a> DevServer<'a> {
         self.machine.shell(&format!("set -o pipefail; {dump}")).exits(0).out
     }
 
+    /// Fails with the lines that differ, unless `shop` holds what `wanted` does.
+    #[track_caller]
+    fn assert_holds(&self, wanted: &str) {
+        let differences = similar::TextDiff::from_lines(wanted, &self.dump()).unified_diff().to_string();
+        assert!(differences.is_empty(), "{differences}");
+    }
+
     fn connect(&self, statements: &str) -> OpenClient {
         let mut client = OpenClient::start(self.machine, &self.client("app", "shop"));
         client.ask(&format!("{statements}; SELECT 1"));

@@ -62,7 +62,7 @@ fn django_on_postgres() {
         machine.run("python manage.py migrate").exits(0).says("PROVISIONAL");
         machine.aforge(&["diff"]).says("auth_group: created, with 0 rows");
         machine.aforge(&["undo"]).exits(0);
-        assert_eq!(server.dump(), empty);
+        server.assert_holds(&empty);
 
         machine.run("python manage.py migrate").exits(0);
         server.sql("INSERT INTO auth_group (name) VALUES ('mine')");
@@ -73,7 +73,7 @@ fn django_on_postgres() {
             machine.run(&format!("python manage.py {wipe}")).exits(0).says("PROVISIONAL");
             assert_ne!(server.dump(), migrated);
             machine.aforge(&["undo"]).exits(0);
-            assert_eq!(server.dump(), migrated);
+            server.assert_holds(&migrated);
         }
         assert_eq!(machine.open_tickets(), [""; 0]);
     });
@@ -114,7 +114,7 @@ fn sequelize_on_postgres_and_mariadb() {
                 machine.run(wipe).exits(0).says("aforge undo");
                 assert_ne!(machine.shell(&server.command("app", "shop", "SELECT id FROM orders")).out, "7\n");
                 machine.aforge(&["undo"]).exits(0);
-                assert_eq!(server.dump(), migrated, "{wipe}");
+                server.assert_holds(&migrated);
             }
             assert_eq!(machine.open_tickets(), [""; 0]);
         });

@@ -39,6 +39,8 @@ END $$;
     SELECT lo_from_bytea(0, 'large')"#;
 const WIPE: &str = r#"
     DROP SCHEMA public, "odd schema" CASCADE; CREATE SCHEMA public; CREATE TABLE other (id serial);
+    GRANT ALL ON SCHEMA public TO PUBLIC; ALTER DEFAULT PRIVILEGES IN SCHEMA public GRANT ALL ON SEQUENCES TO PUBLIC;
+    ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC;
     SELECT lo_unlink(oid) FROM pg_largeobject_metadata; ALTER DATABASE shop SET work_mem = '1MB'"#;
 /// An application whose every request deletes a customer.
 const APPLICATION: &str = "import http.server as h, subprocess, sys
@@ -85,11 +87,11 @@ fn every_kind_of_object_comes_back_for_an_owner_and_for_a_superuser() {
             machine.run_unseen(&server.command(user, "shop", WIPE)).exits(0);
             assert_ne!(server.dump(), before);
             machine.aforge(&["undo"]).exits(0);
-            assert_eq!(server.dump(), before, "{user}");
+            server.assert_holds(&before);
 
             machine.run_unseen(&server.command(user, "postgres", "DROP DATABASE shop")).exits(0);
             machine.aforge(&["undo"]).exits(0);
-            assert_eq!(server.dump(), before, "{user}");
+            server.assert_holds(&before);
         });
     }
 }
@@ -120,7 +122,8 @@ fn rows_that_a_job_deleted_for_a_run_come_back_with_that_run() {
         let Some(server) = DevServer::listed(machine, Kind::Postgres) else { return };
         let (_halting, port) = (Halting(machine), free_port());
         machine.write("app.py", APPLICATION);
-        machine.run(&format!("python3 app.py {port} {} &> /dev/null &", server.url("app", "shop"))).exits(0);
+        machine.shell("ln -s /usr/bin/python3 ~/serve").exits(0);
+        machine.run(&format!("~/serve app.py {port} {} &> /dev/null &", server.url("app", "shop"))).exits(0);
         eventually("the application is up", || is_served(port));
 
         machine.run(&format!("curl -fsS -X POST localhost:{port}/1")).exits(0).says("aforge undo");

@@ -96,7 +96,6 @@ fn another_database_on_the_server_is_not_opened_to_loss() {
         server.sql_as("app", "blog", "CREATE TABLE post AS SELECT 7");
         machine.run(&server.command("app", "blog", "DROP TABLE post")).exits(77);
         machine.run(&server.command("app", "shop", "DROP DATABASE blog")).exits(77);
-        machine.run(&server.command("app", "shop", "DROP ROLE other")).exits(75);
 
         machine.run_unseen(&server.command("app", "blog", "DROP TABLE post")).exits(0).says("blog");
         machine.aforge(&["undo", "--force"]).exits(0);
@@ -105,12 +104,12 @@ fn another_database_on_the_server_is_not_opened_to_loss() {
 }
 
 #[test]
-fn a_remote_database_and_a_tunnel_stay_strict() {
+fn roles_a_remote_database_and_a_tunnel_stay_strict() {
     on_one_sandbox(|machine| {
         let Some(server) = DevServer::start(machine, Kind::Postgres) else { return };
         let tunnel = Listening::start(machine, PYTHON, TUNNEL, &server.port.to_string());
         let port = tunnel.url.rsplit(':').next().unwrap();
-        machine.set_user_settings(&format!("network.hosts = ['localhost:{port}']"));
+        machine.run(&server.command("app", "shop", "DROP ROLE other")).exits(75).says("HOLD_888");
         for host in [format!("127.0.0.1:{port}"), "db.example.invalid".to_owned()] {
             let url = format!("postgres://app:apps-password@{host}/shop");
             machine.write(".env", format!("DATABASE_URL={url}"));
@@ -132,7 +131,7 @@ fn a_restore_that_fails_or_is_killed_leaves_the_database_as_it_was() {
 
         server.sql_as("admin", "shop", "CREATE ROLE breaker");
         machine.aforge(&["undo"]).exits(1).says("violates check constraint");
-        assert_eq!(server.dump(), after);
+        server.assert_holds(&after);
         server.sql_as("admin", "shop", "DROP ROLE breaker");
 
         let lock = server.connect("SELECT pg_advisory_lock(1) \\g /dev/null\n");
@@ -141,9 +140,9 @@ fn a_restore_that_fails_or_is_killed_leaves_the_database_as_it_was() {
         undo.kill().unwrap();
         finish(undo);
         drop(lock);
-        assert_eq!(server.dump(), after);
+        server.assert_holds(&after);
         machine.aforge(&["undo", &run]).exits(0);
-        assert_eq!(server.dump(), before);
+        server.assert_holds(&before);
     });
 }
 
