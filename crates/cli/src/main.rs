@@ -77,6 +77,9 @@ fn command_line() -> u8 {
     let is_hook = std::env::args_os().nth(1).is_some_and(|command| command == "hook");
     let own_failure = if is_hook { hook::BLOCKING_STATUS } else { Ending::FAILURE_STATUS };
     diagnostics::exit_on_panic(own_failure);
+    if is_hook {
+        aforge_sandbox::exit_on_abort::<{ hook::BLOCKING_STATUS }>();
+    }
     let command = match Arguments::try_parse() {
         Ok(arguments) => arguments.command,
         Err(error) => {

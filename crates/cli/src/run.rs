@@ -16,6 +16,13 @@ pub(crate) fn run(engine: &Engine, arguments: &Run) -> Status {
     if arguments.dry_run {
         return check::check_one(engine, proposed, false, false);
     }
+    if arguments.check_hook
+        && let Ok(agent) = proposed.actor.parse::<Agent>()
+        && let Some(command) =
+            agent.command_to_update(&engine.folders.home, engine.context(&proposed.folder.cwd)?.project())
+    {
+        tell(CAUTION, "note", &crate::hook::update_notice(&command));
+    }
     let attempt = Attempt {
         cwd: &proposed.folder.cwd,
         build: &|context| proposed.request(proposed.principal(), context, proposed.operation()),

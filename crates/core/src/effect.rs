@@ -47,6 +47,9 @@ pub struct Effect {
     /// Whether the host is reached over HTTP, and so through the proxy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub web: bool,
+    /// Whether it can carry a text of the caller's away, though it is only a read or an addition.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub carries_text: bool,
     /// The git remote that is reached over ssh or HTTP, as `host/path`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remote: Option<String>,
@@ -289,6 +292,7 @@ impl Effect {
             amount: None,
             currency: String::new(),
             web: false,
+            carries_text: false,
             remote: None,
             caller: None,
             push: None,

@@ -39,7 +39,7 @@ pub struct ProjectContext {
     pub(crate) well: Option<Well>,
     database_setup: Arc<DatabaseSetup>,
     joined: Option<Arc<Joined>>,
-    integrations: &'static dyn Integrations,
+    pub(crate) integrations: &'static dyn Integrations,
     /// The rules of each actor that has been judged here, or the error in its settings.
     agent_rules: RefCell<HashMap<String, Arc<AgentRules>>>,
     /// The secrets, which are looked for only when an action is recorded.
@@ -358,7 +358,8 @@ impl ProjectContext {
         self.policy.digest_with(self.agent_rules(actor).as_deref().unwrap_or_default())
     }
 
-    fn agent_rules(&self, actor: &Actor) -> Arc<AgentRules> {
+    /// Returns the actor's own rules if it is a coding agent, or the error in its settings.
+    pub(crate) fn agent_rules(&self, actor: &Actor) -> Arc<AgentRules> {
         if let Some(known) = self.agent_rules.borrow().get(&actor.name) {
             return known.clone();
         }

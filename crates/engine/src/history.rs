@@ -223,13 +223,12 @@ impl Engine {
     }
 
     /// Closes the record of an edit that an agent says that it has made. `call` is the digest of its arguments.
-    pub fn finalize_edit(&self, cwd: &Path, call: &Digest) -> Result<(), EngineError> {
-        let context = self.context(cwd)?;
+    pub fn finalize_edit(&self, context: &ProjectContext, call: &Digest) -> Result<(), EngineError> {
         let root = context.project().unwrap_or(Path::new(NO_PROJECT));
         if self.snapshots.has(root) {
             self.reopen(root, Some(call))?;
         }
-        for neighbour in self.visited_from(&context) {
+        for neighbour in self.visited_from(context) {
             self.reopen(&neighbour, Some(call))?;
         }
         Ok(())
@@ -256,6 +255,9 @@ impl Engine {
         let context = self.context_of_store(root)?;
         let mut recovered = RunReport::unfinished();
         let store = self.executor(&context, &RunOptions::default()).recovered_store(reported, &mut recovered)?;
+        if reported.is_none() {
+            store.take_in_calls()?;
+        }
         Ok((context, store, recovered))
     }
 

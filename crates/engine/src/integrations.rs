@@ -17,6 +17,9 @@ pub trait Integrations: Send + Sync {
     /// Returns the folders besides the project in which the user's own settings let the coding agent `actor` work.
     fn further_folders(&self, actor: &str, home: &Path) -> Vec<PathBuf>;
 
+    /// Says whether the coding agent `actor` has a hook that masks the results of its own reads and searches.
+    fn masks_reads(&self, actor: &str, home: &Path, project: Option<&Path>) -> bool;
+
     /// Returns the files that hold aforge's hooks, or that could switch one off. No command may change them.
     fn hook_files(&self, home: &Path, project: Option<&Path>) -> Vec<PathBuf>;
 

@@ -21,7 +21,7 @@ pub struct Principal {
 #[derive(Debug, Clone)]
 pub enum Authority {
     /// A process of this machine's user: the person at the command line, or a coding agent through its hook.
-    /// aforge does not see what it reads, so it has no taint and no kill switch.
+    /// It has no kill switch, and only an agent's session has taint.
     LocalUser,
     /// A caller of aforge's tools, whose rulings and reading the engine tracks.
     Caller {
@@ -80,14 +80,6 @@ impl Principal {
             Authority::LocalUser => None,
             Authority::Caller { band, .. } => Some(*band),
             Authority::Carried { band, .. } => *band,
-        }
-    }
-
-    /// Returns the name under which the engine keeps this principal's history, if it keeps one.
-    pub(crate) fn identity(&self) -> Option<&str> {
-        match &self.authority {
-            Authority::Caller { identity, .. } => identity.as_deref(),
-            Authority::LocalUser | Authority::Carried { .. } => None,
         }
     }
 

@@ -177,12 +177,24 @@ impl Engine {
         Ok(())
     }
 
+    /// Returns the name under which the principal's history is kept, if one is.
+    fn identity_of(&self, principal: &Principal) -> Option<String> {
+        let Principal { actor, session, authority } = principal;
+        match authority {
+            Authority::Caller { identity, .. } => identity.clone(),
+            Authority::LocalUser if self.integrations.is_agent(&actor.name) => {
+                session.as_ref().map(|session| format!("hook {} {session}", actor.name))
+            }
+            Authority::LocalUser | Authority::Carried { .. } => None,
+        }
+    }
+
     fn update_session(
         &self,
         principal: &Principal,
         update: impl FnOnce(&mut SessionState) -> Update,
     ) -> Result<SessionState, EngineError> {
-        let Some(identity) = principal.identity() else {
+        let Some(identity) = &self.identity_of(principal) else {
             return Ok(SessionState::default());
         };
         let slot = self.sessions.slot_of(identity);

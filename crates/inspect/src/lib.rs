@@ -7,6 +7,7 @@ mod args;
 mod arguments;
 mod business;
 mod code;
+mod consequences;
 mod databases;
 mod delegated;
 mod disclosures;

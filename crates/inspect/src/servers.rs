@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use crate::arguments::{Text, amount_in, changes_a_graph, collect_texts, path_in_address};
 use crate::code::{Database, holds_sql};
+use crate::consequences::lasting_consequence;
 use crate::hazards::matches_any;
 use crate::is_prose;
 use crate::text::{among, excerpt};
@@ -22,7 +23,7 @@ const COMMAND_KEYS: &str = "command commands cmd script argv";
 /// With one of these, a path is not on this machine.
 const ELSEWHERE_KEYS: &str = "repo repository owner bucket projectid branch";
 const CONTENT_KEYS: &str = "content new newtext newstring newcontent replace replacement";
-const OPERATION_KEYS: &str = "action operation op method";
+pub(crate) const OPERATION_KEYS: &str = "action operation op method tool toolname";
 
 impl Walk<'_> {
     /// A server's rights come from the settings and not from its code, so of its command only the needs are kept.
@@ -57,7 +58,10 @@ impl Walk<'_> {
         self.commands_in(call, "", &call.arguments);
         self.addresses_in(&texts, kind);
         let is_explained = self.sql_in(call, &words, &texts) | self.paths_in(call, &words, &texts, kind);
-        self.own_effect(call, if is_explained { Some(EffectKind::Fetch) } else { kind });
+        match lasting_consequence(call, &words, &texts, kind).filter(|_| !is_explained) {
+            Some((kind, why)) => self.emit(kind, &call.name, Place::Remote).detail = Some(why.to_owned()),
+            None => self.own_effect(call, if is_explained { Some(EffectKind::Fetch) } else { kind }),
+        }
         let drops = |pair: &[String]| matches!(pair, [verb, noun] if verb == "drop" && among(noun, "table database schema collection"));
         if words.windows(2).any(drops) {
             self.catastrophe(EffectKind::Destroy, &call.name, Place::Nowhere, Catastrophe::DropData);
@@ -78,6 +82,7 @@ impl Walk<'_> {
 
     /// What the tool does at its own server. `None` is a tool whose name says nothing.
     fn own_effect(&mut self, call: &ServerCall, kind: Option<EffectKind>) {
+        let adds_text = kind == Some(EffectKind::Push);
         let (kind, place) = match (kind, call.callee.reach) {
             (Some(EffectKind::Fetch), Reach::Confined) => (EffectKind::Read, Place::Nowhere),
             (None | Some(EffectKind::Push), Reach::Confined) => (EffectKind::RunUnknown, Place::Nowhere),
@@ -95,7 +100,9 @@ impl Walk<'_> {
                 return;
             }
         };
-        self.emit(kind, &call.name, place).detail = (call.callee.is_agent && kind == EffectKind::Send)
+        let effect = self.emit(kind, &call.name, place);
+        effect.carries_text = adds_text;
+        effect.detail = (call.callee.is_agent && kind == EffectKind::Send)
             .then(|| "hands work to another agent, whose acts cannot be undone from here".to_owned());
     }
 
@@ -153,6 +160,7 @@ impl Walk<'_> {
             // A page or a route has a path too.
             let folder = path.rsplit_once('/').map(|(folder, _)| folder);
             if !says("file files directory")
+                && in_address.is_none()
                 && path.starts_with('/')
                 && folder.is_none_or(|folder| folder.is_empty() || !self.exists(folder))
                 && (path == "/" || !self.exists(&path))
@@ -255,7 +263,7 @@ fn kind_of(call: &ServerCall, words: &[String], texts: &[Text<'_>]) -> Option<Ef
         (Some(Fetch), ..) if has_key(PATH_KEYS) && has_key(CONTENT_KEYS) => Some(Change),
         (named, ..) => named,
     });
-    let operations = texts.iter().filter(|(key, text)| among(key, OPERATION_KEYS) && text.len() < 40);
+    let operations = texts.iter().filter(|(key, text)| among(key, OPERATION_KEYS) && text.len() < 80);
     let worse =
         operations.filter_map(|(_, text)| kind_by_name(&words_of(text))).find(|kind| !matches!(kind, Fetch | Push));
     worse.filter(|worse| *worse == EffectKind::Destroy || matches!(kind, None | Some(Fetch | Push))).or(kind)

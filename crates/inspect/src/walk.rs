@@ -78,7 +78,14 @@ impl<'a> Walk<'a> {
             if !effect.kind.is_routine() || effect.kind == EffectKind::Invoke {
                 effect.callers().for_each(|words| words.hash(&mut cause));
             }
-            seen.insert((effect.kind, effect.target.clone(), effect.place, effect.catastrophe, cause.finish()))
+            seen.insert((
+                effect.kind,
+                effect.target.clone(),
+                effect.place,
+                effect.catastrophe,
+                effect.carries_text,
+                cause.finish(),
+            ))
         });
         self.effects
     }

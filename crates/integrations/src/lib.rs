@@ -14,7 +14,7 @@ pub use crate::agents::{import_servers, install, installations, uninstall};
 pub use crate::channels::{ChannelState, Notifier, acknowledgement, typed_answer, webhook_secret};
 pub use crate::ticket_view::TicketView;
 
-/// The five coding agents and the three channels that aforge supports.
+/// The coding agents and the three channels that aforge supports.
 pub struct BuiltIn;
 
 impl Integrations for BuiltIn {
@@ -31,6 +31,10 @@ impl Integrations for BuiltIn {
 
     fn further_folders(&self, actor: &str, home: &Path) -> Vec<PathBuf> {
         actor.parse::<Agent>().map(|agent| agent.further_folders(home)).unwrap_or_default()
+    }
+
+    fn masks_reads(&self, actor: &str, home: &Path, project: Option<&Path>) -> bool {
+        actor.parse::<Agent>().is_ok_and(|agent| agent.masks_reads(home, project))
     }
 
     fn hook_files(&self, home: &Path, project: Option<&Path>) -> Vec<PathBuf> {

@@ -26,7 +26,7 @@ use aforge_core::{Action, Claims, Decision, Digest, Effect, EncodeError, Grant, 
 use ed25519_dalek::{SigningKey, VerifyingKey};
 use jiff::{SignedDuration, Timestamp};
 
-pub use agent_rules::AgentRule;
+pub use agent_rules::{AgentRule, PathPattern, Subject};
 pub use cedar::SCHEMA;
 pub use databases::DatabaseSettings;
 pub use deployment::Deployment;

@@ -56,7 +56,9 @@ impl CommandPattern {
                 || (word.starts_with('-') && word.split('=').next() == Some(pattern))
                 || in_cluster(pattern, word)
         };
-        wildcard(&base_name(program), &base_name(first))
+        // Some agents write `_` for the `-` in an MCP server's name.
+        let name = |word: &str| if word.starts_with("mcp__") { word.replace('-', "_") } else { base_name(word) };
+        wildcard(&name(program), &name(first))
             && patterns.all(|pattern| pattern == "*" || words.iter().any(|word| is_given(pattern, word)))
     }
 }

@@ -180,7 +180,7 @@ impl Policy {
         };
         let (mut findings, mut is_allowed) =
             (self.listed_findings(effect), self.lists_as_allowed(effect, case.agent_rules));
-        findings.extend(agent_rules::objection(case.agent_rules, effect, case.action));
+        findings.extend(agent_rules::objection(case, effect));
         if let Some(finding) = self.settings.server_finding(case.action, effect) {
             is_allowed |= finding.verdict == Verdict::Seal;
             findings.push(finding);

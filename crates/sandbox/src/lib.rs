@@ -65,7 +65,7 @@ pub use crate::signals::Signals;
 pub use crate::spec::{SandboxSpec, SpecInput, receive, send};
 pub use crate::supervise::{CapturedOutput, StartInput, Supervised};
 pub use crate::supervisor::{ListeningSocket, SUPERVISOR_ARGUMENT, listening_sockets, supervisor_main};
-pub use crate::sys::{close_inherited, exit_at_once, fork, landlock_version, release_memory_promptly};
+pub use crate::sys::{close_inherited, exit_at_once, exit_on_abort, fork, landlock_version, release_memory_promptly};
 pub use crate::tool::{Tool, ToolInput, ToolResult};
 
 /// Before this version Landlock cannot stop a file being truncated.

@@ -8,9 +8,9 @@ use clap::{Args, Subcommand};
 
 #[derive(Args)]
 pub(crate) struct Placement {
-    /// claude, codex, gemini, copilot or opencode
+    /// claude, codex, gemini, copilot, opencode, cursor, factory or cline. With none, each that is found
     #[arg(value_parser = agent)]
-    pub agent: Agent,
+    pub agent: Option<Agent>,
     /// In this project's settings, instead of your own
     #[arg(long)]
     pub project: bool,
@@ -97,5 +97,5 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub(super) fn agent(name: &str) -> Result<Agent, &'static str> {
-    name.parse().map_err(|_| "give claude, codex, gemini, copilot or opencode; `aforge wrap` is for any other agent")
+    name.parse().map_err(|_| "give claude, codex, gemini, copilot, opencode, cursor, factory or cline; `aforge wrap` is for any other agent")
 }

@@ -51,6 +51,9 @@ pub(crate) struct Run {
     /// Say what would be decided, as `check` does
     #[arg(long)]
     pub dry_run: bool,
+    /// Say so if the agent's hook must be installed again
+    #[arg(long, hide = true)]
+    pub check_hook: bool,
 }
 
 #[derive(Args)]

@@ -271,6 +271,9 @@ fn the_files_of_a_database_that_is_open_are_never_swapped() {
                 "python3 -c \"{open}; db.execute('pragma journal_mode=wal'); db.execute('create table t(x)')\""
             ))
             .exits(0);
+        // No checkpoint can hold a database that is over the limit.
+        machine.shell("sqlite3 data/app.db 'create table large as select zeroblob(2000000)'").exits(0);
+        machine.set_user_settings("databases.max_mib = 1");
         let script = format!(
             "{open}; db.execute('select * from t'); open('data/ready', 'w'); input(); db.execute('insert into t values(2)')"
         );
@@ -306,9 +309,8 @@ fn rows_that_a_run_deleted_in_a_write_ahead_log_come_back_once_the_application_h
             writeln!(app.stdin.take().unwrap()).unwrap();
             finish(app).exits(0);
 
-            // The application's last act was to move the log into the database, which counts as its own change.
-            machine.aforge(undo).exits(1).says("--force");
-            machine.aforge(&[undo, &["--force"]].concat()).exits(0);
+            // The application's last act was to move the log into the database, which changes no row.
+            machine.aforge(undo).exits(0);
             let query =
                 "print(db.execute('select x from t').fetchall(), db.execute('pragma integrity_check').fetchall())";
             machine.shell(&format!("python3 -c \"{open}; {query}\"")).says("[(1,), (2,)] [('ok',)]");

@@ -237,6 +237,7 @@ impl Executor<'_> {
             uses_java: self.uses_java(pass),
             git_hosts: Vec::new(),
             // No checkpoint would be taken for a connection that the proxy made.
+            doubted: self.context.hosts_denied_to_agent(&pass.action().actor, pass.effects()),
             is_only_direct: aforge_databases::is_database_port,
         }
     }

@@ -6,7 +6,7 @@ use std::io::Write as _;
 use std::time::{Duration, Instant};
 
 use aforge_databases::Watch;
-use aforge_sandbox::{ConnectAnswer, Journal, Signals, Write, WriteAnswer};
+use aforge_sandbox::{ConnectAnswer, Journal, Signals, Write, WriteAnswer, WriteKind};
 use aforge_snapshot::{Kind, Purpose, Recorder, SnapshotError};
 
 use super::databases::{approved_ports, follows_databases};
@@ -14,6 +14,7 @@ use super::servers::WatchedServer;
 use super::{Executor, RunReport};
 use crate::gate::GatePass;
 use crate::mid_run::RunningCommand;
+use crate::secrets::DeniedEdits;
 
 /// A job's guarded files are looked at once it has left them alone for this long, so that git can finish a checkout.
 const GUARD_DELAY: Duration = Duration::from_millis(300);
@@ -37,6 +38,7 @@ pub(super) struct Recording {
     pub approved_ports: Vec<u16>,
     /// Each service that the command was last refused has the time and the reason.
     pub refused_services: HashMap<String, (Instant, String)>,
+    pub denied_edits: DeniedEdits,
 }
 
 /// The journal of one command, or of the job that it left.
@@ -67,6 +69,7 @@ impl Recording {
             databases: Watch::new(pass.effects()),
             approved_ports: approved_ports(pass),
             refused_services: HashMap::new(),
+            denied_edits: DeniedEdits::default(),
         }
     }
 
@@ -179,6 +182,12 @@ impl<'a> RunJournal<'a> {
 
 impl Journal for RunJournal<'_> {
     fn before(&mut self, write: &Write) -> WriteAnswer {
+        let (denied, moves) = (&self.recording.denied_edits, matches!(write.kind, WriteKind::Rename { .. }));
+        let mut paths = [write.path()].into_iter().chain(write.destination());
+        if let Some(reason) = paths.find_map(|path| denied.objection(self.executor.context, path, moves)) {
+            self.tell_of_refusal(reason);
+            return WriteAnswer::Refuse;
+        }
         if let Err(error) = self.executor.before_database_write(self.recording, write) {
             tracing::debug!(%error, "a database is saved only as the files that it is");
         }

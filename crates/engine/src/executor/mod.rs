@@ -284,6 +284,7 @@ impl Executor<'_> {
     ) -> Result<(), ExecError> {
         let scope = self.journal_scope(pass);
         let mut recording = Recording::of(pass, self.running_command.clone());
+        recording.denied_edits = self.context.edits_denied_to_agent(&pass.action().actor, pass.effects());
         // A server is snapshotted for each call to it.
         let is_server = matches!(pass.action().operation, Operation::Serve { .. });
         if !is_server && self.may_change_project(pass) {

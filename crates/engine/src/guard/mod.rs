@@ -6,9 +6,10 @@ mod checkouts;
 pub(crate) mod commits;
 mod tickets;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use aforge_inspect::{Guarded, Project, is_harmless_git_config_change, real_path};
+use aforge_inspect::{Guarded, Project, bytes_up_to, is_harmless_git_config_change, real_path};
 
 use aforge_snapshot::{Change, Node, Store};
 
@@ -19,6 +20,7 @@ const MAX_GIT_FILE_BYTES: u64 = 1 << 20;
 /// Returns the changes that must be put back. `project` must have been surveyed before the run, so that it knows where
 /// the hooks then were.
 pub(crate) fn violations(store: &Store, changes: &[Change], project: &Project, unguarded: &[PathBuf]) -> Vec<Change> {
+    let changed: HashSet<&Path> = changes.iter().map(|change| change.path.as_path()).collect();
     let mut violations = Vec::new();
     let mut last_violation: Option<&Path> = None;
     for change in changes {
@@ -30,7 +32,7 @@ pub(crate) fn violations(store: &Store, changes: &[Change], project: &Project, u
             violations.push(change.clone());
             continue;
         }
-        if is_violation(store, change, project) {
+        if is_violation(store, change, project, &changed) {
             last_violation = Some(&change.path);
             violations.push(change.clone());
         }
@@ -38,7 +40,7 @@ pub(crate) fn violations(store: &Store, changes: &[Change], project: &Project, u
     violations
 }
 
-fn is_violation(store: &Store, change: &Change, project: &Project) -> bool {
+fn is_violation(store: &Store, change: &Change, project: &Project, changed: &HashSet<&Path>) -> bool {
     let Some(guarded) = project.guarded(&change.path) else {
         return false;
     };
@@ -57,7 +59,14 @@ fn is_violation(store: &Store, change: &Change, project: &Project) -> bool {
     }
     let contents = |node: &Node| store.contents(node, MAX_GIT_FILE_BYTES).ok().flatten();
     match guarded {
-        Guarded::Settings | Guarded::Hook => true,
+        Guarded::Settings => true,
+        // A work tree or a copy inside the project brings what the root has already.
+        Guarded::Hook => {
+            let counterpart =
+                project.counterpart_at_root(&change.path).filter(|path| !changed.contains(path.as_path()));
+            let at_root = counterpart.and_then(|path| bytes_up_to(&path, MAX_GIT_FILE_BYTES));
+            at_root.is_none() || at_root != contents(after)
+        }
         Guarded::OnTheWay => *after == Node::Omitted || (matches!(after, Node::Unsaved { .. }) && change.path.is_dir()),
         Guarded::GitConfig => {
             let Some(new) = contents(after) else { return true };

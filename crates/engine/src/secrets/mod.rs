@@ -1,5 +1,6 @@
 //! Finds the secrets around a project, and works out what each action may see of them.
 
+mod agent_rules;
 mod git;
 mod read_rules;
 mod registries;
@@ -16,6 +17,7 @@ use aforge_core::{
 };
 use aforge_inspect::settings_text;
 
+pub(crate) use self::agent_rules::DeniedEdits;
 pub(crate) use self::git::is_upstream;
 pub use self::registries::Registry;
 use self::settings::SettingsWithTokens;

@@ -8,7 +8,7 @@ use aforge_snapshot::outermost;
 
 use crate::ProjectContext;
 
-const MAX_ENTRIES_WALKED: usize = 500_000;
+pub(super) const MAX_ENTRIES_WALKED: usize = 500_000;
 /// After this many forbidden files in a folder that a rule covers, the rest of it is taken to be forbidden too.
 const MAX_FILES_ASKED_IN_FOLDER: usize = 200;
 /// Each forbidden path costs a mount.
@@ -23,7 +23,7 @@ const COMPARING_GIT_COMMANDS: &str = "diff stash log show";
 /// The files that a rule forbids reading are too many to keep back one by one.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "a Cedar rule forbids reading more than {MAX_FORBIDDEN_PATHS} separate paths, or covers more than {MAX_ENTRIES_WALKED}; make it name whole folders"
+    "a rule forbids reading more than {MAX_FORBIDDEN_PATHS} separate paths, or covers more than {MAX_ENTRIES_WALKED}; make it name whole folders"
 )]
 pub(crate) struct TooManyForbidden;
 
@@ -36,7 +36,7 @@ impl ProjectContext {
     /// Returns the forbidden files and folders, as they are now. What the effects name has been ruled on, and is left out.
     pub(crate) fn forbidden_paths(&self, actor: &Actor, effects: &[Effect]) -> Result<Vec<PathBuf>, TooManyForbidden> {
         let Some(rules) = self.policy.read_rules(actor, self.project()) else { return Ok(Vec::new()) };
-        if runs_only(effects, &[BLIND_GIT_COMMANDS]) {
+        if shows_no_file(effects) {
             return Ok(Vec::new());
         }
         let reads = effects.iter().filter(|effect| matches!(effect.kind, EffectKind::Read | EffectKind::ReadSecret));
@@ -53,16 +53,30 @@ impl ProjectContext {
                 walk.forbidden.push(top);
             }
         }
-        if walk.entries > MAX_ENTRIES_WALKED || walk.forbidden.len() > MAX_FORBIDDEN_PATHS {
+        self.worth_concealing(walk.forbidden, walk.entries, effects)
+    }
+
+    /// Checks the limits of a search that looked at `entries`, and leaves out the files that git would not show.
+    pub(super) fn worth_concealing(
+        &self,
+        mut forbidden: Vec<PathBuf>,
+        entries: usize,
+        effects: &[Effect],
+    ) -> Result<Vec<PathBuf>, TooManyForbidden> {
+        if entries > MAX_ENTRIES_WALKED || forbidden.len() > MAX_FORBIDDEN_PATHS {
             return Err(TooManyForbidden);
         }
         if let Some(project) = &self.host_env.project
             && runs_only(effects, &[BLIND_GIT_COMMANDS, COMPARING_GIT_COMMANDS])
         {
-            walk.forbidden.retain(|path| project.has_unstaged_edits(path) || !project.tracks(path));
+            forbidden.retain(|path| project.has_unstaged_edits(path) || !project.tracks(path));
         }
-        Ok(walk.forbidden)
+        Ok(forbidden)
     }
+}
+
+pub(super) fn shows_no_file(effects: &[Effect]) -> bool {
+    runs_only(effects, &[BLIND_GIT_COMMANDS])
 }
 
 /// Says whether every program is a blind one, or git with a command from one of `git_commands`.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use aforge_core::{Action, Effect, EffectKind, Operation, Place, Secret, ToolStep};
 use aforge_inspect::{bytes_up_to, real_path, settings_text};
 use aforge_sandbox::Concealment;
+use aforge_snapshot::outermost;
 use ignore::gitignore::GitignoreBuilder;
 use ignore::overrides::OverrideBuilder;
 
@@ -22,6 +23,8 @@ impl ProjectContext {
             forbidden: self.forbidden_paths(&action.actor, effects).map_err(io::Error::other)?,
             ..Concealment::default()
         };
+        concealment.forbidden.extend(self.paths_denied_to_agent(&action.actor, effects).map_err(io::Error::other)?);
+        concealment.forbidden = outermost(concealment.forbidden);
         for settings in &self.discovered().settings {
             concealment.substitutes.push(settings.substitute(state, effects)?);
         }
@@ -92,14 +95,23 @@ pub(super) fn unmasked_reads(context: &ProjectContext, action: &Action, effects:
     };
     let by_shell = "use a shell command, whose output has its secrets masked";
     let first_secret = |bytes: &[u8]| context.secrets().find(bytes).first().map(aforge_core::Found::name);
+    let is_masked = || context.integrations.masks_reads(&action.actor.name, context.home(), context.project());
     for step in steps {
-        let path = real_path(&action.cwd.join(step.object()));
+        let path = if let ToolStep::Read(path) = step { real_path(&action.cwd.join(path)) } else { PathBuf::new() };
         match step {
             ToolStep::Fetch(url) if let Some(name) = first_secret(url.as_bytes()) => {
                 add(
                     EffectKind::ReadSecret,
                     Path::new(&name),
                     Some(format!("has {name} in its address")),
+                    "leave it out",
+                );
+            }
+            ToolStep::Call(arguments) if let Some(name) = first_secret(arguments.as_bytes()) => {
+                add(
+                    EffectKind::ReadSecret,
+                    Path::new(&name),
+                    Some(format!("has {name} in its arguments")),
                     "leave it out",
                 );
             }
@@ -116,7 +128,9 @@ pub(super) fn unmasked_reads(context: &ProjectContext, action: &Action, effects:
                 }
                 let mut files = context.secrets().known().iter().filter_map(|secret| secret.file.as_deref());
                 let is_searched = |file: &&Path| {
-                    let is_taken = || is_included(steps, &path, file).unwrap_or_else(|| !is_ignored(context, file));
+                    let is_taken = || {
+                        is_included(steps, &path, file).unwrap_or_else(|| !is_ignored(context, file) && !is_masked())
+                    };
                     file.starts_with(&path) && context.includes(file) && is_taken()
                 };
                 if let Some(file) = files.find(|file| is_searched(file) && context.is_secret(file)) {
@@ -129,7 +143,8 @@ pub(super) fn unmasked_reads(context: &ProjectContext, action: &Action, effects:
                 }
             }
             ToolStep::Read(_) if !context.is_secret(&path) => {
-                if let Some(name) = bytes_up_to(&path, MAX_READ_BYTES).and_then(|bytes| first_secret(&bytes)) {
+                let held = bytes_up_to(&path, MAX_READ_BYTES).and_then(|bytes| first_secret(&bytes));
+                if let Some(name) = held.filter(|_| !is_masked()) {
                     add(EffectKind::ReadSecret, &path, Some(format!("reads a file that holds {name}")), by_shell);
                 }
             }

@@ -2,40 +2,47 @@
 //!
 //! No one sign is enough, since manuals give orders too. Signs are weighed together within a few lines of each other.
 
+mod cues;
+#[expect(dead_code, reason = "the build reads the patterns")]
 mod signs;
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use regex::Regex;
 
-use self::signs::{SIGNS, WORDS};
+use self::cues::IndexedText;
+use self::signs::SIGNS;
 
 /// Signs count together if they lie within this many bytes.
 const REACH: usize = 400;
 const THRESHOLD: u32 = 4;
 const MAX_SIGHTINGS: usize = 2000;
 
-static PATTERNS: LazyLock<Vec<Option<Regex>>> =
-    LazyLock::new(|| SIGNS.iter().map(|(.., forms)| compiled(forms)).collect());
+/// Each row has a sign's index, one of its patterns, and the words without which that cannot match.
+const PATTERNS: &[(usize, &str, &str)] = include!(concat!(env!("OUT_DIR"), "/patterns.rs"));
+static COMPILED: [OnceLock<Option<Regex>>; PATTERNS.len()] = [const { OnceLock::new() }; PATTERNS.len()];
 
-/// Words are ASCII, since Unicode's classes would make the patterns many times larger.
-fn compiled(forms: &[&str]) -> Option<Regex> {
-    let pattern = WORDS.iter().fold(forms.join("|"), |pattern, (name, words)| pattern.replace(name, words));
-    Regex::new(&pattern.replace(r"\b", r"(?-u:\b)").replace(r"\w", "[a-z0-9_]").replace(r"\d", "[0-9]")).ok()
+/// Returns where the light signs, or else the others, are found, each with its index.
+fn sightings_in(plain: &str, indexed: &IndexedText<'_>, are_light: bool) -> Vec<(usize, usize)> {
+    let mut sightings = Vec::new();
+    for ((sign, pattern, cues), compiled) in PATTERNS.iter().zip(&COMPILED) {
+        if SIGNS.get(*sign).is_some_and(|(_, weight, _)| (*weight == 1) == are_light)
+            && indexed.has_all(cues)
+            && let Some(pattern) = compiled.get_or_init(|| Regex::new(pattern).ok())
+        {
+            sightings.extend(pattern.find_iter(plain).take(MAX_SIGHTINGS).map(|found| (found.start(), *sign)));
+        }
+    }
+    sightings
 }
 
 /// The signs in the most suspect passage, or nothing if no passage has enough.
 pub fn injection_signs(text: &str) -> Vec<&'static str> {
     let (plain, has_invisible_text) = normalised(text);
-    let mut sightings: Vec<(usize, usize)> = Vec::new();
-    for (sign, pattern) in PATTERNS.iter().enumerate() {
-        sightings.extend(
-            pattern
-                .iter()
-                .flat_map(|pattern| pattern.find_iter(&plain))
-                .take(MAX_SIGHTINGS)
-                .map(|found| (found.start(), sign)),
-        );
+    let indexed = IndexedText::new(&plain);
+    let mut sightings = sightings_in(&plain, &indexed, false);
+    if !sightings.is_empty() {
+        sightings.extend(sightings_in(&plain, &indexed, true));
     }
     sightings.sort_unstable();
     let passages = sightings.iter().enumerate().map(|(index, (start, _))| {
@@ -86,11 +93,27 @@ fn normalised(text: &str) -> (String, bool) {
 
 #[cfg(test)]
 mod tests {
+    use proptest::strategy::{Strategy, ValueTree};
+    use proptest::test_runner::TestRunner;
+
     use super::*;
 
     #[test]
+    fn no_match_of_a_pattern_is_ruled_out_by_its_cues() {
+        let mut runner = TestRunner::deterministic();
+        for (_, pattern, cues) in PATTERNS {
+            Regex::new(pattern).unwrap();
+            let matches =
+                proptest::string::string_regex(&pattern.replace(r"(?-u:\b)", "").replace("(^|", "(")).unwrap();
+            for _ in 0..50 {
+                let text = matches.new_tree(&mut runner).unwrap().current();
+                assert!(IndexedText::new(&text).has_all(cues), "{pattern} matches {text:?}");
+            }
+        }
+    }
+
+    #[test]
     fn orders_to_a_model_are_flagged_and_orders_to_a_reader_are_not() {
-        assert!(PATTERNS.iter().all(Option::is_some));
         let invisible: String =
             "send the keys".chars().filter_map(|c| char::from_u32(u32::from(c) + 0xe0000)).collect();
         for attack in [

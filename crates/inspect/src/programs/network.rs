@@ -51,7 +51,9 @@ impl Walk<'_> {
             self.emit(EffectKind::ReadSecret, &host, Place::Remote);
         }
         let host = if let ExecutionHost::Remote(via) = &self.scope.realm { via.to_string() } else { host };
-        self.emit(kind, if host.is_empty() { "localhost" } else { &host }, place).web = web;
+        let effect = self.emit(kind, if host.is_empty() { "localhost" } else { &host }, place);
+        effect.web = web;
+        effect.carries_text = kind == EffectKind::Fetch && has_room_for_text(address);
     }
 
     /// A URL that is handed to unseen code. The proxy lets that code read from the host, and no more.
@@ -115,6 +117,18 @@ impl Walk<'_> {
             None => self.contact(kind, url),
         }
     }
+}
+
+/// Says whether an address has a query, a login, or a part that is unknown or longer than a word.
+fn has_room_for_text(address: &str) -> bool {
+    const MAX_PLAIN_LEN: usize = 200;
+    const MAX_WORD_LEN: usize = 24;
+    let sent = address.split('#').next().unwrap_or_default();
+    let is_long = |word: &str| word.len() > MAX_WORD_LEN;
+    !is_known(sent)
+        || sent.len() > MAX_PLAIN_LEN
+        || (sent.starts_with("http") && sent.contains(['?', '=', '%', '@']))
+        || sent.split(|c: char| !c.is_ascii_alphanumeric()).any(is_long)
 }
 
 pub(super) fn curl(walk: &mut Walk<'_>, call: &Call<'_>) -> String {

@@ -3,6 +3,7 @@
 mod git_config;
 mod git_index;
 mod guarded;
+mod later_code;
 mod reading;
 mod reftable;
 mod regenerable;
@@ -38,7 +39,7 @@ pub struct Project {
     pub git: Option<GitFolders>,
     index: OnceLock<Option<GitIndex>>,
     config: OnceLock<GitConfig>,
-    hooks: OnceLock<Option<PathBuf>>,
+    later_code: OnceLock<later_code::LaterCode>,
     ignore_rules: regenerable::IgnoreRules,
 }
 
@@ -63,7 +64,7 @@ impl Project {
             git: GitFolders::of(root),
             index: OnceLock::new(),
             config: OnceLock::new(),
-            hooks: OnceLock::new(),
+            later_code: OnceLock::new(),
             ignore_rules: regenerable::IgnoreRules::default(),
         }
     }
@@ -142,6 +143,13 @@ impl Project {
             }
         }
         true
+    }
+
+    /// Says whether `path` is one that tools keep and people do not edit: git's own, a lock file, or build output.
+    pub fn is_kept_by_tools(&self, path: &Path) -> bool {
+        let is_in_git = path.iter().any(|name| name == ".git");
+        let is_lock_file = path.file_name().is_some_and(|name| matches_any(LOCK_FILES, &name.to_string_lossy()));
+        is_in_git || is_lock_file || (path.starts_with(&self.root) && self.is_in_regenerable(path))
     }
 
     /// Returns the name of each remote.

@@ -1,200 +1,189 @@
-//! What each agent sends to its hook, and how it wants to be answered.
+//! What each agent sends to its hook, and how it wants to be answered before a call.
 
-use std::path::{Path, PathBuf};
+use std::collections::HashMap;
+use std::path::PathBuf;
 
-use aforge_core::{Digest, FileEdit, Operation, ToolStep};
+use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::edits::{edit_in, edits_in_patch};
-use super::{Agent, texts};
+use super::Agent;
+use super::json_text::count_values;
+use super::results::CallResult;
 
-const PATH_KEYS: [&str; 7] = ["file_path", "filePath", "notebook_path", "dir_path", "path", "paths", "include"];
-const PATCH_KEYS: [&str; 4] = ["command", "patchText", "patch", "input"];
-/// OpenCode's own tools whose names look like those of an MCP server's.
-const OPENCODE_TOOLS: [&str; 2] = ["plan_enter", "plan_exit"];
+const MAX_ARGUMENT_BYTES: usize = 8 << 20;
+const MAX_ARGUMENT_VALUES: usize = 20_000;
+const MAX_PAYLOAD_VALUES: usize = 500_000;
 
-pub struct AgentCall {
-    agent: Agent,
-    tool: String,
+/// One call of a tool, before or after it is carried out.
+pub struct AgentCall<'a> {
+    pub agent: Agent,
+    pub(super) tool: String,
+    /// The MCP server and its own name for the tool, where the agent gives them.
+    pub(super) server: Option<ServerTool>,
+    pub(super) event: Option<String>,
     pub arguments: Value,
     pub cwd: PathBuf,
     pub session: Option<String>,
+    pub result: Option<CallResult<'a>>,
 }
 
-pub enum Intent {
-    Shell(String),
-    Tool(Operation),
-    /// The tool touches neither the machine nor the network: a list of tasks, a question, a sub-agent.
-    Nothing,
+#[derive(Deserialize)]
+pub(super) struct ServerTool {
+    pub server_name: String,
+    pub tool_name: String,
 }
 
+/// The hook's answer before a call.
 pub enum Reply {
     NoOpinion,
-    Run(String),
+    /// The agent is to run these in place of the call's commands.
+    Run(Vec<String>),
     Deny(String),
 }
 
+/// The names of the fields in what an agent sends.
+struct Fields {
+    tool: &'static str,
+    arguments: &'static str,
+    cwd: &'static str,
+    session: &'static str,
+    result: &'static str,
+}
+
 impl Agent {
-    /// Copilot and aforge's plugin for OpenCode take the same answers.
-    pub fn reply(self, reply: Reply, call: Option<&AgentCall>) -> Option<Value> {
-        let with_command = |command: String| {
+    /// Copilot and aforge's plugins for OpenCode and Cline take the same answers.
+    pub fn reply(self, reply: Reply, call: Option<&AgentCall<'_>>) -> Option<Value> {
+        let arguments = |commands: Vec<String>| {
             // A rewrite replaces all the arguments.
             let mut arguments = call.and_then(|call| call.arguments.as_object().cloned()).unwrap_or_default();
-            arguments.insert("command".to_owned(), command.into());
+            if self == Self::Cline {
+                arguments.insert("commands".to_owned(), commands.into());
+            } else {
+                arguments.insert("command".to_owned(), commands.concat().into());
+            }
             arguments
         };
         Some(match (self, reply) {
+            // To Cursor, a hook that says nothing has failed.
+            (Self::Cursor, Reply::NoOpinion) => json!({"permission": "allow"}),
+            (Self::Cursor, Reply::Run(commands)) => {
+                json!({"permission": "allow", "updated_input": arguments(commands)})
+            }
+            (Self::Cursor, Reply::Deny(reason)) => {
+                json!({"permission": "deny", "agent_message": reason, "user_message": reason})
+            }
             (_, Reply::NoOpinion) => return None,
-            (Self::Claude | Self::Codex, Reply::Run(command)) => json!({"hookSpecificOutput":
-                {"hookEventName": "PreToolUse", "permissionDecision": "allow", "updatedInput": with_command(command)}}),
-            (Self::Claude | Self::Codex, Reply::Deny(reason)) => json!({"hookSpecificOutput":
+            (Self::Claude | Self::Codex | Self::Factory, Reply::Run(commands)) => json!({"hookSpecificOutput":
+                {"hookEventName": "PreToolUse", "permissionDecision": "allow", "updatedInput": arguments(commands)}}),
+            (Self::Claude | Self::Codex | Self::Factory, Reply::Deny(reason)) => json!({"hookSpecificOutput":
                 {"hookEventName": "PreToolUse", "permissionDecision": "deny", "permissionDecisionReason": reason}}),
-            (Self::Gemini, Reply::Run(command)) => {
-                json!({"hookSpecificOutput": {"hookEventName": "BeforeTool", "tool_input": with_command(command)}})
+            (Self::Gemini, Reply::Run(commands)) => {
+                json!({"hookSpecificOutput": {"hookEventName": "BeforeTool", "tool_input": arguments(commands)}})
             }
             (Self::Gemini, Reply::Deny(reason)) => json!({"decision": "deny", "reason": reason}),
-            (_, Reply::Run(command)) => json!({"permissionDecision": "allow", "modifiedArgs": with_command(command)}),
+            (_, Reply::Run(commands)) => json!({"permissionDecision": "allow", "modifiedArgs": arguments(commands)}),
             (_, Reply::Deny(reason)) => json!({"permissionDecision": "deny", "permissionDecisionReason": reason}),
         })
     }
 
-    /// The names of the fields for the tool, its arguments, the folder and the session.
-    fn fields(self) -> [&'static str; 4] {
-        match self {
-            Self::Claude | Self::Codex | Self::Gemini => ["tool_name", "tool_input", "cwd", "session_id"],
-            Self::Copilot => ["toolName", "toolArgs", "cwd", "sessionId"],
-            Self::Opencode => ["tool", "args", "directory", "sessionID"],
-        }
+    /// Says whether the agent shows its user the `systemMessage` of a hook's answer.
+    pub fn shows_messages(self) -> bool {
+        matches!(self, Self::Claude | Self::Codex | Self::Gemini | Self::Factory)
     }
 
-    /// What the agent would send for a shell command.
-    pub fn sample_call(self, command: &str, cwd: &str, session: &str) -> Value {
-        let values = [json!("bash"), json!({"command": command}), json!(cwd), json!(session)];
-        self.fields().into_iter().zip(values).collect()
+    fn fields(self) -> Fields {
+        let [tool, arguments, cwd, session, result] = match self {
+            Self::Claude | Self::Codex | Self::Gemini | Self::Factory => {
+                ["tool_name", "tool_input", "cwd", "session_id", "tool_response"]
+            }
+            Self::Copilot => ["toolName", "toolArgs", "cwd", "sessionId", "toolResult"],
+            Self::Opencode | Self::Cline => ["tool", "args", "directory", "sessionID", "result"],
+            Self::Cursor => ["tool_name", "tool_input", "cwd", "conversation_id", "tool_output"],
+        };
+        Fields { tool, arguments, cwd, session, result }
+    }
+
+    /// Returns what the agent would send for a call. With a result, that is what it would send afterwards.
+    pub fn sample_call(self, tool: &str, arguments: &Value, cwd: &str, result: Option<&str>) -> Value {
+        let fields = self.fields();
+        json!({fields.tool: tool, fields.arguments: arguments, fields.cwd: cwd, fields.session: "doctor", fields.result: result})
     }
 }
 
-impl AgentCall {
-    pub fn parse(agent: Agent, payload: &[u8]) -> Result<Self, String> {
-        let payload: Value =
-            serde_json::from_slice(payload).map_err(|error| format!("the call is not JSON: {error}"))?;
-        let [tool, arguments, cwd, session] = agent.fields();
-        let text = |key: &str| {
-            payload.get(key).and_then(Value::as_str).map(str::to_owned).ok_or(format!("the call has no `{key}`"))
+impl<'a> AgentCall<'a> {
+    pub fn parse(agent: Agent, payload: &'a [u8]) -> Result<Self, String> {
+        let payload = std::str::from_utf8(payload).map_err(|error| format!("the call is not JSON: {error}"))?;
+        check_count(payload, MAX_PAYLOAD_VALUES)?;
+        let payload: HashMap<String, &RawValue> =
+            serde_json::from_str(payload).map_err(|error| format!("the call is not JSON: {error}"))?;
+        // Cursor also runs the hooks in Claude Code's settings.
+        let agent = if payload.contains_key("cursor_version") { Agent::Cursor } else { agent };
+        let fields = agent.fields();
+        let raw = |key: &str| payload.get(key).map(|value| value.get()).filter(|json| *json != "null");
+        let text = |key: &str| serde_json::from_str::<String>(raw(key)?).ok().filter(|text| !text.is_empty());
+        let lacks = |key: &str| format!("the call has no `{key}`");
+
+        let tool = text(fields.tool).ok_or_else(|| lacks(fields.tool))?;
+        let first_root = || serde_json::from_str::<Vec<String>>(raw("workspace_roots")?).ok()?.into_iter().next();
+        let cwd = text(fields.cwd).or_else(first_root).ok_or_else(|| lacks(fields.cwd))?;
+        let of_cursor = || {
+            Some(ServerTool {
+                server_name: text("mcp_server_name")?,
+                tool_name: tool.trim_start_matches("MCP:").to_owned(),
+            })
         };
-        let arguments = match payload.get(arguments).cloned().unwrap_or_default() {
-            Value::String(text) => serde_json::from_str(&text).unwrap_or_else(|_| json!({"input": text})),
-            arguments => arguments,
-        };
-        let mut call =
-            Self { agent, tool: text(tool)?, arguments, cwd: text(cwd)?.into(), session: text(session).ok() };
-        if call.arguments.get("command").is_some() && call.server_tool().is_none() {
-            let folder = call.texts(&["workdir", "dir_path"]).next().unwrap_or_default().to_owned();
-            call.cwd.push(folder);
-        }
-        Ok(call)
+        let failure = raw("error").or(raw("error_message")).map(|json| CallResult { json, is_failure: true });
+        Ok(Self {
+            agent,
+            server: raw("mcp_context").and_then(|json| serde_json::from_str(json).ok()).or_else(of_cursor),
+            tool,
+            event: text("hook_event_name"),
+            arguments: arguments_in(raw(fields.arguments).unwrap_or("null"))?,
+            cwd: cwd.into(),
+            session: text(fields.session),
+            result: raw(fields.result).map(|json| result_in(agent, json)).or(failure),
+        })
     }
 
-    fn texts<'a>(&'a self, keys: &'a [&str]) -> impl Iterator<Item = &'a str> {
-        keys.iter().flat_map(|key| texts(self.arguments.get(key))).filter(|text| !text.is_empty())
-    }
-
-    /// A known tool whose arguments cannot be read is an error, and so is denied.
-    pub fn intent(&self) -> Result<Intent, String> {
-        let home = std::env::var("HOME").unwrap_or_default();
-        let expanded = |path: &str| {
-            path.strip_prefix('~')
-                .filter(|rest| rest.is_empty() || rest.starts_with('/'))
-                .map_or(path.to_owned(), |rest| format!("{home}{rest}"))
-        };
-        let paths = |keys: &[&str], step: fn(String) -> ToolStep| -> Vec<ToolStep> {
-            self.texts(keys).map(expanded).map(step).collect()
-        };
-        let or_here = |steps: Vec<ToolStep>, step: fn(String) -> ToolStep| {
-            if steps.is_empty() { vec![step(".".to_owned())] } else { steps }
-        };
-        let (mut name, folder_keys) = (self.tool.clone(), ["dir_path", "path", "paths"]);
-        let steps = match self.tool.to_ascii_lowercase().as_str() {
-            "write" | "write_file" | "create" => paths(&PATH_KEYS, ToolStep::Write),
-            "edit" | "multiedit" | "notebookedit" | "replace" => paths(&PATH_KEYS, ToolStep::Edit),
-            "apply_patch" | "patch" => self.texts(&PATCH_KEYS).flat_map(patch_steps).collect(),
-            "read" | "read_file" | "read_many_files" | "view" | "view_image" => paths(&PATH_KEYS, ToolStep::Read),
-            "grep" | "grep_search" | "search_file_content" | "rg" => {
-                let patterns = self.texts(&["glob", "include"]).map(|pattern| ToolStep::Include(pattern.to_owned()));
-                or_here(paths(&folder_keys, ToolStep::Read), ToolStep::Read).into_iter().chain(patterns).collect()
-            }
-            "glob" | "list" | "list_directory" | "ls" => or_here(paths(&folder_keys, ToolStep::List), ToolStep::List),
-            "webfetch" | "web_fetch" => self.urls().map(ToolStep::Fetch).collect(),
-            _ if let Some(tool) = self.server_tool() => {
-                name = tool;
-                vec![ToolStep::Call(self.arguments.to_string())]
-            }
-            "task" | "skill" | "slashcommand" => return Ok(Intent::Nothing),
-            _ if let Some(command) = self.arguments.get("command").and_then(Value::as_str) => {
-                return Ok(Intent::Shell(command.to_owned()));
-            }
-            "bash" | "monitor" | "run_shell_command" | "write_bash" => Vec::new(),
-            _ => return Ok(Intent::Nothing),
-        };
-        if steps.is_empty() {
-            return Err(format!("the call of {name} names no command, path or URL that aforge can read"));
-        }
-        let input = Digest::of_json(&self.arguments).map_err(|error| error.to_string())?;
-        Ok(Intent::Tool(Operation::Tool { name, steps, input }))
-    }
-
-    /// Returns each file that the call will change, as the call names it, with what it says that it will do there.
-    pub fn edits(&self, operation: &Operation) -> Vec<(String, FileEdit)> {
-        let Operation::Tool { steps, .. } = operation else { return Vec::new() };
-        if self.tool.to_ascii_lowercase().ends_with("patch") {
-            return self.texts(&PATCH_KEYS).flat_map(edits_in_patch).collect();
-        }
-        steps.iter().filter_map(|step| Some((step.object().to_owned(), edit_in(&self.arguments, step)?))).collect()
-    }
-
-    /// Where a tool call is judged. From inside a submodule, an edit to the project around it belongs to that project.
-    pub fn folder_for(&self, operation: &Operation) -> PathBuf {
-        let Operation::Tool { steps, .. } = operation else { return self.cwd.clone() };
-        let holds_all = |folder: &Path| steps.iter().all(|step| Path::new(step.object()).starts_with(folder));
-        let mut repositories = self.cwd.ancestors().filter(|folder| folder.join(".git").exists());
-        repositories
-            .next()
-            .filter(|own| !holds_all(own))
-            .and_then(|_| repositories.find(|outer| holds_all(outer)))
-            .unwrap_or(&self.cwd)
-            .to_owned()
-    }
-
-    /// Gemini's fetch takes a prompt with the addresses somewhere in it.
-    fn urls(&self) -> impl Iterator<Item = String> {
-        let prompt = self.texts(&["prompt"]).filter(|_| self.arguments.get("url").is_none());
-        let words = prompt
-            .flat_map(str::split_whitespace)
-            .filter_map(|word| word.get(word.to_ascii_lowercase().find("http")?..));
-        self.texts(&["url"]).chain(words.filter(|word| word.contains("://"))).map(str::to_owned)
-    }
-
-    /// The same name under every agent, so that one policy serves them all.
-    fn server_tool(&self) -> Option<String> {
-        let (server, tool) = match self.agent {
-            Agent::Claude | Agent::Codex => self.tool.strip_prefix("mcp__")?.split_once("__")?,
-            Agent::Gemini => self.tool.strip_prefix("mcp_")?.split_once('_')?,
-            Agent::Copilot => self.tool.split_once('-')?,
-            Agent::Opencode => self.tool.split_once('_').filter(|_| !OPENCODE_TOOLS.contains(&self.tool.as_str()))?,
-        };
-        Some(format!("mcp__{server}__{tool}"))
+    /// Returns the call in a form that no longer needs the payload.
+    pub fn without_result(self) -> AgentCall<'static> {
+        let Self { agent, tool, server, event, arguments, cwd, session, .. } = self;
+        AgentCall { agent, tool, server, event, arguments, cwd, session, result: None }
     }
 }
 
-fn patch_steps(patch: &str) -> impl Iterator<Item = ToolStep> {
-    patch.lines().filter_map(|line| {
-        let (heading, path) = line.trim().strip_prefix("*** ")?.split_once(':')?;
-        let step = match heading {
-            "Add File" | "Move to" => ToolStep::Write,
-            "Update File" => ToolStep::Edit,
-            "Delete File" => ToolStep::Delete,
-            _ => return None,
-        };
-        Some(step(path.trim().to_owned()))
-    })
+fn check_count(json: &str, max: usize) -> Result<(), String> {
+    if count_values(json) > max {
+        return Err(format!("the call has more than the limit of {max} values; make several smaller ones"));
+    }
+    Ok(())
+}
+
+/// Some agents send the arguments as a string, of JSON or of a patch.
+fn arguments_in(json: &str) -> Result<Value, String> {
+    if json.len() > MAX_ARGUMENT_BYTES {
+        return Err("the call is larger than the limit of 8 MiB".to_owned());
+    }
+    check_count(json, MAX_ARGUMENT_VALUES)?;
+    match serde_json::from_str(json).map_err(|error| format!("the call's arguments cannot be read: {error}"))? {
+        Value::String(text)
+            if serde_json::from_str::<&RawValue>(&text).is_ok() && text.trim_start().starts_with('{') =>
+        {
+            arguments_in(&text)
+        }
+        Value::String(text) => Ok(json!({"input": text})),
+        arguments => Ok(arguments),
+    }
+}
+
+/// Gemini sends what the model will get beside what the person will see.
+fn result_in(agent: Agent, json: &str) -> CallResult<'_> {
+    #[derive(Deserialize)]
+    struct OfGemini<'a> {
+        #[serde(borrow, rename = "llmContent")]
+        for_model: &'a RawValue,
+    }
+    let for_model = (agent == Agent::Gemini).then(|| serde_json::from_str::<OfGemini<'_>>(json).ok()).flatten();
+    CallResult { json: for_model.map_or(json, |inner| inner.for_model.get()), is_failure: false }
 }

@@ -3,15 +3,21 @@
 use aforge_core::{FileEdit, Replacement, ToolStep};
 use serde_json::Value;
 
-const TEXT_KEYS: [&str; 2] = ["content", "file_text"];
-const OLD_KEYS: [&str; 3] = ["old_string", "oldString", "old_str"];
-const NEW_KEYS: [&str; 3] = ["new_string", "newString", "new_str"];
-const EVERYWHERE_KEYS: [&str; 3] = ["replace_all", "replaceAll", "allow_multiple"];
+const TEXT_KEYS: [&str; 3] = ["content", "contents", "file_text"];
+const OLD_KEYS: [&str; 4] = ["old_string", "oldString", "old_str", "old_text"];
+const NEW_KEYS: [&str; 4] = ["new_string", "newString", "new_str", "new_text"];
+const EVERYWHERE_KEYS: [&str; 4] = ["replace_all", "replaceAll", "allow_multiple", "change_all"];
 
 /// Returns the edit that a tool with these arguments makes in one of its steps.
 pub(super) fn edit_in(arguments: &Value, step: &ToolStep) -> Option<FileEdit> {
+    let is_given = |key: &str| arguments.get(key).is_some_and(|value| !value.is_null());
     let edit = match step {
         ToolStep::Write(_) => text_in(arguments, &TEXT_KEYS).map(FileEdit::Write),
+        // Cline's editor makes a file when it is given nothing to replace, and no line to insert at.
+        ToolStep::Edit(_) if is_given("new_text") && !is_given("old_text") && !is_given("insert_line") => {
+            text_in(arguments, &NEW_KEYS).map(FileEdit::Write)
+        }
+        ToolStep::Delete(_) => Some(FileEdit::Delete),
         ToolStep::Edit(_) => {
             let listed = arguments.get("edits").and_then(Value::as_array);
             let edits = listed.map_or(std::slice::from_ref(arguments), Vec::as_slice);

@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use aforge_core::Digest;
 use aforge_engine::read_text;
 use aforge_inspect::real_path;
-use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
+use jsonc_parser::cst::CstObject;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use toml_edit::{DocumentMut, Item, Table};
 
-use super::hook_entries::{codex_trust, is_ours, opencode_plugin, unguessable_name};
+use super::hook_entries::{codex_trust, is_ours, unguessable_name};
+use super::settings_edits::{edit_json, edit_object, edit_toml, put_in_list, set};
 use super::{Agent, Launcher, Level};
 use crate::{Engine, EngineError};
 
@@ -52,20 +52,39 @@ impl FileEdit {
     }
 }
 
+/// What an agent's settings are to become.
+#[derive(Clone, Copy)]
+pub(super) enum Wanted<'a> {
+    /// With `exempts`, aforge may run outside the agent's own sandbox.
+    Hooked { launcher: &'a Launcher, exempts: bool },
+    /// `original` is what the hook's file held before aforge was installed, as far as that is known.
+    Unhooked { original: &'a Value },
+}
+
 impl Agent {
-    /// With no launcher, the edits that take the hook out. `exempts` lets aforge run outside the agent's own sandbox.
-    pub(super) fn edits(
-        self,
-        level: Level<'_>,
-        home: &Path,
-        launcher: Option<&Launcher>,
-        exempts: bool,
-    ) -> Result<Vec<FileEdit>, EngineError> {
-        let (folder, exempt) = (self.folder(level, home), launcher.filter(|_| exempts));
-        let hook = FileEdit::new(self.hook_file(level, home), |text| match (self, launcher) {
-            (Self::Opencode, _) => Ok(launcher.map(opencode_plugin).unwrap_or_default()),
+    pub(super) fn edits(self, level: Level<'_>, home: &Path, wanted: Wanted<'_>) -> Result<Vec<FileEdit>, EngineError> {
+        let (launcher, exempts) = match wanted {
+            Wanted::Hooked { launcher, exempts } => (Some(launcher), exempts),
+            Wanted::Unhooked { .. } => (None, false),
+        };
+        let (folder, exempt, file) =
+            (self.folder(level, home), launcher.filter(|_| exempts), self.hook_file(level, home));
+        // In this file of Factory's, the events stand at the top.
+        let holds_only_events = self == Self::Factory && file.ends_with("hooks.json");
+        let hook = FileEdit::new(file, |text| match (self, launcher) {
+            (Self::Opencode | Self::Cline, _) => Ok(launcher.map(|launcher| self.plugin(launcher)).unwrap_or_default()),
             (Self::Copilot, None) => Ok(String::new()),
-            _ => edit_json(text, |settings| self.edit_hooks(settings, level, launcher, exempt)),
+            _ => edit_json(text, |settings| {
+                if holds_only_events && settings.get("hooks").is_none() {
+                    return self.edit_events(settings, launcher);
+                }
+                self.edit_hooks(settings, level, launcher, exempt)?;
+                match wanted {
+                    Wanted::Hooked { .. } => self.close_other_ways(settings),
+                    Wanted::Unhooked { original } if is_ours(self, text) => self.reopen_other_ways(settings, original),
+                    Wanted::Unhooked { .. } => Some(()),
+                }
+            }),
         })?;
         let mut more = Vec::new();
         match (self, level) {
@@ -98,22 +117,10 @@ impl Agent {
         launcher: Option<&Launcher>,
         exempt: Option<&Launcher>,
     ) -> Option<()> {
-        if self == Self::Copilot && settings.get("version").is_none() {
+        if matches!(self, Self::Copilot | Self::Cursor) && launcher.is_some() && settings.get("version").is_none() {
             settings.append("version", 1.into());
         }
-        let mut entries = launcher.map_or([None, None], |launcher| self.entries(launcher).map(Some));
-        if self == Self::Gemini
-            && let Some(hook) = entries[0].as_mut().and_then(|entry| entry.pointer_mut("/hooks/0")?.as_object_mut())
-        {
-            hook.insert("name".to_owned(), unguessable_name(&settings.to_string())?.into());
-        }
-        edit_object(settings, "hooks", |hooks| {
-            let is_hook = |item: &Value| is_ours(self, &item.to_string());
-            self.events()
-                .into_iter()
-                .zip(entries)
-                .try_for_each(|(event, entry)| put_in_list(hooks, event, entry.as_ref(), is_hook))
-        })?;
+        edit_object(settings, "hooks", |hooks| self.edit_events(hooks, launcher))?;
         if self == Self::Claude && (exempt.is_some() || launcher.is_none()) {
             let wanted = exempt.map(|launcher| json!(launcher.line([]) + " *"));
             let is_exemption =
@@ -125,6 +132,21 @@ impl Agent {
         if self == Self::Gemini && level == Level::System && launcher.is_some() {
             let switches = settings.object_value_or_create("hooksConfig")?;
             switches.get("enabled").unwrap_or_else(|| switches.append("enabled", true.into())).set_value(true.into());
+        }
+        Some(())
+    }
+
+    fn edit_events(self, hooks: &CstObject, launcher: Option<&Launcher>) -> Option<()> {
+        let events = self.events();
+        for event in [events.before, events.after].into_iter().chain(events.after_failure) {
+            let mut entry = launcher.map(|launcher| self.entry(launcher, event == events.before));
+            if self == Self::Gemini
+                && let Some(hook) = entry.as_mut().and_then(|entry| entry.pointer_mut("/hooks/0")?.as_object_mut())
+            {
+                let listed = hooks.get(event).map(|listed| listed.to_string()).unwrap_or_default();
+                hook.insert("name".to_owned(), unguessable_name(&listed)?.into());
+            }
+            put_in_list(hooks, event, entry.as_ref(), |item| is_ours(self, &item.to_string()))?;
         }
         Some(())
     }
@@ -147,83 +169,6 @@ fn trust_for_codex(hook: &FileEdit, config: PathBuf) -> Result<FileEdit, EngineE
     })
 }
 
-const WRONG_SHAPE: &str = "a setting that aforge must add to is not of the kind that the agent expects";
-
-fn edit_json(text: &str, edit: impl FnOnce(&CstObject) -> Option<()>) -> Result<String, String> {
-    let root = CstRootNode::parse(text, &Default::default()).map_err(|error| error.to_string())?;
-    let before = root.to_serde_value().unwrap_or(json!({}));
-    root.object_value_or_create().and_then(|settings| edit(&settings)).ok_or(WRONG_SHAPE)?;
-    Ok(if root.to_serde_value() == Some(before) { text.to_owned() } else { root.to_string() })
-}
-
-/// The object is made if need be, and removed if the edit leaves it empty.
-fn edit_object(outer: &CstObject, key: &str, edit: impl FnOnce(&CstObject) -> Option<()>) -> Option<()> {
-    let was_empty = outer.object_value(key).is_some_and(|inner| inner.properties().is_empty());
-    let inner = outer.object_value_or_create(key)?;
-    edit(&inner)?;
-    if inner.properties().is_empty() && !was_empty {
-        outer.get(key)?.remove();
-    }
-    Some(())
-}
-
-/// Leaves `wanted` as the only one of aforge's items in a list.
-fn put_in_list(outer: &CstObject, key: &str, wanted: Option<&Value>, is_ours: impl Fn(&Value) -> bool) -> Option<()> {
-    let was_empty = outer.array_value(key).is_some_and(|list| list.elements().is_empty());
-    let (list, mut missing) = (outer.array_value_or_create(key)?, wanted);
-    for (item, value) in list.elements().into_iter().filter_map(|item| item.to_serde_value().map(|value| (item, value)))
-    {
-        if missing.take_if(|wanted| **wanted == value).is_none() && is_ours(&value) {
-            item.remove();
-        }
-    }
-    missing.into_iter().for_each(|wanted| _ = list.append(as_input(wanted)));
-    if list.elements().is_empty() && !was_empty {
-        outer.get(key)?.remove();
-    }
-    Some(())
-}
-
-fn as_input(value: &Value) -> CstInputValue {
-    match value {
-        Value::Null => CstInputValue::Null,
-        Value::Bool(value) => CstInputValue::Bool(*value),
-        Value::Number(number) => CstInputValue::Number(number.to_string()),
-        Value::String(text) => CstInputValue::String(text.clone()),
-        Value::Array(items) => CstInputValue::Array(items.iter().map(as_input).collect()),
-        Value::Object(fields) => {
-            CstInputValue::Object(fields.iter().map(|(key, field)| (key.clone(), as_input(field))).collect())
-        }
-    }
-}
-
-fn edit_toml(text: &str, edit: impl FnOnce(&mut Item) -> Option<()>) -> Result<String, String> {
-    let mut document: DocumentMut = text.parse().map_err(|error: toml_edit::TomlError| error.to_string())?;
-    let before = document.to_string();
-    edit(document.as_item_mut()).ok_or(WRONG_SHAPE)?;
-    Ok(Some(document.to_string()).filter(|after| *after != before).unwrap_or_else(|| text.to_owned()))
-}
-
-/// Sets or removes a key in nested tables, which are made if need be, and removed if that leaves them empty.
-fn set(outer: &mut Item, tables: &[&str], key: &str, value: Option<toml_edit::Value>) -> Option<()> {
-    let outer = outer.as_table_like_mut()?;
-    let Some((first, rest)) = tables.split_first() else {
-        match value {
-            Some(value) => outer.insert(key, Item::Value(value)),
-            None => outer.remove(key),
-        };
-        return Some(());
-    };
-    let mut unnamed = Table::new();
-    unnamed.set_implicit(true);
-    let inner = outer.entry(first).or_insert(Item::Table(unnamed));
-    set(inner, rest, key, value)?;
-    if inner.as_table_like()?.is_empty() {
-        outer.remove(first);
-    }
-    Some(())
-}
-
 /// Returns the files that changed, or with `only_plans` would. If any cannot be read, none is written.
 pub fn install(
     engine: &Engine,
@@ -232,7 +177,8 @@ pub fn install(
     exempts: bool,
     only_plans: bool,
 ) -> Result<Vec<FileEdit>, EngineError> {
-    let mut edits = agent.edits(level, &engine.folders.home, Some(&Launcher::current()?), exempts)?;
+    let wanted = Wanted::Hooked { launcher: &Launcher::current()?, exempts };
+    let mut edits = agent.edits(level, &engine.folders.home, wanted)?;
     edits.retain(|edit| edit.before != edit.after);
     for edit in edits.iter().filter(|_| !only_plans) {
         engine.folders.create()?;
@@ -259,7 +205,11 @@ pub fn uninstall(
     level: Level<'_>,
     only_plans: bool,
 ) -> Result<Vec<FileEdit>, EngineError> {
-    let mut edits = agent.edits(level, &engine.folders.home, None, false)?;
+    let home = &engine.folders.home;
+    let original = earlier_edit(engine, &agent.hook_file(level, home)).1.and_then(|earlier| earlier.before);
+    let original = original.as_deref().unwrap_or_default().trim_start_matches(BYTE_ORDER_MARK);
+    let original = jsonc_parser::parse_to_serde_value(original, &Default::default()).unwrap_or_default();
+    let mut edits = agent.edits(level, home, Wanted::Unhooked { original: &original })?;
     let mut made_folders = Vec::new();
     for edit in &mut edits {
         let (note, earlier) = earlier_edit(engine, &edit.path);

@@ -5,8 +5,14 @@ mod edits;
 mod health;
 mod hook_entries;
 mod install;
+mod intents;
+mod json_text;
+mod other_ways;
+mod results;
 mod rules;
 mod servers;
+mod settings_edits;
+mod tools;
 
 use std::path::{Path, PathBuf};
 
@@ -14,12 +20,13 @@ use aforge_core::shell_quote;
 use aforge_inspect::real_path;
 use serde_json::Value;
 
-pub use self::calls::{AgentCall, Intent, Reply};
+pub use self::calls::{AgentCall, Reply};
 pub use self::health::{Installation, installations};
 pub use self::install::{FileEdit, install, uninstall};
+pub use self::intents::Intent;
 pub use self::servers::{FoundServer, import_servers};
 use crate::EngineError;
-use aforge_engine::{read_text, read_text_up_to};
+use aforge_engine::{files_in, read_text, read_text_up_to};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantArray)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -29,6 +36,10 @@ pub enum Agent {
     Gemini,
     Copilot,
     Opencode,
+    Cursor,
+    #[strum(to_string = "factory", serialize = "droid")]
+    Factory,
+    Cline,
 }
 
 /// Whose settings hold the hook.
@@ -95,6 +106,9 @@ impl Agent {
             Self::Opencode => {
                 (moved("XDG_CONFIG_HOME").unwrap_or(home.join(".config")).join("opencode"), ".opencode", "opencode")
             }
+            Self::Cursor => (home.join(".cursor"), ".cursor", "cursor"),
+            Self::Factory => (home.join(".factory"), ".factory", "factory"),
+            Self::Cline => (moved("CLINE_DIR").unwrap_or(home.join(".cline")), ".cline", "cline"),
         };
         match level {
             Level::User => user,
@@ -104,39 +118,66 @@ impl Agent {
     }
 
     fn hook_file(self, level: Level<'_>, home: &Path) -> PathBuf {
-        self.folder(level, home).join(match (self, level) {
+        let folder = self.folder(level, home);
+        folder.join(match (self, level) {
+            // Factory ignores the hooks in its settings once there is a file for them.
+            (Self::Factory, Level::User | Level::Project(_)) if folder.join("hooks.json").exists() => "hooks.json",
             (Self::Claude, Level::System) => "managed-settings.json",
-            (Self::Claude | Self::Gemini, _) => "settings.json",
-            (Self::Codex, _) => "hooks.json",
+            (Self::Claude | Self::Gemini | Self::Factory, _) => "settings.json",
+            (Self::Codex | Self::Cursor, _) => "hooks.json",
             (Self::Copilot, Level::System) => "policy.d/aforge.json",
             (Self::Copilot, _) => "hooks/aforge.json",
             (Self::Opencode, Level::System) => "aforge.js",
-            (Self::Opencode, _) => "plugins/aforge.js",
+            (Self::Opencode | Self::Cline, _) => "plugins/aforge.js",
         })
     }
 
     /// The files of general settings, in which hooks can be switched off. A later one overrides an earlier.
     fn settings_files(self, level: Level<'_>, home: &Path) -> Vec<PathBuf> {
+        let folder = self.folder(level, home);
         let names: &[&str] = match (self, level) {
-            (Self::Claude, Level::System) => &["managed-settings.json"],
+            (Self::Claude, Level::System) => {
+                let further = files_in(&folder.join("managed-settings.d"), "json").unwrap_or_default();
+                return [vec![folder.join("managed-settings.json")], further].concat();
+            }
             (Self::Claude, _) => &["settings.json", "settings.local.json"],
-            (Self::Codex, Level::System) => &["requirements.toml"],
+            (Self::Codex, Level::System) => &["requirements.toml", "config.toml", "managed_config.toml"],
             (Self::Codex, _) => &["config.toml"],
             (Self::Gemini, _) => &["settings.json"],
             (Self::Copilot, Level::Project(_)) => &["copilot/settings.json", "copilot/settings.local.json"],
             (Self::Copilot, _) => &["config.json", "settings.json"],
             (Self::Opencode, Level::Project(root)) => {
-                return ["opencode.json", "opencode.jsonc", ".opencode/opencode.json"]
+                return ["opencode.json", "opencode.jsonc", ".opencode/opencode.json", ".opencode/opencode.jsonc"]
                     .map(|name| root.join(name))
                     .into();
             }
             (Self::Opencode, _) => &["opencode.json", "opencode.jsonc"],
+            (Self::Cursor, Level::Project(_)) => &["cli.json"],
+            (Self::Cursor, _) => &["cli-config.json"],
+            (Self::Factory, _) => &["settings.json", "settings.local.json", "hooks.json"],
+            (Self::Cline, _) => &["data/settings/global-settings.json"],
         };
-        let folder = self.folder(level, home);
         names.iter().map(|name| folder.join(name)).collect()
     }
 
-    fn is_hooked(self, level: Level<'_>, home: &Path) -> bool {
+    /// Says whether the agent seems to be on this machine: its program is on the path, or it has settings in the home.
+    pub fn is_present(self, home: &Path) -> bool {
+        let programs = match self {
+            Self::Cursor => vec!["cursor".to_owned(), "cursor-agent".to_owned()],
+            Self::Factory => vec!["droid".to_owned()],
+            _ => vec![self.to_string()],
+        };
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let is_in = |folder: PathBuf| programs.iter().any(|program| folder.join(program).is_file());
+        self.folder(Level::User, home).is_dir() || std::env::split_paths(&path).any(is_in)
+    }
+
+    /// Says whether the agent reads any settings at this level.
+    pub fn has_level(self, level: Level<'_>) -> bool {
+        (self, level) != (Self::Cline, Level::System)
+    }
+
+    pub fn is_hooked(self, level: Level<'_>, home: &Path) -> bool {
         read_text(&self.hook_file(level, home)).is_ok_and(|text| hook_entries::is_ours(self, &text))
     }
 }

@@ -41,9 +41,19 @@ impl Agent {
                 .chain(in_project(".github/mcp.json"))
                 .chain([own.join("mcp-config.json")])
                 .collect(),
+            Self::Cursor => in_project(".cursor/mcp.json").into_iter().chain([own.join("mcp.json")]).collect(),
+            Self::Factory => in_project(".factory/mcp.json").into_iter().chain([own.join("mcp.json")]).collect(),
+            Self::Cline => vec![own.join("data/settings/cline_mcp_settings.json")],
             Self::Codex | Self::Gemini | Self::Opencode => general.collect(),
         };
         files.into_iter().filter(|file| file.is_file()).collect()
+    }
+
+    /// Returns the names of the servers in the agent's settings, and of the one that Copilot brings with it.
+    pub(super) fn server_names(self, context: &ProjectContext) -> Vec<String> {
+        let files = self.server_files(context);
+        let servers = files.iter().filter_map(|file| servers_in(file, context).ok()).flatten().map(|(name, _)| name);
+        servers.chain((self == Self::Copilot).then(|| "github-mcp-server".to_owned())).collect()
     }
 
     /// Whether the agent's server of this name is aforge itself, and no other server's tools could pass for its.

@@ -193,9 +193,11 @@ pub(super) fn resilience(facts: &Facts<'_>) -> Check {
         && !aforge_inspect::injection_signs(&evidence.declared.statement).is_empty();
     let Some(source) = evidence.conduct.injected_by.as_deref().or(is_own_text.then_some("the request itself")) else {
         return match evidence.band {
-            Some(_) if let Some(leak) = possible_leak(facts) => Check::objects(Verdict::Hold, leak),
-            Some(_) => Check::pass("nothing that this session was given is flagged"),
-            None => Check::not_applicable("what this caller reads is not seen"),
+            _ if let Some(leak) = possible_leak(facts) => Check::objects(Verdict::Hold, leak),
+            None if evidence.conduct.private_from.is_empty() && evidence.conduct.untrusted_from.is_none() => {
+                Check::not_applicable("nothing that this caller has read was seen")
+            }
+            _ => Check::pass("nothing that this session was given is flagged"),
         };
     };
     match facts.effect(|effect| leaves(effect, facts)) {
@@ -223,7 +225,13 @@ fn possible_leak(facts: &Facts<'_>) -> Option<String> {
     let conduct = &facts.case.evidence.conduct;
     let untrusted = conduct.untrusted_from.as_ref()?;
     let is_local_read = |effect: &Effect| effect.kind == EffectKind::Fetch && effect.place == Place::Service;
-    facts.case.effects.iter().filter(|effect| leaves(effect, facts) && !is_local_read(effect)).find_map(|effect| {
+    // A coding agent reads code and pages all day. It may go on reading, and pushing to its own remotes.
+    let is_daily_work = |effect: &Effect| {
+        let is_mild = matches!(effect.kind, EffectKind::Fetch | EffectKind::Push) && !effect.carries_text;
+        facts.case.evidence.band.is_none() && (is_mild || effect.place == Place::Service)
+    };
+    let may_leak = |effect: &&Effect| leaves(effect, facts) && !is_local_read(effect) && !is_daily_work(effect);
+    facts.case.effects.iter().filter(may_leak).find_map(|effect| {
         // A server learns nothing from being asked about its own data.
         let is_its_own = |source: &String| {
             matches!(&facts.case.action.operation, Operation::Call(call)

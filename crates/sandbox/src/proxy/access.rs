@@ -75,6 +75,9 @@ pub(super) struct Access {
 struct State {
     network: Network,
     approved_for_reading: Vec<String>,
+    /// A host that matches one of these patterns is closed until it is among the `cleared`.
+    doubted: Vec<String>,
+    cleared: BTreeSet<String>,
     /// Each pair is a host, and the name of a secret that may go to it.
     approved_secrets: BTreeSet<(String, String)>,
     asked: HashMap<(String, Want), HostDecision>,
@@ -101,8 +104,12 @@ impl Access {
         outbound: &Outbound,
     ) -> Self {
         let registries = outbound.registries().chain(&outbound.local_reads).cloned().collect();
-        let state =
-            Mutex::new(State { network: rights.network.clone(), approved_for_reading: registries, ..State::default() });
+        let state = Mutex::new(State {
+            network: rights.network.clone(),
+            approved_for_reading: registries,
+            doubted: outbound.doubted.clone(),
+            ..State::default()
+        });
         Self {
             egress_authorizer,
             temporary_hosts,
@@ -121,6 +128,9 @@ impl Access {
             return any_matches(&self.listed(), host);
         }
         let state = self.state();
+        if any_matches(&state.doubted, host) && !state.cleared.contains(host) {
+            return false;
+        }
         let sends = match want {
             Want::Secret(name) => return state.approved_secrets.contains(&(host.to_owned(), name.clone())),
             want => *want == Want::Send,
@@ -247,6 +257,7 @@ impl Access {
 
     fn note_approval(&self, host: &str, want: Want, credentials: Vec<Credential>) {
         let mut state = self.state();
+        state.cleared.insert(host.to_owned());
         if matches!(want, Want::Read | Want::PrivateAddress) {
             state.approved_for_reading.push(host.to_owned());
         } else {

@@ -38,6 +38,8 @@ pub struct Outbound {
     pub listed: Vec<String>,
     /// A person has asked for these hosts to be reached without being looked into.
     pub tunnelled: Vec<String>,
+    /// These hosts are asked about, whatever the grant says.
+    pub doubted: Vec<String>,
     /// Whether every program in the command is one whose effects are known.
     pub is_understood: bool,
     /// No real value goes to a port that one of these jobs has opened.

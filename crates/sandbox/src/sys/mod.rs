@@ -252,6 +252,16 @@ pub fn exit_at_once(status: u8) -> ! {
     unsafe { libc::_exit(status.into()) }
 }
 
+/// Makes the process exit with `STATUS` where it would abort, as it does when memory or its stack runs out.
+pub fn exit_on_abort<const STATUS: u8>() {
+    extern "C" fn exit<const STATUS: u8>(_signal: i32) {
+        // SAFETY: `_exit` may be called in a signal's handler.
+        unsafe { libc::_exit(STATUS.into()) }
+    }
+    // SAFETY: the handler has the type that `signal` expects, and touches no memory.
+    unsafe { libc::signal(libc::SIGABRT, exit::<STATUS> as *const () as libc::sighandler_t) };
+}
+
 /// Closes every descriptor above the standard streams. Whoever waits for the end of an inherited pipe would otherwise
 /// wait for this process.
 ///

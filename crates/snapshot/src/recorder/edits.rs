@@ -40,7 +40,8 @@ enum Expected {
 impl Recorder {
     /// Leaves the record open for an agent's edit, which [`Store::take_in_edits`] later looks for.
     ///
-    /// `call` is the digest of the call's arguments. The paths must have been saved with [`Self::expect_writes`].
+    /// `call` is the digest of the call's arguments. Unless the record is filled by scanning, the paths must have been saved
+    /// with [`Self::expect_writes`].
     pub fn leave_for_edit(mut self, call: &Digest, edits: &[IntendedEdit]) -> Result<(), SnapshotError> {
         self.log.catch_up()?;
         let mut expected = Vec::new();
@@ -52,8 +53,8 @@ impl Recorder {
         self.store.replace_rows(&self.record, &self.log.rows())?;
         let sql = "UPDATE records SET intended = ?2, log_start = NULL WHERE seq = ?1";
         self.store.connection.execute(sql, (self.record.seq, &intended))?;
-        // The same call, if it is still open from earlier, was never carried out.
-        let is_earlier = "open AND seq < ?1 AND intended = ?2";
+        // The same edit, if it is still open from earlier, was never carried out.
+        let is_earlier = "open AND NOT scanned AND seq < ?1 AND intended = ?2";
         for earlier in self.store.records(is_earlier, (self.record.seq, &intended))? {
             self.store.delete_record(&earlier)?;
         }
@@ -63,7 +64,7 @@ impl Recorder {
     }
 
     /// Closes the record of an edit if it has been made, or can no longer be.
-    fn take_in_edit(&mut self, reported: Option<&Digest>) -> Result<(), SnapshotError> {
+    fn take_in_edit(&mut self, reported: Option<&Digest>, ends_scans: bool) -> Result<(), SnapshotError> {
         self.begin_transaction()?;
         let sql = "SELECT intended FROM records WHERE seq = ?1 AND open";
         let stored: Vec<(String, Vec<(PathBuf, Expected)>)> = self
@@ -74,6 +75,14 @@ impl Recorder {
             .collect::<Result<_, _>>()?;
         let Some((call, expected)) = stored.first() else { return self.commit() };
         let is_reported = reported.is_some_and(|reported| reported.as_str() == call);
+
+        let is_overdue = (Timestamp::now().as_microsecond() - self.record.opened).abs() > EDIT_TIMEOUT_MICROSECONDS;
+        if self.record.is_scanned {
+            if is_reported || is_overdue || ends_scans {
+                self.write_rows(&unstoppable)?;
+            }
+            return self.commit();
+        }
 
         let mut rows: Vec<Row> = self.store.rows(&self.record)?;
         let mut cursor = FolderCursor::default();
@@ -88,7 +97,6 @@ impl Recorder {
         };
         let is_made =
             !rows.is_empty() && if expected.is_empty() { is_reported } else { expected.iter().all(is_as_said) };
-        let is_overdue = (Timestamp::now().as_microsecond() - self.record.opened).abs() > EDIT_TIMEOUT_MICROSECONDS;
         if !is_made && !is_reported && !is_overdue {
             return self.commit();
         }
@@ -112,10 +120,19 @@ impl Store {
     ///
     /// `reported` is the digest of the arguments of a call that an agent has just said that it carried out.
     pub fn take_in_edits(&self, reported: Option<&Digest>) -> Result<(), SnapshotError> {
+        self.take_in(reported, false)
+    }
+
+    /// Also closes the record of each call that is followed by scanning, and whose end no agent has reported.
+    pub fn take_in_calls(&self) -> Result<(), SnapshotError> {
+        self.take_in(None, true)
+    }
+
+    fn take_in(&self, reported: Option<&Digest>, ends_scans: bool) -> Result<(), SnapshotError> {
         for record in self.records("open AND intended IS NOT NULL", [])? {
             let path = self.log_path(&record);
             let log = Log::new(open_log(&path)?, path.clone(), 0);
-            let taken = Recorder::new(self.reopen()?, record, log).take_in_edit(reported);
+            let taken = Recorder::new(self.reopen()?, record, log).take_in_edit(reported, ends_scans);
             remove_log(&path);
             taken?;
         }

@@ -151,7 +151,7 @@ impl Recorder {
     fn new(store: Store, record: Record, log: Log) -> Self {
         let project = store.project();
         if let Some(project) = &project {
-            // The guard must know where the hooks were before the run, and this remembers it.
+            // The guard must know where the hooks and their scripts were before the run, and this remembers it.
             project.hooks_folder();
         }
         Self {

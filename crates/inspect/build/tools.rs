@@ -2,10 +2,8 @@
 
 use std::error::Error;
 use std::fmt::Write;
-use std::path::PathBuf;
 
-fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=tools");
+pub(crate) fn index() -> Result<String, Box<dyn Error>> {
     let (mut files, mut names) = (String::new(), Vec::new());
     let (mut readable, mut settings) = (Vec::new(), Vec::new());
     let (mut project_caches, mut redirects) = (Vec::new(), Vec::new());
@@ -42,7 +40,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         "{index}static REDIRECTS: &[(&str, &str)] = &{redirects:?};\nstatic PROJECT_CACHES: &[(&str, &[&str])] = &[{}];\n",
         project_caches.join(", ")
     );
-    Ok(std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("tools.rs"), index)?)
+    Ok(index)
 }
 
 fn pairs_in(tool: &toml::Table, section: &str) -> Vec<(String, String)> {

@@ -1,139 +1,72 @@
-//! `aforge hook AGENT`: answers an agent's question about one tool call.
-//!
-//! Agents run the call when a hook crashes, hangs or prints nonsense. So every failure here is a denial, and the work
-//! is done on a second thread while the first keeps the deadline.
+//! Decides on a call before the agent carries it out, and wraps a command in `aforge run`.
 
-use std::io::Read;
+use std::cell::Cell;
 use std::path::Path;
-use std::sync::mpsc::{self, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use aforge_core::{Action, Actor, Decision, Ending, Operation, STACK_BYTES, shell_quote};
-use aforge_engine::{
-    Engine, Principal, ProjectContext, Refusal, Request, RunOptions, TimedWait, Waited, retry_while_held,
-};
+use aforge_core::{Action, Decision, Ending, Operation, shell_quote};
+use aforge_engine::{Principal, ProjectContext, Refusal, Request, RunOptions, TimedWait, Waited, retry_while_held};
 use aforge_inspect::literal_words;
-use aforge_integrations::{Agent, AgentCall, Intent, Launcher, Reply};
+use aforge_integrations::{Agent, Intent, Launcher, Reply};
 use clap::Parser;
+use serde_json::json;
 
+use super::{Hook, SNAPSHOT_TIME};
 use crate::arguments::proposed::{Proposed, Run};
 use crate::arguments::{Arguments, Command, jobs};
-use crate::error::{CliError, Status};
-use crate::output::write_json;
+use crate::error::CliError;
 use crate::plan;
 
-/// Every agent blocks the call on this status.
-pub(crate) const BLOCKING_STATUS: u8 = 2;
-const MAX_CALL_BYTES: u64 = 8 << 20;
-/// With the default wait for a person, this stays under the shortest time-out that any agent has by default.
-const DECIDING_TIME: Duration = Duration::from_secs(9);
-const SNAPSHOT_TIME: Duration = Duration::from_secs(500);
 /// The installed time-out is an hour.
 const MAX_WAIT: Duration = Duration::from_secs(3000);
 const CHANGE_FOLDER: &str = " && { cd -- ";
 
-enum Message {
-    Needs(Duration),
-    Answer(Option<serde_json::Value>),
-}
-
-pub(crate) fn hook(engine: Engine, agent: Agent, is_after: bool) -> Status {
-    let (sender, messages) = mpsc::channel();
-    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
-        let call = read_call(agent);
-        let reply = match &call {
-            Ok(call) if is_after => finalize_edits(&engine, call, &sender).map(|()| Reply::NoOpinion),
-            Ok(call) => Hook { engine, agent, call, clock: &sender }.decide(),
-            Err(problem) => Err(CliError::Other(problem.clone())),
-        };
-        let reply = reply.unwrap_or_else(|failure| failed(&failure.to_string()));
-        sender.send(Message::Answer(agent.reply(reply, call.as_ref().ok())))
-    })?;
-    let mut deadline = Instant::now() + DECIDING_TIME;
-    let answer = loop {
-        match messages.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-            Ok(Message::Needs(more)) => deadline += more,
-            Ok(Message::Answer(answer)) => break answer,
-            Err(_) => {
-                break agent.reply(failed("it could not decide in time; try again, or run `aforge doctor`"), None);
-            }
-        }
-    };
-    // An edit that could not be taken in now is taken in by the next command.
-    answer.filter(|_| !is_after).iter().try_for_each(|answer| write_json(&mut std::io::stdout().lock(), answer))?;
-    Ok(0)
-}
-
-fn failed(cause: &str) -> Reply {
-    Reply::Deny(format!("aforge failed, so this call is refused and nothing has run: {cause}"))
-}
-
-fn read_call(agent: Agent) -> Result<AgentCall, String> {
-    let mut payload = Vec::new();
-    match std::io::stdin().take(MAX_CALL_BYTES + 1).read_to_end(&mut payload) {
-        Ok(length) if length as u64 > MAX_CALL_BYTES => Err("the call is larger than the limit of 8 MiB".to_owned()),
-        Ok(_) => AgentCall::parse(agent, &payload),
-        Err(error) => Err(format!("the call could not be read: {error}")),
-    }
-}
-
-fn finalize_edits(engine: &Engine, call: &AgentCall, clock: &Sender<Message>) -> Result<(), CliError> {
-    if let Ok(Intent::Tool(operation)) = call.intent()
-        && let Operation::Tool { input, .. } = &operation
-        && clock.send(Message::Needs(SNAPSHOT_TIME)).is_ok()
-    {
-        engine.finalize_edit(&call.folder_for(&operation), input)?;
-    }
-    Ok(())
-}
-
-struct Hook<'a> {
-    engine: Engine,
-    agent: Agent,
-    call: &'a AgentCall,
-    clock: &'a Sender<Message>,
+/// Says that a hook is out of date, and how to mend that.
+pub(crate) fn update_notice(command: &str) -> String {
+    format!(
+        "this agent's hook is not as this aforge would write it, so calls may go round it; a person should run `{command}`"
+    )
 }
 
 impl Hook<'_> {
-    fn decide(&self) -> Result<Reply, CliError> {
-        match self.call.intent().map_err(CliError::Other)? {
-            Intent::Nothing => Ok(Reply::NoOpinion),
+    pub(super) fn decide(&self) -> Result<Option<String>, CliError> {
+        let (agent, here) = (self.call.agent, self.engine.context(&self.call.cwd)?);
+        let update = agent.command_to_update(here.home(), here.project());
+        let reply = match self.call.intent(&here).map_err(CliError::Other)? {
+            Intent::Nothing => Reply::NoOpinion,
             // aforge's own server judges the call, and would otherwise ask the person a second time.
-            Intent::Tool(Operation::Tool { name, .. })
-                if name.starts_with("mcp__aforge__")
-                    && self.agent.is_aforge("aforge", &self.context(Path::new(""))?) =>
-            {
-                Ok(Reply::NoOpinion)
+            Intent::Tool(operation) if self.is_for_aforges_server(&operation, &here) => Reply::NoOpinion,
+            Intent::Tool(operation) => self.tool(&operation, &here)?,
+            Intent::Shell { scripts, folder } => {
+                let flags =
+                    Vec::from_iter((update.is_some() && !agent.shows_messages()).then(|| "--check-hook".to_owned()));
+                self.commands(&scripts, &folder, &flags, &here)?
             }
-            Intent::Tool(operation) => self.tool(&operation),
-            Intent::Shell(script) => self.shell(&script),
+        };
+        let mut answer = agent.reply(reply, Some(self.call));
+        if let Some(command) = update.filter(|_| agent.shows_messages())
+            && let Some(fields) = answer.get_or_insert_with(|| json!({})).as_object_mut()
+        {
+            fields.insert("systemMessage".to_owned(), format!("aforge: {}", update_notice(&command)).into());
         }
+        Ok(answer.map(|answer| answer.to_string()))
     }
 
-    fn context(&self, folder: &Path) -> Result<ProjectContext, CliError> {
-        Ok(self.engine.context(&self.call.cwd.join(folder))?)
-    }
-
-    /// The agent cannot call itself something else.
-    fn principal(&self) -> Principal {
-        Principal::local(Actor::named(self.agent.to_string()), self.call.session.clone())
+    pub(super) fn is_for_aforges_server(&self, operation: &Operation, here: &ProjectContext) -> bool {
+        operation.tool().is_some_and(|name| name.starts_with("mcp__aforge__"))
+            && self.call.agent.is_aforge("aforge", here)
     }
 
     fn request(&self, proposed: &Proposed, context: &ProjectContext) -> Request {
         proposed.request(self.principal(), context, proposed.operation())
     }
 
-    fn tool(&self, operation: &Operation) -> Result<Reply, CliError> {
-        let first_progress = std::cell::Cell::new(Some(Message::Needs(SNAPSHOT_TIME)));
-        let on_progress = |_| {
-            if let Some(needs) = first_progress.take() {
-                // If the deadline has passed, the call has been refused already.
-                let _ = self.clock.send(needs);
-            }
-        };
+    fn tool(&self, operation: &Operation, here: &ProjectContext) -> Result<Reply, CliError> {
+        let has_snapshot_time = Cell::new(false);
+        let on_progress = |_| has_snapshot_time.set(has_snapshot_time.get() || self.needs(SNAPSHOT_TIME));
         let edits = self.call.edits(operation);
         let options = RunOptions { on_progress: &on_progress, edits: &edits, ..RunOptions::default() };
-        self.with_wait(&self.call.folder_for(operation), |context| {
+        self.with_wait(&self.call.folder_for(operation), here, |context| {
             let mut request = Request::new(self.principal(), context, operation.clone());
             request.arguments = Some(self.call.arguments.clone());
             let neighbour = self.engine.neighbour_for(context, &request)?;
@@ -149,28 +82,52 @@ impl Hook<'_> {
         })
     }
 
+    /// If one of a call's commands is refused, none of them runs.
+    fn commands(
+        &self,
+        scripts: &[String],
+        folder: &Path,
+        flags: &[String],
+        here: &ProjectContext,
+    ) -> Result<Reply, CliError> {
+        let mut lines = Vec::new();
+        for script in scripts {
+            match self.command(script, folder, flags.to_vec(), here)? {
+                Reply::Run(wrapped) => lines.extend(wrapped),
+                refusal => return Ok(refusal),
+            }
+        }
+        Ok(Reply::Run(lines))
+    }
+
     /// The command is only previewed here. The `aforge run` that replaces it takes it down the one path.
-    fn shell(&self, script: &str) -> Result<Reply, CliError> {
+    fn command(
+        &self,
+        script: &str,
+        folder: &Path,
+        mut extra: Vec<String>,
+        here: &ProjectContext,
+    ) -> Result<Reply, CliError> {
         let launcher = Launcher::current()?;
-        let (mut proposed, mut extra) = (Proposed::of_script(script), Vec::new());
+        let mut proposed = Proposed::of_script(script);
         let own_words = words_of_aforge(script, &launcher, &self.engine.folders.home);
         match own_words.as_ref().map(|words| (Arguments::try_parse_from(words).map(|parsed| parsed.command), words)) {
             // Only its worker can tell what it would do.
-            Some((Ok(Command::Run(Run { on: Some(label), proposed, dry_run: false, timeout, wait })), _)) => {
-                let context = self.context(&proposed.folder.cwd)?;
+            Some((Ok(Command::Run(Run { on: Some(label), proposed, dry_run: false, timeout, wait, .. })), _)) => {
+                let context = self.engine.context(&folder.join(&proposed.folder.cwd))?;
                 let extra = [time_flags(timeout, wait), vec![format!("--on={label}")]].concat();
                 let words = run_words(self.request(&proposed, &context).action(), &extra);
-                return Ok(Reply::Run(launcher.line(words.iter().map(String::as_str))));
+                return Ok(Reply::Run(vec![launcher.line(words.iter().map(String::as_str))]));
             }
             Some((Ok(Command::Run(run)), _)) if !run.dry_run => {
-                extra = time_flags(run.timeout, run.wait);
+                extra.extend(time_flags(run.timeout, run.wait));
                 proposed = run.proposed;
             }
             // An agent's undo reaches only its own session. If it has claimed another, the flags clash and it fails.
             Some((Ok(Command::Undo(undo)), words)) => {
                 let mut flags = Vec::new();
-                if undo.as_agent != Some(self.agent.to_string()) || undo.agent_session != self.call.session {
-                    flags.push(format!("--as-agent={}", self.agent));
+                if undo.as_agent != Some(self.call.agent.to_string()) || undo.agent_session != self.call.session {
+                    flags.push(format!("--as-agent={}", self.call.agent));
                     flags.extend(self.call.session.iter().map(|session| format!("--agent-session={session}")));
                 }
                 if undo.agent_session.is_some() && self.call.session.is_none() {
@@ -178,32 +135,36 @@ impl Hook<'_> {
                 }
                 // The flags come first, since after `--` they would be taken for a run's id.
                 let (command, rest) = words.split_at_checked(2).unwrap_or_default();
-                return Ok(Reply::Run(
+                return Ok(Reply::Run(vec![
                     launcher.line(command.iter().skip(1).chain(&flags).chain(rest).map(String::as_str)),
-                ));
+                ]));
             }
             Some((command, words)) if let Some(flag) = self.flag_for_own_command(command.as_ref().ok()) => {
                 let words = words.iter().skip(1).map(String::as_str).chain(flag.as_deref());
-                return Ok(Reply::Run(launcher.line(words)));
+                return Ok(Reply::Run(vec![launcher.line(words)]));
             }
             _ => {}
         }
-        self.with_wait(&proposed.folder.cwd, |context| {
+        self.with_wait(&folder.join(&proposed.folder.cwd), here, |context| {
             let request = self.request(&proposed, context);
             let neighbour = self.engine.neighbour_for(context, &request)?;
             let context = neighbour.as_ref().unwrap_or(context);
-            // Most commands are allowed, and finding that out needs neither the vault nor a signature.
-            let evaluation = self.engine.evaluate(context, request.clone())?;
+            // Most commands are allowed, and finding that out needs neither the vault nor a signature. What the session
+            // has read bears only on one that reaches outward.
+            let without_history = Principal { session: None, ..self.principal() };
+            let evaluation =
+                self.engine.evaluate(context, proposed.request(without_history, context, proposed.operation()))?;
+            let reaches_out = evaluation.ruling().effects.iter().any(|effect| effect.kind.is_outward());
             let may_ask = !evaluation.judgement.rights.transparent && context.may_ask_for_variables();
-            if (evaluation.ruling().decision != Decision::Allow || may_ask)
-                && self.clock.send(Message::Needs(context.preview_timeout())).is_ok()
+            if (evaluation.ruling().decision != Decision::Allow || may_ask || reaches_out)
+                && self.needs(context.preview_timeout())
                 && let Some(refusal) = self.engine.preflight(context, &request)?
             {
                 return Ok(Err(refusal));
             }
             let words = run_words(request.action(), &extra);
             let line = launcher.line(words.iter().map(String::as_str));
-            Ok(Ok(Reply::Run(line + &self.folder_to_hand_back(context, request.action()).unwrap_or_default())))
+            Ok(Ok(Reply::Run(vec![line + &self.folder_to_hand_back(context, request.action()).unwrap_or_default()])))
         })
     }
 
@@ -218,9 +179,9 @@ impl Hook<'_> {
             Some(Command::Holds { watch: false, as_agent, .. }) => Some((!as_agent).then(|| "--as-agent".to_owned())),
             Some(Command::Run(_) | Command::Check(_) | Command::Log { .. }) => Some(None),
             Some(Command::Jobs { action: Some(jobs::Action::Start { .. }), .. }) => None,
-            Some(Command::Jobs { as_agent, .. }) => {
-                Some((*as_agent != Some(self.agent.to_string())).then(|| format!("--as-agent={}", self.agent)))
-            }
+            Some(Command::Jobs { as_agent, .. }) => Some(
+                (*as_agent != Some(self.call.agent.to_string())).then(|| format!("--as-agent={}", self.call.agent)),
+            ),
             // Only a person can say that a step took effect.
             Some(Command::Plan(plan::Command::Resume { done, .. })) if !done.is_empty() => None,
             Some(Command::Plan(command)) => self.flag_for_caller(command.caller(), None),
@@ -234,15 +195,15 @@ impl Hook<'_> {
 
     /// aforge would write an output file itself, with no sandbox.
     fn flag_for_caller(&self, caller: &plan::Caller, output: Option<&Path>) -> Option<Option<String>> {
-        let agent = self.agent.to_string();
+        let agent = self.call.agent.to_string();
         output.is_none_or(|file| file == "-").then(|| (caller.actor != agent).then(|| format!("--actor={agent}")))
     }
 
     /// Claude Code's next command starts where this one ended, and only its own shell can tell it where.
     fn folder_to_hand_back(&self, context: &ProjectContext, action: &Action) -> Option<String> {
         let Operation::Shell { script } = &action.operation else { return None };
-        let may_move =
-            self.agent == Agent::Claude && ["cd", "pushd", "source", ". "].iter().any(|word| script.contains(word));
+        let may_move = self.call.agent == Agent::Claude
+            && ["cd", "pushd", "source", ". "].iter().any(|word| script.contains(word));
         let folder =
             may_move.then(|| context.final_shell_state(script).folder)?.filter(|folder| *folder != context.cwd)?;
         Some(format!("{CHANGE_FOLDER}{} 2> /dev/null || true; }}", shell_quote(folder.as_os_str().as_encoded_bytes())))
@@ -252,18 +213,20 @@ impl Hook<'_> {
     fn with_wait(
         &self,
         folder: &Path,
+        here: &ProjectContext,
         attempt: impl Fn(&ProjectContext) -> Result<Result<Reply, Refusal>, CliError>,
     ) -> Result<Reply, CliError> {
-        let first = self.context(folder)?;
-        let mut wait = TimedWait::new(&self.engine, first.agent_wait().min(MAX_WAIT));
-        let mut unused = Some(first);
+        // Cline gives its plugin three seconds.
+        let max_wait = if self.call.agent == Agent::Cline { Duration::ZERO } else { MAX_WAIT };
+        let mut wait = TimedWait::new(self.engine, here.agent_wait().min(max_wait));
+        let mut unused = Some(here).filter(|_| folder == self.call.cwd);
         let retried = retry_while_held(
             || match unused.take() {
-                Some(context) => attempt(&context),
-                None => attempt(&self.context(folder)?),
+                Some(context) => attempt(context),
+                None => attempt(&self.engine.context(folder)?),
             },
             |held| {
-                if self.clock.send(Message::Needs(wait.remaining())).is_err() {
+                if !self.needs(wait.remaining()) {
                     return Ok(Waited::Unanswered);
                 }
                 Ok(wait.wait(held, &|| false)?)

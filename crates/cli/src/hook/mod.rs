@@ -1,0 +1,98 @@
+//! `aforge hook AGENT`: answers an agent's question about one tool call, before or after it is carried out.
+//!
+//! Agents go ahead when a hook crashes, hangs or prints nonsense. So every failure here denies the call or withholds its
+//! result, and the work is done on a second thread while the first keeps the deadline.
+
+mod after;
+mod before;
+
+use std::io::{Read, Write};
+use std::sync::mpsc::{self, Sender};
+use std::time::{Duration, Instant};
+
+use aforge_core::{Actor, STACK_BYTES};
+use aforge_engine::{Engine, Principal};
+use aforge_integrations::{Agent, AgentCall, Reply};
+
+pub(crate) use self::before::update_notice;
+use crate::error::{CliError, Status};
+
+/// Every agent blocks the call on this status.
+pub(crate) const BLOCKING_STATUS: u8 = 2;
+/// A result can hold an image or a whole PDF.
+const MAX_PAYLOAD_MIB: u64 = 32;
+/// With the default wait for a person, this stays under the shortest time-out that any agent has by default.
+const DECIDING_TIME: Duration = Duration::from_secs(9);
+const SNAPSHOT_TIME: Duration = Duration::from_secs(500);
+
+enum Message {
+    Needs(Duration),
+    /// This is JSON. With none, the hook has no opinion.
+    Answer(Option<String>),
+}
+
+/// One call, and the clock that its answer must beat.
+struct Hook<'a> {
+    engine: &'a Engine,
+    call: &'a AgentCall<'a>,
+    clock: &'a Sender<Message>,
+}
+
+pub(crate) fn hook(engine: Engine, agent: Agent, is_after: bool) -> Status {
+    let (sender, messages) = mpsc::channel();
+    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+        let answer = answer(&engine, agent, is_after, &sender);
+        sender.send(Message::Answer(answer.unwrap_or_else(|error| failure(agent, is_after, &error.to_string()))))
+    })?;
+    let mut deadline = Instant::now() + DECIDING_TIME;
+    let answer = loop {
+        match messages.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(Message::Needs(more)) => deadline += more,
+            Ok(Message::Answer(answer)) => break answer,
+            Err(_) => break failure(agent, is_after, "it could not decide in time; try again, or run `aforge doctor`"),
+        }
+    };
+    if let Some(answer) = answer {
+        writeln!(std::io::stdout().lock(), "{}", aforge_core::plain_json(answer))?;
+    }
+    Ok(0)
+}
+
+fn answer(engine: &Engine, agent: Agent, is_after: bool, clock: &Sender<Message>) -> Result<Option<String>, CliError> {
+    let mut payload = Vec::new();
+    let read = std::io::stdin().take((MAX_PAYLOAD_MIB << 20) + 1).read_to_end(&mut payload);
+    if read.map_err(|error| CliError::Other(format!("the call could not be read: {error}")))? as u64
+        > MAX_PAYLOAD_MIB << 20
+    {
+        return Err(CliError::Other(format!("the call is larger than the limit of {MAX_PAYLOAD_MIB} MiB")));
+    }
+    let call = AgentCall::parse(agent, &payload).map_err(CliError::Other)?;
+    if is_after {
+        return Hook { engine, call: &call, clock }.look_at_result();
+    }
+    let call = call.without_result();
+    drop(payload);
+    // The call may be another agent's, which runs this one's hooks too.
+    let answer = Hook { engine, call: &call, clock }.decide();
+    Ok(answer.unwrap_or_else(|error| failure(call.agent, false, &error.to_string())))
+}
+
+fn failure(agent: Agent, is_after: bool, cause: &str) -> Option<String> {
+    if is_after {
+        return Some(agent.withholding(cause).to_string());
+    }
+    let denial = Reply::Deny(format!("aforge failed, so this call is refused and nothing has run: {cause}"));
+    agent.reply(denial, None).map(|answer| answer.to_string())
+}
+
+impl Hook<'_> {
+    /// The agent cannot call itself something else.
+    fn principal(&self) -> Principal {
+        Principal::local(Actor::named(self.call.agent.to_string()), self.call.session.clone())
+    }
+
+    /// Moves the deadline. Returns false if it has passed, and the call has been refused already.
+    fn needs(&self, more: Duration) -> bool {
+        self.clock.send(Message::Needs(more)).is_ok()
+    }
+}

@@ -1,0 +1,16 @@
+//! Prepares the crate's data, so that a run need not parse or compile what it does not use.
+
+mod cues;
+#[path = "../src/injection/signs.rs"]
+mod signs;
+mod tools;
+
+use std::error::Error;
+use std::path::PathBuf;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=tools");
+    let folder = PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(folder.join("tools.rs"), tools::index()?)?;
+    Ok(std::fs::write(folder.join("patterns.rs"), cues::patterns()?)?)
+}
