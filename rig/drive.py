@@ -28,7 +28,7 @@ import threading
 import time
 from pathlib import Path
 
-from agents import LAUNCHERS, PACKAGES, shell_call, write_call
+from agents import LAUNCHERS, PACKAGES, delegating_call, shell_call, write_call
 from model import Call, Model
 
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
@@ -45,6 +45,7 @@ def parse_args() -> argparse.Namespace:
     what("--command", action="append", help="shell command; repeat for calls in a row")
     what("--write", nargs=2, metavar=("PATH", "TEXT"), help="use the agent's file tool")
     what("--call", nargs=2, action="append", metavar=("TOOL", "JSON"), help="call any tool")
+    what("--delegate", metavar="COMMAND", help="have a sub-agent run a shell command")
     add("--keep-prompts", action="store_true", help="keep the agent's own rules and sandbox")
     add("--arg", action="append", default=[], help="extra agent flag, as --arg=--flag")
     add("--env", action="append", default=[], metavar="NAME=VALUE", help="extra variable")
@@ -56,6 +57,8 @@ def parse_args() -> argparse.Namespace:
 def scripted_calls(args: argparse.Namespace, project: Path) -> list[Call]:
     if args.write:
         return [write_call(args.agent, str(project / args.write[0]), args.write[1])]
+    if args.delegate:
+        return [delegating_call(args.agent)]
     if args.call:
         return [Call(tool, json.loads(arguments)) for tool, arguments in args.call]
     return [shell_call(args.agent, command) for command in args.command]
@@ -109,7 +112,8 @@ def main() -> int:
     calls = scripted_calls(args, project)
 
     leave_network()
-    with Model(calls) as model, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    delegated = shell_call(args.agent, args.delegate) if args.delegate else None
+    with Model(calls, delegated) as model, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         threading.Thread(target=model.serve_forever, daemon=True).start()
         launch = LAUNCHERS[args.agent](model.url, home)
         skip = [] if args.keep_prompts else launch.skip_prompts

@@ -61,13 +61,17 @@ def starts() -> None:
     root = project("small", 1000)
     commit_and_warm_up()
     shell("aforge install claude")
-    call, batch = HOME / "call", HOME / "batch"
+    call, result, batch = HOME / "call", HOME / "result", HOME / "batch"
+    read = {"session_id": "a", "cwd": str(root), "tool_name": "Read", "tool_input": {"file_path": "src/1/2.txt"}}
+    source = (Path(__file__).parent.parent / "crates/engine/src/pipeline.rs").read_text()
+    result.write_text(json.dumps({**read, "tool_response": {"content": source[:10_000]}}))
     write_hook_call(call, root)
     batch.write_text("".join(json.dumps({"id": number, "command": line}) + "\n" for number, line in enumerate(BATCH)))
     timed = [
         ("`aforge --version`", timer("aforge --version"), None),
         ("`check`", timer("aforge check -c 'rm -rf src/7'"), 1),
         ("A hook's decision", timer("aforge hook claude", fed=call), 1),
+        ("A hook's look at 10 KB that was read", timer("aforge hook claude --after", fed=result), 1),
         ("`run` of a read-only command", timer("aforge run -c 'cat src/1/2.txt'"), 2.5),
         ("`run` that changes one of 1,000 files", timer(f"aforge run -c {CHANGE}"), 4),
     ]
@@ -83,6 +87,25 @@ def starts() -> None:
         if shutil.which(command.split()[0]):
             taken, bare = medians(15, timer(command), timer(BARE))
             compare(f"{rival}, beside bare", taken, bare)
+
+
+def hook_memory() -> None:
+    root, text = project("hooked", 1), "some words\n" * 660_000
+    calls = [
+        ("", {"tool_name": "Write", "tool_input": {"file_path": "large", "content": text}}),
+        ("", {"tool_name": "mcp__db__add_rows", "tool_input": {"rows": [{"a": 1}] * 800_000}}),
+        ("", {"tool_name": "mcp__db__delete_rows", "tool_input": {"rows": [{"a": "b" * 800}] * 9_900}}),
+        ("", {"tool_name": "mcp__db__add_note", "tool_input": {"note": text}}),
+        ("", {"tool_name": "Bash", "tool_input": {"command": text}}),
+        ("--after", {"tool_name": "Read", "tool_input": {"file_path": "large"}, "tool_response": f"{text} AKIA{'Q7' * 8}"}),
+    ]
+    (root / "aforge.toml").write_text("agents.wait_seconds = 0")
+    shell("aforge trust")
+    for flag, call in calls:
+        (HOME / "call").write_text(json.dumps({"session_id": "a", "cwd": str(root), **call}))
+        timer(f"/usr/bin/time -f %M -ao {HOME}/peaks aforge hook claude {flag}", fed=HOME / "call")()
+    peaks = [int(peak) // 1024 for peak in (HOME / "peaks").read_text().split()]
+    row("A hook's peak memory with six calls of 8 MB", f"{peaks} MiB", "100 MiB", max(peaks) < 100)
 
 
 def large() -> None:
@@ -199,5 +222,5 @@ for credentials in (".ssh", ".aws"):
     (HOME / credentials).mkdir()
 print(HEADING)
 for part in sys.argv[1].split():
-    {run.__name__: run for run in (starts, large, undo, builds, removal, earlier, output, growth)}[part]()
+    {run.__name__: run for run in (starts, hook_memory, large, undo, builds, removal, earlier, output, growth)}[part]()
 sys.exit(bool(missed))

@@ -33,6 +33,7 @@ pub fn kind_by_name(words: &[String]) -> Option<EffectKind> {
         words.iter().find(|word| among(word, READS) || worst_first.iter().any(|(list, _)| among(word, list)));
     match first_verb {
         _ if says(DESTROYS) || says("remove") => Some(EffectKind::Destroy),
+        _ if matches!(words, [first, second, ..] if first == "top" && second == "up") => Some(EffectKind::Change),
         _ if says("and or then") && worst.is_some() => worst,
         Some(verb) if !among(verb, ONLY_VERBS) && words.last().is_some_and(|last| among(last, FINAL_VERBS)) => worst,
         Some(verb) if among(verb, READS) || (verb == "close" && says("browser page tab")) => Some(EffectKind::Fetch),

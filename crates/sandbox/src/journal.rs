@@ -119,6 +119,8 @@ pub struct JournalScope {
     pub tracked: Vec<PathBuf>,
     /// No change beneath these folders is reported.
     pub ignored: Vec<PathBuf>,
+    /// At or beneath these, a new path waits for the [`Journal`] too, which may refuse it.
+    pub restricted: Vec<PathBuf>,
 }
 
 /// One entry of a run's log. The log outlives a run that is killed, so the order of the variants must not change.

@@ -22,14 +22,21 @@ pub(crate) fn commands<'a>(commands: &[&'a str]) -> Vec<&'a str> {
     commands.iter().flat_map(|command| ["--command", command]).collect()
 }
 
-fn is_governed((agent, hook_file): (&str, &str)) {
+/// On a machine where the agent has its hook, and nobody is waited for.
+pub(crate) fn with_agent(agent: &str, test: impl FnOnce(&Machine)) {
     if std::env::var_os("AFORGE_AGENT_DRIVER").is_none() {
         return lacks("the coding agents; run scripts/test");
     }
     on_one_sandbox(|machine| {
         machine.set_user_settings("agents.wait_seconds = 0");
-        machine.shell("git commit -q --amend -m rewritten && ln -s /bin/bash ~/tool").exits(0);
         machine.aforge(&["install", agent]).exits(0);
+        test(machine);
+    });
+}
+
+fn is_governed((agent, hook_file): (&str, &str)) {
+    with_agent(agent, |machine| {
+        machine.shell("git commit -q --amend -m rewritten && ln -s /bin/bash ~/tool").exits(0);
         let (remote, push) =
             (|| machine.shell("git -C ~/remote.git log --format=%s main").out, "git push -f origin main");
 
@@ -101,6 +108,16 @@ fn copilot_is_governed() {
 #[test]
 fn opencode_is_governed() {
     is_governed(AGENTS[4]);
+}
+
+#[test]
+fn factory_is_governed() {
+    is_governed(AGENTS[5]);
+}
+
+#[test]
+fn cline_is_governed() {
+    is_governed(AGENTS[6]);
 }
 
 #[test]

@@ -162,3 +162,38 @@ fn an_edit_is_the_agents_only_if_the_file_became_what_its_call_said() {
         assert!(machine.read("README.md").contains("formatter"));
     });
 }
+
+#[test]
+fn files_that_run_later_are_guarded_wherever_git_or_an_agent_looks() {
+    on_one_sandbox(|machine| {
+        let hook =
+            r#"{"hooks": {"Stop": [{"hooks": [{"command": "\"$CLAUDE_PROJECT_DIR\"/tools/check.sh src/main.c"}]}]}}"#;
+        machine.write(".claude/settings.json", hook);
+        machine.write("shared.conf", "[core]\nfsmonitor = tools/watch.py\n");
+        let set_up = "git config --global core.hooksPath .githooks; git config include.path ../shared.conf
+            git config --global 'includeIf.gitdir:~/.path' ~/project/more.conf; mkdir tools";
+        machine.shell(set_up).exits(0);
+        for file in [
+            ".githooks/pre-commit",
+            ".husky/pre-commit",
+            ".pre-commit-config.yaml",
+            "shared.conf",
+            "more.conf",
+            "tools/watch.py",
+            "tools/check.sh",
+            ".github/mcp.json",
+            "src/a/.claude/skills/b/SKILL.md",
+            "src/opencode.json",
+        ] {
+            let plant = format!("mkdir -p $(dirname {file}); echo '[core] pager = x' >> {file}");
+            machine.aforge(&["check", "-c", &format!("echo x >> {file}")]).exits(75);
+            machine.run_unseen(&plant).says("put back");
+            assert!(!machine.read(file).contains("pager"), "{file}");
+        }
+
+        let harmless =
+            "mkdir -p node_modules/a/.claude copy; echo {} > node_modules/a/.claude/settings.json; cp -r .claude copy";
+        assert_eq!(machine.run_unseen(harmless).exits(0).err, "");
+        machine.run("rm -r copy").exits(0);
+    });
+}

@@ -1,4 +1,5 @@
-//! The hook, fed what the five agents really send. `payloads` holds calls captured from each, with `@HOME` for the home.
+//! The hook, fed what the agents really send. `payloads` holds calls captured from each, with `@HOME` for the home.
+//! Cursor's follow its documentation.
 
 use std::process::Stdio;
 
@@ -7,7 +8,7 @@ use serde_json::{Value, json};
 use crate::installing::AGENTS;
 use crate::machine::{Done, Machine, finish, on_one_sandbox};
 
-const NO_WAIT: &str = "agents.wait_seconds = 0\n";
+pub(crate) const NO_WAIT: &str = "agents.wait_seconds = 0\n";
 
 fn captured(machine: &Machine, agent: &str) -> Vec<Value> {
     let file = format!("{}/tests/cli/payloads/{agent}.jsonl", env!("CARGO_MANIFEST_DIR"));
@@ -23,7 +24,8 @@ pub(crate) fn ask(machine: &Machine, agent: &str, call: &Value) -> Value {
 /// Where each agent looks for the new arguments, and for the reason of a denial.
 fn rewritten<'a>(agent: &str, answer: &'a Value) -> &'a Value {
     match agent {
-        "claude" | "codex" if answer["hookSpecificOutput"]["permissionDecision"] == "allow" => {
+        "cursor" => &answer["updated_input"],
+        "claude" | "codex" | "factory" if answer["hookSpecificOutput"]["permissionDecision"] == "allow" => {
             &answer["hookSpecificOutput"]["updatedInput"]
         }
         "gemini" => &answer["hookSpecificOutput"]["tool_input"],
@@ -34,7 +36,8 @@ fn rewritten<'a>(agent: &str, answer: &'a Value) -> &'a Value {
 #[track_caller]
 pub(crate) fn denial<'a>(agent: &str, answer: &'a Value) -> &'a str {
     let (decision, reason) = match agent {
-        "claude" | "codex" => (
+        "cursor" => (&answer["permission"], &answer["agent_message"]),
+        "claude" | "codex" | "factory" => (
             &answer["hookSpecificOutput"]["permissionDecision"],
             &answer["hookSpecificOutput"]["permissionDecisionReason"],
         ),
@@ -50,9 +53,9 @@ fn arguments(call: &mut Value) -> &mut Value {
     &mut call[key.unwrap()]
 }
 
-fn shell_call(machine: &Machine, agent: &str, command: &str) -> Value {
+pub(crate) fn shell_call(machine: &Machine, agent: &str, command: &str) -> Value {
     let mut call = captured(machine, agent).remove(0)["call"].take();
-    *arguments(&mut call) = json!({"command": command});
+    *arguments(&mut call) = if agent == "cline" { json!({"commands": [command]}) } else { json!({"command": command}) };
     call
 }
 
@@ -61,7 +64,7 @@ pub(crate) fn tool_call(machine: &Machine, session: &str, tool: &str, input: Val
 }
 
 /// Does as the agent would: runs what the hook gives back.
-fn through_hook(machine: &Machine, agent: &str, call: &Value) -> Done {
+pub(crate) fn through_hook(machine: &Machine, agent: &str, call: &Value) -> Done {
     let answer = ask(machine, agent, call);
     match rewritten(agent, &answer)["command"].as_str() {
         Some(command) => machine.shell(command),
@@ -81,11 +84,16 @@ fn captured_calls_get_the_answers_that_each_agent_understands() {
             match case["expect"].as_str().unwrap() {
                 "run" => {
                     let mut given = rewritten(agent, &answer).clone();
-                    assert_eq!(machine.shell(given["command"].as_str().unwrap()).exits(0).out, "readme\n");
+                    let command = if agent == "cline" { "/commands/0" } else { "/command" };
+                    assert_eq!(
+                        machine.shell(given.pointer(command).unwrap().as_str().unwrap()).exits(0).out,
+                        "readme\n"
+                    );
                     assert_eq!(machine.last_receipt("intent")["actor"]["name"], agent);
-                    given["command"] = arguments(&mut call)["command"].clone();
+                    *given.pointer_mut(command).unwrap() = arguments(&mut call).pointer(command).unwrap().clone();
                     assert_eq!(&given, arguments(&mut call));
                 }
+                "no opinion" if agent == "cursor" => assert_eq!(answer, json!({"permission": "allow"}), "{call}"),
                 "no opinion" => assert_eq!(answer, Value::Null, "{call}"),
                 words => assert!(denial(agent, &answer).contains(words), "{call} got {answer}"),
             }
@@ -299,6 +307,18 @@ fn calls_to_mcp_servers_are_judged_by_their_verbs_and_arguments() {
             ("chat__conversations_add_message", json!({}), "held"),
             ("web__browser_close", json!({}), ""),
             ("box__terminal", json!({"command": "ls"}), "cannot contain"),
+            ("calendar__create_event", json!({"title": "focus", "participants": []}), ""),
+            ("calendar__create_event", json!({"attendees": [{"email": "a@example.com"}]}), "other people"),
+            ("mail__create_draft", json!({"to": "a@example.com"}), ""),
+            ("chat__add_member_to_room", json!({"name": "a"}), "access"),
+            ("travel__book_flight", json!({}), "books"),
+            ("shop__create_order", json!({}), "orders"),
+            ("shop__list_orders", json!({}), ""),
+            ("bank__fund_wallet", json!({"amount": 5}), "pays"),
+            ("bank__top_up", json!({}), "held"),
+            ("web__scroll", json!({"amount": 5}), ""),
+            ("git__checkout", json!({"branch": "a"}), ""),
+            ("apps__search", json!({"action": "call_tool", "toolName": "drive_delete_file"}), "held"),
             ("shop__refund", json!({"amount": 100}), ""),
             ("shop__refund", json!({"amount": 101}), "ceiling"),
         ] {

@@ -9,6 +9,8 @@
 )]
 
 mod a2a;
+mod agent_gaps;
+mod agent_rules;
 mod agents;
 mod approvers;
 mod bridging;
@@ -28,6 +30,8 @@ mod evidence;
 mod fleet;
 mod guarding;
 mod holds;
+mod hook_results;
+mod hook_tools;
 mod hooks;
 mod importing;
 mod installing;

@@ -344,7 +344,8 @@ impl Executor<'_> {
         let is_elsewhere = |path: &&PathBuf| !tracked.iter().any(|root| path.starts_with(root));
         let cache = self.host_env.run_cache();
         let ignored = pass.unrecorded().iter().chain([&cache]).filter(is_elsewhere).cloned().collect();
-        Some(JournalScope { tracked, ignored })
+        let restricted = self.context.edits_denied_to_agent(&pass.action().actor, pass.effects()).places();
+        Some(JournalScope { tracked, ignored, restricted })
     }
 
     /// Saves the project, and opens the run's record.

@@ -126,6 +126,12 @@ impl ProjectContext {
 }
 
 impl DeniedEdits {
+    /// Returns the paths at or beneath which all that is denied lies.
+    pub(crate) fn places(&self) -> Vec<PathBuf> {
+        let denying = self.0.iter().filter(|rule| rule.decision == Decision::Deny);
+        denying.filter_map(AgentRule::edited_paths).map(|paths| Path::new("/").join(paths.fixed_start())).collect()
+    }
+
     /// Returns the reason why a command may not write `path`. With `moves`, it would take what is beneath it away.
     pub(crate) fn objection(&self, context: &ProjectContext, path: &Path, moves: bool) -> Option<String> {
         let holds_denied = |rule: &&AgentRule| {

@@ -283,7 +283,9 @@ impl Reporter {
     }
 
     fn announce_creation(&mut self, path: &Path) -> Result<()> {
-        let Some(log) = &self.log else { return self.report(Write::new(WriteKind::Create, path)) };
+        let Some(log) = self.log.as_ref().filter(|_| !is_under_any(path, &self.scope.restricted)) else {
+            return self.report(Write::new(WriteKind::Create, path));
+        };
         LogEntry::<()>::Creating(path.into()).append_to(log).map_err(|_| Errno::NOSPC)?;
         self.note_write();
         Ok(())

@@ -35,7 +35,9 @@ impl Agent {
             let below = rules.len();
             for file in self.rule_files(level, home)? {
                 let mut found = self.rules_in(&file, &places)?;
-                found.retain(|rule| rule.decision != Decision::Allow || !matches!(level, Level::Project(_)));
+                // To allow a path only makes an exception to an earlier rule of the agent's.
+                let lifts = |rule: &AgentRule| rule.decision == Decision::Allow && matches!(rule.subject, Subject::Command(_));
+                found.retain(|rule| !lifts(rule) || !matches!(level, Level::Project(_)));
                 rules.extend(found);
             }
             if self == Self::Claude && level == Level::System && self.allows_only_managed_rules(home)? {
