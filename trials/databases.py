@@ -38,14 +38,17 @@ unsaved = project("unsaved", f"network.hosts = ['{server}']\ndatabases.unsaved =
 dump = timer(f"pg_dump -Fc -f {HOME}/dump {URL}")
 
 print(HEADING)
-compare("A run that does not connect, beside one with no database", *medians(100, run(saved, "true"), run(project("none", ""), "true")), 1.05)
-compare("A run that finds it unchanged, beside the same with no checkpoints", *medians(60, run(saved, READ), run(unsaved, READ)), 2)
-compare("A run that takes a checkpoint, beside `pg_dump -Fc`", *medians(7, run(saved, READ, before=WRITE), dump), 1.2)
-compare("A run that writes, beside `pg_dump -Fc`", *medians(7, run(saved, WRITE), dump), 1.2)
-compare("A run that writes after somebody else did, beside `pg_dump -Fc`", *medians(7, run(saved, WRITE, before=WRITE), dump))
 undo = timer(f"/usr/bin/time -f %M -ao {HOME}/peaks aforge undo", folder=saved, before=f'aforge run -c "{WRITE}"')
-restore = timer(f"pg_restore -1 --clean -d {URL} {HOME}/dump")
-compare("Undo, beside `pg_restore`", *medians(3, undo, restore))
+for work, rounds, timed, baseline, most in [
+    ("A run that does not connect, beside one with no database", 100, run(saved, "true"), run(project("none", ""), "true"), 1.05),
+    ("A run that finds it unchanged, beside the same with no checkpoints", 60, run(saved, READ), run(unsaved, READ), 2),
+    ("A run that takes a checkpoint, beside `pg_dump -Fc`", 7, run(saved, READ, before=WRITE), dump, 1.2),
+    ("A run that writes, beside `pg_dump -Fc`", 7, run(saved, WRITE), dump, 1.2),
+    ("A run that writes after somebody else did, beside `pg_dump -Fc`", 7, run(saved, WRITE, before=WRITE), dump, None),
+    ("Undo, beside `pg_restore`", 3, undo, timer(f"pg_restore -1 --clean -d {URL} {HOME}/dump"), None),
+]:
+    taken, beside = medians(rounds, timed, baseline)
+    compare(work, taken, beside, most)
 peak = max(map(int, (HOME / "peaks").read_text().split())) / 1024
 row("Peak memory", f"{peak:.0f} MiB", "100 MiB", peak < 100)
 sys.exit(bool(missed))

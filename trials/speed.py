@@ -3,14 +3,9 @@
 import json
 import os
 import random
-import shlex
 import shutil
-import subprocess
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 
 from table import HEADING, missed, row
 from timing import Timer, compare, medians, shell, timer

@@ -45,7 +45,7 @@ fn branches(form: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// A match holds one word of every cue. A tab parts two words, and a NUL two cues. The rarest cue comes first.
+/// A match holds one word of every cue. A tab parts two words, and a carriage return two cues. The rarest cue comes first.
 fn cues_of(pattern: &Hir) -> String {
     let parts = if let HirKind::Concat(parts) = pattern.kind() { parts } else { std::slice::from_ref(pattern) };
     let mut cues: Vec<(usize, String)> = Vec::new();
@@ -61,5 +61,5 @@ fn cues_of(pattern: &Hir) -> String {
         cues.push((shortest, words.join("\t")));
     }
     cues.sort_by_key(|(shortest, _)| Reverse(*shortest));
-    cues.into_iter().map(|(_, words)| words).collect::<Vec<_>>().join("\0")
+    cues.into_iter().map(|(_, words)| words).collect::<Vec<_>>().join("\r")
 }

@@ -8,6 +8,7 @@ mod tools;
 use std::error::Error;
 use std::path::PathBuf;
 
+#[expect(clippy::print_stdout, reason = "this is how a build script speaks to Cargo")]
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=tools");
     let folder = PathBuf::from(std::env::var("OUT_DIR")?);

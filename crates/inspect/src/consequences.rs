@@ -17,6 +17,8 @@ const PEOPLE: &str =
     "participant participants attendee attendees guest guests invitation invitations notify notification
     announce announcement broadcast rsvp meeting appointment";
 const MEMBERS: &str = "user users member members membership collaborator collaborators permission permissions";
+/// Whoever is added to one of these belongs to the workspace already.
+const ROOMS: &str = "channel room chat thread conversation";
 const SPENDS: &str =
     "book booking bookings reserve reservation reservations order orders buy purchase purchases sell trade
     bid subscribe subscription subscriptions donate donation withdraw withdrawal deposit invoice invoices payments
@@ -51,7 +53,7 @@ pub(crate) fn lasting_consequence(
     if (says(PEOPLE) || texts.iter().any(names_somebody)) && !says("draft browser") {
         return Some((EffectKind::Send, "reaches other people, which cannot be undone from here"));
     }
-    if kind.is_some() && says(MEMBERS) {
+    if kind.is_some() && says(MEMBERS) && !says(ROOMS) {
         return Some((EffectKind::Change, "gives somebody access, and what they then see cannot be taken back"));
     }
     says(RUNS_LATER).then_some((EffectKind::Change, "has something run elsewhere, where aforge does not see it"))

@@ -42,6 +42,6 @@ mod tests {
             let found = absolute_paths_in(script, Path::new("/home/a"));
             assert!(found.contains(&PathBuf::from("/home/a/app/run")), "{script}: {found:?}");
         }
-        assert_eq!(absolute_paths_in("store --file app/run", Path::new("/home/a")), [PathBuf::new(); 0]);
+        assert!(absolute_paths_in("store --file app/run", Path::new("/home/a")).is_empty());
     }
 }

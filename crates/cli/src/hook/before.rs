@@ -68,7 +68,7 @@ impl Hook<'_> {
         let options = RunOptions { on_progress: &on_progress, edits: &edits, ..RunOptions::default() };
         self.with_wait(&self.call.folder_for(operation), here, |context| {
             let mut request = Request::new(self.principal(), context, operation.clone());
-            request.arguments = Some(self.call.arguments.clone());
+            request.arguments = Some(self.call.arguments_to_show());
             let neighbour = self.engine.neighbour_for(context, &request)?;
             let context = neighbour.as_ref().unwrap_or(context);
             let completed = match self.engine.execute(context, request, &options)? {

@@ -310,7 +310,7 @@ fn calls_to_mcp_servers_are_judged_by_their_verbs_and_arguments() {
             ("calendar__create_event", json!({"title": "focus", "participants": []}), ""),
             ("calendar__create_event", json!({"attendees": [{"email": "a@example.com"}]}), "other people"),
             ("mail__create_draft", json!({"to": "a@example.com"}), ""),
-            ("chat__add_member_to_room", json!({"name": "a"}), "access"),
+            ("code__add_collaborator", json!({"name": "a"}), "access"),
             ("travel__book_flight", json!({}), "books"),
             ("shop__create_order", json!({}), "orders"),
             ("shop__list_orders", json!({}), ""),

@@ -221,7 +221,7 @@ pub(super) fn write_part(script: impl Read, part: Part, out: &mut impl Write) ->
         return Err(io::Error::other("the checkpoint is not a whole dump"));
     }
     if part != Part::Creation {
-        write!(out, "{INSIST}COMMIT;\n")?;
+        writeln!(out, "{INSIST}COMMIT;")?;
     }
     Ok(())
 }

@@ -28,9 +28,9 @@ impl<'a> IndexedText<'a> {
         Self { text, grams }
     }
 
-    /// Says whether the text has a word of every cue. A tab parts two words, and a NUL two cues.
+    /// Says whether the text has a word of every cue. A tab parts two words, and a carriage return two cues.
     pub(super) fn has_all(&self, cues: &str) -> bool {
-        cues.split('\0').all(|cue| cue.split('\t').any(|word| self.has(word)))
+        cues.split('\r').all(|cue| cue.split('\t').any(|word| self.has(word)))
     }
 
     fn has(&self, word: &str) -> bool {

@@ -22,7 +22,9 @@ pub struct AgentCall<'a> {
     /// The MCP server and its own name for the tool, where the agent gives them.
     pub(super) server: Option<ServerTool>,
     pub(super) event: Option<String>,
-    pub arguments: Value,
+    pub(super) arguments: Value,
+    /// The bytes that the arguments took as they were sent.
+    pub(super) arguments_len: usize,
     pub cwd: PathBuf,
     pub session: Option<String>,
     pub result: Option<CallResult<'a>>,
@@ -140,6 +142,7 @@ impl<'a> AgentCall<'a> {
             tool,
             event: text("hook_event_name"),
             arguments: arguments_in(raw(fields.arguments).unwrap_or("null"))?,
+            arguments_len: raw(fields.arguments).map_or(0, str::len),
             cwd: cwd.into(),
             session: text(fields.session),
             result: raw(fields.result).map(|json| result_in(agent, json)).or(failure),
@@ -148,8 +151,8 @@ impl<'a> AgentCall<'a> {
 
     /// Returns the call in a form that no longer needs the payload.
     pub fn without_result(self) -> AgentCall<'static> {
-        let Self { agent, tool, server, event, arguments, cwd, session, .. } = self;
-        AgentCall { agent, tool, server, event, arguments, cwd, session, result: None }
+        let Self { agent, tool, server, event, arguments, arguments_len, cwd, session, .. } = self;
+        AgentCall { agent, tool, server, event, arguments, arguments_len, cwd, session, result: None }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Digest, FileEdit, Operation, ToolStep};
+use aforge_core::{Digest, FileEdit, MAX_COMMAND_BYTES, Operation, ToolStep};
 use aforge_engine::ProjectContext;
 use serde_json::Value;
 
@@ -59,6 +59,9 @@ impl AgentCall<'_> {
         };
         let steps = match kind {
             ToolKind::Quiet => return Ok(Intent::Nothing),
+            ToolKind::Shell if self.arguments_len > 2 * MAX_COMMAND_BYTES => {
+                return Err("the command is longer than the limit of 1 MiB; put it in a script".to_owned());
+            }
             ToolKind::Shell if let Some(scripts) = self.scripts() => {
                 let folder = self.cwd.join(self.texts(&WORKING_FOLDER_KEYS).next().unwrap_or_default());
                 return Ok(Intent::Shell { scripts, folder });
@@ -78,13 +81,30 @@ impl AgentCall<'_> {
             ToolKind::Fetch => self.urls().map(ToolStep::Fetch).collect(),
             ToolKind::Noted => paths(&ATTACHMENT_KEYS, ToolStep::Read),
             ToolKind::Judged if name == "ExitWorktree" => self.discarded_work_tree(here).into_iter().collect(),
-            ToolKind::Judged => vec![ToolStep::Call(self.arguments.to_string())],
+            ToolKind::Judged => vec![ToolStep::Call(self.arguments_up_to_limit())],
         };
         if steps.is_empty() && !matches!(kind, ToolKind::Noted | ToolKind::Judged) {
             return Err(format!("the call of {name} names no command, path or URL that aforge can read"));
         }
         let input = Digest::of_json(&self.arguments).map_err(|error| error.to_string())?;
         Ok(Intent::Tool(Operation::Tool { name, steps, input }))
+    }
+
+    /// Returns the arguments for a person to read.
+    pub fn arguments_to_show(&self) -> Value {
+        if self.arguments_len > MAX_COMMAND_BYTES {
+            self.arguments_up_to_limit().into()
+        } else {
+            self.arguments.clone()
+        }
+    }
+
+    /// Returns the arguments as JSON. What is over inspection's limit is held unread, so only that much is kept of it.
+    fn arguments_up_to_limit(&self) -> String {
+        let mut json = self.arguments.to_string();
+        json.truncate(json.ceil_char_boundary(MAX_COMMAND_BYTES));
+        json.shrink_to_fit();
+        json
     }
 
     fn identify(&self, here: &ProjectContext) -> Tool {

@@ -159,7 +159,7 @@ impl<'a> DevServer<'a> {
     /// Fails with the lines that differ, unless `shop` holds what `wanted` does.
     #[track_caller]
     fn assert_holds(&self, wanted: &str) {
-        let differences = similar::TextDiff::from_lines(wanted, &self.dump()).unified_diff().to_string();
+        let differences = similar::TextDiff::from_lines(wanted, self.dump()).unified_diff().to_string();
         assert!(differences.is_empty(), "{differences}");
     }
 

@@ -36,7 +36,8 @@ impl Agent {
             for file in self.rule_files(level, home)? {
                 let mut found = self.rules_in(&file, &places)?;
                 // To allow a path only makes an exception to an earlier rule of the agent's.
-                let lifts = |rule: &AgentRule| rule.decision == Decision::Allow && matches!(rule.subject, Subject::Command(_));
+                let lifts =
+                    |rule: &AgentRule| rule.decision == Decision::Allow && matches!(rule.subject, Subject::Command(_));
                 found.retain(|rule| !lifts(rule) || !matches!(level, Level::Project(_)));
                 rules.extend(found);
             }
@@ -225,13 +226,9 @@ fn of_opencode(file: &Path, places: &Places<'_>) -> Result<Vec<AgentRule>, Engin
     let mut rules: Vec<AgentRule> =
         rules_for("bash").iter().map(|(text, decision)| command_rule(text, *decision)).collect();
     rules.extend(rules_for("webfetch").iter().map(|(text, decision)| host_rule(text, text, *decision)));
-    let subjects: [(&str, fn(PathPattern) -> Subject); 4] = [
-        ("external_directory", |paths| Subject::Read(PathPattern { spans_folders: true, ..paths })),
-        ("external_directory", |paths| Subject::Edit(PathPattern { spans_folders: true, ..paths })),
-        ("read", |paths| Subject::Read(PathPattern { spans_folders: true, ..paths })),
-        ("edit", |paths| Subject::Edit(PathPattern { spans_folders: true, ..paths })),
-    ];
-    for (tool, subject) in subjects {
+    let read: fn(PathPattern) -> Subject = |paths| Subject::Read(PathPattern { spans_folders: true, ..paths });
+    let edit: fn(PathPattern) -> Subject = |paths| Subject::Edit(PathPattern { spans_folders: true, ..paths });
+    for (tool, subject) in [("external_directory", read), ("external_directory", edit), ("read", read), ("edit", edit)] {
         for (text, decision) in rules_for(tool) {
             rules.extend(path_rule(&text, subject, &places.beneath(places.project, &text), decision));
         }
