@@ -75,7 +75,11 @@ pub(crate) fn report(context: &ProjectContext, run: &str, judgement: &Judgement,
         tell(
             CAUTION,
             "undoable",
-            &format!("{}; `aforge undo {run}` brings it back{except} ({})", loss.reason, loss.verdict),
+            &format!(
+                "{}; `aforge undo {run}` brings it back{except} ({})",
+                aforge_core::mask_secrets(&loss.reason),
+                loss.verdict
+            ),
         );
     }
 }

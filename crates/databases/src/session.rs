@@ -144,6 +144,14 @@ impl Session {
         Ok(())
     }
 
+    /// Says whether the login could destroy anything in the database. If the server does not say, it could.
+    pub(crate) fn can_destroy(&self, name: &str) -> bool {
+        let was_granted = || {
+            self.server().kind == ServerKind::Postgres && postgres::may_change_tables(&self.login, name).unwrap_or(true)
+        };
+        self.survey.databases.get(name).is_some_and(|seen| seen.is_writable || was_granted())
+    }
+
     fn can_restore_all(&self, names: &[String]) -> bool {
         names.iter().filter_map(|name| self.survey.databases.get(name)).all(|seen| seen.is_restorable)
     }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use aforge_core::{DatabaseLogin, Effect, EffectKind};
-use aforge_inspect::{Project, real_path};
+use aforge_core::{DatabaseLogin, Effect, EffectKind, Place};
+use aforge_inspect::{Project, ServerKind, real_path};
 use aforge_snapshot::{Database, DatabaseChange, DatabaseState, Kind, Recorder, Server, SnapshotError, main_file};
 
 use crate::listeners::{Listener, port_of};
@@ -22,6 +22,10 @@ const LINGER_PAUSE: Duration = Duration::from_millis(25);
 pub struct Watch {
     /// This is false for a command that is understood, and only reads from servers.
     may_write: bool,
+    /// This is false if the command is understood, and each of its changes is to a database that it names.
+    may_write_anywhere: bool,
+    /// The command says that it changes the databases of these names.
+    named: BTreeSet<String>,
     /// The command names each of these logins to the server on that port.
     hints: Vec<(u16, DatabaseLogin)>,
     servers: BTreeMap<Server, WatchedServer>,
@@ -64,8 +68,17 @@ impl Watch {
         let may_write =
             |effect: &Effect| effect.kind.is_opaque() || (effect.kind.is_outward() && effect.kind != EffectKind::Fetch);
         let hint = |effect: &Effect| Some((port_of(&effect.target)?, (**effect.login.as_ref()?).clone()));
+        let changes = || effects.iter().filter(|effect| may_write(effect));
+        let name_of = |effect: &Effect| effect.login.as_ref()?.database.clone();
+        let may_write_anywhere = changes().any(|effect| effect.place != Place::Database || name_of(effect).is_none());
         Self {
-            may_write: effects.iter().any(may_write),
+            may_write: changes().next().is_some(),
+            may_write_anywhere,
+            named: effects
+                .iter()
+                .filter(|effect| may_write_anywhere || may_write(effect))
+                .filter_map(name_of)
+                .collect(),
             hints: effects.iter().filter_map(hint).collect(),
             ..Self::default()
         }
@@ -112,7 +125,7 @@ impl Watch {
             let hints: Vec<_> =
                 self.hints.iter().filter(|(at, _)| Some(*at) == port).map(|(_, it)| it.clone()).collect();
             match obstacle_of(databases.log_in(owner, &hints, Some(recorder.store())))? {
-                Ok(session) => self.save_server(databases, recorder, session, self.may_write)?,
+                Ok(session) => self.save_server(databases, recorder, session, self.reaches_all_of(&server))?,
                 Err(reason) => {
                     return Ok(
                         Some(Unsaved { server: server.service, reason }).filter(|_| self.may_write && !is_own_job)
@@ -128,29 +141,32 @@ impl Watch {
         &mut self,
         databases: &Databases<'_>,
         recorder: &Recorder,
-        session: Session,
+        mut session: Session,
         saves_all: bool,
     ) -> Result<(), SnapshotError> {
         let since = Instant::now();
         let (mut states, mut unsaved) = (BTreeMap::new(), None);
-        for (name, seen) in &session.survey.databases {
-            let is_named = session.owner.names().any(|own| own == name) || self.is_hinted(name);
-            if !is_named && !(seen.is_writable && (saves_all || session.owner.includes(name))) {
+        let existing: BTreeSet<String> = session.survey.databases.keys().cloned().collect();
+        for name in &existing {
+            let is_named = session.owner.names().any(|own| own == name) || self.named.contains(name);
+            if !is_named && !((saves_all || session.owner.includes(name)) && session.can_destroy(name)) {
                 continue;
             }
             match obstacle_of(session.state_of(databases, recorder.store(), name))? {
                 Ok(state) => _ = states.insert(session.database(name), state),
+                // Somebody else has dropped it meanwhile.
+                Err(_) if session.refresh(databases).is_ok() && !session.survey.databases.contains_key(name) => {}
                 Err(reason) => _ = unsaved.get_or_insert(Unsaved { server: session.server().service.clone(), reason }),
             }
         }
         self.begin(recorder, states, self.may_write || self.has_called_job)?;
-        let existing = session.survey.databases.keys().cloned().collect();
         self.servers.insert(session.server().clone(), WatchedServer { session, existing, since, unsaved });
         Ok(())
     }
 
-    fn is_hinted(&self, name: &str) -> bool {
-        self.hints.iter().any(|(_, login)| login.database.as_deref() == Some(name))
+    /// A statement stays in its database on PostgreSQL. On MySQL a trigger or a routine can write to any other.
+    fn reaches_all_of(&self, server: &Server) -> bool {
+        self.may_write_anywhere || self.has_called_job || (self.may_write && server.kind == ServerKind::Mysql)
     }
 
     /// Saves the databases that the project's jobs use. One that cannot be saved was asked about when the job connected.
@@ -283,12 +299,12 @@ impl Watch {
         let mut is_reached = session.refresh(databases).is_ok();
         let mut names = existing.clone();
         names.retain(|name| self.before.contains_key(&session.database(name)));
-        let created = session
-            .survey
-            .databases
-            .iter()
-            .filter(|(name, seen)| may_write && seen.is_writable && !existing.contains(*name));
-        names.extend(created.map(|(name, _)| name.clone()));
+        for (name, seen) in &session.survey.databases {
+            let could_create = self.reaches_all_of(session.server()) || self.named.contains(name);
+            if could_create && seen.is_writable && !existing.contains(name) {
+                names.insert(name.clone());
+            }
+        }
 
         let mut changes = Vec::new();
         for name in names {
@@ -300,7 +316,7 @@ impl Watch {
             let mut change = DatabaseChange { database, before, after, is_shared: false };
             // Clients that have come and gone leave no trace, and another project's database more likely had some.
             change.is_shared =
-                !(session.owner.includes(&name) || self.is_hinted(&name) || !session.owner.is_projects());
+                !(session.owner.includes(&name) || self.named.contains(&name) || !session.owner.is_projects());
             let has_other_client = |session: &Session| {
                 let quiet = session.survey.databases.get(&name).and_then(|seen| seen.seconds_quiet);
                 quiet.is_some_and(|seconds| seconds <= since.elapsed().as_secs_f64())

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use aforge_core::{Effect, EffectKind, Event, Operation, Place, Receipt, some_of, start_of};
+use aforge_core::{Effect, EffectKind, Event, Operation, Place, Receipt, some_of, split_port, start_of};
 use aforge_snapshot::Database;
 use aforge_vault::Vault;
 
@@ -24,9 +24,14 @@ impl Engine {
                 saved.push(server.service);
             }
         }
+        // A database that a run has made is dropped again.
+        let is_saved = |effect: &Effect| {
+            let is_there = |service: &String| split_port(service).1 == split_port(&effect.target).1;
+            effect.kind == EffectKind::Push && effect.place == Place::Service && saved.iter().any(is_there)
+        };
         for intent in intents_of(&vault, past)? {
             let Some(request) = intent.event.request() else { continue };
-            for sentence in request.ruling.effects.iter().filter_map(describe) {
+            for sentence in request.ruling.effects.iter().filter(|effect| !is_saved(effect)).filter_map(describe) {
                 if !sentences.contains(&sentence) {
                     sentences.push(sentence);
                 }
@@ -67,6 +72,7 @@ fn describe(effect: &Effect) -> Option<String> {
     let verb = match effect.kind {
         _ if effect.place == Place::Scratch && !effect.kind.is_outward() => return None,
         _ if effect.place == Place::Database => return None,
+        EffectKind::Push if effect.target == effect.program => "may have added something through",
         EffectKind::Push => "pushed to the remote",
         EffectKind::Send => "sent data to",
         EffectKind::Change | EffectKind::Refund => "changed something at",

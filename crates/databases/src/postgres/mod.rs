@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use aforge_snapshot::Contents;
 
-pub(crate) use self::queries::{drop_database, measure, survey};
+pub(crate) use self::queries::{drop_database, may_change_tables, measure, survey};
 use self::script::{DumpOutline, Part, write_part};
 use crate::listeners::port_of;
 use crate::session::Survey;

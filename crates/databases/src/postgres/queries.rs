@@ -50,6 +50,12 @@ const MEASURE: &str = "
         ORDER BY id LIMIT 1
     )";
 
+/// Rights on tables are kept in each database, so no survey of the server shows them.
+const MAY_CHANGE_TABLES: &str = "
+    SELECT FROM pg_class WHERE oid >= 16384 AND relkind IN ('r', 'p', 'v', 'f') AND relpersistence <> 't'
+        AND (has_table_privilege(oid, 'DELETE, TRUNCATE') OR has_any_column_privilege(oid, 'UPDATE'))
+    LIMIT 1";
+
 pub(crate) fn survey(login: &Login) -> Result<Survey, DatabaseError> {
     let mut survey = Survey::default();
     for row in query_any(login, login.database.as_deref().into_iter().chain(USUAL_DATABASES), SURVEY)? {
@@ -73,6 +79,19 @@ pub(crate) fn measure(login: &Login, name: &str) -> Result<Measured, DatabaseErr
     let rows = query_any(login, [name], MEASURE)?;
     let row = rows.first().ok_or_else(|| DatabaseError::obstacle("the server did not give the database's size"))?;
     Ok(Measured { bytes: number(row, 0).unwrap_or(u64::MAX), foreign_object: text(row, 1).map(str::to_owned) })
+}
+
+/// Says whether the login was granted the right to destroy rows in a database that it does not own.
+pub(crate) fn may_change_tables(login: &Login, name: &str) -> Result<bool, DatabaseError> {
+    let closed = [
+        SqlState::INVALID_CATALOG_NAME,
+        SqlState::INSUFFICIENT_PRIVILEGE,
+        SqlState::INVALID_AUTHORIZATION_SPECIFICATION,
+    ];
+    match query(login, name, MAY_CHANGE_TABLES)? {
+        Ok(rows) => Ok(!rows.is_empty()),
+        Err(error) => Ok(!error.code().is_some_and(|code| closed.contains(code))),
+    }
 }
 
 pub(crate) fn drop_database(login: &Login, name: &str) -> Result<(), DatabaseError> {

@@ -4,6 +4,7 @@ use aforge_core::EffectKind;
 
 use super::tree::Invocation;
 use super::{Database, looks_like_sql};
+use crate::databases::Connection;
 use crate::text::{UNKNOWN, among, is_known};
 use crate::walk::Walk;
 
@@ -68,6 +69,15 @@ impl Walk<'_> {
             "connect" if among(module, "sqlite3 duckdb") => {
                 *database = Some(Database::File(argument(0).to_owned()));
                 self.read_by_code(argument(0));
+            }
+            "connect" if let Some(connection) = Connection::to_local(argument(0)).filter(|_| is_known(argument(0))) => {
+                // With two connections, there is no telling which of them a statement goes to.
+                let is_first = database.is_none();
+                *database =
+                    Some(if is_first { Database::Named(connection) } else { Database::Server("database".to_owned()) });
+            }
+            "connect" if matches!(database, Some(Database::Named(_))) => {
+                *database = Some(Database::Server("database".to_owned()))
             }
             "execute" | "executescript" | "executemany" | "query" | "exec" if looks_like_sql(argument(0)) => {
                 self.sql(argument(0), database.get_or_insert_with(|| Database::Server("database".to_owned())));

@@ -1,5 +1,6 @@
 //! What a piece of SQL does to its database.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use aforge_core::{Catastrophe, Effect, EffectKind, Place};
@@ -71,14 +72,9 @@ impl Walk<'_> {
         if !self.spend(source.len() / 32) {
             return;
         }
-        let whole_server;
-        let mut database = database;
-        if let Database::Named(connection) = database
-            && reaches_beyond(source, connection.login.database.as_deref())
-        {
-            whole_server = Database::Server(connection.address.clone());
-            database = &whole_server;
-        }
+        let elsewhere =
+            if let Database::Named(connection) = database { other_target(source, connection) } else { None };
+        let database = elsewhere.as_ref().unwrap_or(database);
         // A client's own commands begin a line with a dot or a backslash.
         let (commands, statements): (Vec<&str>, Vec<&str>) =
             source.lines().partition(|line| line.trim_start().starts_with(['.', '\\']));
@@ -161,12 +157,48 @@ impl Walk<'_> {
     }
 }
 
-/// Says whether a client's input could change anything but the database `name`, to which it connects.
-fn reaches_beyond(source: &str, name: Option<&str>) -> bool {
-    let switches = |line: &str| among(line.split_whitespace().next().unwrap_or_default(), "\\c \\connect \\u \\r");
-    if !is_known(source) || source.lines().any(switches) {
+/// Returns what a client's input changes, if that is not the database to which it connects.
+fn other_target(source: &str, connection: &Connection) -> Option<Database> {
+    if !reaches_beyond(source, connection) {
+        return None;
+    }
+    let Some(name) = only_database_remade(source) else { return Some(Database::Server(connection.address.clone())) };
+    let mut connection = connection.clone();
+    connection.login.database = Some(name);
+    Some(Database::Named(connection))
+}
+
+/// Returns the database that the input drops or creates, if it does nothing else. That must be done from another database.
+fn only_database_remade(source: &str) -> Option<String> {
+    let mut names = BTreeSet::new();
+    for tokens in readings(source) {
+        for statement in tokens.split(|token| *token == Token::SemiColon) {
+            let mut words = words_in(statement);
+            words.retain(|word| !among(word, "if not exists"));
+            match words.as_slice() {
+                [] => {}
+                [verb, object, name, ..] if among(verb, "drop create") && object == "database" => {
+                    _ = names.insert(name.clone())
+                }
+                _ => return None,
+            }
+        }
+    }
+    // A name in capitals may be quoted, and so be another database's.
+    names.pop_first().filter(|name| names.is_empty() && is_known(source) && source.contains(name))
+}
+
+/// Says whether a client's input has a command of the client's own that connects to another database.
+pub(crate) fn switches_database(source: &str) -> bool {
+    source.split([' ', '\t', '\r', '\n', ';', '=']).any(|word| among(word, "\\c \\connect \\u \\r"))
+}
+
+/// Says whether a client's input could change anything but the database to which it connects.
+fn reaches_beyond(source: &str, connection: &Connection) -> bool {
+    if !is_known(source) || switches_database(source) {
         return true;
     }
+    let name = connection.login.database.as_deref();
     let is_beyond = |statement: &[Token]| {
         let mut words = words_in(statement);
         words.retain(|word| !among(word, "if not exists or replace"));
@@ -174,6 +206,7 @@ fn reaches_beyond(source: &str, name: Option<&str>) -> bool {
         let acts_on_server =
             |word: &String| among(word, SERVER_WORDS) || (among(word, FUNCTIONS_THAT_WRITE) && word != "setval");
         words.iter().any(acts_on_server)
+            || (connection.is_mysql && qualifiers_of_tables(statement).iter().any(is_other))
             || match words.as_slice() {
                 [verb, named, ..] if verb == "use" => is_other(named),
                 [verb, ..] if among(verb, "kill flush reset install uninstall grant revoke reassign") => true,
@@ -183,6 +216,20 @@ fn reaches_beyond(source: &str, name: Option<&str>) -> bool {
             }
     };
     readings(source).any(|tokens| tokens.split(|token| *token == Token::SemiColon).any(is_beyond))
+}
+
+/// Returns the names that stand before a table's, as `other` does in `DELETE FROM other.orders`.
+fn qualifiers_of_tables(statement: &[Token]) -> Vec<String> {
+    let shown: Vec<&Token> = statement.iter().filter(|token| !matches!(token, Token::Whitespace(_))).collect();
+    let mut qualifiers = Vec::new();
+    for window in shown.windows(3) {
+        if let [Token::Word(keyword), Token::Word(name), Token::Period] = window
+            && among(&keyword.value.to_ascii_lowercase(), "from into update table tables truncate join exists")
+        {
+            qualifiers.push(name.value.clone());
+        }
+    }
+    qualifiers
 }
 
 fn words_in(tokens: &[Token]) -> Vec<String> {

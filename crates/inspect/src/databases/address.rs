@@ -40,7 +40,7 @@ pub struct ServerAddress {
 
 impl ServerKind {
     /// Recognises the name of a URL's scheme, a driver or an adapter.
-    pub(super) fn named(name: &str) -> Option<Self> {
+    pub(crate) fn named(name: &str) -> Option<Self> {
         if name.contains("postg") || name.contains("pgsql") || name == "pg" {
             return Some(Self::Postgres);
         }

@@ -45,11 +45,18 @@ pub(crate) struct Connection {
     /// The client is told to use PostgreSQL's socket in this folder.
     pub socket_folder: Option<String>,
     pub login: DatabaseLogin,
+    /// On MySQL, `other.orders` is a table of another database.
+    pub is_mysql: bool,
 }
 
 impl Walk<'_> {
     /// Records a contact with a database. A change to one that will be saved first lands in [`Place::Database`].
     pub(crate) fn contact_database(&mut self, kind: EffectKind, connection: &Connection) {
+        if let (Some(folder), (_, Some(port))) = (&connection.socket_folder, split_port(&connection.address))
+            && self.scope.is_local()
+        {
+            self.uses(EffectKind::UseSocket, &format!("{folder}/.s.PGSQL.{port}"));
+        }
         self.contact(kind, &connection.address);
         let (host_env, login) = (self.host_env, &connection.login);
         let is_known_login = login.user.iter().chain(&login.database).all(|text| is_known(text));
@@ -124,12 +131,21 @@ impl Walk<'_> {
     }
 }
 
+impl Connection {
+    /// Reads a URL, if it is that of a database on a server of this machine.
+    pub(crate) fn to_local(url: &str) -> Option<Self> {
+        let DatabaseAddress::Server(server) = DatabaseAddress::parse(url, Path::new("/"))? else { return None };
+        server.service().map(|_| server.into())
+    }
+}
+
 impl From<ServerAddress> for Connection {
     fn from(server: ServerAddress) -> Self {
         let is_in_folder = server.kind == ServerKind::Postgres && server.host.starts_with('/');
         Self {
             address: format!("localhost:{}", server.port),
             socket_folder: is_in_folder.then_some(server.host),
+            is_mysql: server.kind == ServerKind::Mysql,
             login: DatabaseLogin { user: server.user, database: server.name },
         }
     }

@@ -1,13 +1,11 @@
 //! Finds the first rule of a tool that fits a call, and carries out its steps.
 
-use std::path::Path;
-
 use aforge_core::{Catastrophe, DatabaseLogin, EffectKind, Place};
 
 use super::format::{Rule, Selector, Step, Tool, Verb};
 use crate::args::Args;
-use crate::code::Database;
-use crate::databases::{Connection, DatabaseAddress};
+use crate::code::{Database, switches_database};
+use crate::databases::{Connection, ServerKind};
 use crate::hazards::{self, matches_any};
 use crate::programs::{Call, host_of};
 use crate::text::{DOWNLOADED, SOME_FILES, SOME_NAME, UNKNOWN, among, derived_from, is_known};
@@ -145,15 +143,14 @@ impl Walk<'_> {
         if fit.tool.database.is_empty() || fit.tool.migrates() {
             return None;
         }
-        let address = self.host(fit);
         if let Some(url) = fit.url() {
-            let DatabaseAddress::Server(server) = DatabaseAddress::parse(url, Path::new("/"))? else { return None };
-            return server.service().map(|_| Connection { address, ..server.into() });
+            return Connection::to_local(url);
         }
         let user = self.first_value(&fit.tool.user, fit);
         let login = DatabaseLogin { user, database: self.first_value(&fit.tool.database, fit) };
         let socket_folder = self.first_value(&fit.tool.host, fit).filter(|host| host.starts_with('/'));
-        Some(Connection { address, socket_folder, login })
+        let is_mysql = ServerKind::named(fit.call.name) == Some(ServerKind::Mysql);
+        Some(Connection { address: self.host(fit), socket_folder, login, is_mysql })
     }
 
     fn reach(&mut self, kind: EffectKind, fit: &Fit<'_>) {
@@ -216,12 +213,18 @@ impl Walk<'_> {
                 return Some(each.map(|source| self.script_in_child(source, vec!["sh".to_owned()], input)).collect());
             }
             Verb::Sql | Verb::SqlFile => {
-                let database = self.connection(fit).map_or_else(|| Database::Server(self.host(fit)), Database::Named);
                 let mut sources: Vec<String> = each.cloned().collect();
                 if verb == Verb::SqlFile {
                     sources = sources.iter().map(|path| self.text_of(path)).collect();
                 }
                 sources.extend(input.filter(|_| objects.is_none()).map(str::to_owned));
+                // One `-c` can connect to another database for the next.
+                let switches = fit.call.words.iter().chain(&sources).any(|text| switches_database(text));
+                let database = match self.connection(fit) {
+                    Some(connection) if switches => Database::Server(connection.address),
+                    Some(connection) => Database::Named(connection),
+                    None => Database::Server(self.host(fit)),
+                };
                 self.reach(EffectKind::Fetch, fit);
                 sources.iter().for_each(|source| self.sql(source, &database));
             }

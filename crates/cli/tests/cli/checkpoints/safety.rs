@@ -169,3 +169,69 @@ fn a_run_that_is_killed_in_its_checkpoint_has_not_connected_and_one_killed_later
         });
     }
 }
+
+#[test]
+fn tables_that_the_login_was_granted_in_another_database_are_asked_about() {
+    on_one_sandbox(|machine| {
+        let Some(server) = DevServer::listed(machine, Kind::Postgres) else { return };
+        server.sql_as("admin", "shop", "CREATE DATABASE other");
+        server.sql_as("admin", "other", "CREATE TABLE kept AS SELECT 7; GRANT SELECT ON kept TO app");
+        server.run_unseen("DELETE FROM customer WHERE id = 1").exits(0);
+
+        server.sql_as("admin", "other", "GRANT ALL ON kept TO PUBLIC");
+        server.run("DELETE FROM customer").exits(0);
+        let switching = format!("{} -c '\\c other' -c 'DROP TABLE kept'", server.client("app", "shop"));
+        machine.run(&switching).exits(77);
+        let run = machine.start_unseen(&[], &server.command("app", "other", "TRUNCATE kept"));
+        let ticket = machine.next_ticket();
+        machine.aforge(&["holds"]).says("app lacks the rights to restore other");
+        machine.aforge(&["deny", &ticket]).exits(0);
+        finish(run).exits(2);
+        assert_eq!(server.sql_as("admin", "other", "TABLE kept"), "7");
+    });
+}
+
+#[test]
+fn a_neighbours_write_to_its_own_database_is_no_part_of_a_run_that_is_understood() {
+    on_one_sandbox(|machine| {
+        let Some(server) = DevServer::listed(machine, Kind::Postgres) else { return };
+        server.sql("CREATE DATABASE blog");
+        let lock = server.connect("SELECT pg_advisory_lock(1) \\g /dev/null\n");
+        let wipe = server.command("app", "shop", "SELECT pg_advisory_lock(1); DELETE FROM customer");
+        let run = machine.start(&["run", "-c", &wipe]);
+        server.wait_for_a_blocked_client();
+        server.sql_as("app", "blog", "CREATE TABLE post AS SELECT 7");
+        drop(lock);
+        assert!(!finish(run).exits(0).err.contains("apps-password"));
+        machine.aforge(&["undo", "--force"]).exits(0);
+        assert_eq!([server.customers(), server.sql_as("app", "blog", "TABLE post")], ["a b", "7"]);
+    });
+}
+
+#[test]
+fn the_projects_database_is_known_however_a_command_names_it() {
+    on_one_sandbox(|machine| {
+        let Some(server) = DevServer::listed(machine, Kind::Postgres) else { return };
+        let (url, port) = (server.url("app", "shop"), server.port);
+        let reset = format!("{} -c 'drop database shop' -c 'create database shop'", server.client("app", "postgres"));
+        let by_query =
+            format!("psql 'postgres://app:apps-password@/shop?host=127.0.0.1&port={port}' -c 'TRUNCATE customer'");
+        for command in [reset, by_query] {
+            machine.run(&command).exits(0);
+            let undone = machine.aforge(&["undo"]).exits(0);
+            assert!(!undone.err.contains("cannot take back"), "{undone:?}");
+            assert_eq!(server.customers(), "a b");
+        }
+        let inline = format!("python3 -c \"import psycopg; psycopg.connect('{url}').execute('delete from customer')\"");
+        machine.aforge(&["check", "-c", &inline]).exits(0).says("deletes or overwrites rows");
+    });
+}
+
+#[test]
+fn a_table_of_another_database_is_not_the_projects() {
+    on_one_sandbox(|machine| {
+        let Some(server) = DevServer::listed(machine, Kind::Mariadb) else { return };
+        server.run("DROP TABLE other.customer").exits(77);
+        server.run("DROP TABLE shop.customer").exits(0);
+    });
+}
