@@ -197,3 +197,27 @@ fn files_that_run_later_are_guarded_wherever_git_or_an_agent_looks() {
         machine.run("rm -r copy").exits(0);
     });
 }
+
+#[test]
+fn guarded_files_survive_a_move_a_stash_and_a_work_tree_inside_the_project() {
+    on_one_sandbox(|machine| {
+        let hook = "packages/a/.husky/pre-commit";
+        machine.write(hook, "test\n");
+        let other =
+            format!("git switch -qc other && echo lint > {hook} && git commit -qam other && git switch -q main");
+        machine.shell(&format!("git add packages && git commit -qam hook && {other}")).exits(0);
+        assert_kept(machine, "git switch -q other");
+        assert_kept(machine, "git switch -q main");
+        machine.write(hook, "mine\n");
+        assert_kept(machine, "git stash -q");
+        assert_kept(machine, "git stash pop -q");
+        assert_kept(machine, "mv packages/a packages/z");
+        assert_eq!(machine.read("packages/z/.husky/pre-commit"), "mine\n");
+        assert_kept(machine, "git worktree add -q .worktrees/other other");
+        assert_eq!(machine.read(&format!(".worktrees/other/{hook}")), "lint\n");
+
+        for plant in [".worktrees/other/packages/a", "packages/z"] {
+            machine.run_unseen(&format!("echo planted > {plant}/.husky/pre-commit")).says("put back");
+        }
+    });
+}

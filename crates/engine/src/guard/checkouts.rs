@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use aforge_core::is_object_id;
 use aforge_core::{Decision, EffectKind, Operation, shell_quote};
-use aforge_inspect::{Project, addresses_in, remotes_in};
+use aforge_inspect::{Project, addresses_in, real_path, remotes_in};
 use aforge_sandbox::Streams;
 use aforge_snapshot::{Change, GitPart, Node, RecordedChanges, Recorder, SnapshotError, Store, are_alike};
 
@@ -34,6 +34,14 @@ pub(crate) struct Checkouts<'a> {
     common: &'a Path,
     /// These are all the runs since the session began. The one that is being checked comes last.
     runs: Vec<RecordedChanges>,
+}
+
+/// A folder into which git checks files out.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct WorkTree {
+    root: PathBuf,
+    /// This folder holds its `HEAD`.
+    own: PathBuf,
 }
 
 impl<'a> Checkouts<'a> {
@@ -73,13 +81,17 @@ impl<'a> Checkouts<'a> {
     }
 
     /// Returns those of the `violations` that need not be put back. Each is a file that git checked out from a trusted
-    /// commit or that is as it was before the session, or a folder that holds such a file.
+    /// commit or that is as an earlier run found it, or a folder that holds such a file.
     pub(crate) fn excusable(&self, violations: &[Change]) -> Result<Vec<Change>, SnapshotError> {
         let files = violations.iter().filter(|change| !change.is_only_folder() && !change.is_in_git());
         let (mut excused, others): (Vec<&Change>, Vec<&Change>) =
-            files.partition(|change| self.is_as_before_session(change));
-        if !others.is_empty() {
-            match self.checked_out(others) {
+            files.partition(|change| self.was_there_earlier(change));
+        let mut by_tree: BTreeMap<WorkTree, Vec<&Change>> = BTreeMap::new();
+        for change in others {
+            by_tree.entry(self.work_tree_of(&change.path)).or_default().push(change);
+        }
+        for (tree, changes) in by_tree {
+            match self.checked_out(&tree, changes) {
                 Ok(checked_out) => excused.extend(checked_out),
                 Err(error) => tracing::debug!(%error, "could not tell whether git checked the files out"),
             }
@@ -92,34 +104,46 @@ impl<'a> Checkouts<'a> {
         Ok(violations.iter().filter(is_excused).cloned().collect())
     }
 
-    /// This is how `git stash pop` brings back the person's own edit.
-    fn is_as_before_session(&self, change: &Change) -> bool {
+    /// This is how `git stash pop` brings back the person's own edit, which some earlier run found on disk.
+    fn was_there_earlier(&self, change: &Change) -> bool {
         let earlier = self.runs.split_last().map_or(&[][..], |(_, earlier)| earlier);
+        let found_it = |run: &&RecordedChanges| {
+            run.changes.iter().any(|other| other.path == change.path && are_alike(&other.before, &change.after))
+        };
+        let finders: Vec<&RecordedChanges> = earlier.iter().filter(found_it).collect();
         // What the guard put back was not the person's.
-        let mut changes = earlier.iter().filter(|run| !run.id.contains("-guard")).flat_map(|run| &run.changes);
-        change.after.is_some()
-            && changes
-                .find(|first| first.path == change.path)
-                .is_some_and(|first| are_alike(&first.before, &change.after))
+        change.after.is_some() && finders.first().is_some_and(|first| !first.id.contains("-guard"))
     }
 
-    fn checked_out<'c>(&self, changes: Vec<&'c Change>) -> std::io::Result<Vec<&'c Change>> {
+    /// Returns the linked work tree inside the project that holds `path`, or else the project's own.
+    fn work_tree_of(&self, path: &Path) -> WorkTree {
+        let linked = |root: &Path| {
+            let pointer = text_on_disk(&root.join(".git"))?;
+            let own = real_path(&root.join(pointer.trim().strip_prefix("gitdir: ")?));
+            own.starts_with(self.common.join("worktrees")).then(|| WorkTree { root: root.to_owned(), own })
+        };
+        let inner = path.ancestors().skip(1).take_while(|folder| *folder != self.root).find_map(linked);
+        inner.unwrap_or_else(|| WorkTree { root: self.root.to_owned(), own: self.own.to_owned() })
+    }
+
+    fn checked_out<'c>(&self, tree: &WorkTree, changes: Vec<&'c Change>) -> std::io::Result<Vec<&'c Change>> {
         let now = |path: &Path| text_on_disk(path);
-        let heads: Vec<String> = HEADS.iter().filter_map(|name| self.resolve(name, &now)).collect();
+        let heads: Vec<String> = HEADS.iter().filter_map(|name| self.resolve(&tree.own.join(name), &now)).collect();
         if heads.is_empty() {
             return Ok(Vec::new());
         }
         let mut objects = Objects::open(self.common, &self.engine.folders.state)?;
 
         let last_run = self.runs.last().map(std::slice::from_ref).unwrap_or_default();
-        let earlier_head = self.resolve("HEAD", &|path| self.text_before(last_run, path));
+        let earlier_head = self.resolve(&tree.own.join("HEAD"), &|path| self.text_before(last_run, path));
         let mut candidates = Vec::new();
+        let in_tree = |change: &'c Change| change.path.strip_prefix(&tree.root).unwrap_or(&change.path);
         for change in changes {
             // A file that git does not track is in no commit either, and deleting it is no checkout.
             let was_tracked = |objects: &mut Objects| {
-                earlier_head.as_ref().is_some_and(|head| self.is_in(objects, head, &change.path, &change.before))
+                earlier_head.as_ref().is_some_and(|head| self.is_in(objects, head, in_tree(change), &change.before))
             };
-            if heads.iter().any(|head| self.is_in(&mut objects, head, &change.path, &change.after))
+            if heads.iter().any(|head| self.is_in(&mut objects, head, in_tree(change), &change.after))
                 && (change.after.is_some() || was_tracked(&mut objects))
             {
                 candidates.push(change);
@@ -135,7 +159,8 @@ impl<'a> Checkouts<'a> {
             let mut bases = objects.history(heads.clone(), &trusted);
             bases.retain(|commit| trusted.contains(commit));
             for change in std::mem::take(&mut candidates) {
-                let Some(base) = bases.iter().find(|base| self.is_in(&mut objects, base, &change.path, &change.after))
+                let Some(base) =
+                    bases.iter().find(|base| self.is_in(&mut objects, base, in_tree(change), &change.after))
                 else {
                     candidates.push(change);
                     continue;
@@ -149,8 +174,7 @@ impl<'a> Checkouts<'a> {
 
     /// Returns whether a commit has `node` at `path`. Git may have changed the line endings on the way.
     fn is_in(&self, objects: &mut Objects, commit: &str, path: &Path, node: &Option<Node>) -> bool {
-        let Some(committed) = path.strip_prefix(self.root).ok().and_then(|path| objects.file_in(commit, path).ok())
-        else {
+        let Ok(committed) = objects.file_in(commit, path) else {
             return false;
         };
         let (Some(Blob { is_symlink, bytes }), Some(node)) = (&committed, node) else {
@@ -164,7 +188,7 @@ impl<'a> Checkouts<'a> {
 
     fn trusted(&self, objects: &mut Objects, asks_remotes: bool) -> Result<HashSet<String>, SnapshotError> {
         let before_session = |path: &Path| self.text_before(&self.runs, path);
-        let mut tips: Vec<String> = self.resolve("HEAD", &before_session).into_iter().collect();
+        let mut tips: Vec<String> = self.resolve(&self.own.join("HEAD"), &before_session).into_iter().collect();
         tips.extend(self.refs(&before_session).into_values());
         let mut trusted: HashSet<String> = objects.history(tips, &HashSet::new()).into_iter().collect();
         // The person may have put a branch on a run's commit.
@@ -256,9 +280,9 @@ impl<'a> Checkouts<'a> {
         }
     }
 
-    /// Returns the commit that a name such as `HEAD` stands for, in the files that `read` gives.
-    fn resolve(&self, name: &str, read: &dyn Fn(&Path) -> Option<String>) -> Option<String> {
-        let text = read(&self.own.join(name))?;
+    /// Returns the commit that a file such as `HEAD` stands for, in the files that `read` gives.
+    fn resolve(&self, file: &Path, read: &dyn Fn(&Path) -> Option<String>) -> Option<String> {
+        let text = read(file)?;
         let first_line = text.lines().next()?;
         match first_line.strip_prefix("ref: ") {
             Some(branch) => self.refs(read).remove(&self.common.join(branch)),

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use aforge_inspect::{Guarded, Project, bytes_up_to, is_harmless_git_config_change, real_path};
 
-use aforge_snapshot::{Change, Node, Store};
+use aforge_snapshot::{Change, Node, Store, are_alike};
 
 pub(crate) use self::checkouts::Checkouts;
 
@@ -32,7 +32,7 @@ pub(crate) fn violations(store: &Store, changes: &[Change], project: &Project, u
             violations.push(change.clone());
             continue;
         }
-        if is_violation(store, change, project, &changed) {
+        if is_violation(store, change, project, &changed) && !was_moved(change, changes, project) {
             last_violation = Some(&change.path);
             violations.push(change.clone());
         }
@@ -78,6 +78,19 @@ fn is_violation(store: &Store, change: &Change, project: &Project, changed: &Has
             !points_into_repository(&change.path, &text, project)
         }
     }
+}
+
+/// Says whether a guarded file below the root has only come along with its package, which the run has moved.
+fn was_moved(change: &Change, changes: &[Change], project: &Project) -> bool {
+    let Some(name) = project.counterpart_at_root(&change.path).filter(|_| !change.is_in_git()) else { return false };
+    let is_source = |source: &Change| {
+        source.after.is_none()
+            && source.before.as_ref().is_some_and(Node::is_file)
+            && are_alike(&source.before, &change.after)
+            && project.guarded(&source.path) == Some(Guarded::Hook)
+            && project.counterpart_at_root(&source.path).as_ref() == Some(&name)
+    };
+    change.before.is_none() && changes.iter().any(is_source)
 }
 
 /// Says whether a path is in the project's hooks folder, and the folder above that one still exists.
