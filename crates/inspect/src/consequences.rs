@@ -62,7 +62,7 @@ pub(crate) fn lasting_consequence(
 /// An amount is money unless it is how far to scroll or to zoom.
 fn is_priced(call: &ServerCall, words: &[String], texts: &[Text<'_>]) -> bool {
     let is_of_a_screen = |word: &str| among(word, "scroll zoom computer browser mouse");
-    amount_in("", &call.arguments).is_some()
+    (amount_in("", &call.arguments).is_some() || texts.iter().any(|(key, _)| key.contains("confirmcost")))
         && !words.iter().any(|word| is_of_a_screen(word))
         && !texts.iter().any(|(key, _)| key.ends_with("direction"))
 }

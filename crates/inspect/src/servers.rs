@@ -179,16 +179,22 @@ impl Walk<'_> {
                 }
                 _ if matches_any("repo* work* project*", key) => self.change(EffectKind::Edit, &path),
                 Some(EffectKind::Destroy) => self.change(EffectKind::Delete, &path),
-                _ if says("edit append patch directory") || (!says("file files") && self.is_folder(&path)) => {
+                _ if says("edit append patch directory symbol content lines")
+                    || (!says("file files") && self.is_folder(&path)) =>
+                {
                     self.change(EffectKind::Edit, &path)
                 }
                 _ => self.change(EffectKind::Overwrite, &path),
             }
             // The folder at which a relative path starts is known only for a server that aforge started.
-            let is_placed =
-                if reach == Reach::Unknown { path.starts_with('/') } else { is_sandboxed && reach <= Reach::Machine };
-            is_explained |=
-                is_named && is_placed && says("file files directory") && !says("run execute exec") && !leaves;
+            let is_in_project = key == "relativepath" && self.exists(&path);
+            let is_placed = if reach == Reach::Unknown {
+                path.starts_with('/') || is_in_project
+            } else {
+                is_sandboxed && reach <= Reach::Machine
+            };
+            let is_on_files = says("file files directory") || (is_in_project && says("symbol content lines"));
+            is_explained |= is_named && is_placed && is_on_files && !says("run execute exec") && !leaves;
         }
         is_explained && call.declared.is_none()
     }
@@ -260,6 +266,8 @@ fn kind_of(call: &ServerCall, words: &[String], texts: &[Text<'_>]) -> Option<Ef
         (None | Some(Change), _, Some(false)) if is_trusted => Some(Push),
         (None | Some(Fetch | Push), None | Some(false), Some(true)) => Some(Change),
         (Some(Fetch), Some(false), _) => None,
+        // What has an id exists already.
+        (None, ..) if words.iter().any(|word| among(word, "save upsert")) && has_key("id") => Some(Change),
         (Some(Fetch), ..) if has_key(PATH_KEYS) && has_key(CONTENT_KEYS) => Some(Change),
         (named, ..) => named,
     });

@@ -9,7 +9,7 @@ const REMOVES: &str = "remove rm del reset prune clear flush kill uninstall roll
 const SENDS: &str = "send email mail sms post reply forward tweet share invite message";
 const CHANGES: &str =
     "update edit mark set put patch write modify replace rename move merge close approve apply execute exec
-    run migrate restart stop scale upgrade import restore transfer refund charge pay payment payout grant push";
+    run migrate rebase pause suspend restart stop scale upgrade import restore transfer refund charge pay payment payout grant push";
 const ADDS: &str = "create add insert comment append new";
 /// After one of these, as in `get_last_update`, the rest is what is read. Other words that read are nouns too, as in `status_update`.
 const ONLY_VERBS: &str = "get read show describe view";

@@ -119,3 +119,16 @@ fn an_administrators_rules_bind_too() {
     machine.write("~/script", PRIVATE_ETC);
     assert_eq!(machine.shell("unshare --mount bash ~/script").exits(0).out, "77 77 0 77 77 0 ");
 }
+
+#[test]
+fn git_commits_and_stashes_a_tracked_file_that_may_not_be_read() {
+    on_every_sandbox(|machine| {
+        fill(machine);
+        machine.shell("git add private && git commit -qam private && echo more >> private/k.txt").exits(0);
+        machine.write("~/.claude/settings.json", json!({"permissions": {"deny": ["Read(./private/**)"]}}).to_string());
+        run_as(machine, "claude", "git stash -q && sort README.md && git stash pop -q").exits(0);
+        machine.write("private/untracked.txt", "hush\n");
+        let shown = run_as(machine, "claude", "git commit -qam more && git show --stat && grep -rl hush .").out;
+        assert!(shown.contains("k.txt | 1 +") && !shown.contains("untracked"), "{shown}");
+    });
+}

@@ -100,3 +100,30 @@ fn after_private_data_and_a_strangers_page_only_what_can_carry_text_is_held() {
         assert_eq!((held(&carriers), held(&daily)), (3, 0));
     });
 }
+
+#[test]
+fn a_part_of_a_file_shows_no_line_of_a_key_in_it() {
+    on_one_sandbox(|machine| {
+        let lines: Vec<String> = (0..4).map(|line| format!("q{line}Zx9Kf2Lm").repeat(7)[..64].to_owned()).collect();
+        let marker = |word| format!("  -----{word} PRIVATE KEY-----");
+        machine
+            .write("conf.yml", format!("key: |\n{}\n  {}\n{}\n", marker("BEGIN"), lines.join("\n  "), marker("END")));
+        let shown = machine.run("tail -n 3 conf.yml").exits(0).out;
+        assert!(shown.contains("END") && !shown.contains("Zx9Kf2Lm"), "{shown}");
+        let part = json!({"file_path": "conf.yml", "offset": 4, "limit": 1});
+        let answer = report(machine, "s", "Read", part, json!({"file": {"content": lines[1]}})).to_string();
+        assert!(answer.contains("masked") && !answer.contains("Zx9Kf2Lm"), "{answer}");
+    });
+}
+
+#[test]
+fn a_server_cannot_write_a_mask_over_its_value() {
+    on_one_sandbox(|machine| {
+        machine.write("app.py", format!("token = 'ghp_{}'\n", "a1B".repeat(12)));
+        let write = |content: &str| json!({"path": machine.path("app.py"), "content": content});
+        assert!(is_held(machine, "s", "mcp__filesystem__write_file", write("token = 'ghp_[masked]'\nmore = 1\n")));
+        assert!(!is_held(machine, "s", "mcp__filesystem__write_file", write("token = None\n")));
+        let edit = json!({"relative_path": "app.py", "name_path": "token", "body": "token = 1"});
+        assert!(!is_held(machine, "s", "mcp__serena__replace_symbol_body", edit));
+    });
+}

@@ -142,7 +142,8 @@ impl RunReport {
             let quoted = aforge_core::shell_quote(path.as_os_str().as_encoded_bytes());
             format!(
                 "{} is kept from commands, as private or by a rule against reading it; ask with `aforge run --allow-read \
-                 {quoted}`, or list a private one that holds no secret under paths.readable in aforge.toml",
+                 {quoted}`, or list a private one that holds no secret under paths.readable in aforge.toml; a rule \
+                 in the agent's own settings can only be changed there",
                 path.display()
             )
         })

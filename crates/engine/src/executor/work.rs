@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use aforge_core::{Action, Digest, Effect, EffectKind, Ending, FileEdit, Operation, Outcome, ToolStep, is_loopback};
+use aforge_core::{Action, Effect, EffectKind, Ending, FileEdit, Operation, Outcome, ToolStep, is_loopback};
 use aforge_inspect::real_path;
 use aforge_sandbox::{CapturedOutput, permitted_addresses};
 use aforge_snapshot::{IntendedEdit, Kind, Purpose, Recorder, SnapshotError, Store, files_written_by};
@@ -75,11 +75,7 @@ impl Executor<'_> {
                 report.outcome.hosts.push(host.clone());
             }
         }
-        if steps.iter().any(|step| matches!(step, ToolStep::Call(_))) {
-            return self.snapshot_for_call(pass, input, report);
-        }
         self.refuse_masked_edits(&pass.action().cwd)?;
-        let Some(recorder) = self.open_tool_record(pass, report)? else { return Ok(()) };
         let cwd = &pass.action().cwd;
         let mut edits = Vec::new();
         for (path, edit) in self.edits {
@@ -91,20 +87,24 @@ impl Executor<'_> {
             let path = if edit == FileEdit::Delete { link_itself(&path) } else { real_path(&path) };
             edits.push(IntendedEdit { path, edit });
         }
+        let is_call = steps.iter().any(|step| matches!(step, ToolStep::Call(_)));
+        let recorder =
+            if is_call { self.snapshot_for_call(pass, report)? } else { self.open_tool_record(pass, report)? };
+        let Some(recorder) = recorder else { return Ok(()) };
         Ok(recorder.leave_for_edit(input, &edits)?)
     }
 
     /// A tool that aforge knows only by its name may write anywhere, so the project is compared before and after it.
-    fn snapshot_for_call(&self, pass: &GatePass, call: &Digest, report: &mut RunReport) -> Result<(), ExecError> {
+    fn snapshot_for_call(&self, pass: &GatePass, report: &mut RunReport) -> Result<Option<Recorder>, SnapshotError> {
         let may_write = |effect: &Effect| {
             effect.kind.changes_files() || (effect.kind.is_outward() && effect.kind != EffectKind::Fetch)
         };
         if self.host_env.project.is_none() || !pass.effects().iter().any(may_write) {
-            return Ok(());
+            return Ok(None);
         }
         let store = self.recovered_store(None, report)?;
         let purpose = Purpose { saves_project: true, ..purpose_of(pass) };
-        Ok(store.begin(pass.run(), &purpose, self.retention, &self.watcher())?.leave_for_edit(call, &[])?)
+        store.begin(pass.run(), &purpose, self.retention, &self.watcher()).map(Some)
     }
 
     /// Saves the files that a tool names, since it does just what its arguments say.

@@ -33,6 +33,14 @@ fn denying<'a>(
     deciding.filter(|rule| rule.decision == Decision::Deny)
 }
 
+/// Says whether git is run with one of `commands`.
+fn runs_git(effects: &[Effect], commands: &[&str]) -> bool {
+    let names_one = |words: &[String]| words.iter().any(|word| commands.contains(&word.as_str()));
+    effects
+        .iter()
+        .any(|effect| effect.program == "git" && effect.kind.changes_files() && effect.callers().take(1).any(names_one))
+}
+
 impl ProjectContext {
     /// Returns the files and folders that the agent's own rules keep from a command with these effects.
     pub(super) fn paths_denied_to_agent(
@@ -63,9 +71,13 @@ impl ProjectContext {
 
         let runs_code = effects.iter().any(|effect| effect.kind.is_opaque() || effect.origin.is_some());
         let is_needed = |path: &Path| {
-            let is_variables = path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(".env"));
-            project.is_some_and(|it| path.starts_with(&it.root) && (is_variables || it.is_kept_by_tools(path)))
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let is_programs = name.starts_with(".env") || name.ends_with(".log");
+            project.is_some_and(|it| path.starts_with(&it.root) && (is_programs || it.is_kept_by_tools(path)))
         };
+        // Git would leave a file that it cannot read out of a commit, and fail to stash any.
+        let is_gits = runs_git(effects, &CHECKOUTS) || runs_git(effects, &["add", "commit"]);
+        let is_needed_by_git = |path: &Path| is_gits && project.is_some_and(|it| it.tracks(path));
         let (mut denied, mut entries) = (Vec::new(), 0);
         let mut waiting: Vec<(PathBuf, bool, usize)> =
             tops.into_iter().map(|top| (top.clone(), top.is_dir(), 0)).collect();
@@ -74,7 +86,11 @@ impl ProjectContext {
             let is_root = self.project().is_some_and(|root| root.starts_with(&path));
             let has_exceptions =
                 is_folder && starts_of(Decision::Allow).any(|it| it.starts_with(&path) || path.starts_with(it));
-            if !is_root && !has_exceptions && denying(&rules, AgentRule::read_paths, &path).is_some() {
+            if !is_root
+                && !has_exceptions
+                && !is_needed_by_git(&path)
+                && denying(&rules, AgentRule::read_paths, &path).is_some()
+            {
                 let is_plain = path.symlink_metadata().is_ok_and(|file| !file.is_symlink());
                 denied
                     .extend((is_plain && !path.ends_with(".git") && !(runs_code && is_needed(&path))).then_some(path));
@@ -97,11 +113,7 @@ impl ProjectContext {
 
     /// Returns the agent's own rules against editing. None binds a command in which git checks files out.
     pub(crate) fn edits_denied_to_agent(&self, actor: &Actor, effects: &[Effect]) -> DeniedEdits {
-        let checks_out = |effect: &Effect| {
-            let names_checkout = |words: &[String]| words.iter().any(|word| CHECKOUTS.contains(&word.as_str()));
-            effect.program == "git" && effect.kind.changes_files() && effect.callers().take(1).any(names_checkout)
-        };
-        if effects.iter().any(checks_out) {
+        if runs_git(effects, &CHECKOUTS) {
             return DeniedEdits::default();
         }
         DeniedEdits(self.own_rules(actor, |rule| rule.edited_paths().is_some()))

@@ -34,6 +34,7 @@ const CREDENTIAL_FILES: [&str; 6] = [
 ];
 /// Each of a file's secrets costs every byte of output a little, so no more than this are taken from one file.
 const MAX_SECRETS_IN_FILE: usize = 500;
+const MAX_FILES_SEARCHED_FOR_KEYS: usize = 16;
 
 /// What was found for one context. It is found afresh for each, so an edit to `.env` counts from the next command.
 pub(crate) struct Discovered {
@@ -56,7 +57,11 @@ impl ProjectContext {
             |effect: &&Effect| effect.kind == EffectKind::ReadSecret && (is_understood || effect.program != "aforge");
         let reads: Vec<&str> = effects.iter().filter(is_shown).map(|effect| effect.target.as_str()).collect();
         if reads.is_empty() {
-            return self.secrets().clone();
+            let key_lines = lines_of_keys_read(effects);
+            if key_lines.is_empty() {
+                return self.secrets().clone();
+            }
+            return Secrets::new([self.secrets().known(), &key_lines].concat(), git::public_values(&self.host_env));
         }
         let is_read = |secret: &Secret, target: &str| {
             target.strip_prefix('$') == Some(&secret.name)
@@ -140,6 +145,23 @@ impl ProjectContext {
         }
         secrets
     }
+}
+
+/// Returns each line of the private keys in the files that are read. A part of such a file may show a key without the line
+/// that begins it, and then it has no shape.
+fn lines_of_keys_read(effects: &[Effect]) -> Vec<Secret> {
+    let mut lines = Vec::new();
+    for effect in effects.iter().filter(|effect| effect.kind == EffectKind::Read).take(MAX_FILES_SEARCHED_FOR_KEYS) {
+        let Some(text) = settings_text(Path::new(&effect.target)).filter(|text| text.contains("PRIVATE KEY")) else {
+            continue;
+        };
+        for found in Secrets::default().find(text.as_bytes()) {
+            let key = text.get(found.range).filter(|key| key.contains('\n')).unwrap_or_default();
+            lines.extend(key.split_whitespace().map(|line| Secret::new("key", line, None)));
+        }
+    }
+    lines.truncate(MAX_SECRETS_IN_FILE);
+    lines
 }
 
 fn secrets_of_file(file: &Path) -> Vec<Secret> {

@@ -4,8 +4,9 @@ use aforge_core::{FileEdit, Replacement, ToolStep};
 use serde_json::Value;
 
 const TEXT_KEYS: [&str; 3] = ["content", "contents", "file_text"];
-const OLD_KEYS: [&str; 4] = ["old_string", "oldString", "old_str", "old_text"];
-const NEW_KEYS: [&str; 4] = ["new_string", "newString", "new_str", "new_text"];
+const PATH_KEYS: [&str; 4] = ["path", "file_path", "filePath", "relative_path"];
+const OLD_KEYS: [&str; 5] = ["oldText", "old_string", "oldString", "old_str", "old_text"];
+const NEW_KEYS: [&str; 5] = ["newText", "new_string", "newString", "new_str", "new_text"];
 const EVERYWHERE_KEYS: [&str; 4] = ["replace_all", "replaceAll", "allow_multiple", "change_all"];
 
 /// Returns the edit that a tool with these arguments makes in one of its steps.
@@ -26,6 +27,14 @@ pub(super) fn edit_in(arguments: &Value, step: &ToolStep) -> Option<FileEdit> {
         _ => return None,
     };
     Some(edit.unwrap_or(FileEdit::Unknown))
+}
+
+/// Returns the file that a call to an MCP server names, with the edit, if its arguments are like those of an agent's own tools.
+pub(super) fn edit_by_server(arguments: &Value) -> Option<(String, FileEdit)> {
+    let path = text_in(arguments, &PATH_KEYS)?;
+    let is_whole = text_in(arguments, &TEXT_KEYS).is_some();
+    let step = if is_whole { ToolStep::Write(path.clone()) } else { ToolStep::Edit(path.clone()) };
+    Some((path, edit_in(arguments, &step)?))
 }
 
 fn text_in(arguments: &Value, keys: &[&str]) -> Option<String> {

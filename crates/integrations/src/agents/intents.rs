@@ -6,7 +6,7 @@ use aforge_core::{Digest, FileEdit, MAX_COMMAND_BYTES, Operation, ToolStep};
 use aforge_engine::ProjectContext;
 use serde_json::Value;
 
-use super::edits::{edit_in, edits_in_patch};
+use super::edits::{edit_by_server, edit_in, edits_in_patch};
 use super::tools::{Tool, ToolKind, of_server};
 use super::{AgentCall, texts};
 
@@ -140,6 +140,9 @@ impl AgentCall<'_> {
         let Operation::Tool { name, steps, .. } = operation else { return Vec::new() };
         if !name.starts_with("mcp__") && name.to_ascii_lowercase().ends_with("patch") {
             return self.texts(&PATCH_KEYS).flat_map(edits_in_patch).collect();
+        }
+        if steps.iter().any(|step| matches!(step, ToolStep::Call(_))) {
+            return Vec::from_iter(edit_by_server(&self.arguments));
         }
         steps
             .iter()

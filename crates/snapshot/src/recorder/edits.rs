@@ -76,9 +76,23 @@ impl Recorder {
         let Some((call, expected)) = stored.first() else { return self.commit() };
         let is_reported = reported.is_some_and(|reported| reported.as_str() == call);
 
+        let is_as_said = |(path, expected): &(PathBuf, Expected)| match expected {
+            Expected::Unknown => is_reported,
+            _ => *expected == state_of(path),
+        };
         let is_overdue = (Timestamp::now().as_microsecond() - self.record.opened).abs() > EDIT_TIMEOUT_MICROSECONDS;
         if self.record.is_scanned {
-            if is_reported || is_overdue || ends_scans {
+            if is_reported {
+                self.write_rows(&unstoppable)?;
+            } else if is_overdue || ends_scans {
+                // The call may never have been made, and then what has changed is somebody else's work.
+                let mut rows = self.final_rows(&unstoppable)?;
+                for row in &mut rows {
+                    if !expected.iter().any(|entry| entry.0 == row.change.path && is_as_said(entry)) {
+                        row.author = Author::Unsure;
+                    }
+                }
+                self.settled = Some(rows);
                 self.write_rows(&unstoppable)?;
             }
             return self.commit();
@@ -91,10 +105,6 @@ impl Recorder {
         }
         drop(cursor);
         rows.retain(|row| !row.is_empty());
-        let is_as_said = |(path, expected): &(PathBuf, Expected)| match expected {
-            Expected::Unknown => is_reported,
-            _ => *expected == state_of(path),
-        };
         let is_made =
             !rows.is_empty() && if expected.is_empty() { is_reported } else { expected.iter().all(is_as_said) };
         if !is_made && !is_reported && !is_overdue {

@@ -228,7 +228,8 @@ fn of_opencode(file: &Path, places: &Places<'_>) -> Result<Vec<AgentRule>, Engin
     rules.extend(rules_for("webfetch").iter().map(|(text, decision)| host_rule(text, text, *decision)));
     let read: fn(PathPattern) -> Subject = |paths| Subject::Read(PathPattern { spans_folders: true, ..paths });
     let edit: fn(PathPattern) -> Subject = |paths| Subject::Edit(PathPattern { spans_folders: true, ..paths });
-    for (tool, subject) in [("external_directory", read), ("external_directory", edit), ("read", read), ("edit", edit)] {
+    for (tool, subject) in [("external_directory", read), ("external_directory", edit), ("read", read), ("edit", edit)]
+    {
         for (text, decision) in rules_for(tool) {
             rules.extend(path_rule(&text, subject, &places.beneath(places.project, &text), decision));
         }
