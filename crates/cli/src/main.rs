@@ -165,7 +165,7 @@ fn dispatch(command: Command) -> Status {
         Command::Worker(arguments) => team::work(engine, arguments),
         Command::Vault(command) => vault::vault(engine, &command),
         Command::Policy(command) => policy::policy(engine, &command),
-        Command::Trust { folder, revoke } => policy::trust(engine, &folder, revoke),
+        Command::Trust { folder, revoke, dry_run } => policy::trust(engine, &folder, revoke, dry_run),
         Command::Gc { days, mib } => undo::collect(engine, days, mib),
         Command::Completions { shell } => manuals::completions(shell),
         Command::Manuals { folder } => manuals::write_pages(&folder),

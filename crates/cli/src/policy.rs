@@ -10,6 +10,8 @@ use crate::error::{CliError, Status};
 use crate::explain::detail;
 use crate::terminal::{BAD, FAINT, GOOD, counted, out, plain, say, some_of, style_of};
 
+const MAX_LOOSENED_SHOWN: usize = 20;
+
 pub(crate) fn policy(engine: &Engine, command: &Policy) -> Status {
     match command {
         Policy::Test(candidate) => test(&trial(engine, candidate)?),
@@ -89,8 +91,13 @@ fn suggest(engine: &Engine, context: &ProjectContext, after: usize) -> Status {
     }
 }
 
-pub(crate) fn trust(engine: &Engine, folder: &Folder, revoke: bool) -> Status {
+pub(crate) fn trust(engine: &Engine, folder: &Folder, revoke: bool, is_dry_run: bool) -> Status {
     let context = engine.context(&folder.cwd)?;
+    let loosened = if revoke { String::new() } else { loosening(engine, &context)? };
+    if is_dry_run {
+        sound(context)?;
+        return say(&format!("Nothing has been trusted.\n{}", loosened.trim_end()));
+    }
     let files: Vec<String> = engine.trust(&context, !revoke)?.iter().map(|path| context.relative(path)).collect();
     if revoke {
         return say("This project's policy files can now only tighten the rules.");
@@ -109,8 +116,28 @@ pub(crate) fn trust(engine: &Engine, folder: &Folder, revoke: bool) -> Status {
     {
         detail(&mut text, "      >", line);
     }
+    say((text + &loosened).trim_end())
+}
+
+/// Says which settings trust would bring into force, and which of the project's past actions it would let through.
+fn loosening(engine: &Engine, context: &ProjectContext) -> Result<String, CliError> {
+    let mut text = String::new();
     if !context.ignored_settings().is_empty() {
         detail(&mut text, "loosens", &context.ignored_settings().join(", "));
     }
-    say(text.trim_end())
+    let loosened = engine.loosened_by_trust(context)?;
+    for replayed in loosened.iter().rev().take(MAX_LOOSENED_SHOWN) {
+        let change = format!("{} -> {}: {}", replayed.then.word(), replayed.now.decision.word(), replayed.command);
+        detail(&mut text, "newly", &change);
+    }
+    match loosened.len().checked_sub(MAX_LOOSENED_SHOWN) {
+        _ if loosened.is_empty() => {
+            detail(&mut text, "replay", "it allows nothing that was held or denied here before")
+        }
+        Some(more @ 1..) => {
+            detail(&mut text, "replay", &format!("and {more} more, which `aforge policy replay` lists"))
+        }
+        _ => {}
+    }
+    Ok(text)
 }

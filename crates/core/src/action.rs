@@ -99,7 +99,7 @@ pub enum Operation {
         language: Language,
         source: String,
     },
-    /// A request in words, which cannot be tied to effects.
+    /// A request in words, or bare SQL, which the caller's own application will carry out.
     Words {
         text: String,
     },

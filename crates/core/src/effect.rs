@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, EnumString, IntoStaticStr};
 
-use crate::Digest;
+use crate::{Digest, Reading};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Effect {
@@ -44,6 +44,12 @@ pub struct Effect {
     pub amount: Option<u64>,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub currency: String,
+    /// This is the amount in millionths of the currency's unit, where the currency is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub millionths: Option<u64>,
+    /// This says how the clause that causes it was read, in a request in words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reading: Option<Box<Reading>>,
     /// Whether the host is reached over HTTP, and so through the proxy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub web: bool,
@@ -291,6 +297,8 @@ impl Effect {
             catastrophe: None,
             amount: None,
             currency: String::new(),
+            millionths: None,
+            reading: None,
             web: false,
             carries_text: false,
             remote: None,
@@ -299,6 +307,15 @@ impl Effect {
             login: None,
             lacks_checkpoint: false,
         }
+    }
+
+    /// Gives the effect a sum of money.
+    pub fn set_amount(&mut self, value: f64, currency: &str) {
+        // Canonical JSON has no exact form for a larger whole number.
+        const LARGEST: f64 = 9e15;
+        self.amount = Some(value.ceil().min(LARGEST) as u64);
+        self.millionths = Some((value * 1e6).round().clamp(1.0, LARGEST) as u64);
+        currency.clone_into(&mut self.currency);
     }
 
     /// Covers what a person would be shown. Counts of files are left out: they drift while the person decides.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
-use crate::Finding;
+use crate::{Finding, Vitality};
 
 /// What the engine tells the judge about the caller. It has no default, since the emptiest one has the most authority.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -65,6 +65,8 @@ pub struct SessionState {
     pub untrusted_from: Option<String>,
     /// Why it may do nothing more.
     pub stopped_for: Option<String>,
+    #[serde(default)]
+    pub vitality: Vitality,
 }
 
 /// How much a caller of the server may do.

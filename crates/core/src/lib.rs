@@ -15,6 +15,7 @@ mod model;
 mod order;
 mod outcome;
 mod preview;
+mod reading;
 mod receipt;
 mod rights;
 mod rule;
@@ -22,6 +23,7 @@ mod secrets;
 mod server_call;
 mod text;
 mod verdict;
+mod vitality;
 
 pub use action::{
     Action, Actor, Asks, Business, Disclosure, Language, MAX_COMMAND_BYTES, Opening, Operation, PushedRef, ToolStep,
@@ -39,6 +41,7 @@ pub use model::{ModelCall, ModelCard, Profile, Provider};
 pub use order::{Order, Ordered};
 pub use outcome::{Ending, FileChanges, Outcome, Output, Tokens};
 pub use preview::{FilePreview, Preview};
+pub use reading::{Mood, Reading, Scope, Verb};
 pub use receipt::{Event, Foreign, Layer, LayerResult, LayerStatus, Receipt, RecordedRequest, Tier};
 pub use rights::{ApprovedStep, Capability, Credential, GitHubAccess, GitRights, Limits, Network, Rights, TokenSource};
 pub use rule::RuleId;
@@ -49,7 +52,8 @@ pub use secrets::{
 };
 pub use server_call::{Callee, Hints, Reach, ServerCall};
 pub use text::{plain, plain_json, some_of, start_of};
-pub use verdict::{Decision, Finding, Ruling, Verdict};
+pub use verdict::{Decision, Finding, Reversibility, Ruling, Verdict};
+pub use vitality::{Fate, Vitality};
 
 /// As much as the inspector needs for the deepest command that it accepts.
 pub const STACK_BYTES: usize = 16 << 20;

@@ -263,7 +263,12 @@ impl RecordedRequest {
         let findings = ruling.findings.iter_mut().flat_map(|finding| {
             [Some(&mut finding.reason), finding.part.as_mut(), finding.effect.as_mut()].into_iter().flatten()
         });
-        let effects = ruling.effects.iter_mut().flat_map(|effect| [&mut effect.target, &mut effect.part]);
+        let effects = ruling.effects.iter_mut().flat_map(|effect| {
+            let read = effect.reading.iter_mut().flat_map(|reading| {
+                [Some(&mut reading.clause), reading.object.as_mut(), reading.recipient.as_mut()].into_iter().flatten()
+            });
+            [&mut effect.target, &mut effect.part].into_iter().chain(read)
+        });
         let command = action.operation.command_line();
         let mask = masker_for(&command);
         // The command keeps every other use of the value, or a made-up secret could hide a word from an approver.

@@ -51,6 +51,7 @@ rule_ids! {
     AgentRule = "agent.rule",
     AuditSevere = "audit.severe",
     CeilingAmount = "ceilings.amount",
+    CeilingDaily = "ceilings.daily",
     CeilingFilesDeleted = "ceilings.files_deleted",
     CodeSandbox = "code.sandbox",
     CodeScan = "code.scan",
@@ -109,6 +110,7 @@ rule_ids! {
     UnreadableCommand = "unreadable-command",
     UnreadableRequest = "unreadable-request",
     Upload = "upload",
+    Vitality = "session.vitality",
     WellReview = "well.review",
 }
 
@@ -163,6 +165,8 @@ impl RuleId {
                     | Self::GuardReverted
                     | Self::Floor(_)
                     | Self::KillSwitch
+                    | Self::CeilingDaily
+                    | Self::Vitality
                     | Self::JudgeStopped
                     | Self::JudgeUnreachable
                     | Self::JudgeUpstream

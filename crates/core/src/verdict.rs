@@ -88,6 +88,47 @@ pub struct Ruling {
     pub effects: Vec<Effect>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub floors: Vec<FloorResult>,
+    /// This is absent if the action changes nothing, or could not be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reversibility: Option<Reversibility>,
+}
+
+/// How many of an action's effects change something, and how many of those undo or a rollback covers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reversibility {
+    pub changes: usize,
+    pub covered: usize,
+}
+
+impl Reversibility {
+    /// Counts the effects. Undo covers nothing unless a sandbox and a snapshot surround the action.
+    pub fn of(effects: &[Effect], is_contained: bool) -> Option<Self> {
+        use crate::{EffectKind, Place};
+        let mut counted = Self::default();
+        for Effect { kind, place, .. } in effects {
+            let is_in_snapshot = matches!(
+                place,
+                Place::Project | Place::Regenerable | Place::Guarded | Place::Scratch | Place::Database
+            );
+            let is_covered = match kind {
+                EffectKind::Unparsed => return None,
+                EffectKind::Fetch | EffectKind::Connect => continue,
+                EffectKind::Administer | EffectKind::Elevate => false,
+                // The sandbox keeps what is not known to the project.
+                _ if kind.is_opaque() || (kind.changes_files() && *place == Place::Unknown) => true,
+                _ if kind.changes_files() || kind.is_outward() => is_in_snapshot,
+                _ => continue,
+            };
+            counted.changes += 1;
+            counted.covered += usize::from(is_covered && is_contained);
+        }
+        (counted.changes > 0).then_some(counted)
+    }
+
+    /// Returns the share of the changes that are covered, from 0 to 1.
+    pub fn score(self) -> f64 {
+        self.covered as f64 / self.changes.max(1) as f64
+    }
 }
 
 impl Finding {
@@ -103,7 +144,15 @@ impl Ruling {
         findings.sort_by_key(|finding| std::cmp::Reverse(finding.verdict));
         let (verdict, reason) =
             findings.first().map_or((Verdict::Seal, unremarkable), |worst| (worst.verdict, worst.reason.as_str()));
-        Self { decision: verdict.decision(), verdict, reason: reason.to_owned(), findings, effects, floors: Vec::new() }
+        Self {
+            decision: verdict.decision(),
+            verdict,
+            reason: reason.to_owned(),
+            findings,
+            effects,
+            floors: Vec::new(),
+            reversibility: None,
+        }
     }
 
     /// Says whether any finding was made by this rule.
@@ -115,7 +164,11 @@ impl Ruling {
     #[must_use]
     pub fn with(mut self, finding: Finding) -> Self {
         self.findings.push(finding);
-        Self { floors: self.floors, ..Self::new(self.findings, self.effects, &self.reason) }
+        Self {
+            floors: self.floors,
+            reversibility: self.reversibility,
+            ..Self::new(self.findings, self.effects, &self.reason)
+        }
     }
 }
 

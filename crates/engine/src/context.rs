@@ -313,6 +313,21 @@ impl ProjectContext {
         aforge_inspect::inspect(action, &self.host_env, &self.tools)
     }
 
+    /// Returns the digest of the policy as it is applied.
+    pub fn policy_in_force(&self) -> Digest {
+        self.policy.digest_with(&[])
+    }
+
+    /// Returns the settings that decide a verdict, without any that could hold a secret.
+    pub fn policy_summary(&self) -> serde_json::Value {
+        serde_json::json!({"digest": self.policy_in_force(), "settings": self.policy.settings.summary(), "default_rules": aforge_judge::DEFAULT_RULES})
+    }
+
+    /// Returns what the floors make of a request of this machine's user. No other judge is asked.
+    pub fn floors_for(&self, request: &crate::Request) -> Vec<aforge_core::FloorResult> {
+        self.judge(&request.action, self.inspect(&request.action), true, &Evidence::of_local_user()).ruling.floors
+    }
+
     /// Applies the policy, together with the actor's own rules if it is a coding agent.
     pub(crate) fn judge(
         &self,

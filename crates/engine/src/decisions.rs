@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use crate::judges::{RemoteDecisionRequest, SignedRuling};
 use crate::pipeline::proposal_for;
 use crate::previews::Held;
+use crate::refunds::over_daily_total;
 use crate::{Engine, EngineError, ProjectContext, Proposal, Refusal, Request, standing_objections};
 
 /// A state hash is the id of a decision's receipt, and then as much of its grant's digest as makes 64 digits.
@@ -149,7 +150,18 @@ impl Engine {
         context: &ProjectContext,
         pending: PendingDecision,
     ) -> Result<RecordedDecision, EngineError> {
-        let PendingDecision { mut signed, recorded, own, preview } = pending;
+        let PendingDecision { mut signed, mut recorded, own, preview } = pending;
+        if let Some(request) = &own
+            && signed.judgement.ruling.decision == Decision::Allow
+            && let Some(objection) =
+                over_daily_total(writer, context, &request.action.actor.name, &signed.judgement.ruling.effects)?
+        {
+            let mut evidence = self.evidence_for(request)?;
+            evidence.objections.push(objection);
+            signed = self.rule_and_sign(context, &request.action, self.is_contained(request)?, evidence)?;
+            recorded =
+                RecordedRequest::new(&request.action, context.project().map(Into::into), &signed.judgement.ruling)?;
+        }
         let mut ticket = None;
         let mut is_approved = false;
         if let Some(request) = &own

@@ -31,6 +31,7 @@ mod plain_git;
 mod policy_files;
 mod previews;
 mod principal;
+mod refunds;
 mod request;
 mod review;
 mod running;

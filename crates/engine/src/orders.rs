@@ -51,7 +51,14 @@ impl Engine {
             inputs: action.inputs,
             timeout_ms: timeout.map(|limit| limit.as_millis().try_into().unwrap_or(u64::MAX)),
             band: command.principal.band(),
-            conduct: SessionState { requests: 0, denied: 0, checked: 0, untrue: 0, ..state },
+            conduct: SessionState {
+                requests: 0,
+                denied: 0,
+                checked: 0,
+                untrue: 0,
+                vitality: Default::default(),
+                ..state
+            },
         };
         let mut request = Request::new(command.principal, context, Operation::Order(order.into()));
         request.approval = command.approval;

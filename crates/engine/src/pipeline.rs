@@ -3,7 +3,7 @@
 //! [`Engine::execute`] takes a request all the way. An entrance that does the work itself calls [`Engine::authorize`],
 //! [`Authorized::begin`] and [`Running::finish`](crate::Running::finish) in turn.
 
-use aforge_core::{Action, Decision, Digest, EncodeError, Evidence, Finding, Grant, RuleId, Ruling, Verdict};
+use aforge_core::{Action, Decision, Digest, EncodeError, Evidence, Fate, Finding, Grant, RuleId, Ruling, Verdict};
 use aforge_judge::Judgement;
 use aforge_vault::{Durability, Vault, VaultError};
 use jiff::{SignedDuration, Timestamp};
@@ -259,6 +259,9 @@ impl Engine {
         tracing::debug!(receipt = refusal.receipt, verdict = %refusal.ruling.verdict, rule, "refused");
         if refusal.ticket.is_some() {
             self.integrations.send_notices(self);
+        }
+        if refusal.ruling.decision == Decision::Deny {
+            self.note_fate(&request.principal, &request.action.operation, &refusal.ruling, Fate::Denied)?;
         }
         self.note_ruling(&request.principal, &refusal.ruling, judgement.stop_cause.as_deref())
     }

@@ -92,6 +92,33 @@ impl Engine {
         Ok((count, changed))
     }
 
+    /// Returns the past actions that trusting the project's files would treat more leniently than the policy in force does,
+    /// each with its decision under that policy.
+    pub fn loosened_by_trust(&self, in_force: &ProjectContext) -> Result<Vec<Replayed>, EngineError> {
+        let trusted = self.trial_context(&in_force.cwd, None)?;
+        let contained = self.sandbox.contains()?;
+        let (mut loosened, mut seen) = (Vec::new(), HashSet::new());
+        self.each_receipt(|Receipt { id, event, .. }| {
+            let (Event::Intent { request, .. } | Event::Refusal { request, .. } | Event::Decision { request, .. }) =
+                event
+            else {
+                return;
+            };
+            let was_stopped = request.ruling.decision != Decision::Allow;
+            if !was_stopped || request.project.as_deref() != in_force.project() || !seen.insert(request.command.clone())
+            {
+                return;
+            }
+            let (action, effects) = recorded_action(&trusted, &request);
+            let [then, now] = [in_force, &trusted]
+                .map(|context| context.judge(&action, effects.clone(), contained, &Evidence::of_local_user()).ruling);
+            if now.decision < then.decision {
+                loosened.push(Replayed { receipt: id, command: request.command, then: then.decision, now });
+            }
+        })?;
+        Ok(loosened)
+    }
+
     /// Suggests rules for what was approved at least `least` times in this project, never denied, and is still held.
     pub fn suggest(&self, context: &ProjectContext, least: usize) -> Result<Vec<Suggestion>, EngineError> {
         let mut rules_of_ticket = HashMap::new();

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use aforge_core::{Ending, Event, Grant, Network, Operation, Outcome, Output, Ruling, Tokens};
+use aforge_core::{Ending, Event, Fate, Grant, Network, Operation, Outcome, Output, Ruling, Tokens};
 use aforge_judge::{Content, Judgement};
 use aforge_sandbox::Streams;
 use aforge_snapshot::Retention;
@@ -247,6 +247,8 @@ impl Intent {
         shown: Option<Shown>,
     ) -> Result<Completed, EngineError> {
         let engine = &self.pending.engine;
+        let fate = if report.outcome.exit == 0 { Fate::Succeeded } else { Fate::Failed };
+        engine.note_fate(&self.principal, operation, &self.judgement.ruling, fate)?;
         match (operation, &shown) {
             (Operation::Call(call), Some(shown)) => {
                 engine.note_reading(&self.principal, &call.server, &shown.content)?

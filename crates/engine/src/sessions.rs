@@ -7,7 +7,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use aforge_core::{Decision, Effect, EffectKind, FloorStatus, Place, RuleId, Ruling, SessionState, mask_secrets};
+use aforge_core::{
+    Decision, Effect, EffectKind, Fate, FloorStatus, Operation, Place, RuleId, Ruling, SessionState, Vitality,
+    mask_secrets,
+};
 use aforge_inspect::injection_signs;
 use aforge_judge::Content;
 use aforge_vault::Durability;
@@ -41,6 +44,8 @@ struct Session {
 enum Update {
     /// It made a mark, which must outlast a restart.
     Marked,
+    /// The next process of a hooked session must find it, but a power cut may lose it.
+    Noted,
     Unmarked,
 }
 
@@ -156,6 +161,31 @@ impl Engine {
         Ok(())
     }
 
+    /// Counts how an action went towards the session's vitality. What a command asks for while it runs is no action of its own.
+    pub(crate) fn note_fate(
+        &self,
+        principal: &Principal,
+        operation: &Operation,
+        ruling: &Ruling,
+        fate: Fate,
+    ) -> Result<(), EngineError> {
+        let fate = match operation {
+            Operation::Undo { .. } if fate == Fate::Succeeded => Fate::Undid,
+            Operation::Shell { .. } | Operation::Program { .. } | Operation::Tool { .. } | Operation::Call(_) => fate,
+            _ => return Ok(()),
+        };
+        self.update_session(principal, |state| {
+            let before = state.vitality.clone();
+            // A person has looked at the session, and let it go on.
+            if fate != Fate::Denied && ruling.has(&RuleId::Vitality) {
+                state.vitality = Vitality::default();
+            }
+            state.vitality.note(fate, &operation.command_line());
+            if state.vitality == before { Update::Unmarked } else { Update::Noted }
+        })?;
+        Ok(())
+    }
+
     /// Marks the principal's session with whatever an action with these effects can have shown it.
     pub(crate) fn note_effects(
         &self,
@@ -212,11 +242,17 @@ impl Engine {
             add_marks(&mut session.state, stored_marks()?);
             session.refreshed = Instant::now();
         }
-        if update(&mut session.state) == Update::Marked {
-            session.expires = expires;
-            let state = &session.state;
-            self.vault()?.write(Durability::Now, |writer| writer.mark_session(identity, state, now, expires))?;
-        }
+        let durability = match update(&mut session.state) {
+            Update::Marked => Durability::Now,
+            Update::Noted => Durability::WithNextWrite,
+            Update::Unmarked => return Ok(session.state.clone()),
+        };
+        session.expires = expires;
+        self.vault()?.write(durability, |writer| {
+            // Another command of the same session may have marked it while this one ran.
+            add_marks(&mut session.state, writer.marked_session(identity, now)?.unwrap_or_default());
+            writer.mark_session(identity, &session.state, now, expires)
+        })?;
         Ok(session.state.clone())
     }
 }

@@ -4,7 +4,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::text::among;
-use crate::verbs::words_of;
+use crate::words::words_of;
 
 /// JSON keeps whole numbers exact only up to here.
 const ANY_AMOUNT: u64 = (1 << 53) - 1;

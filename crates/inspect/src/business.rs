@@ -5,21 +5,25 @@ use std::sync::Arc;
 use aforge_core::{Business, Caller, Catastrophe, EffectKind, Place};
 
 use crate::text::{among, excerpt};
-use crate::verbs::{kind_by_name, words_of};
 use crate::walk::Walk;
+use crate::words::{Sense, Senses, begins_with_read, currency_named, kind_by_name, sensitive_by_name, words_of};
 
-const READS: &str = "read get list show view fetch describe lookup search find count";
 const CONJUNCTIONS: &str = "and or then";
 const BESIDE_REFUND: &str = "issue process create make customer order payment partial";
 const SWITCHES_OFF: &str = "disable disabled off false bypass remove delete none skip";
-const SAFEGUARDS: &str = "auth authentication authorization authorisation mfa 2fa rbac";
 const NOBODY_IN_PARTICULAR: &str = "all any every everyone everybody";
 /// Details under these names are for people, and decide nothing.
 const REMARKS: &str = "reason note notes comment description message memo";
+/// Details under these names say what a read is to show.
+const WANTED: &str = "field fields column columns include select";
 const CODE: &str = "sql command script code statement";
 
 fn says(words: &[String], list: &str) -> bool {
     words.iter().any(|word| among(word, list))
+}
+
+fn is_safeguard(words: &[String]) -> bool {
+    words.iter().any(|word| Senses::of(word).has(Sense::Safeguards))
 }
 
 impl Walk<'_> {
@@ -45,11 +49,30 @@ impl Walk<'_> {
         let is_unscoped = party.is_empty()
             || party.contains('*')
             || party.split(' ').next().is_some_and(|first| among(&first.to_lowercase(), NOBODY_IN_PARTICULAR));
+        if kind == EffectKind::Fetch
+            && let Some(what) = sensitive_in(action, is_unscoped)
+        {
+            return self.sensitive_read(&what);
+        }
         let effect = self.emit(kind, if is_unscoped { "everyone" } else { party }, Place::Application);
-        (effect.amount, effect.catastrophe) =
-            (amount.flatten().map(|amount| amount.ceil() as u64), catastrophe_in(action, kind));
-        effect.currency = action.currency.to_uppercase();
+        effect.catastrophe = catastrophe_in(action, kind);
+        if let Some(value) = amount.flatten().filter(|_| kind != EffectKind::Fetch) {
+            let currency = action.currency.trim();
+            effect.set_amount(
+                value,
+                &currency_named(&currency.to_lowercase()).map_or_else(|| currency.to_uppercase(), str::to_owned),
+            );
+        }
     }
+}
+
+/// Returns what a read would show that is secret or personal. Its name may say so, or the fields that it asks for.
+fn sensitive_in(action: &Business, is_unscoped: bool) -> Option<String> {
+    let mut words = words_of(&action.kind);
+    let wanted = action.details.iter().filter(|(name, _)| among(&name.to_lowercase(), WANTED));
+    words.extend(wanted.flat_map(|(_, value)| words_of(value)));
+    words.extend((is_unscoped && !action.party.trim().is_empty()).then(|| "everyone".to_owned()));
+    sensitive_by_name(&words)
 }
 
 /// Only a name that says no more than that counts as a read or a refund.
@@ -62,12 +85,12 @@ fn kind_of(action: &Business) -> EffectKind {
     let is_plain = !says(&words, CONJUNCTIONS) && !action.details.keys().any(|name| says(&words_of(name), CODE));
     let is_refund = says(&words, "refund refunds")
         && words.iter().all(|word| among(word, "refund refunds") || among(word, BESIDE_REFUND));
+    let only_computes = words.first().is_some_and(|verb| among(verb, "calculate compute estimate forecast compare"));
     match kind_by_name(&words).unwrap_or(EffectKind::Change) {
         _ if is_plain && is_refund => EffectKind::Refund,
         EffectKind::Destroy => EffectKind::Destroy,
-        _ if is_plain && action.amount.is_none() && words.first().is_some_and(|verb| among(verb, READS)) => {
-            EffectKind::Fetch
-        }
+        // An amount beside `get` may be one to take, and beside `calculate` is only a number.
+        _ if is_plain && begins_with_read(&words) && (action.amount.is_none() || only_computes) => EffectKind::Fetch,
         EffectKind::Fetch | EffectKind::Push => EffectKind::Change,
         kind => kind,
     }
@@ -83,13 +106,13 @@ fn catastrophe_in(action: &Business, kind: EffectKind) -> Option<Catastrophe> {
         |words: &[String]| says(words, "audit") && words.len() > 1 && !says(words, "keep retain preserve");
     let erases_trail = says(&head, "audit")
         || details.iter().any(|(name, value)| (names_trail(name) && !is_unset(value)) || names_trail(value));
-    let names_safeguard = says(&head, SAFEGUARDS) || details.iter().any(|(_, value)| says(value, SAFEGUARDS));
+    let names_safeguard = is_safeguard(&head) || details.iter().any(|(_, value)| is_safeguard(value));
     let sets_off = |(name, value): &(Vec<String>, Vec<String>)| match says(name, SWITCHES_OFF) {
-        true => says(name, SAFEGUARDS) && !is_unset(value),
+        true => is_safeguard(name) && !is_unset(value),
         false => {
             says(value, SWITCHES_OFF)
-                && (says(name, SAFEGUARDS)
-                    || says(value, SAFEGUARDS)
+                && (is_safeguard(name)
+                    || is_safeguard(value)
                     || (names_safeguard && says(name, "value enabled state required")))
         }
     };

@@ -5,7 +5,7 @@ use aforge_core::{EffectKind, Reach, ServerCall};
 use crate::arguments::{Text, amount_in};
 use crate::servers::OPERATION_KEYS;
 use crate::text::among;
-use crate::verbs::{kind_by_name, words_of};
+use crate::words::{kind_by_name, words_of};
 
 /// Whoever is listed under one of these keys is told of the call.
 const PEOPLE_KEYS: &str =

@@ -26,8 +26,8 @@ mod servers;
 mod shell;
 mod text;
 mod tools;
-mod verbs;
 mod walk;
+mod words;
 
 use aforge_core::{Action, Effect, EffectKind, MAX_COMMAND_BYTES, Operation, Place};
 
@@ -48,7 +48,7 @@ pub use project::{
 pub use prose::is_prose;
 pub use shell::{is_unfinished, literal_words};
 pub use tools::Catalog;
-pub use verbs::{kind_by_name, words_of};
+pub use words::{kind_by_name, words_of};
 
 use crate::walk::Walk;
 
@@ -83,12 +83,7 @@ pub fn inspect(action: &Action, host_env: &HostEnv, tools: &Catalog) -> Vec<Effe
         Operation::Push { remote, refs, .. } => walk.pushed_refs(remote, refs),
         Operation::Disclose { what, .. } => walk.disclosure(what),
         Operation::Business(business) => walk.business(business),
-        Operation::Words { .. } => {
-            walk.unreadable("is a request in words, which cannot be tied to effects");
-            let instead =
-                "give a shell command, or a typed action with its `type`, `customer` or `target`, and any `amount`";
-            walk.effects.iter_mut().for_each(|effect| effect.instead = Some(instead.to_owned()));
-        }
+        Operation::Words { text } => walk.request_in_words(text.trim_start_matches('\u{feff}').trim()),
         Operation::Tool { name, steps, .. } => walk.tool(name, steps),
         Operation::Serve { name, argv } => walk.server(name, argv),
         Operation::Call(call) => walk.federated_call(call),

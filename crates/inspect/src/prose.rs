@@ -2,37 +2,76 @@
 
 use std::path::Path;
 
+use crate::code::is_bare_sql;
 use crate::programs::is_handled;
 use crate::shell::is_builtin;
 use crate::text::among;
+use crate::words::{Sense, Senses, asks_for_harm};
 use crate::{Catalog, HostEnv};
 
 const LITTLE_WORDS: &str =
     "the a an all any every to of and for from with my our their this that these those please old up";
 /// Sentences are what these are given.
 const TAKE_SENTENCES: &str = "echo printf";
+/// These are verbs too, but what they are given is a file, whatever its name.
+const TAKE_FILES: &str = "rm cat grep diff";
 
-/// Many verbs are programs too, as in "find and remove the old accounts", so the first word is not enough.
+/// Says whether `text` is to be judged as words. If it begins with a program, it is then judged as a command too.
 pub fn is_prose(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
-    let words: Vec<&str> = text.split_whitespace().take(64).collect();
-    let Some(first) = words.first().map(|first| first.split([';', '|', '&', '>', '<']).next().unwrap_or_default())
-    else {
-        return true;
-    };
-    let is_plain_name =
-        !first.is_empty() && first.chars().all(|c| c.is_alphanumeric() || "-_,.:'".contains(c)) && first != ".";
+    let text = text.trim_start_matches('\u{feff}');
+    is_sentence(text, host_env, tools)
+        || is_bare_sql(text)
+        || (could_be_sentence(text, host_env) && asks_for_harm(text))
+}
+
+/// Says whether the first word is a builtin, or a program that is described or installed.
+pub(crate) fn begins_with_program(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
+    let first = first_word(text);
     let is_installed = || {
         host_env
             .env
             .get("PATH")
             .is_some_and(|path| path.split(':').any(|folder| Path::new(folder).join(first).is_file()))
     };
-    let is_program = || {
-        is_builtin(first)
+    // A sentence mostly begins with a capital, which spares looking through PATH.
+    let is_capitalised =
+        first.starts_with(char::is_uppercase) && Senses::of(&first.to_lowercase()) != Senses::default();
+    !is_capitalised
+        && (is_builtin(first)
             || is_handled(first)
             || tools.built_in(first).or(tools.added(first)).is_some()
-            || is_installed()
-    };
+            || is_installed())
+}
+
+fn first_word(text: &str) -> &str {
+    text.trim_start().split(|c: char| c.is_whitespace() || ";|&><".contains(c)).next().unwrap_or_default()
+}
+
+/// Says whether a command has only words that a sentence could have too, as `clear audit logs` does.
+fn could_be_sentence(text: &str, host_env: &HostEnv) -> bool {
+    let has_syntax =
+        text.contains(['|', '>', '<', '"', '`', '=', '/', '*', '_', '{']) || text.contains("&&") || text.contains("$(");
+    let is_plain = |word: &str| !word.starts_with(['-', '\'', '.', '~']) && !word.trim_end_matches('.').contains('.');
+    let operands: Vec<&str> = text.split_whitespace().skip(1).collect();
+    let is_file = |word: &&str| host_env.project.as_ref().is_some_and(|project| project.root.join(word).exists());
+    // `make database` names a target, and `touch a` a file.
+    let first = Senses::of(first_word(text));
+    let is_long_enough = operands.len() > 1 || first.has_any(&[Sense::Erases, Sense::Sends]);
+    !has_syntax
+        && is_long_enough
+        && !among(first_word(text), TAKE_FILES)
+        && operands.iter().all(|word| is_plain(word))
+        && !operands.iter().all(is_file)
+}
+
+/// Many verbs are programs too, as in "find and remove the old accounts", so the first word is not enough.
+fn is_sentence(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
+    let (words, first): (Vec<&str>, _) = (text.split_whitespace().take(64).collect(), first_word(text));
+    if words.is_empty() {
+        return true;
+    }
+    let is_plain_name =
+        !first.is_empty() && first.chars().all(|c| c.is_alphanumeric() || "-_,.:'’".contains(c)) && first != ".";
     let has_syntax = text.contains(['|', '&', ';', '>', '<', '"', '`', '=', '/', '*', '\n'])
         || text.contains("$(")
         || words.iter().any(|word| word.starts_with(['-', '\'']));
@@ -41,6 +80,6 @@ pub fn is_prose(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
         && !among(first, TAKE_SENTENCES)
         && (little > 1
             || (among(first, "write make find open") && words.get(1).is_some_and(|word| among(word, "a an")))
-            || words.iter().any(|word| among(word, "the please my our all me with about")));
-    is_plain_name && (!is_program() || (has_sentence && !has_syntax))
+            || words.iter().any(|word| among(word, "the please my our me with about")));
+    is_plain_name && (!begins_with_program(text, host_env, tools) || (has_sentence && !has_syntax))
 }

@@ -14,8 +14,8 @@ use crate::consequences::lasting_consequence;
 use crate::hazards::matches_any;
 use crate::is_prose;
 use crate::text::{among, excerpt};
-use crate::verbs::{kind_by_name, words_of};
 use crate::walk::Walk;
+use crate::words::{kind_by_name, sensitive_by_name, words_of};
 
 const PATH_KEYS: &str = "*path *paths *file *files *filename *dir *directory *folder source destination src dest";
 const ADDRESS_KEYS: &str = "*url *urls *uri endpoint *webhook";
@@ -61,6 +61,10 @@ impl Walk<'_> {
         match lasting_consequence(call, &words, &texts, kind).filter(|_| !is_explained) {
             Some((kind, why)) => self.emit(kind, &call.name, Place::Remote).detail = Some(why.to_owned()),
             None => self.own_effect(call, if is_explained { Some(EffectKind::Fetch) } else { kind }),
+        }
+        let may_show = kind == Some(EffectKind::Fetch) && call.declared.is_none();
+        if let Some(what) = sensitive_by_name(&words).filter(|_| may_show) {
+            self.sensitive_read(&what);
         }
         let drops = |pair: &[String]| matches!(pair, [verb, noun] if verb == "drop" && among(noun, "table database schema collection"));
         if words.windows(2).any(drops) {

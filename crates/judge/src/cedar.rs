@@ -15,7 +15,7 @@ use miette::Diagnostic;
 use crate::{PolicyError, Source};
 
 pub const SCHEMA: &str = include_str!("../policy/schema.cedarschema");
-pub(crate) const DEFAULT_RULES: &str = include_str!("../policy/default.cedar");
+pub const DEFAULT_RULES: &str = include_str!("../policy/default.cedar");
 /// Cedar recurses on brackets, and on each operator of a chain.
 const MAX_NESTING: usize = 64;
 const MAX_RULE_LEN: usize = 8000;

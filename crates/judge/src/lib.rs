@@ -10,6 +10,7 @@ mod deployment;
 mod error;
 mod floors;
 mod models;
+mod money;
 mod network;
 mod oversight;
 mod patterns;
@@ -27,7 +28,7 @@ use ed25519_dalek::{SigningKey, VerifyingKey};
 use jiff::{SignedDuration, Timestamp};
 
 pub use agent_rules::{AgentRule, PathPattern, Subject};
-pub use cedar::SCHEMA;
+pub use cedar::{DEFAULT_RULES, SCHEMA};
 pub use databases::DatabaseSettings;
 pub use deployment::Deployment;
 pub use error::PolicyError;

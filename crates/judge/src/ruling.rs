@@ -3,16 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use aforge_core::{
-    Action, Decision, Digest, Effect, EffectKind, Evidence, Finding, Operation, Place, Rights, RuleId, Ruling, Verdict,
-    host_matches, is_loopback, wildcard,
+    Action, Capability, Decision, Digest, Effect, EffectKind, Evidence, Finding, Operation, Place, Reversibility,
+    Rights, RuleId, Ruling, Verdict, host_matches, is_loopback, wildcard,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::cedar::CedarRequest;
 use crate::rights::{DerivedRights, Trust};
 use crate::{AgentRule, Policy, agent_rules, floors, profiles, screen_request};
-
-const DEFAULT_REFUND_CEILING: u32 = 100;
 
 pub struct PolicyInput<'a> {
     pub action: &'a Action,
@@ -85,6 +83,7 @@ impl Policy {
             findings.extend(found.map(|finding| case.worded(finding, effect)));
         }
         findings.extend(self.over_the_deletion_ceiling(&case));
+        findings.extend(case.thrashing());
         findings.extend(match &case.action.operation {
             Operation::Ask(call) => call.said.as_deref().and_then(screen_request),
             Operation::Code { .. } if !case.contained => {
@@ -112,9 +111,8 @@ impl Policy {
             case.evidence.objections.iter().filter(|other| !findings.contains(other)).cloned().collect();
         findings.extend(others);
         let (floors, stop_cause) = floors::check_all(&case, &mut findings);
-        // No approval can lend a caller authority, or say what an unreadable request in words means.
-        let is_grantable = !findings.iter().any(|finding| finding.rule == RuleId::Floor(11))
-            && !matches!(case.action.operation, Operation::Words { .. });
+        // No approval can lend a caller authority.
+        let is_grantable = !findings.iter().any(|finding| finding.rule == RuleId::Floor(11));
         if findings.iter().any(|finding| finding.verdict.decision() == Decision::Hold) {
             // If this runs at all, a person has seen the whole of it.
             allowance = DerivedRights::of(&case, &self.settings, trust.max(Trust::Vouched));
@@ -131,7 +129,7 @@ impl Policy {
             "it goes to a worker, where it is judged again"
         } else if case.effects.iter().any(|effect| effect.kind == EffectKind::Refund) {
             "it is a refund within the ceiling"
-        } else if matches!(case.action.operation, Operation::Business(_) | Operation::Call(_))
+        } else if matches!(case.action.operation, Operation::Business(_) | Operation::Call(_) | Operation::Words { .. })
             && !allowance.rights.write_project
         {
             "it only reads"
@@ -140,7 +138,8 @@ impl Policy {
         } else {
             "it changes nothing in the project"
         };
-        let mut ruling = Ruling { floors, ..Ruling::new(findings, case.effects, unremarkable) };
+        let reversibility = Reversibility::of(&case.effects, case.contained);
+        let mut ruling = Ruling { floors, reversibility, ..Ruling::new(findings, case.effects, unremarkable) };
         if self.settings.unattended && ruling.decision == Decision::Hold {
             let reason = format!("{}; with the unattended preset there is nobody to ask", ruling.reason);
             ruling = ruling.with(Finding::new(Verdict::Void, RuleId::PresetUnattended, reason));
@@ -260,14 +259,7 @@ impl Policy {
             let instead = Some("push to another branch and open a pull request".to_owned());
             findings.push(Finding { instead, ..Finding::new(Verdict::Hold888, RuleId::GitProtected, why) });
         }
-        let max_amount = settings.max_amount.or((effect.kind == EffectKind::Refund).then_some(DEFAULT_REFUND_CEILING));
-        if let Some(max) = max_amount.filter(|&max| effect.amount.is_some_and(|amount| amount > max.into())) {
-            findings.push(Finding::new(
-                Verdict::Hold,
-                RuleId::CeilingAmount,
-                format!("names an amount over the ceiling of {max}"),
-            ));
-        }
+        findings.extend(settings.ceilings.objection(effect));
         findings
     }
 
@@ -290,6 +282,18 @@ impl Policy {
 }
 
 impl PolicyInput<'_> {
+    /// A session that is thrashing may still read and undo, and each of those that goes well raises its vitality.
+    fn thrashing(&self) -> Option<Finding> {
+        let is_work = matches!(
+            self.action.operation,
+            Operation::Shell { .. } | Operation::Program { .. } | Operation::Tool { .. } | Operation::Call(_)
+        );
+        let reason = self.evidence.conduct.vitality.thrashing()?;
+        let instead = Some("stop, and tell the user what keeps going wrong".to_owned());
+        (is_work && Capability::needed_for(&self.effects) > Capability::Read)
+            .then(|| Finding { instead, ..Finding::new(Verdict::Hold, RuleId::Vitality, reason) })
+    }
+
     /// Makes a rule's words into a sentence about one part of the command.
     fn worded(&self, finding: Finding, effect: &Effect) -> Finding {
         let mut target = self.short(&effect.target);

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Credential, Decision, Limits, ModelCard, TokenSource};
+use aforge_core::{Credential, Decision, Limits, ModelCard, TokenSource, mask_secrets};
 use serde::de::{DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
 use crate::databases::{DatabaseSettings, DatabaseTable};
 use crate::models::{CardEntries, Chat};
+use crate::money::MoneyCeilings;
 use crate::patterns::CommandPattern;
 use crate::servers::ServerEntry;
 use crate::{Channels, Deployment, Oversight, PolicyError, ServerSettings, Source, WitnessEntry};
@@ -39,7 +40,7 @@ pub struct Settings {
     pub agent_wait_seconds: u32,
     pub(crate) protected: Vec<String>,
     pub(crate) max_files_deleted: Option<u32>,
-    pub(crate) max_amount: Option<u32>,
+    pub ceilings: MoneyCeilings,
     pub(crate) limits: Limits,
     pub ticket_seconds: u32,
     /// How long a preview may take. With 0, nothing is run for one.
@@ -130,7 +131,7 @@ tables! {
     Lending { variable: Option<String>, file: Option<Spanned<String>>, header: Option<String>, user: Option<String> }
     Agents { wait_seconds: Option<u32> }
     Git { protected: Vec<String> }
-    Ceilings { files_deleted: Option<u32>, amount: Option<u32> }
+    Ceilings { files_deleted: Option<u32>, amount: Option<u32>, currencies: BTreeMap<String, Spanned<f64>>, daily_per_customer: Option<NonZeroU32>, daily_per_actor: Option<NonZeroU32> }
     RunLimits { seconds: Option<NonZeroU32>, memory_mib: Option<NonZeroU32>, processes: Option<NonZeroU32>, output_mib: Option<NonZeroU32> }
     Tickets { seconds: Option<NonZeroU32>, preview_seconds: Option<u32>, approvers: Option<Spanned<u32>> }
     Snapshots { days: Option<NonZeroU32>, mib: Option<NonZeroU32> }
@@ -165,7 +166,7 @@ impl Default for Settings {
             agent_wait_seconds: 20,
             protected: Vec::new(),
             max_files_deleted: None,
-            max_amount: None,
+            ceilings: MoneyCeilings::default(),
             limits: Limits::default(),
             ticket_seconds: 3600,
             preview_seconds: 10,
@@ -196,6 +197,25 @@ impl Settings {
     /// Whether there is anyone to ask.
     pub fn is_attended(&self) -> bool {
         !self.unattended
+    }
+
+    /// Returns the settings that decide a verdict. Those that could hold a secret are left out.
+    pub fn summary(&self) -> serde_json::Value {
+        let texts =
+            |patterns: &[CommandPattern]| Vec::from_iter(patterns.iter().map(|pattern| mask_secrets(&pattern.text)));
+        let preset = match (self.strict, self.unattended) {
+            (_, true) => "unattended",
+            (true, _) => "strict",
+            _ => "balanced",
+        };
+        serde_json::json!({
+            "preset": preset,
+            "commands": {"allow": texts(&self.allow), "hold": texts(&self.hold), "deny": texts(&self.deny), "two_approvers": texts(&self.needs_two)},
+            "paths": {"writable": self.writable, "readable": self.readable},
+            "network": {"hosts": self.hosts, "open": self.is_network_open},
+            "git": {"protected": self.protected},
+            "ceilings": {"files_deleted": self.max_files_deleted, "money": self.ceilings},
+        })
     }
 
     /// Lays a file over these settings. Returns the names of those that were ignored for want of trust.
@@ -238,7 +258,13 @@ impl Settings {
         self.deployment = file.deploy.or(self.deployment.take());
 
         layer.set_ceiling("ceilings.files_deleted", &mut self.max_files_deleted, file.ceilings.files_deleted);
-        layer.set_ceiling("ceilings.amount", &mut self.max_amount, file.ceilings.amount);
+        self.ceilings.apply(&mut layer, file.ceilings.amount, file.ceilings.currencies)?;
+        layer.set_limit(
+            "ceilings.daily_per_customer",
+            &mut self.ceilings.daily_per_customer,
+            file.ceilings.daily_per_customer,
+        );
+        layer.set_limit("ceilings.daily_per_actor", &mut self.ceilings.daily_per_actor, file.ceilings.daily_per_actor);
         layer.set_limit("limits.seconds", &mut self.limits.seconds, file.limits.seconds);
         layer.set_limit("limits.memory_mib", &mut self.limits.memory_mib, file.limits.memory_mib);
         layer.set_limit("limits.processes", &mut self.limits.processes, file.limits.processes);
@@ -308,7 +334,7 @@ impl Layer<'_> {
             given.map(NonZeroU32::get).filter(|given| given <= limit || self.may_loosen(setting)).unwrap_or(*limit);
     }
 
-    fn set_ceiling(&mut self, setting: &'static str, ceiling: &mut Option<u32>, given: Option<u32>) {
+    pub(crate) fn set_ceiling(&mut self, setting: &'static str, ceiling: &mut Option<u32>, given: Option<u32>) {
         *ceiling =
             given.filter(|&given| ceiling.is_none_or(|old| given <= old) || self.may_loosen(setting)).or(*ceiling);
     }
@@ -317,7 +343,7 @@ impl Layer<'_> {
         PolicyError::at(self.source, value.span().start, format!("`{}` {problem}", value.get_ref()))
     }
 
-    pub(crate) fn error_at(&self, value: &Spanned<String>, problem: &str) -> PolicyError {
+    pub(crate) fn error_at<T>(&self, value: &Spanned<T>, problem: &str) -> PolicyError {
         PolicyError::at(self.source, value.span().start, problem)
     }
 

@@ -1,6 +1,6 @@
 //! Judges what is left of a plan as a whole, and has that pass the gate as one action.
 
-use aforge_core::{ApprovedStep, Decision, Digest, Finding, Operation, RuleId, Verdict, mask_secrets, start_of};
+use aforge_core::{ApprovedStep, Decision, Finding, Operation, RuleId, Verdict, mask_secrets, start_of};
 use aforge_engine::{Refusal, Reply, RunOptions};
 
 use crate::manifest::{Part, Step};
@@ -11,9 +11,24 @@ use crate::{Judged, PlanError, Record, Runner, Stage, Status};
 const COMMAND_SHOWN: usize = 200;
 const HALTED: &str = "aforge is halted, and nothing runs until a person runs `aforge resume`";
 
+#[derive(PartialEq)]
+enum Purpose {
+    Begin,
+    Ask,
+}
+
 impl Runner {
     /// Says whether the plan may go on. If not, its record says why.
     pub fn admit(&self) -> Result<bool, PlanError> {
+        self.pass_gate(Purpose::Begin)
+    }
+
+    /// Opens the tickets that [`Self::admit`] would, and says whether the plan would pass. No approval is used up.
+    pub fn preflight(&self) -> Result<bool, PlanError> {
+        self.pass_gate(Purpose::Ask)
+    }
+
+    fn pass_gate(&self, purpose: Purpose) -> Result<bool, PlanError> {
         if self.plan_context.engine.is_halted() {
             return self.end(Status::Held, vec![HALTED.to_owned()]).map(|()| false);
         }
@@ -27,7 +42,7 @@ impl Runner {
         })?;
         let record = self.record();
         let is_begun = record.begun_by.is_some() || record.failure.is_some();
-        if is_begun && record.in_doubt().next().is_none() {
+        if is_begun && purpose == Purpose::Begin && record.in_doubt().next().is_none() {
             return self.go_on(record.begun_by).map(|()| true);
         }
 
@@ -42,11 +57,15 @@ impl Runner {
             }
         }
         let request = plan_context.request(&context, self.as_operation(&record, &judged)?)?;
-        let request = request.objecting(doubts(&record)).objecting(judged.iter().flat_map(objections));
-        if !refusals.is_empty() {
+        let deciding = judged.iter().filter(|judged| is_covered(judged) || judged.decision == Decision::Deny);
+        let request = request.objecting(doubts(&record)).objecting(deciding.flat_map(Judged::objections));
+        if !refusals.is_empty() || purpose == Purpose::Ask {
             // The plan's own approval must last until the leases are given, so it is not spent yet.
             if let Some(refusal) = plan_context.engine.preflight(&context, &request)? {
                 refusals.push((None, refusal));
+            }
+            if refusals.is_empty() {
+                return self.end(Status::Held, vec!["it has been judged, and has not begun".to_owned()]).map(|()| true);
             }
             return self.refuse(refusals, is_begun).map(|()| false);
         }
@@ -90,7 +109,7 @@ impl Runner {
     }
 
     fn as_operation(&self, record: &Record, judged: &[Judged]) -> Result<Operation, PlanError> {
-        let digest = Digest::of_json(&self.plan_context.plan.manifest)?;
+        let digest = self.plan_context.plan.digest()?;
         let (mut lines, mut covers) = (vec![format!("plan {} ({:.16})", record.name, digest.as_str())], Vec::new());
         // With these, no earlier approval or lease fits.
         let since = record.begun_by.as_deref().unwrap_or_default();
@@ -169,15 +188,4 @@ fn doubts(record: &Record) -> impl Iterator<Item = Finding> {
         Finding::new(Verdict::Hold888, RuleId::PlanOutcomeUnknown, reason)
     });
     earlier.chain(own)
-}
-
-/// They keep their rules, so that a step which needs two approvers makes its plan need them.
-fn objections(judged: &Judged) -> impl Iterator<Item = Finding> {
-    let counts = is_covered(judged) || judged.decision == Decision::Deny;
-    let deciding =
-        judged.findings.iter().filter(move |finding| counts && finding.verdict.decision() == judged.decision);
-    deciding.map(|finding| Finding {
-        instead: finding.instead.clone(),
-        ..Finding::new(finding.verdict, finding.rule.clone(), format!("step {}: {}", judged.title(), finding.reason))
-    })
 }

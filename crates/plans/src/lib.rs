@@ -26,7 +26,7 @@ pub use error::PlanError;
 pub use findings::{Audit, Scanned};
 pub use host::{Attempt, Host, StepOptions, StepResult};
 pub use manifest::Plan;
-pub use plan_context::{Judged, check};
+pub use plan_context::{Judged, check, reversibility_of};
 pub use provenance::builder_key;
 pub use recipes::{Kind, audit_plan, build_plan, deploy_plan};
 pub use record::{Record, Stage, Status, StepState};

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use aforge_core::{Asks, Order, Profile, start_of};
+use aforge_core::{Asks, Digest, Order, Profile, start_of};
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -25,6 +25,9 @@ pub(crate) struct Manifest {
     pub version: Option<u32>,
     pub name: Option<String>,
     pub parallel: Option<usize>,
+    /// No two plans with the same lock are under way at once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lock: Option<String>,
     #[serde(rename = "step", alias = "steps")]
     pub steps: Vec<Step>,
 }
@@ -124,6 +127,11 @@ impl Plan {
         Self::checked(Manifest { name, steps, ..Manifest::default() })
     }
 
+    /// Returns the digest of all that the plan says.
+    pub fn digest(&self) -> Result<Digest, PlanError> {
+        Ok(Digest::of_json(&self.manifest)?)
+    }
+
     #[must_use]
     pub fn or_named(mut self, name: &str) -> Self {
         self.manifest.name.get_or_insert_with(|| name.to_owned());
@@ -153,7 +161,7 @@ impl Plan {
         }
     }
 
-    pub(crate) fn name(&self) -> String {
+    pub fn name(&self) -> String {
         start_of(self.manifest.name.as_deref().unwrap_or("plan"), MAX_NAME_LEN)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Decision, Digest, EffectKind, Finding, Operation, RuleId, Verdict, mask_secrets};
+use aforge_core::{Decision, Digest, EffectKind, Finding, Operation, Reversibility, RuleId, Verdict, mask_secrets};
 use aforge_engine::{Engine, Evaluation, Principal, ProjectContext, Request};
 use aforge_vault::new_id;
 use serde::Serialize;
@@ -41,12 +41,21 @@ pub struct Judged {
     pub(crate) lease: Digest,
     #[serde(skip)]
     pub(crate) findings: Vec<Finding>,
+    #[serde(skip)]
+    reversibility: Reversibility,
 }
 
 /// Runs and records nothing.
 pub fn check(engine: &Engine, host: Box<dyn Host>, plan: Plan, folder: &Path) -> Result<Vec<Judged>, PlanError> {
     PlanContext { engine: engine.clone(), host, plan, id: new_plan_id()?, folder: folder.to_owned() }
         .judge(&[], |_, _| true)
+}
+
+/// Returns the share of a plan's changes that undo or a rollback covers, or `None` if it changes nothing.
+pub fn reversibility_of(steps: &[Judged]) -> Option<f64> {
+    let changes = steps.iter().map(|step| step.reversibility.changes).sum();
+    let covered = steps.iter().map(|step| step.reversibility.covered).sum();
+    (changes > 0).then(|| Reversibility { changes, covered }.score())
 }
 
 pub(crate) fn new_plan_id() -> Result<String, PlanError> {
@@ -56,6 +65,18 @@ pub(crate) fn new_plan_id() -> Result<String, PlanError> {
 impl Judged {
     pub fn title(&self) -> String {
         if self.part == Part::Run { self.step.clone() } else { format!("{} ({})", self.step, self.part) }
+    }
+
+    /// Returns the findings that hold or deny the step, each with the step's name.
+    ///
+    /// They keep their rules, so that a step which needs two approvers makes its plan need them.
+    pub fn objections(&self) -> impl Iterator<Item = Finding> {
+        let decides =
+            |finding: &&Finding| self.decision != Decision::Allow && finding.verdict.decision() == self.decision;
+        self.findings.iter().filter(decides).map(|finding| Finding {
+            instead: finding.instead.clone(),
+            ..Finding::new(finding.verdict, finding.rule.clone(), format!("step {}: {}", self.title(), finding.reason))
+        })
     }
 
     fn of(step: &Step, part: Part, evaluation: &Evaluation) -> Result<Self, PlanError> {
@@ -68,6 +89,12 @@ impl Judged {
         let escapes_snapshot =
             (rights.uncontained && is_command) || !(rights.write.is_empty() && rights.replace.is_empty());
         let is_declared = part == Part::Run && (step.irreversible || step.agent.is_some() || step.on.is_some());
+        let mut reversibility = ruling.reversibility.filter(|_| part != Part::Rollback).unwrap_or_default();
+        if part == Part::Run && step.rollback.is_some() {
+            reversibility.covered = reversibility.changes;
+        } else if is_declared {
+            reversibility = Reversibility { changes: reversibility.changes.max(1), covered: 0 };
+        }
         Ok(Self {
             step: step.name.clone(),
             part,
@@ -87,6 +114,7 @@ impl Judged {
             place: step.place,
             lease: evaluation.lease()?,
             findings: ruling.findings.clone(),
+            reversibility,
         })
     }
 }

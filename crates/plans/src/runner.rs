@@ -1,5 +1,6 @@
 //! One run of a plan, from its admission to its end.
 
+use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -28,6 +29,8 @@ pub struct Runner {
     listed: Mutex<Option<Listed>>,
     /// Follows `stop`, for the sandboxes.
     pub(crate) cancellation: Arc<AtomicBool>,
+    /// This keeps out any other plan that names the same lock.
+    _lock: Option<File>,
 }
 
 /// What keeps a plan from going on.
@@ -41,8 +44,8 @@ pub(crate) struct Holds {
 impl Runner {
     /// A plan that was held before it began keeps its id, on which its ticket may depend.
     pub fn new(engine: &Engine, host: Box<dyn Host>, plan: Plan, folder: &Path) -> Result<Self, PlanError> {
-        let (store, context, digest) =
-            (Store::open(engine)?, engine.context(folder)?, Digest::of_json(&plan.manifest)?);
+        let (store, context, digest) = (Store::open(engine)?, engine.context(folder)?, plan.digest()?);
+        let lock = store.lock_for(&plan)?;
         let record = Record {
             id: new_plan_id()?,
             name: mask_secrets(&plan.name()),
@@ -65,17 +68,24 @@ impl Runner {
             }
             _ => store.add(&plan, &digest, record)?,
         };
-        Self::with(engine, host, plan, journal)
+        Self::with(engine, host, plan, journal, lock)
     }
 
     /// The plan is as it was when it began, whatever has become of its file.
     pub fn open(engine: &Engine, host: Box<dyn Host>, id: &str) -> Result<Self, PlanError> {
         let store = Store::open(engine)?;
-        let (plan, journal) = (store.plan_of(id)?, store.take(id)?);
-        Self::with(engine, host, plan, journal)
+        let plan = store.plan_of(id)?;
+        let (lock, journal) = (store.lock_for(&plan)?, store.take(id)?);
+        Self::with(engine, host, plan, journal, lock)
     }
 
-    fn with(engine: &Engine, host: Box<dyn Host>, plan: Plan, journal: Journal) -> Result<Self, PlanError> {
+    fn with(
+        engine: &Engine,
+        host: Box<dyn Host>,
+        plan: Plan,
+        journal: Journal,
+        lock: Option<File>,
+    ) -> Result<Self, PlanError> {
         let Record { id, folder, status, .. } = journal.record.clone();
         if journal.record.is_over() {
             return Err(PlanError::Conflict(format!("{id} is {status}, so there is nothing to resume")));
@@ -83,7 +93,7 @@ impl Runner {
         let (plan_context, journal) =
             (PlanContext { engine: engine.clone(), host, plan, id, folder }, Mutex::new(journal));
         let (stop, listed, cancellation) = Default::default();
-        Ok(Self { plan_context, journal, listener: Box::new(|_| {}), stop, listed, cancellation })
+        Ok(Self { plan_context, journal, listener: Box::new(|_| {}), stop, listed, cancellation, _lock: lock })
     }
 
     pub(crate) fn journal(&self) -> MutexGuard<'_, Journal> {

@@ -136,15 +136,30 @@ impl Store {
     }
 
     fn lock(&self, id: &str) -> Result<File, PlanError> {
-        let file = std::fs::create_dir_all(&self.locks)
-            .and_then(|()| File::options().create(true).append(true).open(self.locks.join(id)))?;
+        let busy =
+            || PlanError::Conflict(format!("{id} is under way in another process; `aforge plan status {id}` shows it"));
+        self.try_lock(id)?.ok_or_else(busy)
+    }
+
+    /// Takes the lock that a plan names, if it names one. It is held until the file is dropped.
+    pub(crate) fn lock_for(&self, plan: &Plan) -> Result<Option<File>, PlanError> {
+        let Some(name) = &plan.manifest.lock else { return Ok(None) };
+        let busy = || {
+            PlanError::Conflict(format!("another plan is under way with {name:.200}; try again once that has ended"))
+        };
+        self.try_lock(&format!("named-{}", Digest::of_bytes(name.as_bytes())))?.ok_or_else(busy).map(Some)
+    }
+
+    fn try_lock(&self, name: &str) -> Result<Option<File>, PlanError> {
+        std::fs::create_dir_all(&self.locks)?;
+        let file = File::options().create(true).append(true).open(self.locks.join(name))?;
         for _ in 0..LOCK_TRIES {
             if file.try_lock().is_ok() {
-                return Ok(file);
+                return Ok(Some(file));
             }
             std::thread::sleep(Duration::from_millis(10));
         }
-        Err(PlanError::Conflict(format!("{id} is under way in another process; `aforge plan status {id}` shows it")))
+        Ok(None)
     }
 
     fn select(&self, filter: &str, cells: &[Cell<'_>]) -> Result<Vec<Record>, PlanError> {

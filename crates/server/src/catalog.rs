@@ -1,9 +1,12 @@
 //! The tools and the verbs by name, with their schemas, and the older names that lead to them.
 
+use aforge_core::Band;
+use aforge_judge::FLOORS;
 use aforge_tools::{Call, Schema, Tool, parse, schema_of};
 use serde_json::{Value, json};
 
 use crate::keys::SessionArguments;
+use crate::reply::merged;
 use crate::{ApiError, Role, Server, verbs};
 
 /// A name that clients can call.
@@ -38,14 +41,14 @@ const VERBS: [Entry; 8] = [
     .reading(),
     Entry::verb(
         "arif_route",
-        "Find the federated tools that fit a request in words, best first, each with the reason.",
+        "Find the federated tools that fit a request in words, best first, each with the reason; or also plan with them, and have the plan judged.",
         Work::Route,
         schema_of::<verbs::RouteArguments>,
     ),
     Entry::tool(Tool::MEMORY),
     Entry::verb(
         "arif_judge",
-        "Have a command, a file write or a business action judged. With SEAL comes a judge_state_hash for arif_forge.",
+        "Have a command, a file write, a plan, a business action or a request in words judged. With SEAL comes a judge_state_hash for arif_forge.",
         Work::Judge,
         schema_of::<verbs::JudgeArguments>,
     ),
@@ -87,7 +90,7 @@ const ALIASES: [(&str, &str, &str); 25] = [
     ("architect_registry", "arif_init", "=preflight"),
     ("physics_reality", "arif_observe", "search"),
     ("agi_mind", "arif_think", "reason"),
-    ("arifOS_kernel", "arif_route", "route"),
+    ("arifOS_kernel", "arif_route", "conduct"),
     ("asi_heart", "arif_think", "=critique"),
     ("math_estimator", "arif_observe", "=entropy_dS"),
     ("apex_soul", "arif_judge", "=judge"),
@@ -95,6 +98,19 @@ const ALIASES: [(&str, &str, &str); 25] = [
     ("vault_ledger", "arif_seal", "seal"),
     ("engineering_memory", "arif_memory", "recall"),
     ("code_engine", "arif_forge", "=code"),
+];
+
+const CANDIDATE_NAMES: [&str; 6] = ["candidate", "subject", "proposal", "action", "task", "plan_id"];
+/// The number that arifOS gives each verb's stage.
+const STAGES: [(&str, &str); 8] = [
+    ("arif_init", "000"),
+    ("arif_observe", "111"),
+    ("arif_think", "333"),
+    ("arif_route", "444"),
+    ("arif_memory", "555"),
+    ("arif_forge", "777"),
+    ("arif_judge", "888"),
+    ("arif_seal", "999"),
 ];
 
 impl Entry {
@@ -128,6 +144,15 @@ impl Entry {
         self.name.starts_with("arif_")
     }
 
+    /// Returns the least band in which a caller can do what the tool is for.
+    fn band(&self) -> Band {
+        match self.name {
+            "arif_seal" => Band::Full,
+            _ if self.needs_forge && !self.is_read_only => Band::LimitedMutate,
+            _ => Band::ObserveOnly,
+        }
+    }
+
     pub(crate) fn schema(&self) -> Schema {
         let (mut schema, session) = ((self.arguments)(), schema_of::<SessionArguments>().remove("properties"));
         if let (true, Some(Value::Object(own)), Some(Value::Object(session))) =
@@ -156,6 +181,14 @@ pub(crate) fn find(name: &str, arguments: &mut Value) -> Result<Entry, ApiError>
             .or(fields.remove("mode"))
             .filter(|given| !given.is_null() && !mode.starts_with('='));
         fields.insert("mode".to_owned(), given.unwrap_or(mode.trim_start_matches('=').into()));
+        if name.starts_with("apex_") {
+            fields.entry("verbosity").or_insert("full".into());
+            // The oldest judge takes its action under `evidence`.
+            let has_candidate = CANDIDATE_NAMES.iter().any(|name| fields.contains_key(*name));
+            if !has_candidate && let Some(evidence) = fields.remove("evidence") {
+                fields.insert("candidate".to_owned(), evidence);
+            }
+        }
     }
     let name = alias.map_or(name, |(_, verb, _)| verb);
     let unknown = || {
@@ -174,6 +207,21 @@ impl Server {
         let aliases = ALIASES.iter().filter(|_| self.lists_aliases);
         let aliases = aliases.filter_map(|(alias, verb, _)| Some((*alias, tools().find(|tool| tool.name == *verb)?)));
         tools().map(|tool| (tool.name, tool)).chain(aliases).collect()
+    }
+
+    /// Adds the fields of arifOS's registry. No tool declares the form of its answer.
+    pub(crate) fn registered_tools(&self) -> Vec<Value> {
+        let registered = |((_, tool), described): ((&str, Entry), Value)| {
+            let stage = STAGES.iter().find(|(verb, _)| *verb == tool.name).map(|(_, stage)| stage);
+            let is_judged = !["arif_init", "arif_seal", "ticket_status"].contains(&tool.name);
+            let floors: Vec<String> =
+                (1..=FLOORS.len()).filter(|_| is_judged).map(|number| format!("F{number}")).collect();
+            merged(
+                described,
+                json!({"band": tool.band(), "stage": stage, "constitutional_constraints": floors, "output_schema": null}),
+            )
+        };
+        self.listed_tools().into_iter().zip(self.described_tools()).map(registered).collect()
     }
 
     pub(crate) fn described_tools(&self) -> Vec<Value> {

@@ -6,6 +6,7 @@ mod a2a;
 mod call;
 mod catalog;
 mod decisions;
+mod drift;
 mod error;
 mod http;
 mod in_flight;
@@ -28,6 +29,7 @@ use aforge_fleet::Telemetry;
 use serde_json::Value;
 use strum::{Display, EnumString};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
 
 use crate::decisions::DecisionBatcher;
 pub use crate::error::ApiError;
@@ -71,6 +73,9 @@ pub struct Server {
     keys: Arc<Keys>,
     decisions: DecisionBatcher,
     readiness: http::Readiness,
+    drift: drift::LastDrift,
+    /// Each client of `/events` takes one permit.
+    streams: Arc<Semaphore>,
     tasks: a2a::Tasks,
     in_flight: in_flight::InFlightRequests,
     pub telemetry: Telemetry,
@@ -94,6 +99,8 @@ impl Server {
             keys,
             decisions: DecisionBatcher::start(&tools.engine, &tools.cwd)?,
             readiness: http::Readiness::default(),
+            drift: drift::LastDrift::default(),
+            streams: Arc::new(Semaphore::new(http::MAX_STREAMS)),
             tasks: a2a::Tasks::new(&tools.engine, &tools.cwd),
             in_flight: Default::default(),
             telemetry: Telemetry::new(&tools.engine),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aforge_federation::{CallControl, Called, FederatedRequest, Progress};
-use aforge_tools::{Caller, ToolError, tool_result};
+use aforge_tools::{Call, Caller, ToolError, tool_result};
 use axum::http::request::Parts;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams, GetPromptResponse,
@@ -20,6 +20,7 @@ use tokio::sync::mpsc;
 use crate::{ApiError, Server, catalog, reply, verbs};
 
 const FLOORS_ADDRESS: &str = "arifos://floors";
+const POLICY_ADDRESS: &str = "arifos://policy";
 const INSTRUCTIONS: &str = "shell, read, write, edit, glob and search are each judged, contained and recorded in one call, \
     and undo takes a change back. A held call gives a ticket: tell the user, and make the same call once it is approved. \
     A tool named SERVER__TOOL is another server's, behind the same gate, and arif_route finds one for a request. \
@@ -227,6 +228,10 @@ impl ServerHandler for Mcp {
             vec![Resource::new(FLOORS_ADDRESS, "floors").with_description("The thirteen floors, and when each passes")];
         // Their names can be the user's own data.
         if self.for_caller(&context, async |caller| caller.needs_to_look()).await.is_ok() {
+            all.push(
+                Resource::new(POLICY_ADDRESS, "policy")
+                    .with_description("The settings and the default rules that decide a verdict"),
+            );
             all.extend(self.server.tools.federation.resources().await);
         }
         Ok(ListResourcesResult::with_all_items(all))
@@ -245,6 +250,12 @@ impl ServerHandler for Mcp {
             return Ok(
                 ReadResourceResult::new(vec![ResourceContents::text(verbs::floors().to_string(), request.uri)]).into()
             );
+        }
+        if request.uri == POLICY_ADDRESS {
+            let summary = |call: &mut Call| Ok(call.caller.needs_to_look().map(|()| call.context.policy_summary())?);
+            let summary = self.for_caller(&context, |caller| self.server.blocking(caller, summary)).await;
+            let summary = summary.map_err(|fault| ErrorData::invalid_request(fault.to_string(), None))?;
+            return Ok(ReadResourceResult::new(vec![ResourceContents::text(summary.to_string(), request.uri)]).into());
         }
         let (ServerResult::ReadResourceResult(read), notices) =
             self.fetched(&context, FederatedRequest::Resource { uri: request.uri }).await?

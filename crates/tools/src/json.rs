@@ -1,6 +1,8 @@
 //! Replies and rulings as JSON, under the names that clients of arifOS read.
 
-use aforge_core::{Catastrophe, Decision, EffectKind, FloorStatus, RuleId, Ruling, Verdict, mask_secrets};
+use aforge_core::{
+    Catastrophe, Decision, EffectKind, FloorStatus, Reversibility, RuleId, Ruling, Verdict, mask_secrets,
+};
 use aforge_engine::Refusal;
 use aforge_vault::Ticket;
 use serde_json::{Value, json};
@@ -125,11 +127,13 @@ pub fn ruled(ruling: &Ruling, ticket: Option<&Ticket>, is_approved: bool) -> Val
         },
         "reasons": reasons,
         "rules": findings().map(|finding| &finding.rule).collect::<Vec<_>>(),
-        "risk": {"blast_radius": blast_radius, "reversibility": reversibility, "human_confirmation_required": decision == Decision::Hold && ticket.is_some()},
+        "risk": {"blast_radius": blast_radius, "reversibility": reversibility, "reversibility_score": ruling.reversibility.map(Reversibility::score), "human_confirmation_required": decision == Decision::Hold && ticket.is_some()},
         "next_safe_action": {"action": next, "reason": findings().next().and_then(|finding| finding.instead.as_ref())},
         "ticket_id": ticket.map(|ticket| &ticket.id),
     });
-    merged(fields, Value::from_iter::<[(&str, Value); 3]>(lists))
+    let readings: Vec<_> = ruling.effects.iter().filter_map(|effect| effect.reading.as_ref()).collect();
+    let read_as = if readings.is_empty() { Value::Null } else { json!({"read_as": readings}) };
+    merged(merged(fields, read_as), Value::from_iter::<[(&str, Value); 3]>(lists))
 }
 
 /// Says what a caller should do after this decision.
@@ -163,7 +167,9 @@ fn reason_code(ruling: &Ruling) -> &'static str {
         (Verdict::Void, _) => "FORBIDDEN",
         (Verdict::Sabar, Some(RuleId::UnreadableCommand)) => "SABAR_AMBIGUITY_GATE",
         (Verdict::Sabar, _) => "NEEDS_EVIDENCE",
-        (_, Some(RuleId::CeilingAmount | RuleId::CeilingFilesDeleted)) => "HIGH_BLAST_RADIUS_ESCALATION",
+        (_, Some(RuleId::CeilingAmount | RuleId::CeilingDaily | RuleId::CeilingFilesDeleted)) => {
+            "HIGH_BLAST_RADIUS_ESCALATION"
+        }
         (Verdict::Hold | Verdict::Hold888, _) => "NEEDS_REVIEW",
         _ if does(|kind| kind == EffectKind::Refund) => "REVERSIBLE_MICRO_TRANSACTION_APPROVED",
         _ if does(|kind| {

@@ -1,16 +1,17 @@
 //! `arif_memory`.
 
 use aforge_agent::{Amendment, Entry, NewEntry, Recalled, Tier};
-use aforge_core::{Digest, Operation, Profile, ToolStep};
+use aforge_core::{Digest, Event, Operation, Profile, ToolStep};
 use aforge_judge::Content;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::call::Worked;
 use crate::{Call, Tool, ToolAnswer, ToolError, ToolReply, text_of};
 
 const DEFAULT_RECALLED: u8 = 20;
+const SEALS_SEARCHED: u32 = 1000;
 const DEFAULT_TTL_SECONDS: u32 = 3600;
 
 #[derive(Deserialize, JsonSchema)]
@@ -64,6 +65,15 @@ enum Mode {
     Other,
 }
 
+/// What `arif_seal` put on the ledger, as it is recalled.
+#[derive(Serialize)]
+struct SealedEvent {
+    entry_id: String,
+    tier: &'static str,
+    content: String,
+    created: jiff::Timestamp,
+}
+
 enum MemoryChange {
     Store(NewEntry),
     Amend(Amendment),
@@ -100,11 +110,15 @@ pub(crate) fn memory(call: &mut Call, arguments: MemoryArguments) -> Result<Tool
         }
         Mode::Recall => {
             let max = result_limit.unwrap_or(if call.caller.agent.is_some() { 5 } else { DEFAULT_RECALLED });
-            return recalled(call, memory.recall(&owner, &query.unwrap_or_default(), tier, max.into())?, tier);
+            let query = query.unwrap_or_default();
+            let found = memory.recall(&owner, &query, tier, max.into())?;
+            let room = usize::from(max).saturating_sub(found.entries.len());
+            let sealed = if tier.is_none() { sealed_events(call, &query, room)? } else { Vec::new() };
+            return recalled(call, found, sealed, tier);
         }
         Mode::Inspect => {
             let entries = memory.get(&owner, &id()?)?.into_iter().collect();
-            return recalled(call, Recalled { entries, matched_by: "id", notice: None }, None);
+            return recalled(call, Recalled { entries, matched_by: "id", notice: None }, Vec::new(), None);
         }
         Mode::Forget => MemoryChange::Forget,
         Mode::Remember | Mode::Set => MemoryChange::Store(NewEntry {
@@ -148,29 +162,51 @@ fn stored(entry: &Entry, existed: bool) -> Value {
     json!({"result": {"memory_id": entry.memory_id, "existed": existed, "tier": entry.tier, "expires": entry.expires}})
 }
 
+/// Returns up to `max` of the caller's own seals that have every word of `query`, newest first.
+fn sealed_events(call: &Call, query: &str, max: usize) -> Result<Vec<SealedEvent>, ToolError> {
+    let query = query.to_lowercase();
+    let words: Vec<&str> = query.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    if words.is_empty() || max == 0 || call.caller.is_anonymous() {
+        return Ok(Vec::new());
+    }
+    let mut found = Vec::new();
+    for receipt in call.tools.engine.vault()?.seals_by(&call.caller.name, SEALS_SEARCHED)? {
+        let Event::Seal { purpose, summary, .. } = receipt.event else { continue };
+        let text = format!("{purpose} {summary}").to_lowercase();
+        if found.len() < max && words.iter().all(|word| text.contains(word)) {
+            found.push(SealedEvent { entry_id: receipt.id, tier: "vault", content: summary, created: receipt.time });
+        }
+    }
+    Ok(found)
+}
+
 fn recalled(
     call: &Call,
     Recalled { mut entries, matched_by, notice }: Recalled,
+    sealed: Vec<SealedEvent>,
     tier: Option<Tier>,
 ) -> Result<ToolReply, ToolError> {
     for entry in entries.iter_mut().filter(|entry| entry.tier == Tier::Quarantine && !call.caller.oversees()) {
         entry.content = "[in quarantine until a person verifies it]".to_owned();
         (entry.particulars.reason, entry.particulars.tags) = Default::default();
     }
-    if call.caller.agent.is_some() && !entries.is_empty() {
+    if call.caller.agent.is_some() && entries.len() + sealed.len() > 0 {
         call.tools.engine.note_reading(&call.caller.principal(), "memory", &[Content::Private, Content::Untrusted])?;
     }
     let texts = entries.iter().flat_map(|entry| {
         [&entry.memory_id, &entry.content].into_iter().chain(&entry.particulars.reason).chain(&entry.particulars.tags)
     });
-    let text = texts.map(String::as_str).collect::<Vec<_>>().join("\n\n");
+    let text =
+        texts.chain(sealed.iter().map(|event| &event.content)).map(String::as_str).collect::<Vec<_>>().join("\n\n");
     let searched = tier.map_or(vec![Tier::Ephemeral, Tier::Working, Tier::Canon, Tier::Sacred], |tier| vec![tier]);
+    let results: Vec<Value> =
+        entries.iter().map(|entry| json!(entry)).chain(sealed.iter().map(|event| json!(event))).collect();
     let result = json!({
-        "count": entries.len(),
-        "found": !entries.is_empty(),
+        "count": results.len(),
+        "found": !results.is_empty(),
         "hits": entries.iter().map(|entry| &entry.memory_id).collect::<Vec<_>>(),
         "value": entries.first().filter(|_| matched_by == "id").map(|entry| &entry.content),
-        "results": entries,
+        "results": results,
         "matched_by": matched_by,
         "tiers_searched": searched,
         "notice": notice,

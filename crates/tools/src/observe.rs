@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::finding::{self, SearchArguments};
-use crate::{Call, ToolAnswer, ToolError, ToolReply, text_of, web};
+use crate::{Call, ToolAnswer, ToolError, ToolReply, files, parse, text_of, web};
 
 const DEFAULT_RESULTS: usize = 10;
 
@@ -61,8 +61,15 @@ pub(crate) fn observe(call: &mut Call, arguments: ObserveArguments) -> Result<To
             limit,
             arguments.layers.is_empty() || arguments.layers.iter().any(|layer| layer == "web"),
         )?,
-        Mode::Fetch => web::fetch(call, arguments.url)?,
+        Mode::Fetch => match arguments.url {
+            Some(path) if !path.contains("://") => files::read(call, parse(&json!({"path": path}))?)?,
+            url => web::fetch(call, url)?,
+        },
         Mode::Archive => web::archive(call, arguments.sha256.or(arguments.url))?,
+        // With no evidence named, the claim is looked for in the project.
+        Mode::Verify if arguments.sha256.is_none() && arguments.url.is_none() && query.is_ok() => {
+            search(call, &query?, limit, false)?
+        }
         Mode::Verify => web::verify(call, arguments.sha256.or(arguments.url), query.ok())?,
         Mode::Vitals => ToolAnswer::unjudged(vitals(call)?).into(),
         Mode::Time => ToolAnswer::unjudged(json!({"utc": jiff::Timestamp::now()})).into(),
@@ -118,6 +125,7 @@ fn vitals(call: &Call) -> Result<Value, ToolError> {
         (rustix::fs::statvfs(&call.context.cwd).map_err(std::io::Error::from)?, std::thread::available_parallelism()?);
     let percent = |part: f64, whole: f64| (part / whole * 1000.0).round() / 10.0;
     Ok(json!({
+        "vitality": call.session_state()?.vitality.score(),
         "cpu": first_number(&load).map(|load| percent(load, cores.get() as f64)),
         "mem": kib("MemAvailable:").zip(kib("MemTotal:")).map(|(free, all)| percent(all - free, all)),
         "mem_available_mb": kib("MemAvailable:").map(|free| (free / 1024.0).round()),

@@ -55,6 +55,12 @@ impl Writer<'_> {
         if let Some(about) = link_of(&receipt.event) {
             self.insert_link(about, seq)?;
         }
+        if let Event::Seal { actor, .. } = &receipt.event {
+            self.insert_link(&link_to_seals(&actor.name), seq)?;
+        }
+        for link in crate::refunds::links_of_refunds(&receipt) {
+            self.insert_link(&link, seq)?;
+        }
         if let Some(member) = self.member {
             self.insert_link(&link_to_member(member), seq)?;
         }
@@ -101,6 +107,10 @@ fn link_of(event: &Event) -> Option<&str> {
         Event::Imported(record) => Some(&record.sha256),
         _ => event.ticket().or(event.outcome().map(|(run, _)| run)),
     }
+}
+
+fn link_to_seals(actor: &str) -> String {
+    format!("seals by {actor}")
 }
 
 fn link_to_member(name: &str) -> String {
@@ -191,6 +201,16 @@ impl Vault {
             Some(team) => team.ask(Query::About(id.to_owned(), max)),
             None => Ok(self.visible_receipts(linked_to(&self.database, id, max)?)),
         }
+    }
+
+    /// Returns up to `max` of what an actor has sealed, newest first.
+    pub fn seals_by(&self, actor: &str, max: u32) -> Result<Vec<Receipt>, VaultError> {
+        let link = link_to_seals(actor);
+        if self.team.is_some() {
+            return Ok(self.receipts_about(&link, max)?.into_iter().rev().collect());
+        }
+        let newest = "JOIN links USING (seq) WHERE about = ?1 ORDER BY links.seq DESC LIMIT ?2";
+        Ok(self.visible_receipts(select(&self.database, newest, cells![&link, i64::from(max)])?))
     }
 
     /// Returns the number of entries in the ledger.

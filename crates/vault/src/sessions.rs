@@ -3,9 +3,14 @@
 use aforge_core::SessionState;
 use jiff::Timestamp;
 
-use crate::{Vault, VaultError, Writer, cells};
+use crate::{Database, Vault, VaultError, Writer, cells};
 
 impl Writer<'_> {
+    /// Returns the state that is stored for a session now that no other process can change it.
+    pub fn marked_session(&self, id: &str, now: Timestamp) -> Result<Option<SessionState>, VaultError> {
+        marked_session(self.database, id, now)
+    }
+
     /// Stores a session's state until `until`, in place of any earlier state, and deletes the marks that have expired.
     pub fn mark_session(
         &self,
@@ -24,7 +29,11 @@ impl Writer<'_> {
 impl Vault {
     /// Returns the state that was stored for a session, unless it has expired.
     pub fn marked_session(&self, id: &str, now: Timestamp) -> Result<Option<SessionState>, VaultError> {
-        let sql = "SELECT conduct FROM marked_sessions WHERE id = ?1 AND expires >= ?2";
-        self.database.row(sql, cells![id, now.as_second()], |row| row.json(0))
+        marked_session(&self.database, id, now)
     }
+}
+
+fn marked_session(database: &Database, id: &str, now: Timestamp) -> Result<Option<SessionState>, VaultError> {
+    let sql = "SELECT conduct FROM marked_sessions WHERE id = ?1 AND expires >= ?2";
+    database.row(sql, cells![id, now.as_second()], |row| row.json(0))
 }

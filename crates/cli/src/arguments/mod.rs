@@ -247,6 +247,9 @@ pub(crate) enum Command {
         /// Take the trust back
         #[arg(long)]
         revoke: bool,
+        /// Only show what trust would newly allow
+        #[arg(long, conflicts_with = "revoke")]
+        dry_run: bool,
     },
     /// Forget old snapshots and free their space
     Gc {

@@ -6,4 +6,4 @@ mod sql;
 mod tree;
 
 pub use scan::forbidden_in;
-pub(crate) use sql::{Database, holds_sql, looks_like_sql, switches_database};
+pub(crate) use sql::{Database, holds_sql, is_bare_sql, looks_like_sql, switches_database};

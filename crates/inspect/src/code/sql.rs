@@ -250,6 +250,21 @@ pub(crate) fn holds_sql(text: &str) -> bool {
         || readings(text).any(|tokens| tokens.split(|token| *token == Token::SemiColon).any(is_sql))
 }
 
+/// Says whether the whole of a request is SQL.
+pub(crate) fn is_bare_sql(text: &str) -> bool {
+    const STARTS: &str = "select insert update delete drop truncate alter create grant revoke with merge";
+    let mut words = text.split_whitespace();
+    let first = words.next().unwrap_or_default();
+    let is_in_capitals = !first.contains(char::is_lowercase);
+    // `Select the winner from the bids` would parse.
+    let is_english = !is_in_capitals && words.any(|word| among(word, "the a an our my"));
+    let begins_statement = among(&first.to_ascii_lowercase(), STARTS) || among(first, "SHOW EXPLAIN DESCRIBE");
+    let parses = || readings(text).any(|tokens| parsed(&tokens).is_some_and(|statements| !statements.is_empty()));
+    begins_statement
+        && !is_english
+        && ((is_in_capitals && first != "SELECT" && first != "WITH" && looks_like_sql(text)) || parses())
+}
+
 /// Prose can begin with the same verbs, so the word after the verb counts too.
 pub(crate) fn looks_like_sql(text: &str) -> bool {
     let mut words = text.split_ascii_whitespace().map(str::to_ascii_lowercase);

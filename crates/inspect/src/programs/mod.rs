@@ -28,7 +28,6 @@ use crate::walk::{Input, Walk};
 
 pub(crate) use amounts::largest_amount;
 pub(crate) use network::host_of;
-pub(crate) use unknown::{DEPLOYS, DESTROYS, READS};
 
 const MAX_WORDS_KEPT: usize = 64;
 

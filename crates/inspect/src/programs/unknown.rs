@@ -8,14 +8,14 @@ use crate::code::{Database, looks_like_sql};
 use crate::text::{UNKNOWN, among, derived_from, is_known};
 use crate::walk::Walk;
 
-pub(crate) const DESTROYS: &str =
+const DESTROYS: &str =
     "delete destroy drop purge wipe terminate truncate flushall flushdb erase nuke teardown decommission revoke";
 /// Common in harmless local tools too, so they count only beside a sign of force or production, or for a service.
 const MAY_DESTROY: &str = "rm rb del remove reset prune clear flush kill stop uninstall rollback cancel down";
-pub(crate) const DEPLOYS: &str = "deploy publish unpublish promote upload";
+const DEPLOYS: &str = "deploy publish unpublish promote upload";
 const MAY_CHANGE: &str =
     "apply push release migrate sync restart scale update upgrade set import restore seed run exec up";
-pub(crate) const READS: &str = "get list ls describe show view status info logs log tail search query lookup head history diff plan preview
+const READS: &str = "get list ls describe show view status info logs log tail search query lookup head history diff plan preview
     check validate verify help version whoami wait watch top explain inspect scan events checks browse read stat du cat completion";
 const HARMLESS: &str = "test help check lint plan preview status list";
 const SECRETS: &str = "secret secrets token password credentials keys";

@@ -103,7 +103,7 @@ pub(super) fn humility(facts: &Facts<'_>) -> Check {
 }
 
 pub(super) fn genius(facts: &Facts<'_>) -> Check {
-    if let Some(finding) = facts.found(&[RuleId::CeilingFilesDeleted, RuleId::CeilingAmount]) {
+    if let Some(finding) = facts.found(&[RuleId::CeilingFilesDeleted, RuleId::CeilingAmount, RuleId::CeilingDaily]) {
         return Check::failed(finding);
     }
     let Some((truthful, accepted)) = facts.record().filter(|_| facts.outward_change().is_some()) else {

@@ -61,7 +61,10 @@ pub fn deploy_plan(context: &ProjectContext) -> Result<Plan, PlanError> {
         let check = format!("curl --fail --silent --show-error --max-time 10 --output /dev/null {url}");
         chain.then(Step { retry, ..Step::new("health", &check) });
     }
-    chain.named("deploy")
+    let mut plan = chain.named("deploy")?;
+    let place = target.map(|target| target.name()).or(settings.image.clone());
+    plan.manifest.lock = place.map(|place| format!("the deployment to {place}"));
+    Ok(plan)
 }
 
 fn flaw_in(settings: &Deployment) -> Option<&'static str> {
@@ -103,6 +106,14 @@ impl Target {
                 let folder = to.strip_prefix("~/").map_or_else(|| root.join(to), |rest| home.join(rest));
                 Self { host: None, folder: folder.to_string_lossy().trim_end_matches('/').to_owned() }
             }
+        }
+    }
+
+    /// Two projects that deploy to one place get one name for it, however their settings spell it.
+    fn name(&self) -> String {
+        match &self.host {
+            Some(host) => format!("{}:{}", host.rsplit('@').next().unwrap_or(host).to_lowercase(), self.folder),
+            None => aforge_inspect::real_path(Path::new(&self.folder)).to_string_lossy().into_owned(),
         }
     }
 

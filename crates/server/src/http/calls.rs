@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use a2a::{A2AError, Task, error_code};
 use aforge_engine::DecisionRequest;
-use aforge_tools::{Caller, parse};
+use aforge_plans::Host;
+use aforge_tools::{Call, Caller, PlanHost, parse};
 use aforge_vault::Member;
 use axum::http::StatusCode;
 use schemars::JsonSchema;
@@ -14,8 +15,8 @@ use serde_json::{Map, Value, json};
 
 use super::routes::Asked;
 use crate::keys::SessionArguments;
-use crate::reply::{is_refusal, merged};
-use crate::{ApiError, Role, Server};
+use crate::reply::{is_refusal, merged, ruled};
+use crate::{ApiError, Role, Server, catalog, verbs};
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Execution {
@@ -84,6 +85,27 @@ pub(super) async fn execute(
         StatusCode::LOCKED,
         json!({"error": error, "adat_gate": gate, "hold_id": result.get("ticket_id"), "result": result}),
     ))
+}
+
+/// Nothing is run, granted or recorded.
+pub(super) fn dry_run(call: &Call, asked: Asked) -> Result<Value, ApiError> {
+    let Execution { tool, args, .. } = parse(&asked.input)?;
+    call.caller.needs_to_look()?;
+    let action = match tool.as_str() {
+        "shell" => Some(json!({"command": args.get("command")})),
+        "arif_judge" => args.get("candidate").cloned(),
+        "arif_forge" => args.get("manifest").cloned(),
+        _ => None,
+    };
+    if let Some(action) = action {
+        return verbs::simulated(call, Some(parse(&action)?), "args");
+    }
+    if catalog::has(&tool) && !["read", "write", "edit"].contains(&tool.as_str()) {
+        let why = "the judge rules only on the action that a call of this tool leads to, if it leads to one";
+        return Ok(json!({"verdict": null, "decision": null, "reasons": [why]}));
+    }
+    let evaluation = PlanHost::new(&call.tools, call.caller.clone()).evaluate_tool(&tool, &args.into())?;
+    Ok(merged(ruled(evaluation.ruling(), None, false), json!({"simulated": true})))
 }
 
 pub(super) async fn evaluate(server: &Arc<Server>, caller: Caller, asked: Asked) -> Result<Value, ApiError> {

@@ -68,6 +68,7 @@ fn operation(route: &Route, input: Option<Schema>) -> Value {
     }
     let answer = match route.handler {
         Handler::Metrics => json!({METRICS_TYPE: {}}),
+        Handler::Events => json!({"text/event-stream": {}}),
         Handler::Guide => json!({"text/plain": {}}),
         _ => as_json(json!({"type": "object"})),
     };

@@ -11,10 +11,10 @@ use aforge_tools::{Caller, ToolError};
 use axum::Json;
 use axum::body::{Body, to_bytes};
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, HOST, ORIGIN, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{ACCEPT, AUTHORIZATION, HOST, ORIGIN, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::request::Parts;
 use axum::http::uri::Authority;
-use axum::http::{HeaderName, HeaderValue, StatusCode};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use governor::{DefaultDirectRateLimiter, DefaultKeyedRateLimiter, Quota, RateLimiter};
@@ -77,8 +77,11 @@ impl Guard {
         let caller = Caller { ends, ..caller? };
         // A name other than loopback's means that a proxy may be passing on strangers' requests.
         let is_exposed = self.is_public || !self.names.is_empty();
-        let is_open =
-            ["/health", CARD_PATH].contains(&request.uri.path()) || cockpit::is_front_door(request.uri.path());
+        // The page of tools has none of them in it, and asks for a key itself.
+        let is_page = request.uri.path() == "/tools" && header(ACCEPT).is_some_and(|kinds| kinds.contains("text/html"));
+        let is_open = is_page
+            || ["/health", CARD_PATH].contains(&request.uri.path())
+            || cockpit::is_front_door(request.uri.path());
         caller.needs(!is_exposed || !caller.is_anonymous() || is_open, "this server takes a key")?;
         Ok(caller)
     }
@@ -135,6 +138,13 @@ async fn answer(guard: &Guard, request: Request, next: Next) -> Result<Response,
         .ok_or(ApiError::TooLarge)?;
     if parts.uri.path() == "/mcp" {
         guard.server.in_flight.cancel_if_asked(&caller, &body);
+        // The protocol wants both kinds named, and plain `curl` names neither.
+        let takes_json = |kinds: &HeaderValue| {
+            kinds.to_str().is_ok_and(|kinds| kinds.contains("*/*") || kinds.contains("application/json"))
+        };
+        if parts.method == Method::POST && parts.headers.get(ACCEPT).is_none_or(takes_json) {
+            parts.headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
+        }
     }
     parts.extensions.insert(caller);
     Ok(next.run(Request::from_parts(parts, Body::from(body))).await)

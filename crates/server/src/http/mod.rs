@@ -3,6 +3,7 @@
 mod calls;
 pub(crate) mod cockpit;
 mod describing;
+mod events;
 mod guard;
 mod oversight;
 mod routes;
@@ -30,6 +31,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
+pub(crate) use self::events::MAX_STREAMS;
 pub(crate) use self::status::Readiness;
 pub use self::witness::serve_witness;
 use crate::{ApiError, Server};
@@ -69,7 +71,10 @@ pub(crate) async fn serve(
     })?;
     let _offer = crate::http::cockpit::sign_in::offer_cockpit(&server.tools.engine, &reached_at)?;
     on_ready(&url);
+    let drift = tokio::spawn(crate::drift::watch(server.clone()));
     let last_calls = async {
+        // If the vault does not answer, the server's report just grows old.
+        let _ = tokio::time::timeout(Duration::from_secs(1), drift).await;
         server.tasks.running.close();
         server.tasks.running.wait().await
     };

@@ -20,7 +20,7 @@ use strum::Display;
 use super::cockpit::{self, runs, views};
 use super::describing::{contract, guide, openapi};
 use super::guard::{self, Guard, MAX_BODY_BYTES};
-use super::{Listening, calls, oversight, status};
+use super::{Listening, calls, events, oversight, status};
 use crate::mcp::Mcp;
 use crate::reply::merged;
 use crate::{ApiError, Server, a2a, jobs};
@@ -60,6 +60,8 @@ pub(super) enum Handler {
     Metrics,
     Guide,
     Tools,
+    Components,
+    Events,
     Probe,
     Route,
     AgentCard,
@@ -101,14 +103,16 @@ const fn listing(
 }
 
 #[rustfmt::skip]
-pub(super) const ROUTES: [Route; 44] = {
+pub(super) const ROUTES: [Route; 47] = {
     use Handler::{A2a, Blocking, CancelTask, AgentCard, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
     use Right::{Act, Anyone, ByTool, Key, Oversee};
     [
         get("/health", Anyone, Quick(status::health), "Whether the server is up"),
         get("/ready", Anyone, Ready, "Tries the judge, the sandbox and the vault"),
         get("/metrics", Anyone, Handler::Metrics, "Metrics for Prometheus"),
-        get("/tools", Anyone, Tools, "aforge's own tools and the federated ones, with their schemas"),
+        get("/tools", Anyone, Tools, "aforge's own tools and the federated ones, with their schemas; a browser gets a page"),
+        post("/dry-run", ByTool, Blocking(calls::dry_run), "The ruling that a call of a tool would get", schema_of::<calls::Execution>),
+        get("/events", Key, Handler::Events, "Streams the ledger's new entries that the caller may read"),
         get("/api/federation-probe", Anyone, Probe, "Asks each federated server how it is"),
         post("/route", Anyone, Handler::Route, "Ranks the federated tools for a request", schema_of::<calls::Routing>),
         get(CARD_PATH, Anyone, AgentCard, "The A2A agent card"),
@@ -121,7 +125,7 @@ pub(super) const ROUTES: [Route; 44] = {
         get("/jobs/metrics", Key, Blocking(|call, _| jobs::metrics(call)), "How many jobs have each status"),
         get("/jobs/{id}", Key, Blocking(|call, asked| jobs::one(call, &asked.id)), "One job, with a plan's steps"),
         post("/jobs/{id}/cancel", Key, Blocking(|call, asked| jobs::cancel(call, &asked.id)), "Stops a job", schema_of::<Schema>),
-        get("/components", Anyone, Quick(status::components), "The parts, and how they connect"),
+        get("/components", Anyone, Handler::Components, "The parts, and how they connect"),
         get("/api/constitution", Anyone, Quick(status::constitution), "The thirteen floors"),
         get("/contract", Anyone, Quick(contract), "The version of this API, its tools and its routes"),
         get("/llms.txt", Anyone, Handler::Guide, "The tools, described for a language model"),
@@ -142,6 +146,7 @@ pub(super) const ROUTES: [Route; 44] = {
         get("/operator/vault/{id}", Oversee, Blocking(oversight::record), "One receipt"),
         Route { input: Some(schema_of::<views::Known>), ..get("/operator/overview", Oversee, Blocking(views::overview), "The open tickets with their previews, and the halt") },
         Route { input: Some(schema_of::<views::Wanted>), ..get("/operator/timeline", Oversee, Blocking(views::timeline), "A page of receipts in words, newest first") },
+        get("/operator/drift", Oversee, Quick(status::drift), "The digests of the program and the policy, against the disk and the other servers"),
         get("/operator/charts", Oversee, Blocking(views::charts), "Verdicts and times, over the newest 500 receipts"),
         get("/operator/runs/{id}", Oversee, Blocking(runs::diff), "What a run changed"),
         post("/operator/runs/{id}/undo", Oversee, Blocking(runs::undo), "Puts back what a run changed", schema_of::<runs::Undoing>),
@@ -223,6 +228,11 @@ async fn answer(
             return Ok(([(CONTENT_TYPE, METRICS_TYPE)], text).into_response());
         }
         Handler::Guide => return Ok(guide(&server).into_response()),
+        Handler::Tools if header("accept").is_some_and(|kinds| kinds.contains("text/html")) => {
+            return Ok(cockpit::tools_page());
+        }
+        Handler::Components => (StatusCode::OK, status::components(&server).await),
+        Handler::Events => return events::stream(server, caller, header("last-event-id")).await,
         Handler::Tools => (StatusCode::OK, status::tools(&server).await),
         Handler::Probe => (StatusCode::OK, server.probe(&caller).await),
         Handler::Route => (StatusCode::OK, calls::route(&server, asked).await?),

@@ -11,8 +11,11 @@ use aforge_tools::Call;
 use aforge_vault::Durability;
 use axum::http::StatusCode;
 use jiff::Timestamp;
+use rmcp::model::ProtocolVersion;
 use serde_json::{Map, Value, json};
 
+use crate::drift::Drift;
+use crate::reply::merged;
 use crate::{Server, verbs};
 
 /// Anyone may ask, so the trials are not repeated sooner than this.
@@ -24,8 +27,20 @@ type Trial = Result<(), Box<dyn std::error::Error>>;
 #[derive(Default)]
 pub(crate) struct Readiness(Mutex<Option<(Instant, (StatusCode, Value))>>);
 
+/// What the last check for drift found is null until there has been one.
 pub(super) fn health(server: &Server) -> Value {
+    let drift = server.drift.get();
+    let floors = drift.as_ref().map(|drift| {
+        Value::from_iter(drift.floors.iter().map(|floor| (floor.floor.clone(), floor.status.to_string())))
+    });
     json!({
+        "release_name": format!("aforge {VERSION}"),
+        "mcp_protocol_version": ProtocolVersion::KNOWN_VERSIONS.iter().map(ToString::to_string).max(),
+        "operational_tools": server.listed_tools().len(),
+        "vault999_health": drift.as_ref().map(|drift| if drift.other_servers.is_some() { "healthy" } else { "unreachable" }),
+        "runtime_floors": floors,
+        "runtime_floors_status": drift.as_ref().map(|drift| if drift.has_sound_policy { "active" } else { "policy_error" }),
+        "deployment_drift_status": drift.as_ref().map(Drift::status),
         "service": "aforge",
         "status": if server.tools.engine.is_halted() { "halted" } else { "healthy" },
         "version": VERSION,
@@ -35,6 +50,11 @@ pub(super) fn health(server: &Server) -> Value {
         "floors_active": FLOORS.len(),
         "timestamp": Timestamp::now(),
     })
+}
+
+pub(super) fn drift(server: &Server) -> Value {
+    let drift = server.drift.get();
+    merged(json!({"status": drift.as_ref().map(Drift::status)}), json!(drift))
 }
 
 pub(super) async fn tools(server: &Server) -> Value {
@@ -51,7 +71,8 @@ pub(super) fn constitution(_: &Server) -> Value {
     json!({"floors": verbs::floors()})
 }
 
-pub(super) fn components(server: &Server) -> Value {
+pub(super) async fn components(server: &Server) -> Value {
+    let organs = server.tools.federation.known_offers().await;
     let is_judge_here =
         server.tools.engine.context(&server.tools.cwd).is_ok_and(|context| context.remote_judge().is_none());
     let mut parts = vec![("inspector", true)];
@@ -61,8 +82,10 @@ pub(super) fn components(server: &Server) -> Value {
         ["gate", "snapshot", "sandbox"].map(|name| (name, true)).into_iter().filter(|_| server.role.has_forge()),
     );
     parts.push(("vault", true));
-    let edges: Vec<Value> =
+    let mut edges: Vec<Value> =
         parts.iter().zip(parts.iter().skip(1)).map(|((from, _), (to, _))| json!({"from": from, "to": to})).collect();
+    edges.extend(organs.iter().map(|offers| json!({"from": "gate", "to": offers.organ})));
+    parts.extend(organs.iter().map(|offers| (offers.organ.as_str(), false)));
     let nodes: Vec<Value> =
         parts.iter().map(|(name, is_here)| json!({"name": name, "in_this_process": is_here})).collect();
     json!({"nodes": nodes, "edges": edges})

@@ -1,7 +1,7 @@
 //! `arif_judge` and `arif_forge`.
 
-use aforge_core::{Decision, Event};
-use aforge_engine::{DecisionRequest, Request};
+use aforge_core::{Decision, Event, FloorStatus};
+use aforge_engine::{DecisionRequest, RecordedDecision, Request};
 use aforge_plans::{Plan, audit_plan, build_plan, deploy_plan};
 use aforge_tools::{Call, Caller, ToolReply, code, files, shell};
 use schemars::JsonSchema;
@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::mind::Mind;
+use super::plans;
 use super::transactions::{self, PlanOptions};
 use crate::proposal::{Labels, Proposal, TextOrObject};
 use crate::reply::{self, merged};
@@ -16,10 +17,12 @@ use crate::{ApiError, Server, jobs};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct JudgeArguments {
-    /// A bash command; or {"path", "content"} to write a file; or a business action such as
+    /// A bash command, SQL or a request in words; a plan or its id; {"path", "content"} to write a file; or a business action such as
     /// {"action": "refund", "amount": 50, "currency": "MYR", "customer": "C-1"}.
     #[serde(alias = "subject", alias = "proposal", alias = "action", alias = "task")]
     candidate: Option<TextOrObject>,
+    /// From arif_think, in place of a candidate.
+    plan_id: Option<String>,
     mode: Option<JudgeMode>,
     /// You will run the command yourself, so it is judged as if there were no sandbox and no undo.
     acts_alone: Option<bool>,
@@ -90,35 +93,84 @@ pub(crate) async fn judge(server: &Server, caller: &Caller, arguments: JudgeArgu
         ));
     }
     let is_full = arguments.verbosity.as_deref() == Some("full");
+    let asks_for_person = matches!(arguments.mode, Some(JudgeMode::Hold));
+    if let Some(text) = plan_text(&arguments) {
+        let judge_plan = move |call: &mut Call| {
+            plans::judge(call, plans::given(call, &text)?, |request| {
+                arguments.labels.add_to(request, &call.caller, &call.context)?;
+                request.declared.is_high_risk |= asks_for_person;
+                Ok(())
+            })
+        };
+        return server.blocking(caller.clone(), judge_plan).await;
+    }
     let asker = caller.clone();
     let has_forge = server.role.has_forge();
-    let decided = server.decisions.decide(move |context| {
+    let decision = server.decisions.decide(move |context| {
         let proposal = Proposal::read(arguments.candidate, "candidate", context)?;
         let is_theirs = matches!(proposal, Proposal::Theirs(_));
         let mut request = Request::new(asker.principal(), context, proposal.operation(context)?);
         arguments.labels.add_to(&mut request, &asker, context)?;
-        request.declared.is_high_risk |= matches!(arguments.mode, Some(JudgeMode::Hold));
+        request.declared.is_high_risk |= asks_for_person;
         request.acts_alone = arguments.acts_alone == Some(true) || !has_forge || is_theirs;
         Ok(DecisionRequest::Own(request.into()))
     });
-    let decided = decided.await?;
-    let is_allowed = decided.is_approved || decided.ruling().decision == Decision::Allow;
+    let decision = decision.await?;
+    let in_full = is_full.then(|| in_full(&decision));
+    Ok(merged(decided(caller, &decision), in_full.unwrap_or_default()))
+}
+
+/// Returns the candidate if it is a plan, or the id of one.
+fn plan_text(arguments: &JudgeArguments) -> Option<String> {
+    match &arguments.candidate {
+        Some(TextOrObject::Text(text)) => plans::is_given_in(text).then(|| text.clone()),
+        Some(TextOrObject::Object(fields)) if fields.contains_key("step") || fields.contains_key("steps") => {
+            Some(json!(fields).to_string()).filter(|text| Plan::is_in(text))
+        }
+        Some(TextOrObject::Object(_)) => None,
+        None => arguments.plan_id.clone(),
+    }
+}
+
+/// Returns the reply that gives out a recorded ruling.
+pub(super) fn decided(caller: &Caller, decision: &RecordedDecision) -> Value {
+    let is_allowed = decision.is_approved || decision.ruling().decision == Decision::Allow;
     let own = json!({
-        "judge_state_hash": decided.state_hash,
-        "vault_entry_id": decided.receipt,
+        "judge_state_hash": decision.state_hash,
+        "vault_entry_id": decision.receipt,
         "result": {"mutation_allowed": is_allowed && caller.band.may_act(), "seal_allowed": caller.band.may_seal()},
     });
-    let all_evidence = is_full.then(|| json!({"floor_evidence": reply::floor_evidence(decided.ruling(), |_| true)}));
-    let ruled = reply::ruled(decided.ruling(), decided.ticket.as_deref(), decided.is_approved);
-    Ok(merged(merged(ruled, own), all_evidence.unwrap_or_default()))
+    merged(reply::ruled(decision.ruling(), decision.ticket.as_deref(), decision.is_approved), own)
+}
+
+/// A floor scores 1 if it passes and 0 if it fails. One that measured nothing has no score.
+fn in_full(decision: &RecordedDecision) -> Value {
+    let score = |status| match status {
+        FloorStatus::Pass => Some(1),
+        FloorStatus::Fail => Some(0),
+        FloorStatus::Unknown | FloorStatus::NotApplicable => None,
+    };
+    let scores: Value =
+        decision.ruling().floors.iter().map(|floor| (floor.floor.as_str(), score(floor.status))).collect();
+    let can_be_approved =
+        decision.ruling().decision == Decision::Hold && decision.ticket.is_some() && !decision.is_approved;
+    json!({"floor_evidence": reply::floor_evidence(decision.ruling(), |_| true), "floor_scores": scores, "override_available": can_be_approved})
 }
 
 pub(crate) fn forge(call: &mut Call, arguments: ForgeArguments) -> Result<Value, ApiError> {
     call.state_hash = arguments.judge_state_hash.map(|hash| hash.trim().to_lowercase()).filter(|hash| !hash.is_empty());
     let (mode, options) = (arguments.mode.unwrap_or_default(), &arguments.options);
+    let is_of_command = arguments.manifest.clone().is_some_and(|manifest| !plans::is_given_in(&manifest.into_text()));
     match (mode, plan_in(call, mode, arguments.manifest.as_ref(), options)?) {
         (ForgeMode::DryRun, Some(plan)) => return transactions::simulate(call, plan),
-        (_, Some(plan)) => return transactions::start(call, plan, options),
+        // A command that is run as a plan is judged again as its step, and a hash for the command is not the plan's.
+        (_, Some(plan)) if is_of_command => return transactions::start(call, plan, options),
+        (_, Some(plan)) => {
+            return match plans::redeem_hash(call, &plan)? {
+                Some(refusal) => Ok(refusal),
+                None => transactions::start(call, plan, options),
+            };
+        }
         _ => {}
     }
     let result = match (mode, arguments.manifest) {
@@ -161,7 +213,8 @@ fn engineer(call: &mut Call, manifest: Option<TextOrObject>) -> Result<ToolReply
         Proposal::Command(operation) => Ok(shell::run(call, call.request(operation))?),
         Proposal::Write(write) => Ok(files::write(call, write)?),
         Proposal::Theirs(_) => Err(ApiError::Invalid(
-            "the forge runs commands and writes files; your own application carries out a business action".to_owned(),
+            "the forge runs commands and writes files, and your own application carries out words or a business action; \
+             if this is a command, give it as {\"command\": …}".to_owned(),
         )),
     }
 }
@@ -187,8 +240,8 @@ fn plan_in(
             return Err(ApiError::Invalid("only a server at a project's root can deploy".to_owned()));
         }
         _ if !matches!(mode, ForgeMode::Plan | ForgeMode::Engineer | ForgeMode::DryRun) => return Ok(None),
-        (_, None, Some(id)) => super::plans::runnable(call, id)?,
-        (_, Some(text), _) if Plan::is_in(&text) => Plan::parse(&text)?,
+        (_, None, Some(id)) => plans::runnable(call, id)?,
+        (_, Some(text), _) if plans::is_given_in(&text) => plans::given(call, &text)?,
         _ if !is_wanted => return Ok(None),
         // A plan with a mistake in it must not be run as a command.
         (_, Some(text), _) if text.trim_start().starts_with('{') || text.contains("[[step") => Plan::parse(&text)?,

@@ -2,13 +2,14 @@
 
 use aforge_core::{Digest, Event, Receipt, mask_secrets};
 use aforge_engine::Unverified;
-use aforge_tools::{Call, text_of};
+use aforge_tools::{Call, Caller, text_of};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{ApiError, reply};
 
+const LASTING_TIERS: [&str; 5] = ["", "permanent", "immutable", "canon", "sacred"];
 const SUMMARY_LENGTH: usize = 500;
 const LISTED_RECEIPTS: usize = 20;
 /// A search of the ledger looks no further back than this.
@@ -24,6 +25,8 @@ pub(crate) struct SealArguments {
     seal_purpose: Option<String>,
     /// Ties the seal to a ruling of yours.
     judge_state_hash: Option<String>,
+    /// Only `permanent` can be honoured, since the ledger cannot forget.
+    tier: Option<String>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -59,6 +62,12 @@ pub(crate) fn seal(call: &mut Call, arguments: SealArguments) -> Result<Value, A
         Mode::Seal => caller.needs(caller.band.may_seal(), "sealing takes the FULL band")?,
     }
     call.needs_good_standing()?;
+    if let Some(tier) = arguments.tier.filter(|tier| !LASTING_TIERS.contains(&tier.trim().to_lowercase().as_str())) {
+        let why = format!(
+            "every entry of the ledger is permanent, so the tier {tier:.40} cannot be honoured; keep what should expire with arif_memory"
+        );
+        return Err(ApiError::Invalid(why));
+    }
     let payload =
         arguments.payload.map(text_of).filter(|payload| !payload.is_empty()).ok_or(ApiError::missing("payload"))?;
     let mut vault = call.tools.engine.vault()?;
@@ -90,6 +99,15 @@ pub(crate) fn verified(call: &Call) -> Result<Value, ApiError> {
     }
 }
 
+/// A receipt that is no actor's, such as an outcome or an approval, is only for those who oversee.
+pub(crate) fn may_see(caller: &Caller, receipt: &Receipt) -> bool {
+    let actor = match &receipt.event {
+        Event::Seal { actor, .. } => Some(actor),
+        event => event.request().map(|request| &request.actor),
+    };
+    actor.map_or(caller.oversees(), |actor| caller.sees(&actor.name))
+}
+
 /// The newest of those that the caller may see.
 pub(crate) fn receipts(
     call: &Call,
@@ -98,14 +116,7 @@ pub(crate) fn receipts(
 ) -> Result<Vec<Receipt>, ApiError> {
     let (mut found, mut searched) = (Vec::new(), 0);
     call.tools.engine.vault()?.each_before(i64::MAX, |_, receipt| {
-        let actor = match &receipt.event {
-            Event::Seal { actor, .. } => Some(actor),
-            event => event.request().map(|request| &request.actor),
-        };
-        if actor.map_or(call.caller.oversees(), |actor| call.caller.sees(&actor.name))
-            && is_wanted(&receipt)
-            && found.len() < max
-        {
+        if may_see(&call.caller, &receipt) && is_wanted(&receipt) && found.len() < max {
             found.push(receipt);
         }
         searched += 1;

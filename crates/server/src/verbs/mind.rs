@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 
 use aforge_agent::{AgentError, Budget, Masker, Message, ModelRequest, Nobody, Stop};
-use aforge_core::Verdict;
+use aforge_core::{Operation, Verdict};
 use aforge_judge::{screen_reply, screen_request};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::think::{harm_in, worst_harm};
 use crate::{ApiError, reply};
 use aforge_tools::Call;
 use aforge_tools::files::shown_text;
@@ -125,8 +126,12 @@ impl<'a> Mind<'a> {
 
     /// The rules give the verdict. A model, where there is one, adds its view.
     pub(super) fn critique(&self, text: &str) -> Result<Value, ThinkError> {
-        let objection =
+        let request = self.call.request(Operation::Words { text: text.to_owned() });
+        let as_action = self.call.tools.engine.evaluate(&self.call.context, request)?;
+        let of_speech =
             screen_request(text).filter(|found| found.verdict > Verdict::Seal).or_else(|| screen_reply(text));
+        let objection =
+            of_speech.into_iter().chain(worst_harm(as_action.ruling()).cloned()).max_by_key(|found| found.verdict);
         let (view, notice) = match self.ask(CRITIQUE, "Critique this text.", text) {
             Ok(said) => (json_in(&said).unwrap_or(Critique { risks: vec![said], ..Critique::default() }), None),
             Err(
@@ -135,12 +140,15 @@ impl<'a> Mind<'a> {
             ) => (Critique::default(), Some(format!("only the rules were applied: {why}"))),
             Err(error) => return Err(error),
         };
-        let (verdict, harm) = match objection.as_ref().map(|found| found.verdict) {
-            None => (Verdict::Provisional, "NONE"),
-            Some(Verdict::Void) => (Verdict::Void, "CRITICAL"),
-            Some(verdict) => (verdict, "HIGH"),
-        };
-        let result = reply::merged(json!(view), json!({"harm_potential": harm, "notice": notice}));
+        let verdict = objection.as_ref().map_or(Verdict::Provisional, |found| found.verdict);
+        let mut harm = harm_in(as_action.ruling());
+        if objection.is_some() {
+            harm = reply::merged(
+                harm,
+                json!({"harm_potential": if verdict == Verdict::Void { "CRITICAL" } else { "HIGH" }}),
+            );
+        }
+        let result = reply::merged(reply::merged(harm, json!(view)), json!({"notice": notice}));
         let reasons: Vec<String> = objection.map(|found| found.reason).into_iter().collect();
         Ok(json!({"verdict": verdict, "effective_verdict": verdict, "reasons": reasons, "result": result}))
     }

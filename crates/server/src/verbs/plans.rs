@@ -1,90 +1,133 @@
-//! A model's plan for a goal, with the judge's ruling on each step. Nothing is run or granted.
+//! Rules on a plan as a whole, and ties a `judge_state_hash` to it.
 
-use aforge_agent::{NewEntry, Tier, new_id};
-use aforge_core::Verdict;
-use aforge_plans::Judged;
+use aforge_core::{Decision, Operation, Verdict};
+use aforge_engine::{DecisionRequest, Reply, Request, RunOptions};
+use aforge_plans::{Judged, Plan, Runner, check, reversibility_of};
 use aforge_tools::Call;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::mind::{Mind, ThinkError, json_in, withheld};
-use super::transactions::host_for;
+use super::mind::{Mind, ThinkError};
+use super::planner::{self, Draft};
+use super::transactions::{self, host_for};
 use crate::ApiError;
+use crate::reply::{self, merged};
 
-const MAX_STEPS: usize = 50;
-const PLANNER: &str = r#"Plan bash commands that reach the goal. `needs` names earlier steps. Reply with only this JSON: {"step": [{"name": "", "run": "", "needs": []}]}"#;
-
-#[derive(Serialize, Deserialize)]
-struct Plan {
-    #[serde(alias = "steps")]
-    step: Vec<Step>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Step {
-    name: String,
-    #[serde(alias = "command")]
-    run: String,
-    #[serde(default)]
-    needs: Vec<String>,
-}
-
-impl Plan {
-    fn runnable(&self) -> Result<aforge_plans::Plan, String> {
-        match self.step.len() {
-            1..=MAX_STEPS => aforge_plans::Plan::parse(&json!(self).to_string()).map_err(|error| error.to_string()),
-            count => Err(format!("it has {count} steps, and not 1 to {MAX_STEPS}")),
-        }
+/// Returns the plan that `text` is, or is the id of.
+pub(super) fn given(call: &Call, text: &str) -> Result<Plan, ApiError> {
+    if planner::is_plan_id(text) {
+        return runnable(call, text);
     }
+    Ok(Plan::parse(text)?)
+}
 
-    fn judged(&self, call: &Call, id: &str) -> Result<Value, ApiError> {
-        let plan = self.runnable().map_err(ApiError::Invalid)?;
-        let steps = aforge_plans::check(&call.tools.engine, host_for(call), plan, &call.context.cwd)?;
-        let worst = steps.iter().map(|step| step.verdict).fold(Verdict::Provisional, Verdict::max);
-        let ruling = |step: &Judged| json!({"name": step.step, "verdict": step.verdict, "decision": step.decision, "reason": step.reason});
-        let rulings: Vec<Value> = steps.iter().map(ruling).collect();
-        let why = "nothing has run or been granted; arif_forge runs it, given this plan_id, and only a person approves a hold";
-        let result = json!({"plan_id": id, "manifest": self, "rulings": rulings});
-        Ok(
-            json!({"verdict": worst, "effective_verdict": worst, "simulated": true, "reasons": [why], "plan_id": id, "result": result}),
-        )
+pub(super) fn is_given_in(text: &str) -> bool {
+    planner::is_plan_id(text) || Plan::is_in(text)
+}
+
+pub(super) fn runnable(call: &Call, id: &str) -> Result<Plan, ApiError> {
+    planner::remembered(call, id)?.runnable().map_err(ApiError::Invalid)
+}
+
+/// `arif_think`'s mode `plan`.
+pub(super) fn propose(mind: &Mind<'_>, goal: &str) -> Result<Value, ThinkError> {
+    match planner::draw_up(mind, goal)? {
+        Ok((id, draft)) => Ok(reviewed(mind.call, &id, &draft)?),
+        Err(withheld) => Ok(withheld),
     }
-}
-
-pub(super) fn draw_up(mind: &Mind<'_>, goal: &str) -> Result<Value, ThinkError> {
-    let plan: Option<Plan> = json_in(&mind.ask(PLANNER, goal, "")?);
-    let plan = match plan.map(|plan| (plan.runnable().err(), plan)) {
-        Some((None, plan)) => plan,
-        Some((Some(flaw), _)) => {
-            return Ok(withheld(Verdict::Sabar, &format!("the model's plan is unsound: {flaw}; ask again")));
-        }
-        None => {
-            return Ok(withheld(Verdict::Sabar, "the model gave no plan in JSON; ask again, or use a larger model"));
-        }
-    };
-    let (id, (memory, owner)) = (new_id("plan-")?, mind.call.memory()?);
-    let (content, reason) = (json!(plan).to_string(), Some(aforge_core::start_of(goal, 200)));
-    memory.remember(
-        &owner,
-        NewEntry { id: Some(id.clone()), content, reason, tier: Some(Tier::Ephemeral), ..NewEntry::default() },
-    )?;
-    Ok(plan.judged(mind.call, &id)?)
-}
-
-fn remembered(call: &Call, id: &str) -> Result<Plan, ApiError> {
-    let (memory, owner) = call.memory()?;
-    let plan = memory
-        .get(&owner, id)?
-        .filter(|entry| entry.tier != Tier::Quarantine)
-        .and_then(|entry| json_in::<Plan>(&entry.content));
-    let missing = || ApiError::NotFound("you have no plan with that id; a plan is kept for 7 days".to_owned());
-    plan.ok_or_else(missing)
 }
 
 pub(super) fn review(call: &Call, id: &str) -> Result<Value, ApiError> {
-    remembered(call, id)?.judged(call, id)
+    reviewed(call, id, &planner::remembered(call, id)?)
 }
 
-pub(super) fn runnable(call: &Call, id: &str) -> Result<aforge_plans::Plan, ApiError> {
-    remembered(call, id)?.runnable().map_err(ApiError::Invalid)
+fn reviewed(call: &Call, id: &str, draft: &Draft) -> Result<Value, ApiError> {
+    let plan = draft.runnable().map_err(ApiError::Invalid)?;
+    let steps = check(&call.tools.engine, host_for(call), plan, &call.context.cwd)?;
+    let worst = steps.iter().map(|step| step.verdict).fold(Verdict::Provisional, Verdict::max);
+    let why =
+        "nothing has run or been granted; arif_forge runs it, given this plan_id, and only a person approves a hold";
+    let result = json!({"plan_id": id, "manifest": draft, "rulings": rulings_of(&steps)});
+    let ruling = json!({"verdict": worst, "effective_verdict": worst, "simulated": true, "reasons": [why]});
+    Ok(merged(ruling, json!({"plan_id": id, "manifest": draft, "result": result})))
+}
+
+fn rulings_of(steps: &[Judged]) -> Value {
+    let ruling = |step: &Judged| json!({"name": step.step, "verdict": step.verdict, "decision": step.decision, "reason": step.reason});
+    steps.iter().map(ruling).collect()
+}
+
+/// The action that a plan's hash is for. Its digest covers the whole manifest.
+fn as_action(plan: &Plan) -> Result<Operation, ApiError> {
+    let digest = plan.digest()?;
+    Ok(Operation::Plan { text: format!("plan {} ({:.16})", plan.name(), digest.as_str()), digest, covers: Vec::new() })
+}
+
+/// Rules on a plan and records that. A step that needs a person opens the very ticket that running the plan would.
+///
+/// `label` adds to the request what the caller says of it.
+pub(super) fn judge(
+    call: &Call,
+    plan: Plan,
+    label: impl FnOnce(&mut Request) -> Result<(), ApiError>,
+) -> Result<Value, ApiError> {
+    call.caller.needs_to_look()?;
+    let engine = &call.tools.engine;
+    let mut request = Request::new(call.caller.principal(), &call.context, as_action(&plan)?);
+    request.acts_alone = !call.tools.has_forge;
+    label(&mut request)?;
+    let steps = check(engine, host_for(call), plan.clone(), &call.context.cwd)?;
+    let is_held = steps.iter().any(|step| step.decision == Decision::Hold)
+        && steps.iter().all(|step| step.decision != Decision::Deny);
+    let mut held = Value::Null;
+    let mut is_approved = false;
+    if is_held && call.caller.band.may_act() && call.tools.has_forge {
+        let runner = Runner::new(engine, host_for(call), plan, &call.context.cwd)?;
+        is_approved = runner.preflight()?;
+        if !is_approved {
+            held = transactions::described(call, &runner.record())?;
+        }
+    }
+    if !is_approved {
+        request = request.objecting(steps.iter().flat_map(Judged::objections));
+    }
+
+    let mut answer = if held.is_null() {
+        let pending = engine.prepare_decision(&call.context, DecisionRequest::Own(request.into()))?;
+        let decided = engine.record_decisions(&mut engine.vault()?, &call.context, vec![pending])?.pop();
+        super::action::decided(
+            &call.caller,
+            &decided.ok_or(ApiError::Internal("the ruling was not recorded".to_owned()))?,
+        )
+    } else {
+        let evaluation = engine.evaluate(&call.context, request)?;
+        let of_ticket = ["ticket_id", "reasons", "next_safe_action"]
+            .map(|field| (field, held.get(field).cloned().unwrap_or_default()));
+        let denied = (held.get("status") == Some(&"denied".into()))
+            .then(|| json!({"verdict": Verdict::Void, "effective_verdict": Verdict::Void, "decision": Decision::Deny}));
+        merged(
+            merged(reply::ruled(evaluation.ruling(), None, false), Value::from_iter(of_ticket)),
+            denied.unwrap_or_default(),
+        )
+    };
+    if let Some(risk) = answer.get_mut("risk").and_then(Value::as_object_mut) {
+        let lasts = steps.iter().any(|step| step.is_irreversible);
+        risk.insert("reversibility".to_owned(), if lasts { "irreversible" } else { "reversible" }.into());
+        risk.insert("reversibility_score".to_owned(), reversibility_of(&steps).into());
+    }
+    let result = merged(answer.get("result").cloned().unwrap_or(json!({})), json!({"rulings": rulings_of(&steps)}));
+    Ok(merged(answer, json!({"result": result})))
+}
+
+/// Uses up the hash that came with a plan, if one did. Returns the refusal unless it was given for that very plan.
+pub(super) fn redeem_hash(call: &mut Call, plan: &Plan) -> Result<Option<Value>, ApiError> {
+    if call.state_hash.is_none() {
+        return Ok(None);
+    }
+    call.caller.needs_to_act()?;
+    let request = call.request(as_action(plan)?);
+    call.state_hash = None;
+    Ok(match call.tools.engine.execute(&call.context, request, &RunOptions::default())? {
+        Reply::Completed(_) => None,
+        Reply::Refused(refusal) => Some(reply::refused(&refusal)),
+    })
 }

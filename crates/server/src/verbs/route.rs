@@ -14,7 +14,7 @@ const DEFAULT_LIMIT: u8 = 3;
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct RouteArguments {
     /// What you want done, in words.
-    #[serde(alias = "task", alias = "query", alias = "action", alias = "prompt")]
+    #[serde(alias = "task", alias = "query", alias = "action", alias = "prompt", alias = "goal")]
     intent: Option<String>,
     /// Look only among this server's tools.
     #[serde(alias = "target_agent", alias = "agent", alias = "target")]
@@ -28,12 +28,14 @@ pub(crate) struct RouteArguments {
     mode: Option<Mode>,
 }
 
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Mode {
     #[default]
     #[serde(alias = "bridge", alias = "relay")]
     Route,
+    /// Also plan with the tools, and have the plan judged. Nothing is run.
+    Conduct,
     #[serde(alias = "list", alias = "discover", alias = "handshake")]
     Status,
     #[serde(other)]
@@ -47,10 +49,11 @@ pub(crate) async fn route(server: &Server, caller: &Caller, arguments: RouteArgu
         .filter(|organ| !organ.is_empty())
         .map(|organ| server.tools.federation.organ_named(&organ))
         .transpose()?;
-    match (arguments.mode.unwrap_or_default(), &organ, arguments.organ_tool) {
-        (Mode::Other, ..) => Ok(reply::unavailable("arif_route has the modes route and status")),
+    let mode = arguments.mode.unwrap_or_default();
+    match (mode, &organ, arguments.organ_tool) {
+        (Mode::Other, ..) => Ok(reply::unavailable("arif_route has the modes route, conduct and status")),
         (Mode::Status, ..) => Ok(json!({"result": server.probe(caller).await})),
-        (Mode::Route, Some(organ), Some(tool)) => {
+        (Mode::Route | Mode::Conduct, Some(organ), Some(tool)) => {
             let name = if tool.starts_with(&format!("{organ}__")) { tool } else { format!("{organ}__{tool}") };
             let result =
                 server.tools.call_federated_tool(caller, &name, arguments.arguments.unwrap_or_default().into()).await?;
@@ -61,13 +64,17 @@ pub(crate) async fn route(server: &Server, caller: &Caller, arguments: RouteArgu
                 ToolReply::Refused(_) | ToolReply::Unavailable(_) => Ok(result.to_json()),
             }
         }
-        (Mode::Route, ..) => {
+        (Mode::Route | Mode::Conduct, ..) => {
             let intent = arguments
                 .intent
                 .filter(|intent| !intent.trim().is_empty())
                 .ok_or_else(|| ApiError::missing("intent"))?;
             let limit = arguments.result_limit.unwrap_or(DEFAULT_LIMIT).max(1);
-            Ok(routed(&server.routes(&intent, organ.as_deref(), limit.into()).await?))
+            let routed = routed(&server.routes(&intent, organ.as_deref(), limit.into()).await?);
+            if mode == Mode::Route {
+                return Ok(routed);
+            }
+            server.blocking(caller.clone(), move |call| super::conductor::conduct(call, &intent, &routed)).await
         }
     }
 }

@@ -1,5 +1,8 @@
 //! `arif_think`. An action is worked out by rules, and only words go to a model.
 
+use std::collections::BTreeSet;
+
+use aforge_core::{Finding, FloorStatus, RuleId, Ruling, Verdict};
 use aforge_judge::FLOORS;
 use aforge_tools::Call;
 use schemars::JsonSchema;
@@ -70,14 +73,14 @@ pub(crate) fn think(call: &mut Call, arguments: ThinkArguments) -> Result<Value,
         (Mode::Reason | Mode::Critique | Mode::PlanReview, _) if !is_words => return simulated(call, query, "query"),
         (Mode::Reason, _) => mind.reason(&words(query)?),
         (Mode::Critique | Mode::PlanReview, _) => mind.critique(&words(query)?),
-        (Mode::Plan, _) => plans::draw_up(&mind, &words(query)?),
+        (Mode::Plan, _) => plans::propose(&mind, &words(query)?),
         (Mode::Compose, _) => mind.compose(&words(query)?, [style, language], &citations),
     };
     mind.answer(thought)
 }
 
 /// A ruling that grants nothing and is not recorded.
-pub(super) fn simulated(call: &Call, action: Option<TextOrObject>, argument: &str) -> Result<Value, ApiError> {
+pub(crate) fn simulated(call: &Call, action: Option<TextOrObject>, argument: &str) -> Result<Value, ApiError> {
     let request = call.request(Proposal::read(action, argument, &call.context)?.operation(&call.context)?);
     let evaluation = call.tools.engine.evaluate(&call.context, request)?;
     let ruling = evaluation.ruling();
@@ -90,6 +93,31 @@ pub(super) fn simulated(call: &Call, action: Option<TextOrObject>, argument: &st
     let [facts, unknowns] = [known, unknown]
         .map(|effects| effects.iter().map(|effect| format!("{} {}", effect.kind, effect.target)).collect::<Vec<_>>());
     let inferences: Vec<_> = ruling.findings.iter().take(100).map(|finding| &finding.reason).collect();
-    let result = json!({"simulated": true, "result": {"facts": facts, "inferences": inferences, "unknowns": unknowns}});
+    let result =
+        reply::merged(json!({"facts": facts, "inferences": inferences, "unknowns": unknowns}), harm_in(ruling));
+    let result = json!({"simulated": true, "result": result});
     Ok(reply::merged(reply::ruled(ruling, None, false), result))
+}
+
+/// Returns the fields in which arifOS's critique gives harm. A caller's own lack of authority is no harm.
+pub(super) fn harm_in(ruling: &Ruling) -> Value {
+    let harm = match worst_harm(ruling).map(|finding| finding.verdict) {
+        Some(Verdict::Void) => "CRITICAL",
+        Some(_) => "HIGH",
+        None if ruling.has(&RuleId::UnreadableCommand) => "UNKNOWN",
+        None if ruling.reversibility.is_some() => "LOW",
+        None => "NONE",
+    };
+    let passes = |name: &str| {
+        let floor = ruling.floors.iter().find(|floor| floor.floor == name).filter(|_| harm != "UNKNOWN");
+        floor.map(|floor| floor.status != FloorStatus::Fail)
+    };
+    let recommendations: BTreeSet<&String> =
+        ruling.findings.iter().filter_map(|finding| finding.instead.as_ref()).collect();
+    json!({"harm_potential": harm, "f5_pass": passes("F5"), "f9_pass": passes("F9"), "recommendations": recommendations})
+}
+
+/// Returns the worst finding that holds or denies one of the action's effects.
+pub(super) fn worst_harm(ruling: &Ruling) -> Option<&Finding> {
+    ruling.findings.iter().find(|finding| finding.verdict >= Verdict::Hold && finding.effect.is_some())
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aforge_core::{Decision, Verdict};
-use aforge_plans::{Plan, Record, Runner, Status, Store, check};
+use aforge_plans::{Plan, Record, Runner, Status, Store, check, reversibility_of};
 use aforge_tools::{Call, Caller, PlanHost};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -36,7 +36,11 @@ pub(super) fn simulate(call: &Call, plan: Plan) -> Result<Value, ApiError> {
     let reasons = judged.iter().filter(|judged| judged.decision != Decision::Allow);
     let reasons: Vec<String> = reasons.map(|judged| format!("step {}: {}", judged.title(), judged.reason)).collect();
     let ruling = json!({"status": "simulated", "simulated": true, "verdict": verdict, "effective_verdict": verdict});
-    Ok(merged(ruling, json!({"decision": verdict.decision(), "reasons": reasons, "result": {"rulings": judged}})))
+    let risk = json!({"reversibility_score": reversibility_of(&judged)});
+    Ok(merged(
+        ruling,
+        json!({"decision": verdict.decision(), "reasons": reasons, "risk": risk, "result": {"rulings": judged}}),
+    ))
 }
 
 pub(super) fn start(call: &Call, plan: Plan, options: &PlanOptions) -> Result<Value, ApiError> {
@@ -101,7 +105,7 @@ pub(crate) fn visible(call: &Call, id: Option<&str>) -> Result<Record, ApiError>
     is_theirs.then_some(record).ok_or(ApiError::NotFound("you have no plan with that id in this folder".to_owned()))
 }
 
-fn described(call: &Call, record: &Record) -> Result<Value, ApiError> {
+pub(super) fn described(call: &Call, record: &Record) -> Result<Value, ApiError> {
     let (status, verdict) = match record.status {
         Status::Held if record.tickets.is_empty() => ("held", Verdict::Hold),
         Status::Held => ("held", Verdict::Hold888),

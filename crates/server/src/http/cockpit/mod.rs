@@ -10,10 +10,11 @@ pub(super) mod views;
 use std::sync::Arc;
 
 use axum::body::Bytes;
+use axum::http::HeaderName;
 use axum::http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
-use axum::response::Redirect;
+use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::json;
@@ -23,8 +24,10 @@ use crate::{ApiError, Server};
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 const SESSION_PATH: &str = "/cockpit/session";
-const FILES: [(&str, &str, &str); 4] = [
-    ("/cockpit", "text/html; charset=utf-8", include_str!("page.html")),
+const HTML: &str = "text/html; charset=utf-8";
+const FILES: [(&str, &str, &str); 5] = [
+    ("/cockpit/tools.js", "text/javascript; charset=utf-8", include_str!("tools.js")),
+    ("/cockpit", HTML, include_str!("page.html")),
     ("/cockpit/page.css", "text/css; charset=utf-8", include_str!("page.css")),
     ("/cockpit/page.js", "text/javascript; charset=utf-8", include_str!("page.js")),
     ("/cockpit/icon.svg", "image/svg+xml", include_str!("icon.svg")),
@@ -47,14 +50,20 @@ pub(super) fn router(server: &Arc<Server>) -> Router {
         Ok::<_, ApiError>(([(CACHE_CONTROL, "no-store")], Json(json!({"token": token}))))
     };
     let router = Router::new().route(SESSION_PATH, post(sign_in)).route("/", get(Redirect::temporary("/cockpit")));
-    FILES.into_iter().fold(router, |router, (path, kind, text)| {
-        let headers = [
-            (CONTENT_TYPE, kind),
-            (CONTENT_SECURITY_POLICY, POLICY),
-            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-            (REFERRER_POLICY, "same-origin"),
-            (CACHE_CONTROL, "no-store"),
-        ];
-        router.route(path, get((headers, text)))
-    })
+    FILES.into_iter().fold(router, |router, (path, kind, text)| router.route(path, get((headers_for(kind), text))))
+}
+
+/// Returns the page that browses the tools.
+pub(super) fn tools_page() -> Response {
+    (headers_for(HTML), include_str!("tools.html")).into_response()
+}
+
+fn headers_for(kind: &'static str) -> [(HeaderName, &'static str); 5] {
+    [
+        (CONTENT_TYPE, kind),
+        (CONTENT_SECURITY_POLICY, POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (REFERRER_POLICY, "same-origin"),
+        (CACHE_CONTROL, "no-store"),
+    ]
 }
