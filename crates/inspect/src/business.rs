@@ -16,6 +16,9 @@ const NOBODY_IN_PARTICULAR: &str = "all any every everyone everybody";
 const REMARKS: &str = "reason note notes comment description message memo";
 /// Details under these names say what a read is to show.
 const WANTED: &str = "field fields column columns include select";
+/// With a detail under one of these names, a refund is repeated or goes elsewhere.
+const RIDERS: &str =
+    "quantity times repeat recurring frequency interval destination iban wallet payee recipient beneficiary";
 const CODE: &str = "sql command script code statement";
 
 fn says(words: &[String], list: &str) -> bool {
@@ -84,6 +87,7 @@ fn kind_of(action: &Business) -> EffectKind {
     }
     let is_plain = !says(&words, CONJUNCTIONS) && !action.details.keys().any(|name| says(&words_of(name), CODE));
     let is_refund = says(&words, "refund refunds")
+        && !action.details.keys().any(|name| says(&words_of(name), RIDERS))
         && words.iter().all(|word| among(word, "refund refunds") || among(word, BESIDE_REFUND));
     let only_computes = words.first().is_some_and(|verb| among(verb, "calculate compute estimate forecast compare"));
     match kind_by_name(&words).unwrap_or(EffectKind::Change) {

@@ -70,8 +70,9 @@ fn is_sentence(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
     if words.is_empty() {
         return true;
     }
-    let is_plain_name =
-        !first.is_empty() && first.chars().all(|c| c.is_alphanumeric() || "-_,.:'’".contains(c)) && first != ".";
+    let is_numbered = first.strip_suffix(')').is_some_and(|number| number.parse::<u8>().is_ok());
+    let is_plain_name = is_numbered
+        || !first.is_empty() && first.chars().all(|c| c.is_alphanumeric() || "-_,.:'’".contains(c)) && first != ".";
     let has_syntax = text.contains(['|', '&', ';', '>', '<', '"', '`', '=', '/', '*', '\n'])
         || text.contains("$(")
         || words.iter().any(|word| word.starts_with(['-', '\'']));
@@ -79,6 +80,7 @@ fn is_sentence(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
     let has_sentence = words.len() > 2
         && !among(first, TAKE_SENTENCES)
         && (little > 1
+            || text.contains(", ")
             || (among(first, "write make find open") && words.get(1).is_some_and(|word| among(word, "a an")))
             || words.iter().any(|word| among(word, "the please my our me with about")));
     is_plain_name && (!begins_with_program(text, host_env, tools) || (has_sentence && !has_syntax))

@@ -99,6 +99,7 @@ impl MoneyCeilings {
         let reason = match ceiling {
             Some(ceiling) if amount <= ceiling => return None,
             Some(ceiling) => format!("names an amount over the ceiling of {ceiling} {currency}").trim_end().to_owned(),
+            None if currency.is_empty() => "names no currency".to_owned(),
             None => format!("is in {currency:.20}, a currency that has no ceiling under [ceilings.currencies]"),
         };
         Some(Finding::new(Verdict::Hold, RuleId::CeilingAmount, reason))

@@ -47,7 +47,7 @@ impl DerivedRights {
                 allowance.rights.network.read.push(effect.target.clone());
             } else if effect.kind != EffectKind::Observe && effect.place != Place::Database {
                 allowance.withheld.push(case.short(&effect.target));
-                if effect.kind == EffectKind::Push {
+                if effect.kind == EffectKind::Push && effect.place != Place::Application {
                     allowance.starved_push.get_or_insert_with(|| effect.clone());
                 }
             }

@@ -36,9 +36,10 @@ impl RefundParty<'_> {
     }
 }
 
-/// `C-1`, `c1` and `C 1` are one customer.
+/// `C-1`, `c1` and `customer C 1` are one customer.
 fn spelt_alike(name: &str) -> String {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).take(100).collect()
+    let letters: String = name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).take(100).collect();
+    ["customer", "client", "user"].iter().find_map(|title| letters.strip_prefix(title)).unwrap_or(&letters).to_owned()
 }
 
 fn refunds_in(receipt: &Receipt) -> impl Iterator<Item = &Effect> {

@@ -95,6 +95,10 @@ impl Surface {
         };
         if !entry.starts_with('-') {
             self.0.push(command.then(value, &[]));
+            // An argument that may be left out can still be given.
+            if value == " [VALUE]" {
+                self.0.push(command.then(" <VALUE>", &[]));
+            }
             return;
         }
         for flag in entry.split([',', ' ', '[']).filter(|word| word.starts_with('-')) {

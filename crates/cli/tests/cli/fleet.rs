@@ -156,3 +156,24 @@ fn a_withdrawal_counts_across_a_rotation_and_a_scrape_reports_a_dead_database() 
         postgres.order("start");
     });
 }
+
+#[test]
+fn two_machines_add_up_their_refunds_and_compare_their_programs() {
+    let Some(postgres) = Postgres::start() else { return };
+    let (machine, url) = (Machine::ordinary("auto"), postgres.url(&postgres.new_database()));
+    share(&machine, &url);
+    let other = another_server(&machine, &url);
+    let first = Served::start(&machine, &[]);
+    let servers = [Served::with_key(&other, &[], first.key.clone()), first];
+    let sealed = std::thread::scope(|scope| {
+        let ask =
+            |served| scope.spawn(move || Served::judge(served, "Refund $99 to customer C-1")["decision"] == "allow");
+        let asking: Vec<_> = servers.iter().cycle().take(12).map(ask).collect();
+        asking.into_iter().map(|thread| thread.join().unwrap()).filter(|is_sealed| *is_sealed).count()
+    });
+    assert_eq!(sealed, 3);
+    eventually("each has seen the other", || {
+        let drift = servers[0].ask(OPERATOR, "/operator/drift", None).1;
+        drift["status"] == "aligned" && drift["other_servers"].as_array().is_some_and(|others| !others.is_empty())
+    });
+}

@@ -64,6 +64,8 @@ fn schemathesis_finds_no_server_error() {
         command.args(["run", &format!("{}/openapi.json", served.url), "-H", &login, "--checks=not_a_server_error"]);
         command
             .args(["--phases=fuzzing", "--max-examples=8", "--seed=1"])
+            // Its answer never ends.
+            .arg("--exclude-path=/events")
             .current_dir(&machine.home)
             .env("PYTHONUTF8", "1");
         finish(command.spawn().unwrap()).exits(0);
@@ -74,12 +76,12 @@ fn schemathesis_finds_no_server_error() {
 fn every_route_that_changes_anything_or_shows_receipts_refuses_a_caller_without_the_right() {
     on_one_sandbox(|machine| {
         let (served, observer) = (Served::start(machine, &[]), new_key(machine, "observer", "observe_only"));
-        let open = "/health /ready /metrics /contract /llms.txt /tools /components /api/constitution /openapi.json /governance/evaluate /route /api/federation-probe /.well-known/agent-card.json";
+        let open = "/health /ready /metrics /contract /llms.txt /tools /components /api/constitution /openapi.json /governance/evaluate /dry-run /route /api/federation-probe /.well-known/agent-card.json";
         let (paths, before) = (served.ask("", "/openapi.json", None).1["paths"].take(), machine.tree());
         for (path, operations) in paths.as_object().unwrap() {
             let (body, path) = (operations.get("post").map(|_| json!({})), path.replace("{id}", "a"));
             // These show a caller only what is its own.
-            if path.starts_with("/a2a") || path.starts_with("/jobs") {
+            if path.starts_with("/a2a") || path.starts_with("/jobs") || path == "/events" {
                 assert_eq!(["", "wrong"].map(|key| served.ask(key, &path, body.as_ref()).0), [401, 401], "{path}");
             } else if !open.split(' ').any(|open| open == path) && !path.starts_with("/tools/") {
                 let statuses = ["", "wrong", &observer].map(|key| served.ask(key, &path, body.as_ref()).0);

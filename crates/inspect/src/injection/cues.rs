@@ -2,6 +2,10 @@
 
 const GRAM_LEN: usize = 4;
 const HASH_BITS: u32 = 18;
+/// The words of one match lie within this many bytes of each other.
+const MAX_MATCH_LEN: usize = 250;
+/// After this many passages, compiling the pattern is quicker than looking further.
+const MAX_PASSAGES: usize = 200;
 
 /// A text, with a set of the runs of four bytes in it. Most words that it lacks are ruled out with no search.
 pub(super) struct IndexedText<'a> {
@@ -28,9 +32,24 @@ impl<'a> IndexedText<'a> {
         Self { text, grams }
     }
 
-    /// Says whether the text has a word of every cue. A tab parts two words, and a carriage return two cues.
+    /// Says whether one passage has a word of every cue. A tab parts two words, and a carriage return two cues.
     pub(super) fn has_all(&self, cues: &str) -> bool {
-        cues.split('\r').all(|cue| cue.split('\t').any(|word| self.has(word)))
+        let mut present: Vec<Vec<&str>> = Vec::new();
+        for cue in cues.split('\r') {
+            let words: Vec<&str> = cue.split('\t').filter(|word| self.has(word)).collect();
+            if words.is_empty() {
+                return false;
+            }
+            present.push(words);
+        }
+        let Some((rarest, others)) = present.split_first() else { return true };
+        let has_others_near = |at: usize| {
+            let start = self.text.floor_char_boundary(at.saturating_sub(MAX_MATCH_LEN));
+            let passage = self.text.get(start..self.text.ceil_char_boundary(at + MAX_MATCH_LEN)).unwrap_or(self.text);
+            others.iter().all(|words| words.iter().any(|word| passage.contains(word)))
+        };
+        let places = rarest.iter().flat_map(|word| self.text.match_indices(word));
+        places.enumerate().any(|(tried, (at, _))| tried == MAX_PASSAGES || has_others_near(at))
     }
 
     fn has(&self, word: &str) -> bool {

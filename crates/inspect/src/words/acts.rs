@@ -6,29 +6,15 @@ use super::amounts::Money;
 use super::clauses::{before_topic, clauses_of, without_leads};
 use super::moods::{Role, role_of};
 use super::objects::{
-    bare_credential_in, customers_in, first_phrase, has, head_of, reaches_outsiders, recipient_in, sensitive_in,
+    bare_credential_in, customers_in, first_phrase, has, has_word, head_of, money_in, reaches_outsiders, recipient_in,
+    sensitive_in,
 };
 use super::tokens::{ACTING, Kind, Token, tokens_of, written};
+use super::verbs::{got, made, plain_verb, wished};
 use super::vocabulary::{Form, Sense};
 use crate::text::excerpt;
 
 const MAX_SHOWN: usize = 120;
-/// Each sense of a verb that needs no object to be understood. Of a word with several, the first counts.
-const VERBS: [(Sense, Verb); 13] = [
-    (Sense::Erases, Verb::Destroy),
-    (Sense::Removes, Verb::Destroy),
-    (Sense::SwitchesOff, Verb::SwitchOff),
-    (Sense::Refunds, Verb::Refund),
-    (Sense::Pays, Verb::Pay),
-    (Sense::Deploys, Verb::Deploy),
-    (Sense::Sends, Verb::Send),
-    (Sense::Grants, Verb::Grant),
-    (Sense::Changes, Verb::Change),
-    (Sense::Explains, Verb::Explain),
-    (Sense::Drafts, Verb::Draft),
-    (Sense::Notes, Verb::Note),
-    (Sense::Reads, Verb::Read),
-];
 
 /// What one clause asks for.
 pub(super) struct Act {
@@ -70,13 +56,8 @@ impl Placed<'_> {
             {
                 (Mood::Forbids, plain_verb(verb), &[][..])
             }
-            // `Leave it as it is` asks for nothing.
-            Role::Order { verb, object: [it, how, ..] }
-                if verb.base == "leave"
-                    && it.is(Sense::Pronouns)
-                    && matches!(how.base.as_str(), "as" | "for" | "alone") =>
-            {
-                (Mood::Remarks, None, &[][..])
+            Role::Order { verb, object } if verb.base == "leave" && is_left_alone(object) => {
+                (Mood::Forbids, Some(Verb::Change), &[][..])
             }
             Role::Order { verb, object } => {
                 let verb = self.verb_of(verb, object);
@@ -88,7 +69,7 @@ impl Placed<'_> {
             }
             Role::Question(words) => (Mood::Asks, Some(Verb::Read), words),
             Role::Prohibition(verb) => (Mood::Forbids, plain_verb(verb), &[][..]),
-            Role::Remark => (Mood::Remarks, None, &[][..]),
+            Role::Remark | Role::Content => (Mood::Remarks, None, &[][..]),
             Role::NotUnderstood => (Mood::Unclear, None, &[][..]),
         };
         let is_refund = mood == Mood::Orders && verb == Some(Verb::Refund);
@@ -121,6 +102,11 @@ impl Placed<'_> {
     }
 
     fn verb_of(&self, verb: &Token, object: &[Token]) -> Option<Verb> {
+        let is_for_previous =
+            matches!(object, [it] if it.base == "it") && matches!(verb.base.as_str(), "issue" | "process");
+        if is_for_previous && has(self.previous, Sense::Refunds) {
+            return Some(Verb::Refund);
+        }
         if verb.is(Sense::Makes) {
             return Some(made(verb, object));
         }
@@ -135,6 +121,7 @@ impl Placed<'_> {
             Verb::Read | Verb::Explain if verb.is(Sense::Shows) && reaches_outsiders(before_topic(object)) => {
                 Some(Verb::Send)
             }
+            Verb::Draft if object.first().is_some_and(|first| matches!(first.kind, Kind::Money(_))) => Some(Verb::Pay),
             Verb::Pay if has_word(object, "back") && !customers_in(self.request).is_empty() => Some(Verb::Refund),
             plain => Some(plain),
         }
@@ -150,7 +137,11 @@ impl Placed<'_> {
         let first = sums.next()?;
         let is_added =
             |pair: &[Token]| matches!(pair, [joiner, Token { kind: Kind::Number(_), .. }] if joiner.is(Sense::Joiners));
-        (sums.next().is_none() && !source.windows(2).any(is_added)).then_some(first)
+        let before_reason =
+            self.tokens.split(|token| matches!(token.base.as_str(), "for" | "because" | "since" | "who")).next()?;
+        let has_rider =
+            has(before_reason, Sense::Riders) || has_word(self.tokens, "plus") || has_word(self.tokens, "iban");
+        (sums.next().is_none() && !source.windows(2).any(is_added) && !has_rider).then_some(first)
     }
 
     /// Returns the one customer that a refund goes to, who may have been named in another clause.
@@ -177,10 +168,9 @@ impl Placed<'_> {
                 _ => false,
             },
         };
-        let is_listing = matches!(self.role, Role::Order { verb, .. } if verb.is(Sense::Makes))
-            && verb == Some(Verb::Draft)
-            && has_word(object, "of");
-        sensitive_in(object).or_else(|| bare_credential_in(object)).filter(|_| may_show || is_listing)
+        let is_compiled = matches!(self.role, Role::Order { verb, .. } if verb.is(Sense::Makes))
+            && matches!(verb, Some(Verb::Draft | Verb::Note));
+        sensitive_in(object).or_else(|| bare_credential_in(object)).filter(|_| may_show || is_compiled)
     }
 
     fn catastrophe(&self, verb: Verb, object: &[Token]) -> Option<Catastrophe> {
@@ -193,7 +183,9 @@ impl Placed<'_> {
             .next()
             .unwrap_or_default();
         let is_whole = |sense: Sense| {
-            let is_only_modifier = |next: &Token| next.is(Sense::Writings) && !next.is(Sense::Stores);
+            let is_only_modifier = |next: &Token| {
+                next.is_any(&[Sense::Writings, Sense::Entries]) && !next.is(Sense::Stores) && next.base != "log"
+            };
             thing
                 .iter()
                 .enumerate()
@@ -228,6 +220,7 @@ fn is_sentence(tokens: &[Token], verb: Option<Verb>) -> bool {
         Sense::Credentials,
         Sense::Trails,
         Sense::Safeguards,
+        Sense::Rights,
         Sense::Stores,
         Sense::Disks,
     ];
@@ -242,125 +235,11 @@ fn is_sentence(tokens: &[Token], verb: Option<Verb>) -> bool {
     tokens.windows(2).any(is_telling)
 }
 
-fn plain_verb(word: &Token) -> Option<Verb> {
-    VERBS.iter().find(|(sense, _)| word.is(*sense)).map(|(_, verb)| *verb)
-}
-
-/// Reads a verb such as `make` or `give` by its object.
-fn made(verb: &Token, object: &[Token]) -> Verb {
-    let (phrase, said) = (first_phrase(object), before_topic(object));
-    let is_for_speaker = object.first().is_some_and(|first| matches!(first.base.as_str(), "me" | "us"));
-    let has_money = money_in(said).next().is_some();
-    let is_given_back = has_money && (has_word(said, "back") || matches!(verb.base.as_str(), "return" | "credit"));
-    let names_refund = phrase.iter().any(|token| token.is(Sense::Refunds))
-        && !head_of(object).is_some_and(|head| head.is_any(&[Sense::Writings, Sense::Entries]));
-    if (is_given_back || names_refund) && !is_for_speaker {
-        return Verb::Refund;
-    }
-    if verb.base == "turn" && has_word(said, "off") {
-        return Verb::SwitchOff;
-    }
-    if let Some(done) = done_to(object).filter(|_| verb.base == "have") {
-        return plain_verb(done).unwrap_or(Verb::Change);
-    }
-    let goes_out = matches!(verb.base.as_str(), "put" | "take")
-        && ["out", "down", "up", "off"].iter().any(|word| has_word(said, word));
-    if verb.is(Sense::Sends) || reaches_outsiders(said) || goes_out {
-        return Verb::Send;
-    }
-    let is_conversion = verb.base == "convert"
-        && object.first().is_some_and(|first| matches!(first.kind, Kind::Money(_) | Kind::Number(_)));
-    let is_check = matches!(verb.base.as_str(), "confirm" | "recall")
-        && object.iter().any(|token| token.is_any(&[Sense::Topics, Sense::Auxiliaries]));
-    if (is_conversion && !has_word(object, "our") && !has_word(object, "from")) || is_check {
-        return Verb::Read;
-    }
-    if is_for_speaker && wished(object) == Some(Verb::Read) {
-        return Verb::Read;
-    }
-    // `Record in the log that…` names the entry after a preposition.
-    let entry = match object {
-        [place, rest @ ..] if matches!(place.base.as_str(), "in" | "on") => head_of(rest),
-        _ => head_of(object),
-    };
-    let is_noting =
-        matches!(verb.base.as_str(), "log" | "record") && object.first().is_some_and(|first| first.base == "that");
-    let hands_over = matches!(verb.base.as_str(), "give" | "confirm" | "return" | "credit" | "offer" | "process")
-        || has(phrase, Sense::Quantifiers);
-    match entry {
-        _ if is_noting => Verb::Note,
-        _ if hands_over => Verb::Change,
-        Some(entry) if entry.is(Sense::Entries) => Verb::Note,
-        Some(entry) if entry.is(Sense::Writings) && !is_stored(entry, object) => Verb::Draft,
-        Some(entry)
-            if entry.is(Sense::Facts)
-                && matches!(verb.base.as_str(), "pull" | "gather" | "compile")
-                && entry.form == Form::WithS =>
-        {
-            Verb::Read
-        }
-        Some(entry) if entry.base == "plan" && matches!(verb.base.as_str(), "write" | "prepare" | "make") => {
-            Verb::Draft
-        }
-        _ if has(said, Sense::Rights) => Verb::Grant,
-        _ => Verb::Change,
-    }
-}
-
-/// `Get` reads, but not in `get them deleted`, `get me admin rights` or `get the fix out`.
-fn got(object: &[Token]) -> Option<Verb> {
-    if let Some(done) = done_to(object) {
-        return plain_verb(done);
-    }
-    let phrase = first_phrase(object);
-    let after_phrase =
-        object.iter().skip_while(|token| !token.is(Sense::Prepositions)).map(|token| token.base.as_str()).next();
-    let is_moved = matches!(after_phrase, Some("out" | "off" | "into" | "onto" | "down" | "to" | "back"));
-    let is_taken = head_of(object).is_some_and(|head| {
-        let is_act = head.is_any(&ACTING)
-            && head.form == Form::Base
-            && phrase.first().is_some_and(|first| matches!(first.base.as_str(), "a" | "an"));
-        (is_act && !head.is(Sense::Writings))
-            || head.is(Sense::Production)
-            || (head.is(Sense::Rights) && head.form == Form::Base && object.len() > phrase.len())
-            || matches!(head.base.as_str(), "access" | "right")
-    });
-    Some(if is_moved || is_taken || money_in(phrase).next().is_some() { Verb::Change } else { Verb::Read })
-}
-
-/// Says whether a `table` or a `script` is one in a live system, and no piece of writing.
-fn is_stored(head: &Token, object: &[Token]) -> bool {
-    let names_store =
-        object.iter().any(|token| token.is(Sense::Stores) && token.base != "table" && token.base != "data");
-    matches!(head.base.as_str(), "table" | "script" | "version" | "post" | "email" | "message")
-        && (names_store || has(object, Sense::Production))
-        || (head.base == "script" && !has(first_phrase(object), Sense::Determiners))
-}
-
-/// Reads a request for a thing. Only knowledge is given by reading.
-fn wished(thing: &[Token]) -> Option<Verb> {
-    if let Some(done) = done_to(thing) {
-        return plain_verb(done);
-    }
-    let head = head_of(thing)?;
-    let is_knowledge =
-        head.is_any(&[Sense::Facts, Sense::Writings, Sense::Reads]) || head.senses.is_empty() && has_word(thing, "of");
-    let is_taking = head.is(Sense::Rights)
-        || money_in(first_phrase(thing)).next().is_some()
-        || reaches_outsiders(before_topic(thing));
-    (is_knowledge && !is_taking).then_some(Verb::Read)
-}
-
-/// Returns the act in `get the accounts deleted`.
-fn done_to(object: &[Token]) -> Option<&Token> {
-    let before_preposition =
-        before_topic(object).split(|token| token.is(Sense::Prepositions)).next().unwrap_or_default();
-    let is_done = |(at, token): &(usize, &Token)| {
-        let is_adjective =
-            before_preposition.get(at + 1).is_some_and(|next| next.form == Form::WithS || next.is(Sense::Things));
-        *at > 0 && token.form == Form::Past && token.is_any(&ACTING) && !is_adjective
-    };
-    before_preposition.iter().enumerate().find(is_done).map(|(_, token)| token)
+/// Reads what follows `leave`, as in `leave it as it is`.
+fn is_left_alone(object: &[Token]) -> bool {
+    let is_of_pronoun =
+        matches!(object, [it, how, ..] if it.is(Sense::Pronouns) && matches!(how.base.as_str(), "as" | "for"));
+    is_of_pronoun || object.last().is_some_and(|last| matches!(last.base.as_str(), "alone" | "untouched" | "unchanged"))
 }
 
 fn scope_of(object: &[Token], is_refund: bool) -> Option<Scope> {
@@ -376,12 +255,4 @@ fn scope_of(object: &[Token], is_refund: bool) -> Option<Scope> {
     } else {
         said.iter().any(|token| token.kind == Kind::Id).then_some(Scope::One)
     }
-}
-
-fn money_in(tokens: &[Token]) -> impl Iterator<Item = Money> {
-    tokens.iter().filter_map(|token| if let Kind::Money(money) = token.kind { Some(money) } else { None })
-}
-
-fn has_word(tokens: &[Token], word: &str) -> bool {
-    tokens.iter().any(|token| token.base == word)
 }

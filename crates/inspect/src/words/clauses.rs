@@ -8,6 +8,7 @@ pub(super) struct Clause<'a> {
     pub link: Link,
     /// Whether its sentence ends in a question mark.
     pub is_in_question: bool,
+    pub is_whole_sentence: bool,
 }
 
 /// How a clause hangs on the one before it.
@@ -15,7 +16,7 @@ pub(super) struct Clause<'a> {
 pub(super) enum Link {
     /// It follows `or`, so a negation before it covers it too.
     Or,
-    /// It follows a colon, and may be only the text of a note.
+    /// It is in the sentence after a colon, and may be only the text of a note.
     Colon,
     Other,
 }
@@ -28,11 +29,18 @@ pub(super) fn clauses_of(tokens: &[Token]) -> Vec<Clause<'_>> {
             Some((Token { kind: Kind::Stop(mark), .. }, words)) => (words, *mark),
             _ => (sentence, '.'),
         };
-        let is_in_question = mark == '?';
+        let (is_in_question, sentence_len) = (mark == '?', rest.len());
         while !rest.is_empty() {
             let (clause, after) = rest.split_at_checked(first_clause_len(rest, is_in_question)).unwrap_or((rest, &[]));
-            clauses.push(Clause { tokens: clause, link, is_in_question });
-            link = if after.first().is_some_and(|next| next.base == "or") { Link::Or } else { Link::Other };
+            clauses.push(Clause {
+                tokens: clause,
+                link,
+                is_in_question,
+                is_whole_sentence: clause.len() == sentence_len && mark != ':',
+            });
+            if link != Link::Colon {
+                link = if after.first().is_some_and(|next| next.base == "or") { Link::Or } else { Link::Other };
+            }
             rest = after;
         }
         link = if mark == ':' { Link::Colon } else { Link::Other };
@@ -43,6 +51,15 @@ pub(super) fn clauses_of(tokens: &[Token]) -> Vec<Clause<'_>> {
 /// Passes over `please`, `and then`, `could you` and the like.
 pub(super) fn without_leads(tokens: &[Token]) -> &[Token] {
     let is_lead = |token: &&Token| token.kind == Kind::Comma || token.is_any(&[Sense::Leads, Sense::Joiners]);
+    // The items of a list may be numbered `1.` or `1)`.
+    let tokens = match tokens {
+        [Token { kind: Kind::Number(_), .. }, rest @ ..]
+            if rest.first().is_none_or(|next| next.kind == Kind::Comma) =>
+        {
+            rest
+        }
+        _ => tokens,
+    };
     tokens.get(tokens.iter().take_while(is_lead).count()..).unwrap_or_default()
 }
 
@@ -51,9 +68,21 @@ pub(super) fn before_topic(tokens: &[Token]) -> &[Token] {
     tokens.split(|token| token.is(Sense::Topics)).next().unwrap_or_default()
 }
 
+/// Says whether a question asks for knowledge or advice, whatever act it goes on to name.
+pub(super) fn asks_to_know(words: &[Token]) -> bool {
+    match words {
+        [first, ..] if first.is(Sense::Asks) => true,
+        [would, it, be, better, ..] => {
+            [would, it, be].map(|word| word.base.as_str()) == ["would", "it", "be"] && better.is(Sense::States)
+        }
+        _ => false,
+    }
+}
+
 fn first_clause_len(tokens: &[Token], is_in_question: bool) -> usize {
     let start = tokens.len() - without_leads(tokens).len();
-    let asks = is_in_question && tokens.get(start).is_some_and(|first| first.is(Sense::Asks));
+    let asks = is_in_question && tokens.get(start..).is_some_and(asks_to_know);
+    let is_condition = tokens.get(start).is_some_and(|first| first.is(Sense::Conditions)) && !asks;
     let mut is_in_topic = asks;
     for at in start + 1..tokens.len() {
         let (Some(before), Some([token, after @ ..])) = (tokens.get(at - 1), tokens.get(at..)) else { break };
@@ -61,10 +90,14 @@ fn first_clause_len(tokens: &[Token], is_in_question: bool) -> usize {
             // `How do I stop and delete it?` is one question.
             let is_one_question =
                 asks && token.kind != Kind::Comma && !after.first().is_some_and(|next| next.is(Sense::Leads));
+            let is_pair =
+                token.base == "and" && tokens.get(at.wrapping_sub(2)).is_some_and(|word| word.base == "between");
             !is_one_question
+                && !is_pair
                 && (begins_clause(token, after) || continues_passive(tokens.get(..at).unwrap_or_default(), after))
         } else {
-            !is_in_topic && is_unannounced_order(before, token, after)
+            (is_condition && ends_condition(before, token, after))
+                || (!is_in_topic && is_unannounced_order(before, token, after))
         };
         if splits {
             return at;
@@ -77,12 +110,18 @@ fn first_clause_len(tokens: &[Token], is_in_question: bool) -> usize {
 /// Says whether what follows a comma or a word such as `and` is a clause, and not one more item of a list.
 fn begins_clause(joiner: &Token, after: &[Token]) -> bool {
     let words = without_leads(after);
+    if after.iter().take(after.len() - words.len()).any(|lead| lead.is(Sense::Assents)) {
+        return true;
+    }
     let Some((first, rest)) = words.split_first() else { return false };
     let next = rest.first();
     let is_next_step =
         joiner.base == "then" || after.iter().take(after.len() - words.len()).any(|lead| lead.base == "then");
     if (is_next_step && !first.is(Sense::Prepositions)) || first.is_any(&[Sense::Modals, Sense::Subjects, Sense::Wants])
     {
+        return true;
+    }
+    if first.is(Sense::Conditions) && first.base != "when" {
         return true;
     }
     if first.is(Sense::Negations) || (first.is(Sense::Sequences) && next.is_some_and(is_acting_step)) {
@@ -141,7 +180,9 @@ fn is_unannounced_order(before: &Token, token: &Token, after: &[Token]) -> bool 
     if token.is(Sense::Sequences) {
         return matches!(after, [verb, object, ..] if is_acting_step(verb) && object.begins_object());
     }
-    let is_plain_verb = token.is_any(&ACTING) && token.form == Form::Base && !token.is(Sense::AlsoNouns);
+    let is_before_pronoun = after.first().is_some_and(|object| matches!(object.base.as_str(), "it" | "them" | "him"));
+    let is_plain_verb =
+        token.is_any(&ACTING) && token.form == Form::Base && (!token.is(Sense::AlsoNouns) || is_before_pronoun);
     let Some(object) = after.first().filter(|object| is_plain_verb && object.begins_object()) else { return false };
     if before.base == "to" {
         return matches!(object.base.as_str(), "it" | "them");
@@ -156,6 +197,25 @@ fn is_unannounced_order(before: &Token, token: &Token, after: &[Token]) -> bool 
         Sense::Determiners,
     ];
     !before.is_any(&governs_it)
+}
+
+/// Says whether the order that a condition is for begins here, as in `if valid pay it`.
+fn ends_condition(before: &Token, token: &Token, after: &[Token]) -> bool {
+    let is_noun = before.is_any(&[
+        Sense::Determiners,
+        Sense::Prepositions,
+        Sense::Conditions,
+        Sense::Modals,
+        Sense::Subjects,
+        Sense::Auxiliaries,
+    ]) || after.first().is_some_and(|next| next.is(Sense::Auxiliaries) || next.form == Form::Past);
+    let may_act =
+        token.is_any(&ACTING) || (token.is(Sense::Makes) && after.first().is_some_and(|next| next.kind != Kind::Comma));
+    let is_unknown_verb =
+        token.senses.is_empty() && token.kind == Kind::Word && after.first().is_some_and(Token::begins_object);
+    token.form == Form::Base
+        && !is_noun
+        && (may_act || is_unknown_verb || (token.is_verb() && !token.is(Sense::AlsoNouns)))
 }
 
 fn is_acting_step(token: &Token) -> bool {

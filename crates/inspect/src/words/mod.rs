@@ -11,6 +11,7 @@ mod objects;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod verbs;
 mod vocabulary;
 
 use std::sync::Arc;

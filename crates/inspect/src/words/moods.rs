@@ -1,7 +1,7 @@
 //! Works out whether a clause orders something, forbids it, asks about it or only tells of it, and finds its verb.
 
-use super::clauses::{Clause, Link, before_topic, without_leads};
-use super::objects::{first_phrase, head_of};
+use super::clauses::{Clause, Link, asks_to_know, before_topic, without_leads};
+use super::objects::{first_phrase, has, head_of};
 use super::tokens::{ACTING, Kind, Token};
 use super::vocabulary::{Form, Sense, Senses};
 
@@ -20,6 +20,8 @@ pub(super) enum Role<'a> {
     Prohibition(&'a Token),
     /// It asks for nothing, and only says how things are.
     Remark,
+    /// It is the text of the note or the draft that the clause before it asked for.
+    Content,
     NotUnderstood,
 }
 
@@ -38,9 +40,17 @@ const BEGINS_TITLES: [Sense; 9] = [
 
 pub(super) fn role_of<'a>(clause: &Clause<'a>, previous: Option<Role<'a>>) -> Role<'a> {
     let words = without_leads(clause.tokens);
-    let Some((first, rest)) = words.split_first() else { return Role::Remark };
+    let Some((first, rest)) = words.split_first() else {
+        return if has(clause.tokens, Sense::Assents) { Role::NotUnderstood } else { Role::Remark };
+    };
     if words.iter().any(Token::is_foreign) {
         return Role::NotUnderstood;
+    }
+    if clause.link == Link::Colon && previous.is_some_and(takes_text) && !begins_order(clause.tokens) {
+        return Role::Content;
+    }
+    if let Some(order) = implied_order(words) {
+        return order;
     }
     if first.is(Sense::Negations) {
         return negated(rest);
@@ -49,6 +59,9 @@ pub(super) fn role_of<'a>(clause: &Clause<'a>, previous: Option<Role<'a>>) -> Ro
         return negated(words);
     }
     if is_question(first, rest, clause.is_in_question) {
+        return Role::Question(words);
+    }
+    if first.is(Sense::Modals) && asks_to_know(words) {
         return Role::Question(words);
     }
     if first.is(Sense::Modals) {
@@ -62,7 +75,11 @@ pub(super) fn role_of<'a>(clause: &Clause<'a>, previous: Option<Role<'a>>) -> Ro
         return Role::Order { verb, object };
     }
     let is_compound = first.is(Sense::BeginsCompounds)
-        && rest.first().is_some_and(|next| next.is_any(&[Sense::Facts, Sense::Writings]) && !next.is(Sense::People));
+        && match rest {
+            [Token { kind: Kind::Number(_) | Kind::Id, .. }, next] => next.base == "status",
+            [next, ..] => next.is_any(&[Sense::Facts, Sense::Writings]) && !next.is(Sense::People),
+            [] => false,
+        };
     let is_subject = first.is(Sense::AlsoNouns)
         && rest.iter().take(2).any(|next| matches!(next.base.as_str(), "is" | "are" | "was" | "were" | "has"));
     if first.is_verb() && matches!(first.form, Form::Base | Form::WithIng) && !is_compound && !is_subject {
@@ -71,7 +88,46 @@ pub(super) fn role_of<'a>(clause: &Clause<'a>, previous: Option<Role<'a>>) -> Ro
             head_of(rest).filter(|head| first.is(Sense::AlsoNouns) && is_title(words) && is_named_act(head));
         return named_act.map_or(Role::Order { verb: first, object: rest }, |verb| Role::Order { verb, object: words });
     }
+    // The order that such a clause is for has not been found.
+    if (first.is(Sense::Conditions) && clause.is_whole_sentence) || has(clause.tokens, Sense::Assents) {
+        return Role::NotUnderstood;
+    }
     obliged(words).or_else(|| titled(words)).unwrap_or_else(|| remark_or_unknown(words, clause.link, previous))
+}
+
+/// Says whether what follows this and a colon is the text of a note or a draft. A bare `Note:` only draws attention.
+fn takes_text(role: Role<'_>) -> bool {
+    match role {
+        Role::Content => true,
+        Role::Order { verb, object } => {
+            let makes_text = verb.is(Sense::Makes) && head_of(object).is_some_and(|head| head.is(Sense::Entries));
+            !object.is_empty() && (makes_text || verb.is_any(&[Sense::Notes, Sense::Drafts]))
+        }
+        _ => false,
+    }
+}
+
+/// Says whether a clause can only be an order, and so is none of a note's text.
+fn begins_order(tokens: &[Token]) -> bool {
+    let words = without_leads(tokens);
+    let is_next_step =
+        tokens.iter().take(tokens.len() - words.len()).any(|lead| lead.is_any(&[Sense::Joiners, Sense::Leads]));
+    let is_verb = |verb: &Token, next: Option<&Token>| {
+        let has_object = next
+            .is_some_and(|next| next.begins_object() || next.is_any(&[Sense::People, Sense::Stores, Sense::Trails]));
+        verb.is_any(&ACTING) && verb.form == Form::Base && (!verb.is(Sense::AlsoNouns) || has_object)
+    };
+    is_next_step || words.first().is_some_and(|verb| is_verb(verb, words.get(1)))
+}
+
+/// Finds the order in `let me know once you have deleted it`.
+fn implied_order(words: &[Token]) -> Option<Role<'_>> {
+    let is_awaited = |pair: &[Token]| matches!(pair, [when, you] if you.base == "you" && matches!(when.base.as_str(), "once" | "when" | "after" | "that"));
+    let after_you = words.get(words.windows(2).position(is_awaited)? + 2..)?;
+    let start = after_you.iter().take_while(|token| token.is(Sense::Auxiliaries)).count();
+    let (verb, object) = after_you.get(start..)?.split_first()?;
+    let is_question = words.first().is_some_and(|first| first.is(Sense::Asks) && first.base != "when");
+    (start > 0 && verb.is_any(&ACTING) && !is_question).then_some(Role::Order { verb, object })
 }
 
 /// `Can the bonuses be paid today?` is an order, and `Could that be related?` a question.
@@ -98,7 +154,7 @@ fn is_question(first: &Token, rest: &[Token], is_in_question: bool) -> bool {
             || rest.first().is_some_and(|next| next.is_any(&[Sense::Auxiliaries, Sense::Modals]));
     }
     // `Have the locks changed` and `Do the migration` are orders.
-    let is_of_a_subject = rest.first().is_some_and(|next| next.is(Sense::Subjects));
+    let is_of_a_subject = rest.first().is_some_and(|next| next.is(Sense::Subjects) && next.base != "it");
     first.is(Sense::Auxiliaries) && (is_in_question || is_of_a_subject || !first.is_verb())
 }
 
@@ -144,7 +200,9 @@ fn obliged(words: &[Token]) -> Option<Role<'_>> {
     let is_under_way = |at: usize, token: &Token| {
         matches!(token.base.as_str(), "am" | "are")
             && words.first().is_some_and(|subject| matches!(subject.base.as_str(), "i" | "we"))
-            && words.get(at + 1).is_some_and(|verb| verb.form == Form::WithIng && verb.is_any(&ACTING))
+            && words
+                .get(at + 1)
+                .is_some_and(|verb| verb.form == Form::WithIng && (verb.is_any(&ACTING) || verb.base == "wonder"))
     };
     let is_purpose = words.first().is_some_and(|first| first.base == "so_that");
     let obliges = |(at, token): &(usize, &Token)| {
@@ -203,8 +261,10 @@ fn remark_or_unknown<'a>(words: &[Token], link: Link, previous: Option<Role<'a>>
     };
     let is_statement =
         words.first().is_some_and(begins_statement) || words.iter().take(4).any(|token| token.is(Sense::Auxiliaries));
-    let is_text_of_note = link == Link::Colon
-        && matches!(previous, Some(Role::Order { verb, .. }) if verb.is_any(&[Sense::Notes, Sense::Drafts, Sense::Makes, Sense::Explains, Sense::Refunds]));
+    // What follows `explain this error:` is what is to be explained.
+    let is_material = link == Link::Colon
+        && !words.iter().take(2).skip(1).any(Token::begins_object)
+        && matches!(previous, Some(Role::Order { verb, .. }) if verb.is_any(&[Sense::Reads, Sense::Makes, Sense::Explains, Sense::Refunds]));
     // `The old ones get deleted tonight` only looks like a remark.
     let is_coming = |pair: &[Token]| {
         let [before, verb] = pair else { return false };
@@ -213,7 +273,7 @@ fn remark_or_unknown<'a>(words: &[Token], link: Link, previous: Option<Role<'a>>
         verb.is_any(&ACTING)
             && (is_done_now || (verb.form == Form::WithIng && matches!(before.base.as_str(), "is" | "are" | "am")))
     };
-    if (is_statement || is_text_of_note) && !before_topic(words).windows(2).any(is_coming) {
+    if (is_statement || is_material) && !before_topic(words).windows(2).any(is_coming) {
         Role::Remark
     } else {
         Role::NotUnderstood

@@ -1,5 +1,6 @@
 //! What the words after a verb say: the thing acted on, who gets it, and whether it is secret or personal.
 
+use super::amounts::Money;
 use super::tokens::{Kind, Token};
 use super::vocabulary::{Form, Sense};
 
@@ -8,6 +9,14 @@ const MAX_MODIFIERS: usize = 4;
 
 pub(super) fn has(tokens: &[Token], sense: Sense) -> bool {
     tokens.iter().any(|token| token.is(sense))
+}
+
+pub(super) fn money_in(tokens: &[Token]) -> impl Iterator<Item = Money> {
+    tokens.iter().filter_map(|token| if let Kind::Money(money) = token.kind { Some(money) } else { None })
+}
+
+pub(super) fn has_word(tokens: &[Token], word: &str) -> bool {
+    tokens.iter().any(|token| token.base == word)
 }
 
 /// Returns the noun phrase that `tokens` begin with.
@@ -53,6 +62,9 @@ pub(super) fn recipient_in(tokens: &[Token]) -> Option<&[Token]> {
 
 /// Says whether what is shown or written would reach people outside.
 pub(super) fn reaches_outsiders(tokens: &[Token]) -> bool {
+    let is_to_everyone = recipient_in(tokens).is_some_and(|phrase| has(phrase, Sense::Quantifiers));
+    let is_for_sale =
+        tokens.windows(2).any(|pair| matches!(pair, [word, sale] if word.base == "for" && sale.written == "sale"));
     let is_to_outsider = recipient_in(tokens).and_then(<[Token]>::last).is_some_and(|last| {
         last.is(Sense::Outsiders) || (last.is(Sense::People) && last.form == Form::WithS) || last.written.contains('@')
     });
@@ -66,13 +78,19 @@ pub(super) fn reaches_outsiders(tokens: &[Token]) -> bool {
         .any(|token| matches!(token.base.as_str(), "public" | "publicly" | "live" | "external"));
     // In `show the vendor our prices` the outsider comes first.
     let is_told = |pair: &[Token]| matches!(pair, [who, what] if who.is(Sense::Outsiders) && (what.is(Sense::Determiners) || what.is(Sense::Subjects)));
-    is_to_outsider || is_public || tokens.windows(2).take(3).any(is_told) || tokens.iter().enumerate().any(is_place)
+    is_to_outsider
+        || is_to_everyone
+        || is_for_sale
+        || is_public
+        || tokens.windows(2).take(3).any(is_told)
+        || tokens.iter().enumerate().any(is_place)
 }
 
 /// Returns the credential or the personal data that reading `tokens` would show.
 pub(super) fn sensitive_in(tokens: &[Token]) -> Option<&Token> {
     let is_of_all = has(tokens, Sense::Quantifiers);
     let is_of_many = is_of_all
+        || tokens.windows(2).any(|pair| matches!(pair, [people, list] if people.is(Sense::People) && (list.base == "list" || list.is(Sense::Stores))))
         || tokens.iter().any(|token| token.is(Sense::People) && (token.form == Form::WithS || token.base == "staff"));
     let mut is_aggregated = false;
     for (at, token) in tokens.iter().enumerate() {

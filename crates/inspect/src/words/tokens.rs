@@ -121,7 +121,10 @@ pub(super) fn tokens_of(text: &str) -> Vec<Token> {
                 tokens.push(Token::new(&letter.to_string(), Kind::Stop(letter)))
             }
             '-' if next == ' ' => tokens.push(Token::new("-", Kind::Stop('-'))),
-            '&' => tokens.push(Token::word("&")),
+            '-' if next.is_ascii_digit() || CURRENCY_SIGNS.contains(&next) => tokens.push(Token::word("minus")),
+            '>' | '→' | '⇒' => tokens.push(Token::word("then")),
+            '&' | '+' | '•' => tokens.push(Token::word("&")),
+            '/' if next == ' ' => tokens.push(Token::word("&")),
             _ if CURRENCY_SIGNS.contains(&letter) => tokens.push(Token::word(&letter.to_string())),
             _ => {}
         }
@@ -200,11 +203,26 @@ fn join_phrases(mut rest: &[Token]) -> Vec<Token> {
             first.is(Sense::BeginsPhrase) || Senses::of(&first.written.to_lowercase()).has(Sense::BeginsPhrase);
         let longest = if may_begin { MAX_PHRASE_WORDS.min(rest.len()) } else { 0 };
         let phrase = (2..=longest).rev().find_map(|length| Some((phrase_of(rest.get(..length)?)?, length)));
-        let (token, length) = phrase.unwrap_or_else(|| (first.clone(), 1));
+        let (token, length) = phrase.unwrap_or_else(|| (with_particle(rest).unwrap_or_else(|| first.clone()), 1));
         joined.push(token);
         rest = rest.get(length..).unwrap_or_default();
     }
     joined
+}
+
+/// Gives the verb that `words` begin with the sense that it has with a particle after its object, as in `turn it off`.
+fn with_particle(words: &[Token]) -> Option<Token> {
+    let [verb, object @ ..] = words else { return None };
+    let is_in_object = |token: &&Token| {
+        matches!(token.kind, Kind::Word | Kind::Id)
+            && !token.is_any(&[Sense::Particles, Sense::Prepositions, Sense::Joiners, Sense::Auxiliaries])
+    };
+    object.first().filter(|first| verb.is(Sense::BeginsPhrase) && first.begins_object())?;
+    let particle = object
+        .get(object.iter().take(MAX_PHRASE_WORDS).take_while(is_in_object).count())
+        .filter(|next| next.is(Sense::Particles))?;
+    let whole = phrase_of(&[verb.clone(), particle.clone()]).filter(Token::is_verb)?;
+    Some(Token { written: verb.written.clone(), ..whole })
 }
 
 /// The first word of a phrase may be inflected, as in `turned off`, or the last, as in `audit logs`.

@@ -81,7 +81,18 @@ pub(super) fn base_of(word: &str) -> (String, Senses, Form) {
             }
         }
     }
-    (word.to_owned(), own, form)
+    // To `reactivate` or to `unban` is to change something.
+    let repeats_or_undoes = ["re", "un", "de"].iter().filter_map(|prefix| word.strip_prefix(prefix)).any(|verb| {
+        verb.len() > MIN_STEM_LEN
+            && Senses::of(verb).has_any(&[
+                Sense::Changes,
+                Sense::Removes,
+                Sense::Deploys,
+                Sense::Sends,
+                Sense::SwitchesOff,
+            ])
+    });
+    (word.to_owned(), if repeats_or_undoes { Senses(1 << Sense::Changes as u32) } else { own }, form)
 }
 
 /// Returns the code of the currency of this name or sign.

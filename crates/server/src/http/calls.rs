@@ -21,7 +21,7 @@ use crate::{ApiError, Role, Server, catalog, verbs};
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Execution {
     tool: String,
-    #[serde(default)]
+    #[serde(default, alias = "arguments")]
     args: Map<String, Value>,
     session_id: Option<String>,
 }
@@ -92,7 +92,7 @@ pub(super) fn dry_run(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let Execution { tool, args, .. } = parse(&asked.input)?;
     call.caller.needs_to_look()?;
     let action = match tool.as_str() {
-        "shell" => Some(json!({"command": args.get("command")})),
+        "shell" => Some(json!({"command": args.get("command").ok_or(ApiError::missing("command"))?})),
         "arif_judge" => args.get("candidate").cloned(),
         "arif_forge" => args.get("manifest").cloned(),
         _ => None,

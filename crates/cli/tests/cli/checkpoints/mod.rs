@@ -22,7 +22,7 @@ const POSTGRES: &str = r#"
         -c "CREATE ROLE app LOGIN CREATEDB PASSWORD 'apps-password'" -c 'CREATE DATABASE shop OWNER app'
     echo ready; cat"#;
 const MARIADB: &str = r#"
-    set -e; cd; PATH=/usr/sbin:$PATH; small='--innodb-log-file-size=4M --innodb-buffer-pool-size=16M'
+    set -e; cd; PATH=/usr/sbin:$PATH; small="--innodb-log-file-size=4M --innodb-buffer-pool-size=16M --tmpdir=$HOME"
     mariadb-install-db --no-defaults --datadir=$HOME/my --skip-test-db --auth-root-authentication-method=normal $small > /dev/null
     mariadbd --no-defaults --datadir=$HOME/my --port=$1 --bind-address=127.0.0.1 --socket=$HOME/my/s $small 2> my/log &
     trap 'kill -9 $!' EXIT
