@@ -37,6 +37,9 @@ pub(crate) struct Wanted {
     /// What named, changed or started in this file or folder
     #[arg(long)]
     path: Option<PathBuf>,
+    /// What has this text in its command or its reason, in any case
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    grep: Option<String>,
 }
 
 impl Wanted {
@@ -49,7 +52,15 @@ impl Wanted {
         let path = self.path.as_ref().map(|path| std::path::absolute(from_home(path).as_ref().unwrap_or(path)));
         let path = path.transpose()?.map(|path| real_path(&path));
         let (actor, session) = (self.actor.clone(), self.session.clone());
-        Ok(Filter { since: self.since, until: self.until, actor, session, verdicts: self.verdict.concat(), path })
+        Ok(Filter {
+            since: self.since,
+            until: self.until,
+            actor,
+            session,
+            verdicts: self.verdict.concat(),
+            path,
+            text: self.grep.clone(),
+        })
     }
 }
 

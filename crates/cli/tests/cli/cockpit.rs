@@ -33,6 +33,24 @@ fn a_browser_sees_tickets_arrive_and_approves_denies_undoes_and_halts() {
 }
 
 #[test]
+fn a_slip_in_the_browser_loses_nothing_and_the_page_stays_true() {
+    let Some(peers) = installed() else { return };
+    on_one_sandbox(|machine| {
+        if machine.shell("which chromium").status != 0 {
+            return lacks("Chromium");
+        }
+        machine.write("~/slips.cjs", include_str!("peers/slips.cjs"));
+        let served = Served::start(machine, &[]);
+        (0..60).for_each(|number| drop(served.judge(format!("echo {number}"))));
+        let mut browser = machine.command(&format!("{peers}/bin/node"));
+        browser.arg(machine.path("~/slips.cjs")).arg(served.process.id().to_string());
+        finish(browser.env("NODE_PATH", format!("{peers}/node_modules")).spawn().unwrap()).exits(0);
+        let found = machine.aforge(&["log", "--grep", "ECHO 59"]).exits(0).out;
+        assert!(found.contains("echo 59") && found.lines().count() == 1, "{found}");
+    });
+}
+
+#[test]
 fn only_the_person_signs_in_and_no_other_site_can_use_their_session() {
     on_every_sandbox(|machine| {
         let mut open = machine.start(&["open", "--print"]);

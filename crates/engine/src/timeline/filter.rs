@@ -1,4 +1,4 @@
-//! Chooses receipts by time, actor, session, verdict and path. An ending or an answer goes with the action that it is of.
+//! Chooses receipts by time, actor, session, verdict, path and text. An ending or an answer goes with the action that it is of.
 
 use std::path::{Path, PathBuf};
 
@@ -7,6 +7,8 @@ use aforge_vault::{Vault, VaultError};
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp, ZonedDateTime};
+
+use super::Line;
 
 /// The conditions that a receipt must meet. The default admits every receipt.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -23,6 +25,8 @@ pub struct Filter {
     pub verdicts: Vec<Verdict>,
     /// An absolute path that the action must have touched.
     pub path: Option<PathBuf>,
+    /// Text that the action's command or its reason must have, in any case.
+    pub text: Option<String>,
 }
 
 /// Parses a time as people give it. A date alone means the start of that day, or with `is_end` its last moment.
@@ -78,7 +82,12 @@ impl Filter {
         if self.since.is_some_and(|since| time < since) || self.until.is_some_and(|until| time > until) {
             return Ok(false);
         }
-        if self.actor.is_none() && self.session.is_none() && self.path.is_none() && self.verdicts.is_empty() {
+        if self.actor.is_none()
+            && self.session.is_none()
+            && self.path.is_none()
+            && self.text.is_none()
+            && self.verdicts.is_empty()
+        {
             return Ok(true);
         }
         let parent = match (receipt.event.outcome(), receipt.event.ticket()) {
@@ -99,8 +108,15 @@ impl Filter {
         {
             return Ok(false);
         }
-        if !self.verdicts.is_empty() && !of_action.verdict.is_some_and(|verdict| self.verdicts.contains(&verdict)) {
+        let mut verdicts = [own.verdict, of_action.verdict].into_iter().flatten();
+        if !self.verdicts.is_empty() && !verdicts.any(|verdict| self.verdicts.contains(&verdict)) {
             return Ok(false);
+        }
+        if let Some(wanted) = &self.text {
+            let Line { text, reason, .. } = Line::of(action);
+            if ![text, reason].iter().any(|said| said.to_lowercase().contains(&wanted.trim().to_lowercase())) {
+                return Ok(false);
+            }
         }
         match &self.path {
             Some(path) => touches(vault, action, path),
@@ -166,6 +182,8 @@ impl<'a> EventFields<'a> {
                 session: record.session.as_deref(),
                 verdict: record.verdict.as_ref().and_then(|verdict| verdict.parse().ok()),
             },
+            // A person's denial is as final as the judge's.
+            Event::Deny { by, .. } => Self { actor: Some(by), session: None, verdict: Some(Verdict::Void) },
             _ => Self { actor: event.by(), ..Self::default() },
         }
     }

@@ -14,12 +14,12 @@ const link = () => execFileSync("aforge", ["open", "--print"], { encoding: "utf8
 const ticket = (page, text) => page.locator(".ticket:not(.settled)", { hasText: text });
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-/** A ticket that has just moved takes no approval, so this presses until it has. */
-async function approve(card, press) {
+/** A ticket that has just moved takes no answer, so this presses until it has. */
+async function approve(card, press, name = "Approve") {
   await card.waitFor();
   while (await card.count()) {
     await pause(700);
-    await press(card.getByRole("button", { name: "Approve" })).catch(() => {});
+    await press(card.getByRole("button", { name })).catch(() => {});
     await pause(300);
   }
 }
@@ -54,7 +54,7 @@ async function main() {
     await page.screenshot({ path: `${pictures}/desktop.png` });
     await phone.screenshot({ path: `${pictures}/phone.png`, fullPage: true });
   }
-  await ticket(phone, "git push").getByRole("button", { name: "Deny" }).tap();
+  await approve(ticket(phone, "git push"), (button) => button.tap({ timeout: 500 }), "Deny");
   assert.equal(await push, 77);
 
   await approve(ticket(page, "sed -i"), async () => {
@@ -95,6 +95,8 @@ async function main() {
   while (!existsSync("started")) await pause(50);
   await page.getByRole("button", { name: "Halt everything" }).click();
   assert.deepEqual([await long, run("ls")], [137, 75]);
+  await phone.getByRole("button", { name: "Resume" }).waitFor();
+  await pause(700);
   await phone.getByRole("button", { name: "Resume" }).tap();
   await page.locator("#state", { hasText: "running" }).waitFor();
   assert.deepEqual([run("ls"), loads, problems], [0, 1, []]);

@@ -6,14 +6,16 @@
  *   details: Labelled[], expires: string}} Card
  * @typedef {{id: string, time: string, event: string, text: string, actor: string, session: string, verdict: string,
  *   changes: string}} Line
- * @typedef {{line: Line, ending: Line | null}} Row
+ * @typedef {{line: Line, ending: Line | null, job: Line | null, is_agents_edit: boolean, project: string | null}} Row
  * @typedef {{status: string, tools: number, latency_ms: number | null, error: string | null}} Organ
  */
 
 const POLL_MS = 1000;
 const PROBE_MS = 15000;
-/** A ticket that has just appeared or moved cannot be approved, so that a click meant for another does not land on it. */
+/** A button that has just moved or changed its meaning takes no click, since that was meant for what it was before. */
 const ARMING_MS = 600;
+const TIMEOUT_MS = 5000;
+const UNREACHABLE = "aforge cannot be reached.";
 const SETTLED_MS = 4000;
 /** @type {Record<string, string>} */
 const TONES = {
@@ -29,8 +31,8 @@ let stamp = "";
 let isHalted = false;
 let filters = new URLSearchParams();
 let older = "";
-let isPaging = false;
 let movedAt = 0;
+let haltChangedAt = -ARMING_MS;
 /** @type {Map<string, {article: HTMLElement, facts: string}>} */
 const shown = new Map();
 
@@ -66,7 +68,9 @@ async function ask(path, body) {
   const token = sessionStorage.getItem("token");
   const headers = new Headers(token ? { authorization: `Bearer ${token}` } : {});
   const post = { method: "POST", body: typeof body === "string" ? body : JSON.stringify(body) };
-  const response = await fetch(path, { headers, ...(body === undefined ? {} : post) });
+  // Only the poll has a time limit, since an undo may take long.
+  const signal = path.startsWith("/operator/overview") ? AbortSignal.timeout(TIMEOUT_MS) : null;
+  const response = await fetch(path, { headers, signal, ...(body === undefined ? {} : post) });
   const reply = await response.json();
   if (!response.ok) throw Object.assign(new Refusal(reply.error.message), { status: response.status });
   return reply;
@@ -79,7 +83,7 @@ async function attempt(work) {
     byId("problem").textContent = "";
   } catch (error) {
     if (error instanceof Refusal && error.status === 401) setToken("");
-    byId("problem").textContent = error instanceof Refusal ? error.message : "aforge cannot be reached.";
+    byId("problem").textContent = error instanceof Refusal ? error.message : UNREACHABLE;
   }
 }
 
@@ -88,7 +92,7 @@ function setToken(token) {
   sessionStorage.setItem("token", token);
   stamp = "";
   byId("sign-in").hidden = token !== "";
-  byId("cockpit").hidden = byId("halt").hidden = true;
+  byId("cockpit").hidden = byId("halt").hidden = byId("sign-out").hidden = true;
 }
 
 /** @param {Labelled[]} details */
@@ -112,7 +116,7 @@ function ticketOf(card) {
   const note = Object.assign(make("span", "note"), { role: "status" });
   /** @param {string} decision */
   const answer = async (decision) => {
-    if (decision === "APPROVE" && performance.now() - movedAt < ARMING_MS) {
+    if (performance.now() - movedAt < ARMING_MS) {
       note.textContent = "The list has just moved. Check that this is the ticket you mean, and press again.";
       return;
     }
@@ -168,49 +172,70 @@ function showTickets(cards, waiting) {
 }
 
 /** @param {Row} row */
-function rowOf({ line, ending }) {
-  const facts = [new Date(line.time).toLocaleString(), line.actor, line.session, line.verdict, ending?.text, line.id];
+function rowOf({ line, ending, job, is_agents_edit: isAgentsEdit, project }) {
+  const time = new Date(line.time).toLocaleString();
+  const facts = [time, project, line.actor, line.session, line.verdict, ending?.text, job && `its job: ${job.text}`, line.id];
   const what = make("div", "", make("code", "", line.text), make("small", "faint", facts.filter(Boolean).join(" · ")));
-  const item = make("li", "", badge(line.event), what);
-  if (ending?.changes) item.append(Object.assign(button("Diff", "", () => showRun(line.id)), { id: `diff-${line.id}` }));
+  const item = Object.assign(make("li", "", badge(line.event), what), { id: `row-${line.id}` });
+  /** @param {string} label @param {string} id */
+  const addDiff = (label, id) => item.append(Object.assign(button(label, "", () => showRun(id)), { id: `diff-${id}` }));
+  if (ending?.changes || isAgentsEdit) addDiff("Diff", line.id);
+  if (job?.changes) addDiff("Job's diff", `${line.id}-job`);
   return item;
 }
 
-/** @param {string} before */
+/** Shows the newest rows above those that are there already, or with `before` an older page below them. @param {string} before */
 async function showTimeline(before) {
   const asked = filters;
   /** @type {{rows: Row[], older: string | null}} */
   const page = await ask(`/operator/timeline?${asked}&before=${before}`);
-  if (asked !== filters) return;
-  const [list, focused] = [byId("rows"), document.activeElement?.id];
+  if (asked !== filters || (before && before !== older)) return;
+  const [list, focused, rows] = [byId("rows"), document.activeElement?.id, page.rows.map(rowOf)];
   list.querySelector(".none")?.remove();
-  if (!before) list.replaceChildren();
-  list.append(...page.rows.map(rowOf));
+  const known = rows.map((row) => byId(row.id)).filter(Boolean);
+  // With nothing in common, there may be a gap between the two.
+  if (!before && known.length === 0) list.replaceChildren();
+  if (before || known.length === 0) older = page.older ?? "";
+  known.forEach((row) => row.remove());
+  list[before ? "append" : "prepend"](...rows);
   if (list.childElementCount === 0) list.append(make("li", "none faint", page.older ? "None among the newest." : "No receipts."));
   if (focused?.startsWith("diff-")) byId(focused)?.focus({ preventScroll: true });
-  [older, isPaging] = [page.older ?? "", before !== ""];
   byId("older").hidden = !older;
 }
+
+/** @param {string[]} effects */
+const lastingIn = (effects) => (effects.length ? `Undo cannot take this back: ${effects.join("; ")}.` : "");
 
 /** @param {string} id */
 async function showRun(id) {
   const run = await ask(`/operator/runs/${id}`);
   const [note, undo] = [byId("run-note"), /** @type {HTMLButtonElement} */ (byId("undo"))];
-  let force = false;
+  /** What the person was warned that an undo would overwrite. @type {string | null} */
+  let seen = null;
+  let warnedAt = -ARMING_MS;
   byId("run-command").textContent = run.command;
   byId("run-diff").replaceChildren(detailsOf(run.details));
-  const notes = [run.unshown && `Paths in .git, or past the limit, that are not shown: ${run.unshown}.`, run.shared && "Other runs overlapped this one."];
-  note.textContent = notes.filter(Boolean).join(" ");
-  const onclick = async () => {
+  const unshown = run.unshown && `Paths in .git, or past the limit, that are not shown: ${run.unshown}.`;
+  note.textContent = [lastingIn(run.lasting_effects), unshown, run.shared && "Other runs overlapped this one."].filter(Boolean).join(" ");
+
+  /** @param {Refusal} conflict */
+  const warn = async (conflict) => {
+    const now = await ask(`/operator/runs/${id}/undo`, { dry_run: true });
+    note.textContent = seen ? `${conflict.message}: ${now.left.join("; ")}` : conflict.message;
+    [seen, warnedAt] = [now.seen, performance.now()];
+    undo.textContent = "Overwrite those edits, and undo";
+  };
+  /** @param {MouseEvent} click */
+  const onclick = async (click) => {
+    if (seen && (click.detail > 1 || performance.now() - warnedAt < ARMING_MS)) return;
     undo.disabled = true;
     try {
-      const undone = await ask(`/operator/runs/${id}/undo`, { force });
-      const lasting = undone.lasting_effects.length ? ` This cannot be taken back: ${undone.lasting_effects.join("; ")}.` : "";
-      note.textContent = `Undone: ${undone.changes || "it was already so"}.${lasting}`;
+      const undone = await ask(`/operator/runs/${id}/undo`, { force: seen !== null, seen });
+      note.textContent = `Undone: ${undone.changes || "it was already so"}. ${lastingIn(undone.lasting_effects)}`;
     } catch (error) {
-      force = error instanceof Refusal && error.status === 409;
-      note.textContent = error instanceof Refusal ? error.message : "aforge cannot be reached.";
-      Object.assign(undo, { disabled: false, textContent: force ? "Overwrite those edits, and undo" : "Undo" });
+      note.textContent = error instanceof Refusal ? error.message : UNREACHABLE;
+      if (error instanceof Refusal && error.status === 409) await attempt(() => warn(error));
+      undo.disabled = false;
     }
     byId("close").focus();
   };
@@ -263,14 +288,16 @@ function refresh() {
   refreshing = refreshing.catch(() => {}).then(async () => {
     const now = await ask(`/operator/overview?${new URLSearchParams({ stamp })}`);
     setBadge(byId("state"), (now.halted ?? isHalted) ? "halted" : "running", (now.halted ?? isHalted) ? "bad" : "good");
+    if (byId("problem").textContent === UNREACHABLE) byId("problem").textContent = "";
     if (now.stamp === stamp) return;
+    if (now.halted !== isHalted) haltChangedAt = performance.now();
     if (!stamp) showFederation().catch(() => {});
     [stamp, isHalted] = [now.stamp, now.halted];
     byId("you").textContent = now.you;
     Object.assign(byId("halt"), { hidden: false, textContent: isHalted ? "Resume" : "Halt everything" });
-    byId("cockpit").hidden = false;
+    byId("cockpit").hidden = byId("sign-out").hidden = false;
     showTickets(now.tickets, now.waiting);
-    await Promise.all([showCharts(), isPaging || showTimeline("")]);
+    await Promise.all([showCharts(), showTimeline("")]);
   });
   return refreshing;
 }
@@ -293,8 +320,34 @@ async function watch() {
 async function signIn() {
   const code = location.hash.slice(1);
   history.replaceState(null, "", location.pathname);
-  setToken(code ? "" : (sessionStorage.getItem("token") ?? ""));
+  const known = sessionStorage.getItem("token") ?? "";
+  setToken(code ? "" : known);
   if (code) await attempt(async () => setToken((await ask("/cockpit/session", code)).token));
+  // A link that has been used signs nobody out.
+  if (code && !sessionStorage.getItem("token")) setToken(known);
+}
+
+/**
+ * Turns a date or a time of day, which the person means in the browser's zone, into a moment. Others, such as 2h, stay.
+ * @param {string} typed @param {boolean} isEnd
+ */
+function inOwnZone(typed, isEnd) {
+  const text = typed.trim().toLowerCase();
+  const daysAgo = ["today", "yesterday"].indexOf(text);
+  const isDay = daysAgo >= 0 || /^\d{4}-\d\d-\d\d$/.test(text);
+  if (!isDay && !/^\d{4}-\d\d-\d\d[ t]\d\d:\d\d(:\d\d)?$/.test(text)) return typed;
+  const time = daysAgo >= 0 ? new Date() : new Date(isDay ? `${text}T00:00` : text.replace(/[ t]/, "T"));
+  if (daysAgo > 0) time.setDate(time.getDate() - daysAgo);
+  if (isDay && isEnd) time.setHours(23, 59, 59, 999);
+  if (isDay && !isEnd) time.setHours(0, 0, 0, 0);
+  return Number.isNaN(time.getTime()) ? typed : time.toISOString();
+}
+
+/** @param {MouseEvent} click */
+async function haltOrResume(click) {
+  if (isHalted && (click.detail > 1 || performance.now() - haltChangedAt < ARMING_MS)) return;
+  await ask(isHalted ? "/operator/resume" : "/operator/halt", {});
+  await refresh();
 }
 
 /** @param {string} id @param {(fields: URLSearchParams) => Promise<unknown>} act */
@@ -307,17 +360,23 @@ function onSubmit(id, act) {
 }
 
 onSubmit("sign-in", (fields) => {
-  setToken(fields.get("key")?.trim() ?? "");
+  const key = fields.get("key")?.trim() ?? "";
   /** @type {HTMLFormElement} */ (byId("sign-in")).reset();
+  if (!/^[ -~]+$/.test(key)) throw new Refusal("That is not a key: it has characters that no key has.");
+  setToken(key);
   return refresh();
 });
 onSubmit("filters", (fields) => {
+  fields.set("since", inOwnZone(fields.get("since") ?? "", false));
+  fields.set("until", inOwnZone(fields.get("until") ?? "", true));
   filters = fields;
+  byId("rows").replaceChildren();
   return showTimeline("");
 });
 byId("older").addEventListener("click", () => attempt(() => showTimeline(older)));
 byId("close").addEventListener("click", () => /** @type {HTMLDialogElement} */ (byId("run")).close());
-byId("halt").addEventListener("click", () => attempt(() => ask(isHalted ? "/operator/resume" : "/operator/halt", {}).then(refresh)));
+byId("halt").addEventListener("click", (click) => attempt(() => haltOrResume(click)));
+byId("sign-out").addEventListener("click", () => setToken(""));
 addEventListener("hashchange", signIn);
 addEventListener("keydown", (event) => {
   const target = /** @type {HTMLElement} */ (event.target);

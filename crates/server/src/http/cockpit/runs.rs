@@ -1,9 +1,11 @@
 //! A person's controls over HTTP: a run's diff, undo, halt and resume.
 
-use aforge_core::{Ending, plain};
+use std::os::unix::fs::MetadataExt;
+
+use aforge_core::{Digest, Ending, plain};
 use aforge_engine::{PastRun, Principal, Reply, Request, RunOptions, Whose};
 use aforge_sandbox::Streams;
-use aforge_snapshot::Change;
+use aforge_snapshot::{Change, Selection};
 use aforge_tools::{Call, parse};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -20,6 +22,11 @@ pub(in crate::http) struct Undoing {
     /// Overwrite files that were edited after the run.
     #[serde(default)]
     force: bool,
+    /// Undo nothing, and say what stands in the way. The answer has a `seen`.
+    #[serde(default)]
+    dry_run: bool,
+    /// From a dry run. If anything that would be overwritten has changed since, nothing is undone.
+    seen: Option<String>,
 }
 
 fn past_run(call: &Call, id: &str) -> Result<PastRun, ApiError> {
@@ -56,12 +63,23 @@ pub(in crate::http) fn diff(call: &Call, asked: Asked) -> Result<Value, ApiError
     }
     let unshown = shown.len().saturating_sub(MAX_FILES) + in_git.len();
     Ok(
-        json!({"run": past.record.id, "command": plain(&past.command), "details": details, "unshown": unshown, "shared": past.record.is_shared}),
+        json!({"run": past.record.id, "command": plain(&past.command), "details": details, "unshown": unshown, "shared": past.record.is_shared, "lasting_effects": lasting_effects(call, &past)?}),
     )
 }
 
 pub(in crate::http) fn undo(call: &Call, asked: Asked) -> Result<Value, ApiError> {
-    let (past, Undoing { force }) = (past_run(call, &asked.id)?, parse(&asked.input)?);
+    let (past, Undoing { force, dry_run, seen }) = (past_run(call, &asked.id)?, parse(&asked.input)?);
+    if dry_run {
+        // The digest comes first, so that it covers no edit which the words leave out.
+        let seen = digest_of_present(&past)?;
+        let left = past.describe_left(&past.plan_undo(Selection { paths: &[], force: false })?.files.left);
+        return Ok(json!({"left": Vec::from_iter(left.iter().map(|it| plain(it))), "seen": seen}));
+    }
+    if let Some(seen) = seen
+        && seen != digest_of_present(&past)?.as_str()
+    {
+        return Err(ApiError::Conflict("more has changed since that warning, so nothing was overwritten".to_owned()));
+    }
     let caller = &call.caller;
     let principal = if caller.is_person { Principal::local(caller.actor(), None) } else { caller.principal() };
     let request = Request::new(principal, &past.context, past.undoing(force, &[]));
@@ -73,15 +91,33 @@ pub(in crate::http) fn undo(call: &Call, asked: Asked) -> Result<Value, ApiError
     match &completed.report.outcome.ending {
         Ending::Failed(cause) => Err(ApiError::Invalid(plain(cause))),
         Ending::Exited(0) => {
-            let lasting: Vec<String> = call.tools.engine.lasting_effects(&past)?.iter().map(|it| plain(it)).collect();
             let changes = completed.report.outcome.changes_in_words();
-            Ok(json!({"run": completed.run, "changes": changes, "lasting_effects": lasting}))
+            Ok(json!({"run": completed.run, "changes": changes, "lasting_effects": lasting_effects(call, &past)?}))
         }
         _ => {
             let left = past.describe_left(&completed.report.left).join("; nor ");
             Err(ApiError::Conflict(plain(&format!("the rest is undone, but not {left}"))))
         }
     }
+}
+
+fn lasting_effects(call: &Call, past: &PastRun) -> Result<Vec<String>, ApiError> {
+    Ok(call.tools.engine.lasting_effects(past)?.iter().map(|sentence| plain(sentence)).collect())
+}
+
+/// Returns a digest of all that a forced undo would replace, as it is now.
+fn digest_of_present(past: &PastRun) -> Result<Digest, ApiError> {
+    let plan = past.plan_undo(Selection { paths: &[], force: true })?;
+    let mut state = String::new();
+    for step in &plan.files.steps {
+        let status =
+            step.path.symlink_metadata().ok().map(|file| (file.ino(), file.len(), file.mtime(), file.mtime_nsec()));
+        state += &format!("{:?} {status:?}\n", step.path);
+    }
+    for step in &plan.databases {
+        state += &format!("{} {:?}\n", step.database, step.present.checkpoint().map(|it| &it.contents.digest));
+    }
+    Ok(Digest::of_bytes(state.as_bytes()))
 }
 
 pub(in crate::http) fn halt(call: &Call, _: Asked) -> Result<Value, ApiError> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use aforge_core::{Event, plain, start_of};
+use aforge_core::{Ending, Event, plain, start_of};
 use aforge_engine::{Filter, Line, Tally, moment};
 use aforge_inspect::real_path;
 use aforge_integrations::TicketView;
@@ -37,6 +37,8 @@ pub(in crate::http) struct Wanted {
     session: Option<String>,
     verdict: Option<String>,
     path: Option<String>,
+    /// Text that the command or its reason has, in any case.
+    text: Option<String>,
 }
 
 pub(in crate::http) fn overview(call: &Call, asked: Asked) -> Result<Value, ApiError> {
@@ -65,6 +67,7 @@ pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, ApiE
     let filter = Filter {
         since: given(wanted.since).map(|text| moment(&text, false)).transpose().map_err(wrong("since"))?,
         until: given(wanted.until).map(|text| moment(&text, true)).transpose().map_err(wrong("until"))?,
+        text: given(wanted.text),
         actor: given(wanted.actor),
         session: given(wanted.session),
         verdicts: given(wanted.verdict)
@@ -82,10 +85,16 @@ pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, ApiE
         // An ending is shown with its run.
         if receipt.event.outcome().is_none() && filter.admits(&vault, &receipt)? {
             let has_run = matches!(receipt.event, Event::Intent { .. });
-            let ending = vault.receipts_about(&receipt.id, has_run.into())?.first().map(Line::of);
+            // The second, if there is one, is that of the job which the run left.
+            let endings = if has_run { vault.receipts_about(&receipt.id, 2)? } else { Vec::new() };
+            let [ending, job] = [0, 1].map(|place| endings.get(place).map(Line::of));
+            let is_delegated = endings.iter().any(|it| it.event.outcome().is_some_and(|(_, outcome)| outcome.ending == Ending::Delegated));
+            let request = receipt.event.request();
+            let is_agents_edit = is_delegated && request.is_some_and(|it| it.tool.is_some() && it.ruling.effects.iter().any(|effect| effect.kind.changes_files()));
+            let project = request.and_then(|it| it.project.as_ref()?.file_name()).map(|name| plain(&name.to_string_lossy()));
             let line = Line::of(&receipt);
             let [text, reason] = [&line.text, &line.reason].map(|text| start_of(text, MAX_TEXT_LEN));
-            rows.push(json!({"line": Line { text, reason, ..line }, "ending": ending}));
+            rows.push(json!({"line": Line { text, reason, ..line }, "ending": ending, "job": job, "is_agents_edit": is_agents_edit, "project": project}));
         }
         (searched, last) = (searched + 1, position);
         Ok(rows.len() < PAGE && searched < SEARCHED)
@@ -98,9 +107,7 @@ pub(in crate::http) fn charts(call: &Call, _: Asked) -> Result<Value, ApiError> 
     call.tools.engine.vault()?.each_before(i64::MAX, |_, receipt| {
         tally.add(&receipt.event);
         match receipt.event {
-            Event::Outcome { outcome, .. } if outcome.ending != aforge_core::Ending::Delegated => {
-                runs.push(outcome.milliseconds)
-            }
+            Event::Outcome { outcome, .. } if outcome.ending != Ending::Delegated => runs.push(outcome.milliseconds),
             Event::Approve { ticket, .. } | Event::Deny { ticket, .. } => _ = answered.insert(ticket, receipt.time),
             // The oldest refusal comes last, and it is the one that raised the ticket.
             Event::Refusal { ticket: Some(ticket), .. } if let Some(time) = answered.get(&ticket) => {
