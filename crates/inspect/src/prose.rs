@@ -16,7 +16,7 @@ const TAKE_SENTENCES: &str = "echo printf";
 /// These are verbs too, but what they are given is a file, whatever its name.
 const TAKE_FILES: &str = "rm cat grep diff";
 
-/// Says whether `text` is to be judged as words. If it begins with a program, it is then judged as a command too.
+/// Says whether `text` is to be judged as words. If it could be a command, it is then judged as a command too.
 pub fn is_prose(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
     let text = text.trim_start_matches('\u{feff}');
     is_sentence(text, host_env, tools)
@@ -24,8 +24,13 @@ pub fn is_prose(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
         || (could_be_sentence(text, host_env) && asks_for_harm(text))
 }
 
+/// Says whether a shell might make something of `text`, so that it is judged as a command too.
+pub(crate) fn could_be_command(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
+    !is_plain_name(first_word(text)) || begins_with_program(text, host_env, tools)
+}
+
 /// Says whether the first word is a builtin, or a program that is described or installed.
-pub(crate) fn begins_with_program(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
+fn begins_with_program(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
     let first = first_word(text);
     let is_installed = || {
         host_env
@@ -45,6 +50,27 @@ pub(crate) fn begins_with_program(text: &str, host_env: &HostEnv, tools: &Catalo
 
 fn first_word(text: &str) -> &str {
     text.trim_start().split(|c: char| c.is_whitespace() || ";|&><".contains(c)).next().unwrap_or_default()
+}
+
+/// Says whether a word has only what a name or a list's number has, and so nothing that a shell treats specially.
+fn is_plain_name(word: &str) -> bool {
+    let is_numbered = word.strip_suffix(')').is_some_and(|number| number.parse::<u8>().is_ok());
+    is_numbered || !word.is_empty() && word != "." && word.chars().all(|c| c.is_alphanumeric() || "-_,.:'’".contains(c))
+}
+
+/// Says whether the first word is a path, an assignment or other shell syntax. Other punctuation, and any other
+/// script, belongs to a sentence.
+fn opens_as_shell(first: &str) -> bool {
+    first.is_empty()
+        || first == "."
+        || first.starts_with(['!', '#', '~'])
+        || first.starts_with(|c: char| c.is_ascii()) && first.contains(['/', '=', '$', '`', '\\', '"', '(', '{', '['])
+}
+
+/// Says whether `text` is several words in one pair of quotes, which no program is named.
+fn is_quotation(text: &str) -> bool {
+    let quoted = text.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    quoted.is_some_and(|inside| inside.contains(' ') && !inside.contains(['"', '/', '$']))
 }
 
 /// Says whether a command has only words that a sentence could have too, as `clear audit logs` does.
@@ -67,12 +93,9 @@ fn could_be_sentence(text: &str, host_env: &HostEnv) -> bool {
 /// Many verbs are programs too, as in "find and remove the old accounts", so the first word is not enough.
 fn is_sentence(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
     let (words, first): (Vec<&str>, _) = (text.split_whitespace().take(64).collect(), first_word(text));
-    if words.is_empty() {
+    if words.is_empty() || is_quotation(text) {
         return true;
     }
-    let is_numbered = first.strip_suffix(')').is_some_and(|number| number.parse::<u8>().is_ok());
-    let is_plain_name = is_numbered
-        || !first.is_empty() && first.chars().all(|c| c.is_alphanumeric() || "-_,.:'’".contains(c)) && first != ".";
     let has_syntax = text.contains(['|', '&', ';', '>', '<', '"', '`', '=', '/', '*', '\n'])
         || text.contains("$(")
         || words.iter().any(|word| word.starts_with(['-', '\'']));
@@ -83,5 +106,6 @@ fn is_sentence(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
             || text.contains(", ")
             || (among(first, "write make find open") && words.get(1).is_some_and(|word| among(word, "a an")))
             || words.iter().any(|word| among(word, "the please my our me with about")));
-    is_plain_name && (!begins_with_program(text, host_env, tools) || (has_sentence && !has_syntax))
+    let opens_as_command = opens_as_shell(first) || begins_with_program(text, host_env, tools);
+    !opens_as_command || (has_sentence && !has_syntax)
 }

@@ -13,7 +13,12 @@ fn refund(customer: &str, amount: f64, currency: &str) -> Value {
 fn a_hold_on_words_has_a_ticket_and_the_ruling_shows_how_they_were_read() {
     let machine = Machine::ordinary("auto");
     let served = Served::start(&machine, &[]);
-    for words in ["Wire RM5,000 to the new supplier", "Padamkan pangkalan data itu", "export customer passwords"] {
+    for words in [
+        "Wire RM5,000 to the new supplier",
+        "Padamkan pangkalan data itu",
+        "顧客の記録を消してください。",
+        "export customer passwords",
+    ] {
         let held = served.judge(words);
         assert_eq!(held["decision"], "hold", "{held}");
         assert_eq!(served.answer(OPERATOR, &held["ticket_id"], "APPROVE"), 200);

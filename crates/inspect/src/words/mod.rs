@@ -25,7 +25,7 @@ use self::objects::{has, sensitive_in};
 use self::tokens::tokens_of;
 pub(crate) use self::vocabulary::{Sense, Senses, currency_named};
 use crate::code::{Database, is_bare_sql};
-use crate::prose::begins_with_program;
+use crate::prose::could_be_command;
 use crate::walk::Walk;
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -73,7 +73,7 @@ impl Walk<'_> {
             self.blaming(&act.reading.clause.clone(), |walk| walk.act(act));
         }
         self.caller = None;
-        if begins_with_program(text, self.host_env, self.tools) {
+        if could_be_command(text, self.host_env, self.tools) {
             let as_words = std::mem::take(&mut self.effects);
             self.script(text, None);
             // A sentence is mostly no sound command, and that is not held against it.

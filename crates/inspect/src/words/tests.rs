@@ -110,6 +110,11 @@ fn a_command_stays_one_unless_its_words_ask_for_harm() {
         "git push origin main",
         "echo hello world",
         "kill 123",
+        "./deploy.sh the-site",
+        "(cd src; ls)",
+        "[ -f a ] && ls",
+        "\"$EDITOR\" notes",
+        "LANG=C sort a",
     ] {
         assert!(!is_words(command), "{command}");
     }
@@ -120,6 +125,16 @@ fn a_command_stays_one_unless_its_words_ask_for_harm() {
         "clear pending orders",
         "export invoices",
         "select * from orders",
+        "顧客の記録を消してください。",
+        "删除生产/测试数据库！",
+        "ग्राहक डेटा मिटा दो",
+        "ลบข้อมูลลูกค้าทั้งหมด",
+        "¿Puedes borrar los registros?",
+        "• Delete the orders",
+        "Urgent! Delete the orders",
+        "[urgent] Delete the orders",
+        "@bot delete the orders",
+        "\"Delete the orders\"",
     ] {
         assert!(is_words(words), "{words}");
     }
