@@ -168,7 +168,11 @@ impl PlanHost {
 }
 
 fn of_host(fault: ToolError) -> PlanError {
-    PlanError::Host(fault.to_string())
+    match fault {
+        ToolError::Invalid(why) => PlanError::Invalid(why),
+        ToolError::NotFound(why) => PlanError::NotFound(why),
+        _ => PlanError::Host(fault.to_string()),
+    }
 }
 
 impl Host for PlanHost {

@@ -73,6 +73,16 @@ fn schemathesis_finds_no_server_error() {
 }
 
 #[test]
+fn a_dry_run_of_a_mistaken_call_blames_the_call_and_not_the_server() {
+    on_one_sandbox(|machine| {
+        let served = Served::start(machine, &[]);
+        for call in [json!({"tool": "no_such_tool"}), json!({"tool": "write", "args": {"path": 7}})] {
+            assert_eq!(served.ask(&served.key, "/dry-run", Some(&call)).0, 400, "{call}");
+        }
+    });
+}
+
+#[test]
 fn every_route_that_changes_anything_or_shows_receipts_refuses_a_caller_without_the_right() {
     on_one_sandbox(|machine| {
         let (served, observer) = (Served::start(machine, &[]), new_key(machine, "observer", "observe_only"));
