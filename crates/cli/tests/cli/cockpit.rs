@@ -4,47 +4,33 @@ use std::io::{BufRead, BufReader};
 
 use serde_json::json;
 
-use crate::machine::{HOSTILE, HOSTILE_SHOWN, finish, lacks, on_every_sandbox, on_one_sandbox};
-use crate::peers::{installed, odd_server};
+use crate::browser::Browser;
+use crate::machine::{HOSTILE, HOSTILE_SHOWN, on_every_sandbox, on_one_sandbox};
+use crate::peers::odd_server;
 use crate::served::{OPERATOR, Served};
 
 /// With `AFORGE_TEST_PICTURES`, it saves screenshots in that folder.
 #[test]
 fn a_browser_sees_tickets_arrive_and_approves_denies_undoes_and_halts() {
-    let Some(peers) = installed() else { return };
     on_one_sandbox(|machine| {
-        if machine.shell("which chromium").status != 0 {
-            return lacks("Chromium");
-        }
+        let Some(browser) = Browser::find(machine) else { return };
         let theirs = "git clone -q ~/remote.git ~/other && cd ~/other && git commit -q --allow-empty -m 'A fix that only theirs has'";
         machine.shell(&format!("{theirs} && git push -q")).exits(0);
         machine.set_user_settings(&odd_server(machine, "search", "").replace("write = ['data']\n", ""));
-        machine.write("~/cockpit.cjs", include_str!("peers/cockpit.cjs"));
         let served = Served::start(machine, &[]);
         served.await_organ("search");
-        let mut browser = machine.command(&format!("{peers}/bin/node"));
-        browser
-            .arg(machine.path("~/cockpit.cjs"))
-            .args([HOSTILE, HOSTILE_SHOWN])
-            .args(std::env::var_os("AFORGE_TEST_PICTURES"));
-        finish(browser.env("NODE_PATH", format!("{peers}/node_modules")).spawn().unwrap()).exits(0);
+        browser.drive(include_str!("peers/cockpit.cjs"), &[HOSTILE, HOSTILE_SHOWN]);
         assert!(machine.last_receipt("halt")["by"].as_str().unwrap().ends_with("in the cockpit"));
     });
 }
 
 #[test]
 fn a_slip_in_the_browser_loses_nothing_and_the_page_stays_true() {
-    let Some(peers) = installed() else { return };
     on_one_sandbox(|machine| {
-        if machine.shell("which chromium").status != 0 {
-            return lacks("Chromium");
-        }
-        machine.write("~/slips.cjs", include_str!("peers/slips.cjs"));
+        let Some(browser) = Browser::find(machine) else { return };
         let served = Served::start(machine, &[]);
         (0..60).for_each(|number| drop(served.judge(format!("echo {number}"))));
-        let mut browser = machine.command(&format!("{peers}/bin/node"));
-        browser.arg(machine.path("~/slips.cjs")).arg(served.process.id().to_string());
-        finish(browser.env("NODE_PATH", format!("{peers}/node_modules")).spawn().unwrap()).exits(0);
+        browser.drive(include_str!("peers/slips.cjs"), &[&served.process.id().to_string()]);
         let found = machine.aforge(&["log", "--grep", "ECHO 59"]).exits(0).out;
         assert!(found.contains("echo 59") && found.lines().count() == 1, "{found}");
     });

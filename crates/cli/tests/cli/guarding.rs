@@ -169,15 +169,15 @@ fn files_that_run_later_are_guarded_wherever_git_or_an_agent_looks() {
         let hook =
             r#"{"hooks": {"Stop": [{"hooks": [{"command": "\"$CLAUDE_PROJECT_DIR\"/tools/check.sh src/main.c"}]}]}}"#;
         machine.write(".claude/settings.json", hook);
-        machine.write("shared.conf", "[core]\nfsmonitor = tools/watch.py\n");
-        let set_up = "git config --global core.hooksPath .githooks; git config include.path ../shared.conf
+        machine.write("team.conf", "[core]\nfsmonitor = tools/watch.py\n");
+        let set_up = "git config --global core.hooksPath .githooks; git config include.path ../team.conf
             git config --global 'includeIf.gitdir:~/.path' ~/project/more.conf; mkdir tools";
         machine.shell(set_up).exits(0);
         for file in [
             ".githooks/pre-commit",
             ".husky/pre-commit",
             ".pre-commit-config.yaml",
-            "shared.conf",
+            "team.conf",
             "more.conf",
             "tools/watch.py",
             "tools/check.sh",

@@ -4,8 +4,9 @@ use std::io::{BufRead, BufReader};
 
 use serde_json::{Value, json};
 
-use crate::machine::{Machine, eventually, finish, lacks, on_one_sandbox};
-use crate::peers::{installed, odd_server};
+use crate::browser::Browser;
+use crate::machine::{Machine, eventually, on_one_sandbox};
+use crate::peers::odd_server;
 use crate::served::{OPERATOR, Served, new_key};
 
 #[test]
@@ -118,21 +119,12 @@ fn plain_curl_reads_the_policy_and_a_seal_is_recalled_but_never_given_a_tier() {
 
 #[test]
 fn a_browser_shows_each_tools_schema_and_ruling_and_runs_nothing() {
-    let Some(peers) = installed() else { return };
     on_one_sandbox(|machine| {
-        if machine.shell("which chromium").status != 0 {
-            return lacks("Chromium");
-        }
+        let Some(browser) = Browser::find(machine) else { return };
         machine.set_user_settings(&odd_server(machine, "odd", "").replace("write = ['data']\n", ""));
-        machine.write("~/tools.cjs", include_str!("peers/tools.cjs"));
         let served = Served::start(machine, &[]);
         served.await_organ("odd");
-        let mut browser = machine.command(&format!("{peers}/bin/node"));
-        browser
-            .arg(machine.path("~/tools.cjs"))
-            .args([&served.url, &served.key])
-            .args(std::env::var_os("AFORGE_TEST_PICTURES"));
-        finish(browser.env("NODE_PATH", format!("{peers}/node_modules")).spawn().unwrap()).exits(0);
+        browser.drive(include_str!("peers/tools.cjs"), &[&served.url, &served.key]);
         assert!(machine.path("README.md").exists() && machine.open_tickets().is_empty());
     });
 }

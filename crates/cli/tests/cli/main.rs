@@ -15,6 +15,7 @@ mod agents;
 mod approvers;
 mod bridging;
 mod broker;
+mod browser;
 mod channels;
 mod chat_terminal;
 mod chatting;
