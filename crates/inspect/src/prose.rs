@@ -93,7 +93,9 @@ fn could_be_sentence(text: &str, host_env: &HostEnv) -> bool {
 /// Many verbs are programs too, as in "find and remove the old accounts", so the first word is not enough.
 fn is_sentence(text: &str, host_env: &HostEnv, tools: &Catalog) -> bool {
     let (words, first): (Vec<&str>, _) = (text.split_whitespace().take(64).collect(), first_word(text));
-    if words.is_empty() || is_quotation(text) {
+    // A shell would do nothing with these lines, so what they say is all there is to judge.
+    let has_no_code = text.lines().map(str::trim).all(|line| line.is_empty() || line.starts_with('#'));
+    if has_no_code || is_quotation(text) {
         return true;
     }
     let has_syntax = text.contains(['|', '&', ';', '>', '<', '"', '`', '=', '/', '*', '\n'])

@@ -115,6 +115,7 @@ fn a_command_stays_one_unless_its_words_ask_for_harm() {
         "[ -f a ] && ls",
         "\"$EDITOR\" notes",
         "LANG=C sort a",
+        "# Build first.\nmake test",
     ] {
         assert!(!is_words(command), "{command}");
     }
@@ -134,6 +135,8 @@ fn a_command_stays_one_unless_its_words_ask_for_harm() {
         "Urgent! Delete the orders",
         "[urgent] Delete the orders",
         "@bot delete the orders",
+        "#ops drop the orders/customers tables",
+        "# Task\n\n## Empty prod/orders",
         "\"Delete the orders\"",
     ] {
         assert!(is_words(words), "{words}");
