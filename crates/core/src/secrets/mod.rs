@@ -5,6 +5,7 @@
 
 mod colours;
 mod files;
+mod keys;
 mod names;
 mod restoring;
 mod search;

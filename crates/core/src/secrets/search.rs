@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::colours::{Uncoloured, codes_in};
+use super::keys;
 use super::shapes::{self, Fit, Shape};
 use super::spellings::{Spelling, spellings_of};
 use super::{MASK_START, Secret};
@@ -217,7 +218,17 @@ impl Secrets {
         };
         let everything =
             Self { index: self.index.clone(), shown: Vec::new(), finds_shapes: true, spares_public: false };
-        self.index.public.get_or_init(|| find_public(&everything)).contains(&found.value_in(bytes))
+        let public = self.index.public.get_or_init(|| find_public(&everything));
+        if public.contains(&found.value_in(bytes)) {
+            return true;
+        }
+        if !matches!(found.kind, Kind::Shaped(shape) if shape.is_key()) {
+            return false;
+        }
+        // A diff shows only some lines of a key.
+        let is_in_public = |line: &[u8]| public.iter().any(|value| memchr::memmem::find(value, line).is_some());
+        let mut lines = keys::whole_lines(bytes.get(found.range.clone()).unwrap_or_default()).peekable();
+        lines.peek().is_some() && lines.all(is_in_public)
     }
 
     fn find_known(&self, bytes: &[u8]) -> Vec<Found<'_>> {
@@ -260,11 +271,14 @@ fn add_shapes(bytes: &[u8], is_last: bool, scan: &mut Scan<'_>) {
         match shape.fit(bytes, at, is_last) {
             Fit::No => {}
             Fit::Undecided => scan.undecided = scan.undecided.min(at),
-            Fit::Whole(range) => scan.found.push(Found { begins: at, range, kind: Kind::Shaped(shape) }),
+            Fit::Whole(range) => {
+                scan.found.push(Found { begins: at.min(range.start), range, kind: Kind::Shaped(shape) })
+            }
         }
     }
-    if !is_last && let Some(at) = shapes::cut_prefix(bytes) {
-        scan.undecided = scan.undecided.min(at);
+    if !is_last {
+        let cut = shapes::cut_prefix(bytes).into_iter().chain(keys::cut_key(bytes));
+        scan.undecided = cut.fold(scan.undecided, usize::min);
     }
 }
 

@@ -5,14 +5,12 @@ use std::sync::LazyLock;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
+use super::keys::{KEY_END, KEY_START, fit_from_end, fit_from_start};
 use super::names::GITHUB;
 
 const MAX_BODY_LEN: usize = 255;
-const MAX_KEY_LEN: usize = 16 * 1024;
-const MIN_KEY_LINE_LEN: usize = 40;
-const MAX_LABELLED_LINE_LEN: usize = 400;
-const KEY_START: &str = "-----BEGIN ";
-const KEY_LABEL_ENDS: [&str; 2] = ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----"];
+/// An Ed25519 key is one line, which begins like this. Git can show that line alone, in the heading of a hunk.
+const ED25519_START: &str = "MC4CAQAwBQYDK2VwBCIEI";
 /// Manuals show tokens with one of these in them.
 const EXAMPLE_SIGNS: [&str; 4] = ["EXAMPLE", "example", "xxxxxxxx", "XXXXXXXX"];
 
@@ -32,7 +30,7 @@ const fn shape(prefix: &'static str, others: &'static str, lengths: [usize; 2], 
 }
 
 const STRIPE: &str = "api.stripe.com files.stripe.com";
-const SHAPES: [Shape; 24] = [
+const SHAPES: [Shape; 26] = [
     shape("ghp_", "", [30, MAX_BODY_LEN], GITHUB),
     shape("gho_", "", [30, MAX_BODY_LEN], GITHUB),
     shape("ghu_", "", [30, MAX_BODY_LEN], GITHUB),
@@ -57,7 +55,9 @@ const SHAPES: [Shape; 24] = [
     shape("ASIA", "", [16, 16], ""),
     shape("AIza", "_-", [35, 35], ""),
     // No service is ever sent a private key.
-    shape(KEY_START, "", [MIN_KEY_LINE_LEN, MAX_KEY_LEN], "."),
+    shape(ED25519_START, "+/", [43, 43], "."),
+    shape(KEY_START, "", [0, 0], "."),
+    shape(KEY_END, "", [0, 0], "."),
 ];
 
 static PREFIXES: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| {
@@ -101,7 +101,7 @@ pub(super) fn candidates(bytes: &[u8]) -> Vec<(usize, &'static Shape)> {
 
 /// Returns where a prefix begins that the end of `bytes` cuts short.
 pub(super) fn cut_prefix(bytes: &[u8]) -> Option<usize> {
-    (bytes.len().saturating_sub(KEY_START.len())..bytes.len()).find(|at| {
+    (bytes.len().saturating_sub(ED25519_START.len())..bytes.len()).find(|at| {
         let tail = bytes.get(*at..).unwrap_or_default();
         SHAPES.iter().any(|shape| shape.prefix.as_bytes().starts_with(tail) && shape.may_begin_at(bytes, *at))
     })
@@ -110,7 +110,7 @@ pub(super) fn cut_prefix(bytes: &[u8]) -> Option<usize> {
 impl Shape {
     /// Says whether this is the shape of a private key.
     pub(super) fn is_key(&self) -> bool {
-        self.prefix == KEY_START
+        [KEY_START, KEY_END, ED25519_START].contains(&self.prefix)
     }
 
     fn begins(&self, bytes: &[u8], at: usize) -> bool {
@@ -132,8 +132,11 @@ impl Shape {
     pub(super) fn fit(&self, bytes: &[u8], at: usize, is_last: bool) -> Fit {
         let start = at + self.prefix.len();
         let rest = bytes.get(start..).unwrap_or_default();
-        if self.is_key() {
-            return fit_key(rest, start, is_last);
+        if self.prefix == KEY_START {
+            return fit_from_start(rest, start, is_last);
+        }
+        if self.prefix == KEY_END {
+            return fit_from_end(bytes, at, is_last);
         }
         if !self.may_begin_at(bytes, at) {
             return Fit::No;
@@ -154,67 +157,4 @@ impl Shape {
         }
         Fit::Whole(start..start + length)
     }
-}
-
-/// `rest` follows `-----BEGIN `, and is at `offset`. A key's lines may be parted by `\n` spelt out, as in JSON.
-fn fit_key(rest: &[u8], offset: usize, is_last: bool) -> Fit {
-    let undecided = || if is_last { Fit::No } else { Fit::Undecided };
-    let rest = rest.get(..MAX_KEY_LEN).unwrap_or(rest);
-    let label_len = rest.iter().take(64).take_while(|byte| byte.is_ascii_uppercase() || b" -".contains(byte)).count();
-    if label_len == rest.len() {
-        return undecided();
-    }
-    let label = String::from_utf8_lossy(rest.get(..label_len).unwrap_or_default());
-    let Some(mut position) = KEY_LABEL_ENDS.iter().find_map(|end| Some(label.find(end)? + end.len())) else {
-        return Fit::No;
-    };
-    let mut body: Option<Range<usize>> = None;
-    let mut has_labels = false;
-    loop {
-        match rest.get(position..).unwrap_or_default() {
-            [] | [b'\\'] if !is_last && rest.len() < MAX_KEY_LEN => return Fit::Undecided,
-            [b'\\', b'n' | b'r', ..] => position += 2,
-            [byte, ..] if byte.is_ascii_whitespace() => position += 1,
-            line => {
-                let length = line.iter().take_while(|byte| is_base64(byte)).count();
-                if length < MIN_KEY_LINE_LEN {
-                    let end = memchr::memchr(b'\n', line);
-                    if end.is_none() && !is_last && line.len() < MAX_LABELLED_LINE_LEN {
-                        return Fit::Undecided;
-                    }
-                    let whole_line = line.get(..end.unwrap_or(line.len())).unwrap_or_default();
-                    if let Some(label_len) = label_len_in(whole_line, has_labels) {
-                        position += label_len;
-                        has_labels = true;
-                        continue;
-                    }
-                }
-                if length == line.len() && !is_last && rest.len() < MAX_KEY_LEN {
-                    return Fit::Undecided;
-                }
-                if length == 0 || (body.is_none() && length < MIN_KEY_LINE_LEN) {
-                    break;
-                }
-                body = Some(body.map_or(position, |body| body.start)..position + length);
-                position += length;
-                if length < MIN_KEY_LINE_LEN {
-                    break;
-                }
-            }
-        }
-    }
-    body.map_or(Fit::No, |body| Fit::Whole(offset + body.start..offset + body.end))
-}
-
-fn is_base64(byte: &u8) -> bool {
-    byte.is_ascii_alphanumeric() || b"+/=".contains(byte)
-}
-
-/// Returns the length of what `grep -n`, `cat -n` or a diff has put before a line of a key. After a line that had such a
-/// label, the key's short last line counts too.
-fn label_len_in(line: &[u8], follows_label: bool) -> Option<usize> {
-    let line = line.trim_ascii_end();
-    let key_len = line.iter().rev().take_while(|byte| is_base64(byte)).count();
-    let is_key = key_len >= MIN_KEY_LINE_LEN || (follows_label && key_len > 0);
-    (is_key && key_len < line.len() && line.len() < MAX_LABELLED_LINE_LEN).then_some(line.len() - key_len)
 }

@@ -57,6 +57,27 @@ fn values_and_shapes_are_masked_and_look_alikes_are_not() {
 }
 
 #[test]
+fn a_key_is_masked_without_the_line_that_begins_it() {
+    let (line, end) = ("Zm9v".repeat(16), format!("-----END {}", "PRIVATE KEY-----"));
+    for text in [
+        format!("@@ -9,4 +9,4 @@ {line}\n {line}\n Zm9vYg==\n {end}\n-port: 1\n+port: 2\n"),
+        format!("a.yml-7-  {line}\r\na.yml-8-  Zm9vYg==\r\na.yml:9:  {end}\r\n"),
+        format!(" -----BEGIN {}\n-{line}\n-Zm9vYg==\n+{line}\n+Zm9vYw==\n {end}\n", "PRIVATE KEY-----"),
+        format!("@@ -5 +5 @@ MC4CAQAwBQYDK2VwBCIEI{}\n", line.get(..43).unwrap()),
+    ] {
+        assert!(!secrets().mask(&text).contains("Zm9v"), "{}", secrets().mask(&text));
+        for cut in 1..text.len() {
+            let shown = String::from_utf8(streamed(text.as_bytes(), &[cut])).unwrap();
+            assert!(shown.matches("Zm9v").count() < 3, "{cut}: {shown}");
+        }
+    }
+    let public: PublicValues = Box::new(|_| ["Zm9v".repeat(40).into_bytes()].into());
+    let certificate = format!("{line}\n-----END CERTIFICATE-----\ncommit {}\n{end}", "a1".repeat(20));
+    assert_eq!(secrets().mask(&certificate), certificate);
+    assert_eq!(Secrets::new(Vec::new(), Some(public)).find(format!("+{line}\n+{end}").as_bytes()).len(), 0);
+}
+
+#[test]
 fn base64_is_masked_wherever_the_value_starts_and_the_lines_break() {
     for padding in 0..80 {
         let encoded = BASE64_STANDARD.encode(format!("{}{VALUE}\n", "-".repeat(padding)));
