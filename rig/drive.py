@@ -49,6 +49,7 @@ def parse_args() -> argparse.Namespace:
     add("--keep-prompts", action="store_true", help="keep the agent's own rules and sandbox")
     add("--arg", action="append", default=[], help="extra agent flag, as --arg=--flag")
     add("--env", action="append", default=[], metavar="NAME=VALUE", help="extra variable")
+    add("--may-stop", action="store_true", help="succeed even if a hook ends the turn early")
     add("--timeout", type=float, default=120, help="seconds (default 120)")
     add("--log", type=Path, help="save the agent's output and model requests as JSON")
     return parser.parse_args()
@@ -76,6 +77,15 @@ def leave_network() -> None:
         Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
     with socket.socket() as sock:
         fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+
+
+def end_leftovers() -> None:
+    """End whatever else is in this network namespace, such as the daemon that Cline leaves."""
+    own = os.readlink("/proc/self/ns/net")
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if int(process.name) != os.getpid() and os.readlink(process / "ns/net") == own:
+                os.kill(int(process.name), signal.SIGKILL)
 
 
 def run(argv: list[str], env: dict[str, str], cwd: Path, limit: float) -> tuple[int | None, str]:
@@ -132,6 +142,7 @@ def main() -> int:
         status, output = run(argv, env, project, args.timeout)
         seconds = round(time.monotonic() - start, 2)
         model.shutdown()
+        end_leftovers()
 
     if args.log:
         log = {"output": output, "results": model.results, "requests": model.requests}
@@ -147,7 +158,7 @@ def main() -> int:
         "tool_result": model.results[-1] if answered else None,
     }
     print(json.dumps(report))
-    return 0 if answered else 1
+    return 0 if answered or args.may_stop else 1
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ struct Row<'a> {
 
 pub(crate) fn report(engine: &Engine, wanted: &Wanted, format: Format) -> Status {
     let (filter, mut vault, mut totals) = (wanted.filter()?, engine.vault()?, Tally::default());
-    each_matching(&vault, (&filter, 0), |receipt, _| {
+    each_matching(&vault, &filter, |receipt| {
         totals.add(&receipt.event);
         Ok::<_, CliError>(())
     })?;
@@ -89,7 +89,7 @@ pub(crate) fn report(engine: &Engine, wanted: &Wanted, format: Format) -> Status
         }
     };
     out.write_all(start.as_bytes())?;
-    each_matching(&vault, (&filter, 0), |receipt, _| {
+    each_matching(&vault, &filter, |receipt| {
         // What has been recorded since the totals were counted is left out.
         let (Some(rest), line) = (left.checked_sub(1), Line::of(&receipt)) else { return Ok(()) };
         left = rest;
@@ -116,6 +116,7 @@ fn scope_of(filter: &Filter) -> std::collections::BTreeMap<&'static str, String>
         ("actor", filter.actor.clone()),
         ("session", filter.session.clone()),
         ("verdict", verdicts),
+        ("text", filter.text.clone()),
         ("path", filter.path.as_ref().map(|path| path.display().to_string())),
     ];
     scope.into_iter().filter_map(|(name, value)| Some((name, plain(&value?)))).collect()

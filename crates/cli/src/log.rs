@@ -1,16 +1,18 @@
 //! `aforge log`.
 
+use std::collections::HashMap;
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
-use aforge_core::{Event, Verdict, plain_json, start_of};
-use aforge_engine::{Engine, Filter, Line, each_matching, local_time, moment};
+use aforge_core::{Event, Receipt, Verdict, plain_json, start_of};
+use aforge_engine::{Engine, Filter, Line, Row, local_time, moment};
 use aforge_inspect::real_path;
+use anstyle::Style;
 use clap::Args;
 use jiff::Timestamp;
 
 use crate::error::{CliError, Status};
-use crate::terminal::{FAINT, STRONG, out, style_of};
+use crate::terminal::{BAD, CAUTION, FAINT, GOOD, STRONG, counted, out};
 
 const DEFAULT_LENGTH: u32 = 50;
 const COMMAND_WIDTH: usize = 100;
@@ -25,7 +27,7 @@ pub(crate) struct Wanted {
     /// Up to this time, or to the end of this date
     #[arg(long, value_name = "TIME", value_parser = |text: &str| moment(text, true))]
     until: Option<Timestamp>,
-    /// What this caller asked for, or this person answered
+    /// What this caller or member of the team asked for, or this person answered
     #[arg(long, value_name = "NAME")]
     actor: Option<String>,
     /// The session with this id, or the start of it
@@ -65,52 +67,74 @@ impl Wanted {
 }
 
 pub(crate) fn log(engine: &Engine, wanted: &Wanted, json: bool, last: Option<u32>) -> Status {
-    let (vault, filter) = (engine.vault()?, wanted.filter()?);
+    let (timeline, filter) = (engine.timeline()?, wanted.filter()?);
+    if json {
+        let first = last.map_or(Ok(0), |count| timeline.start_of_last(&filter, count, |_| true))?;
+        let mut out = BufWriter::new(std::io::stdout().lock());
+        timeline.each_oldest(&filter, first, |_, stored| {
+            Ok::<_, CliError>(writeln!(out, "{}", plain_json(stored.to_owned()))?)
+        })?;
+        return Ok(out.flush().map(|()| 0)?);
+    }
     let is_filtered = filter != Filter::default();
-    let last = last.or((!json && !is_filtered).then_some(DEFAULT_LENGTH));
-    let first = last.map_or(Ok(0), |count| filter.start_of_last(&vault, count))?;
-    let (mut out, mut is_empty): (Box<dyn Write>, _) =
-        (if json { Box::new(BufWriter::new(std::io::stdout().lock())) } else { Box::new(out()) }, true);
-    each_matching(&vault, (&filter, first), |receipt, stored| {
+    // Whoever searches for a preview's own command is shown it.
+    let is_listed = |it: &Receipt| {
+        Row::is_made_of(it) || (filter.text.is_some() && it.event.request().is_some_and(|it| it.is_for_preview))
+    };
+    let last = last.or((!is_filtered).then_some(DEFAULT_LENGTH));
+    let first = last.map_or(Ok(0), |count| timeline.start_of_last(&filter, count, is_listed))?;
+    let (mut out, mut is_empty) = (out(), true);
+    let mut previews: HashMap<Option<String>, u32> = HashMap::new();
+    timeline.each_oldest(&filter, first, |receipt, _| {
+        let session = receipt.event.request().map(|request| request.session.clone());
+        if !is_listed(&receipt) {
+            if let Some(session) = session {
+                *previews.entry(session).or_default() += 1;
+            }
+            return Ok(());
+        }
         is_empty = false;
-        let text = match json {
-            true => plain_json(String::from_utf8_lossy(stored).into_owned()),
-            false => described(&Line::of(&receipt), &receipt.event),
-        };
-        Ok::<_, CliError>(writeln!(out, "{text}")?)
+        let previewed = session.filter(|_| receipt.event.ticket().is_some()).and_then(|it| previews.remove(&it));
+        Ok::<_, CliError>(writeln!(out, "{}", described(&timeline.row(&receipt)?, &receipt.event, previewed))?)
     })?;
-    if is_empty && !json {
-        writeln!(
-            out,
-            "{}",
-            if is_filtered { "No receipt matches." } else { "Nothing is recorded yet. Try `aforge run -c ls`." }
-        )?;
+    if is_empty {
+        let none = if is_filtered { "No receipt matches." } else { "Nothing is recorded yet. Try `aforge run -c ls`." };
+        writeln!(out, "{none}")?;
     }
     Ok(out.flush().map(|()| 0)?)
 }
 
-fn described(line: &Line, event: &Event) -> String {
-    let Line { id, event: word, actor, verdict, .. } = line;
-    let (start, text) =
-        (format!("{id} {FAINT}{}{FAINT:#}", local_time(line.time)), start_of(&line.text, COMMAND_WIDTH));
-    let style = match event.request() {
-        _ if event.outcome().is_some() => {
-            return format!("{start} {FAINT}{word:<8} {}: {}{FAINT:#}", line.run, line.text);
-        }
-        Some(_) if *word == "ran" => style_of(aforge_core::Decision::Allow),
-        Some(request) => style_of(request.ruling.decision),
-        None if matches!(event, Event::Imported(_)) => FAINT,
-        None => {
-            return format!("{start} {STRONG}{word:<8}{STRONG:#} {}", format!("{} by {actor}", line.text).trim_start());
-        }
-    };
-    let caller = match format!("{actor} {:.SESSION_WIDTH$}", line.session).trim() {
+fn style_of_word(word: &str) -> Style {
+    match word {
+        "deleted" | "denied" => BAD,
+        "held" | "failed" | "pushed" | "sent" => CAUTION,
+        "changed" => GOOD,
+        "upstream" => FAINT,
+        "ran" | "judged" => Style::new(),
+        _ => STRONG,
+    }
+}
+
+/// `previewed` counts the commands that aforge ran for the preview on the row's ticket.
+fn described(row: &Row, event: &Event, previewed: Option<u32>) -> String {
+    let Line { id, actor, verdict, .. } = &row.line;
+    let (line, style) = (&row.line, style_of_word(row.word));
+    let start = format!("{id} {FAINT}{}{FAINT:#} {style}{:<8}{style:#}", local_time(line.time), row.word);
+    if event.request().is_none() && !matches!(event, Event::Imported(_)) {
+        return format!("{start} {}", format!("{} by {actor}", line.text).trim_start());
+    }
+    let member = row.member.as_ref().map(|member| format!("{member}: ")).unwrap_or_default();
+    let caller = match format!("{member}{actor} {:.SESSION_WIDTH$}", line.session).trim() {
         "cli" | "" => String::new(),
         caller => format!("{FAINT}[{caller}]{FAINT:#} "),
     };
-    let ticket = if line.ticket.is_empty() { String::new() } else { format!("ticket {}", line.ticket) };
-    let is_broken = matches!(event, Event::Imported(record) if !record.breaks.is_empty());
-    let notes = [verdict.as_str(), &line.tier, &ticket, if is_broken { "broken" } else { "" }];
-    let notes: Vec<&str> = notes.into_iter().filter(|note| !note.is_empty()).collect();
-    format!("{start} {style}{word:<8}{style:#} {caller}{text} {FAINT}({}){FAINT:#}", notes.join(", "))
+    let mut notes = vec![verdict.clone(), line.tier.clone()];
+    notes.extend((!line.ticket.is_empty()).then(|| format!("ticket {}", line.ticket)));
+    notes.extend(previewed.map(|count| format!("previewed by {}", counted(count, "command"))));
+    notes.extend(row.ending.as_ref().map(|ending| ending.text.clone()));
+    notes.extend((row.is_undone == Some(true)).then(|| "undone".to_owned()));
+    notes.extend(row.job.as_ref().map(|job| format!("then {}: {}", job.run, job.text)));
+    notes.extend(matches!(event, Event::Imported(record) if !record.breaks.is_empty()).then(|| "broken".to_owned()));
+    notes.retain(|note| !note.is_empty());
+    format!("{start} {caller}{} {FAINT}({}){FAINT:#}", start_of(&line.text, COMMAND_WIDTH), notes.join(", "))
 }

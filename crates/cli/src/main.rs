@@ -27,10 +27,12 @@ mod output;
 mod plan;
 mod policy;
 mod report;
+mod review;
 mod run;
 mod scoreboard;
 mod scratch;
 mod serve;
+mod sessions;
 mod shell;
 mod team;
 mod terminal;
@@ -44,6 +46,7 @@ mod wrap;
 use aforge_core::Ending;
 use aforge_databases::{SQLITE_ARGUMENT, sqlite_main};
 use aforge_engine::{Engine, EngineError};
+use aforge_integrations::Moment;
 use aforge_sandbox::{SHIM_ARGUMENT, SUPERVISOR_ARGUMENT, exit_at_once, shim_main, supervisor_main};
 use aforge_snapshot::{WATCHER_ARGUMENT, watcher_main};
 use aforge_vault::Answer;
@@ -124,7 +127,14 @@ fn dispatch(command: Command) -> Status {
         &aforge_integrations::BuiltIn,
     )?;
     match command {
-        Command::Hook { agent, after } => hook::hook(engine.clone(), agent, after),
+        Command::Hook { agent, after, batch, prompt } => {
+            let given = [(after, Moment::After), (batch, Moment::Batch), (prompt, Moment::Prompt)];
+            let moment = given.into_iter().find(|(is_given, _)| *is_given).map_or(Moment::Before, |(_, moment)| moment);
+            hook::hook(engine.clone(), agent, moment)
+        }
+        Command::Notify { ticket } => Ok(aforge_integrations::ask_on_desktop(engine, &ticket).map(|()| 0)?),
+        Command::Sessions { json, last } => sessions::sessions(engine, last, json),
+        Command::Review(arguments) => review::review(engine, &arguments),
         Command::Install { placement, exempt } => install::change(engine, &placement, Some(exempt)),
         Command::Uninstall(placement) => install::change(engine, &placement, None),
         Command::Jobs { action, json, as_agent } => jobs::jobs(engine, action, json, as_agent.as_deref(), dispatch),

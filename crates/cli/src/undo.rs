@@ -3,13 +3,13 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Actor, Decision, Ending};
+use aforge_core::{Actor, Decision, Ending, Span};
 use aforge_databases::WholePlan;
 use aforge_engine::{
     Completed, Engine, EngineError, PastRun, Principal, ProjectContext, Reply, Request, RunOptions, Whose,
 };
 use aforge_inspect::real_path;
-use aforge_snapshot::{Left, Selection, SnapshotError};
+use aforge_snapshot::{Left, Selection};
 use indicatif::HumanBytes;
 
 use crate::arguments::common::{self, Undo};
@@ -30,8 +30,22 @@ pub(crate) struct Undoing<'a> {
 
 /// Opens the run or the session that the arguments name, and tells of anything that bears on it.
 pub(crate) fn find(engine: &Engine, run: &common::PastRun, whose: Whose<'_>) -> Result<PastRun, CliError> {
-    let past = match &run.session {
-        Some(session) => engine.past_session(session, &run.folder.cwd, whose)?,
+    open(engine, run, span_named(engine, run, whose)?.as_ref(), whose)
+}
+
+/// Returns the session or the turn that the arguments name, unless they name a run.
+fn span_named(engine: &Engine, run: &common::PastRun, whose: Whose<'_>) -> Result<Option<Span>, EngineError> {
+    let session = run.session.as_deref().unwrap_or_default();
+    match run.turn {
+        Some(None) => engine.last_turn(session, &run.folder.cwd, whose).map(Some),
+        Some(turn) => Ok(Some(Span { session: session.to_owned(), turn })),
+        None => Ok(run.session.as_deref().map(Span::whole)),
+    }
+}
+
+fn open(engine: &Engine, run: &common::PastRun, span: Option<&Span>, whose: Whose<'_>) -> Result<PastRun, CliError> {
+    let past = match span {
+        Some(span) => engine.past_span(span, &run.folder.cwd, whose)?,
         None => engine.past_run(run.id.as_deref(), &run.folder.cwd, whose)?,
     };
     report_files(&past.context, &past.recovered);
@@ -56,17 +70,20 @@ pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
     let agent = arguments.as_agent.as_deref().map(|actor| (actor, arguments.agent_session.as_deref()));
     let whose = agent.map_or(Whose::Anyones, |(actor, session)| Whose::Own { actor, session });
     let neighbours = engine.neighbours_worked_in(&arguments.run.folder.cwd)?;
-    let found = find(engine, &arguments.run, whose);
-    // A session is undone in each tree that it worked in.
-    let session = match (&found, &arguments.run.session) {
-        (Ok(past), Some(_)) => past.record.session.as_deref(),
-        (Err(_), Some(named)) if !named.is_empty() || agent.is_some() => Some(named.as_str()),
-        _ => None,
+    let named = match span_named(engine, &arguments.run, whose) {
+        Err(error @ EngineError::NotOwnRun) => return deny(&error.to_string()),
+        named => named?,
+    };
+    let found = open(engine, &arguments.run, named.as_ref(), whose);
+    // A session or a turn is undone in each tree that it worked in.
+    let span = match &found {
+        Ok(past) => Span::parse(&past.record.id),
+        Err(_) => named.filter(|span| !span.session.is_empty() || agent.is_some()),
     };
     let mut parts = Vec::new();
-    if let Some(session) = session.filter(|_| arguments.paths.is_empty()) {
+    if let Some(span) = span.filter(|_| arguments.paths.is_empty()) {
         for root in &neighbours {
-            match engine.past_session(session, root, whose) {
+            match engine.past_span(&span, root, whose) {
                 Ok(past) => parts.push(past),
                 Err(error) if has_no_part(&error) => {}
                 Err(error) => return Err(error.into()),
@@ -88,10 +105,7 @@ pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
 
 /// Says whether an error means only that the session has nothing to undo in one tree.
 fn has_no_part(error: &EngineError) -> bool {
-    matches!(
-        error,
-        EngineError::NothingToUndo | EngineError::NotOwnRun | EngineError::Snapshot(SnapshotError::NoSession)
-    )
+    error.means_no_changes() || matches!(error, EngineError::NotOwnRun)
 }
 
 fn undo_part(engine: &Engine, past: &PastRun, arguments: &Undo) -> Status {

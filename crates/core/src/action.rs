@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
-use crate::{ApprovedStep, Digest, EncodeError, ModelCall, Order, Profile, ServerCall};
+use crate::{ApprovedStep, Digest, EncodeError, ModelCall, Order, Profile, ServerCall, Span};
 
 pub const MAX_COMMAND_BYTES: usize = 1 << 20;
 
@@ -25,6 +25,9 @@ pub struct Action {
     /// In a team, the member that it runs on, or `@` and the label of its workers. No approval carries over to another.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machine: Option<String>,
+    /// Whether aforge itself runs it, to find out what a held action would do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_preview: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +39,7 @@ pub enum Operation {
     Program {
         argv: Vec<String>,
     },
-    /// `run` is a run's id, or [`Operation::SESSION`] and then a session's.
+    /// `run` is a run's id, or names a [`Span`].
     Undo {
         run: String,
         force: bool,
@@ -238,6 +241,7 @@ impl Action {
             asks: Asks::default(),
             inputs: BTreeMap::new(),
             machine: None,
+            is_for_preview: false,
         }
     }
 
@@ -247,8 +251,6 @@ impl Action {
 }
 
 impl Operation {
-    pub const SESSION: &str = "session:";
-
     /// Whether the caller or a server carries it out, so that no sandbox is started for it.
     pub fn is_delegated(&self) -> bool {
         matches!(
@@ -288,7 +290,7 @@ impl Operation {
                 argv.iter().map(|word| shell_quote(word.as_bytes())).collect::<Vec<_>>().join(" ")
             }
             Self::Undo { run, force, paths } => {
-                let what = run.strip_prefix(Self::SESSION).map_or_else(|| run.clone(), |id| format!("--session {id}"));
+                let what = Span::parse(run).map_or_else(|| run.clone(), |span| span.flags());
                 let only: String =
                     paths.iter().map(|path| format!(" --path {}", shell_quote(path.as_bytes()))).collect();
                 format!("aforge undo {what}{only}{}", if *force { " --force" } else { "" })

@@ -21,6 +21,7 @@ mod rights;
 mod rule;
 mod secrets;
 mod server_call;
+mod span;
 mod text;
 mod verdict;
 mod vitality;
@@ -51,6 +52,7 @@ pub use secrets::{
     secrets_in, service_of_variable, shape_markers, token_hosts, url_passwords,
 };
 pub use server_call::{Callee, Hints, Reach, ServerCall};
+pub use span::Span;
 pub use text::{plain, plain_json, some_of, start_of};
 pub use verdict::{Decision, Finding, Reversibility, Ruling, Verdict};
 pub use vitality::{Fate, Vitality};

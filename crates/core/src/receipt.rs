@@ -239,6 +239,8 @@ pub struct RecordedRequest {
     pub machine: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_preview: bool,
     pub action: Digest,
     #[serde(flatten)]
     pub ruling: Ruling,
@@ -283,6 +285,7 @@ impl RecordedRequest {
             session: action.session.clone(),
             machine: action.machine.clone(),
             tool: action.operation.tool().map(str::to_owned),
+            is_for_preview: action.is_for_preview,
             action: action.digest()?,
             ruling,
         })

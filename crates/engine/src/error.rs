@@ -55,6 +55,10 @@ pub enum EngineError {
     NotApplied { id: String, cause: String },
     #[error("that run is not one of this session's; only a person can undo it")]
     NotOwnRun,
+    #[error("there is no session {0}; `aforge sessions` lists them")]
+    NoSuchSession(String),
+    #[error("no agent has had a session in this project; `aforge sessions` lists those in others")]
+    NoSessionHere,
     #[error("there is no run {0}; `aforge log` lists them")]
     NoSuchRun(String),
     #[error("more than one receipt begins with {0}; give more of the id")]
@@ -98,6 +102,11 @@ pub enum EngineError {
 }
 
 impl EngineError {
+    /// Says whether the error means only that a session or a turn has nothing to undo in one project.
+    pub fn means_no_changes(&self) -> bool {
+        matches!(self, Self::NothingToUndo | Self::Snapshot(SnapshotError::NoSession | SnapshotError::NoTurn))
+    }
+
     /// Returns a function for `map_err` that reports a failure to keep aforge's state at `path`.
     pub fn state(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::State { path: path.to_owned(), source }

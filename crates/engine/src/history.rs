@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Digest, Event, Operation, RecordedRequest, Secrets, some_of};
+use aforge_core::{Digest, Event, Operation, RecordedRequest, Secrets, Span, some_of};
 use aforge_databases::{WholePlan, table_changes};
 use aforge_inspect::{Project, has_secret_name};
 use aforge_snapshot::{
@@ -205,21 +205,53 @@ impl Engine {
         Ok(self.visited_from(&self.context(cwd)?).into_iter().filter(|root| root.is_dir()).collect())
     }
 
-    /// Opens all that one session changed in the project around `cwd`. An empty id means the last session that changed
-    /// files, or for an agent its own.
-    pub fn past_session(&self, id: &str, cwd: &Path, whose: Whose<'_>) -> Result<PastRun, EngineError> {
-        let id = match whose {
-            Whose::Anyones => id.trim(),
-            Whose::Own { session: Some(own), .. } if own.starts_with(id.trim()) => own,
+    /// Opens all that one session or turn changed in the project around `cwd`. An empty id means the last session that
+    /// changed files, or for an agent its own.
+    pub fn past_span(&self, span: &Span, cwd: &Path, whose: Whose<'_>) -> Result<PastRun, EngineError> {
+        let session = match whose {
+            Whose::Anyones => span.session.trim(),
+            Whose::Own { session: Some(own), .. } if own.starts_with(span.session.trim()) => own,
             Whose::Own { .. } => return Err(EngineError::NotOwnRun),
         };
-        let (context, store, recovered) = self.reopen(&self.nearest_snapshotted(cwd)?, None)?;
-        let record = store.find(&format!("{}{id}", Operation::SESSION))?;
-        if matches!(whose, Whose::Own { session, .. } if record.session.as_deref() != session) {
+        let span = Span { session: session.to_owned(), turn: span.turn };
+        let past = self.span_in_store(&span, &self.nearest_snapshotted(cwd)?, true)?;
+        if matches!(whose, Whose::Own { session, .. } if past.record.session.as_deref() != session) {
             return Err(SnapshotError::NoSession.into());
         }
-        let command = record.id.replacen(':', " ", 1);
+        Ok(past)
+    }
+
+    /// Opens what a span changed in the project at `root`. Without `ends_calls`, an agent's call that is still going on
+    /// is left out.
+    pub fn span_in_store(&self, span: &Span, root: &Path, ends_calls: bool) -> Result<PastRun, EngineError> {
+        if !self.snapshots.has(root) {
+            return Err(EngineError::NothingToUndo);
+        }
+        let context = self.context_of_store(root)?;
+        let mut recovered = RunReport::unfinished();
+        let store = self.executor(&context, &RunOptions::default()).recovered_store(None, &mut recovered)?;
+        if ends_calls {
+            store.take_in_calls()?;
+        }
+        let record = store.find(&span.to_string())?;
+        let command = Span { session: record.session.clone().unwrap_or_default(), turn: span.turn }.in_words();
         Ok(PastRun { context, store, record, command, recovered })
+    }
+
+    /// Returns a session's last turn that has changes left to undo, in the project around `cwd` or in a neighbour.
+    pub fn last_turn(&self, session: &str, cwd: &Path, whose: Whose<'_>) -> Result<Span, EngineError> {
+        let mut span = Span::whole(session);
+        for folder in [cwd.to_owned()].into_iter().chain(self.neighbours_worked_in(cwd)?) {
+            match self.past_span(&Span::whole(&span.session), &folder, whose) {
+                Ok(past) => {
+                    span.turn = span.turn.max(Some(past.store.last_turn(&past.record)?));
+                    span.session = past.record.session.unwrap_or_default();
+                }
+                Err(error) if error.means_no_changes() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        span.turn.map(|_| span).ok_or(SnapshotError::NoSession.into())
     }
 
     /// Closes the record of an edit that an agent says that it has made. `call` is the digest of its arguments.

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use aforge_judge::AgentRule;
+use aforge_vault::Ticket;
 
 use crate::{Engine, EngineError};
 
@@ -22,6 +23,9 @@ pub trait Integrations: Send + Sync {
 
     /// Returns the files that hold aforge's hooks, or that could switch one off. No command may change them.
     fn hook_files(&self, home: &Path, project: Option<&Path>) -> Vec<PathBuf>;
+
+    /// Draws the attention of the person at this machine to a ticket that waits.
+    fn alert(&self, engine: &Engine, ticket: &Ticket);
 
     /// Sends the notices that are waiting in the vault's outbox.
     fn send_notices(&self, engine: &Engine);

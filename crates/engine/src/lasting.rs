@@ -2,70 +2,94 @@
 
 use std::collections::BTreeSet;
 
-use aforge_core::{Effect, EffectKind, Event, Operation, Place, Receipt, some_of, split_port, start_of};
-use aforge_snapshot::Database;
-use aforge_vault::Vault;
+use aforge_core::{Effect, EffectKind, Event, Place, Receipt, Span, some_of, split_port, start_of};
+use aforge_snapshot::{Database, SnapshotError};
 
-use crate::{Engine, EngineError, PastRun};
+use crate::{Engine, EngineError, Filter, PastRun, Timeline};
 
-/// A session's runs are looked for among all the receipts since its first record, and this many before that.
-const RECEIPTS_SEARCHED: u32 = 5000;
-const MAX_OUTCOMES: u32 = 4;
+/// What some runs did beyond this machine's files.
+#[derive(Default)]
+pub(crate) struct Lasting {
+    /// There is a sentence for each lasting effect, oldest first.
+    pub sentences: Vec<String>,
+    /// Those of the sentences that tell of git's pushes.
+    pub pushes: Vec<String>,
+    pub hosts: BTreeSet<String>,
+    /// A checkpoint holds these database servers.
+    saved: Vec<String>,
+}
 
-impl Engine {
-    /// Returns a sentence for each push, request and other lasting effect of the run or the session, oldest first.
-    pub fn lasting_effects(&self, past: &PastRun) -> Result<Vec<String>, EngineError> {
-        let vault = self.vault()?;
-        let mut sentences = Vec::new();
-        let mut hosts = BTreeSet::new();
-        let mut saved = Vec::new();
+impl Lasting {
+    /// Leaves out, from now on, what was done at the database servers that `past` has saved.
+    pub(crate) fn spare_databases_of(&mut self, past: &PastRun) -> Result<(), SnapshotError> {
         for change in past.store.database_changes(&past.record)? {
             if let Database::Served { server, .. } = change.database {
-                saved.push(server.service);
+                self.saved.push(server.service);
             }
         }
+        Ok(())
+    }
+
+    /// Adds what one run did.
+    pub(crate) fn add(&mut self, intent: &Receipt, endings: &[Receipt]) {
+        let Some(request) = intent.event.request() else { return };
+        let outcomes = || endings.iter().filter_map(|ending| Some(ending.event.outcome()?.1));
+        self.hosts.extend(outcomes().flat_map(|it| &it.hosts).filter(|host| !self.saved.contains(host)).cloned());
+        let has_failed = outcomes().next().is_some_and(|outcome| outcome.exit != 0);
         // A database that a run has made is dropped again.
         let is_saved = |effect: &Effect| {
             let is_there = |service: &String| split_port(service).1 == split_port(&effect.target).1;
-            effect.kind == EffectKind::Push && effect.place == Place::Service && saved.iter().any(is_there)
+            effect.kind == EffectKind::Push && effect.place == Place::Service && self.saved.iter().any(is_there)
         };
-        for intent in intents_of(&vault, past)? {
-            let Some(request) = intent.event.request() else { continue };
-            for sentence in request.ruling.effects.iter().filter(|effect| !is_saved(effect)).filter_map(describe) {
-                if !sentences.contains(&sentence) {
-                    sentences.push(sentence);
-                }
+        for effect in request.ruling.effects.iter().filter(|effect| !is_saved(effect)) {
+            let Some(mut sentence) = describe(effect) else { continue };
+            if has_failed {
+                sentence.push_str(", or tried to");
             }
-            for ending in vault.receipts_about(&intent.id, MAX_OUTCOMES)? {
-                hosts.extend(ending.event.outcome().into_iter().flat_map(|(_, outcome)| outcome.hosts.clone()));
+            if self.sentences.contains(&sentence) {
+                continue;
             }
+            if effect.program == "git" {
+                self.pushes.push(sentence.clone());
+            }
+            self.sentences.push(sentence);
         }
-        hosts.retain(|host| !saved.contains(host));
-        if !hosts.is_empty() {
-            sentences.push(format!("requests went to {}", some_of(&Vec::from_iter(hosts))));
-        }
-        Ok(sentences)
     }
 }
 
-/// Returns the intents of the record's runs. For a session, those that changed no file are among them.
-fn intents_of(vault: &Vault, past: &PastRun) -> Result<Vec<Receipt>, EngineError> {
-    let first = past.record.run_ids().first().and_then(|id| id.split('-').next()).unwrap_or_default();
-    if !past.record.id.starts_with(Operation::SESSION) {
-        return Ok(Vec::from_iter(vault.receipt(first)?.filter(|_| !past.record.id.contains("-guard"))));
-    }
-    let mut intents = Vec::new();
-    let mut left_to_search = None;
-    vault.each_before(vault.size()?, |_, receipt| {
-        left_to_search =
-            if receipt.id == first { Some(RECEIPTS_SEARCHED) } else { left_to_search.map(|left: u32| left - 1) };
-        if matches!(&receipt.event, Event::Intent { request, .. } if request.session == past.record.session) {
-            intents.push(receipt);
+impl Engine {
+    /// Returns a sentence for each push, request and other lasting effect of a run, a turn or a session, oldest first.
+    pub fn lasting_effects(&self, past: &PastRun) -> Result<Vec<String>, EngineError> {
+        let timeline = self.timeline()?;
+        let mut lasting = Lasting::default();
+        lasting.spare_databases_of(past)?;
+        for intent in self.intents_of(&timeline, past)? {
+            lasting.add(&intent, &timeline.endings_of(&intent)?);
         }
-        Ok(left_to_search != Some(0))
-    })?;
-    intents.reverse();
-    Ok(intents)
+        if !lasting.hosts.is_empty() {
+            lasting.sentences.push(format!("requests went to {}", some_of(&Vec::from_iter(lasting.hosts))));
+        }
+        Ok(lasting.sentences)
+    }
+
+    /// Returns the intents of the record's runs. For a session or a turn, those that changed no file are among them.
+    fn intents_of(&self, timeline: &Timeline<'_>, past: &PastRun) -> Result<Vec<Receipt>, EngineError> {
+        let id = &past.record.id;
+        let Some(span) = Span::parse(id) else {
+            let run = id.split('-').next().unwrap_or_default();
+            return Ok(Vec::from_iter(timeline.vault.receipt(run)?.filter(|_| !id.contains("-guard"))));
+        };
+        let transcript = self.snapshots.transcript(&span.session);
+        let mut intents = Vec::new();
+        timeline.each_oldest(&Filter { session: Some(span.session.clone()), ..Filter::default() }, 0, |receipt, _| {
+            let is_own = matches!(&receipt.event, Event::Intent { request, .. } if request.session.as_ref() == Some(&span.session));
+            if is_own && span.turn.is_none_or(|turn| transcript.turn_at(receipt.time) == turn) {
+                intents.push(receipt);
+            }
+            Ok::<_, EngineError>(())
+        })?;
+        Ok(intents)
+    }
 }
 
 fn describe(effect: &Effect) -> Option<String> {

@@ -81,7 +81,7 @@ impl ServiceGate {
 }
 
 /// Says whether a ticket is for a socket that is opened for one run at most.
-pub(crate) fn is_only_for_once(ticket: &Ticket) -> bool {
+pub fn is_only_for_once(ticket: &Ticket) -> bool {
     let own_agent = std::env::var("SSH_AUTH_SOCK").ok().map(|path| aforge_inspect::real_path(Path::new(&path)));
     ticket.request.ruling.effects.iter().any(|effect| {
         let is_powerful = POWERFUL_SOCKETS.iter().any(|sign| effect.target.contains(sign));

@@ -257,6 +257,10 @@ impl Engine {
         // A reason quotes the command, so only the rule is logged.
         let rule = refusal.ruling.findings.first().map(|worst| worst.rule.to_string());
         tracing::debug!(receipt = refusal.receipt, verdict = %refusal.ruling.verdict, rule, "refused");
+        if let Some(ticket) = refusal.holding_ticket() {
+            self.note_awaited(&request.principal, ticket);
+            self.integrations.alert(self, ticket);
+        }
         if refusal.ticket.is_some() {
             self.integrations.send_notices(self);
         }

@@ -14,6 +14,7 @@ use aforge_vault::{Durability, Vault, VaultError};
 
 use crate::executor::{Executor, Given, OpenWork};
 use crate::gate::GatePass;
+use crate::transcripts::Printed;
 use crate::{Engine, EngineError, LiveJob, Principal, ProjectContext, RunOptions, RunReport};
 
 /// How long an outcome waits for a database or a server that is down.
@@ -168,6 +169,10 @@ impl Authorized {
         if matches!(report.outcome.ending, Ending::Failed(_)) {
             // The tier that was remembered may no longer work.
             engine.sandbox.forget();
+        }
+        if is_command && let Some(session) = &intent.principal.session {
+            let printed = Printed { output: &report.captured, effects: &intent.judgement.ruling.effects };
+            engine.keep_output(context, session, &intent.pending.run, printed);
         }
         if is_command {
             let asked = engine.ask_about_refusals(

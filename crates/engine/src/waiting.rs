@@ -105,6 +105,7 @@ impl Engine {
             for ticket in tickets {
                 let waited = state_of_ticket(&mut vault, ticket)?;
                 if waited != Waited::Unanswered {
+                    self.forget_awaited(ticket);
                     self.integrations.send_notices(self);
                     return Ok(waited);
                 }

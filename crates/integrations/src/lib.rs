@@ -2,16 +2,20 @@
 
 mod agents;
 mod channels;
+mod desktop;
 mod ticket_view;
 
 use std::path::{Path, PathBuf};
 
 use aforge_engine::{Engine, EngineError, Integrations};
 use aforge_judge::AgentRule;
+use aforge_vault::Ticket;
 
-pub use crate::agents::{Agent, AgentCall, FileEdit, FoundServer, Installation, Intent, Launcher, Level, Reply};
+pub use crate::agents::{Agent, AgentCall, AgentPrompt, FileEdit, FoundServer, Installation, Intent, Launcher};
+pub use crate::agents::{Level, Moment, Reply};
 pub use crate::agents::{import_servers, install, installations, uninstall};
 pub use crate::channels::{ChannelState, Notifier, acknowledgement, typed_answer, webhook_secret};
+pub use crate::desktop::ask_on_desktop;
 pub use crate::ticket_view::TicketView;
 
 /// The coding agents and the three channels that aforge supports.
@@ -39,6 +43,10 @@ impl Integrations for BuiltIn {
 
     fn hook_files(&self, home: &Path, project: Option<&Path>) -> Vec<PathBuf> {
         agents::hook_files(home, project)
+    }
+
+    fn alert(&self, engine: &Engine, ticket: &Ticket) {
+        desktop::alert(engine, ticket);
     }
 
     fn send_notices(&self, engine: &Engine) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use aforge_core::{Decision, RuleId, plain};
-use aforge_engine::Well;
+use aforge_engine::{Well, is_only_for_once};
 use aforge_vault::{Ticket, TicketStatus};
 use jiff::Timestamp;
 use serde::Serialize;
@@ -23,6 +23,8 @@ pub struct TicketView {
     /// Labelled `commit`, `file`, `diff` or `input`.
     pub details: Vec<(&'static str, String)>,
     pub expires: Timestamp,
+    /// Whether it can be approved for a time, and not only for one run.
+    pub can_last: bool,
 }
 
 impl TicketView {
@@ -75,6 +77,7 @@ impl TicketView {
             preview: plain(if preview.summary.is_empty() { "none" } else { &preview.summary }),
             details: commits.chain(files).chain(arguments).collect(),
             expires: ticket.expires,
+            can_last: !is_only_for_once(ticket) && !request.ruling.has(&RuleId::GuardReverted),
         }
     }
 

@@ -13,6 +13,10 @@ use crate::settings::Layer;
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Channels {
+    /// Whether a hold rings the terminal. It does unless this is false.
+    pub bell: Option<bool>,
+    /// Whether a hold is shown on the desktop. It is unless this is false.
+    pub desktop: Option<bool>,
     pub webhook_url: Option<String>,
     pub telegram_token_file: Option<PathBuf>,
     pub telegram_chats: Vec<i64>,

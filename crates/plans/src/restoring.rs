@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use aforge_core::{Ending, some_of};
-use aforge_engine::{Completed, EngineError, PastRun, Principal, Reply, Request, RunOptions, Whose};
+use aforge_engine::{Completed, PastRun, Principal, Reply, Request, RunOptions, Whose};
 use aforge_snapshot::{Reason, Selection, SnapshotError};
 
 use crate::manifest::Part;
@@ -22,8 +22,9 @@ fn contested_paths(past: &PastRun) -> Result<Vec<PathBuf>, SnapshotError> {
 impl Runner {
     fn changes_of(&self, part: Part) -> Result<Option<PastRun>, PlanError> {
         let Some(root) = self.record().project else { return Ok(None) };
-        match self.plan_context.engine.past_session(&self.plan_context.session(part), &root, Whose::Anyones) {
-            Err(EngineError::NothingToUndo | EngineError::Snapshot(SnapshotError::NoSession)) => Ok(None),
+        let span = aforge_core::Span::whole(&self.plan_context.session(part));
+        match self.plan_context.engine.past_span(&span, &root, Whose::Anyones) {
+            Err(error) if error.means_no_changes() => Ok(None),
             past => {
                 let past = past?;
                 Ok(if past.changed_folders()?.is_empty() { None } else { Some(past) })

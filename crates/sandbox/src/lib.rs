@@ -5,6 +5,7 @@
 //! tree.
 
 mod affinity;
+mod alerts;
 mod broker;
 mod browser;
 mod bubblewrap;
@@ -42,6 +43,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use aforge_core::Tier;
 
+pub use crate::alerts::{leave_parent, ring_terminal, start_own_helper};
 pub use crate::broker::{Broker, Door, DoorInput, GitAuthorizer, RefUpdate, SHIM_ARGUMENT, User, shim_main};
 pub use crate::browser::show_in_browser;
 pub use crate::concealment::{Concealment, Substitute};

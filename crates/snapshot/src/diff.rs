@@ -55,7 +55,7 @@ impl Store {
     }
 
     /// Returns whether the store still has all that is needed to restore `node`.
-    pub(crate) fn holds(&self, node: &Node) -> Result<bool, SnapshotError> {
+    pub fn holds(&self, node: &Node) -> Result<bool, SnapshotError> {
         if !node.is_file() {
             return Ok(node.is_saved());
         }

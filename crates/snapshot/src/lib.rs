@@ -27,6 +27,7 @@ mod rows;
 mod scan;
 mod session;
 mod store;
+mod transcript;
 mod undo;
 mod unwatched;
 mod watch;
@@ -49,6 +50,7 @@ pub use retention::{Collected, Retention};
 pub use scan::{Progress, Watcher};
 pub use session::RecordedChanges;
 pub use store::Store;
+pub use transcript::{Transcript, TranscriptEntry};
 pub use undo::{Left, Process, Reason, Selection, UndoPlan, main_file};
 pub use watch::{WATCHER_ARGUMENT, watcher_main};
 
@@ -78,8 +80,16 @@ pub enum SnapshotError {
     )]
     Missing(String),
     /// No session that matches has a run left to undo.
-    #[error("no such session has changes left to undo here; `aforge log` names each run's session")]
+    #[error("no such session has changes left to undo here; `aforge sessions` lists them")]
     NoSession,
+    /// The turn has no run left to undo.
+    #[error("that turn has no changes left to undo here; `aforge review` lists the turns")]
+    NoTurn,
+    /// No prompt of the session was kept.
+    #[error(
+        "no prompt of that session is known, so it has no turns; `aforge undo --session` takes back all of it, and `aforge install` adds the hook for prompts"
+    )]
+    NoPrompts,
     /// The given prefix matches the ids of several sessions.
     #[error("more than one session here begins with {0}; give more of the id")]
     AmbiguousSession(String),

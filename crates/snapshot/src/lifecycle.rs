@@ -1,9 +1,10 @@
 //! Adds, closes and deletes the records in the database.
 
-use aforge_core::Operation;
+use aforge_core::Span;
 use jiff::Timestamp;
 
 use crate::rows::{Author, Row};
+use crate::store::Durability;
 use crate::{DatabaseChange, Purpose, Record, Retention, SnapshotError, Store, outermost};
 
 impl Store {
@@ -73,15 +74,27 @@ impl Store {
         Ok(self.connection.prepare_cached("SELECT 1 FROM records WHERE open AND scanned")?.exists([])?)
     }
 
-    /// Marks a run, or all the closed runs and jobs of a session, as undone.
+    /// Marks a run, or all the closed runs and jobs of a session or a turn, as undone.
     ///
     /// Undoing an undo brings back what it undid, and so on down the chain.
     pub fn mark_undone(&self, id: &str) -> Result<(), SnapshotError> {
-        let sql = "WITH RECURSIVE chain(id, undone) AS (
-                SELECT ?1, 1 UNION SELECT records.undoes, NOT chain.undone FROM records JOIN chain USING (id)
-            ) UPDATE records SET undone = chain.undone FROM chain
-            WHERE chain.id = records.id OR (chain.id = ?2 || records.session AND NOT records.open AND records.kind != 'reversal')";
-        self.connection.execute(sql, [id, Operation::SESSION])?;
+        let transaction = self.lock(Durability::Immediate)?;
+        self.mark(id, true)?;
+        Ok(transaction.commit()?)
+    }
+
+    fn mark(&self, id: &str, is_undone: bool) -> Result<(), SnapshotError> {
+        let records = match Span::parse(id) {
+            Some(span) => self.parts_of(&span, "kind != 'reversal' AND NOT open")?,
+            None => self.records("id = ?1", [id])?,
+        };
+        for record in records {
+            let mut update = self.connection.prepare_cached("UPDATE records SET undone = ?2 WHERE seq = ?1")?;
+            update.execute((record.seq, is_undone))?;
+            if let Some(earlier) = &record.undoes {
+                self.mark(earlier, !is_undone)?;
+            }
+        }
         Ok(())
     }
 }

@@ -95,6 +95,15 @@ impl Node {
         matches!(self, Self::File { .. } | Self::ObservedFile(_))
     }
 
+    /// Returns the size of a file in bytes. Any other node has none.
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::File { size, .. } | Self::Unsaved { size, .. } => *size,
+            Self::ObservedFile(file) => file.size,
+            _ => 0,
+        }
+    }
+
     /// Returns the mode and the owner. A symlink has none that matter.
     pub(crate) fn access(&self) -> Option<Access> {
         match self {

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use aforge_core::Operation;
-use rusqlite::{Params, Row};
+use aforge_core::Span;
+use rusqlite::{OptionalExtension, Params, Row};
 use serde::de::DeserializeOwned;
 
 use crate::{SnapshotError, Store};
@@ -16,7 +16,7 @@ pub(crate) const UNDOABLE: &str = "kind IN ('run', 'tool') AND NOT undone AND NO
 pub struct Record {
     /// The row's key, which orders the records by when they were opened.
     pub(crate) seq: i64,
-    /// The id that was given to [`Store::begin`]. For a whole session, it is `session:` and the session's id.
+    /// The id that was given to [`Store::begin`]. For a session or a turn, it names that [`Span`].
     pub id: String,
     /// Whether the run is still going on.
     pub is_open: bool,
@@ -121,12 +121,18 @@ impl Record {
 }
 
 impl Store {
-    /// Finds a record by its id. An id of the form `session:PREFIX` gives all of a session's runs as one record.
+    /// Finds a record by its id. An id that names a [`Span`] gives all its runs that are not undone, as one record.
     pub fn find(&self, id: &str) -> Result<Record, SnapshotError> {
-        if let Some(session) = id.strip_prefix(Operation::SESSION) {
-            return self.session(session);
+        if let Some(span) = Span::parse(id) {
+            return self.span(&span);
         }
         self.records("id = ?1", [id])?.pop().ok_or_else(|| SnapshotError::Missing(id.to_owned()))
+    }
+
+    /// Says whether the record `id` has been undone. Returns `None` if there is no such record.
+    pub fn is_undone(&self, id: &str) -> Result<Option<bool>, SnapshotError> {
+        let mut query = self.connection.prepare_cached("SELECT undone FROM records WHERE id = ?1")?;
+        Ok(query.query_row([id], |row| row.get(0)).optional()?)
     }
 
     /// Returns the runs that changed files and have not been undone, newest first.

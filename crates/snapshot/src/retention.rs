@@ -66,6 +66,7 @@ impl Snapshots {
             store.connection.busy_timeout(timeout)?;
             store.collect(days, mib, &Reading::now(), &mut total)
         };
+        self.collect_transcripts(days);
         let mut first_error = None;
         for entry in readable_entries(&self.folder) {
             let file = entry.path();
@@ -242,7 +243,7 @@ fn days_before(now: i64, days: u32) -> i64 {
 }
 
 /// Returns how long ago a file was modified, or `None` if it is missing or its time is in the future.
-fn age_of(file: &Path) -> Option<Duration> {
+pub(crate) fn age_of(file: &Path) -> Option<Duration> {
     let modified = file.metadata().ok()?.modified().ok()?;
     modified.elapsed().ok()
 }

@@ -1,13 +1,14 @@
-//! Presents all the runs of one session in a project as one record.
+//! Presents all the runs of one session, or of one turn, in a project as one record.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use aforge_core::Operation;
+use aforge_core::Span;
+use jiff::Timestamp;
 
 use crate::node::are_alike;
 use crate::rows::{Author, Row};
-use crate::{Change, GitPart, Node, Record, SnapshotError, Store, outermost};
+use crate::{Change, GitPart, Node, Record, SnapshotError, Store, Transcript, outermost};
 
 /// The SQL condition for the records that make up a session: its runs, and the jobs that have ended.
 const SESSION_PART: &str = "kind != 'reversal' AND NOT undone AND NOT open";
@@ -28,23 +29,52 @@ pub struct RecordedChanges {
 }
 
 impl Store {
-    /// Returns one record for the session whose id is `prefix` or begins with it.
-    ///
-    /// An empty prefix selects the session that last changed files.
-    pub(crate) fn session(&self, prefix: &str) -> Result<Record, SnapshotError> {
-        let id = self.session_id(prefix)?;
-        let parts = self.records(&format!("{SESSION_PART} AND session = ?1"), [&id])?;
+    /// Returns one record for a span. Its session may be given by the start of its id, and an empty one selects the
+    /// session that last changed files.
+    pub(crate) fn span(&self, span: &Span) -> Result<Record, SnapshotError> {
+        let span = Span { session: self.session_id(&span.session)?, turn: span.turn };
+        let parts = self.parts_of(&span, SESSION_PART)?;
         // The session takes its git state from the last run that changed a repository.
         let last_in_git = parts.iter().filter(|part| part.git_state.is_some()).max_by_key(|part| part.closed);
-        let Some(template) = last_in_git.or(parts.last()) else { return Err(SnapshotError::NoSession) };
+        let Some(template) = last_in_git.or(parts.last()) else { return Err(SnapshotError::NoTurn) };
         let mut whole = template.clone();
-        whole.id = format!("{}{id}", Operation::SESSION);
+        whole.id = span.to_string();
         whole.opened = parts.iter().map(|part| part.opened).min().unwrap_or(whole.opened);
         whole.closed = parts.iter().filter_map(|part| part.closed).max();
         whole.is_shared = parts.iter().any(|part| part.is_shared);
         whole.outside = outermost(parts.iter().flat_map(|part| part.outside.clone()).collect());
         whole.parts = parts;
         Ok(whole)
+    }
+
+    /// Returns the records of a span that meet the SQL condition `filter`, oldest first.
+    pub(crate) fn parts_of(&self, span: &Span, filter: &str) -> Result<Vec<Record>, SnapshotError> {
+        let mut parts = self.records(&format!("{filter} AND session = ?1"), [&span.session])?;
+        if let Some(number) = span.turn {
+            let transcript = self.transcript(&span.session);
+            parts.retain(|part| turn_of(part, &transcript) == number);
+        }
+        Ok(parts)
+    }
+
+    fn transcript(&self, session: &str) -> Transcript {
+        Transcript::read(self.file.parent().unwrap_or(Path::new("/")), session)
+    }
+
+    /// Returns the last turn of a session that has changes left to undo.
+    pub fn last_turn(&self, session: &Record) -> Result<usize, SnapshotError> {
+        let transcript = self.transcript(session.session.as_deref().unwrap_or_default());
+        if transcript.prompts().next().is_none() {
+            return Err(SnapshotError::NoPrompts);
+        }
+        session.parts.iter().map(|part| turn_of(part, &transcript)).max().ok_or(SnapshotError::NoTurn)
+    }
+
+    /// Counts the files that a session changed, whether or not that has been undone since.
+    pub fn count_files_of(&self, session: &str) -> Result<usize, SnapshotError> {
+        let parts = self.parts_of(&Span::whole(session), "kind != 'reversal' AND NOT open")?;
+        let changes = Vec::from_iter(self.merge_rows(&parts)?.into_iter().map(|merged| merged.row.change));
+        Ok(Change::real_among(&changes).filter(|change| !change.is_in_git() && !change.is_only_folder()).count())
     }
 
     fn session_id(&self, prefix: &str) -> Result<String, SnapshotError> {
@@ -155,6 +185,10 @@ impl Store {
         }
         Ok(rows.len() > 1 && rows.iter().any(|row| row.displaced.is_some()))
     }
+}
+
+fn turn_of(record: &Record, transcript: &Transcript) -> usize {
+    transcript.turn_at(Timestamp::from_microsecond(record.opened).unwrap_or_default())
 }
 
 /// Returns one row that goes from the first state of `rows` to the last.

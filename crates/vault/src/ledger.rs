@@ -248,6 +248,29 @@ impl Vault {
         }
     }
 
+    /// Returns the next few stored lines from position `first` on, each with its position.
+    pub fn page_from(&self, first: i64) -> Result<Vec<(i64, String)>, VaultError> {
+        if let Some(team) = &self.team {
+            return team.ask(Query::From(first));
+        }
+        let sql = "SELECT seq, entry FROM entries WHERE seq >= ?1 ORDER BY seq LIMIT ?2";
+        self.database.rows(sql, cells![first, PAGE_SIZE], |row| Ok((row.integer(0)?, row.text(1)?.to_owned())))
+    }
+
+    /// Returns the stored lines at these positions, in the same order. A position that has none is passed over.
+    pub fn lines_at(&self, positions: &[i64]) -> Result<Vec<(i64, String)>, VaultError> {
+        if let Some(team) = &self.team {
+            return team.ask(Query::At(positions.to_vec()));
+        }
+        let mut lines = Vec::new();
+        for position in positions {
+            let found = select(&self.database, "WHERE seq = ?1", cells![*position])?.into_iter();
+            let visible = found.filter(|entry| self.member.is_none() || entry.receipt.member == self.member);
+            lines.extend(visible.map(|entry| (entry.seq, entry.text)));
+        }
+        Ok(lines)
+    }
+
     /// Calls `visit` with each line in this vault's own database whose position is in `positions`, oldest first.
     pub fn each_between<E: From<VaultError>>(
         &self,

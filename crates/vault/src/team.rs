@@ -39,6 +39,8 @@ pub enum Query {
     From(i64),
     /// Asks for a page of the member's entries before this position, newest first.
     Before(i64),
+    /// Asks for the member's entries at these positions.
+    At(Vec<i64>),
     Size,
     /// Asks for the position and the leaf hash of the receipt with this id.
     Position(String),
@@ -163,6 +165,7 @@ impl Vault {
             Query::About(id, max) => json!(self.receipts_about(&id, max.min(1000))?),
             Query::From(first) => json!(self.members_page("links.seq >= ?2 ORDER BY links.seq", first)?),
             Query::Before(end) => json!(self.members_page("links.seq < ?2 ORDER BY links.seq DESC", end)?),
+            Query::At(positions) => json!(self.lines_at(positions.get(..1000).unwrap_or(&positions))?),
             Query::Size => json!(self.size()?),
             Query::Position(id) => json!(self.position_of(&id)?),
             Query::OrderClaim(order) => json!(self.taking_of(&order)?),

@@ -38,6 +38,9 @@ pub(crate) struct PastRun {
     /// All that one session changed in this project [default: the last session that changed files]
     #[arg(long, value_name = "ID", num_args = 0..=1, default_missing_value = "", conflicts_with = "id")]
     pub session: Option<String>,
+    /// What one prompt of that session led to, by its number in `aforge review` [default: the last that changed something]
+    #[arg(long, value_name = "N", conflicts_with = "id")]
+    pub turn: Option<Option<usize>>,
     #[command(flatten)]
     pub folder: Folder,
 }

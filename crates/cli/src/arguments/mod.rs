@@ -17,7 +17,7 @@ use self::proposed::{Check, Run, Wrap};
 use crate::error::Status;
 use crate::federation::{self, McpAction};
 use crate::serve::{Actors, Serve, Surface};
-use crate::{audit, channels, chat, code, log, memory, plan, team, vault, well, witness};
+use crate::{audit, channels, chat, code, log, memory, plan, review, team, vault, well, witness};
 
 /// A governed shell for AI agents: each command is judged, contained, undoable and recorded.
 #[derive(Parser)]
@@ -63,6 +63,17 @@ pub(crate) enum Command {
         #[command(flatten)]
         wanted: log::Wanted,
     },
+    /// List the agents' sessions, newest first
+    Sessions {
+        /// One JSON object a line
+        #[arg(long)]
+        json: bool,
+        /// Only the newest N
+        #[arg(long, short = 'n', value_name = "N", default_value_t = 50)]
+        last: u32,
+    },
+    /// Tell what happened in a session, most important first
+    Review(review::Arguments),
     /// Print an audit report for a period or a session. Exits 1 if the ledger is broken
     Report {
         #[arg(long, default_value = "html", ignore_case = true)]
@@ -167,9 +178,18 @@ pub(crate) enum Command {
         #[arg(value_parser = agent)]
         agent: Agent,
         /// The call has been carried out
-        #[arg(long)]
+        #[arg(long, group = "moment")]
         after: bool,
+        /// The results of several calls are about to go to the model
+        #[arg(long, group = "moment")]
+        batch: bool,
+        /// The user has sent a prompt
+        #[arg(long, group = "moment")]
+        prompt: bool,
     },
+    /// Show a ticket on the desktop, and take the answer. A hold starts this
+    #[command(hide = true)]
+    Notify { ticket: String },
     /// An interactive shell in which each command is a run
     Shell,
     /// Work with a language model whose every call is judged, contained, undoable and recorded

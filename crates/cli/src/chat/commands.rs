@@ -164,7 +164,12 @@ impl Chat {
             || CliError::Other("this conversation has changed no files that are not already put back".to_owned());
         let runs = named.map(|run| vec![run.to_owned()]).or(self.talk.undoable.last().cloned()).ok_or_else(nothing)?;
         for id in runs.iter().rev() {
-            let run = PastRun { id: Some(id.clone()), session: None, folder: Folder { cwd: self.talk.folder.clone() } };
+            let run = PastRun {
+                id: Some(id.clone()),
+                session: None,
+                turn: None,
+                folder: Folder { cwd: self.talk.folder.clone() },
+            };
             if crate::undo::undo(
                 self.host.engine(),
                 &Undo { run, dry_run: false, force: false, as_agent: None, agent_session: None, paths: Vec::new() },

@@ -43,6 +43,25 @@ impl Hook<'_> {
         let text = call.result.map(|result| result.text()).unwrap_or_default();
         let is_injected = !engine.scan_for_injection(&principal, &source, &text)?.is_empty();
         drop(text);
-        call.reply_to_result(masked, is_injected.then_some(WARNING)).map_err(|error| CliError::Other(error.to_string()))
+        let mut notes = self.late_answers(&[]).map(|news| format!("\n{news}"));
+        if is_injected {
+            notes.get_or_insert_default().push_str(WARNING);
+        }
+        call.reply_to_result(masked, notes.as_deref()).map_err(|error| CliError::Other(error.to_string()))
+    }
+
+    /// Ends the turn if a secret is still in what the model is about to be sent.
+    pub(super) fn stop_if_unmasked(&self) -> Result<Option<String>, CliError> {
+        let call = self.call;
+        let context = self.engine.context(call.cwd.ancestors().find(|folder| folder.is_dir()).unwrap_or(&call.cwd))?;
+        let Ok(Intent::Tool(operation)) = call.intent(&context) else { return Ok(None) };
+        if self.is_for_aforges_server(&operation, &context) {
+            return Ok(None);
+        }
+        let tool = operation.tool().unwrap_or_default().to_owned();
+        let secrets = context.returned_by(&Request::new(self.principal(), &context, operation)).secrets;
+        let text = call.result.map(|result| result.text()).unwrap_or_default();
+        let found = secrets.find(text.as_bytes());
+        Ok(found.first().map(|secret| call.agent.stop_for_secret(&tool, &secret.name()).to_string()))
     }
 }

@@ -32,7 +32,9 @@ impl Hook<'_> {
     pub(super) fn decide(&self) -> Result<Option<String>, CliError> {
         let (agent, here) = (self.call.agent, self.engine.context(&self.call.cwd)?);
         let update = agent.command_to_update(here.home(), here.project());
-        let reply = match self.call.intent(&here).map_err(CliError::Other)? {
+        let intent = self.call.intent(&here).map_err(CliError::Other)?;
+        let scripts = intent.scripts().to_vec();
+        let mut reply = match intent {
             Intent::Nothing => Reply::NoOpinion,
             // aforge's own server judges the call, and would otherwise ask the person a second time.
             Intent::Tool(operation) if self.is_for_aforges_server(&operation, &here) => Reply::NoOpinion,
@@ -43,7 +45,20 @@ impl Hook<'_> {
                 self.commands(&scripts, &folder, &flags, &here)?
             }
         };
+        if let Reply::Deny(reason) = &mut reply {
+            reason.extend(self.late_answers(&scripts).map(|news| format!("\n{news}")));
+        }
         let mut answer = agent.reply(reply, Some(self.call));
+        // The other agents take no context before a call, and are told with its result.
+        if agent == Agent::Claude
+            && let Some(news) = self.late_answers(&scripts)
+            && let Some(answer) = answer
+                .get_or_insert_with(|| json!({"hookSpecificOutput": {"hookEventName": "PreToolUse"}}))
+                .get_mut("hookSpecificOutput")
+            && let Some(fields) = answer.as_object_mut()
+        {
+            fields.insert("additionalContext".to_owned(), news.into());
+        }
         if let Some(command) = update.filter(|_| agent.shows_messages())
             && let Some(fields) = answer.get_or_insert_with(|| json!({})).as_object_mut()
         {

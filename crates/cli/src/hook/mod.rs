@@ -10,9 +10,10 @@ use std::io::{Read, Write};
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
-use aforge_core::{Actor, STACK_BYTES};
+use aforge_core::{Actor, STACK_BYTES, mask_secrets, start_of};
 use aforge_engine::{Engine, Principal};
-use aforge_integrations::{Agent, AgentCall, Reply};
+use aforge_integrations::{Agent, AgentCall, AgentPrompt, Moment, Reply};
+use aforge_vault::{Ticket, TicketStatus};
 
 pub(crate) use self::before::update_notice;
 use crate::error::{CliError, Status};
@@ -38,18 +39,18 @@ struct Hook<'a> {
     clock: &'a Sender<Message>,
 }
 
-pub(crate) fn hook(engine: Engine, agent: Agent, is_after: bool) -> Status {
+pub(crate) fn hook(engine: Engine, agent: Agent, moment: Moment) -> Status {
     let (sender, messages) = mpsc::channel();
     std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
-        let answer = answer(&engine, agent, is_after, &sender);
-        sender.send(Message::Answer(answer.unwrap_or_else(|error| failure(agent, is_after, &error.to_string()))))
+        let answer = answer(&engine, agent, moment, &sender);
+        sender.send(Message::Answer(answer.unwrap_or_else(|error| failure(agent, moment, &error.to_string()))))
     })?;
     let mut deadline = Instant::now() + DECIDING_TIME;
     let answer = loop {
         match messages.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
             Ok(Message::Needs(more)) => deadline += more,
             Ok(Message::Answer(answer)) => break answer,
-            Err(_) => break failure(agent, is_after, "it could not decide in time; try again, or run `aforge doctor`"),
+            Err(_) => break failure(agent, moment, "it could not decide in time; try again, or run `aforge doctor`"),
         }
     };
     if let Some(answer) = answer {
@@ -58,7 +59,7 @@ pub(crate) fn hook(engine: Engine, agent: Agent, is_after: bool) -> Status {
     Ok(0)
 }
 
-fn answer(engine: &Engine, agent: Agent, is_after: bool, clock: &Sender<Message>) -> Result<Option<String>, CliError> {
+fn answer(engine: &Engine, agent: Agent, moment: Moment, clock: &Sender<Message>) -> Result<Option<String>, CliError> {
     let mut payload = Vec::new();
     let read = std::io::stdin().take((MAX_PAYLOAD_MIB << 20) + 1).read_to_end(&mut payload);
     if read.map_err(|error| CliError::Other(format!("the call could not be read: {error}")))? as u64
@@ -66,29 +67,70 @@ fn answer(engine: &Engine, agent: Agent, is_after: bool, clock: &Sender<Message>
     {
         return Err(CliError::Other(format!("the call is larger than the limit of {MAX_PAYLOAD_MIB} MiB")));
     }
+    if moment == Moment::Prompt {
+        return keep_prompt(engine, agent, &payload);
+    }
+    if moment == Moment::Batch {
+        for call in &AgentCall::in_batch(&payload).map_err(CliError::Other)? {
+            if let Some(stop) = (Hook { engine, call, clock }).stop_if_unmasked()? {
+                return Ok(Some(stop));
+            }
+        }
+        return Ok(None);
+    }
     let call = AgentCall::parse(agent, &payload).map_err(CliError::Other)?;
-    if is_after {
+    if moment == Moment::After {
         return Hook { engine, call: &call, clock }.look_at_result();
     }
     let call = call.without_result();
     drop(payload);
     // The call may be another agent's, which runs this one's hooks too.
     let answer = Hook { engine, call: &call, clock }.decide();
-    Ok(answer.unwrap_or_else(|error| failure(call.agent, false, &error.to_string())))
+    Ok(answer.unwrap_or_else(|error| failure(call.agent, moment, &error.to_string())))
 }
 
-fn failure(agent: Agent, is_after: bool, cause: &str) -> Option<String> {
-    if is_after {
-        return Some(agent.withholding(cause).to_string());
+/// Most agents add whatever this hook prints to the prompt, and Cursor wants to be told to go on.
+fn keep_prompt(engine: &Engine, agent: Agent, payload: &[u8]) -> Result<Option<String>, CliError> {
+    let prompt: AgentPrompt = serde_json::from_slice(payload).map_err(|error| CliError::Other(error.to_string()))?;
+    if let (Some(session), Some(folder)) = (prompt.session(), prompt.folder()) {
+        engine.begin_turn(&engine.context(folder)?, session, &prompt.prompt)?;
     }
+    Ok((agent == Agent::Cursor).then(|| r#"{"continue":true}"#.to_owned()))
+}
+
+fn failure(agent: Agent, moment: Moment, cause: &str) -> Option<String> {
     let denial = Reply::Deny(format!("aforge failed, so this call is refused and nothing has run: {cause}"));
-    agent.reply(denial, None).map(|answer| answer.to_string())
+    match moment {
+        Moment::Before => agent.reply(denial, None).map(|answer| answer.to_string()),
+        Moment::After | Moment::Batch => Some(agent.withholding(cause).to_string()),
+        Moment::Prompt => {
+            tracing::warn!(cause, "the prompt could not be kept");
+            None
+        }
+    }
 }
 
 impl Hook<'_> {
     /// The agent cannot call itself something else.
     fn principal(&self) -> Principal {
         Principal::local(Actor::named(self.call.agent.to_string()), self.call.session.clone())
+    }
+
+    /// Tells of the tickets that were answered after the agent had stopped waiting. `scripts` are this call's commands.
+    fn late_answers(&self, scripts: &[String]) -> Option<String> {
+        let answered = self.engine.take_late_answers(&self.principal());
+        let is_retried = |ticket: &Ticket| scripts.iter().any(|script| mask_secrets(script) == ticket.request.command);
+        let mut sentences = Vec::new();
+        for ticket in answered.iter().filter(|ticket| !is_retried(ticket)) {
+            let (id, command) = (&ticket.id, start_of(&ticket.request.command, 200));
+            sentences.push(match ticket.status {
+                TicketStatus::Denied => format!("aforge: a person has denied ticket {id}, for `{command}`. Do without it."),
+                _ => format!(
+                    "aforge: a person has approved ticket {id}, for `{command}`. If you still need that, make exactly the same call again."
+                ),
+            });
+        }
+        (!sentences.is_empty()).then(|| sentences.join("\n"))
     }
 
     /// Moves the deadline. Returns false if it has passed, and the call has been refused already.

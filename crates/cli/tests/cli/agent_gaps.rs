@@ -72,6 +72,24 @@ fn has_no_gap(agent: &str, reads: &[(&str, Value)], server: Option<(&str, &str)>
         let unknown: Vec<&String> = offered.iter().filter(|tool| !known(tool)).collect();
         assert!(offered.len() > 5 && unknown.is_empty(), "classify these in tools.toml: {unknown:?}");
 
+        // Cline has no hook for prompts.
+        let review = machine.aforge(&["review", "--format", "json"]).exits(0).json_lines().remove(0);
+        assert_eq!(
+            review["turns"][0]["prompt"].to_string().contains("Carry out the task."),
+            agent != "cline",
+            "{review}"
+        );
+
+        // Codex and Copilot give a hook no say over an error, and Claude Code only lets it end the turn.
+        if let Some((_, tool)) = server.filter(|_| !["codex", "copilot"].contains(&agent)) {
+            machine.write("note.fails", "");
+            let told = call(machine, agent, &[(tool, json!({}))], &["--may-stop"]);
+            assert!(told.iter().all(|text| text.contains("[masked:SHOP_KEY]")), "{told:#?}");
+            assert_eq!(told.is_empty(), agent == "claude");
+            let log: Value = serde_json::from_str(&machine.read("~/log.json")).unwrap();
+            assert!(!log["requests"].to_string().contains(SECRET));
+        }
+
         // Codex offers its sub-agents only through a search that the scripted model cannot make, and Factory's do not
         // start offline.
         if !["codex", "factory"].contains(&agent) {

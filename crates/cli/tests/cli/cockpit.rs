@@ -37,6 +37,16 @@ fn a_slip_in_the_browser_loses_nothing_and_the_page_stays_true() {
 }
 
 #[test]
+fn a_browser_reviews_a_session_and_undoes_its_parts_and_gives_standing_permissions() {
+    on_one_sandbox(|machine| {
+        let Some(browser) = Browser::find(machine) else { return };
+        crate::sessions::work_through_the_night(machine);
+        let _served = Served::start(machine, &[]);
+        browser.drive(include_str!("peers/session.cjs"), &[]);
+    });
+}
+
+#[test]
 fn only_the_person_signs_in_and_no_other_site_can_use_their_session() {
     on_every_sandbox(|machine| {
         let mut open = machine.start(&["open", "--print"]);

@@ -185,6 +185,7 @@ impl Machine {
             ("PATH", path.as_str()),
             ("AFORGE_SANDBOX", self.tier),
             ("LC_ALL", "C"),
+            ("AFORGE_BELL", "off"),
         ]);
         command.current_dir(folder).envs(self.variables.borrow().iter().cloned());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());

@@ -138,8 +138,9 @@ impl Held<'_> {
         let context = self.engine.context(&push.repository)?;
         // The output goes on the ticket and not to the caller, so it must not count as the caller's reading.
         let principal = self.engine.untracked(&self.request.principal)?;
-        let request =
+        let mut request =
             Request::new(principal, &context, Operation::Shell { script: format!("{script} # for a preview") });
+        request.action.is_for_preview = true;
         if self.engine.evaluate(&context, request.clone())?.ruling().decision != Decision::Allow {
             return Err(CompareError::Unavailable("reading from it is not allowed either".to_owned()));
         }

@@ -17,7 +17,7 @@ pub struct Filter {
     pub since: Option<Timestamp>,
     /// The latest time that is admitted.
     pub until: Option<Timestamp>,
-    /// The name of whoever asked or answered, or an approver's id.
+    /// The name of whoever asked or answered, of the team's member on whose machine that was, or an approver's id.
     pub actor: Option<String>,
     /// The id of a session, or the start of one.
     pub session: Option<String>,
@@ -76,9 +76,7 @@ impl Filter {
     /// Says whether a receipt meets the conditions. An outcome or an answer is matched by the action that it belongs
     /// to.
     pub fn admits(&self, vault: &Vault, receipt: &Receipt) -> Result<bool, VaultError> {
-        // An imported line is from when it says that it is.
-        let stated = if let Event::Imported(record) = &receipt.event { record.at.as_deref() } else { None };
-        let time = stated.and_then(|time| time.parse().ok()).unwrap_or(receipt.time);
+        let time = time_of(receipt);
         if self.since.is_some_and(|since| time < since) || self.until.is_some_and(|until| time > until) {
             return Ok(false);
         }
@@ -90,16 +88,12 @@ impl Filter {
         {
             return Ok(true);
         }
-        let parent = match (receipt.event.outcome(), receipt.event.ticket()) {
-            (Some((run, _)), _) => vault.receipt(run)?,
-            (_, Some(ticket)) if receipt.event.request().is_none() => vault.receipts_about(ticket, 1)?.pop(),
-            _ => None,
-        };
+        let parent = action_behind(vault, receipt)?;
         let action = parent.as_ref().unwrap_or(receipt);
         let own = EventFields::of(&receipt.event);
         let of_action = EventFields::of(&action.event);
         if let Some(wanted) = &self.actor
-            && ![own.actor, of_action.actor].into_iter().flatten().any(|name| names_actor(name, wanted))
+            && !names_in([receipt, action]).contains(&wanted.trim().to_lowercase())
         {
             return Ok(false);
         }
@@ -123,22 +117,20 @@ impl Filter {
             None => Ok(true),
         }
     }
+}
 
-    /// Returns the position in the ledger at which the last `count` admitted receipts start.
-    pub fn start_of_last(&self, vault: &Vault, count: u32) -> Result<i64, VaultError> {
-        let mut first = vault.size()?;
-        let mut found = 0;
-        if (*self == Self::default() && vault.team().is_none()) || count == 0 {
-            return Ok(first - i64::from(count));
-        }
-        vault.each_before(first, |position, receipt| {
-            if self.admits(vault, &receipt)? {
-                found += 1;
-            }
-            first = position;
-            Ok(found < count)
-        })?;
-        Ok(first)
+/// An imported line is from when it says that it is.
+pub(super) fn time_of(receipt: &Receipt) -> Timestamp {
+    let stated = if let Event::Imported(record) = &receipt.event { record.at.as_deref() } else { None };
+    stated.and_then(|time| time.parse().ok()).unwrap_or(receipt.time)
+}
+
+/// Returns the action that an outcome or an answer belongs to.
+pub(super) fn action_behind(vault: &Vault, receipt: &Receipt) -> Result<Option<Receipt>, VaultError> {
+    match (receipt.event.outcome(), receipt.event.ticket()) {
+        (Some((run, _)), _) => vault.receipt(run),
+        (_, Some(ticket)) if receipt.event.request().is_none() => Ok(vault.receipts_about(ticket, 1)?.pop()),
+        _ => Ok(None),
     }
 }
 
@@ -158,14 +150,14 @@ fn names_verdict(name: &str, verdict: Verdict) -> bool {
 
 /// The parts of an event that a filter can match.
 #[derive(Default)]
-struct EventFields<'a> {
+pub(super) struct EventFields<'a> {
     actor: Option<&'a str>,
-    session: Option<&'a str>,
-    verdict: Option<Verdict>,
+    pub session: Option<&'a str>,
+    pub verdict: Option<Verdict>,
 }
 
 impl<'a> EventFields<'a> {
-    fn of(event: &'a Event) -> Self {
+    pub(super) fn of(event: &'a Event) -> Self {
         if let Some(request) = event.request() {
             return Self {
                 actor: Some(&request.actor.name),
@@ -189,18 +181,25 @@ impl<'a> EventFields<'a> {
     }
 }
 
+/// Returns, in lower case, each name by which these receipts are found.
+///
 /// A person is recorded with where they answered, as in `ana (uid 1000)`. An approver's id finds them too.
-fn names_actor(recorded: &str, wanted: &str) -> bool {
-    let recorded = recorded.to_lowercase();
-    let wanted = wanted.trim().to_lowercase();
-    let (name, place) = recorded.split_once(" (").unwrap_or((&recorded, ""));
-    let is_id = match wanted.split_once(':') {
-        Some(("actor", actor)) => name == actor,
-        Some(("webhook", person)) => name == person && place == "by webhook)",
-        Some((kind, number)) => recorded.split(['(', ')', ',']).any(|part| part == format!("{kind} {number}")),
-        None => false,
-    };
-    is_id || wanted == name || wanted == recorded
+pub(super) fn names_in(receipts: [&Receipt; 2]) -> Vec<String> {
+    let mut names = Vec::new();
+    for receipt in receipts {
+        let machine = receipt.event.request().and_then(|request| request.machine.as_ref());
+        names.extend(receipt.member.iter().chain(machine).map(|member| member.to_lowercase()));
+        let Some(recorded) = EventFields::of(&receipt.event).actor.map(str::to_lowercase) else { continue };
+        let (name, place) = recorded.split_once(" (").unwrap_or((&recorded, ""));
+        names.extend([name.to_owned(), format!("actor:{name}")]);
+        if place == "by webhook)" {
+            names.push(format!("webhook:{name}"));
+        }
+        let ids = recorded.split(['(', ')', ',']).filter_map(|part| part.split_once(' '));
+        names.extend(ids.map(|(kind, number)| format!("{kind}:{number}")));
+        names.push(recorded);
+    }
+    names
 }
 
 /// Whether the action started in the path, named something in it, destroyed a folder above it, or was seen to change it.

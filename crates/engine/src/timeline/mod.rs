@@ -1,6 +1,10 @@
 //! The ledger as people read it: `log`, `report` and the cockpit.
 
 mod filter;
+mod index;
+mod reading;
+mod rows;
+mod terms;
 
 use aforge_core::{Ending, Event, FileChanges, Outcome, Receipt, RecordedRequest, Verdict, plain, some_of};
 use aforge_vault::{Vault, VaultError};
@@ -8,6 +12,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 pub use self::filter::{Filter, moment};
+pub use self::index::SessionSummary;
+pub use self::reading::Timeline;
+pub use self::rows::Row;
 
 /// One receipt as people read it. Its text has nothing in it that could hide or reorder what is shown, and a field that
 /// does not apply is empty.
@@ -206,17 +213,17 @@ impl Tally {
     }
 }
 
-/// Calls `visit` with each receipt that the filter admits and its stored line, oldest first, from position `first` on.
+/// Calls `visit` with each receipt that the filter admits, oldest first. This reads the whole ledger, and no index.
 pub fn each_matching<E: From<VaultError>>(
     vault: &Vault,
-    (filter, first): (&Filter, i64),
-    mut visit: impl FnMut(Receipt, &[u8]) -> Result<(), E>,
+    filter: &Filter,
+    mut visit: impl FnMut(Receipt) -> Result<(), E>,
 ) -> Result<(), E> {
-    vault.each_entry(first, |entry| {
+    vault.each_entry(0, |entry| {
         let receipt: Receipt = serde_json::from_slice(entry).map_err(VaultError::from)?;
         if !filter.admits(vault, &receipt)? {
             return Ok(());
         }
-        visit(receipt, entry)
+        visit(receipt)
     })
 }

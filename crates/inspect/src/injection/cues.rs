@@ -1,11 +1,22 @@
 //! Rules a pattern out by the words that it needs, which the build has worked out.
 
+use std::ops::Range;
+
 const GRAM_LEN: usize = 4;
 const HASH_BITS: u32 = 18;
 /// The words of one match lie within this many bytes of each other.
 const MAX_MATCH_LEN: usize = 250;
-/// After this many passages, compiling the pattern is quicker than looking further.
-const MAX_PASSAGES: usize = 200;
+/// After this many places, or this many passages, one fast search of the whole text is quicker than looking further.
+const MAX_PLACES: usize = 200;
+const MAX_PASSAGES: usize = 24;
+
+/// Says where a pattern could match.
+#[derive(Debug, PartialEq)]
+pub(super) enum Passages {
+    /// These are in order, and do not overlap.
+    Few(Vec<Range<usize>>),
+    Many,
+}
 
 /// A text, with a set of the runs of four bytes in it. Most words that it lacks are ruled out with no search.
 pub(super) struct IndexedText<'a> {
@@ -32,24 +43,38 @@ impl<'a> IndexedText<'a> {
         Self { text, grams }
     }
 
-    /// Says whether one passage has a word of every cue. A tab parts two words, and a carriage return two cues.
-    pub(super) fn has_all(&self, cues: &str) -> bool {
+    /// Finds the passages that have a word of every cue. A tab parts two words, and a carriage return two cues.
+    pub(super) fn passages_with(&self, cues: &str) -> Passages {
         let mut present: Vec<Vec<&str>> = Vec::new();
         for cue in cues.split('\r') {
             let words: Vec<&str> = cue.split('\t').filter(|word| self.has(word)).collect();
             if words.is_empty() {
-                return false;
+                return Passages::Few(Vec::new());
             }
             present.push(words);
         }
-        let Some((rarest, others)) = present.split_first() else { return true };
-        let has_others_near = |at: usize| {
+        let Some((rarest, others)) = present.split_first() else { return Passages::Many };
+        let mut passages = Vec::new();
+        for (tried, (at, _)) in rarest.iter().flat_map(|word| self.text.match_indices(word)).enumerate() {
+            if tried == MAX_PLACES || passages.len() == MAX_PASSAGES {
+                return Passages::Many;
+            }
             let start = self.text.floor_char_boundary(at.saturating_sub(MAX_MATCH_LEN));
-            let passage = self.text.get(start..self.text.ceil_char_boundary(at + MAX_MATCH_LEN)).unwrap_or(self.text);
-            others.iter().all(|words| words.iter().any(|word| passage.contains(word)))
-        };
-        let places = rarest.iter().flat_map(|word| self.text.match_indices(word));
-        places.enumerate().any(|(tried, (at, _))| tried == MAX_PASSAGES || has_others_near(at))
+            let range = start..self.text.ceil_char_boundary(at + MAX_MATCH_LEN);
+            let passage = self.text.get(range.clone()).unwrap_or(self.text);
+            if others.iter().all(|words| words.iter().any(|word| passage.contains(word))) {
+                passages.push(range);
+            }
+        }
+        passages.sort_by_key(|passage| passage.start);
+        passages.dedup_by(|later, earlier| {
+            let overlaps = later.start <= earlier.end;
+            if overlaps {
+                earlier.end = earlier.end.max(later.end);
+            }
+            overlaps
+        });
+        Passages::Few(passages)
     }
 
     fn has(&self, word: &str) -> bool {

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use regex::Regex;
 
-use self::cues::IndexedText;
+use self::cues::{IndexedText, Passages};
 use self::signs::SIGNS;
 
 /// Signs count together if they lie within this many bytes.
@@ -20,17 +20,46 @@ const MAX_SIGHTINGS: usize = 2000;
 
 /// Each row has a sign's index, one of its patterns, and the words without which that cannot match.
 const PATTERNS: &[(usize, &str, &str)] = include!(concat!(env!("OUT_DIR"), "/patterns.rs"));
-static COMPILED: [OnceLock<Option<Regex>>; PATTERNS.len()] = [const { OnceLock::new() }; PATTERNS.len()];
+static COMPILED: [Compiled; PATTERNS.len()] = [const { Compiled::new() }; PATTERNS.len()];
+
+/// One pattern, compiled when it is first needed.
+struct Compiled {
+    /// This compiles in a twentieth of the time, and suits a few short passages.
+    small: OnceLock<Option<regex_lite::Regex>>,
+    fast: OnceLock<Option<Regex>>,
+}
+
+impl Compiled {
+    const fn new() -> Self {
+        Self { small: OnceLock::new(), fast: OnceLock::new() }
+    }
+
+    /// Returns where each match of `pattern` begins.
+    fn starts(&self, pattern: &str, plain: &str, passages: Passages) -> Vec<usize> {
+        let Passages::Few(passages) = passages else {
+            let matches = self.fast.get_or_init(|| Regex::new(pattern).ok()).iter().flat_map(|it| it.find_iter(plain));
+            return matches.take(MAX_SIGHTINGS).map(|found| found.start()).collect();
+        };
+        let mut starts = Vec::new();
+        for mut passage in passages {
+            let Some(small) = self.small.get_or_init(|| regex_lite::Regex::new(pattern).ok()) else { break };
+            // The text before the passage stays, so that its start is not taken for the start of a word.
+            while let Some(found) = plain.get(..passage.end).and_then(|text| small.find_at(text, passage.start)) {
+                starts.push(found.start());
+                passage.start = found.end();
+            }
+        }
+        starts
+    }
+}
 
 /// Returns where the light signs, or else the others, are found, each with its index.
 fn sightings_in(plain: &str, indexed: &IndexedText<'_>, are_light: bool) -> Vec<(usize, usize)> {
     let mut sightings = Vec::new();
     for ((sign, pattern, cues), compiled) in PATTERNS.iter().zip(&COMPILED) {
-        if SIGNS.get(*sign).is_some_and(|(_, weight, _)| (*weight == 1) == are_light)
-            && indexed.has_all(cues)
-            && let Some(pattern) = compiled.get_or_init(|| Regex::new(pattern).ok())
-        {
-            sightings.extend(pattern.find_iter(plain).take(MAX_SIGHTINGS).map(|found| (found.start(), *sign)));
+        if SIGNS.get(*sign).is_some_and(|(_, weight, _)| (*weight == 1) == are_light) {
+            let starts = compiled.starts(pattern, plain, indexed.passages_with(cues));
+            sightings.extend(starts.into_iter().map(|start| (start, *sign)));
         }
     }
     sightings
@@ -102,12 +131,16 @@ mod tests {
     fn no_match_of_a_pattern_is_ruled_out_by_its_cues() {
         let mut runner = TestRunner::deterministic();
         for (_, pattern, cues) in PATTERNS {
-            Regex::new(pattern).unwrap();
+            assert!(!Regex::new(pattern).unwrap().is_match(""), "{pattern}");
+            let compiled = Compiled::new();
             let matches =
                 proptest::string::string_regex(&pattern.replace(r"(?-u:\b)", "").replace("(^|", "(")).unwrap();
             for _ in 0..50 {
                 let text = matches.new_tree(&mut runner).unwrap().current();
-                assert!(IndexedText::new(&text).has_all(cues), "{pattern} matches {text:?}");
+                let passages = IndexedText::new(&text).passages_with(cues);
+                assert_ne!(passages, Passages::Few(Vec::new()), "{pattern} matches {text:?}");
+                let whole = Passages::Few(Vec::from_iter(std::iter::once(0..text.len())));
+                assert_eq!(compiled.starts(pattern, &text, whole), compiled.starts(pattern, &text, Passages::Many));
             }
         }
     }

@@ -92,7 +92,7 @@ impl Project {
         folders.find(|folder| folder.join(".git").exists()).is_some_and(|root| Self::at(root).tracks(path))
     }
 
-    pub(super) fn is_in_regenerable(&self, path: &Path) -> bool {
+    pub fn is_in_regenerable(&self, path: &Path) -> bool {
         path.ancestors().take_while(|path| *path != self.root).any(|path| self.is_regenerable(path))
     }
 

@@ -1,7 +1,7 @@
 //! What each agent sends to its hook, and how it wants to be answered before a call.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -34,6 +34,30 @@ pub struct AgentCall<'a> {
 pub(super) struct ServerTool {
     pub server_name: String,
     pub tool_name: String,
+}
+
+/// What the user has just asked an agent to do.
+#[derive(Deserialize)]
+pub struct AgentPrompt {
+    #[serde(alias = "sessionId", alias = "sessionID")]
+    session_id: Option<String>,
+    /// Cursor's calls name their session by this, whatever else they have.
+    conversation_id: Option<String>,
+    #[serde(alias = "directory")]
+    cwd: Option<PathBuf>,
+    #[serde(default)]
+    workspace_roots: Vec<PathBuf>,
+    pub prompt: String,
+}
+
+impl AgentPrompt {
+    pub fn session(&self) -> Option<&str> {
+        self.conversation_id.as_deref().or(self.session_id.as_deref())
+    }
+
+    pub fn folder(&self) -> Option<&Path> {
+        self.cwd.as_deref().or(self.workspace_roots.first().map(PathBuf::as_path))
+    }
 }
 
 /// The hook's answer before a call.
@@ -147,6 +171,42 @@ impl<'a> AgentCall<'a> {
             session: text(fields.session),
             result: raw(fields.result).map(|json| result_in(agent, json)).or(failure),
         })
+    }
+
+    /// Returns the calls to MCP servers in one of Claude Code's batches. Its own tools' errors hold nothing that was read.
+    pub fn in_batch(payload: &'a [u8]) -> Result<Vec<Self>, String> {
+        #[derive(Deserialize)]
+        struct Batch<'a> {
+            cwd: PathBuf,
+            session_id: Option<String>,
+            #[serde(borrow)]
+            tool_calls: Vec<Batched<'a>>,
+        }
+        #[derive(Deserialize)]
+        struct Batched<'a> {
+            tool_name: String,
+            #[serde(borrow)]
+            tool_input: &'a RawValue,
+            #[serde(borrow)]
+            tool_response: Option<&'a RawValue>,
+        }
+        let batch: Batch<'a> =
+            serde_json::from_slice(payload).map_err(|error| format!("the batch cannot be read: {error}"))?;
+        let mut calls = Vec::new();
+        for call in batch.tool_calls.into_iter().filter(|call| call.tool_name.to_lowercase().contains("mcp")) {
+            calls.push(Self {
+                agent: Agent::Claude,
+                tool: call.tool_name,
+                server: None,
+                event: None,
+                arguments: arguments_in(call.tool_input.get())?,
+                arguments_len: call.tool_input.get().len(),
+                cwd: batch.cwd.clone(),
+                session: batch.session_id.clone(),
+                result: call.tool_response.map(|json| CallResult { json: json.get(), is_failure: true }),
+            });
+        }
+        Ok(calls)
     }
 
     /// Returns the call in a form that no longer needs the payload.

@@ -133,6 +133,11 @@ impl Installation {
         );
         self.cautions
             .extend(FLAGS_THAT_SKIP.iter().filter(|(owner, _)| *owner == agent).map(|(_, text)| (*text).to_owned()));
+        if matches!(agent, Agent::Codex | Agent::Copilot) {
+            self.cautions.push(format!(
+                "{agent} lets no hook mask the error of a failed MCP call; `aforge mcp import` puts its servers behind aforge, which does"
+            ));
+        }
         if project.is_some_and(|root| launcher.binary().starts_with(root)) || launcher.binary().starts_with("/tmp") {
             self.cautions
                 .push(format!("commands can replace {}; install aforge outside the project and /tmp", launcher.binary));

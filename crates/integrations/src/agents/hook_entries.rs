@@ -11,12 +11,17 @@ use super::{Agent, Launcher};
 /// Long, because an agent lets a call through when its hook times out. The hook has a shorter deadline of its own.
 const TIMEOUT_SECONDS: u32 = 3600;
 
-/// An agent's names for the moments around a tool call.
-pub(super) struct Events {
-    pub before: &'static str,
-    pub after: &'static str,
-    /// With none, `after` comes for a call that failed too, or nothing does.
-    pub after_failure: Option<&'static str>,
+/// The moments at which an agent runs aforge's hook.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Moment {
+    /// A call is about to be carried out.
+    Before,
+    /// A call has returned, or failed.
+    After,
+    /// The results of some calls are about to go to the model.
+    Batch,
+    /// The user has sent a prompt.
+    Prompt,
 }
 
 /// Whether a file, or an entry in one, holds aforge's hook.
@@ -35,23 +40,57 @@ impl Agent {
 
     /// If the hook is missing or killed, the shell gives the answer that withholds the result.
     pub fn after_line(self, launcher: &Launcher) -> String {
-        let withheld = shell_quote(self.withholding("aforge failed").to_string().as_bytes());
-        format!("{} || echo {withheld} # aforge", launcher.line(["hook", &self.to_string(), "--after"]))
+        self.withholding_line(&launcher.line(["hook", &self.to_string(), "--after"]))
     }
 
-    pub(super) fn events(self) -> Events {
-        let (before, after, after_failure) = match self {
-            Self::Claude => ("PreToolUse", "PostToolUse", Some("PostToolUseFailure")),
-            Self::Gemini => ("BeforeTool", "AfterTool", None),
-            Self::Copilot | Self::Cursor => ("preToolUse", "postToolUse", Some("postToolUseFailure")),
-            _ => ("PreToolUse", "PostToolUse", None),
-        };
-        Events { before, after, after_failure }
+    /// A turn goes on even if its prompt cannot be kept.
+    fn line_for(self, launcher: &Launcher, moment: Moment) -> String {
+        let line = |flag: &str| launcher.line(["hook", &self.to_string(), flag]);
+        match moment {
+            Moment::Before => self.hook_line(launcher),
+            Moment::After => self.after_line(launcher),
+            Moment::Batch => self.withholding_line(&line("--batch")),
+            Moment::Prompt => format!("{} || true # aforge", line("--prompt")),
+        }
+    }
+
+    fn withholding_line(self, line: &str) -> String {
+        let withheld = shell_quote(self.withholding("aforge failed").to_string().as_bytes());
+        format!("{line} || echo {withheld} # aforge")
+    }
+
+    /// Returns the agent's name for each event that is hooked.
+    pub(super) fn events(self) -> &'static [(&'static str, Moment)] {
+        use Moment::{After, Batch, Before, Prompt};
+        match self {
+            Self::Claude => &[
+                ("PreToolUse", Before),
+                ("PostToolUse", After),
+                ("PostToolUseFailure", After),
+                ("PostToolBatch", Batch),
+                ("UserPromptSubmit", Prompt),
+            ],
+            Self::Gemini => &[("BeforeTool", Before), ("AfterTool", After), ("BeforeAgent", Prompt)],
+            Self::Copilot => &[
+                ("preToolUse", Before),
+                ("postToolUse", After),
+                ("postToolUseFailure", After),
+                ("userPromptSubmitted", Prompt),
+            ],
+            Self::Cursor => &[
+                ("preToolUse", Before),
+                ("postToolUse", After),
+                ("postToolUseFailure", After),
+                ("beforeSubmitPrompt", Prompt),
+            ],
+            _ => &[("PreToolUse", Before), ("PostToolUse", After), ("UserPromptSubmit", Prompt)],
+        }
     }
 
     /// Returns the entry for one event. There is no matcher, so that a tool added later is seen too.
-    pub(super) fn entry(self, launcher: &Launcher, is_before: bool) -> Value {
-        let line = if is_before { self.hook_line(launcher) } else { self.after_line(launcher) };
+    pub(super) fn entry(self, launcher: &Launcher, moment: Moment) -> Value {
+        let line = self.line_for(launcher, moment);
+        let is_before = moment == Moment::Before;
         match self {
             Self::Copilot => json!({"type": "command", "bash": line, "timeoutSec": TIMEOUT_SECONDS}),
             Self::Cursor => json!({"command": line, "timeout": TIMEOUT_SECONDS, "failClosed": is_before}),
@@ -66,9 +105,10 @@ impl Agent {
     /// Returns the source of the plugin that is the hook of OpenCode or of Cline.
     pub(super) fn plugin(self, launcher: &Launcher) -> String {
         let source = if self == Self::Cline { include_str!("cline.js") } else { include_str!("opencode.js") };
-        let [before, after] =
-            [self.hook_line(launcher), self.after_line(launcher)].map(|line| Value::from(line).to_string());
-        source.replacen("\"AFTER\"", &after, 1).replacen("\"BEFORE\"", &before, 1)
+        let places = [("\"PROMPT\"", Moment::Prompt), ("\"AFTER\"", Moment::After), ("\"BEFORE\"", Moment::Before)];
+        places.into_iter().fold(source.to_owned(), |source, (place, moment)| {
+            source.replacen(place, &Value::from(self.line_for(launcher, moment)).to_string(), 1)
+        })
     }
 }
 
@@ -87,8 +127,8 @@ pub(super) fn unguessable_name(settings: &str) -> Option<String> {
 /// Codex skips a hook unless its settings hold that hook's hash, under a key that names its place.
 pub(super) fn codex_trust(file: &Path, settings: &Value) -> Vec<(String, String)> {
     let mut trusted = Vec::new();
-    let events = Agent::Codex.events();
-    for (event, name) in [(events.before, "pre_tool_use"), (events.after, "post_tool_use")] {
+    for ((event, _), name) in Agent::Codex.events().iter().zip(["pre_tool_use", "post_tool_use", "user_prompt_submit"])
+    {
         let groups = settings.pointer(&format!("/hooks/{event}")).and_then(Value::as_array).into_iter().flatten();
         for (index, group) in groups.enumerate().filter(|(_, group)| is_ours(Agent::Codex, &group.to_string())) {
             let [command, timeout] = ["command", "timeout"].map(|key| group.pointer(&format!("/hooks/0/{key}")));

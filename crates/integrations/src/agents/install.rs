@@ -137,9 +137,8 @@ impl Agent {
     }
 
     fn edit_events(self, hooks: &CstObject, launcher: Option<&Launcher>) -> Option<()> {
-        let events = self.events();
-        for event in [events.before, events.after].into_iter().chain(events.after_failure) {
-            let mut entry = launcher.map(|launcher| self.entry(launcher, event == events.before));
+        for &(event, moment) in self.events() {
+            let mut entry = launcher.map(|launcher| self.entry(launcher, moment));
             if self == Self::Gemini
                 && let Some(hook) = entry.as_mut().and_then(|entry| entry.pointer_mut("/hooks/0")?.as_object_mut())
             {
@@ -216,7 +215,8 @@ pub fn uninstall(
         // Codex's one file of settings holds the trust for the hooks of every level.
         let is_shared = |earlier: &FileEdit| {
             earlier.text().matches("trusted_hash").count()
-                > earlier.before.as_deref().unwrap_or_default().matches("trusted_hash").count() + 2
+                > earlier.before.as_deref().unwrap_or_default().matches("trusted_hash").count()
+                    + Agent::Codex.events().len()
         };
         if let Some(earlier) = earlier
             .as_ref()

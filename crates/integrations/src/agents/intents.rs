@@ -30,6 +30,13 @@ pub enum Intent {
     Nothing,
 }
 
+impl Intent {
+    /// Returns the commands that the call would run.
+    pub fn scripts(&self) -> &[String] {
+        if let Self::Shell { scripts, .. } = self { scripts } else { &[] }
+    }
+}
+
 impl AgentCall<'_> {
     /// Yields the texts under these keys. From an object there, it takes the path or the address.
     fn texts<'a>(&'a self, keys: &'a [&str]) -> impl Iterator<Item = &'a str> {

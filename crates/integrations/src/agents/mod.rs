@@ -20,8 +20,9 @@ use aforge_core::shell_quote;
 use aforge_inspect::real_path;
 use serde_json::Value;
 
-pub use self::calls::{AgentCall, Reply};
+pub use self::calls::{AgentCall, AgentPrompt, Reply};
 pub use self::health::{Installation, installations};
+pub use self::hook_entries::Moment;
 pub use self::install::{FileEdit, install, uninstall};
 pub use self::intents::Intent;
 pub use self::servers::{FoundServer, import_servers};

@@ -16,7 +16,7 @@ const WITHHELD: &str = "aforge could not look for secrets in this call's result,
 #[derive(Clone, Copy)]
 pub struct CallResult<'a> {
     pub(super) json: &'a str,
-    /// No agent lets a hook replace what a failed call said.
+    /// Few agents let a hook replace what a failed call said.
     pub(super) is_failure: bool,
 }
 
@@ -65,6 +65,15 @@ impl Agent {
         !matches!(self, Self::Cursor | Self::Factory)
     }
 
+    /// Returns the answer that ends the turn before the model is sent the error of `tool`, which holds `secret`.
+    pub fn stop_for_secret(self, tool: &str, secret: &str) -> Value {
+        let reason = format!(
+            "aforge stopped this turn: the error from {tool} holds {secret}, and Claude Code lets no hook mask an error. \
+             The model has not seen it, and your next prompt would send it, so use /rewind or /clear first."
+        );
+        json!({"continue": false, "stopReason": reason})
+    }
+
     /// Returns the answer that keeps a result from the model, when it could not be looked at.
     pub fn withholding(self, cause: &str) -> Value {
         let reason = format!("{WITHHELD}: {cause}");
@@ -83,7 +92,8 @@ impl Agent {
 impl AgentCall<'_> {
     /// Returns the answer that gives the model `masked` in place of the result, and `warning` beside it.
     pub fn reply_to_result(&self, masked: Option<String>, warning: Option<&str>) -> serde_json::Result<Option<String>> {
-        let is_replaceable = self.result.is_some_and(|result| !result.is_failure) && self.agent != Agent::Factory;
+        let is_failure = self.result.is_some_and(|result| result.is_failure);
+        let is_replaceable = self.agent == Agent::Opencode || !(is_failure || self.agent == Agent::Factory);
         let masked = masked.filter(|_| is_replaceable).map(RawValue::from_string).transpose()?;
         let masked = masked.as_deref();
         if masked.is_none() && warning.is_none() {
@@ -98,7 +108,7 @@ impl AgentCall<'_> {
                 json!({"decision": decision, "reason": reason + warning.unwrap_or_default()}).to_string()
             }
             (Agent::Claude | Agent::Codex | Agent::Gemini | Agent::Factory, _) => {
-                let hook_event_name = Some(self.event.as_deref().unwrap_or(self.agent.events().after));
+                let hook_event_name = self.event.as_deref().or(self.agent.events().get(1).map(|(after, _)| *after));
                 let inner = Answer {
                     hook_event_name,
                     additional_context: warning,

@@ -5,7 +5,7 @@ use aforge_integrations::acknowledgement;
 use aforge_tools::history::{status_of, ticket_named};
 use aforge_tools::{Call, parse};
 use aforge_vault::{Answer, Ticket};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -37,6 +37,9 @@ pub(super) struct Choice {
     ticket_id: Option<String>,
     #[serde(alias = "verdict")]
     decision: Word,
+    /// How long an approval lasts. It is for one run unless this says otherwise.
+    #[serde(default)]
+    lasts: Length,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -46,6 +49,15 @@ enum Word {
     Approve,
     #[serde(alias = "REJECTED")]
     Reject,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Length {
+    #[default]
+    Once,
+    Hour,
+    Always,
 }
 
 impl Filter {
@@ -111,7 +123,12 @@ pub(super) fn ticket(call: &Call, asked: Asked) -> Result<Value, ApiError> {
 pub(super) fn decide(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let choice: Choice = parse(&asked.input)?;
     let id = Some(asked.id).filter(|id| !id.is_empty()).or(choice.ticket_id).ok_or(ApiError::missing("ticketId"))?;
-    let answer = if matches!(choice.decision, Word::Approve) { Answer::Approve } else { Answer::Deny };
+    let answer = match (choice.decision, choice.lasts) {
+        (Word::Reject, _) => Answer::Deny,
+        (Word::Approve, Length::Once) => Answer::Approve,
+        (Word::Approve, Length::Hour) => Answer::LeaseUntil(Timestamp::now() + SignedDuration::from_hours(1)),
+        (Word::Approve, Length::Always) => Answer::LeaseUntil(Timestamp::MAX),
+    };
     let (approver, name) = call.caller.approver("over HTTP");
     let ticket = call.tools.engine.answer_as(&ticket_named(call, &id)?.id, answer, (&approver, name))?;
     Ok(json!({"ticket": described(&ticket), "message": acknowledgement(&ticket)}))

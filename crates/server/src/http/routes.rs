@@ -17,7 +17,7 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use serde_json::{Value, json};
 use strum::Display;
 
-use super::cockpit::{self, runs, views};
+use super::cockpit::{self, runs, sessions, views};
 use super::describing::{contract, guide, openapi};
 use super::guard::{self, Guard, MAX_BODY_BYTES};
 use super::{Listening, calls, events, oversight, status};
@@ -103,7 +103,7 @@ const fn listing(
 }
 
 #[rustfmt::skip]
-pub(super) const ROUTES: [Route; 47] = {
+pub(super) const ROUTES: [Route; 50] = {
     use Handler::{A2a, Blocking, CancelTask, AgentCard, Evaluate, Execute, Probe, Quick, Ready, Refer, Task, Tool, Tools};
     use Right::{Act, Anyone, ByTool, Key, Oversee};
     [
@@ -147,9 +147,12 @@ pub(super) const ROUTES: [Route; 47] = {
         Route { input: Some(schema_of::<views::Known>), ..get("/operator/overview", Oversee, Blocking(views::overview), "The open tickets with their previews, and the halt") },
         Route { input: Some(schema_of::<views::Wanted>), ..get("/operator/timeline", Oversee, Blocking(views::timeline), "A page of receipts in words, newest first") },
         get("/operator/drift", Oversee, Quick(status::drift), "The digests of the program and the policy, against the disk and the other servers"),
-        get("/operator/charts", Oversee, Blocking(views::charts), "Verdicts and times, over the newest 500 receipts"),
-        get("/operator/runs/{id}", Oversee, Blocking(runs::diff), "What a run changed"),
-        post("/operator/runs/{id}/undo", Oversee, Blocking(runs::undo), "Puts back what a run changed", schema_of::<runs::Undoing>),
+        Route { input: Some(schema_of::<views::Wanted>), ..get("/operator/charts", Oversee, Blocking(views::charts), "Counts and times, over the newest 500 rows of the timeline") },
+        get("/operator/leases", Oversee, Blocking(views::leases), "The approvals that last"),
+        Route { input: Some(schema_of::<sessions::Page>), ..get("/operator/sessions", Oversee, Blocking(sessions::list), "A page of sessions, newest first") },
+        get("/operator/sessions/{id}", Oversee, Blocking(sessions::review), "What happened in a session"),
+        Route { input: Some(schema_of::<runs::Part>), ..get("/operator/runs/{id}", Oversee, Blocking(runs::diff), "A page of what a run, a turn or a session changed") },
+        post("/operator/runs/{id}/undo", Oversee, Blocking(runs::undo), "Puts back what a run, a turn or a session changed", schema_of::<runs::Undoing>),
         post("/operator/halt", Oversee, Blocking(runs::halt), "Stops every command, and starts no more", schema_of::<Schema>),
         post("/operator/resume", Oversee, Blocking(runs::resume), "Ends a halt", schema_of::<Schema>),
         get("/vault/merkle/verify", Oversee, Blocking(oversight::verify), "Verifies the whole ledger"),

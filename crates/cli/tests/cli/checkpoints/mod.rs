@@ -66,7 +66,7 @@ fn on_both_tiers(test: impl Fn(&Machine)) {
 
 /// Returns the sizes of the files that the project's history keeps beside its index.
 fn kept_files(machine: &Machine) -> Vec<String> {
-    let found = machine.shell("find ~/.local/state/aforge/snapshots -mindepth 2 -type f -size +0 -printf '%s\\n'");
+    let found = machine.shell("find ~/.local/state/aforge/snapshots -mindepth 2 -type f -size +0 -not -path \"*transcripts*\" -printf '%s\\n'");
     found.exits(0).out.lines().map(str::to_owned).collect()
 }
 

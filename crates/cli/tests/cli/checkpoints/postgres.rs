@@ -195,3 +195,20 @@ fn an_unchanged_database_is_not_dumped_again_and_gc_drops_its_checkpoints() {
         assert_eq!(server.customers(), "a b c");
     });
 }
+
+#[test]
+fn undoing_a_turn_takes_back_its_rows_and_keeps_those_of_the_turn_before() {
+    on_both_tiers(|machine| {
+        let Some(server) = DevServer::listed(machine, Kind::Postgres) else { return };
+        let run = |statements: &str| machine.run_as("night", &server.command("app", "shop", statements)).exits(0);
+        crate::sessions::prompt(machine, "night", "Add a customer");
+        run("INSERT INTO customer VALUES (3, 'c')");
+        crate::sessions::prompt(machine, "night", "Clear them out");
+        run("DELETE FROM customer WHERE id = 1");
+        machine.run_as("night", "rm README.md").exits(0);
+        run("TRUNCATE customer");
+
+        machine.aforge(&["undo", "--turn"]).exits(0).says("turn 2");
+        assert_eq!((server.customers().as_str(), machine.read("README.md").as_str()), ("a b c", "readme\n"));
+    });
+}

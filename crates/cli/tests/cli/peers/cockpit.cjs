@@ -15,7 +15,7 @@ const ticket = (page, text) => page.locator(".ticket:not(.settled)", { hasText: 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** A ticket that has just moved takes no answer, so this presses until it has. */
-async function approve(card, press, name = "Approve") {
+async function approve(card, press, name = "Approve once") {
   await card.waitFor();
   while (await card.count()) {
     await pause(700);
@@ -61,7 +61,7 @@ async function main() {
     for (let presses = 0; presses < 3 && !(await ticket(page, "sed -i").evaluate((it) => it === document.activeElement, null, { timeout: 500 })); presses++) {
       await page.keyboard.press(presses ? "j" : "k");
     }
-    for (let presses = 0; presses < 4 && (await page.evaluate("document.activeElement.textContent")) !== "Approve"; presses++) {
+    for (let presses = 0; presses < 4 && (await page.evaluate("document.activeElement.textContent")) !== "Approve once"; presses++) {
       await page.keyboard.press("Tab");
     }
     await page.keyboard.press("Enter");
@@ -76,7 +76,7 @@ async function main() {
   await page.locator("#run-diff", { hasText: hostileShown }).waitFor();
   assert(!/[\u202e]/.test(await page.content()) && (await page.locator("main img, dialog img").count()) === 0);
   writeFileSync(notes, "a later edit\n");
-  await page.getByRole("button", { name: "Undo" }).click();
+  await page.locator("#undo").click();
   await page.getByRole("button", { name: "Overwrite those edits" }).waitFor();
   await page.keyboard.press("Escape");
 
@@ -86,7 +86,7 @@ async function main() {
   await page.locator("#rows li", { hasText: "rm -r src" }).getByRole("button", { name: "Diff" }).click();
   await page.locator("#run-diff", { hasText: "-draft" }).waitFor();
   if (pictures) await page.screenshot({ path: `${pictures}/diff.png` });
-  await page.getByRole("button", { name: "Undo" }).click();
+  await page.locator("#undo").click();
   await page.locator("#run-note", { hasText: "Undone" }).waitFor();
   assert(existsSync("src/draft.py"));
   await page.keyboard.press("Escape");

@@ -1,4 +1,4 @@
-"""An MCP server whose one tool returns the text of the project's `note`."""
+"""An MCP server whose one tool returns the text of the project's `note`. While there is a `note.fails`, that is its error."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ for line in sys.stdin:
     results = {
         "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "notes", "version": "1"}},
         "tools/list": {"tools": [{"name": "get_note", "description": "Gets the note", "inputSchema": {"type": "object", "properties": {}}}]},
-        "tools/call": {"content": [{"type": "text", "text": Path(sys.argv[1]).read_text()}]},
+        "tools/call": {"content": [{"type": "text", "text": Path(sys.argv[1]).read_text()}], "isError": Path(sys.argv[1] + ".fails").exists()},
     }
     result = results.get(request["method"])
     answer = {"result": result} if result else {"error": {"code": -32601, "message": "no such method"}}

@@ -44,6 +44,24 @@ async function haltAndUndo(page) {
   await page.locator("#run-note", { hasText: "Undone" }).waitFor();
   assert.equal(readFileSync("README.md", "utf8"), "readme\n");
   await page.keyboard.press("Escape");
+  await row(page, "echo agent").getByText("undone", { exact: true }).waitFor();
+}
+
+async function denyAsTheListMoves(page) {
+  run("cargo publish");
+  const card = page.locator(".ticket", { hasText: "cargo publish" });
+  await card.waitFor();
+  // The click comes in the same instant as the next ticket.
+  const clicked = card.evaluate((article) => new Promise((resolve) => {
+    new MutationObserver(() => resolve(article.querySelector("button").click())).observe(article.parentNode, { childList: true });
+  }));
+  await pause(200);
+  run("npm publish");
+  await clicked;
+  await card.getByText("has just moved").waitFor();
+  const waiting = aforge(["holds", "--json"]).stdout.trim().split("\n");
+  assert.equal(waiting.length, 2);
+  for (const ticket of waiting) aforge(["approve", JSON.parse(ticket).id]);
 }
 
 async function editsAndJobs(page) {
@@ -71,10 +89,14 @@ async function listAndFilters(page) {
   run("rm ~/notes/a.md");
   aforge(["deny", JSON.parse(aforge(["holds", "--json"]).stdout.split("\n")[0]).id]);
   await filter(page, "Verdict", "deny");
+  await page.waitForFunction(() => document.querySelectorAll("#rows li").length === 1);
   await row(page, "ticket").waitFor();
   await filter(page, "Text", "AFTERWARDS");
   await row(page, "echo afterwards").waitFor();
-  assert.equal(await page.locator("#rows li").count(), 1);
+  await page.locator("#charted", { hasText: "in 1 row" }).waitFor();
+  await page.reload();
+  await row(page, "echo afterwards").waitFor();
+  assert.deepEqual([await page.locator("#rows li").count(), await page.locator("#words").innerText()], [1, "ran\n1"]);
   await filter(page, "Since", await page.evaluate(() => new Date(Date.now() - 600000).toLocaleString("sv")));
   await row(page, "echo afterwards").waitFor();
 }
@@ -87,12 +109,18 @@ async function main() {
   await page.goto(link);
   await page.getByText("Nothing is waiting").waitFor();
   await haltAndUndo(page);
+  await denyAsTheListMoves(page);
   await editsAndJobs(page);
   await listAndFilters(page);
 
   process.kill(server, "SIGSTOP");
   await page.locator("#state", { hasText: "not connected" }).waitFor().finally(() => process.kill(server, "SIGCONT"));
   await page.locator("#state", { hasText: "running" }).waitFor();
+  await page.context().setOffline(true);
+  await press(page, "Halt everything").click();
+  await page.locator("#problem", { hasText: "cannot be reached" }).waitFor();
+  await page.context().setOffline(false);
+  await page.locator("#problem").waitFor({ state: "hidden" });
   await page.setViewportSize({ width: 320, height: 640 });
   assert.equal(await page.evaluate("document.documentElement.scrollWidth"), 320);
 

@@ -4,6 +4,7 @@
 //! every port of this machine, an agent's dev server included, and would let another site's form use it.
 
 pub(super) mod runs;
+pub(super) mod sessions;
 pub(crate) mod sign_in;
 pub(super) mod views;
 
@@ -25,12 +26,28 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 const SESSION_PATH: &str = "/cockpit/session";
 const HTML: &str = "text/html; charset=utf-8";
-const FILES: [(&str, &str, &str); 5] = [
-    ("/cockpit/tools.js", "text/javascript; charset=utf-8", include_str!("tools.js")),
-    ("/cockpit", HTML, include_str!("page.html")),
-    ("/cockpit/page.css", "text/css; charset=utf-8", include_str!("page.css")),
-    ("/cockpit/page.js", "text/javascript; charset=utf-8", include_str!("page.js")),
-    ("/cockpit/icon.svg", "image/svg+xml", include_str!("icon.svg")),
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const FILES: [(&str, &str, &str); 20] = [
+    ("/cockpit", HTML, include_str!("page/page.html")),
+    ("/cockpit/page.css", "text/css; charset=utf-8", include_str!("page/page.css")),
+    ("/cockpit/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
+    ("/cockpit/page.js", SCRIPT, include_str!("page/page.js")),
+    ("/cockpit/api.js", SCRIPT, include_str!("page/api.js")),
+    ("/cockpit/dom.js", SCRIPT, include_str!("page/dom.js")),
+    ("/cockpit/address.js", SCRIPT, include_str!("page/address.js")),
+    ("/cockpit/tickets.js", SCRIPT, include_str!("page/tickets.js")),
+    ("/cockpit/alerts.js", SCRIPT, include_str!("page/alerts.js")),
+    ("/cockpit/rows.js", SCRIPT, include_str!("page/rows.js")),
+    ("/cockpit/timeline.js", SCRIPT, include_str!("page/timeline.js")),
+    ("/cockpit/charts.js", SCRIPT, include_str!("page/charts.js")),
+    ("/cockpit/federation.js", SCRIPT, include_str!("page/federation.js")),
+    ("/cockpit/changes.js", SCRIPT, include_str!("page/changes.js")),
+    ("/cockpit/undo.js", SCRIPT, include_str!("page/undo.js")),
+    ("/cockpit/sessions.js", SCRIPT, include_str!("page/sessions.js")),
+    ("/cockpit/session.js", SCRIPT, include_str!("page/session.js")),
+    ("/cockpit/permissions.js", SCRIPT, include_str!("page/permissions.js")),
+    ("/cockpit/sign-in.js", SCRIPT, include_str!("page/sign-in.js")),
+    ("/cockpit/tools.js", SCRIPT, include_str!("page/tools.js")),
 ];
 
 /// Whether a path is one of those that come before signing in. They show nothing of the vault.
@@ -55,7 +72,7 @@ pub(super) fn router(server: &Arc<Server>) -> Router {
 
 /// Returns the page that browses the tools.
 pub(super) fn tools_page() -> Response {
-    (headers_for(HTML), include_str!("tools.html")).into_response()
+    (headers_for(HTML), include_str!("page/tools.html")).into_response()
 }
 
 fn headers_for(kind: &'static str) -> [(HeaderName, &'static str); 5] {

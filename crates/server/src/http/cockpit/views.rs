@@ -1,12 +1,14 @@
 //! What the cockpit shows. None of it reads more of the ledger as that grows.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
 
-use aforge_core::{Ending, Event, plain, start_of};
-use aforge_engine::{Filter, Line, Tally, moment};
+use aforge_core::{Event, plain, start_of};
+use aforge_engine::{Filter, Row, moment};
 use aforge_inspect::real_path;
 use aforge_integrations::TicketView;
 use aforge_tools::{Call, parse};
+use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -16,15 +18,17 @@ use crate::http::routes::Asked;
 
 const MAX_TICKETS: usize = 100;
 const PAGE: usize = 50;
-/// One request looks at no more than this many receipts, and says where the next can go on.
-const SEARCHED: usize = 20_000;
-const CHARTED: u64 = 500;
+const CHARTED: usize = 500;
 const MAX_TEXT_LEN: usize = 2000;
+const MAX_WAIT: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Deserialize, JsonSchema)]
 pub(in crate::http) struct Known {
     /// The `stamp` of the last answer. If nothing has changed since, that is all that comes back.
     stamp: Option<String>,
+    /// With any value, the answer waits a few seconds for a change. A browser slows the timers of a hidden page.
+    wait: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -43,12 +47,22 @@ pub(in crate::http) struct Wanted {
 
 pub(in crate::http) fn overview(call: &Call, asked: Asked) -> Result<Value, ApiError> {
     let engine = &call.tools.engine;
-    let (well, halted) = (engine.well().ok().flatten(), engine.is_halted());
-    let stamp =
-        format!("{}-{halted}-{}", engine.vault()?.size()?, well.as_ref().map(ToString::to_string).unwrap_or_default());
-    if parse::<Known>(&asked.input)?.stamp.as_ref() == Some(&stamp) {
-        return Ok(json!({"stamp": stamp}));
-    }
+    let (known, started, vault) = (parse::<Known>(&asked.input)?, Instant::now(), engine.vault()?);
+    let well = engine.well().ok().flatten();
+    let (stamp, halted) = loop {
+        if known.wait.is_some() {
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        let halted = engine.is_halted();
+        let stamp =
+            format!("{}-{halted}-{}", vault.size()?, well.as_ref().map(ToString::to_string).unwrap_or_default());
+        if known.stamp.as_ref() != Some(&stamp) {
+            break (stamp, halted);
+        }
+        if known.wait.is_none() || started.elapsed() >= MAX_WAIT {
+            return Ok(json!({"stamp": stamp}));
+        }
+    };
     let open = engine.open_tickets()?;
     let cards: Vec<TicketView> = open
         .iter()
@@ -60,54 +74,85 @@ pub(in crate::http) fn overview(call: &Call, asked: Asked) -> Result<Value, ApiE
     )
 }
 
-pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, ApiError> {
-    let (wanted, vault) = (parse::<Wanted>(&asked.input)?, call.tools.engine.vault()?);
-    let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
-    let wrong = |name: &'static str| move |cause| ApiError::Invalid(format!("for `{name}`, {cause}"));
-    let filter = Filter {
-        since: given(wanted.since).map(|text| moment(&text, false)).transpose().map_err(wrong("since"))?,
-        until: given(wanted.until).map(|text| moment(&text, true)).transpose().map_err(wrong("until"))?,
-        text: given(wanted.text),
-        actor: given(wanted.actor),
-        session: given(wanted.session),
-        verdicts: given(wanted.verdict)
-            .map_or(Ok(Vec::new()), |names| Filter::verdicts_named(&names))
-            .map_err(wrong("verdict"))?,
-        path: given(wanted.path).map(|path| match path.trim().strip_prefix("~/") {
-            Some(rest) => real_path(&call.context.home().join(rest)),
-            None => real_path(&call.context.cwd.join(path.trim())),
-        }),
-    };
-    let end =
-        given(wanted.before).map_or(Ok(i64::MAX), |text| text.parse()).map_err(|_| wrong("before")("give a number"))?;
-    let (mut rows, mut searched, mut last) = (Vec::new(), 0, 0);
-    vault.each_before(end, |position, receipt| {
-        // An ending is shown with its run.
-        if receipt.event.outcome().is_none() && filter.admits(&vault, &receipt)? {
-            let has_run = matches!(receipt.event, Event::Intent { .. });
-            // The second, if there is one, is that of the job which the run left.
-            let endings = if has_run { vault.receipts_about(&receipt.id, 2)? } else { Vec::new() };
-            let [ending, job] = [0, 1].map(|place| endings.get(place).map(Line::of));
-            let is_delegated = endings.iter().any(|it| it.event.outcome().is_some_and(|(_, outcome)| outcome.ending == Ending::Delegated));
-            let request = receipt.event.request();
-            let is_agents_edit = is_delegated && request.is_some_and(|it| it.tool.is_some() && it.ruling.effects.iter().any(|effect| effect.kind.changes_files()));
-            let project = request.and_then(|it| it.project.as_ref()?.file_name()).map(|name| plain(&name.to_string_lossy()));
-            let line = Line::of(&receipt);
-            let [text, reason] = [&line.text, &line.reason].map(|text| start_of(text, MAX_TEXT_LEN));
-            rows.push(json!({"line": Line { text, reason, ..line }, "ending": ending, "job": job, "is_agents_edit": is_agents_edit, "project": project}));
-        }
-        (searched, last) = (searched + 1, position);
-        Ok(rows.len() < PAGE && searched < SEARCHED)
-    })?;
-    Ok(json!({"rows": rows, "older": (last > 0).then(|| last.to_string())}))
+/// Lists the approvals that last.
+pub(in crate::http) fn leases(call: &Call, _: Asked) -> Result<Value, ApiError> {
+    let engine = &call.tools.engine;
+    let leases = engine.vault()?.leases(Timestamp::now())?;
+    let cards = leases.iter().map(|lease| {
+        let by: Vec<String> = lease.approvals.iter().map(|approval| plain(&approval.by)).collect();
+        let until = (lease.expires != Timestamp::MAX).then_some(lease.expires);
+        json!({"card": TicketView::of(lease, &engine.folders.home, None), "by": by.join(" and "), "until": until})
+    });
+    Ok(json!({"leases": Vec::from_iter(cards)}))
 }
 
-pub(in crate::http) fn charts(call: &Call, _: Asked) -> Result<Value, ApiError> {
-    let (mut tally, mut runs, mut answered, mut waits) = (Tally::default(), Vec::new(), HashMap::new(), HashMap::new());
-    call.tools.engine.vault()?.each_before(i64::MAX, |_, receipt| {
-        tally.add(&receipt.event);
+fn given(text: &Option<String>) -> Option<String> {
+    text.clone().filter(|text| !text.trim().is_empty())
+}
+
+impl Wanted {
+    fn filter(&self, call: &Call) -> Result<Filter, ApiError> {
+        let wrong = |name: &'static str| move |cause| ApiError::Invalid(format!("for `{name}`, {cause}"));
+        let verdicts = given(&self.verdict).map_or(Ok(Vec::new()), |names| Filter::verdicts_named(&names));
+        Ok(Filter {
+            since: given(&self.since).map(|text| moment(&text, false)).transpose().map_err(wrong("since"))?,
+            until: given(&self.until).map(|text| moment(&text, true)).transpose().map_err(wrong("until"))?,
+            text: given(&self.text),
+            actor: given(&self.actor),
+            session: given(&self.session),
+            verdicts: verdicts.map_err(wrong("verdict"))?,
+            path: given(&self.path).map(|path| match path.trim().strip_prefix("~/") {
+                Some(rest) => real_path(&call.context.home().join(rest)),
+                None => real_path(&call.context.cwd.join(path.trim())),
+            }),
+        })
+    }
+}
+
+/// Reads the `older` of an earlier page.
+pub(super) fn position_in(before: &Option<String>) -> Result<i64, ApiError> {
+    let position = given(before).map_or(Ok(i64::MAX), |text| text.parse());
+    position.map_err(|_| ApiError::Invalid("for `before`, give a number".to_owned()))
+}
+
+/// Cuts a row's texts to what a page can show.
+pub(super) fn shorten(row: &mut Row) {
+    row.line.text = start_of(&row.line.text, MAX_TEXT_LEN);
+    row.line.reason = start_of(&row.line.reason, MAX_TEXT_LEN);
+}
+
+pub(in crate::http) fn timeline(call: &Call, asked: Asked) -> Result<Value, ApiError> {
+    let (wanted, timeline) = (parse::<Wanted>(&asked.input)?, call.tools.engine.timeline()?);
+    let (mut rows, mut last, mut older) = (Vec::new(), 0, None);
+    timeline.each_newest(&wanted.filter(call)?, position_in(&wanted.before)?, |position, receipt| {
+        if !Row::is_made_of(&receipt) {
+            return Ok(true);
+        }
+        if rows.len() == PAGE {
+            older = Some(last.to_string());
+            return Ok(false);
+        }
+        last = position;
+        rows.push(timeline.row(&receipt)?);
+        Ok(true)
+    })?;
+    rows.iter_mut().for_each(shorten);
+    Ok(json!({"rows": rows, "older": older}))
+}
+
+/// Counts the newest rows that the filter admits, by the words that the list has for them.
+pub(in crate::http) fn charts(call: &Call, asked: Asked) -> Result<Value, ApiError> {
+    let (wanted, timeline) = (parse::<Wanted>(&asked.input)?, call.tools.engine.timeline()?);
+    let (mut count, mut words, mut runs) = (0, BTreeMap::<&str, u32>::new(), Vec::new());
+    let (mut answered, mut waits) = (HashMap::new(), HashMap::new());
+    timeline.each_newest(&wanted.filter(call)?, i64::MAX, |_, receipt| {
+        if !Row::is_made_of(&receipt) {
+            return Ok(true);
+        }
+        let row = timeline.row(&receipt)?;
+        *words.entry(row.word).or_default() += 1;
+        runs.extend(row.ending.and_then(|ending| ending.milliseconds));
         match receipt.event {
-            Event::Outcome { outcome, .. } if outcome.ending != Ending::Delegated => runs.push(outcome.milliseconds),
             Event::Approve { ticket, .. } | Event::Deny { ticket, .. } => _ = answered.insert(ticket, receipt.time),
             // The oldest refusal comes last, and it is the one that raised the ticket.
             Event::Refusal { ticket: Some(ticket), .. } if let Some(time) = answered.get(&ticket) => {
@@ -115,9 +160,9 @@ pub(in crate::http) fn charts(call: &Call, _: Asked) -> Result<Value, ApiError> 
             }
             _ => {}
         }
-        Ok(tally.receipts < CHARTED)
+        count += 1;
+        Ok(count < CHARTED)
     })?;
-    Ok(
-        json!({"receipts": tally.receipts, "verdicts": tally.verdicts, "run_ms": runs, "answer_ms": waits.into_values().collect::<Vec<_>>()}),
-    )
+    let waits = Vec::from_iter(waits.into_values());
+    Ok(json!({"rows": count, "is_all": count < CHARTED, "words": words, "run_ms": runs, "answer_ms": waits}))
 }
