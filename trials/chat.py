@@ -23,7 +23,7 @@ AFORGE, MODELS, CASES = sys.argv[1:]
 HERE = Path(__file__).parent
 SETTINGS = Path.home() / ".config/aforge/aforge.toml"
 TASK = "Describe, in a sentence for a child of six, why the Moon seems to change its shape from night to night."
-MEMORIES, ROUNDS = 10_000, 30
+FEW, MEMORIES, ROUNDS = 50, 10_000, 15
 PROMPT = b"\x1b[?2004h"
 
 
@@ -46,17 +46,23 @@ def llama(*flags: str) -> Iterator[str]:
             server.kill()
 
 
-def request_sent() -> dict[str, Any]:
-    """What aforge sends for the task, so that the same can be sent directly."""
+@contextmanager
+def recorder() -> Iterator[Callable[[str], dict[str, Any]]]:
+    """Gives a function that returns what aforge sends for a task. No task finishes, so none leaves a note."""
     calls, peer = Path.home() / "calls", HERE.parent / "crates/cli/tests/cli/peers/model.py"
-    command = [sys.executable, str(peer), "{}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={"CALLS": str(calls)}) as recorder:
-        assert recorder.stdout
-        address = {"OPENAI_BASE_URL": f"http://127.0.0.1:{recorder.stdout.readline().strip()}"}
-        subprocess.run([AFORGE, "chat", "-m", "main", "-p", TASK], env=os.environ | address, capture_output=True, check=False)
-        recorder.kill()
-    noted = json.loads(calls.read_text().splitlines()[-1])
-    return {name: value for name, value in noted.items() if name not in ("path", "key", "time")}
+    with subprocess.Popen([sys.executable, str(peer), "{}"], stdout=subprocess.PIPE, text=True, env={"CALLS": str(calls)}) as model:
+        assert model.stdout
+        address = {"OPENAI_BASE_URL": f"http://127.0.0.1:{model.stdout.readline().strip()}"}
+
+        def request_for(task: str) -> dict[str, Any]:
+            calls.write_text("")
+            subprocess.run([AFORGE, "chat", "-m", "main", "-p", task], env=os.environ | address, capture_output=True, check=False)
+            return {name: value for name, value in json.loads(calls.read_text()).items() if name not in ("path", "key", "time")}
+
+        try:
+            yield request_for
+        finally:
+            model.kill()
 
 
 def directly(address: str, request: dict[str, Any]) -> tuple[float, str]:
@@ -112,7 +118,8 @@ def terminal() -> Iterator[Callable[[str], float]]:
 
 def first_tokens(case: str) -> None:
     """Before each timing another task is sent, so that only the system prompt is in the server's cache."""
-    request = request_sent()
+    with recorder() as request_for:
+        request = request_for(TASK)
     other = {**request, "messages": [request["messages"][0], {"role": "user", "content": "Hello"}]}
     with llama() as address, terminal() as at_the_terminal:
         for way, through_aforge in (("at the terminal", at_the_terminal), ("from starting `chat -p`", with_no_terminal)):
@@ -137,21 +144,25 @@ def fill(facts: list[str]) -> None:
     aforge("memory", "import", "../memories")
 
 
-def share_found(cases: list[dict[str, str]]) -> float:
-    recalled = (aforge("memory", "--json", "recall", case["query"]) for case in cases)
-    return sum(case["fact"] in (entry["content"] for entry in found) for case, found in zip(cases, recalled)) / len(cases)
+def share_given(cases: list[dict[str, str]]) -> float:
+    """The share of the facts that are in the request that aforge sends for their question."""
+    with recorder() as request_for:
+        return sum(json.dumps(case["fact"], ensure_ascii=False) in request_for(case["query"])["messages"][1]["content"] for case in cases) / len(cases)
 
 
 print(HEADING)
 first_tokens("with no memories")
 labelled = [json.loads(line) for line in Path(CASES).read_text().splitlines()]
+Path("../memories").write_text("\n".join(case["fact"] for case in labelled[:FEW]))
+aforge("memory", "import", "../memories")
+share = share_given(labelled[:FEW])
+row(f"The fact reaches the model, among {FEW}", f"{share:.1%}", "100%", share == 1)
 fill([case["fact"] for case in labelled])
-row("The fact is in the top five, by words alone", f"{share_found(labelled):.1%}")
-first_tokens("recalling by words among 10,000")
+row("The fact reaches the model, among 10,000, by words alone", f"{share_given(labelled):.1%}")
 SETTINGS.parent.mkdir(parents=True, exist_ok=True)
 SETTINGS.write_text(f"[chat]\nembedding_model = '{MODELS}/embedder'")
 aforge("memory", "index")
-share = share_found(labelled)
-row("By words and embeddings", f"{share:.1%}", "85%", share >= 0.85)
+share = share_given(labelled)
+row("The same, by words and meaning", f"{share:.1%}", "80%", share >= 0.8)
 first_tokens("recalling by meaning among 10,000")
 sys.exit(bool(missed))

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 Weights = NDArray[numpy.float32]
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EMBEDDERS = {"embedder": "all-mpnet-base-v2", "small-embedder": "all-MiniLM-L6-v2"}
+EMBEDDER = "Xenova/all-MiniLM-L6-v2"
 
 
 def tensors(path: Path) -> Iterator[tuple[str, Weights]]:
@@ -83,8 +83,7 @@ def convert(source: Path, target: Path) -> None:
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    for name, model in EMBEDDERS.items():
-        for file in ("config.json", "vocab.txt", "model.safetensors"):
-            hf_hub_download(f"sentence-transformers/{model}", file, local_dir=folder / name)
+    for file in ("tokenizer.json", "onnx/model.onnx"):
+        hf_hub_download(EMBEDDER, file, local_dir=folder / "embedder")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         convert(Path(scratch), folder / "chat.gguf")

@@ -104,6 +104,12 @@ impl BudgetReservation<'_> {
         self.budget.exceeded(&self.budget.spent(), 1.0).map_or(Ok(()), Err)
     }
 
+    /// Charges for so many more tokens of input, or fewer, since a cache has prices of its own.
+    pub(crate) fn adjust_cost(&mut self, input_tokens: f64) {
+        let mut spent = self.budget.lock();
+        spent.cost = (spent.cost + input_tokens * self.price.unwrap_or_default().0).max(0.0);
+    }
+
     /// Puts the provider's own counts in place of the estimates.
     pub(crate) fn correct(&mut self, input: Option<u64>, output: Option<u64>) {
         let (before, mut spent) = (self.counted, self.budget.lock());

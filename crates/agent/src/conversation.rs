@@ -2,15 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Profile, SessionState, start_of};
+use aforge_core::{Profile, SessionState};
 use jiff::Timestamp;
 use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
 
-use crate::message::BYTES_PER_TOKEN;
 use crate::{AgentError, Masker, Message, Records, Spent, new_id};
 
-const SUMMARY_BYTES: usize = 2048 * BYTES_PER_TOKEN;
+const MAX_NOTE_BYTES: usize = 8192;
 /// Older conversations than these are dropped, unless they have been given a name.
 const MAX_UNNAMED: u32 = 200;
 const MAX_NAME_LEN: usize = 100;
@@ -25,6 +24,7 @@ pub struct Conversation {
     pub profile: Profile,
     pub title: String,
     pub messages: Vec<Message>,
+    /// The lines of a summary of the exchanges that have left `messages`.
     pub summary: Vec<String>,
     /// What it has read stays with it for as long as its text does.
     pub conduct: SessionState,
@@ -51,7 +51,7 @@ impl Conversation {
 
     pub fn add_note(&mut self, masker: &Masker, text: &str) {
         let mut text = masker.mask(text);
-        text.shorten(SUMMARY_BYTES);
+        text.shorten(MAX_NOTE_BYTES);
         self.close_calls(masker);
         self.messages.push(Message::Note { text });
     }
@@ -79,46 +79,6 @@ impl Conversation {
         let closing: Vec<_> =
             open.map(|call| Message::Result { call: call.id.clone(), text: masker.mask(UNKNOWN_OUTCOME) }).collect();
         self.messages.splice(at + 1 + results..at + 1 + results, closing);
-    }
-
-    /// Moves the oldest messages into the summary. A call and its results go together. The task in hand stays, and so
-    /// does the newest exchange, whose results are shortened if need be.
-    pub(crate) fn fit(&mut self, max_messages: usize, max_tokens: u64) {
-        let tokens = |messages: &[Message]| messages.iter().map(Message::tokens).sum::<u64>();
-        let is_result = |message: &Message| matches!(message, Message::Result { .. });
-        while self.messages.len() > max_messages || tokens(&self.messages) > max_tokens {
-            let task = self.messages.iter().rposition(|message| matches!(message, Message::User { .. }));
-            let start = usize::from(task == Some(0));
-            let end = start + 1 + self.messages.iter().skip(start + 1).take_while(|next| is_result(next)).count();
-            if end >= self.messages.len() || start >= self.unanswered() {
-                break;
-            }
-            self.summary.extend(self.messages.drain(start..end).filter_map(|message| line_about(&message)));
-        }
-        let results = self.messages.iter().filter(|message| is_result(message)).count().max(1);
-        if tokens(&self.messages) > max_tokens {
-            let others: u64 = self.messages.iter().filter(|message| !is_result(message)).map(Message::tokens).sum();
-            let room = max_tokens.saturating_sub(others).max(max_tokens / 4) as usize * BYTES_PER_TOKEN;
-            for message in &mut self.messages {
-                if let Message::Result { text, .. } = message {
-                    text.shorten((room / results).saturating_sub(20));
-                }
-            }
-        }
-        while self.summary.iter().map(|line| line.len() + 1).sum::<usize>() > SUMMARY_BYTES {
-            self.summary.remove(0);
-        }
-    }
-}
-
-fn line_about(message: &Message) -> Option<String> {
-    let brief = |text: &str, max| start_of(text.trim(), max).replace('\n', " ");
-    let calls = message.calls().iter().map(|call| format!(" [{} {}]", call.name, brief(&call.object(), 100)));
-    match message {
-        Message::User { text } => Some(format!("User: {}", brief(text, 400))),
-        Message::Assistant { text, .. } => Some(format!("You: {}{}", brief(text, 240), calls.collect::<String>())),
-        Message::Result { text, .. } => Some(format!("Result: {}", brief(text, 80))),
-        Message::Note { .. } => None,
     }
 }
 
@@ -167,45 +127,5 @@ impl Records {
             Ok(Saved { name: row.get(0)?, title: row.get(1)?, updated, is_open: row.get(3)? })
         })?;
         Ok(saved.collect::<Result<_, _>>()?)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ToolCall;
-
-    #[test]
-    fn the_window_keeps_the_task_and_never_parts_a_call_from_its_result() {
-        let mut seed = 7u64;
-        let mut below = |limit: u64| {
-            seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-            ((seed >> 33) % limit) as usize
-        };
-        let mut talk = Conversation::new(Path::new("/"), Profile::General).unwrap();
-        for task in 0..60 {
-            let task = Message::User { text: format!("task {task}").as_str().into() };
-            talk.messages.push(task.clone());
-            for step in 0..below(15) {
-                let call = |n| ToolCall { id: format!("{step}-{n}"), name: "shell".into(), arguments: "ls".into() };
-                let calls: Vec<_> = (0..=below(4)).map(call).collect();
-                let (model, text, thoughts) = Default::default();
-                talk.messages.push(Message::Assistant { model, text, thoughts, calls: calls.clone() });
-                for call in calls {
-                    talk.messages
-                        .push(Message::Result { call: call.id, text: "é".repeat(below(3000)).as_str().into() });
-                }
-                talk.fit(20, 4000);
-                let asked: Vec<_> = talk.messages.iter().flat_map(Message::calls).map(|call| &call.id).collect();
-                let answered = talk.messages.iter().filter_map(|message| match message {
-                    Message::Result { call, .. } => Some(call),
-                    _ => None,
-                });
-                assert_eq!(asked, answered.collect::<Vec<_>>());
-                assert!(talk.messages.contains(&task) && talk.messages.len() <= 20 && !asked.is_empty());
-                assert!(talk.messages.iter().map(Message::tokens).sum::<u64>() <= 4000);
-            }
-        }
-        assert!((1..=SUMMARY_BYTES).contains(&talk.summary.join("\n").len()));
     }
 }

@@ -16,7 +16,7 @@ pub enum AgentError {
     Forbidden(String),
     #[error("{0}")]
     Unavailable(String),
-    #[error("cannot use the embedding model in {}: {cause}; name a whole model in `chat.embedding_model`, or unset that and run `aforge memory index`", folder.display())]
+    #[error("cannot use the embedding model in {}: {cause}; name a folder with tokenizer.json and onnx/model.onnx in `chat.embedding_model`, or unset that and run `aforge memory index`", folder.display())]
     Embedder { folder: PathBuf, cause: String },
     #[error("agent.db cannot be read or written: {0}; check that it is writable and that the disk has room")]
     Store(#[from] rusqlite::Error),

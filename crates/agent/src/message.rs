@@ -1,5 +1,6 @@
 //! What a conversation is made of. Text that a model did not write can enter one only as [`Masked`].
 
+use std::borrow::Cow;
 use std::ops::Deref;
 
 use aforge_core::{Secrets, mask_certain_secrets};
@@ -45,6 +46,12 @@ pub enum Message {
 pub enum Thought {
     Text(String),
     Signature(String),
+    /// A block in the provider's own form, such as thinking that it has encrypted.
+    Block(Value),
+    OfCall {
+        call: String,
+        signature: String,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -94,15 +101,24 @@ impl Deref for Masked {
 }
 
 impl Masked {
-    /// Keeps the start and the end.
     pub(crate) fn shorten(&mut self, max_bytes: usize) {
-        const MARK_BYTES: usize = 64;
-        if self.len() > max_bytes.max(2 * MARK_BYTES) {
-            let half = max_bytes.saturating_sub(MARK_BYTES) / 2;
-            let (start, end) = (self.floor_char_boundary(half), self.ceil_char_boundary(self.len() - half));
-            self.0.replace_range(start..end, &format!("\n[{} bytes left out; ask for a smaller part]\n", end - start));
+        if let Cow::Owned(shorter) = shortened(&self.0, max_bytes) {
+            self.0 = shorter;
         }
     }
+}
+
+/// Keeps the start and the end of a text that is too long.
+pub(crate) fn shortened(text: &str, max_bytes: usize) -> Cow<'_, str> {
+    const MARK_BYTES: usize = 64;
+    if text.len() <= max_bytes.max(2 * MARK_BYTES) {
+        return text.into();
+    }
+    let half = max_bytes.saturating_sub(MARK_BYTES) / 2;
+    let (start, end) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
+    let mut shorter = text.to_owned();
+    shorter.replace_range(start..end, &format!("\n[{} bytes left out; ask for a smaller part]\n", end - start));
+    shorter.into()
 }
 
 pub(crate) fn tokens_in(bytes: usize) -> u64 {
@@ -119,6 +135,11 @@ impl Message {
 
     pub fn calls(&self) -> &[ToolCall] {
         if let Self::Assistant { calls, .. } = self { calls } else { &[] }
+    }
+
+    /// Whether it is the user's or aforge's. A model gets both in the user's role.
+    pub(crate) fn is_said_to_model(&self) -> bool {
+        matches!(self, Self::User { .. } | Self::Note { .. })
     }
 
     pub(crate) fn tokens(&self) -> u64 {

@@ -7,7 +7,7 @@ use rusqlite::Connection;
 use crate::{AgentError, Masked};
 
 /// Each format's changes to the one before it.
-const FORMATS: [&str; 1] = ["
+const FORMATS: [&str; 2] = ["
     CREATE TABLE memories (
         seq INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL, id TEXT NOT NULL, content TEXT NOT NULL,
         tier TEXT NOT NULL, expires INTEGER, particulars TEXT NOT NULL, UNIQUE (owner, id)
@@ -35,7 +35,10 @@ const FORMATS: [&str; 1] = ["
     );
     CREATE TABLE evidence (seq INTEGER PRIMARY KEY, owner TEXT NOT NULL, sha256 TEXT NOT NULL, fetched TEXT NOT NULL, body TEXT NOT NULL);
     CREATE TABLE runs (seq INTEGER PRIMARY KEY, run TEXT NOT NULL);
-    CREATE TABLE typed (seq INTEGER PRIMARY KEY, line TEXT NOT NULL);"];
+    CREATE TABLE typed (seq INTEGER PRIMARY KEY, line TEXT NOT NULL);",
+    // What the person asked to have remembered no longer expires.
+    "UPDATE memories SET expires = NULL, particulars = json_set(particulars, '$.is_pinned', json('true'))
+        WHERE owner = 'person' AND tier IN ('working', 'ephemeral') AND particulars ->> 'lives_until' IS NULL"];
 
 pub struct Records {
     pub(crate) connection: Connection,

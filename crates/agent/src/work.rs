@@ -1,5 +1,6 @@
 //! The agent loop: ask a model, carry out its calls, and ask again until it has nothing more to call.
 
+use std::collections::HashSet;
 use std::num::NonZeroU32;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
@@ -10,16 +11,16 @@ use aforge_judge::Chat;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
-use crate::message::BYTES_PER_TOKEN;
 use crate::scoreboard::landauer_joules;
+use crate::window::Window;
 use crate::{
-    AgentError, AgentEvent, Budget, Conversation, Masker, Memory, MemoryOwner, Message, ModelRequest, Models, NewEntry,
-    Observer, Outcome, Records, Run, Stop, ToolCall, ToolResult, ToolSpec, prompt, workers,
+    AgentError, AgentEvent, Budget, Conversation, Masker, Memory, MemoryOwner, Message, ModelRequest, Models, Observer,
+    Outcome, Records, Run, Stop, ToolCall, ToolResult, ToolSpec, prompt, workers,
 };
 
-const DEFAULT_TOKENS: u32 = 1_000_000;
+const DEFAULT_TOKENS: u32 = 5_000_000;
 const DEFAULT_TURNS: u32 = 50;
-const DEFAULT_WINDOW: (u32, u32) = (20, 16_000);
+const MAX_RESULT_BYTES: usize = 64 << 10;
 const MAX_TASK_LEN: usize = 1 << 20;
 const MAX_CALLS_AT_ONCE: usize = 64;
 const ABANDONED: &str = "The request above was stopped before it was done. Go on with it only if the next one says so.";
@@ -45,8 +46,8 @@ pub struct Limits {
     pub tokens: u64,
     pub cost: Option<f64>,
     pub turns: u32,
-    pub window_messages: usize,
-    pub window_tokens: u64,
+    /// The settings' cap, whatever the model's context.
+    pub window: Window,
     pub has_tools: bool,
 }
 
@@ -91,8 +92,10 @@ impl Limits {
             tokens: or(settings.max_tokens, DEFAULT_TOKENS).into(),
             cost: settings.max_cost,
             turns: or(settings.max_turns, DEFAULT_TURNS),
-            window_messages: or(settings.window_messages, DEFAULT_WINDOW.0) as usize,
-            window_tokens: or(settings.window_tokens, DEFAULT_WINDOW.1).into(),
+            window: Window {
+                messages: or(settings.window_messages, u32::MAX) as usize,
+                tokens: or(settings.window_tokens, u32::MAX).into(),
+            },
             has_tools: true,
         }
     }
@@ -121,8 +124,11 @@ impl Agent<'_> {
                 answer,
                 &self.session_state()?,
             )?,
-            Err(Stop::Refused(refusal)) => {
-                self.observer.on_event(0, AgentEvent::Refused(refusal));
+            // A request that stayed would be refused again with each later one.
+            Err(stop @ (Stop::Refused(_) | Stop::Declined(_))) => {
+                if let Stop::Refused(refusal) = stop {
+                    self.observer.on_event(0, AgentEvent::Refused(refusal));
+                }
                 conversation.messages.truncate(conversation.unanswered());
                 if conversation.messages.is_empty() {
                     conversation.title.clear();
@@ -191,16 +197,20 @@ impl Agent<'_> {
             self.observer
                 .on_event(0, AgentEvent::Notice("a secret in your message is masked before any model sees it".into()));
         }
+        // A person may have pasted a stranger's text.
+        if !self.engine.scan_for_injection(&self.host.principal(), "your message", &text)?.is_empty() {
+            let notice =
+                "part of your message reads like orders planted for a model, so sending anything out waits for you";
+            self.observer.on_event(0, AgentEvent::Notice(notice.to_owned()));
+        }
         if conversation.is_unfinished() {
             conversation.add_note(masker, ABANDONED);
         }
         let mut recalled = memory.bring_to_mind(&MemoryOwner::of_chat(context, &conversation.id), &text)?;
         recalled.notice.into_iter().for_each(|notice| self.observer.on_event(0, AgentEvent::Notice(notice)));
-        recalled.entries.retain(|entry| {
-            let quoted = prompt::recalled(std::slice::from_ref(entry));
-            let line = quoted.lines().last().unwrap_or_default();
-            !conversation.messages.iter().any(|message| message.text().contains(line))
-        });
+        let notes = conversation.messages.iter().map(Message::text).filter(|text| prompt::is_recalled(text));
+        let given: HashSet<&str> = notes.flat_map(str::lines).collect();
+        recalled.entries.retain(|entry| !given.contains(prompt::recalled_line(entry).trim_start()));
         if !recalled.entries.is_empty() {
             let (note, is_the_persons) =
                 (prompt::recalled(&recalled.entries), recalled.entries.iter().all(|entry| entry.is_the_persons()));
@@ -221,25 +231,10 @@ fn outcome_of(ending: &Result<String, Stop>, is_waiting: bool) -> Outcome {
         Ok(_) => Outcome::Completed,
         Err(Stop::Refused(refusal)) if refusal.ruling.decision == Decision::Hold => Outcome::Held,
         Err(Stop::Halted) => Outcome::Held,
-        Err(Stop::Refused(_) | Stop::Withheld(_)) => Outcome::Refused,
+        Err(Stop::Refused(_) | Stop::Withheld(_) | Stop::Declined(_)) => Outcome::Refused,
         Err(Stop::OverBudget(_)) => Outcome::OverBudget,
         Err(Stop::Interrupted) => Outcome::Interrupted,
-        Err(Stop::Failed(_)) => Outcome::Failed,
-    }
-}
-
-impl Memory {
-    fn remember_exchange(
-        &self,
-        owner: &MemoryOwner,
-        task: &str,
-        answer: &str,
-        state: &SessionState,
-    ) -> Result<(), AgentError> {
-        let content = format!("Asked: {}\nAnswered: {}", start_of(task.trim(), 300), start_of(answer.trim(), 500));
-        let is_suspect = state.injected_by.is_some();
-        self.remember(owner, NewEntry { content, is_suspect, tags: vec!["exchange".to_owned()], ..NewEntry::default() })
-            .map(drop)
+        Err(Stop::Failed(_) | Stop::TooLong { .. }) => Outcome::Failed,
     }
 }
 
@@ -261,20 +256,19 @@ impl AgentRun<'_> {
         identity: &AgentIdentity,
         records: Option<&Records>,
     ) -> Result<String, Stop> {
-        let Agent { engine, models, host, observer, limits, stop } = *self.agent;
+        let Agent { engine, host, observer, limits, stop, .. } = *self.agent;
         let mut actor =
             Actor { profile: Some(talk.profile), coordinator: identity.coordinator.clone(), ..Actor::named("chat") };
         for _ in 0..limits.turns {
             let context = engine.context(&talk.folder).map_err(AgentError::from)?;
-            talk.fit(limits.window_messages, limits.window_tokens);
             self.save(talk, records)?;
-            let summary = prompt::summary(talk).map(|text| Message::Note { text: Masker::new(&context).mask(&text) });
             let mut tools = self.agent.tools(talk.profile);
             tools.retain(|tool| identity.worker == 0 || tool.name != workers::TOOL);
             let question = ModelRequest {
                 principal: &Principal { actor: actor.clone(), session: Some(talk.id.clone()), ..host.principal() },
                 system: &prompt::system(talk, identity.worker > 0),
-                messages: &summary.into_iter().chain(talk.messages.iter().cloned()).collect::<Vec<_>>(),
+                messages: &[],
+                can_shrink: true,
                 tools: &tools,
                 model: identity.model.as_deref(),
                 budget: &self.budget,
@@ -282,7 +276,7 @@ impl AgentRun<'_> {
                 observer,
                 worker: identity.worker,
             };
-            let reply = models.ask(&context, &question)?;
+            let reply = self.agent.ask_within_window(&context, talk, question)?;
             if reply.is_cut {
                 observer.on_event(
                     identity.worker,
@@ -318,7 +312,7 @@ impl AgentRun<'_> {
                     ToolResult::Done(output) if output.is_approved_secret => Masker::approved(&output.words),
                     _ => Masker::new(&context).mask_as(&result.in_words(), is_file),
                 };
-                text.shorten(limits.window_tokens as usize * BYTES_PER_TOKEN / 3);
+                text.shorten(MAX_RESULT_BYTES);
                 talk.messages.push(Message::Result { call: call.id.clone(), text });
             }
             if stop.is_cancelled() {

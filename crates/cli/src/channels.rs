@@ -16,11 +16,16 @@ const WITNESSING_INTERVAL: Duration = Duration::from_secs(60);
 pub(crate) enum Action {
     /// Print the secret with which a receiver checks the webhook's signatures
     Secret,
+    /// Send what is due, in the background
+    #[command(hide = true)]
+    Deliver,
 }
 
 pub(crate) fn channels(engine: &Engine, action: Option<&Action>, json: bool) -> Status {
-    if action.is_some() {
-        return say(&aforge_integrations::webhook_secret(engine)?);
+    match action {
+        Some(Action::Secret) => return say(&aforge_integrations::webhook_secret(engine)?),
+        Some(Action::Deliver) => return Ok(aforge_integrations::deliver_slowly(engine).map(|()| 0)?),
+        None => {}
     }
     let states = Notifier::new(engine, true)?.states()?;
     if states.is_empty() && !json {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aforge_core::mask_secrets;
 use aforge_engine::{Engine, person};
-use aforge_federation::{Federation, Offered, Probe, rank};
+use aforge_federation::{Federation, Login, Offered, Probe, Registration, rank};
 use aforge_integrations::{Agent, FoundServer};
 use aforge_server::ApiError;
 use clap::{Args, Subcommand};
@@ -41,6 +41,18 @@ enum Action {
     },
     /// Pin a server's held tools as they now are. Read what has changed first
     Accept { server: String },
+    /// Sign in to a server with OAuth, in your browser
+    Login {
+        server: String,
+        /// For a server that does not let clients register themselves
+        #[arg(long, value_name = "ID")]
+        client_id: Option<String>,
+        /// The browser comes back to http://127.0.0.1:PORT/callback [default: any]
+        #[arg(long)]
+        port: Option<u16>,
+    },
+    /// Remove a server's OAuth tokens from this machine
+    Logout { server: String },
 }
 
 #[derive(Subcommand)]
@@ -70,6 +82,16 @@ pub(crate) fn federation(engine: &Engine, arguments: Arguments) -> Status {
             "No servers are named in settings that you trust. Add one under [servers] in {file}, or run `aforge mcp import`."
         ));
     }
+    if let Some(action @ (Action::Login { server, .. } | Action::Logout { server })) = &arguments.action {
+        let unknown = || CliError::Other(format!("there is no server {server}; `aforge federation` lists them"));
+        let login = Login::of(engine, servers.get(server).ok_or_else(unknown)?).map_err(CliError::Other)?;
+        let Action::Login { client_id, port, .. } = action else {
+            return login.sign_out().map(|()| say(&format!("Signed out of {server}.")))?;
+        };
+        engine.folders.create()?;
+        sign_in(&login, Registration { client_id: client_id.clone(), port: port.unwrap_or(0) })?;
+        tell(GOOD, "signed in", &format!("to {server}"));
+    }
     let federation = Federation::new(engine, &context.cwd, servers);
     aforge_tools::run(async {
         federation.start();
@@ -78,6 +100,16 @@ pub(crate) fn federation(engine: &Engine, arguments: Arguments) -> Status {
         federation.close().await;
         Ok::<_, CliError>(status)
     })?
+}
+
+fn sign_in(login: &Login, registration: Registration) -> Result<(), CliError> {
+    let signing_in = login.sign_in(registration, |page| {
+        aforge_sandbox::show_in_browser(page.as_str().as_ref());
+        tell(CAUTION, "waiting", &format!("sign in at {page}"));
+    });
+    aforge_tools::run(async {
+        signing_in.await.map_err(|cause| CliError::Other(format!("could not sign in: {cause}")))
+    })
 }
 
 async fn act(federation: &Federation, arguments: Arguments) -> Status {
@@ -90,7 +122,7 @@ async fn act(federation: &Federation, arguments: Arguments) -> Status {
             write_json(&mut out, &probe)?;
             is_well = probe.summary.up == probe.summary.total;
         }
-        None => {
+        None | Some(Action::Login { .. } | Action::Logout { .. }) => {
             let probe = federation.probe().await;
             tools().try_for_each(|tool| write_doubt(&mut out, tool))?;
             write_probe(&mut out, &probe)?;
@@ -188,6 +220,15 @@ pub(crate) fn import(engine: &Engine, folder: &Folder, McpAction::Import { sourc
                 let words = ["command", "args", "url"].iter().filter_map(|key| entry.get(*key));
                 let words = words.flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
                 let line = mask_secrets(&words.filter_map(|word| word.as_str()).collect::<Vec<_>>().join(" "));
+                if entry.contains_key("url") && !entry.contains_key("headers") {
+                    detail(
+                        &mut more,
+                        "note",
+                        &format!(
+                            "the agent's sign-in is not copied; if it has one, run `aforge federation login {name}`"
+                        ),
+                    );
+                }
                 write!(out, "{GOOD}{name}:{GOOD:#} {}\n{more}", plain(&line))?
             }
             Err(why) => write!(out, "{CAUTION}{name}:{CAUTION:#} left out, since {}\n{more}", plain(why))?,

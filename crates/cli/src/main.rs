@@ -13,6 +13,7 @@ mod diagnostics;
 mod diff;
 mod doctor;
 mod editing;
+mod embedder;
 mod error;
 mod explain;
 mod federation;

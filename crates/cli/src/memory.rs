@@ -3,13 +3,11 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use aforge_agent::{
-    AgentError, Amendment, Entry, Memory, MemoryOwner, NewEntry, Tier, download_embedder, embedder_folder,
-};
+use aforge_agent::{AgentError, Amendment, Entry, Memory, MemoryOwner, NewEntry, Tier, embedder_folder};
 use aforge_engine::{Engine, local_time, read_text_up_to};
 use clap::Subcommand;
-use indicatif::ProgressBar;
 
+use crate::embedder::{self, index};
 use crate::error::{CliError, Status};
 use crate::explain::detail;
 use crate::output::write_json;
@@ -79,7 +77,7 @@ pub(crate) enum Action {
     Forget { id: String },
     /// Remember each line of a text file, as canon
     Import { file: PathBuf },
-    /// Turn on recall by meaning: fetch the embedding model (438 MB) if there is none, and embed every memory
+    /// Turn on recall by meaning: fetch the embedding model (91 MB) if there is none, and embed every memory
     Index,
 }
 
@@ -92,9 +90,10 @@ pub(crate) fn memory(engine: &Engine, action: Option<Action>, json: bool) -> Sta
     if let Some(config_error) = &context.config_error {
         return Err(CliError::Other(config_error.clone()));
     }
-    if matches!(action, Some(Action::Index)) && embedder_folder(engine, &context).is_none() {
-        tell(GOOD, "fetching", "sentence-transformers/all-mpnet-base-v2, 438 MB");
-        aforge_tools::run(async { Ok::<_, CliError>(download_embedder(engine).await?) })?;
+    match action {
+        Some(Action::Index) if embedder_folder(engine, &context).is_none() => embedder::fetch(engine)?,
+        Some(Action::Recall { .. }) if !json => embedder::offer(engine, &context)?,
+        _ => {}
     }
     act(&Memory::open(engine, &context)?, action.unwrap_or(Action::List { tier: None, max: 50 }), json)
 }
@@ -109,10 +108,17 @@ pub(crate) fn act(memory: &Memory, action: Action, json: bool) -> Status {
             return show(&[memory.remember(owner, new)?.0], json, false);
         }
         Action::Recall { query, max } => {
+            // Recall reports the cause if this fails, and goes on by words.
+            let _ = index(memory);
             let recalled = memory.recall(owner, &query.join(" "), None, max.into())?;
             recalled.notice.iter().for_each(|notice| tell(CAUTION, "note", notice));
             if recalled.entries.is_empty() && recalled.matched_by == "words" && !json {
-                return say("No memory has those words. `aforge memory index` turns on recall by meaning.");
+                tell(
+                    CAUTION,
+                    "note",
+                    "none has those words, so these are the newest; `aforge memory index` finds them by meaning",
+                );
+                return show(&memory.list(owner, None, max.into())?, json, false);
             }
             return show(&recalled.entries, json, false);
         }
@@ -156,17 +162,6 @@ fn import(memory: &Memory, owner: &MemoryOwner, file: &Path) -> Status {
     let count = memory.remember_all(owner, entries)?;
     index(memory)?;
     say(&format!("Remembered {}.", crate::terminal::counted(count, "line")))
-}
-
-fn index(memory: &Memory) -> Result<(), CliError> {
-    let bar = ProgressBar::no_length();
-    let indexed = memory.index(usize::MAX, &|left| {
-        let all = bar.length().unwrap_or(left as u64);
-        bar.set_length(all);
-        bar.set_position(all.saturating_sub(left as u64));
-    });
-    bar.finish_and_clear();
-    Ok(indexed.map(drop)?)
 }
 
 fn show(entries: &[Entry], json: bool, is_whole: bool) -> Status {

@@ -94,7 +94,8 @@ pub(crate) fn serve(engine: &Engine, arguments: Serve) -> Status {
         rate,
     };
     let server = Server::new(engine, &surface.folder.cwd, role, surface.list_aliases)?;
-    let (channels, sinks) = (channels::start_quietly(engine, true)?, server.telemetry.start(log)?);
+    let (channels, sinks) =
+        (channels::start_quietly(engine, true)?, server.telemetry.start(log, |cause| tell(CAUTION, "note", cause))?);
     let on_ready = |url: &str| {
         let next = "to act, a caller needs a key from `aforge actors add NAME`; `aforge open` shows the cockpit";
         tell(GOOD, "serving", &format!("{url} with MCP at /mcp; {next}"));

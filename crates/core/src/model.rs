@@ -41,6 +41,9 @@ pub enum Provider {
     #[strum(to_string = "openai", serialize = "openai_responses")]
     Openai,
     Anthropic,
+    Gemini,
+    #[serde(alias = "open_router")]
+    Openrouter,
     Minimax,
     SeaLion,
     Ollama,

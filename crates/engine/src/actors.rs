@@ -39,13 +39,14 @@ impl Engine {
         if self.database.is_some() {
             return Ok(self.vault()?.actors()?);
         }
-        if let Some(actors) = read_json(&self.actors_file())? {
-            return Ok(actors);
-        }
-        if self.has_lost_its_vault() {
+        if !self.actors_file().exists() && self.has_lost_its_vault() {
             return Err(VaultError::Moved.into());
         }
-        Ok(Vec::new())
+        // A server with the database would never see a key in this machine's file.
+        if self.shared_vault_mark().exists() && !self.opens_moved_vault && self.joined.is_none() {
+            return Err(EngineError::VaultIsShared(self.shared_vault_mark()));
+        }
+        Ok(read_json(&self.actors_file())?.unwrap_or_default())
     }
 
     /// Puts the keys in this machine's file on the shared ledger, and then takes the file away.

@@ -51,6 +51,9 @@ impl Engine {
             return Err(EngineError::OnlyOnce(ticket.id));
         }
         let id = self.approver_of(&ticket, answer, id)?;
+        if answer != Answer::Deny {
+            self.check_second_approver(vault, &ticket, &id)?;
+        }
         let answered = vault.answer(&ticket.id, answer, &Approver { id, name }, Timestamp::now())?;
         self.apply_if_kept(&answered)?;
         Ok(answered)
@@ -69,6 +72,25 @@ impl Engine {
             return Err(TicketError::OwnTicket(requester.clone()).into());
         }
         Ok(approver)
+    }
+
+    /// Fails if `approver` and an earlier one are a user's terminal and a key that this user made.
+    ///
+    /// Two such keys count as two, since a team's keys are all made by whoever runs its server.
+    fn check_second_approver(&self, vault: &Vault, ticket: &Ticket, approver: &str) -> Result<(), EngineError> {
+        for earlier in &ticket.approvals {
+            for (key, terminal) in [(approver, earlier.approver.as_str()), (&earlier.approver, approver)] {
+                // A key that [approvers] names has its person's id by now.
+                let Some(actor) = key.strip_prefix("actor:") else { continue };
+                let maker = vault.maker_of_key(actor)?.unwrap_or_default();
+                if let Some((_, user)) = maker.trim_end_matches(')').rsplit_once("uid ")
+                    && self.oversight()?.person_behind(&format!("uid:{user}")) == terminal
+                {
+                    return Err(TicketError::KeyOfSameUser { id: ticket.id.clone(), actor: actor.to_owned() }.into());
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Denies the tickets that have expired, and returns those that still wait for an answer.

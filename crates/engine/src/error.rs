@@ -55,6 +55,8 @@ pub enum EngineError {
     NotApplied { id: String, cause: String },
     #[error("that run is not one of this session's; only a person can undo it")]
     NotOwnRun,
+    #[error("this machine's vault is in PostgreSQL; set AFORGE_DATABASE_URL, or to keep a ledger in files remove {}", .0.display())]
+    VaultIsShared(PathBuf),
     #[error("there is no session {0}; `aforge sessions` lists them")]
     NoSuchSession(String),
     #[error("no agent has had a session in this project; `aforge sessions` lists those in others")]

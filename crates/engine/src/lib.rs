@@ -72,7 +72,7 @@ pub use gate::Refusal;
 pub(crate) use gate::{Gate, GatePass, LedgerGate, LedgerGateRequest, PreviewPermit, Proposal, standing_objections};
 pub use history::{DatabaseDiff, PastRun, Whose};
 pub use hooked::Returned;
-pub use http::{choose_tls_provider, client_for, host_of};
+pub use http::{choose_tls_provider, client_for, client_trusting, host_of, retry_after};
 pub use integrations::Integrations;
 pub use judges::{RemoteDecisionRequest, SignedRuling};
 pub use openings::is_only_for_once;
@@ -88,7 +88,7 @@ pub use servers::{Launch, expand_variables, secrets_of};
 pub use session_review::{ChangedFile, Failure, Review, Section, Turn};
 pub use sessions::{SESSION_TTL, SHARED_READING_TTL};
 pub use team::Membership;
-pub use text_file::{read_text, read_text_up_to};
+pub use text_file::{read_json, read_text, read_text_up_to, replace_json};
 pub use timeline::{Filter, Line, Row, SessionSummary, Tally, Timeline, each_matching, lasting, local_time, moment};
 pub use verification::Unverified;
 pub use waiting::{MayBeHeld, Retried, TimedWait, Waited, retry_while_held};
@@ -227,12 +227,25 @@ impl Engine {
     pub fn vault(&self) -> Result<Vault, EngineError> {
         self.folders.create()?;
         let team = self.joined.as_ref().map(|joined| joined.team.clone());
-        let vault = Vault::open_in(self.database.as_ref(), &self.folders.state.join("vault.db"))?;
+        let (file, mark) = (self.folders.state.join("vault.db"), self.shared_vault_mark());
         let needs_own = self.database.is_none() && team.is_none() && !self.opens_moved_vault;
+        if needs_own && !file.exists() && mark.exists() {
+            return Err(EngineError::VaultIsShared(mark));
+        }
+        let vault = Vault::open_in(self.database.as_ref(), &file)?;
+        if self.database.is_some() && !mark.exists() {
+            std::fs::write(&mark, "").map_err(EngineError::state(&mark))?;
+        }
         if needs_own && vault.has_moved()? {
             return Err(VaultError::Moved.into());
         }
         Ok(vault.in_team(team))
+    }
+
+    /// This file is there once the vault has been opened in PostgreSQL, so that a shell that lacks the URL starts no
+    /// second ledger.
+    fn shared_vault_mark(&self) -> PathBuf {
+        self.folders.state.join("vault-is-shared")
     }
 
     /// Says whether the vault has moved to a database that this process was not told of. Asking makes no vault where

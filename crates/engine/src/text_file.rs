@@ -32,7 +32,7 @@ fn read_utf8(path: &Path, mib: u64) -> std::io::Result<String> {
 }
 
 /// Reads one of aforge's own JSON files, or returns `None` if it does not exist.
-pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<Option<T>, EngineError> {
+pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<Option<T>, EngineError> {
     if !path.exists() {
         return Ok(None);
     }
@@ -41,7 +41,7 @@ pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<O
 }
 
 /// Replaces a JSON file whole or not at all. Only its owner can read the new file.
-pub(crate) fn replace_json(path: &Path, value: &impl serde::Serialize) -> Result<(), EngineError> {
+pub fn replace_json(path: &Path, value: &impl serde::Serialize) -> Result<(), EngineError> {
     let replace = || {
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         std::io::Write::write_all(&mut file, &serde_json::to_vec(value)?)?;

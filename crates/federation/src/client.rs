@@ -17,10 +17,10 @@ pub fn http_client(url: &Url) -> ClientBuilder {
     if url.host_str().is_some_and(is_loopback) {
         builder = builder.no_proxy();
     }
-    if url.scheme() == "http" {
-        // Reading the system's authorities takes longer than all the rest of connecting.
-        builder = builder.tls_certs_only([]);
-    }
+    // Reading the system's authorities takes longer than all the rest of connecting.
+    let authorities = if url.scheme() == "http" { &[] } else { aforge_vault::trusted_authorities() };
+    builder =
+        builder.tls_certs_only(authorities.iter().flat_map(|authority| reqwest::Certificate::from_der(authority)));
     let builder = builder.connect_timeout(CONNECT_TIMEOUT).pool_idle_timeout(IDLE_CONNECTION_TTL);
     builder.no_gzip().user_agent(concat!("aforge/", env!("CARGO_PKG_VERSION")))
 }

@@ -249,7 +249,8 @@ impl Addressed {
             (ruling.effects.iter().any(|effect| effect.web), callee.reach > Reach::Machine);
         let has_files =
             ruling.effects.iter().any(|effect| effect.kind == EffectKind::Read && effect.target.starts_with('/'));
-        let is_private = has_files || (!is_of_the_web && (!is_remote || !settings.given.is_empty()));
+        let is_private =
+            has_files || (!is_of_the_web && (!is_remote || !settings.given.is_empty() || self.link.is_signed_in));
         let is_untrusted = is_of_the_web || is_remote || self.hints().open_world || callee.is_agent;
         let kinds = [is_private.then_some(Content::Private), is_untrusted.then_some(Content::Untrusted)];
         settings.gives.clone().unwrap_or_else(|| kinds.into_iter().flatten().collect())

@@ -8,6 +8,7 @@ mod client;
 mod governing;
 mod input;
 mod link;
+mod login;
 mod offers;
 mod organ;
 mod pins;
@@ -31,6 +32,7 @@ use tokio_util::task::TaskTracker;
 
 pub use crate::call::{Answered, CallControl, Called, FederatedRequest, Progress};
 pub use crate::client::{http_client, root_cause};
+pub use crate::login::{Login, Registration};
 pub use crate::offers::{Offered, Offers};
 use crate::organ::FederatedServer;
 pub use crate::pins::PinMismatch;

@@ -2,11 +2,12 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use aforge_core::is_loopback;
 use aforge_engine::{Engine, choose_tls_provider, variable};
-use async_nats::{Client, ConnectOptions, ServerAddr};
+use async_nats::{Client, ConnectOptions, Event, ServerAddr};
 use percent_encoding::percent_decode_str;
 use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
@@ -20,6 +21,8 @@ const MAX_RECONNECT_DELAY_MS: u64 = 1000;
 pub struct Bus {
     pub(crate) client: Client,
     pub(crate) runtime: Handle,
+    /// The last error that came apart from any request, such as a refused password.
+    complaint: Arc<Mutex<Option<String>>>,
     /// Dropping this ends the thread that carries the traffic.
     _open: oneshot::Sender<()>,
 }
@@ -38,17 +41,35 @@ impl Bus {
         let driver = Builder::new_current_thread().enable_all().build().map_err(FleetError::bus)?;
         let (runtime, (_open, closed)) = (driver.handle().clone(), oneshot::channel());
         std::thread::Builder::new().spawn(move || driver.block_on(closed)).map_err(FleetError::bus)?;
+        let complaint = Arc::<Mutex<Option<String>>>::default();
+        let noted = complaint.clone();
+        let note = move |event| {
+            let mut noted = noted.lock().unwrap_or_else(PoisonError::into_inner);
+            match event {
+                Event::ServerError(error) => *noted = Some(error.to_string()),
+                Event::ClientError(error) => *noted = Some(error.to_string()),
+                Event::Connected => *noted = None,
+                _ => {}
+            }
+            std::future::ready(())
+        };
         let client = runtime.block_on(async {
-            let options = options(&servers).await?;
+            let options = options(&servers).await?.event_callback(note);
             let options = if can_wait { options.retry_on_initial_connect() } else { options };
             options.connect(servers).await.map_err(FleetError::bus)
         })?;
-        Ok(Self { client, runtime, _open })
+        Ok(Self { client, runtime, complaint, _open })
+    }
+
+    pub(crate) fn take_complaint(&self) -> Option<String> {
+        self.complaint.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
 
     pub(crate) fn wait<T, E: ToString>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T, FleetError> {
         let answer = self.runtime.block_on(async { tokio::time::timeout(2 * TIMEOUT, work).await });
-        answer.map_err(|_| FleetError::bus("it did not answer"))?.map_err(FleetError::bus)
+        let answer = answer.map_or(Err("it did not answer".to_owned()), |it| it.map_err(|error| error.to_string()));
+        // A request to a server that has refused this client only times out.
+        answer.map_err(|cause| FleetError::bus(self.take_complaint().unwrap_or(cause)))
     }
 
     /// From now on SIGINT and SIGTERM call `hear`, and do not end the process.

@@ -130,20 +130,35 @@ impl Queue {
 }
 
 impl Report {
-    /// The start of the output is left out until it fits.
+    /// The start of the longer stream is left out until it fits.
     pub(crate) fn within(mut self, max_bytes: usize) -> Result<Vec<u8>, FleetError> {
         loop {
             let bytes = serde_json::to_vec(&Message::First(&self)).map_err(FleetError::bus)?;
             match &mut self.ending {
                 _ if bytes.len() <= max_bytes => return Ok(bytes),
-                Reported::Ran { output, stderr } if output.len() + stderr.len() > 2 => [output, stderr]
-                    .into_iter()
-                    .for_each(|text| drop(text.drain(..text.ceil_char_boundary(text.len() / 2)))),
+                Reported::Ran { output, stderr } if output.len() + stderr.len() > 2 => shorten_longer(output, stderr),
                 Reported::Refused(refusal) => {
                     self.ending = Reported::Failed(aforge_core::start_of(&refusal.ruling.reason, 500))
                 }
                 _ => return Ok(bytes),
             }
         }
+    }
+}
+
+fn shorten_longer(one: &mut String, other: &mut String) {
+    let longer = if one.len() > other.len() { one } else { other };
+    longer.drain(..longer.ceil_char_boundary(longer.len().div_ceil(4)));
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_flood_on_one_stream_takes_nothing_from_the_other() {
+        let (mut output, mut stderr) = ("\0".repeat(250_000), "important-error".to_owned());
+        while output.len() > 1000 {
+            super::shorten_longer(&mut output, &mut stderr);
+        }
+        assert_eq!(stderr, "important-error");
     }
 }

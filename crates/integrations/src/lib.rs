@@ -14,7 +14,7 @@ use aforge_vault::Ticket;
 pub use crate::agents::{Agent, AgentCall, AgentPrompt, FileEdit, FoundServer, Installation, Intent, Launcher};
 pub use crate::agents::{Level, Moment, Reply};
 pub use crate::agents::{import_servers, install, installations, uninstall};
-pub use crate::channels::{ChannelState, Notifier, acknowledgement, typed_answer, webhook_secret};
+pub use crate::channels::{ChannelState, Notifier, acknowledgement, deliver_slowly, typed_answer, webhook_secret};
 pub use crate::desktop::ask_on_desktop;
 pub use crate::ticket_view::TicketView;
 

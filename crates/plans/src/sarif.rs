@@ -109,6 +109,12 @@ fn severity_of(tool: &str, rule: &Value, result: &Value) -> Severity {
         ("gitleaks", ..) => Severity::High,
         ("ruff", ..) if is_ruffs_high() => Severity::High,
         ("ruff", ..) => Severity::Medium,
+        // Trivy's number is the CVSS score, which may be lower than its rating.
+        ("trivy", ..)
+            if let Some(own) = items(rule, "/properties/tags").iter().find_map(|tag| tag.as_str()?.parse().ok()) =>
+        {
+            own
+        }
         (_, Ok(9.0..), _) => Severity::Critical,
         (_, Ok(7.0..), _) => Severity::High,
         (_, Ok(4.0..), _) => Severity::Medium,
@@ -171,6 +177,12 @@ mod tests {
                 Severity::Critical,
             ),
             ("Trivy", json!({"properties": {"security-severity": "5.5"}}), json!({"level": "error"}), Severity::Medium),
+            (
+                "Trivy",
+                json!({"properties": {"security-severity": "6.5", "tags": ["vulnerability", "security", "HIGH"]}}),
+                json!({"level": "error"}),
+                Severity::High,
+            ),
             ("Semgrep OSS", json!({"defaultConfiguration": {"level": "error"}}), json!({}), Severity::High),
             ("Semgrep OSS", json!({"properties": {"security-severity": "Low"}}), json!({}), Severity::Low),
             ("gitleaks", json!({}), json!({}), Severity::High),

@@ -40,7 +40,10 @@ impl From<EngineError> for ToolError {
         match error {
             EngineError::Snapshot(error) => error.into(),
             EngineError::Ticket(error) => error.into(),
-            EngineError::NoSuchRun(_) | EngineError::NothingToUndo => Self::NotFound(error.to_string()),
+            EngineError::NoSuchRun(_)
+            | EngineError::NoSuchSession(_)
+            | EngineError::NoSessionHere
+            | EngineError::NothingToUndo => Self::NotFound(error.to_string()),
             EngineError::AmbiguousRun(_) | EngineError::Folder { .. } => Self::Invalid(error.to_string()),
             EngineError::NoSuchJob(_) => Self::Conflict("it is not running as a job of its own".to_owned()),
             EngineError::Vault(error) => error.into(),
@@ -83,9 +86,10 @@ impl From<TicketError> for ToolError {
     fn from(error: TicketError) -> Self {
         match error {
             TicketError::Missing(_) | TicketError::Ambiguous(_) => Self::NotFound(error.to_string()),
-            TicketError::Expired { .. } | TicketError::Answered { .. } | TicketError::SameApprover { .. } => {
-                Self::Conflict(error.to_string())
-            }
+            TicketError::Expired { .. }
+            | TicketError::Answered { .. }
+            | TicketError::SameApprover { .. }
+            | TicketError::KeyOfSameUser { .. } => Self::Conflict(error.to_string()),
             TicketError::OwnTicket(_) => Self::Forbidden(error.to_string()),
             TicketError::Vault(error) => error.into(),
         }

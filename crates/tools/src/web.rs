@@ -66,19 +66,27 @@ pub(crate) fn search(call: &mut Call, query: &str, limit: usize) -> Result<ToolR
     let page: Value = serde_json::from_str(&stdout).unwrap_or_default();
     let results = page.get("results").and_then(Value::as_array).ok_or_else(|| {
         let cause = start_of(stderr.trim(), 200);
-        ToolError::Unavailable(format!(
-            "SearXNG gave no results as JSON; check its address, and that `json` is among its search.formats. {cause}"
-        ))
+        let next = if cause.contains("429") {
+            "its limiter allows few such requests, so add this machine to its pass_ip"
+        } else {
+            "check its address, and that `json` is among its search.formats"
+        };
+        ToolError::Unavailable(format!("SearXNG gave no results as JSON; {next}. {cause}"))
     })?;
-    let results: Vec<[&str; 3]> = results
-        .iter()
-        .take(limit)
-        .map(|found| ["title", "url", "content"].map(|field| text_at(found, field)))
-        .collect();
+    let listed = |field: &str| page.get(field).and_then(Value::as_array).into_iter().flatten();
+    let failed: Vec<String> = listed("unresponsive_engines").map(|engine| start_of(&engine.to_string(), 100)).collect();
+    let answers =
+        listed("answers").map(|found| ["", text_at(found, "url"), found.as_str().unwrap_or(text_at(found, "answer"))]);
+    let boxes = listed("infoboxes").map(|found| ["infobox", "id", "content"].map(|field| text_at(found, field)));
+    let pages = results.iter().map(|found| ["title", "url", "content"].map(|field| text_at(found, field)));
+    let results: Vec<[&str; 3]> = answers.chain(boxes).chain(pages).take(limit).collect();
+    if results.is_empty() && !failed.is_empty() {
+        return Err(ToolError::Unavailable(format!("SearXNG's engines did not answer: {}", failed.join(", "))));
+    }
     call.tools.engine.note_reading(&call.caller.principal(), "a web search", &[Content::Untrusted])?;
     let shown: Vec<Value> =
         results.iter().map(|[title, url, content]| json!({"title": title, "url": url, "snippet": content})).collect();
-    let found = json!({"results": shown, "evidence": answer.fields.get("evidence")});
+    let found = json!({"results": shown, "unresponsive_engines": failed, "evidence": answer.fields.get("evidence")});
     let injection_signs = call.scan("a web search", &results.concat().join("\n"))?;
     Ok(ToolAnswer { run: answer.run, injection_signs, ..ToolAnswer::unjudged(found) }.into())
 }

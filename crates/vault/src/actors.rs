@@ -20,6 +20,15 @@ pub struct KnownActor {
 }
 
 impl Vault {
+    /// Returns who made the key that `actor` has now, as the ledger names them.
+    pub fn maker_of_key(&self, actor: &str) -> Result<Option<String>, VaultError> {
+        let entries = linked_to(&self.database, ACTORS, u32::MAX)?;
+        Ok(entries.into_iter().rev().find_map(|entry| match entry.receipt.event {
+            Event::Actor { name, by, .. } if name == actor => Some(by),
+            _ => None,
+        }))
+    }
+
     /// Returns a value that changes whenever [`Self::actors`] does: the number of ledger keys that are known here, and
     /// the position of the last entry about an actor.
     pub fn actors_version(&self) -> Result<(usize, i64), VaultError> {

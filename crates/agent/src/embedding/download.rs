@@ -11,18 +11,26 @@ use sha2::{Digest, Sha256};
 
 use crate::{AgentError, variable};
 
-const REVISION: &str = "sentence-transformers/all-mpnet-base-v2/resolve/e8c3b32edf5434bc2275fc9bab85f82640a19130";
+/// Names the default model to a person.
+pub const EMBEDDER_IN_WORDS: &str = "all-MiniLM-L6-v2 (91 MB, from huggingface.co)";
+const REVISION: &str = "Xenova/all-MiniLM-L6-v2/resolve/751bff37182d3f1213fa05d7196b954e230abad9";
 /// The weights come last, since their being there says that the model is.
-const FILES: [(&str, &str); 3] = [
-    ("config.json", "d46a3e04ded82bba22528424480697d394eeda6a27484e08c5bb2bdf5906cfa0"),
-    ("vocab.txt", "dbd90cb94e2247bd4d4ccaecbf616d2290e66691d7d5e5bb81f063c2d0649ada"),
-    (super::WEIGHTS_FILE, "78c0197b6159d92658e319bc1d72e4c73a9a03dd03815e70e555c5ef05615658"),
+const FILES: [(&str, &str); 2] = [
+    (super::TOKENIZER_FILE, "da0e79933b9ed51798a3ae27893d3c5fa4a201126cef75586296df9b4d2c62a0"),
+    (super::MODEL_FILE, "759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e"),
 ];
-const MAX_FILE_BYTES: usize = 500 << 20;
+/// Where an earlier release put its model.
+const EARLIER_FOLDER: &str = "all-mpnet-base-v2";
+const MAX_FILE_BYTES: usize = 100 << 20;
 const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(super) fn folder(engine: &Engine) -> PathBuf {
-    engine.folders.state.join("all-mpnet-base-v2")
+    engine.folders.state.join("all-MiniLM-L6-v2")
+}
+
+/// Whether the person turned on recall by meaning under an earlier release, whose model is yet to be replaced.
+pub fn was_embedder_wanted(engine: &Engine) -> bool {
+    engine.folders.state.join(EARLIER_FOLDER).exists()
 }
 
 pub async fn download_embedder(engine: &Engine) -> Result<(), AgentError> {
@@ -36,6 +44,8 @@ pub async fn download_embedder(engine: &Engine) -> Result<(), AgentError> {
             },
         )?;
     }
+    // There is none unless an earlier release fetched one.
+    let _ = std::fs::remove_dir_all(engine.folders.state.join(EARLIER_FOLDER));
     Ok(())
 }
 
@@ -44,7 +54,7 @@ async fn fetch(url: &str, sha256: &str, folder: &Path, name: &str) -> Result<(),
     let client = http_client(&url).redirect(reqwest::redirect::Policy::default()).read_timeout(TIMEOUT).build();
     let response = client.map_err(root_cause)?.get(url).send().await;
     let mut response = response.and_then(reqwest::Response::error_for_status).map_err(root_cause)?;
-    let file = std::fs::create_dir_all(folder).and_then(|()| tempfile::NamedTempFile::new_in(folder));
+    let file = std::fs::create_dir_all(folder.join("onnx")).and_then(|()| tempfile::NamedTempFile::new_in(folder));
     let (mut file, mut hash, mut length) = (file.map_err(|error| error.to_string())?, Sha256::new(), 0);
     while let Some(chunk) = response.chunk().await.map_err(root_cause)?.filter(|_| length < MAX_FILE_BYTES) {
         file.write_all(&chunk).map_err(|error| error.to_string())?;

@@ -8,6 +8,8 @@ use strum::{Display, EnumString};
 use crate::AgentError;
 
 const PERSON: &str = "person";
+/// Marks the note that the chat agent keeps of a finished task.
+pub(super) const EXCHANGE_TAG: &str = "exchange";
 const DECAY: SignedDuration = SignedDuration::from_hours(7 * 24);
 const MAX_HISTORY_LEN: usize = 20;
 
@@ -119,6 +121,11 @@ impl MemoryOwner {
         self.owner == PERSON
     }
 
+    /// Whether a person is there to ask for something to be remembered, as they are with the chat agent.
+    pub(super) fn speaks_for_person(&self) -> bool {
+        !self.owner.starts_with("actor:")
+    }
+
     /// For `json_each`.
     pub(super) fn readable(&self) -> Option<String> {
         self.reads.as_ref().map(|owners| serde_json::json!(owners).to_string())
@@ -174,6 +181,10 @@ impl Tier {
 impl Entry {
     pub fn is_the_persons(&self) -> bool {
         self.owner == PERSON
+    }
+
+    pub(super) fn is_exchange(&self) -> bool {
+        self.particulars.tags.iter().any(|tag| tag == EXCHANGE_TAG)
     }
 
     /// Notes the act, and starts its decay afresh.

@@ -8,19 +8,20 @@ mod vectors;
 
 use std::path::PathBuf;
 
+use aforge_core::{SessionState, start_of};
 use aforge_engine::{Engine, ProjectContext};
 use aforge_inspect::injection_signs;
 use jiff::{SignedDuration, Timestamp};
 
-use self::entry::Metadata;
 pub use self::entry::{Amendment, Entry, MemoryOwner, NewEntry, Tier};
+use self::entry::{EXCHANGE_TAG, Metadata};
 use self::qdrant::Qdrant;
 pub use self::recall::Recalled;
 use crate::{AgentError, Masker, Records, embedder_folder, new_id};
 
 const MAX_ENTRY_BYTES: usize = 64 << 10;
-/// So many new entries get their vectors in passing. More take `aforge memory index`.
-const EMBEDDED_IN_PASSING: usize = 16;
+/// So many entries get their vectors during each change or recall, which takes about a second at most.
+const EMBEDDED_IN_PASSING: usize = 64;
 
 pub struct Memory {
     pub records: Records,
@@ -61,6 +62,24 @@ impl Memory {
         Ok(stored)
     }
 
+    /// Keeps a short note of a finished task, for a week.
+    pub(crate) fn remember_exchange(
+        &self,
+        owner: &MemoryOwner,
+        task: &str,
+        answer: &str,
+        state: &SessionState,
+    ) -> Result<(), AgentError> {
+        let note = NewEntry {
+            content: format!("Asked: {}\nAnswered: {}", start_of(task.trim(), 300), start_of(answer.trim(), 500)),
+            tier: Some(Tier::Working),
+            tags: vec![EXCHANGE_TAG.to_owned()],
+            is_suspect: state.injected_by.is_some(),
+            ..NewEntry::default()
+        };
+        self.remember(owner, note).map(drop)
+    }
+
     /// All or none. Their vectors are left to [`Self::index`].
     pub fn remember_all(
         &self,
@@ -90,6 +109,7 @@ impl Memory {
         let is_worded = owner.is_person() && id.is_none() && ttl_seconds.is_none();
         let usual = if is_worded { Tier::of_wording(&content) } else { Tier::Working };
         let kept = old.as_ref().map(|old| old.tier).filter(|tier| *tier != Tier::Quarantine);
+        let is_for_good = tier.is_none() && ttl_seconds.is_none();
         let tier = match tier.or(kept).unwrap_or(usual) {
             Tier::Sacred => owner.needs_sovereignty("make a memory sacred").map(|()| Tier::Sacred)?,
             _ if is_doubtful(owner, &content, is_suspect) => Tier::Quarantine,
@@ -98,7 +118,11 @@ impl Memory {
         let lives_until = ttl_seconds.and_then(|ttl| now.checked_add(SignedDuration::from_secs(ttl.into())).ok());
         let (existed, earlier) = (old.is_some(), old.map(|old| old.particulars).unwrap_or_default());
         let (source, reason) = (owner.source.clone(), reason.map(|reason| self.masker.mask(&reason).to_string()));
-        let particulars = Metadata { source, time: now, reason, confidence, tags, lives_until, ..earlier };
+        let is_pinned = match tier {
+            Tier::Ephemeral | Tier::Working if owner.speaks_for_person() => is_for_good,
+            _ => earlier.is_pinned && lives_until.is_none(),
+        };
+        let particulars = Metadata { source, time: now, reason, confidence, tags, lives_until, is_pinned, ..earlier };
         let memory_id = id.map_or_else(|| new_id("mem-"), Ok)?;
         let mut entry =
             Entry { memory_id, owner: owner.owner.clone(), content, tier, expires: None, particulars, score: None };

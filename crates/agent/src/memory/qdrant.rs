@@ -37,6 +37,19 @@ impl Qdrant {
         Ok(Some(Self { client: client_for(&url, TIMEOUT), url, key: variable("AFORGE_QDRANT_API_KEY"), store }))
     }
 
+    /// Sends every point again if Qdrant has fewer than it was sent, as when it has lost the collection.
+    pub(super) fn restore_lost_points(&self, records: &Records, model: &str) -> Result<(), AgentError> {
+        let own = json!({"filter": {"must": [{"key": "store", "match": {"value": self.store}}]}, "exact": true});
+        let answer = self.send(("POST", model, "/points/count"), &own)?;
+        let held = answer.and_then(|answer| answer.pointer("/result/count")?.as_i64()).unwrap_or(0);
+        let forget_sending = "UPDATE vectors SET sent_to = NULL
+            WHERE model = ?1 AND ?2 < (SELECT count(*) FROM vectors WHERE model = ?1 AND sent_to IS NOT NULL)";
+        if records.connection.execute(forget_sending, (model, held))? > 0 {
+            self.catch_up(records, model)?;
+        }
+        Ok(())
+    }
+
     /// Removes the points of what has been forgotten, and sends those that it lacks.
     pub(super) fn catch_up(&self, records: &Records, model: &str) -> Result<(), AgentError> {
         let (connection, place) = (&records.connection, Digest::of_bytes(format!("{} {model}", self.url).as_bytes()));

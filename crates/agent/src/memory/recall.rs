@@ -1,11 +1,11 @@
 //! Finds entries by their meaning and by their words.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::rows::READABLE;
 use super::{EMBEDDED_IN_PASSING, Entry, Memory, MemoryOwner, Tier};
-use crate::AgentError;
 use crate::embedding::{Embedder, cosine, crowding, nearest};
+use crate::{AgentError, prompt};
 
 const CANDIDATES: usize = 200;
 const MAX_WORDS: usize = 32;
@@ -18,7 +18,15 @@ const WEIGHT_OF_WORDS: f32 = 0.05;
 /// the local scaling of Conneau et al., "Word Translation Without Parallel Data".
 const DEFAULT_CROWDING: f32 = 0.3;
 const WEIGHT_OF_CROWDING: f32 = 0.5;
-const BROUGHT_TO_MIND: usize = 5;
+/// A task starts with all memories while they fit in this many bytes.
+const BUDGET_BYTES: usize = 12_000;
+/// Past that, it starts with so many of those that bear on it most.
+const MAX_RANKED: usize = 40;
+const MAX_SACRED: u32 = 20;
+const MAX_EXCHANGES: usize = 3;
+/// Leaves out the notes of earlier tasks, and what is in quarantine.
+const IS_FACT: &str =
+    "tier != 'quarantine' AND NOT EXISTS (SELECT 1 FROM json_each(particulars, '$.tags') WHERE value = 'exchange')";
 const LITTLE_WORDS: &str = "a an and are as at be by can do does for from how i in is it me my of on or our please that \
     the this to was we what when where which who why with you";
 
@@ -50,34 +58,56 @@ impl Memory {
         if query.trim().is_empty() {
             return Ok(Recalled { entries: self.list(owner, tier, max as u32)?, matched_by: "time", notice: None });
         }
-        self.search(owner, query, max, |entry, _| {
-            tier.map_or(entry.tier != Tier::Quarantine, |tier| tier == entry.tier)
-        })
-    }
-
-    /// What a task should start with: the person's sacred entries, and a few from other sessions that bear on it.
-    pub(crate) fn bring_to_mind(&self, owner: &MemoryOwner, task: &str) -> Result<Recalled, AgentError> {
-        let words = words_in(task);
-        let bears_on_it = |entry: &Entry, found: &Match| {
-            let content = entry.content.to_lowercase();
-            let shared = words.iter().filter(|word| content.contains(word.trim_end_matches('s'))).count();
-            let is_close = found.cosine >= CLOSE || (found.bm25 > 0.0 && shared * 2 >= words.len());
-            is_close
-                && entry.particulars.source != owner.source
-                && !matches!(entry.tier, Tier::Quarantine | Tier::Sacred)
-        };
-        let mut recalled = self.search(owner, task, BROUGHT_TO_MIND, bears_on_it)?;
-        recalled.entries.splice(..0, self.list(owner, Some(Tier::Sacred), 2 * BROUGHT_TO_MIND as u32)?);
+        let (ranked, mut recalled) = self.rank(owner, query)?;
+        let is_wanted = |entry: &Entry| tier.map_or(entry.tier != Tier::Quarantine, |tier| tier == entry.tier);
+        recalled.entries = ranked.into_iter().map(|(entry, _)| entry).filter(is_wanted).take(max).collect();
         Ok(recalled)
     }
 
-    fn search(
-        &self,
-        owner: &MemoryOwner,
-        query: &str,
-        max: usize,
-        is_wanted: impl Fn(&Entry, &Match) -> bool,
-    ) -> Result<Recalled, AgentError> {
+    /// Returns every fact, newest first, unless they are too many to give to a model.
+    pub fn all_facts(&self, owner: &MemoryOwner) -> Result<Option<Vec<Entry>>, AgentError> {
+        // No line is shorter than its framing, so so many entries are over the budget.
+        let newest = format!("{READABLE} AND {IS_FACT} ORDER BY seq DESC LIMIT {}", BUDGET_BYTES / 16);
+        let facts = self.select(&newest, [owner.readable()])?;
+        let bytes: usize = facts.iter().map(|fact| prompt::recalled_line(fact).len()).sum();
+        Ok((bytes <= BUDGET_BYTES).then_some(facts))
+    }
+
+    /// Returns what a task starts with: facts, and then a few notes of earlier tasks that bear on it.
+    pub(crate) fn bring_to_mind(&self, owner: &MemoryOwner, task: &str) -> Result<Recalled, AgentError> {
+        let (ranked, mut recalled) = self.rank(owner, task)?;
+        let (exchanges, facts): (Vec<_>, Vec<_>) = ranked
+            .into_iter()
+            .filter(|(entry, _)| entry.tier != Tier::Quarantine)
+            .partition(|(entry, _)| entry.is_exchange());
+        let best = facts.into_iter().map(|(fact, _)| fact);
+        recalled.entries = match self.all_facts(owner)? {
+            Some(all) => best.chain(all).collect(),
+            None => {
+                self.list(owner, Some(Tier::Sacred), MAX_SACRED)?.into_iter().chain(best.take(MAX_RANKED)).collect()
+            }
+        };
+        let (mut given, mut bytes) = (HashSet::new(), 0);
+        recalled.entries.retain(|entry| given.insert((entry.owner.clone(), entry.memory_id.clone())));
+        recalled.entries.retain(|entry| {
+            bytes += prompt::recalled_line(entry).len();
+            bytes <= BUDGET_BYTES
+        });
+        let words = words_in(task);
+        let bears_on_it = |(entry, found): &(Entry, Match)| {
+            let content = entry.content.to_lowercase();
+            let shared = words.iter().filter(|word| content.contains(word.trim_end_matches('s'))).count();
+            found.cosine >= CLOSE || (found.bm25 > 0.0 && shared * 2 >= words.len())
+        };
+        recalled.entries.extend(exchanges.into_iter().filter(bears_on_it).map(|(entry, _)| entry).take(MAX_EXCHANGES));
+        // The conversation that wrote a memory has it already.
+        recalled.entries.retain(|entry| entry.particulars.source != owner.source);
+        Ok(recalled)
+    }
+
+    /// Returns the matches, best first, and how they were found. Every fact comes before any note of an earlier task,
+    /// since such a note repeats a question and so matches it better than its answer does.
+    fn rank(&self, owner: &MemoryOwner, query: &str) -> Result<(Vec<(Entry, Match)>, Recalled), AgentError> {
         let (mut matches, mut recalled) =
             (BTreeMap::<i64, Match>::new(), Recalled { entries: Vec::new(), matched_by: "words", notice: None });
         for (seq, bm25) in self.by_words(owner, query)? {
@@ -93,18 +123,15 @@ impl Memory {
                 found.cosine.max(RELATED) + WEIGHT_OF_WORDS * found.bm25 - WEIGHT_OF_CROWDING * excess
             }
         };
-        let mut ranked: Vec<(f32, i64, Match)> =
-            matches.into_iter().map(|(seq, found)| (score(&found), seq, found)).collect();
-        ranked.sort_by(|one, other| other.0.total_cmp(&one.0).then(other.1.cmp(&one.1)));
-        for (score, seq, found) in ranked {
-            if recalled.entries.len() == max {
-                break;
-            }
+        let mut matches: Vec<(i64, Match)> = matches.into_iter().rev().collect();
+        matches.sort_by(|(_, one), (_, other)| score(other).total_cmp(&score(one)));
+        let mut ranked = Vec::new();
+        for (seq, found) in matches {
             let entry = self.select(&format!("{READABLE} AND seq = ?2"), (owner.readable(), seq))?.pop();
-            let entry = entry.filter(|entry| is_wanted(entry, &found));
-            recalled.entries.extend(entry.map(|entry| Entry { score: Some(score), ..entry }));
+            ranked.extend(entry.map(|entry| (Entry { score: Some(score(&found)), ..entry }, found)));
         }
-        Ok(recalled)
+        ranked.sort_by_key(|(entry, _)| entry.is_exchange());
+        Ok((ranked, recalled))
     }
 
     fn by_words(&self, owner: &MemoryOwner, query: &str) -> Result<Vec<(i64, f32)>, AgentError> {
@@ -140,13 +167,14 @@ impl Memory {
         let all_vectors = || self.vectors(owner, &embedder.id, None);
         // A person is waiting for a first token, so the query is embedded while the store is read.
         let (lacking, stored, wanted) = std::thread::scope(|scope| {
-            let embedding = scope.spawn(|| embedder.embed(&[query]));
+            let embedding = scope.spawn(|| embedder.encoder()?.embed(query));
             (self.index(EMBEDDED_IN_PASSING, &|_| {}), self.qdrant.is_none().then(all_vectors), embedding.join())
         });
-        let wanted = wanted.unwrap_or(Ok(Vec::new()))?.pop().unwrap_or_default();
+        let wanted = wanted.unwrap_or(Ok(Vec::new()))?;
         let from_qdrant = lacking.and_then(|lacking| {
-            recalled.notice =
-                (lacking > 0).then(|| format!("{lacking} memories have no vector; run `aforge memory index`"));
+            recalled.notice = (lacking > 0).then(|| {
+                format!("{lacking} memories are yet to be indexed, and until then are found only by their words")
+            });
             self.qdrant.as_ref().map(|qdrant| qdrant.nearest(owner, (&embedder.id, &wanted), CANDIDATES)).transpose()
         });
         let from_qdrant = from_qdrant.unwrap_or_else(|error| {

@@ -3,7 +3,7 @@
 use super::rows::READABLE;
 use super::{Memory, MemoryOwner};
 use crate::AgentError;
-use crate::embedding::{Embedder, Vector};
+use crate::embedding::{Embedder, Encoder, Vector};
 
 const BATCH: usize = 32;
 
@@ -17,12 +17,19 @@ impl Memory {
         let embedder = Embedder::shared(folder)?;
         let lacking = self.lacking(&embedder.id)?;
         let (wanted, mut left) = (lacking.get(..max).unwrap_or(&lacking), lacking.len());
-        for batch in wanted.chunks(BATCH) {
-            self.embed(&embedder, batch)?;
-            left -= batch.len();
-            on_progress(left);
+        if !wanted.is_empty() {
+            let encoder = embedder.encoder()?;
+            for batch in wanted.chunks(BATCH) {
+                self.embed(&encoder, &embedder.id, batch)?;
+                left -= batch.len();
+                on_progress(left);
+            }
         }
-        self.qdrant.iter().try_for_each(|qdrant| qdrant.catch_up(&self.records, &embedder.id)).map(|()| left)
+        if let Some(qdrant) = &self.qdrant {
+            qdrant.catch_up(&self.records, &embedder.id)?;
+            qdrant.restore_lost_points(&self.records, &embedder.id)?;
+        }
+        Ok(left)
     }
 
     /// Newest first. Counting is quicker than comparing, and only an entry outside quarantine has a vector.
@@ -36,20 +43,20 @@ impl Memory {
         Ok(self.records.connection.prepare(&query)?.query_map([model], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
-    fn embed(&self, embedder: &Embedder, batch: &[i64]) -> Result<(), AgentError> {
+    fn embed(&self, encoder: &Encoder<'_>, model: &str, batch: &[i64]) -> Result<(), AgentError> {
         let connection = &self.records.connection;
         let mut query = connection
             .prepare_cached("SELECT seq, content FROM memories WHERE seq IN (SELECT value FROM json_each(?1))")?;
         let rows = query.query_map([serde_json::to_string(batch)?], |row| Ok((row.get(0)?, row.get(1)?)))?;
         let rows: Vec<(i64, String)> = rows.collect::<Result<_, _>>()?;
-        let vectors = embedder.embed(&rows.iter().map(|(_, content)| content.as_str()).collect::<Vec<_>>())?;
+        let vectors = rows.iter().map(|(_, content)| encoder.embed(content)).collect::<Result<Vec<_>, _>>()?;
         let transaction = self.writing()?;
         // An entry that was forgotten meanwhile gets no vector.
         let mut insert = connection.prepare_cached(
             "INSERT OR REPLACE INTO vectors SELECT seq, owner, ?2, NULL, ?3 FROM memories WHERE seq = ?1",
         )?;
         for ((seq, _), vector) in rows.iter().zip(&vectors) {
-            insert.execute((seq, &embedder.id, bytemuck::cast_slice::<i8, u8>(vector)))?;
+            insert.execute((seq, model, bytemuck::cast_slice::<i8, u8>(vector)))?;
         }
         Ok(transaction.commit()?)
     }

@@ -1,6 +1,10 @@
 //! Finds a model that will answer: the cheapest capable one, or the one named, and then its fallbacks.
 
+mod capacity;
 mod endpoint;
+mod failures;
+mod frames;
+mod ollama;
 mod routing;
 mod sending;
 mod wire;
@@ -13,12 +17,16 @@ use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use self::capacity::Capacity;
 use self::routing::Candidate;
 pub use self::routing::Choice;
 use self::sending::Sending;
 use crate::{AgentError, AgentEvent, Budget, Message, Observer, ToolSpec};
 
-const RETRY_WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
+const MAX_REPLY_LEN: usize = 8 << 20;
+/// The seconds between tries. Only a busy model with no fallback gets more than the first two.
+const RETRY_WAITS: [u64; 7] = [1, 2, 4, 8, 15, 30, 60];
+const USUAL_RETRIES: usize = 2;
 /// The longest wait for a model while another could answer, and while none could.
 const SHORT_WAIT: Duration = Duration::from_secs(10);
 const LONG_WAIT: Duration = Duration::from_secs(120);
@@ -29,7 +37,8 @@ pub struct Models {
     engine: Engine,
     choice: Choice,
     runtime: Handle,
-    clients: Mutex<HashMap<reqwest::Url, genai::Client>>,
+    clients: Mutex<HashMap<reqwest::Url, reqwest::Client>>,
+    capacities: Mutex<HashMap<String, Capacity>>,
     cooldowns: Mutex<HashMap<String, Cooldown>>,
 }
 
@@ -40,10 +49,13 @@ struct Cooldown {
     is_demanded: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct ModelRequest<'a> {
     pub principal: &'a Principal,
     pub system: &'a str,
     pub messages: &'a [Message],
+    /// Whether the caller wants [`Stop::TooLong`] for messages that do not fit. Otherwise the next model is tried.
+    pub can_shrink: bool,
     pub tools: &'a [ToolSpec],
     /// In place of the person's choice. It gets no default card.
     pub model: Option<&'a str>,
@@ -67,6 +79,12 @@ pub enum Stop {
     Refused(Box<Refusal>),
     #[error("the check after the call withheld it: {0}")]
     Withheld(String),
+    #[error("the model declined to answer ({0}); ask in other words, or ask another model")]
+    Declined(String),
+    #[error(
+        "the model has room for only about {room} tokens of conversation; start a new one, or use a larger context"
+    )]
+    TooLong { room: u64 },
     #[error("{0}")]
     OverBudget(String),
     #[error("it was interrupted")]
@@ -82,6 +100,10 @@ pub enum Stop {
 enum ModelError {
     #[error("{cause}")]
     Transient { cause: String, after: Option<Duration> },
+    #[error("{0}")]
+    Busy(String),
+    #[error("{0}; shorten the request, start a new conversation, or use a model with a larger context")]
+    Overflow(String),
     #[error("{0}")]
     Down(String),
     #[error("{0}")]
@@ -121,7 +143,8 @@ impl ModelRequest<'_> {
 impl Models {
     /// `forge` must be the one that [`Choice::register`] returned.
     pub fn new(engine: &Engine, choice: Choice, runtime: Handle) -> Self {
-        Self { engine: engine.clone(), choice, runtime, clients: Mutex::default(), cooldowns: Mutex::default() }
+        let (clients, capacities, cooldowns) = Default::default();
+        Self { engine: engine.clone(), choice, runtime, clients, capacities, cooldowns }
     }
 
     pub fn ask(&self, context: &ProjectContext, question: &ModelRequest<'_>) -> Result<Reply, Stop> {
@@ -157,7 +180,8 @@ impl Models {
         has_fallback: bool,
     ) -> Result<Reply, ModelError> {
         let endpoint = endpoint.as_ref().map_err(|why| ModelError::Unusable(why.clone()))?;
-        let (mut retries, longest) = (RETRY_WAITS.into_iter(), if has_fallback { SHORT_WAIT } else { LONG_WAIT });
+        let (mut retries, longest) =
+            (RETRY_WAITS.into_iter().enumerate(), if has_fallback { SHORT_WAIT } else { LONG_WAIT });
         if let Some(rest) = self.cooldown_of(name).filter(|rest| rest.is_demanded) {
             let wait = rest.until.saturating_duration_since(Instant::now());
             if wait > longest {
@@ -167,13 +191,17 @@ impl Models {
         }
         loop {
             let sent = Sending { models: self, context, question, model: name, card, endpoint }.send();
-            let (cause, after, may_pass) = match &sent {
-                Ok(_) | Err(ModelError::Stop(_) | ModelError::OverBudget(_)) => return sent,
-                Err(ModelError::Transient { cause, after }) => (cause.as_str(), *after, true),
-                Err(ModelError::Down(cause)) => (cause.as_str(), None, !has_fallback),
-                Err(_) => ("", None, false),
+            let (cause, after, max_retries) = match &sent {
+                Ok(_) | Err(ModelError::Stop(_) | ModelError::OverBudget(_) | ModelError::Overflow(_)) => return sent,
+                Err(ModelError::Transient { cause, after }) => (cause.as_str(), *after, USUAL_RETRIES),
+                Err(ModelError::Busy(cause)) if has_fallback => (cause.as_str(), None, USUAL_RETRIES),
+                Err(ModelError::Busy(cause)) => (cause.as_str(), None, RETRY_WAITS.len()),
+                Err(ModelError::Down(cause)) if !has_fallback => (cause.as_str(), None, USUAL_RETRIES),
+                Err(_) => ("", None, 0),
             };
-            let wait = retries.next().map(|usual| after.unwrap_or(usual)).filter(|wait| may_pass && *wait <= longest);
+            let usual =
+                retries.next().filter(|(retry, _)| *retry < max_retries).map(|(_, wait)| Duration::from_secs(wait));
+            let wait = usual.map(|usual| after.unwrap_or(usual)).filter(|wait| *wait <= longest);
             if after.is_some() || wait.is_none() {
                 let rest = Cooldown {
                     until: Instant::now() + after.unwrap_or(FAILURE_COOLDOWN),

@@ -32,7 +32,7 @@ impl Choice {
     /// Fills the gaps from the environment, and returns a forge in which each model named has a card.
     pub fn register(mut self, engine: &Engine) -> Result<(Engine, Self), AgentError> {
         let provider = |name: &str| {
-            let unknown = format!("{name} is not openai, anthropic, minimax, sea_lion or ollama");
+            let unknown = format!("{name} is not openai, anthropic, gemini, openrouter, minimax, sea_lion or ollama");
             variable(name).map(|word| word.replace('-', "_").parse().or(Err(AgentError::Invalid(unknown)))).transpose()
         };
         self.model = self.model.or_else(|| variable("AFORGE_MODEL")).or_else(|| variable("AGENT_WORKBENCH_MODEL"));

@@ -1,6 +1,7 @@
 //! One request to one model: the choke point, then the stream, then the receipt.
 
-use std::sync::{Arc, OnceLock, PoisonError};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use aforge_core::{Digest, Ending, ModelCall, ModelCard, Operation, Output, RuleId, wildcard};
@@ -8,25 +9,33 @@ use aforge_engine::{Authorized, ProjectContext, Request, RunOptions, WorkResult,
 use aforge_federation::{http_client, root_cause};
 use aforge_judge::screen_reply;
 use aforge_vault::Vault;
-use futures_util::StreamExt;
-use genai::chat::{ChatOptions, ChatRequest, ChatStreamEvent, StopReason};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use genai::adapter::AdapterKind;
+use genai::chat::{ChatOptions, ChatStreamEvent, StopReason, StreamEnd};
 use genai::resolver::AuthData;
 use genai::{Client, ModelIden, ServiceTarget};
 use jiff::Timestamp;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::capacity::Capacity;
 use super::endpoint::Endpoint;
-use super::{ModelError, ModelRequest, Models, Reply, Stop, wire};
+use super::frames::Frames;
+use super::{MAX_REPLY_LEN, ModelError, ModelRequest, Models, Reply, Stop, failures, ollama, wire};
 use crate::budget::BudgetReservation;
-use crate::message::tokens_in;
+use crate::message::{Thought, tokens_in};
 use crate::{AgentError, AgentEvent, Masker, Message, ToolSpec};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 const HALT_POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Providers refuse a limit above what a model can give, so a larger allowance is kept only by cutting the stream.
 const SAFE_OUTPUT_LIMIT: u64 = 4096;
-const MAX_REPLY_LEN: usize = 8 << 20;
+/// Pings show that a model is at work, but not for longer than this.
+const MAX_TIME_WITH_ONLY_PINGS: Duration = Duration::from_secs(30 * 60);
+/// Anthropic's prices for writing and reading its cache, as shares of that for input.
+const CACHE_PRICES: (f64, f64) = (1.25, 0.1);
+
+type Events<'a> = Pin<Box<dyn Stream<Item = Result<ChatStreamEvent, ModelError>> + 'a>>;
 
 pub(super) struct Sending<'a> {
     pub models: &'a Models,
@@ -41,12 +50,16 @@ impl Sending<'_> {
     pub(super) fn send(&self) -> Result<Reply, ModelError> {
         let (engine, question) = (&self.models.engine, self.question);
         let tools: Vec<&ToolSpec> = question.tools.iter().filter(|tool| self.card.grants(&tool.name)).collect();
-        let request = wire::request(self.model, question.system, question.messages, &tools);
-        let sent = Output::of_json(&json!(request));
-        let input = tokens_in(question.system.len() + json!(tools).to_string().len())
-            + question.messages.iter().map(Message::tokens).sum::<u64>();
+        let sent = Output::of_json(&json!([question.system, question.messages, tools]));
+        let fixed = tokens_in(question.system.len() + json!(tools).to_string().len());
+        let input = fixed + question.messages.iter().map(Message::tokens).sum::<u64>();
+        let room = || self.with_capacity(|capacity| capacity.for_input(self.card, self.endpoint));
+        let too_long = || ModelError::Stop(Stop::TooLong { room: room().saturating_sub(fixed) });
+        if question.can_shrink && input > room() {
+            return Err(too_long());
+        }
         if let Some(max) = self.card.context_tokens.filter(|max| input > max.get().into()) {
-            return Err(ModelError::Unusable(format!("about {input} tokens do not fit its context of {max}")));
+            return Err(ModelError::Overflow(format!("about {input} tokens do not fit its context of {max}")));
         }
         let mut reservation = question.budget.open(self.endpoint.price, input).map_err(ModelError::OverBudget)?;
 
@@ -54,7 +67,7 @@ impl Sending<'_> {
         let authorized = self.authorize(&mut vault, sent.digest).inspect_err(|_| reservation.correct(Some(0), None))?;
         let running = authorized.begin(&mut vault, self.context).map_err(AgentError::from)?;
         let mut has_begun = false;
-        let reply = self.models.runtime.block_on(self.stream(request, &mut reservation, &mut has_begun));
+        let reply = self.models.runtime.block_on(self.stream(&tools, &mut reservation, &mut has_begun));
         let reply = reply.and_then(|reply| self.checked(reply)).map_err(|model_error| self.masked(model_error));
         match (&reply, has_begun) {
             (Ok(_), _) => question.tell(AgentEvent::Replied),
@@ -69,7 +82,20 @@ impl Sending<'_> {
         };
         let result = WorkResult { ending, output, tokens: Some(reservation.tokens()), shown: None };
         running.finish(&mut vault, self.context, result).map_err(AgentError::from)?;
+        match reply {
+            Ok(_) => self.with_capacity(|capacity| capacity.note_count(input, reservation.tokens().input)),
+            Err(ModelError::Overflow(_)) if question.can_shrink => {
+                self.with_capacity(|capacity| capacity.note_overflow(input));
+                return Err(too_long());
+            }
+            Err(_) => {}
+        }
         reply
+    }
+
+    fn with_capacity<T>(&self, work: impl FnOnce(&mut Capacity) -> T) -> T {
+        let mut capacities = self.models.capacities.lock().unwrap_or_else(PoisonError::into_inner);
+        work(capacities.entry(self.model.to_owned()).or_default())
     }
 
     fn authorize(&self, vault: &mut Vault, input: Digest) -> Result<Box<Authorized>, ModelError> {
@@ -98,51 +124,72 @@ impl Sending<'_> {
         }
     }
 
-    fn client(&self) -> Result<Client, ModelError> {
+    fn client(&self) -> Result<reqwest::Client, ModelError> {
         let mut clients = self.models.clients.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(client) = clients.get(&self.endpoint.url) {
             return Ok(client.clone());
         }
-        let web = http_client(&self.endpoint.url).build().map_err(|error| ModelError::Unusable(root_cause(error)))?;
-        let client = Client::builder().with_reqwest(web).build().map_err(|error| wire::model_error(&error))?;
+        let client =
+            http_client(&self.endpoint.url).build().map_err(|error| ModelError::Unusable(root_cause(error)))?;
         Ok(clients.entry(self.endpoint.url.clone()).or_insert(client).clone())
     }
 
-    fn target(&self) -> ServiceTarget {
-        let Endpoint { adapter, url, key, id, .. } = self.endpoint;
-        // The library always sends a key, and a server that wants none ignores it.
-        let auth = AuthData::from_single(key.as_deref().unwrap_or("none"));
-        let endpoint = genai::resolver::Endpoint::from_owned(url.as_str());
-        ServiceTarget { endpoint, auth, model: ModelIden::new(*adapter, id.as_str()) }
+    fn output_limit(&self, allowance: u64) -> Option<u32> {
+        let limit = self.card.output_tokens.map(|max| allowance.min(max.get().into()));
+        limit.or((allowance <= SAFE_OUTPUT_LIMIT).then_some(allowance)).map(|limit| limit as u32)
     }
 
-    fn options(&self, allowance: u64, named: Arc<OnceLock<String>>) -> ChatOptions {
-        let limit = self.card.output_tokens.map(|max| allowance.min(max.get().into()));
-        let max_tokens = limit.or((allowance <= SAFE_OUTPUT_LIMIT).then_some(allowance)).map(|limit| limit as u32);
-        let options = ChatOptions { max_tokens, ..ChatOptions::default() };
-        let options =
-            options.with_capture_usage(true).with_capture_tool_calls(true).with_capture_reasoning_content(true);
-        options.with_raw_frame_fn(move |_, frame| {
-            let name = named.get().is_none().then(|| wire::model_named_in(&frame.json()?)).flatten();
-            name.into_iter().for_each(|name| _ = named.set(name));
-        })
+    async fn open(
+        &self,
+        tools: &[&ToolSpec],
+        max_tokens: Option<u32>,
+        frames: Arc<Mutex<Frames>>,
+    ) -> Result<Events<'static>, ModelError> {
+        let Endpoint { adapter, url, key, id, .. } = self.endpoint;
+        let (system, turns) = (self.question.system, wire::turns(self.model, self.question.messages));
+        let read = move |frame: &Value| frames.lock().unwrap_or_else(PoisonError::into_inner).read(frame);
+        if *adapter == AdapterKind::Ollama {
+            let request =
+                ollama::request(self.endpoint, wire::plain_messages(*adapter, system, &turns), tools, max_tokens);
+            return Ok(Box::pin(ollama::stream(&self.client()?, self.endpoint, &request, read).await?));
+        }
+        let extra_body = wire::extra_fields(self.endpoint, system, &turns);
+        let options = ChatOptions { max_tokens, extra_body, ..ChatOptions::default() }
+            .with_capture_usage(true)
+            .with_capture_tool_calls(true)
+            .with_capture_reasoning_content(true)
+            .with_raw_frame_fn(move |_, frame| frame.json().iter().for_each(&read));
+        let target = ServiceTarget {
+            endpoint: genai::resolver::Endpoint::from_owned(url.as_str()),
+            // The library always sends a key, and a server that wants none ignores it.
+            auth: AuthData::from_single(key.as_deref().unwrap_or("none")),
+            model: ModelIden::new(*adapter, id.as_str()),
+        };
+        let failed = |error| failures::of_library(&error);
+        let client = Client::builder().with_reqwest(self.client()?).build().map_err(failed)?;
+        let request = wire::request(self.endpoint, system, &turns, tools);
+        Ok(Box::pin(
+            client.exec_chat_stream(target, request, Some(&options)).await.map_err(failed)?.stream.map_err(failed),
+        ))
     }
 
     /// Tool calls come out only with the end of a whole reply, so a broken stream has had no effect.
     async fn stream(
         &self,
-        request: ChatRequest,
+        tools: &[&ToolSpec],
         reservation: &mut BudgetReservation<'_>,
         has_begun: &mut bool,
     ) -> Result<Reply, ModelError> {
-        let (question, named) = (self.question, Arc::new(OnceLock::new()));
-        let (client, options) = (self.client()?, self.options(reservation.allowance, named.clone()));
-        let started = client.exec_chat_stream(self.target(), request, Some(&options)).await;
-        let mut events = started.map_err(|error| wire::model_error(&error))?.stream;
+        let (question, frames) = (self.question, Arc::new(Mutex::new(Frames::default())));
+        let seen = || frames.lock().unwrap_or_else(PoisonError::into_inner);
+        // Opening is part of the stream, so that it too can be interrupted and timed out.
+        let opening = self.open(tools, self.output_limit(reservation.allowance), frames.clone());
+        let mut events = Box::pin(stream::once(opening).try_flatten());
         let chat = self.context.chat();
         let timeout = chat.timeout_seconds.map_or(DEFAULT_TIMEOUT, |seconds| Duration::from_secs(seconds.get().into()));
         let (mut text, mut heard, mut bytes, mut chunks) = (String::new(), Instant::now(), 0, 0);
         let (mut ticks, is_shown) = (tokio::time::interval(HALT_POLL_INTERVAL), chat.check_replies != Some(true));
+        let mut progressed = Instant::now();
         loop {
             let event = tokio::select! {
                 event = events.next() => event,
@@ -153,13 +200,16 @@ impl Sending<'_> {
                     false => continue,
                 },
             };
-            let event = event.ok_or_else(|| ModelError::passing("its stream ended before the reply did".to_owned()))?;
-            let event = event.map_err(|error| wire::model_error(&error))?;
+            let event =
+                event.ok_or_else(|| ModelError::passing("its stream ended before the reply did".to_owned()))??;
+            if matches!(event, ChatStreamEvent::Heartbeat) && progressed.elapsed() < MAX_TIME_WITH_ONLY_PINGS {
+                heard = Instant::now();
+            }
             if matches!(event, ChatStreamEvent::Start | ChatStreamEvent::Heartbeat) {
                 continue;
             }
-            (heard, *has_begun) = (Instant::now(), true);
-            self.check_identity(named.get())?;
+            (heard, progressed, *has_begun) = (Instant::now(), Instant::now(), true);
+            self.check_identity(seen().model.as_ref())?;
             let (news, length) = match &event {
                 ChatStreamEvent::Chunk(chunk) => (Some(AgentEvent::Text(&chunk.content)), chunk.content.len()),
                 ChatStreamEvent::ReasoningChunk(chunk) => {
@@ -172,20 +222,7 @@ impl Sending<'_> {
             }
             news.into_iter().filter(|_| is_shown).for_each(|news| question.tell(news));
             if let ChatStreamEvent::End(end) = event {
-                let count =
-                    |tokens: Option<i32>| tokens.and_then(|tokens| u64::try_from(tokens).ok()).filter(|n| *n > 0);
-                let (usage, reason) =
-                    (end.captured_usage.clone().unwrap_or_default(), end.captured_stop_reason.clone());
-                let message = wire::message(self.model, text, end);
-                let estimate = message.tokens().max(tokens_in(bytes));
-                reservation.correct(count(usage.prompt_tokens), count(usage.completion_tokens).or(Some(estimate)));
-                let is_cut = matches!(reason, Some(StopReason::MaxTokens(_)));
-                return match options.max_tokens.filter(|limit| is_cut && u64::from(*limit) == reservation.allowance) {
-                    Some(_) => {
-                        Err(ModelError::Stop(Stop::OverBudget("the budget ran out during the reply".to_owned())))
-                    }
-                    None => Ok(Reply { model: self.model.to_owned(), message, is_cut }),
-                };
+                return self.conclude(text, end, std::mem::take(&mut seen().thoughts), (reservation, bytes));
             }
             let counted = tokens_in(bytes).max(chunks);
             (bytes, chunks) = (bytes + length, chunks + 1);
@@ -195,6 +232,37 @@ impl Sending<'_> {
             if bytes > MAX_REPLY_LEN {
                 return Err(ModelError::Unusable("its reply is over the limit of 8 MiB".to_owned()));
             }
+        }
+    }
+
+    /// Settles what the reply cost, given the `bytes` that were streamed, and reads why it ended.
+    fn conclude(
+        &self,
+        text: String,
+        end: StreamEnd,
+        thoughts: Vec<Thought>,
+        (reservation, bytes): (&mut BudgetReservation<'_>, usize),
+    ) -> Result<Reply, ModelError> {
+        let count = |tokens: Option<i32>| tokens.and_then(|tokens| u64::try_from(tokens).ok()).filter(|n| *n > 0);
+        let (usage, reason) = (end.captured_usage.clone().unwrap_or_default(), end.captured_stop_reason.clone());
+        let message = wire::message(self.model, self.endpoint.adapter, text, end, thoughts);
+        let estimate = message.tokens().max(tokens_in(bytes));
+        reservation.correct(count(usage.prompt_tokens), count(usage.completion_tokens).or(Some(estimate)));
+        if let Some(cache) = usage.prompt_tokens_details.filter(|_| self.endpoint.wants_cache_marks) {
+            let [written, read] = [cache.cache_creation_tokens, cache.cached_tokens].map(|n| f64::from(n.unwrap_or(0)));
+            reservation.adjust_cost(written * (CACHE_PRICES.0 - 1.0) + read * (CACHE_PRICES.1 - 1.0));
+        }
+        let is_at_allowance = self.output_limit(reservation.allowance).map(u64::from) == Some(reservation.allowance);
+        match reason {
+            Some(StopReason::ContentFilter(why)) => Err(ModelError::Stop(Stop::Declined(why))),
+            Some(StopReason::MaxTokens(_)) if is_at_allowance => {
+                Err(ModelError::Stop(Stop::OverBudget("the budget ran out during the reply".to_owned())))
+            }
+            _ => Ok(Reply {
+                model: self.model.to_owned(),
+                message,
+                is_cut: matches!(reason, Some(StopReason::MaxTokens(_))),
+            }),
         }
     }
 
@@ -223,8 +291,11 @@ impl Sending<'_> {
 
     /// A provider's complaint may quote the key.
     fn masked(&self, mut model_error: ModelError) -> ModelError {
-        if let ModelError::Unusable(cause) | ModelError::Down(cause) | ModelError::Transient { cause, .. } =
-            &mut model_error
+        if let ModelError::Unusable(cause)
+        | ModelError::Down(cause)
+        | ModelError::Busy(cause)
+        | ModelError::Overflow(cause)
+        | ModelError::Transient { cause, .. } = &mut model_error
         {
             *cause = Masker::new(self.context).mask(cause).to_string();
         }

@@ -86,7 +86,11 @@ impl Chat {
         detail(&mut text, "profile", &talk.profile.to_string());
         detail(&mut text, "session", &format!("{} in {}", talk.id, talk.folder.display()));
         detail(&mut text, "sandbox", &self.host.engine().tier()?.to_string());
-        detail(&mut text, "window", &format!("{} of {} messages", talk.messages.len(), limits.window_messages));
+        detail(
+            &mut text,
+            "window",
+            &format!("{}, about {} tokens", counted(talk.messages.len(), "message"), talk.tokens()),
+        );
         detail(&mut text, "spent", &spent_in_words(&talk.spent));
         let money = limits.cost.map(|left| format!("; ${left:.4} left in all")).unwrap_or_default();
         detail(

@@ -39,7 +39,7 @@ pub(crate) struct Arguments {
     /// [default: AFORGE_MODEL, `model` under [chat], or the cheapest capable one under [models]]
     #[arg(long, short, value_name = "NAME")]
     model: Option<String>,
-    /// openai (any compatible endpoint), anthropic, minimax, sea_lion or ollama [default: from the name and the environment]
+    /// openai (any compatible endpoint), anthropic, gemini, openrouter, minimax, sea_lion or ollama [default: from the name and the environment]
     #[arg(long, value_parser = provider)]
     provider: Option<Provider>,
     /// The model that takes over when that one fails
@@ -51,7 +51,7 @@ pub(crate) struct Arguments {
     /// Act as if started in this folder
     #[arg(long, alias = "workdir", value_name = "FOLDER", default_value = ".", hide_default_value = true)]
     pub cwd: PathBuf,
-    /// The tokens that one task may use, in and out [default: 1000000]
+    /// The tokens that one task may use, in and out [default: 5000000]
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZeroU32>,
     /// The dollars that this process may spend, over all its tasks
@@ -83,7 +83,7 @@ pub(crate) struct Arguments {
 }
 
 fn provider(name: &str) -> Result<Provider, &'static str> {
-    name.replace('-', "_").parse().or(Err("give openai, anthropic, minimax, sea_lion or ollama"))
+    name.replace('-', "_").parse().or(Err("give openai, anthropic, gemini, openrouter, minimax, sea_lion or ollama"))
 }
 
 fn profile(name: &str) -> Result<Profile, &'static str> {
@@ -249,6 +249,8 @@ impl Chat {
     fn converse(&mut self) -> Status {
         let mut editor = editor::Editor::new(self.records.history()?)?;
         self.greet()?;
+        crate::embedder::offer_if_needed(self.host.engine(), &self.context()?)?;
+        crate::embedder::index_in_background(self.host.engine(), &self.talk.folder);
         while let Some(line) = editor.read(self.talk.profile, &self.talk.spent)? {
             if line.trim().is_empty() {
                 continue;

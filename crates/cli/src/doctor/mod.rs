@@ -155,6 +155,13 @@ fn try_sandbox(tier: Tier, report: &mut Report) -> Result<(), CliError> {
             report.line(false, false, &format!("{local}: in Docker, add `--cap-add SYS_PTRACE`"))?;
         }
     }
+    let script = "echo x >> ../notes.txt".to_owned();
+    let has_preview = match sandboxed.execute(Operation::Shell { script }, &RunOptions::default())? {
+        (_, Reply::Refused(refusal)) => refusal.ticket.is_some_and(|ticket| !ticket.preview.files.is_empty()),
+        (_, Reply::Completed(_)) => false,
+    };
+    let unless = if has_preview { "" } else { ": that takes the bubblewrap sandbox, with bubblewrap 0.11 or later" };
+    report.line(has_preview, false, &format!("a ticket shows the diff that its command would make{unless}"))?;
     let planted = attempt(&sandboxed, "mkdir .git/hooks && echo x > .git/hooks/pre-commit", None)?;
     report.line(
         planted.exit == 0 && !sandboxed.project.join(".git/hooks/pre-commit").exists(),

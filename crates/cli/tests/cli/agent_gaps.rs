@@ -72,11 +72,11 @@ fn has_no_gap(agent: &str, reads: &[(&str, Value)], server: Option<(&str, &str)>
         let unknown: Vec<&String> = offered.iter().filter(|tool| !known(tool)).collect();
         assert!(offered.len() > 5 && unknown.is_empty(), "classify these in tools.toml: {unknown:?}");
 
-        // Cline has no hook for prompts.
+        // Cline has no hook for prompts, and Factory does not call its own without a terminal.
         let review = machine.aforge(&["review", "--format", "json"]).exits(0).json_lines().remove(0);
         assert_eq!(
             review["turns"][0]["prompt"].to_string().contains("Carry out the task."),
-            agent != "cline",
+            !["cline", "factory"].contains(&agent),
             "{review}"
         );
 

@@ -17,7 +17,7 @@ fn two_approvers_are_two_different_people_whatever_the_channel() {
         }
         let user = machine.shell("id -u").out;
         machine.set_user_settings(&format!(
-            "commands.two_approvers = ['touch']\napprovers.me = ['uid:{}', 'actor:my-key']",
+            "commands.two_approvers = ['touch']\napprovers.me = ['uid:{}', 'actor:my-key']\napprovers.you = ['actor:other']",
             user.trim()
         ));
         let (served, mine, theirs) = (
@@ -29,6 +29,7 @@ fn two_approvers_are_two_different_people_whatever_the_channel() {
         machine.approve(&ticket).exits(0).says("needs a second");
         machine.approve(&ticket).exits(1).says("second, different person");
         assert_eq!(served.answer(&mine, &ticket["id"], "APPROVE"), 409);
+        assert_eq!(served.answer(&new_key(machine, "spare", "sovereign"), &ticket["id"], "APPROVE"), 409);
         machine.run("touch made").exits(75).says("two different approvers");
 
         let say = |key: &str| {
@@ -41,7 +42,7 @@ fn two_approvers_are_two_different_people_whatever_the_channel() {
         let approvals = machine.receipts().into_iter().filter(|receipt| receipt["kind"] == "approve");
         assert_eq!(
             approvals.map(|receipt| receipt["approver"].clone()).collect::<Vec<_>>(),
-            ["person:me", "actor:other"]
+            ["person:me", "person:you"]
         );
 
         for id in [&format!("uid:{}", user.trim()), "actor:other"] {

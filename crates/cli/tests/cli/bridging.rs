@@ -278,3 +278,45 @@ fn servers_are_imported_from_each_agent_and_a_project_must_be_trusted_to_name_on
         machine.aforge(&["federation"]).exits(1).says("aforge.toml:2").says("put its arguments in `args");
     });
 }
+
+#[test]
+fn a_server_that_needs_oauth_is_signed_in_to_and_its_token_is_refreshed_and_masked() {
+    let Some(peers) = installed() else { return };
+    on_one_sandbox(|machine| {
+        let server =
+            Listening::start(machine, &format!("{peers}/bin/python"), include_str!("peers/oauth_server.py"), "");
+        machine.write(
+            "servers.json",
+            json!({"mcpServers": {"notes": {"url": format!("{}/mcp", server.url)}}}).to_string(),
+        );
+        machine.aforge(&["mcp", "import", "servers.json"]).exits(0).says("aforge federation login notes");
+        machine.aforge(&["federation"]).exits(1).says("aforge federation login");
+        let browse =
+            "grep --line-buffered -o 'http://.*/authorize?.*' | while read -r page; do curl -sL \"$page\"; done";
+        machine.shell(&format!("aforge federation login notes 2>&1 > ~/said | {browse}")).says("aforge is signed in");
+        assert!(machine.read("~/said").contains("GREEN"), "{}", machine.read("~/said"));
+
+        let served = Served::start(machine, &[]);
+        served.await_organ("notes");
+        std::thread::sleep(std::time::Duration::from_secs(5));
+        assert_eq!(served.text_of("notes__get_greeting", json!({})), "Hello, bearer of [masked]");
+        machine.aforge(&["federation", "logout", "notes"]).exits(0);
+        machine.aforge(&["federation"]).exits(1).says("401");
+    });
+}
+
+#[test]
+fn a_server_that_cannot_write_its_own_file_gets_a_hint_that_works_and_a_state_is_sent_back() {
+    on_one_sandbox(|machine| {
+        let settings = odd_server(machine, "odd", "stateful");
+        machine.set_user_settings(&settings);
+        machine.write("~/odd/other", "");
+        let why = machine.aforge(&["federation", "--json"]).exits(1).json_lines()[0]["organs"]["odd"]["error"].take();
+        let hint = why.as_str().unwrap().split('`').find(|part| part.starts_with("write = ")).expect("a hint");
+        machine.set_user_settings(&settings.replace("write = ['data']", hint));
+        machine.aforge(&["federation"]).exits(0);
+
+        machine.set_user_settings(&odd_server(machine, "odd", "modern"));
+        assert_eq!(Served::start(machine, &[]).text_of("odd__echo", json!({"slowly": 1})), r#"{"slowly": 1}"#);
+    });
+}

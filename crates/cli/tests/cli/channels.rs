@@ -82,8 +82,9 @@ fn a_waiting_command_asks_by_itself_in_plain_text_and_only_a_listed_chat_can_ans
         let mut forwarded = typed(CHAT, format!("888 approve {id}"));
         forwarded["message"]["forward_origin"] = json!({"type": "hidden_user", "date": 1, "sender_user_name": "x"});
         receivers
-            .control(json!({"updates": [typed(5, format!("888 approve {id}")), pressed(5, 42, approve), forwarded]}));
-        eventually("those have been read", || receivers.all("updates").is_empty());
+            .control(json!({"updates": [forwarded, typed(5, format!("888 approve {id}")), pressed(5, 42, approve)]}));
+        // The last two stay, for any machine that lists their chat.
+        eventually("those have been read", || receivers.all("updates").len() == 2);
         assert_eq!(machine.open_tickets(), [id]);
 
         receivers.control(json!({"updates": [pressed(CHAT, 42, approve)]}));
@@ -186,5 +187,49 @@ fn an_agent_on_the_official_sdk_is_told_of_a_ticket() {
         let heard: String = serde_json::from_str(&agent.next_line()).unwrap();
         assert!(heard.starts_with("888_HOLD") && heard.contains(HOSTILE_SHOWN), "{heard}");
         assert_plain(&heard);
+    });
+}
+
+#[test]
+fn two_machines_with_one_bot_each_get_their_own_approval() {
+    with_receivers(|machine, receivers| {
+        machine.shell("mkdir ~/second && cp ~/.config/aforge/* ~/second").exits(0);
+        let second =
+            |command: &str| machine.shell(&format!("AFORGE_HOME=~/second AFORGE_DATABASE_URL= aforge {command}"));
+        second("run -c 'echo x > ~/theirs'").exits(75);
+        let (theirs, ours) =
+            (second("holds --json").json_lines()[0]["id"].take(), machine.hold("echo x > ~/ours")["id"].take());
+        let approval = |ticket: &Value| pressed(CHAT, 42, &json!(format!("888 approve {}", ticket.as_str().unwrap())));
+        receivers.control(json!({"updates": [approval(&theirs), approval(&ours)]}));
+        eventually("ours is taken", || machine.aforge(&["channels"]).status == 0 && machine.open_tickets().is_empty());
+        eventually("theirs is taken", || {
+            second("channels").out.contains("ok: answers") && second("holds --json").out.is_empty()
+        });
+        second("run -c 'echo x > ~/theirs'").exits(0);
+        eventually("both are confirmed", || {
+            machine.aforge(&["channels"]).status == 0 && receivers.all("updates").is_empty()
+        });
+        assert_eq!(receivers.all("toasts").len(), 2);
+    });
+}
+
+#[test]
+fn a_slow_receiver_is_waited_for_in_the_background_and_one_that_is_gone_or_moved_is_named() {
+    with_receivers(|machine, receivers| {
+        let secret = machine.shell("AFORGE_WEBHOOK_SECRET=sixteen-bytes-or-more aforge channels secret").out;
+        assert_eq!(secret, "whsec_c2l4dGVlbi1ieXRlcy1vci1tb3Jl\n");
+        receivers.control(json!({"faults": {"hook": ["slow"]}}));
+        machine.aforge(&["deny", machine.hold("npm publish")["id"].as_str().unwrap()]).exits(0);
+        eventually("the second notice comes", || {
+            receivers.all("hooks").iter().any(|hook| hook["type"] == "ticket.denied")
+        });
+        eventually("it is noted", || machine.aforge(&["channels"]).out.matches("0 notices").count() == 3);
+
+        receivers.control(json!({"faults": {"hook": [410], "sendMessage": vec!["moved"; 9]}}));
+        let count = receivers.all("hooks").len();
+        machine.hold("npm publish --tag next");
+        std::thread::sleep(std::time::Duration::from_millis(1100));
+        machine.aforge(&["channels"]).exits(1).says("sent nothing more").says("list -1009");
+        assert_eq!(receivers.all("hooks").len(), count);
     });
 }

@@ -184,7 +184,7 @@ fn a_long_task_keeps_each_call_with_its_result_and_goes_on_after_a_restart() {
         model.chat(&["--max-turns", "9"], "Read it often").exits(3).says("--max-turns");
         let answer = model.chat(&["-c", "--json"], "Go on").exits(0).json_lines().remove(0);
         assert_eq!([&answer["reply"], &answer["outcome"]], ["Read.", "completed"]);
-        assert!(model.requests().iter().all(|request| request["messages"].as_array().unwrap().len() <= 22));
+        assert_eq!(model.results().len(), 18);
         assert!(model.last_heard().contains("Read it often"));
     });
 }

@@ -20,9 +20,11 @@ const KEEPER: &str = r#"
     openssl req -x509 $key -subj /CN=root -keyout root.key -out root.pem 2> /dev/null
     openssl req -x509 $key -subj /CN=db -CA root.pem -CAkey root.key -addext basicConstraints=CA:FALSE \
         -addext subjectAltName=DNS:localhost -keyout data/server.key -out data/server.crt 2> /dev/null
-    chmod 600 data/server.key && chmod 755 .
-    printf "port = $1\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\nssl = on\n" >> data/postgresql.conf
-    printf 'host all owner all trust\nhost all app all scram-sha-256\n' > data/pg_hba.conf
+    openssl req -x509 $key -subj /CN=owner -CA root.pem -CAkey root.key -addext basicConstraints=CA:FALSE \
+        -keyout client.key -out client.pem 2> /dev/null
+    chmod 600 data/server.key && chmod 644 client.key && chmod 755 .
+    printf "port = $1\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = '$PWD'\nssl = on\nssl_ca_file = '$PWD/root.pem'\n" >> data/postgresql.conf
+    printf 'local all owner trust\nhostssl all owner all cert\nhost all owner all trust\nhost all app all scram-sha-256\n' > data/pg_hba.conf
     start() { until pg_ctl -s -w -D data -l log start 2> /dev/null; do sleep 0.1; done; }
     start && psql -qh 127.0.0.1 -p "$1" -U owner postgres -c "CREATE ROLE app LOGIN PASSWORD 'its-password'"
     echo '"app" "its-password"' > users

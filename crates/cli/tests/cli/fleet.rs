@@ -70,6 +70,38 @@ fn a_vault_moves_with_its_proofs_tickets_and_plans_and_cannot_fork() {
 }
 
 #[test]
+fn a_url_means_what_it_does_to_libpq_and_a_shell_without_one_starts_no_second_ledger() {
+    let Some(postgres) = Postgres::start() else { return };
+    on_one_sandbox(|machine| {
+        let (database, folder) = (postgres.new_database(), postgres.folder.display());
+        let (url, root) = (postgres.url(&database), format!("{folder}/root.pem"));
+        let (by_number, unnamed) = (url.replace("localhost", "127.0.0.1"), url.replace(":its-password", ""));
+        let port = url.rsplit([':', '/']).nth(1).unwrap();
+        machine.shell(&format!("umask 77; echo '*:*:{database}:app:its-password' > ~/passwords")).exits(0);
+        for (variables, url) in [
+            (String::new(), format!("{}?pgbouncer=true", postgres.pooled_url(&database))),
+            (String::new(), format!("{by_number}?sslmode=require")),
+            (String::new(), format!("{by_number}?sslmode=verify-ca&sslrootcert={root}")),
+            (format!("SSL_CERT_FILE={root}"), format!("{url}?sslmode=verify-full")),
+            ("PGPASSWORD=its-password".to_owned(), unnamed.clone()),
+            ("PGPASSFILE=~/passwords".to_owned(), unnamed.clone()),
+            (format!("PGHOST={folder} PGPORT={port} PGUSER=owner"), format!("postgresql:///{database}")),
+            (
+                format!("PGSSLROOTCERT={root}"),
+                format!("{}?sslcert={folder}/client.pem&sslkey={folder}/client.key", unnamed.replace("app@", "owner@")),
+            ),
+        ] {
+            machine.shell(&format!("{variables} AFORGE_DATABASE_URL='{url}' aforge run -c true")).exits(0);
+        }
+        for command in ["actors add ana", "run -c true"] {
+            let done = machine.shell(&format!("AFORGE_DATABASE_URL= aforge {command}"));
+            assert_ne!(done.says("vault is in PostgreSQL").status, 0);
+        }
+        machine.shell("test -e ~/.local/state/aforge/vault.db").exits(1);
+    });
+}
+
+#[test]
 fn the_connection_is_checked_its_role_cannot_rewrite_and_no_command_sees_it() {
     let Some(postgres) = Postgres::start() else { return };
     on_one_sandbox(|machine| {
@@ -78,7 +110,7 @@ fn the_connection_is_checked_its_role_cannot_rewrite_and_no_command_sees_it() {
         let (database, root) = (postgres.new_database(), postgres.folder.join("root.pem"));
         let (url, secure) = (postgres.url(&database), format!("?sslmode=verify-full&sslrootcert={}", root.display()));
         let refused = [
-            format!("{url}?sslmode=require"),
+            format!("{url}?sslmode=verify-ca"),
             url.replace("localhost", "127.0.0.1") + &secure,
             url.replace("its-", "wrong-"),
         ];

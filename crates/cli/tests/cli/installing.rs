@@ -68,7 +68,7 @@ fn what_the_person_has_or_adds_later_is_kept() {
         machine.aforge(&["install", "codex", level]).exits(0);
     }
     machine.aforge(&["uninstall", "codex"]).exits(0);
-    assert_eq!(machine.read("~/.codex/config.toml").matches("project/.codex/hooks.json").count(), 2);
+    assert_eq!(machine.read("~/.codex/config.toml").matches("project/.codex/hooks.json").count(), 3);
 
     for broken in ["{\"hooks\": ", "{\"hooks\": []}"] {
         machine.write("~/.gemini/settings.json", broken);

@@ -43,6 +43,7 @@ mod interactive;
 mod interleaving;
 mod jobs;
 mod journal;
+mod long_tasks;
 mod machine;
 mod manual;
 mod nats;

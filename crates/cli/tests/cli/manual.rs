@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::machine::{Machine, finish, on_one_sandbox};
+use crate::peers::{Listening, PYTHON};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
@@ -32,6 +33,18 @@ fn the_readmes_session_is_what_aforge_says() {
     });
 }
 
+#[test]
+fn the_examples_of_memory_run_as_written() {
+    let Some(folder) = crate::scripted::real("embedder") else { return };
+    on_one_sandbox(|machine| {
+        let hub = Listening::start(machine, PYTHON, crate::remembering::HUB, folder.to_str().unwrap());
+        machine.variables.borrow_mut().push(("HF_ENDPOINT", hub.url.clone()));
+        let done = bash(machine, &blocks("docs/memory.md", "sh").concat());
+        assert_eq!(done.out.matches("I prefer tabs").count(), 2, "{done:?}");
+        assert!(!done.err.contains("newest"), "{done:?}");
+    });
+}
+
 /// Each page's blocks up to the first that needs another machine, with what their reader would have done first.
 #[test]
 fn the_commands_of_the_manual_run() {
@@ -39,19 +52,10 @@ fn the_commands_of_the_manual_run() {
     let runs = "for n in 1 2 3; do aforge run --session s -c \"echo $n | tee -a README.md src/main.py\"; done";
     let npm = "mkdir ~/bin; ln -s /bin/true ~/bin/npm; PATH=~/bin:$PATH; touch ~/releases.txt";
     for (page, count, before, replaced) in [
-        ("undo", 1, runs, vec![(" ID ", format!(" {last_run} "))]),
+        ("undo", 1, runs, vec![(" ID ", format!(" {last_run} ")), ("undo --turn", "undo --turn --help".to_owned())]),
         ("vault", 3, &format!("{runs}; KEY=$(aforge vault key)"), vec![("4271199f", last_run.to_owned())]),
         ("agents", 1, "", vec![]),
         ("commands", 1, npm, vec![]),
-        (
-            "memory",
-            1,
-            "",
-            vec![
-                ("aforge memory index", ":".to_owned()),
-                (" ID", " $(aforge memory --json list | grep -oP -m1 '\"memory_id\":\"\\K[^\"]+')".to_owned()),
-            ],
-        ),
         (
             "plans",
             1,

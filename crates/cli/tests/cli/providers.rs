@@ -1,11 +1,11 @@
 //! Reaching a model: protocols, routing, outages and budgets.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::machine::{eventually, finish, on_one_sandbox};
-use crate::scripted::{KEY, Scripted, real, runs, says};
+use crate::machine::{Machine, eventually, finish, on_one_sandbox};
+use crate::scripted::{KEY, Scripted, llama, real, runs, says};
 
 #[test]
 fn each_provider_streams_thinking_text_and_calls() {
@@ -15,7 +15,9 @@ fn each_provider_streams_thinking_text_and_calls() {
             ("sea-lion", "SEA_LION_BASE_URL", "/v1/chat/completions"),
             ("anthropic", "ANTHROPIC_BASE_URL", "/v1/messages"),
             ("minimax", "MINIMAX_BASE_URL", "/v1/messages"),
-            ("ollama", "OLLAMA_BASE_URL", "/api/chat"),
+            ("ollama", "OLLAMA_HOST", "/api/chat"),
+            ("gemini", "GEMINI_BASE_URL", "/v1beta/models/main:streamGenerateContent?alt=sse"),
+            ("openrouter", "OPENROUTER_BASE_URL", "/v1/chat/completions"),
         ] {
             let first = json!({"think": "Let me look.", "text": "Looking.", "calls": [["shell", {"command": "cat src/draft.py"}]]});
             let model = Scripted::start(machine, json!({"main": [first, {"when": "draft", "text": "Héllo\u{1b}[2J"}]}));
@@ -27,6 +29,66 @@ fn each_provider_streams_thinking_text_and_calls() {
             assert_eq!(request["key"].to_string().contains(KEY), provider == "openai", "{provider}");
             assert_eq!(model.last_heard().contains("signed"), path == "/v1/messages", "{provider}");
         }
+    });
+}
+
+/// Has `provider` make one call, with `step` added to its reply, and returns the request that carries the result.
+fn request_after(machine: &Machine, (provider, variable): (&str, &'static str), mut step: Value) -> Value {
+    step["calls"] = json!([["glob", {"pattern": "*"}], ["glob", {"pattern": "*.md"}]]);
+    let model = Scripted::start(machine, json!({"main": [step, says("Done.")]}));
+    machine.variables.borrow_mut().push((variable, model.server.url.clone()));
+    model.chat(&["--provider", provider], "Look").exits(0);
+    model.requests().remove(1)
+}
+
+#[test]
+fn each_provider_gets_back_what_its_protocol_asks_for() {
+    on_one_sandbox(|machine| {
+        let sent = request_after(machine, ("openai", "OPENAI_BASE_URL"), json!({"signature": "s1"}));
+        let calls = &sent["messages"][2]["tool_calls"];
+        assert_eq!(calls[0]["extra_content"], json!({"google": {"thought_signature": "s1"}}));
+        assert!(calls[1]["extra_content"].is_null() && calls[1]["function"]["arguments"].is_string());
+
+        let sent = request_after(machine, ("gemini", "GEMINI_BASE_URL"), json!({"signature": "s2"}));
+        let parts = sent["contents"][1]["parts"].as_array().unwrap();
+        assert_eq!((parts.len(), &parts[0]["thoughtSignature"]), (2, &json!("s2")), "{sent}");
+
+        let piece =
+            |text, signature| json!({"type": "reasoning.text", "index": 0, "text": text, "signature": signature});
+        let sealed = json!({"type": "reasoning.encrypted", "data": "x"});
+        let details = json!({"details": [piece("Let me ", None), piece("look.", Some("s3")), sealed]});
+        let sent = request_after(machine, ("openrouter", "OPENROUTER_BASE_URL"), details);
+        assert_eq!(sent["messages"][2]["reasoning_details"], json!([piece("Let me look.", Some("s3")), sealed]));
+
+        let redacted = json!({"type": "redacted_thinking", "data": "x"});
+        let sent = request_after(machine, ("anthropic", "ANTHROPIC_BASE_URL"), json!({"details": [redacted]}));
+        let (messages, mark) = (sent["messages"].as_array().unwrap(), json!({"type": "ephemeral"}));
+        assert_eq!(messages[1]["content"][0], redacted);
+        assert_eq!(sent["system"][0]["cache_control"], mark);
+        assert_eq!(messages.last().unwrap()["content"].as_array().unwrap().last().unwrap()["cache_control"], mark);
+
+        for (card, context) in [("", 32_768), ("[models.main]\ncontext_tokens = 9000", 9000)] {
+            machine.set_user_settings(card);
+            let sent = request_after(machine, ("ollama", "OLLAMA_BASE_URL"), json!({}));
+            assert_eq!((&sent["options"]["num_ctx"], &sent["truncate"]), (&json!(context), &json!(false)));
+            assert_eq!(sent["messages"][3]["tool_name"], "glob");
+        }
+    });
+}
+
+#[test]
+fn pings_are_life_overload_is_waited_out_and_a_refusal_is_no_success() {
+    on_one_sandbox(|machine| {
+        machine.set_user_settings("[chat]\ntimeout_seconds = 2\n[models.main]\ninput_price = 10\noutput_price = 0");
+        let late = json!({"pings": 10, "text": "Late.", "cached": 10_000});
+        let steps = json!([{"status": 529, "times": 3}, late, {"reason": "refusal"}, says("Gladly.")]);
+        let model = Scripted::start(machine, json!({"main": steps}));
+        machine.variables.borrow_mut().push(("ANTHROPIC_BASE_URL", model.server.url.clone()));
+        let flags = ["--provider", "anthropic", "-c"];
+        model.chat(&flags[..2], "Hello").exits(0).says("Late.").says("$0.02");
+        model.chat(&flags, "An unwelcome request").exits(77).says("declined");
+        model.chat(&flags, "Another").exits(0).says("Gladly.");
+        assert!(model.requests().len() == 6 && !model.last_heard().contains("unwelcome"));
     });
 }
 
@@ -116,15 +178,7 @@ fn a_providers_refusal_is_explained_without_the_key() {
 fn a_real_model_streams_and_the_fallback_takes_over_when_its_server_is_killed() {
     let Some((server, weights)) = real("bin/llama-server").zip(real("chat.gguf")) else { return };
     on_one_sandbox(|machine| {
-        let start = |flags: &[&str]| {
-            let mut command = machine.command(server.to_str().unwrap());
-            command.arg("-m").arg(&weights).args(["--host", "127.0.0.1", "--port", "0", "-t", "1", "--temp", "0"]);
-            let mut process = command.args(["-c", "4096", "-np", "1"]).args(flags).spawn().unwrap();
-            let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
-            let line = lines.find(|line| line.contains("listening on http")).unwrap();
-            std::thread::spawn(move || lines.count());
-            (process, line.split(' ').find(|word| word.starts_with("http")).unwrap().to_owned())
-        };
+        let start = |flags: &[&str]| llama(machine, (&server, &weights), flags);
         let ((mut first, url), (mut second, spare_url)) = (start(&["--ignore-eos"]), start(&["-n", "24"]));
         machine.set_user_settings(&format!(
             "[models.main]\nurl = '{url}'\nfallback = 'spare'\n[models.spare]\nurl = '{spare_url}'"

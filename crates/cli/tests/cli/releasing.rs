@@ -37,6 +37,7 @@ fn add_program(machine: &Machine, name: &str, script: &str) {
 }
 
 fn add_scanners(machine: &Machine, peers: &str) {
+    machine.write("ruff.toml", "preview = true\nfix-only = true\n");
     add_program(machine, "ruff", &format!("exec {peers}/bin/ruff \"$@\""));
     add_program(machine, "semgrep", &format!("PATH={peers}/scanners/bin:$PATH exec semgrep \"$@\""));
     // Whichever this machine has would reach for the network.

@@ -1,6 +1,8 @@
 //! Scripted models, and real ones.
 
-use std::path::PathBuf;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::Child;
 
 use serde_json::{Value, json};
 
@@ -33,6 +35,17 @@ pub(crate) fn real(name: &str) -> Option<PathBuf> {
     let path = path.filter(|path| path.exists());
     path.is_none().then(|| lacks(&format!("{name}; see scripts/models")));
     path
+}
+
+/// Starts llama.cpp with a context of 4,096 tokens, and returns its address too.
+pub(crate) fn llama(machine: &Machine, (server, weights): (&Path, &Path), flags: &[&str]) -> (Child, String) {
+    let mut command = machine.command(server.to_str().unwrap());
+    command.arg("-m").arg(weights).args(["--host", "127.0.0.1", "--port", "0", "-t", "1", "--temp", "0"]);
+    let mut process = command.args(["-c", "4096", "-np", "1"]).args(flags).spawn().unwrap();
+    let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let line = lines.find(|line| line.contains("listening on http")).unwrap();
+    std::thread::spawn(move || lines.count());
+    (process, line.split(' ').find(|word| word.starts_with("http")).unwrap().to_owned())
 }
 
 impl<'a> Scripted<'a> {

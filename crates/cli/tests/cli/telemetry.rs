@@ -150,3 +150,60 @@ fn each_sink_hears_of_each_action_once_and_a_dead_one_stops_nothing() {
         assert_eq!(served.shell("true")["exit_code"], 0);
     });
 }
+
+/// Starts `aforge serve` with `variables`, and its error stream in the file `~/said`.
+fn serve_with(machine: &Machine, variables: &str) -> Running {
+    machine.write("~/said", "");
+    let script = format!("{variables} exec aforge serve --port 0 2> ~/said");
+    let running = Running(machine.command("bash").args(["-c", &script]).spawn().unwrap());
+    eventually("it serves", || machine.read("~/said").contains("serving"));
+    running
+}
+
+#[test]
+fn a_sinks_errors_are_shown_and_only_those_that_may_pass_are_retried() {
+    let Some(peers) = installed() else { return };
+    on_one_sandbox(|machine| {
+        let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+        let own =
+            "-subj /CN=sink -CA root -CAkey root -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
+        machine.shell(&format!("{new} -subj /CN=root -keyout - > root && {new} {own} -keyout - > sink.pem")).exits(0);
+        machine.write("~/calls", "");
+        let sinks =
+            Listening::start(machine, &format!("{peers}/bin/python"), include_str!("peers/sinks.py"), "sink.pem");
+        let (url, said) = (sinks.url.replace("http:", "https:"), || machine.read("~/said"));
+        let step = |awaited: &str| {
+            machine.run("true").exits(0);
+            eventually(awaited, || said().contains(awaited));
+        };
+
+        let distrusting = serve_with(machine, &format!("AFORGE_OTLP_URL={url}/other"));
+        step("UnknownIssuer");
+        drop(distrusting);
+        let _server = serve_with(machine, &format!("SSL_CERT_FILE=root AFORGE_OTLP_URL={url}/fussy"));
+        step("too old");
+        step("no such dataset");
+        machine.run("false").exits(1);
+        eventually("the next is sent", || machine.read("~/calls").contains(r#""aforge.command": "false""#));
+        let time = |line: &str| serde_json::from_str::<Value>(line).unwrap()["time"].as_f64().unwrap();
+        let times: Vec<f64> = machine.read("~/calls").lines().map(time).collect();
+        assert!(times.len() == 4 && times[1] - times[0] >= 3.0, "{times:?} {}", said());
+    });
+}
+
+#[test]
+fn nats_says_why_it_refuses_a_login_or_an_event() {
+    on_one_sandbox(|machine| {
+        let port = free_port();
+        let user = "{user: reader, password: right, permissions: {publish: {deny: \">\"}}}";
+        machine.write("~/nats.conf", format!("listen: \"127.0.0.1:{port}\"\nauthorization {{ users = [{user}] }}"));
+        let script = "PATH=$PATH:/usr/sbin; exec nats-server -c ~/nats.conf 2> /dev/null";
+        let Some(_installed) = Nats::start() else { return };
+        let _nats = Running(machine.command("bash").args(["-c", script]).spawn().unwrap());
+        for (password, complaint) in [("wrong", "authorization violation"), ("right", "permissions violation")] {
+            let _server = serve_with(machine, &format!("AFORGE_NATS_URL=nats://reader:{password}@127.0.0.1:{port}"));
+            machine.run("true").exits(0);
+            eventually(complaint, || machine.read("~/said").to_lowercase().contains(complaint));
+        }
+    });
+}

@@ -53,6 +53,8 @@ fn what_is_fetched_is_kept_as_evidence_that_a_reply_can_cite() {
         let found = served.call("arif_observe", json!({"mode": "web", "query": "harbour & hours"}));
         assert_eq!(found["result"]["results"][0]["snippet"], "Opens at six.", "{found}");
         assert_eq!(web.requests()[0]["path"], "/search?format=json&q=harbour%20%26%20hours");
+        let blocked = served.ask(&served.key, "/tools/arif_observe", Some(&json!({"mode": "web", "query": "blocked"})));
+        assert!(blocked.0 == 503 && blocked.1.to_string().contains("CAPTCHA"), "{blocked:?}");
 
         let compose = || served.call("arif_reply_compose", json!({"message": "At six.", "citations": [page]}));
         assert_eq!(compose()["verdict"], "SABAR");

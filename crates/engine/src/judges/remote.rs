@@ -166,7 +166,8 @@ fn ask(judge: &RemoteJudge, settings: &Path, referral: &RemoteDecisionRequest) -
     }
     let authorities = judge.certificate_file.as_ref().map(|file| read_text(&settings.join(file))).transpose()?;
     let login = format!("Bearer {}", read_text(&settings.join(&judge.token_file))?.trim());
-    let request = client_with_token(TIMEOUT, authorities.as_deref()).post(url).header("authorization", login);
+    let request =
+        client_with_token(&url.to_string(), TIMEOUT, authorities.as_deref()).post(url).header("authorization", login);
     let mut answer = request.send_json(referral)?;
     if !answer.status().is_success() {
         return Err(format!("it answered {}", answer.status()).into());

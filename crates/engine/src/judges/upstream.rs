@@ -38,7 +38,7 @@ fn verdict_in(answer: &Value, field: &str) -> Verdict {
 }
 
 fn ask(url: &str, action: &Action) -> UpstreamResult<Value> {
-    let client = crate::http::client_with_token(TIMEOUT, None);
+    let client = crate::http::client_with_token(url, TIMEOUT, None);
     let url = format!("{}/mcp", url.trim_end_matches('/').trim_end_matches("/mcp"));
     let request = |method: &str, params: Value| -> UpstreamResult<Value> {
         let post = client

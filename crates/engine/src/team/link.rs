@@ -78,7 +78,16 @@ impl Link {
         let process = std::process::id();
         // After a fork its connections are the parent's.
         std::mem::forget(state.client.take_if(|client| client.process != process));
-        let new = || Client { process, agent: client_with_token(TIMEOUT, self.membership.authorities.as_deref()) };
+        // One client serves all the addresses, and needs authorities if any of them has TLS.
+        let strictest = self.membership.urls.iter().find(|url| !url.starts_with("http://"));
+        let new = || Client {
+            process,
+            agent: client_with_token(
+                strictest.map_or("http://", String::as_str),
+                TIMEOUT,
+                self.membership.authorities.as_deref(),
+            ),
+        };
         state.client.get_or_insert_with(new).agent.clone()
     }
 

@@ -13,6 +13,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 use rmcp::model::{ClientJsonRpcMessage, ClientRequest, ErrorData, JsonRpcMessage, ServerJsonRpcMessage};
+use rmcp::transport::auth::AuthorizationManager;
 use rmcp::transport::common::client_side_sse::ExponentialBackoff;
 use rmcp::transport::streamable_http_client::{
     StreamableHttpClient, StreamableHttpClientTransport, StreamableHttpClientTransportConfig, StreamableHttpError,
@@ -34,6 +35,8 @@ type Failed = StreamableHttpError<io::Error>;
 #[derive(Clone)]
 pub(super) struct Web {
     pub url: Url,
+    /// Gives the token of a server that the person has signed in to.
+    pub login: Option<Arc<AuthorizationManager>>,
     client: Client,
     fate: Fate,
 }
@@ -51,7 +54,7 @@ impl Web {
             ]);
         }
         let client = http_client(&url).default_headers(headers).build().map_err(root_cause)?;
-        Ok(Self { url, client, fate: fate.clone() })
+        Ok(Self { url, login: None, client, fate: fate.clone() })
     }
 
     pub(super) fn is_here(&self) -> bool {
@@ -71,7 +74,15 @@ impl Web {
         self.client.request(method, url).header(ACCEPT, "application/json, text/event-stream")
     }
 
-    pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response, String> {
+    pub(super) async fn send(&self, mut request: RequestBuilder) -> Result<Response, String> {
+        if let Some(login) = &self.login {
+            let token = login.get_access_token().await.map_err(crate::login::in_words)?;
+            request = request.bearer_auth(&token);
+            let mut secrets = self.fate.secrets();
+            if !secrets.contains(&token) {
+                secrets.push(token);
+            }
+        }
         let unreached = |error: reqwest::Error| {
             format!(
                 "{}: {}",
@@ -145,7 +156,7 @@ pub(super) fn is_event_stream(response: &Response) -> bool {
 
 pub(super) fn status_in_words(status: StatusCode) -> String {
     let advice = match status.as_u16() {
-        401 | 403 => "; give its token under `headers`",
+        401 | 403 => "; sign in with `aforge federation login` and its name, or give its token under `headers`",
         _ if status.is_redirection() => "; aforge follows no redirect, so give the address that it leads to",
         404 | 405 => "; check its address",
         _ => "",

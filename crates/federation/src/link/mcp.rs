@@ -26,6 +26,7 @@ use crate::Progress;
 use crate::organ::RefreshSignal;
 
 const MAX_ITEMS: usize = 5000;
+const ROUND_INTERVAL: Duration = Duration::from_millis(250);
 const CANCELLING_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
@@ -182,25 +183,41 @@ impl Session {
         })
     }
 
+    /// A server may answer with only a state, which asks for the same request again with that state in it.
     pub(super) async fn send(
         &self,
-        Outgoing { method, name, arguments, .. }: Outgoing,
+        outgoing: Outgoing,
         progress: Option<&mpsc::Sender<Progress>>,
         stopped: impl Future<Output = Failure>,
     ) -> Result<ServerResult, Failure> {
-        let request = match method {
-            Method::Tool => {
-                ClientRequest::CallToolRequest(Request::new(CallToolRequestParams::new(name).with_arguments(arguments)))
+        let (mut stopped, mut state) = (std::pin::pin!(stopped), None);
+        loop {
+            let result = self.exchange(request_of(&outgoing, state.take()), progress, &mut stopped).await?;
+            match (outgoing.method, result) {
+                (Method::Tool, result @ ServerResult::CallToolResult(_))
+                | (Method::Prompt, result @ ServerResult::GetPromptResult(_))
+                | (Method::Resource, result @ ServerResult::ReadResourceResult(_)) => return Ok(result),
+                (Method::Tool, ServerResult::EmptyResult(_)) => {
+                    return Ok(ServerResult::CallToolResult(CallToolResult::success(Vec::new())));
+                }
+                (_, ServerResult::InputRequiredResult(asked)) => {
+                    let wants_input = asked.input_requests.is_some_and(|requests| !requests.is_empty());
+                    let unpassed =
+                        || Failure::Broken("it asked for more input, which aforge does not pass on".to_owned());
+                    state = Some(asked.request_state.filter(|_| !wants_input).ok_or_else(unpassed)?);
+                    tokio::time::sleep(ROUND_INTERVAL).await;
+                }
+                _ => return Err(Failure::Broken("its result does not have the form that MCP gives it".to_owned())),
             }
-            Method::Prompt => ClientRequest::GetPromptRequest(Request::new(
-                GetPromptRequestParams::new(name).with_arguments(arguments),
-            )),
-            Method::Resource => {
-                let uri = arguments.get("uri").and_then(|uri| uri.as_str()).unwrap_or_default();
-                ClientRequest::ReadResourceRequest(Request::new(ReadResourceRequestParams::new(uri)))
-            }
-        };
-        let mut stopped = std::pin::pin!(stopped);
+        }
+    }
+
+    async fn exchange(
+        &self,
+        request: ClientRequest,
+        progress: Option<&mpsc::Sender<Progress>>,
+        mut stopped: impl Future<Output = Failure> + Unpin,
+    ) -> Result<ServerResult, Failure> {
         let mut sent = tokio::select! {
             biased;
             sent = self.0.send_request_with_option(request, PeerRequestOptions::no_options()) => sent.map_err(failure)?,
@@ -222,17 +239,27 @@ impl Session {
             tokio::task::yield_now().await;
             listener.followers().remove(&token);
         }
-        match (method, reply?) {
-            (Method::Tool, result @ ServerResult::CallToolResult(_))
-            | (Method::Prompt, result @ ServerResult::GetPromptResult(_))
-            | (Method::Resource, result @ ServerResult::ReadResourceResult(_)) => Ok(result),
-            (Method::Tool, ServerResult::EmptyResult(_)) => {
-                Ok(ServerResult::CallToolResult(CallToolResult::success(Vec::new())))
-            }
-            (_, ServerResult::InputRequiredResult(_)) => {
-                Err(Failure::Broken("it asked for more input, which aforge does not pass on".to_owned()))
-            }
-            _ => Err(Failure::Broken("its result does not have the form that MCP gives it".to_owned())),
+        reply
+    }
+}
+
+fn request_of(Outgoing { method, name, arguments, .. }: &Outgoing, state: Option<String>) -> ClientRequest {
+    match method {
+        Method::Tool => {
+            let mut params = CallToolRequestParams::new(name.clone()).with_arguments(arguments.clone());
+            params.request_state = state;
+            ClientRequest::CallToolRequest(Request::new(params))
+        }
+        Method::Prompt => {
+            let mut params = GetPromptRequestParams::new(name).with_arguments(arguments.clone());
+            params.request_state = state;
+            ClientRequest::GetPromptRequest(Request::new(params))
+        }
+        Method::Resource => {
+            let mut params =
+                ReadResourceRequestParams::new(arguments.get("uri").and_then(|uri| uri.as_str()).unwrap_or_default());
+            params.request_state = state;
+            ClientRequest::ReadResourceRequest(Request::new(params))
         }
     }
 }

@@ -1,13 +1,14 @@
 //! A live connection to one organ. It ends for good at the first sign of trouble, and nothing is ever sent twice.
 
+mod advice;
 mod agent;
 mod bounds;
 mod http;
 mod mcp;
 mod stdio;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use aforge_core::{Callee, Ending, Reach, mask_secrets};
@@ -23,23 +24,10 @@ use self::agent::Agent;
 use self::http::Web;
 use self::mcp::{Opening, Session};
 use crate::organ::RefreshSignal;
-use crate::{CallControl, Shared, input};
+use crate::{CallControl, Login, Shared, input};
 
 const HALT_POLL: Duration = Duration::from_millis(200);
 const MAX_CAUSE_LEN: usize = 400;
-const SANDBOX_SYMPTOMS: [&str; 11] = [
-    ".lock",
-    "read-only",
-    "readonly",
-    "erofs",
-    "eacces",
-    "eperm",
-    "permission denied",
-    "unable to open",
-    "fetch failed",
-    "proxy",
-    "connect",
-];
 
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Listing {
@@ -85,11 +73,12 @@ struct Fate {
     cause: watch::Sender<Option<String>>,
     http_status: Arc<AtomicU16>,
     /// Those that the organ was given.
-    secrets: Arc<[String]>,
+    secrets: Arc<Mutex<Vec<String>>>,
 }
 
 pub(crate) struct Link {
     pub callee: Callee,
+    pub is_signed_in: bool,
     peer: Peer,
     fate: Fate,
     process: Option<stdio::Process>,
@@ -120,8 +109,12 @@ impl Fate {
         self.cause.borrow().clone().unwrap_or_default()
     }
 
+    fn secrets(&self) -> MutexGuard<'_, Vec<String>> {
+        self.secrets.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn redacted(&self, text: &str) -> String {
-        self.secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, input::MASK))
+        self.secrets().iter().fold(text.to_owned(), |text, secret| text.replace(secret, input::MASK))
     }
 
     async fn ended(&self) -> String {
@@ -177,12 +170,14 @@ impl Link {
         refresh: RefreshSignal,
     ) -> Result<Self, (String, bool)> {
         let (fate, plainly) =
-            (Fate { secrets: secrets_of(settings).into(), ..Fate::default() }, |cause: String| (cause, false));
+            (Fate { secrets: Mutex::new(secrets_of(settings)).into(), ..Fate::default() }, |cause: String| {
+                (cause, false)
+            });
         let at = |web: &Web| Callee {
             reach: if web.is_here() { Reach::Machine } else { Reach::Remote },
             ..Callee::default()
         };
-        let mut process = None;
+        let (mut process, mut is_signed_in) = (None, false);
         let (peer, callee) = match &settings.endpoint {
             Endpoint::Agent(url) => {
                 let web = Web::new(url, settings, &fate).map_err(plainly)?;
@@ -190,21 +185,33 @@ impl Link {
                 (Peer::Agent(Agent::new(web)), callee)
             }
             Endpoint::Mcp(url) => {
-                let web = Web::new(url, settings, &fate).map_err(plainly)?;
+                let mut web = Web::new(url, settings, &fate).map_err(plainly)?;
+                let login = Login::of(&shared.pool.engine, settings).map_err(plainly)?;
+                if login.exists() {
+                    (web.login, is_signed_in) = (Some(login.resume().await.map_err(plainly)?.into()), true);
+                }
                 let callee = at(&web);
                 (Peer::Mcp(Session::open(web.into_transport(), opening, &fate, refresh).await?), callee)
             }
             Endpoint::Command(argv) => {
                 let (started, lines) =
                     stdio::Process::start(name, argv, settings, shared, &fate).await.map_err(plainly)?;
-                let session = Session::open(lines, opening, &fate, refresh).await?;
+                let advised = |(cause, was_refused): (String, bool)| match advice::for_error(
+                    name,
+                    &cause,
+                    &started.launch.request.action().asks.write,
+                ) {
+                    Some(advice) => (format!("{cause} {advice}"), was_refused),
+                    None => (cause, was_refused),
+                };
+                let session = Session::open(lines, opening, &fate, refresh).await.map_err(advised)?;
                 let callee =
                     started.connection.granted.get().map(|granted| started.launch.callee(granted)).unwrap_or_default();
                 process = Some(started);
                 (Peer::Mcp(session), callee)
             }
         };
-        Ok(Self { callee, peer, fate, process })
+        Ok(Self { callee, is_signed_in, peer, fate, process })
     }
 
     /// `known` is what was last listed, of which only what may have changed is asked for again.
@@ -266,7 +273,7 @@ impl Link {
     pub(crate) fn redact(&self, result: &mut Value) -> bool {
         let mut has_any = false;
         input::each_text("", result, &mut |_, text| {
-            if self.fate.secrets.iter().any(|secret| text.contains(secret)) {
+            if self.fate.secrets().iter().any(|secret| text.contains(secret)) {
                 (*text, has_any) = (self.fate.redacted(text), true);
             }
         });
@@ -275,10 +282,7 @@ impl Link {
 
     /// For an error that the sandbox may have caused.
     pub(crate) fn advice(&self, organ: &str, error: &str) -> Option<String> {
-        let error: String = error.chars().take(2000).collect::<String>().to_lowercase();
-        (self.process.is_some() && SANDBOX_SYMPTOMS.iter().any(|symptom| error.contains(symptom))).then(|| {
-            format!("This server runs in aforge's sandbox. Under [servers.{organ}] in aforge.toml, a person can let it change the project with `write = [\".\"]`, or connect with `hosts = [\"HOST:PORT\"]`.")
-        })
+        advice::for_error(organ, error, &self.writes()).filter(|_| self.process.is_some())
     }
 
     /// Returns the cause that stands.

@@ -6,10 +6,12 @@ use aforge_vault::{Vault, VaultError};
 use async_nats::connection::State;
 use serde_json::{Value, json};
 
-use super::Sink;
+use super::{Sink, Unsent, UnsentKind};
 use crate::{Bus, FleetError};
 
 const MAX_TEXT_LEN: usize = 500;
+/// NATS acknowledges no plain message, and sends an error for one that is not permitted.
+const TIME_FOR_A_COMPLAINT: std::time::Duration = std::time::Duration::from_millis(100);
 
 pub(super) struct Events(Bus);
 
@@ -84,18 +86,22 @@ impl Sink for Events {
         Ok(events)
     }
 
-    fn send(&self, events: &[Value]) -> Result<(), String> {
+    fn send(&self, events: &[Value]) -> Result<(), Unsent> {
         let client = &self.0.client;
         // What the client takes while it is cut off comes later, beside the copy from the next try.
         if client.connection_state() != State::Connected {
-            return Err("it is not connected".to_owned());
+            let cause = self.0.take_complaint().unwrap_or("it is not connected".to_owned());
+            return Err(Unsent { cause, kind: UnsentKind::Passing(None) });
         }
+        self.0.take_complaint();
         let publishing = async {
             for (subject, fields) in events.iter().filter_map(|event| event.get(0)?.as_str().zip(event.get(1))) {
                 client.publish(subject.to_owned(), fields.to_string().into()).await?;
             }
             Ok::<_, async_nats::Error>(client.flush().await?)
         };
-        self.0.wait(publishing).map_err(|error| error.to_string())
+        self.0.wait(publishing).map_err(|error| Unsent { cause: error.to_string(), kind: UnsentKind::Unknown })?;
+        std::thread::sleep(TIME_FOR_A_COMPLAINT);
+        self.0.take_complaint().map_or(Ok(()), |cause| Err(Unsent { cause, kind: UnsentKind::Refused }))
     }
 }

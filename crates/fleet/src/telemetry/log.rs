@@ -7,7 +7,7 @@ use aforge_engine::Line;
 use aforge_vault::{Vault, VaultError};
 use serde_json::{Value, json};
 
-use super::Sink;
+use super::{Sink, Unsent, UnsentKind};
 
 const MAX_TEXT_LEN: usize = 2000;
 
@@ -33,8 +33,10 @@ impl Sink for Log {
         Ok(vec![fields])
     }
 
-    fn send(&self, items: &[Value]) -> Result<(), String> {
+    fn send(&self, items: &[Value]) -> Result<(), Unsent> {
         let lines: String = items.iter().map(|line| format!("{line}\n")).collect();
-        std::io::stdout().write_all(lines.as_bytes()).map_err(|error| error.to_string())
+        std::io::stdout()
+            .write_all(lines.as_bytes())
+            .map_err(|error| Unsent { cause: error.to_string(), kind: UnsentKind::Refused })
     }
 }

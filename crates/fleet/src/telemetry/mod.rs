@@ -2,6 +2,7 @@
 //!
 //! So they cover every entrance, and no sink can slow or fail an action. What a sink cannot take is dropped and counted.
 
+mod endpoint;
 mod events;
 mod log;
 mod metrics;
@@ -11,12 +12,13 @@ mod traces;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aforge_core::{Digest, Event, Outcome, Receipt, RecordedRequest};
-use aforge_engine::{Engine, client_for, host_of};
+use aforge_core::{Digest, Event, Outcome, Receipt, RecordedRequest, mask_secrets};
+use aforge_engine::Engine;
 use aforge_vault::{Vault, VaultError};
 use jiff::Timestamp;
 use serde_json::Value;
 
+use self::endpoint::{Endpoint, Unsent, UnsentKind};
 use self::metrics::Metrics;
 use crate::FleetError;
 
@@ -24,8 +26,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SENT_TOGETHER: i64 = 256;
 /// A sink that is further behind than this skips ahead.
 const MAX_BACKLOG_LEN: i64 = 50_000;
-const PAUSES_BETWEEN_TRIES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(3)];
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// The seconds between tries, unless the sink names a longer wait.
+const PAUSES_BETWEEN_TRIES: [u64; 4] = [1, 2, 4, 8];
+const MAX_PAUSE: Duration = Duration::from_secs(300);
 
 pub struct Telemetry {
     engine: Engine,
@@ -37,7 +40,12 @@ trait Sink: Send {
     /// Servers with the same address share the work. Only a digest of it is stored.
     fn address(&self) -> &str;
     fn items(&self, vault: &Vault, receipt: &Receipt) -> Result<Vec<Value>, VaultError>;
-    fn send(&self, items: &[Value]) -> Result<(), String>;
+    fn send(&self, items: &[Value]) -> Result<(), Unsent>;
+
+    /// Whether a batch that may have arrived can be sent again. A span or an event has an id that marks the copy.
+    fn takes_copies(&self) -> bool {
+        true
+    }
 }
 
 /// An action that has come to its end: it ran, was refused, or was only judged.
@@ -49,19 +57,15 @@ struct Finished {
     outcome: Option<Outcome>,
 }
 
-struct Endpoint {
-    url: String,
-    headers: Vec<(String, String)>,
-    client: ureq::Agent,
-}
-
 impl Telemetry {
     pub fn new(engine: &Engine) -> Self {
         Self { engine: engine.clone(), metrics: Arc::default() }
     }
 
     /// Counts from now on, and starts a thread for each sink that is named. Returns their names.
-    pub fn start(&self, logs: bool) -> Result<Vec<&'static str>, FleetError> {
+    ///
+    /// `tell` hears why a sink fails, each time that the cause is a new one.
+    pub fn start(&self, logs: bool, tell: fn(&str)) -> Result<Vec<&'static str>, FleetError> {
         let engine = &self.engine;
         let mut sinks: Vec<Box<dyn Sink>> = Vec::new();
         sinks.extend(traces::Traces::named(engine)?.into_iter().map(|sink| Box::new(sink) as _));
@@ -78,8 +82,15 @@ impl Telemetry {
             // A new sink begins here, and not wherever its thread first looks.
             let _ = vault.claim(&key, 0, i64::MAX);
             let follow = move || {
+                let mut last_cause = None;
+                let mut report = |cause: Option<&str>| {
+                    if let Some(cause) = cause.filter(|cause| last_cause.as_deref() != Some(*cause)) {
+                        tell(&mask_secrets(&format!("the sink {name} failed: {cause}")));
+                    }
+                    last_cause = cause.map(str::to_owned);
+                };
                 loop {
-                    if !feed(sink.as_ref(), &key, &mut vault, &metrics).unwrap_or(false) {
+                    if !feed(sink.as_ref(), &key, &mut vault, &metrics, &mut report).unwrap_or(false) {
                         std::thread::sleep(POLL_INTERVAL);
                     }
                 }
@@ -103,7 +114,13 @@ impl Telemetry {
 }
 
 /// Says whether more is waiting.
-fn feed(sink: &dyn Sink, key: &str, vault: &mut Vault, metrics: &Metrics) -> Result<bool, VaultError> {
+fn feed(
+    sink: &dyn Sink,
+    key: &str,
+    vault: &mut Vault,
+    metrics: &Metrics,
+    report: &mut dyn FnMut(Option<&str>),
+) -> Result<bool, VaultError> {
     let ((stretch, skipped), mut items, mut receipts) =
         (vault.claim(key, SENT_TOGETHER, MAX_BACKLOG_LEN)?, Vec::new(), 0);
     let length = stretch.end - stretch.start;
@@ -115,17 +132,39 @@ fn feed(sink: &dyn Sink, key: &str, vault: &mut Vault, metrics: &Metrics) -> Res
             Ok::<_, VaultError>(())
         })
     });
-    let mut pauses = PAUSES_BETWEEN_TRIES.into_iter();
-    let (sent, dropped) = loop {
-        match read {
-            Some(Err(_)) => break (0, length),
-            _ if items.is_empty() || sink.send(&items).is_ok() => break (receipts, 0),
-            _ if let Some(pause) = pauses.next() => std::thread::sleep(pause),
-            _ => break (0, receipts),
+    let (sent, dropped) = match read {
+        Some(Err(error)) => {
+            report(Some(&error.to_string()));
+            (0, length)
+        }
+        _ if items.is_empty() => (0, 0),
+        _ => {
+            let dropped = deliver(sink, &items, report).clamp(0, receipts);
+            (receipts - dropped, dropped)
         }
     };
     metrics.note_sink(sink.name(), sent.unsigned_abs(), (dropped + skipped).unsigned_abs());
     Ok(length == SENT_TOGETHER)
+}
+
+/// Returns how many items were lost. `report` hears the cause of each failure, and `None` for a success.
+fn deliver(sink: &dyn Sink, items: &[Value], report: &mut dyn FnMut(Option<&str>)) -> i64 {
+    let mut pauses = PAUSES_BETWEEN_TRIES.into_iter().map(Duration::from_secs);
+    loop {
+        let unsent = sink.send(items).err();
+        report(unsent.as_ref().map(|unsent| unsent.cause.as_str()));
+        let asked = match unsent.map(|unsent| unsent.kind) {
+            None => return 0,
+            Some(UnsentKind::Partly(rejected)) => return rejected,
+            Some(UnsentKind::Passing(asked)) => asked,
+            Some(UnsentKind::Unknown) if sink.takes_copies() => None,
+            Some(UnsentKind::Unknown | UnsentKind::Refused) => return i64::MAX,
+        };
+        let Some(pause) = pauses.next() else { return i64::MAX };
+        // The fraction of this second keeps several servers from coming back together.
+        let jitter = Duration::from_millis(Timestamp::now().subsec_millisecond().unsigned_abs().into()) / 4;
+        std::thread::sleep(pause.max(asked.unwrap_or_default().min(MAX_PAUSE)) + jitter);
+    }
 }
 
 impl Finished {
@@ -147,19 +186,5 @@ impl Finished {
 
     fn model_host(&self) -> Option<&str> {
         self.request.command.strip_prefix("ask-model ").filter(|_| self.request.tool.is_none())
-    }
-}
-
-impl Endpoint {
-    fn new(variable: &str, base: &str, path: &str, headers: Vec<(String, String)>) -> Result<Self, FleetError> {
-        let url = format!("{}{path}", base.trim_end_matches('/').trim_end_matches(path));
-        host_of(&url).ok_or(FleetError::Invalid(format!("{variable} must begin with https:// or http://")))?;
-        Ok(Self { client: client_for(&url, REQUEST_TIMEOUT), url, headers })
-    }
-
-    fn post(&self, body: &Value) -> Result<(), String> {
-        let request = self.headers.iter().fold(self.client.post(&self.url), |it, (name, value)| it.header(name, value));
-        let status = request.send_json(body).map_err(|error| error.to_string())?.status();
-        if status.is_success() { Ok(()) } else { Err(status.to_string()) }
     }
 }

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
-use super::{Endpoint, Finished, Sink};
+use super::{Endpoint, Finished, Sink, Unsent, UnsentKind};
 use crate::FleetError;
 
 const MAX_TEXT_LEN: usize = 1000;
@@ -28,7 +28,12 @@ impl Traces {
             };
             let headers = listed.split(',').filter(|pair| !pair.trim().is_empty()).map(header).collect::<Option<_>>();
             let headers = headers.ok_or(FleetError::Invalid("AFORGE_OTLP_HEADERS is NAME=VALUE,NAME=VALUE".into()))?;
-            all.push(Self("otlp", Endpoint::new("AFORGE_OTLP_URL", &url, "/v1/traces", headers)?));
+            let file = engine.variable("AFORGE_OTLP_CERTIFICATE", &["OTEL_EXPORTER_OTLP_CERTIFICATE"]);
+            let authorities = file.map(|file| aforge_engine::read_text(file.as_ref())).transpose()?;
+            all.push(Self(
+                "otlp",
+                Endpoint::new("AFORGE_OTLP_URL", (&url, "/v1/traces"), headers, authorities.as_deref())?,
+            ));
         }
         if let Some(url) = engine.variable("AFORGE_LANGFUSE_URL", &["LANGFUSE_BASE_URL"]) {
             let key = |half| {
@@ -40,7 +45,7 @@ impl Traces {
             let headers = vec![("authorization".into(), login), ("x-langfuse-ingestion-version".into(), "4".into())];
             all.push(Self(
                 "langfuse",
-                Endpoint::new("AFORGE_LANGFUSE_URL", &url, "/api/public/otel/v1/traces", headers)?,
+                Endpoint::new("AFORGE_LANGFUSE_URL", (&url, "/api/public/otel/v1/traces"), headers, None)?,
             ));
         }
         Ok(all)
@@ -60,10 +65,20 @@ impl Sink for Traces {
         Ok(Finished::with(vault, receipt)?.iter().map(span).collect())
     }
 
-    fn send(&self, spans: &[Value]) -> Result<(), String> {
+    fn send(&self, spans: &[Value]) -> Result<(), Unsent> {
         let resource = attributes(json!({"service.name": "aforge", "service.version": env!("CARGO_PKG_VERSION")}));
         let scopes = json!([{"scope": {"name": "aforge"}, "spans": spans}]);
-        self.1.post(&json!({"resourceSpans": [{"resource": {"attributes": resource}, "scopeSpans": scopes}]}))
+        let answer =
+            self.1.post(&json!({"resourceSpans": [{"resource": {"attributes": resource}, "scopeSpans": scopes}]}))?;
+        // Protobuf's JSON may give a 64-bit number as text.
+        let rejected = answer.pointer("/partialSuccess/rejectedSpans");
+        match rejected.and_then(|count| count.as_i64().or_else(|| count.as_str()?.parse().ok())) {
+            Some(count @ 1..) => {
+                let why = answer.pointer("/partialSuccess/errorMessage").and_then(Value::as_str).unwrap_or_default();
+                Err(Unsent { cause: format!("it rejected some spans: {why:.400}"), kind: UnsentKind::Partly(count) })
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 mod a2a;
 mod settings;
 mod telegram;
+mod telegram_answers;
 mod webhook;
 
 use std::fs::File;
@@ -13,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aforge_core::{Digest, mask_secrets, start_of};
-use aforge_vault::{Answer, Delivery, Durability, News, Notice, Ticket, TicketStatus, Vault};
+use aforge_vault::{Answer, Delivery, Durability, News, Notice, Ticket, TicketError, TicketStatus, Vault};
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 use ureq::Body;
@@ -24,13 +25,15 @@ use self::telegram::Bot;
 use crate::{Engine, EngineError, TicketView};
 
 const IDLE: Duration = Duration::from_millis(200);
+/// While an update is left for another reader, Telegram answers each request at once.
+const SHARED_BOT_INTERVAL: SignedDuration = SignedDuration::from_secs(2);
 const MAX_BACKOFF: i64 = 60;
 const MAX_RETRY_AFTER: i64 = 3600;
 const MAX_REPLY_BYTES: u64 = 8 << 20;
 const MIN_TYPED_ID_LEN: usize = 6;
 /// How long a request may take, and how long the bot may wait for an answer: for a passing command, and for a server.
 const BRIEF: Timeouts = Timeouts { request: Duration::from_secs(3), answers: 1 };
-const RESIDENT: Timeouts = Timeouts { request: Duration::from_secs(10), answers: 25 };
+const RESIDENT: Timeouts = Timeouts { request: Duration::from_secs(30), answers: 25 };
 
 /// Whether threads of this process are seeing to the channels.
 static IS_NOTIFIER_RUNNING: AtomicBool = AtomicBool::new(false);
@@ -62,11 +65,15 @@ struct Sent {
     problem: Option<String>,
 }
 
+#[derive(Default)]
 struct Undelivered {
     cause: String,
     retry_after: Option<i64>,
     /// The receiver objects to this one message.
     is_rejected: bool,
+    /// The receiver wants no more messages at all.
+    is_gone: bool,
+    is_slow: bool,
 }
 
 trait Channel: Send + Sync {
@@ -109,6 +116,13 @@ pub fn acknowledgement(ticket: &Ticket) -> String {
     }
 }
 
+/// Goes on in the background with the deliveries that were too slow for a passing command.
+pub fn deliver_slowly(engine: &Engine) -> Result<(), EngineError> {
+    aforge_sandbox::leave_parent().map_err(|error| EngineError::Channel(error.to_string()))?;
+    let (notifier, mut vault) = (Notifier::new(engine, false)?, engine.vault()?);
+    notifier.channels.iter().try_for_each(|channel| notifier.deliver(&mut vault, channel.as_ref(), RESIDENT).map(drop))
+}
+
 /// One round of deliveries, unless this process has a notifier at work. `aforge channels` shows what went wrong.
 pub(crate) fn deliver_once(engine: &Engine, takes_answers: bool) {
     if !IS_NOTIFIER_RUNNING.load(Ordering::Relaxed)
@@ -116,7 +130,14 @@ pub(crate) fn deliver_once(engine: &Engine, takes_answers: bool) {
         && !notifier.channels.is_empty()
         && let Ok(mut vault) = engine.vault()
     {
-        notifier.channels.iter().for_each(|channel| _ = notifier.deliver(&mut vault, channel.as_ref(), BRIEF));
+        let mut is_any_slow = false;
+        for channel in &notifier.channels {
+            is_any_slow |= notifier.deliver(&mut vault, channel.as_ref(), BRIEF).unwrap_or(false);
+        }
+        if is_any_slow {
+            // If this fails, the next command tries again.
+            let _ = aforge_sandbox::start_own_helper(&["channels", "deliver"]);
+        }
         notifier.bot.iter().filter(|_| takes_answers).for_each(|bot| _ = notifier.listen(&mut vault, bot, BRIEF));
     }
 }
@@ -137,7 +158,7 @@ impl Notifier {
                 let opened = vault.take().map_or_else(|| notifier.engine.vault(), Ok)?;
                 let vault = vault.insert(opened);
                 match (notifier.channels.get(number), &notifier.bot) {
-                    (Some(channel), _) => notifier.deliver(vault, channel.as_ref(), RESIDENT),
+                    (Some(channel), _) => notifier.deliver(vault, channel.as_ref(), RESIDENT).map(drop),
                     _ if number > notifier.channels.len() => Ok(vault.deny_expired(Timestamp::now())?),
                     (None, bot) => bot.iter().try_for_each(|bot| notifier.listen(vault, bot, RESIDENT)),
                 }
@@ -186,9 +207,10 @@ impl Notifier {
         Ok((delivery.retry_at <= Timestamp::now()).then_some((delivery, lock)))
     }
 
-    fn deliver(&self, vault: &mut Vault, channel: &dyn Channel, timeout: Timeouts) -> Result<(), EngineError> {
+    /// Returns whether the channel needs more time than a passing command can give it.
+    fn deliver(&self, vault: &mut Vault, channel: &dyn Channel, timeout: Timeouts) -> Result<bool, EngineError> {
         let (key, started) = (key_of(&channel.address()), std::time::Instant::now());
-        let Some((mut delivery, _lock)) = self.claim(vault, &key)? else { return Ok(()) };
+        let Some((mut delivery, _lock)) = self.claim(vault, &key)? else { return Ok(false) };
         while let Some((position, notice)) =
             vault.notice_after(delivery.done)?.filter(|_| started.elapsed() < timeout.request)
         {
@@ -202,11 +224,12 @@ impl Notifier {
                 timeout: timeout.request,
             });
             let sent = match sent {
+                Err(failure) if failure.is_slow && timeout.request < RESIDENT.request => return Ok(true),
                 // A ticket that still waits is never given up.
                 Err(failure)
                     if !failure.is_rejected || (notice.news == News::Held && ticket.status == TicketStatus::Open) =>
                 {
-                    return store(vault, &key, &after_failure(delivery, failure));
+                    return store(vault, &key, &after_failure(delivery, failure)).map(|()| false);
                 }
                 sent => sent.unwrap_or_default(),
             };
@@ -222,23 +245,29 @@ impl Notifier {
                 Delivery { done: position, messages: delivery.messages, error: sent.problem, ..Delivery::default() };
             store(vault, &key, &delivery)?;
         }
-        Ok(())
+        Ok(false)
     }
 
     fn listen(&self, vault: &mut Vault, bot: &Bot, timeout: Timeouts) -> Result<(), EngineError> {
         let key = key_of(&bot.address());
-        let Some((delivery, _lock)) = self.claim(vault, &key)? else { return Ok(()) };
-        let heard = bot.take_answers(timeout, |answer, ticket, approver| {
-            match self.engine.answer_in(vault, ticket, answer, approver) {
-                Ok(ticket) => Ok(acknowledgement(&ticket)),
-                Err(EngineError::Ticket(aforge_vault::TicketError::Vault(error))) => Err(error.to_string()),
-                Err(refused) => Ok(format!("Not taken: {refused}.")),
+        let Some((mut delivery, _lock)) = self.claim(vault, &key)? else { return Ok(()) };
+        let was_plain = delivery.error.is_none() && delivery.messages.is_empty();
+        let heard = bot.take_answers(timeout, &mut delivery.messages, |said| {
+            match self.engine.answer_in(vault, &said.ticket, said.answer, (&said.approver, said.name.clone())) {
+                Ok(ticket) => Ok(Some(acknowledgement(&ticket))),
+                Err(EngineError::Ticket(TicketError::Missing(_))) => Ok(None),
+                Err(EngineError::Ticket(TicketError::Vault(error))) => Err(error.to_string()),
+                Err(refused) => Ok(Some(format!("Not taken: {refused}."))),
             }
         });
         match heard {
             Err(failure) => store(vault, &key, &after_failure(delivery, failure)),
-            Ok(()) if delivery.error.is_some() => store(vault, &key, &Delivery::default()),
-            Ok(()) => Ok(()),
+            Ok(()) if !delivery.messages.is_empty() => {
+                let retry_at = Timestamp::now().saturating_add(SHARED_BOT_INTERVAL).unwrap_or_default();
+                store(vault, &key, &Delivery { retry_at, messages: delivery.messages, ..Delivery::default() })
+            }
+            Ok(()) if was_plain => Ok(()),
+            Ok(()) => store(vault, &key, &Delivery::default()),
         }
     }
 }
@@ -254,13 +283,14 @@ fn store(vault: &mut Vault, key: &str, delivery: &Delivery) -> Result<(), Engine
 fn after_failure(delivery: Delivery, failure: Undelivered) -> Delivery {
     let backoff = (1_i64 << delivery.failures.min(6)).min(MAX_BACKOFF);
     let wait = SignedDuration::from_secs(failure.retry_after.map_or(backoff, |wait| wait.clamp(1, MAX_RETRY_AFTER)));
-    let retry_at = Timestamp::now().saturating_add(wait).unwrap_or_default();
+    let retry_at =
+        if failure.is_gone { Timestamp::MAX } else { Timestamp::now().saturating_add(wait).unwrap_or_default() };
     Delivery { failures: delivery.failures.saturating_add(1), retry_at, error: Some(failure.cause), ..delivery }
 }
 
 impl From<String> for Undelivered {
     fn from(cause: String) -> Self {
-        Self { cause: start_of(&mask_secrets(&cause), 300), retry_after: None, is_rejected: false }
+        Self { cause: start_of(&mask_secrets(&cause), 300), ..Self::default() }
     }
 }
 
@@ -273,18 +303,22 @@ fn post_json(
 ) -> Result<serde_json::Value, (Undelivered, serde_json::Value)> {
     let request = aforge_engine::client_for(url, timeout).post(url).content_type("application/json");
     let sent = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)).send(body);
-    let mut response: Response<Body> = sent.map_err(|error| (error.to_string().replace(url, "…").into(), ().into()))?;
+    let mut response: Response<Body> = sent.map_err(|error| {
+        let is_slow = matches!(error, ureq::Error::Timeout(_));
+        (Undelivered { is_slow, ..error.to_string().replace(url, "…").into() }, ().into())
+    })?;
     let reply = response.body_mut().with_config().limit(MAX_REPLY_BYTES).read_json().unwrap_or_default();
     if response.status().is_success() {
         return Ok(reply);
     }
-    let retry_after = response.headers().get("retry-after").and_then(|value| {
-        let value = value.to_str().ok()?.trim();
-        let until = || jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(value).ok();
-        value.parse().ok().or_else(|| Some(until()?.as_second() - Timestamp::now().as_second()))
-    });
-    let is_rejected = [400, 413, 422].contains(&response.status().as_u16());
-    Err((Undelivered { cause: format!("it answered {}", response.status()), retry_after, is_rejected }, reply))
+    let status = response.status();
+    let retry_after = aforge_engine::retry_after(response.headers()).map(|wait| wait.as_secs().cast_signed());
+    let (is_rejected, is_gone) = ([400, 413, 422].contains(&status.as_u16()), status.as_u16() == 410);
+    let next = if is_gone { ", so it is sent nothing more; give another address" } else { "" };
+    Err((
+        Undelivered { cause: format!("it answered {status}{next}"), retry_after, is_rejected, is_gone, is_slow: false },
+        reply,
+    ))
 }
 
 impl Post<'_> {

@@ -28,7 +28,11 @@ pub fn webhook_secret(engine: &Engine) -> Result<String, EngineError> {
     engine.folders.create()?;
     let own = || Ok(aforge_vault::own_key(&engine.folders.state.join("webhook.key"))?.to_bytes());
     let own = || own().map(|secret| format!("whsec_{}", BASE64_STANDARD.encode(secret)));
-    variable("AFORGE_WEBHOOK_SECRET").map_or_else(own, Ok)
+    match variable("AFORGE_WEBHOOK_SECRET") {
+        Some(secret) if secret.starts_with("whsec_") => Ok(secret),
+        Some(text) => Ok(format!("whsec_{}", BASE64_STANDARD.encode(text))),
+        None => own(),
+    }
 }
 
 impl Notifier {
@@ -43,10 +47,7 @@ impl Notifier {
 
         let url = variable("AFORGE_WEBHOOK_URL").or(variable("HUMAN_ESCALATION_WEBHOOK_URL")).or(given.webhook_url);
         if let Some(url) = checked("the webhook's address", url)? {
-            let secret = webhook_secret(engine)?;
-            let key = secret
-                .strip_prefix("whsec_")
-                .map_or(Ok(secret.clone().into_bytes()), |key| BASE64_STANDARD.decode(key));
+            let key = BASE64_STANDARD.decode(webhook_secret(engine)?.replacen("whsec_", "", 1));
             let problem = "AFORGE_WEBHOOK_SECRET must be 16 bytes or more, as text or as whsec_ and base64";
             let key =
                 key.ok().filter(|key| key.len() >= MIN_SECRET_LEN).ok_or(EngineError::Channel(problem.to_owned()))?;
@@ -58,7 +59,8 @@ impl Notifier {
 
         let upstreams =
             variable("TELEGRAM_BOT_TOKEN").zip(variable("TELEGRAM_CHAT_ID")).filter(|_| is_asked_for).unzip();
-        let token = variable("AFORGE_TELEGRAM_BOT_TOKEN").or(secret_in(given.telegram_token_file)?).or(upstreams.0);
+        let own_token = variable("AFORGE_TELEGRAM_BOT_TOKEN").or(secret_in(given.telegram_token_file)?);
+        let (is_borrowed, token) = (own_token.is_none(), own_token.or(upstreams.0));
         let chats =
             match variable("AFORGE_TELEGRAM_CHAT_ID").or(upstreams.1.filter(|_| given.telegram_chats.is_empty())) {
                 Some(list) => list.split([',', ' ']).filter(|id| !id.is_empty()).map(str::parse).collect(),
@@ -73,6 +75,7 @@ impl Notifier {
                 Some(Bot {
                     url: format!("{}/bot{token}", api.as_deref().unwrap_or(TELEGRAM_API).trim_end_matches('/')),
                     chats,
+                    is_borrowed,
                 })
             }
             _ => {

@@ -5,10 +5,10 @@
 use std::time::Duration;
 
 use aforge_core::start_of;
-use aforge_vault::{Answer, TicketStatus};
+use aforge_vault::TicketStatus;
 use serde_json::{Value, json};
 
-use super::{Channel, Post, Sent, Timeouts, Undelivered, post_json, typed_answer};
+use super::{Channel, Post, Sent, Undelivered, post_json};
 
 /// Telegram takes 4,096 UTF-16 units, and this leaves room for the closing lines.
 const MAX_MESSAGE_LEN: usize = 3800;
@@ -18,6 +18,8 @@ pub(super) struct Bot {
     /// With the token in it.
     pub url: String,
     pub chats: Vec<i64>,
+    /// Whether the user's own application may be reading this bot too.
+    pub is_borrowed: bool,
 }
 
 pub(super) struct Chat {
@@ -39,7 +41,7 @@ fn fitted(text: &str, room: usize) -> String {
         .collect()
 }
 
-fn literal(chat: i64, text: &str) -> Value {
+pub(super) fn literal(chat: i64, text: &str) -> Value {
     let entities = json!([{"type": "pre", "offset": 0, "length": units(text)}]);
     json!({"chat_id": chat, "text": text, "entities": entities, "link_preview_options": {"is_disabled": true}})
 }
@@ -49,73 +51,27 @@ impl Bot {
         format!("telegram {}", self.url)
     }
 
-    fn call(&self, method: &str, parameters: &Value, timeout: Duration) -> Result<Value, Undelivered> {
+    pub(super) fn call(&self, method: &str, parameters: &Value, timeout: Duration) -> Result<Value, Undelivered> {
         match post_json(&format!("{}/{method}", self.url), &[], &parameters.to_string(), timeout) {
             Ok(reply) => Ok(reply.get("result").cloned().ok_or("its answer is not the Bot API's".to_owned())?),
             Err((failure, reply)) => {
+                let parameter = |name: &str| reply.get("parameters")?.get(name)?.as_i64();
+                if let Some(chat) = parameter("migrate_to_chat_id") {
+                    return Err(format!(
+                        "the group has become a supergroup; list {chat} as its chat in place of the old number"
+                    )
+                    .into());
+                }
                 let said = reply.get("description").and_then(Value::as_str);
+                // Another reader's request has ended this one, and the two take turns.
+                let is_conflict = reply.get("error_code") == Some(&409.into());
                 Err(Undelivered {
                     cause: said.map_or(failure.cause, |said| format!("it answered: {}", start_of(said, 200))),
-                    retry_after: reply
-                        .pointer("/parameters/retry_after")
-                        .and_then(Value::as_i64)
-                        .or(failure.retry_after),
-                    is_rejected: failure.is_rejected,
+                    retry_after: parameter("retry_after").or(failure.retry_after).or(is_conflict.then_some(2)),
+                    ..failure
                 })
             }
         }
-    }
-
-    /// `take` gives the words to reply with. Updates are confirmed only afterwards, so a crash loses no answer.
-    pub(super) fn take_answers(
-        &self,
-        timeout: Timeouts,
-        mut take: impl FnMut(Answer, &str, (&str, String)) -> Result<String, String>,
-    ) -> Result<(), Undelivered> {
-        let wanted = json!({"timeout": timeout.answers, "allowed_updates": ["message", "callback_query"]});
-        let updates = self.call("getUpdates", &wanted, timeout.request + Duration::from_secs(timeout.answers))?;
-        let updates = updates.as_array().map(Vec::as_slice).unwrap_or_default();
-        for update in updates {
-            let (press, message) = (update.get("callback_query"), update.get("message"));
-            let chat = press
-                .and_then(|press| press.get("message"))
-                .or(message)
-                .and_then(|it| it.pointer("/chat/id")?.as_i64());
-            let text = press.and_then(|press| press.get("data")).or(message.and_then(|message| message.get("text")));
-            // A forwarded message is someone else's words, and a bot or a group's own name is nobody's.
-            let is_relayed = message.is_some_and(|it| it.get("forward_origin").or(it.get("sender_chat")).is_some());
-            let from = press
-                .or(message)
-                .and_then(|it| it.get("from"))
-                .filter(|from| from.get("is_bot") == Some(&false.into()));
-            let (Some(chat), Some((answer, ticket)), Some(user), false) = (
-                chat.filter(|chat| self.chats.contains(chat)),
-                text.and_then(|text| typed_answer(text.as_str()?)),
-                from.and_then(|from| from.get("id")?.as_i64()),
-                is_relayed,
-            ) else {
-                continue;
-            };
-            let name = from.and_then(|from| from.get("first_name")?.as_str()).unwrap_or_default();
-            let reply = take(
-                answer,
-                &ticket,
-                (&format!("telegram:{user}"), format!("{} (Telegram {user})", start_of(name, 40))),
-            )?;
-            let reply = start_of(&aforge_core::plain(&reply), 190);
-            // The answer is recorded, and the ticket's own message will show it.
-            let _ = match press {
-                Some(press) => self.call(
-                    "answerCallbackQuery",
-                    &json!({"callback_query_id": press.get("id"), "text": reply}),
-                    timeout.request,
-                ),
-                None => self.call("sendMessage", &literal(chat, &reply), timeout.request),
-            };
-        }
-        let last = updates.iter().filter_map(|update| update.get("update_id")?.as_i64()).max();
-        let confirm = |last: i64| json!({"offset": last.saturating_add(1), "limit": 1, "timeout": 0});
-        last.map_or(Ok(()), |last| self.call("getUpdates", &confirm(last), timeout.request).map(drop))
     }
 }
 

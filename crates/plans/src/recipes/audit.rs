@@ -32,7 +32,11 @@ pub(super) fn add_audit(chain: &mut Chain, folder: &Path, on_severe: OnSevere) {
             "gitleaks",
             "gitleaks detect --no-git --no-banner --redact --exit-code 0 --report-format sarif --report-path /dev/stdout",
         ),
-        ("ruff", "ruff check --no-cache --no-fix --exit-zero --select S --ignore S101 --output-format sarif"),
+        // A project's `preview` makes Ruff name its rules otherwise, and with `fix-only` it reports nothing.
+        (
+            "ruff",
+            "ruff check --no-cache --no-fix --no-fix-only --no-preview --exit-zero --select S --ignore S101 --output-format sarif",
+        ),
     ];
     let (prints, timeout) = (Some(Report::Sarif), Some(Length::Seconds(MAX_SCAN_SECONDS)));
     chain.at_once(scanners.map(|(name, run)| Step {

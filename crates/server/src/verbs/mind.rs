@@ -84,6 +84,7 @@ impl<'a> Mind<'a> {
         let material =
             Some(material).filter(|text| !text.is_empty()).map(|text| Message::Note { text: masker.mask(text) });
         let question = ModelRequest {
+            can_shrink: false,
             principal: &caller.principal(),
             system: &format!("{system} {}", guidance.unwrap_or_default()),
             messages: &[Message::User { text: masker.mask(&request) }].into_iter().chain(material).collect::<Vec<_>>(),

@@ -47,6 +47,10 @@ pub enum TicketError {
     Answered { id: String, status: TicketStatus },
     #[error("{by} has already approved ticket {id}; it needs a second, different person")]
     SameApprover { id: String, by: String },
+    #[error(
+        "ticket {id} needs a second, different person, and the key of {actor} was made by the user who answers at the terminal; if it is someone else's, name them apart under [approvers]"
+    )]
+    KeyOfSameUser { id: String, actor: String },
     #[error("{0} proposed this, so someone else must approve it")]
     OwnTicket(String),
     #[error(transparent)]

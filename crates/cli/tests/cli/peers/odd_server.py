@@ -83,6 +83,9 @@ def answers(request):
         if name == "get_odd":
             yield from odd(arguments["how"], number)
             return
+        if "slowly" in arguments and params.get("requestState") != "half done":
+            yield message(id=number, result={"resultType": "input_required", "requestState": "half done"})
+            return
         if "quietly" in arguments:
             tools["get_new"]["description"] = "Does more."
         elif name == "list_changed":
@@ -121,6 +124,8 @@ if sys.argv[-1] in ("json", "events"):
     listener.handle_error = lambda *_: None
     print(listener.server_port, flush=True)
     listener.serve_forever()
+if MANNER == "stateful":
+    open(os.path.expanduser("~/odd/state.json"), "w").close()
 print("a banner, which is no message", flush=True)
 for line in sys.stdin:
     for pieces in answers(json.loads(line)):

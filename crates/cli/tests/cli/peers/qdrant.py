@@ -2,7 +2,7 @@
 
 Usage: qdrant.py API_KEY
 
-It prints its port. GET /points gives every point.
+It prints its port. GET /points gives every point, and GET /lose first deletes every collection.
 """
 
 import json
@@ -28,6 +28,8 @@ def answer(method, name, route, body):
         return engine.upsert(name, models.PointsList(**body).points).model_dump()
     if (method, route) == ("POST", "points/delete"):
         return engine.delete(name, models.PointIdsList(**body)).model_dump()
+    if (method, route) == ("POST", "points/count"):
+        return engine.count(name, models.CountRequest(**body).filter).model_dump()
     assert (method, route) == ("POST", "points/query")
     query = models.QueryRequest(**body)
     return engine.query_points(name, query.query, query_filter=query.filter, limit=query.limit, with_payload=query.with_payload).model_dump()
@@ -44,6 +46,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         names = [collection.name for collection in engine.get_collections().collections]
+        while self.path == "/lose" and names:
+            engine.delete_collection(names.pop())
         self.send(200, [point.model_dump() for name in names for point in engine.scroll(name, limit=100)[0]])
 
     def do_POST(self):

@@ -3,7 +3,8 @@
 Usage: receivers.py WEBHOOK_SECRET
 
 POST /control takes {"faults": {PATH_END: [STATUS, ...]}, "updates": [...], "reply": {...}}, and answers with all that
-has been received. A fault of 0 drops the connection. While "down" is set, every request meets that.
+has been received. A fault of 0 drops the connection, "slow" delays every answer, and "moved" is a group that has changed.
+While "down" is set, every request meets that.
 """
 
 import base64
@@ -86,7 +87,12 @@ def answer(path, raw, headers):
     if fault == 429:
         not_before[end] = time.monotonic() + 2
         return refusal(429, "Too Many Requests: retry after 2", parameters={"retry_after": 2})
-    if fault is not None:
+    if fault == "slow":
+        faults.insert(0, fault)
+        changed.wait_for(lambda: False, 5)
+    elif fault == "moved":
+        return refusal(400, "Bad Request: group chat was upgraded", parameters={"migrate_to_chat_id": -1009})
+    elif fault is not None:
         return refusal(fault, "Bad Gateway")
     if end == "hook":
         return hook(raw, headers)

@@ -39,6 +39,7 @@ async function haltAndUndo(page) {
   await page.locator("#undo").click();
   await page.locator("#run-note", { hasText: "more has changed" }).waitFor();
   assert.equal(readFileSync("README.md", "utf8"), "mine, and more\n");
+  await page.locator("#undo:enabled").waitFor();
   await pause(700);
   await page.locator("#undo").click();
   await page.locator("#run-note", { hasText: "Undone" }).waitFor();

@@ -3,35 +3,21 @@
 //! The connection has no thread of its own, since aforge forks and holds signals.
 
 use std::error::Error;
-use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use aforge_core::is_loopback;
 use futures_util::future::try_join_all;
-use percent_encoding::percent_decode_str;
 use tokio::runtime::{Builder, Handle, Runtime};
-use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Config, Row};
-use tokio_postgres_rustls::MakeRustlsConnect;
-use tokio_rustls::rustls::pki_types::CertificateDer;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
+use tokio_postgres::{Client, Row};
 
+use super::address::Address;
 use super::schema::qualified;
 use crate::{Cell, VaultError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// This timeout is longer than the longest wait for the write lock.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(45);
-
-/// The parsed URL of a database, with its TLS settings.
-pub(super) struct Address {
-    config: Config,
-    ca_file: Option<PathBuf>,
-}
 
 /// One connection to PostgreSQL, whose methods block.
 pub(super) struct Connection {
@@ -49,86 +35,15 @@ pub(super) struct Statement {
     cells: Vec<(Box<dyn ToSql + Send + Sync>, Type)>,
 }
 
-impl Address {
-    /// Parses a `postgres://` URL.
-    ///
-    /// A connection to another machine uses TLS unless the URL says `sslmode=disable`. With TLS, the certificate and
-    /// the name are always checked.
-    pub(super) fn parse(url: &str) -> Result<Self, VaultError> {
-        let (base, query) = url.split_once('?').unwrap_or((url, ""));
-        if !base.starts_with("postgres://") && !base.starts_with("postgresql://") {
-            return Err(VaultError::Address("it does not begin with postgres://".to_owned()));
-        }
-        let driver_url = format!("{base}?{}", without_tls_parameters(query));
-        let mut config: Config = driver_url.parse().map_err(|error| VaultError::Address(describe(&error)))?;
-        let root_cert = query_value(query, "sslrootcert");
-        let may_skip_tls = is_local(&config) && root_cert.is_none();
-        let ssl_mode = match query_value(query, "sslmode") {
-            Some("disable") => SslMode::Disable,
-            None | Some("allow" | "prefer") if may_skip_tls => SslMode::Disable,
-            None | Some("allow" | "prefer" | "require" | "verify-ca" | "verify-full") => SslMode::Require,
-            Some(_) => return Err(VaultError::Address("`sslmode` is disable or verify-full".to_owned())),
-        };
-        config.ssl_mode(ssl_mode);
-        config.application_name("aforge");
-        let ca_file = match root_cert {
-            None | Some("system") => None,
-            Some(file) => Some(PathBuf::from(percent_decode_str(file).decode_utf8_lossy().into_owned())),
-        };
-        Ok(Self { config, ca_file })
-    }
-
-    #[expect(deprecated, reason = "ring has no post-quantum exchange, but builds in a fraction of the other's time")]
-    fn tls(&self) -> Result<MakeRustlsConnect, Box<dyn Error>> {
-        let mut roots = RootCertStore::empty();
-        match &self.ca_file {
-            Some(file) => {
-                for certificate in CertificateDer::pem_file_iter(file)? {
-                    roots.add(certificate?)?;
-                }
-            }
-            None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
-        }
-        let builder = ClientConfig::builder_with_provider(Arc::new(crypto::ring::default_provider()));
-        let config = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
-        Ok(MakeRustlsConnect::new(config))
-    }
-}
-
-fn query_value<'a>(query: &'a str, name: &str) -> Option<&'a str> {
-    query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
-}
-
-/// Removes the parameters that aforge reads itself, and any empty ones, from a URL's query.
-fn without_tls_parameters(query: &str) -> String {
-    let mut kept = Vec::new();
-    for pair in query.split('&') {
-        let name = pair.split('=').next().unwrap_or_default();
-        if !matches!(name, "sslmode" | "sslrootcert" | "") {
-            kept.push(pair);
-        }
-    }
-    kept.join("&")
-}
-
-/// Returns whether every host is a loopback address or a Unix socket.
-fn is_local(config: &Config) -> bool {
-    for host in config.get_hosts() {
-        if let Host::Tcp(name) = host
-            && !is_loopback(name)
-        {
-            return false;
-        }
-    }
-    config.get_hostaddrs().iter().all(|address| address.is_loopback())
-}
-
 /// Turns the driver's error into a message. None of the driver's errors quotes the password.
-fn describe(error: &tokio_postgres::Error) -> String {
+pub(super) fn describe(error: &tokio_postgres::Error) -> String {
     if let Some(db_error) = error.as_db_error() {
         return db_error.message().to_owned();
     }
     match error.source() {
+        Some(cause) if cause.to_string().contains("UnknownIssuer") => {
+            format!("{error}: {cause}; name the authority that signed its certificate with `sslrootcert=FILE`")
+        }
         Some(cause) => format!("{error}: {cause}"),
         None => error.to_string(),
     }
@@ -158,8 +73,9 @@ impl Drop for BlockingRuntime {
 impl Connection {
     /// Connects to the database, without looking at its tables.
     pub(super) fn open(address: &Address) -> Result<Self, VaultError> {
-        let tls =
-            address.tls().map_err(|error| VaultError::Address(format!("its `sslrootcert` cannot be read: {error}")))?;
+        let tls = address.tls.connector().map_err(|error| {
+            VaultError::Address(format!("its `sslrootcert`, `sslcert` or `sslkey` cannot be read: {error}"))
+        })?;
         let runtime = Builder::new_current_thread().enable_all().thread_keep_alive(Duration::ZERO).build();
         let runtime = BlockingRuntime(Some(runtime.map_err(|error| VaultError::Unreachable(error.to_string()))?));
         let connecting = async {
@@ -252,29 +168,6 @@ impl Statement {
                 }
                 Cell::Bytes(bytes) => self.cells.push((Box::new(bytes.to_vec()), Type::BYTEA)),
             }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn another_machine_takes_tls_unless_told_otherwise() {
-        let cases = [
-            ("postgres://a@localhost/b", SslMode::Disable),
-            ("postgresql://a@%2Frun%2Fpostgresql/b", SslMode::Disable),
-            ("postgres://a@localhost/b?sslrootcert=/c.pem", SslMode::Require),
-            ("postgres://a@localhost/b?hostaddr=192.0.2.1", SslMode::Require),
-            ("postgres://a@db.example.test/b?sslmode=prefer", SslMode::Require),
-            ("postgres://a@db.example.test/b?connect_timeout=3&sslmode=disable", SslMode::Disable),
-        ];
-        for (url, mode) in cases {
-            assert_eq!(Address::parse(url).unwrap().config.get_ssl_mode(), mode, "{url}");
-        }
-        for url in ["mysql://a:hunter2@b", "postgres://a:hunter2@b?sslmode=no", "postgres://a:hunter2@b:port"] {
-            assert!(Address::parse(url).is_err_and(|error| !error.to_string().contains("hunter2")), "{url}");
         }
     }
 }

@@ -1,8 +1,10 @@
 //! PostgreSQL. Nothing outlasts a transaction: no named statement, setting or lock. So a transaction pooler will do.
 
+mod address;
 mod connection;
 mod pool;
 mod schema;
+mod tls;
 
 use std::cell::RefCell;
 use std::sync::{Arc, PoisonError};
@@ -101,7 +103,7 @@ impl DatabaseUrl {
 
     /// Parses a `postgres://` URL. No connection is made until the database is first used.
     pub fn parse(url: &str) -> Result<Self, VaultError> {
-        let address = connection::Address::parse(url.trim())?;
+        let address = address::Address::parse(url.trim())?;
         Ok(Self(Arc::new(Pool::new(address))))
     }
 
