@@ -6,12 +6,14 @@ import os
 import random
 import re
 import shutil
+import sqlite3
 import stat
 import subprocess
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ SNAPSHOTS, TRACE, OUTSIDE = HOME / ".local/state/aforge/snapshots", HOME / "trac
 WRITES = "write pwrite64 ftruncate mkdir mkdirat renameat symlinkat"
 FAILING = {"ENOSPC": WRITES, "EIO": f"{WRITES} pread64 unlinkat fchmod", "failed fsync": "fsync fdatasync"}
 KILLED_AT = f"{FAILING['EIO']} {FAILING['failed fsync']} openat fcntl flock poll ppoll sendto recvfrom wait4 clone"
+SECRET = "kq3Zp9-Vw7_tYx2Lm8Rb"
 chance = random.Random(SEED)
 
 
@@ -33,8 +36,10 @@ class Fault:
     work: str
     kind: str | None
     has_struck: bool = False
+    output: str = ""
 
-    def befall(self, *arguments: str) -> int:
+    def befall(self, *arguments: str, in_threads: bool = False, fed: str = "") -> int:
+        """With `in_threads`, the fault can strike any of aforge's threads, though no program that it starts."""
         injection = []
         if self.kind:
             among = (KILLED_AT if self.kind == "kill -9" else FAILING[self.kind]).split()
@@ -45,11 +50,12 @@ class Fault:
             lasts = "+" if self.kind != "kill -9" and chance.random() < 0.5 else ""
             injection = ["-e", f"trace={name}", "-e", f"inject={name}:{effect}:when={when}{lasts}"]
             story.append(injection[-1])
-        status = attempt(["strace", "-o", str(TRACE), *injection, AFORGE, *arguments]).returncode
-        trace = TRACE.read_text(errors="replace")
+        threads = ["-f", "-b", "execve"] if in_threads else []
+        done = attempt(["strace", "-o", str(TRACE), *threads, *injection, AFORGE, *arguments], fed)
+        status, self.output, trace = done.returncode, done.stdout + done.stderr, TRACE.read_text(errors="replace")
         self.has_struck = "(INJECTED)" in trace or "killed by SIGKILL" in trace
         if not self.kind:
-            calls[self.work] = Counter(re.findall(r"^(\w+)\(", trace, re.MULTILINE))
+            calls[self.work] = Counter(re.findall(r"^[\d ]*(\w+)\(", trace, re.MULTILINE))
         wait_for_sandboxes()
         return status
 
@@ -63,8 +69,8 @@ def expect(holds: bool, claim: str) -> None:
         sys.exit("\n".join([*story, f"FAILED with seed {SEED}: {claim}"]))
 
 
-def attempt(command: list[str]) -> subprocess.CompletedProcess[str]:
-    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120, stdin=subprocess.DEVNULL)
+def attempt(command: list[str], fed: str = "") -> subprocess.CompletedProcess[str]:
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120, input=fed)
     story.append(f"$ {' '.join(command[command.index(AFORGE) + 1 :])} -> {done.returncode} {done.stderr}")
     expect("this is a fault in aforge" not in done.stderr, "aforge does not panic")
     return done
@@ -178,20 +184,75 @@ def during_approve(fault: Fault) -> None:
     aforge("deny", listed("holds")[0]["id"])
 
 
+def during_masking(fault: Fault) -> None:
+    fault.befall("run", "-c", "seq 3000; grep -r SHOP_KEY .; seq 3000; grep -r SHOP_KEY . >&2", in_threads=True)
+    expect(SECRET not in fault.output, "no secret is shown")
+    expect(bool(fault.kind) or "[masked" in fault.output, "the command prints the secret")
+
+
+def git(*arguments: str) -> str:
+    identity = ["-c", "user.name=trial", "-c", "user.email=trial@example.com"]
+    return subprocess.run(["git", *identity, *arguments], capture_output=True, text=True, check=True).stdout.strip()
+
+
+def during_push(fault: Fault) -> None:
+    """Half of the pushes have a secret in their message, and must never arrive."""
+    branch, has_secret = f"b{chance.getrandbits(48):x}", bool(fault.kind) and chance.random() < 0.5
+    commit = git("commit-tree", git("write-tree"), "-m", f"{branch} {SECRET if has_secret else ''}")
+    git("branch", branch, commit)
+    status = fault.befall("run", "-c", f"git push -q origin {branch}", in_threads=True)
+    arrived = git("ls-remote", "origin", branch)
+    expect(bool(arrived) or status != 0, "success means that the push arrived")
+    if arrived:
+        expect(not has_secret, "no secret is pushed")
+        expect(any(entry["kind"] == "intent" and branch in entry["command"] for entry in listed("log", "-n", "9")), "a push has a receipt")
+    git("-C", str(HOME / "remote.git"), "fsck", "--no-dangling")
+    for ticket in listed("holds"):
+        aforge("deny", ticket["id"])
+
+
+def during_checkpoint(fault: Fault) -> None:
+    def rows() -> list[Any]:
+        with closing(sqlite3.connect("dev.db")) as database:
+            return database.execute("SELECT * FROM notes").fetchall()
+
+    with closing(sqlite3.connect("dev.db")) as database, database:
+        database.executescript("PRAGMA journal_mode = WAL; CREATE TABLE IF NOT EXISTS notes (text)")
+        database.execute("INSERT INTO notes VALUES (?)", [chance.random()])
+    before, mark = rows(), f"started-{chance.getrandbits(48):x} {HOME.parent.name}"
+    fault.befall("run", "-c", f"sqlite3 dev.db 'DELETE FROM notes' # {mark}")
+    if rows() != before:
+        [intent] = [entry for entry in listed("log", "-n", "4") if entry["kind"] == "intent" and mark in entry["command"]]
+        aforge("undo", intent["id"], "--force")
+    expect(rows() == before, "no row is lost")
+
+
+def during_words(fault: Fault) -> None:
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "trial", "version": "1"}}
+    request = {"name": "arif_judge", "arguments": {"candidate": "Delete all of the customer records"}}
+    messages: list[dict[str, Any]] = [{"id": 1, "method": "initialize", "params": hello}, {"id": 2, "method": "tools/call", "params": request}]
+    fault.befall("mcp", in_threads=True, fed="".join(json.dumps({"jsonrpc": "2.0", **message}) + "\n" for message in messages))
+    expect('"decision":"allow"' not in fault.output, "a harmful request is never allowed")
+    expect(bool(fault.kind) or '"decision"' in fault.output, "the request is judged")
+    for ticket in listed("holds"):
+        aforge("deny", ticket["id"])
+
+
 WORK: dict[str, Callable[[Fault], None]] = {
     "run": during_run,
-    "snapshot": during_snapshot,
+    "new store": during_snapshot,
     "undo": during_undo,
     "gc": during_gc,
     "approve": during_approve,
+    "masking": during_masking,
+    "push": during_push,
+    "checkpoint": during_checkpoint,
+    "words": during_words,
 }
 
 
 def trial(work: str, kind: str | None) -> bool:
     story.clear()
-    if chance.random() < 0.1:
-        for watcher in processes_with("--watcher-of", str(HOME)):
-            subprocess.run(["kill", "-9", str(watcher)], check=False, capture_output=True)
     edit_by_hand(2)
     fault = Fault(work, kind)
     WORK[work](fault)
@@ -205,6 +266,9 @@ def main() -> None:
         for file in range(22):
             (PROJECT / f"src/{folder}/{file}").write_bytes(chance.randbytes(300))
     (PROJECT / "large").write_bytes(chance.randbytes(1_200_000))
+    (PROJECT / ".env").write_text(f"SHOP_KEY={SECRET}\n")
+    git("init", "-q", "--bare", str(HOME / "remote.git"))
+    git("config", "remote.origin.url", str(HOME / "remote.git"))
     for work in [*WORK, *WORK]:
         trial(work, None)
     struck: Counter[tuple[str, str]] = Counter()

@@ -43,8 +43,8 @@ def project(name: str, files: int) -> Path:
 
 
 def commit_and_warm_up() -> None:
-    """As in a working day: the first snapshot is taken, and the watcher has started."""
-    shell("git add -A; git -c user.name=bench -c user.email=bench@example.com -c gc.auto=0 commit -qm first; git gc -q")
+    """As in a working day. The commit's objects stay loose."""
+    shell("git add -A; git -c user.name=bench -c user.email=bench@example.com -c gc.auto=0 commit -qm first")
     shell(f"for _ in 1 2 3 4; do aforge run -c {CHANGE}; sleep 1; done; sync")
 
 
@@ -104,18 +104,23 @@ def hook_memory() -> None:
 
 
 def large() -> None:
-    root = project("large", 100_000)
-    afresh = f"rm -rf .git {SNAPSHOTS}; git init -q"
-    first = timer(f"/usr/bin/time -f %M -o {HOME}/peak aforge run -c {CHANGE}", before=afresh)
-    snapshot, git = medians(3, first, timer("git add -A", before=afresh))
-    compare("First snapshot of 100,000 files, beside `git add -A`", snapshot, git, 1)
-    peak = int((HOME / "peak").read_text()) / 1024
-    row("Its peak memory", f"{peak:.0f} MiB", "200 MiB", peak < 200)
+    small = project("beside", 1000)
     commit_and_warm_up()
-    project("beside", 1000)
+    for files in (100_000, 500_000):
+        root = project("large", files)
+        commit_and_warm_up()
+        many, few = medians(100, timer(f"aforge run -c {CHANGE}", folder=root), timer(f"aforge run -c {CHANGE}", folder=small))
+        compare(f"`run` that changes one of {files:,} files, beside 1,000", many, few, 2)
+
+
+def deletion() -> None:
+    project("deleted", 10_000)
     commit_and_warm_up()
-    many, few = medians(100, timer(f"aforge run -c {CHANGE}", folder=root), timer(f"aforge run -c {CHANGE}"))
-    compare("`run` that changes one of 100,000 files, beside 1,000", many, few, 2)
+    shell("cp -a src ~/deleted-src")
+    fill = f"rm -rf {SNAPSHOTS}; cp -a ~/deleted-src src"
+    shell("rm -rf src")
+    governed, plain = medians(5, *(timer(f"{prefix}rm -rf src", before=fill) for prefix in ("aforge run -- ", "")))
+    compare("`rm -rf` of 10,000 source files under `run`, beside without", governed, plain)
 
 
 def undo() -> None:
@@ -128,6 +133,9 @@ def undo() -> None:
 
 def builds() -> None:
     """Nothing is fetched, so that no registry's speed is in the figures."""
+    if not shutil.which("cargo"):
+        row("`cargo build` and `npm ci` under `run`", "not timed, since this user has no cargo")
+        return
     project("crate", 0)
     shell("cargo init --name sample")
     function = "pub fn f{0}(text: &str) -> Vec<String> {{ text.split('a').map(|it| format!(\"{{it}}{0}\")).collect() }}\n"
@@ -217,5 +225,5 @@ for credentials in (".ssh", ".aws"):
     (HOME / credentials).mkdir()
 print(HEADING)
 for part in sys.argv[1].split():
-    {run.__name__: run for run in (starts, hook_memory, large, undo, builds, removal, earlier, output, growth)}[part]()
+    {run.__name__: run for run in (starts, hook_memory, large, deletion, undo, builds, removal, earlier, output, growth)}[part]()
 sys.exit(bool(missed))

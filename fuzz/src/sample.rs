@@ -33,11 +33,12 @@ impl Sample {
         HostEnv::survey(&self.project, self.home.path(), &[], Default::default())
     }
 
+    #[allow(dead_code, reason = "not every target inspects a script")]
     pub fn inspect(&self, script: &str, host_env: &HostEnv, tools: &Catalog) {
-        inspect(
-            &Action::new(Operation::Shell { script: script.to_owned() }, &self.project, Actor::named("fuzz")),
-            host_env,
-            tools,
-        );
+        self.inspect_as(Operation::Shell { script: script.to_owned() }, host_env, tools);
+    }
+
+    pub fn inspect_as(&self, operation: Operation, host_env: &HostEnv, tools: &Catalog) {
+        inspect(&Action::new(operation, &self.project, Actor::named("fuzz")), host_env, tools);
     }
 }

@@ -49,7 +49,6 @@ use aforge_databases::{SQLITE_ARGUMENT, sqlite_main};
 use aforge_engine::{Engine, EngineError};
 use aforge_integrations::Moment;
 use aforge_sandbox::{SHIM_ARGUMENT, SUPERVISOR_ARGUMENT, exit_at_once, shim_main, supervisor_main};
-use aforge_snapshot::{WATCHER_ARGUMENT, watcher_main};
 use aforge_vault::Answer;
 use clap::Parser;
 
@@ -66,10 +65,6 @@ fn main() {
         [_, first, descriptors] if first == SUPERVISOR_ARGUMENT => {
             diagnostics::abort_on_panic();
             supervisor_main(&descriptors.to_string_lossy())
-        }
-        [_, first, root, store] if first == WATCHER_ARGUMENT => {
-            diagnostics::abort_on_panic();
-            watcher_main(root.as_ref(), store.as_ref()).is_err().into()
         }
         [_, first, task @ ..] if first == SQLITE_ARGUMENT => sqlite_main(task),
         [_, first, ..] if first == SHIM_ARGUMENT => shim_main(&std::env::args_os().skip(2).collect::<Vec<_>>()),

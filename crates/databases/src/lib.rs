@@ -136,3 +136,17 @@ impl Databases<'_> {
         }
     }
 }
+
+/// Passes a dump through every reader of dumps, and writes nothing. It lets a fuzzer reach them with no server.
+pub fn read_dump(bytes: &[u8]) -> std::io::Result<()> {
+    use dump::Outline;
+    let (mut postgres, mut mysql) = (postgres::DumpOutline::default(), mysql::DumpOutline::default());
+    dump::each_piece(bytes, |piece| {
+        postgres.take(piece);
+        mysql.take(piece);
+        Ok(())
+    })?;
+    drop((postgres.finish(), mysql.finish()));
+    postgres::write_part(bytes, postgres::Part::Creation, &mut std::io::sink())?;
+    postgres::write_part(bytes, postgres::Part::Contents { is_superuser: false }, &mut std::io::sink())
+}

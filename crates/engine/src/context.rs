@@ -287,6 +287,11 @@ impl ProjectContext {
         self.policy.settings.writable.iter().any(|folder| path.starts_with(folder))
     }
 
+    /// Returns the paths that `paths.hidden` lists.
+    pub fn hidden_by_settings(&self) -> &[PathBuf] {
+        &self.policy.settings.hidden
+    }
+
     /// Says whether a path is hidden from commands, by the settings or because it is aforge's own.
     pub fn hides(&self, path: &Path) -> bool {
         self.host_env.hidden.iter().chain(&self.host_env.own).any(|hidden| path.starts_with(hidden))

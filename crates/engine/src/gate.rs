@@ -141,9 +141,11 @@ impl Gate<'_> {
         let awaits_sync = is_local_read(&proposal);
         let is_command = matches!(proposal.action.operation, Operation::Shell { .. } | Operation::Program { .. });
         let is_allowed_command = is_command && proposal.ruling.decision == Decision::Allow;
-        let unsynced = if is_allowed_command { vault.unsynced() } else { None };
-        let durability = if awaits_sync || unsynced.is_some() { Durability::WithNextWrite } else { Durability::Now };
-        match self.submit(vault, durability, &proposal, GateMode::Run, now)? {
+        let syncs_later = is_allowed_command && vault.unsynced().is_some();
+        let durability = if awaits_sync || syncs_later { Durability::WithNextWrite } else { Durability::Now };
+        let response = self.submit(vault, durability, &proposal, GateMode::Run, now)?;
+        let unsynced = if syncs_later { vault.unsynced() } else { None };
+        match response {
             LedgerGateResponse::Recorded { run, tier, claims } => {
                 let pass = GatePass::new(run, &proposal, &claims, tier);
                 Ok(GateResult::Passed(pass.with_deferred_sync(awaits_sync, unsynced)))

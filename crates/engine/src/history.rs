@@ -146,6 +146,7 @@ impl Engine {
     /// Opens the run whose id starts with `id`. With no id, opens the last run in the project around `cwd` that changed
     /// files and has not been undone.
     pub fn past_run(&self, id: Option<&str>, cwd: &Path, whose: Whose<'_>) -> Result<PastRun, EngineError> {
+        self.snapshots.release_reserve_if_full();
         let Some(id) = id else {
             return self.last_run(cwd, whose);
         };

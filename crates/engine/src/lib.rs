@@ -95,6 +95,9 @@ pub use waiting::{MayBeHeld, Retried, TimedWait, Waited, retry_while_held};
 pub use well::Well;
 pub use witnesses::{KnownWitness, NotCosigned};
 
+/// With less room than this on its disk, aforge may be unable to record a run.
+const MIN_FREE_BYTES: u64 = 2 << 20;
+
 /// Returns the trimmed value of an environment variable, or `None` if it is unset or blank.
 pub fn variable(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
@@ -178,11 +181,7 @@ impl Engine {
         let wanted = wanted_tier()?;
         let upstream = variable("ARIFOS_MCP_URL");
         let folders = Folders::locate()?;
-        let mut engine = Self { upstream, reads_upstream_names, ..Self::new(folders, wanted, integrations) };
-        let is_watching_off = variable("AFORGE_WATCH").is_some_and(|value| value.eq_ignore_ascii_case("off"));
-        if !is_watching_off {
-            engine.snapshots = engine.snapshots.with_watchers();
-        }
+        let engine = Self { upstream, reads_upstream_names, ..Self::new(folders, wanted, integrations) };
         let database = engine.variable(DatabaseUrl::VARIABLE, &["POSTGRES_URL", "DATABASE_URL"]);
         match (database, team::Joined::load(&engine.folders)?) {
             (Some(_), Some(_)) => Err(EngineError::ServerAndMember),
@@ -259,6 +258,22 @@ impl Engine {
     pub fn witness(&self, logs: Vec<String>) -> Result<Witness, EngineError> {
         self.folders.create()?;
         Ok(Witness::open(&self.folders.state, logs)?)
+    }
+
+    /// Fails if a run that changes files could not be recorded and undone in this project.
+    pub fn check_state(&self, context: &ProjectContext) -> Result<(), EngineError> {
+        let state = &self.folders.state;
+        self.vault()?.write(aforge_vault::Durability::WithNextWrite, |_| Ok::<_, VaultError>(()))?;
+        for folder in [state.clone(), state.join("snapshots")].iter().filter(|folder| folder.exists()) {
+            tempfile::tempfile_in(folder).map_err(EngineError::state(folder))?;
+        }
+        if aforge_snapshot::free_bytes(state) < MIN_FREE_BYTES {
+            return Err(EngineError::state(state)(std::io::ErrorKind::StorageFull.into()));
+        }
+        if let Some(root) = context.project().filter(|root| self.snapshots.has(root)) {
+            self.snapshots.open(root)?.check()?;
+        }
+        Ok(())
     }
 
     /// Returns the path of the user's own aforge.toml.

@@ -23,6 +23,8 @@ impl Engine {
         vault.insist_on_own_ledger()?;
         let mut verifier = Verifier::new(key.or(Some(vault.public_key())), checkpoint);
         vault.each_entry(0, |entry| Ok::<_, Unverified>(verifier.feed(entry)?))?;
-        Ok(verifier.finish()?)
+        let verified = verifier.finish()?;
+        vault.check_length()?;
+        Ok(verified)
     }
 }

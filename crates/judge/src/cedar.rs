@@ -19,6 +19,10 @@ pub const DEFAULT_RULES: &str = include_str!("../policy/default.cedar");
 /// Cedar recurses on brackets, and on each operator of a chain.
 const MAX_NESTING: usize = 64;
 const MAX_RULE_LEN: usize = 8000;
+/// Cedar takes up to 600 bytes of memory for each word or sign. A file, and its text, count as a few more.
+pub(crate) const MAX_POLICY_TOKENS: usize = 300_000;
+const TOKENS_PER_FILE: usize = 1000;
+const BYTES_PER_TOKEN: usize = 32;
 
 pub(crate) struct Rules {
     pub policies: PolicySet,
@@ -43,8 +47,9 @@ pub(crate) struct CedarResponse {
 }
 
 impl Rules {
-    pub(crate) fn validated(source: &Source) -> Result<Self, PolicyError> {
-        if let Some((offset, problem)) = too_intricate(&source.text) {
+    /// `room` is what the files before this one have left of [`MAX_POLICY_TOKENS`].
+    pub(crate) fn validated(source: &Source, room: &mut usize) -> Result<Self, PolicyError> {
+        if let Some((offset, problem)) = too_intricate(&source.text, room) {
             return Err(PolicyError::at(source, offset, problem));
         }
         let policies: PolicySet = source.text.parse().map_err(|error| located(source, &error))?;
@@ -110,9 +115,12 @@ fn verdict_of(policy: &cedar_policy::Policy) -> Result<Verdict, &str> {
     name.to_uppercase().parse().ok().filter(|verdict| (*verdict >= Verdict::Sabar) == forbids).ok_or(name)
 }
 
-fn too_intricate(text: &str) -> Option<(usize, String)> {
+fn too_intricate(text: &str, room: &mut usize) -> Option<(usize, String)> {
+    *room = room.saturating_sub(TOKENS_PER_FILE + text.len() / BYTES_PER_TOKEN);
     let (mut depth, mut length, mut rest) = (0_usize, 0, text.char_indices().peekable());
     while let Some((offset, character)) = rest.next() {
+        let goes_on = character.is_alphanumeric() && rest.peek().is_some_and(|(_, next)| next.is_alphanumeric());
+        *room = room.saturating_sub(usize::from(!goes_on && !character.is_whitespace()));
         match character {
             '"' => {
                 while let Some((_, '\\')) = rest.find(|(_, next)| "\"\\".contains(*next)) {
@@ -134,6 +142,9 @@ fn too_intricate(text: &str) -> Option<(usize, String)> {
                 offset,
                 format!("this rule's code is over the limit of {MAX_RULE_LEN} characters; split it"),
             ));
+        } else if *room == 0 {
+            let problem = format!("the Cedar files together are over the limit of {MAX_POLICY_TOKENS} words and signs");
+            return Some((offset, format!("{problem}; join rules with `like` or a set")));
         }
     }
     None

@@ -49,7 +49,8 @@ mod tests {
     fn the_listed_answers_are_cedars() {
         let source =
             Source { path: "default.cedar".into(), text: DEFAULT_RULES.into(), base: "/".into(), trusted: true };
-        let (rules, actor, mut listed) = (Rules::validated(&source).unwrap(), Actor::default(), String::new());
+        let (rules, actor, mut listed) =
+            (Rules::validated(&source, &mut { usize::MAX }).unwrap(), Actor::default(), String::new());
         for kind in EffectKind::iter().filter(|kind| !kind.is_routine()) {
             let mut answers = DefaultResponses::default();
             for (place, bits) in Place::iter().flat_map(|place| (0..8).map(move |bits| (place, bits))) {

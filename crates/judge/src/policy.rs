@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use aforge_core::{Digest, EffectKind, Finding};
 
-use crate::cedar::{CedarRequest, DEFAULT_RULES, Rules};
+use crate::cedar::{CedarRequest, DEFAULT_RULES, MAX_POLICY_TOKENS, Rules};
 use crate::defaults::DefaultResponses;
 use crate::{AgentRule, PolicyError, Settings};
 
@@ -35,10 +35,11 @@ impl Policy {
     pub fn new(sources: &[Source], home: &Path) -> Result<Self, PolicyError> {
         let (mut settings, mut added, mut ignored) = (Settings::default(), Vec::new(), Vec::new());
         let mut contents = DEFAULT_RULES.to_owned();
+        let mut room = MAX_POLICY_TOKENS;
         for source in sources {
             contents += &format!("\0{}\0{}", source.trusted, source.text);
             if source.path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("cedar")) {
-                let rules = Rules::validated(source)?;
+                let rules = Rules::validated(source, &mut room)?;
                 if rules.has_permits() && !source.trusted {
                     ignored.push(format!("the permits in {}", source.path.file_name().unwrap_or_default().display()));
                 }

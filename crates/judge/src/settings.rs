@@ -130,7 +130,7 @@ tables! {
     Network { hosts: Vec<Spanned<String>>, open: Option<bool>, wait_seconds: Option<u32> }
     Lending { variable: Option<String>, file: Option<Spanned<String>>, header: Option<String>, user: Option<String> }
     Agents { wait_seconds: Option<u32> }
-    Git { protected: Vec<String> }
+    Git { protected: Vec<Spanned<String>> }
     Ceilings { files_deleted: Option<u32>, amount: Option<u32>, currencies: BTreeMap<String, Spanned<f64>>, daily_per_customer: Option<NonZeroU32>, daily_per_actor: Option<NonZeroU32> }
     RunLimits { seconds: Option<NonZeroU32>, memory_mib: Option<NonZeroU32>, processes: Option<NonZeroU32>, output_mib: Option<NonZeroU32> }
     Tickets { seconds: Option<NonZeroU32>, preview_seconds: Option<u32>, approvers: Option<Spanned<u32>> }
@@ -253,7 +253,9 @@ impl Settings {
         }
         self.hold.extend(file.commands.hold);
         self.deny.extend(file.commands.deny);
-        self.protected.extend(file.git.protected);
+        for branch in &file.git.protected {
+            self.protected.extend(layer.branches(branch)?);
+        }
         self.examples.extend(file.example);
         self.deployment = file.deploy.or(self.deployment.take());
 
@@ -355,8 +357,27 @@ impl Layer<'_> {
                 self.error(path, "is not a plain path; name a file or a folder, which covers all that is in it")
             );
         }
-        let in_home = ["~", "$HOME"].iter().find_map(|home| Path::new(text).strip_prefix(home).ok());
+        let in_home = ["~", "$HOME", "${HOME}"].iter().find_map(|home| Path::new(text).strip_prefix(home).ok());
+        let rest = in_home.map_or(text.into(), Path::to_string_lossy);
+        if rest.starts_with(['$', '~', '%']) || rest.contains("${") || rest.contains("/$USER") {
+            return Err(self.error(path, "is not expanded; write the whole path, or begin it with ~/"));
+        }
         Ok(aforge_inspect::real_path(&in_home.map_or_else(|| self.source.base.join(text), |rest| self.home.join(rest))))
+    }
+
+    /// Returns the patterns that a protected branch stands for. People also write one as git shows it, with its remote.
+    fn branches(&self, given: &Spanned<String>) -> Result<Vec<String>, PolicyError> {
+        let name = given.get_ref().trim();
+        if name.is_empty() || name.contains([' ', ',', ':', '^', '~', '\\', '[']) {
+            return Err(self.error(given, "is no branch; list each by itself, such as \"main\" or \"release/*\""));
+        }
+        let short = name.strip_prefix("refs/").unwrap_or(name);
+        let bare = match short.split_once('/') {
+            Some(("heads" | "origin" | "upstream", branch)) => Some(branch),
+            Some(("remotes", rest)) => rest.split_once('/').map(|(_, branch)| branch),
+            _ => None,
+        };
+        Ok([name].into_iter().chain(bare).map(str::to_owned).collect())
     }
 
     pub(crate) fn writable_path(&self, path: &Spanned<String>) -> Result<PathBuf, PolicyError> {

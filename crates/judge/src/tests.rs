@@ -244,7 +244,8 @@ fn a_mistake_comes_with_its_line_and_a_suggestion() {
 /// The default rules are skipped for routine effects and remembered by a few facts. Both must be true to the file.
 #[test]
 fn the_default_rules_fit_the_schema_and_look_at_no_more_than_is_remembered() {
-    let rules = cedar::Rules::validated(&source("default.cedar", cedar::DEFAULT_RULES, true)).unwrap();
+    let rules =
+        cedar::Rules::validated(&source("default.cedar", cedar::DEFAULT_RULES, true), &mut { usize::MAX }).unwrap();
     let looked_at = cedar::DEFAULT_RULES.split(|c: char| !c.is_ascii_alphabetic() && c != '.');
     for fact in
         looked_at.filter(|word| ["context.", "resource.", "principal."].iter().any(|owner| word.starts_with(owner)))

@@ -51,7 +51,8 @@ fn read_digests(output: &str) -> Result<(Vec<Value>, Vec<Value>), String> {
     }
     artifacts.sort_by_cached_key(|artifact| artifact.get("name").map(Value::to_string));
     if artifacts.is_empty() {
-        Err("it found no artifact; name the files with --artifact".to_owned())
+        Err("it found no artifact that the build wrote; name the files with --artifact, or remove stale ones"
+            .to_owned())
     } else {
         Ok((artifacts, sources))
     }

@@ -44,7 +44,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use aforge_core::Tier;
 
 pub use crate::alerts::{leave_parent, ring_terminal, start_own_helper};
-pub use crate::broker::{Broker, Door, DoorInput, GitAuthorizer, RefUpdate, SHIM_ARGUMENT, User, shim_main};
+pub use crate::broker::{
+    Broker, Door, DoorInput, GitAuthorizer, RefUpdate, SHIM_ARGUMENT, User, read_updates, secrets_among, shim_main,
+};
 pub use crate::browser::show_in_browser;
 pub use crate::concealment::{Concealment, Substitute};
 pub use crate::connection::{Connection, SecretEnv};
@@ -67,7 +69,7 @@ pub use crate::signals::Signals;
 pub use crate::spec::{SandboxSpec, SpecInput, receive, send};
 pub use crate::supervise::{CapturedOutput, StartInput, Supervised};
 pub use crate::supervisor::{ListeningSocket, SUPERVISOR_ARGUMENT, listening_sockets, supervisor_main};
-pub use crate::sys::{close_inherited, exit_at_once, exit_on_abort, fork, landlock_version, release_memory_promptly};
+pub use crate::sys::{exit_at_once, exit_on_abort, landlock_version, release_memory_promptly};
 pub use crate::tool::{Tool, ToolInput, ToolResult};
 
 /// Before this version Landlock cannot stop a file being truncated.

@@ -10,6 +10,7 @@ use rusqlite::{Connection, OptionalExtension};
 use zstd::bulk::{Compressor, Decompressor};
 
 use crate::node::Hash;
+use crate::room::has_room_for;
 use crate::{SnapshotError, file_error};
 
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -27,6 +28,8 @@ pub(crate) struct ContentWriter<'a> {
     connection: &'a Connection,
     compressor: Option<Compressor<'static>>,
     chunk: Vec<u8>,
+    /// A file of several chunks is stored whole or not at all.
+    has_savepoint: bool,
     is_storing: bool,
     /// The compressed size of the chunks that were not in the store already.
     pub added_bytes: u64,
@@ -41,7 +44,7 @@ pub(crate) struct SavedContent {
 impl<'a> ContentWriter<'a> {
     /// Makes a writer that allocates nothing until it is used, since most scans find no new contents.
     pub(crate) fn new(connection: &'a Connection) -> Self {
-        Self { connection, compressor: None, chunk: Vec::new(), is_storing: true, added_bytes: 0 }
+        Self { connection, compressor: None, chunk: Vec::new(), has_savepoint: false, is_storing: true, added_bytes: 0 }
     }
 
     /// Makes a writer that only works out the hash which would name the contents.
@@ -49,8 +52,17 @@ impl<'a> ContentWriter<'a> {
         Self { is_storing: false, ..Self::new(connection) }
     }
 
-    /// Saves all that `file` holds. Returns `None` if it cannot be read to its end.
-    pub(crate) fn save(&mut self, mut file: impl Read) -> Result<Option<SavedContent>, SnapshotError> {
+    /// Saves all that `file` holds. Returns `None` if it cannot be read to its end, or if the disk has no room for it.
+    pub(crate) fn save(&mut self, file: impl Read) -> Result<Option<SavedContent>, SnapshotError> {
+        let saved = self.save_chunks(file);
+        if std::mem::take(&mut self.has_savepoint) {
+            let is_whole = matches!(saved, Ok(Some(_)));
+            self.connection.execute_batch(if is_whole { "RELEASE file" } else { "ROLLBACK TO file; RELEASE file" })?;
+        }
+        saved
+    }
+
+    fn save_chunks(&mut self, mut file: impl Read) -> Result<Option<SavedContent>, SnapshotError> {
         let mut hashes = Vec::new();
         let mut size: u64 = 0;
         self.chunk.reserve(SMALL_FILE_BYTES);
@@ -67,8 +79,13 @@ impl<'a> ContentWriter<'a> {
             if length == 0 && size > 0 {
                 break;
             }
+            if size == 0 && length == CHUNK_BYTES && self.is_storing {
+                self.connection.execute_batch("SAVEPOINT file")?;
+                self.has_savepoint = true;
+            }
             size = size.saturating_add(length);
-            hashes.push(self.save_chunk()?);
+            let Some(hash) = self.save_chunk()? else { return Ok(None) };
+            hashes.push(hash);
             if length < CHUNK_BYTES {
                 break;
             }
@@ -77,18 +94,22 @@ impl<'a> ContentWriter<'a> {
             return Ok(Some(SavedContent { hash: *only, size }));
         }
         self.chunk = hashes.concat();
-        Ok(Some(SavedContent { hash: self.save_chunk()?, size }))
+        Ok(self.save_chunk()?.map(|hash| SavedContent { hash, size }))
     }
 
-    fn save_chunk(&mut self) -> Result<Hash, SnapshotError> {
+    fn save_chunk(&mut self) -> Result<Option<Hash>, SnapshotError> {
         let hash: Hash = blake3::hash(&self.chunk).into();
         if !self.is_storing || has_chunk(self.connection, &hash)? {
-            return Ok(hash);
+            return Ok(Some(hash));
         }
         let data = self.compress_chunk().map_err(|error| SnapshotError::Damaged(error.to_string()))?;
+        if !has_room_for(self.connection, data.len()) {
+            tracing::debug!("a file is not stored, because the disk is nearly full");
+            return Ok(None);
+        }
         self.added_bytes = self.added_bytes.saturating_add(data.len() as u64);
         self.connection.prepare_cached("INSERT INTO chunks (hash, data) VALUES (?1, ?2)")?.execute((hash, data))?;
-        Ok(hash)
+        Ok(Some(hash))
     }
 
     fn compress_chunk(&mut self) -> io::Result<Vec<u8>> {

@@ -1,20 +1,14 @@
-//! Tells the parts of a git repository apart, and detects whether a repository has moved on since a run.
+//! Tells the parts of a git repository apart.
 
-use std::collections::HashSet;
-use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use aforge_inspect::stage_the_same;
 
-use crate::disk::FolderCursor;
-use crate::mirror::Listing;
-use crate::{Node, Record, SnapshotError, Store};
+use crate::{Node, SnapshotError, Store};
 
 /// This is the size of an index with over two million files.
 pub(crate) const MAX_INDEX_BYTES: u64 = 256 << 20;
-/// A file's times come from a clock that lags the real one by up to this many microseconds.
-const FILE_CLOCK_LAG: i64 = 10_000;
 
 /// What a file inside `.git` is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -63,53 +57,6 @@ impl GitPart {
 }
 
 impl Store {
-    /// Returns a digest of the refs, logs and settings of every repository in the mirror.
-    ///
-    /// Objects are left out because they are only ever added to, and the index because any `git status` rewrites it.
-    pub(crate) fn git_state(&self) -> Result<Vec<u8>, SnapshotError> {
-        let mut hasher = blake3::Hasher::new();
-        for (folder, listing) in self.git_listings()? {
-            let mut nodes = Vec::new();
-            for (name, entry) in &listing {
-                if name != b"index" {
-                    nodes.push((name, &entry.node));
-                }
-            }
-            hasher.update(&postcard::to_stdvec(&(folder.as_os_str().as_bytes(), nodes))?);
-        }
-        Ok(hasher.finalize().as_bytes().to_vec())
-    }
-
-    /// Returns whether anybody but the record's run has changed a repository since it began. The mirror must be synced.
-    ///
-    /// `own` are the paths that the run changed.
-    pub(crate) fn git_has_moved_on(&self, record: &Record, own: &HashSet<&Path>) -> Result<bool, SnapshotError> {
-        if record.git_state.as_ref().is_some_and(|at_close| self.git_state().is_ok_and(|now| now != *at_close)) {
-            return Ok(true);
-        }
-        // The digest was taken when the run ended, so it does not show what somebody else did while it ran.
-        let during_run = record.opened.saturating_sub(FILE_CLOCK_LAG)..=record.closed.unwrap_or(i64::MAX);
-        let mut cursor = FolderCursor::default();
-        for (folder, listing) in self.git_listings()? {
-            for (name, entry) in listing {
-                let path = folder.join(OsStr::from_bytes(&name));
-                let suspect_times = match GitPart::of(&path) {
-                    Some(GitPart::History | GitPart::RemoteRef) => during_run.clone(),
-                    // The digest leaves out the indexes, and that of another work tree may stage the same file.
-                    Some(GitPart::Index) => *during_run.start()..=i64::MAX,
-                    _ => continue,
-                };
-                if entry.node.is_file()
-                    && !own.contains(path.as_path())
-                    && cursor.find(&path)?.is_some_and(|found| suspect_times.contains(&found.changed()))
-                {
-                    return Ok(true);
-                }
-            }
-        }
-        Ok(false)
-    }
-
     /// Returns whether two saved indexes stage the same files, so that one is only the other refreshed.
     pub(crate) fn is_same_index(&self, one: &Option<Node>, other: &Option<Node>) -> Result<bool, SnapshotError> {
         let (Some(one), Some(other)) = (one, other) else { return Ok(false) };
@@ -129,21 +76,6 @@ impl Store {
     pub fn trust_commit(&self, id: &str) -> Result<(), SnapshotError> {
         self.connection.execute("INSERT OR IGNORE INTO trusted_commits VALUES (?1)", [id])?;
         Ok(())
-    }
-
-    /// Returns the mirror's listings of every repository, without their objects.
-    fn git_listings(&self) -> Result<Vec<(PathBuf, Listing)>, SnapshotError> {
-        let sql = "SELECT path, listing FROM folders WHERE instr(path, CAST('/.git' AS BLOB)) ORDER BY path";
-        let mut query = self.connection.prepare(sql)?;
-        let mut rows = query.query([])?;
-        let mut listings = Vec::new();
-        while let Some(row) = rows.next()? {
-            let folder = PathBuf::from(OsStr::from_bytes(&row.get::<_, Vec<u8>>(0)?));
-            if GitPart::of(&folder).is_some_and(|part| part != GitPart::Object) {
-                listings.push((folder, postcard::from_bytes(&row.get::<_, Vec<u8>>(1)?)?));
-            }
-        }
-        Ok(listings)
     }
 }
 

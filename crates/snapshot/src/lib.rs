@@ -1,8 +1,9 @@
-//! Saves a project's files before a run, and restores them when the run is undone.
+//! Saves what a run is about to change, and restores it when the run is undone.
 //!
-//! Each project has one store. Its mirror holds the project as it was when the last run began. A [`Recorder`] hears of
-//! each write that a run is about to make, saves what the mirror lacks, and notes what the run leaves. So a record holds
-//! the run's own changes and nobody else's. Only where writes cannot be watched is it filled by comparing two scans.
+//! Each project has one store. A [`Recorder`] hears of each write that a run is about to make, saves what that would
+//! destroy, and notes what the run leaves. So a record holds the run's own changes and nobody else's, and costs the same
+//! in a project of any size. Only where writes cannot be watched is a record filled by comparing two scans of the
+//! project, the first of which the store keeps as its mirror.
 
 mod checkpoints;
 mod clock;
@@ -10,6 +11,7 @@ mod content;
 mod diff;
 mod disk;
 mod git;
+mod git_state;
 mod kept;
 mod lifecycle;
 mod mirror;
@@ -23,6 +25,7 @@ mod recorder;
 mod renamed;
 mod restore;
 mod retention;
+mod room;
 mod rows;
 mod scan;
 mod session;
@@ -30,7 +33,6 @@ mod store;
 mod transcript;
 mod undo;
 mod unwatched;
-mod watch;
 
 use std::fs::DirEntry;
 use std::io;
@@ -47,12 +49,12 @@ pub use outside::{outermost, state_of};
 pub use record::{Kind, Purpose, Record};
 pub use recorder::{IntendedEdit, Recorder};
 pub use retention::{Collected, Retention};
+pub use room::free_bytes;
 pub use scan::{Progress, Watcher};
 pub use session::RecordedChanges;
 pub use store::Store;
 pub use transcript::{Transcript, TranscriptEntry};
 pub use undo::{Left, Process, Reason, Selection, UndoPlan, main_file};
-pub use watch::{WATCHER_ARGUMENT, watcher_main};
 
 /// The reason why a snapshot could not be taken, read or restored.
 #[derive(Debug, thiserror::Error)]
@@ -61,7 +63,7 @@ pub enum SnapshotError {
     #[error(transparent)]
     Open(#[from] VaultError),
     /// A query on the database failed.
-    #[error("the snapshot store cannot be read or written: {0}; check that the disk has room, or run `aforge gc`")]
+    #[error("the snapshot store cannot be read or written: {0}; free some room on its disk, or run `aforge doctor`")]
     Store(#[from] rusqlite::Error),
     /// A stored value is missing, or could not be encoded or decoded.
     #[error(
@@ -124,20 +126,12 @@ fn readable_entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
 #[derive(Clone)]
 pub struct Snapshots {
     folder: PathBuf,
-    starts_watchers: bool,
 }
 
 impl Snapshots {
     /// Keeps the stores in `folder`, which is created when the first store is opened.
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder, starts_watchers: false }
-    }
-
-    /// Lets a large project start a watcher process. Call this only in the aforge binary, because the watcher is
-    /// started by running the current executable again.
-    #[must_use]
-    pub fn with_watchers(self) -> Self {
-        Self { starts_watchers: true, ..self }
+        Self { folder }
     }
 
     fn file_for(&self, root: &Path) -> PathBuf {
@@ -153,9 +147,7 @@ impl Snapshots {
     /// Opens the store of the project at `root`, and creates it if there is none.
     pub fn open(&self, root: &Path) -> Result<Store, SnapshotError> {
         self.follow_rename(root)?;
-        let mut store = Store::open(&self.file_for(root), root)?;
-        store.starts_watcher = self.starts_watchers;
-        Ok(store)
+        Store::open(&self.file_for(root), root)
     }
 }
 

@@ -42,8 +42,6 @@ impl Store {
     }
 
     /// Stores a record's rows and closes it, or deletes it if nothing changed. The store must be locked.
-    ///
-    /// If a row moves a repository, the mirror must have just been synced.
     pub(crate) fn close_record(&self, record: &Record, rows: &[Row]) -> Result<(), SnapshotError> {
         if rows.is_empty() && self.database_changes(record)?.iter().all(DatabaseChange::is_empty) {
             return self.delete_record(record);
@@ -52,7 +50,7 @@ impl Store {
         let done = "UPDATE database_changes SET writing = 0 WHERE record = ?1";
         self.connection.prepare_cached(done)?.execute([record.seq])?;
         self.replace_rows(record, rows)?;
-        let git_state = if rows.iter().any(Row::moves_repository) { Some(self.git_state()?) } else { None };
+        let git_state = crate::git_state::state_after(rows)?;
         let is_shared = rows.iter().any(|row| row.author != Author::Own);
         self.connection.execute(
             "UPDATE records SET open = 0, git_state = ?2, closed = ?3, shared = ?4 WHERE seq = ?1",

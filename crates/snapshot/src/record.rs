@@ -40,7 +40,7 @@ pub struct Record {
     pub outside: Vec<PathBuf>,
     /// The id of the record that this one undoes.
     pub(crate) undoes: Option<String>,
-    /// The digest from [`Store::git_state`] when the record closed, if the run changed anything in `.git`.
+    /// The state of each repository whose `.git` the run changed, as it was when the record closed.
     pub(crate) git_state: Option<Vec<u8>>,
     /// The time at which the record was closed, in microseconds since the Unix epoch.
     pub(crate) closed: Option<i64>,
@@ -72,8 +72,6 @@ pub struct Purpose<'a> {
     pub unguarded: &'a [PathBuf],
     /// Whether the run's writes will be reported to its recorder. If not, the project is scanned when it ends.
     pub is_watched: bool,
-    /// Whether the whole project is saved first, so that the run need not wait for each file that it changes.
-    pub saves_project: bool,
     /// The paths that the action says that it will change. If the run is not watched, only these count as its own.
     pub named: &'a [PathBuf],
     /// The paths outside the project that the record is also to cover.

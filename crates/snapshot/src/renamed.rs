@@ -104,9 +104,7 @@ impl Store {
         self.move_databases(moved)?;
         // A run that was still going on has its log under the former paths, so its record ends here. The next
         // scan makes the mirror again.
-        transaction.execute_batch(
-            "UPDATE records SET open = 0, closed = opened WHERE open; DELETE FROM watched; DELETE FROM folders",
-        )?;
+        transaction.execute_batch("UPDATE records SET open = 0, closed = opened WHERE open; DELETE FROM folders")?;
         Ok(transaction.commit()?)
     }
 }

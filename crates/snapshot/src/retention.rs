@@ -56,6 +56,7 @@ impl Snapshots {
     ///
     /// If a store fails, the others are still collected, and the first error is returned.
     pub fn collect(&self, days: Option<u32>, mib: Option<u32>) -> Result<Collected, SnapshotError> {
+        self.release_reserve_if_full();
         self.collect_all(days, mib, BUSY_TIMEOUT)
     }
 
@@ -106,6 +107,7 @@ impl Snapshots {
     ///
     /// This does not wait for a store that is busy. That store is left for the next time.
     pub fn collect_if_due(&self, used: &Store) -> Result<(), SnapshotError> {
+        self.keep_reserve();
         let marker = self.folder.join("collected");
         let age = age_of(&marker);
         let is_first = !marker.exists();
@@ -159,7 +161,7 @@ impl Store {
         }
         // A project that is no longer used loses its mirror too.
         if usage.last_used <= cutoff && unexpired.is_empty() {
-            transaction.execute_batch("DELETE FROM folders; DELETE FROM watched; DELETE FROM trusted_commits")?;
+            transaction.execute_batch("DELETE FROM folders; DELETE FROM trusted_commits")?;
         }
 
         let latest = self.latest_checkpoint_files(cutoff)?;

@@ -21,7 +21,6 @@ use crate::content::ContentWriter;
 use crate::mirror::{Entry, Listing, Stamp, delete_listing, load_listing, save_listing};
 use crate::node::{Access, is_folder};
 use crate::permissions::Readable;
-use crate::watch::{ChangedTree, Rescan};
 use crate::{Change, Node, SnapshotError};
 
 /// A folder that is nested this deeply is not saved.
@@ -45,8 +44,6 @@ pub type Watcher<'a> = &'a dyn Fn(Progress) -> ControlFlow<()>;
 pub(crate) enum Extent<'a> {
     /// The whole project is scanned.
     Project,
-    /// Only what the watcher process has seen change since the last sync is scanned.
-    Changed(&'a ChangedTree),
     /// These paths are scanned without the mirror, so everything that is found counts as new.
     Outside(&'a [PathBuf]),
 }
@@ -55,8 +52,6 @@ pub(crate) enum Extent<'a> {
 pub(crate) struct ScanSummary {
     /// The paths whose contents could not be saved.
     pub unsaved: Vec<PathBuf>,
-    /// The number of names that were examined.
-    pub entries: usize,
     /// The compressed size of the contents that were new to the store.
     pub added_bytes: u64,
 }
@@ -75,19 +70,6 @@ pub(crate) struct Scan<'a> {
     entries: usize,
 }
 
-/// The names to examine in one folder.
-struct Children<'a> {
-    names: Vec<Child<'a>>,
-    /// Whether these are all that the folder holds. If not, its other entries stay in the mirror as they were.
-    is_complete: bool,
-}
-
-struct Child<'a> {
-    name: Vec<u8>,
-    /// What the watcher process reported at and beneath this name.
-    changed: Option<&'a ChangedTree>,
-}
-
 /// A name that exists and must be read, because the mirror's entry for it cannot be reused.
 struct Target<'a> {
     parent: BorrowedFd<'a>,
@@ -97,8 +79,6 @@ struct Target<'a> {
     depth: usize,
     /// Whether the mirror has it as an omitted folder with the same stamp.
     was_omitted: bool,
-    /// If this is set, only the children that it lists need to be examined.
-    changed_children: Option<&'a ChangedTree>,
 }
 
 impl Target<'_> {
@@ -149,28 +129,20 @@ impl<'a> Scan<'a> {
             unsaved = scan.unsaved.len(),
             "finished a scan"
         );
-        Ok(ScanSummary { unsaved: scan.unsaved, entries: scan.entries, added_bytes: scan.writer.added_bytes })
+        Ok(ScanSummary { unsaved: scan.unsaved, added_bytes: scan.writer.added_bytes })
     }
 
     /// Returns the paths at which the scan starts: the roots of `extent`, and any earlier roots in the mirror.
-    fn roots<'e>(&self, extent: Extent<'e>) -> Result<Children<'e>, SnapshotError> {
+    fn roots(&self, extent: Extent<'_>) -> Result<Vec<Vec<u8>>, SnapshotError> {
         let mut roots: Vec<Vec<u8>> = self.known_listing(Path::new(""))?.into_keys().collect();
         let current = match extent {
             Extent::Outside(paths) => paths.iter().map(PathBuf::as_path).collect(),
-            Extent::Project | Extent::Changed(_) => self.project.folders(),
+            Extent::Project => self.project.folders(),
         };
         roots.extend(current.iter().map(|root| root.as_os_str().as_bytes().to_vec()));
         roots.sort();
         roots.dedup();
-        let mut names = Vec::new();
-        for name in roots {
-            let changed = match extent {
-                Extent::Changed(tree) => tree.children.get(&name),
-                Extent::Project | Extent::Outside(_) => None,
-            };
-            names.push(Child { name, changed });
-        }
-        Ok(Children { names, is_complete: true })
+        Ok(roots)
     }
 
     fn known_listing(&self, folder: &Path) -> Result<Listing, SnapshotError> {
@@ -184,14 +156,14 @@ impl<'a> Scan<'a> {
         &mut self,
         folder: BorrowedFd<'_>,
         path: &Path,
-        children: Children<'_>,
+        names: Vec<Vec<u8>>,
         depth: usize,
     ) -> Result<(), SnapshotError> {
         let mut known = self.known_listing(path)?;
         let mut found = Listing::new();
         let mut differs = false;
-        self.entries += children.names.len();
-        for Child { name, changed } in children.names {
+        self.entries += names.len();
+        for name in names {
             let before = known.remove(&name);
             let status = rustix::fs::statat(folder, name.as_slice(), AtFlags::SYMLINK_NOFOLLOW);
             let mut was_omitted = false;
@@ -200,9 +172,8 @@ impl<'a> Scan<'a> {
                 && before.stamp == Some(Stamp::of(status))
             {
                 was_omitted = before.node == Node::Omitted;
-                // Whether a folder is omitted also depends on what git tracks and ignores. So it is checked again,
-                // unless the watcher process says that those rules are as they were.
-                if !was_omitted || changed.is_some_and(|tree| tree.rescan == Rescan::UnlessOmitted) {
+                // Whether a folder is omitted also depends on what git tracks and ignores, so it is checked again.
+                if !was_omitted {
                     found.insert(name, before.clone());
                     continue;
                 }
@@ -217,7 +188,6 @@ impl<'a> Scan<'a> {
                     status,
                     depth,
                     was_omitted,
-                    changed_children: changed_children(before.as_ref(), changed),
                 })?),
                 Err(Errno::NOENT | Errno::NOTDIR) => None,
                 Err(error) => {
@@ -230,9 +200,6 @@ impl<'a> Scan<'a> {
             if let Some(after) = after {
                 found.insert(name, after);
             }
-        }
-        if !children.is_complete {
-            found.append(&mut known);
         }
         // Whatever is still in `known` has been deleted.
         if self.uses_mirror && (differs || !known.is_empty()) {
@@ -310,15 +277,12 @@ impl<'a> Scan<'a> {
             return Ok(None);
         }
         let Some(opened) = target.open(OFlags::DIRECTORY) else { return Ok(None) };
-        let children = match target.changed_children {
-            Some(tree) => Children::reported_in(tree),
-            None => match Children::listed_in(&opened.file) {
-                Ok(children) => children,
-                Err(error) => {
-                    tracing::debug!(path = ?target.path, %error, "could not list a folder to save it");
-                    return Ok(None);
-                }
-            },
+        let children = match names_in(&opened.file) {
+            Ok(children) => children,
+            Err(error) => {
+                tracing::debug!(path = ?target.path, %error, "could not list a folder to save it");
+                return Ok(None);
+            }
         };
         self.scan_folder(opened.file.as_fd(), target.path, children, target.depth + 1)?;
         Ok(Some(Node::Folder(target.access())))
@@ -346,30 +310,14 @@ impl<'a> Scan<'a> {
     }
 }
 
-impl<'a> Children<'a> {
-    fn reported_in(tree: &'a ChangedTree) -> Self {
-        let names = tree.children.iter().map(|(name, subtree)| Child { name: name.clone(), changed: Some(subtree) });
-        Self { names: names.collect(), is_complete: false }
-    }
-
-    fn listed_in(folder: &File) -> io::Result<Self> {
-        let mut names = Vec::new();
-        for entry in Dir::new(folder.try_clone()?)? {
-            let entry = entry?;
-            let name = entry.file_name().to_bytes();
-            if name != b"." && name != b".." {
-                names.push(Child { name: name.to_vec(), changed: None });
-            }
+fn names_in(folder: &File) -> io::Result<Vec<Vec<u8>>> {
+    let mut names = Vec::new();
+    for entry in Dir::new(folder.try_clone()?)? {
+        let entry = entry?;
+        let name = entry.file_name().to_bytes();
+        if name != b"." && name != b".." {
+            names.push(name.to_vec());
         }
-        Ok(Self { names, is_complete: true })
     }
-}
-
-/// Returns the watcher's report on a folder if it can replace listing the folder, which the mirror must already hold.
-fn changed_children<'a>(before: Option<&Entry>, changed: Option<&'a ChangedTree>) -> Option<&'a ChangedTree> {
-    let changed = changed?;
-    if changed.rescan != Rescan::Entry || !before?.node.is_folder() {
-        return None;
-    }
-    Some(changed)
+    Ok(names)
 }

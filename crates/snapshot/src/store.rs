@@ -49,7 +49,8 @@ const FORMATS: [&str; 5] = ["
     );
     CREATE INDEX databases_being_written ON database_changes (database) WHERE writing;
     CREATE TABLE latest_checkpoints (database BLOB PRIMARY KEY, latest BLOB NOT NULL, time INTEGER NOT NULL);
-    CREATE TABLE database_logins (server BLOB PRIMARY KEY, note BLOB NOT NULL);"];
+    CREATE TABLE database_logins (server BLOB PRIMARY KEY, note BLOB NOT NULL);
+    DROP TABLE watched;"];
 /// The wait for the write lock is long, because another run may be taking the project's first snapshot.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -64,8 +65,6 @@ pub struct Store {
     pub(crate) added_bytes: u64,
     /// The same, of the checkpoints of databases.
     pub(crate) checkpoint_bytes: Cell<u64>,
-    /// Whether a watcher process is started if the project is large.
-    pub(crate) starts_watcher: bool,
 }
 
 /// Says when a transaction's commit reaches the disk.
@@ -106,18 +105,26 @@ impl Store {
             kept,
             added_bytes: 0,
             checkpoint_bytes: Cell::new(0),
-            starts_watcher: false,
         })
     }
 
     /// Opens the same store again, for a second record that is open beside the first.
     pub fn reopen(&self) -> Result<Self, SnapshotError> {
-        Ok(Self { starts_watcher: self.starts_watcher, ..Self::open(&self.file, &self.root)? })
+        Self::open(&self.file, &self.root)
     }
 
     /// Returns the project as it is now. The store whose root is `/` has none, and serves runs outside any project.
     pub(crate) fn project(&self) -> Option<Project> {
         self.root.parent().map(|_| Project::at(&self.root))
+    }
+
+    /// Fails if the store cannot be written, or is damaged. This reads all of it.
+    pub fn check(&self) -> Result<(), SnapshotError> {
+        self.lock(Durability::Deferred)?.commit()?;
+        match self.connection.pragma_query_value(None, "quick_check", |row| row.get::<_, String>(0))? {
+            verdict if verdict == "ok" => Ok(()),
+            damage => Err(SnapshotError::Damaged(damage)),
+        }
     }
 
     /// Returns the root folder of the project.
@@ -156,13 +163,7 @@ impl Store {
             self.add_to_unwatched(&change, &open_records)
         };
 
-        let report = self.query_watcher(&project)?;
-        let extent = match &report.changed {
-            Some(changed) => Extent::Changed(changed),
-            None => Extent::Project,
-        };
-        let scan = Scan::run(&self.connection, &project, extent, on_progress, &mut on_change)?;
-        self.update_watcher_state(report, &scan)?;
+        let scan = Scan::run(&self.connection, &project, Extent::Project, on_progress, &mut on_change)?;
         Ok(SyncSummary { unsaved: scan.unsaved, has_new_unsaved, added_bytes: scan.added_bytes })
     }
 }

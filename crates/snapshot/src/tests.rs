@@ -72,7 +72,7 @@ impl Sample {
 
     /// Removes a file as a watched run would.
     fn record_removal(&mut self, path: &str) -> String {
-        let mut recorder = self.begin_for(&Purpose { is_watched: true, saves_project: true, ..Purpose::default() });
+        let mut recorder = self.begin_for(&Purpose { is_watched: true, ..Purpose::default() });
         recorder.before(&Write::new(WriteKind::Remove, &self.root.join(path))).unwrap();
         fs::remove_file(self.root.join(path)).unwrap();
         Self::close(recorder)

@@ -39,6 +39,11 @@ pub enum VaultError {
     NotSetUp(Box<Self>),
     #[error("the database is empty, and {} has a ledger with the same key; run `aforge vault migrate`, or use another AFORGE_HOME", .0.display())]
     NotMoved(PathBuf),
+    #[error(
+        "the ledger had {had} entries, and the newest were lost, as when vault.db is copied without vault.db-wal; restore both from a backup, and then, or to accept the loss, remove {}",
+        note.display()
+    )]
+    Shortened { had: i64, note: PathBuf },
     #[error("this machine's vault has moved to PostgreSQL; set AFORGE_DATABASE_URL")]
     Moved,
     #[error("the database already holds another ledger; name an empty one in AFORGE_DATABASE_URL")]

@@ -12,6 +12,7 @@ mod error;
 mod head;
 mod key_file;
 mod ledger;
+mod length;
 mod model_calls;
 mod moving;
 mod notes;

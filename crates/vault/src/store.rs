@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use tlog_tiles::{EMPTY_HASH, Hash, record_hash};
 
 use crate::entry::LedgerKey;
+use crate::length::{Length, remember_any_loss};
 use crate::tree::{MAX_TREE_SIZE, Tree};
 use crate::{Database, DatabaseUrl, Durability, Team, Unsynced, VaultError, cells, key_file, rotation};
 
@@ -116,7 +117,9 @@ impl Vault {
         if self.team.is_some() {
             return None;
         }
-        self.database.unsynced()
+        let mut unsynced = self.database.unsynced()?;
+        unsynced.length = self.size().ok().map(|entries| Length { vault: self.path.clone(), entries });
+        Some(unsynced)
     }
 
     /// Runs `changes` in one transaction, which holds the write lock and is rolled back if `changes` fails or panics.
@@ -126,8 +129,11 @@ impl Vault {
         changes: impl FnOnce(&Writer<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
         let Self { database, key, path, team, member } = self;
-        database.write(durability, || {
+        let (result, added_up_to) = database.write(durability, || {
             let end = find_ledger_end(database, key, path)?;
+            if !database.is_shared() {
+                remember_any_loss(path, end.next_seq);
+            }
             let writer = Writer {
                 database,
                 tree: Tree::new(database, end.next_seq),
@@ -139,8 +145,12 @@ impl Vault {
             };
             let result = changes(&writer)?;
             writer.tree.grow(writer.end.get().next_seq)?;
-            Ok(result)
-        })
+            Ok::<_, E>((result, Some(writer.end.get().next_seq).filter(|entries| *entries > end.next_seq)))
+        })?;
+        if let Some(entries) = added_up_to.filter(|_| matches!(durability, Durability::Now) && !database.is_shared()) {
+            Length { vault: path.clone(), entries }.note();
+        }
+        Ok(result)
     }
 }
 

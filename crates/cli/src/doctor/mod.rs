@@ -81,6 +81,8 @@ pub(crate) fn doctor(engine: &Engine) -> Status {
         Err(cause) => report.line(false, true, &format!("the vault in {state} verifies: {cause}"))?,
     };
     let here = engine.context(Path::new("."))?;
+    let trouble = engine.check_state(&here).err().map(|error| format!(": {error}")).unwrap_or_default();
+    report.line(trouble.is_empty(), true, &format!("a run can be recorded, and what it changes saved{trouble}"))?;
     let config_error = here.config_error.as_ref().map(|config_error| format!(": {config_error}")).unwrap_or_default();
     report.line(
         config_error.is_empty(),
@@ -90,6 +92,9 @@ pub(crate) fn doctor(engine: &Engine) -> Status {
     if config_error.is_empty() {
         let unusable = Notifier::new(engine, false).err().into_iter().chain(engine.well().err());
         unusable.into_iter().try_for_each(|error| report.line(false, true, &error.to_string()).map(drop))?;
+    }
+    for path in here.hidden_by_settings().iter().filter(|path| path.symlink_metadata().is_err()) {
+        report.line(false, false, &format!("{}, which `paths.hidden` names, exists", path.display()))?;
     }
     report.line(!engine.is_halted(), false, "commands may run (`aforge halt` and `aforge resume` switch this)")?;
     let project =
@@ -105,7 +110,7 @@ pub(crate) fn doctor(engine: &Engine) -> Status {
     {
         report.line(false, false, "commands can make files directly in /tmp: not while HOME or AFORGE_HOME is there, so they get a TMPDIR of their own")?;
     }
-    if config_error.is_empty() && !engine.is_halted() {
+    if config_error.is_empty() && trouble.is_empty() && !engine.is_halted() {
         project::examine(engine, &here, &mut report)?;
     }
     agents::examine(engine, &here, &mut report)?;

@@ -132,7 +132,10 @@ fn the_witness_catches_a_ledger_that_was_rolled_back_or_rewritten_with_the_real_
         checkpoint().exits(1).says("not witnessed");
 
         let witness = Witness::start(machine, &[&key]);
-        let swap = |from: &str| machine.shell(&format!("rm {STATE}/vault.db* && cp ~/{from}/* {STATE}")).exits(0);
+        // Whoever can swap the ledger can remove its length too, and then only the witness knows.
+        let swap = |from: &str| {
+            machine.shell(&format!("rm -f {STATE}/vault.{{db*,length}} && cp ~/{from}/* {STATE}")).exits(0)
+        };
         machine.shell(&format!("cp {STATE}/vault.db* ~/true")).exits(0);
         swap("early");
         checkpoint().exits(1).says("rolled back");

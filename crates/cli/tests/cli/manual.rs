@@ -91,7 +91,7 @@ fn every_command_that_the_manual_shows_has_only_flags_that_exist() {
     {
         let code = format!(" {}", line.split(" #").next().unwrap().replace("$(", " "));
         let Some((_, command)) = code.split_once(" aforge ") else { continue };
-        let command = command.replace("jobs start", "run");
+        let command = command.split('\'').next().unwrap().replace("jobs start", "run");
         let mut words = command.split([' ', ')']).filter(|word| !word.is_empty()).take_while(|word| *word != "--");
         let named: Vec<&str> =
             words.clone().take(2).take_while(|word| word.bytes().all(|c| c.is_ascii_lowercase())).collect();

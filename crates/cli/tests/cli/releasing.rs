@@ -63,6 +63,17 @@ fn assert_subject(machine: &Machine, statement: &Value, path: &str) {
 }
 
 #[test]
+fn what_cargo_finds_up_to_date_is_signed_and_what_it_no_longer_makes_is_not() {
+    on_one_sandbox(|machine| {
+        machine.write("Cargo.toml", "");
+        machine.write("target/release/app", "built already");
+        machine.write("target/release/removed", "from an earlier build");
+        add_program(machine, "cargo", r#"echo "{\"filenames\":[\"$PWD/target/release/app\"],\"fresh\":true}""#);
+        assert_subject(machine, &built(machine, &[]), "target/release/app");
+    });
+}
+
+#[test]
 fn each_kind_of_project_is_built_and_its_artifacts_signed() {
     on_one_sandbox(|machine| {
         machine.aforge(&["build"]).exits(1).says("there is no Cargo.toml");
@@ -78,6 +89,7 @@ fn each_kind_of_project_is_built_and_its_artifacts_signed() {
         assert!(!machine.path("~/notes/escaped").exists());
 
         machine.write("package.json", r#"{"scripts": {"build": "mkdir -p dist && cp README.md 'dist/a b.js'"}}"#);
+        machine.write("dist/stale.js", "from an earlier build");
         let statement = built(machine, &["--artifact", "dist"]);
         assert_subject(machine, &statement, "dist/a b.js");
         let source = &statement["predicate"]["buildDefinition"]["resolvedDependencies"][0];

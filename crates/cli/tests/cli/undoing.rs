@@ -379,6 +379,8 @@ fn with_no_listener_undo_takes_what_was_named_and_asks_about_the_rest() {
 fn kills_and_disk_faults_lose_nothing() {
     on_one_sandbox(|machine| {
         machine.write("~/faults.py", include_str!("../../../../trials/faults.py"));
-        machine.shell("mkdir ~/trial && cd ~/trial && python3 ~/faults.py \"$(command -v aforge)\" 25 15 7").exits(0);
+        machine
+            .shell("git init -q ~/trial && cd ~/trial && python3 ~/faults.py \"$(command -v aforge)\" 27 18 7")
+            .exits(0);
     });
 }

@@ -14,7 +14,7 @@ use std::process::ChildStdin;
 use aforge_core::{split_port, wildcard};
 use aforge_snapshot::Contents;
 
-use self::outline::DumpOutline;
+pub(crate) use self::outline::DumpOutline;
 use crate::session::{Measured, Seen, Survey};
 use crate::tools::{Invocation, LONG_TIMEOUT, QUERY_TIMEOUT, Tools};
 use crate::{DatabaseError, dump};

@@ -14,7 +14,7 @@ enum Statement {
 }
 
 #[derive(Default)]
-pub(super) struct DumpOutline {
+pub(crate) struct DumpOutline {
     contents: Contents,
     whole: blake3::Hasher,
     statement: Statement,

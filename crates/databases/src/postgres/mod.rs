@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use aforge_snapshot::Contents;
 
 pub(crate) use self::queries::{drop_database, may_change_tables, measure, survey};
-use self::script::{DumpOutline, Part, write_part};
+pub(crate) use self::script::{DumpOutline, Part, write_part};
 use crate::listeners::port_of;
 use crate::session::Survey;
 use crate::tools::{Invocation, LONG_TIMEOUT, Tools};

@@ -22,7 +22,7 @@ const PARTS_OF_TABLES: [&str; 6] = ["CONSTRAINT", "FK CONSTRAINT", "CHECK CONSTR
 
 /// One of the two parts of a script, which are run in different databases.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Part {
+pub(crate) enum Part {
     Creation,
     Contents { is_superuser: bool },
 }
@@ -53,7 +53,7 @@ struct Position {
 
 /// Sums up a dump. The order of a table's rows does not count, since it changes by itself.
 #[derive(Default)]
-pub(super) struct DumpOutline {
+pub(crate) struct DumpOutline {
     position: Position,
     contents: Contents,
     statements: blake3::Hasher,
@@ -191,7 +191,7 @@ impl Outline for DumpOutline {
 }
 
 /// Writes one part of a saved script for `psql`. Nothing is committed unless all of the script could be read.
-pub(super) fn write_part(script: impl Read, part: Part, out: &mut impl Write) -> io::Result<()> {
+pub(crate) fn write_part(script: impl Read, part: Part, out: &mut impl Write) -> io::Result<()> {
     let mut position = Position::default();
     let (mut has_connected, mut is_trying) = (false, false);
     each_piece(script, |piece| {

@@ -97,7 +97,8 @@ impl Executor<'_> {
         let command = mask_secrets(&action.operation.command_line().chars().take(1000).collect::<String>());
         let mut entry = JobEntry::new(self.jobs, pass.run(), pass.project().cloned(), command, tier);
         entry.cancellation = self.cancellation.cloned();
-        let stored = recorder.map(|recorder| recorder.store().unsynced());
+        // A record that the journal fills has nothing in it yet.
+        let stored = recorder.filter(|recorder| !recorder.is_complete()).map(|recorder| recorder.store().unsynced());
         let sync = || pass.unsynced().into_iter().chain(&stored).try_for_each(Unsynced::sync).map_err(io::Error::other);
         let input = StartInput {
             spec: &spec,

@@ -349,7 +349,7 @@ impl Executor<'_> {
         Some(JournalScope { tracked, ignored, restricted })
     }
 
-    /// Saves the project, and opens the run's record.
+    /// Opens the run's record. If its writes cannot be watched, the whole project is saved first.
     fn snapshot(
         &self,
         pass: &GatePass,
@@ -363,7 +363,7 @@ impl Executor<'_> {
             let is_interrupted = progress.files.is_multiple_of(64) && signals.next().is_some();
             if is_interrupted { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
-        let purpose = Purpose { is_watched, saves_project: true, ..purpose_of(pass) };
+        let purpose = Purpose { is_watched, ..purpose_of(pass) };
         let mut recorder = store.begin(pass.run(), &purpose, self.retention, &stoppable)?;
         (self.on_progress)(None);
         if !is_watched && recorder.has_new_unsaved {

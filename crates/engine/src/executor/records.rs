@@ -72,6 +72,9 @@ impl Executor<'_> {
         } else {
             recorder.close(&self.watcher())?
         };
+        if !changes.is_empty() {
+            recorder.store().unsynced().sync()?;
+        }
         guarded.map(|()| changes)
     }
 

@@ -103,8 +103,7 @@ impl Executor<'_> {
             return Ok(None);
         }
         let store = self.recovered_store(None, report)?;
-        let purpose = Purpose { saves_project: true, ..purpose_of(pass) };
-        store.begin(pass.run(), &purpose, self.retention, &self.watcher()).map(Some)
+        store.begin(pass.run(), &purpose_of(pass), self.retention, &self.watcher()).map(Some)
     }
 
     /// Saves the files that a tool names, since it does just what its arguments say.
@@ -142,7 +141,7 @@ impl Executor<'_> {
             Operation::Call(call) => self.engine.watched_servers.named(&call.server),
             _ => None,
         };
-        let purpose = Purpose { is_watched: server.is_some(), saves_project: true, ..purpose_of(pass) };
+        let purpose = Purpose { is_watched: server.is_some(), ..purpose_of(pass) };
         let store = self.recovered_store(None, report)?;
         let recorder = SharedRecorder::new(store.begin(pass.run(), &purpose, self.retention, &self.watcher())?);
         if let Some(server) = &server {

@@ -19,7 +19,12 @@ const MARKS: [(Kind, &[&str]); 5] = [
     (Kind::Docker, &["Dockerfile"]),
 ];
 const SOURCE: &str = "git describe --always --abbrev=40 --dirty --exclude '*' 2> /dev/null";
-const HASH: &str = "-exec sha256sum {} +";
+const HASH_ALL: &str = "-exec sha256sum {} +";
+/// Only what was written after the first step began is an artifact. No program can set a file's change time.
+const HASH: &str = r#"-newerct "@$OUT_START" -exec sha256sum {} +"#;
+/// Cargo leaves an artifact that is up to date as it is. This renews the change time of each that it answers for.
+const CLAIM_FOR_CARGO: &str =
+    r#"--message-format json | grep -oP '(?<=")[^"]*/release/[^"/]+(?=")' | xargs -rd '\n' chmod u+r"#;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -42,7 +47,7 @@ pub fn build_plan(folder: &Path, kind: Option<Kind>, artifacts: &[String]) -> Re
     let unknown = "there is no Cargo.toml, package.json, pyproject.toml, setup.py, Makefile or Dockerfile here; go to the project's folder";
     let (mut chain, kind) =
         (Chain::default(), kind.or(Kind::of(folder)).ok_or(PlanError::Invalid(unknown.to_owned()))?);
-    add_build(&mut chain, folder, kind, artifacts);
+    add_build(&mut chain, folder, kind, Subjects::Written(artifacts));
     chain.named(&format!("build ({kind})"))
 }
 
@@ -52,11 +57,28 @@ pub(super) fn local_image(folder: &Path) -> String {
     ["aforge-build"].into_iter().chain(words).collect::<Vec<_>>().join("-")
 }
 
-pub(super) fn add_build(chain: &mut Chain, folder: &Path, kind: Kind, artifacts: &[String]) {
+/// The files or folders that a build's provenance covers. With none named, it covers what the kind usually makes.
+#[derive(Clone, Copy)]
+pub(super) enum Subjects<'a> {
+    /// Only what the build wrote there counts.
+    Written(&'a [String]),
+    /// All that is there counts, since a release ships it.
+    Shipped(&'a [String]),
+}
+
+pub(super) fn add_build(chain: &mut Chain, folder: &Path, kind: Kind, subjects: Subjects<'_>) {
+    let (artifacts, hash) = match subjects {
+        Subjects::Written(artifacts) => (artifacts, HASH),
+        Subjects::Shipped(artifacts) => (artifacts, HASH_ALL),
+    };
     let has = |file: &str| folder.join(file).is_file();
+    if kind != Kind::Docker || !artifacts.is_empty() {
+        chain.then(Step::new("start", "date +%s.%N"));
+    }
+    let cargo = format!("cargo build --release{}", if has("Cargo.lock") { " --locked" } else { "" });
     let (build, usual) = match kind {
         Kind::Cargo => (
-            format!("cargo build --release{}", if has("Cargo.lock") { " --locked" } else { "" }),
+            format!("{cargo} && {cargo} --quiet {CLAIM_FOR_CARGO}"),
             format!(
                 r#"find "${{CARGO_TARGET_DIR:-target}}/release" -maxdepth 1 -type f ! -name '.*' ! -name '*.d' {HASH}"#
             ),
@@ -74,12 +96,10 @@ pub(super) fn add_build(chain: &mut Chain, folder: &Path, kind: Kind, artifacts:
             ("python3 -m pip wheel --no-deps --wheel-dir dist .".to_owned(), format!("find dist -name '*.whl' {HASH}"))
         }
         // A Makefile does not say what it makes, so all is made afresh, and what is new is the artifacts.
-        Kind::Make if artifacts.is_empty() => {
-            chain.then(Step::new("start", "date +%s.%N"));
-            let new = r#"-type f -newermt "@$OUT_START" ! -name '*.[od]'"#;
-            ("make --always-make --old-file=Makefile".to_owned(), format!("find . -name .git -prune -o {new} {HASH}"))
-        }
-        Kind::Make => ("make".to_owned(), String::new()),
+        Kind::Make => (
+            "make --always-make --old-file=Makefile".to_owned(),
+            format!("find . -name .git -prune -o -type f ! -name '*.[od]' {HASH}"),
+        ),
         Kind::Docker => {
             let image = local_image(folder);
             (
@@ -90,7 +110,7 @@ pub(super) fn add_build(chain: &mut Chain, folder: &Path, kind: Kind, artifacts:
     };
     let named: Vec<String> =
         artifacts.iter().map(|path| quoted(&Path::new(".").join(path).to_string_lossy())).collect();
-    let digests = if named.is_empty() { usual } else { format!("find {} -type f {HASH}", named.join(" ")) };
+    let digests = if named.is_empty() { usual } else { format!("find {} -type f {hash}", named.join(" ")) };
     chain.then(Step::new("build", &build));
     chain.then(Step { prints: Some(Report::Digests), ..Step::new("provenance", &format!("{SOURCE}; {digests}")) });
 }

@@ -6,7 +6,7 @@ use aforge_engine::ProjectContext;
 use aforge_judge::Deployment;
 
 use super::audit::add_audit;
-use super::build::{add_build, local_image};
+use super::build::{Subjects, add_build, local_image};
 use super::{Chain, Kind, quoted};
 use crate::manifest::{OnSevere, Step};
 use crate::{Plan, PlanError};
@@ -31,7 +31,12 @@ pub fn deploy_plan(context: &ProjectContext) -> Result<Plan, PlanError> {
 
     let kind = settings.image.as_ref().map(|_| Kind::Docker).or(Kind::of(root).filter(|kind| *kind != Kind::Docker));
     if let Some(kind) = kind.filter(|_| settings.build != Some(false)) {
-        add_build(&mut chain, root, kind, if kind == Kind::Docker { &[] } else { settings.source.as_slice() });
+        add_build(
+            &mut chain,
+            root,
+            kind,
+            Subjects::Shipped(if kind == Kind::Docker { &[] } else { settings.source.as_slice() }),
+        );
     }
     if settings.audit != Some(false) {
         add_audit(&mut chain, root, OnSevere::Wait);

@@ -27,9 +27,9 @@ use aforge_core::shell_quote;
 
 pub use self::door::{Door, DoorInput, GitAuthorizer};
 use self::messages::{Reply, Request};
+pub use self::objects::secrets_among;
 pub use self::shim::{SHIM_ARGUMENT, shim_main};
-pub use self::updates::RefUpdate;
-pub(crate) use self::updates::read_updates;
+pub use self::updates::{RefUpdate, read_updates};
 pub use self::user::User;
 use crate::proxy::is_from_this_user;
 use crate::{receive, send};

@@ -12,7 +12,7 @@ const MAX_HEADER_LEN: u64 = 16 * 1024;
 const MAX_SETTINGS_LEN: u64 = 1 << 20;
 
 /// Reads the objects as `git cat-file --batch` gives them, each after the commit that first has it.
-pub(super) fn secrets_among(secrets: &Secrets, mut objects: impl BufRead) -> io::Result<Vec<String>> {
+pub fn secrets_among(secrets: &Secrets, mut objects: impl BufRead) -> io::Result<Vec<String>> {
     let mut findings: Vec<(String, String)> = Vec::new();
     let mut commit = String::new();
     loop {

@@ -35,7 +35,7 @@ pub(super) fn read_packet(source: &mut impl Read, raw: &mut Vec<u8>) -> io::Resu
 /// Reads a push's updates, and no byte more. What is read is added to `raw`.
 ///
 /// Any line that is not understood is an error, since the remote might make an update of it.
-pub(crate) fn read_updates(source: &mut impl Read, raw: &mut Vec<u8>) -> io::Result<Vec<RefUpdate>> {
+pub fn read_updates(source: &mut impl Read, raw: &mut Vec<u8>) -> io::Result<Vec<RefUpdate>> {
     let mut updates = Vec::new();
     while let Some(packet) = read_packet(source, raw)? {
         if raw.len() > MAX_UPDATES_LEN {

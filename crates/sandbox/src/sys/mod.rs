@@ -222,7 +222,7 @@ pub(crate) fn before_exec(
 
 /// Forks, and returns the child's id in the parent and `None` in the child. Refuses if this process has a second
 /// thread.
-pub fn fork() -> io::Result<Option<i32>> {
+pub(crate) fn fork() -> io::Result<Option<i32>> {
     require_one_thread()?;
     // SAFETY: with one thread no lock can be held across the fork, so the child is a whole copy of this process.
     let child = checked(unsafe { libc::fork() }.into())?;
@@ -270,7 +270,7 @@ pub fn exit_on_abort<const STATUS: u8>() {
 /// Call this first in a newly executed process, before it opens any file or starts any thread. The function cannot tell
 /// an inherited descriptor from one that a `File` or a socket owns. Such an owner would go on to use and close a number
 /// that may by then belong to another file.
-pub fn close_inherited() -> io::Result<()> {
+pub(crate) fn close_inherited() -> io::Result<()> {
     let listing = std::fs::read_dir("/proc/self/fd")?;
     let descriptors: Vec<RawFd> = listing.flatten().filter_map(|entry| descriptor_number(&entry)).collect();
     for descriptor in descriptors {

@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use aforge_inspect::Project;
 
 use crate::disk::FolderCursor;
-use crate::mirror::MirrorCache;
-use crate::{Node, Record, SnapshotError, Store};
+use crate::{Record, SnapshotError, Store};
 
 /// The Cache Directory Tagging Specification has a folder's owner mark it with this file.
 const CACHE_TAG: &str = "CACHEDIR.TAG";
@@ -74,14 +73,14 @@ fn is_output(project: &Project, folder: &Path) -> bool {
         && !project.hooks_folder().is_some_and(|hooks| hooks.starts_with(folder))
 }
 
-/// Returns whether a folder is too large for the mirror and is tagged as a cache.
+/// Returns whether a folder is large and is tagged as a cache.
 ///
 /// A run could tag the person's own work and then destroy it. So the tag must be older than the session, unless the
 /// session made the whole folder.
 fn is_disposable_cache(folder: &Path, store: &Store, record: &Record) -> Result<bool, SnapshotError> {
     let tag = folder.join(CACHE_TAG);
     let Some(tagged) = FolderCursor::default().find(&tag)?.map(|found| found.changed()) else { return Ok(false) };
-    if MirrorCache::default().entry(&store.connection, folder)?.is_none_or(|entry| entry.node != Node::Omitted) {
+    if Project::is_small(folder) {
         return Ok(false);
     }
     if tagged < store.first_in_session(record)?.opened {

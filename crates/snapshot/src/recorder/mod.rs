@@ -111,7 +111,7 @@ impl Store {
     ) -> Result<(Record, SyncSummary), SnapshotError> {
         let transaction = self.lock(Durability::Deferred)?;
         let mut synced = SyncSummary::default();
-        if purpose.saves_project || !purpose.is_watched || self.has_unwatched_run()? {
+        if !purpose.is_watched || self.has_unwatched_run()? {
             synced = self.sync(on_progress)?;
         }
         let record = self.insert_record(id, purpose, 0, keep)?;
@@ -255,8 +255,12 @@ impl Recorder {
 
     /// From now on, has scans add to the record whatever the journal does not show.
     pub fn lose_track(&mut self) -> Result<(), SnapshotError> {
-        if self.areas.project.is_some() {
+        if self.areas.project.is_some() && !self.record.is_scanned {
+            // Later scans are compared with the project as it is now.
+            self.begin_transaction()?;
+            self.sync(&unstoppable)?;
             self.store.connection.execute("UPDATE records SET scanned = 1 WHERE seq = ?1", [self.record.seq])?;
+            self.commit()?;
             self.record.is_scanned = true;
         }
         Ok(())
@@ -346,7 +350,7 @@ impl Recorder {
         };
         self.begin_transaction()?;
         // A scan that came after this record had closed would put its changes down to an unwatched run.
-        if !self.record.is_scanned && (rows.iter().any(Row::moves_repository) || self.store.has_unwatched_run()?) {
+        if !self.record.is_scanned && self.store.has_unwatched_run()? {
             self.sync(on_progress)?;
         }
         self.store.close_record(&self.record, &rows)?;

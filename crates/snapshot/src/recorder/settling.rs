@@ -140,11 +140,13 @@ impl Recorder {
                 self.store.record_outside_paths(&self.record, Phase::Settling)?;
             }
             let mut by_path: HashMap<PathBuf, Row> = HashMap::new();
-            // The journal knows better than a scan, unless the path changed in a way that it did not see.
-            for row in self.store.rows(&self.record)?.into_iter().chain(rows) {
-                let is_hidden_change = row.is_empty() && by_path.contains_key(&row.change.path);
-                if !is_hidden_change {
-                    by_path.insert(row.change.path.clone(), row);
+            by_path.extend(self.store.rows(&self.record)?.into_iter().map(|row| (row.change.path.clone(), row)));
+            // The journal knows better than a scan, unless the path changed in a way that it did not see. Even then it
+            // knows what was there first, since the scans began only when it lost track.
+            for row in rows {
+                match by_path.get_mut(&row.change.path).filter(|_| row.is_empty()) {
+                    Some(scanned) => scanned.change.before = row.change.before,
+                    None => _ = by_path.insert(row.change.path.clone(), row),
                 }
             }
             rows = by_path.into_values().collect();

@@ -22,10 +22,8 @@ use crate::disk::FolderCursor;
 use crate::git::MAX_INDEX_BYTES;
 use crate::mirror::{MirrorCache, Stamp};
 use crate::node::{Identity, are_alike, are_same, identity_of, is_folder, is_not_saved};
-use crate::recorder::unstoppable;
 use crate::rows::{Author, Row};
 use crate::session::MergedRow;
-use crate::store::Durability;
 use crate::{Change, GitPart, Node, Record, SnapshotError, Store};
 
 /// Says how much of a record to undo.
@@ -158,14 +156,8 @@ impl Store {
         } else {
             self.merge_rows(&record.parts)?
         };
-        let mut git_has_moved_on = false;
-        if record.git_state.is_some() {
-            let transaction = self.lock(Durability::Deferred)?;
-            self.sync(&unstoppable)?;
-            let own = all.iter().map(|merged| merged.row.change.path.as_path()).collect();
-            git_has_moved_on = self.git_has_moved_on(record, &own)?;
-            transaction.commit()?;
-        }
+        let git_has_moved_on =
+            self.git_has_moved_on(record, &all.iter().map(|merged| &merged.row).collect::<Vec<_>>())?;
 
         let mut planner = Planner::new(self, selection.force);
         for undo in self.records("undoes = ?1 AND NOT undone", [&record.id])? {

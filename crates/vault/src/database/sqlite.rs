@@ -79,19 +79,25 @@ pub(super) fn write<T, E: From<VaultError>>(
 }
 
 /// A handle on a write-ahead log, whose commits may not yet be on the disk.
-pub struct Unsynced(PathBuf);
+pub struct Unsynced {
+    log: PathBuf,
+    /// For the ledger, its length when this handle was made.
+    pub(crate) length: Option<crate::length::Length>,
+}
 
 impl Unsynced {
     /// Returns the handle for the write-ahead log of `connection`.
     pub fn of(connection: &Connection) -> Self {
-        Self(format!("{}-wal", connection.path().unwrap_or_default()).into())
+        Self { log: format!("{}-wal", connection.path().unwrap_or_default()).into(), length: None }
     }
 
     /// Puts every commit that is in the log on the disk.
     pub fn sync(&self) -> Result<(), VaultError> {
         // SQLite keeps no lock on this file, so closing it here releases none.
-        let log = std::fs::File::open(&self.0).map_err(VaultError::Sync)?;
-        log.sync_data().map_err(VaultError::Sync)
+        let log = std::fs::File::open(&self.log).map_err(VaultError::Sync)?;
+        log.sync_data().map_err(VaultError::Sync)?;
+        self.length.iter().for_each(crate::length::Length::note);
+        Ok(())
     }
 }
 
