@@ -26,7 +26,7 @@ let isUpdatingView = false;
 async function showView() {
   const { view, id } = current();
   const name = view === "sessions" && id ? "session" : ["sessions", "permissions"].includes(view) ? view : "activity";
-  if (byId("cockpit").dataset.view !== name) scrollTo(0, 0);
+  const before = byId("cockpit").dataset.view;
   byId("cockpit").dataset.view = name;
   for (const link of byId("views").querySelectorAll("a")) link.ariaCurrent = link.hash === `#/${view}` ? "page" : null;
   if (name !== "session") forgetSession();
@@ -34,6 +34,8 @@ async function showView() {
   if (name === "permissions") await showPermissions();
   if (name === "sessions") await showSessions();
   if (name === "activity") await Promise.all([showSessions(), showTimeline()]);
+  // Open tickets stay above every view, and would hide the one that was just asked for.
+  if (before && before !== name) byId(name === "activity" ? "queue" : name).scrollIntoView();
 }
 
 /** The queue does not wait for this, since a large ledger's first search takes a while. */
