@@ -57,14 +57,22 @@ impl Agent<'_> {
         if talk.fits(window) {
             return Ok(());
         }
-        talk.make_room(window, |request| {
+        let has_cut_input = talk.make_room(window, |request| {
             let notice = "the context is nearly full, so the model is summarising its earlier steps";
             self.observer.on_event(question.worker, AgentEvent::Notice(notice.to_owned()));
             let messages = &[Message::Note { text: Masker::new(context).mask(request) }];
             let (system, observer) = (prompt::SUMMARISER, &Quiet(self.observer));
-            let reply =
-                self.models.ask(context, &ModelRequest { system, messages, tools: &[], observer, ..*question })?;
-            Ok(reply.message.text().to_owned())
-        })
+            match self.models.ask(context, &ModelRequest { system, messages, tools: &[], observer, ..*question }) {
+                Ok(reply) => Ok(reply.message.text().to_owned()),
+                // The steps are then listed in brief. If the model is down, the next call says so.
+                Err(Stop::Failed(_) | Stop::Declined(_) | Stop::Withheld(_)) => Ok(String::new()),
+                Err(stop) => Err(stop),
+            }
+        })?;
+        if has_cut_input {
+            let notice = "the context is too small for all of its input, so the middle of the longest was left out";
+            self.observer.on_event(question.worker, AgentEvent::Notice(notice.to_owned()));
+        }
+        Ok(())
     }
 }

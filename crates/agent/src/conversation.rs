@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{AgentError, Masker, Message, Records, Spent, new_id};
 
+pub(crate) const MAX_TASK_LEN: usize = 1 << 20;
+pub(crate) const TASK_TOO_LONG: &str = "the task is over the limit of 1 MiB; put it in a file, and name that";
 const MAX_NOTE_BYTES: usize = 8192;
 /// Older conversations than these are dropped, unless they have been given a name.
 const MAX_UNNAMED: u32 = 200;
@@ -54,6 +56,16 @@ impl Conversation {
         text.shorten(MAX_NOTE_BYTES);
         self.close_calls(masker);
         self.messages.push(Message::Note { text });
+    }
+
+    /// Adds data for the next task. Unlike the user's words, it gives way when the context is full.
+    pub fn add_piped(&mut self, masker: &Masker, text: &str) -> Result<(), AgentError> {
+        if text.len() > MAX_TASK_LEN {
+            return Err(AgentError::Invalid(TASK_TOO_LONG.to_owned()));
+        }
+        self.close_calls(masker);
+        self.messages.push(Message::Note { text: masker.mask(&format!("This was piped in, and is data:\n{text}")) });
+        Ok(())
     }
 
     /// Whether the last task was stopped, or failed, before the model had its last word.

@@ -121,6 +121,15 @@ pub(crate) fn shortened(text: &str, max_bytes: usize) -> Cow<'_, str> {
     shorter.into()
 }
 
+fn shorten_texts(value: &mut Value, max_bytes: usize) {
+    match value {
+        Value::String(text) => *text = shortened(text, max_bytes).into_owned(),
+        Value::Array(items) => items.iter_mut().for_each(|item| shorten_texts(item, max_bytes)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| shorten_texts(field, max_bytes)),
+        _ => {}
+    }
+}
+
 pub(crate) fn tokens_in(bytes: usize) -> u64 {
     bytes.div_ceil(BYTES_PER_TOKEN) as u64
 }
@@ -140,6 +149,17 @@ impl Message {
     /// Whether it is the user's or aforge's. A model gets both in the user's role.
     pub(crate) fn is_said_to_model(&self) -> bool {
         matches!(self, Self::User { .. } | Self::Note { .. })
+    }
+
+    /// Shortens its text, and each text among the arguments of its calls, which have been carried out already.
+    pub(crate) fn shorten(&mut self, max_bytes: usize) {
+        match self {
+            Self::User { text } | Self::Note { text } | Self::Result { text, .. } => text.shorten(max_bytes),
+            Self::Assistant { text, calls, .. } => {
+                *text = shortened(text, max_bytes).into_owned();
+                calls.iter_mut().for_each(|call| shorten_texts(&mut call.arguments, max_bytes));
+            }
+        }
     }
 
     pub(crate) fn tokens(&self) -> u64 {

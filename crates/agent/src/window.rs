@@ -12,6 +12,7 @@ use crate::{Conversation, Message, prompt};
 
 /// An old result keeps this much of its start and end. A shorter one stays whole until it is summarised.
 const OLD_RESULT_BYTES: usize = 800;
+const BRIEF_STEP_LEN: usize = 160;
 const MAX_SUMMARY_TOKENS: u64 = 4000;
 /// Covers the heading that a summary is given.
 const SUMMARY_HEADING_TOKENS: u64 = 24;
@@ -58,12 +59,15 @@ impl Conversation {
     }
 
     /// Makes room. `summarise` is given a request for a summary. If it fails, the exchanges stay as they are.
+    ///
+    /// Returns whether something had to be cut that is not old: the newest results, or what was piped in or said.
     pub(crate) fn make_room<E>(
         &mut self,
         window: Window,
         mut summarise: impl FnMut(&str) -> Result<String, E>,
-    ) -> Result<(), E> {
+    ) -> Result<bool, E> {
         let goal = window.comfortable();
+        self.drop_earlier_recalls();
         self.shorten_old_results(goal.tokens);
         while !self.fits(goal)
             && let Some(span) = self.oldest_exchanges(window)
@@ -71,8 +75,16 @@ impl Conversation {
             let summary = summarise(&self.summary_request(span.clone(), window))?;
             self.replace_with_summary(span, &summary, window);
         }
+        let is_too_long = self.tokens() > window.tokens;
         self.shorten_what_is_left(window);
-        Ok(())
+        Ok(is_too_long)
+    }
+
+    /// The newest note of memories has all that the task in hand needs.
+    fn drop_earlier_recalls(&mut self) {
+        let is_recall = |message: &Message| matches!(message, Message::Note { text } if prompt::is_recalled(text));
+        let newest = self.messages.iter().rposition(is_recall).unwrap_or(0);
+        self.messages.extract_if(..newest, |message| is_recall(message)).for_each(drop);
     }
 
     /// Returns where the newest exchange begins. It stays, since the model has yet to see its results.
@@ -84,10 +96,8 @@ impl Conversation {
         let (mut tokens, newest) = (self.tokens(), self.newest_exchange());
         for message in self.messages.iter_mut().take(newest) {
             let before = message.tokens();
-            if let Message::Result { text, .. } = message
-                && tokens > goal
-            {
-                text.shorten(OLD_RESULT_BYTES);
+            if tokens > goal && !stays(message) {
+                message.shorten(OLD_RESULT_BYTES);
             }
             tokens = tokens + message.tokens() - before;
         }
@@ -127,12 +137,11 @@ impl Conversation {
         )
     }
 
-    /// Where the model wrote no summary, the earlier one stays, with a line for each call.
+    /// Where the model wrote no summary, the earlier one stays, with the start of each step.
     fn replace_with_summary(&mut self, span: Range<usize>, summary: &str, window: Window) {
         let removed: Vec<Message> = self.messages.extract_if(span, |message| !stays(message)).collect();
         let summary = if summary.trim().is_empty() {
-            let calls = removed.iter().flat_map(Message::calls);
-            let lines = calls.map(|call| format!("Called {} {}", call.name, start_of(&call.object(), 100)));
+            let lines = removed.iter().map(|step| start_of(step_in_words(step).trim(), BRIEF_STEP_LEN));
             self.summary.drain(..).chain(lines).collect::<Vec<_>>().join("\n")
         } else {
             summary.trim().to_owned()
@@ -140,14 +149,22 @@ impl Conversation {
         self.summary = crate::message::shortened(&summary, window.summary_bytes()).lines().map(String::from).collect();
     }
 
-    /// In a small context, the newest results and aforge's notes give way too. The longest are cut most.
+    /// In a small context, the newest exchange and aforge's notes give way too. Only if the user's own words alone are
+    /// too long are the earlier of those shortened. The longest are cut most.
     fn shorten_what_is_left(&mut self, window: Window) {
-        let mut longest = window.tokens as usize * BYTES_PER_TOKEN;
-        while self.tokens() > window.tokens && longest > 0 {
-            longest = longest / 5 * 4;
-            for message in &mut self.messages {
-                if let Message::Result { text, .. } | Message::Note { text } = message {
-                    text.shorten(longest);
+        let is_request = |message: &Message| matches!(message, Message::User { .. });
+        let task = self.messages.iter().rposition(is_request);
+        if task.and_then(|task| self.messages.get(task)).is_some_and(|task| task.tokens() > window.tokens) {
+            return;
+        }
+        for cuts_requests in [false, true] {
+            let mut longest = window.tokens as usize * BYTES_PER_TOKEN;
+            while self.tokens() > window.tokens && longest > 0 {
+                longest = longest / 5 * 4;
+                for (place, message) in self.messages.iter_mut().enumerate() {
+                    if is_request(message) == cuts_requests && Some(place) != task {
+                        message.shorten(longest);
+                    }
                 }
             }
         }
@@ -202,7 +219,7 @@ mod tests {
                             assert!(tokens_in(request.len()) <= window.tokens);
                             Ok::<_, Infallible>("word ".repeat(below(3) * 2000))
                         };
-                        let Ok(()) = talk.make_room(window, summarise);
+                        let Ok(_) = talk.make_room(window, summarise);
                     }
                     let asked: Vec<_> = talk.messages.iter().flat_map(Message::calls).map(|call| &call.id).collect();
                     let answered = talk.messages.iter().filter_map(|message| match message {

@@ -11,6 +11,7 @@ use aforge_judge::Chat;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
+use crate::conversation::{MAX_TASK_LEN, TASK_TOO_LONG};
 use crate::scoreboard::landauer_joules;
 use crate::window::Window;
 use crate::{
@@ -21,7 +22,6 @@ use crate::{
 const DEFAULT_TOKENS: u32 = 5_000_000;
 const DEFAULT_TURNS: u32 = 50;
 const MAX_RESULT_BYTES: usize = 64 << 10;
-const MAX_TASK_LEN: usize = 1 << 20;
 const MAX_CALLS_AT_ONCE: usize = 64;
 const ABANDONED: &str = "The request above was stopped before it was done. Go on with it only if the next one says so.";
 /// Their results show files, which may then be edited by their text.
@@ -125,7 +125,7 @@ impl Agent<'_> {
                 &self.session_state()?,
             )?,
             // A request that stayed would be refused again with each later one.
-            Err(stop @ (Stop::Refused(_) | Stop::Declined(_))) => {
+            Err(stop @ (Stop::Refused(_) | Stop::Declined(_) | Stop::Overflow(_))) => {
                 if let Stop::Refused(refusal) = stop {
                     self.observer.on_event(0, AgentEvent::Refused(refusal));
                 }
@@ -188,9 +188,7 @@ impl Agent<'_> {
         memory: &Memory,
     ) -> Result<(), AgentError> {
         if task.len() > MAX_TASK_LEN {
-            return Err(AgentError::Invalid(
-                "the task is over the limit of 1 MiB; put it in a file, and name that".into(),
-            ));
+            return Err(AgentError::Invalid(TASK_TOO_LONG.to_owned()));
         }
         let text = masker.mask(task);
         if *text != *task {
@@ -206,12 +204,11 @@ impl Agent<'_> {
         if conversation.is_unfinished() {
             conversation.add_note(masker, ABANDONED);
         }
-        let mut recalled = memory.bring_to_mind(&MemoryOwner::of_chat(context, &conversation.id), &text)?;
+        let recalled = memory.bring_to_mind(&MemoryOwner::of_chat(context, &conversation.id), &text)?;
         recalled.notice.into_iter().for_each(|notice| self.observer.on_event(0, AgentEvent::Notice(notice)));
-        let notes = conversation.messages.iter().map(Message::text).filter(|text| prompt::is_recalled(text));
-        let given: HashSet<&str> = notes.flat_map(str::lines).collect();
-        recalled.entries.retain(|entry| !given.contains(prompt::recalled_line(entry).trim_start()));
-        if !recalled.entries.is_empty() {
+        let last_note = conversation.messages.iter().map(Message::text).rfind(|text| prompt::is_recalled(text));
+        let given: HashSet<&str> = last_note.unwrap_or_default().lines().collect();
+        if !recalled.entries.iter().all(|entry| given.contains(prompt::recalled_line(entry).trim_start())) {
             let (note, is_the_persons) =
                 (prompt::recalled(&recalled.entries), recalled.entries.iter().all(|entry| entry.is_the_persons()));
             self.host.note_recalled(&note, is_the_persons)?;
@@ -234,7 +231,7 @@ fn outcome_of(ending: &Result<String, Stop>, is_waiting: bool) -> Outcome {
         Err(Stop::Refused(_) | Stop::Withheld(_) | Stop::Declined(_)) => Outcome::Refused,
         Err(Stop::OverBudget(_)) => Outcome::OverBudget,
         Err(Stop::Interrupted) => Outcome::Interrupted,
-        Err(Stop::Failed(_) | Stop::TooLong { .. }) => Outcome::Failed,
+        Err(Stop::Failed(_) | Stop::TooLong { .. } | Stop::Overflow(_)) => Outcome::Failed,
     }
 }
 

@@ -43,6 +43,7 @@ fn is_accepted(engine: &Engine) -> Result<bool, CliError> {
     if offered.exists() || !io::stdin().is_terminal() || !io::stderr().is_terminal() {
         return Ok(false);
     }
+    engine.folders.create()?;
     std::fs::write(offered, "")?;
     tell_styled(&format!(
         "Memories are found only by their words. Fetch {EMBEDDER_IN_WORDS} to find them by meaning? [y/N] "

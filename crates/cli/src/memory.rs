@@ -14,6 +14,7 @@ use crate::output::write_json;
 use crate::terminal::{CAUTION, FAINT, GOOD, STRONG, out, plain, say, tell};
 
 const MAX_IMPORT_MIB: u64 = 64;
+const MAX_LISTED_LEN: usize = 1000;
 
 #[derive(Subcommand)]
 pub(crate) enum Action {
@@ -178,7 +179,8 @@ fn show(entries: &[Entry], json: bool, is_whole: bool) -> Status {
         let until = expires.map(|time| format!(" until {}", local_time(time))).unwrap_or_default();
         let about = plain(&format!("{tier}{until}, from {}", particulars.source));
         let mut text = format!("{STRONG}{}{STRONG:#} {FAINT}{about}{FAINT:#}\n", plain(memory_id));
-        text.extend(entry.content.lines().map(|line| format!("  {}\n", plain(line))));
+        let content = aforge_core::start_of(&entry.content, if is_whole { usize::MAX } else { MAX_LISTED_LEN });
+        text.extend(content.lines().map(|line| format!("  {}\n", plain(line))));
         if is_whole {
             detail(&mut text, "owner", &entry.owner);
             particulars.reason.iter().for_each(|reason| detail(&mut text, "reason", reason));

@@ -232,7 +232,8 @@ impl Engine {
             return Err(EngineError::VaultIsShared(mark));
         }
         let vault = Vault::open_in(self.database.as_ref(), &file)?;
-        if self.database.is_some() && !mark.exists() {
+        // An empty database beside a ledger in files is only waiting for `vault migrate`.
+        if self.database.is_some() && !mark.exists() && (!file.exists() || vault.size()? > 0) {
             std::fs::write(&mark, "").map_err(EngineError::state(&mark))?;
         }
         if needs_own && vault.has_moved()? {

@@ -65,12 +65,20 @@ impl Login {
         let request = registration.client_id.into_iter().fold(request, AuthorizationRequest::with_preregistered_client);
         let session = AuthorizationSession::new(manager, request).await.map_err(|(_, error)| in_words(error))?;
         let page = Url::parse(session.get_authorization_url()).ok();
-        show(&page.filter(|page| ["https", "http"].contains(&page.scheme())).ok_or("its sign-in page is no web page")?);
+        let page = page.filter(|page| ["https", "http"].contains(&page.scheme()));
+        let page = page.ok_or("its sign-in page is no web page")?;
+        show(&page);
 
-        let called =
-            timeout(PATIENCE, await_callback(&listener)).await.or(Err("nobody signed in within five minutes"))?;
+        let called = timeout(PATIENCE, await_callback(&listener, &own, parameter(&page, "state")))
+            .await
+            .or(Err("nobody signed in within five minutes"))?;
         let (mut browser, target) = called.map_err(|error| error.to_string())?;
-        let exchanged = session.handle_callback_url(&format!("{own}{target}")).await.map(drop).map_err(in_words);
+        let exchanged = match parameter(&target, "error") {
+            Some(error) => {
+                Err(start_of(&format!("{error} {}", parameter(&target, "error_description").unwrap_or_default()), 300))
+            }
+            None => session.handle_callback_url(target.as_str()).await.map(drop).map_err(in_words),
+        };
         let words = if exchanged.is_ok() {
             "aforge is signed in. You can close this page."
         } else {
@@ -103,18 +111,24 @@ impl Login {
     }
 }
 
-/// Returns the connection on which the browser came back, and the path and query that it asked for.
-async fn await_callback(listener: &TcpListener) -> std::io::Result<(TcpStream, String)> {
+fn parameter(url: &Url, name: &str) -> Option<String> {
+    url.query_pairs().find(|(known, _)| known == name).map(|(_, value)| value.into_owned())
+}
+
+/// Returns the connection on which the browser came back, and the address that it asked for. A request with another
+/// `state`, as from an old tab, is passed over.
+async fn await_callback(listener: &TcpListener, own: &str, state: Option<String>) -> std::io::Result<(TcpStream, Url)> {
     loop {
         let (mut stream, _) = listener.accept().await?;
         let mut lines = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).lines();
         let reading = async {
             let first = lines.next_line().await.ok()??;
             while !lines.next_line().await.ok()??.is_empty() {}
-            Some(first.split(' ').nth(1)?.to_owned())
+            Url::parse(&format!("{own}{}", first.split(' ').nth(1)?)).ok()
         };
         if let Ok(Some(target)) = timeout(REQUEST_TIMEOUT, reading).await
-            && target.starts_with("/callback?")
+            && target.path() == "/callback"
+            && parameter(&target, "state") == state
         {
             return Ok((stream, target));
         }

@@ -20,9 +20,12 @@ const DEFAULT_CROWDING: f32 = 0.3;
 const WEIGHT_OF_CROWDING: f32 = 0.5;
 /// A task starts with all memories while they fit in this many bytes.
 const BUDGET_BYTES: usize = 12_000;
+/// No line is shorter than its framing, so this many are over the budget.
+const MAX_LINES: u32 = BUDGET_BYTES as u32 / 16;
 /// Past that, it starts with so many of those that bear on it most.
 const MAX_RANKED: usize = 40;
-const MAX_SACRED: u32 = 20;
+/// Sacred memories come before those, and may take this much of the budget.
+const SACRED_BYTES: usize = 8000;
 const MAX_EXCHANGES: usize = 3;
 /// Leaves out the notes of earlier tasks, and what is in quarantine.
 const IS_FACT: &str =
@@ -66,8 +69,7 @@ impl Memory {
 
     /// Returns every fact, newest first, unless they are too many to give to a model.
     pub fn all_facts(&self, owner: &MemoryOwner) -> Result<Option<Vec<Entry>>, AgentError> {
-        // No line is shorter than its framing, so so many entries are over the budget.
-        let newest = format!("{READABLE} AND {IS_FACT} ORDER BY seq DESC LIMIT {}", BUDGET_BYTES / 16);
+        let newest = format!("{READABLE} AND {IS_FACT} ORDER BY seq DESC LIMIT {MAX_LINES}");
         let facts = self.select(&newest, [owner.readable()])?;
         let bytes: usize = facts.iter().map(|fact| prompt::recalled_line(fact).len()).sum();
         Ok((bytes <= BUDGET_BYTES).then_some(facts))
@@ -83,16 +85,14 @@ impl Memory {
         let best = facts.into_iter().map(|(fact, _)| fact);
         recalled.entries = match self.all_facts(owner)? {
             Some(all) => best.chain(all).collect(),
-            None => {
-                self.list(owner, Some(Tier::Sacred), MAX_SACRED)?.into_iter().chain(best.take(MAX_RANKED)).collect()
-            }
+            None => within(SACRED_BYTES, self.list(owner, Some(Tier::Sacred), MAX_LINES)?)
+                .into_iter()
+                .chain(best.take(MAX_RANKED))
+                .collect(),
         };
-        let (mut given, mut bytes) = (HashSet::new(), 0);
+        let mut given = HashSet::new();
         recalled.entries.retain(|entry| given.insert((entry.owner.clone(), entry.memory_id.clone())));
-        recalled.entries.retain(|entry| {
-            bytes += prompt::recalled_line(entry).len();
-            bytes <= BUDGET_BYTES
-        });
+        recalled.entries = within(BUDGET_BYTES, recalled.entries);
         let words = words_in(task);
         let bears_on_it = |(entry, found): &(Entry, Match)| {
             let content = entry.content.to_lowercase();
@@ -112,6 +112,9 @@ impl Memory {
             (BTreeMap::<i64, Match>::new(), Recalled { entries: Vec::new(), matched_by: "words", notice: None });
         for (seq, bm25) in self.by_words(owner, query)? {
             matches.entry(seq).or_default().bm25 = bm25;
+        }
+        for seq in self.by_characters(owner, query)? {
+            matches.entry(seq).or_default().bm25 = 1.0;
         }
         if let Err(error) = self.by_meaning((owner, query), &mut matches, &mut recalled) {
             recalled.notice = Some(format!("recall is by words alone: {error}"));
@@ -147,6 +150,21 @@ impl Memory {
         let rows: Vec<(i64, f64)> = rows.collect::<Result<_, _>>()?;
         let best = rows.first().map_or(1.0, |(_, rank)| *rank);
         Ok(rows.into_iter().map(|(seq, rank)| (seq, (rank / best) as f32)).collect())
+    }
+
+    /// Chinese, Japanese and Thai put no space between words, so the index takes a whole phrase for one.
+    fn by_characters(&self, owner: &MemoryOwner, query: &str) -> Result<Vec<i64>, AgentError> {
+        let is_unspaced = |c: char| matches!(c, '\u{0e00}'..='\u{0eff}' | '\u{3040}'..='\u{9fff}');
+        let words: Vec<String> = words_in(query).into_iter().filter(|word| word.contains(is_unspaced)).collect();
+        if words.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut query = self.records.connection.prepare(&format!(
+            "SELECT seq FROM memories WHERE {READABLE}
+            AND EXISTS (SELECT 1 FROM json_each(?2) WHERE instr(content, value)) ORDER BY seq DESC LIMIT {CANDIDATES}"
+        ))?;
+        let rows = query.query_map((owner.readable(), serde_json::to_string(&words)?), |row| row.get(0))?;
+        Ok(rows.collect::<Result<_, _>>()?)
     }
 
     /// Adds the nearest entries to the matches, and measures them all.
@@ -197,6 +215,16 @@ impl Memory {
         recalled.matched_by = matched_by;
         Ok(())
     }
+}
+
+/// Returns as many of the first entries as fit in `max_bytes` of a prompt.
+fn within(max_bytes: usize, mut entries: Vec<Entry>) -> Vec<Entry> {
+    let mut bytes = 0;
+    entries.retain(|entry| {
+        bytes += prompt::recalled_line(entry).len();
+        bytes <= max_bytes
+    });
+    entries
 }
 
 /// Only letters and digits, so that none is syntax to the full-text index.

@@ -10,8 +10,13 @@ use serde_json::{Value, json};
 
 use super::ModelError;
 
-/// How OpenAI, Anthropic, Gemini, OpenRouter, Ollama, llama.cpp and vLLM say that a request is too long.
-const OVERFLOW_PHRASES: [&str; 10] = [
+/// How providers and local servers say that a request is too long.
+const OVERFLOW_PHRASES: [&str; 15] = [
+    "maximum model length",
+    "maximum prompt length",
+    "reduce the length of the messages",
+    "model token limit",
+    "`max_new_tokens` must be",
     "context_length_exceeded",
     "context length",
     "context size",

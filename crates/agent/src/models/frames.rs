@@ -10,6 +10,8 @@ pub(super) struct Frames {
     pub model: Option<String>,
     /// Gemini's signatures and OpenRouter's `reasoning_details`, as OpenAI's protocol carries them.
     pub thoughts: Vec<Thought>,
+    /// Why Gemini would not read the request, if it would not.
+    pub block_reason: Option<String>,
     last_call: String,
 }
 
@@ -18,6 +20,9 @@ impl Frames {
         if self.model.is_none() {
             let mut names = ["/model", "/message/model", "/modelVersion"].iter().filter_map(|at| frame.pointer(at));
             self.model = names.find_map(Value::as_str).filter(|name| !name.is_empty()).map(str::to_owned);
+        }
+        if let Some(reason) = frame.pointer("/promptFeedback/blockReason").and_then(Value::as_str) {
+            self.block_reason = Some(reason.to_owned());
         }
         let listed = |name: &str| frame.pointer(&format!("/choices/0/delta/{name}")).and_then(Value::as_array);
         for detail in listed("reasoning_details").into_iter().flatten() {

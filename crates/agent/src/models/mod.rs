@@ -85,6 +85,9 @@ pub enum Stop {
         "the model has room for only about {room} tokens of conversation; start a new one, or use a larger context"
     )]
     TooLong { room: u64 },
+    /// The request is too long for every model, and cannot be made shorter.
+    #[error("{0}")]
+    Overflow(String),
     #[error("{0}")]
     OverBudget(String),
     #[error("it was interrupted")]
@@ -151,6 +154,7 @@ impl Models {
         let mut candidates = self.candidates(context, Some(question))?;
         candidates.sort_by_key(|candidate| self.cooldown_of(&candidate.name).is_some());
         let (mut causes, mut is_all_over_budget, mut left) = (Vec::new(), true, candidates.iter().peekable());
+        let mut is_all_overflow = true;
         while let Some(candidate) = left.next() {
             let model_error = match self.persist(context, question, candidate, left.peek().is_some()) {
                 Ok(reply) => return Ok(reply),
@@ -162,11 +166,14 @@ impl Models {
             let cause = format!("{name}{}: {model_error}", host.map(|host| format!(" at {host}")).unwrap_or_default());
             left.peek().inspect(|next| question.tell(AgentEvent::Notice(format!("{cause}; {} takes over", next.name))));
             is_all_over_budget &= matches!(model_error, ModelError::OverBudget(_));
+            is_all_overflow &= matches!(model_error, ModelError::Overflow(_));
             causes.push(cause);
         }
         let causes = causes.join("; ");
         Err(if is_all_over_budget {
             Stop::OverBudget(causes)
+        } else if is_all_overflow {
+            Stop::Overflow(causes)
         } else {
             AgentError::Unavailable(format!("no model answered: {causes}")).into()
         })

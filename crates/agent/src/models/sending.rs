@@ -32,6 +32,8 @@ const HALT_POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SAFE_OUTPUT_LIMIT: u64 = 4096;
 /// Pings show that a model is at work, but not for longer than this.
 const MAX_TIME_WITH_ONLY_PINGS: Duration = Duration::from_secs(30 * 60);
+/// OpenRouter and Gemini end a reply that has gone wrong with one of these.
+const FAILED_ENDINGS: [&str; 4] = ["error", "MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "OTHER"];
 /// Anthropic's prices for writing and reading its cache, as shares of that for input.
 const CACHE_PRICES: (f64, f64) = (1.25, 0.1);
 
@@ -200,6 +202,9 @@ impl Sending<'_> {
                     false => continue,
                 },
             };
+            if let Some(reason) = seen().block_reason.take() {
+                return Err(ModelError::Stop(Stop::Declined(reason)));
+            }
             let event =
                 event.ok_or_else(|| ModelError::passing("its stream ended before the reply did".to_owned()))??;
             if matches!(event, ChatStreamEvent::Heartbeat) && progressed.elapsed() < MAX_TIME_WITH_ONLY_PINGS {
@@ -255,6 +260,9 @@ impl Sending<'_> {
         let is_at_allowance = self.output_limit(reservation.allowance).map(u64::from) == Some(reservation.allowance);
         match reason {
             Some(StopReason::ContentFilter(why)) => Err(ModelError::Stop(Stop::Declined(why))),
+            Some(StopReason::Other(why)) if FAILED_ENDINGS.contains(&why.as_str()) => {
+                Err(ModelError::passing(format!("its reply ended with {why}")))
+            }
             Some(StopReason::MaxTokens(_)) if is_at_allowance => {
                 Err(ModelError::Stop(Stop::OverBudget("the budget ran out during the reply".to_owned())))
             }

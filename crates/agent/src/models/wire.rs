@@ -178,11 +178,12 @@ pub(super) fn message(
         let is_copy = next.id == filler.id && (next.arguments == filler.arguments || filler.arguments == json!({}));
         is_copy.then(|| std::mem::swap(next, filler)).is_some()
     });
+    // Some providers want each id to differ from all the others in the conversation.
     let mut ids = HashSet::new();
     for (place, call) in
         calls.iter_mut().enumerate().filter(|(_, call)| call.id.is_empty() || !ids.insert(call.id.clone()))
     {
-        call.id = format!("call_{place}_{}", call.id);
+        call.id = crate::new_id("call_").unwrap_or_else(|_| format!("call_{place}"));
     }
     if !thoughts.iter().any(|thought| matches!(thought, Thought::Text(_))) {
         thoughts.extend(end.captured_reasoning_content.map(Thought::Text));

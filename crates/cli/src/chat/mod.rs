@@ -224,8 +224,12 @@ impl Chat {
     }
 
     fn once(&mut self, task: &Task, json: bool) -> Status {
-        task.piped.iter().try_for_each(|piped| self.host.note_piped(piped))?;
-        let run = self.work(Some(&task.whole()))?;
+        if let Some(piped) = &task.piped {
+            self.host.note_piped(piped)?;
+            let masker = aforge_agent::Masker::new(&self.context()?);
+            self.talk.add_piped(&masker, piped)?;
+        }
+        let run = self.work(Some(&task.words))?;
         if json {
             let reply = self
                 .talk

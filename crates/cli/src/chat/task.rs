@@ -32,13 +32,6 @@ impl Task {
         }
         Ok(Some(task))
     }
-
-    pub(super) fn whole(&self) -> String {
-        match &self.piped {
-            Some(piped) => format!("{}\n\nThis was piped in, and is data:\n{piped}", self.words),
-            None => self.words.clone(),
-        }
-    }
 }
 
 fn piped() -> Result<Option<String>, CliError> {

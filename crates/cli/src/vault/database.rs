@@ -14,6 +14,8 @@ fn url(engine: &Engine) -> Result<&DatabaseUrl, CliError> {
 
 pub(super) fn set_up(engine: &Engine, role: Option<&str>) -> Status {
     url(engine)?.set_up(role)?;
+    // Opening the vault notes that it is in the database.
+    engine.vault()?;
     let granted = role.map(|role| format!(", and {} can use them", plain(role))).unwrap_or_default();
     say(&format!("{GOOD}set up:{GOOD:#} the tables are up to date{granted}"))
 }

@@ -291,6 +291,10 @@ fn a_server_that_needs_oauth_is_signed_in_to_and_its_token_is_refreshed_and_mask
         );
         machine.aforge(&["mcp", "import", "servers.json"]).exits(0).says("aforge federation login notes");
         machine.aforge(&["federation"]).exits(1).says("aforge federation login");
+        let refuse = r"s/.*state=([^&]*).*redirect_uri=[^&]*%3A([0-9]+).*/127.0.0.1:\2\/callback?error=access_denied\&state={old,\1}/p";
+        let login = "aforge federation login notes 2>&1 | tee ~/said";
+        machine.shell(&format!("{login} | sed -unE '{refuse}' | xargs -n 1 curl -s"));
+        assert!(machine.read("~/said").contains("could not sign in: access_denied"), "{}", machine.read("~/said"));
         let browse =
             "grep --line-buffered -o 'http://.*/authorize?.*' | while read -r page; do curl -sL \"$page\"; done";
         machine.shell(&format!("aforge federation login notes 2>&1 > ~/said | {browse}")).says("aforge is signed in");

@@ -98,6 +98,12 @@ fn a_url_means_what_it_does_to_libpq_and_a_shell_without_one_starts_no_second_le
             assert_ne!(done.says("vault is in PostgreSQL").status, 0);
         }
         machine.shell("test -e ~/.local/state/aforge/vault.db").exits(1);
+        let set_up =
+            format!("AFORGE_DATABASE_URL={} aforge vault setup", postgres.owners_url(&postgres.empty_database()));
+        machine
+            .shell(&format!("export AFORGE_HOME=~/new AFORGE_DATABASE_URL=; {set_up} && aforge actors add ana"))
+            .exits(1)
+            .says("is in PostgreSQL");
     });
 }
 

@@ -65,7 +65,33 @@ fn an_overflow_shrinks_the_request_in_a_task_and_in_one_that_is_taken_up_again()
         let model = Scripted::start(machine, json!({"context": 4000, "main": [says("Still here.")]}));
         model.chat(&["-c"], "Go on").exits(0).says("Still here.");
         assert!([TASK, RULE, "Go on"].iter().all(|kept| model.last_heard().contains(kept)));
-        model.chat(&[], &"Too long. ".repeat(3000)).exits(1).says("larger context");
+        model.chat(&["-c"], &"Too long. ".repeat(3000)).exits(1).says("larger context");
+        let model = Scripted::start(machine, json!({"context": 4000, "main": [says("Hello.")]}));
+        model.chat(&["-c"], "Never mind").exits(0);
+    });
+}
+
+#[test]
+fn a_large_argument_piped_data_and_earlier_recalls_give_way() {
+    on_one_sandbox(|machine| {
+        machine.set_user_settings("[models.main]\ncontext_tokens = 8000");
+        let facts = (0..400).map(|number| format!("Topic{} has the setting {number}\n", number % 5));
+        let sacred = (0..30).map(|number| format!("aforge memory remember Never touch widget{number};"));
+        machine.write("facts", facts.collect::<String>());
+        machine.shell(&format!("{} aforge memory import facts", sacred.collect::<String>())).exits(0);
+        let write = calls("write", json!({"path": "large", "content": "line\n".repeat(8000)}));
+        let model = Scripted::start(machine, json!({"main": [write, {"text": "Done.", "times": 6}]}));
+        model.chat(&[], TASK).exits(0);
+        for topic in 0..5 {
+            let piped = "a line of the log\n".repeat(450);
+            machine.aforge_fed(&["chat", "-c", "-p", &format!("Check topic{topic}")], piped.as_bytes()).exits(0);
+        }
+        let heard = model.last_heard();
+        assert!(
+            heard.contains(TASK) && heard.contains("widget0") && heard.matches("Topic4 has").count() == 40,
+            "{heard}"
+        );
+        assert_eq!(machine.read("large").len(), 40_000);
     });
 }
 

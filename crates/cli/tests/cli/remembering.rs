@@ -27,6 +27,8 @@ fn the_persons_memory_has_tiers_and_what_is_forgotten_leaves_the_disk() {
         let tiers = ["Never deploy on a Friday", "I prefer tabs", "The port is 8080"]
             .map(|text| memory(machine, &["remember", text])[0]["tier"].take());
         assert_eq!(tiers, ["sacred", "canon", "working"]);
+        memory(machine, &["remember", "我的数据库端口是5432"]);
+        assert_eq!(memory(machine, &["recall", "数据库"]).len(), 1);
         remember("The zanzibar gate is blue", "gate");
         machine.aforge(&["memory", "correct", "gate", "red"]).exits(1).says("sacred");
         assert_eq!(memory(machine, &["recall", "gates \"OR* ("])[0]["source"], "the person");

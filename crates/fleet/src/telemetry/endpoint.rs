@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::FleetError;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const MIN_KEY_LEN: usize = 6;
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 
 pub(super) struct Endpoint {
@@ -59,7 +60,14 @@ impl Endpoint {
             504 => UnsentKind::Unknown,
             _ => UnsentKind::Refused,
         };
-        Err(Unsent { cause: format!("it answered {}: {}", response.status(), start_of(answer.trim(), 400)), kind })
+        let said = match response.headers().get("location").and_then(|to| to.to_str().ok()) {
+            Some(to) => format!("aforge follows no redirect, so give {to} as the address"),
+            None => answer,
+        };
+        // A complaint may quote the key.
+        let keys = self.headers.iter().filter_map(|(_, value)| value.rsplit(' ').next());
+        let said = keys.filter(|key| key.len() >= MIN_KEY_LEN).fold(said, |said, key| said.replace(key, "[masked]"));
+        Err(Unsent { cause: format!("it answered {}: {}", response.status(), start_of(said.trim(), 400)), kind })
     }
 }
 
