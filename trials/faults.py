@@ -272,7 +272,7 @@ def main() -> None:
     for work in [*WORK, *WORK]:
         trial(work, None)
     struck: Counter[tuple[str, str]] = Counter()
-    wanted = ["kill -9"] * KILLS + [list(FAILING)[number % len(FAILING)] for number in range(ERRORS)]
+    wanted = ["kill -9"] * KILLS + [list(FAILING)[number // len(WORK) % len(FAILING)] for number in range(ERRORS)]
     for number, kind in enumerate(wanted):
         work = list(WORK)[number % len(WORK)]
         # The same work makes a few calls more or fewer each time, so a fault can miss.
