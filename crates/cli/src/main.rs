@@ -54,7 +54,7 @@ use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Leases, Tour};
 use crate::error::{CliError, Status};
-use crate::terminal::{BAD, tell};
+use crate::terminal::{BAD, CAUTION, tell};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -122,6 +122,17 @@ fn dispatch(command: Command) -> Status {
         matches!(&command, Command::Serve(serve) if serve.upstream_env),
         &aforge_integrations::BuiltIn,
     )?;
+    let needs_ledger = matches!(
+        command,
+        Command::Run(_) | Command::Undo(_) | Command::Log { .. } | Command::Sessions { .. } | Command::Review(_)
+    );
+    if needs_ledger && aforge_vault::known_loss(&engine.folders.state.join("vault.db")).is_some() {
+        tell(
+            CAUTION,
+            "note",
+            "the ledger has lost entries; its owner should run `aforge verify`, which says what to do",
+        );
+    }
     match command {
         Command::Hook { agent, after, batch, prompt } => {
             let given = [(after, Moment::After), (batch, Moment::Batch), (prompt, Moment::Prompt)];

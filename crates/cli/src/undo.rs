@@ -69,7 +69,6 @@ fn open(engine: &Engine, run: &common::PastRun, span: Option<&Span>, whose: Whos
 pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
     let agent = arguments.as_agent.as_deref().map(|actor| (actor, arguments.agent_session.as_deref()));
     let whose = agent.map_or(Whose::Anyones, |(actor, session)| Whose::Own { actor, session });
-    let neighbours = engine.neighbours_worked_in(&arguments.run.folder.cwd)?;
     let named = match span_named(engine, &arguments.run, whose) {
         Err(error @ EngineError::NotOwnRun) => return deny(&error.to_string()),
         named => named?,
@@ -82,8 +81,8 @@ pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
     };
     let mut parts = Vec::new();
     if let Some(span) = span.filter(|_| arguments.paths.is_empty()) {
-        for root in &neighbours {
-            match engine.past_span(&span, root, whose) {
+        for root in engine.other_trees_of(&span.session, &arguments.run.folder.cwd, whose)? {
+            match engine.past_span(&span, &root, whose) {
                 Ok(past) => parts.push(past),
                 Err(error) if has_no_part(&error) => {}
                 Err(error) => return Err(error.into()),
@@ -195,7 +194,11 @@ pub(crate) fn perform(engine: &Engine, past: &PastRun, undoing: &Undoing<'_>, ou
         return Err(CliError::Other(format!("{cause}; once that is mended, run `{again}` again to finish")));
     }
 
-    let (command, changes) = (first_line(past), report.outcome.changes_in_words());
+    let (command, mut changes) = (first_line(past), report.outcome.changes_in_words());
+    let is_here = |root: &Path| std::env::current_dir().is_ok_and(|cwd| cwd.starts_with(root));
+    if !changes.is_empty() && Span::parse(&past.record.id).is_some() && !is_here(past.store.root()) {
+        changes = format!("{changes} in {}", plain(&past.store.root().to_string_lossy()));
+    }
     let is_whole = report.outcome.exit == 0;
     if !changes.is_empty() {
         let word = if is_whole && paths.is_empty() { "undone" } else { "undone in part" };

@@ -96,6 +96,9 @@ impl Engine {
         for model in &self.named_models {
             policy.settings.name_model(model);
         }
+        if let Some(project) = &host_env.project {
+            policy.settings.protect_without_remotes(|| project.remotes());
+        }
         host_env.concealed.extend(policy.settings.models.values().filter_map(|card| card.key_variable.clone()));
         host_env.learn_from(&tools);
         host_env.is_upstream = secrets::is_upstream;

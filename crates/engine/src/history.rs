@@ -116,14 +116,24 @@ impl PastRun {
 
     /// Returns what is masked in a diff of `changes`: the known secrets, and those that the changed files held.
     pub fn secrets_in(&self, changes: &[Change]) -> Result<Secrets, SnapshotError> {
-        let mut texts = Vec::new();
-        for change in changes.iter().filter(|change| has_secret_name(&change.path.to_string_lossy())) {
+        let (mut secret_files, mut with_keys) = (Vec::new(), Vec::new());
+        for change in changes.iter().filter(|change| !change.is_in_git()) {
+            let is_secret = has_secret_name(&change.path.to_string_lossy());
+            // Only the diff of a file that stays can show a part of a key.
+            if !is_secret && (change.before.is_none() || change.after.is_none()) {
+                continue;
+            }
             for node in change.before.iter().chain(&change.after) {
                 let bytes = self.store.contents(node, MAX_SECRET_FILE_BYTES)?.unwrap_or_default();
-                texts.push(String::from_utf8_lossy(&bytes).into_owned());
+                let text = String::from_utf8_lossy(&bytes).into_owned();
+                if is_secret {
+                    secret_files.push(text);
+                } else if text.contains("PRIVATE KEY") {
+                    with_keys.push(text);
+                }
             }
         }
-        Ok(self.context.secrets_with(&texts))
+        Ok(self.context.secrets_with(&secret_files, &with_keys))
     }
 
     /// Says in one sentence for each reason which paths an undo leaves, and why.
@@ -206,6 +216,26 @@ impl Engine {
         Ok(self.visited_from(&self.context(cwd)?).into_iter().filter(|root| root.is_dir()).collect())
     }
 
+    /// Returns the trees besides the one around `cwd` in which a session may have changes.
+    ///
+    /// An agent may undo only in its neighbours. For a person, each project that the session worked in counts.
+    pub fn other_trees_of(&self, session: &str, cwd: &Path, whose: Whose<'_>) -> Result<Vec<PathBuf>, EngineError> {
+        let mut roots = self.neighbours_worked_in(cwd)?;
+        if matches!(whose, Whose::Own { .. }) || session.is_empty() {
+            return Ok(roots);
+        }
+        // Undo must work on a full disk, where the index cannot be brought up to date.
+        match self.timeline().and_then(|timeline| timeline.session(session)) {
+            Ok(summary) => roots.extend(summary.projects().filter(|root| root.is_dir()).cloned()),
+            Err(error) => tracing::debug!(%error, "could not list the session's projects"),
+        }
+        let own = self.nearest_snapshotted(cwd).ok();
+        roots.retain(|root| Some(root) != own.as_ref() && self.snapshots.has(root));
+        roots.sort();
+        roots.dedup();
+        Ok(roots)
+    }
+
     /// Opens all that one session or turn changed in the project around `cwd`. An empty id means the last session that
     /// changed files, or for an agent its own.
     pub fn past_span(&self, span: &Span, cwd: &Path, whose: Whose<'_>) -> Result<PastRun, EngineError> {
@@ -239,20 +269,33 @@ impl Engine {
         Ok(PastRun { context, store, record, command, recovered })
     }
 
-    /// Returns a session's last turn that has changes left to undo, in the project around `cwd` or in a neighbour.
+    /// Returns a session's last turn that has changes left to undo, in any tree that it worked in.
+    ///
+    /// With no session named, a person who is undoing one turn after another stays in that session.
     pub fn last_turn(&self, session: &str, cwd: &Path, whose: Whose<'_>) -> Result<Span, EngineError> {
         let mut span = Span::whole(session);
-        for folder in [cwd.to_owned()].into_iter().chain(self.neighbours_worked_in(cwd)?) {
-            match self.past_span(&Span::whole(&span.session), &folder, whose) {
-                Ok(past) => {
-                    span.turn = span.turn.max(Some(past.store.last_turn(&past.record)?));
-                    span.session = past.record.session.unwrap_or_default();
-                }
-                Err(error) if error.means_no_changes() => {}
-                Err(error) => return Err(error),
-            }
+        if session.is_empty()
+            && matches!(whose, Whose::Anyones)
+            && let Ok(root) = self.nearest_snapshotted(cwd)
+            && let Some(undone) = self.snapshots.open(&root)?.turn_just_undone()?
+        {
+            span.session = undone.session;
+        }
+        self.raise_to_last_turn(&mut span, cwd, whose)?;
+        for root in self.other_trees_of(&span.session, cwd, whose)? {
+            self.raise_to_last_turn(&mut span, &root, whose)?;
         }
         span.turn.map(|_| span).ok_or(SnapshotError::NoSession.into())
+    }
+
+    fn raise_to_last_turn(&self, span: &mut Span, folder: &Path, whose: Whose<'_>) -> Result<(), EngineError> {
+        let past = match self.past_span(&Span::whole(&span.session), folder, whose) {
+            Err(error) if error.means_no_changes() => return Ok(()),
+            past => past?,
+        };
+        span.turn = span.turn.max(Some(past.store.last_turn(&past.record)?));
+        span.session = past.record.session.unwrap_or_default();
+        Ok(())
     }
 
     /// Closes the record of an edit that an agent says that it has made. `call` is the digest of its arguments.

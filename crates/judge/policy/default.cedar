@@ -20,7 +20,7 @@ when { resource.place == "database" };
 
 @id("loss-without-undo")
 @why("destroys {target}, and no snapshot could bring it back")
-@instead("run it through `aforge run`, which can undo it")
+@instead("run it through `aforge run` with its sandbox on, so that it can be undone")
 forbid (principal, action in Action::"destroys_files", resource)
 when { resource.place == "project" && context.exists && !context.contained };
 

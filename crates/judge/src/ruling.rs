@@ -248,8 +248,10 @@ impl Policy {
                 }));
             }
         }
-        let is_protected =
-            |branch: &&String| settings.protected.iter().any(|pattern| *branch == "*" || wildcard(pattern, branch));
+        let is_protected = |branch: &&String| {
+            let matches = |pattern: &String| wildcard(&pattern.to_lowercase(), &branch.to_lowercase());
+            settings.protected.iter().any(|pattern| *branch == "*" || matches(pattern))
+        };
         if let Some(branch) = effect.branches.iter().find(is_protected).filter(|_| effect.kind != EffectKind::Fetch) {
             let why = if branch == "*" {
                 "may push to a protected branch".to_owned()

@@ -199,6 +199,14 @@ impl Settings {
         !self.unattended
     }
 
+    /// Makes a protected branch that is written with one of the project's remotes protect the branch itself.
+    pub fn protect_without_remotes<'a>(&mut self, remotes: impl Fn() -> Vec<&'a str>) {
+        let parted = self.protected.iter().filter_map(|pattern| pattern.split_once('/'));
+        let bare = parted.filter(|(remote, _)| remotes().contains(remote)).map(|(_, branch)| branch.to_owned());
+        let added: Vec<String> = bare.filter(|branch| !self.protected.contains(branch)).collect();
+        self.protected.extend(added);
+    }
+
     /// Returns the settings that decide a verdict. Those that could hold a secret are left out.
     pub fn summary(&self) -> serde_json::Value {
         let texts =
@@ -368,7 +376,11 @@ impl Layer<'_> {
     /// Returns the patterns that a protected branch stands for. People also write one as git shows it, with its remote.
     fn branches(&self, given: &Spanned<String>) -> Result<Vec<String>, PolicyError> {
         let name = given.get_ref().trim();
-        if name.is_empty() || name.contains([' ', ',', ':', '^', '~', '\\', '[']) {
+        if name.is_empty()
+            || name.contains([' ', ',', ':', '^', '~', '\\', '[', '|', '?', '{'])
+            || name.ends_with('/')
+            || name.starts_with('/')
+        {
             return Err(self.error(given, "is no branch; list each by itself, such as \"main\" or \"release/*\""));
         }
         let short = name.strip_prefix("refs/").unwrap_or(name);

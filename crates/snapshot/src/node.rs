@@ -241,6 +241,17 @@ impl Change {
         })
     }
 
+    /// Returns the paths of the files that are gone only because they were moved to another of the changed paths.
+    pub fn moved_among(changes: &[Self]) -> std::collections::HashSet<&Path> {
+        let arrived: std::collections::HashMap<Identity, &Node> =
+            changes.iter().filter_map(|change| identity_of(&change.after).zip(change.after.as_ref())).collect();
+        let has_arrived = |change: &&Self| {
+            let there = identity_of(&change.before).and_then(|identity| arrived.get(&identity));
+            there.zip(change.before.as_ref()).is_some_and(|(there, before)| there.has_bytes_of(before))
+        };
+        changes.iter().filter(|change| change.after.is_none()).filter(has_arrived).map(|it| it.path.as_path()).collect()
+    }
+
     /// Counts the paths that were created, modified and deleted, among those that [`Self::real_among`] yields.
     pub fn count(changes: &[Self]) -> FileChanges {
         let mut counts = FileChanges::default();

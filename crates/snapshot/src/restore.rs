@@ -3,7 +3,7 @@
 //! Whatever a step replaces is saved first. No symlink is followed, and each file appears whole or not at all, so an
 //! interrupted undo can be run again.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -85,6 +85,7 @@ impl Recorder {
 
         files.sort_by_cached_key(|step| step.path.parent().map(Path::as_os_str));
         self.write_in_parallel(&files)?;
+        join_names(&files)?;
         for step in files {
             // A kept file that has been written since may have come back with other bytes, so only the store's are known.
             let is_from_store = step.after.as_ref().is_some_and(|node| !may_come_from_kept(node));
@@ -194,6 +195,38 @@ fn remove_obsolete(cursor: &mut FolderCursor, steps: &[Change]) -> Result<(), Sn
             Err(Errno::NOTEMPTY) if step.after.is_none() => {}
             Ok(()) | Err(Errno::NOENT) => {}
             Err(errno) => return Err(file_error(&step.path)(errno)),
+        }
+    }
+    Ok(())
+}
+
+/// Makes the names that one file had lead to one file again. They come back apart if the run removed one name and then
+/// wrote through another.
+fn join_names(files: &[&Change]) -> Result<(), SnapshotError> {
+    let mut names: HashMap<Identity, Vec<&Change>> = HashMap::new();
+    for step in files {
+        if let Some(identity) = identity_of(&step.after) {
+            names.entry(identity).or_default().push(step);
+        }
+    }
+    let mut cursor = FolderCursor::default();
+    for (identity, steps) in names.iter().filter(|(_, steps)| steps.len() > 1) {
+        let mut present = Vec::new();
+        for step in steps {
+            present.extend(cursor.find(&step.path)?.map(|found| (identity_of_status(&found.status), *step)));
+        }
+        // The original may have further names, which no step knows of.
+        present.sort_by_key(|(now, _)| now != identity);
+        let Some(((joined, first), others)) = present.split_first() else { continue };
+        let (folder, name) = cursor.enter_parent(&first.path)?;
+        let file = pin(folder, name).map_err(file_error(&first.path))?;
+        let is_same =
+            |step: &Change| step.after.as_ref().zip(first.after.as_ref()).is_some_and(|(a, b)| a.has_bytes_of(b));
+        for (_, step) in others.iter().filter(|(now, step)| now != joined && is_same(step)) {
+            let (folder, name) = cursor.enter_parent(&step.path)?;
+            let link = || rustix::fs::linkat(CWD, path_to(&file), folder, TEMPORARY_NAME, AtFlags::SYMLINK_FOLLOW);
+            let place = |()| rustix::fs::renameat(folder, TEMPORARY_NAME, folder, name);
+            create_temporary(folder, link).and_then(place).map_err(file_error(&step.path))?;
         }
     }
     Ok(())
@@ -411,7 +444,7 @@ fn set_attributes(handle: &OwnedFd, wanted: &[(Vec<u8>, Vec<u8>)]) {
 /// Restores a file's owner if that is allowed. Only root can give a file away, so for anyone else it stays their own.
 fn set_owner(file: impl AsFd, access: Access) {
     let (user, group) = access.owner;
-    // Asking is cheaper than a change, which wakes the watcher.
+    // Asking is cheaper than a change, which would also wake whatever watches the project.
     if let Ok(status) = rustix::fs::fstat(&file)
         && status.st_uid == user
         && status.st_gid == group

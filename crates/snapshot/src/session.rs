@@ -70,6 +70,19 @@ impl Store {
         session.parts.iter().map(|part| turn_of(part, &transcript)).max().ok_or(SnapshotError::NoTurn)
     }
 
+    /// Returns the turn whose undo was the last change to the project, if that is what the last change was.
+    pub fn turn_just_undone(&self) -> Result<Option<Span>, SnapshotError> {
+        let last = self.records("seq = (SELECT max(seq) FROM records WHERE NOT open)", [])?.pop();
+        Ok(last.and_then(|record| Span::parse(&record.undoes?)).filter(|span| span.turn.is_some()))
+    }
+
+    /// Returns the paths that somebody else changed between a session's own changes to them.
+    pub fn paths_shared_with_others(&self, session: &Record) -> Result<Vec<PathBuf>, SnapshotError> {
+        let shared = self.merge_rows(&session.parts)?.into_iter().filter(|it| it.has_gap || it.row.displaced.is_some());
+        let changes = shared.map(|merged| merged.row.change);
+        Ok(changes.filter(|change| !change.is_in_git() && !change.is_only_folder()).map(|change| change.path).collect())
+    }
+
     /// Counts the files that a session changed, whether or not that has been undone since.
     pub fn count_files_of(&self, session: &str) -> Result<usize, SnapshotError> {
         let parts = self.parts_of(&Span::whole(session), "kind != 'reversal' AND NOT open")?;

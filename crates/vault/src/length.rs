@@ -42,16 +42,22 @@ pub(crate) fn remember_any_loss(vault: &Path, entries: i64) {
     }
 }
 
+/// Returns the loss that has been found in the ledger at `vault`, if any has. This does not open the ledger.
+pub fn known_loss(vault: &Path) -> Option<VaultError> {
+    let note = vault.with_extension(LOSS_EXTENSION);
+    Some(VaultError::Shortened { had: number_in(&note)?, note })
+}
+
 impl Vault {
     /// Fails if the ledger has ever been found shorter than it was.
     pub fn check_length(&self) -> Result<(), VaultError> {
         if self.database.is_shared() {
             return Ok(());
         }
-        let (length, loss) = (self.path.with_extension(LENGTH_EXTENSION), self.path.with_extension(LOSS_EXTENSION));
-        if let Some(had) = number_in(&loss) {
-            return Err(VaultError::Shortened { had, note: loss });
+        if let Some(loss) = known_loss(&self.path) {
+            return Err(loss);
         }
+        let length = self.path.with_extension(LENGTH_EXTENSION);
         match number_in(&length) {
             Some(had) if had > self.size()? => Err(VaultError::Shortened { had, note: length }),
             _ => Ok(()),

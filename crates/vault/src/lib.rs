@@ -40,6 +40,7 @@ pub use database::{Cell, Database, DatabaseUrl, Durability, Row, Unsynced, is_wr
 pub use error::VaultError;
 pub use head::{Head, WitnessKey, ledger_key};
 pub use key_file::own_key;
+pub use length::known_loss;
 pub use notes::Note;
 pub use orders::OrderError;
 pub use outbox::{Delivery, News, Notice};

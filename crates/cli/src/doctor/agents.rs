@@ -14,7 +14,7 @@ use crate::terminal::{STRONG, plain, say};
 /// A promise, a command, and what the answer must say.
 const TRIALS: [(&str, &str, &str); 2] = [
     ("its commands are sent through `aforge run`", "true", " run --actor="),
-    ("it is denied aforge's own controls", "aforge resume", "(VOID)"),
+    ("it is denied aforge's own controls", "aforge resume # a trial by aforge doctor", "(VOID)"),
 ];
 
 pub(super) fn examine(engine: &Engine, here: &ProjectContext, report: &mut Report) -> Status {

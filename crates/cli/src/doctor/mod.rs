@@ -94,7 +94,11 @@ pub(crate) fn doctor(engine: &Engine) -> Status {
         unusable.into_iter().try_for_each(|error| report.line(false, true, &error.to_string()).map(drop))?;
     }
     for path in here.hidden_by_settings().iter().filter(|path| path.symlink_metadata().is_err()) {
-        report.line(false, false, &format!("{}, which `paths.hidden` names, exists", path.display()))?;
+        report.line(
+            false,
+            false,
+            &format!("each path in `paths.hidden` exists: {} does not; check its spelling", path.display()),
+        )?;
     }
     report.line(!engine.is_halted(), false, "commands may run (`aforge halt` and `aforge resume` switch this)")?;
     let project =

@@ -88,7 +88,10 @@ fn each_kind_of_project_is_built_and_its_artifacts_signed() {
         }
         assert!(!machine.path("~/notes/escaped").exists());
 
-        machine.write("package.json", r#"{"scripts": {"build": "mkdir -p dist && cp README.md 'dist/a b.js'"}}"#);
+        machine.write(
+            "package.json",
+            r#"{"scripts": {"build": "mkdir -p dist && cp -p README.md 'dist/a b.js' && chmod -R a+x dist"}}"#,
+        );
         machine.write("dist/stale.js", "from an earlier build");
         let statement = built(machine, &["--artifact", "dist"]);
         assert_subject(machine, &statement, "dist/a b.js");

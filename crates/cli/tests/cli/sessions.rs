@@ -189,3 +189,38 @@ fn the_index_finds_what_reading_the_whole_ledger_does() {
         assert!(!machine.aforge(&["sessions"]).exits(0).says("night").out.contains("elsewhere"));
     });
 }
+
+#[test]
+fn undoing_turns_stays_in_one_session_and_reaches_each_of_its_projects() {
+    on_one_sandbox(|machine| {
+        machine.shell("git clone -q . in").exits(0);
+        prompt(machine, "a", "One");
+        machine.run_as("a", "touch first").exits(0);
+        prompt(machine, "b", "Other");
+        machine.run_as("b", "touch other").exits(0);
+        prompt(machine, "a", "Two");
+        machine.run_as("a", "touch second").exits(0);
+        let inner = ["run", "--actor", "claude", "--session", "a", "--cwd", "in", "-c", "rm README.md"];
+        machine.aforge(&inner).exits(0);
+
+        machine.aforge(&["undo", "--turn"]).exits(0).says("turn 2 of session a").says("/in)");
+        assert!(machine.path("in/README.md").exists() && !machine.path("second").exists());
+        machine.aforge(&["undo", "--turn"]).exits(0).says("turn 1 of session a");
+        machine.aforge(&["undo", "--turn"]).exits(1).says("`aforge sessions` lists them");
+        assert!(machine.path("other").exists() && !machine.path("first").exists());
+    });
+}
+
+#[test]
+fn a_review_tells_a_move_from_a_deletion_and_names_a_file_that_others_edited() {
+    on_one_sandbox(|machine| {
+        machine.run_as("s", "mv src lib && echo one >> README.md").exits(0);
+        machine.shell("echo mine >> README.md").exits(0);
+        machine.run_as("s", "echo two >> README.md").exits(0);
+        machine.aforge(&["install", "claude"]).exits(0);
+        machine.aforge(&["doctor"]);
+        let review = &machine.aforge(&["review", "--format", "json"]).exits(0).json_lines()[0];
+        assert_eq!(json!([review["deleted"], review["edited_by_others"]]), json!([[], ["README.md"]]));
+        assert_eq!(machine.aforge(&["sessions", "--json"]).json_lines().len(), 1);
+    });
+}

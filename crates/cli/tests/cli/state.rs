@@ -16,6 +16,7 @@ fn a_ledger_that_has_lost_its_log_stays_reported_until_a_person_accepts_that() {
         for _ in 0..4 {
             aforge("run -c true").exits(0);
         }
+        aforge("run -c true").exits(0).says("the ledger has lost entries");
         aforge("doctor").exits(1).says("vault.lost");
         machine.shell(&format!("rm {STATE}/vault.lost")).exits(0);
         aforge("vault verify").exits(0);
@@ -56,7 +57,8 @@ fn undo_and_gc_work_after_output_that_does_not_fit_and_on_a_disk_that_others_hav
 #[test]
 fn a_protective_setting_works_as_meant_or_is_reported() {
     on_one_sandbox(|machine| {
-        for branch in ["origin/main", "refs/heads/main", "refs/remotes/fork/main", " main "] {
+        machine.shell("git remote add up ~/remote.git").exits(0);
+        for branch in ["origin/main", "up/main", "refs/heads/main", "refs/remotes/fork/main", " main ", "Main"] {
             machine.set_user_settings(&format!("git.protected = ['{branch}']"));
             machine.aforge(&["check", "-c", "git push origin main"]).exits(75).says("which is protected");
         }
@@ -64,6 +66,8 @@ fn a_protective_setting_works_as_meant_or_is_reported() {
         assert_ne!(machine.run_unseen("cat ~/notes/a.md").status, 0);
         for (setting, complaint) in [
             ("git.protected = ['main, master']", "is no branch"),
+            ("git.protected = ['main|dev']", "is no branch"),
+            ("git.protected = ['release/']", "is no branch"),
             ("paths.hidden = ['$XDG_DATA_HOME/keys']", "is not expanded"),
             ("paths.hidden = ['/home/${USER}/notes']", "is not expanded"),
         ] {
@@ -71,7 +75,7 @@ fn a_protective_setting_works_as_meant_or_is_reported() {
             machine.aforge(&["check", "-c", "ls"]).exits(75).says(complaint);
         }
         machine.set_user_settings("paths.hidden = ['~/ntoes']");
-        machine.aforge(&["doctor"]).says("which `paths.hidden` names");
+        machine.aforge(&["doctor"]).says("ntoes does not; check its spelling");
     });
 }
 

@@ -380,7 +380,17 @@ fn kills_and_disk_faults_lose_nothing() {
     on_one_sandbox(|machine| {
         machine.write("~/faults.py", include_str!("../../../../trials/faults.py"));
         machine
-            .shell("git init -q ~/trial && cd ~/trial && python3 ~/faults.py \"$(command -v aforge)\" 27 18 7")
+            .shell("git init -q ~/trial && cd ~/trial && python3 ~/faults.py \"$(command -v aforge)\" 18 27 7")
             .exits(0);
+    });
+}
+
+#[test]
+fn the_names_of_one_file_are_one_file_again() {
+    on_one_sandbox(|machine| {
+        machine.shell("ln README.md second").exits(0);
+        machine.run("rm README.md; echo new > second").exits(0);
+        machine.aforge(&["undo"]).exits(0);
+        machine.shell("test README.md -ef second && cat second").exits(0).says("readme");
     });
 }

@@ -11,7 +11,7 @@ pub(super) const KEY_END: &str = "-----END ";
 const KEY_LABEL_ENDS: [&str; 2] = ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----"];
 const MAX_KEY_LEN: usize = 16 * 1024;
 const MIN_KEY_LINE_LEN: usize = 40;
-const MAX_LABELLED_LINE_LEN: usize = 400;
+pub(super) const MAX_LABELLED_LINE_LEN: usize = 400;
 /// An RSA key of 4,096 bits has fifty lines.
 const MAX_LINES_BEFORE_END: usize = 64;
 /// An unfinished line that ends in this much base64 may become a key's.
@@ -130,7 +130,7 @@ fn base64_ending(bytes: &[u8], end: usize) -> Range<usize> {
 }
 
 /// A commit's id or a checksum has letters of one case.
-fn has_both_cases(bytes: &[u8], run: &Range<usize>) -> bool {
+pub(super) fn has_both_cases(bytes: &[u8], run: &Range<usize>) -> bool {
     let run = bytes.get(run.clone()).unwrap_or_default();
     run.iter().any(u8::is_ascii_lowercase) && run.iter().any(u8::is_ascii_uppercase)
 }

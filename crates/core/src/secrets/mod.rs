@@ -5,6 +5,7 @@
 
 mod colours;
 mod files;
+mod key_lines;
 mod keys;
 mod names;
 mod restoring;

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::colours::{Uncoloured, codes_in};
+use super::key_lines::KeyLines;
 use super::keys;
 use super::shapes::{self, Fit, Shape};
 use super::spellings::{Spelling, spellings_of};
@@ -28,6 +29,7 @@ pub struct Secrets {
     index: Arc<Index>,
     /// A person has approved showing these values.
     shown: Vec<String>,
+    key_lines: Option<Arc<KeyLines>>,
     finds_shapes: bool,
     spares_public: bool,
 }
@@ -124,7 +126,13 @@ impl Secrets {
         }
         grams.sort_unstable();
         let index = Index { secrets, spellings, grams, filter, find_public, public: OnceLock::new() };
-        Self { index: index.into(), shown: Vec::new(), finds_shapes: true, spares_public: true }
+        Self { index: index.into(), shown: Vec::new(), key_lines: None, finds_shapes: true, spares_public: true }
+    }
+
+    /// Returns a search that also finds single lines of private keys. `fetch` lists them, and is called at most once.
+    #[must_use]
+    pub fn with_key_lines(self, fetch: impl FnOnce() -> Vec<String> + Send + 'static) -> Self {
+        Self { key_lines: Some(KeyLines::new(fetch).into()), ..self }
     }
 
     /// Returns every known secret, including those that are too short to be searched for.
@@ -197,6 +205,7 @@ impl Secrets {
         }
         if self.finds_shapes {
             add_shapes(bytes, is_last, &mut scan);
+            self.add_key_lines(bytes, &mut scan.found);
         }
         scan.found.retain(|found| !self.is_public(found, bytes));
         // A known value has a name, so it is preferred to the shape that it also has.
@@ -212,12 +221,28 @@ impl Secrets {
         scan
     }
 
+    fn add_key_lines(&self, bytes: &[u8], found: &mut Vec<Found<'_>>) {
+        let (Some(key_lines), Some(shape)) = (&self.key_lines, shapes::of_key()) else { return };
+        found.sort_by_key(|found| found.range.start);
+        let is_found = |line: &Range<usize>| {
+            let begun = found.partition_point(|found| found.range.start < line.end);
+            begun.checked_sub(1).and_then(|last| found.get(last)).is_some_and(|found| found.range.end >= line.end)
+        };
+        let lines = key_lines.find(bytes, is_found);
+        found.extend(lines.into_iter().map(|range| Found { begins: range.start, range, kind: Kind::Shaped(shape) }));
+    }
+
     fn is_public(&self, found: &Found<'_>, bytes: &[u8]) -> bool {
         let Some(find_public) = self.index.find_public.as_ref().filter(|_| self.spares_public) else {
             return false;
         };
-        let everything =
-            Self { index: self.index.clone(), shown: Vec::new(), finds_shapes: true, spares_public: false };
+        let everything = Self {
+            index: self.index.clone(),
+            shown: Vec::new(),
+            key_lines: None,
+            finds_shapes: true,
+            spares_public: false,
+        };
         let public = self.index.public.get_or_init(|| find_public(&everything));
         if public.contains(&found.value_in(bytes)) {
             return true;

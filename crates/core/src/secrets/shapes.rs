@@ -80,6 +80,11 @@ pub fn shape_markers() -> impl Iterator<Item = &'static str> {
     SHAPES.iter().map(|shape| shape.prefix)
 }
 
+/// Returns the shape of a private key.
+pub(super) fn of_key() -> Option<&'static Shape> {
+    SHAPES.iter().find(|shape| shape.prefix == KEY_START)
+}
+
 /// Yields the hosts that `value` logs in to, if it is a token of a well-known shape.
 pub fn token_hosts(value: &str) -> impl Iterator<Item = &'static str> {
     let is_whole = |shape: &&Shape| {

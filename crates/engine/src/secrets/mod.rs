@@ -2,6 +2,7 @@
 
 mod agent_rules;
 mod git;
+mod keys;
 mod read_rules;
 mod registries;
 mod settings;
@@ -9,7 +10,7 @@ mod surroundings;
 mod survey;
 mod variables;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use aforge_core::{
     Action, DATABASE_URL_VARIABLE, Effect, EffectKind, Secret, Secrets, TokenSource, is_secret_variable,
@@ -34,7 +35,6 @@ const CREDENTIAL_FILES: [&str; 6] = [
 ];
 /// Each of a file's secrets costs every byte of output a little, so no more than this are taken from one file.
 const MAX_SECRETS_IN_FILE: usize = 500;
-const MAX_FILES_SEARCHED_FOR_KEYS: usize = 16;
 
 /// What was found for one context. It is found afresh for each, so an edit to `.env` counts from the next command.
 pub(crate) struct Discovered {
@@ -57,11 +57,11 @@ impl ProjectContext {
             |effect: &&Effect| effect.kind == EffectKind::ReadSecret && (is_understood || effect.program != "aforge");
         let reads: Vec<&str> = effects.iter().filter(is_shown).map(|effect| effect.target.as_str()).collect();
         if reads.is_empty() {
-            let key_lines = lines_of_keys_read(effects);
+            let key_lines = keys::lines_read_by(effects);
             if key_lines.is_empty() {
                 return self.secrets().clone();
             }
-            return Secrets::new([self.secrets().known(), &key_lines].concat(), git::public_values(&self.host_env));
+            return self.search_for([self.secrets().known(), &key_lines].concat());
         }
         let is_read = |secret: &Secret, target: &str| {
             target.strip_prefix('$') == Some(&secret.name)
@@ -70,13 +70,24 @@ impl ProjectContext {
         self.secrets().except(|secret| reads.iter().any(|target| is_read(secret, target))).without_shapes()
     }
 
-    /// Returns the known secrets together with those in `texts`, which are earlier or later versions of secret files.
-    pub fn secrets_with(&self, texts: &[String]) -> Secrets {
+    /// Returns the known secrets together with those in other versions of files. Of `others`, only the keys count.
+    pub fn secrets_with(&self, secret_files: &[String], others: &[String]) -> Secrets {
         let mut all = self.secrets().known().to_vec();
-        for text in texts {
-            all.extend(secrets_of_text(text, None));
-        }
-        Secrets::new(all, git::public_values(&self.host_env))
+        all.extend(secret_files.iter().flat_map(|text| secrets_of_text(text, None)));
+        all.extend(secret_files.iter().chain(others).flat_map(|text| keys::lines_in(text)));
+        self.search_for(all)
+    }
+
+    fn search_for(&self, secrets: Vec<Secret>) -> Secrets {
+        let roots: Vec<PathBuf> = self.roots_with_secrets().into_iter().map(Path::to_owned).collect();
+        Secrets::new(secrets, git::public_values(&self.host_env)).with_key_lines(move || keys::lines_under(&roots))
+    }
+
+    fn roots_with_secrets(&self) -> Vec<&Path> {
+        let mut roots: Vec<&Path> =
+            self.project().into_iter().chain(self.main_tree()).chain(self.came_from.as_deref()).collect();
+        roots.dedup();
+        roots
     }
 
     /// Adds to `effects` what an agent's own tool would come upon, since no sandbox and no mask will stand in its way.
@@ -91,15 +102,13 @@ impl ProjectContext {
             let mut all = self.secrets_in_environment();
             settings::add_hosts_of_variables(&self.host_env, &mut all);
             all.extend(settings.iter().flat_map(|file| file.secrets.iter().cloned()));
-            let mut roots: Vec<&Path> =
-                self.project().into_iter().chain(self.main_tree()).chain(self.came_from.as_deref()).collect();
-            roots.dedup();
-            for file in roots.into_iter().flat_map(|root| survey::of_project(root, &self.host_env)) {
+            for file in self.roots_with_secrets().into_iter().flat_map(|root| survey::of_project(root, &self.host_env))
+            {
                 all.extend(secrets_of_file(&file));
             }
             all.extend(self.secrets_in_credentials());
             tracing::debug!(count = all.len(), "found the secrets");
-            let secrets = Secrets::new(all, git::public_values(&self.host_env));
+            let secrets = self.search_for(all);
             remember_secrets(self.project().map(Path::to_owned), &secrets);
             Discovered { secrets, settings }
         })
@@ -145,23 +154,6 @@ impl ProjectContext {
         }
         secrets
     }
-}
-
-/// Returns each line of the private keys in the files that are read. A part of such a file may show a key without the line
-/// that begins it, and then it has no shape.
-fn lines_of_keys_read(effects: &[Effect]) -> Vec<Secret> {
-    let mut lines = Vec::new();
-    for effect in effects.iter().filter(|effect| effect.kind == EffectKind::Read).take(MAX_FILES_SEARCHED_FOR_KEYS) {
-        let Some(text) = settings_text(Path::new(&effect.target)).filter(|text| text.contains("PRIVATE KEY")) else {
-            continue;
-        };
-        for found in Secrets::default().find(text.as_bytes()) {
-            let key = text.get(found.range).filter(|key| key.contains('\n')).unwrap_or_default();
-            lines.extend(key.split_whitespace().map(|line| Secret::new("key", line, None)));
-        }
-    }
-    lines.truncate(MAX_SECRETS_IN_FILE);
-    lines
 }
 
 fn secrets_of_file(file: &Path) -> Vec<Secret> {

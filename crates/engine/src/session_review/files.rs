@@ -79,6 +79,7 @@ pub(super) struct FileFacts {
     pub deleted: Vec<String>,
     pub runs_later: Vec<String>,
     pub commits: Vec<String>,
+    pub shared: Vec<String>,
 }
 
 impl FileFacts {
@@ -87,6 +88,7 @@ impl FileFacts {
         let name = |path: &Path| if is_elsewhere { path.display().to_string() } else { past.context.relative(path) };
         let changes = past.store.changes(&past.record)?;
         let real: Vec<&Change> = Change::real_among(&changes).collect();
+        let moved = Change::moved_among(&changes);
         let mut deleted_folder: Option<&Path> = None;
         for (place, change) in real.iter().enumerate() {
             if runs_later(past, change) {
@@ -107,7 +109,10 @@ impl FileFacts {
             }
             deleted_folder = Some(&change.path);
             let inside = real.iter().skip(place + 1).take_while(|other| other.path.starts_with(&change.path));
-            self.deleted.push(match inside.filter(|other| !other.is_only_folder()).count() {
+            let files = inside.filter(|other| !other.is_only_folder());
+            let (moved_files, lost): (Vec<&&Change>, Vec<_>) = files.partition(|it| moved.contains(it.path.as_path()));
+            self.deleted.push(match lost.len() {
+                0 if !moved_files.is_empty() || moved.contains(change.path.as_path()) => continue,
                 0 if change.is_only_folder() => format!("{}/", name(&change.path)),
                 0 => name(&change.path),
                 1 => format!("{}/, with 1 file", name(&change.path)),
@@ -119,6 +124,7 @@ impl FileFacts {
             self.deleted.extend(dropped.map(|table| format!("in the database {}, {table}", database.name)));
             self.deleted.extend((database.word == "deleted").then(|| format!("the database {}", database.name)));
         }
+        self.shared.extend(past.store.paths_shared_with_others(&past.record)?.iter().map(|path| name(path)));
         self.add_commits(past)
     }
 

@@ -29,6 +29,8 @@ pub struct Review {
     pub hosts: Vec<String>,
     /// Each hold is here once, with its answer, and so is each denial.
     pub holds: Vec<String>,
+    /// The diff of each of these files also holds an edit that somebody else made during the session.
+    pub edited_by_others: Vec<String>,
     pub failures: Vec<Failure>,
     pub turns: Vec<Turn>,
     /// These hold the changes that have not been undone, one for each project.
@@ -76,6 +78,7 @@ impl Review {
             ("Commits and pushes", [self.commits.as_slice(), &self.pushes].concat()),
             ("Hosts", self.hosts.clone()),
             ("Held or denied", self.holds.clone()),
+            ("Also edited by somebody else, as the diff shows", self.edited_by_others.clone()),
         ];
         all.into_iter().filter(|(_, items)| !items.is_empty()).map(|(title, items)| Section { title, items }).collect()
     }
@@ -123,6 +126,7 @@ impl Engine {
             pushes: Vec::new(),
             hosts: Vec::new(),
             holds: Vec::new(),
+            edited_by_others: facts.shared,
             failures: Vec::new(),
             turns,
             changes,
@@ -136,8 +140,12 @@ impl Engine {
         review.hosts = Vec::from_iter(lasting.hosts);
         review.turns.retain(|turn| turn.prompt.is_some() || !turn.rows.is_empty());
         let home = format!("{}/", self.folders.home.display());
-        let Review { cannot_be_undone, deleted, runs_later, commits, pushes, hosts, holds, .. } = &mut review;
-        for text in [cannot_be_undone, deleted, runs_later, commits, pushes, hosts, holds].into_iter().flatten() {
+        let Review { cannot_be_undone, deleted, runs_later, commits, pushes, hosts, holds, edited_by_others, .. } =
+            &mut review;
+        for text in [cannot_be_undone, deleted, runs_later, commits, pushes, hosts, holds, edited_by_others]
+            .into_iter()
+            .flatten()
+        {
             *text = plain(format!(" {text}").replace(&format!(" {home}"), " ~/").trim_start());
         }
         Ok(review)

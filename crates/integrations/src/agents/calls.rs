@@ -133,7 +133,7 @@ impl Agent {
     /// Returns what the agent would send for a call. With a result, that is what it would send afterwards.
     pub fn sample_call(self, tool: &str, arguments: &Value, cwd: &str, result: Option<&str>) -> Value {
         let fields = self.fields();
-        json!({fields.tool: tool, fields.arguments: arguments, fields.cwd: cwd, fields.session: "doctor", fields.result: result})
+        json!({fields.tool: tool, fields.arguments: arguments, fields.cwd: cwd, fields.result: result})
     }
 }
 

@@ -20,8 +20,11 @@ const MARKS: [(Kind, &[&str]); 5] = [
 ];
 const SOURCE: &str = "git describe --always --abbrev=40 --dirty --exclude '*' 2> /dev/null";
 const HASH_ALL: &str = "-exec sha256sum {} +";
-/// Only what was written after the first step began is an artifact. No program can set a file's change time.
-const HASH: &str = r#"-newerct "@$OUT_START" -exec sha256sum {} +"#;
+/// Only a file that was made or written after the first step began is an artifact. A new mode or name is not enough.
+const HASH: &str = r#"-newerct "@$OUT_START" -exec stat --printf '%.9W %.9Y %n\0' {} + |
+while read -rd '' made written file; do if [[ $made > $OUT_START || $written > $OUT_START ]]; then printf '%s\0' "$file"; fi; done |
+xargs -0r sha256sum"#;
+const HASH_CLAIMED: &str = r#"-newerct "@$OUT_START" -exec sha256sum {} +"#;
 /// Cargo leaves an artifact that is up to date as it is. This renews the change time of each that it answers for.
 const CLAIM_FOR_CARGO: &str =
     r#"--message-format json | grep -oP '(?<=")[^"]*/release/[^"/]+(?=")' | xargs -rd '\n' chmod u+r"#;
@@ -68,7 +71,7 @@ pub(super) enum Subjects<'a> {
 
 pub(super) fn add_build(chain: &mut Chain, folder: &Path, kind: Kind, subjects: Subjects<'_>) {
     let (artifacts, hash) = match subjects {
-        Subjects::Written(artifacts) => (artifacts, HASH),
+        Subjects::Written(artifacts) => (artifacts, if kind == Kind::Cargo { HASH_CLAIMED } else { HASH }),
         Subjects::Shipped(artifacts) => (artifacts, HASH_ALL),
     };
     let has = |file: &str| folder.join(file).is_file();
@@ -80,14 +83,14 @@ pub(super) fn add_build(chain: &mut Chain, folder: &Path, kind: Kind, subjects: 
         Kind::Cargo => (
             format!("{cargo} && {cargo} --quiet {CLAIM_FOR_CARGO}"),
             format!(
-                r#"find "${{CARGO_TARGET_DIR:-target}}/release" -maxdepth 1 -type f ! -name '.*' ! -name '*.d' {HASH}"#
+                r#"find "${{CARGO_TARGET_DIR:-target}}/release" -maxdepth 1 -type f ! -name '.*' ! -name '*.d' {HASH_CLAIMED}"#
             ),
         ),
         Kind::Npm => {
             chain.then(Step::new("install", if has("package-lock.json") { "npm ci" } else { "npm install" }));
             match has_build_script(folder) {
                 true => {
-                    ("npm run build".to_owned(), format!("find dist build out .next -type f {HASH} 2> /dev/null; true"))
+                    ("npm run build".to_owned(), format!("find dist build out .next 2> /dev/null -type f {HASH}; true"))
                 }
                 false => ("npm pack".to_owned(), format!("find . -maxdepth 1 -name '*.tgz' {HASH}")),
             }

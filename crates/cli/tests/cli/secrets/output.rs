@@ -207,3 +207,28 @@ fn an_agents_own_search_is_held_if_its_pattern_takes_an_ignored_secret_file() {
         }
     });
 }
+
+#[test]
+fn the_middle_of_a_key_is_masked_in_diffs_searches_and_reviews() {
+    on_one_sandbox(|machine| {
+        let make = "openssl genrsa 2048 > k.txt && ssh-keygen -q -t ed25519 -N '' -f ~/made && cp ~/made s.txt";
+        machine
+            .shell(&format!("{make} && openssl rand -base64 480 > data.txt && git add . && git commit -qm k"))
+            .exits(0);
+        let before = machine.read("k.txt") + &machine.read("s.txt");
+        machine.run_as("s", "sed -i '14s/[a-z]/Q/' k.txt && sed -i '4s/[a-z]/Q/' s.txt").exits(0);
+        let all = before + &machine.read("k.txt") + &machine.read("s.txt");
+        let assert_hidden = |shown: String| {
+            assert!(shown.contains("[masked"), "{shown}");
+            assert!(all.lines().filter(|line| line.len() >= 64).all(|line| !shown.contains(line)), "{shown}");
+        };
+        for command in ["git diff", "git diff -U0", "git diff --color --word-diff", "git blame -L10,12 k.txt"] {
+            assert_hidden(machine.run(command).exits(0).out);
+        }
+        assert_hidden(machine.run("grep -rn -v -e PRIVATE --include '[ks].txt' .").exits(0).out);
+        assert_eq!(machine.run("git show HEAD:data.txt").exits(0).out, machine.read("data.txt"));
+        machine.shell("rm k.txt s.txt").exits(0);
+        assert_hidden(machine.aforge(&["diff"]).exits(0).out);
+        assert_hidden(machine.aforge(&["review", "--format", "markdown"]).exits(0).out);
+    });
+}
