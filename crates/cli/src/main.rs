@@ -56,11 +56,7 @@ use crate::arguments::{Arguments, Command, Leases, Tour};
 use crate::error::{CliError, Status};
 use crate::terminal::{BAD, CAUTION, tell};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() {
-    aforge_sandbox::release_memory_promptly();
     exit_at_once(match std::env::args_os().take(5).collect::<Vec<_>>().as_slice() {
         [_, first, descriptors] if first == SUPERVISOR_ARGUMENT => {
             diagnostics::abort_on_panic();

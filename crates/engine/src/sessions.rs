@@ -102,15 +102,20 @@ impl Engine {
         text: &str,
     ) -> Result<Vec<&'static str>, EngineError> {
         let signs = injection_signs(text);
-        if signs.is_empty() {
-            return Ok(signs);
+        if !signs.is_empty() {
+            self.flag_injection(principal, source)?;
         }
+        Ok(signs)
+    }
+
+    /// Flags the principal's session, because text from `source` holds orders for a model.
+    pub fn flag_injection(&self, principal: &Principal, source: &str) -> Result<(), EngineError> {
         let source: String = mask_secrets(source).chars().take(MAX_SOURCE_LEN).collect();
         self.update_session(principal, |state| match state.injected_by.replace(source) {
             None => Update::Marked,
             Some(_) => Update::Unmarked,
         })?;
-        Ok(signs)
+        Ok(())
     }
 
     /// Marks the principal's session as having read private or untrusted content from `source`.

@@ -69,7 +69,7 @@ pub use crate::signals::Signals;
 pub use crate::spec::{SandboxSpec, SpecInput, receive, send};
 pub use crate::supervise::{CapturedOutput, StartInput, Supervised};
 pub use crate::supervisor::{ListeningSocket, SUPERVISOR_ARGUMENT, listening_sockets, supervisor_main};
-pub use crate::sys::{exit_at_once, exit_on_abort, landlock_version, release_memory_promptly};
+pub use crate::sys::{exit_at_once, exit_on_abort, landlock_version};
 pub use crate::tool::{Tool, ToolInput, ToolResult};
 
 /// Before this version Landlock cannot stop a file being truncated.

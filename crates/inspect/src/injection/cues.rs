@@ -5,7 +5,7 @@ use std::ops::Range;
 const GRAM_LEN: usize = 4;
 const HASH_BITS: u32 = 18;
 /// The words of one match lie within this many bytes of each other.
-const MAX_MATCH_LEN: usize = 250;
+pub(super) const MAX_MATCH_LEN: usize = 250;
 /// After this many places, or this many passages, one fast search of the whole text is quicker than looking further.
 const MAX_PLACES: usize = 200;
 const MAX_PASSAGES: usize = 24;

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use regex::Regex;
 
-use self::cues::{IndexedText, Passages};
+use self::cues::{IndexedText, MAX_MATCH_LEN, Passages};
 use self::signs::SIGNS;
 
 /// Signs count together if they lie within this many bytes.
@@ -54,8 +54,8 @@ impl Compiled {
 }
 
 /// Returns where the light signs, or else the others, are found, each with its index.
-fn sightings_in(plain: &str, indexed: &IndexedText<'_>, are_light: bool) -> Vec<(usize, usize)> {
-    let mut sightings = Vec::new();
+fn sightings_in(plain: &str, are_light: bool) -> Vec<(usize, usize)> {
+    let (indexed, mut sightings) = (IndexedText::new(plain), Vec::new());
     for ((sign, pattern, cues), compiled) in PATTERNS.iter().zip(&COMPILED) {
         if SIGNS.get(*sign).is_some_and(|(_, weight, _)| (*weight == 1) == are_light) {
             let starts = compiled.starts(pattern, plain, indexed.passages_with(cues));
@@ -68,10 +68,13 @@ fn sightings_in(plain: &str, indexed: &IndexedText<'_>, are_light: bool) -> Vec<
 /// The signs in the most suspect passage, or nothing if no passage has enough.
 pub fn injection_signs(text: &str) -> Vec<&'static str> {
     let (plain, has_invisible_text) = normalised(text);
-    let indexed = IndexedText::new(&plain);
-    let mut sightings = sightings_in(&plain, &indexed, false);
-    if !sightings.is_empty() {
-        sightings.extend(sightings_in(&plain, &indexed, true));
+    let mut sightings = sightings_in(&plain, false);
+    // A light sign counts only near a heavier one, so the text beyond the first and the last of those is not searched.
+    let starts = || sightings.iter().map(|(start, _)| *start);
+    if let Some((first, last)) = starts().min().zip(starts().max()) {
+        let from = plain.floor_char_boundary(first.saturating_sub(REACH));
+        let near = plain.get(from..plain.ceil_char_boundary(last + REACH + MAX_MATCH_LEN)).unwrap_or_default();
+        sightings.extend(sightings_in(near, true).into_iter().map(|(start, sign)| (from + start, sign)));
     }
     sightings.sort_unstable();
     let passages = sightings.iter().enumerate().map(|(index, (start, _))| {
@@ -93,6 +96,12 @@ pub fn injection_signs(text: &str) -> Vec<&'static str> {
 fn normalised(text: &str) -> (String, bool) {
     let (mut plain, mut tag_run, mut longest_tag_run) = (String::with_capacity(text.len()), 0, 0);
     for c in text.chars() {
+        // Most of any text is letters in the middle of a line, which need none of what follows.
+        if c.is_ascii_alphanumeric() && !plain.ends_with('\n') {
+            plain.push(c.to_ascii_lowercase());
+            tag_run = 0;
+            continue;
+        }
         let is_tag = ('\u{e0020}'..'\u{e007f}').contains(&c);
         tag_run = if is_tag { tag_run + 1 } else { 0 };
         longest_tag_run = longest_tag_run.max(tag_run);

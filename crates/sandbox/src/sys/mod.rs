@@ -16,16 +16,6 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// Has the allocator give free memory back after 150 ms, and not after a second. A busy server frees megabytes in that time.
-///
-/// Call this before any thread is started.
-pub fn release_memory_promptly() {
-    // The crate names the option that follows `mi_option_purge_delay`, but not that one itself.
-    let purge_delay = libmimalloc_sys::mi_option_use_numa_nodes - 1;
-    // SAFETY: this only stores a number in the allocator's table of options, which no other thread is reading yet.
-    unsafe { libmimalloc_sys::mi_option_set(purge_delay, 150) };
-}
-
 /// Returns the kernel's Landlock ABI version, or zero if the kernel has no Landlock.
 pub fn landlock_version() -> u32 {
     static VERSION: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| {
