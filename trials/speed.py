@@ -189,7 +189,7 @@ def earlier() -> None:
         project(f"bulk-for-{binary}", 10_000)
         prefix = f"env AFORGE_HOME={state}-bulk {binary}"
         for work, once in {
-            "A first snapshot of 10,000 files": timer(f"{prefix} run -c {CHANGE}", before=f"rm -rf {state}-bulk"),
+            "A first writing run among 10,000 files": timer(f"{prefix} run -c {CHANGE}", before=f"rm -rf {state}-bulk"),
             "Undo of 10,000 deleted files": timer(f"{prefix} undo", before=f"{prefix} run -c 'rm -rf src'"),
         }.items():
             bulk_timed.setdefault(work, []).append(once)
@@ -214,11 +214,13 @@ def output() -> None:
 
 def growth() -> None:
     project("huge", 0)
-    shell(f"rm -rf {SNAPSHOTS}; head -c 1G /dev/urandom > data; sleep 1; aforge run -c 'touch a'; aforge gc")
+    shell(f"rm -rf {SNAPSHOTS}; head -c 1G /dev/urandom > data")
+    # The first write to a file saves all of it.
+    shell("aforge run -c 'printf y | dd of=data bs=1 seek=100000000 conv=notrunc'; aforge gc")
     before = sum(file.stat().st_size for file in SNAPSHOTS.rglob("*") if file.is_file())
     shell("aforge run -c 'printf x | dd of=data bs=1 seek=500000000 conv=notrunc'")
     grown = (sum(file.stat().st_size for file in SNAPSHOTS.rglob("*") if file.is_file()) - before) / 2**20
-    row("Store growth after changing 1 byte of 1 GiB", f"{grown:.1f} MiB", "16 MiB", grown <= 16)
+    row("Store growth after changing 1 byte of a saved 1 GiB file", f"{grown:.1f} MiB", "16 MiB", grown <= 16)
 
 
 for credentials in (".ssh", ".aws"):
