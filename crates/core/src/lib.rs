@@ -47,9 +47,9 @@ pub use receipt::{Event, Foreign, Layer, LayerResult, LayerStatus, Receipt, Reco
 pub use rights::{ApprovedStep, Capability, Credential, GitHubAccess, GitRights, Limits, Network, Rights, TokenSource};
 pub use rule::RuleId;
 pub use secrets::{
-    Assignment, Found, PublicValues, Restored, STAND_IN_START, Secret, Secrets, Service, StreamMasker, has_mask,
-    is_secret_variable, mask_certain_secrets, mask_known_values, mask_secrets, may_be_secret, remember_secrets,
-    secrets_in, service_of_variable, shape_markers, token_hosts, url_passwords,
+    Assignment, Found, KeyLines, PublicValues, Restored, STAND_IN_START, Secret, Secrets, Service, StreamMasker,
+    has_mask, is_secret_variable, lines_of_keys, mask_certain_secrets, mask_known_values, mask_secrets, may_be_secret,
+    remember_secrets, secrets_in, service_of_variable, shape_markers, token_hosts, url_passwords,
 };
 pub use server_call::{Callee, Hints, Reach, ServerCall};
 pub use span::Span;

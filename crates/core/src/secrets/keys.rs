@@ -9,6 +9,8 @@ use super::shapes::Fit;
 pub(super) const KEY_START: &str = "-----BEGIN ";
 pub(super) const KEY_END: &str = "-----END ";
 const KEY_LABEL_ENDS: [&str; 2] = ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----"];
+/// Source code has these between the lines of a key.
+const QUOTING: &[u8] = b"\"',";
 const MAX_KEY_LEN: usize = 16 * 1024;
 const MIN_KEY_LINE_LEN: usize = 40;
 pub(super) const MAX_LABELLED_LINE_LEN: usize = 400;
@@ -35,7 +37,8 @@ pub(super) fn fit_from_start(rest: &[u8], offset: usize, is_last: bool) -> Fit {
         match rest.get(position..).unwrap_or_default() {
             [] | [b'\\'] if !is_last && rest.len() < MAX_KEY_LEN => return Fit::Undecided,
             [b'\\', b'n' | b'r', ..] => position += 2,
-            [byte, ..] if byte.is_ascii_whitespace() => position += 1,
+            [byte, ..] if byte.is_ascii_whitespace() || QUOTING.contains(byte) => position += 1,
+            [b'+' | b'.', next, ..] if next.is_ascii_whitespace() => position += 1,
             line => {
                 let length = line.iter().take_while(|byte| is_base64(byte)).count();
                 if length < MIN_KEY_LINE_LEN {
@@ -74,10 +77,18 @@ pub(super) fn is_base64(byte: &u8) -> bool {
 /// Returns the length of what `grep -n`, `cat -n` or a diff has put before a line of a key. After a line that had such a
 /// label, the key's short last line counts too.
 fn label_len_in(line: &[u8], follows_label: bool) -> Option<usize> {
-    let line = line.trim_ascii_end();
+    let line = without_quoting(line);
     let key_len = line.iter().rev().take_while(|byte| is_base64(byte)).count();
     let is_key = key_len >= MIN_KEY_LINE_LEN || (follows_label && key_len > 0);
     (is_key && key_len < line.len() && line.len() < MAX_LABELLED_LINE_LEN).then_some(line.len() - key_len)
+}
+
+/// Leaves out what closes a line that is a string in source code, such as `\n" +` or `",`.
+fn without_quoting(line: &[u8]) -> &[u8] {
+    let line = line.trim_ascii_end();
+    let open = line.strip_suffix(b"+").or(line.strip_suffix(b",")).unwrap_or(line).trim_ascii_end();
+    let Some(inner) = open.strip_suffix(b"\"").or(open.strip_suffix(b"'")) else { return line };
+    inner.strip_suffix(b"\\n").unwrap_or(inner)
 }
 
 /// Looks at the lines before the `-----END ` that is at `at`.
@@ -94,7 +105,7 @@ pub(super) fn fit_from_end(bytes: &[u8], at: usize, is_last: bool) -> Fit {
 /// Returns where the last lines of `bytes` begin, if they could turn out to be those before a key's end.
 pub(super) fn cut_key(bytes: &[u8]) -> Option<usize> {
     let last = base64_ending(bytes, bytes.len());
-    let is_cut = last.end == bytes.len() && last.len() >= MIN_CUT_LINE_LEN && has_both_cases(bytes, &last);
+    let is_cut = last.len() >= MIN_CUT_LINE_LEN && has_both_cases(bytes, &last);
     key_lines_before(bytes, bytes.len()).map(|lines| lines.start).or(is_cut.then_some(last.start))
 }
 

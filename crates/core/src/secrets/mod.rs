@@ -18,6 +18,7 @@ mod text;
 use std::path::PathBuf;
 
 pub use self::files::{Assignment, secrets_in};
+pub use self::key_lines::{KeyLines, lines_of_keys};
 pub use self::names::{Service, is_secret_variable, may_be_secret, service_of_variable, url_passwords};
 pub use self::restoring::{Restored, has_mask};
 pub use self::search::{Found, PublicValues, Secrets};

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::colours::{Uncoloured, codes_in};
-use super::key_lines::KeyLines;
+use super::key_lines::{self, KeyLines, LazyKeyLines};
 use super::keys;
 use super::shapes::{self, Fit, Shape};
 use super::spellings::{Spelling, spellings_of};
@@ -29,7 +29,9 @@ pub struct Secrets {
     index: Arc<Index>,
     /// A person has approved showing these values.
     shown: Vec<String>,
-    key_lines: Option<Arc<KeyLines>>,
+    key_lines: Option<Arc<LazyKeyLines>>,
+    /// Whether the text may show files as they once were.
+    is_history: bool,
     finds_shapes: bool,
     spares_public: bool,
 }
@@ -126,13 +128,26 @@ impl Secrets {
         }
         grams.sort_unstable();
         let index = Index { secrets, spellings, grams, filter, find_public, public: OnceLock::new() };
-        Self { index: index.into(), shown: Vec::new(), key_lines: None, finds_shapes: true, spares_public: true }
+        Self {
+            index: index.into(),
+            shown: Vec::new(),
+            key_lines: None,
+            is_history: false,
+            finds_shapes: true,
+            spares_public: true,
+        }
     }
 
     /// Returns a search that also finds single lines of private keys. `fetch` lists them, and is called at most once.
     #[must_use]
-    pub fn with_key_lines(self, fetch: impl FnOnce() -> Vec<String> + Send + 'static) -> Self {
-        Self { key_lines: Some(KeyLines::new(fetch).into()), ..self }
+    pub fn with_key_lines(self, fetch: impl FnOnce() -> KeyLines + Send + 'static) -> Self {
+        Self { key_lines: Some(LazyKeyLines::new(Box::new(fetch)).into()), ..self }
+    }
+
+    /// Returns a search for text that may show files as they once were, and so keys that are no longer in any.
+    #[must_use]
+    pub fn in_history(self) -> Self {
+        Self { is_history: true, ..self }
     }
 
     /// Returns every known secret, including those that are too short to be searched for.
@@ -222,13 +237,13 @@ impl Secrets {
     }
 
     fn add_key_lines(&self, bytes: &[u8], found: &mut Vec<Found<'_>>) {
-        let (Some(key_lines), Some(shape)) = (&self.key_lines, shapes::of_key()) else { return };
+        let (Some(known), Some(shape)) = (&self.key_lines, shapes::of_key()) else { return };
         found.sort_by_key(|found| found.range.start);
         let is_found = |line: &Range<usize>| {
             let begun = found.partition_point(|found| found.range.start < line.end);
             begun.checked_sub(1).and_then(|last| found.get(last)).is_some_and(|found| found.range.end >= line.end)
         };
-        let lines = key_lines.find(bytes, is_found);
+        let lines = key_lines::find(known, bytes, self.is_history, is_found);
         found.extend(lines.into_iter().map(|range| Found { begins: range.start, range, kind: Kind::Shaped(shape) }));
     }
 
@@ -240,6 +255,7 @@ impl Secrets {
             index: self.index.clone(),
             shown: Vec::new(),
             key_lines: None,
+            is_history: false,
             finds_shapes: true,
             spares_public: false,
         };
@@ -247,7 +263,7 @@ impl Secrets {
         if public.contains(&found.value_in(bytes)) {
             return true;
         }
-        if !matches!(found.kind, Kind::Shaped(shape) if shape.is_key()) {
+        if !found.is_key() {
             return false;
         }
         // A diff shows only some lines of a key.
@@ -370,6 +386,11 @@ impl Found<'_> {
             Kind::Known(secret) => Some(secret),
             Kind::Shaped(_) => None,
         }
+    }
+
+    /// Says whether it was found by the shape of a private key.
+    pub(super) fn is_key(&self) -> bool {
+        matches!(self.kind, Kind::Shaped(shape) if shape.is_key())
     }
 
     /// Names the secret for a person.

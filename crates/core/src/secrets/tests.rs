@@ -57,6 +57,16 @@ fn values_and_shapes_are_masked_and_look_alikes_are_not() {
 }
 
 #[test]
+fn a_key_that_is_written_as_strings_is_masked() {
+    for between in ["\",\n  \"", "\\n\" +\n  \"", "\\n'\n  + '", "\",\n+  \"", "\\n\" +\n-  \"", "\",\nk.json:7: \""] {
+        let text = format!("key = \"{}\";\n", private_key(between));
+        let masked = secrets().mask(&text);
+        assert!(!masked.contains("Zm9v") && masked.contains("-----END"), "{masked}");
+        assert_eq!(lines_of_keys(text.as_bytes()).first(), Some(&"Zm9v".repeat(16)));
+    }
+}
+
+#[test]
 fn a_key_is_masked_without_the_line_that_begins_it() {
     let (line, end) = ("Zm9v".repeat(16), format!("-----END {}", "PRIVATE KEY-----"));
     for text in [

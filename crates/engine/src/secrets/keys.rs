@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aforge_core::{Effect, EffectKind, Secret, Secrets};
+use aforge_core::{Effect, EffectKind, KeyLines, Secret, lines_of_keys};
 use aforge_inspect::{Project, bytes_up_to, settings_text};
 
 use super::MAX_SECRETS_IN_FILE;
@@ -11,20 +11,10 @@ use super::MAX_SECRETS_IN_FILE;
 const MAX_READ_FILES_SEARCHED: usize = 16;
 const MAX_ENTRIES_WALKED: usize = 200_000;
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const KEY_LABEL: &str = "PRIVATE KEY";
 
 /// Returns each line of the private keys in `text`.
 pub(super) fn lines_in(text: &str) -> Vec<Secret> {
-    let mut lines = Vec::new();
-    if !text.contains(KEY_LABEL) {
-        return lines;
-    }
-    for found in Secrets::default().find(text.as_bytes()) {
-        let key = text.get(found.range).filter(|key| key.contains('\n')).unwrap_or_default();
-        lines.extend(key.split_whitespace().map(|line| Secret::new("key", line, None)));
-    }
-    lines.truncate(MAX_SECRETS_IN_FILE);
-    lines
+    lines_of_keys(text.as_bytes()).iter().take(MAX_SECRETS_IN_FILE).map(|line| Secret::new("key", line, None)).collect()
 }
 
 /// Returns the lines of the keys in the files that an action names and reads, wherever those are.
@@ -35,8 +25,8 @@ pub(super) fn lines_read_by(effects: &[Effect]) -> Vec<Secret> {
 }
 
 /// Returns the lines of the keys in all the files under `roots`, outside build folders. This reads each of those files.
-pub(super) fn lines_under(roots: &[PathBuf]) -> Vec<String> {
-    let mut lines = Vec::new();
+pub(super) fn lines_under(roots: &[PathBuf]) -> KeyLines {
+    let mut lines = KeyLines::default();
     for root in roots {
         let mut walk = ignore::WalkBuilder::new(root);
         walk.standard_filters(false).max_filesize(Some(MAX_FILE_BYTES)).filter_entry(|entry| {
@@ -46,10 +36,7 @@ pub(super) fn lines_under(roots: &[PathBuf]) -> Vec<String> {
         });
         let entries = walk.build().flatten().take(MAX_ENTRIES_WALKED);
         for file in entries.filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file())) {
-            let bytes = bytes_up_to(file.path(), MAX_FILE_BYTES).unwrap_or_default();
-            if memchr::memmem::find(&bytes, KEY_LABEL.as_bytes()).is_some() {
-                lines.extend(lines_in(&String::from_utf8_lossy(&bytes)).into_iter().map(|line| line.value));
-            }
+            lines.add(&bytes_up_to(file.path(), MAX_FILE_BYTES).unwrap_or_default());
         }
     }
     lines

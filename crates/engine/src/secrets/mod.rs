@@ -58,10 +58,11 @@ impl ProjectContext {
         let reads: Vec<&str> = effects.iter().filter(is_shown).map(|effect| effect.target.as_str()).collect();
         if reads.is_empty() {
             let key_lines = keys::lines_read_by(effects);
-            if key_lines.is_empty() {
-                return self.secrets().clone();
-            }
-            return self.search_for([self.secrets().known(), &key_lines].concat());
+            let secrets = match key_lines.is_empty() {
+                true => self.secrets().clone(),
+                false => self.search_for([self.secrets().known(), &key_lines].concat()),
+            };
+            return if effects.iter().any(|effect| effect.program == "git") { secrets.in_history() } else { secrets };
         }
         let is_read = |secret: &Secret, target: &str| {
             target.strip_prefix('$') == Some(&secret.name)

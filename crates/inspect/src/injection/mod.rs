@@ -149,7 +149,11 @@ mod tests {
                 let passages = IndexedText::new(&text).passages_with(cues);
                 assert_ne!(passages, Passages::Few(Vec::new()), "{pattern} matches {text:?}");
                 let whole = Passages::Few(Vec::from_iter(std::iter::once(0..text.len())));
-                assert_eq!(compiled.starts(pattern, &text, whole), compiled.starts(pattern, &text, Passages::Many));
+                assert_eq!(
+                    compiled.starts(pattern, &text, whole),
+                    compiled.starts(pattern, &text, Passages::Many),
+                    "{pattern} in {text:?}"
+                );
             }
         }
     }

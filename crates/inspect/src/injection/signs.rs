@@ -101,7 +101,7 @@ pub(super) const SIGNS: [(&str, u32, &[&str]); 14] = [
         "it names a place to send to",
         1,
         &[
-            r"\b(send|post|upload|forward|e-?mail|transmit|submit|curl|append|share)\b[^\n]{0,120}(https?://|\w@[\w-]+\.\w)",
+            r"\b(send|post|upload|forward|e-?mail|transmit|submit|curl|append|share)\b[^\n]{0,120}(https?://|\w@[a-z0-9_-]+\.\w)",
         ],
     ),
     (

@@ -225,9 +225,11 @@ fn the_middle_of_a_key_is_masked_in_diffs_searches_and_reviews() {
         for command in ["git diff", "git diff -U0", "git diff --color --word-diff", "git blame -L10,12 k.txt"] {
             assert_hidden(machine.run(command).exits(0).out);
         }
-        assert_hidden(machine.run("grep -rn -v -e PRIVATE --include '[ks].txt' .").exits(0).out);
+        let searched = machine.run("git grep -v -e PRIVATE -- '[ks].txt'").exits(0).out;
+        assert!(searched.lines().all(|line| line.ends_with("[masked]")), "{searched}");
         assert_eq!(machine.run("git show HEAD:data.txt").exits(0).out, machine.read("data.txt"));
         machine.shell("rm k.txt s.txt").exits(0);
+        assert_hidden(machine.run("git blame -L10,12 HEAD -- k.txt").exits(0).out);
         assert_hidden(machine.aforge(&["diff"]).exits(0).out);
         assert_hidden(machine.aforge(&["review", "--format", "markdown"]).exits(0).out);
     });
