@@ -90,3 +90,15 @@ pub(crate) fn colour_of(line: &str) -> Style {
     let marks = [('+', AnsiColor::Green), ('-', AnsiColor::Red), ('@', AnsiColor::Cyan)];
     marks.into_iter().find(|(mark, _)| line.starts_with(*mark)).map_or(Style::new(), |(_, colour)| colour.on_default())
 }
+
+/// Shows each project's part of a run or a session, oldest first.
+pub(crate) fn show_all(parts: &[PastRun], only_paths: bool) -> Status {
+    for past in parts.iter().rev() {
+        let elsewhere = crate::undo::elsewhere(past);
+        if !elsewhere.is_empty() {
+            writeln!(io::stdout().lock(), "The changes{elsewhere}:")?;
+        }
+        show(past, only_paths)?;
+    }
+    Ok(0)
+}

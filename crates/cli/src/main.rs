@@ -155,7 +155,9 @@ fn dispatch(command: Command) -> Status {
         Command::Run(arguments) => run::run(engine, &arguments),
         Command::Check(arguments) => check::check(engine, &arguments),
         Command::Undo(arguments) => undo::undo(engine, &arguments),
-        Command::Diff { run, stat } => diff::show(&undo::find(engine, &run, aforge_engine::Whose::Anyones)?, stat),
+        Command::Diff { run, stat } => {
+            diff::show_all(&undo::find_parts(engine, &run, aforge_engine::Whose::Anyones, true)?, stat)
+        }
         Command::Log { json, last, wanted } => log::log(engine, &wanted, json, last),
         Command::Report { format, wanted } => audit::report(engine, &wanted, format),
         Command::Holds { json, watch: true, .. } => tickets::watch(engine, json),

@@ -28,11 +28,6 @@ pub(crate) struct Undoing<'a> {
     pub agent: Option<(&'a str, Option<&'a str>)>,
 }
 
-/// Opens the run or the session that the arguments name, and tells of anything that bears on it.
-pub(crate) fn find(engine: &Engine, run: &common::PastRun, whose: Whose<'_>) -> Result<PastRun, CliError> {
-    open(engine, run, span_named(engine, run, whose)?.as_ref(), whose)
-}
-
 /// Returns the session or the turn that the arguments name, unless they name a run.
 fn span_named(engine: &Engine, run: &common::PastRun, whose: Whose<'_>) -> Result<Option<Span>, EngineError> {
     let session = run.session.as_deref().unwrap_or_default();
@@ -43,6 +38,7 @@ fn span_named(engine: &Engine, run: &common::PastRun, whose: Whose<'_>) -> Resul
     }
 }
 
+/// Opens a span, or else a run, and tells of anything that bears on it.
 fn open(engine: &Engine, run: &common::PastRun, span: Option<&Span>, whose: Whose<'_>) -> Result<PastRun, CliError> {
     let past = match span {
         Some(span) => engine.past_span(span, &run.folder.cwd, whose)?,
@@ -69,19 +65,33 @@ fn open(engine: &Engine, run: &common::PastRun, span: Option<&Span>, whose: Whos
 pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
     let agent = arguments.as_agent.as_deref().map(|actor| (actor, arguments.agent_session.as_deref()));
     let whose = agent.map_or(Whose::Anyones, |(actor, session)| Whose::Own { actor, session });
-    let named = match span_named(engine, &arguments.run, whose) {
-        Err(error @ EngineError::NotOwnRun) => return deny(&error.to_string()),
-        named => named?,
+    let parts = match find_parts(engine, &arguments.run, whose, arguments.paths.is_empty()) {
+        Err(CliError::Engine(error @ EngineError::NotOwnRun)) => return deny(&error.to_string()),
+        parts => parts?,
     };
-    let found = open(engine, &arguments.run, named.as_ref(), whose);
-    // A session or a turn is undone in each tree that it worked in.
+    let mut status = 0;
+    for past in &parts {
+        status = status.max(undo_part(engine, past, arguments)?);
+    }
+    Ok(status)
+}
+
+/// Opens what the arguments name, newest first. With `is_everywhere`, that is one part for each tree of a session.
+pub(crate) fn find_parts(
+    engine: &Engine,
+    run: &common::PastRun,
+    whose: Whose<'_>,
+    is_everywhere: bool,
+) -> Result<Vec<PastRun>, CliError> {
+    let named = span_named(engine, run, whose)?;
+    let found = open(engine, run, named.as_ref(), whose);
     let span = match &found {
         Ok(past) => Span::parse(&past.record.id),
-        Err(_) => named.filter(|span| !span.session.is_empty() || agent.is_some()),
+        Err(_) => named.filter(|span| !span.session.is_empty() || matches!(whose, Whose::Own { .. })),
     };
     let mut parts = Vec::new();
-    if let Some(span) = span.filter(|_| arguments.paths.is_empty()) {
-        for root in engine.other_trees_of(&span.session, &arguments.run.folder.cwd, whose)? {
+    if let Some(span) = span.filter(|_| is_everywhere) {
+        for root in engine.other_trees_of(&span.session, &run.folder.cwd, whose)? {
             match engine.past_span(&span, &root, whose) {
                 Ok(past) => parts.push(past),
                 Err(error) if has_no_part(&error) => {}
@@ -91,15 +101,21 @@ pub(crate) fn undo(engine: &Engine, arguments: &Undo) -> Status {
     }
     match found {
         Ok(past) => parts.insert(0, past),
-        Err(CliError::Engine(error @ EngineError::NotOwnRun)) => return deny(&error.to_string()),
-        Err(CliError::Engine(error)) if has_no_part(&error) && !parts.is_empty() => {}
+        Err(CliError::Engine(error)) if error.means_no_changes() && !parts.is_empty() => {}
         Err(error) => return Err(error),
     }
-    let mut status = 0;
-    for past in &parts {
-        status = status.max(undo_part(engine, past, arguments)?);
+    // A nested repository and the project around it can both have changed one file.
+    parts.sort_by_key(|past| std::cmp::Reverse(past.record.opened));
+    Ok(parts)
+}
+
+/// Returns words that name a part's project, unless that is where the person is.
+pub(crate) fn elsewhere(past: &PastRun) -> String {
+    let root = past.store.root();
+    if Span::parse(&past.record.id).is_none() || std::env::current_dir().is_ok_and(|cwd| cwd.starts_with(root)) {
+        return String::new();
     }
-    Ok(status)
+    format!(" in {}", plain(&root.to_string_lossy()))
 }
 
 /// Says whether an error means only that the session has nothing to undo in one tree.
@@ -148,7 +164,7 @@ fn first_line(past: &PastRun) -> String {
 fn show_plan(engine: &Engine, past: &PastRun, selection: Selection<'_>) -> Status {
     let WholePlan { files: plan, databases } = past.plan_undo(selection)?;
     let mut out = out();
-    writeln!(out, "Undoing {} (`{}`) would make these changes:", past.record.id, first_line(past))?;
+    writeln!(out, "Undoing {} (`{}`) would make these changes{}:", past.record.id, first_line(past), elsewhere(past))?;
     write_paths(&mut out, &past.context, &plan.steps)?;
     for step in &databases {
         write_database(&mut out, &past.database_diff(&step.database, &step.present, &step.wanted), true)?;
@@ -194,15 +210,15 @@ pub(crate) fn perform(engine: &Engine, past: &PastRun, undoing: &Undoing<'_>, ou
         return Err(CliError::Other(format!("{cause}; once that is mended, run `{again}` again to finish")));
     }
 
-    let (command, mut changes) = (first_line(past), report.outcome.changes_in_words());
-    let is_here = |root: &Path| std::env::current_dir().is_ok_and(|cwd| cwd.starts_with(root));
-    if !changes.is_empty() && Span::parse(&past.record.id).is_some() && !is_here(past.store.root()) {
-        changes = format!("{changes} in {}", plain(&past.store.root().to_string_lossy()));
-    }
+    let (command, changes) = (first_line(past), report.outcome.changes_in_words());
     let is_whole = report.outcome.exit == 0;
     if !changes.is_empty() {
         let word = if is_whole && paths.is_empty() { "undone" } else { "undone in part" };
-        writeln!(out, "{GOOD}{word}:{GOOD:#} `{command}` ({changes}); `aforge undo {run}` takes this back")?;
+        writeln!(
+            out,
+            "{GOOD}{word}:{GOOD:#} `{command}` ({changes}{}); `aforge undo {run}` takes this back",
+            elsewhere(past)
+        )?;
     } else if report.left.is_empty() {
         writeln!(out, "{GOOD}undone:{GOOD:#} the files were already as they were before `{command}`")?;
     }

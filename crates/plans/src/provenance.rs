@@ -26,13 +26,21 @@ pub fn builder_key(engine: &Engine) -> Result<String, PlanError> {
     Ok(format!("-----BEGIN PUBLIC KEY-----\n{}\n-----END PUBLIC KEY-----", BASE64_STANDARD.encode(der)))
 }
 
+/// `sha256sum` begins a line with a backslash if it has escaped characters in the file's name.
+fn unescaped(line: &str) -> String {
+    let Some(escaped) = line.strip_prefix('\\') else { return line.to_owned() };
+    let pieces = escaped.split(r"\\").map(|piece| piece.replace(r"\n", "\n").replace(r"\r", "\r"));
+    pieces.collect::<Vec<_>>().join("\\")
+}
+
 /// Lines as `sha256sum` prints them are artifacts. A commit's id alone, or with `-dirty`, is the source.
 fn read_digests(output: &str) -> Result<(Vec<Value>, Vec<Value>), String> {
     let (mut artifacts, mut sources) = (Vec::new(), Vec::new());
     let is_hex = |text: &str, lengths: &[usize]| {
         lengths.contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
     };
-    for line in output.lines().map(|line| line.trim_start_matches('\\').trim_start_matches("sha256:")) {
+    for line in output.lines().map(unescaped) {
+        let line = line.trim_start_matches("sha256:");
         match (line.split_once(' '), line.trim_end_matches("-dirty")) {
             (Some((digest, name)), _) if is_hex(digest, &[64]) => {
                 let name = name.strip_prefix([' ', '*']).unwrap_or(name).trim_start_matches("./");

@@ -14,6 +14,7 @@ mod git;
 mod git_state;
 mod kept;
 mod lifecycle;
+mod merging;
 mod mirror;
 mod node;
 mod open_files;
@@ -82,7 +83,7 @@ pub enum SnapshotError {
     )]
     Missing(String),
     /// No session that matches has a run left to undo.
-    #[error("no such session has changes left to undo here; `aforge sessions` lists them")]
+    #[error("no such session has changes left to undo here; `aforge sessions` lists them, and `--session` chooses one")]
     NoSession,
     /// The turn has no run left to undo.
     #[error("that turn has no changes left to undo here; `aforge review` lists the turns")]

@@ -23,7 +23,7 @@ pub struct Record {
     /// The kind of work that it covers.
     pub kind: Kind,
     /// The time at which the record was opened, in microseconds since the Unix epoch.
-    pub(crate) opened: i64,
+    pub opened: i64,
     /// Whether some of its changes may be somebody else's.
     pub is_shared: bool,
     /// Whether scans fill it, because the run's writes could not all be watched.

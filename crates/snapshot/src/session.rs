@@ -6,19 +6,13 @@ use std::path::{Path, PathBuf};
 use aforge_core::Span;
 use jiff::Timestamp;
 
+use crate::merging::{History, MergedRow, merge};
 use crate::node::are_alike;
-use crate::rows::{Author, Row};
+use crate::rows::Row;
 use crate::{Change, GitPart, Node, Record, SnapshotError, Store, Transcript, outermost};
 
 /// The SQL condition for the records that make up a session: its runs, and the jobs that have ended.
 const SESSION_PART: &str = "kind != 'reversal' AND NOT undone AND NOT open";
-
-/// What several records did to one path, from its first state to its last.
-pub(crate) struct MergedRow {
-    pub row: Row,
-    /// Whether somebody else changed the path between two of the records.
-    pub has_gap: bool,
-}
 
 /// One record's changes, as [`Store::changes_since_session_began`] gives them.
 pub struct RecordedChanges {
@@ -145,7 +139,7 @@ impl Store {
                 by_path.entry(row.change.path.clone()).or_default().push(row);
             }
         }
-        let mut merged = Vec::new();
+        let mut histories = Vec::new();
         for mut rows in by_path.into_values() {
             self.drop_refreshes(&mut rows)?;
             let mut has_gap = self.has_gap(&rows)?;
@@ -157,13 +151,9 @@ impl Store {
                     (rows, has_gap) = (by_time, false);
                 }
             }
-            // Only a database whose log was written is recorded without a change.
-            let is_database = rows.iter().any(Row::is_empty);
-            merged.extend(
-                combine(&rows).filter(|row| is_database || !row.is_empty()).map(|row| MergedRow { row, has_gap }),
-            );
+            histories.push(History { rows, has_gap });
         }
-        Ok(merged)
+        Ok(merge(&histories))
     }
 
     /// Leaves out the runs that only refreshed an index, unless that is all that any of them did.
@@ -202,15 +192,4 @@ impl Store {
 
 fn turn_of(record: &Record, transcript: &Transcript) -> usize {
     transcript.turn_at(Timestamp::from_microsecond(record.opened).unwrap_or_default())
-}
-
-/// Returns one row that goes from the first state of `rows` to the last.
-fn combine(rows: &[Row]) -> Option<Row> {
-    let mut row = rows.first()?.clone();
-    for later in rows.iter().skip(1) {
-        row.change.after.clone_from(&later.change.after);
-        row.author = if row.author == later.author { row.author } else { Author::Unsure };
-        row.displaced = None;
-    }
-    Some(row)
 }

@@ -35,7 +35,7 @@ pub(crate) struct Folder {
 pub(crate) struct PastRun {
     /// A run's id from `aforge log` [default: the project's last run that changed files and is not yet undone]
     pub id: Option<String>,
-    /// All that one session changed in this project [default: the last session that changed files]
+    /// All that one session changed [default: the last session that changed files]
     #[arg(long, value_name = "ID", num_args = 0..=1, default_missing_value = "", conflicts_with = "id")]
     pub session: Option<String>,
     /// What one prompt of that session led to, by its number in `aforge review` [default: the last that changed something]

@@ -58,7 +58,7 @@ fn built(machine: &Machine, flags: &[&str]) -> Value {
 
 #[track_caller]
 fn assert_subject(machine: &Machine, statement: &Value, path: &str) {
-    let digest = machine.shell(&format!("sha256sum '{path}'")).exits(0).out[..64].to_owned();
+    let digest = machine.shell(&format!("sha256sum < '{path}'")).exits(0).out[..64].to_owned();
     assert_eq!(statement["subject"], json!([{"name": path, "digest": {"sha256": digest}}]));
 }
 
@@ -87,6 +87,10 @@ fn each_kind_of_project_is_built_and_its_artifacts_signed() {
             assert_subject(machine, &built(machine, &[]), "app");
         }
         assert!(!machine.path("~/notes/escaped").exists());
+        for (quoted, name) in [("'README.md '", "README.md "), (r"'a\nb'", r"a\nb")] {
+            machine.write("Makefile", format!("app:\n\techo made > {quoted}\n"));
+            assert_subject(machine, &built(machine, &[]), name);
+        }
 
         machine.write(
             "package.json",

@@ -224,3 +224,37 @@ fn a_review_tells_a_move_from_a_deletion_and_names_a_file_that_others_edited() {
         assert_eq!(machine.aforge(&["sessions", "--json"]).json_lines().len(), 1);
     });
 }
+
+#[test]
+fn what_a_person_wrote_between_two_runs_outlasts_the_undo_of_the_session() {
+    on_one_sandbox(|machine| {
+        for (session, first, mine, second) in [
+            ("moved", "mv README.md c1", "echo mine1 >> c1", "mv c1 d1"),
+            ("made", "echo new > c2", "echo mine2 >> c2", "mv c2 d2 && echo other > c2"),
+            ("in-folder", "mv src lib", "echo mine3 > lib/mine", "mv lib pkg"),
+            ("removed", "mkdir -p e/f && echo new > e/f/g", "echo mine4 >> e/f/g", "rm -r e"),
+            ("copied", "echo new > c5", "echo mine5 >> c5", "cp c5 d5 && rm c5"),
+        ] {
+            machine.run_as(session, first).exits(0);
+            machine.shell(mine).exits(0);
+            machine.run_as(session, second).exits(0);
+            machine.aforge(&["undo", "--session", session]);
+            let word = mine.split(' ').nth(1).unwrap();
+            machine.shell(&format!("grep -r {word} .")).exits(0);
+        }
+        assert_eq!([machine.read("README.md"), machine.read("src/draft.py")], ["readme\n", "draft\n"]);
+    });
+}
+
+#[test]
+fn a_file_that_was_changed_from_two_projects_is_undone_newest_first() {
+    on_one_sandbox(|machine| {
+        machine.shell("git clone -q . in").exits(0);
+        machine.run_as("a", "echo outer >> in/README.md").exits(0);
+        let inner = ["run", "--actor", "claude", "--session", "a", "--cwd", "in", "-c", "echo inner >> README.md"];
+        machine.aforge(&inner).exits(0);
+        machine.aforge(&["diff", "--session"]).exits(0).says("+outer").says("/in:").says("+inner");
+        machine.aforge(&["undo", "--session"]).exits(0);
+        assert_eq!(machine.read("in/README.md"), "readme\n");
+    });
+}

@@ -62,6 +62,7 @@ fn a_protective_setting_works_as_meant_or_is_reported() {
             machine.set_user_settings(&format!("git.protected = ['{branch}']"));
             machine.aforge(&["check", "-c", "git push origin main"]).exits(75).says("which is protected");
         }
+        machine.aforge(&["check", "-c", "git push origin HEAD:heads/main"]).exits(75).says("which is protected");
         machine.set_user_settings("paths.hidden = ['${HOME}/notes']");
         assert_ne!(machine.run_unseen("cat ~/notes/a.md").status, 0);
         for (setting, complaint) in [

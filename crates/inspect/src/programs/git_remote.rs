@@ -118,7 +118,12 @@ impl Git<'_> {
         walk.explaining(detail, instead, |walk| self.reach(walk, kind, &address));
         let current = walk.branch.clone().or_else(|| self.repository?.branch()).unwrap_or_else(|| UNKNOWN.to_owned());
         let named = refs.iter().map(|name| {
-            name.rsplit(':').next().unwrap_or(name).trim_start_matches('+').trim_start_matches("refs/heads/")
+            name.rsplit(':')
+                .next()
+                .unwrap_or(name)
+                .trim_start_matches('+')
+                .trim_start_matches("refs/heads/")
+                .trim_start_matches("heads/")
         });
         let mut branches: Vec<String> =
             named.map(|name| if among(name, "HEAD @") { current.clone() } else { name.to_owned() }).collect();

@@ -21,8 +21,9 @@ const MARKS: [(Kind, &[&str]); 5] = [
 const SOURCE: &str = "git describe --always --abbrev=40 --dirty --exclude '*' 2> /dev/null";
 const HASH_ALL: &str = "-exec sha256sum {} +";
 /// Only a file that was made or written after the first step began is an artifact. A new mode or name is not enough.
-const HASH: &str = r#"-newerct "@$OUT_START" -exec stat --printf '%.9W %.9Y %n\0' {} + |
-while read -rd '' made written file; do if [[ $made > $OUT_START || $written > $OUT_START ]]; then printf '%s\0' "$file"; fi; done |
+const HASH: &str = r#"-newerct "@$OUT_START" -exec stat --printf '%.9W\0%.9Y\0%n\0' {} + |
+while read -rd '' made && read -rd '' written && LC_ALL=C IFS= read -rd '' file; do
+if [[ $made > $OUT_START || $written > $OUT_START ]]; then printf '%s\0' "$file"; fi; done |
 xargs -0r sha256sum"#;
 const HASH_CLAIMED: &str = r#"-newerct "@$OUT_START" -exec sha256sum {} +"#;
 /// Cargo leaves an artifact that is up to date as it is. This renews the change time of each that it answers for.

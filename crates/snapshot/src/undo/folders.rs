@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::{Planner, Reason, Step};
+use crate::merging::MergedRow;
 use crate::node::{is_folder, is_not_saved};
 use crate::rows::{Author, Row};
-use crate::session::MergedRow;
 use crate::{Change, Node, SnapshotError, outermost};
 
 impl Planner<'_> {

@@ -20,10 +20,10 @@ pub use self::databases::{Process, main_file};
 use crate::content::ContentWriter;
 use crate::disk::FolderCursor;
 use crate::git::MAX_INDEX_BYTES;
+use crate::merging::MergedRow;
 use crate::mirror::{MirrorCache, Stamp};
 use crate::node::{Identity, are_alike, are_same, identity_of, is_folder, is_not_saved};
 use crate::rows::{Author, Row};
-use crate::session::MergedRow;
 use crate::{Change, GitPart, Node, Record, SnapshotError, Store};
 
 /// Says how much of a record to undo.
@@ -173,9 +173,8 @@ impl Store {
         planner.leave_databases_in_use();
         // One transaction serves all these look-ups, each of which would otherwise lock the database for itself.
         let reading = self.connection.unchecked_transaction()?;
-        planner.find_contents(&all)?;
+        planner.settle(&all)?;
         reading.commit()?;
-        planner.fit_folders()?;
         let plan = UndoPlan { is_partial, ..planner.finish() };
         tracing::debug!(
             id = record.id,
@@ -194,8 +193,7 @@ impl Store {
         let mut planner = Planner::new(self, true);
         planner.spell_out_omitted(&mut rows, None)?;
         planner.judge_each(&rows.iter().collect::<Vec<_>>())?;
-        planner.find_contents(&rows)?;
-        planner.fit_folders()?;
+        planner.settle(&rows)?;
         Ok(planner.finish())
     }
 }
@@ -348,6 +346,19 @@ impl<'a> Planner<'a> {
         match (self.read(path)?, self.store.contents(left_by_run, MAX_INDEX_BYTES)?) {
             (Some(now), Some(then)) => Ok(stage_the_same(&now, &then)),
             _ => Ok(false),
+        }
+    }
+
+    /// Drops the steps that cannot be taken. A file that then has no folder to go back to must stay where it was moved.
+    fn settle(&mut self, rows: &[MergedRow]) -> Result<(), SnapshotError> {
+        loop {
+            self.copied.clear();
+            self.find_contents(rows)?;
+            let left_before = self.left.len();
+            self.fit_folders()?;
+            if self.left.len() <= left_before {
+                return Ok(());
+            }
         }
     }
 

@@ -9,7 +9,7 @@ use aforge_inspect::remotes_in;
 
 use super::{Planner, Reason};
 use crate::git::repository_of;
-use crate::session::MergedRow;
+use crate::merging::MergedRow;
 use crate::{Change, GitPart, SnapshotError};
 
 impl Planner<'_> {
