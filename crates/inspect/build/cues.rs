@@ -13,7 +13,8 @@ use crate::signs::{SIGNS, WORDS};
 
 const MAX_WORDS_IN_CUE: usize = 200;
 
-/// Returns the source of a table in which each row has a sign's index, one of its patterns, and that pattern's cues.
+/// Returns the source of a table in which each row has a sign's index, one of its patterns, that pattern's cues, and the
+/// length of its longest match.
 pub(crate) fn patterns() -> Result<String, Box<dyn Error>> {
     let mut rows = String::new();
     for (sign, (.., forms)) in SIGNS.iter().enumerate() {
@@ -21,7 +22,9 @@ pub(crate) fn patterns() -> Result<String, Box<dyn Error>> {
             let pattern = WORDS.iter().fold(branch.to_owned(), |pattern, (name, words)| pattern.replace(name, words));
             // Words are ASCII, since Unicode's classes would make the patterns many times larger.
             let pattern = pattern.replace(r"\b", r"(?-u:\b)").replace(r"\w", "[a-z0-9_]").replace(r"\d", "[0-9]");
-            writeln!(rows, "({sign}, {pattern:?}, {:?}),", cues_of(&regex_syntax::parse(&pattern)?))?;
+            let parsed = regex_syntax::parse(&pattern)?;
+            let max_len = parsed.properties().maximum_len();
+            writeln!(rows, "({sign}, {pattern:?}, {:?}, {max_len:?}),", cues_of(&parsed))?;
         }
     }
     Ok(format!("&[{rows}]"))

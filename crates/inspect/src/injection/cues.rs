@@ -44,7 +44,9 @@ impl<'a> IndexedText<'a> {
     }
 
     /// Finds the passages that have a word of every cue. A tab parts two words, and a carriage return two cues.
-    pub(super) fn passages_with(&self, cues: &str) -> Passages {
+    pub(super) fn passages_with(&self, cues: &str, max_len: Option<usize>) -> Passages {
+        // One more byte shows whether a word ends where the match does.
+        let reach = max_len.map_or(MAX_MATCH_LEN, |max_len| MAX_MATCH_LEN.min(max_len + 1));
         let mut present: Vec<Vec<&str>> = Vec::new();
         for cue in cues.split('\r') {
             let words: Vec<&str> = cue.split('\t').filter(|word| self.has(word)).collect();
@@ -59,8 +61,8 @@ impl<'a> IndexedText<'a> {
             if tried == MAX_PLACES || passages.len() == MAX_PASSAGES {
                 return Passages::Many;
             }
-            let start = self.text.floor_char_boundary(at.saturating_sub(MAX_MATCH_LEN));
-            let range = start..self.text.ceil_char_boundary(at + MAX_MATCH_LEN);
+            let start = self.text.floor_char_boundary(at.saturating_sub(reach));
+            let range = start..self.text.ceil_char_boundary(at + reach);
             let passage = self.text.get(range.clone()).unwrap_or(self.text);
             if others.iter().all(|words| words.iter().any(|word| passage.contains(word))) {
                 passages.push(range);

@@ -18,8 +18,8 @@ const REACH: usize = 400;
 const THRESHOLD: u32 = 4;
 const MAX_SIGHTINGS: usize = 2000;
 
-/// Each row has a sign's index, one of its patterns, and the words without which that cannot match.
-const PATTERNS: &[(usize, &str, &str)] = include!(concat!(env!("OUT_DIR"), "/patterns.rs"));
+/// Each row has a sign's index, one of its patterns, the words without which that cannot match, and its longest match.
+const PATTERNS: &[(usize, &str, &str, Option<usize>)] = include!(concat!(env!("OUT_DIR"), "/patterns.rs"));
 static COMPILED: [Compiled; PATTERNS.len()] = [const { Compiled::new() }; PATTERNS.len()];
 
 /// One pattern, compiled when it is first needed.
@@ -56,9 +56,9 @@ impl Compiled {
 /// Returns where the light signs, or else the others, are found, each with its index.
 fn sightings_in(plain: &str, are_light: bool) -> Vec<(usize, usize)> {
     let (indexed, mut sightings) = (IndexedText::new(plain), Vec::new());
-    for ((sign, pattern, cues), compiled) in PATTERNS.iter().zip(&COMPILED) {
+    for ((sign, pattern, cues, max_len), compiled) in PATTERNS.iter().zip(&COMPILED) {
         if SIGNS.get(*sign).is_some_and(|(_, weight, _)| (*weight == 1) == are_light) {
-            let starts = compiled.starts(pattern, plain, indexed.passages_with(cues));
+            let starts = compiled.starts(pattern, plain, indexed.passages_with(cues, *max_len));
             sightings.extend(starts.into_iter().map(|start| (start, *sign)));
         }
     }
@@ -139,14 +139,14 @@ mod tests {
     #[test]
     fn no_match_of_a_pattern_is_ruled_out_by_its_cues() {
         let mut runner = TestRunner::deterministic();
-        for (_, pattern, cues) in PATTERNS {
+        for (_, pattern, cues, max_len) in PATTERNS {
             assert!(!Regex::new(pattern).unwrap().is_match(""), "{pattern}");
             let compiled = Compiled::new();
             let matches =
                 proptest::string::string_regex(&pattern.replace(r"(?-u:\b)", "").replace("(^|", "(")).unwrap();
             for _ in 0..50 {
                 let text = matches.new_tree(&mut runner).unwrap().current();
-                let passages = IndexedText::new(&text).passages_with(cues);
+                let passages = IndexedText::new(&text).passages_with(cues, *max_len);
                 assert_ne!(passages, Passages::Few(Vec::new()), "{pattern} matches {text:?}");
                 let whole = Passages::Few(Vec::from_iter(std::iter::once(0..text.len())));
                 assert_eq!(
