@@ -4,6 +4,8 @@ mod download;
 mod nearness;
 
 use std::error::Error;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -24,6 +26,7 @@ const TOKENIZER_FILE: &str = "tokenizer.json";
 const MAX_TOKENS: usize = 256;
 /// The tokenizer reads all that it is given, so a longer text is cut first.
 const MAX_CHARACTERS: usize = 4000;
+const SAMPLE_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Embedder {
     folder: PathBuf,
@@ -102,11 +105,14 @@ impl Embedder {
     }
 
     fn load(folder: &Path) -> Result<Self, Box<dyn Error>> {
-        let bytes = std::fs::read(folder.join(MODEL_FILE))?;
+        let path = folder.join(MODEL_FILE);
         // The middle of the file holds weights, which training changes. Hashing all of it would delay each recall.
-        let sample = bytes.chunks(1 << 20).nth(bytes.len() >> 21).unwrap_or_default();
-        let id = Digest::of_bytes(sample).as_str().chars().take(12).collect();
-        Ok(Self { folder: folder.to_owned(), id, model: ModelOptions::with_ops(operators()).load(bytes)? })
+        let (mut file, mut sample) = (File::open(&path)?, Vec::new());
+        let middle = file.metadata()?.len() / 2 / SAMPLE_BYTES * SAMPLE_BYTES;
+        file.seek(SeekFrom::Start(middle))?;
+        file.take(SAMPLE_BYTES).read_to_end(&mut sample)?;
+        let id = Digest::of_bytes(&sample).as_str().chars().take(12).collect();
+        Ok(Self { folder: folder.to_owned(), id, model: ModelOptions::with_ops(operators()).load_file(path)? })
     }
 
     pub(crate) fn encoder(&self) -> Result<Encoder<'_>, AgentError> {

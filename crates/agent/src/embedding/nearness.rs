@@ -25,9 +25,13 @@ pub(crate) fn crowding(all: &[(i64, Vector)]) -> Vec<f32> {
         row /= row.dot(&row).sqrt().max(1.0);
     }
     let mean_of_nearest = |mut cosines: Vec<f32>| {
-        cosines.sort_unstable_by(|one, other| other.total_cmp(one));
-        // The first is with itself.
-        cosines.iter().skip(1).take(NEIGHBOURS).sum::<f32>() / NEIGHBOURS as f32
+        // The nearest of all is the vector itself.
+        if cosines.len() > NEIGHBOURS + 1 {
+            cosines.select_nth_unstable_by(NEIGHBOURS, |one, other| other.total_cmp(one));
+            cosines.truncate(NEIGHBOURS + 1);
+        }
+        let itself = cosines.iter().copied().fold(0.0, f32::max);
+        (cosines.iter().sum::<f32>() - itself) / NEIGHBOURS as f32
     };
     units.dot(&units.t()).rows().into_iter().map(|row| mean_of_nearest(row.to_vec())).collect()
 }

@@ -8,8 +8,13 @@ use crate::embedding::{Embedder, cosine, crowding, nearest};
 use crate::{AgentError, prompt};
 
 const CANDIDATES: usize = 200;
+/// Many entries of one kind can be nearer to a query than its answer is, until their crowding is taken off.
+const CANDIDATES_BY_MEANING: usize = 2000;
+const MAX_MATCHES: usize = 400;
 const MAX_WORDS: usize = 32;
-/// Unrelated sentences stay under the first cosine, and those on one subject mostly pass the second.
+/// A task may be given an entry from the first cosine on. Unrelated sentences stay under the second, so `recall` shows
+/// none below it. Those on one subject mostly pass the third.
+const FAINT: f32 = 0.1;
 const RELATED: f32 = 0.2;
 const CLOSE: f32 = 0.4;
 /// What the best match by words adds to a cosine. It lifts an exact name or number, which embeddings blur.
@@ -17,13 +22,13 @@ const WEIGHT_OF_WORDS: f32 = 0.05;
 /// Entries that are much like many others are near to most queries, and would fill every answer. The correction is
 /// the local scaling of Conneau et al., "Word Translation Without Parallel Data".
 const DEFAULT_CROWDING: f32 = 0.3;
-const WEIGHT_OF_CROWDING: f32 = 0.5;
+const WEIGHT_OF_CROWDING: f32 = 0.65;
 /// A task starts with all memories while they fit in this many bytes.
 const BUDGET_BYTES: usize = 12_000;
 /// No line is shorter than its framing, so this many are over the budget.
 const MAX_LINES: u32 = BUDGET_BYTES as u32 / 16;
 /// Past that, it starts with so many of those that bear on it most.
-const MAX_RANKED: usize = 40;
+const MAX_RANKED: usize = 60;
 /// Sacred memories come before those, and may take this much of the budget.
 const SACRED_BYTES: usize = 8000;
 const MAX_EXCHANGES: usize = 3;
@@ -63,7 +68,8 @@ impl Memory {
         }
         let (ranked, mut recalled) = self.rank(owner, query)?;
         let is_wanted = |entry: &Entry| tier.map_or(entry.tier != Tier::Quarantine, |tier| tier == entry.tier);
-        recalled.entries = ranked.into_iter().map(|(entry, _)| entry).filter(is_wanted).take(max).collect();
+        let related = ranked.into_iter().filter(|(_, found)| found.cosine >= RELATED || found.bm25 > 0.0);
+        recalled.entries = related.map(|(entry, _)| entry).filter(is_wanted).take(max).collect();
         Ok(recalled)
     }
 
@@ -123,13 +129,13 @@ impl Memory {
             "words" => found.bm25,
             _ => {
                 let excess = (found.crowding - DEFAULT_CROWDING).max(0.0);
-                found.cosine.max(RELATED) + WEIGHT_OF_WORDS * found.bm25 - WEIGHT_OF_CROWDING * excess
+                found.cosine.max(FAINT) + WEIGHT_OF_WORDS * found.bm25 - WEIGHT_OF_CROWDING * excess
             }
         };
         let mut matches: Vec<(i64, Match)> = matches.into_iter().rev().collect();
         matches.sort_by(|(_, one), (_, other)| score(other).total_cmp(&score(one)));
         let mut ranked = Vec::new();
-        for (seq, found) in matches {
+        for (seq, found) in matches.into_iter().take(MAX_MATCHES) {
             let entry = self.select(&format!("{READABLE} AND seq = ?2"), (owner.readable(), seq))?.pop();
             ranked.extend(entry.map(|entry| (Entry { score: Some(score(&found)), ..entry }, found)));
         }
@@ -193,7 +199,10 @@ impl Memory {
             recalled.notice = (lacking > 0).then(|| {
                 format!("{lacking} memories are yet to be indexed, and until then are found only by their words")
             });
-            self.qdrant.as_ref().map(|qdrant| qdrant.nearest(owner, (&embedder.id, &wanted), CANDIDATES)).transpose()
+            self.qdrant
+                .as_ref()
+                .map(|qdrant| qdrant.nearest(owner, (&embedder.id, &wanted), CANDIDATES_BY_MEANING))
+                .transpose()
         });
         let from_qdrant = from_qdrant.unwrap_or_else(|error| {
             recalled.notice = Some(format!("{error}; the vectors kept here are searched instead"));
@@ -201,13 +210,15 @@ impl Memory {
         });
         let (mut candidates, matched_by) = match from_qdrant {
             Some(found) => (found, "words and qdrant"),
-            None => (nearest(&stored.unwrap_or_else(all_vectors)?, &wanted, CANDIDATES), "words and embeddings"),
+            None => {
+                (nearest(&stored.unwrap_or_else(all_vectors)?, &wanted, CANDIDATES_BY_MEANING), "words and embeddings")
+            }
         };
         candidates.extend(matches.keys());
         let candidates = self.vectors(owner, &embedder.id, Some(&candidates))?;
         for ((seq, vector), crowding) in candidates.iter().zip(crowding(&candidates)) {
             let cosine = cosine(&wanted, vector);
-            if cosine >= RELATED || matches.contains_key(seq) {
+            if cosine >= FAINT || matches.contains_key(seq) {
                 let found = matches.entry(*seq).or_default();
                 (found.cosine, found.crowding) = (cosine, crowding);
             }

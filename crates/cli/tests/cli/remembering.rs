@@ -173,3 +173,18 @@ fn qdrant_gets_vectors_and_no_text_and_its_outage_loses_nothing() {
         recall("sunny outside").says("The weather").says("kept here are searched instead");
     });
 }
+
+#[test]
+fn hundreds_of_memories_of_one_kind_do_not_hide_the_answer() {
+    let Some(folder) = real("embedder") else { return };
+    on_one_sandbox(|machine| {
+        machine.set_user_settings(&format!("[chat]\nembedding_model = '{}'", folder.display()));
+        let crowd =
+            (0..250).map(|number| format!("Service {number} protects stored user credentials with a firewall.\n"));
+        machine.write("facts.txt", "We hash logins with Argon2id.\n".to_owned() + &crowd.collect::<String>());
+        machine.aforge(&["memory", "import", "facts.txt"]).exits(0);
+        machine.aforge(&["memory", "index"]).exits(0);
+        let question = "What algorithm protects stored user credentials?";
+        machine.aforge(&["memory", "recall", question, "-n", "60"]).exits(0).says("Argon2id");
+    });
+}
