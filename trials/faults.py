@@ -54,6 +54,11 @@ class Fault:
         done = attempt(["strace", "-o", str(TRACE), *threads, *injection, AFORGE, *arguments], fed)
         status, self.output, trace = done.returncode, done.stdout + done.stderr, TRACE.read_text(errors="replace")
         self.has_struck = "(INJECTED)" in trace or "killed by SIGKILL" in trace
+        # Threads wake each other by a write to an eventfd, which no disk can make fail.
+        if re.search(r'write\(\d+, "\\1(\\0){7}", 8\).*\(INJECTED\)', trace):
+            self.has_struck = False
+        else:
+            expect_no_panic(done)
         if not self.kind:
             calls[self.work] = Counter(re.findall(r"^[\d ]*(\w+)\(", trace, re.MULTILINE))
         wait_for_sandboxes()
@@ -72,12 +77,16 @@ def expect(holds: bool, claim: str) -> None:
 def attempt(command: list[str], fed: str = "") -> subprocess.CompletedProcess[str]:
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120, input=fed)
     story.append(f"$ {' '.join(command[command.index(AFORGE) + 1 :])} -> {done.returncode} {done.stderr}")
-    expect("this is a fault in aforge" not in done.stderr, "aforge does not panic")
     return done
+
+
+def expect_no_panic(done: subprocess.CompletedProcess[str]) -> None:
+    expect("this is a fault in aforge" not in done.stderr, "aforge does not panic")
 
 
 def aforge(*arguments: str, status: int = 0) -> str:
     done = attempt([AFORGE, *arguments])
+    expect_no_panic(done)
     expect(done.returncode == status, f"it exits with {status}")
     return done.stdout
 

@@ -57,10 +57,10 @@ def commands() -> None:
 
 
 def calls() -> None:
-    for size, awaited in [(7, ""), (400, "8 MiB")]:
+    for size, awaited in [(7, ""), (400, "32 MiB")]:
         call = {"session_id": "a", "cwd": os.getcwd(), "tool_name": "Write", "tool_input": {"file_path": "a", "content": "a" * size * MIB}}
         attempt(f"A call to a hook of {size} MiB", awaited, "hook", "claude", fed=json.dumps(call))
-    attempt("A call to a hook a million deep", "recursion", "hook", "claude", fed='{"tool_input":' + "[" * 1_000_000)
+    attempt("A call to a hook a million deep", "more than the limit", "hook", "claude", fed='{"tool_input":' + "[" * 1_000_000)
     attempt("A task for `chat` of 400 MiB", "1 MiB", "chat", "-m", "main", "-p", "-", fed="a" * 400 * MIB)
     attempt("An MCP message of 400 MiB", "", "mcp", fed="a" * 400 * MIB)
 
