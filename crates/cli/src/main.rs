@@ -47,7 +47,6 @@ mod wrap;
 use aforge_core::Ending;
 use aforge_databases::{SQLITE_ARGUMENT, sqlite_main};
 use aforge_engine::{Engine, EngineError};
-use aforge_integrations::Moment;
 use aforge_sandbox::{SHIM_ARGUMENT, SUPERVISOR_ARGUMENT, exit_at_once, shim_main, supervisor_main};
 use aforge_vault::Answer;
 use clap::Parser;
@@ -75,8 +74,13 @@ fn command_line() -> u8 {
     if is_hook {
         aforge_sandbox::exit_on_abort::<{ hook::BLOCKING_STATUS }>();
     }
-    let command = match Arguments::try_parse() {
-        Ok(arguments) => arguments.command,
+    // A hook runs around each of an agent's calls, so it does not wait for the other commands to be listed.
+    let parsed = match is_hook.then(|| hook::HookArguments::try_parse_from(std::env::args_os().skip(1))) {
+        Some(Ok(arguments)) => Ok(Command::Hook(arguments)),
+        _ => Arguments::try_parse().map(|arguments| arguments.command),
+    };
+    let command = match parsed {
+        Ok(command) => command,
         Err(error) => {
             // With no terminal to print to, the status still tells.
             let _ = error.print();
@@ -84,10 +88,8 @@ fn command_line() -> u8 {
         }
     };
     // For these, status 1 would mean something else.
-    let needs_own = matches!(
-        command,
-        Command::Run(_) | Command::Check(_) | Command::Wrap(_) | Command::Code(_) | Command::Hook { .. }
-    );
+    let needs_own =
+        matches!(command, Command::Run(_) | Command::Check(_) | Command::Wrap(_) | Command::Code(_) | Command::Hook(_));
     let on_failure = if needs_own { own_failure } else { 1 };
     diagnostics::start_log();
     if matches!(command, Command::Serve(_) | Command::Open { .. } | Command::Mcp { action: None, .. }) {
@@ -130,11 +132,7 @@ fn dispatch(command: Command) -> Status {
         );
     }
     match command {
-        Command::Hook { agent, after, batch, prompt } => {
-            let given = [(after, Moment::After), (batch, Moment::Batch), (prompt, Moment::Prompt)];
-            let moment = given.into_iter().find(|(is_given, _)| *is_given).map_or(Moment::Before, |(_, moment)| moment);
-            hook::hook(engine.clone(), agent, moment)
-        }
+        Command::Hook(arguments) => hook::hook(engine, &arguments),
         Command::Notify { ticket } => Ok(aforge_integrations::ask_on_desktop(engine, &ticket).map(|()| 0)?),
         Command::Sessions { json, last } => sessions::sessions(engine, last, json),
         Command::Review(arguments) => review::review(engine, &arguments),

@@ -99,6 +99,6 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give a number of seconds, such as 30 or 0.5")
 }
 
-pub(super) fn agent(name: &str) -> Result<Agent, &'static str> {
+pub(crate) fn agent(name: &str) -> Result<Agent, &'static str> {
     name.parse().map_err(|_| "give claude, codex, gemini, copilot, opencode, cursor, factory or cline; `aforge wrap` is for any other agent")
 }

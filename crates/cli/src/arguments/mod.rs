@@ -8,11 +8,10 @@ pub(crate) mod proposed;
 
 use std::path::PathBuf;
 
-use aforge_integrations::Agent;
 use clap::{Parser, Subcommand};
 use jiff::{Span, SpanRelativeTo, Timestamp};
 
-use self::common::{Folder, PastRun, Placement, Policy, Undo, agent};
+use self::common::{Folder, PastRun, Placement, Policy, Undo};
 use self::proposed::{Check, Run, Wrap};
 use crate::error::Status;
 use crate::federation::{self, McpAction};
@@ -174,19 +173,7 @@ pub(crate) enum Command {
     /// Take aforge out of an agent's settings
     Uninstall(Placement),
     /// Answer one tool call from an agent. `install` arranges for this to be run
-    Hook {
-        #[arg(value_parser = agent)]
-        agent: Agent,
-        /// The call has been carried out
-        #[arg(long, group = "moment")]
-        after: bool,
-        /// The results of several calls are about to go to the model
-        #[arg(long, group = "moment")]
-        batch: bool,
-        /// The user has sent a prompt
-        #[arg(long, group = "moment")]
-        prompt: bool,
-    },
+    Hook(crate::hook::HookArguments),
     /// Show a ticket on the desktop, and take the answer. A hold starts this
     #[command(hide = true)]
     Notify { ticket: String },

@@ -39,10 +39,11 @@ impl Hook<'_> {
                 let returned = context.returned_by(&request);
                 if let Operation::Tool { input, .. } = &request.action().operation
                     && returned.may_have_written
-                    && self.needs(SNAPSHOT_TIME)
-                    && let Err(error) = engine.finalize_edit(&context, input)
                 {
-                    tracing::warn!(%error, "an edit could not be taken in now, and will be by the next command");
+                    self.needs(SNAPSHOT_TIME);
+                    if let Err(error) = engine.finalize_edit(&context, input) {
+                        tracing::warn!(%error, "an edit could not be taken in now, and will be by the next command");
+                    }
                 }
                 engine.note_returned(&request, &returned)?;
                 (call.result.and_then(|result| result.masked(&returned.secrets)), returned.source)

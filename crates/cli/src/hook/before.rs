@@ -1,6 +1,6 @@
 //! Decides on a call before the agent carries it out, and wraps a command in `aforge run`.
 
-use std::cell::Cell;
+use std::cell::{Cell, LazyCell};
 use std::path::Path;
 use std::time::Duration;
 
@@ -31,18 +31,32 @@ pub(crate) fn update_notice(command: &str) -> String {
 impl Hook<'_> {
     pub(super) fn decide(&self) -> Result<Option<String>, CliError> {
         let (agent, here) = (self.call.agent, self.engine.context(&self.call.cwd)?);
-        let update = agent.command_to_update(here.home(), here.project());
-        let intent = self.call.intent(&here).map_err(CliError::Other)?;
+        let (home, project) = (here.home(), here.project());
+        // Reading the agent's settings takes half as long as the decision, so it is done meanwhile.
+        std::thread::scope(|scope| {
+            let reading = std::thread::Builder::new().spawn_scoped(scope, || agent.command_to_update(home, project))?;
+            self.decide_in(&here, &LazyCell::new(|| reading.join().unwrap_or_default()))
+        })
+    }
+
+    /// `update` is the command that would bring the hook up to date, if it is not.
+    fn decide_in(
+        &self,
+        here: &ProjectContext,
+        update: &LazyCell<Option<String>, impl FnOnce() -> Option<String>>,
+    ) -> Result<Option<String>, CliError> {
+        let agent = self.call.agent;
+        let intent = self.call.intent(here).map_err(CliError::Other)?;
         let scripts = intent.scripts().to_vec();
         let mut reply = match intent {
             Intent::Nothing => Reply::NoOpinion,
             // aforge's own server judges the call, and would otherwise ask the person a second time.
-            Intent::Tool(operation) if self.is_for_aforges_server(&operation, &here) => Reply::NoOpinion,
-            Intent::Tool(operation) => self.tool(&operation, &here)?,
+            Intent::Tool(operation) if self.is_for_aforges_server(&operation, here) => Reply::NoOpinion,
+            Intent::Tool(operation) => self.tool(&operation, here)?,
             Intent::Shell { scripts, folder } => {
                 let flags =
-                    Vec::from_iter((update.is_some() && !agent.shows_messages()).then(|| "--check-hook".to_owned()));
-                self.commands(&scripts, &folder, &flags, &here)?
+                    Vec::from_iter((!agent.shows_messages() && update.is_some()).then(|| "--check-hook".to_owned()));
+                self.commands(&scripts, &folder, &flags, here)?
             }
         };
         if let Reply::Deny(reason) = &mut reply {
@@ -59,10 +73,10 @@ impl Hook<'_> {
         {
             fields.insert("additionalContext".to_owned(), news.into());
         }
-        if let Some(command) = update.filter(|_| agent.shows_messages())
+        if let Some(command) = update.as_ref().filter(|_| agent.shows_messages())
             && let Some(fields) = answer.get_or_insert_with(|| json!({})).as_object_mut()
         {
-            fields.insert("systemMessage".to_owned(), format!("aforge: {}", update_notice(&command)).into());
+            fields.insert("systemMessage".to_owned(), format!("aforge: {}", update_notice(command)).into());
         }
         Ok(answer.map(|answer| answer.to_string()))
     }
@@ -78,7 +92,11 @@ impl Hook<'_> {
 
     fn tool(&self, operation: &Operation, here: &ProjectContext) -> Result<Reply, CliError> {
         let has_snapshot_time = Cell::new(false);
-        let on_progress = |_| has_snapshot_time.set(has_snapshot_time.get() || self.needs(SNAPSHOT_TIME));
+        let on_progress = |_| {
+            if !has_snapshot_time.replace(true) {
+                self.needs(SNAPSHOT_TIME);
+            }
+        };
         let edits = self.call.edits(operation);
         let options = RunOptions { on_progress: &on_progress, edits: &edits, ..RunOptions::default() };
         self.with_wait(&self.call.folder_for(operation), here, |context| {
@@ -171,11 +189,11 @@ impl Hook<'_> {
                 self.engine.evaluate(context, proposed.request(without_history, context, proposed.operation()))?;
             let reaches_out = evaluation.ruling().effects.iter().any(|effect| effect.kind.is_outward());
             let may_ask = !evaluation.judgement.rights.transparent && context.may_ask_for_variables();
-            if (evaluation.ruling().decision != Decision::Allow || may_ask || reaches_out)
-                && self.needs(context.preview_timeout())
-                && let Some(refusal) = self.engine.preflight(context, &request)?
-            {
-                return Ok(Err(refusal));
+            if evaluation.ruling().decision != Decision::Allow || may_ask || reaches_out {
+                self.needs(context.preview_timeout());
+                if let Some(refusal) = self.engine.preflight(context, &request)? {
+                    return Ok(Err(refusal));
+                }
             }
             let words = run_words(request.action(), &extra);
             let line = launcher.line(words.iter().map(String::as_str));
@@ -241,9 +259,7 @@ impl Hook<'_> {
                 None => attempt(&self.engine.context(folder)?),
             },
             |held| {
-                if !self.needs(wait.remaining()) {
-                    return Ok(Waited::Unanswered);
-                }
+                self.needs(wait.remaining());
                 Ok(wait.wait(held, &|| false)?)
             },
         )?;

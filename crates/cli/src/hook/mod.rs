@@ -1,7 +1,7 @@
 //! `aforge hook AGENT`: answers an agent's question about one tool call, before or after it is carried out.
 //!
 //! Agents go ahead when a hook crashes, hangs or prints nonsense. So every failure here denies the call or withholds its
-//! result, and the work is done on a second thread while the first keeps the deadline.
+//! result, and a second thread keeps the deadline.
 
 mod after;
 mod before;
@@ -10,12 +10,14 @@ use std::io::{Read, Write};
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
-use aforge_core::{Actor, STACK_BYTES, mask_secrets, start_of};
+use aforge_core::{Actor, mask_secrets, start_of};
 use aforge_engine::{Engine, Principal};
 use aforge_integrations::{Agent, AgentCall, AgentPrompt, Moment, Reply};
+use aforge_sandbox::exit_at_once;
 use aforge_vault::{Ticket, TicketStatus};
 
 pub(crate) use self::before::update_notice;
+use crate::arguments::common::agent;
 use crate::error::{CliError, Status};
 
 /// Every agent blocks the call on this status.
@@ -26,40 +28,54 @@ const MAX_PAYLOAD_MIB: u64 = 32;
 const DECIDING_TIME: Duration = Duration::from_secs(9);
 const SNAPSHOT_TIME: Duration = Duration::from_secs(500);
 
-enum Message {
-    Needs(Duration),
-    /// This is JSON. With none, the hook has no opinion.
-    Answer(Option<String>),
+#[derive(clap::Parser)]
+pub(crate) struct HookArguments {
+    #[arg(value_parser = agent)]
+    agent: Agent,
+    /// The call has been carried out
+    #[arg(long, group = "moment")]
+    after: bool,
+    /// The results of several calls are about to go to the model
+    #[arg(long, group = "moment")]
+    batch: bool,
+    /// The user has sent a prompt
+    #[arg(long, group = "moment")]
+    prompt: bool,
 }
 
 /// One call, and the clock that its answer must beat.
 struct Hook<'a> {
     engine: &'a Engine,
     call: &'a AgentCall<'a>,
-    clock: &'a Sender<Message>,
+    clock: &'a Sender<Duration>,
 }
 
-pub(crate) fn hook(engine: Engine, agent: Agent, moment: Moment) -> Status {
-    let (sender, messages) = mpsc::channel();
-    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
-        let answer = answer(&engine, agent, moment, &sender);
-        sender.send(Message::Answer(answer.unwrap_or_else(|error| failure(agent, moment, &error.to_string()))))
-    })?;
-    let mut deadline = Instant::now() + DECIDING_TIME;
-    let answer = loop {
-        match messages.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-            Ok(Message::Needs(more)) => deadline += more,
-            Ok(Message::Answer(answer)) => break answer,
-            Err(_) => break failure(agent, moment, "it could not decide in time; try again, or run `aforge doctor`"),
+pub(crate) fn hook(engine: &Engine, arguments: &HookArguments) -> Status {
+    let &HookArguments { agent, after, batch, prompt } = arguments;
+    let given = [(after, Moment::After), (batch, Moment::Batch), (prompt, Moment::Prompt)];
+    let moment = given.into_iter().find(|(is_given, _)| *is_given).map_or(Moment::Before, |(_, moment)| moment);
+    let (clock, extensions) = mpsc::channel();
+    std::thread::Builder::new().spawn(move || {
+        let mut deadline = Instant::now() + DECIDING_TIME;
+        while let Ok(more) = extensions.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            deadline += more;
         }
-    };
-    if let Some(answer) = answer {
-        writeln!(std::io::stdout().lock(), "{}", aforge_core::plain_json(answer))?;
-    }
-    Ok(0)
+        exit_with(failure(agent, moment, "it could not decide in time; try again, or run `aforge doctor`"))
+    })?;
+    let answer = answer(engine, agent, moment, &clock);
+    exit_with(answer.unwrap_or_else(|error| failure(agent, moment, &error.to_string())))
 }
 
-fn answer(engine: &Engine, agent: Agent, moment: Moment, clock: &Sender<Message>) -> Result<Option<String>, CliError> {
+/// Prints the answer, which is JSON. With none, the hook has no opinion.
+///
+/// The output stays locked until the process has gone, so that only one thread ever answers.
+fn exit_with(answer: Option<String>) -> ! {
+    let mut out = std::io::stdout().lock();
+    let written = answer.map_or(Ok(()), |answer| writeln!(out, "{}", aforge_core::plain_json(answer)));
+    exit_at_once(if written.is_ok() { 0 } else { BLOCKING_STATUS })
+}
+
+fn answer(engine: &Engine, agent: Agent, moment: Moment, clock: &Sender<Duration>) -> Result<Option<String>, CliError> {
     let mut payload = Vec::new();
     let read = std::io::stdin().take((MAX_PAYLOAD_MIB << 20) + 1).read_to_end(&mut payload);
     if read.map_err(|error| CliError::Other(format!("the call could not be read: {error}")))? as u64
@@ -133,8 +149,9 @@ impl Hook<'_> {
         (!sentences.is_empty()).then(|| sentences.join("\n"))
     }
 
-    /// Moves the deadline. Returns false if it has passed, and the call has been refused already.
-    fn needs(&self, more: Duration) -> bool {
-        self.clock.send(Message::Needs(more)).is_ok()
+    /// Moves the deadline.
+    fn needs(&self, more: Duration) {
+        // If nobody listens, the deadline has passed and the process is ending.
+        let _ = self.clock.send(more);
     }
 }

@@ -80,7 +80,7 @@ fn next_piped_command() -> io::Result<Option<String>> {
 /// The person's own controls, which no sandboxed command could reach.
 fn control(words: &[String], dispatch: Dispatch) -> Status {
     match Arguments::try_parse_from(words).map(|parsed| parsed.command) {
-        Ok(Command::Shell | Command::Chat(_) | Command::Hook { .. }) => {
+        Ok(Command::Shell | Command::Chat(_) | Command::Hook(_)) => {
             Err(CliError::Other("that command is not for use in this shell".to_owned()))
         }
         Ok(command) => dispatch(command),
