@@ -88,7 +88,7 @@ fn a_large_argument_piped_data_and_earlier_recalls_give_way() {
         }
         let heard = model.last_heard();
         assert!(
-            heard.contains(TASK) && heard.contains("widget0") && heard.matches("Topic4 has").count() == 40,
+            heard.contains(TASK) && heard.contains("widget0") && heard.matches("Topic4 has").count() == 60,
             "{heard}"
         );
         assert_eq!(machine.read("large").len(), 40_000);
