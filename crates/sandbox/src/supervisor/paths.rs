@@ -202,6 +202,11 @@ impl Resolved {
     }
 }
 
+/// Says whether `path` is absolute and leads to something through no symlink, so that it means the same to any process.
+pub(super) fn plainly_exists(path: &Path) -> bool {
+    path.is_absolute() && rustix::fs::openat2(CWD, path, PIN, Mode::empty(), ResolveFlags::NO_SYMLINKS).is_ok()
+}
+
 /// Splits a path into its folder and its last name. Slashes at the end stay with the name.
 fn split_last(path: &Path) -> (&Path, &OsStr) {
     let bytes = path.as_os_str().as_bytes();

@@ -123,6 +123,11 @@ impl Reporter {
         created
     }
 
+    /// Says whether any folder that was made for the command to make is still to be claimed.
+    pub(super) fn has_unclaimed_folders(&self) -> bool {
+        !self.layout.made_for_command.is_empty()
+    }
+
     /// Says whether the folder at `location` was made for the command to make, and has not been claimed before.
     pub(super) fn claims_folder(&mut self, location: &Location) -> bool {
         let folders = &mut self.layout.made_for_command;

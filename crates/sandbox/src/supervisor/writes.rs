@@ -10,7 +10,7 @@ use rustix::io::{Errno, Result};
 
 use super::calls::{Call, Reply};
 use super::opening::{OpenArguments, open};
-use super::paths::{Location, path_to};
+use super::paths::{Location, path_to, plainly_exists};
 use super::reporting::Reporter;
 use crate::WriteKind;
 
@@ -118,7 +118,12 @@ impl PathCall {
             Self::Truncate { path, length } => truncate(call, path, length, reporter)?,
             Self::Remove { path, flags } => return remove(call, &path.locate(call)?, flags, reporter),
             Self::MakeFolder { path, mode } => {
-                let location = path.locate(call)?;
+                let text = call.path_at(path.address)?;
+                // Installers make each folder above a file again for every file, so most of these calls end here.
+                if !reporter.has_unclaimed_folders() && plainly_exists(&text) {
+                    return Err(Errno::EXIST);
+                }
+                let location = call.locate(path.folder, &text)?;
                 if reporter.claims_folder(&location) {
                     return Ok(Reply::Done);
                 }
