@@ -20,8 +20,10 @@ struct MaskedLines;
 
 impl Write for MaskedLines {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-        let line = plain(mask_secrets(&String::from_utf8_lossy(event)).trim_end());
-        io::stderr().write_all(format!("{line}\n").as_bytes())?;
+        let line = String::from_utf8_lossy(event);
+        // The heading ends in a module's name. One such as `secrets` would make the next word look like its value.
+        let (heading, message) = line.split_once(": ").unwrap_or(("", &line));
+        io::stderr().write_all(format!("{heading}: {}\n", plain(mask_secrets(message).trim_end())).as_bytes())?;
         Ok(event.len())
     }
 

@@ -90,6 +90,7 @@ fn the_diagnostic_log_explains_a_run_and_holds_no_secret() {
             machine.shell(&format!("API_KEY={token} AFORGE_LOG={level} aforge run -c 'echo {token} > made; rm -r src'"))
         };
         let done = run("debug").exits(0).says("authorized").says("opened a record").says("completed");
+        assert!(done.err.contains("secrets: found the secrets"), "{}", done.err);
         assert!(!done.err.contains(&token) && !done.err.contains("echo"), "{}", done.err);
         assert!(!run("").err.contains("DEBUG"));
         run("loud").says("AFORGE_LOG is not understood");
