@@ -13,16 +13,12 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use super::{ExecError, Executor, RunReport};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// An agent types few files in one command, so a run that changes more than this is a tool's.
-const MAX_FILES_CHECKED: usize = 200;
 
 impl Executor<'_> {
     /// Puts the real values into each file that the run has rewritten from its masked text.
     pub(super) fn restore_masked(&self, recorder: &mut Recorder, report: &mut RunReport) -> Result<(), SnapshotError> {
-        let mut rewritten = recorder.rewritten_files();
-        rewritten.sort_by_key(|change| !aforge_inspect::has_secret_name(&change.path.to_string_lossy()));
         let mut mended = Vec::new();
-        for change in rewritten.into_iter().take(MAX_FILES_CHECKED) {
+        for change in recorder.rewritten_files() {
             if !bytes_up_to(&change.path, MAX_FILE_BYTES).is_some_and(|bytes| has_mask(&bytes)) {
                 continue;
             }

@@ -107,6 +107,11 @@ fn a_mask_that_is_written_back_keeps_the_value() {
         machine.run(&format!("cat > config.py << 'END'\n{}END", config(2, MASK))).exits(0);
         assert_eq!(machine.read("config.py"), config(2, VALUE));
 
+        machine.shell("mkdir a; for n in $(seq 300); do echo old > a/$n; done").exits(0);
+        let among_many = format!("sed -i s/old/new/ a/*; cat > config.py << 'END'\n{}END", config(2, MASK));
+        machine.run(&among_many).exits(0);
+        assert_eq!(machine.read("config.py"), config(2, VALUE));
+
         // Under another name or in another file, a mask would be a way to move the value.
         machine.run(&format!("echo 'public = \"{MASK}\"' > config.py")).says("would lose APP_SECRET");
         assert_eq!(machine.read("config.py"), config(2, VALUE));
