@@ -59,7 +59,7 @@ pub fn has_secret_name(path: &str) -> bool {
     let is_template =
         || name.split(['.', '-', '_']).any(|word| among(word, "example sample template dist defaults schema pub"));
     let secret =
-        ".env .env.* *.env .envrc .dev.vars id_rsa id_ecdsa id_ed25519 *.key *key.pem *.p12 *.pfx credentials.json secrets.y*ml
+        ".env .env.* .env-* .env_* .env~ *.env .envrc .dev.vars id_rsa id_ecdsa id_ed25519 *.key *key.pem *.p12 *.pfx credentials.json secrets.y*ml
         secrets.json secrets.toml service-account*.json *.tfstate .git-credentials .netrc .pgpass";
     (matches_any(secret, name) || path.split('/').rev().skip(1).any(|folder| folder == ".envs")) && !is_template()
 }

@@ -75,6 +75,7 @@ impl Executor<'_> {
         if !changes.is_empty() {
             recorder.store().unsynced().sync()?;
         }
+        self.context.remember_removed_secrets(recorder.store(), &changes)?;
         guarded.map(|()| changes)
     }
 

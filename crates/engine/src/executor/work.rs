@@ -87,6 +87,7 @@ impl Executor<'_> {
             let path = if edit == FileEdit::Delete { link_itself(&path) } else { real_path(&path) };
             edits.push(IntendedEdit { path, edit });
         }
+        self.context.remember_secrets_removed_by(&edits);
         let is_call = steps.iter().any(|step| matches!(step, ToolStep::Call(_)));
         let recorder =
             if is_call { self.snapshot_for_call(pass, report)? } else { self.open_tool_record(pass, report)? };

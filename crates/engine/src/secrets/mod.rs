@@ -1,6 +1,7 @@
 //! Finds the secrets around a project, and works out what each action may see of them.
 
 mod agent_rules;
+mod former;
 mod git;
 mod keys;
 mod read_rules;
@@ -108,6 +109,13 @@ impl ProjectContext {
                 all.extend(secrets_of_file(&file));
             }
             all.extend(self.secrets_in_credentials());
+            for secret in
+                self.roots_with_secrets().into_iter().flat_map(|root| former::of_project(root, &self.host_env))
+            {
+                if all.iter().all(|known| known.value != secret.value) {
+                    all.push(secret);
+                }
+            }
             tracing::debug!(count = all.len(), "found the secrets");
             let secrets = self.search_for(all);
             remember_secrets(self.project().map(Path::to_owned), &secrets);
@@ -159,14 +167,17 @@ impl ProjectContext {
 
 fn secrets_of_file(file: &Path) -> Vec<Secret> {
     let Some(text) = settings_text(file) else { return Vec::new() };
-    let file = aforge_inspect::real_path(file);
+    secrets_of_contents(&text, &aforge_inspect::real_path(file))
+}
+
+fn secrets_of_contents(text: &str, file: &Path) -> Vec<Secret> {
     // A key file holds one value, with no name.
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     let is_one_value = text.trim_start().starts_with("-----BEGIN") && text.contains("PRIVATE KEY");
     if is_one_value || (name.ends_with(".key") && !text.trim().contains(char::is_whitespace)) {
-        return vec![Secret::new(&name, text.trim(), Some(file.clone()))];
+        return vec![Secret::new(&name, text.trim(), Some(file.to_owned()))];
     }
-    secrets_of_text(&text, Some(&file))
+    secrets_of_text(text, Some(file))
 }
 
 /// A command can write the project's files, so the hosts that they name count for nothing.

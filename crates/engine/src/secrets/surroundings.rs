@@ -11,7 +11,7 @@ use aforge_snapshot::outermost;
 use ignore::gitignore::GitignoreBuilder;
 use ignore::overrides::OverrideBuilder;
 
-use super::{settings, survey, variables};
+use super::{former, settings, survey, variables};
 use crate::{Engine, EngineError, ProjectContext};
 
 const MAX_READ_BYTES: u64 = 4 << 20;
@@ -192,9 +192,9 @@ fn is_ignored(context: &ProjectContext, file: &Path) -> bool {
 }
 
 impl Engine {
-    /// Removes the notes about secret files, and the copies of tools' settings. Each is made again when it is needed.
+    /// Removes the notes about secrets and their files, and the copies of tools' settings.
     pub(crate) fn forget_secret_notes(&self) -> Result<(), EngineError> {
-        for name in [survey::FOLDER, variables::FOLDER, settings::FOLDER] {
+        for name in [survey::FOLDER, former::FOLDER, variables::FOLDER, settings::FOLDER] {
             let folder = self.folders.state.join(name);
             if folder.exists() {
                 std::fs::remove_dir_all(&folder).map_err(EngineError::state(&folder))?;

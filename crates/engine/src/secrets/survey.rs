@@ -55,6 +55,14 @@ pub(super) fn of_project(root: &Path, host_env: &HostEnv) -> Vec<PathBuf> {
     files_under(root, IN_PROJECT, host_env)
 }
 
+/// Says whether a file at `path` would be among those of the project at `root`.
+pub(super) fn is_listed(root: &Path, path: &Path) -> bool {
+    let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else { return false };
+    let Ok(inside) = folder.strip_prefix(root) else { return false };
+    let is_passed_over = |name| name == ".git" || Project::is_named_like_build_output(Path::new(name));
+    !inside.iter().any(is_passed_over) && may_hold_secrets(folder, &name.to_string_lossy(), IN_PROJECT)
+}
+
 /// Returns the `.env` files in the folders under `root`.
 pub(super) fn of_others(root: &Path, host_env: &HostEnv) -> Vec<PathBuf> {
     files_under(root, AMONG_OTHERS, host_env)

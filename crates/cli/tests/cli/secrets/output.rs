@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{MASK, VALUE, github_token, plant};
-use crate::hooks::{ask, denial, tool_call};
+use crate::hooks::{NO_WAIT, ask, denial, tool_call};
 use crate::interactive::on_terminal;
 use crate::machine::{on_every_sandbox, on_one_sandbox};
 use crate::served::Served;
@@ -95,6 +95,37 @@ fn jobs_tools_and_diffs_are_masked() {
             let reply = served.call(tool, arguments).to_string();
             assert!(reply.contains(MASK) && !reply.contains(VALUE), "{tool}: {reply}");
         }
+    });
+}
+
+#[test]
+fn a_value_stays_secret_after_a_run_or_an_edit_takes_it_out_of_its_file() {
+    for (takes, shows) in [
+        ("mv config/.env aside", "cat aside"),
+        ("cp config/.env aside; mv config /tmp/$$; rm -r /tmp/$$", "cat aside"),
+        ("cp config/.env aside; echo PORT=1 > config/.env", "cat aside"),
+        ("git stash -qa", "git stash show -p -u"),
+        ("git switch -qc other; git add -f config; git commit -qm a; git switch -q main", "git show other:config/.env"),
+    ] {
+        on_one_sandbox(|machine| {
+            machine.write("config/.env", format!("APP_SECRET={VALUE}\n"));
+            machine.run_unseen(takes).exits(0);
+            machine.run(shows).exits(0).says(MASK).hides(VALUE);
+            machine.aforge(&["gc", "--days", "0"]).exits(0);
+            assert_eq!(machine.shell(&format!("grep -rlF '{VALUE}' ~/.local/state/aforge")).out, "");
+        });
+    }
+    on_one_sandbox(|machine| {
+        machine.set_user_settings(NO_WAIT);
+        machine.write("aside", format!("{VALUE}\n"));
+        machine.write(".env", format!("APP_SECRET={VALUE}\n"));
+        let call = tool_call(machine, "a", "Write", json!({"file_path": machine.path(".env"), "content": "PORT=1\n"}));
+        ask(machine, "claude", &call);
+        machine.write(".env", "PORT=1\n");
+        machine.aforge_fed(&["hook", "claude", "--after"], call.to_string().as_bytes()).exits(0);
+        machine.run("cat aside").exits(0).says(MASK);
+        machine.run("git switch -qc topic && git add aside && git commit -qm a && git push -qu origin topic");
+        assert!(!machine.shell("git ls-remote origin").out.contains("topic"));
     });
 }
 
