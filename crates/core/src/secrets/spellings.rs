@@ -47,7 +47,13 @@ fn add_spellings(piece: &str, spellings: &mut Vec<Spelling>) {
         }
     };
     add(piece.to_owned(), false);
-    add(piece.replace('\\', "\\\\").replace('"', "\\\""), false);
+    let quoted = piece.replace('\\', "\\\\").replace('"', "\\\"");
+    // The JSON of Python, of PHP and of Go each escapes more than it must.
+    let in_ascii = with_unicode_escapes(&quoted, |c| !c.is_ascii());
+    add(in_ascii.replace('/', "\\/"), false);
+    add(in_ascii, false);
+    add(with_unicode_escapes(&quoted, |c| "<>&".contains(c)), false);
+    add(quoted, false);
     let in_url = utf8_percent_encode(piece, RESERVED).to_string();
     add(in_url.replace("%20", "+"), false);
     add(in_url.replace("%2F", "/"), false);
@@ -66,6 +72,18 @@ fn add_spellings(piece: &str, spellings: &mut Vec<Spelling>) {
 
 fn looks_random(text: &str) -> bool {
     text.as_bytes().array_windows().filter(|[a, b]| a.is_ascii_digit() && b.is_ascii_alphabetic()).count() >= 2
+}
+
+fn with_unicode_escapes(text: &str, is_escaped: impl Fn(char) -> bool) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_escaped(c) {
+            escaped.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
 }
 
 fn with_lower_case_escapes(encoded: &str) -> String {

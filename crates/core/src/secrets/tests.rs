@@ -57,6 +57,16 @@ fn values_and_shapes_are_masked_and_look_alikes_are_not() {
 }
 
 #[test]
+fn a_value_is_masked_however_json_escapes_it() {
+    let secrets = Secrets::new(vec![Secret::new("PASSWORD", "Grün/8&Xk🔑2m\"Q9", None)], None);
+    for escaped in
+        [r#"Gr\u00fcn/8&Xk\ud83d\udd112m\"Q9"#, r#"Gr\u00fcn\/8&Xk\ud83d\udd112m\"Q9"#, r#"Grün/8\u0026Xk🔑2m\"Q9"#]
+    {
+        assert_eq!(secrets.mask(escaped), "[masked:PASSWORD]");
+    }
+}
+
+#[test]
 fn a_key_that_is_written_as_strings_is_masked() {
     for between in ["\",\n  \"", "\\n\" +\n  \"", "\\n'\n  + '", "\",\n+  \"", "\\n\" +\n-  \"", "\",\nk.json:7: \""] {
         let text = format!("key = \"{}\";\n", private_key(between));
