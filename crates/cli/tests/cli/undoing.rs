@@ -263,6 +263,21 @@ fn git_still_works_after_an_undo_whatever_the_person_has_done_in_it_meanwhile() 
 }
 
 #[test]
+fn a_work_tree_or_a_submodule_in_which_the_person_has_committed_stays_whole() {
+    for add in
+        ["worktree add -q -b tree trees/one", "-c protocol.file.allow=always submodule add -q ../remote.git trees/one"]
+    {
+        on_one_sandbox(|machine| {
+            machine.run(&format!("git {add} && echo new > beside")).exits(0);
+            machine.shell("cd trees/one && echo mine > mine && git add mine && git commit -qm mine").exits(0);
+            machine.aforge(&["undo"]).exits(1).says("trees/one: a work tree or a submodule stays");
+            assert!(!machine.path("beside").exists());
+            assert_eq!(machine.shell("cd trees/one && git status -s && git log -1 --format=%s").exits(0).out, "mine\n");
+        });
+    }
+}
+
+#[test]
 fn the_files_of_a_database_that_is_open_are_never_swapped() {
     on_one_sandbox(|machine| {
         let open = "import sqlite3; db = sqlite3.connect('data/app.db', isolation_level=None)";

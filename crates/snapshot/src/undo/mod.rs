@@ -70,6 +70,8 @@ pub enum Reason {
     WorkTree(PathBuf),
     /// It is a repository to which somebody has since committed, or whose refs they have moved.
     History,
+    /// It is a work tree or a submodule that the run made, in a repository whose history stays.
+    LinkedTree,
     /// What it held was not saved, or has been dropped to make room.
     NotSaved,
     /// It was a cache or large build output, which is not saved.
@@ -111,6 +113,7 @@ impl std::fmt::Display for Reason {
                 return write!(f, "the run made a work tree elsewhere; run `git worktree remove {}`, and undo again", folder.display());
             }
             Self::History => "somebody has since committed or moved a ref there, so its history stays; `git revert` takes a commit back",
+            Self::LinkedTree => "a work tree or a submodule stays with its history; `git worktree remove` or `git rm` removes one",
             Self::NotSaved => "what was there was not saved, or has been dropped to make room",
             Self::Regenerable => "a large cache or build folder is not saved; build it again",
             Self::OtherRun => "another run changed that at the same time",

@@ -5,12 +5,12 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use aforge_inspect::remotes_in;
+use aforge_inspect::{real_path, remotes_in};
 
 use super::{Planner, Reason};
 use crate::git::repository_of;
 use crate::merging::MergedRow;
-use crate::{Change, GitPart, SnapshotError};
+use crate::{Change, GitPart, Node, SnapshotError};
 
 impl Planner<'_> {
     /// With `may_need_objects`, something other than the run may refer to the objects that it added.
@@ -30,6 +30,31 @@ impl Planner<'_> {
         }
         for (repository, changes) in repositories {
             self.keep_whole(repository, &changes, may_need_objects)?;
+        }
+        self.keep_linked_trees(rows)
+    }
+
+    /// Leaves each work tree or submodule that the run made, if its history stays.
+    ///
+    /// Without its `.git` file, git would take what is left of it for a part of the repository around it.
+    fn keep_linked_trees(&mut self, rows: &[&MergedRow]) -> Result<(), SnapshotError> {
+        let changes = || rows.iter().map(|merged| &merged.row.change);
+        let is_new_pointer = |change: &&Change| {
+            change.path.ends_with(".git") && change.before.is_none() && change.after.as_ref().is_some_and(Node::is_file)
+        };
+        for pointer in changes().filter(is_new_pointer) {
+            let text = self.text_of(&pointer.after)?;
+            let (Some(tree), Some(target)) = (pointer.path.parent(), text.trim().strip_prefix("gitdir: ")) else {
+                continue;
+            };
+            let target = real_path(&tree.join(target));
+            if repository_of(&target).and_then(|repository| self.left.get(repository)) != Some(&Reason::History) {
+                continue;
+            }
+            for change in changes().filter(|change| change.path.starts_with(tree)) {
+                self.pass_over(&change.path);
+            }
+            self.left.insert(tree.to_owned(), Reason::LinkedTree);
         }
         Ok(())
     }
