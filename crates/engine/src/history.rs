@@ -271,21 +271,33 @@ impl Engine {
 
     /// Returns a session's last turn that has changes left to undo, in any tree that it worked in.
     ///
-    /// With no session named, a person who is undoing one turn after another stays in that session.
     pub fn last_turn(&self, session: &str, cwd: &Path, whose: Whose<'_>) -> Result<Span, EngineError> {
         let mut span = Span::whole(session);
         if session.is_empty()
             && matches!(whose, Whose::Anyones)
             && let Ok(root) = self.nearest_snapshotted(cwd)
-            && let Some(undone) = self.snapshots.open(&root)?.turn_just_undone()?
         {
-            span.session = undone.session;
+            span.session = self.session_in_view(&root)?.unwrap_or_default();
         }
         self.raise_to_last_turn(&mut span, cwd, whose)?;
         for root in self.other_trees_of(&span.session, cwd, whose)? {
             self.raise_to_last_turn(&mut span, &root, whose)?;
         }
         span.turn.map(|_| span).ok_or(SnapshotError::NoSession.into())
+    }
+
+    /// Returns the session that a person means if they name none: the one in which they are undoing one turn after another,
+    /// or else the one that `review` shows, if that has turns.
+    fn session_in_view(&self, root: &Path) -> Result<Option<String>, EngineError> {
+        if let Some(undone) = self.snapshots.open(root)?.turn_just_undone()? {
+            return Ok(Some(undone.session));
+        }
+        let last = match self.timeline()?.last_session(Some(root)) {
+            Err(EngineError::NoSessionHere) => return Ok(None),
+            last => last?.id,
+        };
+        let has_turns = self.snapshots.transcript(&last).prompts().next().is_some();
+        Ok(has_turns.then_some(last))
     }
 
     fn raise_to_last_turn(&self, span: &mut Span, folder: &Path, whose: Whose<'_>) -> Result<(), EngineError> {

@@ -85,7 +85,7 @@ pub use review::{ExampleResult, Replayed, Suggestion};
 pub use running::{Authorized, Completed, Running, Shown, WorkResult};
 pub use secrets::Registry;
 pub use servers::{Launch, expand_variables, secrets_of};
-pub use session_review::{ChangedFile, Failure, Review, Section, Turn};
+pub use session_review::{BuiltFolder, ChangedFile, Failure, Review, Section, Turn};
 pub use sessions::{SESSION_TTL, SHARED_READING_TTL};
 pub use team::Membership;
 pub use text_file::{read_json, read_text, read_text_up_to, replace_json};

@@ -53,7 +53,8 @@ pub(crate) fn review(engine: &Engine, arguments: &Arguments) -> Status {
         Some(id) => timeline.session(id)?,
         None => timeline.last_session(engine.context(&arguments.folder.cwd)?.project())?,
     };
-    let whole = Whole::of(engine.review_session(&timeline, session)?)?;
+    let is_for_person = !matches!(arguments.format, Format::Json);
+    let whole = Whole::of(engine.review_session(&timeline, session)?, is_for_person)?;
     let mut out = out();
     match arguments.format {
         Format::Text => text::write(&mut out, &whole)?,
@@ -64,10 +65,14 @@ pub(crate) fn review(engine: &Engine, arguments: &Arguments) -> Status {
 }
 
 impl Whole {
-    fn of(review: Review) -> Result<Self, CliError> {
+    /// With `folds`, a folder of build output in which files were only created stands for all of them.
+    fn of(review: Review, folds: bool) -> Result<Self, CliError> {
         let (mut files, mut databases) = (Vec::new(), Vec::new());
         for past in &review.changes {
-            let changes = past.changed_files()?;
+            let (mut changes, built) = past.changed_files_and_built_folders()?;
+            let (folded, unfolded): (Vec<_>, Vec<_>) =
+                built.into_iter().partition(|folder| folds && folder.changes.iter().all(|it| it.before.is_none()));
+            changes.extend(unfolded.into_iter().flat_map(|folder| folder.changes));
             let secrets = past.secrets_in(&changes)?;
             let is_elsewhere = past.context.project() != review.session.project.as_deref();
             for change in &changes {
@@ -76,6 +81,18 @@ impl Whole {
                     file.path = plain(&change.path.to_string_lossy());
                 }
                 files.push(file);
+            }
+            for folder in folded {
+                let path =
+                    if is_elsewhere { folder.path.display().to_string() } else { past.context.relative(&folder.path) };
+                let detail = counted(folder.changes.len(), "new file");
+                files.push(ChangedFile {
+                    path: plain(&path) + "/",
+                    word: "create",
+                    detail,
+                    diff: None,
+                    unshown: Some("built"),
+                });
             }
             for database in past.database_diffs()? {
                 databases.push(plain(&format!("{} the database {}", database.word, database.name)));
@@ -143,6 +160,7 @@ fn work_of(turn: &Turn) -> String {
 fn why_unshown(file: &ChangedFile) -> &'static str {
     match file.unshown {
         Some("secret") => "it holds secrets, so it is not shown",
+        Some("built") => "it is build output; `aforge diff --session` shows it",
         Some("large") => "it is too large to show",
         Some("unsaved") => "its contents were not saved",
         _ => "it is binary",

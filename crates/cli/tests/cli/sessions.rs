@@ -39,6 +39,33 @@ pub(crate) fn work_through_the_night(machine: &Machine) {
 }
 
 #[test]
+fn build_output_comes_last_in_a_review_and_new_files_in_it_take_one_line() {
+    on_one_sandbox(|machine| {
+        machine.write("node_modules/a/index.js", "old\n");
+        let work = "mkdir -p .tox/bin; echo made | tee .tox/bin/a .tox/b node_modules/a/index.js; echo edit > src/z";
+        machine.run_as("a", work).exits(0);
+        let text = machine.aforge(&["review"]).exits(0).says(".tox/: 2 new files").out;
+        assert!(!text.contains(".tox/b"), "{text}");
+        assert!(text.split_once("+edit").unwrap().1.contains("node_modules/a/index.js"), "{text}");
+        machine.aforge(&["review", "--format", "json"]).exits(0).says(".tox/bin/a");
+    });
+}
+
+#[test]
+fn undoing_a_turn_never_reaches_back_into_an_earlier_session() {
+    on_one_sandbox(|machine| {
+        prompt(machine, "earlier", "Make a file");
+        machine.run_as("earlier", "touch made").exits(0);
+        prompt(machine, "later", "Look around");
+        machine.run_as("later", "ls").exits(0);
+        machine.aforge(&["undo", "--turn"]).exits(1).says("`--session` chooses one");
+        assert!(machine.path("made").exists());
+        machine.aforge(&["undo", "--session", "earlier", "--turn"]).exits(0);
+        assert!(!machine.path("made").exists());
+    });
+}
+
+#[test]
 fn a_review_tells_what_matters_first_and_the_ledger_has_no_prompt_or_output() {
     on_one_sandbox(|machine| {
         machine.aforge(&["review"]).exits(1).says("no agent has had a session");

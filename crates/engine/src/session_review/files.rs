@@ -1,6 +1,6 @@
 //! Says what matters among the changes to files: deletions, losses, commits, and files that run later.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use aforge_core::{Secrets, mask_secrets, plain, wildcard};
 use aforge_inspect::Guarded;
@@ -35,9 +35,42 @@ pub struct ChangedFile {
     pub unshown: Option<&'static str>,
 }
 
+/// The changes within one folder of build output or of packages.
+pub struct BuiltFolder {
+    pub path: PathBuf,
+    pub changes: Vec<Change>,
+}
+
 impl PastRun {
-    /// Returns the changes to files that a person would look at, which leaves out folders and git's own.
+    /// Returns the changes to files that a person would look at, with those to build output last.
     pub fn changed_files(&self) -> Result<Vec<Change>, SnapshotError> {
+        let (mut changes, built) = self.changed_files_and_built_folders()?;
+        changes.extend(built.into_iter().flat_map(|folder| folder.changes));
+        Ok(changes)
+    }
+
+    /// Returns the same changes as [`Self::changed_files`], with those to build output set apart by their folders.
+    pub fn changed_files_and_built_folders(&self) -> Result<(Vec<Change>, Vec<BuiltFolder>), SnapshotError> {
+        let (mut others, mut built) = (Vec::new(), Vec::<BuiltFolder>::new());
+        for change in self.shown_changes()? {
+            if let Some(last) = built.last_mut().filter(|last| change.path.starts_with(&last.path)) {
+                last.changes.push(change);
+            } else if let Some(path) = self.built_folder_around(&change.path) {
+                built.push(BuiltFolder { path, changes: vec![change] });
+            } else {
+                others.push(change);
+            }
+        }
+        Ok((others, built))
+    }
+
+    fn built_folder_around(&self, path: &Path) -> Option<PathBuf> {
+        let project = self.context.host_env.project.as_ref()?;
+        path.ancestors().skip(1).filter(|folder| project.is_regenerable(folder)).last().map(Path::to_owned)
+    }
+
+    /// Returns the changes in the order of their paths, apart from folders and git's own.
+    fn shown_changes(&self) -> Result<Vec<Change>, SnapshotError> {
         let changes = self.store.changes(&self.record)?;
         let has_inside = |place: usize, change: &Change| {
             changes.get(place + 1).is_some_and(|next| next.path.starts_with(&change.path))

@@ -8,8 +8,8 @@ use aforge_core::{Decision, Event, Receipt, Span, plain, start_of};
 use jiff::Timestamp;
 use serde::Serialize;
 
-pub use self::files::ChangedFile;
 use self::files::FileFacts;
+pub use self::files::{BuiltFolder, ChangedFile};
 use crate::lasting::Lasting;
 use crate::{Engine, EngineError, Filter, PastRun, Row, SessionSummary, Timeline};
 
