@@ -162,7 +162,7 @@ fn import(memory: &Memory, owner: &MemoryOwner, file: &Path) -> Status {
     });
     let count = memory.remember_all(owner, entries)?;
     index(memory)?;
-    say(&format!("Remembered {}.", crate::terminal::counted(count, "line")))
+    say(&format!("Remembered {}.", crate::terminal::counted(count, "new line")))
 }
 
 fn show(entries: &[Entry], json: bool, is_whole: bool) -> Status {

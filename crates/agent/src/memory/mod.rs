@@ -80,14 +80,16 @@ impl Memory {
         self.remember(owner, note).map(drop)
     }
 
-    /// All or none. Their vectors are left to [`Self::index`].
+    /// Stores all or none, and returns how many are new. Their vectors are left to [`Self::index`].
     pub fn remember_all(
         &self,
         owner: &MemoryOwner,
         all: impl IntoIterator<Item = NewEntry>,
     ) -> Result<usize, AgentError> {
         let transaction = self.writing()?;
-        let count = all.into_iter().try_fold(0, |count, new| self.store(owner, new).map(|_| count + 1))?;
+        let count = all
+            .into_iter()
+            .try_fold(0, |count, new| self.store(owner, new).map(|(_, existed)| count + usize::from(!existed)))?;
         Ok(transaction.commit().map(|()| count)?)
     }
 

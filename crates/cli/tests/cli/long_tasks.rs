@@ -79,6 +79,7 @@ fn a_large_argument_piped_data_and_earlier_recalls_give_way() {
         let sacred = (0..30).map(|number| format!("aforge memory remember Never touch widget{number};"));
         machine.write("facts", facts.collect::<String>());
         machine.shell(&format!("{} aforge memory import facts", sacred.collect::<String>())).exits(0);
+        machine.aforge(&["memory", "import", "facts"]).exits(0).says("Remembered 0 new lines");
         let write = calls("write", json!({"path": "large", "content": "line\n".repeat(8000)}));
         let model = Scripted::start(machine, json!({"main": [write, {"text": "Done.", "times": 6}]}));
         model.chat(&[], TASK).exits(0);
