@@ -128,7 +128,7 @@ fn dispatch(command: Command) -> Status {
         tell(
             CAUTION,
             "note",
-            "the ledger has lost entries; its owner should run `aforge verify`, which says what to do",
+            "the ledger has lost entries; its owner should run `aforge vault verify`, which says what to do",
         );
     }
     match command {

@@ -16,7 +16,7 @@ fn a_ledger_that_has_lost_its_log_stays_reported_until_a_person_accepts_that() {
         for _ in 0..4 {
             aforge("run -c true").exits(0);
         }
-        aforge("run -c true").exits(0).says("the ledger has lost entries");
+        aforge("run -c true").exits(0).says("the ledger has lost entries").says("`aforge vault verify`");
         aforge("doctor").exits(1).says("vault.lost");
         machine.shell(&format!("rm {STATE}/vault.lost")).exits(0);
         aforge("vault verify").exits(0);
