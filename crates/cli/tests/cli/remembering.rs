@@ -134,7 +134,7 @@ fn the_embedding_model_is_checked_replaces_an_earlier_one_and_gives_its_publishe
         };
         machine.write("facts.txt", FACTS);
         machine.write("tokenizer.json", "{}");
-        machine.aforge(&["memory", "import", "facts.txt"]).exits(0).says("3 lines");
+        machine.aforge(&["memory", "import", "facts.txt"]).exits(0).says("3 new lines");
         assert!(!recall_from(".").says("these are the newest").err.contains("fetching"));
         machine.write("~/.local/state/aforge/all-mpnet-base-v2/model.safetensors", "");
         recall_from(".").says("hash");
