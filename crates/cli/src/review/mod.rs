@@ -70,10 +70,12 @@ impl Whole {
         let (mut files, mut databases) = (Vec::new(), Vec::new());
         for past in &review.changes {
             let (mut changes, built) = past.changed_files_and_built_folders()?;
+            // A folded file is not shown, but its secrets may be in one that is.
+            let all = changes.iter().chain(built.iter().flat_map(|folder| &folder.changes));
+            let secrets = past.secrets_in(&Vec::from_iter(all.cloned()))?;
             let (folded, unfolded): (Vec<_>, Vec<_>) =
                 built.into_iter().partition(|folder| folds && folder.changes.iter().all(|it| it.before.is_none()));
             changes.extend(unfolded.into_iter().flat_map(|folder| folder.changes));
-            let secrets = past.secrets_in(&changes)?;
             let is_elsewhere = past.context.project() != review.session.project.as_deref();
             for change in &changes {
                 let mut file = past.describe_change(change, &secrets, MAX_TEXT_BYTES)?;

@@ -48,6 +48,11 @@ fn build_output_comes_last_in_a_review_and_new_files_in_it_take_one_line() {
         assert!(!text.contains(".tox/b"), "{text}");
         assert!(text.split_once("+edit").unwrap().1.contains("node_modules/a/index.js"), "{text}");
         machine.aforge(&["review", "--format", "json"]).exits(0).says(".tox/bin/a");
+
+        machine
+            .run_as("b", &format!("mkdir .next; echo SHOP_KEY={SECRET} > .next/.env; echo {SECRET} > note"))
+            .exits(0);
+        machine.aforge(&["review"]).exits(0).says(".next/: 1 new file").says("+[masked:SHOP_KEY]");
     });
 }
 
