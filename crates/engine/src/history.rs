@@ -124,8 +124,7 @@ impl PastRun {
                 continue;
             }
             for node in change.before.iter().chain(&change.after) {
-                let bytes = self.store.contents(node, MAX_SECRET_FILE_BYTES)?.unwrap_or_default();
-                let text = String::from_utf8_lossy(&bytes).into_owned();
+                let text = self.store.lossy_text(Some(node), MAX_SECRET_FILE_BYTES)?;
                 if is_secret {
                     secret_files.push(text);
                 } else if text.contains("PRIVATE KEY") {
@@ -270,7 +269,6 @@ impl Engine {
     }
 
     /// Returns a session's last turn that has changes left to undo, in any tree that it worked in.
-    ///
     pub fn last_turn(&self, session: &str, cwd: &Path, whose: Whose<'_>) -> Result<Span, EngineError> {
         let mut span = Span::whole(session);
         if session.is_empty()

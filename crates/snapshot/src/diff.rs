@@ -54,6 +54,12 @@ impl Store {
         Ok(small.and_then(|path| std::fs::read(path).ok()))
     }
 
+    /// Returns a node's contents as text. That is empty if there is no node, or if [`Self::contents`] gives none.
+    pub fn lossy_text(&self, node: Option<&Node>, max: u64) -> Result<String, SnapshotError> {
+        let Some(node) = node else { return Ok(String::new()) };
+        Ok(String::from_utf8_lossy(&self.contents(node, max)?.unwrap_or_default()).into_owned())
+    }
+
     /// Returns whether the store still has all that is needed to restore `node`.
     pub fn holds(&self, node: &Node) -> Result<bool, SnapshotError> {
         if !node.is_file() {

@@ -41,13 +41,11 @@ fn read(path: &Path) -> Option<Note> {
 impl ProjectContext {
     /// Remembers each secret that `changes` have taken out of its file, so that it is still masked and held back.
     pub(crate) fn remember_removed_secrets(&self, store: &Store, changes: &[Change]) -> Result<(), SnapshotError> {
+        let text_of =
+            |node: &Option<Node>| store.lossy_text(node.as_ref().filter(|node| node.is_file()), MAX_FILE_BYTES);
         let mut removed = Note::new();
         for change in changes.iter().filter(|change| change.before.is_some() && self.lists_secrets_of(&change.path)) {
-            removed.extend(removed_from(
-                &change.path,
-                &text_of(store, &change.before)?,
-                &text_of(store, &change.after)?,
-            ));
+            removed.extend(removed_from(&change.path, &text_of(&change.before)?, &text_of(&change.after)?));
         }
         self.add_to_note(removed);
         Ok(())
@@ -87,9 +85,4 @@ fn removed_from(file: &Path, old: &str, new: &str) -> Note {
     let mut removed = secrets_of_contents(old, file);
     removed.retain(|secret| kept.iter().all(|other| other.value != secret.value));
     removed.into_iter().map(|secret| (secret.name, secret.value)).collect()
-}
-
-fn text_of(store: &Store, node: &Option<Node>) -> Result<String, SnapshotError> {
-    let Some(node) = node.as_ref().filter(|node| node.is_file()) else { return Ok(String::new()) };
-    Ok(String::from_utf8_lossy(&store.contents(node, MAX_FILE_BYTES)?.unwrap_or_default()).into_owned())
 }

@@ -59,8 +59,8 @@ pub(super) fn of_project(root: &Path, host_env: &HostEnv) -> Vec<PathBuf> {
 pub(super) fn is_listed(root: &Path, path: &Path) -> bool {
     let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else { return false };
     let Ok(inside) = folder.strip_prefix(root) else { return false };
-    let is_passed_over = |name| name == ".git" || Project::is_named_like_build_output(Path::new(name));
-    !inside.iter().any(is_passed_over) && may_hold_secrets(folder, &name.to_string_lossy(), IN_PROJECT)
+    !inside.iter().any(|name| is_passed_over(&name.to_string_lossy(), IN_PROJECT))
+        && may_hold_secrets(folder, &name.to_string_lossy(), IN_PROJECT)
 }
 
 /// Returns the `.env` files in the folders under `root`.
@@ -134,9 +134,7 @@ fn list(folder: &Path, bounds: Bounds, now: i64, entries: &mut usize) -> (Listin
         let name = entry.file_name();
         let name = name.to_string_lossy();
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            let is_passed_over =
-                name == ".git" || (bounds.is_among_others && (name.starts_with('.') || name == "snap"));
-            if !is_passed_over && !Project::is_named_like_build_output(Path::new(&*name)) {
+            if !is_passed_over(&name, bounds) {
                 let hash = name.bytes().fold(0_u64, |hash, byte| hash.wrapping_mul(1_000_003) ^ u64::from(byte));
                 listing.subfolder_sum = listing.subfolder_sum.wrapping_add(hash.wrapping_mul(hash | 1));
                 subfolders.push(entry.path());
@@ -147,6 +145,13 @@ fn list(folder: &Path, bounds: Bounds, now: i64, entries: &mut usize) -> (Listin
     }
     listing.subfolder_count = subfolders.len();
     (listing, subfolders)
+}
+
+/// Says whether a walk stays out of a folder with this name.
+fn is_passed_over(name: &str, bounds: Bounds) -> bool {
+    name == ".git"
+        || (bounds.is_among_others && (name.starts_with('.') || name == "snap"))
+        || Project::is_named_like_build_output(Path::new(name))
 }
 
 /// Some files mix a token with settings. They may be read, but what is secret in them is masked.

@@ -112,7 +112,6 @@ impl Planner<'_> {
 
     /// Returns the text of a saved file, which is empty if there is none.
     pub(super) fn text_of(&self, node: &Option<Node>) -> Result<String, SnapshotError> {
-        let Some(node) = node else { return Ok(String::new()) };
-        Ok(String::from_utf8_lossy(&self.store.contents(node, MAX_INDEX_BYTES)?.unwrap_or_default()).into_owned())
+        self.store.lossy_text(node.as_ref(), MAX_INDEX_BYTES)
     }
 }
